@@ -1,0 +1,112 @@
+//! Reuse of large I/O buffers.
+//!
+//! The allocator hands large blocks back to the kernel, and faulting them in again costs more than
+//! the copy that fills them.
+
+use std::{
+    collections::VecDeque,
+    ops::{Deref, DerefMut},
+    sync::{Arc, Weak},
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+/// Smaller buffers are left to the allocator. Larger ones are rounded up to a multiple of this.
+const GRAIN_BYTES: usize = 64 << 10;
+
+/// Idle buffers, up to a number of bytes.
+#[derive(Clone)]
+pub struct BufferPool(Arc<Mutex<Idle>>);
+
+struct Idle {
+    buffers: VecDeque<Vec<u8>>,
+    bytes: usize,
+    max_bytes: usize,
+}
+
+impl BufferPool {
+    /// A pool that keeps at most `max_idle_bytes`.
+    pub fn new(max_idle_bytes: usize) -> Self {
+        let idle = Idle { buffers: VecDeque::new(), bytes: 0, max_bytes: max_idle_bytes };
+        Self(Arc::new(Mutex::new(idle)))
+    }
+
+    /// A buffer of `len` bytes that still holds whatever its last user left in it.
+    pub fn take(&self, len: usize) -> Buffer {
+        if len < GRAIN_BYTES {
+            return Buffer { storage: vec![0; len], len, home: Weak::new() };
+        }
+        let wanted = len.next_multiple_of(GRAIN_BYTES);
+        let mut idle = self.0.lock();
+        // The newest fit is the likeliest to be in the processor's cache.
+        let fits = |buffer: &Vec<u8>| (wanted..=wanted + wanted / 8).contains(&buffer.len());
+        let reused = idle.buffers.iter().rposition(fits).and_then(|at| idle.buffers.remove(at));
+        idle.bytes -= reused.as_ref().map_or(0, Vec::len);
+        drop(idle);
+        let storage = reused.unwrap_or_else(|| vec![0; wanted]);
+        Buffer { storage, len, home: Arc::downgrade(&self.0) }
+    }
+}
+
+/// Bytes that return to their pool when dropped.
+pub struct Buffer {
+    storage: Vec<u8>,
+    len: usize,
+    home: Weak<Mutex<Idle>>,
+}
+
+impl Buffer {
+    /// Shares the buffer without copying it.
+    pub fn freeze(self) -> Bytes {
+        Bytes::from_owner(self)
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.storage[..self.len]
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.storage[..self.len]
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let Some(home) = self.home.upgrade() else { return };
+        // Never waits: a forked child may inherit the lock from a thread that it does not have.
+        let Some(mut idle) = home.try_lock() else { return };
+        idle.bytes += self.storage.len();
+        idle.buffers.push_back(std::mem::take(&mut self.storage));
+        while idle.bytes > idle.max_bytes {
+            idle.bytes -= idle.buffers.pop_front().map_or(0, |oldest| oldest.len());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reuses_buffers_and_keeps_no_more_than_its_bound() {
+        let pool = BufferPool::new(3 << 20);
+        let mut taken: Vec<_> = (0..5).map(|_| pool.take(1 << 20)).collect();
+        taken[4][0] = 7;
+        drop(taken);
+        assert_eq!(pool.0.lock().bytes, 3 << 20);
+        assert_eq!(pool.take(1 << 20)[0], 7);
+    }
+}

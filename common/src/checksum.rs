@@ -1,0 +1,46 @@
+//! CRC32C, the one checksum of every format.
+
+use crc_fast::{CrcAlgorithm, Digest};
+
+/// An entry larger than this has a checksum for each chunk too, so a range read stays cheap.
+pub const CHUNK_BYTES: u32 = 64 << 10;
+
+/// The checksum of `bytes`.
+pub fn crc32c(bytes: &[u8]) -> u32 {
+    crc_fast::crc32_iscsi(bytes)
+}
+
+/// A checksum of bytes that arrive in parts.
+pub struct Crc32c(Digest);
+
+impl Default for Crc32c {
+    fn default() -> Self {
+        Self(Digest::new(CrcAlgorithm::Crc32Iscsi))
+    }
+}
+
+impl Crc32c {
+    /// Adds the next part.
+    pub fn update(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
+    }
+
+    /// The checksum of the parts so far.
+    pub fn value(&self) -> u32 {
+        self.0.finalize() as u32
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gives_the_standard_check_value_whole_and_in_parts() {
+        assert_eq!(crc32c(b"123456789"), 0xE306_9283);
+        let mut parts = Crc32c::default();
+        parts.update(b"1234");
+        parts.update(b"56789");
+        assert_eq!(parts.value(), 0xE306_9283);
+    }
+}

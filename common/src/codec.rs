@@ -1,0 +1,60 @@
+//! The encoding of messages and namenode records: one version byte, then bincode.
+//!
+//! bincode does not describe itself. So within a version, a struct never changes and an enum only
+//! gains variants at its end. Anything else needs a new version byte.
+
+use bincode::config::standard;
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::limits::MAX_FRAME_BYTES;
+
+const VERSION: u8 = 1;
+
+/// bincode allocates whatever length a string claims, up to a limit that is fixed at compile time
+/// and counts a one-byte integer as eight. Two limits keep a small input from claiming much.
+const SMALL_INPUT_BYTES: usize = 128 << 10;
+
+/// Why bytes could not be decoded.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum DecodeError {
+    #[error("encoding version {0} is unknown to this build of phdfs, which reads {VERSION}")]
+    UnknownVersion(u8),
+    #[error("the encoding is damaged: {0}")]
+    Damaged(String),
+}
+
+/// Encodes `value`.
+pub fn encode<T: Serialize>(value: &T) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(64);
+    encode_into(value, &mut bytes);
+    bytes
+}
+
+/// Appends the encoding of `value` to `bytes`.
+pub fn encode_into<T: Serialize>(value: &T, bytes: &mut Vec<u8>) {
+    bytes.push(VERSION);
+    bincode::serde::encode_into_std_write(value, bytes, standard())
+        .expect("plain data always encodes into memory");
+}
+
+/// Decodes a value that fills `bytes` exactly.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
+    let payload = match bytes.split_first() {
+        Some((&VERSION, payload)) => payload,
+        Some((&other, _)) => return Err(DecodeError::UnknownVersion(other)),
+        None => return Err(DecodeError::Damaged("it is empty".into())),
+    };
+    let decoded = if payload.len() <= SMALL_INPUT_BYTES {
+        let config = standard().with_limit::<{ 8 * SMALL_INPUT_BYTES }>();
+        bincode::serde::decode_from_slice(payload, config)
+    } else {
+        let config = standard().with_limit::<{ 8 * MAX_FRAME_BYTES }>();
+        bincode::serde::decode_from_slice(payload, config)
+    };
+    match decoded {
+        Ok((value, used)) if used == payload.len() => Ok(value),
+        Ok(_) => Err(DecodeError::Damaged("bytes follow its end".into())),
+        Err(cause) => Err(DecodeError::Damaged(cause.to_string())),
+    }
+}

@@ -1,0 +1,54 @@
+//! Files that survive a power cut, and directories that one process owns.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io::{self, Write},
+    path::Path,
+};
+
+/// Gives the finished `file` at `from` the name `to`, so that after a crash `to` is whole or absent.
+pub fn publish(file: &File, from: &Path, to: &Path) -> io::Result<()> {
+    file.sync_all()?;
+    fs::rename(from, to)?;
+    sync_parent(to)
+}
+
+/// Replaces the file at `path` with `contents`, readable by its owner only.
+pub fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let mut draft = tempfile::NamedTempFile::new_in(parent(path))?;
+    draft.write_all(contents)?;
+    let (file, draft_path) = draft.keep()?;
+    publish(&file, &draft_path, path)
+}
+
+/// Creates `dir` and any missing parents.
+pub fn create_dir_all(dir: &Path) -> io::Result<()> {
+    if dir.is_dir() {
+        return Ok(());
+    }
+    create_dir_all(parent(dir))?;
+    fs::create_dir_all(dir)?;
+    sync_parent(dir)
+}
+
+/// Makes the creation or removal of `path` durable.
+pub fn sync_parent(path: &Path) -> io::Result<()> {
+    File::open(parent(path))?.sync_all()
+}
+
+fn parent(path: &Path) -> &Path {
+    path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Creates `dir` and claims it until the returned file is closed or the process dies.
+pub fn lock_dir(dir: &Path) -> io::Result<File> {
+    create_dir_all(dir)?;
+    let lock = File::create(dir.join("lock"))?;
+    match lock.try_lock() {
+        Ok(()) => Ok(lock),
+        Err(TryLockError::WouldBlock) => {
+            Err(io::Error::new(io::ErrorKind::ResourceBusy, "another phdfs process is using it"))
+        }
+        Err(TryLockError::Error(cause)) => Err(cause),
+    }
+}

@@ -1,0 +1,223 @@
+//! A block: whole piles of one dataset, in a file that can be read with no cluster.
+//!
+//! ```text
+//! block:      header | pile ... | directory | footer
+//! header:     "PHDFSBLK", format u32, cluster u64, dataset u64, block u64,
+//!             dataset name (u16, UTF-8), zeros up to byte 508, crc of the header u32
+//! directory:  a copy of each pile's shape, in order
+//! footer:     piles u32, "PHDFSEND", crc of the directory and footer u32
+//! ```
+
+use std::{fs::File, io, os::unix::fs::FileExt};
+
+use bytes::{BufMut, Bytes};
+
+use super::{EntryName, Fields, FormatError, PileShape, Table, put_text, seal};
+use crate::{
+    checksum::crc32c,
+    ids::{BlockId, ClusterId, DatasetId, PileId},
+    limits::MAX_BLOCK_PILES,
+    path::Label,
+};
+
+const MAGIC: [u8; 8] = *b"PHDFSBLK";
+const END_MAGIC: [u8; 8] = *b"PHDFSEND";
+const FORMAT: u32 = 1;
+const HEADER_BYTES: usize = 512;
+const FOOTER_BYTES: usize = 16;
+
+/// Whose block this is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct BlockHeader {
+    pub cluster: ClusterId,
+    pub dataset: DatasetId,
+    /// The dataset's name when the block was written.
+    pub dataset_name: Label,
+    pub block: BlockId,
+}
+
+impl BlockHeader {
+    /// The bytes that start the block.
+    pub fn encode(&self) -> Bytes {
+        let mut bytes = Vec::from(MAGIC);
+        bytes.put_u32_le(FORMAT);
+        for id in [self.cluster.0, self.dataset.0, self.block.0] {
+            bytes.put_u64_le(id);
+        }
+        put_text(&mut bytes, self.dataset_name.as_str());
+        bytes.resize(HEADER_BYTES - 4, 0);
+        seal(&mut bytes, 0);
+        bytes.into()
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
+        // The version comes before the checksum: another version may place the checksum elsewhere.
+        let mut start = Fields { rest: bytes, part: "header" };
+        if start.array().ok() != Some(MAGIC) {
+            return Err(FormatError::NotABlock);
+        }
+        match start.u32()? {
+            FORMAT => {}
+            other => return Err(FormatError::UnknownVersion(other)),
+        }
+        let mut fields = Fields::sealed(bytes, "header")?;
+        fields.array::<12>()?;
+        Ok(Self {
+            cluster: ClusterId(fields.u64()?),
+            dataset: DatasetId(fields.u64()?),
+            block: BlockId(fields.u64()?),
+            dataset_name: fields.text()?,
+        })
+    }
+}
+
+/// The directory and footer of a block being written.
+#[derive(Default)]
+pub struct BlockTail(Vec<u8>);
+
+impl BlockTail {
+    /// Notes the next pile.
+    pub fn push(&mut self, shape: &PileShape) {
+        shape.encode(&mut self.0);
+    }
+
+    /// The bytes that end the block.
+    pub fn finish(self) -> Bytes {
+        let mut bytes = self.0;
+        bytes.put_u32_le((bytes.len() / PileShape::BYTES) as u32);
+        bytes.extend(END_MAGIC);
+        seal(&mut bytes, 0);
+        bytes.into()
+    }
+}
+
+/// Bytes that can be read at any offset.
+pub trait ReadAt {
+    /// How many there are.
+    fn size(&self) -> io::Result<u64>;
+    /// Fills `buffer` from `offset`.
+    fn read_into(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+}
+
+impl ReadAt for File {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.metadata()?.len())
+    }
+
+    fn read_into(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.read_exact_at(buffer, offset)
+    }
+}
+
+impl ReadAt for [u8] {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.len() as u64)
+    }
+
+    fn read_into(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        io::Read::read_exact(&mut self.get(offset as usize..).unwrap_or_default(), buffer)
+    }
+}
+
+/// A pile and where it starts in its block.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct PlacedPile {
+    pub offset: u64,
+    pub shape: PileShape,
+}
+
+/// A block's header and list of piles.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub struct Directory {
+    pub header: BlockHeader,
+    pub piles: Vec<PlacedPile>,
+}
+
+impl Directory {
+    /// Finds a pile by id.
+    pub fn pile(&self, id: PileId) -> Option<&PlacedPile> {
+        self.piles.iter().find(|pile| pile.shape.id == id)
+    }
+}
+
+/// Reads the parts of a block.
+pub struct Block<'a, R: ?Sized>(pub &'a R);
+
+impl<R: ReadAt + ?Sized> Block<'_, R> {
+    fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>, FormatError> {
+        let mut bytes = vec![0; len];
+        self.0.read_into(&mut bytes, offset)?;
+        Ok(bytes)
+    }
+
+    /// Reads the header and the directory, and checks that they account for every byte.
+    pub fn directory(&self) -> Result<Directory, FormatError> {
+        let size = self.0.size()?;
+        let header = BlockHeader::decode(&self.read(0, HEADER_BYTES.min(size as usize))?)?;
+        let from_end = |len: usize| {
+            let offset = size.checked_sub(len as u64).ok_or(FormatError::Damaged("directory"))?;
+            self.read(offset, len)
+        };
+        let footer = from_end(FOOTER_BYTES)?;
+        let mut footer = Fields { rest: &footer, part: "footer" };
+        let (count, magic) = (footer.u32()?, footer.array()?);
+        footer.ensure(magic == END_MAGIC && count <= MAX_BLOCK_PILES)?;
+
+        let tail = from_end(count as usize * PileShape::BYTES + FOOTER_BYTES)?;
+        let mut fields = Fields::sealed(&tail, "directory")?;
+        let mut piles = Vec::with_capacity(count as usize);
+        let mut offset = HEADER_BYTES as u64;
+        for _ in 0..count {
+            let shape = PileShape::decode(&fields.array::<{ PileShape::BYTES }>()?)?;
+            piles.push(PlacedPile { offset, shape });
+            offset += shape.pile_len() as u64;
+        }
+        fields.ensure(offset + tail.len() as u64 == size)?;
+        Ok(Directory { header, piles })
+    }
+
+    /// Reads a pile's table.
+    pub fn table(&self, PlacedPile { offset, shape }: &PlacedPile) -> Result<Table, FormatError> {
+        Table::decode(&self.read(offset + u64::from(shape.data_len), shape.table_len())?, shape)
+    }
+
+    /// Reads a pile's names.
+    pub fn names(&self, pile: &PlacedPile) -> Result<Vec<EntryName>, FormatError> {
+        let shape = &pile.shape;
+        let offset = pile.offset + u64::from(shape.data_len) + shape.table_len() as u64;
+        EntryName::decode_all(&self.read(offset, shape.names_len())?, shape)
+    }
+
+    /// Reads a pile's entries, each checked against its checksum.
+    pub fn entries(
+        &self,
+        pile: &PlacedPile,
+    ) -> Result<Vec<Result<Bytes, FormatError>>, FormatError> {
+        let table = self.table(pile)?;
+        let data = Bytes::from(self.read(pile.offset, pile.shape.data_len as usize)?);
+        let checked = table.entries().iter().zip(0..).map(|(placed, entry)| {
+            let bytes = data.slice(placed.offset as usize..(placed.offset + placed.len) as usize);
+            let is_sound = crc32c(&bytes) == placed.crc;
+            is_sound.then_some(bytes).ok_or(FormatError::BadEntry { pile: pile.shape.id, entry })
+        });
+        Ok(checked.collect())
+    }
+
+    /// Checks every byte of the block.
+    pub fn verify(&self) -> Result<Directory, FormatError> {
+        let directory = self.directory()?;
+        for pile in &directory.piles {
+            self.entries(pile)?.into_iter().try_for_each(|entry| entry.map(drop))?;
+            self.names(pile)?;
+            let end = pile.offset + pile.shape.pile_len() as u64;
+            let own = self.read(end - PileShape::BYTES as u64, PileShape::BYTES)?;
+            if PileShape::decode(&own)? != pile.shape {
+                return Err(FormatError::Damaged("pile shape"));
+            }
+        }
+        Ok(directory)
+    }
+}

@@ -1,0 +1,299 @@
+//! A pile: correlated files and their index.
+//!
+//! ```text
+//! pile:    file bytes ... | table | names | shape
+//! table:   for each entry: offset u32, length u32, crc u32, first chunk sum u32
+//!          then the chunk sums: a u32 for each 64 KiB of each entry longer than that
+//! names:   for each entry: file id u64, write order u64, mtime i64, mode u32, group u32,
+//!          piece offset u64, file size u64 (all ones except in the last piece), path (u16, UTF-8)
+//! shape:   "PIL1", pile id u64, file bytes u32, entries u32, chunk sums u32, table crc u32,
+//!          names bytes u32, names crc u32, crc of the shape u32
+//! ```
+//!
+//! Reads need only the table. The names serve recovery and extraction; a rename outdates them.
+
+use bytes::{BufMut, Bytes};
+
+use super::{Fields, FormatError, put_text, seal};
+use crate::{
+    checksum::{CHUNK_BYTES, crc32c},
+    clock::Timestamp,
+    ids::{FileId, PileId},
+    limits::{MAX_PATH_BYTES, MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES, MAX_PILE_NAMES_BYTES},
+    path::InnerPath,
+    wire::{Attributes, Piece},
+};
+
+const MAGIC: [u8; 4] = *b"PIL1";
+const TABLE_ENTRY_BYTES: usize = 16;
+const NAME_FIXED_BYTES: usize = 50;
+const NOT_LAST_PIECE: u64 = u64::MAX;
+
+/// The sizes and checksums of a pile's sections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PileShape {
+    /// The pile.
+    pub id: PileId,
+    /// Its file bytes.
+    pub data_len: u32,
+    /// Its number of entries.
+    pub entries: u32,
+    chunk_sums: u32,
+    table_crc: u32,
+    names_len: u32,
+    names_crc: u32,
+}
+
+impl PileShape {
+    pub(super) const BYTES: usize = 40;
+
+    pub(super) fn table_len(&self) -> usize {
+        self.entries as usize * TABLE_ENTRY_BYTES + self.chunk_sums as usize * 4
+    }
+
+    /// The length of the whole pile.
+    pub fn pile_len(&self) -> usize {
+        self.data_len as usize + self.table_len() + self.names_len as usize + Self::BYTES
+    }
+
+    pub(super) fn names_len(&self) -> usize {
+        self.names_len as usize
+    }
+
+    pub(super) fn encode(&self, bytes: &mut Vec<u8>) {
+        let start = bytes.len();
+        bytes.extend(MAGIC);
+        bytes.put_u64_le(self.id.0);
+        let Self { data_len, entries, chunk_sums, table_crc, names_len, names_crc, .. } = *self;
+        for field in [data_len, entries, chunk_sums, table_crc, names_len, names_crc] {
+            bytes.put_u32_le(field);
+        }
+        seal(bytes, start);
+    }
+
+    pub(super) fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
+        let mut fields = Fields::sealed(bytes, "pile shape")?;
+        let magic = fields.array()?;
+        let shape = Self {
+            id: PileId(fields.u64()?),
+            data_len: fields.u32()?,
+            entries: fields.u32()?,
+            chunk_sums: fields.u32()?,
+            table_crc: fields.u32()?,
+            names_len: fields.u32()?,
+            names_crc: fields.u32()?,
+        };
+        fields.ensure(
+            magic == MAGIC
+                && shape.data_len <= MAX_PILE_DATA_BYTES
+                && shape.entries <= MAX_PILE_ENTRIES
+                && shape.chunk_sums <= 2 * MAX_PILE_DATA_BYTES / CHUNK_BYTES
+                && shape.names_len <= MAX_PILE_NAMES_BYTES,
+        )?;
+        Ok(shape)
+    }
+}
+
+/// Where an entry's bytes lie in its pile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TableEntry {
+    /// From the start of the pile.
+    pub offset: u32,
+    /// The length.
+    pub len: u32,
+    /// The checksum of the whole entry.
+    pub crc: u32,
+    first_sum: u32,
+}
+
+impl TableEntry {
+    fn stored_sums(&self) -> usize {
+        if self.len > CHUNK_BYTES { self.len.div_ceil(CHUNK_BYTES) as usize } else { 0 }
+    }
+}
+
+/// A pile's table, checked so that every entry lies within the pile.
+#[derive(Debug, Default)]
+pub struct Table {
+    entries: Vec<TableEntry>,
+    chunk_sums: Vec<u32>,
+}
+
+impl Table {
+    pub(super) fn decode(bytes: &[u8], shape: &PileShape) -> Result<Self, FormatError> {
+        let mut fields = Fields::checked(bytes, shape.table_crc, "pile table")?;
+        let mut entries = Vec::with_capacity(shape.entries as usize);
+        for _ in 0..shape.entries {
+            let entry = TableEntry {
+                offset: fields.u32()?,
+                len: fields.u32()?,
+                crc: fields.u32()?,
+                first_sum: fields.u32()?,
+            };
+            fields.ensure(
+                u64::from(entry.offset) + u64::from(entry.len) <= u64::from(shape.data_len)
+                    && entry.first_sum as usize + entry.stored_sums() <= shape.chunk_sums as usize,
+            )?;
+            entries.push(entry);
+        }
+        let chunk_sums = (0..shape.chunk_sums).map(|_| fields.u32()).collect::<Result<_, _>>()?;
+        Ok(Self { entries, chunk_sums })
+    }
+
+    /// The entries, by number.
+    pub fn entries(&self) -> &[TableEntry] {
+        &self.entries
+    }
+
+    /// The checksum of each chunk of one of this table's entries.
+    pub fn chunk_sums<'a>(&'a self, entry: &'a TableEntry) -> &'a [u32] {
+        match entry.stored_sums() {
+            0 => std::slice::from_ref(&entry.crc),
+            count => &self.chunk_sums[entry.first_sum as usize..][..count],
+        }
+    }
+
+    /// The memory that the table takes, which is also its length on disk.
+    pub fn bytes(&self) -> usize {
+        self.entries.len() * TABLE_ENTRY_BYTES + self.chunk_sums.len() * 4
+    }
+}
+
+/// What an entry was when it was written.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EntryName {
+    /// The path below the dataset.
+    pub path: InnerPath,
+    /// The same in all pieces of one file.
+    pub file: FileId,
+    /// Of two files with one path, the one with the later time replaced the other.
+    pub written: Timestamp,
+    /// The file's mtime and mode.
+    pub attributes: Attributes,
+    /// The number of the first entry of this entry's group in the pile.
+    pub group: u32,
+    /// Where this piece lies in the file.
+    pub piece_offset: u64,
+    /// The file's size, which a streaming writer knows only at the last piece.
+    pub file_size: Option<u64>,
+}
+
+impl EntryName {
+    pub(super) fn decode_all(bytes: &[u8], shape: &PileShape) -> Result<Vec<Self>, FormatError> {
+        let mut fields = Fields::checked(bytes, shape.names_crc, "list of names")?;
+        let decode = |_| {
+            Ok(Self {
+                file: FileId(fields.u64()?),
+                written: Timestamp(fields.u64()? as i64),
+                attributes: Attributes {
+                    mtime: Timestamp(fields.u64()? as i64),
+                    mode: fields.u32()?,
+                },
+                group: fields.u32()?,
+                piece_offset: fields.u64()?,
+                file_size: Some(fields.u64()?).filter(|&size| size != NOT_LAST_PIECE),
+                path: fields.text()?,
+            })
+        };
+        (0..shape.entries).map(decode).collect()
+    }
+
+    fn encode(&self, bytes: &mut Vec<u8>) {
+        bytes.put_u64_le(self.file.0);
+        bytes.put_i64_le(self.written.0);
+        bytes.put_i64_le(self.attributes.mtime.0);
+        bytes.put_u32_le(self.attributes.mode);
+        bytes.put_u32_le(self.group);
+        bytes.put_u64_le(self.piece_offset);
+        bytes.put_u64_le(self.file_size.unwrap_or(NOT_LAST_PIECE));
+        put_text(bytes, self.path.as_str());
+    }
+}
+
+/// A pile being filled.
+pub struct PileBuilder {
+    id: PileId,
+    data: Vec<u8>,
+    table: Table,
+    names: Vec<u8>,
+}
+
+impl PileBuilder {
+    /// An empty pile.
+    pub fn new(id: PileId) -> Self {
+        Self { id, data: Vec::new(), table: Table::default(), names: Vec::new() }
+    }
+
+    /// The file bytes so far.
+    pub fn data_len(&self) -> usize {
+        self.data.len()
+    }
+
+    /// The entries so far.
+    pub fn entries(&self) -> u32 {
+        self.table.entries.len() as u32
+    }
+
+    /// Whether the index has room for `entries` more, whose paths have `path_bytes` in all.
+    pub fn can_index(&self, entries: usize, path_bytes: usize) -> bool {
+        self.table.entries.len() + entries <= MAX_PILE_ENTRIES as usize
+            && self.names.len() + entries * NAME_FIXED_BYTES + path_bytes
+                <= MAX_PILE_NAMES_BYTES as usize
+    }
+
+    /// Adds an entry.
+    ///
+    /// # Panics
+    /// If the pile has no room for it.
+    pub fn push(&mut self, name: &EntryName, data: &[u8]) -> Piece {
+        const _: () = assert!(MAX_PATH_BYTES <= u16::MAX as usize);
+        assert!(self.can_index(1, name.path.as_str().len()));
+        assert!(self.data.len() + data.len() <= MAX_PILE_DATA_BYTES as usize);
+        let entry = TableEntry {
+            offset: self.data.len() as u32,
+            len: data.len() as u32,
+            crc: crc32c(data),
+            first_sum: self.table.chunk_sums.len() as u32,
+        };
+        if entry.stored_sums() > 0 {
+            self.table.chunk_sums.extend(data.chunks(CHUNK_BYTES as usize).map(crc32c));
+        }
+        if self.data.capacity() < self.data.len() + data.len() {
+            // Straight to the full size, with room for a usual index: untouched pages cost nothing.
+            self.data.reserve_exact(MAX_PILE_DATA_BYTES as usize + (256 << 10) - self.data.len());
+        }
+        let piece = Piece { pile: self.id, entry: self.entries(), len: entry.len, crc: entry.crc };
+        self.data.extend_from_slice(data);
+        self.table.entries.push(entry);
+        name.encode(&mut self.names);
+        piece
+    }
+
+    /// The pile's shape and all its bytes.
+    pub fn finish(self) -> (PileShape, Bytes) {
+        let Self { id, data: mut bytes, table, names } = self;
+        let data_len = bytes.len();
+        bytes.reserve_exact(table.bytes() + names.len() + PileShape::BYTES);
+        for entry in &table.entries {
+            for field in [entry.offset, entry.len, entry.crc, entry.first_sum] {
+                bytes.put_u32_le(field);
+            }
+        }
+        table.chunk_sums.iter().for_each(|&sum| bytes.put_u32_le(sum));
+        let shape = PileShape {
+            id,
+            data_len: data_len as u32,
+            entries: table.entries.len() as u32,
+            chunk_sums: table.chunk_sums.len() as u32,
+            table_crc: crc32c(&bytes[data_len..]),
+            names_len: names.len() as u32,
+            names_crc: crc32c(&names),
+        };
+        bytes.extend(names);
+        shape.encode(&mut bytes);
+        if bytes.len() < bytes.capacity() / 2 {
+            bytes.shrink_to_fit();
+        }
+        (shape, bytes.into())
+    }
+}

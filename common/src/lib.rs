@@ -1,0 +1,16 @@
+//! What every part of phdfs agrees on: ids, paths, stored formats, wire messages and the transport.
+//!
+//! This crate is internal. Programs use `phdfs-client`.
+
+pub mod buffers;
+pub mod checksum;
+pub mod clock;
+pub mod codec;
+pub mod config;
+pub mod durable;
+pub mod format;
+pub mod ids;
+pub mod limits;
+pub mod path;
+pub mod transport;
+pub mod wire;

@@ -1,0 +1,36 @@
+//! The limits that clients and nodes both enforce. `docs/semantics.md` lists them for users.
+
+/// The longest path, in bytes of UTF-8.
+pub const MAX_PATH_BYTES: usize = 4096;
+/// The longest name of a file, directory, dataset or snapshot, in bytes of UTF-8.
+pub const MAX_NAME_BYTES: usize = 255;
+/// The largest file. Its list of pieces must fit in one message.
+pub const MAX_FILE_BYTES: u64 = 1 << 40;
+/// The most replicas a dataset can ask for.
+pub const MAX_REPLICATION: u8 = 16;
+/// The most snapshots of one dataset.
+pub const MAX_SNAPSHOTS: usize = 1024;
+/// The most bytes of field patterns that a dataset remembers.
+pub const MAX_SCHEMA_BYTES: usize = 16 << 10;
+
+/// The most file bytes in a pile, and so in an entry.
+pub const MAX_PILE_DATA_BYTES: u32 = 4 << 20;
+/// The most entries in a pile.
+pub const MAX_PILE_ENTRIES: u32 = 8192;
+/// The most bytes in a pile's names section.
+pub const MAX_PILE_NAMES_BYTES: u32 = 2 << 20;
+/// The file bytes at which a block closes.
+pub const BLOCK_DATA_BYTES: u64 = 64 << 20;
+/// The number of entries at which a block closes, so that its commit stays small.
+pub const BLOCK_ENTRIES: usize = 16_384;
+/// The most piles in a block.
+pub const MAX_BLOCK_PILES: u32 = 4096;
+/// The largest block file that a datanode accepts.
+pub const MAX_BLOCK_BYTES: u64 = 128 << 20;
+
+/// The largest encoded message.
+pub const MAX_FRAME_BYTES: usize = 32 << 20;
+/// The most paths, piles or entries that one request can name.
+pub const MAX_REQUEST_ITEMS: usize = 65_536;
+/// The most file bytes that one read request can ask for.
+pub const MAX_READ_BYTES: usize = 8 << 20;

@@ -1,0 +1,86 @@
+//! The cluster's certificate authority.
+
+use std::{
+    path::Path,
+    time::{Duration, SystemTime},
+};
+
+use rcgen::{
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose,
+};
+
+use super::{CredentialsError, Identity, Role, TlsFiles, credentials::file_error};
+use crate::{durable, ids::ClusterId};
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+const AUTHORITY_DAYS: u32 = 30 * 365;
+const CERTIFICATE_DAYS: u32 = 10 * 365;
+
+/// Issues the certificates of one cluster.
+pub struct CertificateAuthority {
+    cluster: ClusterId,
+    certificate_pem: String,
+    issuer: Issuer<'static, KeyPair>,
+}
+
+impl CertificateAuthority {
+    /// Opens the authority in `dir`, or makes a new cluster's there.
+    pub fn open_or_create(dir: &Path) -> Result<Self, CredentialsError> {
+        let (certificate_path, key_path) = (dir.join("ca.pem"), dir.join("ca-key.pem"));
+        if !certificate_path.exists() {
+            let key = KeyPair::generate()?;
+            let mut params = params(ClusterId::random(), "authority", AUTHORITY_DAYS);
+            params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+            params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+            write(&key_path, &key.serialize_pem())?;
+            write(&certificate_path, &params.self_signed(&key)?.pem())?;
+        }
+        let read = |path: &Path| std::fs::read_to_string(path).map_err(file_error(path));
+        let certificate_pem = read(&certificate_path)?;
+        let key = KeyPair::from_pem(&read(&key_path)?)?;
+        Ok(Self {
+            cluster: Identity::cluster_of_authority(&certificate_path)?,
+            issuer: Issuer::from_ca_cert_pem(&certificate_pem, key)?,
+            certificate_pem,
+        })
+    }
+
+    /// The cluster.
+    pub fn cluster(&self) -> ClusterId {
+        self.cluster
+    }
+
+    /// Writes a new key, its certificate and the authority's certificate to `files`.
+    pub fn issue(&self, role: Role, name: &str, files: &TlsFiles) -> Result<(), CredentialsError> {
+        let key = KeyPair::generate()?;
+        let mut params = params(self.cluster, name, CERTIFICATE_DAYS);
+        params.distinguished_name.push(DnType::OrganizationalUnitName, role.as_str());
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        if role != Role::Admin {
+            params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
+            params.subject_alt_names =
+                vec![rcgen::SanType::DnsName(role.server_name().try_into()?)];
+        }
+        write(&files.authority, &self.certificate_pem)?;
+        write(&files.key, &key.serialize_pem())?;
+        write(&files.certificate, &params.signed_by(&key, &self.issuer)?.pem())
+    }
+}
+
+fn params(cluster: ClusterId, name: &str, days: u32) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    params.distinguished_name.push(DnType::CommonName, name);
+    params.distinguished_name.push(DnType::OrganizationName, cluster.to_string());
+    // Backdated, for machines whose clocks are behind.
+    params.not_before = (SystemTime::now() - DAY).into();
+    params.not_after = (SystemTime::now() + DAY * days).into();
+    params
+}
+
+fn write(path: &Path, pem: &str) -> Result<(), CredentialsError> {
+    path.parent()
+        .map_or(Ok(()), durable::create_dir_all)
+        .and_then(|()| durable::write(path, pem.as_bytes()))
+        .map_err(file_error(path))
+}

@@ -1,0 +1,203 @@
+//! A node's or client's certificate, and what it says of its holder.
+
+use std::{
+    fmt::Display,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use rustls::{
+    RootCertStore,
+    crypto::{CryptoProvider, aws_lc_rs},
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    server::WebPkiClientVerifier,
+    version::TLS13,
+};
+use serde::{Deserialize, Serialize};
+use x509_parser::{parse_x509_certificate, x509::AttributeTypeAndValue};
+
+use super::PROTOCOLS;
+use crate::ids::ClusterId;
+
+/// Why certificates could not be made or used.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum CredentialsError {
+    #[error("cannot use {}: {cause}", path.display())]
+    File { path: PathBuf, cause: String },
+    #[error("cannot make a certificate: {0}")]
+    Issue(#[from] rcgen::Error),
+}
+
+pub(super) fn file_error<E: Display>(path: &Path) -> impl Fn(E) -> CredentialsError {
+    move |cause| CredentialsError::File { path: path.to_owned(), cause: cause.to_string() }
+}
+
+/// What a certificate's holder may act as.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    /// A namenode.
+    Namenode,
+    /// A datanode.
+    Datanode,
+    /// A client that may do everything.
+    Admin,
+}
+
+impl Role {
+    /// As certificates spell it.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Namenode => "namenode",
+            Self::Datanode => "datanode",
+            Self::Admin => "admin",
+        }
+    }
+
+    /// A server is verified by its role and not by its host, so that it can change address.
+    pub(super) fn server_name(self) -> String {
+        format!("{}.phdfs.invalid", self.as_str())
+    }
+}
+
+/// Who holds a certificate.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Identity {
+    pub cluster: ClusterId,
+    pub role: Role,
+    pub name: String,
+}
+
+fn first<'a>(mut values: impl Iterator<Item = &'a AttributeTypeAndValue<'a>>) -> Option<&'a str> {
+    values.next()?.as_str().ok()
+}
+
+const NOT_OURS: &str = "it is not a certificate that phdfs made";
+
+impl Identity {
+    pub(super) fn of(certificate: &CertificateDer<'_>) -> Option<Self> {
+        let (_, certificate) = parse_x509_certificate(certificate).ok()?;
+        let subject = certificate.subject();
+        let role = first(subject.iter_organizational_unit())?;
+        let roles = [Role::Namenode, Role::Datanode, Role::Admin];
+        Some(Self {
+            cluster: first(subject.iter_organization())?.parse().ok()?,
+            role: roles.into_iter().find(|known| known.as_str() == role)?,
+            name: first(subject.iter_common_name())?.to_owned(),
+        })
+    }
+
+    pub(super) fn cluster_of_authority(path: &Path) -> Result<ClusterId, CredentialsError> {
+        let der = CertificateDer::from_pem_file(path).map_err(file_error(path))?;
+        let (_, certificate) = parse_x509_certificate(&der).map_err(file_error(path))?;
+        let cluster = first(certificate.subject().iter_organization());
+        cluster.and_then(|id| id.parse().ok()).ok_or(NOT_OURS).map_err(file_error(path))
+    }
+}
+
+/// The `[tls]` table of a config: three PEM files.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TlsFiles {
+    /// The certificate of the cluster's authority.
+    pub authority: PathBuf,
+    /// The holder's certificate.
+    pub certificate: PathBuf,
+    /// The holder's private key.
+    pub key: PathBuf,
+}
+
+impl TlsFiles {
+    /// The usual names in `dir`.
+    pub fn in_dir(dir: &Path) -> Self {
+        Self {
+            authority: dir.join("ca.pem"),
+            certificate: dir.join("certificate.pem"),
+            key: dir.join("key.pem"),
+        }
+    }
+
+    /// Makes relative paths start from `dir`.
+    pub fn anchor(&mut self, dir: &Path) {
+        for path in [&mut self.authority, &mut self.certificate, &mut self.key] {
+            *path = dir.join(&path);
+        }
+    }
+}
+
+/// Everything needed to prove who one is and to verify others.
+#[derive(Clone)]
+pub struct Credentials {
+    identity: Identity,
+    pub(super) client: Arc<QuicClientConfig>,
+    pub(super) server: Arc<QuicServerConfig>,
+    pub(super) key: Arc<PrivateKeyDer<'static>>,
+}
+
+impl Credentials {
+    /// Reads the files.
+    pub fn load(files: &TlsFiles) -> Result<Self, CredentialsError> {
+        Self::load_speaking(files, PROTOCOLS)
+    }
+
+    /// Reads the files, for a peer that offers these protocol versions.
+    pub fn load_speaking(files: &TlsFiles, protocols: &[&[u8]]) -> Result<Self, CredentialsError> {
+        let read = |path: &Path| CertificateDer::from_pem_file(path).map_err(file_error(path));
+        let (authority, certificate) = (read(&files.authority)?, read(&files.certificate)?);
+        let key = PrivateKeyDer::from_pem_file(&files.key).map_err(file_error(&files.key))?;
+        let identity =
+            Identity::of(&certificate).ok_or(NOT_OURS).map_err(file_error(&files.certificate))?;
+        let mut roots = RootCertStore::empty();
+        roots.add(authority).map_err(file_error(&files.authority))?;
+        let (client, server) = tls_configs(roots.into(), certificate, &key, protocols)
+            .map_err(file_error(&files.key))?;
+        Ok(Self { identity, client: client.into(), server: server.into(), key: key.into() })
+    }
+
+    /// Reads the files, which must be those of a node with this role.
+    pub fn load_as(role: Role, files: &TlsFiles) -> Result<Self, CredentialsError> {
+        let credentials = Self::load(files)?;
+        let actual = credentials.identity.role;
+        if actual != role {
+            let cause = format!("its role is {}, not {}", actual.as_str(), role.as_str());
+            return Err(file_error(&files.certificate)(cause));
+        }
+        Ok(credentials)
+    }
+
+    /// The holder.
+    pub fn identity(&self) -> &Identity {
+        &self.identity
+    }
+}
+
+fn tls_configs(
+    roots: Arc<RootCertStore>,
+    certificate: CertificateDer<'static>,
+    key: &PrivateKeyDer<'static>,
+    protocols: &[&[u8]],
+) -> Result<(QuicClientConfig, QuicServerConfig), Box<dyn std::error::Error>> {
+    // AES-128-GCM is the fastest suite, and the one that every QUIC handshake starts with.
+    let cipher_suites = vec![aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256];
+    let provider = Arc::new(CryptoProvider { cipher_suites, ..aws_lc_rs::default_provider() });
+    let protocols: Vec<_> = protocols.iter().map(|name| name.to_vec()).collect();
+
+    let mut client = rustls::ClientConfig::builder_with_provider(provider.clone())
+        .with_protocol_versions(&[&TLS13])?
+        .with_root_certificates(roots.clone())
+        .with_client_auth_cert(vec![certificate.clone()], key.clone_key())?;
+    client.alpn_protocols = protocols.clone();
+    // A resumed session would skip the check of the certificate's dates.
+    client.resumption = rustls::client::Resumption::disabled();
+
+    let verifier = WebPkiClientVerifier::builder_with_provider(roots, provider.clone()).build()?;
+    let mut server = rustls::ServerConfig::builder_with_provider(provider)
+        .with_protocol_versions(&[&TLS13])?
+        .with_client_cert_verifier(verifier)
+        .with_single_cert(vec![certificate], key.clone_key())?;
+    server.alpn_protocols = protocols;
+    server.send_tls13_tickets = 0;
+    Ok((client.try_into()?, server.try_into()?))
+}

@@ -1,0 +1,113 @@
+//! The calling side: one connection to each peer, made when first needed.
+
+use std::{
+    collections::HashMap,
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Instant,
+};
+
+use parking_lot::Mutex;
+use quinn::{ClientConfig, Connection, Endpoint, EndpointConfig, TokioRuntime};
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{Credentials, Role, Stream, TransportError, in_time, tuning};
+use crate::wire::Refusal;
+
+/// Opens streams to nodes.
+pub struct Dialer {
+    credentials: Credentials,
+    links: Mutex<HashMap<String, Arc<Link>>>,
+}
+
+/// Held while connecting, so that callers share one attempt.
+type Link = tokio::sync::Mutex<LinkState>;
+
+#[derive(Default)]
+struct LinkState {
+    open: Option<(Role, Connection)>,
+    silent_at: Option<Instant>,
+}
+
+impl Dialer {
+    /// A dialer with no connections yet.
+    pub fn new(credentials: Credentials) -> Self {
+        Self { credentials, links: Mutex::default() }
+    }
+
+    /// Opens a stream to the node at `address`, which must prove that it has `role`.
+    pub async fn open(&self, role: Role, address: &str) -> Result<Stream, TransportError> {
+        let connection = self.connection(role, address).await?;
+        Ok(in_time(connection.open_bi()).await?.into())
+    }
+
+    /// Sends a request and receives its answer.
+    pub async fn call<Q: Serialize, R: DeserializeOwned>(
+        &self,
+        role: Role,
+        address: &str,
+        request: &Q,
+    ) -> Result<Result<R, Refusal>, TransportError> {
+        let mut stream = self.open(role, address).await?;
+        stream.send_last(request).await?;
+        let answer = stream.receive().await?;
+        stream.receive_end().await?;
+        Ok(answer)
+    }
+
+    /// Makes sure that there is a connection to `address`.
+    pub async fn reach(&self, role: Role, address: &str) -> Result<(), TransportError> {
+        self.connection(role, address).await.map(drop)
+    }
+
+    async fn connection(&self, role: Role, address: &str) -> Result<Connection, TransportError> {
+        let asked_at = Instant::now();
+        let known = self.links.lock().get(address).cloned();
+        let link =
+            known.unwrap_or_else(|| self.links.lock().entry(address.into()).or_default().clone());
+        let mut link = link.lock().await;
+        if let Some((proven, connection)) = &link.open
+            && *proven == role
+            && connection.close_reason().is_none()
+        {
+            return Ok(connection.clone());
+        }
+        // Those who queued behind an attempt that timed out do not each wait that long again.
+        if link.silent_at.is_some_and(|silent_at| silent_at > asked_at) {
+            return Err(TransportError::Silent);
+        }
+        let connected = self.connect(role, address).await;
+        link.open = connected.as_ref().ok().map(|connection| (role, connection.clone()));
+        link.silent_at = matches!(connected, Err(TransportError::Silent)).then(Instant::now);
+        connected
+    }
+
+    async fn connect(&self, role: Role, address: &str) -> Result<Connection, TransportError> {
+        let mut outcome = Err(io::Error::other("the name has no address").into());
+        for peer in in_time(tokio::net::lookup_host(address)).await? {
+            outcome = self.connect_to(role, peer).await;
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        outcome
+    }
+
+    /// Each connection has its own socket and receiving task, so connections spread over cores.
+    async fn connect_to(&self, role: Role, peer: SocketAddr) -> Result<Connection, TransportError> {
+        let local = match peer {
+            _ if peer.ip().is_loopback() && peer.is_ipv4() => Ipv4Addr::LOCALHOST.into(),
+            _ if peer.ip().is_loopback() => Ipv6Addr::LOCALHOST.into(),
+            SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+            SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+        };
+        let socket = tuning::bind(SocketAddr::new(local, 0))?;
+        let settings = tuning::endpoint(EndpointConfig::default());
+        let endpoint = Endpoint::new(settings, None, socket, Arc::new(TokioRuntime))?;
+        let mut config = ClientConfig::new(self.credentials.client.clone());
+        config.transport_config(tuning::connection(peer));
+        in_time(endpoint.connect_with(config, peer, &role.server_name()).map_err(io::Error::other)?)
+            .await
+    }
+}

@@ -1,0 +1,120 @@
+//! QUIC with mutual TLS.
+//!
+//! Every node and client holds a certificate from the cluster's own authority that states its
+//! role. Both sides of a connection verify the other's, and nothing turns that off. The protocol
+//! version is agreed during the handshake, by ALPN.
+
+mod authority;
+mod credentials;
+mod dialer;
+mod listener;
+mod stream;
+mod tuning;
+mod upload;
+
+use std::{io, time::Duration};
+
+pub use authority::CertificateAuthority;
+pub use credentials::{Credentials, CredentialsError, Identity, Role, TlsFiles};
+pub use dialer::Dialer;
+pub use listener::Listener;
+pub use stream::Stream;
+pub use upload::Upload;
+
+use crate::{codec::DecodeError, limits::MAX_FRAME_BYTES};
+
+/// The protocol versions that this build speaks, best first.
+const PROTOCOLS: &[&[u8]] = &[b"phdfs/1"];
+
+/// The longest wait for one step of an exchange with a peer that still answers pings.
+pub const STEP_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Why an exchange with a peer failed.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum TransportError {
+    #[error("{0}")]
+    Socket(#[from] io::Error),
+    #[error("no answer")]
+    Silent,
+    #[error("the connection was lost: {0}")]
+    Lost(String),
+    #[error(
+        "the TLS handshake failed; both sides need unexpired certificates of the same cluster: {0}"
+    )]
+    Untrusted(String),
+    #[error("it speaks no protocol version that this build of phdfs does; upgrade the older side")]
+    NoCommonProtocol,
+    #[error("it made no progress in time")]
+    Stalled,
+    #[error("the stream ended early")]
+    Cut,
+    #[error("a message of {0} bytes is over the limit of {MAX_FRAME_BYTES}")]
+    FrameTooLarge(usize),
+    #[error("cannot read its message: {0}")]
+    Decode(#[from] DecodeError),
+}
+
+impl TransportError {
+    /// Whether trying the same peer again could help.
+    pub fn is_transient(&self) -> bool {
+        use TransportError::{Cut, Lost, Silent, Socket, Stalled};
+        matches!(self, Socket(_) | Silent | Lost(_) | Stalled | Cut)
+    }
+}
+
+impl From<quinn::ConnectionError> for TransportError {
+    fn from(error: quinn::ConnectionError) -> Self {
+        use quinn::ConnectionError::{ConnectionClosed, TimedOut, TransportError};
+        // QUIC reports TLS alert N as code 0x100 + N.
+        const NO_APPLICATION_PROTOCOL: u64 = 0x100 + 120;
+        let code = match &error {
+            TimedOut => return Self::Silent,
+            TransportError(failure) => failure.code.into(),
+            ConnectionClosed(close) => close.error_code.into(),
+            _ => 0,
+        };
+        match code {
+            NO_APPLICATION_PROTOCOL => Self::NoCommonProtocol,
+            0x100..0x200 => Self::Untrusted(error.to_string()),
+            _ => Self::Lost(error.to_string()),
+        }
+    }
+}
+
+impl From<quinn::WriteError> for TransportError {
+    fn from(error: quinn::WriteError) -> Self {
+        match error {
+            quinn::WriteError::ConnectionLost(cause) => cause.into(),
+            _ => Self::Cut,
+        }
+    }
+}
+
+impl From<quinn::ReadError> for TransportError {
+    fn from(error: quinn::ReadError) -> Self {
+        match error {
+            quinn::ReadError::ConnectionLost(cause) => cause.into(),
+            _ => Self::Cut,
+        }
+    }
+}
+
+impl From<quinn::ReadExactError> for TransportError {
+    fn from(error: quinn::ReadExactError) -> Self {
+        match error {
+            quinn::ReadExactError::ReadError(cause) => cause.into(),
+            quinn::ReadExactError::FinishedEarly(_) => Self::Cut,
+        }
+    }
+}
+
+/// Gives `step` until [`STEP_TIMEOUT`].
+async fn in_time<T, E: Into<TransportError>>(
+    step: impl Future<Output = Result<T, E>>,
+) -> Result<T, TransportError> {
+    match tokio::time::timeout(STEP_TIMEOUT, step).await {
+        Ok(result) => result.map_err(Into::into),
+        Err(_) => Err(TransportError::Stalled),
+    }
+}

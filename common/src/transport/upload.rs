@@ -1,0 +1,88 @@
+//! Sending a block down a pipeline of datanodes, as clients and datanodes both do.
+
+use bytes::Bytes;
+
+use super::{Dialer, Role, Stream, TransportError};
+use crate::{
+    checksum::Crc32c,
+    ids::BlockId,
+    wire::{
+        Peer, Refusal,
+        datanode::{Request, WriteStep, Written},
+    },
+};
+
+/// A block on its way. A failure is kept for [`Upload::written`], so a datanode whose downstream
+/// has died goes on storing its own replica.
+pub struct Upload {
+    /// The pipeline's first datanode, unless the pipeline is empty.
+    head: Option<(Peer, Result<Stream, String>)>,
+    len: u64,
+    crc: Crc32c,
+}
+
+impl Upload {
+    /// Starts sending `block` to the first of `pipeline`.
+    pub async fn start(dialer: &Dialer, block: BlockId, pipeline: &[Peer]) -> Self {
+        let mut upload = Self { head: None, len: 0, crc: Crc32c::default() };
+        if let Some((head, downstream)) = pipeline.split_first() {
+            let opened = async {
+                let mut stream = dialer.open(Role::Datanode, &head.address).await?;
+                stream.send(&Request::Write { block, downstream: downstream.to_vec() }).await?;
+                Ok::<_, TransportError>(stream)
+            };
+            upload.head = Some((head.clone(), opened.await.map_err(|error| error.to_string())));
+        }
+        upload
+    }
+
+    /// Sends the next bytes of the block file.
+    pub async fn send(&mut self, bytes: Bytes) {
+        self.len += bytes.len() as u64;
+        self.crc.update(&bytes);
+        self.step(WriteStep::Bytes(bytes.len() as u32), bytes).await;
+    }
+
+    /// The step that ends the bytes sent so far.
+    pub fn end_step(&self) -> WriteStep {
+        WriteStep::End { len: self.len, crc: self.crc.value() }
+    }
+
+    /// Says that the block is complete.
+    pub async fn end(&mut self) {
+        self.step(self.end_step(), Bytes::new()).await;
+    }
+
+    async fn step(&mut self, step: WriteStep, bytes: Bytes) {
+        let Some((_, state)) = &mut self.head else { return };
+        let Ok(stream) = state else { return };
+        let sent = async {
+            stream.send(&step).await?;
+            stream.send_bytes(bytes).await
+        };
+        match sent.await {
+            Ok(()) => {}
+            // The datanode stopped listening, and its answer says why.
+            Err(TransportError::Cut) => {
+                let cause = answer(stream).await.err();
+                *state = Err(cause.unwrap_or_else(|| TransportError::Cut.to_string()));
+            }
+            Err(error) => *state = Err(error.to_string()),
+        }
+    }
+
+    /// Waits, after [`Upload::end`], until the pipeline has synced the block.
+    pub async fn written(self) -> Written {
+        let Some((head, state)) = self.head else { return Written::default() };
+        let outcome = match state {
+            Ok(mut stream) => answer(&mut stream).await,
+            Err(cause) => Err(cause),
+        };
+        outcome.unwrap_or_else(|cause| Written { stored: Vec::new(), failed: vec![(head, cause)] })
+    }
+}
+
+async fn answer(stream: &mut Stream) -> Result<Written, String> {
+    let answer: Result<Written, Refusal> = stream.receive().await.map_err(|e| e.to_string())?;
+    answer.map_err(|refusal| refusal.to_string())
+}

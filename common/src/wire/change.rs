@@ -1,0 +1,159 @@
+//! The changes that a client can ask the namenode for. Each is one replicated command.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Attributes, DatasetRecord, FileRecord, Peer, Refusal, Schema, Version};
+use crate::{
+    ids::{BlockId, DatasetId, LeaseId, NodeId, PileId},
+    path::{InnerPath, Label, StorePath, Tree},
+};
+
+/// A change. Unless it says otherwise, its outcome is [`Outcome::Done`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Change {
+    /// Creates the dataset if it is missing. Gives [`Outcome::Dataset`].
+    EnsureDataset {
+        name: Label,
+        replication: Option<u8>,
+    },
+    /// With `parents`, makes missing parents and accepts a directory that exists.
+    Mkdir {
+        path: StorePath,
+        parents: bool,
+    },
+    /// `to` must not exist, and its parent must.
+    Rename {
+        from: StorePath,
+        to: StorePath,
+    },
+    Delete {
+        path: StorePath,
+        recursive: bool,
+    },
+    SetReplication {
+        dataset: Label,
+        replication: u8,
+    },
+    SetSchema {
+        dataset: DatasetId,
+        schema: Schema,
+    },
+    /// Gives [`Outcome::Version`].
+    CreateSnapshot {
+        dataset: Label,
+        name: Label,
+    },
+    DeleteSnapshot {
+        dataset: Label,
+        name: Label,
+    },
+    /// Pins a version. A pin that is not `resumable` ends once idle. Gives [`Outcome::Version`].
+    Pin {
+        tree: Tree,
+        version: Option<u64>,
+        resumable: bool,
+    },
+    /// Says that the version is still being read. It works on a dataset that has been deleted.
+    RenewPin {
+        dataset: DatasetId,
+        version: u64,
+        resumable: bool,
+    },
+    /// Ends the pins that nobody is reading.
+    DropIdlePins {
+        dataset: Label,
+    },
+    /// Names a new block and the datanodes to write it to. Gives [`Outcome::Allocated`].
+    Allocate {
+        dataset: DatasetId,
+        lease: LeaseId,
+        starts_lease: bool,
+        avoid: Vec<NodeId>,
+    },
+    /// Gives [`Outcome::Committed`].
+    Commit(Commit),
+    RenewLease(LeaseId),
+    EndLease(LeaseId),
+}
+
+/// Makes a block's files appear.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Commit {
+    pub dataset: DatasetId,
+    /// Absent when there are only directories to make.
+    pub block: Option<StoredBlock>,
+    /// Made before the files.
+    pub dirs: Vec<(InnerPath, Attributes)>,
+    /// The files whose last piece is in the block, in write order.
+    pub files: Vec<NewFile>,
+}
+
+/// A block that is on disk.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StoredBlock {
+    pub id: BlockId,
+    pub lease: LeaseId,
+    /// Saves the last commit of a writer a separate [`Change::EndLease`].
+    pub ends_lease: bool,
+    pub piles: Vec<NewPile>,
+    pub replicas: Vec<NodeId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NewPile {
+    pub id: PileId,
+    pub data_len: u32,
+    pub entries: u32,
+    /// The pile that the writer filled after this one. It may never be committed.
+    pub next: PileId,
+    /// It holds a piece of a file that ends in a later block, so the lease must keep it.
+    pub is_awaited: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NewFile {
+    pub path: InnerPath,
+    pub record: FileRecord,
+    pub condition: Condition,
+}
+
+/// When a file may take its path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Condition {
+    /// If the path is free. A file with the same contents there is left, and is no failure.
+    Absent,
+    /// In place of any file.
+    Overwrite,
+    /// Only in place of the file that starts at this entry: the compare-and-swap of a relocation.
+    Replaces { pile: PileId, entry: u32 },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Outcome {
+    Done,
+    Dataset { record: DatasetRecord, is_new: bool },
+    Version { version: Version, renew_every_ms: u64 },
+    Allocated(Allocated),
+    Committed(Committed),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Allocated {
+    pub block: BlockId,
+    pub replication: u8,
+    pub pipeline: Vec<Peer>,
+    pub renew_every_ms: u64,
+}
+
+/// The exceptions of a commit, by position in its lists. Everything else was stored.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Committed {
+    pub already_stored: Vec<u32>,
+    pub refused_files: Vec<(u32, Refusal)>,
+    pub refused_dirs: Vec<(u32, Refusal)>,
+}
+
+/// The replicas that must be on disk before a block's files appear.
+pub fn min_replicas(replication: u8) -> u8 {
+    replication.min(2)
+}

@@ -1,0 +1,77 @@
+//! Requests to a datanode.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Peer, Refusal};
+use crate::{
+    checksum::CHUNK_BYTES,
+    ids::{BlockId, NodeId, PileId},
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Request {
+    /// Answered with a [`ReadReply`] and then the wanted bytes, in the order asked.
+    Read(Vec<PileRead>),
+    /// Followed by [`WriteStep`]s, and answered with [`Written`]. The datanode passes the block on
+    /// to the first of `downstream`, which passes it on to the next.
+    Write { block: BlockId, downstream: Vec<Peer> },
+}
+
+/// Wanted entries of one pile. In entry order, neighbours become one disk read.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PileRead {
+    pub block: BlockId,
+    pub pile: PileId,
+    pub entries: Vec<EntryRead>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EntryRead {
+    pub entry: u32,
+    /// The entry's whole length, so that both sides know the reply's layout beforehand.
+    pub len: u32,
+    /// Only these chunks of the entry.
+    pub chunks: Option<Range<u32>>,
+}
+
+impl EntryRead {
+    /// The part of the entry to send. It is within the entry whatever `chunks` says.
+    pub fn span(&self) -> Range<u32> {
+        let Some(chunks) = &self.chunks else { return 0..self.len };
+        let edge = |chunk: u32| chunk.saturating_mul(CHUNK_BYTES).min(self.len);
+        edge(chunks.start)..edge(chunks.end.max(chunks.start))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ReadReply {
+    /// The piles that could not be read, by position in the request. Zeros stand in their place.
+    pub failures: Vec<(u32, Refusal)>,
+    /// For each entry of the other piles that was asked for by chunks, in order.
+    pub sums: Vec<ChunkSums>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ChunkSums {
+    /// Of the whole entry. It shows the reader that this is the entry it meant.
+    pub entry_crc: u32,
+    pub chunks: Vec<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum WriteStep {
+    /// This many bytes of the block file follow.
+    Bytes(u32),
+    /// The block is complete. A stream that merely ends is a writer that gave up.
+    End { len: u64, crc: u32 },
+}
+
+/// The outcome of a write, for a datanode and those after it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Written {
+    /// These have synced the block to disk.
+    pub stored: Vec<NodeId>,
+    pub failed: Vec<(Peer, String)>,
+}

@@ -1,0 +1,56 @@
+//! What a datanode tells each namenode, and what the leader tells it to do.
+
+use serde::{Deserialize, Serialize};
+
+use super::Peer;
+use crate::ids::{BlockId, ClusterId};
+
+/// A sign of life that carries the block report.
+///
+/// A session starts with every block as `added`, over as many heartbeats as that takes, and goes
+/// on with changes. A namenode that misses one asks for a new session.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Heartbeat {
+    pub peer: Peer,
+    pub rack: String,
+    pub capacity_bytes: u64,
+    pub free_bytes: u64,
+    pub session: u64,
+    /// Counts from 0 within the session.
+    pub sequence: u64,
+    pub events: Vec<(BlockId, BlockEvent)>,
+    /// No events are left waiting.
+    pub is_complete: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum BlockEvent {
+    Added,
+    Removed,
+    /// An [`Order::Verify`] found every byte sound.
+    Verified,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum HeartbeatReply {
+    StartNewSession,
+    Noted { next_in_ms: u64, authority: Authority, orders: Vec<Order> },
+}
+
+/// Who gives the orders. A datanode never obeys one that is behind one it has seen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Authority {
+    pub cluster: ClusterId,
+    pub term: u64,
+    pub applied_index: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Order {
+    /// Move the block to the trash.
+    Delete(BlockId),
+    /// Check the block and send it down this pipeline.
+    Copy { block: BlockId, to: Vec<Peer> },
+    /// Read the whole block and check it.
+    Verify(BlockId),
+}

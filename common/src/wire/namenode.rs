@@ -1,0 +1,209 @@
+//! Requests to a namenode, each paired with the type of its reply.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::{
+    DatasetRecord, Node, Peer, Piece,
+    change::{Change, Outcome},
+    heartbeat::{Heartbeat, HeartbeatReply},
+};
+use crate::{
+    clock::Timestamp,
+    ids::{BlockId, ClusterId, DatasetId, PileId, RequestId},
+    path::{InnerPath, Label, Tree},
+};
+
+/// A request whose reply has a known type.
+pub trait Call: Into<Request> {
+    type Reply: Serialize + DeserializeOwned + Send + 'static;
+}
+
+macro_rules! calls {
+    ($($call:ident -> $reply:ty,)*) => {
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        pub enum Request {
+            $($call($call),)*
+        }
+
+        $(
+            impl From<$call> for Request {
+                fn from(call: $call) -> Self {
+                    Self::$call(call)
+                }
+            }
+
+            impl Call for $call {
+                type Reply = $reply;
+            }
+        )*
+    };
+}
+
+calls! {
+    Submit -> Outcome,
+    Lookup -> Vec<Option<Node>>,
+    Walk -> Page<(String, Node)>,
+    Members -> PileMembers,
+    Locate -> Vec<BlockLocation>,
+    ListDatasets -> Page<DatasetRecord>,
+    Describe -> Description,
+    Status -> ClusterStatus,
+    Check -> Health,
+    Heartbeat -> HeartbeatReply,
+    Consensus -> Bytes,
+}
+
+/// Part of a listing. To go on, ask for what comes after its last row.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Page<T> {
+    pub rows: Vec<T>,
+    pub is_last: bool,
+}
+
+/// Asks for a change.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Submit {
+    pub id: RequestId,
+    pub change: Change,
+}
+
+/// Which state of which dataset to read.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Scope {
+    Named(Tree),
+    /// A version that is pinned.
+    Pinned {
+        dataset: DatasetId,
+        version: u64,
+    },
+}
+
+/// Finds what each path names. To bound its size, the reply may cover only the first paths.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lookup {
+    pub scope: Scope,
+    pub paths: Vec<InnerPath>,
+}
+
+/// Lists a directory, in bytewise order of paths relative to it. Those of directories end in `/`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Walk {
+    pub scope: Scope,
+    pub dir: InnerPath,
+    pub recursive: bool,
+    /// Empty at the start.
+    pub after: String,
+    pub max_rows: u32,
+}
+
+/// Asks what else is in a pile: the current, whole files among some of its entries.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Members {
+    pub tree: Tree,
+    pub pile: PileId,
+    pub entries: Range<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PileMembers {
+    /// Paths below the dataset, in entry order.
+    pub files: Vec<(String, Piece)>,
+    /// The number of entries in the whole pile.
+    pub entries: u32,
+    /// The pile that was written next, if it is still there.
+    pub next: Option<PileId>,
+}
+
+/// Finds the blocks of these piles. Piles that have been freed are left out.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Locate {
+    pub piles: Vec<PileId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BlockLocation {
+    pub block: BlockId,
+    /// All of the block's piles, asked for or not.
+    pub piles: Vec<PileId>,
+    pub replicas: Vec<Peer>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ListDatasets {
+    pub after: Option<Label>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Describe {
+    pub dataset: Label,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Description {
+    pub record: DatasetRecord,
+    pub snapshots: Vec<SnapshotRecord>,
+    pub pins: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SnapshotRecord {
+    pub name: Label,
+    pub version: u64,
+    pub created: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Status;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ClusterStatus {
+    pub cluster: ClusterId,
+    pub leader: String,
+    pub namenodes: Vec<String>,
+    pub datanodes: Vec<DatanodeStatus>,
+    pub blocks: u64,
+    pub piles: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DatanodeStatus {
+    pub peer: Peer,
+    pub name: String,
+    pub rack: String,
+    pub is_live: bool,
+    pub blocks: u64,
+    pub capacity_bytes: u64,
+    pub free_bytes: u64,
+}
+
+/// Counts the replicas of a dataset's blocks, or of all blocks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Check {
+    pub dataset: Option<Label>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Health {
+    pub blocks: u64,
+    /// Blocks with some replicas, but too few.
+    pub under_replicated: u64,
+    /// Blocks with no replica on a live datanode.
+    pub missing: u64,
+    /// The worst of those blocks.
+    pub problems: Vec<BlockProblem>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BlockProblem {
+    pub block: BlockId,
+    pub dataset: Label,
+    pub replicas: u8,
+    pub wanted: u8,
+}
+
+/// A message between namenodes. Only they know what is inside.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Consensus(pub Bytes);

@@ -1,0 +1,135 @@
+//! What the namenode knows of files, datasets and nodes, as it stores and sends it.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    clock::Timestamp,
+    ids::{DatasetId, NodeId, PileId},
+    path::Label,
+};
+
+/// What is kept of a file or directory beside its contents.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attributes {
+    pub mtime: Timestamp,
+    /// The Unix permission bits. They are given back, never enforced.
+    pub mode: u32,
+}
+
+/// A run of a file's bytes that is one entry of a pile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Piece {
+    pub pile: PileId,
+    pub entry: u32,
+    pub len: u32,
+    pub crc: u32,
+}
+
+/// Where a file's bytes are. A file in an outside source needs only another variant.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Content {
+    Piled {
+        /// In order. Even an empty file has one, so that its block names it.
+        pieces: Vec<Piece>,
+        /// The entries of the first piece's pile that are likely to be read with this file.
+        group: Range<u32>,
+    },
+}
+
+/// A file.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileRecord {
+    pub size: u64,
+    /// Of the whole file.
+    pub crc: u32,
+    pub attributes: Attributes,
+    /// The file's place in write order. Moving it to another pile keeps this.
+    pub written: Timestamp,
+    pub content: Content,
+}
+
+impl FileRecord {
+    pub fn pieces(&self) -> &[Piece] {
+        let Content::Piled { pieces, .. } = &self.content;
+        pieces
+    }
+
+    pub fn group(&self) -> Range<u32> {
+        let Content::Piled { group, .. } = &self.content;
+        group.clone()
+    }
+}
+
+/// What a path names.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Node {
+    File(FileRecord),
+    Dir(Attributes),
+}
+
+/// One of the files that make up a sample.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FieldRecord {
+    pub name: String,
+    /// The directory that the patterns are relative to. It starts the keys of their samples.
+    pub root: String,
+    /// Alternatives.
+    pub patterns: Vec<String>,
+    pub optional: bool,
+}
+
+/// How files were chosen for each pile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LayoutRecord {
+    Dir,
+    Mixed,
+    Groups,
+    Learned,
+}
+
+/// What a dataset remembers of its samples and layout. Snapshots and pins keep theirs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Schema {
+    pub fields: Vec<FieldRecord>,
+    /// The layout last asked for.
+    pub layout: Option<LayoutRecord>,
+}
+
+/// One state of a dataset.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Version {
+    pub dataset: DatasetId,
+    pub number: u64,
+    /// Random. A namenode restored from a backup reuses numbers, but never with the same stamp.
+    pub stamp: u64,
+    pub schema: Schema,
+}
+
+/// The space that a dataset's piles take, counting one replica.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Space {
+    pub piles: u64,
+    /// The file bytes in those piles, wanted or not.
+    pub pile_bytes: u64,
+    /// The part of them in piles that only snapshots and pins reach.
+    pub held_bytes: u64,
+}
+
+/// A dataset.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DatasetRecord {
+    pub name: Label,
+    pub current: Version,
+    pub replication: u8,
+    pub attributes: Attributes,
+    pub space: Space,
+}
+
+/// A datanode and how to reach it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Peer {
+    pub node: NodeId,
+    pub address: String,
+}

@@ -1,0 +1,78 @@
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    ids::{BlockId, PileId},
+    path::PathError,
+};
+
+/// Why a node did not do what it was asked.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+pub enum Refusal {
+    #[error("{0} does not exist")]
+    NotFound(String),
+    #[error("{0} already exists")]
+    Exists(String),
+    #[error("{0} is already stored with other contents; overwrite it or choose another path")]
+    Differs(String),
+    #[error("{0} is a directory")]
+    IsDirectory(String),
+    #[error("{0} is a file, not a directory")]
+    NotDirectory(String),
+    #[error("{0} is a snapshot, which cannot be changed")]
+    ReadOnly(String),
+    #[error("{0} has snapshots; delete them first")]
+    HasSnapshots(String),
+    #[error("cannot move {from} to {to}, which is inside it")]
+    IntoItself { from: String, to: String },
+    #[error("cannot move {from} to {to}: a move stays within one dataset, so copy it instead")]
+    AcrossDatasets { from: String, to: String },
+    #[error("{dataset} has replication {has}, not {asked}; change it with `phdfs setrep`")]
+    OtherReplication { dataset: String, has: u8, asked: u8 },
+    #[error("{0} was changed or removed while it was being moved to another pile")]
+    Moved(String),
+    #[error("the dataset was deleted")]
+    DatasetGone,
+    #[error("version {0} of the dataset is no longer kept; a snapshot keeps a version for good")]
+    VersionGone(u64),
+    #[error("the writer's lease ran out, and its unfinished blocks were dropped; write again")]
+    LeaseEnded,
+    #[error("{0}")]
+    BadPath(PathError),
+    #[error("{what} must be between {min} and {max}, not {got}")]
+    OutOfRange { what: String, min: u64, max: u64, got: u64 },
+    #[error("the request is malformed: {0}")]
+    Malformed(String),
+    #[error("a {role} may not make this request")]
+    Forbidden { role: String },
+    #[error("this namenode is not the leader")]
+    NotLeader { leader: Option<String> },
+    #[error("the write needs {needed} datanodes with free space, and {usable} can be used")]
+    TooFewDatanodes { needed: u8, usable: u8 },
+    #[error("no disk has room for another block")]
+    DisksFull,
+    #[error("block {0} is not on this datanode")]
+    NoSuchBlock(BlockId),
+    #[error("block {block} has no entry {entry} of pile {pile} as it was described")]
+    NoSuchEntry { block: BlockId, pile: PileId, entry: u32 },
+    #[error("cannot use block {block}: {cause}")]
+    BadBlock { block: BlockId, cause: String },
+    #[error("the namenode's storage failed: {0}")]
+    Storage(String),
+    #[error("the node is shutting down")]
+    Stopping,
+}
+
+impl Refusal {
+    /// Refuses a `got` outside `range`.
+    pub fn check_range(
+        what: &str,
+        got: usize,
+        range: std::ops::RangeInclusive<usize>,
+    ) -> Result<(), Self> {
+        if range.contains(&got) {
+            return Ok(());
+        }
+        let (min, max) = (*range.start() as u64, *range.end() as u64);
+        Err(Self::OutOfRange { what: what.to_owned(), min, max, got: got as u64 })
+    }
+}

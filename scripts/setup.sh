@@ -1,0 +1,52 @@
+# Sourced by the other scripts, from the repository's root: installs what a build lacks and points
+# cargo at a RocksDB that was compiled once. Left to itself, cargo compiles RocksDB's C++ (about
+# 40 CPU minutes) again for every profile and every fresh checkout.
+
+tools=${PHDFS_TOOLS_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/phdfs-tools}
+rocksdb_version=11.8.1 # the one that the locked librocksdb-sys bundles
+mkdir -p "$tools"
+
+# Installs those of the named Debian packages that are missing.
+need_packages() {
+  local package missing=() as_root=()
+  for package in "$@"; do
+    dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+  done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  echo "Installing ${missing[*]}" >&2
+  [ "$(id -u)" = 0 ] || as_root=(sudo)
+  "${as_root[@]}" apt-get update -qq >&2
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+# need_conda NAME SPEC...: installs conda-forge packages under $tools/NAME.
+need_conda() {
+  local prefix=$tools/$1
+  shift
+  [ ! -e "$prefix/.installed" ] || return 0
+  echo "Installing $* from conda-forge" >&2
+  rm -rf "$prefix"
+  micromamba create -y -q -p "$prefix" -c conda-forge "$@" >&2 && touch "$prefix/.installed"
+}
+
+need_rocksdb() {
+  local built=$tools/rocksdb-$rocksdb_version-static
+  if [ ! -e "$built/librocksdb.a" ] && command -v micromamba >/dev/null; then
+    need_conda "rocksdb-$rocksdb_version" "rocksdb=$rocksdb_version"
+    export ROCKSDB_LIB_DIR=$tools/rocksdb-$rocksdb_version/lib
+    return
+  fi
+  if [ ! -e "$built/librocksdb.a" ]; then
+    echo "Compiling RocksDB once into $built (about 40 CPU minutes; seconds if micromamba is installed)" >&2
+    cargo build --locked --release -p librocksdb-sys --target-dir "$built/target"
+    mv "$built"/target/release/build/librocksdb-sys-*/out/librocksdb.a "$built/"
+    rm -rf "$built/target"
+  fi
+  export ROCKSDB_LIB_DIR=$built ROCKSDB_STATIC=1
+}
+
+if command -v dpkg-query >/dev/null; then
+  need_packages g++ make libclang-dev
+fi
+[ -n "${ROCKSDB_LIB_DIR:-}" ] || need_rocksdb
