@@ -1,0 +1,224 @@
+//! The client for programs without an async runtime. Nothing here may be called from within one.
+//!
+//! ```no_run
+//! use phdfs_client::{Config, Epoch, blocking::Client};
+//!
+//! let client = Client::connect(Config::from_env()?)?;
+//! for sample in client.open("/imagenet")?.epoch(&Epoch::new(0))? {
+//!     println!("{}", sample?.key());
+//! }
+//! # Ok::<(), phdfs_client::Error>(())
+//! ```
+
+use std::{
+    ops::{Deref, RangeBounds},
+    path::Path,
+    sync::Arc,
+};
+
+use tokio::runtime::Runtime;
+
+use crate::{
+    Bytes, Chunk, Chunks, ClusterStatus, Config, DatasetInfo, Entry, Epoch, Error, Files,
+    GetOptions, Health, Listing, Metadata, OpenOptions, PutOptions, Report, Result, Sample,
+    Samples, Stats, Usage, WriteOptions,
+};
+
+/// An async value, and the runtime that drives it. Use it through the aliases in this module.
+#[derive(Clone, Debug)]
+pub struct Blocking<T> {
+    inner: T,
+    runtime: Arc<Runtime>,
+}
+
+/// A blocking [`Client`](crate::Client).
+pub type Client = Blocking<crate::Client>;
+/// A blocking [`Dataset`](crate::Dataset).
+pub type Dataset = Blocking<crate::Dataset>;
+/// A blocking [`Writer`](crate::Writer).
+pub type Writer = Blocking<crate::Writer>;
+/// A blocking [`FileWriter`](crate::FileWriter).
+pub type FileWriter<'a> = Blocking<crate::FileWriter<'a>>;
+
+impl<T> Blocking<T> {
+    fn wrap<U>(&self, inner: U) -> Blocking<U> {
+        Blocking { inner, runtime: self.runtime.clone() }
+    }
+}
+
+/// Methods that wait for the async method of the same name.
+macro_rules! wait_for {
+    ($type:ident: $(fn $name:ident($($receiver:ident)+ $(, $argument:ident: $kind:ty)*) -> $output:ty;)*) => {$(
+        wait_for!(@one $type $name [$($receiver)+] [$($argument: $kind),*] $output);
+    )*};
+    (@one $type:ident $name:ident [shared] [$($argument:ident: $kind:ty),*] $output:ty) => {
+        #[doc = concat!("See [`crate::", stringify!($type), "::", stringify!($name), "`].")]
+        pub fn $name(&self, $($argument: $kind),*) -> Result<$output> {
+            self.runtime.block_on(self.inner.$name($($argument),*))
+        }
+    };
+    (@one $type:ident $name:ident [mutable] [$($argument:ident: $kind:ty),*] $output:ty) => {
+        #[doc = concat!("See [`crate::", stringify!($type), "::", stringify!($name), "`].")]
+        pub fn $name(&mut self, $($argument: $kind),*) -> Result<$output> {
+            self.runtime.block_on(self.inner.$name($($argument),*))
+        }
+    };
+    (@one $type:ident $name:ident [owned] [] $output:ty) => {
+        #[doc = concat!("See [`crate::", stringify!($type), "::", stringify!($name), "`].")]
+        pub fn $name(self) -> Result<$output> {
+            self.runtime.block_on(self.inner.$name())
+        }
+    };
+    (@one $type:ident $name:ident [wrapped] [$($argument:ident: $kind:ty),*] $output:ty) => {
+        #[doc = concat!("See [`crate::", stringify!($type), "::", stringify!($name), "`].")]
+        pub fn $name(&self, $($argument: $kind),*) -> Result<$output> {
+            Ok(self.wrap(self.runtime.block_on(self.inner.$name($($argument),*))?))
+        }
+    };
+}
+
+impl Client {
+    /// Starts the threads that do the client's work, and loads the certificates.
+    pub fn connect(config: Config) -> Result<Self> {
+        let runtime =
+            Runtime::new().map_err(|cause| Error::local("the client's threads", cause))?;
+        let inner = runtime.block_on(crate::Client::connect(config))?;
+        Ok(Self { inner, runtime: Arc::new(runtime) })
+    }
+
+    /// See [`crate::Client::stats`].
+    pub fn stats(&self) -> Stats {
+        self.inner.stats()
+    }
+
+    wait_for! { Client:
+        fn stat(shared, path: &str) -> Entry;
+        fn list(wrapped, path: &str) -> Blocking<Listing>;
+        fn walk(wrapped, path: &str) -> Blocking<Listing>;
+        fn usage(shared, path: &str) -> Usage;
+        fn create_dir(shared, path: &str) -> ();
+        fn create_dir_all(shared, path: &str) -> ();
+        fn rename(shared, from: &str, to: &str) -> ();
+        fn remove(shared, path: &str) -> ();
+        fn remove_all(shared, path: &str) -> ();
+        fn set_replication(shared, dataset: &str, replication: u8) -> ();
+        fn create_snapshot(shared, dataset: &str, name: &str) -> u64;
+        fn delete_snapshot(shared, dataset: &str, name: &str) -> ();
+        fn drop_idle_pins(shared, dataset: &str) -> ();
+        fn dataset_info(shared, dataset: &str) -> DatasetInfo;
+        fn status(shared) -> ClusterStatus;
+        fn check(shared, dataset: &str) -> Health;
+        fn read(shared, path: &str) -> Bytes;
+        fn read_range(shared, path: &str, range: impl RangeBounds<u64>) -> Bytes;
+        fn read_many(wrapped, paths: impl IntoIterator<Item: AsRef<str>>) -> Blocking<Files>;
+        fn stream(wrapped, path: &str) -> Blocking<Chunks>;
+        fn stream_many(wrapped, paths: impl IntoIterator<Item: AsRef<str>>) -> Blocking<Chunks>;
+        fn open(wrapped, path: &str) -> Dataset;
+        fn open_with(wrapped, path: &str, options: OpenOptions) -> Dataset;
+        fn write(shared, path: &str, contents: impl AsRef<[u8]>) -> ();
+        fn writer(wrapped, dir: &str, options: WriteOptions) -> Writer;
+        fn put(shared, source: impl AsRef<Path>, target: &str, options: PutOptions) -> Report;
+        fn get(shared, source: &str, target: impl AsRef<Path>, options: GetOptions) -> Report;
+    }
+}
+
+/// Gives the methods that never wait.
+impl Deref for Dataset {
+    type Target = crate::Dataset;
+
+    fn deref(&self) -> &crate::Dataset {
+        &self.inner
+    }
+}
+
+impl Dataset {
+    /// See [`crate::Dataset::epoch`].
+    pub fn epoch(&self, epoch: &Epoch) -> Result<Blocking<Samples>> {
+        Ok(self.wrap(self.inner.epoch(epoch)?))
+    }
+
+    /// See [`crate::Dataset::read_samples`].
+    pub fn read_samples(
+        &self,
+        samples: impl IntoIterator<Item = usize, IntoIter: Send + 'static>,
+    ) -> Blocking<Samples> {
+        self.wrap(self.inner.read_samples(samples))
+    }
+
+    /// See [`crate::Dataset::read_files`].
+    pub fn read_files(
+        &self,
+        files: impl IntoIterator<Item = usize, IntoIter: Send + 'static>,
+    ) -> Blocking<Files> {
+        self.wrap(self.inner.read_files(files))
+    }
+
+    /// See [`crate::Dataset::stream_files`].
+    pub fn stream_files(
+        &self,
+        files: impl IntoIterator<Item = usize, IntoIter: Send + 'static>,
+    ) -> Blocking<Chunks> {
+        self.wrap(self.inner.stream_files(files))
+    }
+
+    /// See [`crate::Dataset::read_many`].
+    pub fn read_many(&self, paths: impl IntoIterator<Item: AsRef<str>>) -> Result<Blocking<Files>> {
+        Ok(self.wrap(self.inner.read_many(paths)?))
+    }
+
+    wait_for! { Dataset:
+        fn read(shared, path: &str) -> Bytes;
+        fn read_range(shared, path: &str, range: impl RangeBounds<u64>) -> Bytes;
+    }
+}
+
+impl Writer {
+    /// See [`crate::Writer::create`].
+    pub fn create(&mut self, path: &str, metadata: Metadata) -> Result<FileWriter<'_>> {
+        Ok(Blocking { runtime: self.runtime.clone(), inner: self.inner.create(path, metadata)? })
+    }
+
+    /// See [`crate::Writer::start_group`].
+    pub fn start_group(&mut self) {
+        self.inner.start_group();
+    }
+
+    /// See [`crate::Writer::keep_together`].
+    pub fn keep_together(&mut self, files: usize, bytes: u64) {
+        self.inner.keep_together(files, bytes);
+    }
+
+    wait_for! { Writer:
+        fn add(mutable, path: &str, contents: impl AsRef<[u8]>) -> ();
+        fn add_with(mutable, path: &str, metadata: Metadata, contents: impl AsRef<[u8]>) -> ();
+        fn add_dir(mutable, path: &str, metadata: Metadata) -> ();
+        fn flush(mutable) -> Report;
+        fn finish(owned) -> Report;
+    }
+}
+
+impl FileWriter<'_> {
+    wait_for! { FileWriter:
+        fn write(mutable, bytes: &[u8]) -> ();
+        fn finish(owned) -> ();
+    }
+}
+
+macro_rules! iterate {
+    ($($stream:ty => $item:ty,)*) => {$(
+        impl Iterator for Blocking<$stream> {
+            type Item = Result<$item>;
+
+            fn next(&mut self) -> Option<Self::Item> {
+                self.runtime.block_on(self.inner.next())
+            }
+        }
+    )*};
+}
+
+iterate! {
+    Listing => Entry,
+    Chunks => Chunk,
+    Files => Bytes,
+    Samples => Sample,
+}

@@ -1,0 +1,99 @@
+//! The client's settings, as `client.toml` holds them.
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use bytesize::ByteSize;
+use phdfs_common::{config, transport::TlsFiles};
+use serde::Deserialize;
+
+use crate::{Error, Result, error::Detail};
+
+/// Where the cluster is, who the client is, and how much it may use.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    pub(crate) namenodes: Vec<String>,
+    pub(crate) tls: TlsFiles,
+    #[serde(default = "default_memory_budget")]
+    pub(crate) memory_budget: ByteSize,
+    #[serde(default = "default_cache_size")]
+    pub(crate) cache_size: ByteSize,
+    #[serde(default = "default_max_staleness", with = "humantime_serde")]
+    pub(crate) max_staleness: Duration,
+    #[serde(default = "default_timeout", with = "humantime_serde")]
+    pub(crate) timeout: Duration,
+    #[serde(default = "default_manifest_dir")]
+    pub(crate) manifest_dir: PathBuf,
+}
+
+fn default_memory_budget() -> ByteSize {
+    ByteSize::mib(256)
+}
+
+fn default_cache_size() -> ByteSize {
+    ByteSize::mib(128)
+}
+
+fn default_max_staleness() -> Duration {
+    Duration::from_secs(5)
+}
+
+fn default_timeout() -> Duration {
+    Duration::from_secs(15)
+}
+
+fn default_manifest_dir() -> PathBuf {
+    let caches = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    let caches = caches.or_else(|| Some(std::env::home_dir()?.join(".cache")));
+    caches.unwrap_or_else(std::env::temp_dir).join("phdfs/manifests")
+}
+
+impl Config {
+    /// Reads a config file. Relative paths in it start from its directory.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let (mut config, dir) = config::load::<Self>(path)?;
+        if config.namenodes.is_empty() {
+            return Err(Error::invalid(format!("config {path:?}"), "`namenodes` is empty"));
+        }
+        config.tls.anchor(&dir);
+        config.manifest_dir = dir.join(&config.manifest_dir);
+        Ok(config)
+    }
+
+    /// Reads the file that the environment variable `PHDFS_CONFIG` names.
+    pub fn from_env() -> Result<Self> {
+        Self::load(std::env::var_os("PHDFS_CONFIG").ok_or(Detail::NoConfig)?)
+    }
+
+    /// The bytes that one epoch, `read_many` or writer may hold. The default is 256 MiB.
+    pub fn memory_budget(self, bytes: u64) -> Self {
+        Self { memory_budget: ByteSize(bytes), ..self }
+    }
+
+    /// The bytes that [`Client::read`](crate::Client::read) may fill with files it expects to be
+    /// asked for. The default is 128 MiB, and 0 turns guessing off.
+    pub fn cache_size(self, bytes: u64) -> Self {
+        Self { cache_size: ByteSize(bytes), ..self }
+    }
+
+    /// How long [`Client::read`](crate::Client::read) may go on serving a file that another client
+    /// has changed. The default is 5 seconds.
+    pub fn max_staleness(self, max_staleness: Duration) -> Self {
+        Self { max_staleness, ..self }
+    }
+
+    /// How long one request may take, and how long a failing one is retried. The default is 15
+    /// seconds.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Where the manifests of open datasets are kept. The default is `~/.cache/phdfs/manifests`.
+    pub fn manifest_dir(self, dir: impl Into<PathBuf>) -> Self {
+        Self { manifest_dir: dir.into(), ..self }
+    }
+}

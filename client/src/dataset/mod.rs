@@ -1,0 +1,253 @@
+//! An open dataset: one pinned version and its manifest.
+
+mod open;
+mod samples;
+
+use std::{
+    fmt,
+    ops::RangeBounds,
+    sync::{Arc, OnceLock},
+    time::SystemTime,
+};
+
+use bytes::Bytes;
+pub use open::OpenOptions;
+use phdfs_common::{
+    path::{InnerPath, StorePath},
+    wire::{Refusal, Version},
+};
+pub use samples::{Sample, Samples};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    Chunks, Epoch, Field, Fields, Files, Order, Result, Shuffle,
+    fields::{Member, SampleTable},
+    manifest::{self, Manifest},
+    order::PileSamples,
+    prefetch::{Fetcher, Locality, Step},
+};
+
+/// A dataset, or a directory of one, as it was when it was opened. Nothing that is written,
+/// deleted or repiled afterwards shows, and reading it makes no call to a namenode.
+///
+/// *Files* are numbered in bytewise order of their paths, and *samples* in bytewise order of their
+/// keys. Without fields the two are the same. Paths and keys start below the dataset, also when
+/// only a directory was opened. Methods panic on a number that is out of range, as slices do.
+#[derive(Clone)]
+pub struct Dataset {
+    view: Arc<View>,
+    fetcher: Fetcher,
+    _pin_renewal: Arc<AbortOnDropHandle<()>>,
+}
+
+/// The part of a dataset that needs no cluster.
+struct View {
+    path: StorePath,
+    version: Version,
+    manifest: Manifest,
+    /// Absent when each file is a sample.
+    samples: Option<(Fields, SampleTable)>,
+    dropped_samples: usize,
+    by_pile: OnceLock<Arc<PileSamples>>,
+}
+
+/// A file of an open dataset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FileInfo<'a> {
+    /// Below the dataset.
+    pub path: &'a str,
+    /// In bytes.
+    pub size: u64,
+    /// When its source was last changed.
+    pub mtime: SystemTime,
+    /// Its source's Unix permission bits.
+    pub mode: u32,
+    /// The CRC32C of its contents.
+    pub crc32c: u32,
+}
+
+impl View {
+    fn members(&self, sample: usize) -> impl ExactSizeIterator<Item = Member> + Clone {
+        let listed = self.samples.as_ref().map(|(_, table)| table.get(sample).1);
+        let own = Member { field: 0, file: sample as u32 };
+        (0..listed.map_or(1, <[_]>::len)).map(move |at| listed.map_or(own, |members| members[at]))
+    }
+
+    fn steps(&self, file: usize) -> impl Iterator<Item = Step> + Send + use<> {
+        let record = self.manifest.file(file);
+        Step::of_file(file, record.size, self.manifest.pieces(&record))
+    }
+
+    fn whole_path(&self, file: usize) -> String {
+        self.path.tree.path_of(self.manifest.path(file))
+    }
+}
+
+impl Dataset {
+    /// The path that was opened.
+    pub fn path(&self) -> String {
+        self.view.path.to_string()
+    }
+
+    /// The version that was opened. [`OpenOptions::version`] opens it again.
+    pub fn version(&self) -> u64 {
+        self.view.version.number
+    }
+
+    /// The fields of its samples, if it has any.
+    pub fn fields(&self) -> Option<&Fields> {
+        self.view.samples.as_ref().map(|(fields, _)| fields)
+    }
+
+    /// The number of samples.
+    pub fn len(&self) -> usize {
+        self.view.samples.as_ref().map_or(self.file_count(), |(_, table)| table.len())
+    }
+
+    /// Whether there are no samples.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The samples that [`OpenOptions::drop_incomplete`] left out.
+    pub fn dropped_samples(&self) -> usize {
+        self.view.dropped_samples
+    }
+
+    /// A sample's key: what `{}` stands for in its fields, or without fields its file's path.
+    pub fn key(&self, sample: usize) -> &str {
+        match &self.view.samples {
+            Some((_, table)) => table.get(sample).0,
+            None => self.view.manifest.path(sample),
+        }
+    }
+
+    /// The sample with this key.
+    pub fn find_sample(&self, key: &str) -> Option<usize> {
+        manifest::search(self.len(), |sample| self.key(sample), key)
+    }
+
+    /// The numbers of a sample's files, each with its field.
+    pub fn sample_files(
+        &self,
+        sample: usize,
+    ) -> impl ExactSizeIterator<Item = (Option<&Field>, usize)> {
+        self.view.members(sample).map(|Member { field, file }| {
+            (self.fields().map(|fields| fields.get(field as usize)), file as usize)
+        })
+    }
+
+    /// The bytes in all of a sample's files.
+    pub fn sample_size(&self, sample: usize) -> u64 {
+        self.sample_files(sample).map(|(_, file)| self.view.manifest.file(file).size).sum()
+    }
+
+    /// The number of files, including those that belong to no sample.
+    pub fn file_count(&self) -> usize {
+        self.view.manifest.len()
+    }
+
+    /// Describes a file.
+    pub fn file(&self, file: usize) -> FileInfo<'_> {
+        let record = self.view.manifest.file(file);
+        FileInfo {
+            path: self.view.manifest.path(file),
+            size: record.size,
+            mtime: record.attributes.mtime.into(),
+            mode: record.attributes.mode,
+            crc32c: record.crc,
+        }
+    }
+
+    /// The number of the file at `path`, below the dataset.
+    pub fn find_file(&self, path: &str) -> Result<usize> {
+        let manifest = &self.view.manifest;
+        if let Some(file) = manifest.find(path) {
+            return Ok(file);
+        }
+        let path = InnerPath::try_from(path.to_owned())?;
+        let missing = || Refusal::NotFound(self.view.path.tree.path_of(path.as_str())).into();
+        manifest.find(path.as_str()).ok_or_else(missing)
+    }
+
+    pub(crate) fn manifest(&self) -> &Manifest {
+        &self.view.manifest
+    }
+
+    /// The samples that [`Dataset::epoch`] gives, by number, without reading them.
+    pub fn order(&self, epoch: &Epoch) -> Result<Order> {
+        let by_pile = || {
+            let manifest = &self.view.manifest;
+            let first_file = |sample| self.sample_files(sample).next().map_or(0, |(_, file)| file);
+            let pile_of = |sample| manifest.file(first_file(sample)).pile as usize;
+            Arc::new(PileSamples::new(self.len(), manifest.piles().len(), pile_of))
+        };
+        Order::new(self.len(), epoch, || self.view.by_pile.get_or_init(by_pile).clone())
+    }
+
+    /// Reads one rank's share of an epoch.
+    pub fn epoch(&self, epoch: &Epoch) -> Result<Samples> {
+        let order = self.order(epoch)?;
+        let samples =
+            (0..order.len()).map(move |step| (order.get(step), order.starts_window(step)));
+        let is_clustered = matches!(epoch.shuffle, Shuffle::Piles { .. });
+        let locality = if is_clustered { Locality::Clustered } else { Locality::Any };
+        Ok(Samples::new(self, samples, locality))
+    }
+
+    /// Reads samples by number, in the order given, as far ahead as the memory budget allows.
+    pub fn read_samples<I>(&self, samples: I) -> Samples
+    where
+        I: IntoIterator<Item = usize, IntoIter: Send + 'static>,
+    {
+        Samples::new(self, samples.into_iter().map(|sample| (sample, false)), Locality::Any)
+    }
+
+    fn run(&self, plan: impl Iterator<Item = Step> + Send + 'static, locality: Locality) -> Chunks {
+        let view = self.view.clone();
+        self.fetcher.run(plan, locality, Some(Box::new(move |file| view.whole_path(file))))
+    }
+
+    /// Reads files of any size by number, in chunks.
+    pub fn stream_files<I>(&self, files: I) -> Chunks
+    where
+        I: IntoIterator<Item = usize, IntoIter: Send + 'static>,
+    {
+        let view = self.view.clone();
+        self.run(files.into_iter().flat_map(move |file| view.steps(file)), Locality::Any)
+    }
+
+    /// Reads whole files by number.
+    pub fn read_files<I>(&self, files: I) -> Files
+    where
+        I: IntoIterator<Item = usize, IntoIter: Send + 'static>,
+    {
+        self.stream_files(files).into_files()
+    }
+
+    /// Reads whole files by their paths below the dataset. If any is missing, nothing is read.
+    pub fn read_many<P: AsRef<str>>(&self, paths: impl IntoIterator<Item = P>) -> Result<Files> {
+        let files = paths.into_iter().map(|path| self.find_file(path.as_ref()));
+        Ok(self.read_files(files.collect::<Result<Vec<_>>>()?))
+    }
+
+    /// Reads the file at `path`, below the dataset.
+    pub async fn read(&self, path: &str) -> Result<Bytes> {
+        self.read_range(path, ..).await
+    }
+
+    /// Reads the part of a file that lies within `range`.
+    pub async fn read_range(&self, path: &str, range: impl RangeBounds<u64>) -> Result<Bytes> {
+        let file = self.find_file(path)?;
+        let pieces = self.view.manifest.pieces(&self.view.manifest.file(file));
+        let bytes = self.fetcher.read_range(pieces, &range).await;
+        bytes.map_err(|error| error.reading(self.view.whole_path(file)))
+    }
+}
+
+impl fmt::Debug for Dataset {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Dataset({}, version {}, {} samples)", self.view.path, self.version(), self.len())
+    }
+}

@@ -1,0 +1,110 @@
+//! Reading whole samples.
+
+use std::{fmt, sync::mpsc};
+
+use bytes::Bytes;
+
+use super::Dataset;
+use crate::{Field, Files, Result, prefetch::Locality};
+
+/// The files that one training example needs.
+#[derive(Clone)]
+pub struct Sample {
+    dataset: Dataset,
+    index: usize,
+    contents: Vec<Bytes>,
+}
+
+impl Sample {
+    /// Its number in the dataset.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// What `{}` stands for in its fields, or without fields its file's path.
+    pub fn key(&self) -> &str {
+        self.dataset.key(self.index)
+    }
+
+    /// The contents of its first file, which without fields is its only one.
+    pub fn data(&self) -> &Bytes {
+        &self.contents[0]
+    }
+
+    /// The contents of its files in the field `name`: none, one, or a list in natural order.
+    pub fn field(&self, name: &str) -> impl Iterator<Item = &Bytes> {
+        let files = self.files().filter(move |(field, ..)| field.is_some_and(|f| f.name() == name));
+        files.map(|(.., contents)| contents)
+    }
+
+    /// Each of its files: the field, the path below the dataset, and the contents.
+    pub fn files(&self) -> impl ExactSizeIterator<Item = (Option<&Field>, &str, &Bytes)> {
+        let files = self.dataset.sample_files(self.index).zip(&self.contents);
+        files.map(|((field, file), contents)| (field, self.dataset.manifest().path(file), contents))
+    }
+}
+
+impl fmt::Debug for Sample {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Sample({:?}, {} files)", self.key(), self.contents.len())
+    }
+}
+
+/// Samples in the order asked for.
+pub struct Samples {
+    dataset: Dataset,
+    files: Files,
+    /// The samples that the plan has reached and the reader has not.
+    planned: mpsc::Receiver<usize>,
+    /// The sample being put together, or the first error among its files, and the files it lacks.
+    partial: Option<(Result<Sample>, usize)>,
+}
+
+impl Samples {
+    /// `samples` gives each number with whether it starts a window of piles.
+    pub(super) fn new(
+        dataset: &Dataset,
+        samples: impl Iterator<Item = (usize, bool)> + Send + 'static,
+        locality: Locality,
+    ) -> Self {
+        let (reached, planned) = mpsc::channel();
+        let view = dataset.view.clone();
+        let plan = samples.flat_map(move |(sample, starts_window)| {
+            // The receiver outlives the plan.
+            let _ = reached.send(sample);
+            let files = view.members(sample).map(|member| member.file as usize);
+            let mut steps: Vec<_> = files.flat_map(|file| view.steps(file)).collect();
+            steps[0].is_boundary = starts_window;
+            steps
+        });
+        let files = dataset.run(plan, locality).into_files();
+        Self { dataset: dataset.clone(), files, planned, partial: None }
+    }
+
+    /// The next sample. An error names the file that could not be read, and the next sample follows.
+    ///
+    /// Dropping the future before it is ready loses nothing.
+    pub async fn next(&mut self) -> Option<Result<Sample>> {
+        loop {
+            let contents = self.files.next().await?;
+            let (sample, lacking) = match &mut self.partial {
+                Some(partial) => partial,
+                none => {
+                    let index = self.planned.try_recv().ok()?;
+                    let files = self.dataset.view.members(index).len();
+                    let (dataset, contents) = (self.dataset.clone(), Vec::with_capacity(files));
+                    none.insert((Ok(Sample { dataset, index, contents }), files))
+                }
+            };
+            match (sample.as_mut(), contents) {
+                (Ok(sample), Ok(contents)) => sample.contents.push(contents),
+                (Ok(_), Err(error)) => *sample = Err(error),
+                (Err(_), _) => {}
+            }
+            *lacking -= 1;
+            if *lacking == 0 {
+                return self.partial.take().map(|(sample, ..)| sample);
+            }
+        }
+    }
+}

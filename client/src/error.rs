@@ -1,0 +1,205 @@
+//! The one error type. Callers act on its kind; the detail is for people.
+
+use std::{fmt, io, path::PathBuf, sync::Arc};
+
+use phdfs_common::{
+    config::ConfigError,
+    format::FormatError,
+    path::PathError,
+    transport::{CredentialsError, TransportError},
+    wire::Refusal,
+};
+
+/// The result of a client operation.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What a caller can do about an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The path, snapshot or version does not exist.
+    NotFound,
+    /// Something else is at the path.
+    AlreadyExists,
+    /// A file was expected.
+    IsDirectory,
+    /// A directory was expected.
+    NotDirectory,
+    /// The request, its input or the config must be corrected.
+    InvalidInput,
+    /// The certificate is not accepted, or the target is read-only.
+    PermissionDenied,
+    /// The cluster could not do it in time. Trying again later may work.
+    Unavailable,
+    /// Stored bytes are damaged on every replica.
+    Corrupt,
+    /// A file on this machine could not be read or written.
+    Io,
+}
+
+/// A failed operation. Its message says what failed, where, and why.
+#[derive(Clone)]
+pub struct Error(Arc<Detail>);
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Detail {
+    #[error("{0}")]
+    Refused(#[from] Refusal),
+    #[error("{0}")]
+    Path(#[from] PathError),
+    #[error("{0}")]
+    Config(#[from] ConfigError),
+    #[error("{0}")]
+    Credentials(#[from] CredentialsError),
+    #[error("no config was named; set PHDFS_CONFIG to the path of a client.toml")]
+    NoConfig,
+    #[error("invalid {what}: {why}")]
+    Invalid { what: String, why: String },
+    #[error("cannot reach the namenode at {address}: {cause}")]
+    Namenode { address: String, cause: TransportError },
+    #[error("cannot reach the datanode at {address}: {cause}")]
+    Datanode { address: String, cause: TransportError },
+    #[error("the datanode at {address} answered: {refusal}")]
+    DatanodeRefused { address: String, refusal: Refusal },
+    #[error("the bytes from the datanode at {address} do not match their checksum")]
+    Checksum { address: String },
+    #[error("no live datanode holds its block; `phdfs fsck` shows which blocks are missing")]
+    NoReplica,
+    #[error("it was deleted or replaced while it was being read")]
+    Freed,
+    #[error("a block reached {stored} of the {needed} datanodes it needs: {causes}")]
+    Unreplicated { stored: usize, needed: u8, causes: String },
+    #[error("the namenode's answer does not fit the request")]
+    Unexpected,
+    #[error("the work was cancelled, because its runtime stopped or an earlier step failed")]
+    Cancelled,
+    #[error("cannot read {path}: {cause}")]
+    Reading { path: String, cause: Error },
+    #[error("{path:?}: {cause}")]
+    Local { path: PathBuf, cause: io::Error },
+    #[error("cannot read the block file {path:?}: {cause}")]
+    BlockFile { path: PathBuf, cause: FormatError },
+    #[error("sample {key:?} has two files for its field {field:?}: {first} and {second}")]
+    TwoMatches { key: String, field: String, first: String, second: String },
+    #[error(
+        "sample {key:?} has no file for its field {field:?}; add it or make the field optional"
+    )]
+    MissingField { key: String, field: String },
+    #[error("{first} (and {others} more)")]
+    Several { first: Error, others: u64 },
+}
+
+impl Error {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        use ErrorKind::*;
+        match &*self.0 {
+            Detail::Refused(refusal) => kind_of(refusal),
+            Detail::DatanodeRefused { refusal, .. } => kind_of(refusal),
+            Detail::Namenode { cause, .. } | Detail::Datanode { cause, .. } => match cause {
+                TransportError::Untrusted(_) => PermissionDenied,
+                cause if cause.is_transient() => Unavailable,
+                _ => InvalidInput,
+            },
+            Detail::Reading { cause, .. } | Detail::Several { first: cause, .. } => cause.kind(),
+            Detail::Checksum { .. } => Corrupt,
+            Detail::BlockFile { cause: FormatError::Io(_), .. } | Detail::Local { .. } => Io,
+            Detail::BlockFile { .. } => Corrupt,
+            Detail::Freed => NotFound,
+            Detail::NoReplica
+            | Detail::Unreplicated { .. }
+            | Detail::Unexpected
+            | Detail::Cancelled => Unavailable,
+            Detail::Path(_)
+            | Detail::Config(_)
+            | Detail::Credentials(_)
+            | Detail::NoConfig
+            | Detail::Invalid { .. }
+            | Detail::TwoMatches { .. }
+            | Detail::MissingField { .. } => InvalidInput,
+        }
+    }
+
+    pub(crate) fn refusal(&self) -> Option<&Refusal> {
+        match &*self.0 {
+            Detail::Refused(refusal) => Some(refusal),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn invalid(what: impl fmt::Display, why: impl fmt::Display) -> Self {
+        Detail::Invalid { what: what.to_string(), why: why.to_string() }.into()
+    }
+
+    pub(crate) fn local(path: impl Into<PathBuf>, cause: io::Error) -> Self {
+        Detail::Local { path: path.into(), cause }.into()
+    }
+
+    /// Names the file that could not be read.
+    pub(crate) fn reading(self, path: impl fmt::Display) -> Self {
+        Detail::Reading { path: path.to_string(), cause: self }.into()
+    }
+}
+
+fn kind_of(refusal: &Refusal) -> ErrorKind {
+    use Refusal::*;
+    match refusal {
+        NotFound(_) | Moved(_) | DatasetGone | VersionGone(_) => ErrorKind::NotFound,
+        Exists(_) | Differs(_) => ErrorKind::AlreadyExists,
+        IsDirectory(_) => ErrorKind::IsDirectory,
+        NotDirectory(_) => ErrorKind::NotDirectory,
+        ReadOnly(_) | Forbidden { .. } => ErrorKind::PermissionDenied,
+        HasSnapshots(_)
+        | IntoItself { .. }
+        | AcrossDatasets { .. }
+        | OtherReplication { .. }
+        | BadPath(_)
+        | OutOfRange { .. }
+        | Malformed(_) => ErrorKind::InvalidInput,
+        NoSuchEntry { .. } | BadBlock { .. } => ErrorKind::Corrupt,
+        LeaseEnded
+        | NotLeader { .. }
+        | TooFewDatanodes { .. }
+        | DisksFull
+        | NoSuchBlock(_)
+        | Storage(_)
+        | Stopping => ErrorKind::Unavailable,
+    }
+}
+
+macro_rules! convert {
+    ($($source:ty),*) => {$(
+        #[doc(hidden)]
+        impl From<$source> for Error {
+            fn from(source: $source) -> Self {
+                Self(Arc::new(source.into()))
+            }
+        }
+    )*};
+}
+
+convert!(Detail, Refusal, PathError, ConfigError, CredentialsError);
+
+#[doc(hidden)]
+impl From<tokio::task::JoinError> for Error {
+    fn from(error: tokio::task::JoinError) -> Self {
+        match error.try_into_panic() {
+            Ok(panic) => std::panic::resume_unwind(panic),
+            Err(_) => Detail::Cancelled.into(),
+        }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}

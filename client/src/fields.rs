@@ -1,0 +1,351 @@
+//! Fields: the patterns that join files into samples.
+
+use std::{cmp::Ordering, fmt, sync::Arc};
+
+use phdfs_common::{
+    codec,
+    limits::MAX_SCHEMA_BYTES,
+    wire::{FieldRecord, Refusal},
+};
+use regex::Regex;
+
+use crate::{Error, Result, error::Detail, layout::natural_order};
+
+/// One of the files that make up a sample, such as its image.
+///
+/// In a pattern, `{}` stands for the sample's key and may span `/`. A `*` stands for any part of
+/// one name, and makes the field a list, in natural order. Everything else stands for itself.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Field(FieldRecord);
+
+impl Field {
+    /// A field that every sample must have.
+    pub fn new(name: impl Into<String>, pattern: impl Into<String>) -> Self {
+        let (name, patterns) = (name.into(), vec![pattern.into()]);
+        Self(FieldRecord { name, root: String::new(), patterns, optional: false })
+    }
+
+    /// Adds an alternative. Unless the field is a list, a sample may match only one.
+    pub fn or(mut self, pattern: impl Into<String>) -> Self {
+        self.0.patterns.push(pattern.into());
+        self
+    }
+
+    /// Lets a sample lack the field.
+    pub fn optional(mut self) -> Self {
+        self.0.optional = true;
+        self
+    }
+
+    /// The field's name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Whether a sample can have several files in this field.
+    pub fn is_list(&self) -> bool {
+        self.0.patterns.iter().any(|pattern| pattern.contains('*'))
+    }
+
+    /// Whether a sample may lack the field.
+    pub fn is_optional(&self) -> bool {
+        self.0.optional
+    }
+
+    fn invalid(&self, why: impl fmt::Display) -> Error {
+        Error::invalid(format!("field {self}"), why)
+    }
+}
+
+/// Writes what [`Fields::parse`] reads, and the directory that the patterns start from.
+impl fmt::Display for Field {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let FieldRecord { name, root, patterns, optional } = &self.0;
+        write!(f, "{name}{}={}", if *optional { "?" } else { "" }, patterns.join("|"))?;
+        if root.is_empty() { Ok(()) } else { write!(f, " (in {root})") }
+    }
+}
+
+#[derive(Debug)]
+struct Pattern {
+    field: usize,
+    /// The literal text before the first wildcard and after the last.
+    prefix: String,
+    suffix: String,
+    /// What lies between, if it is more than `{}`.
+    middle: Option<Regex>,
+    literal_bytes: usize,
+}
+
+impl Pattern {
+    fn new(number: usize, field: &Field, text: &str) -> Result<Self> {
+        let text = text.trim_start_matches("./");
+        let Some((before, after)) = text.split_once("{}").filter(|p| !p.1.contains("{}")) else {
+            return Err(field.invalid("a pattern needs exactly one `{}`, for the sample's key"));
+        };
+        if text.starts_with('/') {
+            return Err(field.invalid("a pattern is relative, and cannot start with `/`"));
+        }
+        let (prefix, before) = before.split_at(before.find('*').unwrap_or(before.len()));
+        let (after, suffix) = after.split_at(after.rfind('*').map_or(0, |star| star + 1));
+        let stars = |text: &str| regex::escape(text).replace(r"\*", "[^/]*");
+        let middle = (text.contains('*'))
+            .then(|| Regex::new(&format!("(?s)^{}(.+){}$", stars(before), stars(after))))
+            .transpose()
+            .map_err(|cause| field.invalid(cause))?;
+        let prefix = in_root(&field.0.root, prefix);
+        let literal_bytes = field.0.root.len() + text.replace('*', "").len();
+        Ok(Self { field: number, prefix, suffix: suffix.to_owned(), middle, literal_bytes })
+    }
+
+    fn key<'a>(&self, path: &'a str) -> Option<&'a str> {
+        let middle = path.strip_prefix(&self.prefix)?.strip_suffix(&self.suffix)?;
+        match &self.middle {
+            None => Some(middle).filter(|key| !key.is_empty()),
+            Some(regex) => Some(regex.captures(middle)?.get(1)?.as_str()),
+        }
+    }
+}
+
+fn in_root(root: &str, path: &str) -> String {
+    if root.is_empty() { path.to_owned() } else { format!("{root}/{path}") }
+}
+
+/// The fields of a dataset's samples. A file that matches none belongs to no sample.
+///
+/// A file that matches several patterns goes to the one that spells out most of its path, so
+/// `{}.seg.png` wins over `{}.png`, and among equals to the first.
+///
+/// ```
+/// let fields = phdfs_client::Fields::parse([
+///     "image=images/{}.jpg|images/{}.png",
+///     "label?=labels/{}.txt",
+///     "frames=video/{}/*.jpg",
+/// ])?;
+/// assert!(fields.iter().map(|field| field.is_list()).eq([false, false, true]));
+/// # Ok::<(), phdfs_client::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Fields {
+    fields: Arc<[Field]>,
+    /// The most specific first.
+    patterns: Arc<[Pattern]>,
+}
+
+impl Fields {
+    /// Checks the fields. Those with the same name become alternatives of one field.
+    pub fn new(fields: impl IntoIterator<Item = Field>) -> Result<Self> {
+        let mut merged: Vec<Field> = Vec::new();
+        for field in fields {
+            if field.name().is_empty() || field.name() == "key" {
+                return Err(field.invalid("it needs a name, other than `key`"));
+            }
+            let is_same = |f: &&mut Field| f.name() == field.name() && f.0.root == field.0.root;
+            match merged.iter_mut().find(is_same) {
+                Some(Field(known)) => {
+                    known.patterns.extend(field.0.patterns);
+                    known.optional |= field.0.optional;
+                }
+                None => merged.push(field),
+            }
+        }
+        if merged.is_empty() {
+            return Err(Error::invalid("fields", "there are none"));
+        }
+        let mut patterns = Vec::new();
+        for (number, field) in merged.iter().enumerate() {
+            for text in &field.0.patterns {
+                let is_rival = |f: &&Field| f.0.root == field.0.root && f.0.patterns.contains(text);
+                if let Some(rival) = merged[..number].iter().find(is_rival) {
+                    return Err(field.invalid(format!("{:?} has the same pattern", rival.name())));
+                }
+                patterns.push(Pattern::new(number, field, text)?);
+            }
+        }
+        patterns.sort_by_key(|pattern| std::cmp::Reverse(pattern.literal_bytes));
+        let fields = Self { fields: merged.into(), patterns: patterns.into() };
+        let bytes = codec::encode(&fields.records()).len();
+        Refusal::check_range("the bytes of all field patterns", bytes, 0..=MAX_SCHEMA_BYTES)?;
+        Ok(fields)
+    }
+
+    /// Reads fields written as `name=pattern`. `|` separates alternatives, and `name?=pattern` is
+    /// optional.
+    pub fn parse<S: AsRef<str>>(texts: impl IntoIterator<Item = S>) -> Result<Self> {
+        let parse = |text: &str| {
+            let hint = "write it as name=pattern, such as image=images/{}.jpg";
+            let (name, patterns) = (text.split_once('='))
+                .ok_or_else(|| Error::invalid(format!("field {text:?}"), hint))?;
+            Ok(Field(FieldRecord {
+                name: name.trim().trim_end_matches('?').to_owned(),
+                root: String::new(),
+                patterns: patterns.split('|').map(|pattern| pattern.trim().to_owned()).collect(),
+                optional: name.trim().ends_with('?'),
+            }))
+        };
+        Self::new(texts.into_iter().map(|text| parse(text.as_ref())).collect::<Result<Vec<_>>>()?)
+    }
+
+    /// The fields, in the order given. A name comes once for each directory that declared it.
+    pub fn iter(&self) -> std::slice::Iter<'_, Field> {
+        self.fields.iter()
+    }
+
+    pub(crate) fn get(&self, number: usize) -> &Field {
+        &self.fields[number]
+    }
+
+    pub(crate) fn from_records(records: Vec<FieldRecord>) -> Result<Option<Self>> {
+        (!records.is_empty()).then(|| Self::new(records.into_iter().map(Field))).transpose()
+    }
+
+    pub(crate) fn records(&self) -> Vec<FieldRecord> {
+        self.iter().map(|field| field.0.clone()).collect()
+    }
+
+    /// These fields with patterns that start from the directory `root`, in place of any of `known`
+    /// that start there. Keys begin with `root`, so `train/0001` and `val/0001` stay apart.
+    pub(crate) fn declared_in(&self, root: &str, mut known: Vec<FieldRecord>) -> Result<Self> {
+        let place = known.iter().position(|field| field.root == root).unwrap_or(known.len());
+        known.retain(|field| field.root != root);
+        let own = self.iter().map(|field| FieldRecord { root: root.to_owned(), ..field.0.clone() });
+        known.splice(place..place, own);
+        Self::new(known.into_iter().map(Field))
+    }
+
+    /// Joins files into samples. `path` gives each of `files` paths, below the dataset.
+    pub(crate) fn samples<'a>(
+        &self,
+        files: usize,
+        path: impl Fn(usize) -> &'a str,
+    ) -> Result<SampleTable> {
+        let mut matches: Vec<(&str, Member)> = (0..files)
+            .filter_map(|file| {
+                let path = path(file);
+                let (key, field) =
+                    self.patterns.iter().find_map(|p| Some((p.key(path)?, p.field)))?;
+                Some((key, Member { field: field as u32, file: file as u32 }))
+            })
+            .collect();
+        let root = |member: &Member| self.get(member.field as usize).0.root.as_str();
+        let key_order = |(a, a_member): &(&str, Member), (b, b_member): &(&str, Member)| {
+            let (a_root, b_root) = (root(a_member), root(b_member));
+            if a_root == b_root { a.cmp(b) } else { in_root(a_root, a).cmp(&in_root(b_root, b)) }
+        };
+        let path_of = |member: &Member| path(member.file as usize);
+        matches.sort_unstable_by(|a, b| {
+            (key_order(a, b).then(a.1.field.cmp(&b.1.field)))
+                .then_with(|| natural_order(path_of(&a.1), path_of(&b.1)))
+        });
+
+        let mut table = SampleTable::default();
+        for sample in matches.chunk_by(|a, b| key_order(a, b) == Ordering::Equal) {
+            let key = in_root(root(&sample[0].1), sample[0].0);
+            for pair in sample.windows(2).filter(|pair| pair[0].1.field == pair[1].1.field) {
+                let field = self.get(pair[0].1.field as usize);
+                if !field.is_list() {
+                    let (first, second) = (path_of(&pair[0].1).into(), path_of(&pair[1].1).into());
+                    let field = field.name().to_owned();
+                    return Err(Detail::TwoMatches { key, field, first, second }.into());
+                }
+            }
+            table.push(&key, sample.iter().map(|(_, member)| *member));
+        }
+        Ok(table)
+    }
+
+    /// A field that the sample with these members must have, and lacks.
+    pub(crate) fn missing(&self, members: &[Member]) -> Option<&Field> {
+        let root = &self.get(members.first()?.field as usize).0.root;
+        let is_present = |number: u32| members.iter().any(|member| member.field == number);
+        let mut fields = self.iter().zip(0..);
+        let missing =
+            fields.find(|(f, n)| !f.is_optional() && f.0.root == *root && !is_present(*n));
+        missing.map(|(field, _)| field)
+    }
+}
+
+/// A file of a sample.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Member {
+    pub field: u32,
+    pub file: u32,
+}
+
+/// Samples and their files, in three flat arrays that forked workers can share.
+#[derive(Debug, Default)]
+pub(crate) struct SampleTable {
+    keys: String,
+    members: Vec<Member>,
+    /// Where each sample's key and members end.
+    ends: Vec<(usize, usize)>,
+}
+
+impl SampleTable {
+    pub fn push(&mut self, key: &str, members: impl IntoIterator<Item = Member>) {
+        self.keys.push_str(key);
+        self.members.extend(members);
+        self.ends.push((self.keys.len(), self.members.len()));
+    }
+
+    pub fn len(&self) -> usize {
+        self.ends.len()
+    }
+
+    /// A sample's key, and its files by field and then in natural order.
+    pub fn get(&self, sample: usize) -> (&str, &[Member]) {
+        let start = sample.checked_sub(1).map_or((0, 0), |before| self.ends[before]);
+        let end = self.ends[sample];
+        (&self.keys[start.0..end.0], &self.members[start.1..end.1])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn samples(fields: &Fields, paths: &[&str]) -> Result<Vec<String>> {
+        let table = fields.samples(paths.len(), |file| paths[file])?;
+        let describe = |(key, members): (&str, &[Member])| {
+            let files: Vec<_> = members.iter().map(|member| paths[member.file as usize]).collect();
+            format!("{key}: {}", files.join(" "))
+        };
+        Ok((0..table.len()).map(|sample| describe(table.get(sample))).collect())
+    }
+
+    #[test]
+    fn joins_parallel_folders_and_the_most_specific_pattern_wins() {
+        let fields =
+            Fields::parse(["image=i/{}.png", "mask=i/{}.seg.png", "label=l/{}.txt"]).unwrap();
+        let paths = ["l/v1.0/a.txt", "i/v1.0/a.seg.png", "i/v1.0/a.png", "README", "i/2.0.png"];
+        assert_eq!(
+            samples(&fields, &paths).unwrap(),
+            ["2.0: i/2.0.png", "v1.0/a: i/v1.0/a.png i/v1.0/a.seg.png l/v1.0/a.txt"]
+        );
+    }
+
+    #[test]
+    fn a_list_is_in_natural_order() {
+        let fields = Fields::parse(["frames={}/*.jpg"]).unwrap();
+        let paths = ["a/v/f10.jpg", "a/v/f2.jpg", "top.jpg"];
+        assert_eq!(samples(&fields, &paths).unwrap(), ["a/v: a/v/f2.jpg a/v/f10.jpg"]);
+    }
+
+    #[test]
+    fn two_alternatives_in_one_sample_are_both_named() {
+        let fields = Fields::parse(["image={}.jpg", "image={}.png"]).unwrap();
+        let message = samples(&fields, &["a.jpg", "a.png"]).unwrap_err().to_string();
+        assert!(message.ends_with("a.jpg and a.png"), "{message}");
+    }
+
+    #[test]
+    fn directories_that_declare_the_same_fields_keep_their_samples_apart() {
+        let fields = Fields::parse(["image={}.jpg"]).unwrap();
+        let train = fields.declared_in("train", Vec::new()).unwrap();
+        let both = fields.declared_in("val", train.records()).unwrap();
+        assert_eq!(
+            samples(&both, &["val/1.jpg", "train/1.jpg"]).unwrap(),
+            ["train/1: train/1.jpg", "val/1: val/1.jpg"]
+        );
+    }
+}

@@ -1,0 +1,120 @@
+//! The state of the cluster and of its blocks.
+
+use phdfs_common::wire::namenode::{Check, Status};
+
+use crate::{Client, Result, namespace::dataset_name};
+
+/// The cluster as its leading namenode sees it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ClusterStatus {
+    /// The cluster's id.
+    pub cluster: String,
+    /// The leader's address.
+    pub leader: String,
+    /// The addresses of all namenodes.
+    pub namenodes: Vec<String>,
+    /// The datanodes heard from since the leader started, by name.
+    pub datanodes: Vec<DatanodeStatus>,
+    /// The blocks of all datasets.
+    pub blocks: u64,
+    /// The piles in them.
+    pub piles: u64,
+}
+
+/// A datanode.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DatanodeStatus {
+    /// The name in its certificate.
+    pub name: String,
+    /// Where it is reached.
+    pub address: String,
+    /// The rack in its config.
+    pub rack: String,
+    /// Whether its heartbeats arrive.
+    pub is_live: bool,
+    /// The replicas that it holds.
+    pub blocks: u64,
+    /// The size of its disks.
+    pub capacity_bytes: u64,
+    /// The room for more blocks on them.
+    pub free_bytes: u64,
+}
+
+/// How many blocks lack replicas.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Health {
+    /// The blocks that were checked.
+    pub blocks: u64,
+    /// Those with some replicas, but too few.
+    pub under_replicated: u64,
+    /// Those with no replica on a live datanode.
+    pub missing: u64,
+    /// The worst of them, up to 1,000.
+    pub problems: Vec<BlockProblem>,
+}
+
+impl Health {
+    /// Whether every block has all its replicas.
+    pub fn is_healthy(&self) -> bool {
+        self.under_replicated == 0 && self.missing == 0
+    }
+}
+
+/// A block that lacks replicas.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BlockProblem {
+    /// The block's id, which is also its file's name.
+    pub block: String,
+    /// The path of its dataset.
+    pub dataset: String,
+    /// The replicas on live datanodes.
+    pub replicas: u8,
+    /// The replicas that it should have.
+    pub wanted: u8,
+}
+
+impl Client {
+    /// Describes the cluster.
+    pub async fn status(&self) -> Result<ClusterStatus> {
+        let status = self.0.namenodes.call(Status).await?;
+        let datanodes = status.datanodes.into_iter().map(|node| DatanodeStatus {
+            name: node.name,
+            address: node.peer.address,
+            rack: node.rack,
+            is_live: node.is_live,
+            blocks: node.blocks,
+            capacity_bytes: node.capacity_bytes,
+            free_bytes: node.free_bytes,
+        });
+        Ok(ClusterStatus {
+            cluster: status.cluster.to_string(),
+            leader: status.leader,
+            namenodes: status.namenodes,
+            datanodes: datanodes.collect(),
+            blocks: status.blocks,
+            piles: status.piles,
+        })
+    }
+
+    /// Counts the replicas of one dataset's blocks, or for `/` of all blocks.
+    pub async fn check(&self, dataset: &str) -> Result<Health> {
+        let dataset = (dataset != "/").then(|| dataset_name(dataset)).transpose()?;
+        let health = self.0.namenodes.call(Check { dataset }).await?;
+        let problems = health.problems.into_iter().map(|problem| BlockProblem {
+            block: problem.block.to_string(),
+            dataset: format!("/{}", problem.dataset),
+            replicas: problem.replicas,
+            wanted: problem.wanted,
+        });
+        Ok(Health {
+            blocks: health.blocks,
+            under_replicated: health.under_replicated,
+            missing: health.missing,
+            problems: problems.collect(),
+        })
+    }
+}

@@ -1,0 +1,56 @@
+//! The client of phdfs, a distributed store for deep-learning datasets.
+//!
+//! ```no_run
+//! use phdfs_client::{Client, Config, Epoch, PutOptions};
+//!
+//! # async fn train() -> phdfs_client::Result<()> {
+//! let client = Client::connect(Config::load("client.toml")?).await?;
+//! client.put("./imagenet", "/imagenet", PutOptions::default()).await?.into_result()?;
+//!
+//! let dataset = client.open("/imagenet").await?;
+//! let mut samples = dataset.epoch(&Epoch::new(0).seed(7).rank(0, 8))?;
+//! while let Some(sample) = samples.next().await {
+//!     let sample = sample?;
+//!     println!("{}: {} bytes", sample.key(), sample.data().len());
+//! }
+//! # Ok(()) }
+//! ```
+//!
+//! [`blocking`] offers the same to programs without an async runtime.
+
+mod block_files;
+pub mod blocking;
+mod client;
+mod config;
+mod dataset;
+mod error;
+mod fields;
+mod health;
+mod layout;
+mod manifest;
+mod namenodes;
+mod namespace;
+mod order;
+mod prefetch;
+mod read;
+mod retry;
+mod source;
+mod stats;
+mod transfer;
+mod write;
+
+pub use block_files::{BlockEntry, BlockFile, extract_blocks};
+pub use bytes::Bytes;
+pub use client::Client;
+pub use config::Config;
+pub use dataset::{Dataset, FileInfo, OpenOptions, Sample, Samples};
+pub use error::{Error, ErrorKind, Result};
+pub use fields::{Field, Fields};
+pub use health::{BlockProblem, ClusterStatus, DatanodeStatus, Health};
+pub use layout::{Grouping, Layout};
+pub use namespace::{DatasetInfo, Entry, Listing, Snapshot, Usage};
+pub use order::{Epoch, Order, Shuffle};
+pub use prefetch::{Chunk, Chunks, Files};
+pub use stats::Stats;
+pub use transfer::{GetOptions, Progress, PutOptions, Report};
+pub use write::{FileWriter, Metadata, WriteOptions, Writer};

@@ -1,0 +1,186 @@
+//! A version's files in bytewise order of path, in one file that is mapped into memory.
+//!
+//! ```text
+//! manifest: header | files | file paths | directories | directory paths | pieces | piles
+//! header:   "PHDFSMAN", format u32, (length u64, crc u32) of each section, crc of the header u32
+//! file:     end of its path u64, size u64, mtime i64, crc u32, pile u32, entry u32, mode u16,
+//!           flags u16. With the flag MANY_PIECES, "entry" is where its list of pieces starts.
+//! piece:    pile u32, entry u32, length u32, crc u32
+//! pile:     id u64. Files and pieces name a pile by its position here.
+//! ```
+//!
+//! Integers are little-endian. A directory is a file record that uses only path, mtime and mode.
+
+mod build;
+mod cache;
+
+use std::{fs::File, io, ops::Range};
+
+use bytes::Buf;
+pub(crate) use cache::load;
+use memmap2::Mmap;
+use phdfs_common::{
+    checksum::crc32c,
+    clock::Timestamp,
+    ids::PileId,
+    wire::{Attributes, Piece},
+};
+
+const MAGIC_AND_FORMAT: &[u8; 12] = b"PHDFSMAN\x01\0\0\0";
+const SECTIONS: usize = 6;
+const HEADER_BYTES: usize = MAGIC_AND_FORMAT.len() + SECTIONS * 12 + 4;
+const RECORD_BYTES: usize = 40;
+const PIECE_BYTES: usize = 16;
+const MANY_PIECES: u16 = 1;
+
+#[derive(Clone, Copy)]
+enum Section {
+    Files,
+    FilePaths,
+    Dirs,
+    DirPaths,
+    Pieces,
+    Piles,
+}
+
+pub(crate) struct Manifest {
+    map: Mmap,
+    sections: [Range<usize>; SECTIONS],
+}
+
+/// A file's or directory's record.
+#[derive(Clone, Copy)]
+pub(crate) struct Record {
+    pub size: u64,
+    pub crc: u32,
+    pub attributes: Attributes,
+    /// The position of its first piece's pile in [`Manifest::piles`].
+    pub pile: u32,
+    entry: u32,
+    flags: u16,
+}
+
+impl Manifest {
+    /// Maps `file` and checks all of it.
+    fn open(file: &File) -> io::Result<Self> {
+        // SAFETY: a manifest is never written again once it has a name. Eviction unlinks it, which
+        // leaves the mapping intact.
+        let map = unsafe { Mmap::map(file)? };
+        let sections = Self::check(&map).ok_or_else(|| io::Error::other("it is damaged"))?;
+        Ok(Self { map, sections })
+    }
+
+    fn check(bytes: &[u8]) -> Option<[Range<usize>; SECTIONS]> {
+        let (header, crc) = bytes.get(..HEADER_BYTES)?.split_last_chunk()?;
+        let mut fields = header.strip_prefix(MAGIC_AND_FORMAT)?;
+        (crc32c(header) == u32::from_le_bytes(*crc)).then_some(())?;
+        let mut sections: [Range<usize>; SECTIONS] = Default::default();
+        let mut start = HEADER_BYTES;
+        for section in &mut sections {
+            *section = start..start.checked_add(fields.get_u64_le() as usize)?;
+            (crc32c(bytes.get(section.clone())?) == fields.get_u32_le()).then_some(())?;
+            start = section.end;
+        }
+        Some(sections)
+    }
+
+    fn section(&self, section: Section) -> &[u8] {
+        &self.map[self.sections[section as usize].clone()]
+    }
+
+    fn fields(&self, records: Section, number: usize) -> &[u8] {
+        &self.section(records)[number * RECORD_BYTES..][..RECORD_BYTES]
+    }
+
+    fn path_in(&self, records: Section, paths: Section, number: usize) -> &str {
+        let end = |number| self.fields(records, number).get_u64_le() as usize;
+        let bytes = &self.section(paths)[number.checked_sub(1).map_or(0, end)..end(number)];
+        str::from_utf8(bytes).expect("paths were written from strings, and have a checksum")
+    }
+
+    fn record(&self, records: Section, number: usize) -> Record {
+        let mut fields = &self.fields(records, number)[8..];
+        let (size, mtime) = (fields.get_u64_le(), Timestamp(fields.get_i64_le()));
+        let (crc, pile, entry) = (fields.get_u32_le(), fields.get_u32_le(), fields.get_u32_le());
+        let attributes = Attributes { mtime, mode: fields.get_u16_le().into() };
+        Record { size, crc, attributes, pile, entry, flags: fields.get_u16_le() }
+    }
+
+    /// The number of files.
+    pub fn len(&self) -> usize {
+        self.section(Section::Files).len() / RECORD_BYTES
+    }
+
+    /// A file's path below the dataset.
+    pub fn path(&self, file: usize) -> &str {
+        self.path_in(Section::Files, Section::FilePaths, file)
+    }
+
+    pub fn file(&self, file: usize) -> Record {
+        self.record(Section::Files, file)
+    }
+
+    pub fn find(&self, path: &str) -> Option<usize> {
+        search(self.len(), |file| self.path(file), path)
+    }
+
+    /// The directories with their paths below the dataset, each before those inside it.
+    pub fn dirs(&self) -> impl DoubleEndedIterator<Item = (&str, Attributes)> {
+        (0..self.section(Section::Dirs).len() / RECORD_BYTES).map(|dir| {
+            let path = self.path_in(Section::Dirs, Section::DirPaths, dir);
+            (path, self.record(Section::Dirs, dir).attributes)
+        })
+    }
+
+    fn pile(&self, number: u32) -> PileId {
+        PileId((&self.section(Section::Piles)[number as usize * 8..]).get_u64_le())
+    }
+
+    /// The piles, in the order in which the files first reach them.
+    pub fn piles(&self) -> impl ExactSizeIterator<Item = PileId> {
+        (0..(self.section(Section::Piles).len() / 8) as u32).map(|number| self.pile(number))
+    }
+
+    /// A file's pieces, in order. Nearly all files have one, and for them nothing is allocated.
+    pub fn pieces(&self, file: &Record) -> impl Iterator<Item = Piece> + Send + use<> {
+        let (mut only, mut many) = (None, Vec::new());
+        if file.flags & MANY_PIECES == 0 {
+            let pile = self.pile(file.pile);
+            only = Some(Piece { pile, entry: file.entry, len: file.size as u32, crc: file.crc });
+        } else {
+            let mut list = &self.section(Section::Pieces)[file.entry as usize * PIECE_BYTES..];
+            let mut bytes = 0;
+            while bytes < file.size {
+                let (pile, entry) = (self.pile(list.get_u32_le()), list.get_u32_le());
+                let piece = Piece { pile, entry, len: list.get_u32_le(), crc: list.get_u32_le() };
+                bytes += u64::from(piece.len);
+                many.push(piece);
+            }
+        }
+        only.into_iter().chain(many)
+    }
+
+    /// The files in the order that reads each pile once, from start to end.
+    pub fn in_pile_order(&self) -> Vec<u32> {
+        let mut files: Vec<_> = (0..self.len() as u32).collect();
+        files.sort_by_cached_key(|&file| {
+            let record = self.file(file as usize);
+            (record.pile, if record.flags & MANY_PIECES == 0 { record.entry } else { 0 })
+        });
+        files
+    }
+}
+
+/// Finds `wanted` among `len` texts that are in bytewise order.
+pub(crate) fn search<'a>(
+    len: usize,
+    text: impl Fn(usize) -> &'a str,
+    wanted: &str,
+) -> Option<usize> {
+    let (mut low, mut high) = (0, len);
+    while low < high {
+        let middle = low.midpoint(high);
+        if text(middle) < wanted { low = middle + 1 } else { high = middle }
+    }
+    (low < len && text(low) == wanted).then_some(low)
+}

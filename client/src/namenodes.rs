@@ -1,0 +1,124 @@
+//! Calls to the namenode group: finding the leader, and trying again.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use phdfs_common::{
+    ids::RequestId,
+    limits::MAX_REQUEST_ITEMS,
+    path::InnerPath,
+    transport::{Dialer, Role, TransportError},
+    wire::{
+        Node, Refusal,
+        change::{Change, Outcome},
+        namenode::{Call, Lookup, Request, Scope, Submit},
+    },
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{Error, Result, error::Detail, retry::Retry, stats::Counters};
+
+/// Keeps a request of the longest paths within one frame.
+const LOOKUP_PATHS: usize = 4096;
+const _: () = assert!(LOOKUP_PATHS <= MAX_REQUEST_ITEMS);
+
+pub(crate) struct Namenodes {
+    dialer: Arc<Dialer>,
+    addresses: Vec<String>,
+    /// The position of the address that answered last.
+    leader: AtomicUsize,
+    timeout: Duration,
+    counters: Arc<Counters>,
+}
+
+impl Namenodes {
+    pub fn new(
+        dialer: Arc<Dialer>,
+        addresses: Vec<String>,
+        timeout: Duration,
+        counters: Arc<Counters>,
+    ) -> Self {
+        Self { dialer, addresses, leader: AtomicUsize::new(0), timeout, counters }
+    }
+
+    /// Asks the leader. Every request is safe to repeat, so one that may have been lost is resent.
+    pub async fn call<C: Call>(&self, call: C) -> Result<C::Reply> {
+        let request: Request = call.into();
+        let mut retry = Retry::new(self.timeout);
+        loop {
+            let at = self.leader.load(Relaxed);
+            let address = &self.addresses[at];
+            self.counters.namenode_calls.add(1);
+            let answer = self.dialer.call(Role::Namenode, address, &request);
+            let answer = tokio::time::timeout(self.timeout, answer).await;
+            let mut next = (at + 1) % self.addresses.len();
+            let error: Error = match answer.unwrap_or(Err(TransportError::Stalled)) {
+                Ok(Ok(reply)) => return Ok(reply),
+                Ok(Err(Refusal::NotLeader { leader })) => {
+                    let named = self.addresses.iter().position(|a| Some(a) == leader.as_ref());
+                    next = named.unwrap_or(next);
+                    Refusal::NotLeader { leader }.into()
+                }
+                Ok(Err(refusal @ Refusal::Stopping)) => refusal.into(),
+                Ok(Err(refusal)) => return Err(refusal.into()),
+                Err(cause) => {
+                    let is_transient = cause.is_transient();
+                    let error = Detail::Namenode { address: address.clone(), cause }.into();
+                    if !is_transient {
+                        return Err(error);
+                    }
+                    error
+                }
+            };
+            // Only the first of several callers that failed together moves on.
+            let _ = self.leader.compare_exchange(at, next, Relaxed, Relaxed);
+            if !retry.again().await {
+                return Err(error);
+            }
+        }
+    }
+
+    /// Makes a change exactly once, however often it has to be sent.
+    pub async fn submit(&self, change: Change) -> Result<Outcome> {
+        self.call(Submit { id: RequestId::random(), change }).await
+    }
+
+    /// Renews a lease or pin until the handle is dropped or the namenode refuses.
+    pub fn keep_renewing(self: &Arc<Self>, change: Change, every_ms: u64) -> AbortOnDropHandle<()> {
+        let namenodes = self.clone();
+        AbortOnDropHandle::new(tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(Duration::from_millis(every_ms)).await;
+                match namenodes.submit(change.clone()).await.as_ref().map_err(Error::refusal) {
+                    Ok(_) | Err(None | Some(Refusal::NotLeader { .. } | Refusal::Stopping)) => {}
+                    Err(Some(refusal)) => return tracing::debug!("renewal ended: {refusal}"),
+                }
+            }
+        }))
+    }
+
+    /// What each path names, in as few calls as the limits allow.
+    pub async fn lookup(&self, scope: &Scope, paths: &[InnerPath]) -> Result<Vec<Option<Node>>> {
+        let mut nodes = Vec::with_capacity(paths.len());
+        while nodes.len() < paths.len() {
+            let paths: Vec<_> = paths[nodes.len()..].iter().take(LOOKUP_PATHS).cloned().collect();
+            let asked = paths.len();
+            let found = self.call(Lookup { scope: scope.clone(), paths }).await?;
+            if !(1..=asked).contains(&found.len()) {
+                return Err(Detail::Unexpected.into());
+            }
+            nodes.extend(found);
+        }
+        Ok(nodes)
+    }
+
+    /// What one path names.
+    pub async fn find(&self, scope: &Scope, path: &InnerPath) -> Result<Option<Node>> {
+        Ok(self.lookup(scope, std::slice::from_ref(path)).await?.pop().flatten())
+    }
+}

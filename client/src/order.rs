@@ -1,0 +1,368 @@
+//! The order of an epoch: a pure function of the samples, seed, epoch number and shuffle.
+//!
+//! `docs/epochs.md` specifies it, and golden tests hold it. It must never change, so it rests on
+//! no library. Any position can be computed without those before it.
+
+use std::{fmt, str::FromStr, sync::Arc};
+
+use crate::{Error, Result};
+
+const DEFAULT_WINDOW_PILES: u32 = 16;
+const FEISTEL_ROUNDS: usize = 12;
+/// A Feistel network on very few bits cannot reach all permutations evenly.
+const FEISTEL_MIN_BITS: u32 = 8;
+const GOLDEN_GAMMA: u64 = 0x9E37_79B9_7F4A_7C15;
+
+/// How an epoch's samples are ordered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Shuffle {
+    /// A uniform permutation, whatever the layout.
+    #[default]
+    Global,
+    /// The piles are shuffled, then the samples within each window of this many piles. It reads
+    /// disks sequentially, and mixes well only if each pile does.
+    Piles {
+        /// Piles in a window.
+        window: u32,
+    },
+    /// Bytewise order of keys.
+    None,
+}
+
+impl Shuffle {
+    /// [`Shuffle::Piles`] with the default window of 16 piles.
+    pub const PILES: Self = Self::Piles { window: DEFAULT_WINDOW_PILES };
+}
+
+/// Reads `global`, `none`, `piles`, or `piles:N` for a window of N piles.
+impl FromStr for Shuffle {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let window = name.strip_prefix("piles:").and_then(|window| window.parse().ok());
+        match (name, window) {
+            ("global", _) => Ok(Self::Global),
+            ("none", _) => Ok(Self::None),
+            ("piles", _) => Ok(Self::PILES),
+            (_, Some(window @ 1..)) => Ok(Self::Piles { window }),
+            _ => Err(Error::invalid(
+                format!("shuffle {name:?}"),
+                "use global, piles, none, or piles:N for a window of N piles",
+            )),
+        }
+    }
+}
+
+impl fmt::Display for Shuffle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Global => f.write_str("global"),
+            Self::None => f.write_str("none"),
+            Self::PILES => f.write_str("piles"),
+            Self::Piles { window } => write!(f, "piles:{window}"),
+        }
+    }
+}
+
+/// Which epoch to read, and which share of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Epoch {
+    pub(crate) number: u64,
+    pub(crate) seed: u64,
+    pub(crate) shuffle: Shuffle,
+    pub(crate) rank: usize,
+    pub(crate) world_size: usize,
+    pub(crate) start: usize,
+}
+
+impl Epoch {
+    /// All of epoch `number`, with seed 0, in [`Shuffle::Global`] order.
+    pub fn new(number: u64) -> Self {
+        Self { number, seed: 0, shuffle: Shuffle::Global, rank: 0, world_size: 1, start: 0 }
+    }
+
+    /// Sets the seed.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Sets the order.
+    pub fn shuffle(self, shuffle: Shuffle) -> Self {
+        Self { shuffle, ..self }
+    }
+
+    /// Takes only positions `rank`, `rank + world_size`, and so on, with no padding.
+    pub fn rank(self, rank: usize, world_size: usize) -> Self {
+        Self { rank, world_size, ..self }
+    }
+
+    /// Leaves out the samples that all ranks together have already consumed. The rest is shared
+    /// out afresh, so the world size may differ from the one that consumed them.
+    pub fn start_at(self, position: usize) -> Self {
+        Self { start: position, ..self }
+    }
+}
+
+/// The finaliser of SplitMix64: a bijection that spreads every bit over all others.
+pub(crate) fn mix(mut x: u64) -> u64 {
+    x = (x ^ (x >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+    x = (x ^ (x >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
+    x ^ (x >> 31)
+}
+
+/// A key that depends on `key` and `value`.
+pub(crate) fn derive(key: u64, value: u64) -> u64 {
+    mix(mix(key.wrapping_add(GOLDEN_GAMMA)) ^ value)
+}
+
+/// A keyed permutation of `0..len` that takes no memory: a Feistel network over the next power of
+/// two, applied again until the result is in range.
+#[derive(Clone)]
+pub(crate) struct Permutation {
+    len: u64,
+    bits: u32,
+    keys: [u64; FEISTEL_ROUNDS],
+}
+
+impl Permutation {
+    pub fn new(len: usize, key: u64) -> Self {
+        let len = len as u64;
+        let bits = (u64::BITS - len.leading_zeros()).max(FEISTEL_MIN_BITS);
+        Self { len, bits, keys: std::array::from_fn(|round| derive(key, round as u64)) }
+    }
+
+    pub fn get(&self, position: usize) -> usize {
+        assert!((position as u64) < self.len, "position {position} is past the end");
+        let low_bits = self.bits / 2;
+        let (low_mask, high_mask) = ((1 << low_bits) - 1, (1 << (self.bits - low_bits)) - 1);
+        let mut value = position as u64;
+        loop {
+            let (mut high, mut low) = (value >> low_bits, value & low_mask);
+            for keys in self.keys.chunks_exact(2) {
+                high ^= mix(low ^ keys[0]) & high_mask;
+                low ^= mix(high ^ keys[1]) & low_mask;
+            }
+            value = high << low_bits | low;
+            if value < self.len {
+                return value as usize;
+            }
+        }
+    }
+}
+
+/// The samples of each pile. Piles are numbered in order of their first sample.
+pub(crate) struct PileSamples {
+    samples: Vec<u32>,
+    /// Where each pile's samples start, and then where the last pile's end.
+    starts: Vec<u32>,
+}
+
+impl PileSamples {
+    /// `pile_of` gives each sample's pile, as any number below `piles`.
+    pub fn new(samples: usize, piles: usize, pile_of: impl Fn(usize) -> usize) -> Self {
+        let mut numbers = vec![None; piles];
+        let mut counts = Vec::new();
+        for sample in 0..samples {
+            let number = *numbers[pile_of(sample)].get_or_insert_with(|| {
+                counts.push(0);
+                counts.len() - 1
+            });
+            counts[number] += 1;
+        }
+        let ends = counts.iter().scan(0, |end, count| {
+            *end += count;
+            Some(*end)
+        });
+        let starts: Vec<u32> = [0].into_iter().chain(ends).collect();
+        let mut free = starts.clone();
+        let mut sorted = vec![0; samples];
+        for sample in 0..samples {
+            let slot = &mut free[numbers[pile_of(sample)].unwrap_or_default()];
+            sorted[*slot as usize] = sample as u32;
+            *slot += 1;
+        }
+        Self { samples: sorted, starts }
+    }
+
+    fn of(&self, pile: usize) -> &[u32] {
+        &self.samples[self.starts[pile] as usize..self.starts[pile + 1] as usize]
+    }
+}
+
+struct Windows {
+    piles: Arc<PileSamples>,
+    /// The shuffled piles, each with the position at which it would start if they were laid end
+    /// to end.
+    sequence: Vec<(usize, usize)>,
+    /// Each window's first position and its permutation.
+    windows: Vec<(usize, Permutation)>,
+}
+
+impl Windows {
+    fn new(piles: Arc<PileSamples>, window: usize, key: u64) -> Self {
+        let count = piles.starts.len() - 1;
+        let shuffled = Permutation::new(count, key);
+        let mut end = 0;
+        let sequence: Vec<_> = (0..count)
+            .map(|slot| {
+                let (start, pile) = (end, shuffled.get(slot));
+                end += piles.of(pile).len();
+                (start, pile)
+            })
+            .collect();
+        // Windows of even size, so that the last is not a lone pile.
+        let windows = count.div_ceil(window);
+        let edge = |number: usize| sequence.get(number * count / windows).map_or(end, |s| s.0);
+        let windows = (0..windows).map(|number| {
+            let key = derive(!key, number as u64);
+            (edge(number), Permutation::new(edge(number + 1) - edge(number), key))
+        });
+        Self { windows: windows.collect(), sequence, piles }
+    }
+
+    fn window_of(&self, position: usize) -> usize {
+        self.windows.partition_point(|(start, _)| *start <= position) - 1
+    }
+
+    fn get(&self, position: usize) -> usize {
+        let (start, permutation) = &self.windows[self.window_of(position)];
+        let laid = start + permutation.get(position - start);
+        let (start, pile) = self.sequence[self.sequence.partition_point(|s| s.0 <= laid) - 1];
+        self.piles.of(pile)[laid - start] as usize
+    }
+}
+
+#[derive(Clone)]
+enum Arrangement {
+    Sorted,
+    Global(Permutation),
+    Piles(Arc<Windows>),
+}
+
+/// One rank's share of an epoch, as sample numbers.
+#[derive(Clone)]
+pub struct Order {
+    arrangement: Arrangement,
+    first: usize,
+    stride: usize,
+    len: usize,
+}
+
+impl Order {
+    pub(crate) fn new(
+        samples: usize,
+        epoch: &Epoch,
+        piles: impl FnOnce() -> Arc<PileSamples>,
+    ) -> Result<Self> {
+        let Epoch { number, seed, shuffle, rank, world_size, start } = *epoch;
+        if rank >= world_size {
+            let why = format!("it must be below the world size, which is {world_size}");
+            return Err(Error::invalid(format!("rank {rank}"), why));
+        }
+        let key = derive(seed, number);
+        let arrangement = match shuffle {
+            Shuffle::None => Arrangement::Sorted,
+            Shuffle::Global => Arrangement::Global(Permutation::new(samples, key)),
+            Shuffle::Piles { window: 0 } => {
+                return Err(Error::invalid("shuffle", "a window needs at least one pile"));
+            }
+            Shuffle::Piles { window } => {
+                Arrangement::Piles(Windows::new(piles(), window as usize, key).into())
+            }
+        };
+        let first = start.saturating_add(rank);
+        let len = samples.saturating_sub(first).div_ceil(world_size);
+        Ok(Self { arrangement, first, stride: world_size, len })
+    }
+
+    /// The number of samples in this share.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether this share has no samples.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The sample that comes `step`th.
+    ///
+    /// # Panics
+    /// If `step` is not below [`Order::len`].
+    pub fn get(&self, step: usize) -> usize {
+        assert!(step < self.len, "step {step} is past the end of the epoch");
+        let position = self.first + step * self.stride;
+        match &self.arrangement {
+            Arrangement::Sorted => position,
+            Arrangement::Global(permutation) => permutation.get(position),
+            Arrangement::Piles(windows) => windows.get(position),
+        }
+    }
+
+    /// The samples in order.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = usize> + Clone + Send + use<> {
+        let order = self.clone();
+        (0..self.len).map(move |step| order.get(step))
+    }
+
+    /// Whether `step` is this share's first in a window of piles.
+    pub(crate) fn starts_window(&self, step: usize) -> bool {
+        let Arrangement::Piles(windows) = &self.arrangement else { return false };
+        let window = |step| windows.window_of(self.first + step * self.stride);
+        step > 0 && window(step) != window(step - 1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Sample `s` lies in pile `s / per_pile`.
+    fn order(samples: usize, per_pile: usize, epoch: Epoch) -> Vec<usize> {
+        let piles = || PileSamples::new(samples, samples, |sample| sample / per_pile).into();
+        Order::new(samples, &epoch, piles).unwrap().iter().collect()
+    }
+
+    #[test]
+    fn ranks_share_every_sample_once_from_any_start() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for samples in (0..40).chain([255, 256, 257, 1000]) {
+            for shuffle in [Shuffle::Global, Shuffle::None, Shuffle::Piles { window: 3 }] {
+                let epoch = Epoch::new(random.u64(..)).shuffle(shuffle);
+                let whole = order(samples, 7, epoch);
+                let mut sorted = whole.clone();
+                sorted.sort_unstable();
+                assert!(sorted.into_iter().eq(0..samples));
+
+                let (world, start) = (random.usize(1..6), random.usize(..=samples));
+                for rank in 0..world {
+                    let share = order(samples, 7, epoch.rank(rank, world).start_at(start));
+                    assert!(share.iter().eq(whole.iter().skip(start + rank).step_by(world)));
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn all_orders_of_five_samples_are_equally_likely() {
+        let mut counts = std::collections::HashMap::new();
+        for seed in 0..12_000 {
+            *counts.entry(order(5, 1, Epoch::new(0).seed(seed))).or_insert(0.0) += 1.0;
+        }
+        let chi_squared: f64 = counts.values().map(|n: &f64| (n - 100.0).powi(2) / 100.0).sum();
+        assert_eq!(counts.len(), 120);
+        // 119 degrees of freedom: 172 is exceeded once in a thousand.
+        assert!(chi_squared < 172.0, "{chi_squared}");
+    }
+
+    #[test]
+    fn piles_order_finishes_one_window_before_the_next() {
+        let order = order(1200, 10, Epoch::new(1).shuffle(Shuffle::Piles { window: 4 }));
+        for window in order.chunks(40) {
+            let piles: std::collections::HashSet<_> = window.iter().map(|s| s / 10).collect();
+            assert_eq!(piles.len(), 4);
+            assert!(!window.is_sorted_by_key(|sample| sample % 10));
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Reading files by path.
+
+use std::{
+    collections::HashMap,
+    ops::{Bound, RangeBounds},
+};
+
+use bytes::Bytes;
+use phdfs_common::{
+    path::{InnerPath, StorePath, Tree},
+    wire::{FileRecord, Node, Piece, Refusal, namenode::Scope},
+};
+
+use crate::{
+    Chunks, Client, ErrorKind, Files, Result,
+    error::Detail,
+    prefetch::{Fetcher, Locality, Step},
+    source::Want,
+};
+
+/// How often a read starts over because its file was replaced between lookup and fetch.
+const READ_ATTEMPTS: usize = 3;
+
+fn expect_file(node: Option<Node>, path: &StorePath) -> Result<FileRecord> {
+    match node {
+        Some(Node::File(file)) => Ok(file),
+        Some(Node::Dir(_)) => Err(Refusal::IsDirectory(path.to_string()).into()),
+        None => Err(Refusal::NotFound(path.to_string()).into()),
+    }
+}
+
+impl Fetcher {
+    /// Reads the part of a file that lies within `range`, asking for all of it at once.
+    pub(crate) async fn read_range(
+        &self,
+        pieces: impl IntoIterator<Item = Piece>,
+        range: &impl RangeBounds<u64>,
+    ) -> Result<Bytes> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&before) => before.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&last) => last.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => u64::MAX,
+        };
+        let mut wants = Vec::new();
+        let mut offset = 0;
+        for piece in pieces {
+            let within = |edge: u64| edge.saturating_sub(offset).min(piece.len.into()) as u32;
+            if within(start) < within(end) {
+                wants.push(Want { piece, range: within(start)..within(end) });
+            }
+            offset += u64::from(piece.len);
+        }
+        if wants.len() > 1 {
+            let mut files = self.run(Step::of_wants(0, wants), Locality::Any, None).into_files();
+            return files.next().await.unwrap_or(Err(Detail::Cancelled.into()));
+        }
+        let fetched = self.counters.waiting(self.source.clone().fetch(wants)).await;
+        fetched.into_iter().next().unwrap_or(Ok(Bytes::new()))
+    }
+}
+
+impl Client {
+    async fn file(&self, path: &StorePath) -> Result<FileRecord> {
+        expect_file(Some(self.0.counters.waiting(self.node(path)).await?), path)
+    }
+
+    /// Reads a whole file.
+    ///
+    /// The client watches which files are read together, and fetches those it expects next. So
+    /// this may give a file that another client replaced within the last
+    /// [`max_staleness`](crate::Config::max_staleness), but never one that this client replaced.
+    pub async fn read(&self, path: &str) -> Result<Bytes> {
+        let path = path.parse()?;
+        if let Some(bytes) = self.0.guesses.by_path(&path).await {
+            return Ok(bytes);
+        }
+        let file = self.file(&path).await?;
+        if let [piece] = file.pieces() {
+            if let Some(bytes) = self.0.guesses.by_piece(&path.tree, piece, file.group()).await {
+                return Ok(bytes);
+            }
+        } else {
+            self.0.counters.misses.add(1);
+        }
+        self.read_from(&path, file, ..).await
+    }
+
+    /// Reads the part of a file that lies within `range`. Past the file's end there is nothing.
+    pub async fn read_range(&self, path: &str, range: impl RangeBounds<u64>) -> Result<Bytes> {
+        let path = path.parse()?;
+        self.read_from(&path, self.file(&path).await?, range).await
+    }
+
+    async fn read_from(
+        &self,
+        path: &StorePath,
+        mut file: FileRecord,
+        range: impl RangeBounds<u64>,
+    ) -> Result<Bytes> {
+        let mut attempts = 1;
+        loop {
+            match self.0.fetcher.read_range(file.pieces().to_vec(), &range).await {
+                Err(error) if error.kind() == ErrorKind::NotFound && attempts < READ_ATTEMPTS => {
+                    attempts += 1;
+                    file = self.file(path).await?;
+                }
+                outcome => return outcome.map_err(|error| error.reading(path)),
+            }
+        }
+    }
+
+    /// Reads many files, far faster than one at a time. If any is missing, nothing is read.
+    ///
+    /// ```no_run
+    /// # async fn example(client: phdfs_client::Client) -> phdfs_client::Result<()> {
+    /// let mut files = client.read_many(["/pets/cat/1.jpg", "/pets/dog/7.jpg"]).await?;
+    /// while let Some(contents) = files.next().await {
+    ///     println!("{} bytes", contents?.len());
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub async fn read_many<P: AsRef<str>>(
+        &self,
+        paths: impl IntoIterator<Item = P>,
+    ) -> Result<Files> {
+        Ok(self.stream_many(paths).await?.into_files())
+    }
+
+    /// Reads a file of any size in chunks.
+    pub async fn stream(&self, path: &str) -> Result<Chunks> {
+        self.stream_many([path]).await
+    }
+
+    /// Reads files of any size in chunks. If any is missing, nothing is read.
+    pub async fn stream_many<P: AsRef<str>>(
+        &self,
+        paths: impl IntoIterator<Item = P>,
+    ) -> Result<Chunks> {
+        let paths = paths.into_iter().map(|path| path.as_ref().parse());
+        let paths: Vec<StorePath> = paths.collect::<Result<_, _>>()?;
+        let mut by_tree = HashMap::<&Tree, (Vec<usize>, Vec<InnerPath>)>::new();
+        for (position, path) in paths.iter().enumerate() {
+            let (positions, inner) = by_tree.entry(&path.tree).or_default();
+            positions.push(position);
+            inner.push(path.inner.clone());
+        }
+        let mut nodes = vec![None; paths.len()];
+        for (tree, (positions, inner)) in by_tree {
+            let found = self.0.namenodes.lookup(&Scope::Named(tree.clone()), &inner).await?;
+            positions.into_iter().zip(found).for_each(|(at, node)| nodes[at] = node);
+        }
+        let files = nodes.into_iter().zip(&paths).map(|(node, path)| expect_file(node, path));
+        let files: Vec<FileRecord> = files.collect::<Result<_>>()?;
+        let plan = (files.into_iter().enumerate()).flat_map(|(position, file)| {
+            Step::of_file(position, file.size, file.pieces().to_vec())
+        });
+        let path_of = Box::new(move |position: usize| paths[position].to_string());
+        Ok(self.0.fetcher.run(plan, Locality::Any, Some(path_of)))
+    }
+}

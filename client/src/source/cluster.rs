@@ -1,0 +1,316 @@
+//! Fetching entries from datanodes.
+//!
+//! A fetch sorts what is wanted by pile and entry, picks a replica for each pile, and sends each
+//! datanode requests of about a megabyte, a few at a time. Whatever fails, by error, timeout or
+//! checksum, goes round again to a replica that has not failed it yet. When a pile has none left,
+//! the namenode is asked where it is now, and the replicas get another turn until time is up.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use phdfs_common::{
+    buffers::BufferPool,
+    ids::{NodeId, PileId},
+    transport::{Dialer, Role, TransportError},
+    wire::Peer,
+};
+use tokio::{sync::Semaphore, task::JoinSet};
+
+use super::{
+    PileSource, Want,
+    locator::{Locator, Place},
+    request::ReadRequest,
+};
+use crate::{
+    Config, Error, ErrorKind, Result, error::Detail, namenodes::Namenodes, order::mix,
+    retry::Retry, stats::Counters,
+};
+
+/// Large requests in flight to one datanode. They start in the order they were made, so a
+/// prefetcher's first window finishes first.
+const REQUESTS_IN_FLIGHT: usize = 8;
+/// A request this small does not queue behind prefetching.
+const SMALL_REQUEST_BYTES: usize = 256 << 10;
+const PROBE_EVERY: Duration = Duration::from_secs(2);
+const MAX_PROBES: usize = 300;
+
+pub(crate) struct ClusterSource {
+    dialer: Arc<Dialer>,
+    locator: Locator,
+    datanodes: Mutex<HashMap<NodeId, Datanode>>,
+    buffers: BufferPool,
+    timeout: Duration,
+    counters: Arc<Counters>,
+}
+
+struct Datanode {
+    turns: Arc<Semaphore>,
+    /// It failed to answer, and is the last choice until a probe reaches it.
+    is_suspect: bool,
+}
+
+impl Default for Datanode {
+    fn default() -> Self {
+        Self { turns: Arc::new(Semaphore::new(REQUESTS_IN_FLIGHT)), is_suspect: false }
+    }
+}
+
+/// One fetch's progress.
+struct Fetch {
+    wants: Vec<Want>,
+    outcomes: Vec<Result<Bytes>>,
+    /// The replicas that have failed each pile in this round, and how.
+    failed: HashMap<PileId, Vec<(NodeId, ErrorKind)>>,
+}
+
+impl Fetch {
+    fn pile(&self, position: usize) -> PileId {
+        self.wants[position].piece.pile
+    }
+
+    fn piles(&self, sorted_positions: &[usize]) -> Vec<PileId> {
+        let mut piles: Vec<_> = sorted_positions.iter().map(|&at| self.pile(at)).collect();
+        piles.dedup();
+        piles
+    }
+
+    fn sort(&self, positions: &mut [usize]) {
+        positions.sort_by_cached_key(|&at| (self.pile(at), self.wants[at].piece.entry));
+    }
+
+    fn fail(&mut self, positions: &[usize], error: &Error) {
+        positions.iter().for_each(|&at| self.outcomes[at] = Err(error.clone()));
+    }
+
+    /// Whether every replica answered for this want, and answered wrongly.
+    fn is_hopeless(&self, position: usize) -> bool {
+        let failures = self.failed.get(&self.pile(position));
+        failures.is_some_and(|all| all.iter().all(|(_, kind)| *kind != ErrorKind::Unavailable))
+    }
+}
+
+impl ClusterSource {
+    pub fn new(
+        dialer: Arc<Dialer>,
+        namenodes: Arc<Namenodes>,
+        config: &Config,
+        counters: Arc<Counters>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            dialer,
+            locator: Locator::new(namenodes),
+            datanodes: Mutex::default(),
+            buffers: BufferPool::new(config.memory_budget.as_u64() as usize / 3),
+            timeout: config.timeout,
+            counters,
+        })
+    }
+
+    /// Learns where all of a dataset's piles are, so that reading it needs no namenode.
+    pub async fn preload(&self, piles: &[PileId]) -> Result<()> {
+        self.locator.reserve(piles.len());
+        self.locator.locate(piles).await.map(drop)
+    }
+
+    async fn fetch_all(self: Arc<Self>, wants: Vec<Want>) -> Vec<Result<Bytes>> {
+        let mut pending: Vec<_> =
+            (0..wants.len()).filter(|&at| !wants[at].range.is_empty()).collect();
+        let outcomes = vec![Ok(Bytes::new()); wants.len()];
+        let mut fetch = Fetch { wants, outcomes, failed: HashMap::new() };
+        fetch.sort(&mut pending);
+        let mut places = match self.locator.locate(&fetch.piles(&pending)).await {
+            Ok(places) => places,
+            Err(error) => return vec![Err(error); fetch.wants.len()],
+        };
+        let mut retry = Retry::new(self.timeout);
+        let mut is_first_round = true;
+        loop {
+            pending = self.round(&mut fetch, pending, &places).await;
+            if !is_first_round {
+                pending.retain(|&at| !fetch.is_hopeless(at));
+            }
+            if pending.is_empty() || !retry.again().await {
+                return fetch.outcomes;
+            }
+            // Without a namenode the known places are still worth another try.
+            if let Ok(fresh) = self.locator.refresh(&fetch.piles(&pending)).await {
+                places = fresh;
+            }
+            fetch.failed.clear();
+            is_first_round = false;
+        }
+    }
+
+    /// Gives each replica at most one turn, and returns the wants that none could serve.
+    async fn round(
+        self: &Arc<Self>,
+        fetch: &mut Fetch,
+        mut pending: Vec<usize>,
+        places: &HashMap<PileId, Arc<Place>>,
+    ) -> Vec<usize> {
+        let mut unserved = Vec::new();
+        while !pending.is_empty() {
+            let requests = self.assign(fetch, &pending, places, &mut unserved);
+            pending.clear();
+            for (request, outcomes) in self.send_all(requests).await {
+                for ((at, want), outcome) in request.wants.into_iter().zip(outcomes) {
+                    if let Err(error) = &outcome {
+                        let failure = (request.peer.node, error.kind());
+                        let failures = fetch.failed.entry(want.piece.pile).or_default();
+                        if !failures.contains(&failure) {
+                            tracing::debug!("pile {}: {error}", want.piece.pile);
+                            failures.push(failure);
+                        }
+                        pending.push(at);
+                    }
+                    fetch.outcomes[at] = outcome;
+                }
+            }
+            fetch.sort(&mut pending);
+        }
+        fetch.sort(&mut unserved);
+        unserved
+    }
+
+    fn assign(
+        &self,
+        fetch: &mut Fetch,
+        pending: &[usize],
+        places: &HashMap<PileId, Arc<Place>>,
+        unserved: &mut Vec<usize>,
+    ) -> Vec<ReadRequest> {
+        let mut requests: Vec<ReadRequest> = Vec::new();
+        let mut filling = HashMap::<NodeId, usize>::new();
+        let runs: Vec<_> = pending.chunk_by(|&a, &b| fetch.pile(a) == fetch.pile(b)).collect();
+        for run in runs {
+            let pile = fetch.pile(run[0]);
+            let Some(place) = places.get(&pile) else {
+                fetch.fail(run, &Detail::Freed.into());
+                continue;
+            };
+            let Some(peer) = self.choose(pile, place, fetch.failed.get(&pile)) else {
+                if place.replicas.is_empty() {
+                    fetch.fail(run, &Detail::NoReplica.into());
+                }
+                unserved.extend(run);
+                continue;
+            };
+            let open = filling.entry(peer.node).or_insert(usize::MAX);
+            for &at in run {
+                let want = &fetch.wants[at];
+                if !requests.get(*open).is_some_and(|request| request.has_room_for(want)) {
+                    *open = requests.len();
+                    requests.push(ReadRequest::new(peer.clone()));
+                }
+                requests[*open].push(place.block, at, want);
+            }
+        }
+        requests
+    }
+
+    /// Every client prefers the same replica of a pile, so the datanodes' page caches add up
+    /// where they would otherwise hold copies of each other.
+    fn choose<'a>(
+        &self,
+        pile: PileId,
+        place: &'a Place,
+        failed: Option<&Vec<(NodeId, ErrorKind)>>,
+    ) -> Option<&'a Peer> {
+        let datanodes = self.datanodes.lock();
+        let has_failed = |peer: &Peer| failed.into_iter().flatten().any(|f| f.0 == peer.node);
+        place.replicas.iter().filter(|peer| !has_failed(peer)).min_by_key(|peer| {
+            let is_suspect = datanodes.get(&peer.node).is_some_and(|node| node.is_suspect);
+            (is_suspect, mix(pile.0 ^ peer.node.0))
+        })
+    }
+
+    async fn send_all(
+        self: &Arc<Self>,
+        mut requests: Vec<ReadRequest>,
+    ) -> Vec<(ReadRequest, Vec<Result<Bytes>>)> {
+        if requests.len() == 1 {
+            return vec![self.clone().send(requests.remove(0)).await];
+        }
+        let mut tasks: JoinSet<_> = requests.into_iter().map(|r| self.clone().send(r)).collect();
+        let mut answers = Vec::with_capacity(tasks.len());
+        while let Some(answer) = tasks.join_next().await {
+            match answer.map_err(Error::from) {
+                Ok(answer) => answers.push(answer),
+                // The runtime is stopping, and is about to drop this task too.
+                Err(_) => std::future::pending().await,
+            }
+        }
+        answers
+    }
+
+    async fn send(self: Arc<Self>, request: ReadRequest) -> (ReadRequest, Vec<Result<Bytes>>) {
+        let node = request.peer.node;
+        let was_suspect = self.is_suspect(node);
+        let mut _turn = None;
+        if request.reply_bytes > SMALL_REQUEST_BYTES {
+            let turns = self.datanodes.lock().entry(node).or_default().turns.clone();
+            _turn = turns.acquire_owned().await.ok();
+        }
+        // Requests that queued for a datanode which has died since do not each wait for it.
+        let answer = if !was_suspect && self.is_suspect(node) {
+            Err(TransportError::Silent)
+        } else {
+            self.counters.datanode_requests.add(1);
+            let answer = request.send(&self.dialer, &self.buffers);
+            tokio::time::timeout(self.timeout, answer).await.unwrap_or(Err(TransportError::Stalled))
+        };
+        let outcomes = match answer {
+            Ok(outcomes) => {
+                self.counters.fetched_bytes.add(request.reply_bytes as u64);
+                outcomes
+            }
+            Err(cause) => {
+                self.suspect(&request.peer);
+                let error = Detail::Datanode { address: request.peer.address.clone(), cause };
+                vec![Err(error.into()); request.wants.len()]
+            }
+        };
+        (request, outcomes)
+    }
+
+    fn is_suspect(&self, node: NodeId) -> bool {
+        self.datanodes.lock().get(&node).is_some_and(|node| node.is_suspect)
+    }
+
+    fn set_suspect(&self, node: NodeId, is_suspect: bool) -> bool {
+        std::mem::replace(
+            &mut self.datanodes.lock().entry(node).or_default().is_suspect,
+            is_suspect,
+        )
+    }
+
+    fn suspect(self: &Arc<Self>, peer: &Peer) {
+        if !self.set_suspect(peer.node, true) {
+            tokio::spawn(probe(Arc::downgrade(self), peer.clone()));
+        }
+    }
+}
+
+/// Finds out when a suspect is back, so that no reader has to wait to learn it.
+async fn probe(source: Weak<ClusterSource>, peer: Peer) {
+    for probe in 1..=MAX_PROBES {
+        tokio::time::sleep(PROBE_EVERY).await;
+        let Some(source) = source.upgrade() else { return };
+        if source.dialer.reach(Role::Datanode, &peer.address).await.is_ok() || probe == MAX_PROBES {
+            source.set_suspect(peer.node, false);
+            return;
+        }
+    }
+}
+
+impl PileSource for ClusterSource {
+    fn fetch(self: Arc<Self>, wants: Vec<Want>) -> BoxFuture<'static, Vec<Result<Bytes>>> {
+        Box::pin(self.fetch_all(wants))
+    }
+}

@@ -1,0 +1,33 @@
+//! Where piles come from.
+
+mod cluster;
+mod locator;
+mod request;
+
+use std::{ops::Range, sync::Arc};
+
+use bytes::Bytes;
+pub(crate) use cluster::ClusterSource;
+use futures::future::BoxFuture;
+use phdfs_common::wire::Piece;
+
+use crate::Result;
+
+/// A piece of a file, or a part of one.
+#[derive(Clone, Debug)]
+pub(crate) struct Want {
+    pub piece: Piece,
+    /// Within the piece.
+    pub range: Range<u32>,
+}
+
+impl From<Piece> for Want {
+    fn from(piece: Piece) -> Self {
+        Self { piece, range: 0..piece.len }
+    }
+}
+
+pub(crate) trait PileSource: Send + Sync {
+    /// Gives each want's bytes, checked against the writer's checksums, in the order asked.
+    fn fetch(self: Arc<Self>, wants: Vec<Want>) -> BoxFuture<'static, Vec<Result<Bytes>>>;
+}

@@ -1,0 +1,271 @@
+//! Copying a stored tree to this machine.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use phdfs_common::path::{StorePath, split_name};
+use tempfile::NamedTempFile;
+use tokio::task::{JoinSet, spawn_blocking};
+
+use super::{
+    Progress, Report,
+    local::{Source, restore_attributes, write_new},
+};
+use crate::{Chunk, Chunks, Client, Dataset, Error, OpenOptions, Result};
+
+/// Small files are written in batches, several at once, which hides a slow target's latency.
+const BATCH_BYTES: usize = 4 << 20;
+const BATCH_FILES: usize = 512;
+const BATCHES_IN_FLIGHT: usize = 4;
+
+/// How to copy a tree out.
+#[derive(Clone, Debug, Default)]
+pub struct GetOptions {
+    overwrite: bool,
+    progress: Progress,
+}
+
+impl GetOptions {
+    /// Replaces local files that have other contents, where they would be left and reported.
+    pub fn overwrite(self, overwrite: bool) -> Self {
+        Self { overwrite, ..self }
+    }
+
+    /// Keeps `progress` up to date.
+    pub fn progress(self, progress: Progress) -> Self {
+        Self { progress, ..self }
+    }
+}
+
+/// The local side of a `get`. Its methods block.
+struct Target {
+    dataset: Dataset,
+    /// Where the opened path lands, and that path's length below the dataset.
+    root: PathBuf,
+    root_len: usize,
+    was_there: bool,
+    options: GetOptions,
+}
+
+impl Target {
+    fn new(dataset: Dataset, source: &str, mut root: PathBuf, options: GetOptions) -> Self {
+        let is_file = dataset.manifest().dirs().next().is_none();
+        if is_file && (root.is_dir() || root.as_os_str().as_encoded_bytes().ends_with(b"/")) {
+            root.push(split_name(source).1);
+        }
+        Self { dataset, was_there: root.exists(), root, root_len: source.len(), options }
+    }
+
+    fn local(&self, path: &str) -> PathBuf {
+        match path[self.root_len..].trim_start_matches('/') {
+            "" => self.root.clone(),
+            below => self.root.join(below),
+        }
+    }
+
+    fn local_file(&self, file: usize) -> PathBuf {
+        self.local(self.dataset.manifest().path(file))
+    }
+
+    /// Makes the directories, and gives the files that are to be fetched, in pile order.
+    fn prepare(&self, report: &mut Report) -> Result<Vec<u32>> {
+        let manifest = self.dataset.manifest();
+        let top =
+            if manifest.dirs().next().is_some() { Some(&*self.root) } else { self.root.parent() };
+        top.map_or(Ok(()), fs::create_dir_all).map_err(|cause| Error::local(&self.root, cause))?;
+        for dir in manifest.dirs().map(|(path, _)| self.local(path)) {
+            if let Err(cause) = fs::create_dir_all(&dir) {
+                report.failures.push(Error::local(dir, cause));
+            }
+        }
+        let mut files = manifest.in_pile_order();
+        files.retain(|&file| {
+            match self.is_needed(file as usize) {
+                Ok(true) => {
+                    self.options.progress.found(1, manifest.file(file as usize).size);
+                    return true;
+                }
+                Ok(false) => report.skipped += 1,
+                Err(cause) => {
+                    report.failures.push(Error::local(self.local_file(file as usize), cause))
+                }
+            }
+            false
+        });
+        Ok(files)
+    }
+
+    fn is_needed(&self, file: usize) -> io::Result<bool> {
+        let path = self.local_file(file);
+        if !self.was_there || path.symlink_metadata().is_err() {
+            return Ok(true);
+        }
+        let stored = self.dataset.manifest().file(file);
+        let is_same =
+            |local: Source| local.size() == stored.size && local.crc().ok() == Some(stored.crc);
+        match Source::open(&path).is_ok_and(is_same) {
+            true => Ok(false),
+            false if self.options.overwrite => Ok(true),
+            false => {
+                Err(io::Error::other("it exists with other contents; overwrite it or move it"))
+            }
+        }
+    }
+
+    /// A file under a temporary name, so that an interrupted run leaves no half file in its place.
+    fn draft(&self, file: usize) -> io::Result<NamedTempFile> {
+        let path = self.local_file(file);
+        NamedTempFile::with_prefix_in(".phdfs-", path.parent().unwrap_or(Path::new(".")))
+    }
+
+    fn publish(&self, file: usize, draft: NamedTempFile) -> io::Result<()> {
+        restore_attributes(draft.as_file(), self.dataset.manifest().file(file).attributes)?;
+        draft.persist(self.local_file(file))?;
+        Ok(())
+    }
+
+    fn write_small(&self, file: usize, contents: &[u8]) -> io::Result<()> {
+        let attributes = self.dataset.manifest().file(file).attributes;
+        match write_new(&self.local_file(file), contents, attributes) {
+            Err(error)
+                if error.kind() == io::ErrorKind::AlreadyExists && self.options.overwrite =>
+            {
+                let mut draft = self.draft(file)?;
+                draft.write_all(contents)?;
+                self.publish(file, draft)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn account(&self, file: usize, outcome: io::Result<()>, report: &mut Report) {
+        self.options.progress.done(1, 0);
+        match outcome {
+            Ok(()) => {
+                report.files += 1;
+                report.bytes += self.dataset.manifest().file(file).size;
+            }
+            Err(cause) => report.failures.push(Error::local(self.local_file(file), cause)),
+        }
+    }
+
+    fn write_batch(&self, batch: Vec<(usize, Bytes)>) -> Report {
+        let mut report = Report::default();
+        for (file, contents) in batch {
+            self.account(file, self.write_small(file, &contents), &mut report);
+            self.options.progress.done(0, contents.len() as u64);
+        }
+        report
+    }
+
+    /// Sets the directories' mtimes and modes, the innermost first, once nothing more goes in them.
+    fn finish(&self, report: &mut Report) {
+        for (path, attributes) in self.dataset.manifest().dirs().rev() {
+            let dir = self.local(path);
+            if !dir.is_dir() || (self.was_there && dir == self.root) {
+                continue;
+            }
+            if let Err(cause) =
+                File::open(&dir).and_then(|dir| restore_attributes(&dir, attributes))
+            {
+                report.failures.push(Error::local(dir, cause));
+            }
+        }
+    }
+}
+
+impl Client {
+    /// Copies the contents of the stored directory `source` into `target`, which is created. A
+    /// single file lands where `cp` would put it. All files come from one version.
+    ///
+    /// Local files that already have the same contents are skipped. A file that cannot be copied
+    /// is named in the report, and does not stop the others.
+    pub async fn get(
+        &self,
+        source: &str,
+        target: impl AsRef<Path>,
+        options: GetOptions,
+    ) -> Result<Report> {
+        let dataset =
+            self.open_with(source, OpenOptions::default().without_fields().brief(true)).await?;
+        let (source, root): (StorePath, _) = (source.parse()?, target.as_ref().to_owned());
+        let prepared = spawn_blocking(move || {
+            let target = Target::new(dataset, source.inner.as_str(), root, options);
+            let mut report = Report::default();
+            target.prepare(&mut report).map(|files| (Arc::new(target), files, report))
+        });
+        let (target, files, mut report) = prepared.await??;
+        let chunks = target.dataset.stream_files(files.into_iter().map(|file| file as usize));
+        write_files(&target, chunks, &mut report).await?;
+        let finished = spawn_blocking(move || {
+            target.finish(&mut report);
+            report
+        });
+        Ok(finished.await?)
+    }
+}
+
+async fn write_files(target: &Arc<Target>, mut chunks: Chunks, report: &mut Report) -> Result<()> {
+    let mut writing = JoinSet::new();
+    let (mut batch, mut batch_bytes) = (Vec::new(), 0);
+    loop {
+        let chunk = chunks.next().await;
+        let is_end = chunk.is_none();
+        match chunk {
+            Some(Ok(Chunk { file, data, bytes_after: 0 })) => {
+                batch_bytes += data.len();
+                batch.push((file, data));
+            }
+            Some(Ok(first)) => write_large(target, first, &mut chunks, report).await?,
+            Some(Err(error)) => report.failures.push(error),
+            None => {}
+        }
+        if is_end || batch_bytes >= BATCH_BYTES || batch.len() >= BATCH_FILES {
+            let (target, full) = (target.clone(), std::mem::take(&mut batch));
+            writing.spawn_blocking(move || target.write_batch(full));
+            batch_bytes = 0;
+        }
+        while writing.len() > if is_end { 0 } else { BATCHES_IN_FLIGHT } {
+            report.merge(writing.join_next().await.transpose()?.unwrap_or_default());
+        }
+        if is_end {
+            return Ok(());
+        }
+    }
+}
+
+/// Writes the file that starts with `chunk`, and takes all its chunks even if that fails.
+async fn write_large(
+    target: &Arc<Target>,
+    mut chunk: Chunk,
+    chunks: &mut Chunks,
+    report: &mut Report,
+) -> Result<()> {
+    let (file, mut draft) = (chunk.file, Ok(None));
+    loop {
+        let (own, is_last) = (target.clone(), chunk.bytes_after == 0);
+        let append = move || {
+            own.options.progress.done(0, chunk.data.len() as u64);
+            let mut draft = draft?.map_or_else(|| own.draft(file), Ok)?;
+            draft.write_all(&chunk.data)?;
+            if is_last { own.publish(file, draft).map(|()| None) } else { Ok(Some(draft)) }
+        };
+        draft = spawn_blocking(append).await?;
+        if is_last {
+            target.account(file, draft.map(drop), report);
+            return Ok(());
+        }
+        match chunks.next().await {
+            Some(Ok(next)) => chunk = next,
+            failure => {
+                report.failures.extend(failure.and_then(Result::err));
+                return Ok(());
+            }
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Storing files that may already be there: the part that every source of files shares.
+
+use bytes::Bytes;
+use phdfs_common::{
+    checksum::crc32c,
+    path::{InnerPath, StorePath, Tree},
+    wire::{Attributes, FileRecord, Node, Refusal, Schema, change::Change, namenode::Scope},
+};
+
+use super::{Progress, Report};
+use crate::{Client, Error, Fields, Layout, Result, WriteOptions, Writer, layout::Placed};
+
+/// What the layout says before one file.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Hints {
+    starts_group: bool,
+    /// The files and bytes of each run that starts here and is best kept in one pile.
+    runs: [(u32, u64); 2],
+}
+
+impl Hints {
+    /// The hints for the first of `placed`, where `size` gives a file's size by its number.
+    pub fn new(placed: &[Placed], size: impl Fn(usize) -> u64) -> Self {
+        let bytes =
+            |files: u32| placed[..files as usize].iter().map(|p| size(p.file as usize)).sum();
+        Self { starts_group: placed[0].starts_group, runs: placed[0].runs.map(|n| (n, bytes(n))) }
+    }
+
+    pub fn apply(self, writer: &mut Writer) {
+        if self.starts_group {
+            writer.start_group();
+        }
+        for (files, bytes) in self.runs.into_iter().filter(|(files, _)| *files > 1) {
+            writer.keep_together(files as usize, bytes);
+        }
+    }
+}
+
+/// A file that has been read whole.
+pub(super) struct Loaded {
+    pub path: InnerPath,
+    pub attributes: Attributes,
+    pub contents: Bytes,
+    pub hints: Hints,
+}
+
+/// A writer that first asks what is stored, a batch at a time, so that running a transfer again
+/// sends only what is missing. The commit checks again, so a race costs only a needless upload.
+pub(super) struct Ingest {
+    client: Client,
+    tree: Tree,
+    pub writer: Writer,
+    overwrite: bool,
+    /// The target did not exist, so there is nothing to ask about.
+    is_fresh: bool,
+    pub report: Report,
+    pub progress: Progress,
+}
+
+impl Ingest {
+    /// Starts writing to the dataset of `target`, which is created if it is missing.
+    pub async fn start(
+        client: &Client,
+        target: &StorePath,
+        options: WriteOptions,
+        progress: Progress,
+    ) -> Result<Self> {
+        let (tree, overwrite) = (target.tree.clone(), options.overwrite);
+        let writer = client.writer(&tree.to_string(), options).await?;
+        let is_fresh = writer.created_dataset
+            || client.0.namenodes.find(&Scope::Named(tree.clone()), &target.inner).await?.is_none();
+        let (client, report) = (client.clone(), Report::default());
+        Ok(Self { client, tree, writer, overwrite, is_fresh, report, progress })
+    }
+
+    /// The dataset's fields once `own`, which start from the directory `root`, are added to them.
+    pub fn fields(&self, root: &InnerPath, own: Option<&Fields>) -> Result<Option<Fields>> {
+        let known = self.writer.dataset().current.schema.fields.clone();
+        match own {
+            Some(own) => own.declared_in(root.as_str(), known).map(Some),
+            None => Fields::from_records(known),
+        }
+    }
+
+    /// Has the dataset remember its fields and layout.
+    pub async fn remember(&self, fields: Option<&Fields>, layout: &Layout) -> Result<()> {
+        let current = &self.writer.dataset().current;
+        let fields = fields.map(Fields::records).unwrap_or_default();
+        let schema = Schema { fields, layout: Some(layout.record()) };
+        if schema != current.schema {
+            let change = Change::SetSchema { dataset: current.dataset, schema };
+            self.client.0.namenodes.submit(change).await?;
+        }
+        Ok(())
+    }
+
+    /// What is stored at each path.
+    pub async fn stored(&self, paths: Vec<InnerPath>) -> Result<Vec<Option<Node>>> {
+        if self.is_fresh {
+            return Ok(vec![None; paths.len()]);
+        }
+        self.client.0.namenodes.lookup(&Scope::Named(self.tree.clone()), &paths).await
+    }
+
+    /// Decides whether a file is to be sent, and accounts for it if not. `is_same` says whether it
+    /// has a stored file's contents.
+    pub fn admit(
+        &mut self,
+        path: &InnerPath,
+        attributes: Attributes,
+        stored: Option<&Node>,
+        is_same: impl FnOnce(&FileRecord) -> bool,
+    ) -> bool {
+        let refusal = match stored {
+            None => return true,
+            Some(Node::Dir(_)) => Refusal::IsDirectory,
+            Some(Node::File(file)) if self.overwrite && file.attributes != attributes => {
+                return true;
+            }
+            Some(Node::File(file)) if is_same(file) => {
+                self.report.skipped += 1;
+                return false;
+            }
+            Some(Node::File(_)) if self.overwrite => return true,
+            Some(Node::File(_)) => Refusal::Differs,
+        };
+        self.fail(refusal(self.tree.path_of(path.as_str())).into());
+        false
+    }
+
+    pub fn fail(&mut self, error: Error) {
+        self.report.failures.push(error);
+    }
+
+    pub async fn store(&mut self, batch: Vec<Loaded>) -> Result<()> {
+        let stored = self.stored(batch.iter().map(|file| file.path.clone()).collect()).await?;
+        for (Loaded { path, attributes, contents, hints }, stored) in batch.into_iter().zip(stored)
+        {
+            let size = contents.len() as u64;
+            let is_same = |file: &FileRecord| file.size == size && file.crc == crc32c(&contents);
+            if self.admit(&path, attributes, stored.as_ref(), is_same) {
+                hints.apply(&mut self.writer);
+                let file = self.writer.incoming(path, attributes);
+                self.writer.add_incoming(file, &contents).await?;
+            }
+            self.progress.done(1, size);
+        }
+        Ok(())
+    }
+
+    pub async fn finish(self) -> Result<Report> {
+        let mut report = self.report;
+        report.merge(self.writer.finish().await?);
+        Ok(report)
+    }
+}

@@ -1,0 +1,79 @@
+//! Copying trees between this machine and the cluster.
+
+mod get;
+mod ingest;
+mod local;
+mod put;
+mod scan;
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+pub use get::GetOptions;
+pub(crate) use local::{restore_attributes, write_new};
+pub use put::PutOptions;
+
+use crate::{Error, Result, error::Detail};
+
+/// What became of the files of a write or transfer.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+#[must_use = "files that failed are named only here"]
+pub struct Report {
+    /// The files that were copied.
+    pub files: u64,
+    /// The bytes in them.
+    pub bytes: u64,
+    /// The files that were already there with the same contents.
+    pub skipped: u64,
+    /// The files and directories that could not be copied. Each error names one.
+    pub failures: Vec<Error>,
+}
+
+impl Report {
+    /// Makes any failure an error.
+    pub fn into_result(self) -> Result<Self> {
+        match &self.failures[..] {
+            [] => Ok(self),
+            [only] => Err(only.clone()),
+            [first, others @ ..] => {
+                Err(Detail::Several { first: first.clone(), others: others.len() as u64 }.into())
+            }
+        }
+    }
+
+    pub(crate) fn merge(&mut self, other: Self) {
+        self.files += other.files;
+        self.bytes += other.bytes;
+        self.skipped += other.skipped;
+        self.failures.extend(other.failures);
+    }
+}
+
+/// How far a transfer has come. Hand it a clone, and look at this one from any thread.
+#[derive(Clone, Debug, Default)]
+pub struct Progress(Arc<[AtomicU64; 4]>);
+
+impl Progress {
+    /// The files dealt with, and the files found so far.
+    pub fn files(&self) -> (u64, u64) {
+        (self.0[0].load(Relaxed), self.0[1].load(Relaxed))
+    }
+
+    /// The bytes dealt with, and the bytes found so far.
+    pub fn bytes(&self) -> (u64, u64) {
+        (self.0[2].load(Relaxed), self.0[3].load(Relaxed))
+    }
+
+    pub(crate) fn found(&self, files: u64, bytes: u64) {
+        self.0[1].fetch_add(files, Relaxed);
+        self.0[3].fetch_add(bytes, Relaxed);
+    }
+
+    pub(crate) fn done(&self, files: u64, bytes: u64) {
+        self.0[0].fetch_add(files, Relaxed);
+        self.0[2].fetch_add(bytes, Relaxed);
+    }
+}

@@ -1,0 +1,373 @@
+//! Writing files.
+//!
+//! A [`Writer`] packs files into piles and piles into blocks, in memory. A full block is sent down
+//! a pipeline of datanodes while the next one fills, and kept until it is on disk, so that it can be
+//! sent to other datanodes if those fail. Then one command commits all its files. Commits go in
+//! order, and none follows a failed one.
+
+mod packer;
+mod session;
+
+use std::{collections::VecDeque, sync::Arc, time::SystemTime};
+
+pub(crate) use packer::Incoming;
+use packer::{Packer, Pieces};
+use phdfs_common::{
+    checksum::Crc32c,
+    clock::Timestamp,
+    limits::{BLOCK_DATA_BYTES, MAX_FILE_BYTES, MAX_PILE_DATA_BYTES},
+    path::{InnerPath, StorePath},
+    wire::{
+        Attributes, DatasetRecord, Refusal,
+        change::{Change, Condition, Outcome},
+    },
+};
+use session::{Session, Turn};
+use tokio::sync::oneshot;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{Client, Error, Report, Result, error::Detail, namespace::check_replication};
+
+const MIN_PILE_BYTES: usize = 4 << 10;
+/// Two overlap one block's transfer with another's fsync. More gain nothing.
+const MAX_BLOCKS_IN_FLIGHT: usize = 2;
+
+/// How to write.
+#[derive(Clone, Debug)]
+pub struct WriteOptions {
+    pub(crate) replication: Option<u8>,
+    pub(crate) overwrite: bool,
+    pub(crate) pile_bytes: usize,
+    block_bytes: usize,
+    pub(crate) needs_all_replicas: bool,
+}
+
+impl Default for WriteOptions {
+    fn default() -> Self {
+        Self {
+            replication: None,
+            overwrite: false,
+            pile_bytes: MAX_PILE_DATA_BYTES as usize,
+            block_bytes: BLOCK_DATA_BYTES as usize,
+            needs_all_replicas: false,
+        }
+    }
+}
+
+impl WriteOptions {
+    /// The replication of a dataset that the write creates. One that exists must already have it.
+    pub fn replication(self, replication: u8) -> Self {
+        Self { replication: Some(replication), ..self }
+    }
+
+    /// Replaces files that are stored with other contents, where they would be refused.
+    pub fn overwrite(self, overwrite: bool) -> Self {
+        Self { overwrite, ..self }
+    }
+
+    /// The most file bytes in a pile, from 4 KiB to the default of 4 MiB.
+    pub fn pile_bytes(self, pile_bytes: usize) -> Self {
+        Self { pile_bytes, ..self }
+    }
+
+    /// The most file bytes in a block, from one pile to the default of 64 MiB.
+    pub fn block_bytes(self, block_bytes: usize) -> Self {
+        Self { block_bytes, ..self }
+    }
+
+    fn check(&self) -> Result<()> {
+        let Self { pile_bytes: pile, block_bytes: block, .. } = *self;
+        Refusal::check_range(
+            "a pile's bytes",
+            pile,
+            MIN_PILE_BYTES..=MAX_PILE_DATA_BYTES as usize,
+        )?;
+        Refusal::check_range("a block's bytes", block, pile..=BLOCK_DATA_BYTES as usize)?;
+        self.replication.map(check_replication).transpose().map(drop)
+    }
+}
+
+/// What is kept of a file or directory beside its contents. By default: the time of writing, and
+/// the mode 644 or 755.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Metadata {
+    mtime: Option<SystemTime>,
+    mode: Option<u32>,
+}
+
+impl Metadata {
+    /// Sets the time of the last change.
+    pub fn mtime(self, mtime: SystemTime) -> Self {
+        Self { mtime: Some(mtime), ..self }
+    }
+
+    /// Sets the Unix permission bits.
+    pub fn mode(self, mode: u32) -> Self {
+        Self { mode: Some(mode), ..self }
+    }
+
+    fn or_default(self, mode: u32) -> Attributes {
+        let mtime = self.mtime.map_or_else(Timestamp::now, Timestamp::from);
+        Attributes { mtime, mode: self.mode.unwrap_or(mode) & 0o777 }
+    }
+}
+
+/// Stores many files at the cost of a few requests for each block.
+///
+/// Files appear a block at a time, each one whole. Only [`Writer::flush`] and [`Writer::finish`]
+/// promise that they are stored: a writer that is dropped loses what it still holds.
+///
+/// ```no_run
+/// # async fn example(client: phdfs_client::Client) -> phdfs_client::Result<()> {
+/// let mut writer = client.writer("/pets/train", Default::default()).await?;
+/// writer.add("cat/1.jpg", b"...").await?;
+/// writer.add("cat/2.jpg", b"...").await?;
+/// writer.finish().await?.into_result()?;
+/// # Ok(()) }
+/// ```
+pub struct Writer {
+    session: Arc<Session>,
+    dir: InnerPath,
+    condition: Condition,
+    packer: Packer,
+    last_written: Timestamp,
+    in_flight: VecDeque<AbortOnDropHandle<Result<Report>>>,
+    last_turn: Option<oneshot::Receiver<()>>,
+    report: Report,
+    failure: Option<Error>,
+    pub(crate) created_dataset: bool,
+}
+
+impl Client {
+    /// Starts writing files below the directory `dir`. Its dataset is created if it is missing.
+    pub async fn writer(&self, dir: &str, options: WriteOptions) -> Result<Writer> {
+        let StorePath { tree, inner } = dir.parse()?;
+        options.check()?;
+        if tree.snapshot.is_some() {
+            return Err(Refusal::ReadOnly(tree.to_string()).into());
+        }
+        let ensure = Change::EnsureDataset { name: tree.dataset, replication: options.replication };
+        let Outcome::Dataset { record, is_new } = self.0.namenodes.submit(ensure).await? else {
+            return Err(Detail::Unexpected.into());
+        };
+        Ok(Writer { created_dataset: is_new, ..Writer::new(self, record, inner, &options) })
+    }
+
+    /// Stores one file, in place of any at its path. For many files a [`Writer`] is far faster.
+    pub async fn write(&self, path: &str, contents: impl AsRef<[u8]>) -> Result<()> {
+        let StorePath { tree, inner } = path.parse()?;
+        if inner.is_root() {
+            return Err(Error::invalid(
+                format!("path {path:?}"),
+                "a file must be inside a dataset",
+            ));
+        }
+        let options = WriteOptions::default().overwrite(true);
+        let mut writer = self.writer(&tree.to_string(), options).await?;
+        writer.add(inner.as_str(), contents).await?;
+        writer.finish().await?.into_result().map(drop)
+    }
+}
+
+impl Writer {
+    /// A writer to a dataset that is known to exist.
+    pub(crate) fn new(
+        client: &Client,
+        dataset: DatasetRecord,
+        dir: InnerPath,
+        options: &WriteOptions,
+    ) -> Self {
+        // One block fills while the others are in flight, and all must fit in the budget.
+        let budget = client.0.fetcher.budget_bytes;
+        let block_bytes = options.block_bytes.min(budget / (MAX_BLOCKS_IN_FLIGHT + 1));
+        Self {
+            session: Arc::new(Session::new(client.clone(), dataset, options.needs_all_replicas)),
+            dir,
+            condition: if options.overwrite { Condition::Overwrite } else { Condition::Absent },
+            packer: Packer::new(options.pile_bytes, block_bytes as u64),
+            last_written: Timestamp(0),
+            in_flight: VecDeque::new(),
+            last_turn: None,
+            report: Report::default(),
+            failure: None,
+            created_dataset: false,
+        }
+    }
+
+    /// The dataset as it was when the writer started.
+    pub(crate) fn dataset(&self) -> &DatasetRecord {
+        &self.session.dataset
+    }
+
+    /// A file at `path`, below the dataset, with the next place in write order.
+    pub(crate) fn incoming(&mut self, path: InnerPath, attributes: Attributes) -> Incoming {
+        self.last_written = Timestamp::now().max(Timestamp(self.last_written.0 + 1));
+        Incoming { path, attributes, written: self.last_written, condition: self.condition }
+    }
+
+    fn describe(&mut self, path: &str, metadata: Metadata) -> Result<Incoming> {
+        let path = self.dir.join(path)?;
+        if path == self.dir {
+            return Err(Error::invalid("path", "a file needs a name"));
+        }
+        Ok(self.incoming(path, metadata.or_default(0o644)))
+    }
+
+    /// Adds a file at `path`, below the writer's directory. Missing directories are made.
+    pub async fn add(&mut self, path: &str, contents: impl AsRef<[u8]>) -> Result<()> {
+        self.add_with(path, Metadata::default(), contents).await
+    }
+
+    /// Adds a file with its metadata.
+    pub async fn add_with(
+        &mut self,
+        path: &str,
+        metadata: Metadata,
+        contents: impl AsRef<[u8]>,
+    ) -> Result<()> {
+        let file = self.describe(path, metadata)?;
+        self.add_incoming(file, contents.as_ref()).await
+    }
+
+    pub(crate) async fn add_incoming(&mut self, file: Incoming, contents: &[u8]) -> Result<()> {
+        if contents.len() > self.packer.pile_bytes() {
+            let mut writer = self.create_incoming(file);
+            writer.write(contents).await?;
+            return writer.finish().await;
+        }
+        self.packer.add_file(file, contents);
+        self.send_full(false).await
+    }
+
+    /// Starts a file of any size, to be written a part at a time.
+    pub fn create(&mut self, path: &str, metadata: Metadata) -> Result<FileWriter<'_>> {
+        let file = self.describe(path, metadata)?;
+        Ok(self.create_incoming(file))
+    }
+
+    pub(crate) fn create_incoming(&mut self, file: Incoming) -> FileWriter<'_> {
+        let pieces = self.packer.start_pieces();
+        FileWriter { writer: self, file, pieces, crc: Crc32c::default(), held: Vec::new() }
+    }
+
+    /// Adds a directory, which may stay empty, or sets the metadata of one that exists.
+    pub async fn add_dir(&mut self, path: &str, metadata: Metadata) -> Result<()> {
+        self.add_inner_dir(self.dir.join(path)?, metadata.or_default(0o755)).await
+    }
+
+    pub(crate) async fn add_inner_dir(&mut self, path: InnerPath, dir: Attributes) -> Result<()> {
+        self.packer.add_dir(path, dir);
+        self.send_full(false).await
+    }
+
+    /// Says that the files added from here to the next call are likely to be read together, so
+    /// that a reader of one may be sent the others.
+    pub fn start_group(&mut self) {
+        self.packer.start_group();
+    }
+
+    /// Puts the next `files` files, of `bytes` in all, in one pile if a pile can hold them.
+    pub fn keep_together(&mut self, files: usize, bytes: u64) {
+        /// Paths are rarely longer, and a miss only splits the run.
+        const USUAL_PATH_BYTES: usize = 128;
+        self.packer.keep_together(files, bytes, files.saturating_mul(USUAL_PATH_BYTES));
+    }
+
+    async fn send_full(&mut self, is_end: bool) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)?;
+        let blocks = self.packer.take_full();
+        let count = blocks.len();
+        // Started before any wait, so that cancelling the wait loses no block.
+        for (number, block) in blocks.into_iter().enumerate() {
+            let (done, next_turn) = oneshot::channel();
+            let after = self.last_turn.replace(next_turn);
+            let turn = Turn { after, done, is_last: is_end && number + 1 == count };
+            let session = self.session.clone();
+            let task = tokio::spawn(async move { session.write(block, turn).await });
+            self.in_flight.push_back(AbortOnDropHandle::new(task));
+        }
+        self.wait_until(MAX_BLOCKS_IN_FLIGHT).await
+    }
+
+    async fn wait_until(&mut self, in_flight: usize) -> Result<()> {
+        while self.in_flight.len() > in_flight {
+            let outcome = (&mut self.in_flight[0]).await;
+            self.in_flight.pop_front();
+            match outcome.map_err(Error::from).flatten() {
+                Ok(report) => self.report.merge(report),
+                Err(error) => {
+                    self.in_flight.clear();
+                    return Err(self.failure.insert(error).clone());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Stores everything added so far, and reports on it since the last flush. Each flush closes a
+    /// block, and many small blocks are slow to read.
+    pub async fn flush(&mut self) -> Result<Report> {
+        self.drain(false).await
+    }
+
+    /// Stores everything added so far and ends the write. Files that were refused are in the
+    /// report, and do not make this an error.
+    pub async fn finish(mut self) -> Result<Report> {
+        let report = self.drain(true).await;
+        self.session.end().await;
+        report
+    }
+
+    async fn drain(&mut self, is_end: bool) -> Result<Report> {
+        self.packer.close_block();
+        self.send_full(is_end).await?;
+        self.wait_until(0).await?;
+        Ok(std::mem::take(&mut self.report))
+    }
+}
+
+/// A file being written in parts. If it is dropped unfinished, the file does not appear.
+pub struct FileWriter<'a> {
+    writer: &'a mut Writer,
+    file: Incoming,
+    pieces: Pieces,
+    crc: Crc32c,
+    /// The next piece. It is packed only once more bytes show that it is not the last.
+    held: Vec<u8>,
+}
+
+impl FileWriter<'_> {
+    /// Appends `bytes`.
+    pub async fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
+        let pile_bytes = self.writer.packer.pile_bytes();
+        // The limit is on the number of pieces, so smaller piles lower it.
+        let most = MAX_FILE_BYTES as usize / MAX_PILE_DATA_BYTES as usize * pile_bytes;
+        let size = self.pieces.bytes as usize + self.held.len() + bytes.len();
+        if size > most {
+            let what = format!("the size of {}", self.file.path.as_str());
+            Refusal::check_range(&what, size, 0..=most)?;
+        }
+        while !bytes.is_empty() {
+            if self.held.len() == pile_bytes {
+                self.writer.packer.add_piece(&self.file, &mut self.pieces, &self.held);
+                self.held.clear();
+                self.writer.send_full(false).await?;
+            }
+            let (part, rest) = bytes.split_at(bytes.len().min(pile_bytes - self.held.len()));
+            self.held.extend_from_slice(part);
+            self.crc.update(part);
+            bytes = rest;
+        }
+        Ok(())
+    }
+
+    /// Ends the file. It appears when the [`Writer`] commits its last piece.
+    pub async fn finish(self) -> Result<()> {
+        let Self { writer, file, pieces, crc, held } = self;
+        match pieces.bytes {
+            0 => writer.packer.add_file(file, &held),
+            _ => writer.packer.add_last_piece(file, pieces, &held, crc.value()),
+        }
+        writer.send_full(false).await
+    }
+}

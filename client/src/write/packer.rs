@@ -1,0 +1,251 @@
+//! Filling piles and blocks. No I/O.
+
+use bytes::Bytes;
+use phdfs_common::{
+    clock::Timestamp,
+    format::{BlockTail, EntryName, PileBuilder},
+    ids::{FileId, PileId, random_u64},
+    limits::{BLOCK_ENTRIES, MAX_BLOCK_PILES},
+    path::InnerPath,
+    wire::{
+        Attributes, Content, FileRecord, Piece,
+        change::{Condition, NewFile, NewPile},
+    },
+};
+
+/// The bytes of paths at which a block closes, so that its commit fits in a message.
+const BLOCK_PATH_BYTES: usize = 4 << 20;
+
+/// A file about to be packed.
+#[derive(Clone)]
+pub(crate) struct Incoming {
+    pub path: InnerPath,
+    pub attributes: Attributes,
+    pub written: Timestamp,
+    pub condition: Condition,
+}
+
+/// The pieces so far of a file that is larger than a pile.
+pub(super) struct Pieces {
+    file: FileId,
+    pieces: Vec<Piece>,
+    pub bytes: u64,
+}
+
+/// Everything that one commit makes appear.
+#[derive(Default)]
+pub(super) struct PackedBlock {
+    pub piles: Vec<NewPile>,
+    pub bytes: Vec<Bytes>,
+    pub tail: BlockTail,
+    pub files: Vec<NewFile>,
+    pub dirs: Vec<(InnerPath, Attributes)>,
+    data_bytes: u64,
+    path_bytes: usize,
+}
+
+impl PackedBlock {
+    pub fn is_empty(&self) -> bool {
+        self.piles.is_empty() && self.dirs.is_empty()
+    }
+
+    fn has_long_list(&self) -> bool {
+        self.files.len() + self.dirs.len() >= BLOCK_ENTRIES || self.path_bytes >= BLOCK_PATH_BYTES
+    }
+}
+
+pub(super) struct Packer {
+    pile_bytes: usize,
+    block_bytes: u64,
+    pile: PileBuilder,
+    pile_id: PileId,
+    block: PackedBlock,
+    /// The open group's first entry in the pile, and its first file in the block.
+    group_start: (u32, usize),
+    last_file: u64,
+    /// Blocks that are full and not yet taken.
+    full: Vec<PackedBlock>,
+}
+
+impl Packer {
+    pub fn new(pile_bytes: usize, block_bytes: u64) -> Self {
+        let pile_id = PileId::random();
+        Self {
+            pile_bytes,
+            block_bytes,
+            pile: PileBuilder::new(pile_id),
+            pile_id,
+            block: PackedBlock::default(),
+            group_start: (0, 0),
+            // Counting from a random start is as safe as a random id for each file, and cheaper.
+            last_file: random_u64(),
+            full: Vec::new(),
+        }
+    }
+
+    pub fn pile_bytes(&self) -> usize {
+        self.pile_bytes
+    }
+
+    fn has_room(&self, files: usize, bytes: u64, path_bytes: usize) -> bool {
+        self.pile.data_len() as u64 + bytes <= self.pile_bytes as u64
+            && self.pile.can_index(files, path_bytes)
+    }
+
+    /// Starts a new pile if that lets the next files lie in one pile.
+    pub fn keep_together(&mut self, files: usize, bytes: u64, path_bytes: usize) {
+        let fits_alone = bytes <= self.pile_bytes as u64
+            && PileBuilder::new(self.pile_id).can_index(files, path_bytes);
+        if fits_alone && !self.has_room(files, bytes, path_bytes) {
+            self.close_pile(false);
+        }
+    }
+
+    /// Ends the open group, and tells its files which entries it spans.
+    pub fn start_group(&mut self) {
+        let (first_entry, first_file) = self.group_start;
+        for file in &mut self.block.files[first_file..] {
+            let Content::Piled { group, .. } = &mut file.record.content;
+            *group = first_entry..self.pile.entries();
+        }
+        self.group_start = (self.pile.entries(), self.block.files.len());
+    }
+
+    pub fn add_dir(&mut self, path: InnerPath, attributes: Attributes) {
+        self.block.path_bytes += path.as_str().len();
+        self.block.dirs.push((path, attributes));
+        if self.block.has_long_list() {
+            self.close_block();
+        }
+    }
+
+    /// Adds a file that fits in a pile.
+    pub fn add_file(&mut self, file: Incoming, data: &[u8]) {
+        self.keep_together(1, data.len() as u64, file.path.as_str().len());
+        let mut pieces = self.start_pieces();
+        let crc = self.push(&file, &mut pieces, data, true).crc;
+        self.record(file, pieces, crc);
+    }
+
+    pub fn start_pieces(&mut self) -> Pieces {
+        self.last_file = self.last_file.wrapping_add(1);
+        Pieces { file: FileId(self.last_file), pieces: Vec::with_capacity(1), bytes: 0 }
+    }
+
+    /// Adds a piece that is not its file's last. It gets a pile to itself.
+    pub fn add_piece(&mut self, file: &Incoming, pieces: &mut Pieces, data: &[u8]) {
+        self.close_pile(false);
+        self.push(file, pieces, data, false);
+        self.close_pile(true);
+    }
+
+    /// Adds the piece that ends a file whose other pieces have just been added.
+    pub fn add_last_piece(&mut self, file: Incoming, mut pieces: Pieces, data: &[u8], crc: u32) {
+        let earlier = self.block.piles.iter_mut().rev().take(pieces.pieces.len());
+        earlier.for_each(|pile| pile.is_awaited = false);
+        self.push(&file, &mut pieces, data, true);
+        self.record(file, pieces, crc);
+        // Its group is in its first pile, where it is alone.
+        self.group_start = (self.pile.entries(), self.block.files.len());
+    }
+
+    fn push(&mut self, file: &Incoming, pieces: &mut Pieces, data: &[u8], is_last: bool) -> Piece {
+        let end = pieces.bytes + data.len() as u64;
+        let name = EntryName {
+            path: file.path.clone(),
+            file: pieces.file,
+            written: file.written,
+            attributes: file.attributes,
+            group: self.group_start.0,
+            piece_offset: pieces.bytes,
+            file_size: is_last.then_some(end),
+        };
+        let piece = self.pile.push(&name, data);
+        pieces.pieces.push(piece);
+        pieces.bytes = end;
+        piece
+    }
+
+    fn record(&mut self, file: Incoming, Pieces { pieces, bytes: size, .. }: Pieces, crc: u32) {
+        let Incoming { path, attributes, written, condition } = file;
+        let content = Content::Piled { pieces, group: 0..1 };
+        self.block.path_bytes += path.as_str().len();
+        let record = FileRecord { size, crc, attributes, written, content };
+        self.block.files.push(NewFile { path, record, condition });
+    }
+
+    fn close_pile(&mut self, is_awaited: bool) {
+        if self.pile.entries() == 0 {
+            return;
+        }
+        self.start_group();
+        self.pile_id = PileId::random();
+        let pile = std::mem::replace(&mut self.pile, PileBuilder::new(self.pile_id));
+        let (shape, bytes) = pile.finish();
+        let block = &mut self.block;
+        let (id, data_len, entries) = (shape.id, shape.data_len, shape.entries);
+        block.piles.push(NewPile { id, data_len, entries, next: self.pile_id, is_awaited });
+        block.tail.push(&shape);
+        block.bytes.push(bytes);
+        block.data_bytes += u64::from(data_len);
+        self.group_start.0 = 0;
+        if block.data_bytes + self.pile_bytes as u64 > self.block_bytes
+            || block.piles.len() >= MAX_BLOCK_PILES as usize
+            || block.has_long_list()
+        {
+            self.close_block();
+        }
+    }
+
+    /// Closes the block however little it holds.
+    pub fn close_block(&mut self) {
+        self.close_pile(false);
+        if !self.block.is_empty() {
+            self.full.push(std::mem::take(&mut self.block));
+            self.group_start = (0, 0);
+        }
+    }
+
+    /// The blocks that have closed since the last call.
+    pub fn take_full(&mut self) -> Vec<PackedBlock> {
+        std::mem::take(&mut self.full)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn add(packer: &mut Packer, name: usize, len: usize) {
+        let file = Incoming {
+            path: name.to_string().try_into().unwrap(),
+            attributes: Attributes { mtime: Timestamp(0), mode: 0 },
+            written: Timestamp(0),
+            condition: Condition::Absent,
+        };
+        packer.add_file(file, &vec![0; len]);
+    }
+
+    #[test]
+    fn a_run_that_fits_a_pile_is_not_split_and_knows_its_entries() {
+        let mut packer = Packer::new(100, 1000);
+        add(&mut packer, 0, 60);
+        for first in [1, 3] {
+            packer.start_group();
+            packer.keep_together(2, 50, 2);
+            (first..first + 2).for_each(|name| add(&mut packer, name, 25));
+        }
+        packer.close_block();
+        let block = packer.take_full().remove(0);
+        assert!(block.piles.iter().map(|pile| pile.entries).eq([1, 4]));
+        assert_eq!(block.piles[0].next, block.piles[1].id);
+        assert!(block.files.iter().map(|f| f.record.group()).eq([0..1, 0..2, 0..2, 2..4, 2..4]));
+    }
+
+    #[test]
+    fn tiny_files_close_a_block_by_their_number() {
+        let mut packer = Packer::new(4 << 20, 64 << 20);
+        (0..40_000).for_each(|name| add(&mut packer, name, 1));
+        assert!(packer.take_full().iter().map(|block| block.files.len()).eq([16_384, 16_384]));
+    }
+}

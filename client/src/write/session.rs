@@ -1,0 +1,168 @@
+//! A writer's dealings with the cluster: its lease, and storing and committing one block.
+
+use std::{collections::HashMap, time::Duration};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use phdfs_common::{
+    format::BlockHeader,
+    ids::{BlockId, LeaseId, NodeId},
+    transport::Upload,
+    wire::{
+        DatasetRecord, Refusal,
+        change::{Allocated, Change, Commit, Outcome, StoredBlock, min_replicas},
+    },
+};
+use tokio::{sync::oneshot, time::Instant};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::packer::PackedBlock;
+use crate::{Client, Error, Report, Result, error::Detail, retry::Retry};
+
+/// How long a datanode that failed this writer is left out of its pipelines.
+const SHUN_FOR: Duration = Duration::from_secs(30);
+
+pub(super) struct Session {
+    client: Client,
+    pub dataset: DatasetRecord,
+    /// Commit nothing until every replica is on disk, as a relocation must.
+    needs_all_replicas: bool,
+    lease: LeaseId,
+    /// Present while the lease is held.
+    renewal: tokio::sync::Mutex<Option<AbortOnDropHandle<()>>>,
+    shunned: Mutex<HashMap<NodeId, Instant>>,
+}
+
+/// A block's place in its writer's sequence. Blocks are stored side by side, and committed in turn.
+pub(super) struct Turn {
+    /// Fails if the block before did.
+    pub after: Option<oneshot::Receiver<()>>,
+    pub done: oneshot::Sender<()>,
+    pub is_last: bool,
+}
+
+impl Session {
+    pub fn new(client: Client, dataset: DatasetRecord, needs_all_replicas: bool) -> Self {
+        let (renewal, shunned) = Default::default();
+        Self { client, dataset, needs_all_replicas, lease: LeaseId::random(), renewal, shunned }
+    }
+
+    pub async fn write(&self, block: PackedBlock, turn: Turn) -> Result<Report> {
+        let PackedBlock { piles, mut bytes, tail, files, dirs, .. } = block;
+        let mut stored = None;
+        if !piles.is_empty() {
+            bytes.push(tail.finish());
+            let (id, replicas) = self.store(bytes).await?;
+            let (lease, ends_lease) = (self.lease, turn.is_last);
+            stored = Some(StoredBlock { id, lease, ends_lease, piles, replicas });
+        }
+        if let Some(before) = turn.after {
+            before.await.map_err(|_| Detail::Cancelled)?;
+        }
+        let ends_lease = turn.is_last && stored.is_some();
+        let sizes: Vec<_> = files.iter().map(|file| file.record.size).collect();
+        let commit = Commit { dataset: self.dataset.current.dataset, block: stored, dirs, files };
+        let outcome = self.client.change(&self.dataset.name, Change::Commit(commit)).await?;
+        let Outcome::Committed(committed) = outcome else { return Err(Detail::Unexpected.into()) };
+        let _ = turn.done.send(());
+        if ends_lease {
+            self.renewal.lock().await.take();
+        }
+
+        let mut report = Report::default();
+        (report.files, report.bytes) = (sizes.len() as u64, sizes.iter().sum());
+        report.skipped = committed.already_stored.len() as u64;
+        let refused = committed.refused_files.iter().map(|(position, _)| position);
+        for &position in refused.chain(&committed.already_stored) {
+            report.files -= 1;
+            report.bytes -= sizes.get(position as usize).ok_or(Detail::Unexpected)?;
+        }
+        let refusals = committed.refused_dirs.into_iter().chain(committed.refused_files);
+        report.failures.extend(refusals.map(|(_, refusal)| Error::from(refusal)));
+        Ok(report)
+    }
+
+    /// Gets the block onto enough datanodes. Each attempt has a new block id, so that the replicas
+    /// of a failed one can never be taken for the real thing.
+    async fn store(&self, bytes: Vec<Bytes>) -> Result<(BlockId, Vec<NodeId>)> {
+        let mut retry = Retry::new(self.client.0.config.timeout);
+        let mut failure = None;
+        loop {
+            let error = match self.allocate().await {
+                Ok(allocated) => match self.upload(&allocated, &bytes).await {
+                    Ok(replicas) => return Ok((allocated.block, replicas)),
+                    Err(error) => failure.insert(error).clone(),
+                },
+                Err(error) if matches!(error.refusal(), Some(Refusal::TooFewDatanodes { .. })) => {
+                    self.shunned.lock().clear();
+                    // What the datanodes said tells more than that there are too few of them.
+                    failure.clone().unwrap_or(error)
+                }
+                Err(error) => return Err(error),
+            };
+            if !retry.again().await {
+                return Err(error);
+            }
+        }
+    }
+
+    async fn allocate(&self) -> Result<Allocated> {
+        let mut renewal = self.renewal.lock().await;
+        self.shunned.lock().retain(|_, since| since.elapsed() < SHUN_FOR);
+        let change = Change::Allocate {
+            dataset: self.dataset.current.dataset,
+            lease: self.lease,
+            starts_lease: renewal.is_none(),
+            avoid: self.shunned.lock().keys().copied().collect(),
+        };
+        let namenodes = &self.client.0.namenodes;
+        let Outcome::Allocated(allocated) = namenodes.submit(change).await? else {
+            return Err(Detail::Unexpected.into());
+        };
+        let renew = Change::RenewLease(self.lease);
+        renewal.get_or_insert_with(|| namenodes.keep_renewing(renew, allocated.renew_every_ms));
+        Ok(allocated)
+    }
+
+    async fn upload(&self, allocated: &Allocated, bytes: &[Bytes]) -> Result<Vec<NodeId>> {
+        let Allocated { block, replication, ref pipeline, .. } = *allocated;
+        let needed = if self.needs_all_replicas { replication } else { min_replicas(replication) };
+        if pipeline.len() < needed.into() {
+            return Err(Refusal::TooFewDatanodes { needed, usable: pipeline.len() as u8 }.into());
+        }
+        let header = BlockHeader {
+            cluster: self.client.0.cluster,
+            dataset: self.dataset.current.dataset,
+            dataset_name: self.dataset.name.clone(),
+            block,
+        };
+        let mut upload = Upload::start(&self.client.0.dialer, block, pipeline).await;
+        upload.send(header.encode()).await;
+        for part in bytes {
+            upload.send(part.clone()).await;
+        }
+        upload.end().await;
+        let written = upload.written().await;
+
+        let failed = written.failed.iter();
+        self.shunned.lock().extend(failed.clone().map(|(peer, _)| (peer.node, Instant::now())));
+        let causes: Vec<_> =
+            failed.map(|(peer, cause)| format!("{}: {cause}", peer.address)).collect();
+        let (stored, causes) = (written.stored.len(), causes.join("; "));
+        if stored < needed.into() {
+            return Err(Detail::Unreplicated { stored, needed, causes }.into());
+        }
+        if stored < pipeline.len() {
+            tracing::warn!("block {block} has {stored} replicas until it is repaired: {causes}");
+        }
+        Ok(written.stored)
+    }
+
+    /// Ends the lease, unless the last commit did.
+    pub async fn end(&self) {
+        if self.renewal.lock().await.take().is_some() {
+            // If this fails the lease runs out by itself, and what was committed is safe.
+            let _ = self.client.0.namenodes.submit(Change::EndLease(self.lease)).await;
+        }
+    }
+}

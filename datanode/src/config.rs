@@ -1,0 +1,88 @@
+//! A datanode's settings, as its `config.toml` holds them.
+
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use bytesize::ByteSize;
+use phdfs_common::{
+    config::{self, ConfigError},
+    transport::TlsFiles,
+};
+use serde::{Deserialize, Serialize};
+
+/// A datanode's settings.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    /// The UDP address to bind.
+    pub listen: SocketAddr,
+    /// The `host:port` at which others reach it, if that is not `listen`.
+    pub advertise: Option<String>,
+    /// The `host:port` of every namenode.
+    pub namenodes: Vec<String>,
+    /// One directory on each disk.
+    pub disks: Vec<PathBuf>,
+    /// Replicas are spread over racks.
+    #[serde(default = "default_rack")]
+    pub rack: String,
+    /// The space to leave free on each disk.
+    #[serde(default = "default_reserve")]
+    pub reserve: ByteSize,
+    /// The memory for the tables of piles.
+    #[serde(default = "default_index_cache_size")]
+    pub index_cache_size: ByteSize,
+    /// How long a deleted block waits in the trash.
+    #[serde(default = "default_trash_retention", with = "humantime_serde")]
+    pub trash_retention: Duration,
+    /// The datanode's certificate.
+    pub tls: TlsFiles,
+}
+
+fn default_rack() -> String {
+    "default".into()
+}
+
+fn default_reserve() -> ByteSize {
+    ByteSize::mib(256)
+}
+
+fn default_index_cache_size() -> ByteSize {
+    ByteSize::mib(256)
+}
+
+fn default_trash_retention() -> Duration {
+    Duration::from_secs(6 * 3600)
+}
+
+impl Config {
+    /// The default settings.
+    pub fn new(
+        listen: SocketAddr,
+        namenodes: Vec<String>,
+        disks: Vec<PathBuf>,
+        tls: TlsFiles,
+    ) -> Self {
+        Self {
+            listen,
+            advertise: None,
+            namenodes,
+            disks,
+            rack: default_rack(),
+            reserve: default_reserve(),
+            index_cache_size: default_index_cache_size(),
+            trash_retention: default_trash_retention(),
+            tls,
+        }
+    }
+
+    /// Reads a config file. Relative paths in it start from its directory.
+    pub fn load(path: &Path) -> Result<Self, ConfigError> {
+        let (mut config, dir) = config::load::<Self>(path)?;
+        config.disks.iter_mut().for_each(|disk| *disk = dir.join(&disk));
+        config.tls.anchor(&dir);
+        Ok(config)
+    }
+}

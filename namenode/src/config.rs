@@ -1,0 +1,117 @@
+//! A namenode's settings, as its `config.toml` holds them.
+
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use bytesize::ByteSize;
+use phdfs_common::{
+    config::{self, ConfigError},
+    transport::TlsFiles,
+};
+use serde::{Deserialize, Serialize};
+
+/// A namenode's settings.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    /// Which of `members` this is.
+    pub id: u64,
+    /// The UDP address to bind.
+    pub listen: SocketAddr,
+    /// Where the namespace and the replicated log are kept.
+    pub data_dir: PathBuf,
+    /// The replication of a dataset that is created without one.
+    #[serde(default = "default_replication")]
+    pub default_replication: u8,
+    /// RocksDB's share of memory: its block cache and write buffers together.
+    #[serde(default = "default_cache_size")]
+    pub cache_size: ByteSize,
+    /// All namenodes of the cluster, this one included.
+    pub members: Vec<Member>,
+    /// The namenode's certificate.
+    pub tls: TlsFiles,
+    /// How long things last.
+    #[serde(default)]
+    pub timing: Timing,
+}
+
+/// A namenode of the group.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Member {
+    /// It never changes.
+    pub id: u64,
+    /// `host:port`, which may.
+    pub address: String,
+}
+
+/// The `[timing]` table. The leader's values count.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Timing {
+    /// How often datanodes report.
+    #[serde(with = "humantime_serde")]
+    pub heartbeat: Duration,
+    /// A datanode that is silent for this long gets no new blocks, and its replicas do not count.
+    #[serde(with = "humantime_serde")]
+    pub dead_after: Duration,
+    /// Its blocks are copied elsewhere after this long, which leaves it time for a restart.
+    #[serde(with = "humantime_serde")]
+    pub repair_after: Duration,
+    /// A writer that is silent for this long loses its uncommitted blocks.
+    #[serde(with = "humantime_serde")]
+    pub lease: Duration,
+    /// A pin that no reader has renewed for this long is idle.
+    #[serde(with = "humantime_serde")]
+    pub pin_idle_after: Duration,
+    /// How long a pin outlives its readers, so that a requeued job resumes on the same version.
+    #[serde(with = "humantime_serde")]
+    pub pin_retention: Duration,
+}
+
+impl Default for Timing {
+    fn default() -> Self {
+        Self {
+            heartbeat: Duration::from_millis(500),
+            dead_after: Duration::from_secs(5),
+            repair_after: Duration::from_secs(300),
+            lease: Duration::from_secs(120),
+            pin_idle_after: Duration::from_secs(300),
+            pin_retention: Duration::from_secs(7 * 24 * 3600),
+        }
+    }
+}
+
+fn default_replication() -> u8 {
+    3
+}
+
+fn default_cache_size() -> ByteSize {
+    ByteSize::mib(128)
+}
+
+impl Config {
+    /// The default settings.
+    pub fn new(
+        id: u64,
+        listen: SocketAddr,
+        members: Vec<Member>,
+        data_dir: PathBuf,
+        tls: TlsFiles,
+    ) -> Self {
+        let (default_replication, cache_size) = (default_replication(), default_cache_size());
+        let timing = Timing::default();
+        Self { id, listen, data_dir, default_replication, cache_size, members, tls, timing }
+    }
+
+    /// Reads a config file. Relative paths in it start from its directory.
+    pub fn load(path: &Path) -> Result<Self, ConfigError> {
+        let (mut config, dir) = config::load::<Self>(path)?;
+        config.data_dir = dir.join(&config.data_dir);
+        config.tls.anchor(&dir);
+        Ok(config)
+    }
+}
