@@ -108,6 +108,30 @@ impl BlockFile {
     }
 }
 
+/// The `.blk` files below the directory `path`, in order, or `path` itself if it is a file.
+pub fn find_blocks(path: &Path) -> Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let (mut blocks, mut pending) = (Vec::new(), vec![path.to_owned()]);
+    while let Some(dir) = pending.pop() {
+        let unreadable = |cause| Error::local(&dir, cause);
+        for entry in fs::read_dir(&dir).map_err(unreadable)? {
+            let entry = entry.map_err(unreadable)?;
+            if entry.file_type().map_err(unreadable)?.is_dir() {
+                pending.push(entry.path());
+            } else if entry.path().extension().is_some_and(|extension| extension == "blk") {
+                blocks.push(entry.path());
+            }
+        }
+    }
+    if blocks.is_empty() {
+        return Err(Error::local(path, io::Error::other("it holds no .blk files")));
+    }
+    blocks.sort();
+    Ok(blocks)
+}
+
 /// Where a piece is: its block file, pile and entry, by position.
 type Spot = (usize, usize, usize);
 

@@ -39,7 +39,7 @@ mod stats;
 mod transfer;
 mod write;
 
-pub use block_files::{BlockEntry, BlockFile, extract_blocks};
+pub use block_files::{BlockEntry, BlockFile, extract_blocks, find_blocks};
 pub use bytes::Bytes;
 pub use client::Client;
 pub use config::Config;

@@ -79,6 +79,13 @@ impl View {
         Step::of_file(file, record.size, self.manifest.pieces(&record))
     }
 
+    fn sample_steps(&self, sample: usize, starts_window: bool) -> Vec<Step> {
+        let files = self.members(sample).map(|member| member.file as usize);
+        let mut steps: Vec<_> = files.flat_map(|file| self.steps(file)).collect();
+        steps[0].is_boundary = starts_window;
+        steps
+    }
+
     fn whole_path(&self, file: usize) -> String {
         self.path.tree.path_of(self.manifest.path(file))
     }
@@ -186,14 +193,30 @@ impl Dataset {
         Order::new(self.len(), epoch, || self.view.by_pile.get_or_init(by_pile).clone())
     }
 
-    /// Reads one rank's share of an epoch.
-    pub fn epoch(&self, epoch: &Epoch) -> Result<Samples> {
+    /// The epoch's samples, each with whether it starts a window of piles.
+    fn plan(
+        &self,
+        epoch: &Epoch,
+    ) -> Result<(impl Iterator<Item = (usize, bool)> + Send + use<>, Locality)> {
         let order = self.order(epoch)?;
         let samples =
             (0..order.len()).map(move |step| (order.get(step), order.starts_window(step)));
         let is_clustered = matches!(epoch.shuffle, Shuffle::Piles { .. });
         let locality = if is_clustered { Locality::Clustered } else { Locality::Any };
+        Ok((samples, locality))
+    }
+
+    /// Reads one rank's share of an epoch.
+    pub fn epoch(&self, epoch: &Epoch) -> Result<Samples> {
+        let (samples, locality) = self.plan(epoch)?;
         Ok(Samples::new(self, samples, locality))
+    }
+
+    /// Reads the same files as [`Dataset::epoch`] in chunks, so that they may be of any size.
+    pub fn stream_epoch(&self, epoch: &Epoch) -> Result<Chunks> {
+        let ((samples, locality), view) = (self.plan(epoch)?, self.view.clone());
+        let steps = samples.flat_map(move |(sample, starts)| view.sample_steps(sample, starts));
+        Ok(self.run(steps, locality))
     }
 
     /// Reads samples by number, in the order given, as far ahead as the memory budget allows.

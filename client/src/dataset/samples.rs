@@ -72,10 +72,7 @@ impl Samples {
         let plan = samples.flat_map(move |(sample, starts_window)| {
             // The receiver outlives the plan.
             let _ = reached.send(sample);
-            let files = view.members(sample).map(|member| member.file as usize);
-            let mut steps: Vec<_> = files.flat_map(|file| view.steps(file)).collect();
-            steps[0].is_boundary = starts_window;
-            steps
+            view.sample_steps(sample, starts_window)
         });
         let files = dataset.run(plan, locality).into_files();
         Self { dataset: dataset.clone(), files, planned, partial: None }

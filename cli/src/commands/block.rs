@@ -1,0 +1,102 @@
+//! `block inspect` and `block extract`, which need no cluster.
+
+use std::{path::PathBuf, time::Instant};
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use clap::{Args, Subcommand};
+use phdfs_client::{BlockEntry, BlockFile, extract_blocks, find_blocks};
+use serde_json::json;
+
+use crate::{
+    context::Context,
+    output::{self, Output, count},
+};
+
+/// Look into a datanode's block files, with no cluster
+#[derive(Args)]
+pub struct Block {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// List a block's files, and verify their checksums
+    Inspect {
+        /// A .blk file, or a directory to search for them
+        file: PathBuf,
+    },
+    /// Unpack a block's files, under the paths they were written with
+    ///
+    /// A file larger than a pile may span blocks, so give a directory that holds them all.
+    Extract {
+        /// A .blk file, or a directory to search for them
+        file: PathBuf,
+        /// Where the files land. Nothing there is overwritten
+        #[arg(default_value = ".")]
+        dest: PathBuf,
+        /// Take only the blocks that were written to this dataset
+        #[arg(long, value_name = "/DATASET")]
+        dataset: Option<String>,
+    },
+}
+
+impl Block {
+    pub async fn run(self, cx: &Context) -> Result<()> {
+        match self.action {
+            Action::Inspect { file } => {
+                for path in find_blocks(&file)? {
+                    if let Some(block) = cx.out.attempt(BlockFile::open(path))? {
+                        inspect(&cx.out, &block)?;
+                    }
+                }
+                Ok(())
+            }
+            Action::Extract { file, dest, dataset } => {
+                let (start, mut blocks) = (Instant::now(), find_blocks(&file)?);
+                if let Some(dataset) = dataset {
+                    let name = format!("/{}", dataset.trim_matches('/'));
+                    // One that cannot be opened stays, to be named as a failure.
+                    blocks.retain(|path| !BlockFile::open(path).is_ok_and(|b| b.dataset() != name));
+                    anyhow::ensure!(!blocks.is_empty(), "{file:?} holds no block of {name}");
+                }
+                let report = extract_blocks(&blocks, &dest)?;
+                cx.out.report("Extracted", &report, start.elapsed())
+            }
+        }
+    }
+}
+
+fn inspect(out: &Output, block: &BlockFile) -> Result<()> {
+    let (id, dataset, cluster) = (block.id(), block.dataset(), block.cluster());
+    out.text(format_args!("Block {id} of cluster {cluster}, dataset {dataset}"))?;
+    for pile in block.piles() {
+        let Some(entries) = out.attempt(pile)? else { continue };
+        if let Some(BlockEntry { pile, .. }) = entries.first() {
+            let bytes = ByteSize(entries.iter().map(|entry| entry.size).sum());
+            out.text(format_args!(
+                "Pile {pile}: {}, {bytes}",
+                count(entries.len() as u64, "file")
+            ))?;
+        }
+        for BlockEntry { pile, entry, path, size, offset, is_last, mtime, is_sound, .. } in entries
+        {
+            if !is_sound {
+                out.fail(format_args!("{path} in block {id} does not match its checksum"));
+            }
+            let mtime = output::time(mtime).to_string();
+            let json = || {
+                json!({
+                    "block": id, "dataset": dataset, "pile": pile, "entry": entry, "path": path,
+                    "size": size, "offset": offset, "last": is_last, "mtime": mtime,
+                    "sound": is_sound,
+                })
+            };
+            let is_whole = offset == 0 && is_last;
+            let piece = if is_whole { String::new() } else { format!(" (from byte {offset})") };
+            out.row(json, format_args!("{entry:>6} {size:>8} {mtime} {path}{piece}"))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,116 @@
+//! `du`.
+
+use anyhow::Result;
+use clap::Args;
+use phdfs_client::{Client, DatasetInfo, Entry};
+use phdfs_common::path::StorePath;
+use serde_json::json;
+
+use super::browse::{Sizes, kind};
+use crate::{context::Context, output::count};
+
+/// Show the size of each thing in a directory, and the space that its replicas take
+///
+/// For a whole dataset, a last line shows what only its snapshots and pins keep from being freed.
+#[derive(Args)]
+#[command(disable_help_flag = true)]
+pub struct Du {
+    /// Directories or files; / shows the datasets
+    #[arg(default_value = "/")]
+    paths: Vec<String>,
+    /// Show one total for each path
+    #[arg(short, long)]
+    summarize: bool,
+    #[command(flatten)]
+    sizes: Sizes,
+}
+
+/// An entry, with all that lies below it.
+struct Total {
+    entry: Entry,
+    files: u64,
+    bytes: u64,
+}
+
+impl Total {
+    fn new(entry: Entry) -> Self {
+        Self { files: u64::from(!entry.is_dir), bytes: entry.size, entry }
+    }
+
+    fn add(&mut self, below: &Entry) {
+        self.files += u64::from(!below.is_dir);
+        self.bytes += below.size;
+    }
+}
+
+impl Du {
+    pub async fn run(self, cx: &Context) -> Result<()> {
+        let client = cx.client().await?;
+        for path in &self.paths {
+            let Some(top) = cx.out.attempt(client.stat(path).await)? else { continue };
+            if top.path != "/" {
+                self.measure(cx, &client, top, self.summarize).await?;
+                continue;
+            }
+            for dataset in client.list("/").await?.collect().await? {
+                self.measure(cx, &client, dataset, true).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn measure(&self, cx: &Context, client: &Client, top: Entry, is_sum: bool) -> Result<()> {
+        let dataset = format!("/{}", top.path.parse::<StorePath>()?.tree.dataset);
+        let dataset = client.dataset_info(&dataset).await?;
+        let mut total = (is_sum || !top.is_dir).then(|| Total::new(top.clone()));
+        if top.is_dir {
+            // One pass is enough, since a walk gives all that is in a directory right after it.
+            let mut entries = client.walk(&top.path).await?;
+            while let Some(entry) = entries.next().await.transpose()? {
+                if !is_sum && !entry.path[top.path.len() + 1..].contains('/') {
+                    let finished = total.replace(Total::new(entry));
+                    finished.map_or(Ok(()), |total| self.print(cx, &total, &dataset))?;
+                } else if let Some(total) = &mut total {
+                    total.add(&entry);
+                }
+            }
+        }
+        total.map_or(Ok(()), |total| self.print(cx, &total, &dataset))?;
+        if top.path != dataset.path || dataset.held_bytes == 0 {
+            return Ok(());
+        }
+        if !is_sum {
+            cx.out.json(|| as_json(&Total::new(top), &dataset))?;
+        }
+        let snapshots = count(dataset.snapshots.len() as u64, "snapshot");
+        let holders = format!("held back by {snapshots} and {}", count(dataset.pins, "pin"));
+        let columns = self.columns(dataset.held_bytes, &dataset);
+        cx.out.text(format_args!("{columns} {} ({holders})", dataset.path))
+    }
+
+    fn print(&self, cx: &Context, total: &Total, dataset: &DatasetInfo) -> Result<()> {
+        let columns = self.columns(total.bytes, dataset);
+        cx.out.row(|| as_json(total, dataset), format_args!("{columns} {}", total.entry.path))
+    }
+
+    fn columns(&self, bytes: u64, dataset: &DatasetInfo) -> String {
+        let replicated = self.sizes.show(bytes * u64::from(dataset.replication));
+        format!("{:<13} {replicated:<13}", self.sizes.show(bytes))
+    }
+}
+
+fn as_json(Total { entry, files, bytes }: &Total, dataset: &DatasetInfo) -> serde_json::Value {
+    let mut row = json!({
+        "path": entry.path,
+        "type": kind(entry),
+        "size": bytes,
+        "files": files,
+        "replication": dataset.replication,
+    });
+    if entry.path == dataset.path {
+        row["held_bytes"] = dataset.held_bytes.into();
+        row["snapshots"] = dataset.snapshots.len().into();
+        row["pins"] = dataset.pins.into();
+    }
+    row
+}

@@ -1,0 +1,60 @@
+//! The commands. Each is a struct of arguments with a `run` method.
+
+mod block;
+mod browse;
+mod change;
+mod du;
+mod epoch;
+mod health;
+mod packing;
+mod snapshot;
+mod transfer;
+
+use anyhow::Result;
+use clap::Subcommand;
+use tracing::level_filters::LevelFilter;
+
+use crate::context::Context;
+
+macro_rules! commands {
+    ($($name:ident($arguments:ty),)*) => {
+        /// In the order of `--help`, which takes each one's words from its struct.
+        #[derive(Subcommand)]
+        pub enum Command {
+            $($name($arguments),)*
+        }
+
+        impl Command {
+            pub async fn run(self, cx: &Context) -> Result<()> {
+                match self {
+                    $(Self::$name(command) => command.run(cx).await,)*
+                }
+            }
+        }
+    };
+}
+
+commands! {
+    Put(transfer::Put),
+    Get(transfer::Get),
+    Ls(browse::Ls),
+    Cat(browse::Cat),
+    Stat(browse::Stat),
+    Du(du::Du),
+    Mkdir(change::Mkdir),
+    Mv(change::Mv),
+    Rm(change::Rm),
+    Setrep(change::Setrep),
+    Snapshot(snapshot::Snapshot),
+    Epoch(epoch::Epoch),
+    Fsck(health::Fsck),
+    Status(health::Status),
+    Block(block::Block),
+}
+
+impl Command {
+    /// The least important logs that are printed by default.
+    pub fn log_level(&self) -> LevelFilter {
+        LevelFilter::WARN
+    }
+}

@@ -1,0 +1,66 @@
+//! The options of every command that packs files into piles.
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use phdfs_client::{Fields, Layout, PutOptions, WriteOptions};
+
+/// A layout, as `--pile-by` names it.
+#[derive(Clone, Copy, ValueEnum)]
+pub enum PileBy {
+    /// Keep each directory together: best for reading by directory
+    Dir,
+    /// Make each pile a miniature of the dataset: best for `--shuffle piles`
+    Mixed,
+}
+
+impl PileBy {
+    pub fn layout(self, seed: u64) -> Layout {
+        match self {
+            Self::Dir => Layout::Dir,
+            Self::Mixed => Layout::Mixed { seed },
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Packing {
+    /// The replicas of each block, for a new dataset [default: the cluster's]
+    #[arg(long, value_name = "N")]
+    replication: Option<u8>,
+    /// Replace files that are stored with other contents
+    #[arg(long)]
+    overwrite: bool,
+    /// Which files share a pile
+    #[arg(long, value_name = "LAYOUT", default_value = "dir", ignore_case = true)]
+    pile_by: PileBy,
+    /// Decides which samples meet in `--pile-by mixed`
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Declare one of a sample's files, such as 'image=images/{}.jpg'; give it once for each
+    ///
+    /// `{}` stands for the sample's key and may span `/`. `|` separates alternatives, `*` makes
+    /// the field a list, and NAME?=PATTERN makes it optional. The dataset remembers its fields.
+    #[arg(long = "field", value_name = "NAME=PATTERN")]
+    fields: Vec<String>,
+}
+
+impl Packing {
+    pub fn write(&self) -> WriteOptions {
+        let write = WriteOptions::default().overwrite(self.overwrite);
+        self.replication.into_iter().fold(write, WriteOptions::replication)
+    }
+
+    pub fn layout(&self) -> Layout {
+        self.pile_by.layout(self.seed)
+    }
+
+    pub fn fields(&self) -> Result<Option<Fields>> {
+        Ok((!self.fields.is_empty()).then(|| Fields::parse(&self.fields)).transpose()?)
+    }
+
+    /// All of them together.
+    pub fn options(&self) -> Result<PutOptions> {
+        let options = PutOptions::default().write(self.write()).layout(self.layout());
+        Ok(self.fields()?.into_iter().fold(options, PutOptions::fields))
+    }
+}

@@ -1,0 +1,62 @@
+//! `put` and `get`.
+
+use std::{path::PathBuf, time::Instant};
+
+use anyhow::Result;
+use clap::Args;
+use phdfs_client::{GetOptions, Progress};
+
+use super::packing::Packing;
+use crate::{context::Context, progress::Bar};
+
+/// Store a directory's contents, or one file
+///
+/// Symlinks are followed. Running it again finishes an interrupted run, and skips what is already
+/// stored. A file that cannot be stored is named, and does not stop the others.
+#[derive(Args)]
+pub struct Put {
+    /// A directory or file on this machine
+    source: PathBuf,
+    /// /dataset or /dataset/dir, which is created
+    target: String,
+    #[command(flatten)]
+    packing: Packing,
+}
+
+impl Put {
+    pub async fn run(self, cx: &Context) -> Result<()> {
+        let (progress, start) = (Progress::default(), Instant::now());
+        let options = self.packing.options()?.progress(progress.clone());
+        let client = cx.client().await?;
+        let bar = Bar::follow("Storing", &progress);
+        let report = client.put(&self.source, &self.target, options).await?;
+        drop(bar);
+        cx.out.report("Stored", &report, start.elapsed())
+    }
+}
+
+/// Copy a stored directory's contents, or one file, to this machine
+///
+/// All files come from one version of the dataset. Running it again skips what is already there.
+#[derive(Args)]
+pub struct Get {
+    /// /dataset, /dataset@snapshot, or a path in either
+    source: String,
+    /// Where it lands, which is created
+    dest: PathBuf,
+    /// Replace local files that have other contents
+    #[arg(long)]
+    overwrite: bool,
+}
+
+impl Get {
+    pub async fn run(self, cx: &Context) -> Result<()> {
+        let (progress, start) = (Progress::default(), Instant::now());
+        let options = GetOptions::default().overwrite(self.overwrite).progress(progress.clone());
+        let client = cx.client().await?;
+        let bar = Bar::follow("Copying", &progress);
+        let report = client.get(&self.source, &self.dest, options).await?;
+        drop(bar);
+        cx.out.report("Copied", &report, start.elapsed())
+    }
+}

@@ -1,0 +1,84 @@
+//! Progress bars on stderr, drawn only when that is a terminal.
+
+use std::{
+    sync::{
+        LazyLock,
+        mpsc::{self, RecvTimeoutError},
+    },
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+use indicatif::{HumanCount, MultiProgress, ProgressBar, ProgressStyle};
+use phdfs_client::Progress;
+
+const REDRAW_EVERY: Duration = Duration::from_millis(100);
+const WITH_TOTAL: &str =
+    "{prefix} [{wide_bar}] {percent}% {msg}, {binary_bytes_per_sec}, {eta} left";
+const WITHOUT_TOTAL: &str = "{prefix} {msg}, {binary_bytes}, {binary_bytes_per_sec}";
+
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+/// Takes the bars off the screen while `print` runs.
+pub fn hidden<T>(print: impl FnOnce() -> T) -> T {
+    BARS.suspend(print)
+}
+
+/// How far a job has come: each amount done, and in all.
+pub struct Reading {
+    pub files: (u64, u64),
+    pub bytes: (u64, u64),
+}
+
+/// A bar that shows until it is dropped. A thread of its own looks at the job and draws, so the
+/// job pays nothing for it.
+#[must_use]
+pub struct Bar(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
+
+impl Bar {
+    /// Follows a transfer. `verb` is like "Storing".
+    pub fn follow(verb: &'static str, progress: &Progress) -> Self {
+        let progress = progress.clone();
+        Self::polling(verb, move || Reading { files: progress.files(), bytes: progress.bytes() })
+    }
+
+    /// Follows whatever `read` looks at.
+    pub fn polling(verb: &'static str, mut read: impl FnMut() -> Reading + Send + 'static) -> Self {
+        if BARS.is_hidden() {
+            return Self(None);
+        }
+        let (stop, stopped) = mpsc::channel();
+        let drawing = thread::spawn(move || {
+            let bar = BARS.add(ProgressBar::no_length().with_prefix(verb));
+            while stopped.recv_timeout(REDRAW_EVERY) == Err(RecvTimeoutError::Timeout) {
+                draw(&bar, read());
+            }
+            bar.finish_and_clear();
+            BARS.remove(&bar);
+        });
+        Self(Some((stop, drawing)))
+    }
+}
+
+fn draw(bar: &ProgressBar, Reading { files, bytes }: Reading) {
+    let template = if bytes.0 <= bytes.1 && bytes.1 > 0 { WITH_TOTAL } else { WITHOUT_TOTAL };
+    let style = ProgressStyle::with_template(template).expect("the templates are well formed");
+    bar.set_style(style.progress_chars("=> "));
+    bar.update(|state| {
+        state.set_len(bytes.1);
+        state.set_pos(bytes.0);
+    });
+    bar.set_message(match files {
+        (done, all) if done < all => format!("{}/{} files", HumanCount(done), HumanCount(all)),
+        (done, _) => format!("{} files", HumanCount(done)),
+    });
+}
+
+impl Drop for Bar {
+    fn drop(&mut self) {
+        if let Some((stop, drawing)) = self.0.take() {
+            drop(stop);
+            let _ = drawing.join();
+        }
+    }
+}
