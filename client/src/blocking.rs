@@ -116,6 +116,7 @@ impl Client {
         fn open(wrapped, path: &str) -> Dataset;
         fn open_with(wrapped, path: &str, options: OpenOptions) -> Dataset;
         fn write(shared, path: &str, contents: impl AsRef<[u8]>) -> ();
+        fn repile(shared, path: &str, options: crate::RepileOptions) -> crate::Repiled;
         fn writer(wrapped, dir: &str, options: WriteOptions) -> Writer;
         fn put(shared, source: impl AsRef<Path>, target: &str, options: PutOptions) -> Report;
         fn get(shared, source: &str, target: impl AsRef<Path>, options: GetOptions) -> Report;

@@ -12,6 +12,7 @@ use std::sync::{
 };
 
 pub use get::GetOptions;
+pub(crate) use ingest::Hints;
 pub(crate) use local::{restore_attributes, write_new};
 pub use put::PutOptions;
 

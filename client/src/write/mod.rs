@@ -75,7 +75,7 @@ impl WriteOptions {
         Self { block_bytes, ..self }
     }
 
-    fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let Self { pile_bytes: pile, block_bytes: block, .. } = *self;
         Refusal::check_range(
             "a pile's bytes",

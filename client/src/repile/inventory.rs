@@ -1,0 +1,104 @@
+//! One pinned version of a dataset, with all that it takes to store its files again.
+
+use std::ops::Range;
+
+use phdfs_common::{
+    clock::Timestamp,
+    path::{InnerPath, StorePath},
+    wire::{
+        DatasetRecord, Node, Refusal,
+        namenode::{Describe, Scope},
+    },
+};
+
+use crate::{
+    Client, Dataset, Error, Fields, Layout, OpenOptions, Result,
+    error::Detail,
+    layout::{Placed, arrange},
+    manifest::Manifest,
+    namespace::Pages,
+};
+
+pub(super) struct Inventory {
+    pub record: DatasetRecord,
+    pub dataset: Dataset,
+    pub fields: Option<Fields>,
+    /// What a manifest leaves out, by file number.
+    pub facts: Vec<Facts>,
+    /// The directory that was asked for. With fields, `dataset` holds more than that.
+    dir: InnerPath,
+}
+
+pub(super) struct Facts {
+    pub written: Timestamp,
+    #[expect(dead_code)]
+    pub group: Range<u32>,
+}
+
+impl Inventory {
+    pub async fn take(client: &Client, path: &StorePath) -> Result<Self> {
+        if path.tree.snapshot.is_some() {
+            return Err(Refusal::ReadOnly(path.tree.to_string()).into());
+        }
+        let describe = Describe { dataset: path.tree.dataset.clone() };
+        let record = client.0.namenodes.call(describe).await?.record;
+        if let Node::File(_) = client.node(path).await? {
+            let why = "it is a file; name a dataset or a directory";
+            return Err(Error::invalid(format!("path {:?}", path.to_string()), why));
+        }
+        // The rest of a sample may lie in another directory.
+        let fields = Fields::from_records(record.current.schema.fields.clone())?;
+        let root = if fields.is_some() { InnerPath::default() } else { path.inner.clone() };
+        let options = OpenOptions::default().without_fields().brief(true);
+        let dataset = client.open_with(&path.tree.path_of(root.as_str()), options).await?;
+
+        let scope = Scope::Pinned { dataset: record.current.dataset, version: dataset.version() };
+        let mut pages = Pages::new(scope, root, true);
+        let mut facts = Vec::with_capacity(dataset.file_count());
+        while let Some(rows) = pages.next(client).await? {
+            facts.extend(rows.iter().filter_map(|(_, node)| match node {
+                Node::File(file) => Some(Facts { written: file.written, group: file.group() }),
+                Node::Dir(_) => None,
+            }));
+        }
+        if facts.len() != dataset.file_count() {
+            return Err(Detail::Unexpected.into());
+        }
+        Ok(Self { record, dataset, fields, facts, dir: path.inner.clone() })
+    }
+
+    pub fn manifest(&self) -> &Manifest {
+        self.dataset.manifest()
+    }
+
+    pub fn size(&self, file: usize) -> u64 {
+        self.manifest().file(file).size
+    }
+
+    /// The files below the directory that was asked for, and the others of their samples.
+    pub fn selected(&self) -> Result<Vec<u32>> {
+        let manifest = self.manifest();
+        let all = 0..manifest.len() as u32;
+        let Some(fields) = self.fields.as_ref().filter(|_| !self.dir.is_root()) else {
+            return Ok(all.collect());
+        };
+        let prefix = format!("{}/", self.dir.as_str());
+        let mut is_selected: Vec<_> =
+            (0..manifest.len()).map(|file| manifest.path(file).starts_with(&prefix)).collect();
+        let samples = fields.samples(manifest.len(), |file| manifest.path(file))?;
+        for members in (0..samples.len()).map(|sample| samples.get(sample).1) {
+            if members.iter().any(|member| is_selected[member.file as usize]) {
+                members.iter().for_each(|member| is_selected[member.file as usize] = true);
+            }
+        }
+        Ok(all.filter(|&file| is_selected[file as usize]).collect())
+    }
+
+    /// Orders some of the files, as `put` would.
+    pub fn arrange(&self, files: &[u32], layout: &Layout) -> Result<Vec<Placed>> {
+        let path = |at: usize| self.manifest().path(files[at] as usize);
+        let mut placed = arrange(files.len(), path, self.fields.as_ref(), layout)?;
+        placed.iter_mut().for_each(|turn| turn.file = files[turn.file as usize]);
+        Ok(placed)
+    }
+}

@@ -1,0 +1,117 @@
+//! Moving files to new piles while the dataset is in use.
+//!
+//! A job pins the current version, decides an order for some of its files, reads them in that
+//! order through the prefetcher, and stores them with an ordinary writer. Each file takes its own
+//! place by compare-and-swap on its old pile and entry, and only once every replica of its new
+//! block is on disk. So:
+//!
+//! - A file that was overwritten, renamed or deleted meanwhile stays as its user left it.
+//! - At every moment each file is wholly in its old place or wholly in its new one, and a kill
+//!   leaves nothing to clean up but blocks that the lease's end collects.
+//! - Nothing is deleted here. The namenode frees a pile when no version reaches it any more.
+
+mod inventory;
+mod relocate;
+
+use inventory::Inventory;
+use phdfs_common::{
+    path::StorePath,
+    wire::{LayoutRecord, Refusal, Schema, change::Change, namenode::Describe},
+};
+use tokio::task::spawn_blocking;
+
+use crate::{Client, Error, Layout, Progress, Report, Result, WriteOptions};
+
+/// How to repile. By default each directory is put together.
+#[derive(Clone, Debug, Default)]
+pub struct RepileOptions {
+    layout: Layout,
+    write: WriteOptions,
+    is_dry_run: bool,
+    progress: Progress,
+}
+
+impl RepileOptions {
+    /// Sets which files share a pile.
+    pub fn layout(self, layout: Layout) -> Self {
+        Self { layout, ..self }
+    }
+
+    /// Sets the size of the new piles and blocks. The other settings in `write` play no part.
+    pub fn write(self, write: WriteOptions) -> Self {
+        Self { write, ..self }
+    }
+
+    /// Only reports what would be done.
+    pub fn dry_run(self, is_dry_run: bool) -> Self {
+        Self { is_dry_run, ..self }
+    }
+
+    /// Keeps `progress` up to date.
+    pub fn progress(self, progress: Progress) -> Self {
+        Self { progress, ..self }
+    }
+}
+
+/// What a repiling or compaction did, or in a dry run would do.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+#[must_use = "files that failed are named only here"]
+pub struct Repiled {
+    /// The files that were moved.
+    pub files: u64,
+    /// The bytes in them.
+    pub bytes: u64,
+    /// The files that were left alone because someone changed, renamed or deleted them meanwhile.
+    pub changed: u64,
+    /// The files that could not be moved, and are still where they were. Each error names one.
+    pub failures: Vec<Error>,
+}
+
+impl Repiled {
+    /// Makes any failure an error.
+    pub fn into_result(mut self) -> Result<Self> {
+        let failures = std::mem::take(&mut self.failures);
+        Report { failures, ..Report::default() }.into_result().map(|_| self)
+    }
+}
+
+impl Client {
+    /// Packs a dataset, or a directory of one, into new piles. Paths, contents and metadata stay
+    /// as they are, readers and writers may go on, and stopping at any point loses nothing.
+    ///
+    /// A sample moves as a whole, even if some of its files lie outside the directory. The old
+    /// piles take space until no snapshot or pin reaches them.
+    pub async fn repile(&self, path: &str, options: RepileOptions) -> Result<Repiled> {
+        let RepileOptions { layout, write, is_dry_run, progress } = options;
+        let path: StorePath = path.parse()?;
+        write.check()?;
+        let inventory = Inventory::take(self, &path).await?;
+        let record = layout.record();
+        let planned = spawn_blocking(move || {
+            let placed = inventory.arrange(&inventory.selected()?, &layout)?;
+            Result::<_>::Ok((inventory, placed))
+        });
+        let (inventory, placed) = planned.await??;
+        if is_dry_run {
+            return Ok(inventory.forecast(&placed));
+        }
+        let repiled = inventory.relocate(self, placed, &write, &progress).await?;
+        self.remember_layout(&inventory, record).await?;
+        Ok(repiled)
+    }
+
+    async fn remember_layout(&self, inventory: &Inventory, layout: LayoutRecord) -> Result<()> {
+        // Asked afresh, so that fields declared during the job are kept.
+        let describe = Describe { dataset: inventory.record.name.clone() };
+        let current = self.0.namenodes.call(describe).await?.record.current;
+        if current.dataset != inventory.record.current.dataset {
+            return Err(Refusal::DatasetGone.into());
+        }
+        if current.schema.layout != Some(layout) {
+            let schema = Schema { layout: Some(layout), ..current.schema };
+            self.0.namenodes.submit(Change::SetSchema { dataset: current.dataset, schema }).await?;
+        }
+        Ok(())
+    }
+}
