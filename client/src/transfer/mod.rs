@@ -29,6 +29,10 @@ pub struct Report {
     pub bytes: u64,
     /// The files that were already there with the same contents.
     pub skipped: u64,
+    /// What a [`Filter`](crate::Filter) left out. A local directory that was not walked counts as one.
+    pub excluded: u64,
+    /// The files of macOS's own that an import left out: `._*`, `.DS_Store` and all of `__MACOSX`.
+    pub litter: u64,
     /// The files and directories that could not be copied. Each error names one.
     pub failures: Vec<Error>,
 }
@@ -49,6 +53,8 @@ impl Report {
         self.files += other.files;
         self.bytes += other.bytes;
         self.skipped += other.skipped;
+        self.excluded += other.excluded;
+        self.litter += other.litter;
         self.failures.extend(other.failures);
     }
 }

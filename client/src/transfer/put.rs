@@ -21,7 +21,7 @@ use super::{
     scan::Scan,
 };
 use crate::{
-    Client, Error, ErrorKind, Fields, Layout, Result, WriteOptions,
+    Client, Error, ErrorKind, Fields, Filter, Layout, Result, WriteOptions,
     layout::{Placed, arrange},
 };
 
@@ -38,6 +38,7 @@ pub struct PutOptions {
     write: WriteOptions,
     layout: Layout,
     fields: Option<Fields>,
+    filter: Filter,
     progress: Progress,
 }
 
@@ -55,6 +56,11 @@ impl PutOptions {
     /// Declares samples, by patterns that start from the target. The dataset remembers them.
     pub fn fields(self, fields: Fields) -> Self {
         Self { fields: Some(fields), ..self }
+    }
+
+    /// Stores only some files, by patterns that start from the source.
+    pub fn filter(self, filter: Filter) -> Self {
+        Self { filter, ..self }
     }
 
     /// Keeps `progress` up to date.
@@ -128,7 +134,7 @@ impl Client {
         target: &str,
         options: PutOptions,
     ) -> Result<Report> {
-        let PutOptions { write, layout, fields, progress } = options;
+        let PutOptions { write, layout, fields, filter, progress } = options;
         let source = source.as_ref().to_owned();
         let is_dir = on_file(&source, |source| Ok(source.metadata()?.is_dir())).await?;
         let target = self.landing(&source, is_dir, target).await?;
@@ -138,7 +144,7 @@ impl Client {
 
         let planned = (fields.clone(), layout.clone());
         let job = spawn_blocking(move || {
-            let scan = Scan::new(source, target.inner, &progress);
+            let scan = Scan::new(source, target.inner, filter, progress);
             let path = |file: usize| scan.files[file].0.as_str();
             let placed = arrange(scan.files.len(), path, planned.0.as_ref(), &planned.1);
             placed.map(|placed| Job { scan, placed })
@@ -148,6 +154,7 @@ impl Client {
         if is_dir || ingest.writer.dataset().current.schema.layout.is_none() {
             ingest.remember(fields.as_ref(), &layout).await?;
         }
+        ingest.report.excluded = job.scan.excluded;
         ingest.report.failures.append(&mut job.scan.failures);
         for (path, attributes) in std::mem::take(&mut job.scan.dirs) {
             ingest.writer.add_inner_dir(path, attributes).await?;
