@@ -99,10 +99,15 @@ impl Output {
 
     /// Names each failure of a transfer, then sums it up. `verb` is like "Stored".
     pub fn report(&self, verb: &str, report: &Report, took: Duration) -> Result<()> {
-        let Report { files, bytes, skipped, failures, .. } = report;
+        let Report { files, bytes, skipped, excluded, litter, failures, .. } = report;
         failures.iter().for_each(|failure| self.fail(failure));
         let mut text = format!("{verb} {}", throughput(*files, *bytes, took));
-        for (number, fate) in [(*skipped, "already there"), (failures.len() as u64, "failed")] {
+        for (number, fate) in [
+            (*skipped, "already there"),
+            (*excluded, "excluded"),
+            (*litter, "left out as macOS litter"),
+            (failures.len() as u64, "failed"),
+        ] {
             if number > 0 {
                 text += &format!("; {} {fate}", HumanCount(number));
             }
@@ -111,7 +116,7 @@ impl Output {
         let json = || {
             json!({
                 "files": files, "bytes": bytes, "skipped": skipped, "failed": failed,
-                "seconds": seconds,
+                "excluded": excluded, "litter": litter, "seconds": seconds,
             })
         };
         self.row(json, text)

@@ -11,6 +11,7 @@
 //! ```
 
 use std::{
+    io::Write,
     ops::{Deref, RangeBounds},
     path::Path,
     sync::Arc,
@@ -19,9 +20,9 @@ use std::{
 use tokio::runtime::Runtime;
 
 use crate::{
-    Bytes, Chunk, Chunks, ClusterStatus, Config, DatasetInfo, Entry, Epoch, Error, Files,
-    GetOptions, Health, Listing, Metadata, OpenOptions, PutOptions, Report, Result, Sample,
-    Samples, Stats, Usage, WriteOptions,
+    Archive, Bytes, Chunk, Chunks, ClusterStatus, Config, DatasetInfo, Entry, Epoch, Error,
+    ExportOptions, Files, GetOptions, Health, Listing, Metadata, OpenOptions, PutOptions, Report,
+    Result, Sample, Samples, Stats, Usage, WriteOptions,
 };
 
 /// An async value, and the runtime that drives it. Use it through the aliases in this module.
@@ -120,6 +121,9 @@ impl Client {
         fn writer(wrapped, dir: &str, options: WriteOptions) -> Writer;
         fn put(shared, source: impl AsRef<Path>, target: &str, options: PutOptions) -> Report;
         fn get(shared, source: &str, target: impl AsRef<Path>, options: GetOptions) -> Report;
+        fn import(shared, archives: impl IntoIterator<Item: Into<Archive>>, target: &str, options: PutOptions) -> Report;
+        fn export(shared, source: &str, target: impl AsRef<Path>, options: ExportOptions) -> Report;
+        fn export_to(shared, source: &str, output: impl Write + Send + 'static, options: ExportOptions) -> Report;
     }
 }
 

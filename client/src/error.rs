@@ -77,6 +77,10 @@ pub(crate) enum Detail {
     Reading { path: String, cause: Error },
     #[error("{path:?}: {cause}")]
     Local { path: PathBuf, cause: io::Error },
+    #[error("{member:?} in {archive:?}: {why}")]
+    Member { archive: PathBuf, member: String, why: String },
+    #[error("{archive:?}: {cause}")]
+    Importing { archive: PathBuf, cause: Error },
     #[error("cannot read the block file {path:?}: {cause}")]
     BlockFile { path: PathBuf, cause: FormatError },
     #[error("sample {key:?} has two files for its field {field:?}: {first} and {second}")]
@@ -101,7 +105,9 @@ impl Error {
                 cause if cause.is_transient() => Unavailable,
                 _ => InvalidInput,
             },
-            Detail::Reading { cause, .. } | Detail::Several { first: cause, .. } => cause.kind(),
+            Detail::Reading { cause, .. }
+            | Detail::Importing { cause, .. }
+            | Detail::Several { first: cause, .. } => cause.kind(),
             Detail::Checksum { .. } => Corrupt,
             Detail::BlockFile { cause: FormatError::Io(_), .. } | Detail::Local { .. } => Io,
             Detail::BlockFile { .. } => Corrupt,
@@ -115,6 +121,7 @@ impl Error {
             | Detail::Credentials(_)
             | Detail::NoConfig
             | Detail::Invalid { .. }
+            | Detail::Member { .. }
             | Detail::TwoMatches { .. }
             | Detail::MissingField { .. } => InvalidInput,
         }

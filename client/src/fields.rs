@@ -213,6 +213,11 @@ impl Fields {
         Self::new(known.into_iter().map(Field))
     }
 
+    /// The directory that declared the sample of the file at `path`, and its key from there.
+    pub(crate) fn key<'a>(&'a self, path: &'a str) -> Option<(&'a str, &'a str)> {
+        self.patterns.iter().find_map(|p| Some((&*self.get(p.field).0.root, p.key(path)?)))
+    }
+
     /// Joins files into samples. `path` gives each of `files` paths, below the dataset.
     pub(crate) fn samples<'a>(
         &self,

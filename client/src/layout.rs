@@ -18,6 +18,11 @@ pub trait Grouping: Send + Sync {
     /// The group of the file at `path`, below the dataset. Files with none are packed by directory.
     /// A sample goes with the first of its files that has a group.
     fn group(&self, path: &str) -> Option<String>;
+
+    /// Fails if the grouping names a file that does not exist. It is asked before any packing.
+    fn check(&self, _is_known: &dyn Fn(&str) -> bool) -> Result<()> {
+        Ok(())
+    }
 }
 
 impl<F: Fn(&str) -> Option<String> + Send + Sync> Grouping for F {
@@ -161,15 +166,18 @@ pub(crate) fn arrange<'a>(
     Ok(placed)
 }
 
+/// A path's directory, and its name without the last extension.
+pub(crate) fn stem(path: &str) -> (&str, &str) {
+    let (dir, name) = split_name(path);
+    (dir, name.rsplit_once('.').map_or(name, |(stem, _)| stem))
+}
+
 fn units<'a>(
     files: usize,
     path: &impl Fn(usize) -> &'a str,
     fields: Option<&Fields>,
 ) -> Result<(Vec<Unit<'a>>, Vec<u32>)> {
-    let stem = |file: u32| {
-        let (dir, name) = split_name(path(file as usize));
-        (dir, name.rsplit_once('.').map_or(name, |(stem, _)| stem))
-    };
+    let stem = |file: u32| stem(path(file as usize));
     let (mut units, mut members) = (Vec::new(), Vec::<u32>::with_capacity(files));
     let mut is_loose = vec![true; files];
     if let Some(fields) = fields {

@@ -1,5 +1,6 @@
 //! The commands. Each is a struct of arguments with a `run` method.
 
+mod archive;
 mod block;
 mod browse;
 mod change;
@@ -37,6 +38,8 @@ macro_rules! commands {
 commands! {
     Put(transfer::Put),
     Get(transfer::Get),
+    Import(archive::Import),
+    Export(archive::Export),
     Ls(browse::Ls),
     Cat(browse::Cat),
     Stat(browse::Stat),

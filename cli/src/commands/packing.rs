@@ -1,8 +1,10 @@
 //! The options of every command that packs files into piles.
 
+use std::{path::PathBuf, sync::Arc};
+
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use phdfs_client::{Fields, Layout, PutOptions, WriteOptions};
+use phdfs_client::{Fields, Filter, Groups, Layout, PutOptions, WriteOptions};
 
 /// A layout, as `--pile-by` names it.
 #[derive(Clone, Copy, ValueEnum)]
@@ -33,6 +35,9 @@ pub struct Packing {
     /// Which files share a pile
     #[arg(long, value_name = "LAYOUT", default_value = "dir", ignore_case = true)]
     pile_by: PileBy,
+    /// Keep your own groups together: a table with the columns `path` and `group`
+    #[arg(long, value_name = "FILE.csv", conflicts_with = "pile_by")]
+    groups: Option<PathBuf>,
     /// Decides which samples meet in `--pile-by mixed`
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -42,6 +47,12 @@ pub struct Packing {
     /// the field a list, and NAME?=PATTERN makes it optional. The dataset remembers its fields.
     #[arg(long = "field", value_name = "NAME=PATTERN")]
     fields: Vec<String>,
+    /// Store only the files that match, such as '*.jpg'; patterns are as in .gitignore
+    #[arg(long, value_name = "GLOB")]
+    include: Vec<String>,
+    /// Leave out the files and directories that match, even if they are included
+    #[arg(long, value_name = "GLOB")]
+    exclude: Vec<String>,
 }
 
 impl Packing {
@@ -50,8 +61,11 @@ impl Packing {
         self.replication.into_iter().fold(write, WriteOptions::replication)
     }
 
-    pub fn layout(&self) -> Layout {
-        self.pile_by.layout(self.seed)
+    pub fn layout(&self, target: &str) -> Result<Layout> {
+        Ok(match &self.groups {
+            Some(file) => Layout::Groups(Arc::new(Groups::load(file, target)?)),
+            None => self.pile_by.layout(self.seed),
+        })
     }
 
     pub fn fields(&self) -> Result<Option<Fields>> {
@@ -59,8 +73,9 @@ impl Packing {
     }
 
     /// All of them together.
-    pub fn options(&self) -> Result<PutOptions> {
-        let options = PutOptions::default().write(self.write()).layout(self.layout());
+    pub fn options(&self, target: &str) -> Result<PutOptions> {
+        let options = PutOptions::default().write(self.write()).layout(self.layout(target)?);
+        let options = options.filter(Filter::new(&self.include, &self.exclude)?);
         Ok(self.fields()?.into_iter().fold(options, PutOptions::fields))
     }
 }

@@ -26,7 +26,7 @@ pub struct Put {
 impl Put {
     pub async fn run(self, cx: &Context) -> Result<()> {
         let (progress, start) = (Progress::default(), Instant::now());
-        let options = self.packing.options()?.progress(progress.clone());
+        let options = self.packing.options(&self.target)?.progress(progress.clone());
         let client = cx.client().await?;
         let bar = Bar::follow("Storing", &progress);
         let report = client.put(&self.source, &self.target, options).await?;

@@ -178,6 +178,11 @@ impl Dataset {
         manifest.find(path.as_str()).ok_or_else(missing)
     }
 
+    /// The fields of the version that was opened, whatever it was opened with.
+    pub(crate) fn remembered_fields(&self) -> Result<Option<Fields>> {
+        Fields::from_records(self.view.version.schema.fields.clone())
+    }
+
     pub(crate) fn manifest(&self) -> &Manifest {
         &self.view.manifest
     }

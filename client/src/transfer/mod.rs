@@ -1,6 +1,9 @@
 //! Copying trees between this machine and the cluster.
 
+mod archive;
+mod export;
 mod get;
+mod import;
 mod ingest;
 mod local;
 mod put;
@@ -11,6 +14,8 @@ use std::sync::{
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
+pub use archive::Archive;
+pub use export::ExportOptions;
 pub use get::GetOptions;
 pub(crate) use ingest::Hints;
 pub(crate) use local::{restore_attributes, write_new};

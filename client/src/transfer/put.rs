@@ -1,6 +1,7 @@
 //! Storing a local tree.
 
 use std::{
+    collections::HashSet,
     io,
     ops::Range,
     path::{Path, PathBuf},
@@ -18,7 +19,7 @@ use super::{
     Progress, Report,
     ingest::{Hints, Ingest, Loaded},
     local::Source,
-    scan::Scan,
+    scan::{Scan, below},
 };
 use crate::{
     Client, Error, ErrorKind, Fields, Filter, Layout, Result, WriteOptions,
@@ -32,14 +33,14 @@ const BATCHES_AHEAD: usize = 8;
 /// A larger file is streamed.
 const MAX_LOADED_BYTES: u64 = 4 << 20;
 
-/// How to store a tree.
+/// How to store a tree or an archive.
 #[derive(Clone, Debug, Default)]
 pub struct PutOptions {
-    write: WriteOptions,
-    layout: Layout,
-    fields: Option<Fields>,
-    filter: Filter,
-    progress: Progress,
+    pub(super) write: WriteOptions,
+    pub(super) layout: Layout,
+    pub(super) fields: Option<Fields>,
+    pub(super) filter: Filter,
+    pub(super) progress: Progress,
 }
 
 impl PutOptions {
@@ -138,13 +139,22 @@ impl Client {
         let source = source.as_ref().to_owned();
         let is_dir = on_file(&source, |source| Ok(source.metadata()?.is_dir())).await?;
         let target = self.landing(&source, is_dir, target).await?;
-        let mut ingest = Ingest::start(self, &target, write, progress.clone()).await?;
+        let (inner, counted, grouped) = (target.inner.clone(), progress.clone(), layout.clone());
+        let scan = spawn_blocking(move || {
+            let scan = Scan::new(source, inner.clone(), filter.clone(), counted);
+            if let Layout::Groups(_) = grouped {
+                let paths: HashSet<_> = scan.files.iter().map(|(path, _)| path.as_str()).collect();
+                check_groups(&grouped, &inner, &filter, |path| paths.contains(path))?;
+            }
+            Result::<_>::Ok(scan)
+        });
+        let scan = scan.await??;
+        let mut ingest = Ingest::start(self, &target, write, progress).await?;
         let root = if is_dir { target.inner.as_str() } else { split_name(target.inner.as_str()).0 };
         let fields = ingest.fields(&root.to_owned().try_into()?, fields.as_ref())?;
 
         let planned = (fields.clone(), layout.clone());
         let job = spawn_blocking(move || {
-            let scan = Scan::new(source, target.inner, filter, progress);
             let path = |file: usize| scan.files[file].0.as_str();
             let placed = arrange(scan.files.len(), path, planned.0.as_ref(), &planned.1);
             placed.map(|placed| Job { scan, placed })
@@ -181,6 +191,19 @@ impl Client {
         }
         Ok(path)
     }
+}
+
+/// Fails if the layout names a file that neither `exists` nor was filtered out below `top`.
+pub(super) fn check_groups(
+    layout: &Layout,
+    top: &InnerPath,
+    filter: &Filter,
+    exists: impl Fn(&str) -> bool,
+) -> Result<()> {
+    let Layout::Groups(grouping) = layout else { return Ok(()) };
+    let is_excluded =
+        |path: &str| path.starts_with(top.as_str()) && !filter.accepts(below(top, path));
+    grouping.check(&|path| exists(path) || is_excluded(path))
 }
 
 /// Runs blocking `work` on the local file at `path`.

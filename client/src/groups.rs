@@ -1,0 +1,260 @@
+//! A user's grouping, from a table as a spreadsheet saves it.
+
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    fmt, fs,
+    path::{Path, PathBuf},
+};
+
+use csv::{ReaderBuilder, StringRecord};
+use phdfs_common::path::{InnerPath, StorePath};
+
+use crate::{Error, Grouping, Result};
+
+const SEPARATORS: [u8; 4] = *b",;\t|";
+const COLUMNS: [&str; 2] = ["path", "group"];
+
+/// Which files belong together, from a CSV file with the columns `path` and `group`.
+///
+/// ```no_run
+/// use phdfs_client::{Groups, Layout, PutOptions};
+///
+/// let groups = Groups::load("patients.csv", "/scans")?;
+/// let options = PutOptions::default().layout(Layout::Groups(std::sync::Arc::new(groups)));
+/// # Ok::<(), phdfs_client::Error>(())
+/// ```
+pub struct Groups {
+    file: PathBuf,
+    /// By path below the dataset.
+    rows: HashMap<String, Row>,
+}
+
+struct Row {
+    /// As a spreadsheet numbers it.
+    number: usize,
+    written: Box<str>,
+    group: Box<str>,
+}
+
+impl Groups {
+    /// Reads `file`, whose paths start from the stored directory `dir`: the target of a put.
+    ///
+    /// Cells may be separated by commas, semicolons, tabs or bars. Other columns, empty rows and
+    /// rows above the header are ignored, and `\` in a path stands for `/`.
+    pub fn load(file: impl AsRef<Path>, dir: &str) -> Result<Self> {
+        let file = file.as_ref().to_owned();
+        let bytes = fs::read(&file).map_err(|cause| Error::local(&file, cause))?;
+        match parse(&bytes, &dir.parse()?) {
+            Ok(rows) => Ok(Self { file, rows }),
+            Err(why) => Err(invalid(&file, why)),
+        }
+    }
+}
+
+impl Grouping for Groups {
+    fn group(&self, path: &str) -> Option<String> {
+        self.rows.get(path).map(|row| row.group.to_string())
+    }
+
+    fn check(&self, is_known: &dyn Fn(&str) -> bool) -> Result<()> {
+        let unknown: Vec<_> = self.rows.iter().filter(|(path, _)| !is_known(path)).collect();
+        let Some((_, Row { number, written, .. })) = unknown.iter().min_by_key(|(_, r)| r.number)
+        else {
+            return Ok(());
+        };
+        let others = match unknown.len() - 1 {
+            0 => String::new(),
+            others => format!(" (nor for {others} more of the {} rows)", self.rows.len()),
+        };
+        let why = format!(
+            "row {number}: there is no file {written:?}{others}; a path starts inside the \
+             directory or archive being packed"
+        );
+        Err(invalid(&self.file, why))
+    }
+}
+
+impl fmt::Debug for Groups {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Groups({:?}, {} paths)", self.file, self.rows.len())
+    }
+}
+
+fn invalid(file: &Path, why: String) -> Error {
+    Error::invalid(format!("groups file {file:?}"), why)
+}
+
+/// The rows of `text` that are not empty, each with its number.
+fn records(text: &str, separator: u8) -> impl Iterator<Item = (usize, StringRecord)> {
+    let mut reader = ReaderBuilder::new();
+    reader.delimiter(separator).has_headers(false).flexible(true);
+    // Text in memory, read flexibly, gives no errors.
+    let records = reader.from_reader(text.as_bytes()).into_records().map_while(Result::ok);
+    let numbered = records.scan(0, |number, record| {
+        // The reader passes over empty lines, which a spreadsheet shows as rows.
+        let rest = &text.as_bytes()[record.position()?.byte() as usize..];
+        *number += 1 + rest.iter().take_while(|&&byte| byte == b'\n').count();
+        Some((*number, record))
+    });
+    numbered.filter(|(_, record)| record.iter().any(|text| !cell(text).is_empty()))
+}
+
+/// The reader leaves the quotes of a cell that starts with a space.
+fn cell(text: &str) -> &str {
+    let text = text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+    text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(text)
+}
+
+fn columns_named(record: &StringRecord, name: &str) -> Vec<usize> {
+    (0..record.len()).filter(|&at| cell(&record[at]).eq_ignore_ascii_case(name)).collect()
+}
+
+fn is_header(record: &StringRecord) -> bool {
+    let has = |name: &&str| record.iter().any(|text| cell(text).eq_ignore_ascii_case(name));
+    COLUMNS.iter().all(has)
+}
+
+fn parse(bytes: &[u8], dir: &StorePath) -> Result<HashMap<String, Row>, String> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    // The last newline makes a quote that is never closed show in its cell.
+    let text = text.replace("\r\n", "\n").replace('\r', "\n") + "\n";
+    if is_malformed {
+        let row = text.lines().take_while(|line| !line.contains('\u{fffd}')).count() + 1;
+        return Err(format!("row {row} is not UTF-8 text; save the file as \"CSV UTF-8\""));
+    }
+    let find_header = |&separator: &u8| {
+        let mut records = records(&text, separator);
+        records.find(|(_, record)| is_header(record)).map(|header| (header, records))
+    };
+    let Some(((header_row, mut header), records)) = SEPARATORS.iter().find_map(find_header) else {
+        let first = text.lines().zip(1..).find(|(line, _)| !line.trim().is_empty());
+        let (line, row) = first.ok_or("it is empty")?;
+        return Err(format!(
+            "no row names the columns `path` and `group`; row {row} is {line:.80?}"
+        ));
+    };
+    let mut columns = find_columns(&header, header_row)?;
+    let (mut rows, mut last) = (HashMap::new(), None);
+    for (number, record) in records {
+        // Tables that were joined repeat their header.
+        if is_header(&record) {
+            (columns, header) = (find_columns(&record, number)?, record);
+            continue;
+        }
+        let (path, row) = parse_row(&record, number, columns, header.len(), dir)
+            .map_err(|why| format!("row {number}: {why}"))?;
+        match rows.entry(path.into()) {
+            Entry::Vacant(free) => drop(free.insert(row)),
+            Entry::Occupied(known) if known.get().group == row.group => {}
+            Entry::Occupied(known) => {
+                let (Row { written, group, .. }, first) = (row, known.get());
+                return Err(format!(
+                    "row {number}: {written:?} is in the group {group:?}, but in {:?} by row {}",
+                    first.group, first.number
+                ));
+            }
+        }
+        last = Some((number, record));
+    }
+    match last {
+        None => Err(format!("there are no rows below the header in row {header_row}")),
+        Some((number, record)) if is_unclosed(&record, &text) => {
+            Err(format!("row {number}: a quote is never closed"))
+        }
+        Some(_) => Ok(rows),
+    }
+}
+
+/// Whether the last `record` of `text` has taken in all that follows a stray quote.
+fn is_unclosed(record: &StringRecord, text: &str) -> bool {
+    let cell = record.iter().next_back().unwrap_or_default();
+    cell.ends_with('\n') && !text.trim_end().ends_with("\n\"")
+}
+
+fn find_columns(header: &StringRecord, number: usize) -> Result<[usize; 2], String> {
+    let [path, group] = COLUMNS.map(|name| match columns_named(header, name)[..] {
+        [only] => Ok(only),
+        _ => Err(format!("row {number}: several columns are named `{name}`; rename all but one")),
+    });
+    Ok([path?, group?])
+}
+
+fn parse_row(
+    record: &StringRecord,
+    number: usize,
+    columns: [usize; 2],
+    width: usize,
+    dir: &StorePath,
+) -> Result<(InnerPath, Row), String> {
+    if record.iter().skip(width).any(|text| !cell(text).is_empty()) {
+        return Err("it has more cells than the header; quote a cell that holds a separator".into());
+    }
+    let [written, group] = columns.map(|at| cell(record.get(at).unwrap_or_default()));
+    match [written, group] {
+        ["", _] => return Err("it has no path".into()),
+        [_, ""] => return Err(format!("{written:?} has no group; give it one or delete the row")),
+        cells if cells.iter().any(|cell| cell.contains('\n')) => {
+            return Err("a cell runs over several lines; a quote may not be closed".into());
+        }
+        _ => {}
+    }
+    let path = written.replace('\\', "/");
+    // A whole stored path, as `ls` prints it.
+    let path = path.strip_prefix(&format!("{dir}/")).unwrap_or(&path);
+    let path = dir.inner.join(path).map_err(|cause| cause.to_string())?;
+    Ok((path, Row { number, written: written.into(), group: group.into() }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(bytes: impl AsRef<[u8]>) -> Result<String, String> {
+        let rows = parse(bytes.as_ref(), &"/ds/in".parse().unwrap())?;
+        let mut rows: Vec<_> = rows.iter().map(|(path, r)| format!("{path}={}", r.group)).collect();
+        rows.sort();
+        Ok(rows.join(" "))
+    }
+
+    #[test]
+    fn every_way_of_saving_a_table_gives_the_same_groups() {
+        let clean = "path,group\nd/é.jpg,007\n\"a,b.jpg\",x y\n";
+        let utf16 = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let texts = [
+            clean,
+            "\u{feff}path,group\r\nd/é.jpg,007\r\n\"a,b.jpg\",x y",
+            "path,group\rd/é.jpg,007\r\"a,b.jpg\",x y\r",
+            "sep=;\nPath;GROUP\nd\\é.jpg;007\na,b.jpg;x y\n",
+            "My groups, v2\t\t\n\n\tgroup\tnote\tpath\n\t007\t\"two\nlines\"\t./d/é.jpg\n\t\t\n\tx y\t\ta,b.jpg\n",
+            " path | \"group\" \n /ds/in/d/é.jpg | 007 |\n a,b.jpg | \"x y\"\n",
+            "path,group\nd/é.jpg,007\nd/é.jpg,007\n\u{feff}group,path\nx y,\"a,b.jpg\"\n,\n",
+        ];
+        for bytes in texts.map(Vec::from).into_iter().chain([utf16]) {
+            assert_eq!(read(&bytes).unwrap(), "in/a,b.jpg=x y in/d/é.jpg=007", "{bytes:?}");
+        }
+    }
+
+    #[test]
+    fn a_table_that_is_ambiguous_is_refused_with_its_row() {
+        for (bytes, start) in [
+            (
+                &b"path,group\r\n\r\na,1\r\n./a,2\r\n"[..],
+                "row 4: \"./a\" is in the group \"2\", but in \"1\" by row 3",
+            ),
+            (b"title\npath,group,Group\n", "row 2: several columns are named `group`"),
+            (b"path,group,note\na,1,\"x\ny\"\nb,c,2,3\n", "row 3: it has more cells"),
+            (b"path,group\na,1\nb,\n", "row 3: \"b\" has no group"),
+            (b"path,group\n,1\n", "row 2: it has no path"),
+            (b"path,group\na,\"1\nb,2\n", "row 2: a cell runs over several lines"),
+            (b"path,group,note\na,1,\"5 inch\nb,2,\n", "row 2: a quote is never closed"),
+            (b"path,group\n../a,1\n", "row 2: invalid path"),
+            (b"path,group\ncaf\xe9,1\n", "row 2 is not UTF-8"),
+            (b"\na.jpg,1\n", "no row names the columns `path` and `group`; row 2 is \"a.jpg,1\""),
+            (b"path,group\n", "there are no rows below the header"),
+            (b"", "it is empty"),
+        ] {
+            let message = read(bytes).unwrap_err();
+            assert!(message.starts_with(start), "{message}");
+        }
+    }
+}

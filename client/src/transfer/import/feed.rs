@@ -1,0 +1,195 @@
+//! The thread that reads archives, and hands on those members that are to be stored.
+
+use std::{
+    collections::VecDeque,
+    io::{self, Read},
+    path::{Path, PathBuf},
+    thread,
+};
+
+use bytes::Bytes;
+use phdfs_common::{path::InnerPath, wire::Attributes};
+use tokio::sync::mpsc;
+
+use super::links::Link;
+use crate::{
+    Error, Filter, Result,
+    error::Detail,
+    transfer::{
+        archive::{Archive, Kind, Member},
+        scan::check_size,
+    },
+};
+
+/// A larger file comes in parts of this size.
+pub(super) const PART_BYTES: u64 = 4 << 20;
+const BATCH_BYTES: usize = 1 << 20;
+const BATCH_ITEMS: usize = 512;
+const BATCHES_AHEAD: usize = 8;
+
+/// Paths start below the dataset.
+pub(super) enum Item {
+    /// A file and its first part. If there is more, it follows as `Part`s or ends with `Failed`.
+    File {
+        path: InnerPath,
+        attributes: Attributes,
+        size: u64,
+        first: Bytes,
+    },
+    Part(Bytes),
+    Dir(InnerPath, Attributes),
+    Link(InnerPath, Link),
+    Excluded,
+    Litter,
+    /// A member, or the rest of an archive, cannot be stored.
+    Failed(Error),
+    EndOfArchive,
+}
+
+pub(super) struct Feed {
+    batches: mpsc::Receiver<Vec<Item>>,
+    ready: VecDeque<Item>,
+    archives_left: usize,
+}
+
+impl Feed {
+    /// The thread is not one of the runtime's, which could not shut down while it waits for input.
+    pub fn start(archives: Vec<Archive>, target: InnerPath, filter: Filter) -> Result<Self> {
+        let (sender, batches) = mpsc::channel(BATCHES_AHEAD);
+        let archives_left = archives.len();
+        let mut reader = Reader { target, filter, sender, batch: Vec::new(), batch_bytes: 0 };
+        let read = move || archives.into_iter().enumerate().try_for_each(|a| reader.read(a.0, a.1));
+        let thread = thread::Builder::new().name("phdfs-import".into()).spawn(read);
+        thread.map_err(|cause| Error::local("the import's thread", cause))?;
+        Ok(Self { batches, ready: VecDeque::new(), archives_left })
+    }
+
+    /// The items that come next, of which there is at least one until the last archive has ended.
+    pub async fn peek(&mut self) -> Result<&[Item]> {
+        if self.ready.is_empty() && self.archives_left > 0 {
+            self.ready = self.batches.recv().await.ok_or(Detail::Cancelled)?.into();
+        }
+        Ok(self.ready.as_slices().0)
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Item>> {
+        self.peek().await?;
+        let item = self.ready.pop_front();
+        self.archives_left -= usize::from(matches!(item, Some(Item::EndOfArchive)));
+        Ok(item)
+    }
+}
+
+struct Reader {
+    target: InnerPath,
+    filter: Filter,
+    sender: mpsc::Sender<Vec<Item>>,
+    batch: Vec<Item>,
+    batch_bytes: usize,
+}
+
+impl Reader {
+    /// Fails only when the import has stopped listening.
+    fn send(&mut self, item: Item) -> io::Result<()> {
+        if let Item::File { first: bytes, .. } | Item::Part(bytes) = &item {
+            self.batch_bytes += bytes.len();
+        }
+        let is_end = matches!(item, Item::EndOfArchive);
+        self.batch.push(item);
+        if is_end || self.batch_bytes >= BATCH_BYTES || self.batch.len() >= BATCH_ITEMS {
+            self.batch_bytes = 0;
+            // If the import has stopped, the next item finds out.
+            let _ = self.sender.blocking_send(std::mem::take(&mut self.batch));
+        }
+        if self.sender.is_closed() { Err(io::ErrorKind::BrokenPipe.into()) } else { Ok(()) }
+    }
+
+    fn read(&mut self, number: usize, archive: Archive) -> io::Result<()> {
+        let name = archive.name().to_owned();
+        let mut visit =
+            |member, contents: &mut dyn Read| self.take((number, &name), member, contents);
+        if let Err(cause) = archive.read(&mut visit) {
+            self.send(Item::Failed(Error::local(name, cause)))?;
+        }
+        self.send(Item::EndOfArchive)
+    }
+
+    fn take(
+        &mut self,
+        (archive, archive_name): (usize, &Path),
+        Member { name, kind, attributes }: Member,
+        contents: &mut dyn Read,
+    ) -> io::Result<()> {
+        let shown = String::from_utf8_lossy(&name);
+        let names: Vec<_> = shown.split('/').filter(|name| !["", "."].contains(name)).collect();
+        let relative = names.join("/");
+        let is_dir = matches!(kind, Kind::Dir);
+        let is_litter = names.contains(&"__MACOSX")
+            || names.last().is_some_and(|&n| !is_dir && (n.starts_with("._") || n == ".DS_Store"));
+        if is_dir && (is_litter || !(names.is_empty() || self.filter.accepts_dir(&relative))) {
+            return Ok(());
+        }
+        if is_litter {
+            return self.send(Item::Litter);
+        }
+        let is_wanted = is_dir || self.filter.accepts(&relative);
+        if !is_wanted {
+            self.send(Item::Excluded)?;
+        }
+        let path = match str::from_utf8(&name) {
+            Err(_) => Err("its name is not UTF-8".to_owned()),
+            Ok(_) if names.is_empty() && !is_dir => Err("it has no name".to_owned()),
+            Ok(_) => self.target.join(&relative).map_err(|cause| cause.to_string()),
+        };
+        let link = |target: &[u8], is_hard| {
+            let target = String::from_utf8_lossy(target).into_owned();
+            Link { target, is_hard, is_wanted, archive }
+        };
+        let failed = |why| Item::Failed(member_error(archive_name.to_owned(), &shown, why));
+        let item = match (path, kind) {
+            // A link that is not wanted may still lie on the way from one that is.
+            (Ok(path), Kind::Symlink(target)) => Item::Link(path, link(&target, false)),
+            (Ok(path), Kind::HardLink(target)) => Item::Link(path, link(&target, true)),
+            _ if !is_wanted => return Ok(()),
+            (Err(why), _) | (_, Kind::Unusable(why)) => failed(why),
+            (Ok(path), Kind::Dir) => Item::Dir(path, attributes),
+            (Ok(path), Kind::File { size }) => match check_size(size) {
+                Ok(()) => return self.send_file(path, attributes, size, contents),
+                Err(cause) => failed(cause.to_string()),
+            },
+        };
+        self.send(item)
+    }
+
+    fn send_file(
+        &mut self,
+        path: InnerPath,
+        attributes: Attributes,
+        size: u64,
+        contents: &mut dyn Read,
+    ) -> io::Result<()> {
+        let mut unread = size;
+        let first = read_part(contents, &mut unread)?;
+        self.send(Item::File { path, attributes, size, first })?;
+        while unread > 0 {
+            let part = read_part(contents, &mut unread)?;
+            self.send(Item::Part(part))?;
+        }
+        Ok(())
+    }
+}
+
+/// The last part is given only once `contents` has ended, which is when a zip checks its checksum.
+fn read_part(contents: &mut dyn Read, unread: &mut u64) -> io::Result<Bytes> {
+    let mut part = vec![0; PART_BYTES.min(*unread) as usize];
+    contents.read_exact(&mut part)?;
+    *unread -= part.len() as u64;
+    if *unread == 0 && contents.read(&mut [0])? != 0 {
+        return Err(io::Error::other("a member is longer than its header says"));
+    }
+    Ok(part.into())
+}
+
+pub(super) fn member_error(archive: PathBuf, member: &str, why: String) -> Error {
+    Detail::Member { archive, member: member.to_owned(), why }.into()
+}

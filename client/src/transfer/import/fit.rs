@@ -1,0 +1,49 @@
+//! Whether stored files already lie as a layout wants them. No I/O.
+
+use phdfs_common::{limits::MAX_PILE_ENTRIES, path::InnerPath};
+
+use crate::{Fields, Layout, Result, fields::Member, layout::arrange, manifest::Manifest};
+
+/// Judges the files below `top`. The directory layout accepts any order of whole samples.
+pub(super) fn is_in_place(
+    manifest: &Manifest,
+    top: &InnerPath,
+    fields: Option<&Fields>,
+    layout: &Layout,
+    pile_bytes: u64,
+) -> Result<bool> {
+    let prefix = if top.is_root() { String::new() } else { format!("{}/", top.as_str()) };
+    let is_below = |file: usize| manifest.path(file).starts_with(&prefix);
+    if let Some(fields) = fields {
+        let samples = fields.samples(manifest.len(), |file| manifest.path(file))?;
+        let mut ours = (0..samples.len())
+            .map(|sample| samples.get(sample).1)
+            .filter(|members| members.iter().any(|member| is_below(member.file as usize)));
+        if !ours.all(|members| is_together(manifest, members, pile_bytes)) {
+            return Ok(false);
+        }
+    }
+    if let Layout::Dir = layout {
+        return Ok(true);
+    }
+    let files: Vec<_> = (0..manifest.len()).filter(|&file| is_below(file)).collect();
+    let placed = arrange(files.len(), |at| manifest.path(files[at]), fields, layout)?;
+    let pieces =
+        placed.iter().flat_map(|p| manifest.pieces(&manifest.file(files[p.file as usize])));
+    let mut next = None;
+    Ok(pieces.into_iter().all(|piece| {
+        let expected = next.replace((piece.pile, piece.entry + 1));
+        piece.entry == 0 || expected == Some((piece.pile, piece.entry))
+    }))
+}
+
+/// Whether the files are side by side in each pile they are in, and in one pile if they fit.
+fn is_together(manifest: &Manifest, members: &[Member], pile_bytes: u64) -> bool {
+    let files = members.iter().map(|member| manifest.file(member.file as usize));
+    let fits = files.clone().map(|file| file.size).sum::<u64>() <= pile_bytes
+        && members.len() <= MAX_PILE_ENTRIES as usize;
+    let mut spots: Vec<_> =
+        files.flat_map(|file| manifest.pieces(&file)).map(|p| (p.pile, p.entry)).collect();
+    spots.sort_unstable();
+    spots.windows(2).all(|two| if two[0].0 == two[1].0 { two[0].1 + 1 == two[1].1 } else { !fits })
+}

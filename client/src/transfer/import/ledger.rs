@@ -1,0 +1,93 @@
+//! What an import has met at each path, and so which members it must send. No I/O.
+//!
+//! Of an archive's members with one name, the last wins. To make that hold on a second run too, an
+//! archive *owns* a path once the file there is known to equal one of its members, and may replace
+//! what it owns. A member that differs from a file of anyone else's is a conflict, unless a later
+//! member of the same name settles it.
+
+use std::collections::{BTreeSet, HashMap};
+
+use phdfs_common::{path::InnerPath, wire::Attributes};
+
+/// Enough to tell one file from another.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Summary {
+    pub size: u64,
+    pub crc: u32,
+    pub attributes: Attributes,
+}
+
+impl Summary {
+    pub fn has_contents_of(&self, other: &Self) -> bool {
+        (self.size, self.crc) == (other.size, other.crc)
+    }
+}
+
+/// A path, as a member of one archive finds it.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    archive: usize,
+    /// What is there once everything sent so far is committed.
+    holds: Option<Summary>,
+    pub may_replace: bool,
+}
+
+impl Place {
+    /// Whether some contents would be sent here.
+    pub fn is_open(&self) -> bool {
+        self.holds.is_none() || self.may_replace
+    }
+
+    pub fn needs(&self, member: &Summary) -> bool {
+        self.is_open() && self.holds != Some(*member)
+    }
+}
+
+struct Known {
+    holds: Option<Summary>,
+    owner: Option<usize>,
+    last_member: Summary,
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    overwrite: bool,
+    known: HashMap<InnerPath, Known>,
+    /// By archive.
+    conflicts: BTreeSet<(usize, InnerPath)>,
+}
+
+impl Ledger {
+    pub fn new(overwrite: bool) -> Self {
+        Self { overwrite, ..Self::default() }
+    }
+
+    /// `stored` is what the namenode says is at `path`, which may lag behind what was sent.
+    pub fn place(&self, archive: usize, path: &InnerPath, stored: Option<Summary>) -> Place {
+        let (holds, owner) = self.known.get(path).map_or((stored, None), |k| (k.holds, k.owner));
+        Place { archive, holds, may_replace: self.overwrite || owner == Some(archive) }
+    }
+
+    /// Notes what became of a member, and says whether it was already stored.
+    pub fn record(&mut self, path: InnerPath, place: Place, member: Summary, sent: bool) -> bool {
+        let holds = if sent { Some(member) } else { place.holds };
+        let is_there = holds.is_some_and(|holds| holds.has_contents_of(&member));
+        if !is_there {
+            self.conflicts.insert((place.archive, path.clone()));
+        } else if !self.conflicts.is_empty() {
+            self.conflicts.remove(&(place.archive, path.clone()));
+        }
+        let owner = is_there.then_some(place.archive);
+        self.known.insert(path, Known { holds, owner, last_member: member });
+        is_there && !sent
+    }
+
+    /// The last file at `path` in the archives so far.
+    pub fn member(&self, path: &InnerPath) -> Option<Summary> {
+        self.known.get(path).map(|known| known.last_member)
+    }
+
+    pub fn conflicts(&self) -> impl Iterator<Item = &(usize, InnerPath)> {
+        self.conflicts.iter()
+    }
+}
