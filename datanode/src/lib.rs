@@ -1,1 +1,14 @@
-//! x
+//! The phdfs datanode: it stores blocks, serves their entries, and passes blocks down pipelines.
+
+mod config;
+mod disk;
+mod heartbeat;
+mod index;
+mod node;
+mod orders;
+mod read;
+mod receive;
+mod store;
+
+pub use config::Config;
+pub use node::{Datanode, StartError};

@@ -1,0 +1,130 @@
+//! One disk's directory. Everything here blocks.
+//!
+//! ```text
+//! identity             the cluster and datanode that the disk belongs to
+//! lock                 held while a datanode runs
+//! authority            on the first disk: the newest term and log position seen from a leader
+//! incoming/ID.part     a block being received; never acknowledged, so removed at start
+//! blocks/XX/ID.blk     a replica, where XX is the first two digits of ID
+//! trash/ID.trash       a deleted replica; its mtime is the time of deletion
+//! ```
+
+use std::{
+    fs::{self, File},
+    io,
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use phdfs_common::{
+    codec, durable,
+    ids::{BlockId, ClusterId, NodeId},
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct DiskIdentity {
+    pub cluster: ClusterId,
+    pub node: NodeId,
+}
+
+/// In bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct DiskSpace {
+    pub filesystem: u64,
+    pub capacity: u64,
+    pub free: u64,
+}
+
+pub(crate) struct Disk {
+    dir: PathBuf,
+    _lock: File,
+}
+
+impl Disk {
+    pub fn open(dir: &Path) -> io::Result<Self> {
+        let disk = Self { _lock: durable::lock_dir(dir)?, dir: dir.to_owned() };
+        for part in ["incoming", "blocks", "trash"] {
+            durable::create_dir_all(&dir.join(part))?;
+        }
+        for draft in fs::read_dir(dir.join("incoming"))? {
+            fs::remove_file(draft?.path())?;
+        }
+        Ok(disk)
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// Reads one of the small records at the top of the directory.
+    pub fn load<T: DeserializeOwned>(&self, name: &str) -> io::Result<Option<T>> {
+        match fs::read(self.dir.join(name)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            bytes => codec::decode(&bytes?)
+                .map(Some)
+                .map_err(|cause| io::Error::other(format!("its file `{name}`: {cause}"))),
+        }
+    }
+
+    pub fn save<T: Serialize>(&self, name: &str, record: &T) -> io::Result<()> {
+        durable::write(&self.dir.join(name), &codec::encode(record))
+    }
+
+    pub fn block_path(&self, block: BlockId) -> PathBuf {
+        self.dir.join(format!("blocks/{:02x}/{block}.blk", block.0 >> 56))
+    }
+
+    pub fn draft_path(&self, block: BlockId) -> PathBuf {
+        self.dir.join(format!("incoming/{block}.part"))
+    }
+
+    /// The replicas on this disk. Files that are not named and placed as blocks are left alone.
+    pub fn blocks(&self) -> io::Result<Vec<BlockId>> {
+        let mut blocks = Vec::new();
+        for shard in fs::read_dir(self.dir.join("blocks"))? {
+            let shard = shard?.path();
+            if !shard.is_dir() {
+                continue;
+            }
+            for file in fs::read_dir(shard)? {
+                let path = file?.path();
+                let block = path.file_stem().and_then(|stem| stem.to_str()?.parse().ok());
+                blocks.extend(block.filter(|&block| self.block_path(block) == path));
+            }
+        }
+        Ok(blocks)
+    }
+
+    /// Makes a complete draft a replica that survives a power cut.
+    pub fn publish(&self, block: BlockId, draft: &File) -> io::Result<()> {
+        let path = self.block_path(block);
+        let shard = path.parent().unwrap_or(&self.dir);
+        fs::create_dir_all(shard)?;
+        durable::publish(draft, &self.draft_path(block), &path)?;
+        // Each time, because another thread may have made the shard and not yet synced it.
+        durable::sync_parent(shard)
+    }
+
+    pub fn move_to_trash(&self, block: BlockId) -> io::Result<()> {
+        let path = self.block_path(block);
+        File::open(&path)?.set_modified(SystemTime::now())?;
+        fs::rename(path, self.dir.join(format!("trash/{block}.trash")))
+    }
+
+    pub fn empty_trash(&self, retention: Duration) -> io::Result<()> {
+        for file in fs::read_dir(self.dir.join("trash"))? {
+            let file = file?;
+            if file.metadata()?.modified()?.elapsed().is_ok_and(|age| age >= retention) {
+                fs::remove_file(file.path())?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn space(&self) -> io::Result<DiskSpace> {
+        let stats = rustix::fs::statvfs(&self.dir)?;
+        let (capacity, free) = (stats.f_blocks * stats.f_frsize, stats.f_bavail * stats.f_frsize);
+        Ok(DiskSpace { filesystem: rustix::fs::stat(&self.dir)?.st_dev, capacity, free })
+    }
+}

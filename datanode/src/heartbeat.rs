@@ -1,0 +1,98 @@
+//! Reporting to one namenode. A datanode reports to all of them, so that a new leader already
+//! knows where the replicas are.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use phdfs_common::{
+    ids::random_u64,
+    transport::{Dialer, Role},
+    wire::{
+        Peer,
+        heartbeat::{Heartbeat, HeartbeatReply},
+        namenode::Request,
+    },
+};
+use tokio::{
+    sync::mpsc::error::TryRecvError,
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
+
+use crate::{orders::Orders, store::Store};
+
+const EVENTS_PER_HEARTBEAT: usize = 1 << 18;
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+
+pub(crate) struct Reporter {
+    pub namenode: String,
+    pub peer: Peer,
+    pub rack: String,
+    pub store: Arc<Store>,
+    pub dialer: Arc<Dialer>,
+    pub orders: Arc<Orders>,
+}
+
+impl Reporter {
+    pub async fn run(self) {
+        loop {
+            self.session().await;
+        }
+    }
+
+    /// Reports every replica and then the changes, until the namenode or the queue loses track.
+    async fn session(&self) -> Option<()> {
+        let (all, mut changes) = self.store.subscribe();
+        let mut waiting = VecDeque::from(all);
+        let session = random_u64();
+        for sequence in 0.. {
+            while waiting.len() < EVENTS_PER_HEARTBEAT {
+                match changes.try_recv() {
+                    Ok(event) => waiting.push_back(event),
+                    Err(TryRecvError::Empty) => break,
+                    Err(TryRecvError::Disconnected) => return None,
+                }
+            }
+            let store = self.store.clone();
+            let (capacity_bytes, free_bytes) = spawn_blocking(move || store.space()).await.ok()?;
+            let heartbeat = Heartbeat {
+                peer: self.peer.clone(),
+                rack: self.rack.clone(),
+                capacity_bytes,
+                free_bytes,
+                session,
+                sequence,
+                events: waiting.drain(..waiting.len().min(EVENTS_PER_HEARTBEAT)).collect(),
+                is_complete: waiting.is_empty(),
+            };
+            let HeartbeatReply::Noted { next_in_ms, authority, orders } =
+                self.deliver(heartbeat.into()).await
+            else {
+                break;
+            };
+            self.orders.obey(authority, orders).await;
+            if waiting.is_empty() {
+                // News goes out at once.
+                let news = timeout(Duration::from_millis(next_in_ms), changes.recv()).await;
+                waiting.extend(news.ok().flatten());
+            }
+        }
+        None
+    }
+
+    /// Sends the same heartbeat until it is answered. A namenode recognises one it has had.
+    async fn deliver(&self, request: Request) -> HeartbeatReply {
+        let mut last_complaint = String::new();
+        loop {
+            let complaint = match self.dialer.call(Role::Namenode, &self.namenode, &request).await {
+                Ok(Ok(reply)) => return reply,
+                Ok(Err(refusal)) => refusal.to_string(),
+                Err(error) => error.to_string(),
+            };
+            if complaint != last_complaint {
+                tracing::warn!("cannot report to the namenode at {}: {complaint}", self.namenode);
+                last_complaint = complaint;
+            }
+            sleep(RETRY_PAUSE).await;
+        }
+    }
+}

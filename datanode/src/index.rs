@@ -1,0 +1,66 @@
+//! The cache of pile tables. A block never changes, so nothing in it is ever stale.
+
+use std::{fs::File, sync::Arc};
+
+use lru::LruCache;
+use parking_lot::Mutex;
+use phdfs_common::{
+    format::{Block, FormatError, Table},
+    ids::{BlockId, PileId},
+};
+
+/// What the cache itself spends on a table.
+const OVERHEAD_BYTES: usize = 160;
+
+/// A pile's table, and where the pile starts in its block.
+pub(crate) struct PileIndex {
+    pub offset: u64,
+    pub table: Table,
+}
+
+impl PileIndex {
+    fn cost(&self) -> usize {
+        self.table.bytes() + OVERHEAD_BYTES
+    }
+}
+
+pub(crate) struct IndexCache {
+    max_bytes: usize,
+    cached: Mutex<Cached>,
+}
+
+struct Cached {
+    tables: LruCache<(BlockId, PileId), Arc<PileIndex>>,
+    bytes: usize,
+}
+
+impl IndexCache {
+    pub fn new(max_bytes: usize) -> Self {
+        Self { max_bytes, cached: Mutex::new(Cached { tables: LruCache::unbounded(), bytes: 0 }) }
+    }
+
+    /// A pile's index, read from `file` if need be, or `None` if the block has no such pile.
+    pub fn get(
+        &self,
+        file: &File,
+        block: BlockId,
+        pile: PileId,
+    ) -> Result<Option<Arc<PileIndex>>, FormatError> {
+        if let Some(index) = self.cached.lock().tables.get(&(block, pile)) {
+            return Ok(Some(index.clone()));
+        }
+        let directory = Block(file).directory()?;
+        let Some(placed) = directory.pile(pile) else { return Ok(None) };
+        let index =
+            Arc::new(PileIndex { offset: placed.offset, table: Block(file).table(placed)? });
+
+        let mut cached = self.cached.lock();
+        if cached.tables.put((block, pile), index.clone()).is_none() {
+            cached.bytes += index.cost();
+        }
+        while cached.bytes > self.max_bytes {
+            cached.bytes -= cached.tables.pop_lru().map_or(0, |(_, oldest)| oldest.cost());
+        }
+        Ok(Some(index))
+    }
+}

@@ -1,0 +1,165 @@
+//! Doing what the leading namenode says, once it is clear that it may say so.
+
+use std::{
+    fs::File,
+    io,
+    os::unix::fs::FileExt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use phdfs_common::{
+    format::Block,
+    ids::BlockId,
+    transport::{Dialer, Upload},
+    wire::{
+        Peer, Refusal,
+        heartbeat::{Authority, Order},
+    },
+};
+use tokio::{sync::Semaphore, task::spawn_blocking};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::store::{Store, bad_block};
+
+/// Copies and checks that run at once, so that they leave the disks to readers.
+const JOBS_AT_ONCE: usize = 2;
+/// Further jobs are dropped. The namenode orders again what it does not see done.
+const MAX_WAITING_JOBS: usize = 256;
+const COPY_PART_BYTES: u64 = 1 << 20;
+/// A log position that nothing was deleted under is written down at most this often.
+const SAVE_EVERY: Duration = Duration::from_secs(10);
+
+pub(crate) struct Orders {
+    store: Arc<Store>,
+    dialer: Arc<Dialer>,
+    /// The newest authority seen, and when one was last written down.
+    newest: Mutex<(Authority, Option<Instant>)>,
+    turns: Semaphore,
+    jobs: TaskTracker,
+    stop: CancellationToken,
+}
+
+/// Whether `offered` is of this cluster, and not behind `newest` in term or log.
+fn is_current(offered: &Authority, newest: &Authority) -> bool {
+    offered.cluster == newest.cluster
+        && offered.term >= newest.term
+        && offered.applied_index >= newest.applied_index
+}
+
+impl Orders {
+    /// Blocks.
+    pub fn open(
+        store: Arc<Store>,
+        dialer: Arc<Dialer>,
+        jobs: TaskTracker,
+        stop: CancellationToken,
+    ) -> io::Result<Self> {
+        let none = Authority { cluster: store.identity.cluster, term: 0, applied_index: 0 };
+        let newest = Mutex::new((store.disks[0].load("authority")?.unwrap_or(none), None));
+        Ok(Self { store, dialer, newest, turns: Semaphore::new(JOBS_AT_ONCE), jobs, stop })
+    }
+
+    pub async fn obey(self: &Arc<Self>, authority: Authority, orders: Vec<Order>) {
+        let own = self.clone();
+        let _ = self.jobs.spawn_blocking(move || own.start(authority, orders)).await;
+    }
+
+    fn start(self: Arc<Self>, authority: Authority, orders: Vec<Order>) {
+        // Held throughout, so that a newer leader's orders cannot overtake these deletions.
+        let mut newest = self.newest.lock();
+        if !is_current(&authority, &newest.0) {
+            if !orders.is_empty() {
+                tracing::warn!(
+                    "ignoring orders from {authority:?}, which is behind {:?}",
+                    newest.0
+                );
+            }
+            return;
+        }
+        let is_overdue = newest.1.is_none_or(|saved| saved.elapsed() >= SAVE_EVERY);
+        if !orders.is_empty() || (is_overdue && authority != newest.0) {
+            // On a full disk this fails, and deleting is then the only way to make room.
+            if let Err(error) = self.store.disks[0].save("authority", &authority) {
+                tracing::warn!("cannot note the namenode's log position: {error}");
+            }
+            newest.1 = Some(Instant::now());
+        }
+        newest.0 = authority;
+        for order in orders {
+            match order {
+                Order::Delete(block) => match self.store.move_to_trash(block) {
+                    Ok(()) => tracing::info!("moved block {block} to the trash"),
+                    Err(error) => tracing::warn!("cannot delete block {block}: {error}"),
+                },
+                Order::Copy { block, to } => self.queue(block, to),
+                Order::Verify(block) => self.queue(block, Vec::new()),
+            }
+        }
+    }
+
+    fn queue(self: &Arc<Self>, block: BlockId, pipeline: Vec<Peer>) {
+        if self.jobs.len() >= MAX_WAITING_JOBS {
+            return;
+        }
+        let own = self.clone();
+        self.jobs.spawn(self.stop.clone().run_until_cancelled_owned(async move {
+            let _turn = own.turns.acquire().await;
+            if let Err(refusal) = own.verify_and_copy(block, &pipeline).await {
+                tracing::warn!("{refusal}");
+            }
+        }));
+    }
+
+    /// A replica is checked before it is copied, so that damage does not spread.
+    async fn verify_and_copy(&self, block: BlockId, pipeline: &[Peer]) -> Result<(), Refusal> {
+        let store = self.store.clone();
+        let verified = spawn_blocking(move || {
+            let (file, bad) = (store.file(block)?, bad_block(block));
+            let header = Block(&*file).verify().map_err(|cause| bad(&cause))?.header;
+            if header.block != block {
+                return Err(bad(&"its header names another block"));
+            }
+            Ok((file.metadata().map_err(|cause| bad(&cause))?.len(), file))
+        });
+        let (len, file) = verified.await.unwrap_or(Err(Refusal::Stopping))?;
+        if pipeline.is_empty() {
+            self.store.announce_verified(block);
+            return Ok(());
+        }
+        let mut upload = Upload::start(&self.dialer, block, pipeline).await;
+        for offset in (0..len).step_by(COPY_PART_BYTES as usize) {
+            let part = read_part(file.clone(), offset, COPY_PART_BYTES.min(len - offset)).await;
+            upload.send(part.map_err(|cause| bad_block(block)(&cause))?).await;
+        }
+        upload.end().await;
+        for (peer, cause) in upload.written().await.failed {
+            tracing::warn!("cannot copy block {block} to {}: {cause}", peer.address);
+        }
+        Ok(())
+    }
+}
+
+async fn read_part(file: Arc<File>, offset: u64, len: u64) -> io::Result<Bytes> {
+    let mut part = vec![0; len as usize];
+    spawn_blocking(move || file.read_exact_at(&mut part, offset).map(|()| part.into())).await?
+}
+
+#[cfg(test)]
+mod tests {
+    use phdfs_common::ids::ClusterId;
+
+    use super::*;
+
+    #[test]
+    fn another_cluster_an_older_term_or_a_shorter_log_has_no_authority() {
+        let newest = Authority { cluster: ClusterId(1), term: 5, applied_index: 100 };
+        assert!(is_current(&newest, &newest));
+        assert!(is_current(&Authority { term: 6, applied_index: 101, ..newest }, &newest));
+        assert!(!is_current(&Authority { cluster: ClusterId(2), ..newest }, &newest));
+        assert!(!is_current(&Authority { term: 4, applied_index: 200, ..newest }, &newest));
+        assert!(!is_current(&Authority { term: 9, applied_index: 99, ..newest }, &newest));
+    }
+}

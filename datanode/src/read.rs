@@ -1,0 +1,204 @@
+//! Serving entries.
+//!
+//! A request's entries are read straight into one reply buffer. Entries that are neighbours on disk,
+//! or nearly, become one `preadv`. The datanode checks no file bytes: the client does that, end to
+//! end, against checksums that the writer made.
+
+use std::{
+    fs::File,
+    io::{self, IoSliceMut},
+    ops::Range,
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use phdfs_common::{
+    buffers::BufferPool,
+    limits::{MAX_READ_BYTES, MAX_REQUEST_ITEMS},
+    transport::{Stream, TransportError},
+    wire::{
+        Refusal,
+        datanode::{ChunkSums, PileRead, ReadReply},
+    },
+};
+use tokio::sync::Semaphore;
+
+use crate::{
+    index::IndexCache,
+    store::{Store, bad_block},
+};
+
+/// Reading and dropping this many bytes costs less than another system call.
+const MAX_GAP_BYTES: u64 = 8 << 10;
+/// The reply bytes that all requests together may hold. Further requests wait.
+const MAX_REPLY_BYTES_HELD: usize = 512 << 20;
+const MAX_IDLE_BUFFER_BYTES: usize = 64 << 20;
+
+pub(crate) struct Reader {
+    store: Arc<Store>,
+    indexes: IndexCache,
+    buffers: BufferPool,
+    room: Semaphore,
+}
+
+fn reply_bytes(pile: &PileRead) -> usize {
+    pile.entries.iter().map(|entry| entry.span().len()).sum()
+}
+
+impl Reader {
+    pub fn new(store: Arc<Store>, index_cache_bytes: usize) -> Self {
+        Self {
+            store,
+            indexes: IndexCache::new(index_cache_bytes),
+            buffers: BufferPool::new(MAX_IDLE_BUFFER_BYTES),
+            room: Semaphore::new(MAX_REPLY_BYTES_HELD),
+        }
+    }
+
+    pub async fn serve(
+        self: Arc<Self>,
+        piles: Vec<PileRead>,
+        mut stream: Stream,
+    ) -> Result<(), TransportError> {
+        stream.receive_end().await?;
+        let entries = piles.iter().map(|pile| pile.entries.len().max(1)).sum();
+        let bytes = piles.iter().map(reply_bytes).sum();
+        let checked = Refusal::check_range("a read's entries", entries, 0..=MAX_REQUEST_ITEMS)
+            .and(Refusal::check_range("a read's bytes", bytes, 0..=MAX_READ_BYTES));
+        if let Err(refusal) = checked {
+            return stream.refuse(refusal).await;
+        }
+        let _room = self.room.acquire_many(bytes as u32).await;
+        let reader = self.clone();
+        let Ok((reply, data)) =
+            tokio::task::spawn_blocking(move || reader.read(&piles, bytes)).await
+        else {
+            return stream.refuse(Refusal::Stopping).await;
+        };
+        stream.send(&Ok::<_, Refusal>(reply)).await?;
+        stream.send_bytes(data).await
+    }
+
+    fn read(&self, piles: &[PileRead], bytes: usize) -> (ReadReply, Bytes) {
+        let mut reply = ReadReply::default();
+        let mut buffer = self.buffers.take(bytes);
+        let mut rest = &mut buffer[..];
+        let mut scratch = Vec::new();
+        for (pile, position) in piles.iter().zip(0..) {
+            let part;
+            (part, rest) = rest.split_at_mut(reply_bytes(pile));
+            match self.read_pile(pile, part, &mut scratch) {
+                Ok(sums) => reply.sums.extend(sums),
+                Err(refusal) => {
+                    // The buffer still holds what it carried for another reader.
+                    part.fill(0);
+                    reply.failures.push((position, refusal));
+                }
+            }
+        }
+        (reply, buffer.freeze())
+    }
+
+    fn read_pile(
+        &self,
+        PileRead { block, pile, entries }: &PileRead,
+        output: &mut [u8],
+        scratch: &mut Vec<u8>,
+    ) -> Result<Vec<ChunkSums>, Refusal> {
+        let no_entry = |entry| Refusal::NoSuchEntry { block: *block, pile: *pile, entry };
+        let file = self.store.file(*block)?;
+        let index = self.indexes.get(&file, *block, *pile).map_err(|e| bad_block(*block)(&e))?;
+        let index = index.ok_or_else(|| no_entry(0))?;
+        let mut sums = Vec::new();
+        let mut spans = Vec::with_capacity(entries.len());
+        for wanted in entries {
+            let entry = index.table.entries().get(wanted.entry as usize);
+            let entry =
+                entry.filter(|e| e.len == wanted.len).ok_or_else(|| no_entry(wanted.entry))?;
+            if let Some(chunks) = &wanted.chunks {
+                let all = index.table.chunk_sums(entry);
+                let chunks = all.get(chunks.start as usize..chunks.end as usize);
+                let chunks = chunks.ok_or_else(|| no_entry(wanted.entry))?.to_vec();
+                sums.push(ChunkSums { entry_crc: entry.crc, chunks });
+            }
+            let (start, span) = (index.offset + u64::from(entry.offset), wanted.span());
+            spans.push(start + u64::from(span.start)..start + u64::from(span.end));
+        }
+        read_spans(&file, &spans, output, scratch).map_err(|cause| bad_block(*block)(&cause))?;
+        Ok(sums)
+    }
+}
+
+/// Fills `output` with the spans of `file`, laid end to end.
+fn read_spans(
+    file: &File,
+    spans: &[Range<u64>],
+    mut output: &mut [u8],
+    scratch: &mut Vec<u8>,
+) -> io::Result<()> {
+    let len = |span: &Range<u64>| (span.end - span.start) as usize;
+    let is_near =
+        |a: &Range<u64>, b: &Range<u64>| (a.end..=a.end + MAX_GAP_BYTES).contains(&b.start);
+    for run in spans.chunk_by(is_near) {
+        let gap_bytes = run.windows(2).map(|pair| len(&(pair[0].end..pair[1].start))).sum();
+        if scratch.len() < gap_bytes {
+            scratch.resize(gap_bytes, 0);
+        }
+        let mut gaps = &mut scratch[..];
+        let mut slices = Vec::new();
+        let mut end = run[0].start;
+        for touching in run.chunk_by(|a, b| a.end == b.start) {
+            let whole = touching[0].start..touching[touching.len() - 1].end;
+            let (gap, wanted);
+            (gap, gaps) = gaps.split_at_mut(len(&(end..whole.start)));
+            (wanted, output) = output.split_at_mut(len(&whole));
+            slices.extend([gap, wanted].into_iter().filter(|s| !s.is_empty()).map(IoSliceMut::new));
+            end = whole.end;
+        }
+        read_all_at(file, &mut slices, run[0].start)?;
+    }
+    Ok(())
+}
+
+fn read_all_at(file: &File, mut slices: &mut [IoSliceMut], mut offset: u64) -> io::Result<()> {
+    while !slices.is_empty() {
+        // rustix passes on as many slices as the system takes in one call.
+        let read = rustix::io::retry_on_intr(|| rustix::io::preadv(file, slices, offset))?;
+        if read == 0 {
+            return Err(io::Error::other("the file is cut short"));
+        }
+        IoSliceMut::advance_slices(&mut slices, read);
+        offset += read as u64;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn spans_that_touch_skip_repeat_or_go_back_read_as_if_each_were_read_alone() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let bytes: Vec<u8> = (0..200_000).map(|_| random.u8(..)).collect();
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(&bytes).unwrap();
+        // The first round makes one run of more slices than a system call takes.
+        for steps in [&[1][..], &[0, 0, 3, -5, 9000]] {
+            let mut end = 0i64;
+            let mut span = |_| {
+                let start = (end + steps[random.usize(..steps.len())]).rem_euclid(199_000);
+                end = start + random.i64(0..50);
+                start as u64..end as u64
+            };
+            let spans: Vec<_> = (0..3000).map(&mut span).collect();
+            let parts = spans.iter().map(|span| &bytes[span.start as usize..span.end as usize]);
+            let expected = parts.collect::<Vec<_>>().concat();
+            let mut output = vec![0; expected.len()];
+            read_spans(&file, &spans, &mut output, &mut Vec::new()).unwrap();
+            assert_eq!(output, expected);
+        }
+    }
+}

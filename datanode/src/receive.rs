@@ -1,0 +1,125 @@
+//! Taking a block from the pipeline.
+//!
+//! Each part is passed downstream and written to a draft as it arrives. Only when the writer's
+//! length and checksum match, and the draft reads as the block it claims to be, is it synced and
+//! given its name. Only then is the writer answered.
+
+use std::{io::Write, sync::Arc};
+
+use bytes::Bytes;
+use phdfs_common::{
+    buffers::BufferPool,
+    format::Block,
+    ids::BlockId,
+    limits::{MAX_BLOCK_BYTES, MAX_READ_BYTES, MAX_REPLICATION},
+    transport::{Dialer, Stream, TransportError, Upload},
+    wire::{
+        Peer, Refusal,
+        datanode::{WriteStep, Written},
+    },
+};
+use tokio::{sync::mpsc, task::spawn_blocking};
+
+use crate::store::{Store, bad_block};
+
+/// Parts are taken off the network in slices that stay in the processor's cache.
+const SLICE_BYTES: usize = 1 << 20;
+const SLICES_AHEAD_OF_DISK: usize = 2;
+const MAX_IDLE_BUFFER_BYTES: usize = 32 << 20;
+
+pub(crate) struct Receiver {
+    store: Arc<Store>,
+    dialer: Arc<Dialer>,
+    buffers: BufferPool,
+}
+
+enum ToDisk {
+    Bytes(Bytes),
+    /// Without this, the end of the channel means that the writer gave up.
+    Complete,
+}
+
+impl Receiver {
+    pub fn new(store: Arc<Store>, dialer: Arc<Dialer>) -> Self {
+        Self { store, dialer, buffers: BufferPool::new(MAX_IDLE_BUFFER_BYTES) }
+    }
+
+    pub async fn serve(
+        &self,
+        block: BlockId,
+        downstream: Vec<Peer>,
+        mut stream: Stream,
+    ) -> Result<(), TransportError> {
+        let answer = self.receive(block, &downstream, &mut stream).await?;
+        if let Err(refusal) = &answer {
+            tracing::warn!("did not store block {block}: {refusal}");
+        }
+        stream.send_last(&answer).await
+    }
+
+    async fn receive(
+        &self,
+        block: BlockId,
+        downstream: &[Peer],
+        stream: &mut Stream,
+    ) -> Result<Result<Written, Refusal>, TransportError> {
+        let most = usize::from(MAX_REPLICATION);
+        if let Err(refusal) = Refusal::check_range("a pipeline", downstream.len() + 1, 1..=most) {
+            return Ok(Err(refusal));
+        }
+        let (to_disk, parts) = mpsc::channel(SLICES_AHEAD_OF_DISK);
+        let store = self.store.clone();
+        let storing = spawn_blocking(move || write_to_disk(&store, block, parts));
+        let mut upload = Upload::start(&self.dialer, block, downstream).await;
+        let mut received = 0;
+        // A closed channel means that the disk failed, and `storing` says how.
+        while !to_disk.is_closed() {
+            let len = match stream.receive().await? {
+                WriteStep::Bytes(len) => len as usize,
+                end if end == upload.end_step() => {
+                    let _ = to_disk.send(ToDisk::Complete).await;
+                    upload.end().await;
+                    break;
+                }
+                _ => return Ok(Err(bad_block(block)(&"it did not arrive as it was sent"))),
+            };
+            received += len;
+            let checked = Refusal::check_range("a part's bytes", len, 0..=MAX_READ_BYTES).and(
+                Refusal::check_range("a block's bytes", received, 0..=MAX_BLOCK_BYTES as usize),
+            );
+            if let Err(refusal) = checked {
+                return Ok(Err(refusal));
+            }
+            for start in (0..len).step_by(SLICE_BYTES) {
+                let mut slice = self.buffers.take(SLICE_BYTES.min(len - start));
+                stream.receive_bytes(&mut slice).await?;
+                let slice = slice.freeze();
+                upload.send(slice.clone()).await;
+                let _ = to_disk.send(ToDisk::Bytes(slice)).await;
+            }
+        }
+        if let Err(refusal) = storing.await.unwrap_or(Err(Refusal::Stopping)) {
+            return Ok(Err(refusal));
+        }
+        let mut written = upload.written().await;
+        written.stored.push(self.store.identity.node);
+        Ok(Ok(written))
+    }
+}
+
+fn write_to_disk(
+    store: &Store,
+    block: BlockId,
+    mut parts: mpsc::Receiver<ToDisk>,
+) -> Result<(), Refusal> {
+    let bad = bad_block(block);
+    let mut draft = store.draft(block)?;
+    while let ToDisk::Bytes(bytes) = parts.blocking_recv().ok_or(Refusal::Stopping)? {
+        draft.file.write_all(&bytes).map_err(|cause| bad(&cause))?;
+    }
+    let header = Block(&draft.file).directory().map_err(|cause| bad(&cause))?.header;
+    if (header.cluster, header.block) != (store.identity.cluster, block) {
+        return Err(bad(&"its header names another cluster or block"));
+    }
+    store.publish(draft).map_err(|cause| bad(&cause))
+}
