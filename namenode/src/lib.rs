@@ -1,1 +1,16 @@
-//! x
+//! The phdfs namenode: the namespace, the two-layer pile manager, placement and consensus.
+//!
+//! `state` is everything that is replicated, including layer 2, and is changed only by commands
+//! that `consensus` orders. `pile_manager` is layer 1 and the datanodes, in memory.
+
+mod chores;
+mod config;
+mod consensus;
+mod database;
+mod node;
+mod pile_manager;
+mod service;
+mod state;
+
+pub use config::{Config, Member, Timing};
+pub use node::{Namenode, StartError};

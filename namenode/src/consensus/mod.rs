@@ -1,0 +1,177 @@
+//! The namenodes as an openraft group. One namenode is a group of one.
+
+mod log;
+mod machine;
+mod network;
+mod snapshot;
+
+use std::{collections::BTreeSet, io, path::Path, sync::Arc};
+
+pub(crate) use network::serve_peer;
+use openraft::{
+    EmptyNode, ReadPolicy, SnapshotPolicy,
+    async_runtime::WatchReceiver,
+    errors::{ClientWriteError, LinearizableReadError, RaftError},
+};
+use phdfs_common::{
+    transport::Dialer,
+    wire::{Refusal, change::Outcome},
+};
+
+use crate::{
+    Config, Member,
+    database::Database,
+    pile_manager::SharedPileManager,
+    state::{Command, Result, storage},
+};
+
+openraft::declare_raft_types!(
+    /// Members are known by id alone. Their addresses are in the config, and may change.
+    pub(crate) Types: D = Command, R = Result<Outcome>, Node = EmptyNode
+);
+
+type Raft = openraft::Raft<Types, machine::Machine>;
+
+/// A commit is a megabyte or so, which makes this a modest log.
+const LOG_ENTRIES_KEPT: u64 = 256;
+
+pub(crate) struct Consensus {
+    raft: Raft,
+    members: Arc<[Member]>,
+    spool_dir: Box<Path>,
+}
+
+/// Runs blocking work on the database for openraft, which wants I/O errors.
+async fn on_database<T: Send + 'static>(
+    database: &Arc<Database>,
+    work: impl FnOnce(&Database) -> Result<T> + Send + 'static,
+) -> io::Result<T> {
+    let database = database.clone();
+    tokio::task::spawn_blocking(move || work(&database)).await?.map_err(io::Error::other)
+}
+
+impl Consensus {
+    pub async fn start(
+        config: &Config,
+        database: Arc<Database>,
+        piles: SharedPileManager,
+        dialer: Dialer,
+    ) -> Result<Self> {
+        let settings = openraft::Config {
+            cluster_name: "phdfs".into(),
+            heartbeat_interval: 200,
+            election_timeout_min: 600,
+            election_timeout_max: 1000,
+            install_snapshot_timeout: 24 * 3600 * 1000,
+            snapshot_policy: SnapshotPolicy::LogsSinceLast(LOG_ENTRIES_KEPT),
+            max_in_snapshot_log_to_keep: LOG_ENTRIES_KEPT,
+            enable_pre_vote: Some(true),
+            // The commit index is not saved, so only a new term's first entry makes reads safe.
+            enable_leader_restore: Some(false),
+            ..Default::default()
+        };
+        let settings = Arc::new(settings.validate().map_err(storage)?);
+        let members: Arc<[Member]> = config.members.clone().into();
+        let network = network::Network { dialer: Arc::new(dialer), members: members.clone() };
+        let machine = machine::Machine::open(database.clone(), piles, &config.data_dir).await;
+        let log = log::Log::new(database);
+        let raft = Raft::new(config.id, settings, network, log, machine.map_err(storage)?);
+        let raft = raft.await.map_err(storage)?;
+        if !raft.is_initialized().await.map_err(storage)? {
+            // Every member proposes the same group, which is safe in any order.
+            let ids: BTreeSet<u64> = members.iter().map(|member| member.id).collect();
+            raft.initialize(ids).await.map_err(storage)?;
+        } else if members.len() == 1 {
+            raft.trigger().elect(false).await.map_err(storage)?;
+        }
+        Ok(Self { raft, members, spool_dir: config.data_dir.clone().into() })
+    }
+
+    pub fn addresses(&self) -> Vec<String> {
+        self.members.iter().map(|member| member.address.clone()).collect()
+    }
+
+    /// The leader's address, as far as this member knows.
+    pub fn leader(&self) -> Option<String> {
+        let leader = self.raft.metrics().borrow_watched().current_leader?;
+        self.members.iter().find(|member| member.id == leader).map(|member| member.address.clone())
+    }
+
+    fn not_leader(&self) -> Refusal {
+        Refusal::NotLeader { leader: self.leader() }
+    }
+
+    /// The term and applied index, if this member believes that it leads.
+    pub fn leadership(&self) -> Option<(u64, u64)> {
+        let metrics = self.raft.metrics();
+        let metrics = metrics.borrow_watched();
+        let applied = metrics.last_applied.as_ref().map_or(0, |id| id.index());
+        metrics.state.is_leader().then_some((metrics.current_term, applied))
+    }
+
+    /// Gives the command's outcome once a majority has it on disk.
+    pub async fn propose(&self, command: Command) -> Result<Outcome> {
+        match self.raft.client_write(command).await {
+            Ok(applied) => applied.data,
+            Err(RaftError::APIError::<_, ClientWriteError<Types>>(_)) => Err(self.not_leader()),
+            Err(RaftError::Fatal(_)) => Err(Refusal::Stopping),
+        }
+    }
+
+    /// Returns once this member is sure that it leads, and has applied all that was acknowledged.
+    pub async fn catch_up(&self) -> Result<()> {
+        match self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await {
+            Ok(_) => Ok(()),
+            Err(RaftError::APIError::<_, LinearizableReadError<Types>>(_)) => {
+                Err(self.not_leader())
+            }
+            Err(RaftError::Fatal(_)) => Err(Refusal::Stopping),
+        }
+    }
+
+    /// Waits until the member cannot go on, and says why.
+    pub async fn failure(&self) -> String {
+        let mut metrics = self.raft.metrics();
+        loop {
+            if let Err(fatal) = &metrics.borrow_watched().running_state {
+                return fatal.to_string();
+            }
+            if metrics.changed().await.is_err() {
+                return "consensus has stopped".into();
+            }
+        }
+    }
+
+    pub async fn stop(&self) {
+        if let Err(error) = self.raft.shutdown().await {
+            tracing::warn!("consensus did not stop cleanly: {error}");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use openraft::{
+        StorageError,
+        testing::log::{StoreBuilder, Suite},
+    };
+    use tempfile::TempDir;
+
+    use super::{log::Log, machine::Machine, *};
+
+    struct OnDisk;
+
+    impl StoreBuilder<Types, Log, Machine, TempDir> for OnDisk {
+        async fn build(&self) -> std::result::Result<(TempDir, Log, Machine), StorageError<Types>> {
+            let dir = TempDir::new().unwrap();
+            let database = Arc::new(Database::open(dir.path(), 8 << 20).unwrap());
+            let machine = Machine::open(database.clone(), Default::default(), dir.path()).await;
+            Ok((dir, Log::new(database), machine.unwrap()))
+        }
+    }
+
+    #[tokio::test]
+    async fn the_storage_passes_the_suite_of_openraft() {
+        Suite::test_all(OnDisk).await.unwrap();
+    }
+}

@@ -1,0 +1,112 @@
+//! Snapshots of the state, for a member that is further behind than the log reaches.
+//!
+//! The state is already on disk, so a snapshot is only a view of it, streamed on demand. The
+//! receiver spools the stream to a file, gives that file its name once it is whole, and then
+//! replaces its state from it. After a crash in between, the file is still there and it starts over.
+
+use std::{
+    fs::{self, File},
+    io::{self, BufReader, Read, Write},
+    path::Path,
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use phdfs_common::{codec, durable};
+use tempfile::NamedTempFile;
+use tokio::sync::{mpsc, oneshot};
+
+use super::machine::{Applied, applied};
+use crate::{
+    database::Database,
+    state::{Result, View, Writes, decode, storage},
+};
+
+const PART_BYTES: usize = 1 << 20;
+const SPOOL_NAME: &str = "snapshot-to-install";
+
+/// The whole state, as parts that each decode to [`Writes`], ended by an empty part.
+pub(crate) enum Dump {
+    Streamed(mpsc::Receiver<Result<Bytes>>),
+    Spooled(Spool),
+}
+
+/// Starts reading the state as it is now. The reading stops when the dump is dropped.
+pub(super) async fn dump(database: Arc<Database>) -> io::Result<(Applied, Dump)> {
+    let (position, position_known) = oneshot::channel();
+    let (parts, receiver) = mpsc::channel(1);
+    tokio::task::spawn_blocking(move || {
+        let view = database.view();
+        let _ = position.send(applied(&view));
+        let send = |part: Result<Vec<u8>>| parts.blocking_send(part.map(Bytes::from)).is_ok();
+        let (mut rows, mut bytes) = (Writes::new(), 0);
+        let scanned = view.scan(&[], &[], &mut |key, value| {
+            rows.insert(key.to_vec(), Some(value.to_vec()));
+            bytes += key.len() + value.len();
+            if bytes < PART_BYTES {
+                return Ok(true);
+            }
+            bytes = 0;
+            Ok(send(Ok(codec::encode(&std::mem::take(&mut rows)))))
+        });
+        let _ = send(scanned.map(|()| codec::encode(&rows))) && send(Ok(Vec::new()));
+    });
+    let position = position_known.await.map_err(io::Error::other)?.map_err(io::Error::other)?;
+    Ok((position, Dump::Streamed(receiver)))
+}
+
+/// A dump in a file: each part after its length as a little-endian `u32`. Its methods block.
+pub(crate) struct Spool(NamedTempFile);
+
+impl Spool {
+    pub fn new(dir: &Path) -> io::Result<Self> {
+        NamedTempFile::new_in(dir).map(Self)
+    }
+
+    pub fn push(&mut self, part: &[u8]) -> io::Result<()> {
+        self.0.write_all(&(part.len() as u32).to_le_bytes())?;
+        self.0.write_all(part)
+    }
+}
+
+/// Blocks.
+pub(super) fn spool_for_install(dump: Dump, dir: &Path) -> Result<()> {
+    let Spool(spool) = match dump {
+        Dump::Spooled(spool) => spool,
+        Dump::Streamed(mut parts) => {
+            let mut spool = Spool::new(dir).map_err(storage)?;
+            while let Some(part) = parts.blocking_recv() {
+                spool.push(&part?).map_err(storage)?;
+            }
+            spool
+        }
+    };
+    let (file, path) = spool.keep().map_err(storage)?;
+    durable::publish(&file, &path, &dir.join(SPOOL_NAME)).map_err(storage)
+}
+
+/// Replaces the state with the spooled one, if there is one. Blocks.
+pub(super) fn install_spooled(database: &Database, dir: &Path) -> Result<()> {
+    let path = dir.join(SPOOL_NAME);
+    let mut spool = match File::open(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        file => BufReader::new(file.map_err(storage)?),
+    };
+    let mut clear = rocksdb::WriteBatch::default();
+    clear.delete_range([0x00], [0xFF]);
+    database.db.write(clear).map_err(storage)?;
+    loop {
+        let (mut len, mut part) = ([0; 4], Vec::new());
+        spool.read_exact(&mut len).map_err(storage)?;
+        if len == [0; 4] {
+            break;
+        }
+        (&mut spool)
+            .take(u32::from_le_bytes(len).into())
+            .read_to_end(&mut part)
+            .map_err(storage)?;
+        database.write(&decode(&part)?)?;
+    }
+    database.sync()?;
+    fs::remove_file(&path).and_then(|()| durable::sync_parent(&path)).map_err(storage)
+}

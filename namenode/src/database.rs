@@ -1,0 +1,107 @@
+//! RocksDB: the state in one column family and the replicated log in another. Everything blocks.
+//!
+//! They share one write-ahead log, so after a power cut both have lost only their newest writes.
+//! That is why the state needs no fsync of its own: what it loses is applied again from the log.
+
+use std::{fs::File, path::Path};
+
+use phdfs_common::durable;
+use rocksdb::{
+    BlockBasedOptions, Cache, ColumnFamily, DB, DBCompressionType, Options, ReadOptions,
+    SnapshotWithThreadMode, WriteBatch, WriteBufferManager,
+};
+
+use crate::state::{Result, View, Visit, Writes, storage};
+
+const LOG: &str = "log";
+
+pub(crate) struct Database {
+    pub db: DB,
+    /// After the database, so that it is let go of last.
+    _lock: File,
+}
+
+impl Database {
+    pub fn open(dir: &Path, cache_bytes: usize) -> Result<Self> {
+        let lock = durable::lock_dir(dir).map_err(storage)?;
+        let cache = Cache::new_lru_cache(cache_bytes);
+        let mut tables = BlockBasedOptions::default();
+        tables.set_block_cache(&cache);
+        // Every new file asks whether its name is taken, and nearly always it is not.
+        tables.set_bloom_filter(10.0, false);
+        // Indexes and filters grow with the files, so they are cached in parts, like the rest.
+        tables.set_cache_index_and_filter_blocks(true);
+        tables.set_index_type(rocksdb::BlockBasedIndexType::TwoLevelIndexSearch);
+        tables.set_partition_filters(true);
+        tables.set_pin_top_level_index_and_filter(true);
+
+        let mut options = Options::default();
+        options.create_if_missing(true);
+        options.create_missing_column_families(true);
+        options.set_block_based_table_factory(&tables);
+        options.set_compression_type(DBCompressionType::Lz4);
+        options.set_write_buffer_size(cache_bytes / 8);
+        options.set_memtable_prefix_bloom_ratio(0.02);
+        options.set_memtable_whole_key_filtering(true);
+        let buffers =
+            WriteBufferManager::new_write_buffer_manager_with_cache(cache_bytes / 2, false, cache);
+        options.set_write_buffer_manager(&buffers);
+        options.set_max_total_wal_size(cache_bytes as u64);
+        options.set_keep_log_file_num(4);
+        options.set_max_log_file_size(16 << 20);
+
+        let families = [("default", options.clone()), (LOG, options.clone())];
+        let db = DB::open_cf_with_opts(&options, dir.join("rocksdb"), families).map_err(storage)?;
+        durable::sync_parent(&dir.join("rocksdb")).map_err(storage)?;
+        Ok(Self { db, _lock: lock })
+    }
+
+    pub fn log(&self) -> &ColumnFamily {
+        self.db.cf_handle(LOG).expect("the family is opened with the database")
+    }
+
+    /// The state as it is now, whatever is applied later.
+    pub fn view(&self) -> StateView<'_> {
+        StateView(self.db.snapshot())
+    }
+
+    /// Changes the state, whole or not at all.
+    pub fn write(&self, writes: &Writes) -> Result<()> {
+        let mut batch = WriteBatch::default();
+        for (key, value) in writes {
+            match value {
+                Some(value) => batch.put(key, value),
+                None => batch.delete(key),
+            }
+        }
+        self.db.write(batch).map_err(storage)
+    }
+
+    /// Makes every write so far survive a power cut.
+    pub fn sync(&self) -> Result<()> {
+        self.db.flush_wal(true).map_err(storage)
+    }
+}
+
+pub(crate) struct StateView<'a>(SnapshotWithThreadMode<'a, DB>);
+
+impl View for StateView<'_> {
+    fn get_raw(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        self.0.get(key).map_err(storage)
+    }
+
+    fn scan(&self, prefix: &[u8], from: &[u8], visit: &mut Visit) -> Result<()> {
+        let mut options = ReadOptions::default();
+        // The bound also keeps the iterator from wading through deleted rows beyond it.
+        options.set_iterate_range(rocksdb::PrefixRange(prefix));
+        let mut rows = self.0.raw_iterator_opt(options);
+        rows.seek(from.max(prefix));
+        while let Some((key, value)) = rows.item() {
+            if !visit(key, value)? {
+                break;
+            }
+            rows.next();
+        }
+        rows.status().map_err(storage)
+    }
+}

@@ -1,0 +1,174 @@
+//! Starting and stopping a namenode.
+
+use std::{
+    collections::HashSet,
+    io,
+    net::SocketAddr,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use phdfs_common::{
+    codec,
+    ids::ClusterId,
+    limits::MAX_REPLICATION,
+    transport::{Credentials, CredentialsError, Dialer, Listener, Role},
+    wire::Refusal,
+};
+use tokio::task::spawn_blocking;
+use tokio_util::{
+    sync::{CancellationToken, DropGuard},
+    task::TaskTracker,
+};
+
+use crate::{
+    Config, chores,
+    consensus::Consensus,
+    database::Database,
+    pile_manager::SharedPileManager,
+    service::Service,
+    state::{self, decode, storage},
+};
+
+/// The version of the key space. Values carry their own.
+const FORMAT: u32 = 1;
+const MIN_CACHE_BYTES: u64 = 8 << 20;
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Why a namenode could not start.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum StartError {
+    #[error("{0}")]
+    Credentials(#[from] CredentialsError),
+    #[error("cannot use the data directory {}: {cause}", dir.display())]
+    Data { dir: PathBuf, cause: String },
+    #[error("cannot listen on {address}: {cause}")]
+    Listen { address: SocketAddr, cause: io::Error },
+    #[error("the config is not valid: {0}")]
+    Config(&'static str),
+    #[error("the start was interrupted")]
+    Interrupted,
+}
+
+/// A running namenode. Dropping it stops it too, without waiting.
+pub struct Namenode {
+    address: SocketAddr,
+    service: Arc<Service>,
+    tasks: TaskTracker,
+    stop: DropGuard,
+}
+
+fn check(config: &Config) -> Result<(), &'static str> {
+    let ids: HashSet<_> = config.members.iter().map(|member| member.id).collect();
+    let timing = &config.timing;
+    if !ids.contains(&config.id) || ids.len() < config.members.len() {
+        Err("`members` must hold this namenode's `id`, and no id twice")
+    } else if !(1..=MAX_REPLICATION).contains(&config.default_replication) {
+        Err("`default_replication` must be between 1 and 16")
+    } else if config.cache_size.as_u64() < MIN_CACHE_BYTES {
+        Err("`cache_size` must be at least 8 MiB")
+    } else if timing.heartbeat.is_zero()
+        || timing.dead_after.min(timing.lease).min(timing.pin_idle_after) < 2 * timing.heartbeat
+    {
+        Err(
+            "`dead_after`, `lease` and `pin_idle_after` must each span two heartbeats, which cannot be 0",
+        )
+    } else {
+        Ok(())
+    }
+}
+
+/// Opens the data directory, which must be new or this very namenode's.
+fn open_database(config: &Config, cluster: ClusterId) -> state::Result<Database> {
+    let database = Database::open(&config.data_dir, config.cache_size.as_u64() as usize)?;
+    let own = (FORMAT, cluster, config.id);
+    let stored = database.db.get_cf(database.log(), "identity").map_err(storage)?;
+    match stored.map(|stored| decode::<(u32, ClusterId, u64)>(&stored)).transpose()? {
+        Some(stored) if stored == own => Ok(database),
+        Some((FORMAT, other, id)) => Err(storage(format!(
+            "it belongs to namenode {id} of cluster {other}, not to namenode {} of {cluster}",
+            config.id
+        ))),
+        Some((format, ..)) => {
+            Err(storage(format!("its format version {format} is unknown to this build of phdfs")))
+        }
+        None => {
+            database.db.put_cf(database.log(), "identity", codec::encode(&own)).map_err(storage)?;
+            database.sync().map(|()| database)
+        }
+    }
+}
+
+impl Namenode {
+    /// Opens the data directory, joins the group, and serves until stopped.
+    pub async fn start(config: Config) -> Result<Self, StartError> {
+        check(&config).map_err(StartError::Config)?;
+        let unusable = {
+            let dir = config.data_dir.clone();
+            move |refusal| match refusal {
+                Refusal::Storage(cause) => StartError::Data { dir, cause },
+                _ => StartError::Interrupted,
+            }
+        };
+        let opening = (config.clone(), unusable.clone());
+        let opened = spawn_blocking(move || {
+            let (config, unusable) = opening;
+            let credentials = Credentials::load_as(Role::Namenode, &config.tls)?;
+            let database =
+                open_database(&config, credentials.identity().cluster).map_err(unusable)?;
+            Ok((credentials, Arc::new(database)))
+        });
+        let (credentials, database) = opened.await.unwrap_or(Err(StartError::Interrupted))?;
+        let (address, listener) = Listener::bind(config.listen, &credentials)
+            .and_then(|listener| Ok((listener.local_addr()?, listener)))
+            .map_err(|cause| StartError::Listen { address: config.listen, cause })?;
+
+        let cluster = credentials.identity().cluster;
+        let piles = SharedPileManager::default();
+        let consensus =
+            Consensus::start(&config, database.clone(), piles.clone(), Dialer::new(credentials));
+        let consensus = consensus.await.map_err(unusable)?;
+        let started = Instant::now();
+        let service = Arc::new(Service { config, cluster, started, database, piles, consensus });
+
+        let (tasks, stop) = (TaskTracker::new(), CancellationToken::new());
+        let (chores, own) =
+            (stop.clone().run_until_cancelled_owned(chores::run(service.clone())), service.clone());
+        tasks.spawn(async move {
+            chores.await;
+            own.consensus.stop().await;
+        });
+        let own = service.clone();
+        tasks.spawn(
+            listener.serve(stop.clone(), move |caller, stream| own.clone().serve(caller, stream)),
+        );
+        tracing::info!("the namenode is listening on {address}");
+        Ok(Self { address, service, tasks, stop: stop.drop_guard() })
+    }
+
+    /// The bound address.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Waits until the namenode cannot go on, as when its disk fails, and says why.
+    pub async fn failed(&self) -> String {
+        self.service.consensus.failure().await
+    }
+
+    /// Closes its connections and lets go of its data directory.
+    pub async fn stop(self) {
+        let database = self.service.database.clone();
+        drop((self.stop, self.service));
+        self.tasks.close();
+        self.tasks.wait().await;
+        // openraft's workers drop their handles in their own time, and cannot be waited for.
+        let deadline = Instant::now() + CLOSE_TIMEOUT;
+        while Arc::strong_count(&database) > 1 && Instant::now() < deadline {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+        let _ = spawn_blocking(move || drop(database)).await;
+    }
+}

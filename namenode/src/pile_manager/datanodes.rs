@@ -1,0 +1,194 @@
+//! What the datanodes have reported, and the orders that wait for them.
+
+use std::{
+    collections::{HashMap, HashSet},
+    time::Instant,
+};
+
+use phdfs_common::{
+    ids::{BlockId, NodeId},
+    wire::{
+        Peer,
+        heartbeat::{BlockEvent, Heartbeat, Order},
+        namenode::DatanodeStatus,
+    },
+};
+
+use super::Liveness;
+
+const DELETES_PER_HEARTBEAT: usize = 1024;
+
+pub(crate) struct Datanode {
+    pub peer: Peer,
+    name: String,
+    pub rack: String,
+    capacity_bytes: u64,
+    pub free_bytes: u64,
+    pub heard_at: Instant,
+    session: u64,
+    sequence: u64,
+    /// Its first report has arrived whole, so a block that it has not named is not there.
+    pub has_reported: bool,
+    blocks: HashSet<BlockId>,
+    /// Its replicas that are doomed. They are named in each reply until it reports them gone.
+    doomed: HashSet<BlockId>,
+    /// Its replicas that it has checked since it was last asked to.
+    pub verified: HashSet<BlockId>,
+    pub orders: Vec<Order>,
+}
+
+impl Datanode {
+    pub fn is_live(&self, liveness: Liveness) -> bool {
+        liveness.now.saturating_duration_since(self.heard_at) < liveness.dead_after
+    }
+
+    pub fn holds(&self, block: BlockId) -> bool {
+        self.blocks.contains(&block)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Datanodes {
+    nodes: HashMap<NodeId, Datanode>,
+    /// Includes blocks that the state does not know. Those are left alone.
+    holders: HashMap<BlockId, Vec<NodeId>>,
+    /// The blocks whose number of replicas may be wrong.
+    pub(super) unsettled: HashSet<BlockId>,
+}
+
+impl Datanodes {
+    pub(super) fn get(&self, node: NodeId) -> Option<&Datanode> {
+        self.nodes.get(&node)
+    }
+
+    pub(super) fn get_mut(&mut self, node: NodeId) -> Option<&mut Datanode> {
+        self.nodes.get_mut(&node)
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = &Datanode> {
+        self.nodes.values()
+    }
+
+    pub(super) fn live(&self, liveness: Liveness) -> impl Iterator<Item = &Datanode> {
+        self.all().filter(move |node| node.is_live(liveness))
+    }
+
+    pub(super) fn holders(&self, block: BlockId) -> impl Iterator<Item = &Datanode> + Clone {
+        self.holders.get(&block).into_iter().flatten().filter_map(|node| self.nodes.get(node))
+    }
+
+    pub(super) fn unsettle_blocks_of(&mut self, node: NodeId) {
+        self.unsettled.extend(self.nodes.get(&node).into_iter().flat_map(|node| &node.blocks));
+    }
+
+    pub(super) fn add_replica(&mut self, block: BlockId, id: NodeId) {
+        if self.nodes.get_mut(&id).is_some_and(|node| node.blocks.insert(block)) {
+            self.holders.entry(block).or_default().push(id);
+            self.unsettled.insert(block);
+        }
+    }
+
+    fn remove_replica(&mut self, block: BlockId, id: NodeId) {
+        if let Some(node) = self.nodes.get_mut(&id) {
+            for set in [&mut node.blocks, &mut node.doomed, &mut node.verified] {
+                set.remove(&block);
+            }
+        }
+        let holders = self.holders.entry(block).or_default();
+        holders.retain(|holder| *holder != id);
+        if holders.is_empty() {
+            self.holders.remove(&block);
+        }
+        self.unsettled.insert(block);
+    }
+
+    /// Has every known replica of a block that the replicated state has doomed deleted.
+    pub fn doom(&mut self, block: BlockId) {
+        for holder in self.holders.get(&block).into_iter().flatten() {
+            self.nodes.get_mut(holder).map(|node| node.doomed.insert(block));
+        }
+    }
+
+    /// Takes in a heartbeat, unless it does not follow on from the last.
+    pub fn note(&mut self, name: &str, heartbeat: &Heartbeat, now: Instant) -> bool {
+        let id = heartbeat.peer.node;
+        let known = self.nodes.get(&id).filter(|node| node.session == heartbeat.session);
+        match known.map(|node| heartbeat.sequence.checked_sub(node.sequence)) {
+            // The same heartbeat again changes nothing.
+            Some(Some(0 | 1)) => {}
+            None if heartbeat.sequence == 0 => self.start_session(name, heartbeat, now),
+            _ => return false,
+        }
+        for &(block, event) in &heartbeat.events {
+            match event {
+                BlockEvent::Added => self.add_replica(block, id),
+                BlockEvent::Removed => self.remove_replica(block, id),
+                BlockEvent::Verified => drop(self.get_mut(id).map(|n| n.verified.insert(block))),
+            }
+        }
+        if let Some(node) = self.nodes.get_mut(&id) {
+            (node.sequence, node.heard_at) = (heartbeat.sequence, now);
+            (node.capacity_bytes, node.free_bytes) =
+                (heartbeat.capacity_bytes, heartbeat.free_bytes);
+            node.has_reported |= heartbeat.is_complete;
+        }
+        true
+    }
+
+    fn start_session(&mut self, name: &str, heartbeat: &Heartbeat, now: Instant) {
+        // A datanode that was given empty disks has a new id, and its old self is gone for good.
+        let Heartbeat { peer, rack, session, .. } = heartbeat;
+        let is_replaced = |old: &Datanode| {
+            old.peer.node == peer.node || (old.peer.address == peer.address && old.name == name)
+        };
+        let replaced: Vec<_> = self.all().filter(|n| is_replaced(n)).map(|n| n.peer.node).collect();
+        for id in replaced {
+            for block in self.nodes.remove(&id).into_iter().flat_map(|old| old.blocks) {
+                self.remove_replica(block, id);
+            }
+        }
+        tracing::info!("datanode {name} is reporting from {}", peer.address);
+        let (blocks, doomed, verified, orders) = Default::default();
+        let node = Datanode {
+            peer: peer.clone(),
+            name: name.to_owned(),
+            rack: rack.clone(),
+            capacity_bytes: 0,
+            free_bytes: 0,
+            heard_at: now,
+            session: *session,
+            sequence: 0,
+            has_reported: false,
+            blocks,
+            doomed,
+            verified,
+            orders,
+        };
+        self.nodes.insert(peer.node, node);
+    }
+
+    pub fn take_orders(&mut self, id: NodeId) -> Vec<Order> {
+        let Some(node) = self.nodes.get_mut(&id) else { return Vec::new() };
+        let deletes = node.doomed.iter().take(DELETES_PER_HEARTBEAT).copied().map(Order::Delete);
+        node.orders.drain(..).chain(deletes).collect()
+    }
+
+    pub(super) fn withdraw_orders(&mut self, is_withdrawn: impl Fn(&Datanode) -> bool) {
+        self.nodes.values_mut().filter(|node| is_withdrawn(node)).for_each(|n| n.orders.clear());
+    }
+
+    pub fn status(&self, liveness: Liveness) -> Vec<DatanodeStatus> {
+        let describe = |node: &Datanode| DatanodeStatus {
+            peer: node.peer.clone(),
+            name: node.name.clone(),
+            rack: node.rack.clone(),
+            is_live: node.is_live(liveness),
+            blocks: node.blocks.len() as u64,
+            capacity_bytes: node.capacity_bytes,
+            free_bytes: node.free_bytes,
+        };
+        let mut nodes: Vec<_> = self.all().map(describe).collect();
+        nodes.sort_by(|a, b| (a.name.len(), &a.name).cmp(&(b.name.len(), &b.name)));
+        nodes
+    }
+}

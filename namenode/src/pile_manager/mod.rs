@@ -1,0 +1,182 @@
+//! Layer 1 of the pile manager: pile to block to datanodes. No I/O, and the time is passed in.
+//!
+//! It is in memory, and grows with piles, never with files. Which piles are in which blocks mirrors
+//! the replicated state. Which datanodes hold a block is soft state, rebuilt from their reports.
+
+mod datanodes;
+mod placement;
+mod repair;
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use datanodes::Datanodes;
+use parking_lot::Mutex;
+use phdfs_common::{
+    ids::{BlockId, DatasetId, NodeId, PileId},
+    path::Label,
+    wire::{
+        Peer, Refusal,
+        change::min_replicas,
+        namenode::{BlockLocation, BlockProblem, Health},
+    },
+};
+
+use crate::state::{
+    Result, View, Writes, decode, keys,
+    rows::{BlockRow, DatasetRow},
+};
+
+const MAX_PROBLEMS_LISTED: usize = 1000;
+
+pub(crate) type SharedPileManager = Arc<Mutex<PileManager>>;
+
+/// The present, and how long a datanode may be silent before it counts as dead.
+#[derive(Clone, Copy)]
+pub(crate) struct Liveness {
+    pub now: Instant,
+    pub dead_after: Duration,
+}
+
+#[derive(Default)]
+pub(crate) struct PileManager {
+    block_of: HashMap<PileId, BlockId>,
+    blocks: HashMap<BlockId, BlockRow>,
+    /// The name and replication of each dataset that has not been deleted.
+    datasets: HashMap<DatasetId, (Label, u8)>,
+    pub datanodes: Datanodes,
+    repairs: repair::Repairs,
+}
+
+impl PileManager {
+    /// Replaces the mirror of the replicated state.
+    pub fn load(&mut self, view: &dyn View) -> Result<()> {
+        (self.block_of, self.blocks, self.datasets) = Default::default();
+        // They report again, which also finds the blocks that were doomed meanwhile.
+        self.datanodes = Datanodes::default();
+        for table in [keys::DATASETS, keys::BLOCKS] {
+            view.scan(&[table], &[], &mut |key, value| {
+                self.mirror(key, Some(value)).map(|()| true)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Mirrors a command's writes.
+    pub fn follow(&mut self, writes: &Writes) -> Result<()> {
+        for table in [keys::DATASETS, keys::BLOCKS, keys::DOOMED] {
+            for (key, value) in writes.range(vec![table]..vec![table + 1]) {
+                self.mirror(key, value.as_deref())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn mirror(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<()> {
+        let id = keys::number(key, 0);
+        match (key[0], value) {
+            (keys::DATASETS, Some(value)) => self.mirror_dataset(DatasetId(id), decode(value)?),
+            (keys::BLOCKS, _) => self.mirror_block(BlockId(id), value.map(decode).transpose()?),
+            (keys::DOOMED, Some(_)) => self.datanodes.doom(BlockId(id)),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn mirror_dataset(&mut self, id: DatasetId, DatasetRow { record, is_deleted, .. }: DatasetRow) {
+        if is_deleted {
+            self.datasets.remove(&id);
+        } else if let Some((_, old)) = self.datasets.insert(id, (record.name, record.replication))
+            && old != record.replication
+        {
+            let blocks = self.blocks.iter().filter(|(_, block)| block.dataset == id);
+            self.datanodes.unsettled.extend(blocks.map(|(id, _)| id));
+        }
+    }
+
+    fn mirror_block(&mut self, id: BlockId, block: Option<BlockRow>) {
+        for pile in self.blocks.remove(&id).into_iter().flat_map(|old| old.piles) {
+            self.block_of.remove(&pile);
+        }
+        if let Some(block) = block {
+            self.block_of.extend(block.piles.iter().map(|&pile| (pile, id)));
+            self.blocks.insert(id, block);
+            self.datanodes.unsettled.insert(id);
+        }
+    }
+
+    /// Takes a writer's word for where it has just stored a block.
+    pub fn note_replicas(&mut self, block: BlockId, nodes: &[NodeId]) {
+        nodes.iter().for_each(|&node| self.datanodes.add_replica(block, node));
+    }
+
+    pub fn has_block(&self, block: BlockId) -> bool {
+        self.blocks.contains_key(&block)
+    }
+
+    /// The numbers of blocks and of piles.
+    pub fn counts(&self) -> (u64, u64) {
+        (self.blocks.len() as u64, self.block_of.len() as u64)
+    }
+
+    /// Silent datanodes are given only for a block that has no others, as a last hope.
+    pub fn locate(&self, piles: &[PileId], liveness: Liveness) -> Vec<BlockLocation> {
+        let blocks: HashSet<_> = piles.iter().filter_map(|pile| self.block_of.get(pile)).collect();
+        let locate = |&block: &BlockId| {
+            let holders = self.datanodes.holders(block);
+            let has_live = holders.clone().any(|node| node.is_live(liveness));
+            let usable = holders.filter(|node| !has_live || node.is_live(liveness));
+            let replicas = usable.map(|node| node.peer.clone()).collect();
+            BlockLocation { block, piles: self.blocks[&block].piles.clone(), replicas }
+        };
+        blocks.into_iter().map(locate).collect()
+    }
+
+    /// The datanodes for a new block of `dataset`.
+    pub fn pipeline(
+        &self,
+        dataset: DatasetId,
+        avoid: &[NodeId],
+        liveness: Liveness,
+        random: &mut fastrand::Rng,
+    ) -> Result<Vec<Peer>> {
+        let &(_, replication) = self.datasets.get(&dataset).ok_or(Refusal::DatasetGone)?;
+        let usable = self.datanodes.live(liveness).filter(|node| !avoid.contains(&node.peer.node));
+        let chosen = placement::choose(usable.collect(), Vec::new(), replication.into(), random);
+        let (needed, usable) = (min_replicas(replication), chosen.len() as u8);
+        if usable < needed { Err(Refusal::TooFewDatanodes { needed, usable }) } else { Ok(chosen) }
+    }
+
+    pub fn check(&self, only: Option<&Label>, liveness: Liveness) -> Result<Health> {
+        if let Some(name) = only.filter(|name| !self.datasets.values().any(|d| d.0 == **name)) {
+            return Err(Refusal::NotFound(format!("/{name}")));
+        }
+        let mut health = Health::default();
+        let mut lacking = Vec::new();
+        for (&block, row) in &self.blocks {
+            let dataset = self.datasets.get(&row.dataset);
+            let Some((name, wanted)) = dataset.filter(|d| only.is_none_or(|only| d.0 == *only))
+            else {
+                continue;
+            };
+            health.blocks += 1;
+            let replicas = self.datanodes.holders(block).filter(|n| n.is_live(liveness)).count();
+            if replicas < usize::from(*wanted) {
+                *(if replicas == 0 {
+                    &mut health.missing
+                } else {
+                    &mut health.under_replicated
+                }) += 1;
+                lacking.push((replicas as u8, block, name, *wanted));
+            }
+        }
+        lacking.sort_unstable();
+        for (replicas, block, name, wanted) in lacking.into_iter().take(MAX_PROBLEMS_LISTED) {
+            health.problems.push(BlockProblem { block, dataset: name.clone(), replicas, wanted });
+        }
+        Ok(health)
+    }
+}

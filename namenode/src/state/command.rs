@@ -1,0 +1,154 @@
+//! The entries of the replicated log.
+
+use std::{fmt, time::Duration};
+
+use phdfs_common::{
+    clock::Timestamp,
+    ids::{BlockId, NodeId, RequestId},
+    wire::{
+        Refusal,
+        change::{Change, Outcome},
+    },
+};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Result, View, Writes, commit, datasets, holds, keys, leases, namespace, rows::BlockRow, sweep,
+    txn::Txn,
+};
+
+/// A client gives up long before its request is forgotten.
+const REMEMBER_REQUESTS_FOR: Duration = Duration::from_secs(3600);
+
+/// A change with everything that the leader chose for it, so that every member applies it alike.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Command {
+    pub caller: String,
+    pub id: RequestId,
+    pub now: Timestamp,
+    /// Random: the id of whatever the command creates, and the stamp of the version it makes.
+    pub fresh: u64,
+    pub policy: Policy,
+    pub action: Action,
+}
+
+/// The leader's settings.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Policy {
+    pub default_replication: u8,
+    pub lease: Duration,
+    pub pin_idle_after: Duration,
+    pub pin_retention: Duration,
+}
+
+impl Policy {
+    /// How often to renew something that lasts `span`, so that it survives a few lost renewals.
+    pub fn renew_every_ms(span: Duration) -> u64 {
+        (span.as_millis() as u64 / 4).max(1)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Action {
+    Client(Change),
+    /// Ends the leases and pins that have run out, and forgets old requests.
+    Expire,
+    /// Works off a batch of chores.
+    Sweep,
+    /// Names the datanode that drops a surplus replica, or notes that it has.
+    Trim(Vec<(BlockId, Option<NodeId>)>),
+}
+
+impl fmt::Display for Command {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "request {} of {}", self.id, self.caller)
+    }
+}
+
+/// Gives a command's outcome and writes. One that is refused writes nothing.
+pub fn execute(view: &dyn View, command: &Command) -> Result<(Outcome, Writes)> {
+    let mut txn = Txn::new(view, command);
+    let mut outcome = Outcome::Done;
+    match &command.action {
+        // A renewal may apply twice, and is too frequent to be worth remembering.
+        Action::Client(change @ (Change::RenewLease(_) | Change::RenewPin { .. })) => {
+            outcome = apply(&mut txn, change)?;
+        }
+        Action::Client(change) => {
+            if let Some(earlier) = view.get(&keys::request(command.id))? {
+                return Ok((earlier, Writes::new()));
+            }
+            outcome = apply(&mut txn, change)?;
+            txn.put(keys::request(command.id), &outcome);
+            txn.put(keys::request_time(command.now, command.id), &());
+        }
+        Action::Expire => {
+            leases::expire(&mut txn)?;
+            holds::expire(&mut txn)?;
+            forget_requests(&mut txn)?;
+        }
+        Action::Sweep => sweep::sweep(&mut txn)?,
+        Action::Trim(decisions) => trim(&mut txn, decisions)?,
+    }
+    Ok((outcome, txn.writes))
+}
+
+fn apply(txn: &mut Txn, change: &Change) -> Result<Outcome> {
+    match change {
+        Change::EnsureDataset { name, replication } => {
+            return datasets::ensure(txn, name, *replication);
+        }
+        Change::CreateSnapshot { dataset, name } => return holds::snapshot(txn, dataset, name),
+        Change::Pin { tree, version, resumable } => {
+            return holds::pin(txn, tree, *version, *resumable);
+        }
+        Change::Allocate { dataset, lease, starts_lease, .. } => {
+            return leases::allocate(txn, *dataset, *lease, *starts_lease);
+        }
+        Change::Commit(commit) => return commit::commit(txn, commit).map(Outcome::Committed),
+        Change::Mkdir { path, parents } => namespace::mkdir(txn, path, *parents)?,
+        Change::Rename { from, to } => namespace::rename(txn, from, to)?,
+        Change::Delete { path, recursive } => namespace::delete(txn, path, *recursive)?,
+        Change::SetReplication { dataset, replication } => {
+            datasets::set_replication(txn, dataset, *replication)?;
+        }
+        Change::SetSchema { dataset, schema } => datasets::set_schema(txn, *dataset, schema)?,
+        Change::DeleteSnapshot { dataset, name } => holds::delete_snapshot(txn, dataset, name)?,
+        Change::RenewPin { dataset, version, resumable } => {
+            holds::renew_pin(txn, *dataset, *version, *resumable)?;
+        }
+        Change::DropIdlePins { dataset } => {
+            let dataset = datasets::named(txn.view(), dataset)?;
+            holds::drop_idle_pins(txn, &dataset)?;
+        }
+        Change::RenewLease(lease) => leases::renew(txn, *lease)?,
+        Change::EndLease(lease) => leases::end(txn, *lease),
+    }
+    Ok(Outcome::Done)
+}
+
+fn forget_requests(txn: &mut Txn) -> Result<()> {
+    let (mut old, now) = (Vec::new(), txn.command.now);
+    txn.scan(&[keys::REQUEST_TIMES], &[], &mut |key, _| {
+        let is_old = Timestamp(keys::number(key, 0) as i64).after(REMEMBER_REQUESTS_FOR) <= now;
+        old.extend(is_old.then(|| key.to_vec()));
+        Ok::<_, Refusal>(is_old && old.len() < 16 * sweep::BATCH_ROWS)
+    })?;
+    for key in old {
+        txn.delete(keys::request(RequestId(keys::number(&key, 1))));
+        txn.delete(key);
+    }
+    Ok(())
+}
+
+/// A block has one trim at a time, so two leaders cannot each remove a replica.
+fn trim(txn: &mut Txn, decisions: &[(BlockId, Option<NodeId>)]) -> Result<()> {
+    for &(block, node) in decisions {
+        if let Some(row) = txn.view().get::<BlockRow>(&keys::block(block))?
+            && (row.trim.is_none() || node.is_none())
+        {
+            txn.put(keys::block(block), &BlockRow { trim: node, ..row });
+        }
+    }
+    Ok(())
+}

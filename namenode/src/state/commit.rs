@@ -1,0 +1,188 @@
+//! Committing a block: all its files in one command.
+//!
+//! A commit that is malformed or late is refused whole. A file whose path is taken is refused alone.
+
+use std::collections::{HashMap, HashSet};
+
+use phdfs_common::{
+    limits::{MAX_BLOCK_PILES, MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES, MAX_REQUEST_ITEMS},
+    path::InnerPath,
+    wire::{
+        Attributes, Refusal,
+        change::{Commit, Committed, Condition, NewFile, StoredBlock},
+    },
+};
+
+use super::{
+    Result, datasets,
+    edit::Edit,
+    keys, leases,
+    rows::{BlockRow, Body, Claim, DirId, PileRow, Row},
+    txn::Txn,
+};
+
+pub fn commit(txn: &mut Txn, commit: &Commit) -> Result<Committed> {
+    let items = commit.dirs.len() + commit.files.len();
+    Refusal::check_range("a commit's files", items, 0..=MAX_REQUEST_ITEMS)?;
+    let dataset = datasets::by_id(txn.view(), commit.dataset)?;
+    let mut linker = Linker { edit: Edit::new(txn, dataset), dirs: HashMap::new() };
+    if let Some(block) = &commit.block {
+        add_block(&mut linker.edit, block)?;
+    }
+    let mut committed = Committed::default();
+    let note = |refused: &mut Vec<_>, position, refusal| match refusal {
+        Refusal::Storage(_) | Refusal::Malformed(_) => Err(refusal),
+        _ => {
+            refused.push((position, refusal));
+            Ok(())
+        }
+    };
+    for ((path, attributes), position) in commit.dirs.iter().zip(0..) {
+        if let Err(refusal) = linker.add_dir(path, *attributes) {
+            note(&mut committed.refused_dirs, position, refusal)?;
+        }
+    }
+    for (file, position) in commit.files.iter().zip(0..) {
+        match linker.add_file(file) {
+            Ok(Added::New) => {}
+            Ok(Added::AlreadyStored) => committed.already_stored.push(position),
+            Err(refusal) => note(&mut committed.refused_files, position, refusal)?,
+        }
+    }
+    linker.edit.finish()?;
+    Ok(committed)
+}
+
+fn ensure(holds: bool, otherwise: &str) -> Result<()> {
+    if holds { Ok(()) } else { Err(Refusal::Malformed(otherwise.to_owned())) }
+}
+
+fn add_block(edit: &mut Edit, block: &StoredBlock) -> Result<()> {
+    let dataset = edit.id();
+    leases::renew(edit.txn, block.lease)?;
+    let claim_key = keys::claim(block.lease, block.id.0);
+    let is_allocated = matches!(
+        edit.txn.view().get(&claim_key)?,
+        Some(Claim::Block { dataset: owner, min_replicas })
+            if owner == dataset && block.replicas.len() >= min_replicas.into()
+    );
+    ensure(is_allocated, "the block was not allocated to this writer, or has too few replicas")?;
+    ensure((1..=MAX_BLOCK_PILES as usize).contains(&block.piles.len()), "no piles, or too many")?;
+    edit.txn.delete(claim_key);
+
+    let mut seen = HashSet::new();
+    for new in &block.piles {
+        let is_unused = edit.txn.view().get_raw(&keys::pile(new.id))?.is_none();
+        ensure(is_unused && seen.insert(new.id), "a pile's id is already in use")?;
+        let is_in_limits = new.entries <= MAX_PILE_ENTRIES && new.data_len <= MAX_PILE_DATA_BYTES;
+        ensure(is_in_limits, "a pile is too large")?;
+        if new.is_awaited {
+            edit.txn.put(keys::claim(block.lease, new.id.0), &Claim::Pile { dataset });
+        }
+        let pile = PileRow {
+            dataset,
+            block: block.id,
+            data_len: new.data_len,
+            entries: new.entries,
+            next: new.next,
+            live_refs: new.is_awaited.into(),
+            live_bytes: 0,
+            history_refs: 0,
+        };
+        edit.add_pile(new.id, pile);
+    }
+    let piles = block.piles.iter().map(|pile| pile.id).collect();
+    edit.txn.put(keys::block(block.id), &BlockRow { dataset, piles, trim: None });
+    if block.ends_lease {
+        leases::end(edit.txn, block.lease);
+    }
+    Ok(())
+}
+
+enum Added {
+    New,
+    AlreadyStored,
+}
+
+/// Links many paths, resolving each directory once. A commit never removes a directory.
+struct Linker<'t, 'a, 'c> {
+    edit: Edit<'t, 'a>,
+    dirs: HashMap<&'c str, DirId>,
+}
+
+impl<'c> Linker<'_, '_, 'c> {
+    fn dir(&mut self, path: &'c str) -> Result<DirId> {
+        if let Some(&dir) = self.dirs.get(path) {
+            return Ok(dir);
+        }
+        let dir = self.edit.make_dirs(path)?;
+        self.dirs.insert(path, dir);
+        Ok(dir)
+    }
+
+    fn add_dir(&mut self, path: &'c InnerPath, attributes: Attributes) -> Result<()> {
+        let Some((parent, name)) = path.split() else {
+            self.edit.dataset.record.attributes = attributes;
+            return Ok(());
+        };
+        let parent = self.dir(parent)?;
+        let dir = match self.edit.tree().child(parent, name)? {
+            Some(Row { body: Body::Dir(dir, old), .. }) if old == attributes => dir,
+            Some(row @ Row { body: Body::Dir(dir, _), .. }) => {
+                self.edit.unlink(parent, name, row)?;
+                self.edit.link_dir(parent, name, dir, attributes);
+                dir
+            }
+            _ => self.edit.make_dir(parent, path.as_str(), attributes)?,
+        };
+        self.dirs.insert(path.as_str(), dir);
+        Ok(())
+    }
+
+    fn add_file(&mut self, NewFile { path, record, condition }: &'c NewFile) -> Result<Added> {
+        let mut size = 0;
+        for piece in record.pieces() {
+            let pile = self.edit.find_pile(piece.pile)?;
+            ensure(pile.is_some_and(|pile| piece.entry < pile.entries), "a piece is in no pile")?;
+            size += u64::from(piece.len);
+        }
+        ensure(size == record.size && !record.pieces().is_empty(), "pieces do not add up")?;
+
+        let Some((parent_path, name)) = path.split() else {
+            return Err(Refusal::IsDirectory(self.edit.show("")));
+        };
+        let is_relocation = matches!(condition, Condition::Replaces { .. });
+        // A relocation must not bring back a directory that was removed meanwhile.
+        if is_relocation
+            && !self.dirs.contains_key(parent_path)
+            && self.edit.tree().dir(parent_path)?.is_none()
+        {
+            return Err(Refusal::Moved(self.edit.show(path.as_str())));
+        }
+        let parent = self.dir(parent_path)?;
+        let old = self.edit.tree().child(parent, name)?;
+        let refusal: Option<fn(String) -> Refusal> =
+            match (old.as_ref().map(|r| &r.body), condition) {
+                (Some(Body::File(old)), &Condition::Replaces { pile, entry })
+                    if old.pieces().first().is_some_and(|p| (p.pile, p.entry) == (pile, entry)) =>
+                {
+                    None
+                }
+                (_, Condition::Replaces { .. }) => Some(Refusal::Moved),
+                (Some(Body::Dir(..)), _) => Some(Refusal::IsDirectory),
+                (None, _) | (_, Condition::Overwrite) => None,
+                (Some(Body::File(old)), _) if (old.size, old.crc) == (record.size, record.crc) => {
+                    return Ok(Added::AlreadyStored);
+                }
+                (Some(Body::File(_)), Condition::Absent) => Some(Refusal::Differs),
+            };
+        if let Some(refusal) = refusal {
+            return Err(refusal(self.edit.show(path.as_str())));
+        }
+        if let Some(old) = old {
+            self.edit.unlink(parent, name, old)?;
+        }
+        self.edit.link_file(parent, name, record.clone())?;
+        Ok(Added::New)
+    }
+}

@@ -1,0 +1,119 @@
+//! Datasets as wholes.
+
+use phdfs_common::{
+    codec,
+    ids::DatasetId,
+    limits::{MAX_REPLICATION, MAX_SCHEMA_BYTES},
+    path::{Label, Tree},
+    wire::{
+        DatasetRecord, Refusal, Schema, Space, Version, change::Outcome, namenode::SnapshotRecord,
+    },
+};
+
+use super::{
+    Result, View,
+    edit::{Edit, new_dir_attributes},
+    holds, keys,
+    rows::{DatasetRow, ROOT_DIR},
+    txn::Txn,
+};
+
+pub fn find(view: &dyn View, name: &Label) -> Result<Option<DatasetRow>> {
+    view.get(&keys::name(name))?.map(|id| view.require(&keys::dataset(id))).transpose()
+}
+
+pub fn named(view: &dyn View, name: &Label) -> Result<DatasetRow> {
+    find(view, name)?.ok_or_else(|| Refusal::NotFound(format!("/{name}")))
+}
+
+/// A dataset that has not been deleted.
+pub fn by_id(view: &dyn View, id: DatasetId) -> Result<DatasetRow> {
+    let dataset = view.get::<DatasetRow>(&keys::dataset(id))?;
+    dataset.filter(|dataset| !dataset.is_deleted).ok_or(Refusal::DatasetGone)
+}
+
+/// The name of a tree that can be changed.
+pub fn writable(tree: &Tree) -> Result<&Label> {
+    match tree.snapshot {
+        Some(_) => Err(Refusal::ReadOnly(tree.to_string())),
+        None => Ok(&tree.dataset),
+    }
+}
+
+fn check_replication(replication: u8) -> Result<()> {
+    Refusal::check_range("replication", replication.into(), 1..=MAX_REPLICATION.into())
+}
+
+pub fn create(txn: &mut Txn, name: &Label, replication: Option<u8>) -> Result<DatasetRow> {
+    let replication = replication.unwrap_or(txn.command.policy.default_replication);
+    check_replication(replication)?;
+    let id = DatasetId(txn.command.fresh);
+    let record = DatasetRecord {
+        name: name.clone(),
+        current: Version { dataset: id, number: 0, stamp: 0, schema: Schema::default() },
+        replication,
+        attributes: new_dir_attributes(txn),
+        space: Space::default(),
+    };
+    let dataset = DatasetRow { record, last_dir: ROOT_DIR, is_deleted: false };
+    txn.put(keys::name(name), &id);
+    txn.put(keys::dataset(id), &dataset);
+    Ok(dataset)
+}
+
+pub fn ensure(txn: &mut Txn, name: &Label, replication: Option<u8>) -> Result<Outcome> {
+    let Some(DatasetRow { record, .. }) = find(txn.view(), name)? else {
+        return Ok(Outcome::Dataset {
+            record: create(txn, name, replication)?.record,
+            is_new: true,
+        });
+    };
+    match (record.replication, replication) {
+        (has, Some(asked)) if has != asked => {
+            Err(Refusal::OtherReplication { dataset: format!("/{name}"), has, asked })
+        }
+        _ => Ok(Outcome::Dataset { record, is_new: false }),
+    }
+}
+
+pub fn set_replication(txn: &mut Txn, name: &Label, replication: u8) -> Result<()> {
+    check_replication(replication)?;
+    let mut dataset = named(txn.view(), name)?;
+    dataset.record.replication = replication;
+    Edit::new(txn, dataset).finish()
+}
+
+pub fn set_schema(txn: &mut Txn, id: DatasetId, schema: &Schema) -> Result<()> {
+    let bytes = codec::encode(&schema.fields).len();
+    Refusal::check_range("the bytes of all field patterns", bytes, 0..=MAX_SCHEMA_BYTES)?;
+    let dataset = by_id(txn.view(), id)?;
+    let mut edit = Edit::new(txn, dataset);
+    edit.new_version();
+    edit.dataset.record.current.schema = schema.clone();
+    edit.finish()
+}
+
+pub fn rename(txn: &mut Txn, mut dataset: DatasetRow, name: &Label) -> Result<()> {
+    if find(txn.view(), name)?.is_some() {
+        return Err(Refusal::Exists(format!("/{name}")));
+    }
+    txn.delete(keys::name(&std::mem::replace(&mut dataset.record.name, name.clone())));
+    txn.put(keys::name(name), &dataset.record.current.dataset);
+    Edit::new(txn, dataset).finish()
+}
+
+/// Frees the name at once, and the rest as `rm -r` of the root would. Versions that are being read
+/// are kept until their readers are done.
+pub fn delete(txn: &mut Txn, mut dataset: DatasetRow) -> Result<()> {
+    let snapshots = keys::key(keys::SNAPSHOTS, &[dataset.record.current.dataset.0]);
+    if !txn.view().list::<SnapshotRecord>(&snapshots, &[], 1)?.is_empty() {
+        return Err(Refusal::HasSnapshots(format!("/{}", dataset.record.name)));
+    }
+    dataset.is_deleted = true;
+    txn.delete(keys::name(&dataset.record.name));
+    holds::drop_idle_pins(txn, &dataset)?;
+    let mut edit = Edit::new(txn, dataset);
+    let until = edit.new_version();
+    edit.abandon(ROOT_DIR, until);
+    edit.finish()
+}

@@ -1,0 +1,249 @@
+//! Changing one dataset: linking and retiring rows, and keeping the counts of its piles true.
+
+use std::collections::{BTreeMap, btree_map::Entry};
+
+use phdfs_common::{
+    ids::{DatasetId, PileId},
+    path::split_name,
+    wire::{Attributes, FileRecord, Piece, Refusal, Space},
+};
+
+use super::{
+    Result, keys,
+    rows::{BlockRow, Body, DatasetRow, DirId, Hold, Member, PileRow, ROOT_DIR, Row, Task},
+    tree::{PRESENT, TreeReader},
+    txn::Txn,
+};
+
+const DEFAULT_DIR_MODE: u32 = 0o755;
+
+/// Nothing is written for piles or the dataset itself until [`Edit::finish`].
+pub struct Edit<'t, 'a> {
+    pub txn: &'t mut Txn<'a>,
+    pub dataset: DatasetRow,
+    is_new_version: bool,
+    /// The held versions, in order, once they have been needed.
+    holds: Option<Vec<u64>>,
+    /// Each pile touched, with the space that it counted for before.
+    piles: BTreeMap<PileId, (Space, PileRow)>,
+    members: BTreeMap<Vec<u8>, Vec<Member>>,
+}
+
+fn space_of(pile: &PileRow) -> Space {
+    let bytes = u64::from(pile.data_len);
+    match (pile.live_refs, pile.history_refs) {
+        (0, 0) => Space::default(),
+        (0, _) => Space { piles: 1, pile_bytes: bytes, held_bytes: bytes },
+        _ => Space { piles: 1, pile_bytes: bytes, held_bytes: 0 },
+    }
+}
+
+pub fn new_dir_attributes(txn: &Txn) -> Attributes {
+    Attributes { mtime: txn.command.now, mode: DEFAULT_DIR_MODE }
+}
+
+impl<'t, 'a> Edit<'t, 'a> {
+    pub fn new(txn: &'t mut Txn<'a>, dataset: DatasetRow) -> Self {
+        let (holds, piles, members) = Default::default();
+        Self { txn, dataset, is_new_version: false, holds, piles, members }
+    }
+
+    /// Edits a dataset that may have been deleted.
+    pub fn by_id(txn: &'t mut Txn<'a>, dataset: DatasetId) -> Result<Self> {
+        let dataset = txn.view().require(&keys::dataset(dataset))?;
+        Ok(Self::new(txn, dataset))
+    }
+
+    pub fn id(&self) -> DatasetId {
+        self.dataset.record.current.dataset
+    }
+
+    pub fn tree(&self) -> TreeReader<'_> {
+        TreeReader { view: self.txn.view(), dataset: self.id(), version: PRESENT }
+    }
+
+    /// The whole path of `inner`, for a message.
+    pub fn show(&self, inner: &str) -> String {
+        format!("/{}/{inner}", self.dataset.record.name)
+    }
+
+    /// Makes this command a new version, and gives its number.
+    pub fn new_version(&mut self) -> u64 {
+        let current = &mut self.dataset.record.current;
+        if !std::mem::replace(&mut self.is_new_version, true) {
+            (current.number, current.stamp) = (current.number + 1, self.txn.command.fresh);
+        }
+        current.number
+    }
+
+    /// Whether a snapshot or pin sees a row that was live from `since` until `until`.
+    pub fn is_held(&mut self, since: u64, until: u64) -> Result<bool> {
+        let prefix = keys::key(keys::HOLDS, &[self.id().0]);
+        let holds = match &mut self.holds {
+            Some(holds) => holds,
+            unread => {
+                let holds = self.txn.view().list_all::<Hold>(&prefix)?;
+                unread.insert(holds.iter().map(|(_, hold)| hold.version.number).collect())
+            }
+        };
+        Ok(holds.get(holds.partition_point(|&held| held < since)).is_some_and(|&held| held < until))
+    }
+
+    pub fn add_pile(&mut self, id: PileId, pile: PileRow) {
+        self.piles.insert(id, (Space::default(), pile));
+        let rows = (0..self.piles[&id].1.entries).step_by(keys::MEMBERS_PER_ROW as usize);
+        self.members.extend(rows.map(|entry| (keys::members(id, entry), Vec::new())));
+    }
+
+    /// One of this dataset's piles.
+    pub fn find_pile(&mut self, id: PileId) -> Result<Option<&mut PileRow>> {
+        let dataset = self.id();
+        Ok(match self.piles.entry(id) {
+            Entry::Occupied(known) => Some(&mut known.into_mut().1),
+            Entry::Vacant(unread) => (self.txn.view().get::<PileRow>(&keys::pile(id))?)
+                .filter(|pile| pile.dataset == dataset)
+                .map(|pile| &mut unread.insert((space_of(&pile), pile)).1),
+        })
+    }
+
+    /// A pile that a row or lease refers to.
+    pub fn pile(&mut self, id: PileId) -> Result<&mut PileRow> {
+        self.find_pile(id)?.ok_or_else(|| super::storage(format!("pile {id} is missing")))
+    }
+
+    /// Puts a file at a name that is free.
+    pub fn link_file(&mut self, parent: DirId, name: &str, file: FileRecord) -> Result<()> {
+        for piece in file.pieces() {
+            let pile = self.pile(piece.pile)?;
+            pile.live_refs += 1;
+            pile.live_bytes = pile.live_bytes.wrapping_add(piece.len);
+        }
+        if let [piece] = file.pieces() {
+            self.note_member(piece, parent, name)?;
+        }
+        self.link(parent, name, Body::File(file));
+        Ok(())
+    }
+
+    /// Puts a directory at a name that is free.
+    pub fn link_dir(&mut self, parent: DirId, name: &str, dir: DirId, attributes: Attributes) {
+        self.txn.put(keys::parent(self.id(), dir), &(parent, name));
+        self.link(parent, name, Body::Dir(dir, attributes));
+    }
+
+    fn link(&mut self, parent: DirId, name: &str, body: Body) {
+        let key = keys::row(self.id(), parent, name, matches!(body, Body::Dir(..)));
+        let row = Row { since: self.new_version(), until: None, body };
+        self.txn.put(key, &row);
+    }
+
+    fn note_member(&mut self, piece: &Piece, parent: DirId, name: &str) -> Result<()> {
+        let members = match self.members.entry(keys::members(piece.pile, piece.entry)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unread) => {
+                let stored = self.txn.view().get(unread.key())?;
+                unread.insert(stored.unwrap_or_default())
+            }
+        };
+        let member = Member { entry: piece.entry, parent, name: name.to_owned() };
+        match members.binary_search_by_key(&piece.entry, |member| member.entry) {
+            Ok(at) => members[at] = member,
+            Err(at) => members.insert(at, member),
+        }
+        Ok(())
+    }
+
+    /// Takes a live row out of the next version. A directory's contents are left as they are.
+    pub fn unlink(&mut self, parent: DirId, name: &str, row: Row) -> Result<()> {
+        let key = keys::row(self.id(), parent, name, matches!(row.body, Body::Dir(..)));
+        let until = self.new_version();
+        self.retire(key, row, until)
+    }
+
+    /// Ends the live row at `key` as of the version `until`.
+    pub fn retire(&mut self, key: Vec<u8>, mut row: Row, until: u64) -> Result<()> {
+        let is_held = self.is_held(row.since, until)?;
+        if let Body::File(file) = &row.body {
+            for piece in file.pieces() {
+                let pile = self.pile(piece.pile)?;
+                pile.live_refs -= 1;
+                pile.live_bytes = pile.live_bytes.wrapping_sub(piece.len);
+                pile.history_refs += u32::from(is_held);
+            }
+        }
+        if is_held {
+            let (history_key, index_key) = keys::history(&key, row.since, until);
+            row.until = Some(until);
+            self.txn.put(history_key, &row);
+            self.txn.put(index_key, &());
+        }
+        self.txn.delete(key);
+        Ok(())
+    }
+
+    /// Leaves the contents of a directory that ended at the version `until` to be swept.
+    pub fn abandon(&mut self, dir: DirId, until: u64) {
+        let dataset = self.id();
+        self.txn.delete(keys::parent(dataset, dir));
+        self.txn.add_chore(Task::Empty { dataset, dir, until }, Vec::new());
+    }
+
+    /// The directory at `path`. Those that are missing on the way are made.
+    pub fn make_dirs(&mut self, path: &str) -> Result<DirId> {
+        let (mut dir, mut walked) = (ROOT_DIR, 0);
+        for name in path.split_terminator('/') {
+            walked += name.len() + 1;
+            dir = match self.tree().subdir(dir, name)? {
+                Some(subdir) => subdir,
+                None => self.make_dir(dir, &path[..walked - 1], new_dir_attributes(self.txn))?,
+            };
+        }
+        Ok(dir)
+    }
+
+    /// Makes the directory `path` in `parent`, where there is none.
+    pub fn make_dir(&mut self, parent: DirId, path: &str, attributes: Attributes) -> Result<DirId> {
+        let name = split_name(path).1;
+        if self.tree().file(parent, name)?.is_some() {
+            return Err(Refusal::NotDirectory(self.show(path)));
+        }
+        self.dataset.last_dir += 1;
+        self.link_dir(parent, name, self.dataset.last_dir, attributes);
+        Ok(self.dataset.last_dir)
+    }
+
+    /// Writes the dataset and its piles, and frees the piles that nothing refers to.
+    pub fn finish(self) -> Result<()> {
+        let Self { txn, mut dataset, piles, members, .. } = self;
+        members.into_iter().for_each(|(key, members)| txn.put(key, &members));
+        let total = &mut dataset.record.space;
+        for (id, (before, pile)) in piles {
+            let after = space_of(&pile);
+            total.piles = total.piles + after.piles - before.piles;
+            total.pile_bytes = total.pile_bytes + after.pile_bytes - before.pile_bytes;
+            total.held_bytes = total.held_bytes + after.held_bytes - before.held_bytes;
+            match after.piles {
+                0 => free(txn, id, &pile)?,
+                _ => txn.put(keys::pile(id), &pile),
+            }
+        }
+        txn.put(keys::dataset(dataset.record.current.dataset), &dataset);
+        Ok(())
+    }
+}
+
+fn free(txn: &mut Txn, id: PileId, pile: &PileRow) -> Result<()> {
+    txn.delete(keys::pile(id));
+    for entry in (0..pile.entries).step_by(keys::MEMBERS_PER_ROW as usize) {
+        txn.delete(keys::members(id, entry));
+    }
+    let mut block: BlockRow = txn.view().require(&keys::block(pile.block))?;
+    block.piles.retain(|other| *other != id);
+    if block.piles.is_empty() {
+        txn.delete(keys::block(pile.block));
+        txn.put(keys::doomed(pile.block), &());
+    } else {
+        txn.put(keys::block(pile.block), &block);
+    }
+    Ok(())
+}

@@ -1,0 +1,121 @@
+//! Snapshots and pins: the two reasons to keep a version.
+
+use phdfs_common::{
+    ids::DatasetId,
+    limits::MAX_SNAPSHOTS,
+    path::{Label, Tree},
+    wire::{Refusal, change::Outcome, namenode::SnapshotRecord},
+};
+
+use super::{
+    Policy, Result, View, datasets, keys,
+    rows::{DatasetRow, Hold, Pin, Task},
+    txn::Txn,
+};
+
+/// The hold on a version. The current version can be given one, and any other must have one.
+fn hold_on(view: &dyn View, dataset: &DatasetRow, number: u64) -> Result<Hold> {
+    let current = &dataset.record.current;
+    let new = || Hold { version: current.clone(), snapshots: 0, pin: None };
+    let held = view.get(&keys::hold(current.dataset, number))?;
+    held.or_else(|| (number == current.number).then(new)).ok_or(Refusal::VersionGone(number))
+}
+
+/// Stores a hold, or if nothing is left of it, has the history that it kept looked over.
+fn save(txn: &mut Txn, hold: &Hold) {
+    let (dataset, number) = (hold.version.dataset, hold.version.number);
+    if hold.snapshots > 0 || hold.pin.is_some() {
+        return txn.put(keys::hold(dataset, number), hold);
+    }
+    txn.delete(keys::hold(dataset, number));
+    txn.add_chore(Task::Prune { dataset }, keys::key(keys::HISTORY, &[dataset.0, number + 1]));
+}
+
+/// The snapshot that a tree names, if it names one.
+pub fn snapshot_of(view: &dyn View, id: DatasetId, tree: &Tree) -> Result<Option<SnapshotRecord>> {
+    let Some(name) = &tree.snapshot else { return Ok(None) };
+    let snapshot = view.get(&keys::snapshot(id, name))?;
+    snapshot.ok_or_else(|| Refusal::NotFound(tree.to_string())).map(Some)
+}
+
+pub fn snapshot(txn: &mut Txn, dataset: &Label, name: &Label) -> Result<Outcome> {
+    let row = datasets::named(txn.view(), dataset)?;
+    let (id, number) = (row.record.current.dataset, row.record.current.number);
+    if txn.view().get_raw(&keys::snapshot(id, name))?.is_some() {
+        return Err(Refusal::Exists(format!("/{dataset}@{name}")));
+    }
+    let others = txn.view().list_all::<SnapshotRecord>(&keys::key(keys::SNAPSHOTS, &[id.0]))?;
+    Refusal::check_range("a dataset's snapshots", others.len() + 1, 0..=MAX_SNAPSHOTS)?;
+    let record = SnapshotRecord { name: name.clone(), version: number, created: txn.command.now };
+    txn.put(keys::snapshot(id, name), &record);
+    let mut hold = hold_on(txn.view(), &row, number)?;
+    hold.snapshots += 1;
+    save(txn, &hold);
+    Ok(Outcome::Version { version: hold.version, renew_every_ms: 0 })
+}
+
+pub fn delete_snapshot(txn: &mut Txn, dataset: &Label, name: &Label) -> Result<()> {
+    let id = datasets::named(txn.view(), dataset)?.record.current.dataset;
+    let snapshot: Option<SnapshotRecord> = txn.view().get(&keys::snapshot(id, name))?;
+    let snapshot = snapshot.ok_or_else(|| Refusal::NotFound(format!("/{dataset}@{name}")))?;
+    txn.delete(keys::snapshot(id, name));
+    let mut hold: Hold = txn.view().require(&keys::hold(id, snapshot.version))?;
+    hold.snapshots -= 1;
+    save(txn, &hold);
+    Ok(())
+}
+
+fn extend_pin(txn: &mut Txn, hold: &mut Hold, resumable: bool) {
+    let (now, policy) = (txn.command.now, &txn.command.policy);
+    let idle_at = now.after(policy.pin_idle_after);
+    let ends_at = if resumable { now.after(policy.pin_retention).max(idle_at) } else { idle_at };
+    let ends_at = hold.pin.map_or(ends_at, |earlier| earlier.ends_at.max(ends_at));
+    hold.pin = Some(Pin { idle_at, ends_at });
+    save(txn, hold);
+}
+
+pub fn pin(txn: &mut Txn, tree: &Tree, version: Option<u64>, resumable: bool) -> Result<Outcome> {
+    let dataset = datasets::named(txn.view(), &tree.dataset)?;
+    let current = &dataset.record.current;
+    let snapshot = snapshot_of(txn.view(), current.dataset, tree)?.map(|s| s.version);
+    if let (Some(kept), Some(asked)) = (snapshot, version)
+        && kept != asked
+    {
+        return Err(Refusal::NotFound(format!("version {asked} of {tree}")));
+    }
+    let mut hold = hold_on(txn.view(), &dataset, version.or(snapshot).unwrap_or(current.number))?;
+    // A snapshot is itself the promise that its version can be opened again.
+    extend_pin(txn, &mut hold, resumable && snapshot.is_none());
+    let renew_every_ms = Policy::renew_every_ms(txn.command.policy.pin_idle_after);
+    Ok(Outcome::Version { version: hold.version, renew_every_ms })
+}
+
+pub fn renew_pin(txn: &mut Txn, id: DatasetId, version: u64, resumable: bool) -> Result<()> {
+    let dataset: DatasetRow = txn.view().get(&keys::dataset(id))?.ok_or(Refusal::DatasetGone)?;
+    let mut hold = hold_on(txn.view(), &dataset, version)?;
+    extend_pin(txn, &mut hold, resumable && !dataset.is_deleted);
+    Ok(())
+}
+
+/// For a deleted dataset, also has the other pins end as soon as they are idle.
+pub fn drop_idle_pins(txn: &mut Txn, dataset: &DatasetRow) -> Result<()> {
+    let prefix = keys::key(keys::HOLDS, &[dataset.record.current.dataset.0]);
+    for (_, mut hold) in txn.view().list_all::<Hold>(&prefix)? {
+        match &mut hold.pin {
+            Some(pin) if pin.idle_at <= txn.command.now => hold.pin = None,
+            Some(pin) if dataset.is_deleted => pin.ends_at = pin.idle_at,
+            _ => continue,
+        }
+        save(txn, &hold);
+    }
+    Ok(())
+}
+
+pub fn expire(txn: &mut Txn) -> Result<()> {
+    for (_, mut hold) in txn.view().list_all::<Hold>(&[keys::HOLDS])? {
+        if hold.pin.take_if(|pin| pin.ends_at <= txn.command.now).is_some() {
+            save(txn, &hold);
+        }
+    }
+    Ok(())
+}

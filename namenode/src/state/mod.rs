@@ -1,0 +1,41 @@
+//! The replicated state, and the commands that change it. No clock, randomness or network.
+//!
+//! # Versions
+//!
+//! Each change to a dataset makes a new version. A row of the tree is *live*, and knows the version
+//! since which it has been. When it is replaced or removed it is dropped at once, unless a *hold*
+//! (a snapshot or a pin) is on a version that sees it; then it becomes *history*, with the version
+//! until which it was live. So a snapshot is one row, a lookup of the present is one point read,
+//! and a dataset that nobody holds leaves no garbage.
+//!
+//! # Space
+//!
+//! A pile counts the rows that point into it, and is freed with the last. A block is *doomed* when
+//! its last pile is freed, and only doomed blocks are ever deleted whole.
+//!
+//! # Bounded commands
+//!
+//! What could be large (emptying a removed directory, pruning history after a hold ends, ending a
+//! lease) is noted as a *chore*, which later commands work off a batch at a time.
+
+mod command;
+mod commit;
+mod datasets;
+mod edit;
+mod holds;
+pub(crate) mod keys;
+mod leases;
+mod namespace;
+pub(crate) mod queries;
+pub(crate) mod rows;
+mod sweep;
+mod tree;
+mod txn;
+
+pub(crate) use command::{Action, Command, Policy, execute};
+pub(crate) use sweep::has_chores;
+pub(crate) use txn::{View, Visit, Writes, decode, storage};
+
+/// [`Refusal::Storage`](phdfs_common::wire::Refusal::Storage) stops the namenode when it comes
+/// from a command. Every other refusal is an answer.
+pub(crate) type Result<T, E = phdfs_common::wire::Refusal> = std::result::Result<T, E>;

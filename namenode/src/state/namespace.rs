@@ -1,0 +1,87 @@
+//! Making, moving and removing single paths. Each writes a few rows, whatever lies below the path.
+
+use phdfs_common::{path::StorePath, wire::Refusal};
+
+use super::{
+    Result, datasets,
+    edit::{Edit, new_dir_attributes},
+    rows::{Body, DirId, Row},
+    txn::Txn,
+};
+
+/// The directory that `path` is to be made in. It must exist, and `path` must not.
+fn vacancy<'p>(edit: &Edit, path: &'p StorePath) -> Result<(DirId, &'p str)> {
+    let exists = || Refusal::Exists(path.to_string());
+    let (parent_path, name) = path.inner.split().ok_or_else(exists)?;
+    let Some(parent) = edit.tree().dir(parent_path)? else {
+        let is_file = edit.tree().find(parent_path)?.is_some();
+        let refusal = if is_file { Refusal::NotDirectory } else { Refusal::NotFound };
+        return Err(refusal(edit.show(parent_path)));
+    };
+    edit.tree().child(parent, name)?.map_or(Ok((parent, name)), |_| Err(exists()))
+}
+
+fn existing(edit: &Edit, path: &StorePath) -> Result<(DirId, Row)> {
+    edit.tree().find(path.inner.as_str())?.ok_or_else(|| Refusal::NotFound(path.to_string()))
+}
+
+pub fn mkdir(txn: &mut Txn, path: &StorePath, parents: bool) -> Result<()> {
+    let name = datasets::writable(&path.tree)?;
+    let dataset = match datasets::find(txn.view(), name)? {
+        Some(dataset) => dataset,
+        None if path.inner.is_root() => return datasets::create(txn, name, None).map(drop),
+        None if parents => datasets::create(txn, name, None)?,
+        None => return Err(Refusal::NotFound(path.tree.to_string())),
+    };
+    let mut edit = Edit::new(txn, dataset);
+    if parents {
+        edit.make_dirs(path.inner.as_str())?;
+    } else {
+        let (parent, _) = vacancy(&edit, path)?;
+        edit.make_dir(parent, path.inner.as_str(), new_dir_attributes(edit.txn))?;
+    }
+    edit.finish()
+}
+
+pub fn rename(txn: &mut Txn, from: &StorePath, to: &StorePath) -> Result<()> {
+    let (source, target) = (datasets::writable(&from.tree)?, datasets::writable(&to.tree)?);
+    let dataset = datasets::named(txn.view(), source)?;
+    if from.inner.is_root() && to.inner.is_root() {
+        return datasets::rename(txn, dataset, target);
+    }
+    if source != target {
+        return Err(Refusal::AcrossDatasets { from: from.to_string(), to: to.to_string() });
+    }
+    let into_itself = || Refusal::IntoItself { from: from.to_string(), to: to.to_string() };
+    let (_, old_name) = from.inner.split().ok_or_else(into_itself)?;
+    let mut edit = Edit::new(txn, dataset);
+    let (old_parent, row) = existing(&edit, from)?;
+    let (parent, name) = vacancy(&edit, to)?;
+    if to.inner.starts_with(&from.inner) {
+        return Err(into_itself());
+    }
+    edit.unlink(old_parent, old_name, row.clone())?;
+    match row.body {
+        Body::File(file) => edit.link_file(parent, name, file)?,
+        Body::Dir(dir, attributes) => edit.link_dir(parent, name, dir, attributes),
+    }
+    edit.finish()
+}
+
+pub fn delete(txn: &mut Txn, path: &StorePath, recursive: bool) -> Result<()> {
+    let dataset = datasets::named(txn.view(), datasets::writable(&path.tree)?)?;
+    let allow_dir =
+        || recursive.then_some(()).ok_or_else(|| Refusal::IsDirectory(path.to_string()));
+    let Some((_, name)) = path.inner.split() else {
+        return allow_dir().and_then(|()| datasets::delete(txn, dataset));
+    };
+    let mut edit = Edit::new(txn, dataset);
+    let (parent, row) = existing(&edit, path)?;
+    if let Body::Dir(dir, _) = row.body {
+        allow_dir()?;
+        let until = edit.new_version();
+        edit.abandon(dir, until);
+    }
+    edit.unlink(parent, name, row)?;
+    edit.finish()
+}

@@ -1,0 +1,154 @@
+//! Answers from layer 2.
+
+use std::collections::{HashMap, hash_map::Entry};
+
+use phdfs_common::{
+    ids::DatasetId,
+    limits::MAX_REQUEST_ITEMS,
+    wire::{
+        DatasetRecord, Node, Refusal,
+        namenode::{
+            Describe, Description, ListDatasets, Lookup, Members, Page, PileMembers, Scope, Walk,
+        },
+    },
+};
+
+use super::{
+    Result, View, datasets, holds, keys,
+    rows::{DatasetRow, DirId, Hold, Member, PileRow, ROOT_DIR},
+    tree::{PRESENT, TreeReader},
+};
+
+/// A reply ends at the row that takes it past about this size.
+const REPLY_BYTES: usize = 4 << 20;
+const DATASETS_PER_PAGE: usize = 256;
+
+fn reply_bytes(node: &Node) -> usize {
+    match node {
+        Node::File(file) => 48 + 24 * file.pieces().len(),
+        Node::Dir(_) => 16,
+    }
+}
+
+fn open<'a>(view: &'a dyn View, scope: &Scope) -> Result<(DatasetRecord, TreeReader<'a>)> {
+    let (row, version): (DatasetRow, _) = match *scope {
+        Scope::Named(ref tree) => {
+            let row = datasets::named(view, &tree.dataset)?;
+            let snapshot = holds::snapshot_of(view, row.record.current.dataset, tree)?;
+            (row, snapshot.map_or(PRESENT, |snapshot| snapshot.version))
+        }
+        Scope::Pinned { dataset, version } => {
+            view.get_raw(&keys::hold(dataset, version))?.ok_or(Refusal::VersionGone(version))?;
+            (view.require(&keys::dataset(dataset))?, version)
+        }
+    };
+    let current = &row.record.current;
+    let version = if version == current.number { PRESENT } else { version };
+    let tree = TreeReader { view, dataset: current.dataset, version };
+    Ok((row.record, tree))
+}
+
+pub fn lookup(view: &dyn View, Lookup { scope, paths }: Lookup) -> Result<Vec<Option<Node>>> {
+    Refusal::check_range("a lookup's paths", paths.len(), 1..=MAX_REQUEST_ITEMS)?;
+    let (dataset, tree) = open(view, &scope)?;
+    let mut dirs = HashMap::new();
+    let (mut nodes, mut bytes) = (Vec::with_capacity(paths.len()), 0);
+    for path in paths.iter() {
+        let node = match path.split() {
+            None => Some(Node::Dir(dataset.attributes)),
+            Some((parent, name)) => {
+                let parent = match dirs.entry(parent) {
+                    Entry::Occupied(known) => *known.get(),
+                    Entry::Vacant(new) => *new.insert(tree.dir(parent)?),
+                };
+                let row = parent.map(|parent| tree.child(parent, name)).transpose()?;
+                row.flatten().map(|row| row.body.into())
+            }
+        };
+        bytes += node.as_ref().map_or(0, reply_bytes);
+        nodes.push(node);
+        if bytes >= REPLY_BYTES {
+            break;
+        }
+    }
+    Ok(nodes)
+}
+
+pub fn walk(view: &dyn View, walk: Walk) -> Result<Page<(String, Node)>> {
+    Refusal::check_range("a page's rows", walk.max_rows as usize, 1..=MAX_REQUEST_ITEMS)?;
+    let (dataset, tree) = open(view, &walk.scope)?;
+    let missing = || Refusal::NotFound(format!("/{}/{}", dataset.name, walk.dir.as_str()));
+    let dir = tree.dir(walk.dir.as_str())?.ok_or_else(missing)?;
+    let (mut rows, mut bytes) = (Vec::new(), 0);
+    let is_last = tree.walk(dir, walk.recursive, &walk.after, &mut |path, node| {
+        bytes += path.len() + reply_bytes(&node);
+        rows.push((path, node));
+        rows.len() < walk.max_rows as usize && bytes < REPLY_BYTES
+    })?;
+    Ok(Page { rows, is_last })
+}
+
+/// The present path of a directory, with a `/` after each name, unless it has been removed.
+fn path_of(view: &dyn View, dataset: DatasetId, mut dir: DirId) -> Result<Option<String>> {
+    let mut path = String::new();
+    while dir != ROOT_DIR {
+        let above: Option<(DirId, String)> = view.get(&keys::parent(dataset, dir))?;
+        let Some((parent, name)) = above else { return Ok(None) };
+        (dir, path) = (parent, format!("{name}/{path}"));
+    }
+    Ok(Some(path))
+}
+
+/// Each hint of the reverse index is checked against the tree, so what is given is exact, though in
+/// a snapshot the files that have moved since are left out.
+pub fn members(view: &dyn View, Members { tree, pile, entries }: Members) -> Result<PileMembers> {
+    let (_, tree) = open(view, &Scope::Named(tree))?;
+    let row = view.get::<PileRow>(&keys::pile(pile))?.filter(|row| row.dataset == tree.dataset);
+    let Some(row) = row else { return Ok(PileMembers::default()) };
+    let next = view.get_raw(&keys::pile(row.next))?.map(|_| row.next);
+    let mut found = PileMembers { files: Vec::new(), entries: row.entries, next };
+    let mut dirs = HashMap::new();
+    let first = entries.start - entries.start % keys::MEMBERS_PER_ROW;
+    let mut bytes = 0;
+    for start in (first..entries.end.min(row.entries)).step_by(keys::MEMBERS_PER_ROW as usize) {
+        let hints: Vec<Member> = view.get(&keys::members(pile, start))?.unwrap_or_default();
+        for hint in hints.into_iter().filter(|hint| entries.contains(&hint.entry)) {
+            let dir = match dirs.entry(hint.parent) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => new.insert(match path_of(view, tree.dataset, hint.parent)? {
+                    Some(path) => tree.dir(&path)?.map(|dir| (dir, path)),
+                    None => None,
+                }),
+            };
+            if let Some((dir, dir_path)) = dir
+                && let Some(file) = tree.file(*dir, &hint.name)?
+                && let [piece] = file.pieces()
+                && (piece.pile, piece.entry) == (pile, hint.entry)
+                && bytes < REPLY_BYTES
+            {
+                bytes += dir_path.len() + hint.name.len();
+                found.files.push((format!("{dir_path}{}", hint.name), *piece));
+            }
+        }
+    }
+    Ok(found)
+}
+
+pub fn list_datasets(view: &dyn View, request: ListDatasets) -> Result<Page<DatasetRecord>> {
+    let from = request.after.map_or(Vec::new(), |name| [keys::name(&name), vec![0]].concat());
+    let ids = view.list::<DatasetId>(&[keys::NAMES], &from, DATASETS_PER_PAGE)?;
+    let rows = ids.iter().map(|(_, id)| Ok(datasets::by_id(view, *id)?.record));
+    Ok(Page { is_last: ids.len() < DATASETS_PER_PAGE, rows: rows.collect::<Result<_>>()? })
+}
+
+pub fn describe(view: &dyn View, request: Describe) -> Result<Description> {
+    let record = datasets::named(view, &request.dataset)?.record;
+    let id = [record.current.dataset.0];
+    let snapshots = view.list_all(&keys::key(keys::SNAPSHOTS, &id))?;
+    let holds = view.list_all::<Hold>(&keys::key(keys::HOLDS, &id))?;
+    Ok(Description {
+        record,
+        snapshots: snapshots.into_iter().map(|(_, snapshot)| snapshot).collect(),
+        pins: holds.iter().filter(|(_, hold)| hold.pin.is_some()).count() as u64,
+    })
+}

@@ -1,0 +1,133 @@
+//! Reading one version of a dataset's tree.
+
+use phdfs_common::{
+    ids::DatasetId,
+    path::split_name,
+    wire::{FileRecord, Node},
+};
+
+use super::{
+    Result, View, decode, keys,
+    rows::{Body, DirId, ROOT_DIR, Row},
+    storage,
+};
+
+/// The version that sees exactly the live rows.
+pub const PRESENT: u64 = u64::MAX;
+
+#[derive(Clone, Copy)]
+pub struct TreeReader<'a> {
+    pub view: &'a dyn View,
+    pub dataset: DatasetId,
+    pub version: u64,
+}
+
+/// A directory being walked: its id, the length of its path, and the last name taken from it.
+type Frame = (DirId, usize, String);
+
+impl TreeReader<'_> {
+    fn row(&self, parent: DirId, name: &str, is_dir: bool) -> Result<Option<Row>> {
+        let key = keys::row(self.dataset, parent, name, is_dir);
+        if self.version == PRESENT {
+            return self.view.get(&key);
+        }
+        let mut found = None;
+        self.view.scan(&key, &key, &mut |_, value| {
+            found = Some(decode::<Row>(value)?).filter(|row| row.is_in(self.version));
+            Ok(found.is_none())
+        })?;
+        Ok(found)
+    }
+
+    pub fn file(&self, parent: DirId, name: &str) -> Result<Option<FileRecord>> {
+        Ok(match self.row(parent, name, false)? {
+            Some(Row { body: Body::File(file), .. }) => Some(file),
+            _ => None,
+        })
+    }
+
+    pub fn subdir(&self, parent: DirId, name: &str) -> Result<Option<DirId>> {
+        Ok(match self.row(parent, name, true)? {
+            Some(Row { body: Body::Dir(dir, _), .. }) => Some(dir),
+            _ => None,
+        })
+    }
+
+    /// The file or directory called `name`.
+    pub fn child(&self, parent: DirId, name: &str) -> Result<Option<Row>> {
+        self.row(parent, name, false)?.map_or_else(|| self.row(parent, name, true), |r| Ok(Some(r)))
+    }
+
+    pub fn dir(&self, path: &str) -> Result<Option<DirId>> {
+        let mut dir = ROOT_DIR;
+        for name in path.split_terminator('/') {
+            let Some(subdir) = self.subdir(dir, name)? else { return Ok(None) };
+            dir = subdir;
+        }
+        Ok(Some(dir))
+    }
+
+    /// The parent and row of a path that is not the root.
+    pub fn find(&self, path: &str) -> Result<Option<(DirId, Row)>> {
+        let (parent, name) = split_name(path);
+        let Some(parent) = self.dir(parent)? else { return Ok(None) };
+        Ok(self.child(parent, name)?.map(|row| (parent, row)))
+    }
+
+    /// Visits what is in `dir` in bytewise order of relative paths, starting after the path `after`,
+    /// for as long as `visit` asks for more. Says whether it reached the end.
+    pub fn walk(
+        &self,
+        dir: DirId,
+        recursive: bool,
+        after: &str,
+        visit: &mut dyn FnMut(String, Node) -> bool,
+    ) -> Result<bool> {
+        let mut stack = self.frames_down_to(dir, recursive, after)?;
+        let mut path = after.to_owned();
+        while let Some((dir, path_len, last)) = stack.last_mut() {
+            path.truncate(*path_len);
+            let prefix = keys::dir(self.dataset, *dir);
+            // A name's rows all go on with NUL, so this is the first key after them.
+            let from = [&prefix, last.as_bytes(), b"\x01"].concat();
+            let (mut wants_more, mut entered) = (true, None);
+            self.view.scan(&prefix, &from, &mut |key, value| {
+                let row: Row = decode(value)?;
+                if !row.is_in(self.version) {
+                    return Ok(true);
+                }
+                let name = str::from_utf8(keys::row_name(key)).map_err(storage)?;
+                if let (Body::Dir(subdir, _), true) = (&row.body, recursive) {
+                    entered = Some(*subdir);
+                    name.clone_into(last);
+                }
+                wants_more = visit([&path, name].concat(), row.body.into());
+                Ok(wants_more && entered.is_none())
+            })?;
+            match entered {
+                _ if !wants_more => return Ok(false),
+                Some(subdir) => {
+                    path.push_str(last);
+                    stack.push((subdir, path.len(), String::new()));
+                }
+                None => drop(stack.pop()),
+            }
+        }
+        Ok(true)
+    }
+
+    /// The state that a walk was in when it gave `after`, as far as those directories still exist.
+    fn frames_down_to(&self, dir: DirId, recursive: bool, after: &str) -> Result<Vec<Frame>> {
+        let mut stack = Vec::new();
+        let (mut dir, mut path_len) = (dir, 0);
+        loop {
+            let name = after[path_len..].split_inclusive('/').next().unwrap_or_default();
+            stack.push((dir, path_len, name.to_owned()));
+            let inner = name.strip_suffix('/').filter(|_| recursive);
+            match inner.map(|inner| self.subdir(dir, inner)).transpose()?.flatten() {
+                Some(subdir) => (dir, path_len) = (subdir, path_len + name.len()),
+                None => return Ok(stack),
+            }
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Reading the key space, and collecting one command's writes so that they apply whole or not at all.
+
+use std::{collections::BTreeMap, fmt::Display};
+
+use phdfs_common::{codec, wire::Refusal};
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{
+    Command, Result, keys,
+    rows::{Chore, Task},
+};
+
+/// Takes a key and its value, and says whether to go on.
+pub type Visit<'a> = dyn FnMut(&[u8], &[u8]) -> Result<bool> + 'a;
+
+/// A key space that does not change while it is looked at.
+pub trait View {
+    fn get_raw(&self, key: &[u8]) -> Result<Option<Vec<u8>>>;
+    /// Visits in order the keys that start with `prefix` and are not before `from`.
+    fn scan(&self, prefix: &[u8], from: &[u8], visit: &mut Visit) -> Result<()>;
+}
+
+pub fn storage(cause: impl Display) -> Refusal {
+    Refusal::Storage(cause.to_string())
+}
+
+pub fn decode<T: DeserializeOwned>(value: &[u8]) -> Result<T> {
+    codec::decode(value).map_err(storage)
+}
+
+impl dyn View + '_ {
+    pub fn get<T: DeserializeOwned>(&self, key: &[u8]) -> Result<Option<T>> {
+        self.get_raw(key)?.map(|value| decode(&value)).transpose()
+    }
+
+    /// A row that another row refers to.
+    pub fn require<T: DeserializeOwned>(&self, key: &[u8]) -> Result<T> {
+        self.get(key)?.ok_or_else(|| storage(format!("row {} is missing", key.escape_ascii())))
+    }
+
+    /// The first `most` keys and values from `from` on.
+    pub fn list<T: DeserializeOwned>(
+        &self,
+        prefix: &[u8],
+        from: &[u8],
+        most: usize,
+    ) -> Result<Vec<(Vec<u8>, T)>> {
+        let mut rows = Vec::new();
+        self.scan(prefix, from, &mut |key, value| {
+            rows.push((key.to_vec(), decode(value)?));
+            Ok(rows.len() < most)
+        })?;
+        Ok(rows)
+    }
+
+    pub fn list_all<T: DeserializeOwned>(&self, prefix: &[u8]) -> Result<Vec<(Vec<u8>, T)>> {
+        self.list(prefix, prefix, usize::MAX)
+    }
+}
+
+/// New values by key. `None` deletes.
+pub type Writes = BTreeMap<Vec<u8>, Option<Vec<u8>>>;
+
+/// A command being applied. Point reads see its writes. Scans do not.
+pub struct Txn<'a> {
+    base: &'a dyn View,
+    pub command: &'a Command,
+    pub writes: Writes,
+    chores_added: u64,
+}
+
+impl<'a> Txn<'a> {
+    pub fn new(base: &'a dyn View, command: &'a Command) -> Self {
+        Self { base, command, writes: Writes::new(), chores_added: 0 }
+    }
+
+    pub fn view(&self) -> &dyn View {
+        self
+    }
+
+    pub fn put<T: Serialize>(&mut self, key: Vec<u8>, value: &T) {
+        self.writes.insert(key, Some(codec::encode(value)));
+    }
+
+    pub fn delete(&mut self, key: Vec<u8>) {
+        self.writes.insert(key, None);
+    }
+
+    /// Notes a task, to be worked on from the key `resume_at`. Chores are done in the order noted.
+    pub fn add_chore(&mut self, task: Task, resume_at: Vec<u8>) {
+        self.chores_added += 1;
+        let order = [self.command.now.0 as u64, self.command.fresh, self.chores_added];
+        self.put(keys::key(keys::CHORES, &order), &Chore { task, resume_at });
+    }
+}
+
+impl View for Txn<'_> {
+    fn get_raw(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        match self.writes.get(key) {
+            Some(written) => Ok(written.clone()),
+            None => self.base.get_raw(key),
+        }
+    }
+
+    fn scan(&self, prefix: &[u8], from: &[u8], visit: &mut Visit) -> Result<()> {
+        self.base.scan(prefix, from, visit)
+    }
+}

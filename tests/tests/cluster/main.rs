@@ -1,0 +1,5 @@
+//! Whole-cluster tests. One binary, since each costs a link.
+
+#![allow(clippy::unwrap_used)]
+
+mod files;
