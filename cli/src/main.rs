@@ -1,9 +1,11 @@
 //! The `phdfs` command: it parses arguments, calls the crates, and prints.
 
+mod cluster;
 mod commands;
 mod context;
 mod output;
 mod progress;
+mod signals;
 
 use std::{path::PathBuf, process::ExitCode};
 

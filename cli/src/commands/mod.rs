@@ -4,9 +4,13 @@ mod archive;
 mod block;
 mod browse;
 mod change;
+mod demo;
+mod dev;
 mod du;
 mod epoch;
 mod health;
+mod init;
+mod node;
 mod packing;
 mod snapshot;
 mod transfer;
@@ -36,6 +40,11 @@ macro_rules! commands {
 }
 
 commands! {
+    Demo(demo::Demo),
+    Dev(dev::Dev),
+    Init(init::Init),
+    Namenode(node::Namenode),
+    Datanode(node::Datanode),
     Put(transfer::Put),
     Get(transfer::Get),
     Import(archive::Import),
@@ -58,6 +67,9 @@ commands! {
 impl Command {
     /// The least important logs that are printed by default.
     pub fn log_level(&self) -> LevelFilter {
-        LevelFilter::WARN
+        match self {
+            Self::Namenode(_) | Self::Datanode(_) => LevelFilter::INFO,
+            _ => LevelFilter::WARN,
+        }
     }
 }

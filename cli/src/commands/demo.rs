@@ -1,0 +1,142 @@
+//! `demo`.
+
+use std::{
+    fs,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context as _, Result, ensure};
+use clap::{Args, value_parser};
+use phdfs_client::{Client, Dataset, Epoch, Layout, Progress, PutOptions, Shuffle};
+use serde_json::json;
+
+use super::epoch;
+use crate::{
+    cluster::{LocalCluster, Shape},
+    context::Context,
+    output::{Output, count, note, throughput},
+    progress::Bar,
+    signals::Interrupts,
+};
+
+const DATASET: &str = "/demo";
+const CLASSES: u32 = 100;
+/// Reading at random by path is the slow way, so a few files are enough to show it.
+const SINGLE_READS: usize = 2000;
+
+/// Start a temporary cluster, store a dataset, read epochs, and print what was measured
+#[derive(Args)]
+pub struct Demo {
+    /// The number of files to make up, of 2 to 6 KiB each
+    #[arg(long, value_name = "N", default_value_t = 50_000)]
+    #[arg(value_parser = value_parser!(u32).range(1..=1_000_000))]
+    files: u32,
+}
+
+impl Demo {
+    pub async fn run(self, cx: &Context) -> Result<()> {
+        let mut interrupts = Interrupts::catch()?;
+        let dir = tempfile::Builder::new().prefix("phdfs-demo-").tempdir()?;
+        let source = dir.path().join("source");
+        let (files, mut outcome) = (self.files, None);
+
+        note(format_args!("Making up {} in {:?}", count(files.into(), "file"), dir.path()));
+        let is_cancelled = Arc::new(AtomicBool::new(false));
+        let mut generating = tokio::task::spawn_blocking({
+            let (source, is_cancelled) = (source.clone(), is_cancelled.clone());
+            move || generate(&source, (0..files).take_while(|_| !is_cancelled.load(Relaxed)))
+        });
+        if let Some(generated) = interrupts.unless(&mut generating).await {
+            generated??;
+            note("Starting a namenode and 3 datanodes: 3 replicas, encrypted and checksummed");
+            let mut cluster =
+                LocalCluster::launch(&dir.path().join("cluster"), Shape::default()).await?;
+            let work = async { measure(&cx.out, &cluster.ready().await?, &source, files).await };
+            outcome = interrupts.unless(work).await;
+            cluster.stop().await;
+        } else {
+            // The directory can be removed only once nothing writes in it.
+            is_cancelled.store(true, Relaxed);
+            generating.await??;
+        }
+        dir.close().context("cannot remove the demo's directory")?;
+        outcome.context("the demo was interrupted, and has cleaned up")??;
+        note("Cleaned up. For a cluster that stays, run `phdfs dev --dir DIR`.");
+        Ok(())
+    }
+}
+
+fn path(file: u32) -> String {
+    format!("class-{:02}/{file:07}.bin", file % CLASSES)
+}
+
+fn contents(file: u32) -> Vec<u8> {
+    let mut random = fastrand::Rng::with_seed(file.into());
+    let mut contents = vec![0; random.usize(2 << 10..=6 << 10)];
+    random.fill(&mut contents);
+    contents
+}
+
+fn generate(dir: &Path, files: impl Iterator<Item = u32>) -> Result<()> {
+    for file in files {
+        let path = dir.join(path(file));
+        let parent = path.parent().filter(|_| file < CLASSES);
+        (parent.map_or(Ok(()), fs::create_dir_all))
+            .and_then(|()| fs::write(&path, contents(file)))
+            .with_context(|| format!("cannot write {path:?}"))?;
+    }
+    Ok(())
+}
+
+async fn measure(out: &Output, client: &Client, source: &Path, files: u32) -> Result<()> {
+    let show = |step: &str, files: u64, bytes: u64, took: Duration| {
+        let seconds = took.as_secs_f64();
+        let json = || json!({ "step": step, "files": files, "bytes": bytes, "seconds": seconds });
+        out.row(json, format_args!("{step:<24}{}", throughput(files, bytes, took)))?;
+        out.flush()
+    };
+
+    let (progress, start) = (Progress::default(), Instant::now());
+    let options = PutOptions::default().layout(Layout::Mixed { seed: 0 });
+    let bar = Bar::follow("Storing", &progress);
+    let stored = client.put(source, DATASET, options.progress(progress)).await?.into_result()?;
+    drop(bar);
+    show("put", stored.files, stored.bytes, start.elapsed())?;
+
+    let dataset = client.open(DATASET).await?;
+    for (number, shuffle) in [(0, Shuffle::Global), (1, Shuffle::PILES)] {
+        let read = epoch::read(out, &dataset, &Epoch::new(number).shuffle(shuffle)).await?;
+        ensure!(read.files == u64::from(files), "an epoch gave {} of {files} files", read.files);
+        show(&format!("epoch, {shuffle} order"), read.files, read.bytes, read.took)?;
+    }
+
+    let (order, start) = (dataset.order(&Epoch::new(2))?, Instant::now());
+    let (mut singles, mut bytes) = (0, 0);
+    for sample in order.iter().take(SINGLE_READS) {
+        bytes += client.read(&format!("{DATASET}/{}", dataset.key(sample))).await?.len() as u64;
+        singles += 1;
+    }
+    show("random, one at a time", singles, bytes, start.elapsed())?;
+
+    compare(&dataset, files).await?;
+    note("Every file came back byte for byte.");
+    Ok(())
+}
+
+async fn compare(dataset: &Dataset, files: u32) -> Result<()> {
+    let mut stored = dataset.read_many((0..files).map(path))?;
+    for file in 0..files {
+        let read = stored.next().await.transpose()?;
+        ensure!(
+            read.is_some_and(|read| read == contents(file)),
+            "{} came back changed",
+            path(file)
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,70 @@
+//! `dev`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use serde_json::json;
+
+use crate::{
+    cluster::{LocalCluster, Shape},
+    context::Context,
+    output::{count, note},
+    signals::Interrupts,
+};
+
+/// Run a cluster on this machine until Ctrl-C
+///
+/// DIR/client.toml appears once it is ready. Each node is a process, with its config.toml, pid,
+/// log and data in a directory of its own. A node that is killed stays down.
+#[derive(Args)]
+pub struct Dev {
+    /// Where the cluster is kept. One that is already there is reopened
+    #[arg(long)]
+    dir: PathBuf,
+    /// The number of datanodes, which may grow later [default: 3]
+    #[arg(long, value_name = "N")]
+    datanodes: Option<usize>,
+    /// The number of namenodes: 1, 3 or 5 [default: 1]
+    #[arg(long, value_name = "N")]
+    namenodes: Option<usize>,
+}
+
+impl Dev {
+    pub async fn run(self, cx: &Context) -> Result<()> {
+        let mut interrupts = Interrupts::catch()?;
+        let shape = Shape { namenodes: self.namenodes, datanodes: self.datanodes };
+        let mut cluster = LocalCluster::launch(&self.dir, shape).await?;
+        let outcome = interrupts.unless(watch(cx, &mut cluster)).await;
+        interrupts.unless(cluster.stop()).await;
+        outcome.unwrap_or(Ok(()))
+    }
+}
+
+/// Ends only if the cluster cannot start.
+async fn watch(cx: &Context, cluster: &mut LocalCluster) -> Result<()> {
+    cluster.ready().await?;
+    let LocalCluster { namenodes, datanodes, .. } = *cluster;
+    let config = cluster.folder.client_config().display().to_string();
+    note(format_args!(
+        "{} and {} are running. Ctrl-C stops them. In another shell:",
+        count(namenodes as u64, "namenode"),
+        count(datanodes as u64, "datanode"),
+    ));
+    let json = || json!({ "config": config, "namenodes": namenodes, "datanodes": datanodes });
+    let export = format!("export PHDFS_CONFIG='{}'", config.replace('\'', r"'\''"));
+    // The cluster is of use also when nobody reads this.
+    let _ = cx.out.row(json, export).and_then(|()| cx.out.flush());
+    loop {
+        let exit = cluster.next_exit().await;
+        note(format_args!(
+            "{} has exited ({}), and stays down. Its log is {:?}. To start it again: \
+             phdfs {} --config {:?}",
+            exit.node,
+            exit.status,
+            exit.log,
+            exit.node.role.as_str(),
+            cluster.folder.node_config(exit.node),
+        ));
+    }
+}

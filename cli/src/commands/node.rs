@@ -1,0 +1,81 @@
+//! `namenode` and `datanode`.
+
+use std::{io, path::Path, thread};
+
+use anyhow::{Context as _, Result, bail};
+use clap::Args;
+use rustix::process::{Resource, Rlimit, Signal, getpid, getrlimit, kill_process, setrlimit};
+
+use crate::{context::Context, output::Excerpt, signals::Interrupts};
+
+/// What both kinds of node do before they start.
+#[derive(Args)]
+struct Process {
+    /// For `dev`, whose end closes the pipe however it comes about
+    #[arg(long, hide = true)]
+    die_with_stdin: bool,
+}
+
+impl Process {
+    /// Gives the path of the node's config. `PHDFS_CONFIG` is the client's, and does not count.
+    fn prepare<'a>(&self, cx: &'a Context) -> Result<&'a Path> {
+        if self.die_with_stdin {
+            thread::spawn(|| {
+                let _ = io::copy(&mut io::stdin(), &mut io::sink());
+                // Nodes are made to survive this, and it frees their ports and disks at once.
+                kill_process(getpid(), Signal::KILL)
+            });
+        }
+        let limit = getrlimit(Resource::Nofile);
+        if let Err(cause) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })
+        {
+            tracing::warn!("cannot raise the limit on open files: {cause}");
+        }
+        cx.config.as_deref().context("name the node's config.toml with --config")
+    }
+}
+
+/// Run the namenode that --config describes, until Ctrl-C or SIGTERM
+#[derive(Args)]
+pub struct Namenode {
+    #[command(flatten)]
+    process: Process,
+}
+
+impl Namenode {
+    pub async fn run(self, cx: &Context) -> Result<()> {
+        let config =
+            phdfs_namenode::Config::load(self.process.prepare(cx)?).map_err(Excerpt::new)?;
+        let mut interrupts = Interrupts::catch()?;
+        let node = phdfs_namenode::Namenode::start(config).await?;
+        let failure = interrupts.unless(node.failed()).await;
+        interrupts.unless(node.stop()).await;
+        if let Some(cause) = failure {
+            bail!("the namenode cannot go on: {cause}");
+        }
+        tracing::info!("stopped");
+        Ok(())
+    }
+}
+
+/// Run the datanode that --config describes, until Ctrl-C or SIGTERM
+#[derive(Args)]
+pub struct Datanode {
+    #[command(flatten)]
+    process: Process,
+}
+
+impl Datanode {
+    pub async fn run(self, cx: &Context) -> Result<()> {
+        let config =
+            phdfs_datanode::Config::load(self.process.prepare(cx)?).map_err(Excerpt::new)?;
+        let mut interrupts = Interrupts::catch()?;
+        if let Some(node) = interrupts.unless(phdfs_datanode::Datanode::start(config)).await {
+            let node = node?;
+            interrupts.next().await;
+            interrupts.unless(node.stop()).await;
+        }
+        tracing::info!("stopped");
+        Ok(())
+    }
+}

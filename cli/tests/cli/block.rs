@@ -1,0 +1,65 @@
+//! `block inspect` and `block extract`, and what other commands make of a damaged block.
+
+use std::{fs, path::PathBuf};
+
+use rustix::process::Signal;
+
+use crate::harness::*;
+
+fn blocks(dev: &Dev) -> Vec<PathBuf> {
+    phdfs_client::find_blocks(&dev.path("cluster/datanode-1")).unwrap()
+}
+
+fn offline(dev: &Dev, args: &[&str]) -> Run {
+    run(phdfs(&[&["block"], args].concat()).current_dir(dev.path("")))
+}
+
+#[test]
+fn files_come_out_of_blocks_with_no_cluster() {
+    let mut dev = Dev::start(1);
+    write_tree(&dev.path("src"), [("a/1", "one"), ("a/empty", "")]);
+    write_tree(&dev.path("src"), [("z/large", contents(1, 70 << 20))]);
+    dev.run(&["put", "src", "/ds"]).ok();
+    let own = blocks(&dev);
+    assert_eq!(own.len(), 2);
+    dev.run(&["put", "src/a", "/other"]).ok();
+    assert!(dev.process.end(Signal::TERM).success());
+
+    let rows = own.iter().flat_map(|block| {
+        offline(&dev, &["inspect", block.to_str().unwrap(), "--json"]).ok().rows()
+    });
+    let rows: Vec<_> = rows.collect();
+    assert!(rows.iter().all(|row| row["dataset"] == "/ds" && row["sound"] == true));
+    assert_eq!(rows.iter().map(|row| row["size"].as_u64().unwrap()).sum::<u64>(), (70 << 20) + 3);
+    assert!(offline(&dev, &["inspect", "cluster"]).ok().text().contains(" a/empty\n"));
+
+    offline(&dev, &["extract", "cluster", "all"]).fails_with("they belong to both");
+    offline(&dev, &["extract", "cluster", "all", "--dataset", "/ds"]).ok();
+    assert_same_tree(&dev.path("src"), &dev.path("all"));
+    for block in &own {
+        let alone = offline(&dev, &["extract", block.to_str().unwrap(), "part"]);
+        alone.fails_with(r#"z/large": some of its pieces are in blocks that were not given"#);
+    }
+    assert_same_tree(&dev.path("src/a"), &dev.path("part/a"));
+    offline(&dev, &["inspect", "src/a/1"]).fails_with("cannot read the block file");
+    offline(&dev, &["extract", "src"]).fails_with("holds no .blk files");
+}
+
+#[test]
+fn a_damaged_file_is_named_and_the_rest_is_read() {
+    let dev = Dev::start(1);
+    write_tree(&dev.path("src"), [("bad", "soon to rot"), ("good", "sound")]);
+    dev.run(&["put", "src", "/ds"]).ok();
+    let [block] = blocks(&dev).try_into().unwrap();
+    let mut bytes = fs::read(&block).unwrap();
+    let at = bytes.windows(4).position(|four| four == b"soon").unwrap();
+    bytes[at] ^= 1;
+    fs::write(&block, bytes).unwrap();
+
+    offline(&dev, &["inspect", "cluster"]).fails_with("bad in block");
+    offline(&dev, &["extract", "cluster", "out"]).fails_with("out/bad");
+    assert!(read_tree(&dev.path("out")).keys().eq(["good"]));
+    let read = dev.run(&["epoch", "/ds", "--json"]).fails_with("cannot read /ds/bad").json();
+    assert_eq!((&read["files"], &read["failed"]), (&1.into(), &1.into()));
+    assert_eq!(dev.run(&["cat", "/ds/bad"]).fails_with("cannot read /ds/bad").text(), "");
+}

@@ -1,0 +1,10 @@
+//! Tests that run the `phdfs` binary, as users and their scripts do.
+#![allow(clippy::unwrap_used)]
+
+mod block;
+mod cluster;
+mod epoch;
+mod harness;
+mod namespace;
+mod printing;
+mod transfer;
