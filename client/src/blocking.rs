@@ -118,6 +118,9 @@ impl Client {
         fn open_with(wrapped, path: &str, options: OpenOptions) -> Dataset;
         fn write(shared, path: &str, contents: impl AsRef<[u8]>) -> ();
         fn repile(shared, path: &str, options: crate::RepileOptions) -> crate::Repiled;
+        fn compact(shared, dataset: &str, options: crate::CompactOptions) -> crate::Repiled;
+        fn survey(shared, path: &str) -> crate::Survey;
+        fn flush_trace(shared) -> ();
         fn writer(wrapped, dir: &str, options: WriteOptions) -> Writer;
         fn put(shared, source: impl AsRef<Path>, target: &str, options: PutOptions) -> Report;
         fn get(shared, source: &str, target: impl AsRef<Path>, options: GetOptions) -> Report;

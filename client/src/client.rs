@@ -16,6 +16,7 @@ use crate::{
     prefetch::{Fetcher, GuessCache},
     source::ClusterSource,
     stats::Counters,
+    trace::Recorder,
 };
 
 /// A connection to a cluster. Clones share connections, caches and statistics.
@@ -38,6 +39,8 @@ impl Client {
     pub async fn connect(config: Config) -> Result<Self> {
         let tls = config.tls.clone();
         let credentials = tokio::task::spawn_blocking(move || Credentials::load(&tls)).await??;
+        let trace = config.trace.clone();
+        let trace = tokio::task::spawn_blocking(|| trace.map(Recorder::open).transpose()).await??;
         let cluster = credentials.identity().cluster;
         let counters = Arc::<Counters>::default();
         let dialer = Arc::new(Dialer::new(credentials));
@@ -51,6 +54,7 @@ impl Client {
             runtime: Handle::current(),
             budget_bytes: config.memory_budget.as_u64() as usize,
             counters: counters.clone(),
+            trace,
         };
         let guesses = GuessCache::new(&config, namenodes.clone(), fetcher.clone());
         let shared =

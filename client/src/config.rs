@@ -27,6 +27,8 @@ pub struct Config {
     pub(crate) timeout: Duration,
     #[serde(default = "default_manifest_dir")]
     pub(crate) manifest_dir: PathBuf,
+    #[serde(default)]
+    pub(crate) trace: Option<PathBuf>,
 }
 
 fn default_memory_budget() -> ByteSize {
@@ -61,6 +63,7 @@ impl Config {
         }
         config.tls.anchor(&dir);
         config.manifest_dir = dir.join(&config.manifest_dir);
+        config.trace = config.trace.map(|trace| dir.join(trace));
         Ok(config)
     }
 
@@ -90,6 +93,13 @@ impl Config {
     /// seconds.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// Adds the path of each file that is read by path to `file`, for
+    /// [`Client::repile`](crate::Client::repile) to learn from. Processes on one machine may share
+    /// the file.
+    pub fn trace(self, file: impl Into<PathBuf>) -> Self {
+        Self { trace: Some(file.into()), ..self }
     }
 
     /// Where the manifests of open datasets are kept. The default is `~/.cache/phdfs/manifests`.

@@ -65,6 +65,12 @@ impl Fetcher {
 }
 
 impl Client {
+    fn traced(&self, path: &str) -> Result<StorePath> {
+        let path: StorePath = path.parse()?;
+        self.0.fetcher.record(&path.tree, path.inner.as_str());
+        Ok(path)
+    }
+
     async fn file(&self, path: &StorePath) -> Result<FileRecord> {
         expect_file(Some(self.0.counters.waiting(self.node(path)).await?), path)
     }
@@ -75,7 +81,7 @@ impl Client {
     /// this may give a file that another client replaced within the last
     /// [`max_staleness`](crate::Config::max_staleness), but never one that this client replaced.
     pub async fn read(&self, path: &str) -> Result<Bytes> {
-        let path = path.parse()?;
+        let path = self.traced(path)?;
         if let Some(bytes) = self.0.guesses.by_path(&path).await {
             return Ok(bytes);
         }
@@ -92,7 +98,7 @@ impl Client {
 
     /// Reads the part of a file that lies within `range`. Past the file's end there is nothing.
     pub async fn read_range(&self, path: &str, range: impl RangeBounds<u64>) -> Result<Bytes> {
-        let path = path.parse()?;
+        let path = self.traced(path)?;
         self.read_from(&path, self.file(&path).await?, range).await
     }
 
@@ -141,7 +147,7 @@ impl Client {
         &self,
         paths: impl IntoIterator<Item = P>,
     ) -> Result<Chunks> {
-        let paths = paths.into_iter().map(|path| path.as_ref().parse());
+        let paths = paths.into_iter().map(|path| self.traced(path.as_ref()));
         let paths: Vec<StorePath> = paths.collect::<Result<_, _>>()?;
         let mut by_tree = HashMap::<&Tree, (Vec<usize>, Vec<InnerPath>)>::new();
         for (position, path) in paths.iter().enumerate() {

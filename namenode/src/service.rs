@@ -69,6 +69,7 @@ impl Service {
             Request::Members(call) => self.query(stream, call, queries::members).await,
             Request::ListDatasets(call) => self.query(stream, call, queries::list_datasets).await,
             Request::Describe(call) => self.query(stream, call, queries::describe).await,
+            Request::Inspect(call) => self.query(stream, call, queries::inspect).await,
             Request::Locate(call) => reply::<Locate>(stream, self.locate(call).await).await,
             Request::Status(_) => reply::<Status>(stream, self.status().await).await,
             Request::Check(call) => reply::<Check>(stream, self.check(call).await).await,

@@ -12,7 +12,7 @@ use std::{
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::Args;
-use phdfs_client::{Dataset, OpenOptions, Order, Shuffle};
+use phdfs_client::{ClassMix, Dataset, OpenOptions, Order, Shuffle};
 use phdfs_common::path::StorePath;
 use serde_json::json;
 
@@ -64,6 +64,12 @@ impl Epoch {
         let epoch = phdfs_client::Epoch::new(self.epoch).seed(self.seed).shuffle(self.shuffle);
         let epoch = epoch.rank(self.rank, self.world_size);
         let order = dataset.order(&epoch)?;
+        if matches!(self.shuffle, Shuffle::Piles { .. }) {
+            let batch_size = self.batch_size.map_or(ClassMix::USUAL_BATCH_SIZE, NonZeroUsize::get);
+            if let Some(warning) = dataset.class_mix(&epoch, batch_size)?.warning() {
+                note(format_args!("phdfs: warning: {warning}"));
+            }
+        }
         if self.list {
             return list(&cx.out, &dataset, &order);
         }

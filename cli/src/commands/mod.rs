@@ -4,6 +4,7 @@ mod archive;
 mod block;
 mod browse;
 mod change;
+mod dataset;
 mod demo;
 mod dev;
 mod du;
@@ -12,6 +13,7 @@ mod health;
 mod init;
 mod node;
 mod packing;
+mod repile;
 mod snapshot;
 mod transfer;
 
@@ -59,6 +61,9 @@ commands! {
     Setrep(change::Setrep),
     Snapshot(snapshot::Snapshot),
     Epoch(epoch::Epoch),
+    Dataset(dataset::Dataset),
+    Repile(repile::Repile),
+    Compact(repile::Compact),
     Fsck(health::Fsck),
     Status(health::Status),
     Block(block::Block),

@@ -1,7 +1,9 @@
 //! An open dataset: one pinned version and its manifest.
 
+mod class_mix;
 mod open;
 mod samples;
+mod survey;
 
 use std::{
     fmt,
@@ -11,12 +13,14 @@ use std::{
 };
 
 use bytes::Bytes;
+pub use class_mix::ClassMix;
 pub use open::OpenOptions;
 use phdfs_common::{
     path::{InnerPath, StorePath},
     wire::{Refusal, Version},
 };
 pub use samples::{Sample, Samples};
+pub use survey::{SizeClass, Survey};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
@@ -183,6 +187,12 @@ impl Dataset {
         Fields::from_records(self.view.version.schema.fields.clone())
     }
 
+    fn traced(&self, path: &str) -> Result<usize> {
+        let file = self.find_file(path)?;
+        self.fetcher.record(&self.view.path.tree, self.view.manifest.path(file));
+        Ok(file)
+    }
+
     pub(crate) fn manifest(&self) -> &Manifest {
         &self.view.manifest
     }
@@ -256,7 +266,7 @@ impl Dataset {
 
     /// Reads whole files by their paths below the dataset. If any is missing, nothing is read.
     pub fn read_many<P: AsRef<str>>(&self, paths: impl IntoIterator<Item = P>) -> Result<Files> {
-        let files = paths.into_iter().map(|path| self.find_file(path.as_ref()));
+        let files = paths.into_iter().map(|path| self.traced(path.as_ref()));
         Ok(self.read_files(files.collect::<Result<Vec<_>>>()?))
     }
 
@@ -267,7 +277,7 @@ impl Dataset {
 
     /// Reads the part of a file that lies within `range`.
     pub async fn read_range(&self, path: &str, range: impl RangeBounds<u64>) -> Result<Bytes> {
-        let file = self.find_file(path)?;
+        let file = self.traced(path)?;
         let pieces = self.view.manifest.pieces(&self.view.manifest.file(file));
         let bytes = self.fetcher.read_range(pieces, &range).await;
         bytes.map_err(|error| error.reading(self.view.whole_path(file)))

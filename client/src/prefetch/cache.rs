@@ -3,7 +3,8 @@
 //! Bytes are cached by pile and entry, which never change, so they cannot be stale. What can be
 //! stale is the belief that a path still names an entry. That belief saves the call to the namenode,
 //! and is dropped after `max_staleness`, or at once when this client changes the dataset. A read
-//! then looks its path up again, and is still served from the cache if the entry is the same.
+//! then looks its path up again, and is still served from the cache if the entry is the same. After
+//! a few such reads, one call confirms the paths of the whole guess.
 
 use std::{
     collections::HashMap,
@@ -20,7 +21,6 @@ use futures::{
     FutureExt,
     future::{BoxFuture, Shared},
 };
-use lru::LruCache;
 use parking_lot::Mutex;
 use phdfs_common::{
     checksum::crc32c,
@@ -30,62 +30,45 @@ use phdfs_common::{
 };
 
 use super::{
-    Fetcher, PIECE_OVERHEAD_BYTES,
-    guess::{Guesser, Scope},
+    Fetcher,
+    guess::Wish,
+    held::{Found, Guess, GuessId, Held, HeldFile, Slot},
 };
 use crate::{Config, Result, namenodes::Namenodes};
 
 /// Datasets share this many counters of changes. Sharing one costs only a needless lookup.
 const CHANGE_COUNTERS: usize = 64;
+/// Listing a guess's paths costs about as much as one lookup for every this many of them.
+const PATHS_PER_LOOKUP: usize = 64;
 
 pub(crate) struct GuessCache {
     namenodes: Arc<Namenodes>,
     fetcher: Fetcher,
-    max_bytes: usize,
     max_staleness: Duration,
     changes: [AtomicU64; CHANGE_COUNTERS],
     state: Mutex<State>,
 }
 
 struct State {
-    guesser: Guesser,
-    guesses: LruCache<GuessId, Guess>,
-    by_path: HashMap<Arc<str>, (GuessId, usize)>,
-    by_pile: HashMap<PileId, Vec<GuessId>>,
-    bytes: usize,
-    next_id: GuessId,
+    held: Held<Arc<str>, Fetch>,
+    by_path: HashMap<Arc<str>, (Slot, Listed)>,
+    /// Wishes whose files the namenode has yet to name. A reader of one waits, and wishes no more.
+    pending: HashMap<PileId, Vec<(Range<u32>, Pending)>>,
 }
 
-type GuessId = u64;
+/// The time and the dataset's counter of changes, both taken before the namenode was asked.
+type Listed = (Instant, u64);
+type Pending = Shared<BoxFuture<'static, ()>>;
 type Fetched = Shared<BoxFuture<'static, Arc<Vec<Result<Bytes>>>>>;
 
-/// Files of one pile that share one fetch.
-struct Guess {
-    pile: PileId,
-    scope: Scope,
-    /// In entry order.
-    files: Vec<GuessedFile>,
-    fetched: Fetched,
-    cost: usize,
-    /// Both taken before the namenode was asked for the paths.
-    listed: (Instant, u64),
-    unread: usize,
-    /// The next pile, and the number of unread files at which to start on it.
-    read_ahead: Option<(PileId, usize)>,
-}
-
-struct GuessedFile {
-    path: Arc<str>,
-    piece: Piece,
-    is_read: bool,
+struct Fetch {
+    files: Fetched,
+    /// Reads that needed a lookup since the paths were last listed.
+    lookups: usize,
 }
 
 /// A file's place in a fetch that may still be under way.
-struct Ticket {
-    guess: GuessId,
-    fetched: Fetched,
-    position: usize,
-}
+struct Ticket(Slot, Fetched);
 
 /// Outdates a dataset's cached paths when it is dropped.
 pub(crate) struct Outdate<'a>(&'a AtomicU64);
@@ -97,48 +80,43 @@ impl Drop for Outdate<'_> {
 }
 
 impl State {
-    fn find(&self, piece: &Piece) -> Option<(GuessId, usize)> {
-        self.by_pile.get(&piece.pile)?.iter().find_map(|id| {
-            let files = &self.guesses.peek(id)?.files;
-            let position = files.binary_search_by_key(&piece.entry, |file| file.piece.entry);
-            Some((*id, position.ok()?))
-        })
+    fn forget_path(&mut self, path: &str, id: GuessId) {
+        if self.by_path.get(path).is_some_and(|(Slot(owner, _), _)| *owner == id) {
+            self.by_path.remove(path);
+        }
     }
 
-    fn evict(&mut self, id: GuessId) {
-        let Some(guess) = self.guesses.pop(&id) else { return };
-        self.bytes -= guess.cost;
-        for file in &guess.files {
-            if self.by_path.get(&file.path).is_some_and(|(owner, _)| *owner == id) {
-                self.by_path.remove(&file.path);
-            }
+    fn forget(&mut self, id: GuessId, guess: &Guess<Arc<str>, Fetch>) {
+        guess.files.iter().for_each(|file| self.forget_path(&file.name, id));
+    }
+
+    /// Notes the present paths of those of `files` that are held.
+    fn confirm(&mut self, files: &[(Arc<str>, Piece)], listed: Listed) {
+        for (path, piece) in files {
+            let Some(slot @ Slot(id, position)) = self.held.find(piece) else { continue };
+            let Some(guess) = self.held.guess(id) else { continue };
+            let old = std::mem::replace(&mut guess.files[position].name, path.clone());
+            self.forget_path(&old, id);
+            self.by_path.insert(path.clone(), (slot, listed));
         }
-        let others = self.by_pile.entry(guess.pile).or_default();
-        others.retain(|other| *other != id);
-        if others.is_empty() {
-            self.by_pile.remove(&guess.pile);
-        }
+    }
+
+    fn pending(&self, pile: PileId, entry: u32) -> Option<Pending> {
+        let wishes = self.pending.get(&pile)?;
+        wishes.iter().find(|(entries, _)| entries.contains(&entry)).map(|(_, wait)| wait.clone())
     }
 }
 
 impl GuessCache {
     pub fn new(config: &Config, namenodes: Arc<Namenodes>, fetcher: Fetcher) -> Arc<Self> {
-        let max_bytes = config.cache_size.as_u64() as usize;
-        let state = State {
-            guesser: Guesser::new(max_bytes),
-            guesses: LruCache::unbounded(),
-            by_path: HashMap::new(),
-            by_pile: HashMap::new(),
-            bytes: 0,
-            next_id: 0,
-        };
+        let held = Held::new(config.cache_size.as_u64() as usize);
         Arc::new(Self {
             namenodes,
-            fetcher,
-            max_bytes,
+            // A guess still under way must not keep the trace from being closed.
+            fetcher: Fetcher { trace: None, ..fetcher },
             max_staleness: config.max_staleness,
             changes: std::array::from_fn(|_| AtomicU64::new(0)),
-            state: Mutex::new(state),
+            state: Mutex::new(State { held, by_path: HashMap::new(), pending: HashMap::new() }),
         })
     }
 
@@ -152,13 +130,13 @@ impl GuessCache {
 
     /// The file at `path`, if a guess holds it and its path can still be trusted.
     pub async fn by_path(self: &Arc<Self>, path: &StorePath) -> Option<Bytes> {
+        let text = path.to_string();
         let ticket = {
             let mut state = self.state.lock();
-            let (id, position) = *state.by_path.get(path.to_string().as_str())?;
-            let (listed_at, changes) = state.guesses.peek(&id)?.listed;
+            let (slot, (listed_at, changes)) = *state.by_path.get(text.as_str())?;
             let is_fresh = listed_at.elapsed() < self.max_staleness
                 && changes == self.changes_of(&path.tree.dataset).load(SeqCst);
-            is_fresh.then(|| self.take(&mut state, &path.tree, id, position))??
+            is_fresh.then(|| self.take(&mut state, &path.tree, slot))??
         };
         self.redeem(ticket).await.inspect(|_| self.fetcher.counters.hits.add(1))
     }
@@ -171,134 +149,135 @@ impl GuessCache {
         group: Range<u32>,
     ) -> Option<Bytes> {
         let counters = &self.fetcher.counters;
-        if let Some(ticket) = self.ticket(tree, piece) {
+        let mut may_wait = true;
+        let (ticket, granting) = loop {
+            let pending = {
+                let mut state = self.state.lock();
+                if let Some(slot) = state.held.find(piece) {
+                    self.count_lookup(&mut state, tree, slot.0);
+                    break (self.take(&mut state, tree, slot), None);
+                }
+                match state.pending(piece.pile, piece.entry).filter(|_| may_wait) {
+                    Some(pending) => pending,
+                    None => {
+                        let wish = state.held.missed(piece, group);
+                        break (None, wish.map(|wish| self.grant(&mut state, tree, wish)));
+                    }
+                }
+            };
+            counters.waiting(pending).await;
+            may_wait = false;
+        };
+        if let Some(ticket) = ticket
+            && let Some(bytes) = self.redeem(ticket).await
+        {
             counters.hits.add(1);
-            return self.redeem(ticket).await;
+            return Some(bytes);
         }
         counters.misses.add(1);
-        let (scope, entries) = self.state.lock().guesser.missed(piece, group)?;
-        let members = Members { tree: tree.clone(), pile: piece.pile, entries };
-        counters.waiting(self.guess(members, scope, Some(piece.entry))).await;
-        self.redeem(self.ticket(tree, piece)?).await
-    }
-
-    fn ticket(self: &Arc<Self>, tree: &Tree, piece: &Piece) -> Option<Ticket> {
-        let mut state = self.state.lock();
-        let (id, position) = state.find(piece)?;
-        self.take(&mut state, tree, id, position)
+        counters.waiting(granting?).await;
+        let ticket = {
+            let mut state = self.state.lock();
+            let slot = state.held.find(piece)?;
+            self.take(&mut state, tree, slot)?
+        };
+        self.redeem(ticket).await
     }
 
     /// Notes that a guessed file is being read.
-    fn take(
-        self: &Arc<Self>,
-        state: &mut State,
-        tree: &Tree,
-        id: GuessId,
-        position: usize,
-    ) -> Option<Ticket> {
-        let guess = state.guesses.get_mut(&id)?;
-        let ticket = Ticket { guess: id, fetched: guess.fetched.clone(), position };
-        let file = &mut guess.files[position];
-        if std::mem::replace(&mut file.is_read, true) {
-            return Some(ticket);
+    fn take(self: &Arc<Self>, state: &mut State, tree: &Tree, slot: Slot) -> Option<Ticket> {
+        let taken = state.held.take(slot);
+        self.fetcher.counters.guessed_and_read_bytes.add(taken.redeemed_bytes);
+        if let Some(wish) = taken.read_ahead {
+            drop(self.grant(state, tree, wish));
         }
-        state.guesser.hit(guess.scope, &file.piece);
-        self.fetcher.counters.guessed_and_read_bytes.add(file.piece.len.into());
-        guess.unread -= 1;
-        if let Some((next, _)) = guess.read_ahead.take_if(|(_, at)| guess.unread <= *at)
-            && state.guesser.may_read_ahead()
-        {
-            let members = Members { tree: tree.clone(), pile: next, entries: 0..u32::MAX };
-            let cache = self.clone();
-            self.fetcher
-                .runtime
-                .spawn(async move { cache.guess(members, Scope::Pile, None).await });
+        Some(Ticket(slot, state.held.guess(slot.0)?.fetch.files.clone()))
+    }
+
+    /// Has a guess's paths listed again once lookups have cost as much as that will.
+    fn count_lookup(self: &Arc<Self>, state: &mut State, tree: &Tree, id: GuessId) {
+        let Some(Guess { files, fetch, .. }) = state.held.guess(id) else { return };
+        fetch.lookups += 1;
+        if fetch.lookups < 3 + files.len() / PATHS_PER_LOOKUP || self.max_staleness.is_zero() {
+            return;
         }
-        if guess.unread == 0 {
-            // A used-up guess makes room before one that another reader is still waiting for.
-            state.guesses.demote(&id);
-        }
-        Some(ticket)
+        fetch.lookups = 0;
+        let (first, last) = (files[0].piece, files[files.len() - 1].piece);
+        let (cache, tree) = (self.clone(), tree.clone());
+        self.fetcher.runtime.spawn(async move {
+            cache.list(tree, first.pile, first.entry..last.entry + 1).await;
+        });
     }
 
     /// A guess that failed is dropped, and the reader fetches its file the ordinary way.
-    async fn redeem(&self, Ticket { guess, fetched, position }: Ticket) -> Option<Bytes> {
+    async fn redeem(&self, Ticket(Slot(id, position), fetched): Ticket) -> Option<Bytes> {
         let file = |files: &Vec<Result<Bytes>>| files.get(position)?.as_ref().ok().cloned();
         let bytes = match fetched.peek() {
             Some(files) => file(files),
             None => file(&*self.fetcher.counters.waiting(fetched).await),
         };
         if bytes.is_none() {
-            self.state.lock().evict(guess);
+            let mut state = self.state.lock();
+            let failed = state.held.evict(id)?;
+            state.forget(id, &failed);
         }
         bytes
     }
 
-    /// Starts fetching those of `members` that no other guess holds. `wanted` is the entry that a
-    /// reader is waiting for, if this is not a read ahead.
-    async fn guess(&self, members: Members, scope: Scope, wanted: Option<u32>) {
-        if self.max_bytes == 0 {
-            return;
-        }
-        let (tree, pile) = (members.tree.clone(), members.pile);
+    /// Asks which files some entries are, and confirms the paths of those that are held.
+    async fn list(
+        &self,
+        tree: Tree,
+        pile: PileId,
+        entries: Range<u32>,
+    ) -> Option<(Found<Arc<str>>, Listed)> {
         let listed = (Instant::now(), self.changes_of(&tree.dataset).load(SeqCst));
-        let Ok(mut found) = self.namenodes.call(members).await else { return };
+        let found =
+            self.namenodes.call(Members { tree: tree.clone(), pile, entries }).await.ok()?;
+        let files = found.files.iter().map(|(path, piece)| (tree.path_of(path).into(), *piece));
+        let files: Vec<_> = files.collect();
+        self.state.lock().confirm(&files, listed);
+        Some((Found { files, entries: found.entries, next: found.next }, listed))
+    }
 
-        let mut state = self.state.lock();
-        found.files.retain(|(_, piece)| state.find(piece).is_none());
-        let cost_of = |(path, piece): &(String, Piece)| {
-            piece.len as usize + path.len() + PIECE_OVERHEAD_BYTES
-        };
-        let most = self.max_bytes / 2;
-        let mut cost: usize = found.files.iter().map(cost_of).sum();
-        if cost > most {
-            cost = 0;
-            found.files.retain(|file| {
-                let is_kept = Some(file.1.entry) >= wanted && cost + cost_of(file) <= most;
-                cost += if is_kept { cost_of(file) } else { 0 };
-                is_kept
-            });
+    /// Starts on a wish in the background, so that it outlives a reader that is cancelled. The
+    /// result is ready once its files are held or will not be.
+    fn grant(self: &Arc<Self>, state: &mut State, tree: &Tree, wish: Wish) -> Pending {
+        let wishes = state.pending.entry(wish.pile).or_default();
+        if let Some((_, same)) = wishes.iter().find(|(entries, _)| *entries == wish.entries) {
+            return same.clone();
         }
-        if found.files.is_empty() {
+        let (cache, tree, entries) = (self.clone(), tree.clone(), wish.entries.clone());
+        let task = self.fetcher.runtime.spawn(async move {
+            let found = cache.list(tree, wish.pile, wish.entries.clone()).await;
+            let mut state = cache.state.lock();
+            if let Some((found, listed)) = found {
+                cache.admit(&mut state, &wish, found, listed);
+            }
+            let others = state.pending.entry(wish.pile).or_default();
+            others.retain(|(entries, _)| *entries != wish.entries);
+            if others.is_empty() {
+                state.pending.remove(&wish.pile);
+            }
+        });
+        let pending = task.map(drop).boxed().shared();
+        wishes.push((entries, pending.clone()));
+        pending
+    }
+
+    fn admit(&self, state: &mut State, wish: &Wish, found: Found<Arc<str>>, listed: Listed) {
+        let fetch = |files: &[HeldFile<_>]| {
+            let fetch = self.fetcher.spawn(files.iter().map(|file| file.piece.into()).collect());
+            let files = fetch.map(|files| Arc::new(files.unwrap_or_default())).boxed().shared();
+            Fetch { files, lookups: 0 }
+        };
+        let Some(admitted) = state.held.admit(wish, found, |path| path.len(), fetch) else {
             return;
-        }
-        while state.bytes + cost > self.max_bytes {
-            let Some((&oldest, _)) = state.guesses.peek_lru() else { break };
-            state.evict(oldest);
-        }
-
-        let id = state.next_id;
-        state.next_id += 1;
-        let fetch = self.fetcher.spawn(found.files.iter().map(|file| file.1.into()).collect());
-        let files: Vec<_> = (found.files.iter())
-            .map(|(path, piece)| GuessedFile {
-                path: tree.path_of(path).into(),
-                piece: *piece,
-                is_read: false,
-            })
-            .collect();
-        let paths = files.iter().enumerate().map(|(at, file)| (file.path.clone(), (id, at)));
-        state.by_path.extend(paths);
-        let bytes: usize = files.iter().map(|file| file.piece.len as usize).sum();
-        state.guesser.spend(scope, bytes);
-        self.fetcher.counters.guessed_bytes.add(bytes as u64);
-
-        // A reader that has come here from the pile before gets the next one at its first read.
-        // Any other must first use half of a guess that is a good part of its pile.
-        let is_large = scope == Scope::Pile || files.len() * 2 > found.entries as usize;
-        let start_at = if wanted.is_none() { files.len() } else { files.len() / 2 };
-        let guess = Guess {
-            pile,
-            scope,
-            fetched: fetch.map(|files| Arc::new(files.unwrap_or_default())).boxed().shared(),
-            cost,
-            listed,
-            unread: files.len(),
-            read_ahead: found.next.filter(|_| is_large).map(|next| (next, start_at)),
-            files,
         };
-        state.bytes += cost;
-        state.by_pile.entry(pile).or_default().push(id);
-        state.guesses.put(id, guess);
+        self.fetcher.counters.guessed_bytes.add(admitted.guessed_bytes);
+        admitted.evicted.iter().for_each(|(id, guess)| state.forget(*id, guess));
+        let files = state.held.guess(admitted.id).into_iter().flat_map(|guess| &guess.files);
+        let slot = |position| (Slot(admitted.id, position), listed);
+        state.by_path.extend(files.enumerate().map(|(at, file)| (file.name.clone(), slot(at))));
     }
 }

@@ -12,16 +12,18 @@
 //!   megabyte-sized buffer around it alive, and should copy small files that it keeps for long.
 //! - A file that cannot be read is an error in its place, and the plan goes on after it.
 //!
-//! A reader with no plan gets one made up for it: see [`guess`] and [`cache`].
+//! A reader with no plan gets one made up for it: see [`guess`], [`held`] and [`cache`].
 
 mod cache;
 mod guess;
+mod held;
 
 use std::{collections::VecDeque, iter::Peekable, sync::Arc, vec};
 
 use bytes::Bytes;
 pub(crate) use cache::GuessCache;
-use phdfs_common::wire::Piece;
+pub(crate) use held::{Found, Held, HeldFile};
+use phdfs_common::{path::Tree, wire::Piece};
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -29,6 +31,7 @@ use crate::{
     Error, Result,
     source::{PileSource, Want},
     stats::Counters,
+    trace::Recorder,
 };
 
 const FIRST_WINDOW_BYTES: usize = 512 << 10;
@@ -91,6 +94,7 @@ pub(crate) struct Fetcher {
     pub runtime: Handle,
     pub budget_bytes: usize,
     pub counters: Arc<Counters>,
+    pub trace: Option<Arc<Recorder>>,
 }
 
 /// How a plan relates to the piles.
@@ -103,6 +107,13 @@ pub(crate) enum Locality {
 }
 
 impl Fetcher {
+    /// Notes in the trace, if there is one, that a reader asked for a file by its path.
+    pub fn record(&self, tree: &Tree, inner: &str) {
+        if let Some(trace) = &self.trace {
+            trace.record(tree, inner);
+        }
+    }
+
     /// Fetches `wants` in the background, until the handle is dropped.
     fn spawn(&self, wants: Vec<Want>) -> AbortOnDropHandle<Vec<Result<Bytes>>> {
         AbortOnDropHandle::new(self.runtime.spawn(self.source.clone().fetch(wants)))

@@ -31,7 +31,6 @@ pub(super) struct Inventory {
 
 pub(super) struct Facts {
     pub written: Timestamp,
-    #[expect(dead_code)]
     pub group: Range<u32>,
 }
 

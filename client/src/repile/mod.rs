@@ -10,10 +10,19 @@
 //!   leaves nothing to clean up but blocks that the lease's end collects.
 //! - Nothing is deleted here. The namenode frees a pile when no version reaches it any more.
 
+mod compact;
 mod inventory;
+mod learn;
+mod lesson;
+mod predict;
 mod relocate;
 
+use std::path::PathBuf;
+
+pub use compact::{CompactOptions, Emptied};
 use inventory::Inventory;
+pub use lesson::Lesson;
+use lesson::Study;
 use phdfs_common::{
     path::StorePath,
     wire::{LayoutRecord, Refusal, Schema, change::Change, namenode::Describe},
@@ -26,6 +35,7 @@ use crate::{Client, Error, Layout, Progress, Report, Result, WriteOptions};
 #[derive(Clone, Debug, Default)]
 pub struct RepileOptions {
     layout: Layout,
+    traces: Vec<PathBuf>,
     write: WriteOptions,
     is_dry_run: bool,
     progress: Progress,
@@ -35,6 +45,14 @@ impl RepileOptions {
     /// Sets which files share a pile.
     pub fn layout(self, layout: Layout) -> Self {
         Self { layout, ..self }
+    }
+
+    /// Learns from a [trace](crate::Config::trace) which files are read together, and puts them
+    /// together. Give it once for each trace. Files that the traces say nothing about follow the
+    /// [layout](Self::layout).
+    pub fn trace(mut self, file: impl Into<PathBuf>) -> Self {
+        self.traces.push(file.into());
+        self
     }
 
     /// Sets the size of the new piles and blocks. The other settings in `write` play no part.
@@ -66,6 +84,10 @@ pub struct Repiled {
     pub changed: u64,
     /// The files that could not be moved, and are still where they were. Each error names one.
     pub failures: Vec<Error>,
+    /// What the traces showed, if there were any.
+    pub lesson: Option<Lesson>,
+    /// What a compaction chose.
+    pub emptied: Emptied,
 }
 
 impl Repiled {
@@ -83,22 +105,27 @@ impl Client {
     /// A sample moves as a whole, even if some of its files lie outside the directory. The old
     /// piles take space until no snapshot or pin reaches them.
     pub async fn repile(&self, path: &str, options: RepileOptions) -> Result<Repiled> {
-        let RepileOptions { layout, write, is_dry_run, progress } = options;
+        let RepileOptions { layout, traces, write, is_dry_run, progress } = options;
         let path: StorePath = path.parse()?;
         write.check()?;
         let inventory = Inventory::take(self, &path).await?;
-        let record = layout.record();
+        let (record, blocks) = match traces[..] {
+            [] => (layout.record(), Vec::new()),
+            _ => (LayoutRecord::Learned, self.blocks_of(&inventory.dataset).await?),
+        };
+        let cache_bytes = self.0.config.cache_size.as_u64() as usize;
+        let study = Study { traces, blocks, cache_bytes, pile_bytes: write.pile_bytes as u64 };
         let planned = spawn_blocking(move || {
-            let placed = inventory.arrange(&inventory.selected()?, &layout)?;
-            Result::<_>::Ok((inventory, placed))
+            let (placed, lesson) = study.plan(&inventory, &layout)?;
+            Result::<_>::Ok((inventory, placed, lesson))
         });
-        let (inventory, placed) = planned.await??;
+        let (inventory, placed, lesson) = planned.await??;
         if is_dry_run {
-            return Ok(inventory.forecast(&placed));
+            return Ok(Repiled { lesson, ..inventory.forecast(&placed) });
         }
         let repiled = inventory.relocate(self, placed, &write, &progress).await?;
         self.remember_layout(&inventory, record).await?;
-        Ok(repiled)
+        Ok(Repiled { lesson, ..repiled })
     }
 
     async fn remember_layout(&self, inventory: &Inventory, layout: LayoutRecord) -> Result<()> {

@@ -10,6 +10,7 @@ use bytes::Bytes;
 pub(crate) use cluster::ClusterSource;
 use futures::future::BoxFuture;
 use phdfs_common::wire::Piece;
+pub(crate) use request::REQUEST_BYTES;
 
 use crate::Result;
 

@@ -18,7 +18,7 @@ use crate::{Error, Result, error::Detail};
 
 /// Large enough that a request's own cost vanishes, small enough that a reply is still in the
 /// processor's cache when it is sent and when it is checked.
-const REQUEST_BYTES: usize = 1 << 20;
+pub(crate) const REQUEST_BYTES: usize = 1 << 20;
 
 pub(super) struct ReadRequest {
     pub peer: Peer,

@@ -75,6 +75,11 @@ impl WriteOptions {
         Self { block_bytes, ..self }
     }
 
+    /// One block fills while the others are in flight, and all must fit in the client's budget.
+    pub(crate) fn block_bytes_for(&self, client: &Client) -> usize {
+        self.block_bytes.min(client.0.fetcher.budget_bytes / (MAX_BLOCKS_IN_FLIGHT + 1))
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let Self { pile_bytes: pile, block_bytes: block, .. } = *self;
         Refusal::check_range(
@@ -177,9 +182,7 @@ impl Writer {
         dir: InnerPath,
         options: &WriteOptions,
     ) -> Self {
-        // One block fills while the others are in flight, and all must fit in the budget.
-        let budget = client.0.fetcher.budget_bytes;
-        let block_bytes = options.block_bytes.min(budget / (MAX_BLOCKS_IN_FLIGHT + 1));
+        let block_bytes = options.block_bytes_for(client);
         Self {
             session: Arc::new(Session::new(client.clone(), dataset, options.needs_all_replicas)),
             dir,

@@ -54,6 +54,7 @@ calls! {
     Check -> Health,
     Heartbeat -> HeartbeatReply,
     Consensus -> Bytes,
+    Inspect -> Vec<BlockContents>,
 }
 
 /// Part of a listing. To go on, ask for what comes after its last row.
@@ -129,6 +130,33 @@ pub struct BlockLocation {
     /// All of the block's piles, asked for or not.
     pub piles: Vec<PileId>,
     pub replicas: Vec<Peer>,
+}
+
+/// Describes the blocks of these piles, each once, in the order in which the piles reach them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Inspect {
+    pub piles: Vec<PileId>,
+}
+
+impl Inspect {
+    /// Each may bring a block of the most piles, and the reply must fit in a frame.
+    pub const MAX_PILES: usize = 256;
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BlockContents {
+    /// The file bytes that it was written with. They take space until all of it is freed.
+    pub data_bytes: u64,
+    /// Its piles that have not been freed, in order.
+    pub piles: Vec<PileFacts>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PileFacts {
+    pub id: PileId,
+    pub entries: u32,
+    /// The pile that was written next. It may be gone.
+    pub next: PileId,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

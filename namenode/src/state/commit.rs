@@ -92,7 +92,8 @@ fn add_block(edit: &mut Edit, block: &StoredBlock) -> Result<()> {
         edit.add_pile(new.id, pile);
     }
     let piles = block.piles.iter().map(|pile| pile.id).collect();
-    edit.txn.put(keys::block(block.id), &BlockRow { dataset, piles, trim: None });
+    let data_bytes = block.piles.iter().map(|pile| u64::from(pile.data_len)).sum();
+    edit.txn.put(keys::block(block.id), &BlockRow { dataset, piles, data_bytes, trim: None });
     if block.ends_lease {
         leases::end(edit.txn, block.lease);
     }

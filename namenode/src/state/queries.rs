@@ -1,6 +1,6 @@
 //! Answers from layer 2.
 
-use std::collections::{HashMap, hash_map::Entry};
+use std::collections::{HashMap, HashSet, hash_map::Entry};
 
 use phdfs_common::{
     ids::DatasetId,
@@ -8,14 +8,15 @@ use phdfs_common::{
     wire::{
         DatasetRecord, Node, Refusal,
         namenode::{
-            Describe, Description, ListDatasets, Lookup, Members, Page, PileMembers, Scope, Walk,
+            BlockContents, Describe, Description, Inspect, ListDatasets, Lookup, Members, Page,
+            PileFacts, PileMembers, Scope, Walk,
         },
     },
 };
 
 use super::{
     Result, View, datasets, holds, keys,
-    rows::{DatasetRow, DirId, Hold, Member, PileRow, ROOT_DIR},
+    rows::{BlockRow, DatasetRow, DirId, Hold, Member, PileRow, ROOT_DIR},
     tree::{PRESENT, TreeReader},
 };
 
@@ -132,6 +133,24 @@ pub fn members(view: &dyn View, Members { tree, pile, entries }: Members) -> Res
         }
     }
     Ok(found)
+}
+
+/// Piles that have been freed are left out.
+pub fn inspect(view: &dyn View, Inspect { piles }: Inspect) -> Result<Vec<BlockContents>> {
+    Refusal::check_range("the piles to inspect", piles.len(), 0..=Inspect::MAX_PILES)?;
+    let (mut blocks, mut seen) = (Vec::new(), HashSet::new());
+    for pile in piles {
+        let row = view.get::<PileRow>(&keys::pile(pile))?;
+        let Some(row) = row.filter(|row| seen.insert(row.block)) else { continue };
+        let BlockRow { piles, data_bytes, .. } = view.require(&keys::block(row.block))?;
+        let facts = |id| {
+            let PileRow { entries, next, .. } = view.require(&keys::pile(id))?;
+            Ok(PileFacts { id, entries, next })
+        };
+        let piles = piles.into_iter().map(facts).collect::<Result<_>>()?;
+        blocks.push(BlockContents { data_bytes, piles });
+    }
+    Ok(blocks)
 }
 
 pub fn list_datasets(view: &dyn View, request: ListDatasets) -> Result<Page<DatasetRecord>> {

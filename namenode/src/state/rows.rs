@@ -92,6 +92,8 @@ pub struct BlockRow {
     pub dataset: DatasetId,
     /// Those that have not been freed.
     pub piles: Vec<PileId>,
+    /// The file bytes that it was written with, in freed piles too.
+    pub data_bytes: u64,
     /// The one datanode that may be told to drop a surplus replica.
     pub trim: Option<NodeId>,
 }

@@ -3,3 +3,5 @@
 #![allow(clippy::unwrap_used)]
 
 mod files;
+mod guessing;
+mod repiling;

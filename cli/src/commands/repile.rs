@@ -1,0 +1,164 @@
+//! `repile` and `compact`.
+
+use std::{
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use clap::Args;
+use indicatif::HumanCount;
+use phdfs_client::{CompactOptions, Groups, Layout, Lesson, Progress, RepileOptions, Repiled};
+use serde_json::{Value, json};
+
+use super::packing::PileBy;
+use crate::{
+    context::Context,
+    output::{Output, count, note, throughput},
+    progress::Bar,
+};
+
+/// Pack a dataset into new piles: by another layout, or by how it has been read
+///
+/// Paths, contents and metadata stay as they are. Readers and writers may go on, and stopping it
+/// at any point loses nothing. The old piles take space until no snapshot or pin reaches them.
+#[derive(Args)]
+pub struct Repile {
+    /// /dataset or /dataset/dir
+    path: String,
+    /// Put together the files that were read together; `trace` in a client's config records them
+    #[arg(long = "trace", value_name = "FILE", num_args = 1..)]
+    traces: Vec<PathBuf>,
+    /// Which files share a pile; with --trace, only for those that it says nothing about
+    #[arg(long, value_name = "LAYOUT", default_value = "dir", ignore_case = true)]
+    pile_by: PileBy,
+    /// Keep your own groups together: a table with the columns `path` and `group`
+    #[arg(long, value_name = "FILE.csv", conflicts_with = "pile_by")]
+    groups: Option<PathBuf>,
+    /// Decides which samples meet in `--pile-by mixed`
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Show what would be moved, and with --trace the predicted gain, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl Repile {
+    pub async fn run(self, cx: &Context) -> Result<()> {
+        let (progress, start) = (Progress::default(), Instant::now());
+        let layout = match &self.groups {
+            Some(file) => Layout::Groups(Arc::new(Groups::load(file, &self.path)?)),
+            None => self.pile_by.layout(self.seed),
+        };
+        let options = RepileOptions::default().layout(layout);
+        let options = options.dry_run(self.dry_run).progress(progress.clone());
+        let options = self.traces.into_iter().fold(options, RepileOptions::trace);
+        let client = cx.client().await?;
+        let bar = Bar::follow("Repiling", &progress);
+        let repiled = client.repile(&self.path, options).await?;
+        drop(bar);
+
+        let more = repiled.lesson.map_or(Ok(json!({})), |lesson| explain(&cx.out, lesson))?;
+        report(&cx.out, &repiled, self.dry_run, start.elapsed(), more)
+    }
+}
+
+fn explain(out: &Output, lesson: Lesson) -> Result<Value> {
+    let Lesson { reads, other_lines, groups, grouped_files, sequenced_files, .. } = lesson;
+    let (before, after) = (lesson.requests_before, lesson.requests_after);
+    out.text(format_args!(
+        "In {}: {} of {} in all",
+        count(reads, "read"),
+        count(groups, "group"),
+        count(grouped_files, "file"),
+    ))?;
+    out.text(format_args!(
+        "Predicted datanode requests for those reads: {} before, {} after (a gain of {:.1}×)",
+        HumanCount(before),
+        HumanCount(after),
+        before.max(1) as f64 / after.max(1) as f64,
+    ))?;
+    if other_lines > 0 {
+        note(format_args!("Passed over {} naming no file to repile", count(other_lines, "line")));
+    }
+    if sequenced_files > grouped_files / 10 {
+        note(format_args!(
+            "{} showed no group, and will follow the order they were read in. That gains only if \
+             the order comes again; a trace of two passes or more shows whether it does",
+            count(sequenced_files, "file"),
+        ));
+    }
+    Ok(json!({
+        "reads": reads, "other_lines": other_lines, "groups": groups,
+        "grouped_files": grouped_files, "sequenced_files": sequenced_files,
+        "requests_before": before, "requests_after": after,
+    }))
+}
+
+/// Empty a dataset's blocks that are mostly dead, and merge those that are tiny
+///
+/// Files that were together stay together. Readers and writers may go on, and stopping it at any
+/// point loses nothing. An emptied block is freed once no snapshot or pin reaches it.
+#[derive(Args)]
+pub struct Compact {
+    /// /dataset
+    dataset: String,
+    /// Also end the pins that nobody is reading. A job can then no longer resume on their versions
+    #[arg(long)]
+    drop_idle_pins: bool,
+    /// Show what would be moved, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl Compact {
+    pub async fn run(self, cx: &Context) -> Result<()> {
+        let (progress, start) = (Progress::default(), Instant::now());
+        let options = CompactOptions::default().drop_idle_pins(self.drop_idle_pins);
+        let options = options.dry_run(self.dry_run).progress(progress.clone());
+        let client = cx.client().await?;
+        let bar = Bar::follow("Compacting", &progress);
+        let repiled = client.compact(&self.dataset, options).await?;
+        drop(bar);
+
+        let (blocks, dead_bytes) = (repiled.emptied.blocks, repiled.emptied.dead_bytes);
+        cx.out.text(format_args!(
+            "Found {} to empty, with {} dead",
+            count(blocks, "block"),
+            ByteSize(dead_bytes)
+        ))?;
+        let more = json!({ "blocks": blocks, "dead_bytes": dead_bytes });
+        report(&cx.out, &repiled, self.dry_run, start.elapsed(), more)
+    }
+}
+
+/// Names each failure, then sums up. `row` holds what the command adds to the JSON.
+fn report(
+    out: &Output,
+    repiled: &Repiled,
+    is_dry_run: bool,
+    took: Duration,
+    mut row: Value,
+) -> Result<()> {
+    let Repiled { files, bytes, changed, ref failures, .. } = *repiled;
+    failures.iter().for_each(|failure| out.fail(failure));
+    let failed = failures.len() as u64;
+    let mut text = match is_dry_run {
+        true => format!("Would move {} ({})", count(files, "file"), ByteSize(bytes)),
+        false => format!("Moved {}", throughput(files, bytes, took)),
+    };
+    for (number, fate) in [(changed, "changed meanwhile and left alone"), (failed, "failed")] {
+        if number > 0 {
+            text += &format!("; {} {fate}", HumanCount(number));
+        }
+    }
+    for (key, number) in
+        [("files", files), ("bytes", bytes), ("changed", changed), ("failed", failed)]
+    {
+        row[key] = number.into();
+    }
+    (row["dry_run"], row["seconds"]) = (is_dry_run.into(), took.as_secs_f64().into());
+    out.row(|| row, text)
+}

@@ -1,0 +1,142 @@
+//! How a dataset lies in its piles.
+
+use std::collections::HashSet;
+
+use phdfs_common::{
+    ids::PileId,
+    limits::MAX_PILE_DATA_BYTES,
+    path::StorePath,
+    wire::{
+        LayoutRecord,
+        namenode::{BlockContents, Inspect},
+    },
+};
+
+use super::{ClassMix, Dataset, OpenOptions};
+use crate::{Client, Epoch, Error, Fields, Result, Shuffle};
+
+/// The bounds of the size classes are this, and four times the one before.
+const FIRST_SIZE_BOUND: u64 = 256;
+
+/// One version of a dataset, and how it is laid out.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Survey {
+    /// `/dataset` or `/dataset@snapshot`.
+    pub path: String,
+    /// The version that was looked at.
+    pub version: u64,
+    /// The number of files.
+    pub files: u64,
+    /// The sum of their sizes.
+    pub bytes: u64,
+    /// The number of complete samples.
+    pub samples: u64,
+    /// The samples that lack a required field.
+    pub incomplete_samples: u64,
+    /// The fields that make up a sample, if there are any.
+    pub fields: Option<Fields>,
+    /// The layout last asked for: `dir`, `mixed`, `groups` or `learned`.
+    pub layout: Option<&'static str>,
+    /// The piles that hold the files.
+    pub piles: u64,
+    /// The blocks that hold those piles.
+    pub blocks: u64,
+    /// The bytes in those blocks, on one replica, that belong to none of the files.
+    pub dead_bytes: u64,
+    /// The files by size, from the smallest class that has any to the largest.
+    pub sizes: Vec<SizeClass>,
+    /// What `piles` order gives with its default window.
+    pub class_mix: ClassMix,
+}
+
+/// The files within a range of sizes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SizeClass {
+    /// Each is smaller than this, and too large for the class before.
+    pub below: u64,
+    /// Their number.
+    pub files: u64,
+    /// The sum of their sizes.
+    pub bytes: u64,
+}
+
+impl Survey {
+    /// The mean share of a pile's 4 MiB that holds the files, from 0 to 1.
+    pub fn fill(&self) -> f64 {
+        self.bytes as f64 / (self.piles.max(1) * u64::from(MAX_PILE_DATA_BYTES)) as f64
+    }
+}
+
+impl Client {
+    /// Describes the layout of a dataset or snapshot. It lists every file, and reads none.
+    pub async fn survey(&self, path: &str) -> Result<Survey> {
+        let StorePath { tree, inner } = path.parse()?;
+        if !inner.is_root() {
+            let why = format!("this works on a whole dataset, such as {tree}");
+            return Err(Error::invalid(format!("dataset {path:?}"), why));
+        }
+        let options = OpenOptions::default().drop_incomplete(true).brief(true);
+        let dataset = self.open_with(path, options).await?;
+        let blocks = self.blocks_of(&dataset).await?;
+        tokio::task::spawn_blocking(move || dataset.survey(&blocks)).await?
+    }
+
+    /// The blocks that hold the files of `dataset`, in the order in which its paths first reach
+    /// them.
+    pub(crate) async fn blocks_of(&self, dataset: &Dataset) -> Result<Vec<BlockContents>> {
+        let (mut blocks, mut known) = (Vec::new(), HashSet::<PileId>::new());
+        let mut piles = dataset.manifest().piles().collect::<Vec<_>>().into_iter();
+        loop {
+            let unknown = piles.by_ref().filter(|pile| !known.contains(pile));
+            let piles: Vec<_> = unknown.take(Inspect::MAX_PILES).collect();
+            if piles.is_empty() {
+                return Ok(blocks);
+            }
+            for block in self.0.namenodes.call(Inspect { piles }).await? {
+                known.extend(block.piles.iter().map(|pile| pile.id));
+                blocks.push(block);
+            }
+        }
+    }
+}
+
+impl Dataset {
+    fn survey(&self, blocks: &[BlockContents]) -> Result<Survey> {
+        let mut sizes: Vec<SizeClass> = Vec::new();
+        for size in (0..self.file_count()).map(|file| self.manifest().file(file).size) {
+            let class = (size / FIRST_SIZE_BOUND).checked_ilog(4).map_or(0, |log| log as usize + 1);
+            while sizes.len() <= class {
+                let below = FIRST_SIZE_BOUND << (2 * sizes.len());
+                sizes.push(SizeClass { below, files: 0, bytes: 0 });
+            }
+            sizes[class].files += 1;
+            sizes[class].bytes += size;
+        }
+        let sizes: Vec<_> = sizes.into_iter().skip_while(|class| class.files == 0).collect();
+        let bytes = sizes.iter().map(|class| class.bytes).sum();
+        let stored_bytes: u64 = blocks.iter().map(|block| block.data_bytes).sum();
+        let epoch = Epoch::new(0).shuffle(Shuffle::PILES);
+        Ok(Survey {
+            path: self.path(),
+            version: self.version(),
+            files: self.file_count() as u64,
+            bytes,
+            samples: self.len() as u64,
+            incomplete_samples: self.dropped_samples() as u64,
+            fields: self.fields().cloned(),
+            layout: self.view.version.schema.layout.map(|layout| match layout {
+                LayoutRecord::Dir => "dir",
+                LayoutRecord::Mixed => "mixed",
+                LayoutRecord::Groups => "groups",
+                LayoutRecord::Learned => "learned",
+            }),
+            piles: self.manifest().piles().len() as u64,
+            blocks: blocks.len() as u64,
+            dead_bytes: stored_bytes.saturating_sub(bytes),
+            sizes,
+            class_mix: self.class_mix(&epoch, ClassMix::USUAL_BATCH_SIZE)?,
+        })
+    }
+}

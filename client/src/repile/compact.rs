@@ -1,0 +1,161 @@
+//! Emptying the blocks that are mostly dead or tiny.
+//!
+//! A block's space comes back only when all of it is freed, so blocks are what is chosen. A block
+//! is worth emptying if that copies less than it frees, or merges it with others.
+
+use std::collections::HashMap;
+
+use phdfs_common::{limits::BLOCK_ENTRIES, path::StorePath, wire::namenode::BlockContents};
+
+use super::{Repiled, inventory::Inventory};
+use crate::{Client, Layout, Progress, Result, WriteOptions, layout::Placed};
+
+/// A block is tiny if this many like it would fit in one.
+const TINY_BLOCKS_PER_BLOCK: u64 = 8;
+
+/// How to compact.
+#[derive(Clone, Debug, Default)]
+pub struct CompactOptions {
+    drop_idle_pins: bool,
+    write: WriteOptions,
+    is_dry_run: bool,
+    progress: Progress,
+}
+
+impl CompactOptions {
+    /// Also ends the pins that nobody is reading, so that what only they keep is freed. A job that
+    /// was to resume on such a version no longer can.
+    pub fn drop_idle_pins(self, drop_idle_pins: bool) -> Self {
+        Self { drop_idle_pins, ..self }
+    }
+
+    /// Sets the size of the new piles and blocks. The other settings in `write` play no part.
+    pub fn write(self, write: WriteOptions) -> Self {
+        Self { write, ..self }
+    }
+
+    /// Only reports what would be done.
+    pub fn dry_run(self, is_dry_run: bool) -> Self {
+        Self { is_dry_run, ..self }
+    }
+
+    /// Keeps `progress` up to date.
+    pub fn progress(self, progress: Progress) -> Self {
+        Self { progress, ..self }
+    }
+}
+
+impl Client {
+    /// Moves the files out of a dataset's blocks that are more than half dead, and merges its tiny
+    /// blocks. Files that were together stay together. It is as safe as [`Client::repile`].
+    ///
+    /// An emptied block is freed once no snapshot or pin reaches it.
+    pub async fn compact(&self, dataset: &str, options: CompactOptions) -> Result<Repiled> {
+        let CompactOptions { drop_idle_pins, write, is_dry_run, progress } = options;
+        let tree = crate::namespace::dataset_name(dataset)?.into();
+        write.check()?;
+        if drop_idle_pins && !is_dry_run {
+            self.drop_idle_pins(dataset).await?;
+        }
+        let inventory =
+            Inventory::take(self, &StorePath { tree, inner: Default::default() }).await?;
+        let blocks = self.blocks_of(&inventory.dataset).await?;
+        let block_bytes = write.block_bytes_for(self) as u64;
+        let planned = tokio::task::spawn_blocking(move || {
+            plan(&inventory, &blocks, block_bytes).map(|plan| (inventory, plan))
+        });
+        let (inventory, (placed, emptied)) = planned.await??;
+        let repiled = match is_dry_run {
+            true => inventory.forecast(&placed),
+            false => inventory.relocate(self, placed, &write, &progress).await?,
+        };
+        Ok(Repiled { emptied, ..repiled })
+    }
+}
+
+/// The blocks that a compaction chose to empty.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Emptied {
+    /// Their number.
+    pub blocks: u64,
+    /// The bytes in them, on one replica, that no current file has.
+    pub dead_bytes: u64,
+}
+
+/// What a block holds of the current version.
+#[derive(Clone, Default)]
+struct Use {
+    pieces: u64,
+    live_bytes: u64,
+    /// The whole sizes of the files that have a piece in it, since a file moves as a whole.
+    bytes_to_move: u64,
+}
+
+fn plan(
+    inventory: &Inventory,
+    blocks: &[BlockContents],
+    block_bytes: u64,
+) -> Result<(Vec<Placed>, Emptied)> {
+    let manifest = inventory.manifest();
+    let piles = blocks.iter().enumerate().flat_map(|(block, contents)| {
+        contents
+            .piles
+            .iter()
+            .enumerate()
+            .map(move |(at, pile)| (pile.id, (block, at, pile.entries)))
+    });
+    let piles: HashMap<_, _> = piles.collect();
+    let pieces = |file: usize| {
+        let pieces = manifest.pieces(&manifest.file(file));
+        pieces.filter_map(|piece| Some((*piles.get(&piece.pile)?, piece)))
+    };
+    let mut uses = vec![Use::default(); blocks.len()];
+    for file in 0..manifest.len() {
+        let mut last_block = None;
+        for ((block, ..), piece) in pieces(file) {
+            uses[block].pieces += 1;
+            uses[block].live_bytes += u64::from(piece.len);
+            if last_block.replace(block) != Some(block) {
+                uses[block].bytes_to_move += inventory.size(file);
+            }
+        }
+    }
+
+    let is_dead = |block: usize| uses[block].bytes_to_move * 2 < blocks[block].data_bytes;
+    let is_tiny = |block: usize| {
+        uses[block].bytes_to_move * TINY_BLOCKS_PER_BLOCK < block_bytes
+            && uses[block].pieces * TINY_BLOCKS_PER_BLOCK < BLOCK_ENTRIES as u64
+    };
+    let mut chosen: Vec<_> = (0..blocks.len()).filter(|&b| is_dead(b) || is_tiny(b)).collect();
+    if matches!(chosen[..], [only] if !is_dead(only)) {
+        chosen.clear();
+    }
+    let dead_bytes =
+        |&block: &usize| blocks[block].data_bytes.saturating_sub(uses[block].live_bytes);
+    let emptied =
+        Emptied { blocks: chosen.len() as u64, dead_bytes: chosen.iter().map(dead_bytes).sum() };
+
+    // Files that were written one by one have no neighbours yet, and get those of their directory.
+    let (mut packed, mut loners) = (Vec::new(), Vec::new());
+    for file in 0..manifest.len() {
+        if pieces(file).any(|((block, ..), _)| chosen.binary_search(&block).is_ok()) {
+            match pieces(file).next() {
+                Some(((block, pile, 2..), first)) => packed.push((block, pile, first.entry, file)),
+                _ => loners.push(file as u32),
+            }
+        }
+    }
+    packed.sort_unstable();
+    let group = |&(block, pile, _, file): &(_, _, u32, usize)| {
+        (block, pile, inventory.facts[file].group.start)
+    };
+    let mut placed = Vec::with_capacity(packed.len() + loners.len());
+    for members in packed.chunk_by(|a, b| group(a) == group(b)) {
+        let start = placed.len();
+        placed.extend(members.iter().map(|m| Placed { file: m.3 as u32, ..Placed::default() }));
+        (placed[start].starts_group, placed[start].runs[0]) = (true, members.len() as u32);
+    }
+    placed.extend(inventory.arrange(&loners, &Layout::Dir)?);
+    Ok((placed, emptied))
+}

@@ -1,0 +1,129 @@
+//! From traces to a layout, and what it would gain.
+
+use std::{collections::HashMap, path::PathBuf};
+
+use phdfs_common::wire::namenode::BlockContents;
+
+use super::{
+    inventory::Inventory,
+    learn::{Learned, learn},
+    predict::Model,
+};
+use crate::{Error, Layout, Result, layout::Placed, trace::Reads};
+
+/// What traces showed about a dataset.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Lesson {
+    /// The reads of the files being repiled.
+    pub reads: u64,
+    /// The lines that name anything else, such as another dataset's file or a deleted one.
+    pub other_lines: u64,
+    /// The groups of files that were read together more than once.
+    pub groups: u64,
+    /// The files in them.
+    pub grouped_files: u64,
+    /// The files that showed no group, and are packed in the order they were read in. They gain
+    /// only if that order comes again.
+    pub sequenced_files: u64,
+    /// The datanode requests that the traced reads would take in the present layout, if made with
+    /// [`Client::read`](crate::Client::read) and this client's cache size.
+    pub requests_before: u64,
+    /// The same in the new layout.
+    pub requests_after: u64,
+}
+
+/// What it takes to plan by traces.
+pub(super) struct Study {
+    pub traces: Vec<PathBuf>,
+    pub blocks: Vec<BlockContents>,
+    pub cache_bytes: usize,
+    pub pile_bytes: u64,
+}
+
+impl Study {
+    /// Orders the files by the traces, and by `layout` where they say nothing. This blocks.
+    pub fn plan(
+        &self,
+        inventory: &Inventory,
+        layout: &Layout,
+    ) -> Result<(Vec<Placed>, Option<Lesson>)> {
+        if let Layout::Groups(grouping) = layout {
+            grouping.check(&|path| inventory.manifest().find(path).is_some())?;
+        }
+        let files = inventory.selected()?;
+        if self.traces.is_empty() {
+            return Ok((inventory.arrange(&files, layout)?, None));
+        }
+        let reads = self.load(inventory, &files)?;
+        let learned = learn(&reads.files, inventory.facts.len());
+        let placed = regroup(&inventory.arrange(&files, layout)?, &learned);
+
+        let groups = files.iter().filter_map(|&file| learned.place(file)).map(|(group, _)| group);
+        let grouped_files = groups.clone().filter(|group| *group < learned.groups).count() as u64;
+        let size = |file| inventory.size(file);
+        let mut model = Model::present(inventory, &self.blocks);
+        let requests_before = model.requests(&reads, size, self.cache_bytes, self.pile_bytes);
+        model.pack(&placed, size, self.pile_bytes);
+        let lesson = Lesson {
+            reads: reads.files.len() as u64,
+            other_lines: reads.unknown,
+            groups: learned.groups.into(),
+            grouped_files,
+            sequenced_files: groups.count() as u64 - grouped_files,
+            requests_before,
+            requests_after: model.requests(&reads, size, self.cache_bytes, self.pile_bytes),
+        };
+        Ok((placed, Some(lesson)))
+    }
+
+    fn load(&self, inventory: &Inventory, files: &[u32]) -> Result<Reads> {
+        let numbers: HashMap<_, _> =
+            files.iter().map(|&file| (inventory.manifest().path(file as usize), file)).collect();
+        let number = |path: &str| {
+            let (tree, inner) = path.strip_prefix('/')?.split_once('/')?;
+            let dataset = tree.split_once('@').map_or(tree, |(dataset, _)| dataset);
+            numbers.get(inner).copied().filter(|_| dataset == inventory.record.name.as_str())
+        };
+        let reads = Reads::load(&self.traces, number)?;
+        if reads.files.is_empty() {
+            let why = format!(
+                "none of its {} lines is the whole path of a file to be repiled, such as /{}/{}",
+                reads.unknown,
+                inventory.record.name,
+                files.first().map_or("…", |&file| inventory.manifest().path(file as usize)),
+            );
+            return Err(Error::invalid(format!("trace {:?}", self.traces), why));
+        }
+        Ok(reads)
+    }
+}
+
+/// Takes the units that have a learned place out of `placed`, and puts them first. A unit, such as
+/// a sample, goes with whichever of its files is in the earliest group.
+fn regroup(placed: &[Placed], learned: &Learned) -> Vec<Placed> {
+    let starts_no_unit = |_: &Placed, next: &Placed| next.runs[1] == 0;
+    let place = |unit: &[Placed]| unit.iter().filter_map(|turn| learned.place(turn.file)).min();
+    let units = placed.chunk_by(starts_no_unit);
+    let mut units: Vec<_> = units.filter_map(|unit| Some((place(unit)?, unit))).collect();
+    units.sort_unstable_by_key(|(place, _)| *place);
+
+    let mut regrouped: Vec<Placed> = Vec::with_capacity(placed.len());
+    let mut add_run = |run: &mut dyn Iterator<Item = Placed>| {
+        let start = regrouped.len();
+        regrouped.extend(run.map(|turn| Placed { runs: [0, turn.runs[1]], ..turn }));
+        let len = (regrouped.len() - start) as u32;
+        if let Some(first) = regrouped.get_mut(start) {
+            (first.starts_group, first.runs[0]) = (true, len);
+        }
+    };
+    for group in units.chunk_by(|(a, _), (b, _)| a.0 == b.0) {
+        let files = group.iter().flat_map(|(_, unit)| *unit);
+        add_run(&mut files.map(|&turn| Placed { starts_group: false, ..turn }));
+    }
+    for run in placed.chunk_by(|_, next| next.runs[0] == 0) {
+        let units = run.chunk_by(starts_no_unit).filter(|unit| place(unit).is_none());
+        add_run(&mut units.flatten().copied());
+    }
+    regrouped
+}
