@@ -324,6 +324,19 @@ mod tests {
         Order::new(samples, &epoch, piles).unwrap().iter().collect()
     }
 
+    /// The values come from a separate implementation of `docs/epochs.md`.
+    #[test]
+    fn the_order_is_the_specified_one() {
+        let epoch = Epoch::new(1).seed(7);
+        assert_eq!(order(12, 3, epoch), [7, 3, 4, 2, 1, 10, 8, 9, 5, 0, 11, 6]);
+        assert_eq!(
+            order(12, 3, epoch.shuffle(Shuffle::Piles { window: 2 })),
+            [9, 11, 1, 10, 2, 0, 4, 5, 8, 6, 7, 3]
+        );
+        let large = Order::new(1_281_167, &epoch, || unreachable!()).unwrap();
+        assert!(large.iter().take(4).eq([73_442, 168_267, 888_371, 414_179]));
+    }
+
     #[test]
     fn ranks_share_every_sample_once_from_any_start() {
         let mut random = fastrand::Rng::with_seed(1);

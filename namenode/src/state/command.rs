@@ -19,6 +19,7 @@ use super::{
 
 /// A client gives up long before its request is forgotten.
 const REMEMBER_REQUESTS_FOR: Duration = Duration::from_secs(3600);
+const REQUESTS_FORGOTTEN_AT_ONCE: usize = 1 << 17;
 
 /// A change with everything that the leader chose for it, so that every member applies it alike.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -132,7 +133,7 @@ fn forget_requests(txn: &mut Txn) -> Result<()> {
     txn.scan(&[keys::REQUEST_TIMES], &[], &mut |key, _| {
         let is_old = Timestamp(keys::number(key, 0) as i64).after(REMEMBER_REQUESTS_FOR) <= now;
         old.extend(is_old.then(|| key.to_vec()));
-        Ok::<_, Refusal>(is_old && old.len() < 16 * sweep::BATCH_ROWS)
+        Ok::<_, Refusal>(is_old && old.len() < REQUESTS_FORGOTTEN_AT_ONCE)
     })?;
     for key in old {
         txn.delete(keys::request(RequestId(keys::number(&key, 1))));

@@ -28,6 +28,8 @@ mod leases;
 mod namespace;
 pub(crate) mod queries;
 pub(crate) mod rows;
+#[cfg(test)]
+mod simulation;
 mod sweep;
 mod tree;
 mod txn;

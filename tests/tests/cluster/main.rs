@@ -2,6 +2,10 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod epochs;
+mod faults;
 mod files;
 mod guessing;
 mod repiling;
+mod model;
+mod protocol;
