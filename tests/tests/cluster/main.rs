@@ -6,6 +6,6 @@ mod epochs;
 mod faults;
 mod files;
 mod guessing;
-mod repiling;
 mod model;
 mod protocol;
+mod repiling;
