@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use futures::future::select_ok;
 use phdfs_common::{
     ids::RequestId,
     limits::MAX_REQUEST_ITEMS,
@@ -19,6 +20,7 @@ use phdfs_common::{
         namenode::{Call, Lookup, Request, Scope, Submit},
     },
 };
+use tokio::sync::OnceCell;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{Error, Result, error::Detail, retry::Retry, stats::Counters};
@@ -26,12 +28,15 @@ use crate::{Error, Result, error::Detail, retry::Retry, stats::Counters};
 /// Keeps a request of the longest paths within one frame.
 const LOOKUP_PATHS: usize = 4096;
 const _: () = assert!(LOOKUP_PATHS <= MAX_REQUEST_ITEMS);
+/// How long a new client waits for one namenode before it dials the next as well.
+const DIAL_STAGGER: Duration = Duration::from_millis(100);
 
 pub(crate) struct Namenodes {
     dialer: Arc<Dialer>,
     addresses: Vec<String>,
     /// The position of the address that answered last.
     leader: AtomicUsize,
+    first_contact: OnceCell<()>,
     timeout: Duration,
     counters: Arc<Counters>,
 }
@@ -43,12 +48,30 @@ impl Namenodes {
         timeout: Duration,
         counters: Arc<Counters>,
     ) -> Self {
-        Self { dialer, addresses, leader: AtomicUsize::new(0), timeout, counters }
+        let (leader, first_contact) = Default::default();
+        Self { dialer, addresses, leader, first_contact, timeout, counters }
+    }
+
+    /// Starts with a namenode that answers. Otherwise, for as long as the first is down, every new
+    /// process would begin by waiting out its silence.
+    async fn find_live(&self) {
+        let dials = self.addresses.iter().enumerate().map(|(at, address)| {
+            Box::pin(async move {
+                tokio::time::sleep(DIAL_STAGGER * at as u32).await;
+                self.dialer.reach(Role::Namenode, address).await.map(|()| at)
+            })
+        });
+        if let Ok(Ok((at, _))) = tokio::time::timeout(self.timeout, select_ok(dials)).await {
+            self.leader.store(at, Relaxed);
+        }
     }
 
     /// Asks the leader. Every request is safe to repeat, so one that may have been lost is resent.
     pub async fn call<C: Call>(&self, call: C) -> Result<C::Reply> {
         let request: Request = call.into();
+        if self.addresses.len() > 1 {
+            self.first_contact.get_or_init(|| self.find_live()).await;
+        }
         let mut retry = Retry::new(self.timeout);
         loop {
             let at = self.leader.load(Relaxed);

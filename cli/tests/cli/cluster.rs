@@ -131,6 +131,22 @@ fn three_namenodes_go_on_without_their_leader() {
 }
 
 #[test]
+fn a_new_client_does_not_wait_on_a_silent_namenode() {
+    let dev = Dev::start(1);
+    dev.run(&["mkdir", "/ds"]).ok();
+    let calls = || dev.run(&["epoch", "/ds", "--json"]).ok().json()["namenode_calls"].clone();
+    // The first run also fetches the manifest.
+    let (_, usual) = (calls(), calls());
+
+    let (silent, path) = (UdpSocket::bind("127.0.0.1:0").unwrap(), dev.path("cluster/client.toml"));
+    let first = format!("namenodes = [\"{}\", ", silent.local_addr().unwrap());
+    let config = fs::read_to_string(&path).unwrap().replace("namenodes = [", &first);
+    assert!(config.contains(&first));
+    fs::write(&path, config).unwrap();
+    assert_eq!(calls(), usual);
+}
+
+#[test]
 fn the_directories_that_init_writes_run_wherever_they_are_put() {
     let dir = tempfile::tempdir().unwrap();
     let command = |args: &[&str]| {
