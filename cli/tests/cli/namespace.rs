@@ -123,8 +123,9 @@ fn a_snapshot_is_read_by_name_until_it_is_deleted() {
 fn setrep_waits_for_the_copies() {
     let dev = pets(2);
     dev.run(&["setrep", "-w", "2", "/pets"]).ok();
-    dev.kill("datanode-1");
-    assert!(read_tree(&dev.path("cluster/datanode-2")).keys().any(|path| path.ends_with(".blk")));
+    for disk in ["cluster/datanode-1", "cluster/datanode-2"] {
+        assert_eq!(phdfs_client::find_blocks(&dev.path(disk)).unwrap().len(), 1);
+    }
     assert_eq!(dev.run(&["du", "--json"]).ok().json()["replication"], 2);
     dev.run(&["setrep", "-w", "3", "/pets"]).fails_with("waiting would not end");
     dev.run(&["setrep", "1", "/pets/cat"]).fails_with("a whole dataset");

@@ -92,6 +92,8 @@ fn what_cannot_be_stored_is_named_and_the_rest_is_stored() {
     symlink("nowhere", src.join("dangling")).unwrap();
     symlink("..", src.join("good/loop")).unwrap();
     symlink("itself", src.join("itself")).unwrap();
+    // It claims to be empty and is not, just like a file that grows once it has been opened.
+    symlink("/proc/version", src.join("growing")).unwrap();
     mkfifoat(CWD, src.join("fifo"), Mode::RWXU).unwrap();
     fs::write(src.join(OsStr::from_bytes(b"caf\xe9")), "?").unwrap();
     for name in ["unreadable", "closed"] {
@@ -103,6 +105,7 @@ fn what_cannot_be_stored_is_named_and_the_rest_is_stored() {
         r#""src/dangling": it is a dangling link"#,
         r#""src/good/loop": it is a link loop"#,
         r#""src/itself": the link cannot be followed"#,
+        r#""src/growing": it changed while it was being read"#,
         r#""src/fifo": it is a device, pipe or socket"#,
         r#""src/caf\xE9": its name is not UTF-8"#,
         r#""src/unreadable": Permission denied"#,
@@ -110,7 +113,7 @@ fn what_cannot_be_stored_is_named_and_the_rest_is_stored() {
     ] {
         put.fails_with(message);
     }
-    assert_eq!((&put.json()["files"], &put.json()["failed"]), (&2.into(), &7.into()));
+    assert_eq!((&put.json()["files"], &put.json()["failed"]), (&2.into(), &8.into()));
     assert_eq!(dev.run(&["ls", "-RC", "/ds"]).ok().lines(), ["/ds/2", "/ds/good", "/ds/good/1"]);
 }
 
