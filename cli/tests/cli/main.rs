@@ -1,6 +1,7 @@
 //! Tests that run the `phdfs` binary, as users and their scripts do.
 #![allow(clippy::unwrap_used)]
 
+mod archive;
 mod block;
 mod cluster;
 mod epoch;

@@ -203,3 +203,25 @@ fn order(manifest: &Manifest, fields: Option<&Fields>) -> Vec<usize> {
     });
     files
 }
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use phdfs_common::clock::Timestamp;
+
+    use super::*;
+
+    #[test]
+    fn gnu_tar_reads_the_size_of_a_file_over_8_gib() {
+        let mut tar = Builder::new(Vec::new());
+        let attributes = Attributes { mtime: Timestamp(0), mode: 0o644 };
+        append_header(&mut tar, "huge", Some(9 << 30), attributes).unwrap();
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        file.write_all(tar.get_ref()).unwrap();
+        file.as_file().set_len((9 << 30) + 3 * BLOCK_BYTES).unwrap();
+        let listed = Command::new("tar").arg("-tvf").arg(file.path()).output().unwrap();
+        assert!(listed.status.success());
+        assert!(String::from_utf8(listed.stdout).unwrap().contains(" 9663676416 "));
+    }
+}

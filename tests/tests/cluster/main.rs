@@ -9,3 +9,4 @@ mod guessing;
 mod model;
 mod protocol;
 mod repiling;
+mod packing;

@@ -11,9 +11,10 @@ use std::{
 use phdfs_common::{clock::Timestamp, wire::Attributes};
 use tar::{Entry, EntryType, Header};
 
-use super::{Kind, Member, Visit, explain, sparse::Sparse};
+use super::{Kind, Member, Visit, explain, peek, sparse::Sparse};
 
 const BLOCK_BYTES: u64 = 512;
+const TYPE_OFFSET: usize = 156;
 /// The most that may lie between two members' contents. Long names and PAX records are held whole.
 const MAX_HEADER_BYTES: u64 = 64 << 20;
 const NANOS: i64 = 1_000_000_000;
@@ -54,6 +55,11 @@ impl<R: Read> Read for Gauged<'_, R> {
 }
 
 pub(super) fn read(input: impl Read, visit: Visit) -> io::Result<()> {
+    let (head, mut input) = peek(input).map_err(explain)?;
+    // A volume label has no size, without which the crate takes its header for a broken one.
+    if head.get(TYPE_OFFSET) == Some(&b'V') {
+        input.read_exact(&mut [0; BLOCK_BYTES as usize]).map_err(explain)?;
+    }
     let gauge = Gauge::default();
     read_members(Gauged(input, &gauge), &gauge, visit).map_err(|cause| {
         explain(if gauge.has_ended.get() { io::ErrorKind::UnexpectedEof.into() } else { cause })
@@ -73,7 +79,6 @@ fn read_members(input: impl Read, gauge: &Gauge, visit: Visit) -> io::Result<()>
         gauge.limit.set(u64::MAX);
         match entry.header().entry_type() {
             EntryType::XGlobalHeader => global_mtime = pax.mtime.or(global_mtime),
-            label if label.as_byte() == b'V' => {}
             _ => {
                 let mut member = describe(&entry, pax.mtime.or(global_mtime));
                 match pax.sparse.real_size() {

@@ -14,7 +14,7 @@ mod ledger;
 mod links;
 mod store;
 
-use std::collections::HashSet;
+use std::{collections::HashSet, sync::Arc};
 
 use phdfs_common::path::{InnerPath, StorePath};
 use tokio::task::spawn_blocking;
@@ -105,6 +105,11 @@ impl Client {
         }
         let mut report = store.finish().await?;
         if must_repile {
+            let layout = match layout {
+                // Its paths have been checked, and a repiling would miss those that were excluded.
+                Layout::Groups(own) => Layout::Groups(Arc::new(move |path: &str| own.group(path))),
+                other => other,
+            };
             let options = RepileOptions::default().layout(layout).write(write).progress(progress);
             report.failures.extend(self.repile(&target.to_string(), options).await?.failures);
         }

@@ -1,0 +1,42 @@
+//! `import` and `export`, and the options for packing.
+
+use std::{fs::File, process::Command};
+
+use crate::harness::*;
+
+#[test]
+fn a_dataset_goes_through_stdout_and_stdin_unchanged() {
+    let dev = Dev::start(1);
+    write_tree(&dev.path("src"), [("a/1.jpg", contents(1, 3 << 20)), ("hollow/", vec![])]);
+    dev.run(&["put", "src", "/ds"]).ok();
+    let piped = dev.run(&["export", "/ds", "-", "--json"]);
+    assert_eq!(dev.run(&["export", "/ds", "a.tar", "--json"]).ok().json()["files"], 1);
+    assert!(piped.ok().stdout == std::fs::read(dev.path("a.tar")).unwrap());
+
+    run(dev.command(&["import", "-", "/copy"]).stdin(File::open(dev.path("a.tar")).unwrap())).ok();
+    dev.run(&["get", "/copy", "out"]).ok();
+    assert_same_tree(&dev.path("src"), &dev.path("out"));
+
+    write_tree(&dev.path(""), [("cut.tar", &piped.stdout[..piped.stdout.len() - 1024])]);
+    dev.run(&["import", "cut.tar", "/cut"]).fails_with("truncated");
+    let last = dev.path("cut.tar");
+    dev.run(&["import", "a.tar", last.to_str().unwrap()]).fails_with("the last argument");
+}
+
+#[test]
+fn put_and_import_take_filters_and_groups() {
+    let dev = Dev::start(1);
+    write_tree(&dev.path("src"), ["1.jpg", "2.jpg", "3.txt", ".DS_Store"].map(|name| (name, "x")));
+    // A row may name a file that is filtered out.
+    let tables = [("good.csv", "path,group\n1.jpg,a\n3.txt,a"), ("bad.csv", "path,group\n4.jpg,a")];
+    write_tree(&dev.path(""), tables);
+    run(Command::new("tar").args(["-C", "src", "-czf", "a.tgz", "."]).current_dir(dev.path("")))
+        .ok();
+    for (command, source, excluded, litter) in [("put", "src", 3, 0), ("import", "a.tgz", 2, 1)] {
+        let target = format!("/{command}");
+        let args = [command, source, &target, "--include=*.jpg", "--exclude=2.*", "--json"];
+        dev.run(&[&args[..], &["--groups=bad.csv"]].concat()).fails_with("row 2");
+        let report = dev.run(&[&args[..], &["--groups=good.csv"]].concat()).ok().json();
+        assert_eq!(["files", "excluded", "litter"].map(|key| &report[key]), [1, excluded, litter]);
+    }
+}
