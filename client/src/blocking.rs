@@ -109,6 +109,7 @@ impl Client {
         fn dataset_info(shared, dataset: &str) -> DatasetInfo;
         fn status(shared) -> ClusterStatus;
         fn check(shared, dataset: &str) -> Health;
+        fn verify(shared, dataset: &str, progress: crate::Progress) -> crate::Verification;
         fn read(shared, path: &str) -> Bytes;
         fn read_range(shared, path: &str, range: impl RangeBounds<u64>) -> Bytes;
         fn read_many(wrapped, paths: impl IntoIterator<Item: AsRef<str>>) -> Blocking<Files>;

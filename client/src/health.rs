@@ -71,8 +71,10 @@ pub struct BlockProblem {
     pub block: String,
     /// The path of its dataset.
     pub dataset: String,
-    /// The replicas on live datanodes.
+    /// The replicas on live datanodes that are not known to be damaged.
     pub replicas: u8,
+    /// Those that are. They still serve what is sound in them.
+    pub damaged: u8,
     /// The replicas that it should have.
     pub wanted: u8,
 }
@@ -108,6 +110,7 @@ impl Client {
             block: problem.block.to_string(),
             dataset: format!("/{}", problem.dataset),
             replicas: problem.replicas,
+            damaged: problem.damaged,
             wanted: problem.wanted,
         });
         Ok(Health {

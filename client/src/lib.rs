@@ -41,6 +41,7 @@ mod source;
 mod stats;
 mod trace;
 mod transfer;
+mod verify;
 mod write;
 
 pub use block_files::{BlockEntry, BlockFile, extract_blocks, find_blocks};
@@ -60,4 +61,5 @@ pub use prefetch::{Chunk, Chunks, Files};
 pub use repile::{CompactOptions, Emptied, Lesson, RepileOptions, Repiled};
 pub use stats::Stats;
 pub use transfer::{Archive, ExportOptions, GetOptions, Progress, PutOptions, Report};
+pub use verify::Verification;
 pub use write::{FileWriter, Metadata, WriteOptions, Writer};

@@ -78,6 +78,19 @@ fn block(piles: &[Vec<Vec<u8>>]) -> Vec<u8> {
     bytes
 }
 
+/// Runs every decoder of a block.
+fn is_sound(bytes: &[u8]) -> bool {
+    let block = Block(bytes);
+    block.directory().is_ok_and(|directory| {
+        directory.piles.iter().all(|pile| {
+            let decodes = block.names(pile).is_ok() & block.entries(pile).is_ok();
+            let is_flawless = pile.shape.flaws(&block.pile(pile).unwrap()).is_empty();
+            assert!(decodes || !is_flawless);
+            is_flawless
+        })
+    })
+}
+
 fn piles() -> impl Strategy<Value = Vec<Vec<Vec<u8>>>> {
     let file = prop_oneof![9 => vec(any::<u8>(), 0..60), 1 => (65_535..65_539usize).prop_map(|n| vec![7; n])];
     vec(vec(file, 1..4), 1..3)
@@ -148,7 +161,8 @@ proptest! {
     #[test]
     fn a_block_gives_back_its_files(piles in piles()) {
         let bytes = block(&piles);
-        let directory = Block(&bytes[..]).verify().unwrap();
+        prop_assert!(is_sound(&bytes));
+        let directory = Block(&bytes[..]).directory().unwrap();
         prop_assert_eq!(directory.piles.len(), piles.len());
         for (pile, files) in directory.piles.iter().zip(&piles) {
             let read = Block(&bytes[..]).entries(pile).unwrap().into_iter().map(Result::unwrap);
@@ -162,7 +176,7 @@ proptest! {
         // Counted from the end, where the indexes are.
         let at = bytes.len() - 1 - back % bytes.len();
         if cut { bytes.truncate(at) } else { bytes[at] ^= 1 << bit }
-        let largest = largest_allocation(|| assert!(Block(&bytes[..]).verify().is_err()));
+        let largest = largest_allocation(|| assert!(!is_sound(&bytes)));
         prop_assert!(largest <= 1 << 20);
     }
 
@@ -176,7 +190,7 @@ proptest! {
             let crc = crc32c(&bytes[sealed.clone()]);
             bytes[sealed.end..][..4].copy_from_slice(&crc.to_le_bytes());
         }
-        let largest = largest_allocation(|| assert_eq!(Block(&bytes[..]).verify().is_ok(), bytes == original));
+        let largest = largest_allocation(|| assert_eq!(is_sound(&bytes), bytes == original));
         prop_assert!(largest <= 1 << 20);
     }
 

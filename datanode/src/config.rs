@@ -37,6 +37,9 @@ pub struct Config {
     /// How long a deleted block waits in the trash.
     #[serde(default = "default_trash_retention", with = "humantime_serde")]
     pub trash_retention: Duration,
+    /// How often every replica is read and checked in the background.
+    #[serde(default = "default_scrub_interval", with = "humantime_serde")]
+    pub scrub_interval: Duration,
     /// The datanode's certificate.
     pub tls: TlsFiles,
 }
@@ -57,6 +60,10 @@ fn default_trash_retention() -> Duration {
     Duration::from_secs(6 * 3600)
 }
 
+fn default_scrub_interval() -> Duration {
+    Duration::from_secs(14 * 24 * 3600)
+}
+
 impl Config {
     /// The default settings.
     pub fn new(
@@ -74,6 +81,7 @@ impl Config {
             reserve: default_reserve(),
             index_cache_size: default_index_cache_size(),
             trash_retention: default_trash_retention(),
+            scrub_interval: default_scrub_interval(),
             tls,
         }
     }

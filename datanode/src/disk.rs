@@ -6,6 +6,7 @@
 //! authority            on the first disk: the newest term and log position seen from a leader
 //! incoming/ID.part     a block being received; never acknowledged, so removed at start
 //! blocks/XX/ID.blk     a replica, where XX is the first two digits of ID
+//! damaged/ID           empty; says that the replica is known to be damaged
 //! trash/ID.trash       a deleted replica; its mtime is the time of deletion
 //! ```
 
@@ -44,7 +45,7 @@ pub(crate) struct Disk {
 impl Disk {
     pub fn open(dir: &Path) -> io::Result<Self> {
         let disk = Self { _lock: durable::lock_dir(dir)?, dir: dir.to_owned() };
-        for part in ["incoming", "blocks", "trash"] {
+        for part in ["incoming", "blocks", "damaged", "trash"] {
             durable::create_dir_all(&dir.join(part))?;
         }
         for draft in fs::read_dir(dir.join("incoming"))? {
@@ -79,6 +80,15 @@ impl Disk {
         self.dir.join(format!("incoming/{block}.part"))
     }
 
+    pub fn damage_mark(&self, block: BlockId) -> PathBuf {
+        self.dir.join(format!("damaged/{block}"))
+    }
+
+    pub fn damaged_blocks(&self) -> io::Result<Vec<BlockId>> {
+        let marks = fs::read_dir(self.dir.join("damaged"))?.flatten();
+        Ok(marks.filter_map(|mark| mark.file_name().to_str()?.parse().ok()).collect())
+    }
+
     /// The replicas on this disk. Files that are not named and placed as blocks are left alone.
     pub fn blocks(&self) -> io::Result<Vec<BlockId>> {
         let mut blocks = Vec::new();
@@ -109,6 +119,7 @@ impl Disk {
     pub fn move_to_trash(&self, block: BlockId) -> io::Result<()> {
         let path = self.block_path(block);
         File::open(&path)?.set_modified(SystemTime::now())?;
+        let _ = fs::remove_file(self.damage_mark(block));
         fs::rename(path, self.dir.join(format!("trash/{block}.trash")))
     }
 

@@ -4,10 +4,12 @@ mod config;
 mod disk;
 mod heartbeat;
 mod index;
+mod mend;
 mod node;
 mod orders;
 mod read;
 mod receive;
+mod scrub;
 mod store;
 
 pub use config::Config;

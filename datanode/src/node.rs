@@ -6,7 +6,7 @@ use phdfs_common::{
     transport::{
         Credentials, CredentialsError, Dialer, Identity, Listener, Role, Stream, TransportError,
     },
-    wire::{Peer, datanode::Request},
+    wire::{Peer, Refusal, datanode::Request},
 };
 use tokio::task::spawn_blocking;
 use tokio_util::{
@@ -15,7 +15,8 @@ use tokio_util::{
 };
 
 use crate::{
-    Config, heartbeat::Reporter, orders::Orders, read::Reader, receive::Receiver, store::Store,
+    Config, heartbeat::Reporter, mend::serve_raw, orders::Orders, read::Reader, receive::Receiver,
+    scrub::Scrubber, store::Store,
 };
 
 /// Why a datanode could not start.
@@ -57,14 +58,21 @@ impl Datanode {
             ));
         }
         let credentials = Credentials::load_as(Role::Datanode, &config.tls)?;
-        let store = Arc::new(Store::open(&config, credentials.identity().cluster)?);
+        let (tasks, stop) = (TaskTracker::new(), CancellationToken::new());
+        let store = Arc::new(Store::open(&config, credentials.identity().cluster, tasks.token())?);
         let (address, listener) = Listener::bind(config.listen, &credentials)
             .and_then(|listener| Ok((listener.local_addr()?, listener)))
             .map_err(|cause| StartError::Listen { address: config.listen, cause })?;
         let dialer = Arc::new(Dialer::new(credentials));
-        let (tasks, stop) = (TaskTracker::new(), CancellationToken::new());
-        let orders = Orders::open(store.clone(), dialer.clone(), tasks.clone(), stop.clone())
-            .map_err(|cause| StartError::Disk { dir: config.disks[0].clone(), cause })?;
+        let scrubber = Arc::new(Scrubber::new(store.clone()));
+        let orders = Orders::open(
+            store.clone(),
+            dialer.clone(),
+            scrubber.clone(),
+            tasks.clone(),
+            stop.clone(),
+        )
+        .map_err(|cause| StartError::Disk { dir: config.disks[0].clone(), cause })?;
         let orders = Arc::new(orders);
 
         let advertised = config.advertise.unwrap_or_else(|| address.to_string());
@@ -80,10 +88,14 @@ impl Datanode {
             tasks.spawn(stop.clone().run_until_cancelled_owned(reporter.run()));
         }
         tasks.spawn(empty_trash(store.clone(), config.trash_retention, stop.clone()));
-        let reader =
-            Arc::new(Reader::new(store.clone(), config.index_cache_size.as_u64() as usize));
-        let receiver = Arc::new(Receiver::new(store, dialer));
-        let handler = move |caller, stream| serve(reader.clone(), receiver.clone(), caller, stream);
+        tasks.spawn(
+            stop.clone().run_until_cancelled_owned(scrubber.clone().run(config.scrub_interval)),
+        );
+        let index_cache_bytes = config.index_cache_size.as_u64() as usize;
+        let reader = Arc::new(Reader::new(store.clone(), scrubber.clone(), index_cache_bytes));
+        let receiver = Receiver::new(store.clone(), dialer);
+        let service = Arc::new(Service { store, reader, receiver, scrubber });
+        let handler = move |caller, stream| service.clone().serve(caller, stream);
         tasks.spawn(listener.serve(stop.clone(), handler));
         tracing::info!("the datanode is listening on {address}");
         Ok(Self { address, tasks, stop: stop.drop_guard() })
@@ -102,15 +114,39 @@ impl Datanode {
     }
 }
 
-async fn serve(
+struct Service {
+    store: Arc<Store>,
     reader: Arc<Reader>,
-    receiver: Arc<Receiver>,
-    _caller: Arc<Identity>,
-    mut stream: Stream,
-) -> Result<(), TransportError> {
-    match stream.receive_request().await? {
-        Request::Read(piles) => reader.serve(piles, stream).await,
-        Request::Write { block, downstream } => receiver.serve(block, downstream, stream).await,
+    receiver: Receiver,
+    scrubber: Arc<Scrubber>,
+}
+
+impl Service {
+    async fn serve(
+        self: Arc<Self>,
+        caller: Arc<Identity>,
+        mut stream: Stream,
+    ) -> Result<(), TransportError> {
+        match stream.receive_request().await? {
+            Request::Read(piles) => self.reader.clone().serve(piles, stream).await,
+            Request::Write { block, downstream } => {
+                self.receiver.serve(block, downstream, stream).await
+            }
+            Request::Inspect(block) => stream.send_last(&self.scrubber.inspect(block).await).await,
+            Request::Suspect(block) => {
+                self.scrubber.suspect(block);
+                stream.send_last(&Ok::<_, Refusal>(())).await
+            }
+            Request::ReadRaw { block, offset, len } if caller.role == Role::Datanode => {
+                // Another replica is damaged, so this one matters more than it did.
+                self.scrubber.suspect(block);
+                let span = offset..offset.saturating_add(len.into());
+                serve_raw(self.store.clone(), block, span, stream).await
+            }
+            Request::ReadRaw { .. } => {
+                stream.refuse(Refusal::Forbidden { role: caller.role.as_str().into() }).await
+            }
+        }
     }
 }
 

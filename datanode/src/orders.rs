@@ -11,7 +11,7 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 use phdfs_common::{
-    format::Block,
+    format::ReadAt,
     ids::BlockId,
     transport::{Dialer, Upload},
     wire::{
@@ -22,7 +22,11 @@ use phdfs_common::{
 use tokio::{sync::Semaphore, task::spawn_blocking};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::store::{Store, bad_block};
+use crate::{
+    mend::mend,
+    scrub::Scrubber,
+    store::{Store, bad_block},
+};
 
 /// Copies and checks that run at once, so that they leave the disks to readers.
 const JOBS_AT_ONCE: usize = 2;
@@ -37,6 +41,8 @@ pub(crate) struct Orders {
     dialer: Arc<Dialer>,
     /// The newest authority seen, and when one was last written down.
     newest: Mutex<(Authority, Option<Instant>)>,
+    scrubber: Arc<Scrubber>,
+    places: Arc<Semaphore>,
     turns: Semaphore,
     jobs: TaskTracker,
     stop: CancellationToken,
@@ -54,12 +60,23 @@ impl Orders {
     pub fn open(
         store: Arc<Store>,
         dialer: Arc<Dialer>,
+        scrubber: Arc<Scrubber>,
         jobs: TaskTracker,
         stop: CancellationToken,
     ) -> io::Result<Self> {
         let none = Authority { cluster: store.identity.cluster, term: 0, applied_index: 0 };
         let newest = Mutex::new((store.disks[0].load("authority")?.unwrap_or(none), None));
-        Ok(Self { store, dialer, newest, turns: Semaphore::new(JOBS_AT_ONCE), jobs, stop })
+        let places = Arc::new(Semaphore::new(MAX_WAITING_JOBS));
+        Ok(Self {
+            store,
+            dialer,
+            newest,
+            scrubber,
+            places,
+            turns: Semaphore::new(JOBS_AT_ONCE),
+            jobs,
+            stop,
+        })
     }
 
     pub async fn obey(self: &Arc<Self>, authority: Authority, orders: Vec<Order>) {
@@ -94,41 +111,48 @@ impl Orders {
                     Ok(()) => tracing::info!("moved block {block} to the trash"),
                     Err(error) => tracing::warn!("cannot delete block {block}: {error}"),
                 },
-                Order::Copy { block, to } => self.queue(block, to),
-                Order::Verify(block) => self.queue(block, Vec::new()),
+                job => self.queue(job),
             }
         }
     }
 
-    fn queue(self: &Arc<Self>, block: BlockId, pipeline: Vec<Peer>) {
-        if self.jobs.len() >= MAX_WAITING_JOBS {
-            return;
-        }
+    fn queue(self: &Arc<Self>, order: Order) {
+        let Ok(place) = self.places.clone().try_acquire_owned() else { return };
         let own = self.clone();
         self.jobs.spawn(self.stop.clone().run_until_cancelled_owned(async move {
-            let _turn = own.turns.acquire().await;
-            if let Err(refusal) = own.verify_and_copy(block, &pipeline).await {
+            let _turn = (place, own.turns.acquire().await);
+            let done = match order {
+                Order::Copy { block, to } => own.copy(block, &to).await,
+                Order::Verify(block) => {
+                    own.verify(block).await.map(|()| own.store.announce_verified(block))
+                }
+                Order::Mend { block, from } => {
+                    let (store, dialer) = (own.store.clone(), own.dialer.clone());
+                    let mended = spawn_blocking(move || mend(&store, &dialer, block, &from));
+                    mended.await.unwrap_or(Err(Refusal::Stopping))
+                }
+                Order::Delete(_) => Ok(()),
+            };
+            if let Err(refusal) = done {
                 tracing::warn!("{refusal}");
             }
         }));
     }
 
+    async fn verify(&self, block: BlockId) -> Result<(), Refusal> {
+        let is_sound = self.scrubber.inspect(block).await?.is_sound;
+        is_sound.then_some(()).ok_or_else(|| bad_block(block)(&"it is damaged"))
+    }
+
     /// A replica is checked before it is copied, so that damage does not spread.
-    async fn verify_and_copy(&self, block: BlockId, pipeline: &[Peer]) -> Result<(), Refusal> {
+    async fn copy(&self, block: BlockId, pipeline: &[Peer]) -> Result<(), Refusal> {
+        self.verify(block).await?;
         let store = self.store.clone();
-        let verified = spawn_blocking(move || {
-            let (file, bad) = (store.file(block)?, bad_block(block));
-            let header = Block(&*file).verify().map_err(|cause| bad(&cause))?.header;
-            if header.block != block {
-                return Err(bad(&"its header names another block"));
-            }
-            Ok((file.metadata().map_err(|cause| bad(&cause))?.len(), file))
+        let opened = spawn_blocking(move || {
+            let file = store.file(block)?;
+            Ok((file.size().map_err(|cause| bad_block(block)(&cause))?, file))
         });
-        let (len, file) = verified.await.unwrap_or(Err(Refusal::Stopping))?;
-        if pipeline.is_empty() {
-            self.store.announce_verified(block);
-            return Ok(());
-        }
+        let (len, file) = opened.await.unwrap_or(Err(Refusal::Stopping))?;
         let mut upload = Upload::start(&self.dialer, block, pipeline).await;
         for offset in (0..len).step_by(COPY_PART_BYTES as usize) {
             let part = read_part(file.clone(), offset, COPY_PART_BYTES.min(len - offset)).await;

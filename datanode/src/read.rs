@@ -25,6 +25,7 @@ use tokio::sync::Semaphore;
 
 use crate::{
     index::IndexCache,
+    scrub::Scrubber,
     store::{Store, bad_block},
 };
 
@@ -36,6 +37,7 @@ const MAX_IDLE_BUFFER_BYTES: usize = 64 << 20;
 
 pub(crate) struct Reader {
     store: Arc<Store>,
+    scrubber: Arc<Scrubber>,
     indexes: IndexCache,
     buffers: BufferPool,
     room: Semaphore,
@@ -46,9 +48,10 @@ fn reply_bytes(pile: &PileRead) -> usize {
 }
 
 impl Reader {
-    pub fn new(store: Arc<Store>, index_cache_bytes: usize) -> Self {
+    pub fn new(store: Arc<Store>, scrubber: Arc<Scrubber>, index_cache_bytes: usize) -> Self {
         Self {
             store,
+            scrubber,
             indexes: IndexCache::new(index_cache_bytes),
             buffers: BufferPool::new(MAX_IDLE_BUFFER_BYTES),
             room: Semaphore::new(MAX_REPLY_BYTES_HELD),
@@ -92,6 +95,7 @@ impl Reader {
                 Err(refusal) => {
                     // The buffer still holds what it carried for another reader.
                     part.fill(0);
+                    self.scrubber.suspect(pile.block);
                     reply.failures.push((position, refusal));
                 }
             }

@@ -1,7 +1,7 @@
 //! The replicas on all disks, and news of them for the namenodes. Methods that touch a disk block.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap, HashSet},
     fs::{self, File},
     io,
     num::NonZeroUsize,
@@ -21,6 +21,7 @@ use phdfs_common::{
 };
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::mpsc;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::{
     Config, StartError,
@@ -40,15 +41,29 @@ pub(crate) struct Store {
     next_disk: AtomicUsize,
     replicas: Mutex<Replicas>,
     open: Mutex<LruCache<BlockId, Arc<File>>>,
+    /// Last, so that whoever waits for the datanode to stop finds its disks unlocked.
+    _running: TaskTrackerToken,
 }
 
 #[derive(Default)]
 struct Replicas {
-    disk_of: HashMap<BlockId, usize>,
+    disk_of: BTreeMap<BlockId, usize>,
+    damaged: HashSet<BlockId>,
     listeners: Vec<mpsc::Sender<Event>>,
 }
 
 impl Replicas {
+    fn add(&mut self, block: BlockId, disk: usize) {
+        self.disk_of.insert(block, disk);
+        self.announce((block, BlockEvent::Added));
+    }
+
+    fn remove(&mut self, block: BlockId) {
+        self.disk_of.remove(&block);
+        self.damaged.remove(&block);
+        self.announce((block, BlockEvent::Removed));
+    }
+
     fn announce(&mut self, event: Event) {
         self.listeners.retain(|listener| listener.try_send(event).is_ok());
     }
@@ -74,7 +89,11 @@ pub(crate) fn bad_block(block: BlockId) -> impl Fn(&dyn std::fmt::Display) -> Re
 }
 
 impl Store {
-    pub fn open(config: &Config, cluster: ClusterId) -> Result<Self, StartError> {
+    pub fn open(
+        config: &Config,
+        cluster: ClusterId,
+        running: TaskTrackerToken,
+    ) -> Result<Self, StartError> {
         let on = |dir: &std::path::Path| {
             let dir = dir.to_owned();
             move |cause| StartError::Disk { dir, cause }
@@ -105,6 +124,8 @@ impl Store {
             }
             let blocks = disk.blocks().map_err(on(disk.dir()))?;
             replicas.disk_of.extend(blocks.into_iter().map(|block| (block, number)));
+            let damaged = disk.damaged_blocks().map_err(on(disk.dir()))?.into_iter();
+            replicas.damaged.extend(damaged.filter(|b| replicas.disk_of.get(b) == Some(&number)));
         }
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let max_open = NonZeroUsize::new((descriptors / 4).min(MAX_OPEN_BLOCKS) as usize);
@@ -115,6 +136,7 @@ impl Store {
             next_disk: AtomicUsize::new(0),
             replicas: Mutex::new(replicas),
             open: Mutex::new(LruCache::new(max_open.unwrap_or(NonZeroUsize::MIN))),
+            _running: running,
         })
     }
 
@@ -123,7 +145,72 @@ impl Store {
         let (sender, receiver) = mpsc::channel(MAX_WAITING_EVENTS);
         let mut replicas = self.replicas.lock();
         replicas.listeners.push(sender);
-        (replicas.disk_of.keys().map(|&block| (block, BlockEvent::Added)).collect(), receiver)
+        let added = replicas.disk_of.keys().map(|&block| (block, BlockEvent::Added));
+        let damaged = replicas.damaged.iter().map(|&block| (block, BlockEvent::Damaged));
+        // Damage first, so that no namenode counts on a damaged replica for even a moment.
+        (damaged.chain(added).collect(), receiver)
+    }
+
+    pub fn len(&self) -> usize {
+        self.replicas.lock().disk_of.len()
+    }
+
+    /// The next replica in order of ids, which wraps round.
+    pub fn block_after(&self, block: BlockId) -> Option<BlockId> {
+        let blocks = &self.replicas.lock().disk_of;
+        let later = blocks.range(BlockId(block.0.wrapping_add(1))..);
+        later.chain(blocks).next().map(|(block, _)| *block)
+    }
+
+    fn disk_of(&self, block: BlockId) -> Result<usize, Refusal> {
+        self.replicas.lock().disk_of.get(&block).copied().ok_or(Refusal::NoSuchBlock(block))
+    }
+
+    pub fn is_damaged(&self, block: BlockId) -> bool {
+        self.replicas.lock().damaged.contains(&block)
+    }
+
+    pub fn set_damaged(&self, block: BlockId, is_damaged: bool) {
+        let mut replicas = self.replicas.lock();
+        let Some(&disk) = replicas.disk_of.get(&block) else { return };
+        let mark = self.disks[disk].damage_mark(block);
+        // A mark that cannot be written only means that the damage is found anew after a restart.
+        if is_damaged && replicas.damaged.insert(block) {
+            replicas.announce((block, BlockEvent::Damaged));
+            drop(replicas);
+            tracing::warn!("block {block} in {:?} is damaged", self.disks[disk].dir());
+            let _ = File::create(mark);
+        } else if !is_damaged && replicas.damaged.remove(&block) {
+            replicas.announce((block, BlockEvent::Mended));
+            drop(replicas);
+            let _ = fs::remove_file(mark);
+        }
+    }
+
+    /// Brings the list of replicas into line with the disks. A disk that fails to list has none.
+    pub fn reconcile(&self) {
+        for (number, disk) in self.disks.iter().enumerate() {
+            let present: HashSet<_> = disk.blocks().unwrap_or_default().into_iter().collect();
+            let replicas = self.replicas.lock();
+            let expected = replicas.disk_of.iter().filter(|(_, home)| **home == number);
+            let gone = expected.map(|(block, _)| block).filter(|block| !present.contains(block));
+            let new = present.iter().filter(|block| !replicas.disk_of.contains_key(block));
+            let changed: Vec<_> = gone.chain(new).copied().collect();
+            drop(replicas);
+            for block in changed {
+                // Looked at again under the lock, in case it was just published or deleted.
+                let mut replicas = self.replicas.lock();
+                match (disk.block_path(block).is_file(), replicas.disk_of.get(&block)) {
+                    (true, None) => replicas.add(block, number),
+                    (false, Some(&home)) if home == number => {
+                        tracing::warn!("block {block} has vanished from {:?}", disk.dir());
+                        replicas.remove(block);
+                        self.open.lock().pop(&block);
+                    }
+                    _ => {}
+                }
+            }
+        }
     }
 
     pub fn announce_verified(&self, block: BlockId) {
@@ -139,16 +226,19 @@ impl Store {
     }
 
     pub fn file(&self, block: BlockId) -> Result<Arc<File>, Refusal> {
-        let disk = self.replicas.lock().disk_of.get(&block).copied();
-        let disk = disk.ok_or(Refusal::NoSuchBlock(block))?;
-        if let Some(file) = self.open.lock().get(&block) {
-            return Ok(file.clone());
-        }
-        match File::open(self.disks[disk].block_path(block)) {
-            Ok(file) => Ok(self.open.lock().get_or_insert(block, || Arc::new(file)).clone()),
+        self.disk_of(block)?;
+        let cached = self.open.lock().get(&block).cloned();
+        cached.map_or_else(|| self.reopen(block), Ok)
+    }
+
+    /// The file that has the replica's name now, which may not be the one that is open.
+    pub fn reopen(&self, block: BlockId) -> Result<Arc<File>, Refusal> {
+        match File::open(self.disks[self.disk_of(block)?].block_path(block)).map(Arc::new) {
+            Ok(file) => {
+                self.open.lock().put(block, file.clone());
+                Ok(file)
+            }
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                tracing::warn!("block {block} has vanished from {:?}", self.disks[disk].dir());
-                self.forget(block);
                 Err(Refusal::NoSuchBlock(block))
             }
             Err(cause) => Err(bad_block(block)(&cause)),
@@ -157,47 +247,43 @@ impl Store {
 
     /// Starts a block on the next disk that has room. Taking turns spreads reads over the disks.
     pub fn draft(&self, block: BlockId) -> Result<Draft, Refusal> {
-        if self.replicas.lock().disk_of.contains_key(&block) {
+        if self.disk_of(block).is_ok() {
             return Err(Refusal::Exists(format!("block {block}")));
         }
         let first = self.next_disk.fetch_add(1, Relaxed);
-        let mut refusal = Refusal::DisksFull;
-        for disk in (0..self.disks.len()).map(|turn| (first + turn) % self.disks.len()) {
-            let needed = self.reserve_bytes + MAX_BLOCK_BYTES;
-            if self.disks[disk].space().is_ok_and(|space| space.free >= needed) {
-                let path = self.disks[disk].draft_path(block);
-                match File::create_new(&path) {
-                    Ok(file) => return Ok(Draft { file, block, disk, path }),
-                    Err(cause) => refusal = bad_block(block)(&cause),
-                }
-            }
+        let on_turn = |turn| self.draft_on((first + turn) % self.disks.len(), block);
+        (1..self.disks.len()).fold(on_turn(0), |draft, turn| draft.or_else(|_| on_turn(turn)))
+    }
+
+    /// Starts a block that will take the place of a replica.
+    pub fn draft_replacement(&self, block: BlockId) -> Result<Draft, Refusal> {
+        self.draft_on(self.disk_of(block)?, block)
+    }
+
+    fn draft_on(&self, disk: usize, block: BlockId) -> Result<Draft, Refusal> {
+        let bad = |cause: io::Error| bad_block(block)(&cause);
+        if self.disks[disk].space().map_err(bad)?.free < self.reserve_bytes + MAX_BLOCK_BYTES {
+            return Err(Refusal::DisksFull);
         }
-        Err(refusal)
+        let path = self.disks[disk].draft_path(block);
+        Ok(Draft { file: File::create_new(&path).map_err(bad)?, block, disk, path })
     }
 
     /// Syncs the draft and makes it a replica.
     pub fn publish(&self, draft: Draft) -> io::Result<()> {
         self.disks[draft.disk].publish(draft.block, &draft.file)?;
-        let mut replicas = self.replicas.lock();
-        replicas.disk_of.insert(draft.block, draft.disk);
-        replicas.announce((draft.block, BlockEvent::Added));
+        self.open.lock().pop(&draft.block);
+        self.replicas.lock().add(draft.block, draft.disk);
+        self.set_damaged(draft.block, false);
         Ok(())
     }
 
     pub fn move_to_trash(&self, block: BlockId) -> io::Result<()> {
-        let disk = self.replicas.lock().disk_of.get(&block).copied();
-        match disk.map_or(Ok(()), |disk| self.disks[disk].move_to_trash(block)) {
+        match self.disk_of(block).map_or(Ok(()), |disk| self.disks[disk].move_to_trash(block)) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-            _ => self.forget(block),
+            _ => self.replicas.lock().remove(block),
         }
-        Ok(())
-    }
-
-    fn forget(&self, block: BlockId) {
-        let mut replicas = self.replicas.lock();
-        replicas.disk_of.remove(&block);
-        replicas.announce((block, BlockEvent::Removed));
-        drop(replicas);
         self.open.lock().pop(&block);
+        Ok(())
     }
 }

@@ -11,6 +11,8 @@ use rocksdb::{
     SnapshotWithThreadMode, WriteBatch, WriteBufferManager,
 };
 
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
 use crate::state::{Result, View, Visit, Writes, storage};
 
 const LOG: &str = "log";
@@ -18,7 +20,9 @@ const LOG: &str = "log";
 pub(crate) struct Database {
     pub db: DB,
     /// After the database, so that it is let go of last.
-    _lock: File,
+    pub _lock: File,
+    /// Last, so that whoever waits for the namenode to stop finds its directory unlocked.
+    pub _running: Option<TaskTrackerToken>,
 }
 
 impl Database {
@@ -53,7 +57,7 @@ impl Database {
         let families = [("default", options.clone()), (LOG, options.clone())];
         let db = DB::open_cf_with_opts(&options, dir.join("rocksdb"), families).map_err(storage)?;
         durable::sync_parent(&dir.join("rocksdb")).map_err(storage)?;
-        Ok(Self { db, _lock: lock })
+        Ok(Self { db, _lock: lock, _running: None })
     }
 
     pub fn log(&self) -> &ColumnFamily {

@@ -1,13 +1,6 @@
 //! Starting and stopping a namenode.
 
-use std::{
-    collections::HashSet,
-    io,
-    net::SocketAddr,
-    path::PathBuf,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::HashSet, io, net::SocketAddr, path::PathBuf, sync::Arc, time::Instant};
 
 use phdfs_common::{
     codec,
@@ -34,7 +27,6 @@ use crate::{
 /// The version of the key space. Values carry their own.
 const FORMAT: u32 = 1;
 const MIN_CACHE_BYTES: u64 = 8 << 20;
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Why a namenode could not start.
 #[derive(Debug, thiserror::Error)]
@@ -112,13 +104,14 @@ impl Namenode {
                 _ => StartError::Interrupted,
             }
         };
-        let opening = (config.clone(), unusable.clone());
+        let (tasks, stop) = (TaskTracker::new(), CancellationToken::new());
+        let opening = (config.clone(), unusable.clone(), tasks.token());
         let opened = spawn_blocking(move || {
-            let (config, unusable) = opening;
+            let (config, unusable, running) = opening;
             let credentials = Credentials::load_as(Role::Namenode, &config.tls)?;
             let database =
                 open_database(&config, credentials.identity().cluster).map_err(unusable)?;
-            Ok((credentials, Arc::new(database)))
+            Ok((credentials, Arc::new(Database { _running: Some(running), ..database })))
         });
         let (credentials, database) = opened.await.unwrap_or(Err(StartError::Interrupted))?;
         let (address, listener) = Listener::bind(config.listen, &credentials)
@@ -133,7 +126,6 @@ impl Namenode {
         let started = Instant::now();
         let service = Arc::new(Service { config, cluster, started, database, piles, consensus });
 
-        let (tasks, stop) = (TaskTracker::new(), CancellationToken::new());
         let (chores, own) =
             (stop.clone().run_until_cancelled_owned(chores::run(service.clone())), service.clone());
         tasks.spawn(async move {
@@ -160,15 +152,8 @@ impl Namenode {
 
     /// Closes its connections and lets go of its data directory.
     pub async fn stop(self) {
-        let database = self.service.database.clone();
         drop((self.stop, self.service));
         self.tasks.close();
         self.tasks.wait().await;
-        // openraft's workers drop their handles in their own time, and cannot be waited for.
-        let deadline = Instant::now() + CLOSE_TIMEOUT;
-        while Arc::strong_count(&database) > 1 && Instant::now() < deadline {
-            tokio::time::sleep(Duration::from_millis(2)).await;
-        }
-        let _ = spawn_blocking(move || drop(database)).await;
     }
 }

@@ -3,10 +3,10 @@
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::Args;
-use phdfs_client::{BlockProblem, ClusterStatus, DatanodeStatus, Health};
+use phdfs_client::{BlockProblem, ClusterStatus, DatanodeStatus, Health, Progress, Verification};
 use serde_json::{Value, json};
 
-use crate::{context::Context, output::count};
+use crate::{context::Context, output::count, progress::Bar};
 
 /// Count the replicas of every block; the status is 0 only when none is lacking
 #[derive(Args)]
@@ -14,10 +14,16 @@ pub struct Fsck {
     /// /dataset, or / for all
     #[arg(default_value = "/")]
     dataset: String,
+    /// Read every replica now, and name the files that are at risk or lost
+    #[arg(long)]
+    verify: bool,
 }
 
 impl Fsck {
     pub async fn run(self, cx: &Context) -> Result<()> {
+        if self.verify {
+            return verify(cx, &self.dataset).await;
+        }
         let health = cx.client().await?.check(&self.dataset).await?;
         let Health { blocks, under_replicated, missing, problems, .. } = &health;
         // First, so that a closed pipe cannot turn the verdict into a success.
@@ -34,9 +40,11 @@ impl Fsck {
                 "problems": problems.iter().map(problem_as_json).collect::<Value>(),
             })
         })?;
-        for BlockProblem { block, dataset, replicas, wanted, .. } in problems {
-            cx.out
-                .text(format_args!("block {block}: {replicas} of {wanted} replicas, {dataset}"))?;
+        for BlockProblem { block, dataset, replicas, damaged, wanted, .. } in problems {
+            let damaged =
+                if *damaged > 0 { format!(" ({damaged} damaged)") } else { String::new() };
+            let replicas = format!("{replicas} of {wanted} replicas{damaged}");
+            cx.out.text(format_args!("block {block}: {replicas}, {dataset}"))?;
         }
         if let unlisted @ 1.. = (under_replicated + missing).saturating_sub(problems.len() as u64) {
             cx.out.text(format_args!("and {unlisted} more"))?;
@@ -49,8 +57,36 @@ impl Fsck {
     }
 }
 
-fn problem_as_json(BlockProblem { block, dataset, replicas, wanted, .. }: &BlockProblem) -> Value {
-    json!({ "block": block, "dataset": dataset, "replicas": replicas, "wanted": wanted })
+fn problem_as_json(problem: &BlockProblem) -> Value {
+    let BlockProblem { block, dataset, replicas, damaged, wanted, .. } = problem;
+    json!({ "block": block, "dataset": dataset, "replicas": replicas, "damaged": damaged, "wanted": wanted })
+}
+
+async fn verify(cx: &Context, dataset: &str) -> Result<()> {
+    let progress = Progress::default();
+    let bar = Bar::follow("Verifying", &progress);
+    let found = cx.client().await?.verify(dataset, progress).await?;
+    drop(bar);
+    let Verification { replicas, bad_replicas, at_risk, lost, .. } = &found;
+    if !found.is_sound() {
+        cx.out.fail(format_args!("{dataset} has replicas that are damaged or lacking"));
+    }
+    cx.out.json(|| {
+        let bad = bad_replicas.iter().map(|(block, at)| json!({ "block": block, "datanode": at }));
+        json!({
+            "healthy": found.is_sound(), "replicas": replicas,
+            "bad_replicas": bad.collect::<Value>(), "at_risk": at_risk, "lost": lost,
+        })
+    })?;
+    for (block, datanode) in bad_replicas {
+        cx.out.text(format_args!("damaged or unreadable: block {block} on {datanode}"))?;
+    }
+    at_risk.iter().try_for_each(|path| cx.out.text(format_args!("at risk: {path}")))?;
+    lost.iter().try_for_each(|path| cx.out.text(format_args!("lost: {path}")))?;
+    let verdict = if found.is_sound() { "Healthy" } else { "Not healthy" };
+    let (read, bad) = (count(*replicas, "replica"), bad_replicas.len());
+    let (at_risk, lost) = (count(at_risk.len() as u64, "file"), lost.len());
+    cx.out.text(format_args!("{verdict}: {read} read, {bad} bad; {at_risk} at risk, {lost} lost"))
 }
 
 /// Show the cluster's nodes and their free space

@@ -1,5 +1,7 @@
 //! One read request to one datanode, and the checking of its reply.
 
+use std::collections::HashSet;
+
 use bytes::Bytes;
 use phdfs_common::{
     buffers::BufferPool,
@@ -69,14 +71,22 @@ impl ReadRequest {
         let mut buffer = buffers.take(self.reply_bytes);
         stream.receive_bytes(&mut buffer).await?;
         stream.receive_end().await?;
-        Ok(self.check(reply, &buffer.freeze()))
+        let (outcomes, suspects) = self.check(reply, &buffer.freeze());
+        for block in suspects {
+            // Only a hint to the datanode, which also finds damage by itself in time.
+            let request = Request::Suspect(block);
+            let _ = dialer.call::<_, ()>(Role::Datanode, &self.peer.address, &request).await;
+        }
+        Ok(outcomes)
     }
 
     fn refused(&self, refusal: Refusal) -> Error {
         Detail::DatanodeRefused { address: self.peer.address.clone(), refusal }.into()
     }
 
-    fn check(&self, reply: ReadReply, data: &Bytes) -> Vec<Result<Bytes>> {
+    /// Also gives the blocks from which bytes came that fail their checksums.
+    fn check(&self, reply: ReadReply, data: &Bytes) -> (Vec<Result<Bytes>>, HashSet<BlockId>) {
+        let mut suspects = HashSet::new();
         let mut failures = reply.failures.into_iter().peekable();
         let mut sums = reply.sums.into_iter();
         let mut wants = self.wants.iter();
@@ -101,11 +111,12 @@ impl ReadRequest {
                 outcomes.push(if is_sound {
                     Ok(data.slice(start..start + want.range.len()))
                 } else {
+                    suspects.insert(pile.block);
                     Err(Detail::Checksum { address: self.peer.address.clone() }.into())
                 });
             }
         }
-        outcomes
+        (outcomes, suspects)
     }
 }
 

@@ -206,18 +206,8 @@ impl<R: ReadAt + ?Sized> Block<'_, R> {
         Ok(checked.collect())
     }
 
-    /// Checks every byte of the block.
-    pub fn verify(&self) -> Result<Directory, FormatError> {
-        let directory = self.directory()?;
-        for pile in &directory.piles {
-            self.entries(pile)?.into_iter().try_for_each(|entry| entry.map(drop))?;
-            self.names(pile)?;
-            let end = pile.offset + pile.shape.pile_len() as u64;
-            let own = self.read(end - PileShape::BYTES as u64, PileShape::BYTES)?;
-            if PileShape::decode(&own)? != pile.shape {
-                return Err(FormatError::Damaged("pile shape"));
-            }
-        }
-        Ok(directory)
+    /// Reads a whole pile, unchecked. [`PileShape::flaws`] checks it.
+    pub fn pile(&self, pile: &PlacedPile) -> Result<Vec<u8>, FormatError> {
+        self.read(pile.offset, pile.shape.pile_len())
     }
 }

@@ -9,7 +9,7 @@ mod pile;
 use std::io;
 
 pub use block::{Block, BlockHeader, BlockTail, Directory, PlacedPile, ReadAt};
-pub use pile::{EntryName, PileBuilder, PileShape, Table, TableEntry};
+pub use pile::{EntryName, Flaw, FlawKind, PileBuilder, PileShape, Table, TableEntry};
 
 use crate::{checksum::crc32c, ids::PileId};
 

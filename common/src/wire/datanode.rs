@@ -17,6 +17,12 @@ pub enum Request {
     /// Followed by [`WriteStep`]s, and answered with [`Written`]. The datanode passes the block on
     /// to the first of `downstream`, which passes it on to the next.
     Write { block: BlockId, downstream: Vec<Peer> },
+    /// Reads the whole replica now. Answered with an [`Inspection`].
+    Inspect(BlockId),
+    /// Says that bytes of this replica failed their checksum. Answered at once, with nothing.
+    Suspect(BlockId),
+    /// From a datanode that mends its replica. Answered with this one's size, and then the bytes.
+    ReadRaw { block: BlockId, offset: u64, len: u32 },
 }
 
 /// Wanted entries of one pile. In entry order, neighbours become one disk read.
@@ -74,4 +80,11 @@ pub struct Written {
     /// These have synced the block to disk.
     pub stored: Vec<NodeId>,
     pub failed: Vec<(Peer, String)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Inspection {
+    pub is_sound: bool,
+    /// The piles that can be served, each with its damaged entries in order.
+    pub piles: Vec<(PileId, Vec<u32>)>,
 }

@@ -29,6 +29,9 @@ pub enum BlockEvent {
     Removed,
     /// An [`Order::Verify`] found every byte sound.
     Verified,
+    /// It stays so until it is `Mended` or `Removed`.
+    Damaged,
+    Mended,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,4 +56,6 @@ pub enum Order {
     Copy { block: BlockId, to: Vec<Peer> },
     /// Read the whole block and check it.
     Verify(BlockId),
+    /// Rebuild the damaged replica, with what is sound in those of `from`.
+    Mend { block: BlockId, from: Vec<Peer> },
 }

@@ -228,7 +228,9 @@ pub struct Health {
 pub struct BlockProblem {
     pub block: BlockId,
     pub dataset: Label,
+    /// Those on live datanodes that are not known to be damaged.
     pub replicas: u8,
+    pub damaged: u8,
     pub wanted: u8,
 }
 

@@ -30,6 +30,8 @@ pub(crate) struct Datanode {
     /// Its first report has arrived whole, so a block that it has not named is not there.
     pub has_reported: bool,
     blocks: HashSet<BlockId>,
+    /// Its replicas that still serve what is sound in them, but do not count.
+    damaged: HashSet<BlockId>,
     /// Its replicas that are doomed. They are named in each reply until it reports them gone.
     doomed: HashSet<BlockId>,
     /// Its replicas that it has checked since it was last asked to.
@@ -40,6 +42,10 @@ pub(crate) struct Datanode {
 impl Datanode {
     pub fn is_live(&self, liveness: Liveness) -> bool {
         liveness.now.saturating_duration_since(self.heard_at) < liveness.dead_after
+    }
+
+    pub fn is_damaged(&self, block: BlockId) -> bool {
+        self.damaged.contains(&block)
     }
 
     pub fn holds(&self, block: BlockId) -> bool {
@@ -88,9 +94,20 @@ impl Datanodes {
         }
     }
 
+    fn set_damaged(&mut self, block: BlockId, id: NodeId, is_damaged: bool) {
+        let Some(node) = self.nodes.get_mut(&id) else { return };
+        node.verified.remove(&block);
+        if is_damaged {
+            node.damaged.insert(block);
+        } else {
+            node.damaged.remove(&block);
+        }
+        self.unsettled.insert(block);
+    }
+
     fn remove_replica(&mut self, block: BlockId, id: NodeId) {
         if let Some(node) = self.nodes.get_mut(&id) {
-            for set in [&mut node.blocks, &mut node.doomed, &mut node.verified] {
+            for set in [&mut node.blocks, &mut node.damaged, &mut node.doomed, &mut node.verified] {
                 set.remove(&block);
             }
         }
@@ -123,6 +140,8 @@ impl Datanodes {
             match event {
                 BlockEvent::Added => self.add_replica(block, id),
                 BlockEvent::Removed => self.remove_replica(block, id),
+                BlockEvent::Damaged => self.set_damaged(block, id, true),
+                BlockEvent::Mended => self.set_damaged(block, id, false),
                 BlockEvent::Verified => drop(self.get_mut(id).map(|n| n.verified.insert(block))),
             }
         }
@@ -148,7 +167,7 @@ impl Datanodes {
             }
         }
         tracing::info!("datanode {name} is reporting from {}", peer.address);
-        let (blocks, doomed, verified, orders) = Default::default();
+        let (blocks, damaged, doomed, verified, orders) = Default::default();
         let node = Datanode {
             peer: peer.clone(),
             name: name.to_owned(),
@@ -160,6 +179,7 @@ impl Datanodes {
             sequence: 0,
             has_reported: false,
             blocks,
+            damaged,
             doomed,
             verified,
             orders,

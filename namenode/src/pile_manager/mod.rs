@@ -163,19 +163,25 @@ impl PileManager {
                 continue;
             };
             health.blocks += 1;
-            let replicas = self.datanodes.holders(block).filter(|n| n.is_live(liveness)).count();
-            if replicas < usize::from(*wanted) {
-                *(if replicas == 0 {
-                    &mut health.missing
-                } else {
-                    &mut health.under_replicated
-                }) += 1;
-                lacking.push((replicas as u8, block, name, *wanted));
+            let live = self.datanodes.holders(block).filter(|node| node.is_live(liveness));
+            let damaged = live.clone().filter(|node| node.is_damaged(block)).count() as u8;
+            let replicas = live.count() as u8 - damaged;
+            if replicas < *wanted {
+                let is_missing = replicas + damaged == 0;
+                *(if is_missing { &mut health.missing } else { &mut health.under_replicated }) += 1;
+                lacking.push((replicas, damaged, block, name, *wanted));
             }
         }
         lacking.sort_unstable();
-        for (replicas, block, name, wanted) in lacking.into_iter().take(MAX_PROBLEMS_LISTED) {
-            health.problems.push(BlockProblem { block, dataset: name.clone(), replicas, wanted });
+        lacking.truncate(MAX_PROBLEMS_LISTED);
+        for (replicas, damaged, block, name, wanted) in lacking {
+            health.problems.push(BlockProblem {
+                block,
+                dataset: name.clone(),
+                replicas,
+                damaged,
+                wanted,
+            });
         }
         Ok(health)
     }

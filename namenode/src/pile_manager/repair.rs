@@ -3,6 +3,9 @@
 //! Blocks with the fewest replicas are copied first, and a datanode takes part in only a few copies
 //! at a time. A surplus replica goes in three steps: the keepers check theirs, the log records
 //! which one goes, and only then is that datanode told to delete it.
+//!
+//! A damaged replica does not count. It is replaced by a copy on another datanode, since its disk
+//! may be failing, and where that cannot be done it is mended from the others.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -29,9 +32,40 @@ pub(super) struct Repairs {
 
 struct Job {
     started: Instant,
-    source: Option<NodeId>,
-    /// They are to gain a replica or, without a source, to check theirs.
+    kind: JobKind,
     targets: Vec<NodeId>,
+}
+
+/// What a job's targets do with the block.
+#[derive(Clone, Copy)]
+enum JobKind {
+    ReceiveFrom(NodeId),
+    Verify,
+    Mend,
+}
+
+impl Job {
+    fn source(&self) -> Option<NodeId> {
+        match self.kind {
+            JobKind::ReceiveFrom(source) => Some(source),
+            JobKind::Verify | JobKind::Mend => None,
+        }
+    }
+
+    fn add_to(&self, load: &mut HashMap<NodeId, usize>) {
+        for &node in self.source().iter().chain(&self.targets) {
+            *load.entry(node).or_default() += 1;
+        }
+    }
+}
+
+/// A block's replicas.
+struct Holders<'a> {
+    /// Those on live datanodes.
+    sound: Vec<&'a Datanode>,
+    damaged: Vec<&'a Datanode>,
+    /// The sound ones, and those on silent datanodes that may yet come back.
+    expected: Vec<&'a Datanode>,
 }
 
 /// Decisions for the log: the datanode that is to drop a replica, or `None` once it has.
@@ -40,7 +74,7 @@ pub(crate) type Trims = Vec<(BlockId, Option<NodeId>)>;
 enum Step {
     Settled,
     Wait,
-    Start(Job, Vec<(NodeId, Order)>),
+    Start(JobKind, Vec<NodeId>, Vec<(NodeId, Order)>),
     Decide(Option<NodeId>),
     Delete(NodeId),
 }
@@ -74,11 +108,9 @@ impl PileManager {
                 Step::Settled => drop(self.datanodes.unsettled.remove(&block)),
                 Step::Decide(node) => trims.push((block, node)),
                 Step::Delete(node) => self.order(node, Order::Delete(block)),
-                Step::Start(job, orders) => {
-                    job.source
-                        .iter()
-                        .chain(&job.targets)
-                        .for_each(|&n| *load.entry(n).or_default() += 1);
+                Step::Start(kind, targets, orders) => {
+                    let job = Job { started: liveness.now, kind, targets };
+                    job.add_to(&mut load);
                     orders.into_iter().for_each(|(node, order)| self.order(node, order));
                     self.repairs.jobs.insert(block, job);
                 }
@@ -117,15 +149,17 @@ impl PileManager {
         let live = |node: &NodeId| self.datanodes.get(*node).filter(|node| node.is_live(liveness));
         let mut load = HashMap::new();
         self.repairs.jobs.retain(|&block, job| {
-            let is_busy = |node: &Datanode| match job.source {
-                Some(_) => !node.holds(block),
-                None => !node.verified.contains(&block),
+            let is_busy = |node: &Datanode| match job.kind {
+                JobKind::ReceiveFrom(_) => !node.holds(block),
+                JobKind::Verify => !node.verified.contains(&block) && !node.is_damaged(block),
+                JobKind::Mend => node.is_damaged(block),
             };
+            let can_send = |node: &Datanode| node.holds(block) && !node.is_damaged(block);
             let is_running = liveness.now.saturating_duration_since(job.started) < JOB_TIMEOUT
-                && job.source.is_none_or(|source| live(&source).is_some())
+                && job.source().is_none_or(|source| live(&source).is_some_and(can_send))
                 && job.targets.iter().filter_map(live).any(is_busy);
-            for &node in job.source.iter().chain(&job.targets).filter(|_| is_running) {
-                *load.entry(node).or_default() += 1;
+            if is_running {
+                job.add_to(&mut load);
             }
             is_running
         });
@@ -145,54 +179,81 @@ impl PileManager {
         if self.repairs.jobs.contains_key(&block) {
             return Step::Wait;
         }
-        let wanted = usize::from(wanted);
-        let expected: Vec<_> =
-            self.datanodes.holders(block).filter(|n| n.is_live(patience)).collect();
-        let live: Vec<_> = expected.iter().copied().filter(|node| node.is_live(liveness)).collect();
-        let start = |source, targets, orders| {
-            Step::Start(Job { started: liveness.now, source, targets }, orders)
-        };
+        let (wanted, all) = (usize::from(wanted), self.datanodes.holders(block));
+        let live = all.clone().filter(|node| node.is_live(liveness));
+        let (damaged, sound) = live.partition(|node| node.is_damaged(block));
+        let expected =
+            all.filter(|node| node.is_live(patience) && !node.is_damaged(block)).collect();
+        let holders = Holders { sound, damaged, expected };
 
         // A trim is never called off while its order may be on the way.
         let trimmed = row.trim.and_then(|node| self.datanodes.get(node));
         if let Some(node) = trimmed.filter(|node| node.is_live(liveness) && node.has_reported) {
+            let others = holders.sound.iter().filter(|other| other.peer != node.peer);
             if !node.holds(block) {
                 return Step::Decide(None);
-            } else if live.len() > wanted {
+            } else if others.count() >= wanted {
                 return Step::Delete(node.peer.node);
             }
         }
-        if expected.len() < wanted {
-            let source =
-                random.choice(live.iter().filter(|node| is_free(node)).collect::<Vec<_>>());
+        if holders.expected.len() < wanted {
             let spare = self.datanodes.live(liveness).filter(|n| !n.holds(block) && is_free(n));
-            let racks = expected.iter().map(|node| node.rack.as_str()).collect();
-            let to = placement::choose(spare.collect(), racks, wanted - expected.len(), random);
-            let Some(source) = source.filter(|_| !to.is_empty()).map(|node| node.peer.node) else {
-                return Step::Wait;
-            };
-            let targets = to.iter().map(|peer| peer.node).collect();
-            return start(Some(source), targets, vec![(source, Order::Copy { block, to })]);
+            holders.replenish(block, wanted, spare.collect(), &is_free, random)
+        } else if row.trim.is_some() {
+            // The trim is waiting for keepers, and mending is the one way to more that adds no replica.
+            holders.replenish(block, holders.expected.len(), Vec::new(), &is_free, random)
+        } else if holders.expected.len() == wanted && holders.damaged.is_empty() {
+            Step::Settled
+        } else {
+            holders.reduce(block, wanted, is_free)
         }
-        if expected.len() == wanted && row.trim.is_none() {
-            return Step::Settled;
-        }
-        let can_trim = row.trim.is_none() && live.len() > wanted;
-        let Some(surplus) = placement::surplus(&live).filter(|_| can_trim) else {
-            return Step::Wait;
+    }
+}
+
+impl<'a> Holders<'a> {
+    fn replenish(
+        &self,
+        block: BlockId,
+        wanted: usize,
+        spare: Vec<&'a Datanode>,
+        is_free: impl Fn(&Datanode) -> bool,
+        random: &mut fastrand::Rng,
+    ) -> Step {
+        let racks = self.expected.iter().map(|node| node.rack.as_str()).collect();
+        let to = placement::choose(spare, racks, wanted - self.expected.len(), random);
+        let mut any_free = |nodes: &[&Datanode]| {
+            let free: Vec<_> = nodes.iter().filter(|node| is_free(node)).collect();
+            random.choice(free).map(|node| node.peer.node)
         };
-        let keepers = live.iter().filter(|node| node.peer.node != surplus.peer.node);
-        let unchecked: Vec<_> = keepers.filter(|node| !node.verified.contains(&block)).collect();
-        if unchecked.is_empty() {
-            return Step::Decide(Some(surplus.peer.node));
-        } else if !unchecked.iter().all(|node| is_free(node)) {
+        if let Some(source) = any_free(&self.sound).filter(|_| !to.is_empty()) {
+            let targets = to.iter().map(|peer| peer.node).collect();
+            return Step::Start(
+                JobKind::ReceiveFrom(source),
+                targets,
+                vec![(source, Order::Copy { block, to })],
+            );
+        }
+        let Some(patient) = any_free(&self.damaged) else { return Step::Wait };
+        let others = self.sound.iter().chain(&self.damaged).filter(|n| n.peer.node != patient);
+        let from: Vec<_> = others.map(|node| node.peer.clone()).collect();
+        if from.is_empty() {
             return Step::Wait;
+        }
+        Step::Start(JobKind::Mend, vec![patient], vec![(patient, Order::Mend { block, from })])
+    }
+
+    fn reduce(&self, block: BlockId, wanted: usize, is_free: impl Fn(&Datanode) -> bool) -> Step {
+        let surplus = self.damaged.first().copied().or_else(|| placement::surplus(&self.sound));
+        let Some(surplus) = surplus.map(|node| node.peer.node) else { return Step::Wait };
+        let keepers = self.sound.iter().filter(|node| node.peer.node != surplus);
+        let unchecked: Vec<_> = keepers.clone().filter(|n| !n.verified.contains(&block)).collect();
+        if keepers.count() < wanted || !unchecked.iter().all(|node| is_free(node)) {
+            return Step::Wait;
+        } else if unchecked.is_empty() {
+            return Step::Decide(Some(surplus));
         }
         let targets: Vec<_> = unchecked.iter().map(|node| node.peer.node).collect();
-        start(
-            None,
-            targets.clone(),
-            targets.into_iter().map(|n| (n, Order::Verify(block))).collect(),
-        )
+        let orders = targets.iter().map(|&node| (node, Order::Verify(block))).collect();
+        Step::Start(JobKind::Verify, targets, orders)
     }
 }

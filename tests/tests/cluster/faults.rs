@@ -9,7 +9,7 @@ use phdfs_tests::{Cluster, contents, quick_timing, wait_until};
 use crate::epochs::{assert_is_intact, read_epoch, store};
 
 /// Flips a bit in the middle of `needle`.
-fn damage(block: &Path, needle: &[u8]) {
+pub fn damage(block: &Path, needle: &[u8]) {
     let mut bytes = fs::read(block).unwrap();
     let at = bytes.windows(needle.len()).position(|window| window == needle).unwrap();
     bytes[at + needle.len() / 2] ^= 4;

@@ -10,3 +10,4 @@ mod model;
 mod protocol;
 mod repiling;
 mod packing;
+mod scrubbing;

@@ -1,0 +1,137 @@
+//! Having every replica read now, and naming the files that are at risk or lost.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use futures::StreamExt;
+use phdfs_common::{
+    ids::{BlockId, PileId},
+    transport::Role,
+    wire::{
+        Peer, Piece,
+        datanode::{Inspection, Request},
+        namenode::Locate,
+    },
+};
+
+use crate::{Client, Dataset, OpenOptions, Progress, Result};
+
+const PILES_PER_CALL: usize = 4096;
+/// A datanode reads two replicas at a time, and its answer must come within a minute.
+const REPLICAS_AT_ONCE: usize = 16;
+
+/// What reading every replica showed. Files are named by their whole paths, in order.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Verification {
+    /// The replicas that were read.
+    pub replicas: u64,
+    /// Each replica that is damaged or could not be read: its block and its datanode's address.
+    pub bad_replicas: Vec<(String, String)>,
+    /// The files that can be read, but have fewer sound copies than their dataset asks for.
+    pub at_risk: Vec<String>,
+    /// The files of which some part has no sound copy on a datanode that answers.
+    pub lost: Vec<String>,
+}
+
+impl Verification {
+    /// Whether every byte of every replica is there and sound.
+    pub fn is_sound(&self) -> bool {
+        self.bad_replicas.is_empty() && self.at_risk.is_empty() && self.lost.is_empty()
+    }
+}
+
+struct Verifier<'a> {
+    client: &'a Client,
+    progress: Progress,
+    /// For each pile seen, the damaged entries of each replica that can serve it.
+    piles: HashMap<PileId, Vec<Vec<u32>>>,
+    found: Verification,
+}
+
+impl Verifier<'_> {
+    async fn inspect(&mut self, dataset: &Dataset) -> Result<()> {
+        let unseen: Vec<_> =
+            dataset.manifest().piles().filter(|p| !self.piles.contains_key(p)).collect();
+        let mut blocks = HashSet::new();
+        let mut replicas: Vec<(BlockId, Peer)> = Vec::new();
+        for piles in unseen.chunks(PILES_PER_CALL) {
+            for location in self.client.0.namenodes.call(Locate { piles: piles.to_vec() }).await? {
+                if blocks.insert(location.block) {
+                    self.piles.extend(location.piles.iter().map(|&pile| (pile, Vec::new())));
+                    replicas
+                        .extend(location.replicas.into_iter().map(|peer| (location.block, peer)));
+                }
+            }
+        }
+        self.progress.found(replicas.len() as u64, 0);
+        let dialer = self.client.0.dialer.clone();
+        let inspections = replicas.into_iter().map(|(block, peer)| {
+            let dialer = dialer.clone();
+            async move {
+                let answer =
+                    dialer.call(Role::Datanode, &peer.address, &Request::Inspect(block)).await;
+                (block, peer, answer.ok().and_then(Result::ok).unwrap_or_default())
+            }
+        });
+        let mut answers =
+            futures::stream::iter(inspections).buffer_unordered(REPLICAS_AT_ONCE).boxed();
+        while let Some((block, peer, Inspection { is_sound, piles })) = answers.next().await {
+            self.found.replicas += 1;
+            self.found.bad_replicas.extend((!is_sound).then(|| (block.to_string(), peer.address)));
+            for (pile, damaged) in piles {
+                self.piles.entry(pile).or_default().push(damaged);
+            }
+            self.progress.done(1, 0);
+        }
+        Ok(())
+    }
+
+    fn sound_copies(&self, piece: Piece) -> usize {
+        let replicas = self.piles.get(&piece.pile).into_iter().flatten();
+        replicas.filter(|damaged| damaged.binary_search(&piece.entry).is_err()).count()
+    }
+
+    async fn verify(&mut self, path: &str, replication: u8) -> Result<()> {
+        let options = OpenOptions::default().without_fields().brief(true);
+        let dataset = self.client.open_with(path, options).await?;
+        self.inspect(&dataset).await?;
+        let manifest = dataset.manifest();
+        for file in 0..manifest.len() {
+            // An empty file is all in the namenode.
+            let pieces = manifest.pieces(&manifest.file(file)).filter(|piece| piece.len > 0);
+            let list = match pieces.map(|piece| self.sound_copies(piece)).min() {
+                Some(0) => &mut self.found.lost,
+                Some(copies) if copies < replication.into() => &mut self.found.at_risk,
+                _ => continue,
+            };
+            list.push(format!("{path}/{}", manifest.path(file)));
+        }
+        Ok(())
+    }
+}
+
+impl Client {
+    /// Has the datanodes read every replica of a dataset and its snapshots, or for `/` of all
+    /// datasets. Damage that they find is repaired afterwards, if it can be. `progress` counts
+    /// replicas as its files.
+    pub async fn verify(&self, dataset: &str, progress: Progress) -> Result<Verification> {
+        let mut datasets = BTreeSet::from([dataset.to_owned()]);
+        if dataset == "/" {
+            datasets = self.list("/").await?.collect().await?.into_iter().map(|e| e.path).collect();
+        }
+        let (piles, found) = Default::default();
+        let mut verifier = Verifier { client: self, progress, piles, found };
+        for dataset in datasets {
+            let info = self.dataset_info(&dataset).await?;
+            verifier.piles.clear();
+            verifier.verify(&info.path, info.replication).await?;
+            for snapshot in &info.snapshots {
+                verifier
+                    .verify(&format!("{}@{}", info.path, snapshot.name), info.replication)
+                    .await?;
+            }
+        }
+        verifier.found.bad_replicas.sort();
+        Ok(verifier.found)
+    }
+}

@@ -1,0 +1,128 @@
+//! Rebuilding a damaged replica from the sound parts of all replicas.
+//!
+//! Each entry and each index has its own checksum, so a block can be made whole even if every
+//! replica is damaged, as long as they are damaged in different places. Only the flawed parts cross
+//! the network, and the old replica is replaced only by one that has no flaw.
+
+use std::{
+    io::{self, Write},
+    ops::Range,
+    sync::Arc,
+};
+
+use phdfs_common::{
+    format::{Block, BlockTail, PlacedPile, ReadAt},
+    ids::BlockId,
+    limits::MAX_READ_BYTES,
+    transport::{Dialer, Role, Stream, TransportError},
+    wire::{Peer, Refusal, datanode::Request},
+};
+use tokio::{runtime::Handle, task::spawn_blocking};
+
+use crate::store::{Store, bad_block};
+
+/// Another datanode's replica. Reading it blocks.
+struct Remote<'a> {
+    dialer: &'a Dialer,
+    peer: &'a Peer,
+    block: BlockId,
+}
+
+impl Remote<'_> {
+    /// Fills `buffer`, and gives the replica's size.
+    fn fetch(&self, buffer: &mut [u8], offset: u64) -> io::Result<u64> {
+        let request = Request::ReadRaw { block: self.block, offset, len: buffer.len() as u32 };
+        let exchange = async {
+            let mut stream = self.dialer.open(Role::Datanode, &self.peer.address).await?;
+            stream.send_last(&request).await?;
+            let size: Result<u64, Refusal> = stream.receive().await?;
+            if size.is_ok() {
+                stream.receive_bytes(buffer).await?;
+            }
+            Ok::<_, TransportError>(size)
+        };
+        Handle::current().block_on(exchange).map_err(io::Error::other)?.map_err(io::Error::other)
+    }
+}
+
+impl ReadAt for Remote<'_> {
+    fn size(&self) -> io::Result<u64> {
+        self.fetch(&mut [], 0)
+    }
+
+    fn read_into(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.fetch(buffer, offset).map(drop)
+    }
+}
+
+/// Answers a [`Request::ReadRaw`].
+pub(crate) async fn serve_raw(
+    store: Arc<Store>,
+    block: BlockId,
+    span: Range<u64>,
+    mut stream: Stream,
+) -> Result<(), TransportError> {
+    let read = spawn_blocking(move || {
+        let len = (span.end - span.start) as usize;
+        Refusal::check_range("a read's bytes", len, 0..=MAX_READ_BYTES)?;
+        let (file, mut bytes) = (store.file(block)?, vec![0; len]);
+        let size = file.read_into(&mut bytes, span.start).and_then(|()| file.size());
+        Ok((size.map_err(|cause| bad_block(block)(&cause))?, bytes))
+    });
+    match read.await.unwrap_or(Err(Refusal::Stopping)) {
+        Ok((size, bytes)) => {
+            stream.send(&Ok::<_, Refusal>(size)).await?;
+            stream.send_bytes(bytes.into()).await
+        }
+        Err(refusal) => stream.refuse(refusal).await,
+    }
+}
+
+/// Blocks, on a thread of the runtime.
+pub(crate) fn mend(
+    store: &Store,
+    dialer: &Dialer,
+    block: BlockId,
+    peers: &[Peer],
+) -> Result<(), Refusal> {
+    let bad = bad_block(block);
+    let own = store.reopen(block)?;
+    let remotes: Vec<_> = peers.iter().map(|peer| Remote { dialer, peer, block }).collect();
+    let mut replicas: Vec<&dyn ReadAt> = vec![&*own];
+    replicas.extend(remotes.iter().map(|remote| remote as &dyn ReadAt));
+
+    let directories = replicas.iter().filter_map(|&replica| Block(replica).directory().ok());
+    let directory = { directories }.find(|directory| directory.header.block == block);
+    let directory = directory.ok_or_else(|| bad(&"no replica has a sound header and directory"))?;
+    let mut draft = store.draft_replacement(block)?;
+    let mut write = |bytes: &[u8]| draft.file.write_all(bytes).map_err(|cause| bad(&cause));
+    write(&directory.header.encode())?;
+    let mut tail = BlockTail::default();
+    for pile in &directory.piles {
+        let lost = || bad(&format!("a part of pile {} is damaged on every replica", pile.shape.id));
+        write(&sound_pile(pile, &replicas).ok_or_else(lost)?)?;
+        tail.push(&pile.shape);
+    }
+    write(&tail.finish())?;
+    store.publish(draft).map_err(|cause| bad(&cause))?;
+    tracing::info!("mended block {block}");
+    Ok(())
+}
+
+/// Goes round the replicas twice, since entries can be checked only once the table is sound.
+fn sound_pile(pile: &PlacedPile, replicas: &[&dyn ReadAt]) -> Option<Vec<u8>> {
+    let mut bytes = replicas.iter().find_map(|&replica| Block(replica).pile(pile).ok())?;
+    for replica in replicas.iter().cycle().skip(1).take(2 * replicas.len()) {
+        let flaws = pile.shape.flaws(&bytes);
+        if flaws.is_empty() {
+            break;
+        }
+        for flaw in flaws {
+            let offset = pile.offset + flaw.bytes.start as u64;
+            if replica.read_into(&mut bytes[flaw.bytes], offset).is_err() {
+                break;
+            }
+        }
+    }
+    pile.shape.flaws(&bytes).is_empty().then_some(bytes)
+}
