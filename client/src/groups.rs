@@ -8,6 +8,7 @@ use std::{
 
 use csv::{ReaderBuilder, StringRecord};
 use phdfs_common::path::{InnerPath, StorePath};
+use unicode_normalization::UnicodeNormalization;
 
 use crate::{Error, Grouping, Result};
 
@@ -25,7 +26,7 @@ const COLUMNS: [&str; 2] = ["path", "group"];
 /// ```
 pub struct Groups {
     file: PathBuf,
-    /// By path below the dataset.
+    /// By path below the dataset, with accents composed, as macOS often does not store them.
     rows: HashMap<String, Row>,
 }
 
@@ -33,6 +34,8 @@ struct Row {
     /// As a spreadsheet numbers it.
     number: usize,
     written: Box<str>,
+    /// Below the dataset, with its accents as written.
+    path: InnerPath,
     group: Box<str>,
 }
 
@@ -53,11 +56,16 @@ impl Groups {
 
 impl Grouping for Groups {
     fn group(&self, path: &str) -> Option<String> {
-        self.rows.get(path).map(|row| row.group.to_string())
+        self.rows.get(&composed(path)).map(|row| row.group.to_string())
     }
 
     fn check(&self, is_known: &dyn Fn(&str) -> bool) -> Result<()> {
-        let unknown: Vec<_> = self.rows.iter().filter(|(path, _)| !is_known(path)).collect();
+        let is_known = |(composed, row): &(&String, &Row)| {
+            is_known(row.path.as_str())
+                || is_known(composed)
+                || is_known(&composed.nfd().collect::<String>())
+        };
+        let unknown: Vec<_> = self.rows.iter().filter(|row| !is_known(row)).collect();
         let Some((_, Row { number, written, .. })) = unknown.iter().min_by_key(|(_, r)| r.number)
         else {
             return Ok(());
@@ -78,6 +86,17 @@ impl fmt::Debug for Groups {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Groups({:?}, {} paths)", self.file, self.rows.len())
     }
+}
+
+fn composed(path: &str) -> String {
+    if path.is_ascii() { path.to_owned() } else { path.nfc().collect() }
+}
+
+/// One spelling for all names that look alike in a spreadsheet.
+fn group_name(cell: &str) -> Box<str> {
+    let name: String = cell.nfkc().collect();
+    let words = name.split(|c: char| c.is_whitespace() || c.is_control());
+    words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ").into()
 }
 
 fn invalid(file: &Path, why: String) -> Error {
@@ -141,9 +160,9 @@ fn parse(bytes: &[u8], dir: &StorePath) -> Result<HashMap<String, Row>, String> 
             (columns, header) = (find_columns(&record, number)?, record);
             continue;
         }
-        let (path, row) = parse_row(&record, number, columns, header.len(), dir)
+        let row = parse_row(&record, number, columns, header.len(), dir)
             .map_err(|why| format!("row {number}: {why}"))?;
-        match rows.entry(path.into()) {
+        match rows.entry(composed(row.path.as_str())) {
             Entry::Vacant(free) => drop(free.insert(row)),
             Entry::Occupied(known) if known.get().group == row.group => {}
             Entry::Occupied(known) => {
@@ -185,7 +204,7 @@ fn parse_row(
     columns: [usize; 2],
     width: usize,
     dir: &StorePath,
-) -> Result<(InnerPath, Row), String> {
+) -> Result<Row, String> {
     if record.iter().skip(width).any(|text| !cell(text).is_empty()) {
         return Err("it has more cells than the header; quote a cell that holds a separator".into());
     }
@@ -193,6 +212,9 @@ fn parse_row(
     match [written, group] {
         ["", _] => return Err("it has no path".into()),
         [_, ""] => return Err(format!("{written:?} has no group; give it one or delete the row")),
+        [_, "#N/A" | "#REF!" | "#VALUE!" | "#NAME?" | "#DIV/0!" | "#NUM!" | "#NULL!"] => {
+            return Err(format!("the group of {written:?} is {group}, the error of a formula"));
+        }
         cells if cells.iter().any(|cell| cell.contains('\n')) => {
             return Err("a cell runs over several lines; a quote may not be closed".into());
         }
@@ -202,7 +224,7 @@ fn parse_row(
     // A whole stored path, as `ls` prints it.
     let path = path.strip_prefix(&format!("{dir}/")).unwrap_or(&path);
     let path = dir.inner.join(path).map_err(|cause| cause.to_string())?;
-    Ok((path, Row { number, written: written.into(), group: group.into() }))
+    Ok(Row { number, written: written.into(), path, group: group_name(group) })
 }
 
 #[cfg(test)]
@@ -222,6 +244,7 @@ mod tests {
         let utf16 = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
         let texts = [
             clean,
+            "path,group\nd/e\u{301}.jpg,００７\n\"a,b.jpg\",x\u{a0} y\0\n",
             "\u{feff}path,group\r\nd/é.jpg,007\r\n\"a,b.jpg\",x y",
             "path,group\rd/é.jpg,007\r\"a,b.jpg\",x y\r",
             "sep=;\nPath;GROUP\nd\\é.jpg;007\na,b.jpg;x y\n",
@@ -235,6 +258,21 @@ mod tests {
     }
 
     #[test]
+    fn an_accent_matches_a_stored_one_whether_composed_or_not() {
+        let spellings = ["é", "e\u{301}"];
+        for written in spellings {
+            let rows =
+                parse(format!("path,group\n{written},1").as_bytes(), &"/ds".parse().unwrap());
+            let groups = Groups { file: PathBuf::new(), rows: rows.unwrap() };
+            for stored in spellings {
+                groups.check(&|path| path == stored).unwrap();
+                assert_eq!(groups.group(stored).unwrap(), "1");
+            }
+            assert!(groups.check(&|path| path == "e").is_err());
+        }
+    }
+
+    #[test]
     fn a_table_that_is_ambiguous_is_refused_with_its_row() {
         for (bytes, start) in [
             (
@@ -244,6 +282,7 @@ mod tests {
             (b"title\npath,group,Group\n", "row 2: several columns are named `group`"),
             (b"path,group,note\na,1,\"x\ny\"\nb,c,2,3\n", "row 3: it has more cells"),
             (b"path,group\na,1\nb,\n", "row 3: \"b\" has no group"),
+            (b"path,group\na,#N/A\n", "row 2: the group of \"a\" is #N/A"),
             (b"path,group\n,1\n", "row 2: it has no path"),
             (b"path,group\na,\"1\nb,2\n", "row 2: a cell runs over several lines"),
             (b"path,group,note\na,1,\"5 inch\nb,2,\n", "row 2: a quote is never closed"),

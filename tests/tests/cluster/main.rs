@@ -7,6 +7,7 @@ mod faults;
 mod files;
 mod guessing;
 mod model;
+mod packing;
 mod protocol;
 mod repiling;
 mod packing;
