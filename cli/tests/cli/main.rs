@@ -6,6 +6,7 @@ mod block;
 mod cluster;
 mod epoch;
 mod harness;
+mod layout;
 mod namespace;
 mod printing;
 mod transfer;

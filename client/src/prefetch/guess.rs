@@ -5,37 +5,47 @@
 //! across the edge of a group, or misses in several of a pile's groups, suggests the pile. Using
 //! much of a pile suggests the next one.
 //!
-//! **Credit** bounds the cost of being wrong. Each kind of guess has an account in bytes. A guess
-//! spends what it fetches. A guessed byte earns two if it is read promptly, and one if it is read
-//! only as chance would have it. A missed byte earns 1/64, so that a reader whose habits change is
-//! noticed. An account below zero stops guessing, except on evidence that chance does not produce:
-//! reads in entry order, or a long run of misses in one pile. So random reads fetch little more
-//! than they ask for.
+//! **Credit** bounds the cost of being wrong. Each kind of evidence has an account in bytes, so the
+//! readers' habits decide which kinds are acted on. A guess spends what it fetches. A guessed byte
+//! earns two if it is read promptly, and one if it is read only as chance would have it. A missed
+//! byte earns 1/128, so that a reader whose habits change is noticed. An account below zero stops
+//! guessing, except on *sure* evidence, which chance hardly produces: reads in entry order, or a
+//! dense streak of misses in one group or pile. So random reads fetch little more than they ask for.
 
 use std::{num::NonZeroUsize, ops::Range};
 
+use Account::*;
 use lru::LruCache;
 use phdfs_common::{ids::PileId, wire::Piece};
 
-const TRACKED_PILES: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+/// Of piles, and of groups.
+const TRACKED: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 /// A miss is recent until this many more have happened, anywhere.
-const RECENT_MISSES: u64 = 128;
+const RECENT_MISSES: u64 = 48;
+/// Misses this close are one reader's, with at most a stray between them.
+const CLOSE_MISSES: u64 = 2;
+/// Misses this close can be those of one reader among several.
+const DENSE_MISSES: u64 = 12;
 /// In a larger group, waiting for the second miss costs next to nothing.
 const HUNCH_FILES: usize = 64;
 /// A larger group is as costly to get wrong as a pile, and shares its account.
 const SMALL_GROUP_BYTES: usize = 1 << 20;
-const MISSES_THAT_SUGGEST_A_PILE: u32 = 4;
+const GROUPS_THAT_SUGGEST_A_PILE: u32 = 4;
 const STEPS_THAT_SHOW_ORDER: u32 = 2;
 const MISSES_THAT_SHOW_FOCUS: u32 = 8;
-const MISSED_BYTES_PER_CREDIT: u32 = 64;
+const MISSED_BYTES_PER_CREDIT: u32 = 128;
 /// A guess is being read promptly while each of its hits comes with at most this many misses.
 const MISSES_PER_PROMPT_HIT: u64 = 8;
 
+/// The kinds of evidence. Which of them pay depends on the readers, so each has its own credit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Account {
-    Hunch,
-    Group,
+enum Account {
+    FirstMiss,
+    CloseMiss,
+    SecondMiss,
+    ManyMisses,
     Pile,
+    NextPile,
 }
 
 /// Entries that are thought worth fetching.
@@ -45,7 +55,7 @@ pub(crate) struct Wish {
     pub entries: Range<u32>,
     /// The entry that a reader is waiting for, unless this is a read ahead.
     pub wanted: Option<u32>,
-    pub(super) account: Account,
+    account: Account,
     is_sure: bool,
 }
 
@@ -62,26 +72,45 @@ struct Trail {
     last_entry: Option<u32>,
     /// Reads in a row that each took the entry after the one before.
     steps: u32,
-    /// Its number among all misses, and the start of its group.
-    last_miss: Option<(u64, u32)>,
-    /// Recent misses that were each in another group than the one before.
-    groups_missed: u32,
-    /// Misses with none in another pile between them.
-    misses_in_a_row: u32,
+    misses: Streak,
+    /// The misses that were the first in their group.
+    groups: Streak,
+}
+
+/// Misses that each came soon after the one before.
+#[derive(Default)]
+struct Streak {
+    /// Its number among all misses.
+    last_miss: u64,
+    len: u32,
+}
+
+impl Streak {
+    fn extend(&mut self, miss: u64, max_gap: u64) -> u32 {
+        let gap = miss - std::mem::replace(&mut self.last_miss, miss);
+        self.len = if gap <= max_gap { self.len.saturating_add(1) } else { 1 };
+        self.len
+    }
 }
 
 pub(super) struct Guesser {
     trails: LruCache<PileId, Trail>,
+    /// By pile and first entry: recent misses, and dense ones.
+    groups: LruCache<(PileId, u32), [Streak; 2]>,
     misses: u64,
-    credit: [i64; 3],
+    credit: [i64; NextPile as usize + 1],
     /// How far an account may be overdrawn, and how much it may save up.
     leeway: i64,
 }
 
 impl Guesser {
     pub fn new(cache_bytes: usize) -> Self {
+        let (trails, groups) = (LruCache::new(TRACKED), LruCache::new(TRACKED));
         let leeway = (cache_bytes / 2) as i64;
-        Self { trails: LruCache::new(TRACKED_PILES), misses: 0, credit: [0; 3], leeway }
+        let mut credit = [0; _];
+        // One wrong pile would outweigh a short run of reads, so the first needs sure evidence.
+        credit[Pile as usize] = -(leeway / 4).min(SMALL_GROUP_BYTES as i64);
+        Self { trails, groups, misses: 0, credit, leeway }
     }
 
     fn follow(&mut self, piece: &Piece) -> &mut Trail {
@@ -104,42 +133,42 @@ impl Guesser {
     /// Notes a read that no guess covered, and names the entries of its pile to fetch with it.
     pub fn missed(&mut self, piece: &Piece, group: Range<u32>) -> Option<Wish> {
         self.misses += 1;
-        for account in [Account::Hunch, Account::Group, Account::Pile] {
-            self.earn(account, i64::from(piece.len / MISSED_BYTES_PER_CREDIT) + 1);
+        for credit in &mut self.credit {
+            *credit = self.leeway.min(*credit + i64::from(piece.len / MISSED_BYTES_PER_CREDIT) + 1);
         }
         let now = self.misses;
+        let [recent, dense] =
+            self.groups.get_or_insert_mut((piece.pile, group.start), <_>::default);
+        let (gap, in_group) = (now - recent.last_miss, recent.extend(now, RECENT_MISSES));
+        // The larger the groups, the fewer there are, and the longer the streaks that chance makes.
+        let is_dense = dense.extend(now, DENSE_MISSES) as usize >= (group.len() / 64).max(4);
         let trail = self.follow(piece);
-        let last = trail.last_miss.replace((now, group.start));
-        let recent = last.filter(|(then, _)| now - then <= RECENT_MISSES);
-        let is_same_group = recent.is_some_and(|(_, start)| start == group.start);
-        trail.groups_missed = recent.map_or(1, |_| trail.groups_missed + u32::from(!is_same_group));
-        let is_in_a_row = last.is_some_and(|(then, _)| then + 1 == now);
-        trail.misses_in_a_row = if is_in_a_row { trail.misses_in_a_row + 1 } else { 1 };
-
+        let is_focused = trail.misses.extend(now, 1) >= MISSES_THAT_SHOW_FOCUS;
+        let is_popular =
+            in_group == 1 && trail.groups.extend(now, RECENT_MISSES) >= GROUPS_THAT_SUGGEST_A_PILE;
         let is_in_order = trail.steps >= STEPS_THAT_SHOW_ORDER;
-        let is_focused = trail.misses_in_a_row >= MISSES_THAT_SHOW_FOCUS;
         let has_left_a_group = trail.steps > piece.entry.saturating_sub(group.start);
-        let is_popular = trail.groups_missed >= MISSES_THAT_SUGGEST_A_PILE;
-        let is_small = group.len() * piece.len as usize <= SMALL_GROUP_BYTES;
-        let is_hunch = is_small && (2..=HUNCH_FILES).contains(&group.len());
-        let group_account = if is_small { Account::Group } else { Account::Pile };
 
-        let wish = |entries, account, is_sure| Wish {
-            pile: piece.pile,
-            entries,
-            wanted: Some(piece.entry),
-            account,
-            is_sure,
+        let wish = |holds: bool, entries, account, is_sure| {
+            let wish =
+                Wish { pile: piece.pile, entries, wanted: Some(piece.entry), account, is_sure };
+            (holds && self.can_afford(&wish)).then_some(wish)
         };
-        let wishes = [
-            (is_in_order && has_left_a_group)
-                .then(|| wish(piece.entry..u32::MAX, Account::Pile, true)),
-            is_popular.then(|| wish(0..u32::MAX, Account::Pile, is_focused)),
-            (is_same_group && group.len() > 2)
-                .then(|| wish(group.clone(), group_account, is_in_order || is_focused)),
-            (is_hunch && !is_same_group).then(|| wish(group.clone(), Account::Hunch, false)),
-        ];
-        wishes.into_iter().flatten().find(|wish| self.can_afford(wish))
+        let of_pile = wish(is_in_order && has_left_a_group, piece.entry..u32::MAX, Pile, true)
+            .or(wish(is_popular, 0..u32::MAX, Pile, is_focused));
+        let is_group_read = group.len() <= in_group.min(2) as usize;
+        if of_pile.is_some() || is_group_read {
+            return of_pile;
+        }
+        let of_group = |holds, account, is_sure| wish(holds, group.clone(), account, is_sure);
+        let is_sure = is_in_order || is_focused || is_dense;
+        if group.len() * piece.len as usize > SMALL_GROUP_BYTES {
+            return of_group(in_group > 1, Pile, is_sure);
+        }
+        of_group(in_group == 1 && group.len() <= HUNCH_FILES, FirstMiss, false)
+            .or(of_group(in_group > 1 && gap <= CLOSE_MISSES, CloseMiss, false))
+            .or(of_group(in_group == 2 && gap > CLOSE_MISSES, SecondMiss, false))
+            .or(of_group(in_group > 2, ManyMisses, is_sure))
     }
 
     /// Notes that `bytes` which nobody has asked for are being fetched.
@@ -152,16 +181,17 @@ impl Guesser {
     pub fn hit(&mut self, bet: &mut Bet, piece: &Piece) -> bool {
         self.follow(piece);
         bet.hits += 1;
-        let allowed = RECENT_MISSES / 2 + bet.hits * MISSES_PER_PROMPT_HIT;
+        let allowed = RECENT_MISSES + bet.hits * MISSES_PER_PROMPT_HIT;
         let is_prompt = self.misses - bet.misses_before <= allowed;
         self.earn(bet.account, i64::from(piece.len) << u8::from(is_prompt));
         is_prompt
     }
 
-    /// The wish of a reader that is using up the pile before `pile`.
-    pub fn read_ahead(&self, pile: PileId) -> Option<Wish> {
-        let (entries, account) = (0..u32::MAX, Account::Pile);
-        Some(Wish { pile, entries, wanted: None, account, is_sure: true })
+    /// The wish of a reader that is using up the pile of `piece`, which `next` follows.
+    pub fn read_ahead(&self, piece: &Piece, next: PileId) -> Option<Wish> {
+        let steps = self.trails.peek(&piece.pile).map_or(0, |trail| trail.steps);
+        let is_sure = steps >= STEPS_THAT_SHOW_ORDER;
+        Some(Wish { pile: next, entries: 0..u32::MAX, wanted: None, account: NextPile, is_sure })
             .filter(|wish| self.can_afford(wish))
     }
 }

@@ -10,7 +10,7 @@ use phdfs_common::{ids::PileId, wire::Piece};
 
 use super::{
     PIECE_OVERHEAD_BYTES,
-    guess::{Account, Bet, Guesser, Wish},
+    guess::{Bet, Guesser, Wish},
 };
 
 pub(crate) type GuessId = u64;
@@ -104,16 +104,16 @@ impl<F, P> Held<F, P> {
         let redeemed_bytes = file.piece.len.into();
         let is_prompt = self.guesser.hit(&mut guess.bet, &file.piece);
         guess.unread -= 1;
-        let next = guess.read_ahead.take_if(|(_, at)| guess.unread <= *at).filter(|_| is_prompt);
+        // A wish that credit does not allow yet is tried again at the next read.
+        let next = guess.read_ahead.filter(|(_, at)| is_prompt && guess.unread <= *at);
+        let read_ahead = next.and_then(|(pile, _)| self.guesser.read_ahead(&file.piece, pile));
+        guess.read_ahead.take_if(|_| read_ahead.is_some());
         // The files that were missed before the guess was made are never read from it.
         if guess.unread <= guess.files.len() / 16 {
             // A used-up guess makes room before one that another reader is still waiting for.
             self.guesses.demote(&id);
         }
-        Taken {
-            redeemed_bytes,
-            read_ahead: next.and_then(|(pile, _)| self.guesser.read_ahead(pile)),
-        }
+        Taken { redeemed_bytes, read_ahead }
     }
 
     pub fn evict(&mut self, id: GuessId) -> Option<Guess<F, P>> {
@@ -176,7 +176,7 @@ impl<F, P> Held<F, P> {
         }
         // A reader that has come here from the pile before gets the next one at its first read.
         // Any other must first use half of a guess that is a good part of its pile.
-        let is_large = wish.account == Account::Pile || files.len() * 2 > entries as usize;
+        let is_large = wish.entries.end == u32::MAX || files.len() * 2 > entries as usize;
         let start_at = if wish.wanted.is_none() { unread } else { unread / 2 };
         let read_ahead = next.filter(|_| is_large).map(|next| (next, start_at));
         let bet = self.guesser.spend(wish, guessed_bytes);
@@ -239,6 +239,21 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(3);
         let (_, fetched) = read(8 << 20, 2, (0..50_000).map(|_| random.u32(..100_000) * 2));
         assert!(fetched < 55_000, "{fetched}");
+    }
+
+    #[test]
+    fn eight_readers_of_shuffled_directories_of_any_size_hit_nine_times_in_ten() {
+        let mut random = fastrand::Rng::with_seed(5);
+        for group in [32, 128, 1024] {
+            let files: Vec<u32> = (0..32_768).collect();
+            let mut dirs: Vec<_> = files.chunks(group as usize).map(<[_]>::to_vec).collect();
+            random.shuffle(&mut dirs);
+            dirs.iter_mut().for_each(|dir| random.shuffle(dir));
+            let files = dirs.concat();
+            let interleaved = (0..32_768).map(|turn| files[turn % 8 * 4096 + turn / 8]);
+            let (misses, _) = read(64 << 20, group, interleaved);
+            assert!(misses < 3277, "{misses} misses in directories of {group}");
+        }
     }
 
     #[test]

@@ -25,8 +25,9 @@ const MAX_DISTANCE: usize = 2048;
 const SAMPLED_PAIRS: u64 = 1024;
 /// The most reads of one file that are looked at.
 const MAX_VISITS: usize = 24;
-/// Files that only follow each other form groups of this many.
-const RUN_FILES: u32 = 40;
+/// Files that only follow each other form groups of this many. A guess that reaches past the true
+/// group then still pays.
+const RUN_FILES: u32 = 24;
 const NONE: u32 = u32::MAX;
 
 /// Where each file belongs.
@@ -122,8 +123,13 @@ impl<'a> Index<'a> {
             (first, visits[pick(1, draw, visits.len())] as usize)
         });
         let repeats: Vec<_> = repeats.filter(are_apart).take(SAMPLED_PAIRS as usize).collect();
-        let crossed = repeats.iter().zip(repeats.iter().cycle().skip(1)).map(|(a, b)| (a.0, b.1));
-        let unrelated: Vec<_> = crossed.filter(are_apart).collect();
+        // Not any other read: within one pass over the data, two reads share less than chance.
+        let further = |&(first, second): &(usize, usize)| {
+            let by = 2 * most + 1;
+            Some((first, if second > first { second + by } else { second.checked_sub(by)? }))
+        };
+        let unrelated = repeats.iter().filter_map(further);
+        let unrelated: Vec<_> = unrelated.filter(|pair| pair.1 < self.reads.len()).collect();
         if most == 0 || unrelated.len() < 16 {
             return Pattern::Sequence;
         }
@@ -133,7 +139,7 @@ impl<'a> Index<'a> {
         // Dividing by the root puts the peak just short of a visit's span, whether the files of a
         // group come in one order or in any.
         let sharpness = |by: &usize| excess(*by) / (*by as f64).sqrt();
-        let clear = (1..=most).filter(|&by| excess(by) > 0.25 + chance[by] / 4.0);
+        let clear = (1..=most).filter(|&by| excess(by) > 0.25 + chance[by] / 6.0);
         match clear.max_by(|a, b| sharpness(a).total_cmp(&sharpness(b))) {
             Some(_) if excess(most) > most as f64 / 2.0 => Pattern::Sequence,
             Some(peak) => Pattern::Groups(peak + peak.div_ceil(3)),

@@ -6,6 +6,7 @@ mod epochs;
 mod faults;
 mod files;
 mod guessing;
+mod learning;
 mod model;
 mod packing;
 mod protocol;
