@@ -11,5 +11,4 @@ mod model;
 mod packing;
 mod protocol;
 mod repiling;
-mod packing;
 mod scrubbing;
