@@ -89,6 +89,8 @@ pub(crate) enum Detail {
         "sample {key:?} has no file for its field {field:?}; add it or make the field optional"
     )]
     MissingField { key: String, field: String },
+    #[error("{dataset} has no sample with the key {key:?}; keys start below the dataset's name")]
+    NoSuchKey { dataset: String, key: String },
     #[error("{first} (and {others} more)")]
     Several { first: Error, others: u64 },
 }
@@ -111,7 +113,7 @@ impl Error {
             Detail::Checksum { .. } => Corrupt,
             Detail::BlockFile { cause: FormatError::Io(_), .. } | Detail::Local { .. } => Io,
             Detail::BlockFile { .. } => Corrupt,
-            Detail::Freed => NotFound,
+            Detail::Freed | Detail::NoSuchKey { .. } => NotFound,
             Detail::NoReplica
             | Detail::Unreplicated { .. }
             | Detail::Unexpected

@@ -40,6 +40,7 @@ mod retry;
 mod source;
 mod stats;
 mod trace;
+pub mod training;
 mod transfer;
 mod verify;
 mod write;

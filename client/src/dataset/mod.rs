@@ -3,6 +3,7 @@
 mod class_mix;
 mod open;
 mod samples;
+mod selection;
 mod survey;
 
 use std::{
@@ -16,18 +17,20 @@ use bytes::Bytes;
 pub use class_mix::ClassMix;
 pub use open::OpenOptions;
 use phdfs_common::{
+    checksum::crc32c,
     path::{InnerPath, StorePath},
     wire::{Refusal, Version},
 };
 pub use samples::{Sample, Samples};
+use selection::Selection;
 pub use survey::{SizeClass, Survey};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    Chunks, Epoch, Field, Fields, Files, Order, Result, Shuffle,
+    Chunks, Client, Epoch, Field, Fields, Files, Order, Result, Shuffle,
     fields::{Member, SampleTable},
     manifest::{self, Manifest},
-    order::PileSamples,
+    order::{PileSamples, derive},
     prefetch::{Fetcher, Locality, Step},
 };
 
@@ -35,8 +38,9 @@ use crate::{
 /// deleted or repiled afterwards shows, and reading it makes no call to a namenode.
 ///
 /// *Files* are numbered in bytewise order of their paths, and *samples* in bytewise order of their
-/// keys. Without fields the two are the same. Paths and keys start below the dataset, also when
-/// only a directory was opened. Methods panic on a number that is out of range, as slices do.
+/// keys or in the order of a key list. Without fields, filter or key list the two are the same.
+/// Paths and keys start below the dataset, also when only a directory was opened. Methods panic on
+/// a number that is out of range, as slices do.
 #[derive(Clone)]
 pub struct Dataset {
     view: Arc<View>,
@@ -48,9 +52,11 @@ pub struct Dataset {
 struct View {
     path: StorePath,
     version: Version,
-    manifest: Manifest,
+    manifest: Arc<Manifest>,
     /// Absent when each file is a sample.
-    samples: Option<(Fields, SampleTable)>,
+    samples: Option<Arc<(Fields, SampleTable)>>,
+    /// Absent when all of those samples are taken, in key order.
+    selection: Option<Selection>,
     dropped_samples: usize,
     by_pile: OnceLock<Arc<PileSamples>>,
 }
@@ -73,8 +79,32 @@ pub struct FileInfo<'a> {
 
 impl View {
     fn members(&self, sample: usize) -> impl ExactSizeIterator<Item = Member> + Clone {
-        let listed = self.samples.as_ref().map(|(_, table)| table.get(sample).1);
-        let own = Member { field: 0, file: sample as u32 };
+        self.members_of_row(self.row(sample))
+    }
+
+    /// A sample's *row* is the number that it would have with no selection.
+    fn row(&self, sample: usize) -> usize {
+        self.selection.as_ref().map_or(sample, |selection| selection.rows[sample] as usize)
+    }
+
+    fn row_count(&self) -> usize {
+        self.samples.as_deref().map_or(self.manifest.len(), |(_, table)| table.len())
+    }
+
+    fn key_of_row(&self, row: usize) -> &str {
+        match self.samples.as_deref() {
+            Some((_, table)) => table.get(row).0,
+            None => self.manifest.path(row),
+        }
+    }
+
+    fn find_row(&self, key: &str) -> Option<usize> {
+        manifest::search(self.row_count(), |row| self.key_of_row(row), key)
+    }
+
+    fn members_of_row(&self, row: usize) -> impl ExactSizeIterator<Item = Member> + Clone {
+        let listed = self.samples.as_deref().map(|(_, table)| table.get(row).1);
+        let own = Member { field: 0, file: row as u32 };
         (0..listed.map_or(1, <[_]>::len)).map(move |at| listed.map_or(own, |members| members[at]))
     }
 
@@ -108,12 +138,12 @@ impl Dataset {
 
     /// The fields of its samples, if it has any.
     pub fn fields(&self) -> Option<&Fields> {
-        self.view.samples.as_ref().map(|(fields, _)| fields)
+        self.view.samples.as_deref().map(|(fields, _)| fields)
     }
 
     /// The number of samples.
     pub fn len(&self) -> usize {
-        self.view.samples.as_ref().map_or(self.file_count(), |(_, table)| table.len())
+        self.view.selection.as_ref().map_or(self.view.row_count(), |chosen| chosen.rows.len())
     }
 
     /// Whether there are no samples.
@@ -128,15 +158,13 @@ impl Dataset {
 
     /// A sample's key: what `{}` stands for in its fields, or without fields its file's path.
     pub fn key(&self, sample: usize) -> &str {
-        match &self.view.samples {
-            Some((_, table)) => table.get(sample).0,
-            None => self.view.manifest.path(sample),
-        }
+        self.view.key_of_row(self.view.row(sample))
     }
 
-    /// The sample with this key.
+    /// The first sample with this key.
     pub fn find_sample(&self, key: &str) -> Option<usize> {
-        manifest::search(self.len(), |sample| self.key(sample), key)
+        let row = self.view.find_row(key)?;
+        self.view.selection.as_ref().map_or(Some(row), |selection| selection.sample_of(row))
     }
 
     /// The numbers of a sample's files, each with its field.
@@ -193,6 +221,49 @@ impl Dataset {
         Ok(file)
     }
 
+    /// The paths of its directories, each before those inside it.
+    pub fn dirs(&self) -> impl Iterator<Item = &str> {
+        self.view.manifest.dirs().map(|(path, _)| path)
+    }
+
+    /// A number for the pile in which a sample starts.
+    pub fn sample_pile(&self, sample: usize) -> usize {
+        let first_file = self.sample_files(sample).next().map_or(0, |(_, file)| file);
+        self.view.manifest.file(first_file).pile as usize
+    }
+
+    /// A digest of the samples in order: their paths, sizes and checksums. Datasets that give the
+    /// same samples have the same one, whatever their versions and layouts.
+    pub fn fingerprint(&self) -> u64 {
+        let text = |text: &str| u64::from(crc32c(text.as_bytes()));
+        (0..self.len()).fold(0, |digest, sample| {
+            let digest = derive(digest, text(self.key(sample)));
+            self.sample_files(sample).fold(digest, |digest, (_, file)| {
+                let FileInfo { path, size, crc32c, .. } = self.file(file);
+                derive(derive(digest, text(path) << 32 | u64::from(crc32c)), size)
+            })
+        })
+    }
+
+    /// The bytes that one epoch may hold, by the client's config.
+    pub fn memory_budget(&self) -> usize {
+        self.fetcher.budget_bytes
+    }
+
+    /// The same dataset, read through another client of the same cluster. A forked process, which
+    /// cannot use its parent's client, shares the parent's tables this way.
+    pub fn through(&self, client: &Client) -> Self {
+        Self { fetcher: client.0.fetcher.clone(), ..self.clone() }
+    }
+
+    pub(crate) fn fetcher(&self) -> &Fetcher {
+        &self.fetcher
+    }
+
+    pub(crate) fn whole_path(&self, file: usize) -> String {
+        self.view.whole_path(file)
+    }
+
     pub(crate) fn manifest(&self) -> &Manifest {
         &self.view.manifest
     }
@@ -200,10 +271,8 @@ impl Dataset {
     /// The samples that [`Dataset::epoch`] gives, by number, without reading them.
     pub fn order(&self, epoch: &Epoch) -> Result<Order> {
         let by_pile = || {
-            let manifest = &self.view.manifest;
-            let first_file = |sample| self.sample_files(sample).next().map_or(0, |(_, file)| file);
-            let pile_of = |sample| manifest.file(first_file(sample)).pile as usize;
-            Arc::new(PileSamples::new(self.len(), manifest.piles().len(), pile_of))
+            let piles = self.view.manifest.piles().len().max(1);
+            Arc::new(PileSamples::new(self.len(), piles, |sample| self.sample_pile(sample)))
         };
         Order::new(self.len(), epoch, || self.view.by_pile.get_or_init(by_pile).clone())
     }

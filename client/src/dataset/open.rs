@@ -8,19 +8,16 @@ use phdfs_common::{
 };
 
 use super::{Dataset, View};
-use crate::{
-    Client, Fields, Result,
-    error::Detail,
-    fields::SampleTable,
-    manifest::{self, Manifest},
-};
+use crate::{Client, Fields, Filter, Result, error::Detail, manifest};
 
 /// How to open a dataset.
 #[derive(Clone, Debug, Default)]
 pub struct OpenOptions {
     version: Option<u64>,
     fields: Option<Option<Fields>>,
-    drop_incomplete: bool,
+    pub(super) filter: Option<Filter>,
+    pub(super) keys: Option<Vec<String>>,
+    pub(super) drop_incomplete: bool,
     is_brief: bool,
 }
 
@@ -41,7 +38,19 @@ impl OpenOptions {
         Self { fields: Some(None), ..self }
     }
 
-    /// Leaves out the samples that lack a required field, where that would be an error.
+    /// Forms samples only of the files that `filter` accepts. Its patterns start from the opened
+    /// directory.
+    pub fn filter(self, filter: Filter) -> Self {
+        Self { filter: Some(filter), ..self }
+    }
+
+    /// Takes only the samples with these keys, in this order. A key may come more than once.
+    pub fn keys(self, keys: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self { keys: Some(keys.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// Leaves out the samples that lack a required field, and the listed keys that name no sample,
+    /// where that would be an error.
     pub fn drop_incomplete(self, drop_incomplete: bool) -> Self {
         Self { drop_incomplete, ..self }
     }
@@ -74,21 +83,18 @@ impl Client {
 
         let manifest = manifest::load(self, &path, &version, resumable).await?;
         self.0.source.preload(&manifest.piles().collect::<Vec<_>>()).await?;
-        let fields = match options.fields {
-            Some(own) => {
-                own.map(|own| own.declared_in(path.inner.as_str(), Vec::new())).transpose()?
-            }
+        let fields = match &options.fields {
+            Some(own) => own
+                .as_ref()
+                .map(|own| own.declared_in(path.inner.as_str(), Vec::new()))
+                .transpose()?,
             None => Fields::from_records(version.schema.fields.clone())?,
         };
         let view = tokio::task::spawn_blocking(move || {
-            let (mut samples, mut dropped_samples) = (None, 0);
-            if let Some(fields) = fields {
-                let (table, dropped) =
-                    complete_samples(&manifest, &fields, options.drop_incomplete)?;
-                (samples, dropped_samples) = (Some((fields, table)), dropped);
-            }
-            let by_pile = OnceLock::new();
-            Result::Ok(View { path, version, manifest, samples, dropped_samples, by_pile })
+            let (manifest, by_pile) = (Arc::new(manifest), OnceLock::new());
+            let (samples, selection, dropped_samples) = (None, None, 0);
+            View { path, version, manifest, samples, selection, dropped_samples, by_pile }
+                .choose(fields, &options)
         });
         let view: Result<View> = view.await?;
         Ok(Dataset {
@@ -97,27 +103,4 @@ impl Client {
             _pin_renewal: pin_renewal,
         })
     }
-}
-
-/// The samples that have all their required fields, and the number that do not.
-fn complete_samples(
-    manifest: &Manifest,
-    fields: &Fields,
-    drop_incomplete: bool,
-) -> Result<(SampleTable, usize)> {
-    let all = fields.samples(manifest.len(), |file| manifest.path(file))?;
-    let mut complete = SampleTable::default();
-    for (key, members) in (0..all.len()).map(|sample| all.get(sample)) {
-        match fields.missing(members) {
-            None => complete.push(key, members.iter().copied()),
-            Some(_) if drop_incomplete => {}
-            Some(field) => {
-                return Err(
-                    Detail::MissingField { key: key.into(), field: field.name().into() }.into()
-                );
-            }
-        }
-    }
-    let dropped = all.len() - complete.len();
-    Ok((complete, dropped))
 }

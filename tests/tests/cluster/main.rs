@@ -12,3 +12,4 @@ mod packing;
 mod protocol;
 mod repiling;
 mod scrubbing;
+mod training;

@@ -1,0 +1,102 @@
+//! Taking some of a dataset's samples, in any order.
+
+use std::sync::{Arc, OnceLock};
+
+use super::{Dataset, OpenOptions, View};
+use crate::{Fields, Result, error::Detail};
+
+/// Four bytes a sample, in one array that forked workers can share.
+pub(super) struct Selection {
+    pub rows: Vec<u32>,
+    /// The samples in order of row.
+    by_row: OnceLock<Vec<u32>>,
+}
+
+impl Selection {
+    fn new(rows: Vec<u32>) -> Self {
+        Self { rows, by_row: OnceLock::new() }
+    }
+
+    pub fn sample_of(&self, row: usize) -> Option<usize> {
+        let row_of = |sample: u32| self.rows[sample as usize] as usize;
+        let by_row = self.by_row.get_or_init(|| {
+            let mut samples: Vec<_> = (0..self.rows.len() as u32).collect();
+            samples.sort_by_key(|&sample| row_of(sample));
+            samples
+        });
+        let first = *by_row.get(by_row.partition_point(|&sample| row_of(sample) < row))?;
+        (row_of(first) == row).then_some(first as usize)
+    }
+}
+
+impl View {
+    /// Forms the samples of a view that has only files. Those that are not chosen may be incomplete.
+    pub(super) fn choose(mut self, fields: Option<Fields>, options: &OpenOptions) -> Result<Self> {
+        let manifest = self.manifest.clone();
+        let accepted = options.filter.as_ref().map(|filter| {
+            let root = self.path.inner.as_str();
+            let below_root = |file| manifest.path(file)[root.len()..].trim_start_matches('/');
+            (0..manifest.len()).map(|file| filter.accepts(below_root(file))).collect::<Vec<_>>()
+        });
+        let is_accepted = |file: usize| accepted.as_ref().is_none_or(|accepted| accepted[file]);
+        if let Some(fields) = fields {
+            // No pattern matches the empty path.
+            let path = |file| if is_accepted(file) { manifest.path(file) } else { "" };
+            let table = fields.samples(manifest.len(), path)?;
+            self.samples = Some(Arc::new((fields, table)));
+        } else if accepted.is_none() && options.keys.is_none() {
+            return Ok(self);
+        }
+
+        let exists = |row: &usize| self.samples.is_some() || is_accepted(*row);
+        let complete = |row: usize| {
+            let Some((fields, table)) = self.samples.as_deref() else { return Ok(row) };
+            let (key, members) = table.get(row);
+            fields.missing(members).map_or(Ok(row), |field| {
+                Err(Detail::MissingField { key: key.into(), field: field.name().into() })
+            })
+        };
+        let find = |key: &String| {
+            let unknown = || Detail::NoSuchKey { dataset: self.path.to_string(), key: key.clone() };
+            self.find_row(key).filter(exists).ok_or_else(unknown).and_then(complete)
+        };
+        let (mut rows, mut dropped) = (Vec::new(), 0);
+        let take = |row| {
+            match row {
+                Ok(row) => rows.push(row as u32),
+                Err(_) if options.drop_incomplete => dropped += 1,
+                Err(flaw) => return Err(flaw),
+            }
+            Ok(())
+        };
+        match &options.keys {
+            Some(keys) => keys.iter().map(find).try_for_each(take)?,
+            None => (0..self.row_count()).filter(exists).map(complete).try_for_each(take)?,
+        }
+        let is_whole = options.keys.is_none() && rows.len() == self.row_count();
+        self.selection = (!is_whole).then(|| Selection::new(rows));
+        self.dropped_samples = dropped;
+        Ok(self)
+    }
+}
+
+impl Dataset {
+    /// A dataset of these samples, numbered in the order given.
+    pub fn subset(&self, samples: impl IntoIterator<Item = usize>) -> Self {
+        let view = &self.view;
+        let rows = samples.into_iter().map(|sample| {
+            assert!(sample < self.len(), "sample {sample} is past the end");
+            view.row(sample) as u32
+        });
+        let view = View {
+            path: view.path.clone(),
+            version: view.version.clone(),
+            manifest: view.manifest.clone(),
+            samples: view.samples.clone(),
+            selection: Some(Selection::new(rows.collect())),
+            dropped_samples: view.dropped_samples,
+            by_pile: OnceLock::new(),
+        };
+        Self { view: Arc::new(view), ..self.clone() }
+    }
+}

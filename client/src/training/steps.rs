@@ -1,0 +1,334 @@
+//! Cutting an epoch into steps: a pure function, so ranks agree without talking to each other.
+//!
+//! A step is the next `world_size × batch_size` positions of the epoch's order, dealt to the ranks
+//! in turn. What has been consumed is therefore a prefix of the order, and one number resumes it on
+//! any number of ranks. [`Balance::Nearest`] has no order to take a prefix of, so its [`Cursor`]
+//! also says how the earlier steps were drawn, and resuming draws them again.
+
+use std::{ops::Range, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    balance::{self, Slot},
+    pool::{Pool, Sizes},
+};
+use crate::{
+    Epoch, Error, Order, Result, Shuffle,
+    order::{PileSamples, derive},
+};
+
+/// What becomes of the samples that do not fill a last step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Tail {
+    /// The order's first samples come again, until all ranks have equally many.
+    #[default]
+    Pad,
+    /// They are left out.
+    Drop,
+    /// Nothing is repeated or left out. If fewer samples than ranks are left, the step before
+    /// gives up some. Only where it cannot do some ranks take one step less.
+    Exact,
+}
+
+/// How to give ranks equal work when samples differ in cost.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Balance {
+    /// Each step keeps its samples and only deals them differently, so gradients are unchanged.
+    Regroup,
+    /// Steps are built from nearest-size draws.
+    Nearest {
+        /// The size that each rank gets through in the same time. Empty if ranks are alike.
+        speeds: Vec<f64>,
+    },
+}
+
+/// How far all ranks together have come in an epoch.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cursor {
+    /// The samples consumed.
+    pub position: usize,
+    /// Under [`Balance::Nearest`], how they were drawn.
+    pub stages: Vec<Stage>,
+}
+
+/// Consecutive steps that were drawn with the same settings.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stage {
+    /// The position at which they end.
+    pub end: usize,
+    /// Samples for each rank in a step.
+    pub batch_size: usize,
+    /// One for each rank.
+    pub speeds: Vec<f64>,
+}
+
+/// One rank's samples for one step.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Batch {
+    /// Their numbers.
+    pub samples: Vec<usize>,
+    /// Their positions in the epoch. Padding has those from the number of samples on.
+    pub positions: Vec<usize>,
+}
+
+/// A seed for what is random about the sample at `position`, whichever rank or worker has it.
+pub fn sample_seed(seed: u64, epoch: u64, position: u64) -> u64 {
+    derive(derive(!seed, epoch), position)
+}
+
+/// The settings that stay the same from one epoch to the next.
+#[derive(Clone)]
+pub struct Planner {
+    samples: usize,
+    batch_size: usize,
+    tail: Tail,
+    is_padding_last: bool,
+    piles: Option<Arc<PileSamples>>,
+    balance: Option<(Balance, Sizes)>,
+}
+
+impl Planner {
+    /// For `samples` samples, of which each rank takes `batch_size` a step.
+    pub fn new(samples: usize, batch_size: usize) -> Self {
+        let (tail, is_padding_last) = (Tail::Pad, false);
+        Self { samples, batch_size, tail, is_padding_last, piles: None, balance: None }
+    }
+
+    /// Sets the tail.
+    pub fn tail(self, tail: Tail) -> Self {
+        Self { tail, ..self }
+    }
+
+    /// Deals a padded step in runs, so that joining the ranks' batches leaves the padding at the end.
+    pub fn padding_last(self, is_padding_last: bool) -> Self {
+        Self { is_padding_last, ..self }
+    }
+
+    /// Gives each sample's [pile](crate::Dataset::sample_pile), which [`Shuffle::Piles`] needs.
+    pub fn piles(self, pile_of: impl Fn(usize) -> usize) -> Self {
+        let piles = (0..self.samples).map(&pile_of).max().map_or(0, |last| last + 1);
+        Self { piles: Some(PileSamples::new(self.samples, piles, pile_of).into()), ..self }
+    }
+
+    /// Evens out the sums of `sizes` over the ranks of each step.
+    pub fn balance(self, balance: Balance, sizes: Sizes) -> Self {
+        Self { balance: Some((balance, sizes)), ..self }
+    }
+
+    /// One rank's batches.
+    pub fn steps(&self, epoch: &Epoch) -> Result<Steps> {
+        self.resume(epoch, Cursor { position: epoch.start, stages: Vec::new() })
+    }
+
+    /// One rank's batches from `cursor` on. The world size, batch size and speeds may differ from
+    /// those that led there.
+    pub fn resume(&self, epoch: &Epoch, cursor: Cursor) -> Result<Steps> {
+        let Epoch { rank, world_size, shuffle, .. } = *epoch;
+        let step_samples = self.check(epoch, &cursor)?;
+        let piles = || self.piles.clone().unwrap_or_else(|| PileSamples::new(0, 0, |_| 0).into());
+        let order = Order::new(self.samples, &epoch.rank(0, 1).start_at(0), piles)?;
+
+        let left = self.samples - cursor.position;
+        let total = match self.tail {
+            Tail::Pad => left.next_multiple_of(world_size),
+            Tail::Drop => left - left % step_samples,
+            Tail::Exact => left,
+        };
+        let count = total.div_ceil(step_samples);
+        let mut last_samples = total - count.saturating_sub(1) * step_samples;
+        if count > 1 && self.batch_size > 1 {
+            last_samples = last_samples.max(world_size);
+        }
+        let mut speeds = vec![1.0; world_size];
+        if let Some((Balance::Nearest { speeds: given }, _)) = &self.balance {
+            if shuffle != Shuffle::Global {
+                let why = "nearest-size steps are random, so they need the shuffle `global`";
+                return Err(Error::invalid(format!("shuffle `{shuffle}`"), why));
+            }
+            if !given.is_empty() {
+                speeds = check_speeds(given, world_size)?.to_vec();
+            }
+        }
+        Ok(Steps {
+            planner: self.clone(),
+            key: derive(epoch.seed, epoch.number),
+            last: cursor.position + total - last_samples..cursor.position + total,
+            pool: None,
+            step: 0,
+            order,
+            rank,
+            speeds,
+            start: cursor,
+            count,
+        })
+    }
+
+    /// Gives the samples in a full step.
+    fn check(&self, epoch: &Epoch, cursor: &Cursor) -> Result<usize> {
+        let Epoch { rank, world_size, shuffle, .. } = *epoch;
+        if rank >= world_size {
+            let why = format!("it must be below the world size, which is {world_size}");
+            return Err(Error::invalid(format!("rank {rank}"), why));
+        }
+        if matches!(shuffle, Shuffle::Piles { .. }) && self.piles.is_none() {
+            return Err(Error::invalid("shuffle", "`piles` needs each sample's pile"));
+        }
+        let sizes = self.balance.as_ref().map_or(self.samples, |(_, sizes)| sizes.as_slice().len());
+        if sizes != self.samples {
+            let why = format!("there are {sizes} for {} samples", self.samples);
+            return Err(Error::invalid("sizes", why));
+        }
+        let mut drawn = 0;
+        for Stage { end, batch_size, speeds } in &cursor.stages {
+            check_speeds(speeds, speeds.len().max(1))?;
+            step_samples(*batch_size, speeds.len())?;
+            drawn = if *end >= drawn { *end } else { usize::MAX };
+        }
+        let expected = if self.is_nearest() { cursor.position } else { 0 };
+        if cursor.position > self.samples || drawn != expected {
+            let why = "it was reached with other samples or another kind of balance";
+            return Err(Error::invalid(format!("position {}", cursor.position), why));
+        }
+        step_samples(self.batch_size, world_size)
+    }
+
+    fn is_nearest(&self) -> bool {
+        matches!(self.balance, Some((Balance::Nearest { .. }, _)))
+    }
+}
+
+fn step_samples(batch_size: usize, world_size: usize) -> Result<usize> {
+    let samples = batch_size.checked_mul(world_size).filter(|&samples| samples > 0);
+    samples.ok_or_else(|| Error::invalid(format!("batch size {batch_size}"), "it is out of range"))
+}
+
+fn check_speeds(speeds: &[f64], ranks: usize) -> Result<&[f64]> {
+    if speeds.len() != ranks || !speeds.iter().all(|speed| speed.is_finite() && *speed > 0.0) {
+        let why = format!("give a positive number for each of the {ranks} ranks");
+        return Err(Error::invalid(format!("speeds {speeds:?}"), why));
+    }
+    Ok(speeds)
+}
+
+/// One rank's batches, each worked out when it is asked for.
+#[derive(Clone)]
+pub struct Steps {
+    planner: Planner,
+    order: Order,
+    key: u64,
+    rank: usize,
+    speeds: Vec<f64>,
+    start: Cursor,
+    count: usize,
+    /// The positions of the last step.
+    last: Range<usize>,
+    pool: Option<Pool>,
+    step: usize,
+}
+
+impl Steps {
+    /// The steps that the job takes in all, which under [`Tail::Exact`] may be one more than this
+    /// rank does.
+    pub fn global_len(&self) -> usize {
+        self.count
+    }
+
+    /// The samples in the last step, padding aside.
+    pub fn last_samples(&self) -> usize {
+        self.last.end.min(self.planner.samples) - self.last.start
+    }
+
+    fn edge(&self, step: usize) -> usize {
+        match self.count.saturating_sub(step) {
+            0 => self.last.end,
+            1 => self.last.start,
+            _ => self.start.position + step * self.planner.batch_size * self.speeds.len(),
+        }
+    }
+
+    /// Where the job stands when it has taken `steps` of these. All ranks get the same answer.
+    pub fn cursor_after(&self, steps: usize) -> Cursor {
+        let position = self.edge(steps).min(self.planner.samples);
+        let mut stages = self.start.stages.clone();
+        if self.planner.is_nearest() && position > self.start.position {
+            let (batch_size, speeds) = (self.planner.batch_size, self.speeds.clone());
+            stages.push(Stage { end: position, batch_size, speeds });
+        }
+        Cursor { position, stages }
+    }
+
+    /// The pool without what the earlier stages drew.
+    fn replay(&self, sizes: &Sizes) -> Pool {
+        let (mut pool, mut start) = (Pool::new(sizes, 0..self.planner.samples, self.key), 0);
+        for Stage { end, batch_size, speeds } in &self.start.stages {
+            while start < *end {
+                let step = start..start.saturating_add(batch_size * speeds.len()).min(*end);
+                start = step.end;
+                balance::draw(&mut pool, step, speeds);
+            }
+        }
+        pool
+    }
+
+    fn deal(&mut self, mut positions: Range<usize>) -> Vec<Slot> {
+        let (samples, world) = (self.planner.samples, self.speeds.len());
+        let Range { start, end } = positions;
+        let mut batches = vec![Vec::new(); world];
+        if let Some((Balance::Nearest { .. }, sizes)) = &self.planner.balance {
+            let mut pool = self.pool.take().unwrap_or_else(|| self.replay(sizes));
+            positions.start = end.min(samples);
+            batches = balance::draw(&mut pool, start..positions.start, &self.speeds);
+            self.pool = Some(pool);
+        }
+        let sizes = self.planner.balance.as_ref().map(|(_, sizes)| sizes.as_slice());
+        let slot = |position: usize| {
+            let sample = self.order.get(position % samples);
+            Slot { sample, position, size: sizes.map_or(0.0, |sizes| sizes[sample]) }
+        };
+        let deals_runs = self.planner.is_padding_last && end > samples;
+        if sizes.is_none() && !deals_runs {
+            return positions.skip(self.rank).step_by(world).map(slot).collect();
+        }
+        positions.for_each(|position| batches[(position - start) % world].push(slot(position)));
+        if deals_runs {
+            let (mut slots, each) = (batches.concat(), (end - start) / world);
+            slots.sort_by_key(|slot| slot.position);
+            return slots[self.rank * each..][..each].to_vec();
+        }
+        if !self.planner.is_nearest() {
+            balance::regroup(&mut batches);
+        }
+        balance::even_out(&mut batches, &self.speeds);
+        let mut batch = batches.swap_remove(self.rank);
+        batch.sort_by_key(|slot| slot.position);
+        batch
+    }
+}
+
+impl Iterator for Steps {
+    type Item = Batch;
+
+    fn next(&mut self) -> Option<Batch> {
+        if self.len() == 0 {
+            return None;
+        }
+        self.step += 1;
+        let slots = self.deal(self.edge(self.step - 1)..self.edge(self.step));
+        let (samples, positions) = slots.iter().map(|slot| (slot.sample, slot.position)).unzip();
+        Some(Batch { samples, positions })
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        let own = self.count.saturating_sub(usize::from(self.last.len() <= self.rank));
+        (own - self.step, Some(own - self.step))
+    }
+}
+
+impl ExactSizeIterator for Steps {}
+
+#[cfg(test)]
+mod tests;
