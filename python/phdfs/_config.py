@@ -1,0 +1,26 @@
+"""Finding the cluster."""
+
+import os
+
+from . import _native
+
+ConfigPath = str | os.PathLike[str] | None
+
+
+def config_path(config: ConfigPath) -> str:
+    """Absolute, so that a worker with another directory or environment finds the same file."""
+    path = config or os.environ.get("PHDFS_CONFIG")
+    if not path:
+        raise ValueError("no config was named; pass `config` or set PHDFS_CONFIG to a client.toml")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def store_path(path: str | os.PathLike[str]) -> str:
+    """Lets a path be written as the URL that fsspec takes."""
+    path = os.fspath(path)
+    return "/" + path.removeprefix("phdfs://").lstrip("/") if path.startswith("phdfs://") else path
+
+
+def stats(config: ConfigPath = None) -> dict[str, int]:
+    """This process's `fetched_bytes`, `datanode_requests` and `namenode_calls` so far."""
+    return _native.Store(config_path(config)).stats()

@@ -1,0 +1,262 @@
+"""The fsspec filesystem. `phdfs://ds/dir/file` names the file `/ds/dir/file`."""
+
+import functools
+import io
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import fsspec
+from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
+from fsspec.utils import stringify_path
+
+from . import _native
+from ._config import ConfigPath, config_path
+
+PART_BYTES = 4 << 20
+SPOOL_BYTES = 64 << 20
+
+Info = dict[str, Any]
+Upload = tuple[str, Iterable[bytes]]
+
+
+def _info(entry: tuple[str, bool, int, float, int, int | None]) -> Info:
+    name, is_dir, size, mtime, mode, crc32c = entry
+    kind = "directory" if is_dir else "file"
+    return dict(name=name, type=kind, size=size, mtime=mtime, mode=mode, crc32c=crc32c)
+
+
+def _parts(file: Any) -> Iterator[bytes]:
+    return iter(functools.partial(file.read, PART_BYTES), b"")
+
+
+class FileSystem(AbstractFileSystem):
+    """A cluster's files. `config` is the client's, by default the one `PHDFS_CONFIG` names.
+
+    Each write closes a block, so store many files with one `put` or one `pipe` of a dict.
+    """
+
+    protocol = "phdfs"
+    root_marker = "/"
+    # Instances cost nothing, and a cached one would outlive a change of PHDFS_CONFIG.
+    cachable = False
+
+    def __init__(self, config: ConfigPath = None, **options: Any) -> None:
+        super().__init__(**options)
+        self._store = _native.Store(config_path(config))
+
+    @classmethod
+    def _strip_protocol(cls, path: Any) -> Any:
+        if isinstance(path, list):
+            return [cls._strip_protocol(one) for one in path]
+        return "/" + stringify_path(path).removeprefix("phdfs://").strip("/")
+
+    def info(self, path: str, **_: Any) -> Info:
+        return _info(self._store.stat(self._strip_protocol(path)))
+
+    def _kind(self, path: str) -> str | None:
+        # The base class would report a cluster that cannot be reached as a missing file.
+        try:
+            return str(self.info(path)["type"])
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def exists(self, path: str, **_: Any) -> bool:
+        return self._kind(path) is not None
+
+    def isdir(self, path: str) -> bool:
+        return self._kind(path) == "directory"
+
+    def isfile(self, path: str) -> bool:
+        return self._kind(path) == "file"
+
+    def modified(self, path: str) -> datetime:
+        return datetime.fromtimestamp(self.info(path)["mtime"], UTC)
+
+    def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
+        entries = self._store.entries(self._strip_protocol(path), False)
+        return [_info(entry) if detail else entry[0] for entry in entries]
+
+    def find(
+        self,
+        path: str,
+        maxdepth: int | None = None,
+        withdirs: bool = False,
+        detail: bool = False,
+        **options: Any,
+    ) -> Any:
+        if maxdepth is not None or not self.isdir(path):
+            return super().find(path, maxdepth, withdirs, detail, **options)
+        path = self._strip_protocol(path)
+        entries = sorted([self._store.stat(path), *self._store.entries(path, True)])
+        found = {entry[0]: _info(entry) for entry in entries if withdirs or not entry[1]}
+        return found if detail else list(found)
+
+    def mkdir(self, path: str, create_parents: bool = True, **_: Any) -> None:
+        if create_parents:
+            self.makedirs(path)
+        else:
+            self._store.mkdir(self._strip_protocol(path), False)
+
+    def makedirs(self, path: str, exist_ok: bool = False) -> None:
+        path = self._strip_protocol(path)
+        if not self.isdir(path):
+            self._store.mkdir(path, True)
+        elif not exist_ok:
+            raise FileExistsError(f"{path} already exists")
+
+    def rmdir(self, path: str) -> None:
+        path = self._strip_protocol(path)
+        if self.isfile(path):
+            raise NotADirectoryError(f"{path} is not a directory")
+        if self.ls(path):
+            raise OSError(f"{path} is not empty")
+        self._store.remove(path, True)
+
+    def rm_file(self, path: str) -> None:
+        self._store.remove(self._strip_protocol(path), False)
+
+    def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> None:
+        is_whole = maxdepth is None
+        found = self.expand_path(path, recursive=recursive and not is_whole, maxdepth=maxdepth)
+        for one in reversed(found):
+            if is_whole or not self.isdir(one):
+                self._store.remove(one, recursive)
+            elif not self.ls(one):
+                self.rmdir(one)
+
+    def mv(self, path1: Any, path2: Any, *args: Any, **options: Any) -> None:
+        """Takes one step, whatever the size, for one path to a new name in the same dataset."""
+        if isinstance(path1, str) and isinstance(path2, str) and not path2.endswith("/"):
+            source, target = self._strip_protocol([path1, path2])
+            is_within = source.split("/")[1] == target.split("/")[1]
+            is_whole = not args and options.get("maxdepth") is None
+            if is_within and is_whole and self.exists(source) and not self.exists(target):
+                self.makedirs(self._parent(target), exist_ok=True)
+                self._store.rename(source, target)
+                return
+        super().mv(path1, path2, *args, **options)
+
+    def cat_file(
+        self, path: str, start: int | None = None, end: int | None = None, **_: Any
+    ) -> bytes:
+        path = self._strip_protocol(path)
+        if start is None and end is None:
+            return self._store.read_many([path])[0]
+        start, end, _step = slice(start, end).indices(self.size(path))
+        return self._store.read_range(path, start, end)
+
+    def cat(
+        self, path: Any, recursive: bool = False, on_error: str = "raise", **options: Any
+    ) -> Any:
+        if isinstance(path, list) and on_error == "raise" and not (recursive or options):
+            paths = self.expand_path(path)
+            return dict(zip(paths, self._store.read_many(paths), strict=True))
+        return super().cat(path, recursive, on_error, **options)
+
+    def _write(self, uploads: Iterable[Upload], mode: str = "overwrite") -> None:
+        by_dataset: dict[str, list[Upload]] = defaultdict(list)
+        for path, parts in uploads:
+            path = self._strip_protocol(path)
+            if mode == "create" and self.exists(path):
+                raise FileExistsError(f"{path} already exists")
+            dataset, _, inner = path[1:].partition("/")
+            if not inner:
+                raise ValueError(f"invalid path {path!r}: a file must be inside a dataset")
+            by_dataset[dataset].append((inner, parts))
+        for dataset, files in by_dataset.items():
+            self._store.write(f"/{dataset}", files, mode != "create")
+
+    def pipe_file(self, path: str, value: Any, mode: str = "overwrite", **_: Any) -> None:
+        self.pipe({path: value}, mode=mode)
+
+    def pipe(self, path: Any, value: Any = None, mode: str = "overwrite", **_: Any) -> None:
+        files = path if isinstance(path, Mapping) else {path: value}
+        if self._intrans:
+            for one, data in files.items():
+                super().pipe_file(one, data, mode)
+        else:
+            self._write([(one, _parts(io.BytesIO(data))) for one, data in files.items()], mode)
+
+    def put(self, lpath: Any, rpath: Any, *args: Any, **options: Any) -> None:
+        uploads: list[Upload] = []
+        super().put(lpath, rpath, *args, uploads=uploads, **options)
+        self._write(uploads, options.get("mode", "overwrite"))
+
+    def put_file(
+        self,
+        lpath: str,
+        rpath: str,
+        *args: Any,
+        uploads: list[Upload] | None = None,
+        **options: Any,
+    ) -> None:
+        def parts() -> Iterator[bytes]:
+            with open(lpath, "rb") as file:
+                yield from _parts(file)
+
+        if self._intrans or os.path.isdir(lpath):
+            super().put_file(lpath, rpath, *args, **options)
+        elif uploads is None:
+            self._write([(rpath, parts())], options.get("mode", "overwrite"))
+        else:
+            uploads.append((rpath, parts()))
+
+    def cp_file(self, path1: str, path2: str, **_: Any) -> None:
+        if self.isdir(path1):
+            self.makedirs(path2, exist_ok=True)
+            return
+        with self.open(path1, "rb", cache_type="none") as source:
+            self._write([(path2, _parts(source))])
+
+    def _open(self, path: str, mode: str = "rb", **options: Any) -> "File":
+        if mode not in ("rb", "wb", "xb"):
+            raise ValueError(f"cannot open {path} with the mode {mode!r}: files are written whole")
+        kind = self._kind(path)
+        if kind == "directory":
+            raise IsADirectoryError(f"{path} is a directory")
+        if kind and mode == "xb":
+            raise FileExistsError(f"{path} already exists")
+        return File(self, path, mode, **options)
+
+
+class File(AbstractBufferedFile):
+    """A file that is read by ranges, or that appears whole when it is closed."""
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        data: bytes = self.fs._store.read_range(self.path, start, end)
+        now = self.fs.info(self.path)
+        if any(now[name] != self.details[name] for name in ("size", "crc32c")):
+            raise OSError(f"{self.path} was replaced while it was being read")
+        return data
+
+    def _initiate_upload(self) -> None:
+        self._spool = tempfile.SpooledTemporaryFile(SPOOL_BYTES)  # noqa: SIM115
+
+    def _upload_chunk(self, final: bool = False) -> None:
+        self._spool.write(self.buffer.getbuffer())
+        if final and self.autocommit:
+            self.commit()
+
+    def commit(self) -> None:
+        with self._spool as spool:
+            spool.seek(0)
+            mode = "create" if self.mode == "xb" else "overwrite"
+            self.fs._write([(self.path, _parts(spool))], mode)
+
+    def discard(self) -> None:
+        self.autocommit = False
+        self.close()
+        self._spool.close()
+
+    def __exit__(self, error: object, *_: object) -> None:
+        """A write that an exception cut short replaces nothing."""
+        if error is not None and self.writable():
+            self.discard()
+        self.close()
+
+
+fsspec.register_implementation("phdfs", FileSystem, clobber=True)

@@ -1,0 +1,112 @@
+"""Seeing through `Subset` and `ConcatDataset` to the sources below."""
+
+import bisect
+import hashlib
+import operator
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import ConcatDataset, Dataset, Subset
+
+from .._source import Source
+
+
+def _children(dataset: Any) -> Sequence[Any]:
+    if isinstance(dataset, Subset):
+        return [dataset.dataset]
+    if isinstance(dataset, ConcatDataset):
+        return dataset.datasets
+    return []
+
+
+def _indices(subset: Subset[Any]) -> Sequence[int]:
+    return getattr(subset.indices, "tolist", lambda: subset.indices)()
+
+
+def sources(dataset: Any) -> list[Source]:
+    """Also those that a wrapper of the caller's own keeps in an attribute."""
+    found: dict[int, Any] = {}
+
+    def visit(node: Any) -> None:
+        if id(node) not in found:
+            found[id(node)] = node
+            held = getattr(node, "__dict__", {}).values()
+            for child in [*_children(node), *(v for v in held if isinstance(v, Source | Dataset))]:
+                visit(child)
+
+    visit(dataset)
+    return [node for node in found.values() if isinstance(node, Source)]
+
+
+def nodes(dataset: Any) -> Iterator[Any]:
+    yield dataset
+    for child in _children(dataset):
+        yield from nodes(child)
+
+
+def locate(dataset: Any, index: Any) -> tuple[Source, int] | None:
+    """The sample that `dataset[index]` will read. If that is unknown, it is left to do so."""
+    try:
+        index = operator.index(index)
+        while not isinstance(dataset, Source):
+            if isinstance(dataset, Subset):
+                dataset, index = dataset.dataset, operator.index(dataset.indices[index])
+            elif isinstance(dataset, ConcatDataset):
+                index, ends = range(len(dataset))[index], dataset.cumulative_sizes
+                part = bisect.bisect_right(ends, index)
+                dataset, index = dataset.datasets[part], index - (ends[part - 1] if part else 0)
+            else:
+                return None
+    except (TypeError, IndexError):
+        return None
+    own = dataset._own_index(index)
+    return None if own is None else (dataset, own)
+
+
+def is_plain(dataset: Any) -> bool:
+    """Whether samples come as they were fetched, with none of the caller's code run."""
+    return not has_own_batching(dataset) and all(
+        node._is_plain() if isinstance(node, Source) else type(node) in (Subset, ConcatDataset)
+        for node in nodes(dataset)
+    )
+
+
+def has_own_batching(dataset: Any) -> bool:
+    """Whether torch's loader would reach a `__getitems__` that is not ours or torch's."""
+    batching = getattr(type(dataset), "__getitems__", None)
+    if batching is Subset.__getitems__:
+        return has_own_batching(dataset.dataset)
+    return batching not in (None, Source.__getitems__)
+
+
+def column(dataset: Any, name: str) -> Sequence[int]:
+    """Each sample's `sizes` or `piles`. Different sources have different piles."""
+    if isinstance(dataset, Source) and len(dataset) == len(dataset._table):
+        return array("Q", getattr(dataset._table, name)())
+    if isinstance(dataset, Subset):
+        return array("Q", map(column(dataset.dataset, name).__getitem__, _indices(dataset)))
+    if not isinstance(dataset, ConcatDataset):
+        raise ValueError(f"the {name} of the samples of a {type(dataset).__name__} are unknown")
+    joined, first = array("Q"), 0
+    for part in dataset.datasets:
+        values = column(part, name)
+        joined.extend([first + value for value in values])
+        first += max(values, default=0) + 1 if name == "piles" else 0
+    return joined
+
+
+def contents(dataset: Any) -> list[list[int]]:
+    """Fingerprints of what the sources hold."""
+    return [s._derive("fingerprints", s._table.fingerprints) for s in sources(dataset)]
+
+
+def fingerprint(dataset: Any, *columns: Sequence[float]) -> str:
+    """Differs if any index gives another sample."""
+    digest = hashlib.sha256(repr((contents(dataset), list(map(len, nodes(dataset))))).encode())
+    for node in nodes(dataset):
+        if isinstance(node, Subset):
+            digest.update(array("q", _indices(node)))
+    for values in columns:
+        digest.update(array("d", values))
+    return digest.hexdigest()[:32]

@@ -1,0 +1,168 @@
+"""Making batches, in a worker or in the training process.
+
+Torch's own loader runs the workers, and deals them tasks in turn. So it is known which batches
+each will get, and every task announces some of that worker's later ones. The worker fetches them
+ahead, straight from the datanodes, within its share of the memory budget.
+"""
+
+import contextlib
+import itertools
+import random
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import default_collate, default_convert, get_worker_info
+
+from .. import _native
+from .._source import READY, Source, ready
+from . import _tree
+from ._schedule import Batch
+
+try:
+    import numpy
+except ImportError:
+    numpy = None  # type: ignore[assignment]
+
+# Announcements start few and grow by this, so that the first batch does not wait for many others.
+GROWTH_BATCHES = 4
+
+
+class Task(NamedTuple):
+    run: int
+    seed: int
+    epoch: int
+    step: int
+    is_last: bool
+    announced: list[Batch]
+
+
+def tasks(
+    batches: Iterator[Batch], run: int, seed: int, epoch: int, workers: int, depth: int
+) -> Iterator[Task]:
+    """Keeps each worker told of up to `depth` batches beyond the one that it is to make."""
+    news: list[list[Batch]] = [[] for _ in range(workers)]
+    known = 0
+    for step in itertools.count():
+        ahead = min(depth, 1 + step // workers * GROWTH_BATCHES)
+        for batch in itertools.islice(batches, step + workers * ahead + 1 - known):
+            news[known % workers].append(batch)
+            known += 1
+        if step == known:
+            return
+        announced, news[step % workers] = news[step % workers], []
+        yield Task(run, seed, epoch, step, step + 1 == known, announced)
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    # The CPU's only. It takes the seed's low half, and would otherwise repeat NumPy's numbers.
+    torch.default_generator.manual_seed(seed)
+    if numpy is not None:
+        numpy.random.seed(seed >> 32)
+
+
+@contextlib.contextmanager
+def generators_kept() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        if numpy is not None:
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+        yield
+
+
+def unchanged(result: Any) -> Any:
+    return result
+
+
+class Maker(torch.utils.data.Dataset[Any]):
+    """The dataset that torch's loader sees. Its indices are tasks."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        collate: Callable[[Any], Any],
+        is_batched: bool,
+        budget_bytes: int,
+        init: Callable[[int], None] | None,
+    ) -> None:
+        self._dataset = dataset
+        self._collate = collate
+        self._is_batched = is_batched
+        # The client keeps idle buffers, up to a third as much again.
+        self._budget_bytes = budget_bytes * 3 // 4
+        self._init = init
+        self._run: int | None = None
+
+    def start_worker(self, number: int) -> None:
+        _native.limit_memory(self._budget_bytes)
+        object.__setattr__(get_worker_info(), "dataset", self._dataset)
+        if self._init is not None:
+            self._init(number)
+
+    def __getitem__(self, task: Task) -> tuple[int, bool, float, Any]:
+        """The step, whether it is the last, the seconds waited for storage, and the batch."""
+        if task.run != self._run:
+            self._run = task.run
+            self._lookahead = _native.Lookahead(self._budget_bytes)
+            self._announced: deque[tuple[Batch, list[tuple[Source, int] | None] | None]] = deque()
+            self._is_plain = _tree.is_plain(self._dataset)
+            self._has_own_batching = self._is_batched and _tree.has_own_batching(self._dataset)
+        for batch in task.announced:
+            self._announce(task, batch)
+
+        began = time.perf_counter()
+        samples = self._lookahead.pop()
+        waited = time.perf_counter() - began
+        batch, places = self._announced.popleft()
+        is_whole = self._is_plain and len(samples) == len(batch[0])
+        if is_whole and self._collate in (default_collate, default_convert):
+            return task.step, task.is_last, waited, self._finish(self._checked(samples))
+
+        with contextlib.nullcontext() if get_worker_info() else generators_kept():
+            seed_generators(_native.sample_seed(task.seed, task.epoch, min(batch[1], default=0)))
+            made = self._checked(samples) if is_whole else self._make(task, batch, places, samples)
+            return task.step, task.is_last, waited, self._finish(made)
+
+    def _announce(self, task: Task, batch: Batch) -> None:
+        dataset, (indices, positions) = self._dataset, batch
+        if self._is_plain and isinstance(dataset, Source) and dataset._select is None:
+            table = dataset._table
+            # Indices that are not plain numbers take the slower way, which reports them.
+            with contextlib.suppress(TypeError, OverflowError):
+                self._lookahead.push([(table, index, None) for index in indices])
+                self._announced.append((batch, None))
+                return
+        places = [_tree.locate(dataset, index) for index in indices]
+        # Another seed than the transform's, so that what is selected says nothing of what follows.
+        seeds = [_native.sample_seed(task.seed, task.epoch, at) + 1 for at in positions]
+        wanted = zip(places, seeds, strict=True)
+        self._lookahead.push([place[0]._want(place[1], seed) for place, seed in wanted if place])
+        self._announced.append((batch, places))
+
+    @staticmethod
+    def _checked(samples: list[Any]) -> list[Any]:
+        for sample in samples:
+            if isinstance(sample, BaseException):
+                raise sample
+        return samples
+
+    def _make(self, task: Task, batch: Batch, places: Any, samples: list[Any]) -> Any:
+        fetched = iter(samples)
+        each = [{(id(at[0]), at[1]): next(fetched)} if at else {} for at in places]
+        if self._has_own_batching:
+            with ready({place: sample for one in each for place, sample in one.items()}):
+                return self._dataset.__getitems__(batch[0])
+        made = []
+        with ready({}):
+            for index, position, one in zip(*batch, each, strict=True):
+                seed_generators(_native.sample_seed(task.seed, task.epoch, position))
+                READY.set(one)
+                made.append(self._dataset[index])
+        return made
+
+    def _finish(self, samples: Any) -> Any:
+        return self._collate(samples if self._is_batched else samples[0])

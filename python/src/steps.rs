@@ -1,0 +1,99 @@
+//! Planning an epoch's steps.
+
+use phdfs_client::{
+    Epoch, Shuffle,
+    training::{self, Balance, Cursor, Sizes, Stage, Tail},
+};
+use pyo3::{exceptions::PyValueError, prelude::*};
+
+use crate::process::exception;
+
+/// A position, and each stage's end, batch size and speeds.
+type PlainCursor = (usize, Vec<(usize, usize, Vec<f64>)>);
+
+#[pyfunction]
+pub fn sample_seed(seed: u64, epoch: u64, position: u64) -> u64 {
+    training::sample_seed(seed, epoch, position)
+}
+
+/// Checks an order's name, and gives its usual spelling.
+#[pyfunction]
+pub fn shuffle_name(name: &str) -> PyResult<String> {
+    Ok(name.parse::<Shuffle>().map_err(exception)?.to_string())
+}
+
+#[pyclass(frozen, module = "phdfs._native")]
+pub struct Planner(training::Planner);
+
+#[pymethods]
+impl Planner {
+    #[new]
+    fn new(samples: usize, batch_size: usize, tail: &str, padding_last: bool) -> PyResult<Self> {
+        let tail = match tail {
+            "pad" => Tail::Pad,
+            "drop" => Tail::Drop,
+            "exact" => Tail::Exact,
+            _ => {
+                let message = format!("invalid tail {tail:?}: use pad, drop or exact");
+                return Err(PyValueError::new_err(message));
+            }
+        };
+        Ok(Self(training::Planner::new(samples, batch_size).tail(tail).padding_last(padding_last)))
+    }
+
+    fn with_piles(&self, piles: Vec<usize>) -> Self {
+        Self(self.0.clone().piles(|sample| piles[sample]))
+    }
+
+    fn with_balance(&self, sizes: Vec<f64>, nearest: bool, speeds: Vec<f64>) -> PyResult<Self> {
+        let balance = if nearest { Balance::Nearest { speeds } } else { Balance::Regroup };
+        Ok(Self(self.0.clone().balance(balance, Sizes::new(sizes).map_err(exception)?)))
+    }
+
+    fn steps(
+        &self,
+        shuffle: &str,
+        seed: u64,
+        epoch: u64,
+        ranks: (usize, usize),
+        cursor: PlainCursor,
+    ) -> PyResult<Steps> {
+        let shuffle = shuffle.parse().map_err(exception)?;
+        let epoch = Epoch::new(epoch).seed(seed).shuffle(shuffle).rank(ranks.0, ranks.1);
+        let stage = |(end, batch_size, speeds)| Stage { end, batch_size, speeds };
+        let cursor =
+            Cursor { position: cursor.0, stages: cursor.1.into_iter().map(stage).collect() };
+        self.0.resume(&epoch, cursor).map(Steps).map_err(exception)
+    }
+}
+
+#[pyclass(module = "phdfs._native")]
+pub struct Steps(pub training::Steps);
+
+#[pymethods]
+impl Steps {
+    fn __iter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    fn __next__(&mut self) -> Option<(Vec<usize>, Vec<usize>)> {
+        self.0.next().map(|batch| (batch.samples, batch.positions))
+    }
+
+    fn __len__(&self) -> usize {
+        self.0.len()
+    }
+
+    fn global_len(&self) -> usize {
+        self.0.global_len()
+    }
+
+    fn last_samples(&self) -> usize {
+        self.0.last_samples()
+    }
+
+    fn cursor_after(&self, steps: usize) -> PlainCursor {
+        let Cursor { position, stages } = self.0.cursor_after(steps);
+        (position, stages.into_iter().map(|s| (s.end, s.batch_size, s.speeds)).collect())
+    }
+}

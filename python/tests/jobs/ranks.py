@@ -1,0 +1,71 @@
+"""Run by torchrun. Each rank writes what it saw to OUT/RANK.json."""
+
+import itertools
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from support import indexed, listed
+
+from phdfs.torch import DataLoader
+
+out, paths = Path(sys.argv[1]), json.loads(sys.argv[2])
+# Made before the group is, as scripts often do.
+tiny = DataLoader(indexed(paths["eight"]), 1, "piles", num_workers=2)
+dist.init_process_group("gloo")
+rank, world = dist.get_rank(), dist.get_world_size()
+dataset, seen = indexed(paths["many"]), {}
+
+
+def in_step(loader):
+    """Hangs unless all ranks take the same number of steps."""
+    batches = [dist.barrier() or batch.tolist() for batch in loader]
+    assert len(batches) == len(loader)
+    return batches
+
+
+def error_of(loader):
+    """Rank 0 comes first, so the others are those who notice."""
+    error = None
+    for turn in (rank == 0, rank != 0):
+        try:
+            turn and iter(loader)
+        except RuntimeError as caught:
+            error = str(caught)
+        dist.barrier()
+    return error
+
+
+if rank == 0:
+    next(iter(tiny))
+seen["eight"] = in_step(tiny)
+seen["pad"] = in_step(DataLoader(dataset, 4, True, num_workers=2))
+seen["drop"] = in_step(DataLoader(dataset, 4, True, drop_last=True))
+seen["exact"] = in_step(DataLoader(dataset, 4, tail="exact"))
+
+loader = DataLoader(dataset, 12 // world, True, num_workers=2, seed=3, tail="exact")
+if world == 4:
+    seen["head"] = listed(itertools.islice(loader, 3))
+    seen["state"] = loader.state_dict()
+    if rank == 0:
+        torch.save(seen["state"], paths["state"])
+else:
+    loader.load_state_dict(torch.load(paths["state"], weights_only=True))
+    loader.set_epoch(0)
+    seen["rest"] = listed(loader)
+
+# Neither is a disagreement.
+balanced = DataLoader(dataset, 4, True, balance="nearest")
+in_step(balanced)
+balanced.speeds = range(1, world + 1)
+in_step(balanced)
+if rank == 0:
+    list(DataLoader(dataset, 4, world_size=1))
+
+version = paths["versions"][rank > 0]
+seen["versions"] = error_of(DataLoader(indexed(paths["changed"], version=version)))
+seen["seeds"] = error_of(DataLoader(dataset, 5, True, seed=rank))
+(out / f"{rank}.json").write_text(json.dumps(seen))
+dist.destroy_process_group()

@@ -1,0 +1,63 @@
+"""What tests share with the workers and jobs that they start."""
+
+import contextlib
+import os
+import random
+import signal
+import time
+
+import numpy
+import torch
+
+import phdfs
+
+
+def key_of(index):
+    return f"{index:04}"
+
+
+def data_of(index):
+    return bytes([index % 256]) * (100 + index)
+
+
+def index_of(sample):
+    index = int(sample["key"])
+    assert sample["data"] == data_of(index)
+    return index
+
+
+def indexed(path, **options):
+    """A dataset whose samples are the numbers that they were stored with."""
+    return phdfs.Dataset(path, transform=index_of, **options)
+
+
+def with_noise(sample):
+    return index_of(sample), random.random(), numpy.random.rand(), torch.rand(()).item()
+
+
+def listed(batches):
+    return [batch.tolist() for batch in batches]
+
+
+def flat(lists):
+    return [item for one in lists for item in one]
+
+
+def wait_until(what, condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, f"timed out waiting until {what}"
+        time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def datanodes_frozen(cluster):
+    processes = [int(file.read_text()) for file in cluster.glob("datanode-*/pid")]
+    assert processes
+    try:
+        for process in processes:
+            os.kill(process, signal.SIGSTOP)
+        yield
+    finally:
+        for process in processes:
+            os.kill(process, signal.SIGCONT)
