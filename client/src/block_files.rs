@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, HashMap},
     fs::{self, File},
-    io::{self, Write},
+    io,
     path::{Path, PathBuf},
     time::SystemTime,
 };
@@ -14,11 +14,7 @@ use phdfs_common::{
     ids::FileId,
 };
 
-use crate::{
-    Error, Report, Result,
-    error::Detail,
-    transfer::{restore_attributes, write_new},
-};
+use crate::{Error, Report, Result, error::Detail, transfer::Draft};
 
 /// A `.blk` file from a datanode's disk.
 pub struct BlockFile {
@@ -135,15 +131,16 @@ pub fn find_blocks(path: &Path) -> Result<Vec<PathBuf>> {
 /// Where a piece is: its block file, pile and entry, by position.
 type Spot = (usize, usize, usize);
 
-/// One writing of one path, and its pieces by offset.
+/// One writing of one path, and the replicas of its pieces by offset.
 struct Found {
     name: EntryName,
-    pieces: BTreeMap<u64, Spot>,
+    pieces: BTreeMap<u64, Vec<Spot>>,
 }
 
 /// Unpacks block files of one dataset into `target`, under the paths the files were written with.
 ///
-/// A large file is put together from all the blocks given. Of several files with one path, the
+/// A large file is put together from all the blocks given, and where one replica is damaged
+/// another is used. Of several files with one path, the
 /// last written is taken. What is damaged, incomplete or already in `target` is named in the
 /// report, and does not stop the rest.
 pub fn extract_blocks(blocks: &[PathBuf], target: &Path) -> Result<Report> {
@@ -170,7 +167,11 @@ pub fn extract_blocks(blocks: &[PathBuf], target: &Path) -> Result<Report> {
                 let new = || Found { name: name.clone(), pieces: BTreeMap::new() };
                 let found = files.entry(name.file).or_insert_with(new);
                 found.name.file_size = found.name.file_size.or(name.file_size);
-                found.pieces.insert(name.piece_offset, (number, pile_number, entry));
+                found.pieces.entry(name.piece_offset).or_default().push((
+                    number,
+                    pile_number,
+                    entry,
+                ));
             }
         }
         first.get_or_insert(block);
@@ -181,7 +182,7 @@ pub fn extract_blocks(blocks: &[PathBuf], target: &Path) -> Result<Report> {
     let rank = |f: &Found| (f.name.file_size.is_some(), f.name.written);
     files.sort_by(|a, b| a.name.path.cmp(&b.name.path).then(rank(b).cmp(&rank(a))));
     files.dedup_by(|older, newer| older.name.path == newer.name.path);
-    files.sort_by_key(|found| found.pieces.values().next().copied());
+    files.sort_by_key(|found| found.pieces.values().next().map(|replicas| replicas[0]));
     let mut reader = PieceReader { blocks, loaded: None };
     for found in files {
         let path = target.join(found.name.path.as_str());
@@ -212,25 +213,29 @@ impl PieceReader<'_> {
         entries[entry].1.as_ref().cloned().map_err(|cause| io::Error::other(cause.to_string()))
     }
 
+    fn sound_piece(&mut self, replicas: &[Spot]) -> io::Result<Bytes> {
+        let first = self.piece(replicas[0]);
+        replicas[1..].iter().fold(first, |piece, &spot| piece.or_else(|_| self.piece(spot)))
+    }
+
     fn extract(&mut self, Found { name, pieces }: &Found, path: &Path) -> io::Result<u64> {
         let incomplete =
             || io::Error::other("some of its pieces are in blocks that were not given");
         let size = name.file_size.ok_or_else(incomplete)?;
-        let dir = path.parent().unwrap_or(path);
-        fs::create_dir_all(dir)?;
-        if let (1, Some(&only)) = (pieces.len(), pieces.get(&0)) {
-            let bytes = Some(self.piece(only)?).filter(|bytes| bytes.len() as u64 == size);
-            return write_new(path, &bytes.ok_or_else(incomplete)?, name.attributes).map(|()| size);
-        }
-        let mut draft = tempfile::NamedTempFile::new_in(dir)?;
+        fs::create_dir_all(path.parent().unwrap_or(path))?;
+        let mut draft = Draft::new(path.to_owned())?;
         let mut end = 0;
-        for (&offset, &spot) in pieces {
-            let bytes = Some(self.piece(spot)?).filter(|_| offset == end).ok_or_else(incomplete)?;
-            draft.write_all(&bytes)?;
+        for (&offset, replicas) in pieces {
+            if offset != end {
+                return Err(incomplete());
+            }
+            let bytes = self.sound_piece(replicas)?;
+            draft.write(&bytes)?;
             end += bytes.len() as u64;
         }
-        restore_attributes(draft.as_file(), name.attributes)?;
-        draft.persist_noclobber(path)?;
-        Ok(end)
+        if end != size {
+            return Err(incomplete());
+        }
+        draft.publish(name.attributes, false).map(|()| size)
     }
 }

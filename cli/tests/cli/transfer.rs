@@ -157,3 +157,23 @@ fn running_put_again_finishes_one_that_was_killed() {
     dev.run(&["get", "/ds", "out"]).ok();
     assert_same_tree(&dev.path("src"), &dev.path("out"));
 }
+
+#[test]
+fn a_killed_get_leaves_no_half_file_and_runs_side_by_side_finish_it() {
+    let dev = Dev::start(1);
+    write_tree(&dev.path("src"), (0..1500).map(|n| (format!("a/{n}"), contents(n, 4000))));
+    write_tree(&dev.path("src"), [("a/0-large", contents(1, 20 << 20))]);
+    dev.run(&["put", "src", "/ds"]).ok();
+    let get = || Background::spawn(dev.command(&["get", "/ds", "out"]).stdout(Stdio::null()));
+    for written in [1, 100, 600] {
+        let mut killed = get();
+        wait_until("some files are there", || {
+            dev.path("out/a").read_dir().is_ok_and(|files| files.count() >= written)
+        });
+        killed.end(Signal::KILL);
+    }
+    for mut get in [get(), get()] {
+        assert!(get.0.wait().unwrap().success());
+    }
+    assert_same_tree(&dev.path("src"), &dev.path("out"));
+}

@@ -2,21 +2,21 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Write},
+    io,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Instant,
 };
 
 use bytes::Bytes;
 use phdfs_common::path::{StorePath, split_name};
-use tempfile::NamedTempFile;
 use tokio::task::{JoinSet, spawn_blocking};
 
 use super::{
     Progress, Report,
-    local::{Source, restore_attributes, write_new},
+    local::{Draft, Source, parent, restore_attributes},
 };
-use crate::{Chunk, Chunks, Client, Dataset, Error, OpenOptions, Result};
+use crate::{Chunk, Chunks, Client, Dataset, Error, ErrorKind, OpenOptions, Result};
 
 /// Small files are written in batches, several at once, which hides a slow target's latency.
 const BATCH_BYTES: usize = 4 << 20;
@@ -40,6 +40,10 @@ impl GetOptions {
     pub fn progress(self, progress: Progress) -> Self {
         Self { progress, ..self }
     }
+}
+
+fn differs() -> io::Error {
+    io::Error::other("it exists with other contents; overwrite it or move it")
 }
 
 /// The local side of a `get`. Its methods block.
@@ -75,12 +79,17 @@ impl Target {
     /// Makes the directories, and gives the files that are to be fetched, in pile order.
     fn prepare(&self, report: &mut Report) -> Result<Vec<u32>> {
         let manifest = self.dataset.manifest();
-        let top =
-            if manifest.dirs().next().is_some() { Some(&*self.root) } else { self.root.parent() };
-        top.map_or(Ok(()), fs::create_dir_all).map_err(|cause| Error::local(&self.root, cause))?;
+        let is_file = manifest.dirs().next().is_none();
+        let top = if is_file { parent(&self.root) } else { &self.root };
+        fs::create_dir_all(top).map_err(|cause| Error::local(&self.root, cause))?;
+        if is_file {
+            Draft::remove_abandoned(top);
+        }
         for dir in manifest.dirs().map(|(path, _)| self.local(path)) {
-            if let Err(cause) = fs::create_dir_all(&dir) {
-                report.failures.push(Error::local(dir, cause));
+            match fs::create_dir_all(&dir) {
+                Ok(()) if self.was_there => Draft::remove_abandoned(&dir),
+                Ok(()) => {}
+                Err(cause) => report.failures.push(Error::local(dir, cause)),
             }
         }
         let mut files = manifest.in_pile_order();
@@ -101,46 +110,36 @@ impl Target {
     }
 
     fn is_needed(&self, file: usize) -> io::Result<bool> {
-        let path = self.local_file(file);
-        if !self.was_there || path.symlink_metadata().is_err() {
+        if !self.was_there || self.local_file(file).symlink_metadata().is_err() {
             return Ok(true);
         }
-        let stored = self.dataset.manifest().file(file);
-        let is_same =
-            |local: Source| local.size() == stored.size && local.crc().ok() == Some(stored.crc);
-        match Source::open(&path).is_ok_and(is_same) {
+        match self.is_same(file) {
             true => Ok(false),
             false if self.options.overwrite => Ok(true),
-            false => {
-                Err(io::Error::other("it exists with other contents; overwrite it or move it"))
-            }
+            false => Err(differs()),
         }
     }
 
-    /// A file under a temporary name, so that an interrupted run leaves no half file in its place.
-    fn draft(&self, file: usize) -> io::Result<NamedTempFile> {
-        let path = self.local_file(file);
-        NamedTempFile::with_prefix_in(".phdfs-", path.parent().unwrap_or(Path::new(".")))
+    fn is_same(&self, file: usize) -> bool {
+        let stored = self.dataset.manifest().file(file);
+        Source::open(&self.local_file(file))
+            .is_ok_and(|local| local.size() == stored.size && local.crc().ok() == Some(stored.crc))
     }
 
-    fn publish(&self, file: usize, draft: NamedTempFile) -> io::Result<()> {
-        restore_attributes(draft.as_file(), self.dataset.manifest().file(file).attributes)?;
-        draft.persist(self.local_file(file))?;
-        Ok(())
-    }
-
-    fn write_small(&self, file: usize, contents: &[u8]) -> io::Result<()> {
-        let attributes = self.dataset.manifest().file(file).attributes;
-        match write_new(&self.local_file(file), contents, attributes) {
-            Err(error)
-                if error.kind() == io::ErrorKind::AlreadyExists && self.options.overwrite =>
-            {
-                let mut draft = self.draft(file)?;
-                draft.write_all(contents)?;
-                self.publish(file, draft)
+    fn publish(&self, file: usize, draft: Draft) -> io::Result<()> {
+        match draft.publish(self.dataset.manifest().file(file).attributes, self.options.overwrite) {
+            // Another run into the same directory may have got there first.
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                self.is_same(file).then_some(()).ok_or_else(differs)
             }
             outcome => outcome,
         }
+    }
+
+    fn write_small(&self, file: usize, contents: &[u8]) -> io::Result<()> {
+        let mut draft = Draft::new(self.local_file(file))?;
+        draft.write(contents)?;
+        self.publish(file, draft)
     }
 
     fn account(&self, file: usize, outcome: io::Result<()>, report: &mut Report) {
@@ -184,7 +183,7 @@ impl Client {
     /// single file lands where `cp` would put it. All files come from one version.
     ///
     /// Local files that already have the same contents are skipped. A file that cannot be copied
-    /// is named in the report, and does not stop the others.
+    /// is named in the report, and does not stop the others, unless the whole cluster is down.
     pub async fn get(
         &self,
         source: &str,
@@ -201,7 +200,7 @@ impl Client {
         });
         let (target, files, mut report) = prepared.await??;
         let chunks = target.dataset.stream_files(files.into_iter().map(|file| file as usize));
-        write_files(&target, chunks, &mut report).await?;
+        write_files(self, &target, chunks, &mut report).await?;
         let finished = spawn_blocking(move || {
             target.finish(&mut report);
             report
@@ -210,11 +209,22 @@ impl Client {
     }
 }
 
-async fn write_files(target: &Arc<Target>, mut chunks: Chunks, report: &mut Report) -> Result<()> {
+/// Whether any file could be read at all. A lost block is no reason to give up on the others.
+async fn is_reachable(client: &Client) -> bool {
+    client.status().await.is_ok_and(|status| status.datanodes.iter().any(|node| node.is_live))
+}
+
+async fn write_files(
+    client: &Client,
+    target: &Arc<Target>,
+    mut chunks: Chunks,
+    report: &mut Report,
+) -> Result<()> {
     let mut writing = JoinSet::new();
     let (mut batch, mut batch_bytes) = (Vec::new(), 0);
+    let mut next_check = Instant::now();
     loop {
-        let chunk = chunks.next().await;
+        let (chunk, failures) = (chunks.next().await, report.failures.len());
         let is_end = chunk.is_none();
         match chunk {
             Some(Ok(Chunk { file, data, bytes_after: 0 })) => {
@@ -224,6 +234,15 @@ async fn write_files(target: &Arc<Target>, mut chunks: Chunks, report: &mut Repo
             Some(Ok(first)) => write_large(target, first, &mut chunks, report).await?,
             Some(Err(error)) => report.failures.push(error),
             None => {}
+        }
+        if let Some(error) = report.failures.get(failures)
+            && error.kind() == ErrorKind::Unavailable
+            && Instant::now() >= next_check
+        {
+            if !is_reachable(client).await {
+                return Err(error.clone());
+            }
+            next_check = Instant::now() + client.0.config.timeout / 2;
         }
         if is_end || batch_bytes >= BATCH_BYTES || batch.len() >= BATCH_FILES {
             let (target, full) = (target.clone(), std::mem::take(&mut batch));
@@ -251,8 +270,8 @@ async fn write_large(
         let (own, is_last) = (target.clone(), chunk.bytes_after == 0);
         let append = move || {
             own.options.progress.done(0, chunk.data.len() as u64);
-            let mut draft = draft?.map_or_else(|| own.draft(file), Ok)?;
-            draft.write_all(&chunk.data)?;
+            let mut draft = draft?.map_or_else(|| Draft::new(own.local_file(file)), Ok)?;
+            draft.write(&chunk.data)?;
             if is_last { own.publish(file, draft).map(|()| None) } else { Ok(Some(draft)) }
         };
         draft = spawn_blocking(append).await?;

@@ -1,14 +1,23 @@
 //! Reading and writing single files on this machine. Everything here blocks.
 
 use std::{
-    fs::{self, File, Permissions},
+    fs::{self, File, Permissions, TryLockError},
     io::{self, Read, Write},
     os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use phdfs_common::{checksum::Crc32c, clock::Timestamp, wire::Attributes};
 use rustix::fs::OFlags;
+use tempfile::NamedTempFile;
+
+const DRAFT_PREFIX: &str = ".phdfs-draft-";
+const DRAFT_ATTEMPTS: usize = 8;
+
+/// The directory that holds `path`.
+pub(super) fn parent(path: &Path) -> &Path {
+    path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
 
 pub(super) fn attributes(metadata: &fs::Metadata) -> Attributes {
     let nanos =
@@ -17,16 +26,57 @@ pub(super) fn attributes(metadata: &fs::Metadata) -> Attributes {
 }
 
 /// Gives an open file or directory its stored mtime and mode.
-pub(crate) fn restore_attributes(file: &File, attributes: Attributes) -> io::Result<()> {
+pub(super) fn restore_attributes(file: &File, attributes: Attributes) -> io::Result<()> {
     file.set_permissions(Permissions::from_mode(attributes.mode & 0o777))?;
     file.set_modified(attributes.mtime.into())
 }
 
-/// Writes a file that must not exist yet, and leaves none behind if that fails.
-pub(crate) fn write_new(path: &Path, contents: &[u8], attributes: Attributes) -> io::Result<()> {
-    let mut file = File::create_new(path)?;
-    (file.write_all(contents).and_then(|()| restore_attributes(&file, attributes)))
-        .inspect_err(|_| drop(fs::remove_file(path)))
+/// A file under a temporary name, so that an interrupted run leaves no half file in its place.
+/// It is locked, which tells it from one whose writer was killed.
+pub(crate) struct Draft {
+    file: NamedTempFile,
+    path: PathBuf,
+}
+
+impl Draft {
+    /// Starts the file that will be at `path`.
+    pub fn new(path: PathBuf) -> io::Result<Self> {
+        for _ in 0..DRAFT_ATTEMPTS {
+            let file = NamedTempFile::with_prefix_in(DRAFT_PREFIX, parent(&path))?;
+            // Another run may have taken it for abandoned before it was locked. Where there are
+            // no locks, none is ever taken for that.
+            let is_taken = matches!(file.as_file().try_lock(), Err(TryLockError::WouldBlock));
+            if !is_taken && file.as_file().metadata()?.nlink() > 0 {
+                return Ok(Self { file, path });
+            }
+        }
+        Err(io::Error::other("another process keeps removing its temporary file"))
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.file.as_file().write_all(bytes)
+    }
+
+    /// Gives the file its name, which must be free unless `overwrite` is set.
+    pub fn publish(self, attributes: Attributes, overwrite: bool) -> io::Result<()> {
+        let Self { file, path } = self;
+        restore_attributes(file.as_file(), attributes)?;
+        if overwrite { file.persist(path) } else { file.persist_noclobber(path) }?;
+        Ok(())
+    }
+
+    /// Removes from `dir` the drafts of runs that were killed, as far as it can.
+    pub fn remove_abandoned(dir: &Path) {
+        for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+            if entry.file_name().as_encoded_bytes().starts_with(DRAFT_PREFIX.as_bytes())
+                && entry.file_type().is_ok_and(|kind| kind.is_file())
+                && let Ok(draft) = File::open(entry.path())
+                && draft.try_lock_shared().is_ok()
+            {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+    }
 }
 
 /// A file being read, which fails at its end if it has changed since it was opened.
@@ -94,13 +144,24 @@ mod tests {
     use super::*;
 
     #[test]
+    fn only_a_draft_whose_writer_is_gone_is_removed() {
+        let dir = tempfile::tempdir().unwrap();
+        let [live, dead] = ["live", "dead"].map(|name| Draft::new(dir.path().join(name)).unwrap());
+        drop(dead.file.keep().unwrap());
+        Draft::remove_abandoned(dir.path());
+        live.publish(Attributes { mtime: Timestamp(0), mode: 0o644 }, false).unwrap();
+        assert!(dir.path().read_dir().unwrap().map(|file| file.unwrap().file_name()).eq(["live"]));
+    }
+
+    #[test]
     fn a_file_that_grows_shrinks_or_is_rewritten_while_read_is_an_error() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("file");
         for new_contents in ["abcdefgh", "abc", "ABCDEF"] {
             let old = Attributes { mtime: Timestamp(0), mode: 0o644 };
-            let _ = fs::remove_file(&path);
-            write_new(&path, b"abcdef", old).unwrap();
+            let mut draft = Draft::new(path.clone()).unwrap();
+            draft.write(b"abcdef").unwrap();
+            draft.publish(old, true).unwrap();
             let mut source = Source::open(&path).unwrap();
             assert_eq!(source.read(2).unwrap(), b"ab");
             fs::write(&path, new_contents).unwrap();

@@ -18,7 +18,7 @@ pub use archive::Archive;
 pub use export::ExportOptions;
 pub use get::GetOptions;
 pub(crate) use ingest::Hints;
-pub(crate) use local::{restore_attributes, write_new};
+pub(crate) use local::Draft;
 pub use put::PutOptions;
 
 use crate::{Error, Result, error::Detail};
