@@ -1,6 +1,6 @@
 //! Starting and stopping a namenode.
 
-use std::{collections::HashSet, io, net::SocketAddr, path::PathBuf, sync::Arc, time::Instant};
+use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, time::Instant};
 
 use phdfs_common::{
     codec,
@@ -17,7 +17,7 @@ use tokio_util::{
 
 use crate::{
     Config, chores,
-    consensus::Consensus,
+    consensus::{Consensus, Group, group},
     database::Database,
     pile_manager::SharedPileManager,
     service::Service,
@@ -53,7 +53,7 @@ pub struct Namenode {
 }
 
 fn check(config: &Config) -> Result<(), &'static str> {
-    let ids: HashSet<_> = config.members.iter().map(|member| member.id).collect();
+    let ids = group(&config.members);
     let timing = &config.timing;
     if !ids.contains(&config.id) || ids.len() < config.members.len() {
         Err("`members` must hold this namenode's `id`, and no id twice")
@@ -78,7 +78,7 @@ fn open_database(config: &Config, cluster: ClusterId) -> state::Result<Database>
     let own = (FORMAT, cluster, config.id);
     let stored = database.db.get_cf(database.log(), "identity").map_err(storage)?;
     match stored.map(|stored| decode::<(u32, ClusterId, u64)>(&stored)).transpose()? {
-        Some(stored) if stored == own => Ok(database),
+        Some(stored) if stored == own => check_group(&database, config).map(|()| database),
         Some((FORMAT, other, id)) => Err(storage(format!(
             "it belongs to namenode {id} of cluster {other}, not to namenode {} of {cluster}",
             config.id
@@ -88,7 +88,25 @@ fn open_database(config: &Config, cluster: ClusterId) -> state::Result<Database>
         }
         None => {
             database.db.put_cf(database.log(), "identity", codec::encode(&own)).map_err(storage)?;
-            database.sync().map(|()| database)
+            check_group(&database, config).map(|()| database)
+        }
+    }
+}
+
+/// Notes the group at the first start, and afterwards refuses another. New members would elect a
+/// leader among themselves, whose empty log would take the place of this one.
+fn check_group(database: &Database, config: &Config) -> state::Result<()> {
+    let own = group(&config.members);
+    let stored = database.db.get_cf(database.log(), "group").map_err(storage)?;
+    match stored.map(|stored| decode::<Group>(&stored)).transpose()? {
+        Some(stored) if stored == own => Ok(()),
+        Some(stored) => Err(storage(format!(
+            "its group is the namenodes {stored:?}, but `members` lists {own:?}; \
+             namenodes cannot be added or removed"
+        ))),
+        None => {
+            database.db.put_cf(database.log(), "group", codec::encode(&own)).map_err(storage)?;
+            database.sync()
         }
     }
 }

@@ -18,7 +18,7 @@ use phdfs_common::{
 
 use super::{
     Types, on_database,
-    snapshot::{self, Dump},
+    snapshot::{self, Dump, Spool},
 };
 use crate::{
     database::Database,
@@ -45,6 +45,8 @@ impl Machine {
         piles: SharedPileManager,
         dir: &Path,
     ) -> io::Result<Self> {
+        let spool_dir = dir.to_owned();
+        tokio::task::spawn_blocking(move || Spool::remove_abandoned(&spool_dir)).await??;
         let machine = Self { database, piles, spool_dir: dir.into() };
         machine.load().await?;
         Ok(machine)
@@ -61,7 +63,7 @@ impl Machine {
     }
 
     /// The command's writes and the applied index go in one batch, so an entry applies once.
-    fn apply_entry(&self, entry: EntryOf<Types>) -> Result<Result<Outcome>> {
+    fn apply_entry(&self, entry: EntryOf<Types>, is_own: bool) -> Result<Result<Outcome>> {
         let view = self.database.view();
         let (_, mut membership) = applied(&view)?;
         let (mut outcome, mut writes) = (Ok(Outcome::Done), Writes::new());
@@ -81,8 +83,11 @@ impl Machine {
         self.database.write(&writes)?;
 
         let mut piles = self.piles.lock();
-        // So that a block can be read before its datanodes' next heartbeats.
-        if let EntryPayload::Normal(Command { action: Action::Client(change), .. }) = &entry.payload
+        // So that a block can be read before its datanodes' next heartbeats. Only the member that
+        // proposed the commit: another may be applying it long after those replicas were removed.
+        if is_own
+            && let EntryPayload::Normal(Command { action: Action::Client(change), .. }) =
+                &entry.payload
             && let Change::Commit(Commit { block: Some(block), .. }) = change
             && writes.contains_key(&keys::block(block.id))
         {
@@ -120,8 +125,9 @@ impl RaftStateMachine<Types> for Machine {
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
     {
         while let Some((entry, responder)) = entries.try_next().await? {
-            let machine = self.clone();
-            let outcome = on_database(&self.database, move |_| machine.apply_entry(entry)).await?;
+            let (machine, is_own) = (self.clone(), responder.is_some());
+            let outcome =
+                on_database(&self.database, move |_| machine.apply_entry(entry, is_own)).await?;
             if let Some(responder) = responder {
                 responder.send(outcome);
             }
@@ -141,5 +147,80 @@ impl RaftStateMachine<Types> for Machine {
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, Dump>>> {
         Ok(Some(self.snapshot().await?).filter(|snapshot| snapshot.meta.last_log_id.is_some()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use openraft::{entry::RaftEntry, testing::log_id};
+    use phdfs_common::{
+        clock::Timestamp,
+        ids::{BlockId, DatasetId, LeaseId, NodeId, PileId, RequestId},
+        wire::{
+            Peer,
+            change::{NewPile, StoredBlock},
+            heartbeat::Heartbeat,
+        },
+    };
+
+    use super::*;
+    use crate::{pile_manager::Liveness, state::Policy};
+
+    #[tokio::test]
+    async fn a_member_that_catches_up_believes_the_datanodes_and_not_an_old_commit() {
+        for (is_own, replicas) in [(true, 1), (false, 0)] {
+            let dir = tempfile::tempdir().unwrap();
+            let database = Arc::new(Database::open(dir.path(), 8 << 20).unwrap());
+            let machine = Machine::open(database, Default::default(), dir.path()).await.unwrap();
+            let (node, lease, pile, long) =
+                (NodeId(1), LeaseId(1), PileId(1), Duration::from_secs(60));
+            let holds_nothing = Heartbeat {
+                peer: Peer { node, address: String::new() },
+                rack: String::new(),
+                capacity_bytes: 0,
+                free_bytes: 0,
+                session: 0,
+                sequence: 0,
+                events: Vec::new(),
+                is_complete: true,
+            };
+            assert!(machine.piles.lock().datanodes.note("node", &holds_nothing, Instant::now()));
+
+            // Each command's number is also the id of what it makes.
+            let (dataset, id) = (DatasetId(1), BlockId(2));
+            let piles =
+                vec![NewPile { id: pile, data_len: 1, entries: 1, next: pile, is_awaited: true }];
+            let block =
+                Some(StoredBlock { id, lease, ends_lease: false, piles, replicas: vec![node] });
+            let changes = [
+                Change::EnsureDataset {
+                    name: "ds".to_owned().try_into().unwrap(),
+                    replication: None,
+                },
+                Change::Allocate { dataset, lease, starts_lease: true, avoid: Vec::new() },
+                Change::Commit(Commit { dataset, block, dirs: Vec::new(), files: Vec::new() }),
+            ];
+            for (change, number) in changes.into_iter().zip(1u64..) {
+                let command = Command {
+                    caller: String::new(),
+                    id: RequestId(number),
+                    now: Timestamp(0),
+                    fresh: number,
+                    policy: Policy {
+                        default_replication: 1,
+                        lease: long,
+                        pin_idle_after: long,
+                        pin_retention: long,
+                    },
+                    action: Action::Client(change),
+                };
+                let entry = EntryOf::<Types>::new_normal(log_id::<Types>(1, 1, number), command);
+                machine.apply_entry(entry, is_own).unwrap().unwrap();
+            }
+            let liveness = Liveness { now: Instant::now(), dead_after: long };
+            assert_eq!(machine.piles.lock().locate(&[pile], liveness)[0].replicas.len(), replicas);
+        }
     }
 }

@@ -41,6 +41,13 @@ pub(crate) struct Consensus {
     spool_dir: Box<Path>,
 }
 
+/// The ids of a group. Members that disagree on them could elect two leaders.
+pub(crate) type Group = BTreeSet<u64>;
+
+pub(crate) fn group(members: &[Member]) -> Group {
+    members.iter().map(|member| member.id).collect()
+}
+
 /// Runs blocking work on the database for openraft, which wants I/O errors.
 async fn on_database<T: Send + 'static>(
     database: &Arc<Database>,
@@ -79,8 +86,7 @@ impl Consensus {
         let raft = raft.await.map_err(storage)?;
         if !raft.is_initialized().await.map_err(storage)? {
             // Every member proposes the same group, which is safe in any order.
-            let ids: BTreeSet<u64> = members.iter().map(|member| member.id).collect();
-            raft.initialize(ids).await.map_err(storage)?;
+            raft.initialize(group(&members)).await.map_err(storage)?;
         } else if members.len() == 1 {
             raft.trigger().elect(false).await.map_err(storage)?;
         }
@@ -168,6 +174,18 @@ mod tests {
             let machine = Machine::open(database.clone(), Default::default(), dir.path()).await;
             Ok((dir, Log::new(database), machine.unwrap()))
         }
+    }
+
+    #[tokio::test]
+    async fn a_dump_that_was_cut_off_by_a_crash_is_removed_at_the_start() {
+        let dir = TempDir::new().unwrap();
+        let database = Arc::new(Database::open(dir.path(), 8 << 20).unwrap());
+        let files = || dir.path().read_dir().unwrap().count();
+        let before = files();
+        std::mem::forget(snapshot::Spool::new(dir.path()).unwrap());
+        assert_eq!(files(), before + 1);
+        Machine::open(database, Default::default(), dir.path()).await.unwrap();
+        assert_eq!(files(), before);
     }
 
     #[tokio::test]

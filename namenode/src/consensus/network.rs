@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::task::spawn_blocking;
 
 use super::{
-    Consensus, Types,
+    Consensus, Group, Types, group,
     snapshot::{Dump, Spool},
 };
 use crate::{Member, state::storage};
@@ -45,12 +45,13 @@ impl RaftNetworkFactory<Types> for Network {
 
     async fn new_client(&mut self, target: u64, _: &EmptyNode) -> Link {
         let address = self.members.iter().find(|m| m.id == target).map(|m| m.address.clone());
-        Link { dialer: self.dialer.clone(), address }
+        Link { dialer: self.dialer.clone(), group: group(&self.members), address }
     }
 }
 
 pub(super) struct Link {
     dialer: Arc<Dialer>,
+    group: Group,
     address: Option<String>,
 }
 
@@ -67,7 +68,8 @@ impl Link {
         let unknown = || unreachable(io::Error::other("it is not among the config's `members`"));
         let address = self.address.as_ref().ok_or_else(unknown)?;
         let mut stream = self.dialer.open(Role::Namenode, address).await.map_err(unreachable)?;
-        let request = namenode::Request::from(namenode::Consensus(codec::encode(&message).into()));
+        let message = codec::encode(&(&self.group, message));
+        let request = namenode::Request::from(namenode::Consensus(message.into()));
         stream.send(&request).await.map_err(unreachable)?;
         if let Some(Dump::Streamed(parts)) = &mut dump {
             while let Some(part) = parts.recv().await {
@@ -130,7 +132,13 @@ pub(crate) async fn serve_peer(
         answer.map(|answer| codec::encode(&answer).into()).map_err(|_| Refusal::Stopping)
     }
     let raft = &consensus.raft;
-    Ok(match codec::decode(message)? {
+    let (theirs, message): (Group, Message) = codec::decode(message)?;
+    let ours = group(&consensus.members);
+    if theirs != ours {
+        let cause = format!("the sender's `members` are {theirs:?}, and the receiver's {ours:?}");
+        return Ok(Err(Refusal::Malformed(cause)));
+    }
+    Ok(match message {
         Message::Append(request) => encoded(raft.append_entries(request).await),
         Message::Vote(request) => encoded(raft.vote(request).await),
         Message::PreVote(request) => encoded(raft.pre_vote(request).await),

@@ -23,6 +23,7 @@ use crate::{
 };
 
 const PART_BYTES: usize = 1 << 20;
+const DRAFT_PREFIX: &str = "snapshot-arriving-";
 const SPOOL_NAME: &str = "snapshot-to-install";
 
 /// The whole state, as parts that each decode to [`Writes`], ended by an empty part.
@@ -60,7 +61,18 @@ pub(crate) struct Spool(NamedTempFile);
 
 impl Spool {
     pub fn new(dir: &Path) -> io::Result<Self> {
-        NamedTempFile::new_in(dir).map(Self)
+        NamedTempFile::with_prefix_in(DRAFT_PREFIX, dir).map(Self)
+    }
+
+    /// Removes what a member that was killed while it received a dump left in `dir`.
+    pub fn remove_abandoned(dir: &Path) -> io::Result<()> {
+        for entry in fs::read_dir(dir)? {
+            let entry = entry?;
+            if entry.file_name().as_encoded_bytes().starts_with(DRAFT_PREFIX.as_bytes()) {
+                fs::remove_file(entry.path())?;
+            }
+        }
+        Ok(())
     }
 
     pub fn push(&mut self, part: &[u8]) -> io::Result<()> {
