@@ -62,4 +62,27 @@ fn a_damaged_file_is_named_and_the_rest_is_read() {
     let read = dev.run(&["epoch", "/ds", "--json"]).fails_with("cannot read /ds/bad").json();
     assert_eq!((&read["files"], &read["failed"]), (&1.into(), &1.into()));
     assert_eq!(dev.run(&["cat", "/ds/bad"]).fails_with("cannot read /ds/bad").text(), "");
+
+    assert_eq!(dev.run(&["fsck", "--verify"]).status.code(), Some(1));
+    wait_until("the namenode knows", || !dev.run(&["fsck"]).status.success());
+    assert!(dev.run(&["put", "src", "/ds"]).ok().stderr.contains("already there may be lost"));
+    dev.run(&["rm", "/ds/bad"]).ok();
+    dev.run(&["put", "src", "/ds"]).ok();
+    assert_eq!(dev.run(&["cat", "/ds/bad"]).ok().text(), "soon to rot");
+}
+
+#[test]
+fn extract_takes_each_file_from_a_replica_on_which_it_is_sound() {
+    let dev = Dev::start(2);
+    write_tree(&dev.path("src"), [("1", "rots on the first"), ("2", "decays on the second")]);
+    dev.run(&["put", "src", "/ds"]).ok();
+    let replicas = phdfs_client::find_blocks(&dev.path("cluster")).unwrap();
+    for (replica, needle) in replicas.iter().zip([b"rots on", b"decays "]) {
+        let mut bytes = fs::read(replica).unwrap();
+        let at = bytes.windows(needle.len()).position(|window| window == needle).unwrap();
+        bytes[at] ^= 1;
+        fs::write(replica, bytes).unwrap();
+    }
+    offline(&dev, &["extract", "cluster", "out"]).ok();
+    assert_same_tree(&dev.path("src"), &dev.path("out"));
 }

@@ -131,6 +131,17 @@ fn three_namenodes_go_on_without_their_leader() {
 }
 
 #[test]
+fn an_address_with_no_port_is_not_tried_again() {
+    let dev = Dev::start(1);
+    let config = fs::read_to_string(dev.path("cluster/client.toml")).unwrap();
+    let config = config.replace(status(&dev)["leader"].as_str().unwrap(), "127.0.0.1");
+    fs::write(dev.path("cluster/client.toml"), format!("timeout = '1day'\n{config}")).unwrap();
+    let mut ls = Background::spawn(dev.command(&["ls"]).stderr(std::process::Stdio::null()));
+    wait_until("it gives up", || ls.0.try_wait().unwrap().is_some());
+    dev.run(&["ls"]).fails_with("127.0.0.1: invalid socket address");
+}
+
+#[test]
 fn a_new_client_does_not_wait_on_a_silent_namenode() {
     let dev = Dev::start(1);
     dev.run(&["mkdir", "/ds"]).ok();

@@ -59,7 +59,11 @@ impl TransportError {
     /// Whether trying the same peer again could help.
     pub fn is_transient(&self) -> bool {
         use TransportError::{Cut, Lost, Silent, Socket, Stalled};
-        matches!(self, Socket(_) | Silent | Lost(_) | Stalled | Cut)
+        match self {
+            // Such as an address with no port.
+            Socket(cause) => cause.kind() != io::ErrorKind::InvalidInput,
+            other => matches!(other, Silent | Lost(_) | Stalled | Cut),
+        }
     }
 }
 

@@ -44,7 +44,7 @@ pub enum Refusal {
     Malformed(String),
     #[error("a {role} may not make this request")]
     Forbidden { role: String },
-    #[error("this namenode is not the leader")]
+    #[error("no leading namenode was found; more than half of the namenodes must be up")]
     NotLeader { leader: Option<String> },
     #[error("the write needs {needed} datanodes with free space, and {usable} can be used")]
     TooFewDatanodes { needed: u8, usable: u8 },
