@@ -1,0 +1,6 @@
+//! What is measured: phdfs, its peer, and the limits that the transport and the disk set.
+
+pub mod disk;
+pub mod phdfs;
+pub mod quinn;
+pub mod seaweedfs;

@@ -1,0 +1,149 @@
+//! phdfs: a namenode and a datanode from the release binary, and clients with default settings.
+
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+    time::Instant,
+};
+
+use anyhow::{Result, ensure};
+use futures::future::try_join_all;
+use phdfs_client::{Client, Config, Epoch, PutOptions, WriteOptions};
+use rustix::process::Signal;
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+
+use crate::{
+    job::{self, Measured},
+    process::{self, Server},
+    workload::Workload,
+};
+
+pub struct Phdfs {
+    _server: Server,
+    binary: PathBuf,
+    config: PathBuf,
+    dir: TempDir,
+}
+
+/// What a client does with a dataset. Its time includes connecting.
+#[derive(Serialize, Deserialize)]
+pub enum Task {
+    Put,
+    Open,
+    /// Opens the dataset too.
+    Epoch {
+        shuffle: String,
+        number: u64,
+    },
+    /// Each reader reads its list of files one `read(path)` at a time, all on one client.
+    ReadByPath {
+        readers: Vec<Vec<usize>>,
+        cache_bytes: Option<u64>,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Job {
+    cluster_dir: PathBuf,
+    dataset: String,
+    workload: Workload,
+    task: Task,
+}
+
+fn config(cluster_dir: &Path) -> Result<Config> {
+    let config = Config::load(cluster_dir.join("client.toml"))?;
+    Ok(config.manifest_dir(cluster_dir.join("phdfs/manifests")))
+}
+
+impl Phdfs {
+    pub fn start(binary: &Path, work_dir: &Path) -> Result<Self> {
+        let dir = TempDir::new_in(work_dir)?;
+        let mut command = Command::new(binary);
+        command.args(["dev", "--datanodes", "1", "--dir"]).arg(dir.path());
+        let mut server = Server::start(&mut command, dir.path(), Signal::INT)?;
+        server.wait_for(|| config(dir.path()))?;
+        let config = dir.path().join("client.toml");
+        Ok(Self { _server: server, binary: binary.to_owned(), config, dir })
+    }
+
+    pub fn measure(&self, dataset: &str, workload: &Workload, task: Task) -> Result<Measured> {
+        let (cluster_dir, workload) = (self.dir.path().to_owned(), workload.clone());
+        job::Job::Phdfs(Job { cluster_dir, dataset: dataset.into(), workload, task }).measure()
+    }
+
+    /// The command line, set up for this cluster.
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(&self.binary);
+        command.env("PHDFS_CONFIG", &self.config).env("XDG_CACHE_HOME", self.dir.path());
+        command
+    }
+
+    /// Runs `work`, which is not timed, with a client in this process.
+    pub fn with_client<T>(&self, work: impl AsyncFnOnce(Client) -> Result<T>) -> Result<T> {
+        let connected = async { work(Client::connect(config(self.dir.path())?).await?).await };
+        tokio::runtime::Runtime::new()?.block_on(connected)
+    }
+}
+
+impl Job {
+    pub fn perform(self) -> Result<Measured> {
+        tokio::runtime::Runtime::new()?.block_on(self.run())
+    }
+
+    async fn run(self) -> Result<Measured> {
+        let Self { cluster_dir, dataset, workload, task } = self;
+        let mut config = config(&cluster_dir)?;
+        if let Task::ReadByPath { cache_bytes: Some(bytes), .. } = task {
+            config = config.cache_size(bytes);
+        }
+        let checker = workload.checker()?;
+        let start = Instant::now();
+        let client = Client::connect(config).await?;
+        // Called while the dataset is open, so that its manifest still counts as mapped.
+        let finish = |files: usize| {
+            let stats = client.stats();
+            let timed = Measured::since(start, files, (files * workload.file_bytes) as u64);
+            Ok(Measured {
+                peak_memory_mib: process::peak_memory_mib()?,
+                namenode_calls: stats.namenode_calls,
+                datanode_requests: stats.datanode_requests,
+                fetched_bytes: stats.fetched_bytes,
+                hits: stats.hits,
+                ..timed
+            })
+        };
+        match task {
+            Task::Put => {
+                let options = PutOptions::default().write(WriteOptions::default().replication(1));
+                let report = client.put(workload.tree(), &dataset, options).await?.into_result()?;
+                ensure!(report.bytes == workload.bytes(), "put stored {} bytes", report.bytes);
+                finish(workload.files())
+            }
+            Task::Open => finish(client.open(&dataset).await?.len()),
+            Task::Epoch { shuffle, number } => {
+                let dataset = client.open(&dataset).await?;
+                let mut samples = dataset.epoch(&Epoch::new(number).shuffle(shuffle.parse()?))?;
+                while let Some(sample) = samples.next().await.transpose()? {
+                    checker.check(Workload::number(sample.key())?, sample.data())?;
+                }
+                checker.expect_each(1)?;
+                finish(workload.files())
+            }
+            Task::ReadByPath { readers, .. } => {
+                let read = async |files: &Vec<usize>| {
+                    for &file in files {
+                        let path = format!("{dataset}/{}", workload.path(file));
+                        checker.check(file, &client.read(&path).await?)?;
+                        if readers.len() > 1 {
+                            // A hit never waits, so the readers would otherwise hardly interleave.
+                            tokio::task::yield_now().await;
+                        }
+                    }
+                    anyhow::Ok(files.len())
+                };
+                finish(try_join_all(readers.iter().map(read)).await?.into_iter().sum())
+            }
+        }
+    }
+}

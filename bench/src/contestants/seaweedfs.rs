@@ -1,0 +1,171 @@
+//! SeaweedFS by path: one process with a master, a volume server and a filer, all on loopback. It
+//! neither encrypts its traffic nor syncs its writes.
+
+use std::{
+    io::{Read as _, Write},
+    net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::Signal;
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+
+use crate::{
+    job::{Job, Measured},
+    process::{self, Server},
+    workload::Workload,
+};
+
+const CONNECTIONS: usize = 16;
+/// Over its smaller share of the files, so that a turn is not too short to time.
+const READ_PASSES: u32 = 2;
+const INGEST_ATTEMPTS: usize = 3;
+const MAX_HEAD_BYTES: usize = 4096;
+
+pub struct Seaweedfs {
+    _server: Server,
+    weed: PathBuf,
+    filer: SocketAddr,
+    filer_grpc_port: u16,
+    dir: TempDir,
+}
+
+impl Seaweedfs {
+    pub fn start(weed: &Path, work_dir: &Path) -> Result<Self> {
+        let dir = TempDir::new_in(work_dir)?;
+        let mut command = Command::new(weed);
+        command.args([
+            "-logtostderr",
+            "server",
+            "-dir=.",
+            "-filer",
+            "-filer.localSocket=filer.sock",
+        ]);
+        command.args(["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]);
+        command.args(["-master.peers=none", "-volume.hasSlowRead=false"]);
+        let (mut held, mut addresses) = (Vec::new(), Vec::new());
+        for flag in ["filer.port", "master.port", "volume.port"] {
+            for suffix in ["", ".grpc"] {
+                let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+                command.arg(format!("-{flag}{suffix}={}", free.local_addr()?.port()));
+                addresses.push(free.local_addr()?);
+                held.push(free);
+            }
+        }
+        drop(held);
+        let mut server = Server::start(&mut command, dir.path(), Signal::KILL)?;
+        let (filer, filer_grpc_port) = (addresses[0], addresses[1].port());
+        // The first write also makes the volumes, which is not to be timed.
+        server.wait_for(|| Http::connect(filer, 0)?.request("PUT", "/ready", "yes").map(drop))?;
+        Ok(Self { _server: server, weed: weed.to_owned(), filer, filer_grpc_port, dir })
+    }
+
+    /// Stores the files below `dataset` with SeaweedFS's own bulk loader.
+    pub fn ingest(&self, dataset: &str, workload: &Workload) -> Result<Measured> {
+        let mut command = Command::new(&self.weed);
+        command.current_dir(&self.dir);
+        command.args(["-logtostderr", "filer.copy", &format!("-c={CONNECTIONS}")]);
+        command.args((0..workload.classes).map(|class| workload.folder(class)));
+        command.arg(format!("http://{}.{}{dataset}/", self.filer, self.filer_grpc_port));
+        // Now and then it loses its connection, drops files and waits, which is not held against it.
+        for _ in 0..INGEST_ATTEMPTS {
+            let start = Instant::now();
+            let said = process::run(command.stdout(Stdio::null()))?.stderr;
+            let measured = Measured::since(start, workload.files(), workload.bytes());
+            let said = String::from_utf8_lossy(&said);
+            let Some(error) = said.lines().find(|line| line.contains("error")) else {
+                return Ok(measured);
+            };
+            eprintln!("Repeating SeaweedFS's turn after: {error}");
+            let everything = format!("{dataset}?recursive=true");
+            Http::connect(self.filer, 0)?.request("DELETE", &everything, "")?;
+        }
+        bail!("filer.copy failed {INGEST_ATTEMPTS} times")
+    }
+
+    pub fn read(&self, dataset: &str, workload: &Workload, seed: u64) -> Result<Measured> {
+        let (dataset, workload) = (dataset.to_owned(), workload.clone());
+        Job::Seaweedfs(Read { filer: self.filer, dataset, workload, seed }).measure()
+    }
+}
+
+/// Reads every file by path, in shuffled order.
+#[derive(Serialize, Deserialize)]
+pub struct Read {
+    filer: SocketAddr,
+    dataset: String,
+    workload: Workload,
+    seed: u64,
+}
+
+impl Read {
+    pub fn perform(self) -> Result<Measured> {
+        let Self { filer, dataset, workload, seed } = self;
+        let mut order: Vec<_> = (0..READ_PASSES).flat_map(|_| 0..workload.files()).collect();
+        fastrand::Rng::with_seed(seed).shuffle(&mut order);
+        let (checker, next) = (workload.checker()?, AtomicUsize::new(0));
+        let read = || {
+            let mut http = Http::connect(filer, workload.file_bytes)?;
+            while let Some(&file) = order.get(next.fetch_add(1, Relaxed)) {
+                let path = format!("{dataset}/{}", workload.path(file));
+                checker.check(file, http.request("GET", &path, "")?)?;
+            }
+            anyhow::Ok(())
+        };
+        let start = Instant::now();
+        thread::scope(|scope| {
+            let readers = [(); CONNECTIONS].map(|()| scope.spawn(read));
+            readers.into_iter().try_for_each(|reader| reader.join().expect("a reader panicked"))
+        })?;
+        let measured = Measured::since(start, order.len(), workload.bytes() * READ_PASSES as u64);
+        checker.expect_each(READ_PASSES)?;
+        Ok(measured)
+    }
+}
+
+/// A kept-alive connection. It does less than any HTTP library, to leave the cores to the server.
+struct Http {
+    socket: TcpStream,
+    buffer: Vec<u8>,
+}
+
+impl Http {
+    fn connect(address: SocketAddr, max_body_bytes: usize) -> Result<Self> {
+        let socket = TcpStream::connect(address)?;
+        socket.set_nodelay(true)?;
+        socket.set_read_timeout(Some(Duration::from_secs(30)))?;
+        Ok(Self { socket, buffer: vec![0; MAX_HEAD_BYTES + max_body_bytes] })
+    }
+
+    /// The body of a successful response.
+    fn request(&mut self, method: &str, path: &str, body: &str) -> Result<&[u8]> {
+        let head = format!("Host: localhost\r\nContent-Length: {}", body.len());
+        let request = format!("{method} {path} HTTP/1.1\r\n{head}\r\n\r\n{body}");
+        self.socket.write_all(request.as_bytes())?;
+        let mut filled = 0;
+        loop {
+            let received = self.socket.read(&mut self.buffer[filled..])?;
+            ensure!(received > 0, "the response to {method} {path} was cut short");
+            filled += received;
+            let mut headers = [httparse::EMPTY_HEADER; 32];
+            let mut response = httparse::Response::new(&mut headers);
+            let httparse::Status::Complete(start) = response.parse(&self.buffer[..filled])? else {
+                continue;
+            };
+            let status = response.code.unwrap_or_default();
+            ensure!((200..300).contains(&status), "{method} {path} gave status {status}");
+            let length = response.headers.iter().find(|header| header.name == "Content-Length");
+            let length: usize =
+                str::from_utf8(length.map_or(b"0", |length| length.value))?.parse()?;
+            let rest = self.buffer.get_mut(filled..start + length).context("a wrong length")?;
+            self.socket.read_exact(rest)?;
+            return Ok(&self.buffer[start..start + length]);
+        }
+    }
+}

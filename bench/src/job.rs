@@ -1,0 +1,92 @@
+//! Work that runs in a fresh process, so that it starts with no file data cached and no connection
+//! open, and its peak memory is its own.
+
+use std::{
+    io::{BufWriter, Seek},
+    process::Command,
+    time::Instant,
+};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    contestants::{phdfs, quinn, seaweedfs},
+    process,
+};
+
+/// The first argument of a process that finds a job on its standard input.
+const FLAG: &str = "--job";
+
+#[derive(Serialize, Deserialize)]
+pub enum Job {
+    Phdfs(phdfs::Job),
+    Seaweedfs(seaweedfs::Read),
+    Quinn(quinn::Job),
+}
+
+/// What one turn did. The counters are those of a phdfs client, and 0 for other contestants.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Measured {
+    pub seconds: f64,
+    pub files: u64,
+    pub bytes: u64,
+    pub peak_memory_mib: f64,
+    pub namenode_calls: u64,
+    pub datanode_requests: u64,
+    pub fetched_bytes: u64,
+    pub hits: u64,
+}
+
+impl Measured {
+    pub fn since(start: Instant, files: usize, bytes: u64) -> Self {
+        let seconds = start.elapsed().as_secs_f64();
+        Self { seconds, files: files as u64, bytes, ..Self::default() }
+    }
+
+    pub fn files_per_second(&self) -> f64 {
+        self.files as f64 / self.seconds
+    }
+
+    pub fn megabytes_per_second(&self) -> f64 {
+        self.bytes as f64 / 1e6 / self.seconds
+    }
+
+    pub fn fetched_share(&self) -> f64 {
+        self.fetched_bytes as f64 / self.bytes as f64
+    }
+
+    pub fn hit_share(&self) -> f64 {
+        self.hits as f64 / self.files as f64
+    }
+}
+
+impl Job {
+    /// The command that performs this job.
+    pub fn command(&self) -> Result<Command> {
+        let mut input = BufWriter::new(tempfile::tempfile()?);
+        serde_json::to_writer(&mut input, self)?;
+        input.rewind()?;
+        let mut command = Command::new(std::env::current_exe()?);
+        command.arg(FLAG).stdin(input.into_inner()?);
+        Ok(command)
+    }
+
+    pub fn measure(&self) -> Result<Measured> {
+        Ok(serde_json::from_slice(&process::run(&mut self.command()?)?.stdout)?)
+    }
+
+    /// The job that this process was started for, if any.
+    pub fn of_this_process() -> Result<Option<Self>> {
+        let is_job = std::env::args_os().nth(1).is_some_and(|argument| argument == FLAG);
+        Ok(is_job.then(|| serde_json::from_reader(std::io::stdin().lock())).transpose()?)
+    }
+
+    pub fn perform(self) -> Result<Measured> {
+        match self {
+            Self::Phdfs(job) => job.perform(),
+            Self::Seaweedfs(job) => job.perform(),
+            Self::Quinn(job) => job.perform(),
+        }
+    }
+}
