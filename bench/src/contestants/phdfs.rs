@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
-use phdfs_client::{Client, Config, Epoch, PutOptions, WriteOptions};
+use phdfs_client::{Client, Config, Epoch, PutOptions, RepileOptions, WriteOptions};
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
@@ -31,6 +31,9 @@ pub struct Phdfs {
 pub enum Task {
     Put,
     Open,
+    Repile {
+        trace: PathBuf,
+    },
     /// Opens the dataset too.
     Epoch {
         shuffle: String,
@@ -119,6 +122,10 @@ impl Job {
                 let report = client.put(workload.tree(), &dataset, options).await?.into_result()?;
                 ensure!(report.bytes == workload.bytes(), "put stored {} bytes", report.bytes);
                 finish(workload.files())
+            }
+            Task::Repile { trace } => {
+                let repiled = client.repile(&dataset, RepileOptions::default().trace(trace));
+                finish(repiled.await?.into_result()?.files as usize)
             }
             Task::Open => finish(client.open(&dataset).await?.len()),
             Task::Epoch { shuffle, number } => {

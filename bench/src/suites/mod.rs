@@ -3,6 +3,7 @@
 mod by_path;
 mod class_mix;
 mod import;
+mod repile;
 mod throughput;
 
 use anyhow::Result;
@@ -20,6 +21,8 @@ pub enum Suite {
     Folders,
     /// One read(path) at a time, at random, with prefetch on and off
     Random,
+    /// Groups of files that only a trace shows, before and after repile
+    Repile,
     /// The classes in a batch, for each layout and order
     ClassMix,
     /// A tar.xz archive, beside xz alone
@@ -34,6 +37,7 @@ impl Suite {
             Self::Large => throughput::run(options, report, &Workload::large(work_dir)?, LARGE),
             Self::Folders => by_path::folders(options, report),
             Self::Random => by_path::random(options, report),
+            Self::Repile => repile::run(options, report),
             Self::ClassMix => class_mix::run(options, report),
             Self::Import => import::run(options, report),
         }
