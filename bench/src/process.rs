@@ -70,6 +70,14 @@ pub fn time(command: &mut Command) -> Result<f64> {
     Ok(start.elapsed().as_secs_f64())
 }
 
+/// Runs `work` on this many threads at once.
+pub fn on_threads(threads: usize, work: impl Fn() -> Result<()> + Sync) -> Result<()> {
+    std::thread::scope(|scope| {
+        let running: Vec<_> = (0..threads).map(|_| scope.spawn(&work)).collect();
+        running.into_iter().try_for_each(|thread| thread.join().expect("a thread panicked"))
+    })
+}
+
 /// Writes out what the last contestant left unsynced, so that the next does not pay for it.
 pub fn settle(dir: &Path) -> Result<()> {
     Ok(rustix::fs::syncfs(File::open(dir)?)?)

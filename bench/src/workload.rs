@@ -1,14 +1,18 @@
 //! Trees of incompressible files in class folders, and the check that a reader got exactly them.
 
 use std::{
-    fs,
+    fs, iter,
     path::{Path, PathBuf},
-    sync::atomic::{AtomicU32, Ordering::Relaxed},
+    sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed},
 };
 
 use anyhow::{Context, Result, ensure};
 use phdfs_common::checksum::crc32c;
 use serde::{Deserialize, Serialize};
+
+use crate::process;
+
+const WARMING_THREADS: usize = 16;
 
 /// Files of one size, numbered from 0 through the folders.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,7 +34,7 @@ impl Workload {
         Self::prepare(work_dir, 100, 96, 110 << 10)
     }
 
-    /// Writes the files, unless an earlier run did, and leaves them in the page cache.
+    /// Writes the files, unless an earlier run did.
     pub fn prepare(
         work_dir: &Path,
         classes: usize,
@@ -39,9 +43,7 @@ impl Workload {
     ) -> Result<Self> {
         let dir = work_dir.join(format!("{classes}x{files_per_class}x{file_bytes}"));
         let workload = Self { dir, classes, files_per_class, file_bytes };
-        let local = |file| workload.tree().join(workload.path(file));
         if workload.checksums_path().exists() {
-            (0..workload.files()).try_for_each(|file| fs::read(local(file)).map(drop))?;
             return Ok(workload);
         }
         eprintln!("Writing {} files to {}", workload.files(), workload.dir.display());
@@ -51,10 +53,21 @@ impl Workload {
         for file in 0..workload.files() {
             random.fill(&mut contents);
             checksums.extend(crc32c(&contents).to_le_bytes());
-            fs::write(local(file), &contents)?;
+            fs::write(workload.local(file), &contents)?;
         }
         phdfs_common::durable::write(&workload.checksums_path(), &checksums)?;
         Ok(workload)
+    }
+
+    /// Brings the files into the page cache. It does not last: some systems drop idle pages.
+    pub fn warm(&self) -> Result<&Self> {
+        let next = AtomicUsize::new(0);
+        let files = || iter::repeat_with(|| next.fetch_add(1, Relaxed));
+        process::on_threads(WARMING_THREADS, || {
+            let mut files = files().take_while(|&file| file < self.files());
+            Ok(files.try_for_each(|file| fs::read(self.local(file)).map(drop))?)
+        })?;
+        Ok(self)
     }
 
     /// The same files, but only those of the first folders.
@@ -81,6 +94,10 @@ impl Workload {
     /// Named as images, so that no contestant spends time trying to compress them.
     pub fn path(&self, file: usize) -> String {
         format!("class{:04}/{file:07}.jpg", file / self.files_per_class)
+    }
+
+    fn local(&self, file: usize) -> PathBuf {
+        self.tree().join(self.path(file))
     }
 
     /// The number of the file at `path`.
@@ -138,7 +155,7 @@ mod tests {
     fn wrong_swapped_missing_and_repeated_files_fail_the_check() {
         let dir = tempfile::tempdir().unwrap();
         let workload = Workload::prepare(dir.path(), 2, 1, 64).unwrap();
-        let read = |file| fs::read(workload.tree().join(workload.path(file))).unwrap();
+        let read = |file| fs::read(workload.local(file)).unwrap();
         assert_eq!(Workload::number(&workload.path(1)).unwrap(), 1);
 
         let checker = workload.checker().unwrap();

@@ -1,10 +1,10 @@
 //! The disk's speed at synced writes.
 
-use std::{fs::File, io::Write, path::Path, thread, time::Instant};
+use std::{fs::File, io::Write, path::Path, time::Instant};
 
 use anyhow::Result;
 
-use crate::job::Measured;
+use crate::{job::Measured, process};
 
 const WRITERS: usize = 2;
 const FILES_EACH: usize = 8;
@@ -21,11 +21,7 @@ pub fn write(dir: &Path) -> Result<Measured> {
         Ok(file.sync_all()?)
     };
     let start = Instant::now();
-    thread::scope(|scope| {
-        let writers =
-            [(); WRITERS].map(|()| scope.spawn(|| (0..FILES_EACH).try_for_each(write_file)));
-        writers.into_iter().try_for_each(|writer| writer.join().expect("a writer panicked"))
-    })?;
+    process::on_threads(WRITERS, || (0..FILES_EACH).try_for_each(write_file))?;
     let files = WRITERS * FILES_EACH;
     Ok(Measured::since(start, files, (files * FILE_MIB) as u64 * (1 << 20)))
 }

@@ -3,7 +3,7 @@
 use std::{
     path::{Path, PathBuf},
     process::Command,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
@@ -19,6 +19,9 @@ use crate::{
     workload::Workload,
 };
 
+/// After this many bytes, a slow reader pauses for this long.
+const SLOW_READER_STEP: (usize, Duration) = (8 << 20, Duration::from_millis(15));
+
 pub struct Phdfs {
     _server: Server,
     binary: PathBuf,
@@ -26,7 +29,7 @@ pub struct Phdfs {
     dir: TempDir,
 }
 
-/// What a client does with a dataset. Its time includes connecting.
+/// What a client does with a dataset. Its time includes making connections.
 #[derive(Serialize, Deserialize)]
 pub enum Task {
     Put,
@@ -34,10 +37,12 @@ pub enum Task {
     Repile {
         trace: PathBuf,
     },
-    /// Opens the dataset too.
+    /// Timed from when the dataset is open.
     Epoch {
         shuffle: String,
         number: u64,
+        /// The reader dawdles, so that the prefetcher fills its budget.
+        is_slow: bool,
     },
     /// Each reader reads its list of files one `read(path)` at a time, all on one client.
     ReadByPath {
@@ -75,6 +80,16 @@ impl Phdfs {
         job::Job::Phdfs(Job { cluster_dir, dataset: dataset.into(), workload, task }).measure()
     }
 
+    /// Brings a dataset into the datanode's caches.
+    pub fn warm(&self, dataset: &str, workload: &Workload) -> Result<()> {
+        self.measure(
+            dataset,
+            workload,
+            Task::Epoch { shuffle: "none".into(), number: 0, is_slow: false },
+        )
+        .map(drop)
+    }
+
     /// The command line, set up for this cluster.
     pub fn command(&self) -> Command {
         let mut command = Command::new(&self.binary);
@@ -104,7 +119,7 @@ impl Job {
         let start = Instant::now();
         let client = Client::connect(config).await?;
         // Called while the dataset is open, so that its manifest still counts as mapped.
-        let finish = |files: usize| {
+        let finish = |start, files: usize| {
             let stats = client.stats();
             let timed = Measured::since(start, files, (files * workload.file_bytes) as u64);
             Ok(Measured {
@@ -121,21 +136,28 @@ impl Job {
                 let options = PutOptions::default().write(WriteOptions::default().replication(1));
                 let report = client.put(workload.tree(), &dataset, options).await?.into_result()?;
                 ensure!(report.bytes == workload.bytes(), "put stored {} bytes", report.bytes);
-                finish(workload.files())
+                finish(start, workload.files())
             }
             Task::Repile { trace } => {
                 let repiled = client.repile(&dataset, RepileOptions::default().trace(trace));
-                finish(repiled.await?.into_result()?.files as usize)
+                finish(start, repiled.await?.into_result()?.files as usize)
             }
-            Task::Open => finish(client.open(&dataset).await?.len()),
-            Task::Epoch { shuffle, number } => {
+            Task::Open => finish(start, client.open(&dataset).await?.len()),
+            Task::Epoch { shuffle, number, is_slow } => {
                 let dataset = client.open(&dataset).await?;
+                let start = Instant::now();
                 let mut samples = dataset.epoch(&Epoch::new(number).shuffle(shuffle.parse()?))?;
+                let mut bytes = 0;
                 while let Some(sample) = samples.next().await.transpose()? {
+                    bytes += sample.data().len();
+                    if is_slow && bytes >= SLOW_READER_STEP.0 {
+                        bytes = 0;
+                        tokio::time::sleep(SLOW_READER_STEP.1).await;
+                    }
                     checker.check(Workload::number(sample.key())?, sample.data())?;
                 }
                 checker.expect_each(1)?;
-                finish(workload.files())
+                finish(start, workload.files())
             }
             Task::ReadByPath { readers, .. } => {
                 let read = async |files: &Vec<usize>| {
@@ -149,7 +171,7 @@ impl Job {
                     }
                     anyhow::Ok(files.len())
                 };
-                finish(try_join_all(readers.iter().map(read)).await?.into_iter().sum())
+                finish(start, try_join_all(readers.iter().map(read)).await?.into_iter().sum())
             }
         }
     }

@@ -7,7 +7,6 @@ use std::{
     path::{Path, PathBuf},
     process::{Command, Stdio},
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
-    thread,
     time::{Duration, Instant},
 };
 
@@ -119,10 +118,7 @@ impl Read {
             anyhow::Ok(())
         };
         let start = Instant::now();
-        thread::scope(|scope| {
-            let readers = [(); CONNECTIONS].map(|()| scope.spawn(read));
-            readers.into_iter().try_for_each(|reader| reader.join().expect("a reader panicked"))
-        })?;
+        process::on_threads(CONNECTIONS, read)?;
         let measured = Measured::since(start, order.len(), workload.bytes() * READ_PASSES as u64);
         checker.expect_each(READ_PASSES)?;
         Ok(measured)

@@ -43,6 +43,7 @@ impl<'a> Stored<'a> {
             let readers = readers(&mut fastrand::Rng::with_seed(run));
             self.phdfs.measure(DATASET, &self.workload, Task::ReadByPath { readers, cache_bytes })
         };
+        self.phdfs.warm(DATASET, &self.workload)?;
         let [on, off] =
             alternate(self.options, [&|run| read(run, cache_bytes), &|run| read(run, Some(0))])?;
         let speed = |runs| Series::of(runs, Measured::files_per_second);

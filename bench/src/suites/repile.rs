@@ -71,6 +71,8 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     phdfs.measure("/before", workload, Task::Put)?;
     phdfs.measure("/after", workload, Task::Put)?;
     repile("/after", &mut habits(files, TRAINING_SEED).take(TRAINING_READS))?;
+    phdfs.warm("/before", workload)?;
+    phdfs.warm("/after", workload)?;
     let [off, before, after] = alternate(
         options,
         [&|run| read("/before", run, Some(0)), &|run| read("/before", run, None), &|run| {

@@ -49,8 +49,8 @@ pub fn run(options: &Options, report: &mut Report, own: &Workload, terms: Match)
     let [put, peer, disk] = alternate(
         options,
         [
-            &|run| phdfs.measure(&dataset(run), own, Task::Put),
-            &|run| seaweedfs.ingest(&dataset(run), theirs),
+            &|run| phdfs.measure(&dataset(run), own.warm()?, Task::Put),
+            &|run| seaweedfs.ingest(&dataset(run), theirs.warm()?),
             &|_| disk::write(disk_dir.path()),
         ],
     )?;
@@ -61,14 +61,18 @@ pub fn run(options: &Options, report: &mut Report, own: &Workload, terms: Match)
     // Each run reads what it ingested, so that every ingest is checked.
     report.section(format!("Reads, {size}"));
     let [open] = alternate(options, [&|run| phdfs.measure(&dataset(run), own, Task::Open)])?;
-    let epoch = |shuffle: &str, number| {
-        phdfs.measure(&dataset(number), own, Task::Epoch { shuffle: shuffle.into(), number })
+    let epoch = |shuffle: &str, number, is_slow| {
+        phdfs.measure(
+            &dataset(number),
+            own,
+            Task::Epoch { shuffle: shuffle.into(), number, is_slow },
+        )
     };
     let [piles, global, peer, bare] = alternate(
         options,
         [
-            &|run| warm(|| epoch("piles", run)),
-            &|run| warm(|| epoch("global", run)),
+            &|run| warm(|| epoch("piles", run, false)),
+            &|run| warm(|| epoch("global", run, false)),
             &|run| warm(|| seaweedfs.read(&dataset(run), theirs, run)),
             &|_| quinn.transfer(),
         ],
@@ -81,6 +85,8 @@ pub fn run(options: &Options, report: &mut Report, own: &Workload, terms: Match)
         compare(report, &runs, (&peer, times), ("share of bare quinn", &bare, 0.8));
         let fetched = Series::of(&runs, Measured::fetched_share);
         report.target("bytes fetched over delivered", &fetched, AtMost(1.05));
+        let slow = Series::from_iter([epoch(order, 0, true)?.peak_memory_mib]);
+        report.target("peak memory, slow reader, once, MiB", &slow, AtMost(MAX_MEMORY_MIB));
     }
     Ok(())
 }
