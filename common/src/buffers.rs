@@ -15,6 +15,15 @@ use parking_lot::Mutex;
 /// Smaller buffers are left to the allocator. Larger ones are rounded up to a multiple of this.
 const GRAIN_BYTES: usize = 64 << 10;
 
+/// Spares the memory that quinn allocates for each packet, which no pool can reach, the same fate.
+///
+/// glibc returns the top of its heap to the kernel whenever 128 KiB of it is free, until a large
+/// block has been freed: from then on it keeps twice that block's size (see `M_MMAP_THRESHOLD` in
+/// mallopt(3)). Unlike a call to `mallopt`, this overrides nothing that the program has set.
+pub(crate) fn keep_freed_memory() {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(8 << 20)));
+}
+
 /// Idle buffers, up to a number of bytes.
 #[derive(Clone)]
 pub struct BufferPool(Arc<Mutex<Idle>>);

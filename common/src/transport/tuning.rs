@@ -21,6 +21,7 @@ const PING_EVERY: Duration = Duration::from_millis(400);
 
 pub(super) fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
     static WARNING: Once = Once::new();
+    crate::buffers::keep_freed_memory();
     let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
     socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES)?;
     socket.set_send_buffer_size(SOCKET_BUFFER_BYTES)?;
@@ -47,6 +48,9 @@ pub(super) fn connection(peer: SocketAddr) -> Arc<TransportConfig> {
     let is_loopback = peer.ip().to_canonical().is_loopback();
     let mut discovery = MtuDiscoveryConfig::default();
     discovery.upper_bound(if is_loopback { LOOPBACK_PAYLOAD_BYTES } else { OFFLOAD_PAYLOAD_BYTES });
+    // Loss from a full buffer can pass for a path that takes only small packets. By default the
+    // connection would then crawl for a minute.
+    discovery.black_hole_cooldown(Duration::from_millis(500));
     let mut congestion = CubicConfig::default();
     congestion.initial_window(256 << 10);
 
@@ -63,6 +67,10 @@ pub(super) fn connection(peer: SocketAddr) -> Arc<TransportConfig> {
         .datagram_receive_buffer_size(None)
         .stream_receive_window(VarInt::from_u32(8 << 20))
         .receive_window(VarInt::from_u32(64 << 20))
-        .send_window(16 << 20);
+        // Replies go out one after another, each while it is still in the processor's cache.
+        .send_fairness(false)
+        // About what the peer's socket holds while its process is not running: Linux grants
+        // double the buffer that is asked for.
+        .send_window(2 * SOCKET_BUFFER_BYTES as u64);
     Arc::new(config)
 }
