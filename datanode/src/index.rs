@@ -39,6 +39,10 @@ impl IndexCache {
         Self { max_bytes, cached: Mutex::new(Cached { tables: LruCache::unbounded(), bytes: 0 }) }
     }
 
+    pub fn cached(&self, block: BlockId, pile: PileId) -> Option<Arc<PileIndex>> {
+        self.cached.lock().tables.get(&(block, pile)).cloned()
+    }
+
     /// A pile's index, read from `file` if need be, or `None` if the block has no such pile.
     pub fn get(
         &self,
@@ -46,8 +50,8 @@ impl IndexCache {
         block: BlockId,
         pile: PileId,
     ) -> Result<Option<Arc<PileIndex>>, FormatError> {
-        if let Some(index) = self.cached.lock().tables.get(&(block, pile)) {
-            return Ok(Some(index.clone()));
+        if let Some(index) = self.cached(block, pile) {
+            return Ok(Some(index));
         }
         let directory = Block(file).directory()?;
         let Some(placed) = directory.pile(pile) else { return Ok(None) };

@@ -3,6 +3,9 @@
 //! A request's entries are read straight into one reply buffer. Entries that are neighbours on disk,
 //! or nearly, become one `preadv`. The datanode checks no file bytes: the client does that, end to
 //! end, against checksums that the writer made.
+//!
+//! A request is first tried from memory alone, on the thread that will encrypt the reply. Only one
+//! that needs the disk goes to a thread that may block.
 
 use std::{
     fs::File,
@@ -34,6 +37,17 @@ const MAX_GAP_BYTES: u64 = 8 << 10;
 /// The reply bytes that all requests together may hold. Further requests wait.
 const MAX_REPLY_BYTES_HELD: usize = 512 << 20;
 const MAX_IDLE_BUFFER_BYTES: usize = 64 << 20;
+/// Copying more bytes or entries than these would hold up the thread's other tasks.
+const MAX_UNBLOCKED_BYTES: usize = 1 << 20;
+const MAX_UNBLOCKED_ENTRIES: usize = 1024;
+
+/// Where a read may look.
+#[derive(Clone, Copy, PartialEq)]
+enum Reach {
+    /// It fails where it would have to wait for the disk.
+    Memory,
+    Disk,
+}
 
 pub(crate) struct Reader {
     store: Arc<Store>,
@@ -72,17 +86,20 @@ impl Reader {
             return stream.refuse(refusal).await;
         }
         let _room = self.room.acquire_many(bytes as u32).await;
-        let reader = self.clone();
-        let Ok((reply, data)) =
-            tokio::task::spawn_blocking(move || reader.read(&piles, bytes)).await
-        else {
-            return stream.refuse(Refusal::Stopping).await;
-        };
+        let is_small = bytes <= MAX_UNBLOCKED_BYTES && entries <= MAX_UNBLOCKED_ENTRIES;
+        let mut answer = is_small.then(|| self.read(&piles, bytes, Reach::Memory)).flatten();
+        if answer.is_none() {
+            let reader = self.clone();
+            let read = move || reader.read(&piles, bytes, Reach::Disk);
+            answer = tokio::task::spawn_blocking(read).await.unwrap_or_default();
+        }
+        let Some((reply, data)) = answer else { return stream.refuse(Refusal::Stopping).await };
         stream.send(&Ok::<_, Refusal>(reply)).await?;
         stream.send_bytes(data).await
     }
 
-    fn read(&self, piles: &[PileRead], bytes: usize) -> (ReadReply, Bytes) {
+    /// From memory it is all or nothing, so that only a read of the disk can report a failure.
+    fn read(&self, piles: &[PileRead], bytes: usize, reach: Reach) -> Option<(ReadReply, Bytes)> {
         let mut reply = ReadReply::default();
         let mut buffer = self.buffers.take(bytes);
         let mut rest = &mut buffer[..];
@@ -90,8 +107,9 @@ impl Reader {
         for (pile, position) in piles.iter().zip(0..) {
             let part;
             (part, rest) = rest.split_at_mut(reply_bytes(pile));
-            match self.read_pile(pile, part, &mut scratch) {
+            match self.read_pile(pile, part, &mut scratch, reach) {
                 Ok(sums) => reply.sums.extend(sums),
+                Err(_) if reach == Reach::Memory => return None,
                 Err(refusal) => {
                     // The buffer still holds what it carried for another reader.
                     part.fill(0);
@@ -100,7 +118,7 @@ impl Reader {
                 }
             }
         }
-        (reply, buffer.freeze())
+        Some((reply, buffer.freeze()))
     }
 
     fn read_pile(
@@ -108,11 +126,20 @@ impl Reader {
         PileRead { block, pile, entries }: &PileRead,
         output: &mut [u8],
         scratch: &mut Vec<u8>,
+        reach: Reach,
     ) -> Result<Vec<ChunkSums>, Refusal> {
         let no_entry = |entry| Refusal::NoSuchEntry { block: *block, pile: *pile, entry };
-        let file = self.store.file(*block)?;
-        let index = self.indexes.get(&file, *block, *pile).map_err(|e| bad_block(*block)(&e))?;
-        let index = index.ok_or_else(|| no_entry(0))?;
+        let found = match reach {
+            Reach::Memory => {
+                self.store.file_if_open(*block).zip(self.indexes.cached(*block, *pile))
+            }
+            Reach::Disk => {
+                let file = self.store.file(*block)?;
+                let index = self.indexes.get(&file, *block, *pile);
+                index.map_err(|cause| bad_block(*block)(&cause))?.map(|index| (file, index))
+            }
+        };
+        let (file, index) = found.ok_or_else(|| no_entry(0))?;
         let mut sums = Vec::new();
         let mut spans = Vec::with_capacity(entries.len());
         for wanted in entries {
@@ -128,7 +155,8 @@ impl Reader {
             let (start, span) = (index.offset + u64::from(entry.offset), wanted.span());
             spans.push(start + u64::from(span.start)..start + u64::from(span.end));
         }
-        read_spans(&file, &spans, output, scratch).map_err(|cause| bad_block(*block)(&cause))?;
+        read_spans(&file, &spans, output, scratch, reach)
+            .map_err(|cause| bad_block(*block)(&cause))?;
         Ok(sums)
     }
 }
@@ -139,6 +167,7 @@ fn read_spans(
     spans: &[Range<u64>],
     mut output: &mut [u8],
     scratch: &mut Vec<u8>,
+    reach: Reach,
 ) -> io::Result<()> {
     let len = |span: &Range<u64>| (span.end - span.start) as usize;
     let is_near =
@@ -159,15 +188,28 @@ fn read_spans(
             slices.extend([gap, wanted].into_iter().filter(|s| !s.is_empty()).map(IoSliceMut::new));
             end = whole.end;
         }
-        read_all_at(file, &mut slices, run[0].start)?;
+        read_all_at(file, &mut slices, run[0].start, reach)?;
     }
     Ok(())
 }
 
-fn read_all_at(file: &File, mut slices: &mut [IoSliceMut], mut offset: u64) -> io::Result<()> {
+fn read_all_at(
+    file: &File,
+    mut slices: &mut [IoSliceMut],
+    mut offset: u64,
+    reach: Reach,
+) -> io::Result<()> {
     while !slices.is_empty() {
         // rustix passes on as many slices as the system takes in one call.
-        let read = rustix::io::retry_on_intr(|| rustix::io::preadv(file, slices, offset))?;
+        let read = rustix::io::retry_on_intr(|| match reach {
+            Reach::Disk => rustix::io::preadv(file, slices, offset),
+            #[cfg(target_os = "linux")]
+            Reach::Memory => {
+                rustix::io::preadv2(file, slices, offset, rustix::io::ReadWriteFlags::NOWAIT)
+            }
+            #[cfg(not(target_os = "linux"))]
+            Reach::Memory => Err(rustix::io::Errno::AGAIN),
+        })?;
         if read == 0 {
             return Err(io::Error::other("the file is cut short"));
         }
@@ -201,7 +243,7 @@ mod tests {
             let parts = spans.iter().map(|span| &bytes[span.start as usize..span.end as usize]);
             let expected = parts.collect::<Vec<_>>().concat();
             let mut output = vec![0; expected.len()];
-            read_spans(&file, &spans, &mut output, &mut Vec::new()).unwrap();
+            read_spans(&file, &spans, &mut output, &mut Vec::new(), Reach::Disk).unwrap();
             assert_eq!(output, expected);
         }
     }

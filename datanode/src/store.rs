@@ -226,9 +226,7 @@ impl Store {
     }
 
     pub fn file(&self, block: BlockId) -> Result<Arc<File>, Refusal> {
-        self.disk_of(block)?;
-        let cached = self.open.lock().get(&block).cloned();
-        cached.map_or_else(|| self.reopen(block), Ok)
+        self.file_if_open(block).map_or_else(|| self.reopen(block), Ok)
     }
 
     /// The file that has the replica's name now, which may not be the one that is open.
@@ -243,6 +241,12 @@ impl Store {
             }
             Err(cause) => Err(bad_block(block)(&cause)),
         }
+    }
+
+    /// A replica's file, if that takes no call to the disk.
+    pub fn file_if_open(&self, block: BlockId) -> Option<Arc<File>> {
+        self.disk_of(block).ok()?;
+        self.open.lock().get(&block).cloned()
     }
 
     /// Starts a block on the next disk that has room. Taking turns spreads reads over the disks.
