@@ -4,7 +4,7 @@
 //! length and checksum match, and the draft reads as the block it claims to be, is it synced and
 //! given its name. Only then is the writer answered.
 
-use std::{io::Write, sync::Arc};
+use std::{fs::File, io::Write, ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use phdfs_common::{
@@ -25,6 +25,8 @@ use crate::store::{Store, bad_block};
 /// Parts are taken off the network in slices that stay in the processor's cache.
 const SLICE_BYTES: usize = 1 << 20;
 const SLICES_AHEAD_OF_DISK: usize = 2;
+/// The disk is set to work each time this much has arrived, so the final fsync has little left.
+const WRITEBACK_BYTES: usize = 8 << 20;
 const MAX_IDLE_BUFFER_BYTES: usize = 32 << 20;
 
 pub(crate) struct Receiver {
@@ -114,8 +116,15 @@ fn write_to_disk(
 ) -> Result<(), Refusal> {
     let bad = bad_block(block);
     let mut draft = store.draft(block)?;
+    let (mut written, mut started) = (0, 0);
     while let ToDisk::Bytes(bytes) = parts.blocking_recv().ok_or(Refusal::Stopping)? {
         draft.file.write_all(&bytes).map_err(|cause| bad(&cause))?;
+        written += bytes.len();
+        if written - started >= WRITEBACK_BYTES {
+            let end = written - written % WRITEBACK_BYTES;
+            start_writeback(&draft.file, started..end);
+            started = end;
+        }
     }
     let header = Block(&draft.file).directory().map_err(|cause| bad(&cause))?.header;
     if (header.cluster, header.block) != (store.identity.cluster, block) {
@@ -123,3 +132,14 @@ fn write_to_disk(
     }
     store.publish(draft).map_err(|cause| bad(&cause))
 }
+
+/// Only a hint. It does not wait, so any error of the disk is left for the fsync to report.
+#[cfg(target_os = "linux")]
+fn start_writeback(file: &File, range: Range<usize>) {
+    let (fd, flags) = (std::os::fd::AsRawFd::as_raw_fd(file), libc::SYNC_FILE_RANGE_WRITE);
+    // SAFETY: the call takes no pointers, and `file` keeps the descriptor open.
+    unsafe { libc::sync_file_range(fd, range.start as _, range.len() as _, flags) };
+}
+
+#[cfg(not(target_os = "linux"))]
+fn start_writeback(_: &File, _: Range<usize>) {}

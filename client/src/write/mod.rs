@@ -22,7 +22,7 @@ use phdfs_common::{
         change::{Change, Condition, Outcome},
     },
 };
-use session::{Session, Turn};
+use session::{Committed, Session, Turn};
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -136,7 +136,7 @@ pub struct Writer {
     condition: Condition,
     packer: Packer,
     last_written: Timestamp,
-    in_flight: VecDeque<AbortOnDropHandle<Result<Report>>>,
+    in_flight: VecDeque<AbortOnDropHandle<Result<Committed>>>,
     last_turn: Option<oneshot::Receiver<()>>,
     report: Report,
     failure: Option<Error>,
@@ -297,7 +297,12 @@ impl Writer {
             let outcome = (&mut self.in_flight[0]).await;
             self.in_flight.pop_front();
             match outcome.map_err(Error::from).flatten() {
-                Ok(report) => self.report.merge(report),
+                Ok(Committed { report, piles }) => {
+                    self.report.merge(report);
+                    // Only one block's worth, so that the writer stays within its budget.
+                    let unshared = piles.into_iter().filter_map(|pile| pile.try_into_mut().ok());
+                    self.packer.spare = unshared.map(Vec::from).collect();
+                }
                 Err(error) => {
                     self.in_flight.clear();
                     return Err(self.failure.insert(error).clone());
@@ -325,6 +330,7 @@ impl Writer {
         self.packer.close_block();
         self.send_full(is_end).await?;
         self.wait_until(0).await?;
+        self.packer.spare.clear();
         Ok(std::mem::take(&mut self.report))
     }
 }

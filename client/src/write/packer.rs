@@ -65,6 +65,8 @@ pub(super) struct Packer {
     last_file: u64,
     /// Blocks that are full and not yet taken.
     full: Vec<PackedBlock>,
+    /// The memory of piles that have been stored. Fresh memory costs more to fault in than to fill.
+    pub spare: Vec<Vec<u8>>,
 }
 
 impl Packer {
@@ -80,6 +82,7 @@ impl Packer {
             // Counting from a random start is as safe as a random id for each file, and cheaper.
             last_file: random_u64(),
             full: Vec::new(),
+            spare: Vec::new(),
         }
     }
 
@@ -180,7 +183,8 @@ impl Packer {
         }
         self.start_group();
         self.pile_id = PileId::random();
-        let pile = std::mem::replace(&mut self.pile, PileBuilder::new(self.pile_id));
+        let next = PileBuilder::reusing(self.pile_id, self.spare.pop().unwrap_or_default());
+        let pile = std::mem::replace(&mut self.pile, next);
         let (shape, bytes) = pile.finish();
         let block = &mut self.block;
         let (id, data_len, entries) = (shape.id, shape.data_len, shape.entries);

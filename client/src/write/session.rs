@@ -41,18 +41,25 @@ pub(super) struct Turn {
     pub is_last: bool,
 }
 
+/// What became of a block's files, and its piles, whose memory can now be used again.
+pub(super) struct Committed {
+    pub report: Report,
+    pub piles: Vec<Bytes>,
+}
+
 impl Session {
     pub fn new(client: Client, dataset: DatasetRecord, needs_all_replicas: bool) -> Self {
         let (renewal, shunned) = Default::default();
         Self { client, dataset, needs_all_replicas, lease: LeaseId::random(), renewal, shunned }
     }
 
-    pub async fn write(&self, block: PackedBlock, turn: Turn) -> Result<Report> {
+    pub async fn write(&self, block: PackedBlock, turn: Turn) -> Result<Committed> {
         let PackedBlock { piles, mut bytes, tail, files, dirs, .. } = block;
         let mut stored = None;
         if !piles.is_empty() {
             bytes.push(tail.finish());
-            let (id, replicas) = self.store(bytes).await?;
+            let (id, replicas) = self.store(&bytes).await?;
+            bytes.pop();
             let (lease, ends_lease) = (self.lease, turn.is_last);
             stored = Some(StoredBlock { id, lease, ends_lease, piles, replicas });
         }
@@ -79,17 +86,17 @@ impl Session {
         }
         let refusals = committed.refused_dirs.into_iter().chain(committed.refused_files);
         report.failures.extend(refusals.map(|(_, refusal)| Error::from(refusal)));
-        Ok(report)
+        Ok(Committed { report, piles: bytes })
     }
 
     /// Gets the block onto enough datanodes. Each attempt has a new block id, so that the replicas
     /// of a failed one can never be taken for the real thing.
-    async fn store(&self, bytes: Vec<Bytes>) -> Result<(BlockId, Vec<NodeId>)> {
+    async fn store(&self, bytes: &[Bytes]) -> Result<(BlockId, Vec<NodeId>)> {
         let mut retry = Retry::new(self.client.0.config.timeout);
         let mut failure = None;
         loop {
             let error = match self.allocate().await {
-                Ok(allocated) => match self.upload(&allocated, &bytes).await {
+                Ok(allocated) => match self.upload(&allocated, bytes).await {
                     Ok(replicas) => return Ok((allocated.block, replicas)),
                     Err(error) => failure.insert(error).clone(),
                 },

@@ -264,7 +264,13 @@ pub struct PileBuilder {
 impl PileBuilder {
     /// An empty pile.
     pub fn new(id: PileId) -> Self {
-        Self { id, data: Vec::new(), table: Table::default(), names: Vec::new() }
+        Self::reusing(id, Vec::new())
+    }
+
+    /// An empty pile that will fill the memory of `spare`.
+    pub fn reusing(id: PileId, mut spare: Vec<u8>) -> Self {
+        spare.clear();
+        Self { id, data: spare, table: Table::default(), names: Vec::new() }
     }
 
     /// The file bytes so far.
