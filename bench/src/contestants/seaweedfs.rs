@@ -47,7 +47,11 @@ impl Seaweedfs {
             "-filer.localSocket=filer.sock",
         ]);
         command.args(["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]);
-        command.args(["-master.peers=none", "-volume.hasSlowRead=false"]);
+        command.args([
+            "-master.peers=none",
+            "-volume.hasSlowRead=false",
+            "-volume.preStopSeconds=0",
+        ]);
         let (mut held, mut addresses) = (Vec::new(), Vec::new());
         for flag in ["filer.port", "master.port", "volume.port"] {
             for suffix in ["", ".grpc"] {
