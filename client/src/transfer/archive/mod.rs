@@ -1,6 +1,7 @@
 //! Reading the members of tar and zip archives, in order. Everything here blocks.
 
 mod decompress;
+mod pax;
 mod sparse;
 mod tar;
 mod zip;

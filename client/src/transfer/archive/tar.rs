@@ -4,16 +4,16 @@
 //! only if its last member is followed by the two blocks of zeros that every writer ends with.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, RefCell},
     io::{self, Read},
 };
 
 use phdfs_common::{clock::Timestamp, wire::Attributes};
 use tar::{Entry, EntryType, Header};
 
-use super::{Kind, Member, Visit, explain, peek, sparse::Sparse};
+use super::{Kind, Member, Visit, explain, pax::Pax, peek};
 
-const BLOCK_BYTES: u64 = 512;
+pub(super) const BLOCK_BYTES: u64 = 512;
 const TYPE_OFFSET: usize = 156;
 /// The most that may lie between two members' contents. Long names and PAX records are held whole.
 const MAX_HEADER_BYTES: u64 = 64 << 20;
@@ -37,17 +37,22 @@ struct Gauge {
     /// Reading beyond this is an error.
     limit: Cell<u64>,
     has_ended: Cell<bool>,
+    /// What has been read under a limit, which is all but the contents of members.
+    headers: RefCell<Vec<u8>>,
 }
 
 struct Gauged<'a, R>(R, &'a Gauge);
 
 impl<R: Read> Read for Gauged<'_, R> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let Self(input, Gauge { position, limit, has_ended }) = self;
+        let Self(input, Gauge { position, limit, has_ended, headers }) = self;
         if position.get() > limit.get() {
             return Err(io::Error::other("a member's headers are longer than 64 MiB"));
         }
         let len = input.read(into)?;
+        if limit.get() != u64::MAX {
+            headers.borrow_mut().extend_from_slice(&into[..len]);
+        }
         position.set(position.get() + len as u64);
         has_ended.set(has_ended.get() || (len == 0 && !into.is_empty()));
         Ok(len)
@@ -75,22 +80,31 @@ fn read_members(input: impl Read, gauge: &Gauge, visit: Visit) -> io::Result<()>
     gauge.limit.set(MAX_HEADER_BYTES);
     for entry in archive.entries()? {
         let mut entry = entry?;
-        let pax = Pax::of(&mut entry)?;
-        gauge.limit.set(u64::MAX);
-        match entry.header().entry_type() {
-            EntryType::XGlobalHeader => global_mtime = pax.mtime.or(global_mtime),
-            _ => {
-                let mut member = describe(&entry, pax.mtime.or(global_mtime));
-                match pax.sparse.real_size() {
-                    Some(size) => {
-                        member.kind = Kind::File { size };
-                        member.name = pax.sparse.name().unwrap_or(member.name);
-                        visit(member, &mut pax.sparse.expand(&mut entry)?)?;
-                    }
-                    None => visit(member, &mut entry)?,
+        if entry.header().entry_type() == EntryType::XGlobalHeader {
+            let mut records = Vec::new();
+            entry.read_to_end(&mut records)?;
+            global_mtime = Pax::parse(&records)?.mtime.or(global_mtime);
+        } else {
+            let headers = gauge.headers.borrow();
+            // They start with the padding of the member before.
+            let pax = Pax::among(&headers[headers.len() % BLOCK_BYTES as usize..])?;
+            drop(headers);
+            gauge.limit.set(u64::MAX);
+            // The crate misses a size after a newline, and would take the contents for headers.
+            if pax.size.is_some_and(|size| size != entry.size()) {
+                return Err(io::Error::other("a member's PAX size cannot be followed"));
+            }
+            let mut member = describe(&entry, &pax, global_mtime);
+            match pax.sparse.real_size() {
+                Some(size) => {
+                    member.kind = Kind::File { size };
+                    member.name = pax.sparse.name().unwrap_or(member.name);
+                    visit(member, &mut pax.sparse.expand(&mut entry)?)?;
                 }
+                None => visit(member, &mut entry)?,
             }
         }
+        gauge.headers.borrow_mut().clear();
         io::copy(&mut entry, &mut io::sink())?;
         last_end = gauge.position.get().next_multiple_of(BLOCK_BYTES);
         gauge.limit.set(last_end + MAX_HEADER_BYTES);
@@ -101,9 +115,11 @@ fn read_members(input: impl Read, gauge: &Gauge, visit: Visit) -> io::Result<()>
     Ok(())
 }
 
-fn describe(entry: &Entry<impl Read>, mtime: Option<Timestamp>) -> Member {
-    let (header, name) = (entry.header(), entry.path_bytes().into_owned());
-    let target = || entry.link_name_bytes().unwrap_or_default().into_owned();
+fn describe(entry: &Entry<impl Read>, pax: &Pax, global_mtime: Option<Timestamp>) -> Member {
+    let header = entry.header();
+    let name = pax.name.clone().unwrap_or_else(|| entry.path_bytes().into_owned());
+    let plain_target = || entry.link_name_bytes().unwrap_or_default().into_owned();
+    let target = || pax.link_target.clone().unwrap_or_else(plain_target);
     let kind = match header.entry_type() {
         EntryType::Directory => Kind::Dir,
         // How the oldest tars, and incremental ones, write a directory.
@@ -121,48 +137,7 @@ fn describe(entry: &Entry<impl Read>, mtime: Option<Timestamp>) -> Member {
     };
     // A time before 1970 is in two's complement.
     let seconds = header.mtime().unwrap_or(0) as i64;
-    let mtime = mtime.unwrap_or(Timestamp(seconds.saturating_mul(NANOS)));
+    let mtime = pax.mtime.or(global_mtime).unwrap_or(Timestamp(seconds.saturating_mul(NANOS)));
     let mode = header.mode().unwrap_or(0o644) & 0o777;
     Member { name, kind, attributes: Attributes { mtime, mode } }
-}
-
-/// The PAX records that the `tar` crate leaves to its caller.
-#[derive(Default)]
-struct Pax {
-    mtime: Option<Timestamp>,
-    sparse: Sparse,
-}
-
-impl Pax {
-    fn of(entry: &mut Entry<impl Read>) -> io::Result<Self> {
-        let mut pax = Self::default();
-        // Extended attributes are binary, and the crate takes a newline in one for a broken record.
-        for record in entry.pax_extensions()?.into_iter().flatten().flatten() {
-            if record.key_bytes() == b"mtime" {
-                pax.mtime = record.value().ok().and_then(parse_time);
-            } else if let Some(key) = record.key_bytes().strip_prefix(b"GNU.sparse.") {
-                pax.sparse.note(key, record.value_bytes())?;
-            }
-        }
-        Ok(pax)
-    }
-}
-
-/// Reads decimal seconds exactly, which a float would not.
-fn parse_time(text: &str) -> Option<Timestamp> {
-    let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
-    let nanos: i128 = format!("{seconds}{fraction:0<9.9}").parse().ok()?;
-    Some(Timestamp(nanos.clamp(i64::MIN.into(), i64::MAX.into()) as i64))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn pax_times_keep_their_nanoseconds_and_sign() {
-        let times = ["7", "1700000000.123456789987", "-0.5", "soon"].map(parse_time);
-        let nanos = [Some(7 * NANOS), Some(1_700_000_000_123_456_789), Some(-NANOS / 2), None];
-        assert_eq!(times, nanos.map(|nanos| nanos.map(Timestamp)));
-    }
 }

@@ -46,7 +46,10 @@ pub(super) fn read(file: File, visit: Visit) -> io::Result<()> {
         let outcome = match archive.by_index(index) {
             Ok(mut file) => kind(&name, &mut file)
                 .and_then(|kind| visit(member(kind, mtime(&file)), &mut file))
-                .map_err(|cause| format!("it is damaged ({cause})")),
+                .map_err(|cause| match cause.kind() {
+                    io::ErrorKind::Unsupported => format!("it cannot be unpacked ({cause})"),
+                    _ => format!("it is damaged ({cause})"),
+                }),
             Err(ZipError::UnsupportedArchive(ZipError::PASSWORD_REQUIRED)) => {
                 Err("it is encrypted".into())
             }

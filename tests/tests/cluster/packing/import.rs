@@ -166,3 +166,33 @@ async fn put_and_import_filter_alike_and_what_is_excluded_never_fails() {
         );
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn long_names_with_newlines_are_kept_whole() {
+    let desk = Desk::new().await;
+    desk.sh(r"mkdir src; cd src; long=$(printf %0120d 0)
+              echo 1 > $long$'\n'a; echo 2 > $long$'\n\n'b; ln -s $long$'\n'a link");
+    for format in ["pax", "gnu"] {
+        desk.sh(&format!("tar --format={format} -C src -cf a.tar ."));
+        let target = format!("/ds/{format}");
+        assert_failures(&desk.import(&["a.tar"], &target, options()).await, &[]);
+        desk.assert_stored(&target, "src").await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn deflate64_is_read_and_an_unknown_method_is_not_called_damage() {
+    let desk = Desk::new().await;
+    // Deflate with no match of the greatest length is also Deflate64.
+    desk.sh("mkdir src; seq 30000 > src/a; zip -qj a.zip src/a");
+    let mut zip = fs::read(desk.path("a.zip")).unwrap();
+    let index = zip.windows(4).rposition(|bytes| bytes == b"PK\x01\x02").unwrap();
+    assert_eq!((zip[8], zip[index + 10]), (8, 8));
+    for (method, expected) in [(9, &[][..]), (14, &["cannot be unpacked"])] {
+        (zip[8], zip[index + 10]) = (method, method);
+        desk.write("a.zip", &zip);
+        let report = desk.import(&["a.zip", "a.zip"], "/ds", options()).await;
+        assert_failures(&report, &expected.repeat(2));
+        desk.assert_stored("/ds", "src").await;
+    }
+}
