@@ -41,6 +41,9 @@ impl Patterns {
                 let glob = GlobBuilder::new(text).literal_separator(true).build();
                 glob.map_err(|cause| invalid(cause.kind()))
             };
+            if pattern.starts_with('!') {
+                return Err(invalid(&r"`!` cannot negate here; for a name with it, write `\!`"));
+            }
             let path = pattern.trim_end_matches('/');
             let path = match path.trim_start_matches("./").trim_start_matches('/') {
                 "" | "." => return Err(invalid(&"it names no file")),
@@ -118,8 +121,13 @@ mod tests {
     }
 
     #[test]
+    fn an_escaped_exclamation_mark_is_part_of_the_name() {
+        assert!(Filter::new([r"\!*"], [""; 0]).unwrap().accepts("d/!a"));
+    }
+
+    #[test]
     fn a_bad_pattern_is_named() {
-        for pattern in ["[a", "{a", "", "./"] {
+        for pattern in ["[a", "{a", "", "./", "!*.jpg"] {
             let message = Filter::new([pattern], [""; 0]).unwrap_err().to_string();
             assert!(message.starts_with(&format!("invalid pattern {pattern:?}: ")), "{message}");
         }

@@ -207,8 +207,10 @@ impl Reads {
                     clients.push(Vec::new());
                     clients.len() - 1
                 });
-            } else if !line.is_empty() {
-                match if line.contains('\\') { number(&unescape(line)) } else { number(line) } {
+            } else if !line.trim().is_empty() {
+                let file = if line.contains('\\') { number(&unescape(line)) } else { number(line) };
+                // A list made by hand has stray spaces, and no escapes.
+                match file.or_else(|| number(line.trim())) {
                     // Reading a file in parts is one read.
                     Some(file) if clients[client].last() == Some(&file) => {}
                     Some(file) => clients[client].push(file),
@@ -280,8 +282,9 @@ mod tests {
     #[test]
     fn a_plain_list_is_a_trace_and_an_unknown_version_is_an_error() {
         let trace = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(trace.path(), "\u{feff}/d/plain\r\n\r\n/d/phdfs-trace 9 é").unwrap();
-        assert_eq!(load(trace.path()).unwrap().files, [0, 3]);
+        std::fs::write(trace.path(), "\u{feff}/d/plain \r\n\r\n \n\t/d/phdfs-trace 9 é").unwrap();
+        let reads = load(trace.path()).unwrap();
+        assert_eq!((reads.files, reads.unknown), (vec![0, 3], 0));
         std::fs::write(trace.path(), "phdfs-trace 2 a\n/d/plain\n").unwrap();
         assert!(load(trace.path()).unwrap_err().to_string().contains("format \"2\" is unknown"));
     }
