@@ -101,6 +101,7 @@ impl Output {
     pub fn report(&self, verb: &str, report: &Report, took: Duration) -> Result<()> {
         let Report { files, bytes, skipped, excluded, litter, failures, .. } = report;
         failures.iter().for_each(|failure| self.fail(failure));
+        report.warnings.iter().for_each(|why| note(format_args!("phdfs: warning: {why}")));
         let mut text = format!("{verb} {}", throughput(*files, *bytes, took));
         for (number, fate) in [
             (*skipped, "already there"),

@@ -83,6 +83,10 @@ impl Pattern {
         let Some((before, after)) = text.split_once("{}").filter(|p| !p.1.contains("{}")) else {
             return Err(field.invalid("a pattern needs exactly one `{}`, for the sample's key"));
         };
+        let mut braced = text.split('{').skip(1).filter_map(|rest| rest.split_once('}'));
+        if braced.any(|(inside, _)| inside.contains(',')) {
+            return Err(field.invalid("write alternatives as whole patterns: {}.jpg|{}.png"));
+        }
         if text.starts_with('/') {
             return Err(field.invalid("a pattern is relative, and cannot start with `/`"));
         }
@@ -218,6 +222,45 @@ impl Fields {
         self.patterns.iter().find_map(|p| Some((&*self.get(p.field).0.root, p.key(path)?)))
     }
 
+    /// The number of the field that the file at `path` is in.
+    fn field_of(&self, path: &str) -> Option<usize> {
+        self.patterns.iter().find(|p| p.key(path).is_some()).map(|p| p.field)
+    }
+
+    /// Names the fields just declared in `root` that match none of `paths`, which is how a typo
+    /// shows. If none were declared, says so only if no field at all does.
+    pub(crate) fn unmatched<'a>(
+        &self,
+        root: Option<&str>,
+        paths: impl Iterator<Item = &'a str>,
+    ) -> Vec<String> {
+        let (mut is_matched, mut stray) = (vec![false; self.fields.len()], None);
+        for path in paths {
+            match self.field_of(path) {
+                Some(field) => is_matched[field] = true,
+                None => stray = Some(stray.unwrap_or(path).min(path)),
+            }
+        }
+        let Some(stray) = stray else { return Vec::new() };
+        let Some(root) = root else {
+            let warning = format!(
+                "no field of the dataset matches these files, such as {stray:?}, so they are not samples"
+            );
+            return Vec::from_iter((!is_matched.contains(&true)).then_some(warning));
+        };
+        let idle = self.iter().zip(is_matched).filter(|(f, matched)| !matched && f.0.root == root);
+        idle.map(|(field, _)| {
+            format!("the field {field} matches none of these files, and {stray:?} is in no field")
+        })
+        .collect()
+    }
+
+    /// A field that the sample of the files at `paths` must have, and lacks.
+    pub(crate) fn missing_among<'a>(&self, paths: impl Iterator<Item = &'a str>) -> Option<&Field> {
+        let member = |path| Some(Member { field: self.field_of(path)? as u32, file: 0 });
+        self.missing(&paths.filter_map(member).collect::<Vec<_>>())
+    }
+
     /// Joins files into samples. `path` gives each of `files` paths, below the dataset.
     pub(crate) fn samples<'a>(
         &self,
@@ -327,6 +370,13 @@ mod tests {
             samples(&fields, &paths).unwrap(),
             ["2.0: i/2.0.png", "v1.0/a: i/v1.0/a.png i/v1.0/a.seg.png l/v1.0/a.txt"]
         );
+    }
+
+    #[test]
+    fn alternatives_written_as_in_a_shell_are_refused() {
+        let message = Fields::parse(["image={}.{jpg,png}"]).unwrap_err().to_string();
+        assert!(message.ends_with("{}.jpg|{}.png"), "{message}");
+        Fields::parse(["image={v1}/a,{},b.jpg"]).unwrap();
     }
 
     #[test]

@@ -129,14 +129,13 @@ impl Client {
     }
 
     async fn remember_layout(&self, inventory: &Inventory, layout: LayoutRecord) -> Result<()> {
-        // Asked afresh, so that fields declared during the job are kept.
         let describe = Describe { dataset: inventory.record.name.clone() };
         let current = self.0.namenodes.call(describe).await?.record.current;
         if current.dataset != inventory.record.current.dataset {
             return Err(Refusal::DatasetGone.into());
         }
         if current.schema.layout != Some(layout) {
-            let schema = Schema { layout: Some(layout), ..current.schema };
+            let schema = Schema { fields: Vec::new(), layout: Some(layout) };
             self.0.namenodes.submit(Change::SetSchema { dataset: current.dataset, schema }).await?;
         }
         Ok(())

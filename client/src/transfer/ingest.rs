@@ -82,12 +82,21 @@ impl Ingest {
         }
     }
 
-    /// Has the dataset remember its fields and layout.
-    pub async fn remember(&self, fields: Option<&Fields>, layout: &Layout) -> Result<()> {
+    /// Has the dataset remember its layout, and those of `fields` that were `declared_in` a
+    /// directory. The others may have changed since they were read.
+    pub async fn remember(
+        &self,
+        fields: Option<&Fields>,
+        declared_in: Option<&str>,
+        layout: &Layout,
+    ) -> Result<()> {
         let current = &self.writer.dataset().current;
-        let fields = fields.map(Fields::records).unwrap_or_default();
+        let mut fields = fields.map(Fields::records).unwrap_or_default();
+        fields.retain(|field| Some(field.root.as_str()) == declared_in);
         let schema = Schema { fields, layout: Some(layout.record()) };
-        if schema != current.schema {
+        let mut updated = current.schema.clone();
+        updated.update(&schema);
+        if updated != current.schema {
             let change = Change::SetSchema { dataset: current.dataset, schema };
             self.client.0.namenodes.submit(change).await?;
         }

@@ -40,6 +40,8 @@ pub struct Report {
     pub litter: u64,
     /// The files and directories that could not be copied. Each error names one.
     pub failures: Vec<Error>,
+    /// What may be a mistake, such as a field that matches no file.
+    pub warnings: Vec<String>,
 }
 
 impl Report {
@@ -61,6 +63,7 @@ impl Report {
         self.excluded += other.excluded;
         self.litter += other.litter;
         self.failures.extend(other.failures);
+        self.warnings.extend(other.warnings);
     }
 }
 

@@ -85,6 +85,25 @@ impl Job {
         Hints::new(&self.placed[turn..], |file| self.scan.files[file].1)
     }
 
+    /// Where the files do not fit `fields`, of which those in `declared_in` are new.
+    fn warnings(&self, fields: &Fields, declared_in: Option<&str>) -> Vec<String> {
+        let path = |turn: &Placed| self.scan.files[turn.file as usize].0.as_str();
+        let mut warnings = fields.unmatched(declared_in, self.placed.iter().map(path));
+        let units = self.placed.chunk_by(|_, next| next.runs[1] == 0);
+        let mut partial = units.filter_map(|unit| {
+            Some((path(&unit[0]), fields.missing_among(unit.iter().map(path))?))
+        });
+        if let Some((path, field)) = partial.next() {
+            warnings.push(format!(
+                "{path:?} came without its {:?} (incomplete samples here: {}); if the rest is \
+                 stored separately, `repile` brings them together",
+                field.name(),
+                partial.count() + 1
+            ));
+        }
+        warnings
+    }
+
     fn is_large(&self, turn: usize) -> bool {
         self.file(turn).1 > MAX_LOADED_BYTES
     }
@@ -151,18 +170,23 @@ impl Client {
         let scan = scan.await??;
         let mut ingest = Ingest::start(self, &target, write, progress).await?;
         let root = if is_dir { target.inner.as_str() } else { split_name(target.inner.as_str()).0 };
+        let declared_in = fields.is_some().then_some(root);
         let fields = ingest.fields(&root.to_owned().try_into()?, fields.as_ref())?;
 
-        let planned = (fields.clone(), layout.clone());
+        let planned = (fields.clone(), layout.clone(), declared_in.map(str::to_owned));
         let job = spawn_blocking(move || {
             let path = |file: usize| scan.files[file].0.as_str();
-            let placed = arrange(scan.files.len(), path, planned.0.as_ref(), &planned.1);
-            placed.map(|placed| Job { scan, placed })
+            let placed = arrange(scan.files.len(), path, planned.0.as_ref(), &planned.1)?;
+            let job = Job { scan, placed };
+            let fields = planned.0.filter(|_| is_dir);
+            let warnings = fields.map(|fields| job.warnings(&fields, planned.2.as_deref()));
+            Result::<_>::Ok((job, warnings.unwrap_or_default()))
         });
-        let mut job = job.await??;
+        let (mut job, warnings) = job.await??;
+        ingest.report.warnings = warnings;
         // One more file says nothing about the layout of a dataset.
         if is_dir || ingest.writer.dataset().current.schema.layout.is_none() {
-            ingest.remember(fields.as_ref(), &layout).await?;
+            ingest.remember(fields.as_ref(), declared_in, &layout).await?;
         }
         ingest.report.excluded = job.scan.excluded;
         ingest.report.failures.append(&mut job.scan.failures);

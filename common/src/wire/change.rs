@@ -34,6 +34,7 @@ pub enum Change {
         dataset: Label,
         replication: u8,
     },
+    /// See [`Schema::update`].
     SetSchema {
         dataset: DatasetId,
         schema: Schema,

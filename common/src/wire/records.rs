@@ -97,6 +97,17 @@ pub struct Schema {
     pub layout: Option<LayoutRecord>,
 }
 
+impl Schema {
+    /// Takes the layout of `new`, and its fields in place of those of the same directories.
+    pub fn update(&mut self, new: &Self) {
+        let is_replaced = |old: &FieldRecord| new.fields.iter().any(|own| own.root == old.root);
+        let place = self.fields.iter().position(is_replaced).unwrap_or(self.fields.len());
+        self.fields.retain(|field| !is_replaced(field));
+        self.fields.splice(place..place, new.fields.iter().cloned());
+        self.layout = new.layout;
+    }
+}
+
 /// One state of a dataset.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Version {

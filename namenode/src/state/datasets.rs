@@ -6,7 +6,8 @@ use phdfs_common::{
     limits::{MAX_REPLICATION, MAX_SCHEMA_BYTES},
     path::{Label, Tree},
     wire::{
-        DatasetRecord, Refusal, Schema, Space, Version, change::Outcome, namenode::SnapshotRecord,
+        DatasetRecord, FieldRecord, Refusal, Schema, Space, Version, change::Outcome,
+        namenode::SnapshotRecord,
     },
 };
 
@@ -83,13 +84,20 @@ pub fn set_replication(txn: &mut Txn, name: &Label, replication: u8) -> Result<(
     Edit::new(txn, dataset).finish()
 }
 
+pub fn check_fields(fields: &[FieldRecord]) -> Result<()> {
+    let bytes = codec::encode(&fields).len();
+    Refusal::check_range("the bytes of all field patterns", bytes, 0..=MAX_SCHEMA_BYTES)
+}
+
+/// Fields are merged here, so that writers to different directories keep each other's.
 pub fn set_schema(txn: &mut Txn, id: DatasetId, schema: &Schema) -> Result<()> {
-    let bytes = codec::encode(&schema.fields).len();
-    Refusal::check_range("the bytes of all field patterns", bytes, 0..=MAX_SCHEMA_BYTES)?;
+    check_fields(&schema.fields)?;
     let dataset = by_id(txn.view(), id)?;
     let mut edit = Edit::new(txn, dataset);
     edit.new_version();
-    edit.dataset.record.current.schema = schema.clone();
+    let known = &mut edit.dataset.record.current.schema;
+    known.update(schema);
+    check_fields(&known.fields)?;
     edit.finish()
 }
 

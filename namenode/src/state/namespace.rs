@@ -1,6 +1,9 @@
 //! Making, moving and removing single paths. Each writes a few rows, whatever lies below the path.
 
-use phdfs_common::{path::StorePath, wire::Refusal};
+use phdfs_common::{
+    path::{InnerPath, StorePath},
+    wire::{FieldRecord, Refusal},
+};
 
 use super::{
     Result, datasets,
@@ -63,9 +66,29 @@ pub fn rename(txn: &mut Txn, from: &StorePath, to: &StorePath) -> Result<()> {
     edit.unlink(old_parent, old_name, row.clone())?;
     match row.body {
         Body::File(file) => edit.link_file(parent, name, file)?,
-        Body::Dir(dir, attributes) => edit.link_dir(parent, name, dir, attributes),
+        Body::Dir(dir, attributes) => {
+            edit.link_dir(parent, name, dir, attributes);
+            let fields = &mut edit.dataset.record.current.schema.fields;
+            move_fields(fields, &from.inner, &to.inner);
+            datasets::check_fields(fields)?;
+        }
     }
     edit.finish()
+}
+
+/// Fields go with the directory that declared them, in place of any that a deleted one left there.
+fn move_fields(fields: &mut Vec<FieldRecord>, from: &InnerPath, to: &InnerPath) {
+    let moved = |field: &FieldRecord| {
+        let rest = field.root.strip_prefix(from.as_str())?;
+        (rest.is_empty() || rest.starts_with('/')).then(|| format!("{}{rest}", to.as_str()))
+    };
+    let roots: Vec<_> = fields.iter().filter_map(moved).collect();
+    fields.retain(|field| !roots.contains(&field.root));
+    for field in fields {
+        if let Some(root) = moved(field) {
+            field.root = root;
+        }
+    }
 }
 
 pub fn delete(txn: &mut Txn, path: &StorePath, recursive: bool) -> Result<()> {

@@ -87,6 +87,11 @@ impl Ledger {
         self.known.get(path).map(|known| known.last_member)
     }
 
+    /// The paths of the files in the archives so far.
+    pub fn paths(&self) -> impl Iterator<Item = &str> {
+        self.known.keys().map(InnerPath::as_str)
+    }
+
     pub fn conflicts(&self) -> impl Iterator<Item = &(usize, InnerPath)> {
         self.conflicts.iter()
     }

@@ -80,6 +80,7 @@ impl Client {
         if !target.inner.is_root() {
             self.create_dir_all(&target.to_string()).await?;
         }
+        let declared_in = fields.is_some().then_some(target.inner.as_str());
         let fields = ingest.fields(&target.inner, fields.as_ref())?;
         let mut store = Store {
             client: self.clone(),
@@ -93,13 +94,16 @@ impl Client {
             pending: Default::default(),
         };
         store.store_all(feed).await?;
+        if let Some(fields) = &fields {
+            store.ingest.report.warnings = fields.unmatched(declared_in, store.ledger.paths());
+        }
 
         let mut must_repile = false;
         match self.is_in_place(&mut store, &layout, write.pile_bytes).await? {
             Ok(is_in_place) => {
                 must_repile = !is_in_place;
                 let present = if is_in_place { &layout } else { &Layout::Dir };
-                store.ingest.remember(fields.as_ref(), present).await?;
+                store.ingest.remember(fields.as_ref(), declared_in, present).await?;
             }
             Err(misfit) => store.ingest.fail(misfit),
         }

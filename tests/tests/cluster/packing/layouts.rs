@@ -153,3 +153,60 @@ async fn a_path_in_the_groups_that_does_not_exist_is_named_with_its_row() {
     let message = desk.client.repile("/ds", repile).await.unwrap_err().to_string();
     assert!(message.contains(expected), "{message}");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn fields_move_with_their_directory() {
+    let desk = Desk::new().await;
+    write_samples(&desk);
+    for target in ["/ds/new/train", "/ds/newer", "/ds/old/train"] {
+        let report = desk.client.put(desk.path("src"), target, options().fields(fields())).await;
+        assert_eq!(report.unwrap().warnings, [""; 0]);
+    }
+    desk.client.remove_all("/ds/old").await.unwrap();
+    desk.client.rename("/ds/new", "/ds/old").await.unwrap();
+    let opened = desk.client.open("/ds").await.unwrap();
+    assert_eq!(opened.len(), 2 * SAMPLES);
+    assert_eq!([opened.key(0), opened.key(SAMPLES)], ["newer/cat/0", "old/train/cat/0"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn files_that_do_not_fit_the_fields_are_stored_with_a_warning() {
+    let desk = Desk::new().await;
+    write_samples(&desk);
+    let typo = Fields::parse(["image=images/{}.jpg", "label?=lables/{}.txt"]).unwrap();
+    let put = async |source: &str, target: &str, options| {
+        desk.client.put(desk.path(source), target, options).await.unwrap()
+    };
+    for (report, expected) in [
+        (
+            put("src", "/a/in", options().fields(typo.clone())).await,
+            "lables/{}.txt (in in) matches none",
+        ),
+        (
+            desk.import(&["a.tar"], "/b/in", options().fields(typo)).await,
+            "lables/{}.txt (in in) matches none",
+        ),
+        (put("src", "/a/out", options()).await, "they are not samples"),
+        (desk.import(&["a.tar"], "/b/out", options()).await, "they are not samples"),
+    ] {
+        assert_eq!((report.files, report.warnings.len()), (2 * SAMPLES as u64, 1), "{report:?}");
+        assert!(report.warnings[0].contains(expected), "{report:?}");
+    }
+    desk.write("src/labels/classes.txt", "cat");
+    let [warning] = &put("src", "/c", options().fields(fields())).await.warnings[..] else {
+        panic!()
+    };
+    assert!(warning.starts_with("\"labels/classes.txt\" came without its \"image\""), "{warning}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn imports_that_run_at_once_keep_the_fields_of_every_directory() {
+    let desk = Desk::new().await;
+    write_samples(&desk);
+    let targets = ["/ds/train", "/ds/val", "/ds/test"];
+    let [a, b, c] =
+        targets.map(|target| desk.import(&["a.tar"], target, options().fields(fields())));
+    let reports: [Report; 3] = tokio::join!(a, b, c).into();
+    reports.iter().for_each(|report| assert_failures(report, &[]));
+    assert_eq!(desk.client.open("/ds").await.unwrap().len(), 3 * SAMPLES);
+}
