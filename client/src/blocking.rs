@@ -107,6 +107,8 @@ impl Client {
         fn delete_snapshot(shared, dataset: &str, name: &str) -> ();
         fn drop_idle_pins(shared, dataset: &str) -> ();
         fn dataset_info(shared, dataset: &str) -> DatasetInfo;
+        fn backup(shared, file: impl AsRef<Path>, keep: std::time::Duration) -> u64;
+        fn recover(shared, progress: crate::Progress) -> crate::Recovered;
         fn status(shared) -> ClusterStatus;
         fn check(shared, dataset: &str) -> Health;
         fn verify(shared, dataset: &str, progress: crate::Progress) -> crate::Verification;

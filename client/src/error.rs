@@ -91,6 +91,8 @@ pub(crate) enum Detail {
     MissingField { key: String, field: String },
     #[error("{dataset} has no sample with the key {key:?}; keys start below the dataset's name")]
     NoSuchKey { dataset: String, key: String },
+    #[error("{path} is kept in {kept_in}, because {why}")]
+    Displaced { path: String, kept_in: String, why: String },
     #[error("{first} (and {others} more)")]
     Several { first: Error, others: u64 },
 }
@@ -113,7 +115,7 @@ impl Error {
             Detail::Checksum { .. } => Corrupt,
             Detail::BlockFile { cause: FormatError::Io(_), .. } | Detail::Local { .. } => Io,
             Detail::BlockFile { .. } => Corrupt,
-            Detail::Freed | Detail::NoSuchKey { .. } => NotFound,
+            Detail::Freed | Detail::NoSuchKey { .. } | Detail::Displaced { .. } => NotFound,
             Detail::NoReplica
             | Detail::Unreplicated { .. }
             | Detail::Unexpected

@@ -20,6 +20,8 @@ pub struct ClusterStatus {
     pub blocks: u64,
     /// The piles in them.
     pub piles: u64,
+    /// It was restored from a backup, and deletes no block until [`Client::recover`] has run.
+    pub awaits_recovery: bool,
 }
 
 /// A datanode.
@@ -99,6 +101,7 @@ impl Client {
             datanodes: datanodes.collect(),
             blocks: status.blocks,
             piles: status.piles,
+            awaits_recovery: status.is_restored,
         })
     }
 

@@ -18,6 +18,7 @@
 //!
 //! [`blocking`] offers the same to programs without an async runtime.
 
+mod backup;
 mod block_files;
 pub mod blocking;
 mod client;
@@ -35,6 +36,7 @@ mod namespace;
 mod order;
 mod prefetch;
 mod read;
+mod recover;
 mod repile;
 mod retry;
 mod source;
@@ -59,6 +61,7 @@ pub use layout::{Grouping, Layout};
 pub use namespace::{DatasetInfo, Entry, Listing, Snapshot, Usage};
 pub use order::{Epoch, Order, Shuffle};
 pub use prefetch::{Chunk, Chunks, Files};
+pub use recover::Recovered;
 pub use repile::{CompactOptions, Emptied, Lesson, RepileOptions, Repiled};
 pub use stats::Stats;
 pub use transfer::{Archive, ExportOptions, GetOptions, Progress, PutOptions, Report};

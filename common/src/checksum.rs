@@ -10,6 +10,13 @@ pub fn crc32c(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
 }
 
+/// The checksum of parts laid end to end, from the checksum and length of each.
+pub fn crc32c_joined(parts: impl Iterator<Item = (u32, u32)>) -> u32 {
+    let join = |a, b, len| crc_fast::checksum_combine(CrcAlgorithm::Crc32Iscsi, a, b, len);
+    let parts = parts.map(|(crc, len)| (u64::from(crc), u64::from(len)));
+    parts.reduce(|(a, _), (b, len)| (join(a, b, len), 0)).map_or(0, |(crc, _)| crc as u32)
+}
+
 /// A checksum of bytes that arrive in parts.
 pub struct Crc32c(Digest);
 

@@ -4,58 +4,20 @@
 //! replica is damaged, as long as they are damaged in different places. Only the flawed parts cross
 //! the network, and the old replica is replaced only by one that has no flaw.
 
-use std::{
-    io::{self, Write},
-    ops::Range,
-    sync::Arc,
-};
+use std::{io::Write, ops::Range, sync::Arc};
 
 use phdfs_common::{
     format::{Block, BlockTail, PlacedPile, ReadAt},
     ids::BlockId,
     limits::MAX_READ_BYTES,
-    transport::{Dialer, Role, Stream, TransportError},
-    wire::{Peer, Refusal, datanode::Request},
+    transport::{Dialer, RemoteBlock, Stream, TransportError},
+    wire::{Peer, Refusal},
 };
-use tokio::{runtime::Handle, task::spawn_blocking};
+use tokio::task::spawn_blocking;
 
 use crate::store::{Store, bad_block};
 
-/// Another datanode's replica. Reading it blocks.
-struct Remote<'a> {
-    dialer: &'a Dialer,
-    peer: &'a Peer,
-    block: BlockId,
-}
-
-impl Remote<'_> {
-    /// Fills `buffer`, and gives the replica's size.
-    fn fetch(&self, buffer: &mut [u8], offset: u64) -> io::Result<u64> {
-        let request = Request::ReadRaw { block: self.block, offset, len: buffer.len() as u32 };
-        let exchange = async {
-            let mut stream = self.dialer.open(Role::Datanode, &self.peer.address).await?;
-            stream.send_last(&request).await?;
-            let size: Result<u64, Refusal> = stream.receive().await?;
-            if size.is_ok() {
-                stream.receive_bytes(buffer).await?;
-            }
-            Ok::<_, TransportError>(size)
-        };
-        Handle::current().block_on(exchange).map_err(io::Error::other)?.map_err(io::Error::other)
-    }
-}
-
-impl ReadAt for Remote<'_> {
-    fn size(&self) -> io::Result<u64> {
-        self.fetch(&mut [], 0)
-    }
-
-    fn read_into(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        self.fetch(buffer, offset).map(drop)
-    }
-}
-
-/// Answers a [`Request::ReadRaw`].
+/// Answers a `ReadRaw` request.
 pub(crate) async fn serve_raw(
     store: Arc<Store>,
     block: BlockId,
@@ -87,7 +49,7 @@ pub(crate) fn mend(
 ) -> Result<(), Refusal> {
     let bad = bad_block(block);
     let own = store.reopen(block)?;
-    let remotes: Vec<_> = peers.iter().map(|peer| Remote { dialer, peer, block }).collect();
+    let remotes: Vec<_> = peers.iter().map(|peer| RemoteBlock { dialer, peer, block }).collect();
     let mut replicas: Vec<&dyn ReadAt> = vec![&*own];
     replicas.extend(remotes.iter().map(|remote| remote as &dyn ReadAt));
 

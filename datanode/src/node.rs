@@ -137,14 +137,13 @@ impl Service {
                 self.scrubber.suspect(block);
                 stream.send_last(&Ok::<_, Refusal>(())).await
             }
-            Request::ReadRaw { block, offset, len } if caller.role == Role::Datanode => {
-                // Another replica is damaged, so this one matters more than it did.
-                self.scrubber.suspect(block);
+            Request::ReadRaw { block, offset, len } => {
+                if caller.role == Role::Datanode {
+                    // Its replica is damaged, so this one matters more than it did.
+                    self.scrubber.suspect(block);
+                }
                 let span = offset..offset.saturating_add(len.into());
                 serve_raw(self.store.clone(), block, span, stream).await
-            }
-            Request::ReadRaw { .. } => {
-                stream.refuse(Refusal::Forbidden { role: caller.role.as_str().into() }).await
             }
         }
     }

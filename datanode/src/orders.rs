@@ -48,11 +48,11 @@ pub(crate) struct Orders {
     stop: CancellationToken,
 }
 
-/// Whether `offered` is of this cluster, and not behind `newest` in term or log.
+/// Whether `offered` is of this cluster, and of a later lineage or not behind in term or log.
 fn is_current(offered: &Authority, newest: &Authority) -> bool {
+    let keeps_up = offered.term >= newest.term && offered.applied_index >= newest.applied_index;
     offered.cluster == newest.cluster
-        && offered.term >= newest.term
-        && offered.applied_index >= newest.applied_index
+        && (offered.lineage > newest.lineage || (offered.lineage == newest.lineage && keeps_up))
 }
 
 impl Orders {
@@ -64,7 +64,8 @@ impl Orders {
         jobs: TaskTracker,
         stop: CancellationToken,
     ) -> io::Result<Self> {
-        let none = Authority { cluster: store.identity.cluster, term: 0, applied_index: 0 };
+        let none =
+            Authority { cluster: store.identity.cluster, lineage: 0, term: 0, applied_index: 0 };
         let newest = Mutex::new((store.disks[0].load("authority")?.unwrap_or(none), None));
         let places = Arc::new(Semaphore::new(MAX_WAITING_JOBS));
         Ok(Self {
@@ -179,8 +180,16 @@ mod tests {
 
     #[test]
     fn another_cluster_an_older_term_or_a_shorter_log_has_no_authority() {
-        let newest = Authority { cluster: ClusterId(1), term: 5, applied_index: 100 };
+        let newest = Authority { cluster: ClusterId(1), lineage: 1, term: 5, applied_index: 100 };
         assert!(is_current(&newest, &newest));
+        assert!(is_current(
+            &Authority { lineage: 2, term: 1, applied_index: 1, ..newest },
+            &newest
+        ));
+        assert!(!is_current(
+            &Authority { lineage: 0, term: 9, applied_index: 999, ..newest },
+            &newest
+        ));
         assert!(is_current(&Authority { term: 6, applied_index: 101, ..newest }, &newest));
         assert!(!is_current(&Authority { cluster: ClusterId(2), ..newest }, &newest));
         assert!(!is_current(&Authority { term: 4, applied_index: 200, ..newest }, &newest));

@@ -5,7 +5,7 @@
 
 use std::{fs::File, path::Path};
 
-use phdfs_common::durable;
+use phdfs_common::{codec, durable, ids::ClusterId};
 use rocksdb::{
     BlockBasedOptions, Cache, ColumnFamily, DB, DBCompressionType, Options, ReadOptions,
     SnapshotWithThreadMode, WriteBatch, WriteBufferManager,
@@ -13,9 +13,11 @@ use rocksdb::{
 
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use crate::state::{Result, View, Visit, Writes, storage};
+use crate::state::{Result, View, Visit, Writes, decode, storage};
 
 const LOG: &str = "log";
+/// The version of the key space. Values carry their own.
+pub(crate) const KEY_SPACE_FORMAT: u32 = 1;
 
 pub(crate) struct Database {
     pub db: DB,
@@ -58,6 +60,25 @@ impl Database {
         let db = DB::open_cf_with_opts(&options, dir.join("rocksdb"), families).map_err(storage)?;
         durable::sync_parent(&dir.join("rocksdb")).map_err(storage)?;
         Ok(Self { db, _lock: lock, _running: None })
+    }
+
+    /// Marks a new database as this member's, or checks that it is. Gives its origin: the backup
+    /// that its log starts from, or 0. `origin` is that of a new one.
+    pub fn claim(&self, cluster: ClusterId, member: u64, origin: u64) -> Result<u64> {
+        let Some(stored) = self.db.get_cf(self.log(), "identity").map_err(storage)? else {
+            let identity = codec::encode(&(KEY_SPACE_FORMAT, cluster, member, origin));
+            self.db.put_cf(self.log(), "identity", identity).map_err(storage)?;
+            return self.sync().map(|()| origin);
+        };
+        match decode::<(u32, ClusterId, u64, u64)>(&stored)? {
+            (KEY_SPACE_FORMAT, owner, id, origin) if (owner, id) == (cluster, member) => Ok(origin),
+            (KEY_SPACE_FORMAT, owner, id, _) => Err(storage(format!(
+                "it belongs to namenode {id} of cluster {owner}, not to namenode {member} of {cluster}"
+            ))),
+            (format, ..) => Err(storage(format!(
+                "its format version {format} is unknown to this build of phdfs"
+            ))),
+        }
     }
 
     pub fn log(&self) -> &ColumnFamily {

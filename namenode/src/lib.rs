@@ -3,6 +3,7 @@
 //! `state` is everything that is replicated, including layer 2, and is changed only by commands
 //! that `consensus` orders. `pile_manager` is layer 1 and the datanodes, in memory.
 
+mod backup;
 mod chores;
 mod config;
 mod consensus;
@@ -12,5 +13,6 @@ mod pile_manager;
 mod service;
 mod state;
 
+pub use backup::restore;
 pub use config::{Config, Member, Timing};
 pub use node::{Namenode, StartError};

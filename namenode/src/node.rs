@@ -4,7 +4,6 @@ use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, time::Instant};
 
 use phdfs_common::{
     codec,
-    ids::ClusterId,
     limits::MAX_REPLICATION,
     transport::{Credentials, CredentialsError, Dialer, Listener, Role},
     wire::Refusal,
@@ -24,11 +23,9 @@ use crate::{
     state::{self, decode, storage},
 };
 
-/// The version of the key space. Values carry their own.
-const FORMAT: u32 = 1;
 const MIN_CACHE_BYTES: u64 = 8 << 20;
 
-/// Why a namenode could not start.
+/// Why a namenode could not be started or restored.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum StartError {
@@ -36,6 +33,8 @@ pub enum StartError {
     Credentials(#[from] CredentialsError),
     #[error("cannot use the data directory {}: {cause}", dir.display())]
     Data { dir: PathBuf, cause: String },
+    #[error("cannot restore from {}: {cause}", path.display())]
+    Backup { path: PathBuf, cause: String },
     #[error("cannot listen on {address}: {cause}")]
     Listen { address: SocketAddr, cause: io::Error },
     #[error("the config is not valid: {0}")]
@@ -69,27 +68,6 @@ fn check(config: &Config) -> Result<(), &'static str> {
         )
     } else {
         Ok(())
-    }
-}
-
-/// Opens the data directory, which must be new or this very namenode's.
-fn open_database(config: &Config, cluster: ClusterId) -> state::Result<Database> {
-    let database = Database::open(&config.data_dir, config.cache_size.as_u64() as usize)?;
-    let own = (FORMAT, cluster, config.id);
-    let stored = database.db.get_cf(database.log(), "identity").map_err(storage)?;
-    match stored.map(|stored| decode::<(u32, ClusterId, u64)>(&stored)).transpose()? {
-        Some(stored) if stored == own => check_group(&database, config).map(|()| database),
-        Some((FORMAT, other, id)) => Err(storage(format!(
-            "it belongs to namenode {id} of cluster {other}, not to namenode {} of {cluster}",
-            config.id
-        ))),
-        Some((format, ..)) => {
-            Err(storage(format!("its format version {format} is unknown to this build of phdfs")))
-        }
-        None => {
-            database.db.put_cf(database.log(), "identity", codec::encode(&own)).map_err(storage)?;
-            check_group(&database, config).map(|()| database)
-        }
     }
 }
 
@@ -127,19 +105,28 @@ impl Namenode {
         let opened = spawn_blocking(move || {
             let (config, unusable, running) = opening;
             let credentials = Credentials::load_as(Role::Namenode, &config.tls)?;
-            let database =
-                open_database(&config, credentials.identity().cluster).map_err(unusable)?;
-            Ok((credentials, Arc::new(Database { _running: Some(running), ..database })))
+            let database = Database::open(&config.data_dir, config.cache_size.as_u64() as usize);
+            let database = database.map_err(unusable.clone())?;
+            let origin = database.claim(credentials.identity().cluster, config.id, 0);
+            let origin = origin.and_then(|origin| check_group(&database, &config).map(|()| origin));
+            let origin = origin.map_err(unusable)?;
+            Ok((credentials, origin, Arc::new(Database { _running: Some(running), ..database })))
         });
-        let (credentials, database) = opened.await.unwrap_or(Err(StartError::Interrupted))?;
+        let (credentials, origin, database) =
+            opened.await.unwrap_or(Err(StartError::Interrupted))?;
         let (address, listener) = Listener::bind(config.listen, &credentials)
             .and_then(|listener| Ok((listener.local_addr()?, listener)))
             .map_err(|cause| StartError::Listen { address: config.listen, cause })?;
 
         let cluster = credentials.identity().cluster;
         let piles = SharedPileManager::default();
-        let consensus =
-            Consensus::start(&config, database.clone(), piles.clone(), Dialer::new(credentials));
+        let consensus = Consensus::start(
+            &config,
+            origin,
+            database.clone(),
+            piles.clone(),
+            Dialer::new(credentials),
+        );
         let consensus = consensus.await.map_err(unusable)?;
         let started = Instant::now();
         let service = Arc::new(Service { config, cluster, started, database, piles, consensus });

@@ -11,17 +11,20 @@ use phdfs_common::{
         Refusal,
         change::{Change, Outcome},
         heartbeat::{Authority, BlockEvent, Heartbeat, HeartbeatReply},
-        namenode::{BlockLocation, Call, Check, ClusterStatus, Health, Locate, Request, Submit},
+        namenode::{
+            BlockLocation, Call, Check, ClusterStatus, Health, Locate, Page, Request, Strays,
+            Submit,
+        },
     },
 };
 use tokio::task::spawn_blocking;
 
 use crate::{
-    Config,
+    Config, backup,
     consensus::{self, Consensus},
     database::Database,
     pile_manager::{Liveness, SharedPileManager},
-    state::{Action, Command, Policy, Result, View, keys, queries},
+    state::{self, Action, Command, Policy, Result, View, keys, queries},
 };
 
 pub(crate) struct Service {
@@ -71,6 +74,8 @@ impl Service {
             Request::Describe(call) => self.query(stream, call, queries::describe).await,
             Request::Inspect(call) => self.query(stream, call, queries::inspect).await,
             Request::Locate(call) => reply::<Locate>(stream, self.locate(call).await).await,
+            Request::Backup(call) => backup::serve(&self, &caller.name, call, stream).await,
+            Request::Strays(call) => reply::<Strays>(stream, self.strays(call).await).await,
             Request::Status(_) => reply::<Status>(stream, self.status().await).await,
             Request::Check(call) => reply::<Check>(stream, self.check(call).await).await,
             Request::Heartbeat(call) => {
@@ -153,6 +158,19 @@ impl Service {
         Ok(self.piles.lock().locate(&piles, self.liveness()))
     }
 
+    async fn strays(&self, Strays { after }: Strays) -> Result<Page<BlockLocation>> {
+        const PER_PAGE: usize = 4096;
+        tokio::time::sleep(self.config.timing.dead_after.saturating_sub(self.started.elapsed()))
+            .await;
+        // Taken first, so that the state is sure to know of any that a writer is still at.
+        let reported = self.piles.lock().datanodes.reported_blocks(after);
+        self.consensus.catch_up().await?;
+        let strays = self.read(|view| state::strays(view, reported, PER_PAGE)).await?;
+        let piles = self.piles.lock();
+        let rows = strays.iter().map(|&block| piles.sightings(block)).collect();
+        Ok(Page { rows, is_last: strays.len() < PER_PAGE })
+    }
+
     async fn status(&self) -> Result<ClusterStatus> {
         self.consensus.catch_up().await?;
         let manager = self.piles.lock();
@@ -164,6 +182,7 @@ impl Service {
             datanodes: manager.datanodes.status(self.liveness()),
             blocks,
             piles,
+            is_restored: manager.lineage.is_restored,
         })
     }
 
@@ -202,12 +221,12 @@ impl Service {
             .await?;
         }
         let leadership = self.consensus.leadership();
-        let orders =
-            leadership.map(|_| self.piles.lock().datanodes.take_orders(heartbeat.peer.node));
+        let orders = leadership.map(|_| self.piles.lock().take_orders(heartbeat.peer.node));
         let (term, applied_index) = leadership.unwrap_or_default();
+        let lineage = leadership.map_or(0, |_| self.piles.lock().lineage.number);
         Ok(HeartbeatReply::Noted {
             next_in_ms: self.config.timing.heartbeat.as_millis() as u64,
-            authority: Authority { cluster: self.cluster, term, applied_index },
+            authority: Authority { cluster: self.cluster, lineage, term, applied_index },
             orders: orders.unwrap_or_default(),
         })
     }

@@ -95,8 +95,16 @@ pub struct Status {}
 
 impl Status {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let ClusterStatus { cluster, leader, namenodes, datanodes, blocks, piles, .. } =
-            cx.client().await?.status().await?;
+        let ClusterStatus {
+            cluster,
+            leader,
+            namenodes,
+            datanodes,
+            blocks,
+            piles,
+            awaits_recovery,
+            ..
+        } = cx.client().await?.status().await?;
         let json = || {
             json!({
                 "cluster": cluster,
@@ -105,10 +113,15 @@ impl Status {
                 "datanodes": datanodes.iter().map(datanode_as_json).collect::<Value>(),
                 "blocks": blocks,
                 "piles": piles,
+                "awaits_recovery": awaits_recovery,
             })
         };
         let (blocks, piles) = (count(blocks, "block"), count(piles, "pile"));
         cx.out.row(json, format_args!("Cluster {cluster}: {piles} in {blocks}"))?;
+        if awaits_recovery {
+            cx.out
+                .text("Restored from a backup: nothing is deleted until `phdfs admin recover`")?;
+        }
         for address in &namenodes {
             let role = if *address == leader { " (leader)" } else { "" };
             cx.out.text(format_args!("Namenode {address}{role}"))?;

@@ -1,5 +1,6 @@
 //! The commands. Each is a struct of arguments with a `run` method.
 
+mod admin;
 mod archive;
 mod block;
 mod browse;
@@ -66,6 +67,7 @@ commands! {
     Compact(repile::Compact),
     Fsck(health::Fsck),
     Status(health::Status),
+    Admin(admin::Admin),
     Block(block::Block),
 }
 

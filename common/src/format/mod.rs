@@ -1,24 +1,28 @@
-//! Piles and blocks as they lie on disk. All integers are little-endian.
+//! Piles, blocks and backups as they lie on disk. All integers are little-endian.
 //!
 //! Every index has a checksum, and every count is checked against a limit before anything is
 //! allocated for it, so damaged bytes give a [`FormatError`] and nothing worse.
 
+mod backup;
 mod block;
 mod pile;
 
 use std::io;
 
+pub use backup::{BackupReader, BackupWriter};
 pub use block::{Block, BlockHeader, BlockTail, Directory, PlacedPile, ReadAt};
 pub use pile::{EntryName, Flaw, FlawKind, PileBuilder, PileShape, Table, TableEntry};
 
 use crate::{checksum::crc32c, ids::PileId};
 
-/// Why a block or pile could not be read.
+/// Why a block, pile or backup could not be read.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum FormatError {
     #[error("it is not a phdfs block")]
     NotABlock,
+    #[error("it is not a phdfs backup")]
+    NotABackup,
     #[error("its format version {0} is unknown to this build of phdfs")]
     UnknownVersion(u32),
     #[error("its {0} is damaged or cut short")]

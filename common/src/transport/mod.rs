@@ -8,6 +8,7 @@ mod authority;
 mod credentials;
 mod dialer;
 mod listener;
+mod remote_block;
 mod stream;
 mod tuning;
 mod upload;
@@ -18,6 +19,7 @@ pub use authority::CertificateAuthority;
 pub use credentials::{Credentials, CredentialsError, Identity, Role, TlsFiles};
 pub use dialer::Dialer;
 pub use listener::Listener;
+pub use remote_block::RemoteBlock;
 pub use stream::Stream;
 pub use upload::Upload;
 

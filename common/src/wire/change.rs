@@ -75,6 +75,15 @@ pub enum Change {
     Commit(Commit),
     RenewLease(LeaseId),
     EndLease(LeaseId),
+    /// Gives, as [`Outcome::Dataset`], the dataset that is to take in blocks with this header.
+    RecoverDataset {
+        id: DatasetId,
+        name: Label,
+    },
+    /// Gives [`Outcome::Committed`].
+    Adopt(Adoption),
+    /// Ends a recovery, and lets blocks be deleted again.
+    Reconcile,
 }
 
 /// Makes a block's files appear.
@@ -86,6 +95,16 @@ pub struct Commit {
     /// Made before the files.
     pub dirs: Vec<(InnerPath, Attributes)>,
     /// The files whose last piece is in the block, in write order.
+    pub files: Vec<NewFile>,
+}
+
+/// Takes in a block that the namenode does not know. Doing so twice is harmless.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Adoption {
+    pub dataset: DatasetId,
+    pub block: BlockId,
+    pub piles: Vec<NewPile>,
+    pub replicas: u8,
     pub files: Vec<NewFile>,
 }
 
@@ -127,6 +146,8 @@ pub enum Condition {
     Overwrite,
     /// Only in place of the file that starts at this entry: the compare-and-swap of a relocation.
     Replaces { pile: PileId, entry: u32 },
+    /// In place of a file that was written earlier. Any other is left, and is no failure.
+    Newer,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

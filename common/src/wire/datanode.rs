@@ -21,7 +21,7 @@ pub enum Request {
     Inspect(BlockId),
     /// Says that bytes of this replica failed their checksum. Answered at once, with nothing.
     Suspect(BlockId),
-    /// From a datanode that mends its replica. Answered with this one's size, and then the bytes.
+    /// For mending and recovery. Answered with the replica's size, and then the bytes.
     ReadRaw { block: BlockId, offset: u64, len: u32 },
 }
 

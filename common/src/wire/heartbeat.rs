@@ -44,6 +44,8 @@ pub enum HeartbeatReply {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Authority {
     pub cluster: ClusterId,
+    /// Grows when an admin reconciles a namenode whose log has started over.
+    pub lineage: u64,
     pub term: u64,
     pub applied_index: u64,
 }

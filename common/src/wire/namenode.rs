@@ -55,6 +55,8 @@ calls! {
     Heartbeat -> HeartbeatReply,
     Consensus -> Bytes,
     Inspect -> Vec<BlockContents>,
+    Backup -> Bytes,
+    Strays -> Page<BlockLocation>,
 }
 
 /// Part of a listing. To go on, ask for what comes after its last row.
@@ -194,6 +196,8 @@ pub struct ClusterStatus {
     pub datanodes: Vec<DatanodeStatus>,
     pub blocks: u64,
     pub piles: u64,
+    /// It was restored from a backup, and deletes nothing until it is reconciled.
+    pub is_restored: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -237,3 +241,16 @@ pub struct BlockProblem {
 /// A message between namenodes. Only they know what is inside.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Consensus(pub Bytes);
+
+/// Keeps every version there is for a time, and is answered again and again: with each part of a
+/// backup, the last of which is empty.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Backup {
+    pub keep_ms: u64,
+}
+
+/// Lists, in order of id and without their piles, the blocks that a recovery has to look at.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Strays {
+    pub after: Option<BlockId>,
+}

@@ -98,9 +98,11 @@ impl Machine {
     }
 
     async fn snapshot(&self) -> io::Result<SnapshotOf<Types, Dump>> {
-        let ((last_log_id, last_membership), snapshot) =
-            snapshot::dump(self.database.clone()).await?;
-        Ok(Snapshot { meta: SnapshotMeta { last_log_id, last_membership }, snapshot })
+        let ((last_log_id, last_membership), parts) = snapshot::dump(self.database.clone()).await?;
+        Ok(Snapshot {
+            meta: SnapshotMeta { last_log_id, last_membership },
+            snapshot: Dump::Streamed(parts),
+        })
     }
 }
 

@@ -18,6 +18,8 @@ use phdfs_common::{
     wire::{Refusal, change::Outcome},
 };
 
+use tokio::sync::RwLock;
+
 use crate::{
     Config, Member,
     database::Database,
@@ -39,6 +41,10 @@ pub(crate) struct Consensus {
     raft: Raft,
     members: Arc<[Member]>,
     spool_dir: Box<Path>,
+    /// The backup that the log starts from. Members with different ones must never follow each other.
+    origin: u64,
+    /// Held alone to keep other proposals out.
+    proposing: RwLock<()>,
 }
 
 /// The ids of a group. Members that disagree on them could elect two leaders.
@@ -60,6 +66,7 @@ async fn on_database<T: Send + 'static>(
 impl Consensus {
     pub async fn start(
         config: &Config,
+        origin: u64,
         database: Arc<Database>,
         piles: SharedPileManager,
         dialer: Dialer,
@@ -79,7 +86,8 @@ impl Consensus {
         };
         let settings = Arc::new(settings.validate().map_err(storage)?);
         let members: Arc<[Member]> = config.members.clone().into();
-        let network = network::Network { dialer: Arc::new(dialer), members: members.clone() };
+        let network =
+            network::Network { dialer: Arc::new(dialer), members: members.clone(), origin };
         let machine = machine::Machine::open(database.clone(), piles, &config.data_dir).await;
         let log = log::Log::new(database);
         let raft = Raft::new(config.id, settings, network, log, machine.map_err(storage)?);
@@ -90,7 +98,13 @@ impl Consensus {
         } else if members.len() == 1 {
             raft.trigger().elect(false).await.map_err(storage)?;
         }
-        Ok(Self { raft, members, spool_dir: config.data_dir.clone().into() })
+        Ok(Self {
+            raft,
+            members,
+            spool_dir: config.data_dir.clone().into(),
+            origin,
+            proposing: RwLock::default(),
+        })
     }
 
     pub fn addresses(&self) -> Vec<String> {
@@ -117,6 +131,22 @@ impl Consensus {
 
     /// Gives the command's outcome once a majority has it on disk.
     pub async fn propose(&self, command: Command) -> Result<Outcome> {
+        let _shared = self.proposing.read().await;
+        self.write(command).await
+    }
+
+    /// Gives the parts of the state just as `command` leaves it.
+    pub async fn propose_and_dump(
+        &self,
+        command: Command,
+        database: Arc<Database>,
+    ) -> Result<snapshot::Parts> {
+        let _alone = self.proposing.write().await;
+        self.write(command).await?;
+        Ok(snapshot::dump(database).await.map_err(storage)?.1)
+    }
+
+    async fn write(&self, command: Command) -> Result<Outcome> {
         match self.raft.client_write(command).await {
             Ok(applied) => applied.data,
             Err(RaftError::APIError::<_, ClientWriteError<Types>>(_)) => Err(self.not_leader()),

@@ -38,6 +38,7 @@ enum Message {
 pub(super) struct Network {
     pub dialer: Arc<Dialer>,
     pub members: Arc<[Member]>,
+    pub origin: u64,
 }
 
 impl RaftNetworkFactory<Types> for Network {
@@ -45,7 +46,12 @@ impl RaftNetworkFactory<Types> for Network {
 
     async fn new_client(&mut self, target: u64, _: &EmptyNode) -> Link {
         let address = self.members.iter().find(|m| m.id == target).map(|m| m.address.clone());
-        Link { dialer: self.dialer.clone(), group: group(&self.members), address }
+        Link {
+            dialer: self.dialer.clone(),
+            group: group(&self.members),
+            address,
+            origin: self.origin,
+        }
     }
 }
 
@@ -53,6 +59,7 @@ pub(super) struct Link {
     dialer: Arc<Dialer>,
     group: Group,
     address: Option<String>,
+    origin: u64,
 }
 
 fn unreachable(cause: impl std::error::Error + 'static) -> Unreachable<Types> {
@@ -68,7 +75,7 @@ impl Link {
         let unknown = || unreachable(io::Error::other("it is not among the config's `members`"));
         let address = self.address.as_ref().ok_or_else(unknown)?;
         let mut stream = self.dialer.open(Role::Namenode, address).await.map_err(unreachable)?;
-        let message = codec::encode(&(&self.group, message));
+        let message = codec::encode(&(&self.group, self.origin, message));
         let request = namenode::Request::from(namenode::Consensus(message.into()));
         stream.send(&request).await.map_err(unreachable)?;
         if let Some(Dump::Streamed(parts)) = &mut dump {
@@ -132,11 +139,16 @@ pub(crate) async fn serve_peer(
         answer.map(|answer| codec::encode(&answer).into()).map_err(|_| Refusal::Stopping)
     }
     let raft = &consensus.raft;
-    let (theirs, message): (Group, Message) = codec::decode(message)?;
+    let (theirs, origin, message): (Group, u64, Message) = codec::decode(message)?;
     let ours = group(&consensus.members);
     if theirs != ours {
         let cause = format!("the sender's `members` are {theirs:?}, and the receiver's {ours:?}");
         return Ok(Err(Refusal::Malformed(cause)));
+    }
+    if origin != consensus.origin {
+        let why = "the namenodes were not all restored from the same backup";
+        tracing::warn!("{why}");
+        return Ok(Err(Refusal::Malformed(why.into())));
     }
     Ok(match message {
         Message::Append(request) => encoded(raft.append_entries(request).await),

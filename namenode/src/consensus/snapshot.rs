@@ -27,13 +27,15 @@ const DRAFT_PREFIX: &str = "snapshot-arriving-";
 const SPOOL_NAME: &str = "snapshot-to-install";
 
 /// The whole state, as parts that each decode to [`Writes`], ended by an empty part.
+pub(crate) type Parts = mpsc::Receiver<Result<Bytes>>;
+
 pub(crate) enum Dump {
-    Streamed(mpsc::Receiver<Result<Bytes>>),
+    Streamed(Parts),
     Spooled(Spool),
 }
 
 /// Starts reading the state as it is now. The reading stops when the dump is dropped.
-pub(super) async fn dump(database: Arc<Database>) -> io::Result<(Applied, Dump)> {
+pub(super) async fn dump(database: Arc<Database>) -> io::Result<(Applied, Parts)> {
     let (position, position_known) = oneshot::channel();
     let (parts, receiver) = mpsc::channel(1);
     tokio::task::spawn_blocking(move || {
@@ -53,7 +55,7 @@ pub(super) async fn dump(database: Arc<Database>) -> io::Result<(Applied, Dump)>
         let _ = send(scanned.map(|()| codec::encode(&rows))) && send(Ok(Vec::new()));
     });
     let position = position_known.await.map_err(io::Error::other)?.map_err(io::Error::other)?;
-    Ok((position, Dump::Streamed(receiver)))
+    Ok((position, receiver))
 }
 
 /// A dump in a file: each part after its length as a little-endian `u32`. Its methods block.

@@ -83,6 +83,14 @@ impl Datanodes {
         self.holders.get(&block).into_iter().flatten().filter_map(|node| self.nodes.get(node))
     }
 
+    /// Every block that a datanode has reported, in order, from the one after `after`.
+    pub fn reported_blocks(&self, after: Option<BlockId>) -> Vec<BlockId> {
+        let mut blocks: Vec<_> =
+            self.holders.keys().copied().filter(|&b| Some(b) > after).collect();
+        blocks.sort_unstable();
+        blocks
+    }
+
     pub(super) fn unsettle_blocks_of(&mut self, node: NodeId) {
         self.unsettled.extend(self.nodes.get(&node).into_iter().flat_map(|node| &node.blocks));
     }
@@ -187,7 +195,7 @@ impl Datanodes {
         self.nodes.insert(peer.node, node);
     }
 
-    pub fn take_orders(&mut self, id: NodeId) -> Vec<Order> {
+    pub(super) fn take_orders(&mut self, id: NodeId) -> Vec<Order> {
         let Some(node) = self.nodes.get_mut(&id) else { return Vec::new() };
         let deletes = node.doomed.iter().take(DELETES_PER_HEARTBEAT).copied().map(Order::Delete);
         node.orders.drain(..).chain(deletes).collect()

@@ -21,13 +21,14 @@ use phdfs_common::{
     wire::{
         Peer, Refusal,
         change::min_replicas,
+        heartbeat::Order,
         namenode::{BlockLocation, BlockProblem, Health},
     },
 };
 
 use crate::state::{
     Result, View, Writes, decode, keys,
-    rows::{BlockRow, DatasetRow},
+    rows::{BlockRow, DatasetRow, Lineage},
 };
 
 const MAX_PROBLEMS_LISTED: usize = 1000;
@@ -47,6 +48,7 @@ pub(crate) struct PileManager {
     blocks: HashMap<BlockId, BlockRow>,
     /// The name and replication of each dataset that has not been deleted.
     datasets: HashMap<DatasetId, (Label, u8)>,
+    pub lineage: Lineage,
     pub datanodes: Datanodes,
     repairs: repair::Repairs,
 }
@@ -57,7 +59,7 @@ impl PileManager {
         (self.block_of, self.blocks, self.datasets) = Default::default();
         // They report again, which also finds the blocks that were doomed meanwhile.
         self.datanodes = Datanodes::default();
-        for table in [keys::DATASETS, keys::BLOCKS] {
+        for table in [keys::LINEAGE[0], keys::DATASETS, keys::BLOCKS] {
             view.scan(&[table], &[], &mut |key, value| {
                 self.mirror(key, Some(value)).map(|()| true)
             })?;
@@ -67,7 +69,7 @@ impl PileManager {
 
     /// Mirrors a command's writes.
     pub fn follow(&mut self, writes: &Writes) -> Result<()> {
-        for table in [keys::DATASETS, keys::BLOCKS, keys::DOOMED] {
+        for table in [keys::LINEAGE[0], keys::DATASETS, keys::BLOCKS, keys::DOOMED] {
             for (key, value) in writes.range(vec![table]..vec![table + 1]) {
                 self.mirror(key, value.as_deref())?;
             }
@@ -80,6 +82,7 @@ impl PileManager {
         match (key[0], value) {
             (keys::DATASETS, Some(value)) => self.mirror_dataset(DatasetId(id), decode(value)?),
             (keys::BLOCKS, _) => self.mirror_block(BlockId(id), value.map(decode).transpose()?),
+            (_, Some(value)) if key == keys::LINEAGE => self.lineage = decode(value)?,
             (keys::DOOMED, Some(_)) => self.datanodes.doom(BlockId(id)),
             _ => {}
         }
@@ -133,6 +136,19 @@ impl PileManager {
             BlockLocation { block, piles: self.blocks[&block].piles.clone(), replicas }
         };
         blocks.into_iter().map(locate).collect()
+    }
+
+    /// Where a block is, whether or not the state knows it.
+    pub fn sightings(&self, block: BlockId) -> BlockLocation {
+        let replicas = self.datanodes.holders(block).map(|node| node.peer.clone()).collect();
+        BlockLocation { block, piles: Vec::new(), replicas }
+    }
+
+    /// The orders for a datanode. A restored state knows too little to have anything deleted.
+    pub fn take_orders(&mut self, node: NodeId) -> Vec<Order> {
+        let mut orders = self.datanodes.take_orders(node);
+        orders.retain(|order| !(self.lineage.is_restored && matches!(order, Order::Delete(_))));
+        orders
     }
 
     /// The datanodes for a new block of `dataset`.

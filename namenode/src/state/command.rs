@@ -13,8 +13,8 @@ use phdfs_common::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Result, View, Writes, commit, datasets, holds, keys, leases, namespace, rows::BlockRow, sweep,
-    txn::Txn,
+    Result, View, Writes, commit, datasets, holds, keys, leases, namespace, recovery,
+    rows::BlockRow, sweep, txn::Txn,
 };
 
 /// A client gives up long before its request is forgotten.
@@ -58,6 +58,7 @@ pub enum Action {
     Sweep,
     /// Names the datanode that drops a surplus replica, or notes that it has.
     Trim(Vec<(BlockId, Option<NodeId>)>),
+    KeepForBackup(Duration),
 }
 
 impl fmt::Display for Command {
@@ -88,6 +89,7 @@ pub fn execute(view: &dyn View, command: &Command) -> Result<(Outcome, Writes)> 
             holds::expire(&mut txn)?;
             forget_requests(&mut txn)?;
         }
+        Action::KeepForBackup(span) => holds::keep_for_backup(&mut txn, *span)?,
         Action::Sweep => sweep::sweep(&mut txn)?,
         Action::Trim(decisions) => trim(&mut txn, decisions)?,
     }
@@ -107,6 +109,9 @@ fn apply(txn: &mut Txn, change: &Change) -> Result<Outcome> {
             return leases::allocate(txn, *dataset, *lease, *starts_lease);
         }
         Change::Commit(commit) => return commit::commit(txn, commit).map(Outcome::Committed),
+        Change::RecoverDataset { id, name } => return recovery::home(txn, *id, name),
+        Change::Adopt(adoption) => return recovery::adopt(txn, adoption),
+        Change::Reconcile => recovery::reconcile(txn)?,
         Change::Mkdir { path, parents } => namespace::mkdir(txn, path, *parents)?,
         Change::Rename { from, to } => namespace::rename(txn, from, to)?,
         Change::Delete { path, recursive } => namespace::delete(txn, path, *recursive)?,

@@ -5,11 +5,12 @@
 use std::collections::{HashMap, HashSet};
 
 use phdfs_common::{
+    ids::{BlockId, LeaseId},
     limits::{MAX_BLOCK_PILES, MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES, MAX_REQUEST_ITEMS},
     path::InnerPath,
     wire::{
         Attributes, Refusal,
-        change::{Commit, Committed, Condition, NewFile, StoredBlock},
+        change::{Commit, Committed, Condition, NewFile, NewPile, StoredBlock},
     },
 };
 
@@ -22,13 +23,18 @@ use super::{
 };
 
 pub fn commit(txn: &mut Txn, commit: &Commit) -> Result<Committed> {
-    let items = commit.dirs.len() + commit.files.len();
-    Refusal::check_range("a commit's files", items, 0..=MAX_REQUEST_ITEMS)?;
     let dataset = datasets::by_id(txn.view(), commit.dataset)?;
-    let mut linker = Linker { edit: Edit::new(txn, dataset), dirs: HashMap::new() };
+    let mut edit = Edit::new(txn, dataset);
     if let Some(block) = &commit.block {
-        add_block(&mut linker.edit, block)?;
+        add_block(&mut edit, block)?;
     }
+    link(edit, &commit.dirs, &commit.files)
+}
+
+/// Links directories and then files, and finishes the edit.
+pub fn link(edit: Edit, dirs: &[(InnerPath, Attributes)], files: &[NewFile]) -> Result<Committed> {
+    Refusal::check_range("a commit's files", dirs.len() + files.len(), 0..=MAX_REQUEST_ITEMS)?;
+    let mut linker = Linker { edit, dirs: HashMap::new() };
     let mut committed = Committed::default();
     let note = |refused: &mut Vec<_>, position, refusal| match refusal {
         Refusal::Storage(_) | Refusal::Malformed(_) => Err(refusal),
@@ -37,12 +43,12 @@ pub fn commit(txn: &mut Txn, commit: &Commit) -> Result<Committed> {
             Ok(())
         }
     };
-    for ((path, attributes), position) in commit.dirs.iter().zip(0..) {
+    for ((path, attributes), position) in dirs.iter().zip(0..) {
         if let Err(refusal) = linker.add_dir(path, *attributes) {
             note(&mut committed.refused_dirs, position, refusal)?;
         }
     }
-    for (file, position) in commit.files.iter().zip(0..) {
+    for (file, position) in files.iter().zip(0..) {
         match linker.add_file(file) {
             Ok(Added::New) => {}
             Ok(Added::AlreadyStored) => committed.already_stored.push(position),
@@ -67,21 +73,31 @@ fn add_block(edit: &mut Edit, block: &StoredBlock) -> Result<()> {
             if owner == dataset && block.replicas.len() >= min_replicas.into()
     );
     ensure(is_allocated, "the block was not allocated to this writer, or has too few replicas")?;
-    ensure((1..=MAX_BLOCK_PILES as usize).contains(&block.piles.len()), "no piles, or too many")?;
     edit.txn.delete(claim_key);
+    add_piles(edit, block.id, block.lease, &block.piles)?;
+    if block.ends_lease {
+        leases::end(edit.txn, block.lease);
+    }
+    Ok(())
+}
+
+/// Records a block and its piles. Those that are awaited are claimed for `lease`.
+pub fn add_piles(edit: &mut Edit, block: BlockId, lease: LeaseId, piles: &[NewPile]) -> Result<()> {
+    let dataset = edit.id();
+    ensure((1..=MAX_BLOCK_PILES as usize).contains(&piles.len()), "no piles, or too many")?;
 
     let mut seen = HashSet::new();
-    for new in &block.piles {
+    for new in piles {
         let is_unused = edit.txn.view().get_raw(&keys::pile(new.id))?.is_none();
         ensure(is_unused && seen.insert(new.id), "a pile's id is already in use")?;
         let is_in_limits = new.entries <= MAX_PILE_ENTRIES && new.data_len <= MAX_PILE_DATA_BYTES;
         ensure(is_in_limits, "a pile is too large")?;
         if new.is_awaited {
-            edit.txn.put(keys::claim(block.lease, new.id.0), &Claim::Pile { dataset });
+            edit.txn.put(keys::claim(lease, new.id.0), &Claim::Pile { dataset });
         }
         let pile = PileRow {
             dataset,
-            block: block.id,
+            block,
             data_len: new.data_len,
             entries: new.entries,
             next: new.next,
@@ -91,12 +107,9 @@ fn add_block(edit: &mut Edit, block: &StoredBlock) -> Result<()> {
         };
         edit.add_pile(new.id, pile);
     }
-    let piles = block.piles.iter().map(|pile| pile.id).collect();
-    let data_bytes = block.piles.iter().map(|pile| u64::from(pile.data_len)).sum();
-    edit.txn.put(keys::block(block.id), &BlockRow { dataset, piles, data_bytes, trim: None });
-    if block.ends_lease {
-        leases::end(edit.txn, block.lease);
-    }
+    let piles = piles.iter().map(|pile| pile.id).collect();
+    let data_bytes = piles.iter().map(|pile| u64::from(pile.data_len)).sum();
+    edit.txn.put(keys::block(block), &BlockRow { dataset, piles, data_bytes, trim: None });
     Ok(())
 }
 
@@ -171,7 +184,10 @@ impl<'c> Linker<'_, '_, 'c> {
                 }
                 (_, Condition::Replaces { .. }) => Some(Refusal::Moved),
                 (Some(Body::Dir(..)), _) => Some(Refusal::IsDirectory),
-                (None, _) | (_, Condition::Overwrite) => None,
+                (Some(Body::File(old)), Condition::Newer) if old.written >= record.written => {
+                    return Ok(Added::AlreadyStored);
+                }
+                (None, _) | (_, Condition::Overwrite | Condition::Newer) => None,
                 (Some(Body::File(old)), _) if (old.size, old.crc) == (record.size, record.crc) => {
                     return Ok(Added::AlreadyStored);
                 }

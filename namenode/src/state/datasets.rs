@@ -46,9 +46,18 @@ fn check_replication(replication: u8) -> Result<()> {
 }
 
 pub fn create(txn: &mut Txn, name: &Label, replication: Option<u8>) -> Result<DatasetRow> {
+    create_as(txn, DatasetId(txn.command.fresh), name, replication)
+}
+
+pub fn create_as(
+    txn: &mut Txn,
+    id: DatasetId,
+    name: &Label,
+    replication: Option<u8>,
+) -> Result<DatasetRow> {
     let replication = replication.unwrap_or(txn.command.policy.default_replication);
     check_replication(replication)?;
-    let id = DatasetId(txn.command.fresh);
+
     let record = DatasetRecord {
         name: name.clone(),
         current: Version { dataset: id, number: 0, stamp: 0, schema: Schema::default() },

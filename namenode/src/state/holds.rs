@@ -1,4 +1,4 @@
-//! Snapshots and pins: the two reasons to keep a version.
+//! Snapshots, pins and backups: the reasons to keep a version.
 
 use phdfs_common::{
     ids::DatasetId,
@@ -16,7 +16,7 @@ use super::{
 /// The hold on a version. The current version can be given one, and any other must have one.
 fn hold_on(view: &dyn View, dataset: &DatasetRow, number: u64) -> Result<Hold> {
     let current = &dataset.record.current;
-    let new = || Hold { version: current.clone(), snapshots: 0, pin: None };
+    let new = || Hold { version: current.clone(), snapshots: 0, pin: None, backup: None };
     let held = view.get(&keys::hold(current.dataset, number))?;
     held.or_else(|| (number == current.number).then(new)).ok_or(Refusal::VersionGone(number))
 }
@@ -24,7 +24,7 @@ fn hold_on(view: &dyn View, dataset: &DatasetRow, number: u64) -> Result<Hold> {
 /// Stores a hold, or if nothing is left of it, has the history that it kept looked over.
 fn save(txn: &mut Txn, hold: &Hold) {
     let (dataset, number) = (hold.version.dataset, hold.version.number);
-    if hold.snapshots > 0 || hold.pin.is_some() {
+    if hold.snapshots > 0 || hold.pin.is_some() || hold.backup.is_some() {
         return txn.put(keys::hold(dataset, number), hold);
     }
     txn.delete(keys::hold(dataset, number));
@@ -111,9 +111,32 @@ pub fn drop_idle_pins(txn: &mut Txn, dataset: &DatasetRow) -> Result<()> {
     Ok(())
 }
 
+/// Keeps every version that there is for `span`, even if its dataset is deleted.
+pub fn keep_for_backup(txn: &mut Txn, span: std::time::Duration) -> Result<()> {
+    let mut holds: Vec<Hold> =
+        txn.view().list_all(&[keys::HOLDS])?.into_iter().map(|h| h.1).collect();
+    for (_, dataset) in txn.view().list_all::<DatasetRow>(&[keys::DATASETS])? {
+        if !dataset.is_deleted {
+            holds.push(hold_on(txn.view(), &dataset, dataset.record.current.number)?);
+        }
+    }
+    // What only earlier backups keep is theirs alone, or it would be kept for ever.
+    let current =
+        |hold: &Hold| datasets::by_id(txn.view(), hold.version.dataset).map(|d| d.record.current);
+    holds
+        .retain(|h| h.snapshots > 0 || h.pin.is_some() || current(h).is_ok_and(|c| c == h.version));
+    for mut hold in holds {
+        hold.backup = hold.backup.max(Some(txn.command.now.after(span)));
+        save(txn, &hold);
+    }
+    Ok(())
+}
+
 pub fn expire(txn: &mut Txn) -> Result<()> {
+    let now = txn.command.now;
     for (_, mut hold) in txn.view().list_all::<Hold>(&[keys::HOLDS])? {
-        if hold.pin.take_if(|pin| pin.ends_at <= txn.command.now).is_some() {
+        let pin_ended = hold.pin.take_if(|pin| pin.ends_at <= now).is_some();
+        if hold.backup.take_if(|until| *until <= now).is_some() || pin_ended {
             save(txn, &hold);
         }
     }

@@ -10,6 +10,8 @@ use super::rows::DirId;
 
 /// The last log entry applied, and the membership.
 pub const APPLIED: &[u8] = b"A";
+/// The `Lineage`.
+pub const LINEAGE: &[u8] = b"G";
 /// Block to `BlockRow`.
 pub const BLOCKS: u8 = b'B';
 /// Time and two numbers that make it unique to `Chore`.

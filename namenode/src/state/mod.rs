@@ -27,6 +27,7 @@ pub(crate) mod keys;
 mod leases;
 mod namespace;
 pub(crate) mod queries;
+mod recovery;
 pub(crate) mod rows;
 #[cfg(test)]
 mod simulation;
@@ -35,6 +36,7 @@ mod tree;
 mod txn;
 
 pub(crate) use command::{Action, Command, Policy, execute};
+pub(crate) use recovery::{lineage, strays};
 pub(crate) use sweep::has_chores;
 pub(crate) use txn::{View, Visit, Writes, decode, storage};
 

@@ -55,6 +55,8 @@ pub struct Hold {
     pub version: Version,
     pub snapshots: u32,
     pub pin: Option<Pin>,
+    /// Until when a backup needs it.
+    pub backup: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -122,4 +124,12 @@ pub enum Task {
     Prune { dataset: DatasetId },
     /// Let go of an ended lease's claims.
     Release { lease: LeaseId },
+}
+
+/// Which life of the namespace this is.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Lineage {
+    pub number: u64,
+    /// It was restored from a backup, and no admin has reconciled it with the datanodes yet.
+    pub is_restored: bool,
 }

@@ -10,6 +10,7 @@ mod learning;
 mod model;
 mod packing;
 mod protocol;
+mod recovery;
 mod repiling;
 mod scrubbing;
 mod training;

@@ -1,0 +1,269 @@
+//! Rebuilding the namespace from the indexes that blocks carry.
+//!
+//! Each block that the namenode does not know is read for its names, and its files are linked
+//! unless a later write of the same path is already there, so the order of blocks does not matter.
+//! A file of several pieces waits for the end. Whatever cannot take its path is kept under another,
+//! and only then does the namenode go back to deleting.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use phdfs_common::{
+    checksum::crc32c_joined,
+    format::{Block, BlockHeader, EntryName, FormatError, PlacedPile},
+    ids::{BlockId, DatasetId, FileId, PileId},
+    path::{InnerPath, Label, split_name},
+    transport::{Dialer, RemoteBlock},
+    wire::{
+        Content, FileRecord, Piece, Refusal,
+        change::{Adoption, Change, Commit, Committed, Condition, NewFile, NewPile, Outcome},
+        namenode::{BlockLocation, Strays},
+    },
+};
+
+use crate::{Client, Error, Progress, Result, error::Detail};
+
+/// The directory, in the dataset that takes them, of files that cannot have their own paths.
+const SPARE_DIR: &str = "lost+found";
+
+/// What a recovery found.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+#[must_use = "what could not be recovered is named only here"]
+pub struct Recovered {
+    /// The blocks that were taken in.
+    pub blocks: u64,
+    /// The datasets that they went to.
+    pub datasets: BTreeSet<String>,
+    /// The blocks and piles that could not be read, and the files that are not at their own paths.
+    pub failures: Vec<Error>,
+}
+
+/// What a block says of itself.
+struct Index {
+    header: BlockHeader,
+    piles: Vec<(NewPile, Vec<(EntryName, Piece)>)>,
+    failures: Vec<Error>,
+}
+
+/// Takes each part from the first replica on which it is sound. Blocks.
+fn read_index(
+    dialer: &Dialer,
+    BlockLocation { block, replicas, .. }: &BlockLocation,
+) -> Result<Index> {
+    let replicas: Vec<_> =
+        replicas.iter().map(|peer| RemoteBlock { dialer, peer, block: *block }).collect();
+    let bad = |cause: String| Error::from(Refusal::BadBlock { block: *block, cause });
+    fn first<T>(
+        replicas: &[RemoteBlock],
+        read: impl Fn(Block<RemoteBlock>) -> Result<T, FormatError>,
+    ) -> Result<T, String> {
+        let none = Err("it has no replica".to_owned());
+        replicas
+            .iter()
+            .fold(none, |found, r| found.or_else(|_| read(Block(r)).map_err(|e| e.to_string())))
+    }
+    let directory = first(&replicas, |block| block.directory()).map_err(bad)?;
+    let mut index = Index { header: directory.header, piles: Vec::new(), failures: Vec::new() };
+    for (number, placed @ PlacedPile { shape, .. }) in directory.piles.iter().enumerate() {
+        let table = first(&replicas, |block| block.table(placed));
+        match table.and_then(|table| Ok((table, first(&replicas, |block| block.names(placed))?))) {
+            Ok((table, names)) => {
+                let next = directory.piles.get(number + 1).map_or(PileId(0), |next| next.shape.id);
+                let (id, data_len, entries) = (shape.id, shape.data_len, shape.entries);
+                let pieces = table.entries().iter().zip(0..);
+                let pieces =
+                    pieces.map(|(e, entry)| Piece { pile: id, entry, len: e.len, crc: e.crc });
+                let pile = NewPile { id, data_len, entries, next, is_awaited: true };
+                index.piles.push((pile, names.into_iter().zip(pieces).collect()));
+            }
+            Err(cause) => index.failures.push(bad(format!("pile {}: {cause}", shape.id))),
+        }
+    }
+    Ok(index)
+}
+
+/// Where the files of one original dataset go.
+#[derive(Clone)]
+struct Home {
+    dataset: DatasetId,
+    name: Label,
+    dir: InnerPath,
+}
+
+/// A file, or as many of its pieces as have been found.
+struct Found {
+    name: EntryName,
+    pieces: BTreeMap<u64, Piece>,
+    group: std::ops::Range<u32>,
+}
+
+impl Found {
+    fn is_whole(&self) -> bool {
+        let end = self.pieces.iter().try_fold(0, |end, (&offset, piece)| {
+            (offset == end).then_some(end + u64::from(piece.len))
+        });
+        end.is_some() && end == self.name.file_size
+    }
+
+    fn file(&self, path: InnerPath, pieces: Vec<Piece>) -> NewFile {
+        let record = FileRecord {
+            size: pieces.iter().map(|piece| u64::from(piece.len)).sum(),
+            crc: crc32c_joined(pieces.iter().map(|piece| (piece.crc, piece.len))),
+            attributes: self.name.attributes,
+            written: self.name.written,
+            content: Content::Piled { pieces, group: self.group.clone() },
+        };
+        NewFile { path, record, condition: Condition::Newer }
+    }
+
+    fn at_own_path(&self, home: &Home) -> Option<NewFile> {
+        let path = home.dir.join(self.name.path.as_str()).ok().filter(|_| self.is_whole())?;
+        Some(self.file(path, self.pieces.values().copied().collect()))
+    }
+}
+
+struct Recovery<'a> {
+    client: &'a Client,
+    homes: HashMap<DatasetId, Home>,
+    /// The files that span blocks, or were refused their paths.
+    waiting: HashMap<FileId, (Home, Found)>,
+    recovered: Recovered,
+}
+
+impl Recovery<'_> {
+    async fn home(&mut self, header: BlockHeader) -> Result<Home> {
+        if let Some(home) = self.homes.get(&header.dataset) {
+            return Ok(home.clone());
+        }
+        let change =
+            Change::RecoverDataset { id: header.dataset, name: header.dataset_name.clone() };
+        let Outcome::Dataset { record, .. } = self.client.0.namenodes.submit(change).await? else {
+            return Err(Detail::Unexpected.into());
+        };
+        let dataset = record.current.dataset;
+        let dir = if dataset == header.dataset { "" } else { header.dataset_name.as_str() };
+        self.recovered.datasets.insert(format!("/{}", record.name));
+        let home = Home { dataset, name: record.name, dir: dir.to_owned().try_into()? };
+        Ok(self.homes.entry(header.dataset).or_insert(home).clone())
+    }
+
+    async fn commit(&self, home: &Home, change: Change) -> Result<Committed> {
+        match self.client.change(&home.name, change).await? {
+            Outcome::Committed(committed) => Ok(committed),
+            _ => Err(Detail::Unexpected.into()),
+        }
+    }
+
+    async fn adopt(&mut self, block: BlockId, replicas: u8, index: Index) -> Result<()> {
+        self.recovered.failures.extend(index.failures);
+        if index.piles.is_empty() {
+            return Ok(());
+        }
+        let home = self.home(index.header).await?;
+        let (mut piles, mut files, mut linked, mut later) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for (pile, entries) in index.piles {
+            piles.push(pile);
+            for run in entries.chunk_by(|a, b| a.0.group == b.0.group) {
+                let group = run[0].1.entry..run[0].1.entry + run.len() as u32;
+                for (name, piece) in run {
+                    let pieces = BTreeMap::from([(name.piece_offset, *piece)]);
+                    let found = Found { name: name.clone(), pieces, group: group.clone() };
+                    let file = found.at_own_path(&home);
+                    if file.is_some() { &mut linked } else { &mut later }.push(Some(found));
+                    files.extend(file);
+                }
+            }
+        }
+        let adoption = Adoption { dataset: home.dataset, block, piles, replicas, files };
+        let committed = match self.commit(&home, Change::Adopt(adoption)).await {
+            // Another block has the same piles, and this one is left as it is.
+            Err(error) if matches!(error.refusal(), Some(Refusal::Exists(_))) => return Ok(()),
+            committed => committed?,
+        };
+        self.recovered.blocks += 1;
+        let refused = committed.refused_files.iter().map(|(at, _)| *at as usize);
+        later.extend(refused.map(|at| linked.get_mut(at).and_then(Option::take)));
+        for mut found in later.into_iter().flatten() {
+            if let Some((_, known)) = self.waiting.remove(&found.name.file) {
+                found.name.file_size = found.name.file_size.or(known.name.file_size);
+                found.pieces.extend(known.pieces);
+                found.group = 0..1;
+            }
+            self.waiting.insert(found.name.file, (home.clone(), found));
+        }
+        Ok(())
+    }
+
+    /// Links files, and says whether all were taken.
+    async fn link(&self, home: &Home, files: Vec<NewFile>) -> Result<Result<(), Refusal>> {
+        let commit = Commit { dataset: home.dataset, block: None, dirs: Vec::new(), files };
+        let refused = self.commit(home, Change::Commit(commit)).await?.refused_files;
+        Ok(refused.into_iter().next().map_or(Ok(()), |(_, refusal)| Err(refusal)))
+    }
+
+    async fn settle(&mut self, home: &Home, found: &Found) -> Result<()> {
+        let why = match found.at_own_path(home) {
+            Some(file) => match self.link(home, vec![file]).await? {
+                Ok(()) => return Ok(()),
+                Err(refusal) => refusal.to_string(),
+            },
+            None if found.is_whole() => "its path is too long".to_owned(),
+            None => "it was never finished, or some of its pieces are missing".to_owned(),
+        };
+        let dir = InnerPath::default().join(&format!("{SPARE_DIR}/{}", found.name.file))?;
+        if found.is_whole() {
+            let path = dir.join(split_name(found.name.path.as_str()).1)?;
+            self.link(home, vec![found.file(path, found.pieces.values().copied().collect())])
+                .await??;
+        } else {
+            let pieces: Vec<_> = found.pieces.iter().collect();
+            for batch in pieces.chunks(phdfs_common::limits::BLOCK_ENTRIES) {
+                let file = |&(offset, piece): &(&u64, &Piece)| {
+                    Ok(found.file(dir.join(&format!("from-byte-{offset:013}"))?, vec![*piece]))
+                };
+                self.link(home, batch.iter().map(file).collect::<Result<_>>()?).await??;
+            }
+        }
+        let (path, kept_in) =
+            (found.name.path.as_str().into(), format!("/{}/{}", home.name, dir.as_str()));
+        self.recovered.failures.push(Detail::Displaced { path, kept_in, why }.into());
+        Ok(())
+    }
+}
+
+impl Client {
+    /// Takes in the blocks that the datanodes hold and the namenode does not know, after its disks
+    /// were lost or it was restored from a backup. Start every datanode first.
+    ///
+    /// Files get the paths that they were written with; after a restore, below `/lost+found`. When
+    /// all are in, the namenode may delete blocks again. An interrupted recovery loses nothing, and
+    /// can be run again. `progress` counts blocks as its files.
+    pub async fn recover(&self, progress: Progress) -> Result<Recovered> {
+        let (homes, waiting, recovered) = Default::default();
+        let mut recovery = Recovery { client: self, homes, waiting, recovered };
+        let mut after = None;
+        loop {
+            let page = self.0.namenodes.call(Strays { after }).await?;
+            progress.found(page.rows.len() as u64, 0);
+            for location in page.rows {
+                let (block, replicas) = (location.block, location.replicas.len() as u8);
+                let dialer = self.0.dialer.clone();
+                match tokio::task::spawn_blocking(move || read_index(&dialer, &location)).await? {
+                    Ok(index) => recovery.adopt(block, replicas, index).await?,
+                    Err(error) => recovery.recovered.failures.push(error),
+                }
+                after = Some(block);
+                progress.done(1, 0);
+            }
+            if page.is_last {
+                break;
+            }
+        }
+        for (home, found) in std::mem::take(&mut recovery.waiting).into_values() {
+            recovery.settle(&home, &found).await?;
+        }
+        self.0.namenodes.submit(Change::Reconcile).await?;
+        Ok(recovery.recovered)
+    }
+}

@@ -1,0 +1,110 @@
+//! Taking in blocks that the state does not know, after it was lost or restored from a backup.
+//!
+//! Every pile taken in is claimed by a lease that never runs out, so nothing is freed until the admin
+//! reconciles, and a recovery that is interrupted can be run again from the start.
+
+use std::collections::HashSet;
+
+use phdfs_common::{
+    ids::{BlockId, DatasetId, LeaseId},
+    limits::MAX_REPLICATION,
+    path::Label,
+    wire::{
+        Refusal,
+        change::{Adoption, Outcome},
+    },
+};
+
+use super::{
+    Result, View, commit, datasets,
+    edit::Edit,
+    keys, leases,
+    rows::{BlockRow, Claim, DatasetRow, Lineage},
+    txn::Txn,
+};
+
+const RECOVERY_LEASE: LeaseId = LeaseId(0);
+const LOST_AND_FOUND: &str = "lost+found";
+
+pub fn lineage(view: &dyn View) -> Result<Lineage> {
+    Ok(view.get(keys::LINEAGE)?.unwrap_or_default())
+}
+
+/// Those of `blocks` that a recovery has to look at: what nothing accounts for, and what an
+/// unfinished recovery has taken in.
+pub fn strays(view: &dyn View, blocks: Vec<BlockId>, most: usize) -> Result<Vec<BlockId>> {
+    let claims = view.list_all::<Claim>(&[keys::CLAIMS])?;
+    let being_written = claims.iter().filter(|(_, claim)| matches!(claim, Claim::Block { .. }));
+    let being_written: HashSet<_> = being_written.map(|(key, _)| keys::number(key, 1)).collect();
+    let mut strays = Vec::new();
+    for block in blocks {
+        let is_stray = match view.get::<BlockRow>(&keys::block(block))? {
+            Some(row) => view.get_raw(&keys::claim(RECOVERY_LEASE, row.piles[0].0))?.is_some(),
+            None => {
+                !being_written.contains(&block.0) && view.get_raw(&keys::doomed(block))?.is_none()
+            }
+        };
+        strays.extend(is_stray.then_some(block));
+        if strays.len() == most {
+            break;
+        }
+    }
+    Ok(strays)
+}
+
+/// Finds or makes the dataset for the blocks that were written to the dataset `id`, called `name`.
+///
+/// After a restore, and for a dataset that is known to be deleted, that is `/lost+found`: what the
+/// state says of a dataset is never mixed with guesses.
+pub fn home(txn: &mut Txn, id: DatasetId, name: &Label) -> Result<Outcome> {
+    let label = |name: String| Label::try_from(name).map_err(Refusal::BadPath);
+    let record = match txn.view().get::<DatasetRow>(&keys::dataset(id))? {
+        known
+            if lineage(txn.view())?.is_restored || known.as_ref().is_some_and(|d| d.is_deleted) =>
+        {
+            let name = label(LOST_AND_FOUND.into())?;
+            match datasets::find(txn.view(), &name)? {
+                Some(found) => found.record,
+                None => datasets::create(txn, &name, Some(1))?.record,
+            }
+        }
+        Some(known) => known.record,
+        None => {
+            let is_taken = datasets::find(txn.view(), name)?.is_some();
+            let name =
+                if is_taken { label(format!("{:.50}-{id}", name.as_str()))? } else { name.clone() };
+            datasets::create_as(txn, id, &name, Some(1))?.record
+        }
+    };
+    Ok(Outcome::Dataset { record, is_new: false })
+}
+
+pub fn adopt(txn: &mut Txn, adoption: &Adoption) -> Result<Outcome> {
+    let Adoption { dataset, block, piles, replicas, files } = adoption;
+    let dataset = datasets::by_id(txn.view(), *dataset)?;
+    let mut edit = Edit::new(txn, dataset);
+    if edit.txn.view().get_raw(&keys::doomed(*block))?.is_some() {
+        return Err(Refusal::NotFound(format!("block {block}")));
+    }
+    if edit.txn.view().get_raw(&keys::block(*block))?.is_none() {
+        for pile in piles {
+            // A writer that was sent to other datanodes stores the same piles in a second block.
+            if edit.txn.view().get_raw(&keys::pile(pile.id))?.is_some() {
+                return Err(Refusal::Exists(format!("pile {}", pile.id)));
+            }
+        }
+        commit::add_piles(&mut edit, *block, RECOVERY_LEASE, piles)?;
+        // The best guess at what was asked for, and one that makes no replica a surplus.
+        let record = &mut edit.dataset.record;
+        record.replication = record.replication.max(*replicas).min(MAX_REPLICATION);
+    }
+    commit::link(edit, &[], files).map(Outcome::Committed)
+}
+
+/// Lets deletions go on, and starts a lineage that outranks any log that the datanodes have seen.
+pub fn reconcile(txn: &mut Txn) -> Result<()> {
+    let number = (txn.command.now.0 as u64).max(lineage(txn.view())?.number + 1);
+    txn.put(keys::LINEAGE.to_vec(), &Lineage { number, is_restored: false });
+    leases::end(txn, RECOVERY_LEASE);
+    Ok(())
+}

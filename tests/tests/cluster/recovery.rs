@@ -1,0 +1,125 @@
+//! Getting the namespace back from a backup, or from the blocks alone.
+
+use std::{fs, time::Duration};
+
+use phdfs_client::{Client, Entry, Epoch, Metadata, Progress, WriteOptions};
+use phdfs_tests::{Cluster, contents, quick_timing, wait_until};
+
+use crate::epochs::{read_epoch, store};
+
+async fn lose_namenodes(cluster: &mut Cluster) {
+    for number in 0..cluster.namenodes.len() {
+        cluster.stop_namenode(number).await;
+        fs::remove_dir_all(&cluster.namenodes[number].config.data_dir).unwrap();
+    }
+}
+
+async fn files(client: &Client, path: &str) -> Vec<Entry> {
+    let entries = client.walk(path).await.unwrap().collect().await.unwrap();
+    entries.into_iter().filter(|entry| !entry.is_dir).collect()
+}
+
+fn small_blocks() -> WriteOptions {
+    WriteOptions::default().pile_bytes(4096).block_bytes(8192).overwrite(true)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_blocks_alone_give_back_the_newest_of_every_file_and_deleting_works_again() {
+    let mut cluster = Cluster::start(2).await;
+    let client = cluster.client().await;
+    store(&client, 300).await;
+    for version in 0..3 {
+        let mut writer = client.writer("/other", small_blocks()).await.unwrap();
+        writer.add("big", contents(version, 30_000)).await.unwrap();
+        writer.add("empty", "").await.unwrap();
+        writer.add("small", contents(version, 10)).await.unwrap();
+        writer.finish().await.unwrap().into_result().map(drop).unwrap();
+        client.create_snapshot("/other", &format!("v{version}")).await.unwrap();
+    }
+    let before = files(&client, "/").await;
+    lose_namenodes(&mut cluster).await;
+    cluster.start_all().await;
+
+    let client = cluster.client().await;
+    let recovered = client.recover(Progress::default()).await.unwrap();
+    assert!(recovered.failures.is_empty(), "{recovered:?}");
+    assert_eq!(files(&client, "/").await, before);
+    assert!(client.read("/other/big").await.unwrap() == contents(2, 30_000));
+    assert_eq!(read_epoch(&client.open("/ds").await.unwrap(), Epoch::new(0)).await.len(), 300);
+    assert_eq!(client.dataset_info("/ds").await.unwrap().replication, 2);
+    client.remove_all("/other").await.unwrap();
+    wait_until("only the blocks of /ds are left", async || cluster.replicas() == 4).await;
+    assert_eq!(client.recover(Progress::default()).await.unwrap().blocks, 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_cannot_have_its_path_back_is_kept_and_named() {
+    let mut cluster = Cluster::start(1).await;
+    let client = cluster.client().await;
+    client.write("/ds/a", "file").await.unwrap();
+    client.rename("/ds/a", "/ds/moved").await.unwrap();
+    let mut writer = client.writer("/ds", small_blocks()).await.unwrap();
+    writer.add("a/b", "in a directory").await.unwrap();
+    writer.create("half", Metadata::default()).unwrap().write(&[7; 5000]).await.unwrap();
+    assert_eq!(writer.flush().await.unwrap().files, 1);
+    lose_namenodes(&mut cluster).await;
+    cluster.start_all().await;
+
+    let client = cluster.client().await;
+    let failures = client.recover(Progress::default()).await.unwrap().failures;
+    assert_eq!(failures.len(), 2);
+    assert!(failures.iter().all(|failure| failure.to_string().contains("/ds/lost+found/")));
+    let paths = files(&client, "/ds").await.into_iter().map(|entry| entry.path);
+    let mut found = client.read_many(paths).await.unwrap().collect().await.unwrap();
+    found.sort();
+    assert_eq!(found, [&[7; 4096][..], b"file", b"in a directory"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_backup_outlives_deletion_and_later_writes_land_in_lost_and_found() {
+    let mut cluster = Cluster::start_with(3, 1, quick_timing()).await;
+    let client = cluster.client().await;
+    store(&client, 300).await;
+    client.write("/kept/a", "old").await.unwrap();
+    client.create_snapshot("/kept", "v1").await.unwrap();
+    client.rename("/kept/a", "/kept/b").await.unwrap();
+    let (before, backup) = (files(&client, "/").await, cluster.dir().join("backup"));
+    client.backup(&backup, Duration::from_secs(3600)).await.unwrap();
+    client.remove_all("/ds").await.unwrap();
+    client.write("/kept/later", "new").await.unwrap();
+    client.write("/gone/x", "x").await.unwrap();
+    client.remove_all("/gone").await.unwrap();
+    wait_until("the sweep has passed", async || cluster.replicas() == 4).await;
+
+    let restore = |cluster: &Cluster, n: usize| {
+        phdfs_namenode::restore(&cluster.namenodes[n].config, &backup)
+    };
+    assert!(restore(&cluster, 0).unwrap_err().to_string().contains("not empty"));
+    lose_namenodes(&mut cluster).await;
+    let whole = fs::read(&backup).unwrap();
+    fs::write(&backup, &whole[..whole.len() - 8]).unwrap();
+    assert!(restore(&cluster, 0).unwrap_err().to_string().contains("cut short"));
+    fs::write(&backup, whole).unwrap();
+    // The third is left empty, and must not be able to join.
+    (0..2).for_each(|n| restore(&cluster, n).unwrap());
+    cluster.start_all().await;
+
+    let client = cluster.client().await;
+    assert_eq!(files(&client, "/").await, before);
+    assert_eq!(client.read("/kept@v1/a").await.unwrap(), "old");
+    assert_eq!(read_epoch(&client.open("/ds").await.unwrap(), Epoch::new(0)).await.len(), 300);
+    let blocks = client.status().await.unwrap().blocks;
+    client.write("/gone/x", "x").await.unwrap();
+    client.remove_all("/gone").await.unwrap();
+    wait_until("it is doomed", async || client.status().await.unwrap().blocks == blocks).await;
+    assert!(client.status().await.unwrap().awaits_recovery);
+    assert_eq!(cluster.replicas(), 5);
+
+    assert!(client.recover(Progress::default()).await.unwrap().datasets.iter().eq(["/lost+found"]));
+    assert_eq!(client.read("/lost+found/kept/later").await.unwrap(), "new");
+    wait_until("the doomed block is deleted", async || cluster.replicas() == 4).await;
+    cluster.stop_namenode(0).await;
+    let impatient =
+        Client::connect(cluster.config().timeout(Duration::from_secs(3))).await.unwrap();
+    impatient.create_dir("/no-majority").await.unwrap_err();
+}
