@@ -172,6 +172,7 @@ fn kind_of(refusal: &Refusal) -> ErrorKind {
         | NotLeader { .. }
         | TooFewDatanodes { .. }
         | DisksFull
+        | Busy
         | NoSuchBlock(_)
         | Storage(_)
         | Stopping => ErrorKind::Unavailable,

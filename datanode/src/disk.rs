@@ -123,12 +123,20 @@ impl Disk {
         fs::rename(path, self.dir.join(format!("trash/{block}.trash")))
     }
 
-    pub fn empty_trash(&self, retention: Duration) -> io::Result<()> {
+    /// Removes what has waited for `retention`, and then the oldest until `wanted_bytes` are free.
+    pub fn empty_trash(&self, retention: Duration, wanted_bytes: u64) -> io::Result<()> {
+        let mut files = Vec::new();
         for file in fs::read_dir(self.dir.join("trash"))? {
             let file = file?;
-            if file.metadata()?.modified()?.elapsed().is_ok_and(|age| age >= retention) {
-                fs::remove_file(file.path())?;
+            files.push((file.metadata()?.modified()?, file.path()));
+        }
+        files.sort_unstable();
+        for (deleted_at, path) in files {
+            let has_waited = deleted_at.elapsed().is_ok_and(|age| age >= retention);
+            if !has_waited && self.space()?.free >= wanted_bytes {
+                break;
             }
+            fs::remove_file(path)?;
         }
         Ok(())
     }

@@ -150,16 +150,9 @@ impl Service {
 }
 
 async fn empty_trash(store: Arc<Store>, retention: Duration, stop: CancellationToken) {
-    let pause = (retention / 4).clamp(Duration::from_millis(100), Duration::from_secs(60));
+    let pause = (retention / 4).clamp(Duration::from_millis(100), Duration::from_secs(5));
     while stop.run_until_cancelled(tokio::time::sleep(pause)).await.is_some() {
         let store = store.clone();
-        let emptied = spawn_blocking(move || {
-            for disk in &store.disks {
-                if let Err(error) = disk.empty_trash(retention) {
-                    tracing::warn!("cannot empty the trash in {:?}: {error}", disk.dir());
-                }
-            }
-        });
-        let _ = emptied.await;
+        let _ = spawn_blocking(move || store.empty_trash(retention)).await;
     }
 }

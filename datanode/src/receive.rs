@@ -18,7 +18,10 @@ use phdfs_common::{
         datanode::{WriteStep, Written},
     },
 };
-use tokio::{sync::mpsc, task::spawn_blocking};
+use tokio::{
+    sync::{Semaphore, mpsc},
+    task::spawn_blocking,
+};
 
 use crate::store::{Store, bad_block};
 
@@ -27,12 +30,16 @@ const SLICE_BYTES: usize = 1 << 20;
 const SLICES_AHEAD_OF_DISK: usize = 2;
 /// The disk is set to work each time this much has arrived, so the final fsync has little left.
 const WRITEBACK_BYTES: usize = 8 << 20;
+/// Each holds a blocking thread, and reads need those too. More are refused, not queued: pipelines
+/// that wait for each other in a ring would never move.
+const MAX_UPLOADS: usize = 128;
 const MAX_IDLE_BUFFER_BYTES: usize = 32 << 20;
 
 pub(crate) struct Receiver {
     store: Arc<Store>,
     dialer: Arc<Dialer>,
     buffers: BufferPool,
+    uploads: Semaphore,
 }
 
 enum ToDisk {
@@ -43,7 +50,12 @@ enum ToDisk {
 
 impl Receiver {
     pub fn new(store: Arc<Store>, dialer: Arc<Dialer>) -> Self {
-        Self { store, dialer, buffers: BufferPool::new(MAX_IDLE_BUFFER_BYTES) }
+        Self {
+            store,
+            dialer,
+            buffers: BufferPool::new(MAX_IDLE_BUFFER_BYTES),
+            uploads: Semaphore::new(MAX_UPLOADS),
+        }
     }
 
     pub async fn serve(
@@ -69,6 +81,7 @@ impl Receiver {
         if let Err(refusal) = Refusal::check_range("a pipeline", downstream.len() + 1, 1..=most) {
             return Ok(Err(refusal));
         }
+        let Ok(_place) = self.uploads.try_acquire() else { return Ok(Err(Refusal::Busy)) };
         let (to_disk, parts) = mpsc::channel(SLICES_AHEAD_OF_DISK);
         let store = self.store.clone();
         let storing = spawn_blocking(move || write_to_disk(&store, block, parts));

@@ -10,6 +10,7 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use lru::LruCache;
@@ -30,6 +31,7 @@ use crate::{
 
 /// A namenode that falls further behind than this gets a full report instead.
 const MAX_WAITING_EVENTS: usize = 65_536;
+const TRASH_HEADROOM_BYTES: u64 = 8 * MAX_BLOCK_BYTES;
 const MAX_OPEN_BLOCKS: u64 = 16_384;
 
 pub(crate) type Event = (BlockId, BlockEvent);
@@ -215,6 +217,16 @@ impl Store {
 
     pub fn announce_verified(&self, block: BlockId) {
         self.replicas.lock().announce((block, BlockEvent::Verified));
+    }
+
+    /// Empties the trash of what is old, and of more where a disk has no room for new blocks.
+    pub fn empty_trash(&self, retention: Duration) {
+        for disk in &self.disks {
+            let wanted_bytes = self.reserve_bytes.saturating_add(TRASH_HEADROOM_BYTES);
+            if let Err(error) = disk.empty_trash(retention, wanted_bytes) {
+                tracing::warn!("cannot empty the trash in {:?}: {error}", disk.dir());
+            }
+        }
     }
 
     /// The capacity of the disks and the room for blocks on them, counting a filesystem once.

@@ -137,15 +137,12 @@ pub async fn read(
     let (mut files, mut bytes, mut failed) = (0, 0, 0);
     let mut chunks = dataset.stream_epoch(epoch)?;
     while let Some(chunk) = chunks.next().await {
-        match chunk {
-            Ok(chunk) => {
+        match out.attempt(chunk)? {
+            Some(chunk) => {
                 files += u64::from(chunk.bytes_after == 0);
                 bytes += chunk.data.len() as u64;
             }
-            Err(error) => {
-                failed += 1;
-                out.fail(error);
-            }
+            None => failed += 1,
         }
         done[0].store(files + failed, Relaxed);
         done[1].store(bytes, Relaxed);

@@ -46,8 +46,8 @@ async fn warn_of_lost_blocks(client: &Client, target: &str) -> Result<()> {
     if client.check(&dataset).await?.problems.iter().any(|block| block.replicas == 0) {
         note(format_args!(
             "phdfs: warning: {dataset} has blocks with no sound replica, so files that are already \
-             there may be lost; `phdfs fsck {dataset} --verify` names them, and once they are \
-             removed `put` stores them again"
+             there may be lost; `phdfs fsck {dataset} --verify` names them, and `put --overwrite` \
+             stores them again"
         ));
     }
     Ok(())

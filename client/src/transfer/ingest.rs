@@ -53,6 +53,8 @@ pub(super) struct Ingest {
     overwrite: bool,
     /// The target did not exist, so there is nothing to ask about.
     is_fresh: bool,
+    /// A block has no sound replica, so a record that matches is no proof that the bytes are there.
+    replaces_all: bool,
     pub report: Report,
     pub progress: Progress,
 }
@@ -69,8 +71,12 @@ impl Ingest {
         let writer = client.writer(&tree.to_string(), options).await?;
         let is_fresh = writer.created_dataset
             || client.0.namenodes.find(&Scope::Named(tree.clone()), &target.inner).await?.is_none();
+        let replaces_all = overwrite && !is_fresh && {
+            let worst = client.check(&tree.to_string()).await?.problems;
+            worst.iter().any(|block| block.replicas == 0)
+        };
         let (client, report) = (client.clone(), Report::default());
-        Ok(Self { client, tree, writer, overwrite, is_fresh, report, progress })
+        Ok(Self { client, tree, writer, overwrite, is_fresh, replaces_all, report, progress })
     }
 
     /// The dataset's fields once `own`, which start from the directory `root`, are added to them.
@@ -123,6 +129,7 @@ impl Ingest {
         let refusal = match stored {
             None => return true,
             Some(Node::Dir(_)) => Refusal::IsDirectory,
+            Some(Node::File(_)) if self.replaces_all => return true,
             Some(Node::File(file)) if self.overwrite && file.attributes != attributes => {
                 return true;
             }

@@ -207,6 +207,18 @@ impl Client {
         if is_dir && matches!(stored, Some(Node::File(_))) {
             return Err(Refusal::NotDirectory(path.to_string()).into());
         }
+        let mut above = path.clone();
+        while let Some((parent, _)) = above.inner.split().filter(|_| stored.is_none()) {
+            above.inner = parent.to_owned().try_into()?;
+            match self.node(&above).await {
+                Ok(Node::File(_)) => return Err(Refusal::NotDirectory(above.to_string()).into()),
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                found => {
+                    found?;
+                    break;
+                }
+            }
+        }
         let is_container = matches!(stored, Some(Node::Dir(_))) || target.ends_with('/');
         if !is_dir && (is_container || path.inner.is_root()) {
             let name = source.file_name().and_then(|name| name.to_str());

@@ -1,6 +1,6 @@
 //! A writer's dealings with the cluster: its lease, and storing and committing one block.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, sync::Once, time::Duration};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -31,6 +31,7 @@ pub(super) struct Session {
     /// Present while the lease is held.
     renewal: tokio::sync::Mutex<Option<AbortOnDropHandle<()>>>,
     shunned: Mutex<HashMap<NodeId, Instant>>,
+    warned: Once,
 }
 
 /// A block's place in its writer's sequence. Blocks are stored side by side, and committed in turn.
@@ -50,7 +51,15 @@ pub(super) struct Committed {
 impl Session {
     pub fn new(client: Client, dataset: DatasetRecord, needs_all_replicas: bool) -> Self {
         let (renewal, shunned) = Default::default();
-        Self { client, dataset, needs_all_replicas, lease: LeaseId::random(), renewal, shunned }
+        Self {
+            client,
+            dataset,
+            needs_all_replicas,
+            lease: LeaseId::random(),
+            renewal,
+            shunned,
+            warned: Once::new(),
+        }
     }
 
     pub async fn write(&self, block: PackedBlock, turn: Turn) -> Result<Committed> {
@@ -159,8 +168,12 @@ impl Session {
         if stored < needed.into() {
             return Err(Detail::Unreplicated { stored, needed, causes }.into());
         }
-        if stored < pipeline.len() {
-            tracing::warn!("block {block} has {stored} replicas until it is repaired: {causes}");
+        if stored < replication.into() {
+            let causes = if causes.is_empty() { "too few datanodes are live" } else { &causes };
+            self.warned.call_once(|| {
+                let dataset = &self.dataset.name;
+                tracing::warn!("new blocks of /{dataset} have {stored} of {replication} replicas for now: {causes}");
+            });
         }
         Ok(written.stored)
     }

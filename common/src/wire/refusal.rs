@@ -60,6 +60,8 @@ pub enum Refusal {
     Storage(String),
     #[error("the node is shutting down")]
     Stopping,
+    #[error("it is receiving too many blocks at once")]
+    Busy,
 }
 
 impl Refusal {

@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf, time::Duration};
 
-use phdfs_client::{Epoch, Progress};
+use phdfs_client::{Epoch, Progress, PutOptions, WriteOptions};
 use phdfs_tests::{Cluster, contents, wait_until};
 
 use crate::{
@@ -96,4 +96,30 @@ async fn lowering_replication_never_keeps_a_damaged_replica_over_a_sound_one() {
         client.set_replication("/ds", 1).await.unwrap();
         wait_until_all_are(&cluster, 1, &sound).await;
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn overwriting_stores_a_lost_file_again_and_a_full_disk_gives_up_its_trash() {
+    let mut cluster = Cluster::start(1).await;
+    let (client, source) = (cluster.client().await, cluster.dir().join("file"));
+    fs::write(&source, contents(1, 1000)).unwrap();
+    let options = PutOptions::default().write(WriteOptions::default().overwrite(true));
+    let put = async || client.put(&source, "/ds", options.clone()).await.unwrap().files;
+    assert_eq!((put().await, put().await), (1, 0));
+    let below_a_file = client.put(cluster.dir(), "/ds/file/a/b", options.clone()).await;
+    assert_eq!(below_a_file.unwrap_err().to_string(), "/ds/file is a file, not a directory");
+
+    damage(&only_block(&cluster, 0), &contents(1, 1000));
+    client.read("/ds/file").await.unwrap_err();
+    wait_until("it is known", async || !client.check("/").await.unwrap().is_healthy()).await;
+    assert_eq!(put().await, 1);
+    assert!(client.read("/ds/file").await.unwrap() == contents(1, 1000));
+
+    let disks = cluster.datanodes[0].config.disks.clone();
+    let trash = || disks.iter().flat_map(|disk| disk.join("trash").read_dir().unwrap()).count();
+    wait_until("the damaged block is in the trash", async || trash() == 1).await;
+    cluster.stop_datanode(0).await;
+    cluster.datanodes[0].config.reserve = bytesize::ByteSize::pib(1);
+    cluster.start_all().await;
+    wait_until("the trash is emptied", async || trash() == 0).await;
 }
