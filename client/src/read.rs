@@ -51,7 +51,7 @@ impl Fetcher {
         for piece in pieces {
             let within = |edge: u64| edge.saturating_sub(offset).min(piece.len.into()) as u32;
             if within(start) < within(end) {
-                wants.push(Want { piece, range: within(start)..within(end) });
+                wants.push(Want { range: within(start)..within(end), ..piece.into() });
             }
             offset += u64::from(piece.len);
         }

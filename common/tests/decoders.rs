@@ -127,7 +127,8 @@ fn commit() -> Request {
 
 fn messages() -> impl Strategy<Value = Vec<u8>> {
     let entries = vec![datanode::EntryRead { entry: 1, len: 9, chunks: Some(0..1) }];
-    let read = datanode::PileRead { block: BlockId(1), pile: PileId(2), entries };
+    let read =
+        datanode::PileRead { block: BlockId(1), pile: PileId(2), entries, expects_rest: true };
     let page = Page { rows: vec![("dir/".to_owned(), Node::Dir(ATTRIBUTES))], is_last: true };
     let path = "/ds@v1/a".parse().unwrap();
     let delete = Submit { id: RequestId(1), change: Change::Delete { path, recursive: true } };

@@ -10,6 +10,7 @@
 use std::{
     fs::File,
     io::{self, IoSliceMut},
+    num::NonZeroU64,
     ops::Range,
     sync::Arc,
 };
@@ -24,10 +25,11 @@ use phdfs_common::{
         datanode::{ChunkSums, PileRead, ReadReply},
     },
 };
+use rustix::fs::{Advice, fadvise};
 use tokio::sync::Semaphore;
 
 use crate::{
-    index::IndexCache,
+    index::{IndexCache, PileIndex},
     scrub::Scrubber,
     store::{Store, bad_block},
 };
@@ -123,7 +125,7 @@ impl Reader {
 
     fn read_pile(
         &self,
-        PileRead { block, pile, entries }: &PileRead,
+        PileRead { block, pile, entries, expects_rest }: &PileRead,
         output: &mut [u8],
         scratch: &mut Vec<u8>,
         reach: Reach,
@@ -140,6 +142,9 @@ impl Reader {
             }
         };
         let (file, index) = found.ok_or_else(|| no_entry(0))?;
+        if *expects_rest && reach == Reach::Disk {
+            read_ahead(&file, &index);
+        }
         let mut sums = Vec::new();
         let mut spans = Vec::with_capacity(entries.len());
         for wanted in entries {
@@ -158,6 +163,17 @@ impl Reader {
         read_spans(&file, &spans, output, scratch, reach)
             .map_err(|cause| bad_block(*block)(&cause))?;
         Ok(sums)
+    }
+}
+
+/// Has the kernel read a whole pile in order, however its entries are then asked for.
+fn read_ahead(file: &File, index: &PileIndex) {
+    /// Linux may cut a longer piece of advice short.
+    const STEP_BYTES: u32 = 128 << 10;
+    let end = index.table.entries().last().map_or(0, |last| last.offset + last.len);
+    for start in (0..end).step_by(STEP_BYTES as usize) {
+        let len = NonZeroU64::new(STEP_BYTES.min(end - start).into());
+        let _ = fadvise(file, index.offset + u64::from(start), len, Advice::WillNeed);
     }
 }
 

@@ -34,6 +34,10 @@ use crate::{
     trace::Recorder,
 };
 
+const WINDOWS_PER_BUDGET: usize = 16;
+/// Only pieces smaller than this gain enough from lying side by side in a request to be worth a
+/// larger window, which falls out of the processor's cache before it is handed over.
+const SMALL_PIECE_BYTES: usize = 32 << 10;
 const FIRST_WINDOW_BYTES: usize = 512 << 10;
 /// What the bookkeeping for one piece takes, so that tiny files count against the budget too.
 const PIECE_OVERHEAD_BYTES: usize = 256;
@@ -102,7 +106,8 @@ pub(crate) struct Fetcher {
 pub(crate) enum Locality {
     /// It jumps about or runs straight through, so large windows would gain nothing.
     Any,
-    /// It shuffles a few piles at a time, and marks where it moves on to the next few.
+    /// It shuffles a few piles at a time, and marks where it moves on to the next few. The
+    /// datanodes are told, and read each pile from disk in one go.
     Clustered,
 }
 
@@ -127,13 +132,14 @@ impl Fetcher {
         path_of: Option<PathOf>,
     ) -> Chunks {
         let max_window_bytes = match locality {
-            Locality::Any => self.budget_bytes / 16,
+            Locality::Any => self.budget_bytes / WINDOWS_PER_BUDGET,
             Locality::Clustered => self.budget_bytes / 3,
         };
         Chunks {
             fetcher: self.clone(),
             plan: (Box::new(plan) as Box<dyn Iterator<Item = Step> + Send>).peekable(),
             path_of,
+            locality,
             window_bytes: FIRST_WINDOW_BYTES.min(max_window_bytes),
             max_window_bytes,
             in_flight: VecDeque::new(),
@@ -169,6 +175,7 @@ pub struct Chunks {
     fetcher: Fetcher,
     plan: Peekable<Box<dyn Iterator<Item = Step> + Send>>,
     path_of: Option<PathOf>,
+    locality: Locality,
     window_bytes: usize,
     max_window_bytes: usize,
     in_flight: VecDeque<Window>,
@@ -225,12 +232,15 @@ impl Chunks {
                 return;
             }
             let (mut wants, mut parts, mut cost) = (Vec::new(), Vec::new(), 0);
+            let usual = self.fetcher.budget_bytes / WINDOWS_PER_BUDGET;
             while let Some(step) = self.plan.next_if(|step| {
-                cost + step.cost() <= most && !(step.is_boundary && cost > most / 4)
+                let is_enough = cost > usual && cost >= wants.len() * SMALL_PIECE_BYTES;
+                cost + step.cost() <= most && !is_enough && !(step.is_boundary && cost > most / 4)
             }) {
                 cost += step.cost();
                 parts.push(step.part);
-                wants.push(step.want);
+                let expects_rest = matches!(self.locality, Locality::Clustered);
+                wants.push(Want { expects_rest, ..step.want });
             }
             self.spent_bytes += cost;
             self.window_bytes = (self.window_bytes * 4).min(self.max_window_bytes);

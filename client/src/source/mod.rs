@@ -20,11 +20,13 @@ pub(crate) struct Want {
     pub piece: Piece,
     /// Within the piece.
     pub range: Range<u32>,
+    /// The rest of its pile is about to be wanted.
+    pub expects_rest: bool,
 }
 
 impl From<Piece> for Want {
     fn from(piece: Piece) -> Self {
-        Self { piece, range: 0..piece.len }
+        Self { piece, range: 0..piece.len, expects_rest: false }
     }
 }
 

@@ -30,7 +30,7 @@ pub(super) struct ReadRequest {
     pub reply_bytes: usize,
 }
 
-fn entry_read(Want { piece, range }: &Want) -> EntryRead {
+fn entry_read(Want { piece, range, .. }: &Want) -> EntryRead {
     let chunks = range.start / CHUNK_BYTES..range.end.div_ceil(CHUNK_BYTES);
     let is_whole = chunks == (0..piece.len.div_ceil(CHUNK_BYTES));
     EntryRead { entry: piece.entry, len: piece.len, chunks: (!is_whole).then_some(chunks) }
@@ -51,7 +51,12 @@ impl ReadRequest {
         self.reply_bytes += entry.span().len();
         match self.piles.last_mut() {
             Some(last) if last.pile == pile => last.entries.push(entry),
-            _ => self.piles.push(PileRead { block, pile, entries: vec![entry] }),
+            _ => self.piles.push(PileRead {
+                block,
+                pile,
+                entries: vec![entry],
+                expects_rest: want.expects_rest,
+            }),
         }
         self.wants.push((position, want.clone()));
     }

@@ -31,6 +31,8 @@ pub struct PileRead {
     pub block: BlockId,
     pub pile: PileId,
     pub entries: Vec<EntryRead>,
+    /// The rest of the pile is about to be asked for, by this reader or by its fellow ranks.
+    pub expects_rest: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
