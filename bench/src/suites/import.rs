@@ -1,6 +1,6 @@
 //! Importing a tar.xz, beside the time that xz takes to decompress it.
 
-use std::{fs, path::Path, process::Command};
+use std::{fs, path::Path, process::Command, time::Instant};
 
 use anyhow::{Context, Result, ensure};
 use phdfs_client::Client;
@@ -24,7 +24,15 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     let dataset = |run| format!("/run{run}");
     let import = |run| {
         let mut command = phdfs.command();
-        process::time(command.arg("import").arg(archive).args([&dataset(run), "--replication=1"]))
+        command.arg("import").arg(archive).args([&dataset(run), "--replication=1"]);
+        let start = Instant::now();
+        let output = command.output()?;
+        let seconds = start.elapsed().as_secs_f64();
+        // Links to directories are refused by name, which fails the command and stores the rest.
+        let said = String::from_utf8_lossy(&output.stderr);
+        let is_only_links = !said.is_empty() && said.lines().all(|l| l.contains("it is a link"));
+        ensure!(output.status.success() || is_only_links, "import failed:\n{said}");
+        Ok(seconds)
     };
     let xz = |_| process::time(Command::new("xz").args(["-T1", "-dc"]).arg(archive));
     let [import, xz] = alternate(options, [&import, &xz])?.map(Series::from_iter);
