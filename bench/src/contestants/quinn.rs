@@ -21,7 +21,7 @@ use quinn::{
 use rustix::process::Signal;
 use rustls::{
     RootCertStore,
-    crypto::{CryptoProvider, aws_lc_rs},
+    crypto::{CryptoProvider, ring},
     pki_types::PrivatePkcs8KeyDer,
 };
 use serde::{Deserialize, Serialize};
@@ -109,8 +109,9 @@ fn transport() -> Arc<TransportConfig> {
 async fn serve(contact_file: &Path) -> Result<Measured> {
     let own = rcgen::generate_simple_self_signed(["localhost".to_owned()])?;
     let key = PrivatePkcs8KeyDer::from(own.signing_key.serialize_der());
-    let cipher_suites = vec![aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256];
-    let provider = CryptoProvider { cipher_suites, ..aws_lc_rs::default_provider() };
+    let cipher_suites = vec![ring::cipher_suite::TLS13_AES_128_GCM_SHA256];
+    #[expect(deprecated, reason = "it lacks post-quantum key exchange, but is the faster")]
+    let provider = CryptoProvider { cipher_suites, ..ring::default_provider() };
     let tls = rustls::ServerConfig::builder_with_provider(provider.into())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .with_no_client_auth()

@@ -9,7 +9,7 @@ use std::{
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use rustls::{
     RootCertStore,
-    crypto::{CryptoProvider, aws_lc_rs},
+    crypto::{CryptoProvider, ring},
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::WebPkiClientVerifier,
     version::TLS13,
@@ -180,8 +180,9 @@ fn tls_configs(
     protocols: &[&[u8]],
 ) -> Result<(QuicClientConfig, QuicServerConfig), Box<dyn std::error::Error>> {
     // AES-128-GCM is the fastest suite, and the one that every QUIC handshake starts with.
-    let cipher_suites = vec![aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256];
-    let provider = Arc::new(CryptoProvider { cipher_suites, ..aws_lc_rs::default_provider() });
+    let cipher_suites = vec![ring::cipher_suite::TLS13_AES_128_GCM_SHA256];
+    #[expect(deprecated, reason = "it lacks post-quantum key exchange, but is the faster")]
+    let provider = Arc::new(CryptoProvider { cipher_suites, ..ring::default_provider() });
     let protocols: Vec<_> = protocols.iter().map(|name| name.to_vec()).collect();
 
     let mut client = rustls::ClientConfig::builder_with_provider(provider.clone())

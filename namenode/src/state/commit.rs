@@ -107,8 +107,8 @@ pub fn add_piles(edit: &mut Edit, block: BlockId, lease: LeaseId, piles: &[NewPi
         };
         edit.add_pile(new.id, pile);
     }
-    let piles = piles.iter().map(|pile| pile.id).collect();
     let data_bytes = piles.iter().map(|pile| u64::from(pile.data_len)).sum();
+    let piles = piles.iter().map(|pile| pile.id).collect();
     edit.txn.put(keys::block(block), &BlockRow { dataset, piles, data_bytes, trim: None });
     Ok(())
 }
