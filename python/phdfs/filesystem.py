@@ -7,6 +7,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
+from pathlib import PurePosixPath
 from typing import Any
 
 import fsspec
@@ -128,17 +129,40 @@ class FileSystem(AbstractFileSystem):
             elif not self.ls(one):
                 self.rmdir(one)
 
-    def mv(self, path1: Any, path2: Any, *args: Any, **options: Any) -> None:
+    def mv(
+        self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any
+    ) -> None:
         """Takes one step, whatever the size, for one path to a new name in the same dataset."""
         if isinstance(path1, str) and isinstance(path2, str) and not path2.endswith("/"):
             source, target = self._strip_protocol([path1, path2])
-            is_within = source.split("/")[1] == target.split("/")[1]
-            is_whole = not args and options.get("maxdepth") is None
-            if is_within and is_whole and self.exists(source) and not self.exists(target):
+            is_whole = source.split("/")[1] == target.split("/")[1] and maxdepth is None
+            if is_whole and self.exists(source) and not self.exists(target):
                 self.makedirs(self._parent(target), exist_ok=True)
                 self._store.rename(source, target)
                 return
-        super().mv(path1, path2, *args, **options)
+            if source == target and self.exists(source):
+                return
+        # The base class copies and then deletes whatever `path1` names by then, copies included.
+        planned: list[tuple[str, str]] = []
+        self.copy(path1, path2, recursive, maxdepth, on_error="raise", planned=planned)
+        if not planned and self.isdir(path1):
+            raise IsADirectoryError(f"{path1} is a directory")
+        self._move([(source, target) for source, target in planned if source != target])
+
+    def _move(self, pairs: list[tuple[str, str]]) -> None:
+        sources = {source for source, _ in pairs}
+        taken = set(sources)
+        for source, target in pairs:
+            if target in taken or not sources.isdisjoint(map(str, PurePosixPath(target).parents)):
+                raise ValueError(f"cannot move {source} to {target}: that is part of the move")
+            taken.add(target)
+        for source, target in pairs:
+            self.cp_file(source, target)
+        for source in sorted(sources, reverse=True):
+            if not self.isdir(source):
+                self.rm_file(source)
+            elif not self.ls(source):
+                self.rmdir(source)
 
     def cat_file(
         self, path: str, start: int | None = None, end: int | None = None, **_: Any
@@ -205,12 +229,16 @@ class FileSystem(AbstractFileSystem):
         else:
             uploads.append((rpath, parts()))
 
-    def cp_file(self, path1: str, path2: str, **_: Any) -> None:
-        if self.isdir(path1):
+    def cp_file(
+        self, path1: str, path2: str, planned: list[tuple[str, str]] | None = None, **_: Any
+    ) -> None:
+        if planned is not None:
+            planned.append((self._strip_protocol(path1), self._strip_protocol(path2)))
+        elif self.isdir(path1):
             self.makedirs(path2, exist_ok=True)
-            return
-        with self.open(path1, "rb", cache_type="none") as source:
-            self._write([(path2, _parts(source))])
+        else:
+            with self.open(path1, "rb", cache_type="none") as source:
+                self._write([(path2, _parts(source))])
 
     def _open(self, path: str, mode: str = "rb", **options: Any) -> "File":
         if mode not in ("rb", "wb", "xb"):

@@ -97,3 +97,29 @@ def test_moving_and_deleting_take_only_what_was_named(store, fs):
     assert fs.find(path) == [f"{path}/x/y/b/2"]
     fs.rm(path, recursive=True)
     assert path not in fs.ls("/", detail=False)
+
+
+def test_a_move_never_deletes_what_it_has_copied(store, fs):
+    files = {"a/1": b"1", "b/1": b"2", "c": b"3"}
+    path = store(files)
+
+    def found():
+        return {name.removeprefix(f"{path}/"): fs.cat(name) for name in fs.find(path)}
+
+    fs.mv(f"{path}/c", f"phdfs:/{path}/c")
+    fs.mv(f"{path}/a/1", f"{path}/a/")
+    fs.mv(f"{path}/a/*", f"{path}/a")
+    fs.mv(f"{path}/a", path, recursive=True)
+    for source, target in [
+        (f"{path}/a", f"{path}/a/inner/"),
+        (f"{path}/*", f"{path}/b/"),
+        ([f"{path}/a/1", f"{path}/b/1"], f"{path}/flat/"),
+    ]:
+        with pytest.raises(ValueError, match="part of the move"):
+            fs.mv(source, target, recursive=True)
+    with pytest.raises(IsADirectoryError):
+        fs.mv(f"{path}/a", f"{path}/b")
+    assert found() == files
+    fs.mv(f"{path}/*", f"{path}/new/", recursive=True)
+    assert found() == {f"new/{name}": data for name, data in files.items()}
+    assert fs.ls(path, detail=False) == [f"{path}/new"]
