@@ -11,6 +11,7 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from multiprocessing.reduction import ForkingPickler
 from types import MappingProxyType
 from typing import Any, overload
 
@@ -114,6 +115,9 @@ class Source:
         opened = zip(self._specs, table.opened(), strict=True)
         self._specs = [replace(spec, path=path, version=at) for spec, (path, at) in opened]
         self._opened, self._derived = table, {}
+        if self._views:
+            # A worker drops a batch that it cannot pickle, and its loader then waits for ever.
+            ForkingPickler.register(memoryview, lambda view: (bytes, (view.tobytes(),)))
         return table
 
     @property
@@ -138,6 +142,13 @@ class Source:
 
     def __len__(self) -> int:
         return len(self._table)
+
+    def __add__(self, other: Any) -> Any:
+        """A `ConcatDataset`, as with torch's own datasets."""
+        from torch.utils.data import ConcatDataset
+
+        parts: list[Any] = [self, other]
+        return ConcatDataset(parts)
 
     @property
     def keys(self) -> Keys:

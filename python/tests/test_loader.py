@@ -229,3 +229,15 @@ def test_many_ranks_without_a_process_group_are_an_error(hundred, monkeypatch):
 def test_bad_options_are_named(hundred, options, message):
     with pytest.raises(ValueError, match=message):
         list(DataLoader(indexed(hundred), **options))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_views_leave_a_worker_as_bytes(hundred, method):
+    dataset = phdfs.Dataset(hundred, views=True)
+    loader = DataLoader(dataset, 2, num_workers=1, multiprocessing_context=method, timeout=120)
+    assert list(next(iter(loader))["data"]) == [dataset.read(key) for key in dataset.keys[:2]]
+
+
+def test_a_generator_in_place_of_a_seed_is_warned_of(hundred):
+    with pytest.warns(UserWarning, match="give `seed`"):
+        DataLoader(indexed(hundred), shuffle=True, generator=torch.Generator())

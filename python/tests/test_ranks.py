@@ -86,7 +86,7 @@ def test_a_job_stopped_on_four_ranks_goes_on_with_the_same_steps(jobs, paths, wo
     assert sorted(flat(taken[-2:])) == sorted(flat(whole[-2:]))
 
 
-@pytest.mark.parametrize("flaw", ["versions", "seeds"])
+@pytest.mark.parametrize("flaw", ["versions", "seeds", "states"])
 def test_ranks_that_differ_are_noticed(jobs, flaw):
     first, *others = jobs[3][flaw]
     assert first is None

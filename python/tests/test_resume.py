@@ -5,7 +5,7 @@ import subprocess
 import pytest
 import torch
 from support import data_of, flat, indexed, key_of, listed, with_noise
-from torch.utils.data import DistributedSampler, Subset
+from torch.utils.data import DistributedSampler, RandomSampler, StackDataset, Subset
 
 import phdfs
 from phdfs.torch import DataLoader
@@ -139,3 +139,77 @@ def test_nearest_size_steps_resume_with_their_speeds_and_on_other_ranks(hundred)
     assert [listed(loader) for loader in resumed] == [batches[5:] for batches in whole]
     seen = flat(listed(flat([*heads, *job(3, states[0])])))
     assert sorted(seen) == list(range(100))
+
+
+def test_a_sampler_resumes_in_its_own_epoch_and_a_random_one_is_warned_of(hundred):
+    dataset = indexed(hundred)
+    stopped, resumed = (
+        DataLoader(dataset, 8, sampler=DistributedSampler(dataset, 1, 0)) for _ in range(2)
+    )
+    list(stopped)
+    head, state = after(2, stopped)
+    resumed.load_state_dict(state)
+    assert flat(listed(head) + listed(resumed)) == list(stopped.sampler)
+
+    loader = DataLoader(dataset, 8, sampler=RandomSampler(dataset))
+    with pytest.warns(UserWarning, match="draws anew"):
+        loader.load_state_dict(after(2, loader)[1])
+
+
+def test_a_concatenation_resumes_after_a_part_has_grown(numbered, fs):
+    path = numbered(20)
+
+    def new():
+        return DataLoader(indexed(path) + indexed(path, keys="0003"), 4, True)
+
+    whole = listed(new())
+    head, state = after(2, new())
+    fs.pipe(f"{path}/{key_of(20)}", data_of(20))
+    loader = new()
+    loader.load_state_dict(state)
+    assert listed(head) + listed(loader) == whole
+
+
+class Labelled(phdfs.Dataset):
+    def __init__(self, path, **options):
+        super().__init__(path, **options)
+        self.labels = list(self.keys)
+
+    def __getitem__(self, index):
+        return super().__getitem__(index)["key"] == self.labels[index]
+
+
+def test_what_was_worked_out_from_newer_samples_is_not_used_on_older(numbered, fs):
+    path = numbered(20)
+
+    def sampled(**options):
+        dataset = indexed(path, **options)
+        return DataLoader(dataset, 4, sampler=DistributedSampler(dataset, 1, 0))
+
+    makers = {
+        "Labelled.labels": lambda **options: DataLoader(Labelled(path, **options), 4),
+        "the sampler": sampled,
+    }
+    wholes = {name: listed(new()) for name, new in makers.items()}
+    states = {name: after(2, new())[1] for name, new in makers.items()}
+    fs.rm(f"{path}/{key_of(0)}")
+    for name, new in makers.items():
+        loader = new()
+        with pytest.raises(ValueError, match=f"{name} would not match"):
+            loader.load_state_dict(states[name])
+        assert len(loader.dataset) == 19
+        loader = new(version=states[name]["versions"][0][0][1])
+        loader.load_state_dict(states[name])
+        assert listed(loader) == wholes[name][2:]
+
+
+def test_state_from_other_data_inside_a_wrapper_is_refused(hundred, numbered):
+    def new(path, indices):
+        with pytest.warns(UserWarning, match="inside a wrapper"):
+            return DataLoader(StackDataset(Subset(indexed(path), indices)))
+
+    state = saved(new(hundred, range(10)))
+    new(hundred, range(10)).load_state_dict(state)
+    for other in new(hundred, range(1, 11)), new(numbered(10), range(10)):
+        with pytest.raises(ValueError, match="from other data"):
+            other.load_state_dict(state)

@@ -1,5 +1,6 @@
 import numpy
 import pytest
+import torch
 from support import flat, indexed, listed
 
 import phdfs
@@ -51,3 +52,11 @@ def test_nearest_size_steps_give_a_faster_rank_more_of_the_callers_sizes():
     assert sorted(flat(flat(job))) == list(range(1000))
     ratios = [sizes[fast].sum() / sizes[slow].sum() for slow, fast in job]
     assert numpy.median(ratios) == pytest.approx(2, rel=0.01)
+
+
+def test_sizes_may_be_a_tensor(hundred):
+    def batches(sizes):
+        options = dict(balance="nearest", sizes=sizes, rank=0, world_size=2)
+        return listed(DataLoader(indexed(hundred), 4, True, **options))
+
+    assert batches(torch.arange(100)) == batches(range(100))

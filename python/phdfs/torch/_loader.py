@@ -102,6 +102,9 @@ class DataLoader(data.DataLoader[T]):
         if is_given and (tail or balance) and not is_remade:
             raise ValueError("a sampler is taken as given, so `tail` and `balance` cannot apply")
 
+        if self.generator is not None and order != "none" and not seed:
+            warnings.warn("`generator` has no effect on the order: give `seed`.", stacklevel=2)
+
         order, tail = GIVEN if is_given else order, tail or ("drop" if self.drop_last else "pad")
         _native.Planner(0, 1, tail, False)
         specs = [spec for source in _tree.sources(dataset) for spec in source._specs]
@@ -310,6 +313,10 @@ class Batches(Iterator[Any]):
         if step == 1:
             # This is no stray look at one batch, so all ranks must have loaded the same state.
             self._schedule.ranks.agree("running", self._schedule.describe)
+        # Only the end of a pass is surely no look. A rank may take one step less than the job.
+        if is_last and run.steps is not None and run.steps.global_len() > 2:
+            began = f"began in epoch {run.start.epoch} at sample {run.start.position}"
+            self._schedule.ranks.agree("first pass", lambda: began)
         self._schedule.handed_over(run, step + 1)
         # A rank that has no sample in the job's last step must not call the epoch over before it.
         if is_last and (run.steps is None or step + 1 == run.steps.global_len()):

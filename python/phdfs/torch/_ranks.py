@@ -64,7 +64,8 @@ class Ranks:
             raise RuntimeError(
                 "The ranks' loaders differ in their data, seed or settings. If the dataset is "
                 "being written, open a snapshot or give all ranks one `version`. If you split it "
-                "at random, seed the split. A loader for one rank alone takes `world_size=1`.\n"
+                "at random, seed the split. Load a state on all ranks. A loader for one rank alone "
+                "takes `world_size=1`.\n"
                 f"{first}\n{own}"
             )
         self._agreed.add(occasion)

@@ -4,7 +4,10 @@ import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
+
+from torch.utils.data import RandomSampler, Subset, SubsetRandomSampler, WeightedRandomSampler
 
 from .. import _native
 from . import _tree
@@ -13,6 +16,8 @@ from ._ranks import Ranks
 STATE_FORMAT = 1
 # Stands for the order when the caller's sampler makes it.
 GIVEN = "sampler"
+# These draw from a generator, and not from the epoch.
+UNREPEATABLE = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 # Indices, and the positions that seed what is random about them.
 Batch = tuple[Sequence[Any], Sequence[int]]
@@ -78,7 +83,10 @@ class Schedule:
         return [source._table.opened() for source in _tree.sources(self.dataset)]
 
     def _sizes(self) -> Sequence[float]:
-        return _tree.column(self.dataset, "sizes") if self.sizes is None else self.sizes
+        sizes = self.sizes
+        if sizes is None:
+            return _tree.column(self.dataset, "sizes")
+        return getattr(sizes, "tolist", lambda: sizes)()
 
     def fingerprint(self) -> str:
         """Differs if the same position could mean other samples."""
@@ -151,10 +159,18 @@ class Schedule:
             self.start = Place(run.start.epoch + 1, follows_last_step=True)
             self.run = self._loaded = None
 
-    def set_epoch(self, epoch: int) -> None:
+    def _set_sampler_epoch(self, epoch: int) -> None:
         for sampler in self.samplers:
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
+
+    def _sampler_epoch(self, otherwise: int) -> int:
+        """It is not the loader's if the caller numbers epochs another way, or never sets them."""
+        epochs = (getattr(sampler, "epoch", None) for sampler in self.samplers)
+        return next((int(epoch) for epoch in epochs if isinstance(epoch, Integral)), otherwise)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._set_sampler_epoch(epoch)
         if epoch != self.start.epoch:
             loaded = self._loaded
             self.start = loaded if loaded and loaded.epoch == epoch else Place(epoch)
@@ -181,6 +197,7 @@ class Schedule:
             "position": place.position,
             "stages": [[end, size, list(speeds)] for end, size, speeds in place.stages],
             "follows_last_step": place.follows_last_step,
+            "sampler_epoch": self._sampler_epoch(place.epoch),
             "seed": self.seed,
             "speeds": list(self.speeds),
             "settings": self._settings(),
@@ -202,7 +219,14 @@ class Schedule:
         self._loaded = Place(place.epoch - 1, is_over=True) if place.follows_last_step else place
         self.start, self.run, self.seed = place, None, state["seed"]
         Ranks.changes += 1
-        self.set_epoch(place.epoch)
+        self._set_sampler_epoch(state["sampler_epoch"])
+        if place.position and any(isinstance(one, UNREPEATABLE) for one in self.samplers):
+            warnings.warn(
+                "Unless its generator is as it was when the epoch began, a random sampler draws "
+                "anew, and the rest of this epoch repeats and misses samples. `shuffle=True` "
+                "resumes exactly.",
+                stacklevel=3,
+            )
         if self.balance == "nearest" and len(self.speeds) in (0, len(state["speeds"])):
             self.speeds, self._are_speeds_loaded = list(state["speeds"]), True
 
@@ -226,15 +250,27 @@ class Schedule:
         paths = [[[path for path, _ in one] for one in side] for side in (saved, self._versions())]
         if paths[0] != paths[1]:
             raise refusal
+        # What the caller has worked out from the present samples would not follow them.
+        stale, count = _tree.own_columns(self.dataset), len(self.dataset)
         before = [dict(vars(source)) for source in sources]
         try:
             for source, opened in zip(sources, saved, strict=True):
                 source._move_to(version for _, version in opened)
+            _tree.recount(self.dataset)
             if self._identity() != state["fingerprint"]:
                 raise refusal
+            is_split = any(isinstance(node, Subset) for node in _tree.all_nodes(self.dataset))
+            if self.given is not None and (is_split or len(self.dataset) != count):
+                stale.append("the sampler")
+            if stale:
+                raise ValueError(
+                    f"the data has changed since the state was saved on {saved}, and {stale[0]} "
+                    "would not match it. Open the dataset with the state's `version`."
+                )
         except BaseException as error:
             for source, attributes in zip(sources, before, strict=True):
                 vars(source).update(attributes)
+            _tree.recount(self.dataset)
             if isinstance(error, IndexError):
                 raise refusal from error
             raise

@@ -1,7 +1,9 @@
 """Seeing through `Subset` and `ConcatDataset` to the sources below."""
 
 import bisect
+import contextlib
 import hashlib
+import itertools
 import operator
 from array import array
 from collections.abc import Iterator, Sequence
@@ -9,7 +11,10 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from .._source import Source
+from .._source import Keys, Source
+
+# These follow a move to another version.
+OUR_ATTRIBUTES = {"_specs", "_opened", "_derived", "_names", "_listing", "classes", "class_to_idx"}
 
 
 def _children(dataset: Any) -> Sequence[Any]:
@@ -24,19 +29,54 @@ def _indices(subset: Subset[Any]) -> Sequence[int]:
     return getattr(subset.indices, "tolist", lambda: subset.indices)()
 
 
-def sources(dataset: Any) -> list[Source]:
+def _datasets_in(value: Any) -> list[Any]:
+    items = value.values() if isinstance(value, dict) else value
+    if not isinstance(value, dict | list | tuple):
+        items = [value]
+    # The first speaks for all, so that a million labels are not gone through.
+    return list(items) if isinstance(next(iter(items), None), Source | Dataset) else []
+
+
+def all_nodes(dataset: Any) -> list[Any]:
     """Also those that a wrapper of the caller's own keeps in an attribute."""
     found: dict[int, Any] = {}
 
     def visit(node: Any) -> None:
         if id(node) not in found:
             found[id(node)] = node
-            held = getattr(node, "__dict__", {}).values()
-            for child in [*_children(node), *(v for v in held if isinstance(v, Source | Dataset))]:
+            held = map(_datasets_in, getattr(node, "__dict__", {}).values())
+            for child in itertools.chain(_children(node), *held):
                 visit(child)
 
     visit(dataset)
-    return [node for node in found.values() if isinstance(node, Source)]
+    return list(found.values())
+
+
+def sources(dataset: Any) -> list[Source]:
+    return [node for node in all_nodes(dataset) if isinstance(node, Source)]
+
+
+def recount(dataset: Any) -> None:
+    """A `ConcatDataset` remembers its parts' lengths, which change with their versions."""
+    for node in reversed(all_nodes(dataset)):
+        if isinstance(node, ConcatDataset):
+            node.cumulative_sizes = list(itertools.accumulate(map(len, _children(node))))
+
+
+def own_columns(dataset: Any) -> list[str]:
+    """The attributes in which a subclass or wrapper seems to keep an item for each sample."""
+    found = []
+    for node in all_nodes(dataset):
+        if type(node) in (Subset, ConcatDataset) or not (below := sources(node)):
+            continue
+        counts = {operator.length_hint(node, -1), *(len(source._table) for source in below)}
+        for name, value in vars(node).items():
+            is_known = name in OUR_ATTRIBUTES or isinstance(value, str | Keys)
+            # Most have no length.
+            with contextlib.suppress(TypeError):
+                if not is_known and not _datasets_in(value) and len(value) in counts:
+                    found.append(f"{type(node).__name__}.{name}")
+    return found
 
 
 def nodes(dataset: Any) -> Iterator[Any]:
@@ -104,7 +144,7 @@ def contents(dataset: Any) -> list[list[int]]:
 def fingerprint(dataset: Any, *columns: Sequence[float]) -> str:
     """Differs if any index gives another sample."""
     digest = hashlib.sha256(repr((contents(dataset), list(map(len, nodes(dataset))))).encode())
-    for node in nodes(dataset):
+    for node in all_nodes(dataset):
         if isinstance(node, Subset):
             digest.update(array("q", _indices(node)))
     for values in columns:

@@ -26,12 +26,12 @@ def in_step(loader):
     return batches
 
 
-def error_of(loader):
+def error_of(loader, use=iter):
     """Rank 0 comes first, so the others are those who notice."""
     error = None
     for turn in (rank == 0, rank != 0):
         try:
-            turn and iter(loader)
+            turn and use(loader)
         except RuntimeError as caught:
             error = str(caught)
         dist.barrier()
@@ -67,5 +67,9 @@ if rank == 0:
 version = paths["versions"][rank > 0]
 seen["versions"] = error_of(DataLoader(indexed(paths["changed"], version=version)))
 seen["seeds"] = error_of(DataLoader(dataset, 5, True, seed=rank))
+loader = DataLoader(dataset, 6, True)
+if rank == 0:
+    loader.load_state_dict(loader.state_dict() | {"epoch": 3})
+seen["states"] = error_of(loader, list)
 (out / f"{rank}.json").write_text(json.dumps(seen))
 dist.destroy_process_group()
