@@ -65,7 +65,9 @@ def test_a_workers_memory_does_not_grow_with_a_million_names(store):
 
 
 WAITER = """
-import sys, threading, time, phdfs
+import signal, sys, threading, time, phdfs
+# As on a terminal, even if the tests were started in the background with SIGINT ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 dataset = phdfs.Dataset(sys.argv[1])
 print("opened", flush=True)
 input()
