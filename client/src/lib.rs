@@ -18,6 +18,7 @@
 //!
 //! [`blocking`] offers the same to programs without an async runtime.
 
+pub mod acceleration;
 mod backup;
 mod block_files;
 pub mod blocking;
@@ -34,12 +35,14 @@ mod manifest;
 mod namenodes;
 mod namespace;
 mod order;
+mod outside;
 mod prefetch;
 mod read;
 mod recover;
 mod repile;
 mod retry;
 mod source;
+pub mod staging;
 mod stats;
 mod trace;
 pub mod training;

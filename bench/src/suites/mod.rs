@@ -2,8 +2,13 @@
 
 mod by_path;
 mod class_mix;
+mod failover;
 mod import;
+mod mount;
 mod repile;
+mod scale;
+mod slot;
+mod staging;
 mod throughput;
 
 use anyhow::Result;
@@ -27,6 +32,16 @@ pub enum Suite {
     ClassMix,
     /// A tar.xz archive, beside xz alone
     Import,
+    /// Stalls when a datanode or the leader is killed
+    Failover,
+    /// Ten million tiny files, beside one million
+    Scale,
+    /// Epochs through a slot, beside its S3 source
+    Slot,
+    /// Staging beside tar, and the node cache
+    Staging,
+    /// tar over a fresh mount, beside SeaweedFS's mount
+    Mount,
 }
 
 impl Suite {
@@ -40,6 +55,11 @@ impl Suite {
             Self::Repile => repile::run(options, report),
             Self::ClassMix => class_mix::run(options, report),
             Self::Import => import::run(options, report),
+            Self::Failover => failover::run(options, report),
+            Self::Scale => scale::run(options, report),
+            Self::Slot => slot::run(options, report),
+            Self::Staging => staging::run(options, report),
+            Self::Mount => mount::run(options, report),
         }
     }
 }

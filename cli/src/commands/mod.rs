@@ -1,21 +1,27 @@
 //! The commands. Each is a struct of arguments with a `run` method.
 
+mod accelerator;
 mod admin;
 mod archive;
 mod block;
 mod browse;
 mod change;
+mod completions;
 mod dataset;
 mod demo;
 mod dev;
 mod du;
 mod epoch;
+mod gateway;
 mod health;
 mod init;
+mod mount;
 mod node;
 mod packing;
 mod repile;
+mod slot;
 mod snapshot;
+mod stage;
 mod transfer;
 
 use anyhow::Result;
@@ -65,10 +71,17 @@ commands! {
     Dataset(dataset::Dataset),
     Repile(repile::Repile),
     Compact(repile::Compact),
+    Stage(stage::Stage),
+    Pack(stage::Pack),
+    Mount(mount::Mount),
+    Gateway(gateway::Gateway),
+    Accelerator(accelerator::Accelerator),
+    Slot(slot::Slot),
     Fsck(health::Fsck),
     Status(health::Status),
     Admin(admin::Admin),
     Block(block::Block),
+    Completions(completions::Completions),
 }
 
 impl Command {

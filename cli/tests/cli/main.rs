@@ -1,12 +1,19 @@
 //! Tests that run the `phdfs` binary, as users and their scripts do.
 #![allow(clippy::unwrap_used)]
 
+mod admin;
 mod archive;
 mod block;
+mod chaos;
 mod cluster;
+mod deployment;
 mod epoch;
+mod gateway;
 mod harness;
 mod layout;
+mod mount;
 mod namespace;
 mod printing;
+mod slots;
+mod staging;
 mod transfer;

@@ -2,15 +2,23 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod durability;
 mod epochs;
 mod faults;
 mod files;
+mod guards;
 mod guessing;
 mod learning;
 mod model;
+mod monitoring;
+mod operations;
 mod packing;
 mod protocol;
 mod recovery;
 mod repiling;
+mod rights;
 mod scrubbing;
+mod slots;
+mod staging;
 mod training;
+mod webhdfs;

@@ -1,0 +1,9 @@
+//! tar over a fresh mount, beside SeaweedFS's mount.
+
+use anyhow::{Result, bail};
+
+use crate::{Options, report::Report};
+
+pub fn run(_: &Options, _: &mut Report) -> Result<()> {
+    bail!("this suite is not built yet")
+}

@@ -1,0 +1,9 @@
+//! Epochs through a slot, beside its S3 source.
+
+use anyhow::{Result, bail};
+
+use crate::{Options, report::Report};
+
+pub fn run(_: &Options, _: &mut Report) -> Result<()> {
+    bail!("this suite is not built yet")
+}

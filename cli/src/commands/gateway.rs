@@ -1,0 +1,16 @@
+//! `gateway`.
+
+use anyhow::{Result, bail};
+use clap::Args;
+
+use crate::context::Context;
+
+/// Not built yet
+#[derive(Args)]
+pub struct Gateway {}
+
+impl Gateway {
+    pub async fn run(self, _: &Context) -> Result<()> {
+        bail!("this command is not built yet")
+    }
+}

@@ -1,0 +1,1 @@
+# Sourced after setup.sh: installs the S3 and HDFS servers that tests and benchmarks start.
