@@ -25,6 +25,8 @@ pub enum ErrorKind {
     IsDirectory,
     /// A directory was expected.
     NotDirectory,
+    /// A directory to be removed has something in it.
+    NotEmpty,
     /// The request, its input or the config must be corrected.
     InvalidInput,
     /// The certificate is not accepted, or the target is read-only.
@@ -69,6 +71,8 @@ pub(crate) enum Detail {
     Freed,
     #[error("a block reached {stored} of the {needed} datanodes it needs: {causes}")]
     Unreplicated { stored: usize, needed: u8, causes: String },
+    #[error("{0} has stopped making progress; `phdfs status` and `phdfs fsck` may show why")]
+    Stuck(String),
     #[error("the namenode's answer does not fit the request")]
     Unexpected,
     #[error("the work was cancelled, because its runtime stopped or an earlier step failed")]
@@ -118,6 +122,7 @@ impl Error {
             Detail::Freed | Detail::NoSuchKey { .. } | Detail::Displaced { .. } => NotFound,
             Detail::NoReplica
             | Detail::Unreplicated { .. }
+            | Detail::Stuck(_)
             | Detail::Unexpected
             | Detail::Cancelled => Unavailable,
             Detail::Path(_)
@@ -159,6 +164,7 @@ fn kind_of(refusal: &Refusal) -> ErrorKind {
         Exists(_) | Differs(_) => ErrorKind::AlreadyExists,
         IsDirectory(_) => ErrorKind::IsDirectory,
         NotDirectory(_) => ErrorKind::NotDirectory,
+        NotEmpty(_) => ErrorKind::NotEmpty,
         ReadOnly(_) | Forbidden { .. } => ErrorKind::PermissionDenied,
         HasSnapshots(_)
         | IntoItself { .. }
@@ -166,6 +172,8 @@ fn kind_of(refusal: &Refusal) -> ErrorKind {
         | OtherReplication { .. }
         | BadPath(_)
         | OutOfRange { .. }
+        | CannotSpare { .. }
+        | Regroup(_)
         | Malformed(_) => ErrorKind::InvalidInput,
         NoSuchEntry { .. } | BadBlock { .. } => ErrorKind::Corrupt,
         LeaseEnded
@@ -173,6 +181,7 @@ fn kind_of(refusal: &Refusal) -> ErrorKind {
         | TooFewDatanodes { .. }
         | DisksFull
         | Busy
+        | TooSlow
         | NoSuchBlock(_)
         | Storage(_)
         | Stopping => ErrorKind::Unavailable,

@@ -12,8 +12,8 @@ pub struct ClusterStatus {
     pub cluster: String,
     /// The leader's address.
     pub leader: String,
-    /// The addresses of all namenodes.
-    pub namenodes: Vec<String>,
+    /// All namenodes, by id.
+    pub namenodes: Vec<NamenodeStatus>,
     /// The datanodes heard from since the leader started, by name.
     pub datanodes: Vec<DatanodeStatus>,
     /// The blocks of all datasets.
@@ -22,6 +22,18 @@ pub struct ClusterStatus {
     pub piles: u64,
     /// It was restored from a backup, and deletes no block until [`Client::recover`] has run.
     pub awaits_recovery: bool,
+}
+
+/// A namenode.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct NamenodeStatus {
+    /// The `id` in its config.
+    pub id: u64,
+    /// Where it is reached.
+    pub address: String,
+    /// Whether it counts for a majority. A new one does not until it has copied the namespace.
+    pub is_voter: bool,
 }
 
 /// A datanode.
@@ -42,6 +54,8 @@ pub struct DatanodeStatus {
     pub capacity_bytes: u64,
     /// The room for more blocks on them.
     pub free_bytes: u64,
+    /// If it is decommissioned, its blocks that still lack replicas elsewhere. At 0 it can go.
+    pub blocks_to_leave: Option<u64>,
 }
 
 /// How many blocks lack replicas.
@@ -93,11 +107,17 @@ impl Client {
             blocks: node.blocks,
             capacity_bytes: node.capacity_bytes,
             free_bytes: node.free_bytes,
+            blocks_to_leave: node.blocks_to_leave,
+        });
+        let namenodes = status.namenodes.into_iter().map(|node| NamenodeStatus {
+            id: node.id,
+            address: node.address,
+            is_voter: node.is_voter,
         });
         Ok(ClusterStatus {
             cluster: status.cluster.to_string(),
             leader: status.leader,
-            namenodes: status.namenodes,
+            namenodes: namenodes.collect(),
             datanodes: datanodes.collect(),
             blocks: status.blocks,
             piles: status.piles,

@@ -1,14 +1,9 @@
 //! Calls to the namenode group: finding the leader, and trying again.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::future::select_ok;
+use parking_lot::Mutex;
 use phdfs_common::{
     ids::RequestId,
     limits::MAX_REQUEST_ITEMS,
@@ -31,11 +26,19 @@ const _: () = assert!(LOOKUP_PATHS <= MAX_REQUEST_ITEMS);
 /// How long a new client waits for one namenode before it dials the next as well.
 const DIAL_STAGGER: Duration = Duration::from_millis(100);
 
+/// Where the leader is thought to be.
+#[derive(Clone, Default, PartialEq)]
+struct Guess {
+    /// A position among the config's addresses.
+    at: usize,
+    /// To be tried before that one: a namenode has named a leader that the config does not.
+    unlisted: Option<Arc<str>>,
+}
+
 pub(crate) struct Namenodes {
     dialer: Arc<Dialer>,
     addresses: Vec<String>,
-    /// The position of the address that answered last.
-    leader: AtomicUsize,
+    leader: Mutex<Guess>,
     first_contact: OnceCell<()>,
     timeout: Duration,
     counters: Arc<Counters>,
@@ -62,7 +65,7 @@ impl Namenodes {
             })
         });
         if let Ok(Ok((at, _))) = tokio::time::timeout(self.timeout, select_ok(dials)).await {
-            self.leader.store(at, Relaxed);
+            self.leader.lock().at = at;
         }
     }
 
@@ -73,36 +76,50 @@ impl Namenodes {
             self.first_contact.get_or_init(|| self.find_live()).await;
         }
         let mut retry = Retry::new(self.timeout);
+        // One namenode with a bad certificate or another version does not speak for the others.
+        let mut hopeless = HashSet::new();
         loop {
-            let at = self.leader.load(Relaxed);
-            let address = &self.addresses[at];
+            let guess = self.leader.lock().clone();
+            let address = guess.unlisted.as_deref().unwrap_or(&self.addresses[guess.at]);
             self.counters.namenode_calls.add(1);
             let answer = self.dialer.call(Role::Namenode, address, &request);
             let answer = tokio::time::timeout(self.timeout, answer).await;
-            let mut next = (at + 1) % self.addresses.len();
+            let at = (guess.at + usize::from(guess.unlisted.is_none())) % self.addresses.len();
+            let mut next = Guess { at, unlisted: None };
             let error: Error = match answer.unwrap_or(Err(TransportError::Stalled)) {
                 Ok(Ok(reply)) => return Ok(reply),
                 Ok(Err(Refusal::NotLeader { leader })) => {
-                    let named = self.addresses.iter().position(|a| Some(a) == leader.as_ref());
-                    next = named.unwrap_or(next);
+                    match self.addresses.iter().position(|a| Some(a) == leader.as_ref()) {
+                        Some(named) => next.at = named,
+                        None => next.unlisted = leader.as_deref().map(Arc::from),
+                    }
                     Refusal::NotLeader { leader }.into()
                 }
-                Ok(Err(refusal @ Refusal::Stopping)) => refusal.into(),
+                Ok(Err(refusal @ (Refusal::Stopping | Refusal::Busy | Refusal::TooSlow))) => {
+                    refusal.into()
+                }
                 Ok(Err(refusal)) => return Err(refusal.into()),
                 Err(cause) => {
-                    let is_transient = cause.is_transient();
-                    let error = Detail::Namenode { address: address.clone(), cause }.into();
-                    if !is_transient {
+                    hopeless.extend((!cause.is_transient()).then(|| address.to_owned()));
+                    let error = Detail::Namenode { address: address.into(), cause }.into();
+                    if self.addresses.iter().all(|address| hopeless.contains(address)) {
                         return Err(error);
                     }
                     error
                 }
             };
-            // Only the first of several callers that failed together moves on.
-            let _ = self.leader.compare_exchange(at, next, Relaxed, Relaxed);
+            self.move_on(&guess, next);
             if !retry.again().await {
                 return Err(error);
             }
+        }
+    }
+
+    /// Only the first of several callers that failed together moves on.
+    fn move_on(&self, failed: &Guess, next: Guess) {
+        let mut leader = self.leader.lock();
+        if *leader == *failed {
+            *leader = next;
         }
     }
 
@@ -118,7 +135,16 @@ impl Namenodes {
             loop {
                 tokio::time::sleep(Duration::from_millis(every_ms)).await;
                 match namenodes.submit(change.clone()).await.as_ref().map_err(Error::refusal) {
-                    Ok(_) | Err(None | Some(Refusal::NotLeader { .. } | Refusal::Stopping)) => {}
+                    Ok(_)
+                    | Err(
+                        None
+                        | Some(
+                            Refusal::NotLeader { .. }
+                            | Refusal::Stopping
+                            | Refusal::Busy
+                            | Refusal::TooSlow,
+                        ),
+                    ) => {}
                     Err(Some(refusal)) => return tracing::debug!("renewal ended: {refusal}"),
                 }
             }

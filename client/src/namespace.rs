@@ -133,6 +133,16 @@ pub struct Listing {
 }
 
 impl Listing {
+    /// Starts after the entry at `path`, which is relative to the listed directory, ends in `/` for
+    /// a directory, and need not exist. Call it before the first entry is taken.
+    pub fn after(mut self, path: &str) -> Self {
+        self.datasets.retain(|dataset| dataset.name.as_str() > path.trim_end_matches('/'));
+        if let Some((Pages { next: Some(walk) }, _)) = &mut self.dir {
+            walk.after = path.to_owned();
+        }
+        self
+    }
+
     /// The next entry. An error ends the listing.
     pub async fn next(&mut self) -> Option<Result<Entry>> {
         loop {
@@ -268,6 +278,12 @@ impl Client {
     /// Deletes a file.
     pub async fn remove(&self, path: &str) -> Result<()> {
         self.delete(path.parse()?, false).await
+    }
+
+    /// Removes a directory or a dataset, unless there is something in it.
+    pub async fn remove_dir(&self, path: &str) -> Result<()> {
+        let path: StorePath = path.parse()?;
+        self.change(&path.tree.dataset.clone(), Change::RemoveDir { path }).await.map(drop)
     }
 
     /// Deletes a file, or a directory or dataset with everything in it, in one step.

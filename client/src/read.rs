@@ -65,13 +65,13 @@ impl Fetcher {
 }
 
 impl Client {
-    fn traced(&self, path: &str) -> Result<StorePath> {
+    pub(crate) fn traced(&self, path: &str) -> Result<StorePath> {
         let path: StorePath = path.parse()?;
         self.0.fetcher.record(&path.tree, path.inner.as_str());
         Ok(path)
     }
 
-    async fn file(&self, path: &StorePath) -> Result<FileRecord> {
+    pub(crate) async fn file(&self, path: &StorePath) -> Result<FileRecord> {
         expect_file(Some(self.0.counters.waiting(self.node(path)).await?), path)
     }
 

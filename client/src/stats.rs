@@ -13,6 +13,8 @@ pub struct Stats {
     pub namenode_calls: u64,
     /// Read requests to datanodes.
     pub datanode_requests: u64,
+    /// Those that were so slow that another replica answered in their place.
+    pub hedged_requests: u64,
     /// File bytes received from datanodes.
     pub fetched_bytes: u64,
     /// Reads by path whose file had already been asked for on a guess.
@@ -42,6 +44,7 @@ impl Counter {
 pub(crate) struct Counters {
     pub namenode_calls: Counter,
     pub datanode_requests: Counter,
+    pub hedged_requests: Counter,
     pub fetched_bytes: Counter,
     pub hits: Counter,
     pub misses: Counter,
@@ -63,6 +66,7 @@ impl Counters {
         Stats {
             namenode_calls: self.namenode_calls.get(),
             datanode_requests: self.datanode_requests.get(),
+            hedged_requests: self.hedged_requests.get(),
             fetched_bytes: self.fetched_bytes.get(),
             hits: self.hits.get(),
             misses: self.misses.get(),

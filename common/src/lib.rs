@@ -12,5 +12,6 @@ pub mod format;
 pub mod ids;
 pub mod limits;
 pub mod path;
+pub mod shelf;
 pub mod transport;
 pub mod wire;

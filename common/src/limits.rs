@@ -23,6 +23,8 @@ pub const MAX_PILE_NAMES_BYTES: u32 = 2 << 20;
 pub const BLOCK_DATA_BYTES: u64 = 64 << 20;
 /// The number of entries at which a block closes, so that its commit stays small.
 pub const BLOCK_ENTRIES: usize = 16_384;
+/// A block is tiny, and worth merging with others, if this many like it would fit in one.
+pub const TINY_BLOCKS_PER_BLOCK: u64 = 8;
 /// The most piles in a block.
 pub const MAX_BLOCK_PILES: u32 = 4096;
 /// The largest block file that a datanode accepts.

@@ -86,6 +86,11 @@ impl Config {
         }
     }
 
+    /// Where the worker beside the datanode keeps its scratch files.
+    pub fn worker_dir(&self) -> PathBuf {
+        self.disks.first().map(|disk| disk.join("worker")).unwrap_or_default()
+    }
+
     /// Reads a config file. Relative paths in it start from its directory.
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
         let (mut config, dir) = config::load::<Self>(path)?;

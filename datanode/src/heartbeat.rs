@@ -1,5 +1,4 @@
-//! Reporting to one namenode. A datanode reports to all of them, so that a new leader already
-//! knows where the replicas are.
+//! Reporting to one namenode.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
@@ -8,7 +7,7 @@ use phdfs_common::{
     transport::{Dialer, Role},
     wire::{
         Peer,
-        heartbeat::{Heartbeat, HeartbeatReply},
+        heartbeat::{GroupNews, Heartbeat, HeartbeatReply},
         namenode::Request,
     },
 };
@@ -24,7 +23,6 @@ const EVENTS_PER_HEARTBEAT: usize = 1 << 18;
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 pub(crate) struct Reporter {
-    pub namenode: String,
     pub peer: Peer,
     pub rack: String,
     pub store: Arc<Store>,
@@ -33,14 +31,14 @@ pub(crate) struct Reporter {
 }
 
 impl Reporter {
-    pub async fn run(self) {
+    pub async fn run(&self, namenode: &str, pass_on: &(dyn Fn(GroupNews) + Sync)) {
         loop {
-            self.session().await;
+            self.session(namenode, pass_on).await;
         }
     }
 
     /// Reports every replica and then the changes, until the namenode or the queue loses track.
-    async fn session(&self) -> Option<()> {
+    async fn session(&self, namenode: &str, pass_on: &(dyn Fn(GroupNews) + Sync)) -> Option<()> {
         let (all, mut changes) = self.store.subscribe();
         let mut waiting = VecDeque::from(all);
         let session = random_u64();
@@ -64,11 +62,12 @@ impl Reporter {
                 events: waiting.drain(..waiting.len().min(EVENTS_PER_HEARTBEAT)).collect(),
                 is_complete: waiting.is_empty(),
             };
-            let HeartbeatReply::Noted { next_in_ms, authority, orders } =
-                self.deliver(heartbeat.into()).await
+            let HeartbeatReply::Noted { next_in_ms, authority, orders, group } =
+                self.deliver(namenode, heartbeat.into()).await
             else {
                 break;
             };
+            pass_on(group);
             self.orders.obey(authority, orders).await;
             if waiting.is_empty() {
                 // News goes out at once.
@@ -80,16 +79,16 @@ impl Reporter {
     }
 
     /// Sends the same heartbeat until it is answered. A namenode recognises one it has had.
-    async fn deliver(&self, request: Request) -> HeartbeatReply {
+    async fn deliver(&self, namenode: &str, request: Request) -> HeartbeatReply {
         let mut last_complaint = String::new();
         loop {
-            let complaint = match self.dialer.call(Role::Namenode, &self.namenode, &request).await {
+            let complaint = match self.dialer.call(Role::Namenode, namenode, &request).await {
                 Ok(Ok(reply)) => return reply,
                 Ok(Err(refusal)) => refusal.to_string(),
                 Err(error) => error.to_string(),
             };
             if complaint != last_complaint {
-                tracing::warn!("cannot report to the namenode at {}: {complaint}", self.namenode);
+                tracing::warn!("cannot report to the namenode at {namenode}: {complaint}");
                 last_complaint = complaint;
             }
             sleep(RETRY_PAUSE).await;

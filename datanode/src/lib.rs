@@ -5,11 +5,13 @@ mod disk;
 mod heartbeat;
 mod index;
 mod mend;
+mod namenodes;
 mod node;
 mod orders;
 mod read;
 mod receive;
 mod scrub;
+mod shelf;
 mod store;
 
 pub use config::Config;

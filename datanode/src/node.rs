@@ -15,8 +15,8 @@ use tokio_util::{
 };
 
 use crate::{
-    Config, heartbeat::Reporter, mend::serve_raw, orders::Orders, read::Reader, receive::Receiver,
-    scrub::Scrubber, store::Store,
+    Config, heartbeat::Reporter, mend::serve_raw, namenodes, orders::Orders, read::Reader,
+    receive::Receiver, scrub::Scrubber, store::Store,
 };
 
 /// Why a datanode could not start.
@@ -76,17 +76,15 @@ impl Datanode {
         let orders = Arc::new(orders);
 
         let advertised = config.advertise.unwrap_or_else(|| address.to_string());
-        for namenode in config.namenodes {
-            let reporter = Reporter {
-                namenode,
-                peer: Peer { node: store.identity.node, address: advertised.clone() },
-                rack: config.rack.clone(),
-                store: store.clone(),
-                dialer: dialer.clone(),
-                orders: orders.clone(),
-            };
-            tasks.spawn(stop.clone().run_until_cancelled_owned(reporter.run()));
-        }
+        let reporter = Reporter {
+            peer: Peer { node: store.identity.node, address: advertised },
+            rack: config.rack,
+            store: store.clone(),
+            dialer: dialer.clone(),
+            orders,
+        };
+        let reporting = namenodes::report_to_all(reporter, config.namenodes);
+        tasks.spawn(stop.clone().run_until_cancelled_owned(reporting));
         tasks.spawn(empty_trash(store.clone(), config.trash_retention, stop.clone()));
         tasks.spawn(
             stop.clone().run_until_cancelled_owned(scrubber.clone().run(config.scrub_interval)),
@@ -130,7 +128,7 @@ impl Service {
         match stream.receive_request().await? {
             Request::Read(piles) => self.reader.clone().serve(piles, stream).await,
             Request::Write { block, downstream } => {
-                self.receiver.serve(block, downstream, stream).await
+                self.receiver.serve(&caller, block, downstream, stream).await
             }
             Request::Inspect(block) => stream.send_last(&self.scrubber.inspect(block).await).await,
             Request::Suspect(block) => {

@@ -26,7 +26,6 @@ use phdfs_common::{
     },
 };
 use rustix::fs::{Advice, fadvise};
-use tokio::sync::Semaphore;
 
 use crate::{
     index::{IndexCache, PileIndex},
@@ -36,8 +35,6 @@ use crate::{
 
 /// Reading and dropping this many bytes costs less than another system call.
 const MAX_GAP_BYTES: u64 = 8 << 10;
-/// The reply bytes that all requests together may hold. Further requests wait.
-const MAX_REPLY_BYTES_HELD: usize = 512 << 20;
 const MAX_IDLE_BUFFER_BYTES: usize = 64 << 20;
 /// Copying more bytes or entries than these would hold up the thread's other tasks.
 const MAX_UNBLOCKED_BYTES: usize = 1 << 20;
@@ -56,7 +53,6 @@ pub(crate) struct Reader {
     scrubber: Arc<Scrubber>,
     indexes: IndexCache,
     buffers: BufferPool,
-    room: Semaphore,
 }
 
 fn reply_bytes(pile: &PileRead) -> usize {
@@ -70,7 +66,6 @@ impl Reader {
             scrubber,
             indexes: IndexCache::new(index_cache_bytes),
             buffers: BufferPool::new(MAX_IDLE_BUFFER_BYTES),
-            room: Semaphore::new(MAX_REPLY_BYTES_HELD),
         }
     }
 
@@ -87,7 +82,9 @@ impl Reader {
         if let Err(refusal) = checked {
             return stream.refuse(refusal).await;
         }
-        let _room = self.room.acquire_many(bytes as u32).await;
+        if let Err(refusal) = stream.reserve(bytes).await {
+            return stream.refuse(refusal).await;
+        }
         let is_small = bytes <= MAX_UNBLOCKED_BYTES && entries <= MAX_UNBLOCKED_ENTRIES;
         let mut answer = is_small.then(|| self.read(&piles, bytes, Reach::Memory)).flatten();
         if answer.is_none() {

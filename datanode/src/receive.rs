@@ -12,7 +12,7 @@ use phdfs_common::{
     format::Block,
     ids::BlockId,
     limits::{MAX_BLOCK_BYTES, MAX_READ_BYTES, MAX_REPLICATION},
-    transport::{Dialer, Stream, TransportError, Upload},
+    transport::{Dialer, Identity, Role, Stream, TransportError, Upload},
     wire::{
         Peer, Refusal,
         datanode::{WriteStep, Written},
@@ -60,11 +60,21 @@ impl Receiver {
 
     pub async fn serve(
         &self,
+        caller: &Identity,
         block: BlockId,
         downstream: Vec<Peer>,
         mut stream: Stream,
     ) -> Result<(), TransportError> {
-        let answer = self.receive(block, &downstream, &mut stream).await?;
+        // What a datanode passes on has been let in once already.
+        if caller.role != Role::Datanode
+            && let Err(refusal) = stream.reserve_inflow(SLICES_AHEAD_OF_DISK * SLICE_BYTES).await
+        {
+            return stream.refuse(refusal).await;
+        }
+        let answer = match self.receive(block, &downstream, &mut stream).await {
+            Err(TransportError::Stalled) => Err(Refusal::TooSlow),
+            answer => answer?,
+        };
         if let Err(refusal) = &answer {
             tracing::warn!("did not store block {block}: {refusal}");
         }
@@ -81,7 +91,10 @@ impl Receiver {
         if let Err(refusal) = Refusal::check_range("a pipeline", downstream.len() + 1, 1..=most) {
             return Ok(Err(refusal));
         }
-        let Ok(_place) = self.uploads.try_acquire() else { return Ok(Err(Refusal::Busy)) };
+        let Ok(_place) = self.uploads.try_acquire() else {
+            stream.evict_stalled();
+            return Ok(Err(Refusal::Busy));
+        };
         let (to_disk, parts) = mpsc::channel(SLICES_AHEAD_OF_DISK);
         let store = self.store.clone();
         let storing = spawn_blocking(move || write_to_disk(&store, block, parts));

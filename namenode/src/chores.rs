@@ -1,11 +1,12 @@
-//! What the leader does unasked: sweeping, expiry and repair.
+//! What the leader does unasked: sweeping, expiry, repair, and finding jobs for the workers.
 
 use std::{sync::Arc, time::Instant};
 
-use phdfs_common::ids::RequestId;
+use phdfs_common::{ids::RequestId, wire::job::Job};
 use tokio::time::sleep;
 
 use crate::{
+    compaction::Lookout,
     service::Service,
     state::{self, Action, Command, Result},
 };
@@ -18,6 +19,26 @@ fn command(service: &Service, action: Action) -> Command {
 }
 
 pub(crate) async fn run(service: Arc<Service>) {
+    tokio::join!(service.consensus.form(), keep_house(&service), find_waste(&service));
+}
+
+async fn find_waste(service: &Service) {
+    let mut lookout = Lookout::default();
+    loop {
+        sleep(service.config.timing.compact_after.max(service.config.timing.heartbeat)).await;
+        // After a restore nothing is freed, so a compaction would only take more space.
+        if service.consensus.leadership().is_none() || service.piles.lock().lineage.is_restored {
+            continue;
+        }
+        let look = service.read(move |view| Ok((lookout.look(view)?, lookout)));
+        let datasets;
+        (datasets, lookout) = look.await.unwrap_or_default();
+        let mut jobs = service.jobs.lock();
+        datasets.into_iter().for_each(|dataset| jobs.offer(Job::Compact { dataset }));
+    }
+}
+
+async fn keep_house(service: &Service) {
     let timing = &service.config.timing;
     // Nobody could renew while there was no leader, so a new one first gives them time to.
     let renewal_grace = timing.lease.max(timing.pin_idle_after) / 2;
@@ -28,6 +49,7 @@ pub(crate) async fn run(service: Arc<Service>) {
         let term = service.consensus.leadership().map(|(term, _)| term);
         if term != led.map(|(term, _)| term) {
             service.piles.lock().step_down();
+            *service.jobs.lock() = Default::default();
             led = term.map(|term| (term, Instant::now() + renewal_grace));
         }
         let Some((_, expire_at)) = &mut led else { continue };
@@ -35,7 +57,7 @@ pub(crate) async fn run(service: Arc<Service>) {
         if is_expiry_due {
             *expire_at = Instant::now() + expire_every;
         }
-        if let Err(refusal) = round(&service, is_expiry_due).await {
+        if let Err(refusal) = round(service, is_expiry_due).await {
             tracing::debug!("chores were interrupted: {refusal}");
         }
     }

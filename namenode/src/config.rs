@@ -29,7 +29,8 @@ pub struct Config {
     /// RocksDB's share of memory: its block cache and write buffers together.
     #[serde(default = "default_cache_size")]
     pub cache_size: ByteSize,
-    /// All namenodes of the cluster, this one included.
+    /// The namenodes that form the group at the first start, or that a new member is to join. This
+    /// one is among them.
     pub members: Vec<Member>,
     /// The namenode's certificate.
     pub tls: TlsFiles,
@@ -70,6 +71,9 @@ pub struct Timing {
     /// How long a pin outlives its readers, so that a requeued job resumes on the same version.
     #[serde(with = "humantime_serde")]
     pub pin_retention: Duration,
+    /// A dataset that has not changed for this long is compacted, if that is worth it.
+    #[serde(with = "humantime_serde")]
+    pub compact_after: Duration,
 }
 
 impl Default for Timing {
@@ -81,6 +85,7 @@ impl Default for Timing {
             lease: Duration::from_secs(120),
             pin_idle_after: Duration::from_secs(300),
             pin_retention: Duration::from_secs(7 * 24 * 3600),
+            compact_after: Duration::from_secs(600),
         }
     }
 }

@@ -5,12 +5,15 @@
 
 mod backup;
 mod chores;
+mod compaction;
 mod config;
 mod consensus;
 mod database;
+mod jobs;
 mod node;
 mod pile_manager;
 mod service;
+mod slots;
 mod state;
 
 pub use backup::restore;

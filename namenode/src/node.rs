@@ -1,9 +1,8 @@
 //! Starting and stopping a namenode.
 
-use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, time::Instant};
+use std::{collections::BTreeSet, io, net::SocketAddr, path::PathBuf, sync::Arc, time::Instant};
 
 use phdfs_common::{
-    codec,
     limits::MAX_REPLICATION,
     transport::{Credentials, CredentialsError, Dialer, Listener, Role},
     wire::Refusal,
@@ -15,12 +14,8 @@ use tokio_util::{
 };
 
 use crate::{
-    Config, chores,
-    consensus::{Consensus, Group, group},
-    database::Database,
-    pile_manager::SharedPileManager,
+    Config, chores, consensus::Consensus, database::Database, pile_manager::SharedPileManager,
     service::Service,
-    state::{self, decode, storage},
 };
 
 const MIN_CACHE_BYTES: u64 = 8 << 20;
@@ -52,7 +47,7 @@ pub struct Namenode {
 }
 
 fn check(config: &Config) -> Result<(), &'static str> {
-    let ids = group(&config.members);
+    let ids: BTreeSet<_> = config.members.iter().map(|member| member.id).collect();
     let timing = &config.timing;
     if !ids.contains(&config.id) || ids.len() < config.members.len() {
         Err("`members` must hold this namenode's `id`, and no id twice")
@@ -68,24 +63,6 @@ fn check(config: &Config) -> Result<(), &'static str> {
         )
     } else {
         Ok(())
-    }
-}
-
-/// Notes the group at the first start, and afterwards refuses another. New members would elect a
-/// leader among themselves, whose empty log would take the place of this one.
-fn check_group(database: &Database, config: &Config) -> state::Result<()> {
-    let own = group(&config.members);
-    let stored = database.db.get_cf(database.log(), "group").map_err(storage)?;
-    match stored.map(|stored| decode::<Group>(&stored)).transpose()? {
-        Some(stored) if stored == own => Ok(()),
-        Some(stored) => Err(storage(format!(
-            "its group is the namenodes {stored:?}, but `members` lists {own:?}; \
-             namenodes cannot be added or removed"
-        ))),
-        None => {
-            database.db.put_cf(database.log(), "group", codec::encode(&own)).map_err(storage)?;
-            database.sync()
-        }
     }
 }
 
@@ -108,7 +85,6 @@ impl Namenode {
             let database = Database::open(&config.data_dir, config.cache_size.as_u64() as usize);
             let database = database.map_err(unusable.clone())?;
             let origin = database.claim(credentials.identity().cluster, config.id, 0);
-            let origin = origin.and_then(|origin| check_group(&database, &config).map(|()| origin));
             let origin = origin.map_err(unusable)?;
             Ok((credentials, origin, Arc::new(Database { _running: Some(running), ..database })))
         });
@@ -129,7 +105,15 @@ impl Namenode {
         );
         let consensus = consensus.await.map_err(unusable)?;
         let started = Instant::now();
-        let service = Arc::new(Service { config, cluster, started, database, piles, consensus });
+        let service = Arc::new(Service {
+            config,
+            cluster,
+            started,
+            database,
+            piles,
+            consensus,
+            jobs: Default::default(),
+        });
 
         let (chores, own) =
             (stop.clone().run_until_cancelled_owned(chores::run(service.clone())), service.clone());

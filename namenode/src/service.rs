@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Instant};
 
+use parking_lot::Mutex;
 use phdfs_common::{
     clock::Timestamp,
     ids::{BlockId, ClusterId, RequestId, random_u64},
@@ -10,10 +11,11 @@ use phdfs_common::{
     wire::{
         Refusal,
         change::{Change, Outcome},
-        heartbeat::{Authority, BlockEvent, Heartbeat, HeartbeatReply},
+        heartbeat::{Authority, BlockEvent, GroupNews, Heartbeat, HeartbeatReply},
+        job::{Assignment, NextJob},
         namenode::{
-            BlockLocation, Call, Check, ClusterStatus, Health, Locate, Page, Request, Strays,
-            Submit,
+            BlockLocation, Call, Check, ClusterStatus, Health, Locate, Page, Rebalance, Regroup,
+            Request, Strays, Submit,
         },
     },
 };
@@ -23,6 +25,7 @@ use crate::{
     Config, backup,
     consensus::{self, Consensus},
     database::Database,
+    jobs::Jobs,
     pile_manager::{Liveness, SharedPileManager},
     state::{self, Action, Command, Policy, Result, View, keys, queries},
 };
@@ -34,6 +37,7 @@ pub(crate) struct Service {
     pub database: Arc<Database>,
     pub piles: SharedPileManager,
     pub consensus: Consensus,
+    pub jobs: Mutex<Jobs>,
 }
 
 /// Sends a reply, which must be of the type that `C`'s caller expects.
@@ -52,15 +56,21 @@ impl Service {
     ) -> Result<(), TransportError> {
         use phdfs_common::wire::namenode::{Consensus, Status};
         let request = stream.receive_request().await?;
-        let role = match request {
-            Request::Consensus(_) => Role::Namenode,
-            Request::Heartbeat(_) => Role::Datanode,
-            _ => Role::Admin,
+        let roles: &[Role] = match request {
+            Request::Consensus(_) => &[Role::Namenode],
+            Request::Heartbeat(_) | Request::NextJob(_) => &[Role::Datanode],
+            Request::Backup(_)
+            | Request::Strays(_)
+            | Request::Status(_)
+            | Request::Regroup(_)
+            | Request::Rebalance(_) => &[Role::Admin],
+            // A worker is a client with its datanode's certificate.
+            _ => &[Role::Admin, Role::Datanode],
         };
-        if caller.role != role {
+        if !roles.contains(&caller.role) {
             return stream.refuse(Refusal::Forbidden { role: caller.role.as_str().into() }).await;
         }
-        if role != Role::Namenode {
+        if caller.role != Role::Namenode {
             stream.receive_end().await?;
         }
         match request {
@@ -78,6 +88,13 @@ impl Service {
             Request::Strays(call) => reply::<Strays>(stream, self.strays(call).await).await,
             Request::Status(_) => reply::<Status>(stream, self.status().await).await,
             Request::Check(call) => reply::<Check>(stream, self.check(call).await).await,
+            Request::NextJob(call) => reply::<NextJob>(stream, self.next_job(&caller, call)).await,
+            Request::Regroup(call) => {
+                reply::<Regroup>(stream, self.consensus.regroup(call).await).await
+            }
+            Request::Rebalance(call) => {
+                reply::<Rebalance>(stream, self.rebalance(call).await).await
+            }
             Request::Heartbeat(call) => {
                 reply::<Heartbeat>(stream, self.heartbeat(&caller, call).await).await
             }
@@ -95,6 +112,11 @@ impl Service {
     /// Whether every datanode that is up has had time to report.
     pub fn has_heard_all(&self) -> bool {
         self.started.elapsed() >= self.config.timing.dead_after
+    }
+
+    async fn hear_all(&self) {
+        let patience = self.config.timing.dead_after;
+        tokio::time::sleep(patience.saturating_sub(self.started.elapsed())).await;
     }
 
     pub fn command(&self, caller: &str, id: RequestId, action: Action) -> Command {
@@ -144,6 +166,10 @@ impl Service {
             let random = &mut fastrand::Rng::new();
             pipeline = self.piles.lock().pipeline(*dataset, avoid, self.liveness(), random)?;
         }
+        if let Change::SetLeaving { node, is_leaving: true } = change {
+            self.consensus.catch_up().await?;
+            self.piles.lock().can_spare(node, self.liveness())?;
+        }
         let command = self.command(&caller.name, id, Action::Client(change));
         let mut outcome = self.consensus.propose(command).await?;
         if let Outcome::Allocated(allocated) = &mut outcome {
@@ -160,8 +186,7 @@ impl Service {
 
     async fn strays(&self, Strays { after }: Strays) -> Result<Page<BlockLocation>> {
         const PER_PAGE: usize = 4096;
-        tokio::time::sleep(self.config.timing.dead_after.saturating_sub(self.started.elapsed()))
-            .await;
+        self.hear_all().await;
         // Taken first, so that the state is sure to know of any that a writer is still at.
         let reported = self.piles.lock().datanodes.reported_blocks(after);
         self.consensus.catch_up().await?;
@@ -178,8 +203,8 @@ impl Service {
         Ok(ClusterStatus {
             cluster: self.cluster,
             leader: self.consensus.leader().unwrap_or_default(),
-            namenodes: self.consensus.addresses(),
-            datanodes: manager.datanodes.status(self.liveness()),
+            namenodes: self.consensus.members(),
+            datanodes: manager.status(self.liveness()),
             blocks,
             piles,
             is_restored: manager.lineage.is_restored,
@@ -196,6 +221,20 @@ impl Service {
             }
             tokio::time::sleep(self.config.timing.heartbeat / 4).await;
         }
+    }
+
+    async fn rebalance(&self, Rebalance { tolerance_percent }: Rebalance) -> Result<u64> {
+        Refusal::check_range("the tolerance", tolerance_percent.into(), 0..=100)?;
+        self.hear_all().await;
+        self.consensus.catch_up().await?;
+        let (piles, liveness) = (self.piles.clone(), self.liveness());
+        self.read(move |_| Ok(piles.lock().rebalance(tolerance_percent, liveness))).await
+    }
+
+    fn next_job(&self, worker: &Identity, NextJob { running }: NextJob) -> Result<Assignment> {
+        self.consensus.leadership().ok_or_else(|| self.consensus.not_leader())?;
+        let job = self.jobs.lock().next(&worker.name, running, self.liveness());
+        Ok(Assignment { job, next_in_ms: self.config.timing.heartbeat.as_millis() as u64 })
     }
 
     async fn heartbeat(&self, caller: &Identity, heartbeat: Heartbeat) -> Result<HeartbeatReply> {
@@ -228,6 +267,10 @@ impl Service {
             next_in_ms: self.config.timing.heartbeat.as_millis() as u64,
             authority: Authority { cluster: self.cluster, lineage, term, applied_index },
             orders: orders.unwrap_or_default(),
+            group: GroupNews {
+                from: self.config.id,
+                members: leadership.map(|_| self.consensus.members()),
+            },
         })
     }
 }

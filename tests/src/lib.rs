@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use phdfs_client::{Client, Config};
+use phdfs_client::{Client, Config, worker::Worker};
 use phdfs_common::transport::{CertificateAuthority, Role, TlsFiles};
 use phdfs_datanode::Datanode;
 use phdfs_namenode::{Member, Namenode, Timing};
@@ -57,7 +57,7 @@ pub struct Cluster {
     /// The namenodes.
     pub namenodes: Vec<Slot<phdfs_namenode::Config, Namenode>>,
     /// The datanodes, each with two disks.
-    pub datanodes: Vec<Slot<phdfs_datanode::Config, Datanode>>,
+    pub datanodes: Vec<Slot<phdfs_datanode::Config, (Datanode, Worker)>>,
     dir: TempDir,
 }
 
@@ -157,7 +157,9 @@ impl Cluster {
     /// Starts a datanode if it is down.
     pub async fn start_datanode(&mut self, number: usize) {
         if let Slot { config, node: node @ None } = &mut self.datanodes[number] {
-            *node = Some(Datanode::start(config.clone()).await.unwrap());
+            let datanode = Datanode::start(config.clone()).await.unwrap();
+            let worker = Worker::start(&config.namenodes, &config.tls, &config.worker_dir()).await;
+            *node = Some((datanode, worker.unwrap()));
         }
     }
 
@@ -170,9 +172,29 @@ impl Cluster {
 
     /// Stops a datanode if it is up.
     pub async fn stop_datanode(&mut self, number: usize) {
-        if let Some(node) = self.datanodes[number].node.take() {
+        if let Some((node, worker)) = self.datanodes[number].node.take() {
+            drop(worker);
             node.stop().await;
         }
+    }
+
+    /// Waits until a namenode cannot go on, and gives its reason.
+    pub async fn namenode_failure(&self, number: usize) -> String {
+        let failed = self.namenodes[number].node.as_ref().unwrap().failed();
+        tokio::time::timeout(PATIENCE, failed).await.unwrap()
+    }
+
+    /// Starts a namenode with the next id, which waits to be added. Gives its id and address.
+    pub async fn start_new_namenode(&mut self) -> (u64, String) {
+        let mut config = self.namenodes.last().unwrap().config.clone();
+        config.id += 1;
+        config.listen = UdpSocket::bind((config.listen.ip(), 0)).unwrap().local_addr().unwrap();
+        let (id, address) = (config.id, config.listen.to_string());
+        config.members.push(Member { id, address: address.clone() });
+        config.data_dir = self.dir().join(format!("namenode-{id}/data"));
+        self.namenodes.push(Slot { config, node: None });
+        self.start_namenode(self.namenodes.len() - 1).await;
+        (id, address)
     }
 
     /// The cluster's directory, with its `client.toml`. Tests may keep their own files in it.

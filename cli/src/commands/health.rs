@@ -3,7 +3,9 @@
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::Args;
-use phdfs_client::{BlockProblem, ClusterStatus, DatanodeStatus, Health, Progress, Verification};
+use phdfs_client::{
+    BlockProblem, ClusterStatus, DatanodeStatus, Health, NamenodeStatus, Progress, Verification,
+};
 use serde_json::{Value, json};
 
 use crate::{context::Context, output::count, progress::Bar};
@@ -109,7 +111,7 @@ impl Status {
             json!({
                 "cluster": cluster,
                 "leader": leader,
-                "namenodes": namenodes,
+                "namenodes": namenodes.iter().map(namenode_as_json).collect::<Value>(),
                 "datanodes": datanodes.iter().map(datanode_as_json).collect::<Value>(),
                 "blocks": blocks,
                 "piles": piles,
@@ -122,9 +124,13 @@ impl Status {
             cx.out
                 .text("Restored from a backup: nothing is deleted until `phdfs admin recover`")?;
         }
-        for address in &namenodes {
-            let role = if *address == leader { " (leader)" } else { "" };
-            cx.out.text(format_args!("Namenode {address}{role}"))?;
+        for NamenodeStatus { id, address, is_voter, .. } in &namenodes {
+            let role = match (*address == leader, is_voter) {
+                (true, _) => " (leader)",
+                (_, false) => " (joining)",
+                _ => "",
+            };
+            cx.out.text(format_args!("Namenode {id} at {address}{role}"))?;
         }
         cx.out.text("")?;
         let titles = ["DATANODE", "ADDRESS", "RACK", "STATE", "BLOCKS", "FREE", "CAPACITY"];
@@ -139,12 +145,21 @@ impl Status {
     }
 }
 
+fn namenode_as_json(node: &NamenodeStatus) -> Value {
+    json!({ "id": node.id, "address": node.address, "voter": node.is_voter })
+}
+
 fn datanode_as_cells(node: &DatanodeStatus) -> [String; 7] {
+    let life = if node.is_live { "live" } else { "dead" };
     [
         node.name.clone(),
         node.address.clone(),
         node.rack.clone(),
-        if node.is_live { "live" } else { "dead" }.into(),
+        match node.blocks_to_leave {
+            None => life.into(),
+            Some(0) => format!("{life}, decommissioned"),
+            Some(left) => format!("{life}, {} to leave", count(left, "block")),
+        },
         node.blocks.to_string(),
         ByteSize(node.free_bytes).to_string(),
         ByteSize(node.capacity_bytes).to_string(),
@@ -158,6 +173,7 @@ fn datanode_as_json(node: &DatanodeStatus) -> Value {
         "rack": node.rack,
         "live": node.is_live,
         "blocks": node.blocks,
+        "blocks_to_leave": node.blocks_to_leave,
         "free_bytes": node.free_bytes,
         "capacity_bytes": node.capacity_bytes,
     })

@@ -4,6 +4,7 @@ use std::{io, path::Path, thread};
 
 use anyhow::{Context as _, Result, bail};
 use clap::Args;
+use phdfs_client::worker::Worker;
 use rustix::process::{Resource, Rlimit, Signal, getpid, getrlimit, kill_process, setrlimit};
 
 use crate::{context::Context, output::Excerpt, signals::Interrupts};
@@ -70,9 +71,13 @@ impl Datanode {
         let config =
             phdfs_datanode::Config::load(self.process.prepare(cx)?).map_err(Excerpt::new)?;
         let mut interrupts = Interrupts::catch()?;
-        if let Some(node) = interrupts.unless(phdfs_datanode::Datanode::start(config)).await {
+        let starting = phdfs_datanode::Datanode::start(config.clone());
+        if let Some(node) = interrupts.unless(starting).await {
             let node = node?;
+            let worker =
+                Worker::start(&config.namenodes, &config.tls, &config.worker_dir()).await?;
             interrupts.next().await;
+            drop(worker);
             interrupts.unless(node.stop()).await;
         }
         tracing::info!("stopped");

@@ -122,7 +122,7 @@ fn three_namenodes_go_on_without_their_leader() {
     put_sample(&dev, "/before");
     let before = status(&dev);
     let namenodes = before["namenodes"].as_array().unwrap();
-    let leader = namenodes.iter().position(|address| *address == before["leader"]).unwrap();
+    let leader = namenodes.iter().position(|node| node["address"] == before["leader"]).unwrap();
     dev.kill(&format!("namenode-{}", leader + 1));
     put_sample(&dev, "/after");
     assert_ne!(status(&dev)["leader"], before["leader"]);

@@ -7,6 +7,7 @@ mod block;
 mod chaos;
 mod cluster;
 mod deployment;
+mod durability;
 mod epoch;
 mod gateway;
 mod harness;

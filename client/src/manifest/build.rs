@@ -40,7 +40,7 @@ impl Spool {
     }
 }
 
-pub(super) struct Builder {
+pub(crate) struct Builder {
     spools: Vec<Spool>,
     piles: HashMap<PileId, u32>,
 }

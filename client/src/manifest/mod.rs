@@ -16,6 +16,8 @@ mod cache;
 
 use std::{fs::File, io, ops::Range};
 
+#[allow(unused_imports)]
+pub(crate) use build::Builder;
 use bytes::Buf;
 pub(crate) use cache::load;
 use memmap2::Mmap;
@@ -62,7 +64,7 @@ pub(crate) struct Record {
 
 impl Manifest {
     /// Maps `file` and checks all of it.
-    fn open(file: &File) -> io::Result<Self> {
+    pub fn open(file: &File) -> io::Result<Self> {
         // SAFETY: a manifest is never written again once it has a name. Eviction unlinks it, which
         // leaves the mapping intact.
         let map = unsafe { Mmap::map(file)? };
@@ -104,6 +106,12 @@ impl Manifest {
         let (crc, pile, entry) = (fields.get_u32_le(), fields.get_u32_le(), fields.get_u32_le());
         let attributes = Attributes { mtime, mode: fields.get_u16_le().into() };
         Record { size, crc, attributes, pile, entry, flags: fields.get_u16_le() }
+    }
+
+    /// The whole file.
+    #[allow(dead_code)]
+    pub fn bytes(&self) -> &[u8] {
+        &self.map
     }
 
     /// The number of files.

@@ -5,13 +5,14 @@
 
 use std::collections::HashMap;
 
-use phdfs_common::{limits::BLOCK_ENTRIES, path::StorePath, wire::namenode::BlockContents};
+use phdfs_common::{
+    limits::{BLOCK_ENTRIES, TINY_BLOCKS_PER_BLOCK},
+    path::StorePath,
+    wire::namenode::BlockContents,
+};
 
 use super::{Repiled, inventory::Inventory};
 use crate::{Client, Layout, Progress, Result, WriteOptions, layout::Placed};
-
-/// A block is tiny if this many like it would fit in one.
-const TINY_BLOCKS_PER_BLOCK: u64 = 8;
 
 /// How to compact.
 #[derive(Clone, Debug, Default)]

@@ -4,11 +4,14 @@
 //! datanode requests of about a megabyte, a few at a time. Whatever fails, by error, timeout or
 //! checksum, goes round again to a replica that has not failed it yet. When a pile has none left,
 //! the namenode is asked where it is now, and the replicas get another turn until time is up.
+//!
+//! A request that is unusually slow is *hedged*: its wants go to the other replicas too, and the
+//! first whole answer counts.
 
 use std::{
     collections::HashMap,
     sync::{Arc, Weak},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
@@ -24,6 +27,7 @@ use tokio::{sync::Semaphore, task::JoinSet};
 
 use super::{
     PileSource, Want,
+    hedge::Pace,
     locator::{Locator, Place},
     request::ReadRequest,
 };
@@ -38,6 +42,8 @@ const REQUESTS_IN_FLIGHT: usize = 8;
 /// A request this small does not queue behind prefetching.
 const SMALL_REQUEST_BYTES: usize = 256 << 10;
 const PROBE_EVERY: Duration = Duration::from_secs(2);
+/// A slow datanode answers probes, so it is simply left alone for this long.
+const SHUN_SLOW_FOR: Duration = Duration::from_secs(10);
 const MAX_PROBES: usize = 300;
 
 pub(crate) struct ClusterSource {
@@ -46,6 +52,7 @@ pub(crate) struct ClusterSource {
     datanodes: Mutex<HashMap<NodeId, Datanode>>,
     buffers: BufferPool,
     timeout: Duration,
+    pace: Pace,
     counters: Arc<Counters>,
 }
 
@@ -67,9 +74,15 @@ struct Fetch {
     outcomes: Vec<Result<Bytes>>,
     /// The replicas that have failed each pile in this round, and how.
     failed: HashMap<PileId, Vec<(NodeId, ErrorKind)>>,
+    is_hedge: bool,
 }
 
 impl Fetch {
+    fn new(wants: Vec<Want>, is_hedge: bool) -> Self {
+        let outcomes = vec![Ok(Bytes::new()); wants.len()];
+        Self { wants, outcomes, failed: HashMap::new(), is_hedge }
+    }
+
     fn pile(&self, position: usize) -> PileId {
         self.wants[position].piece.pile
     }
@@ -108,6 +121,7 @@ impl ClusterSource {
             datanodes: Mutex::default(),
             buffers: BufferPool::new(config.memory_budget.as_u64() as usize / 3),
             timeout: config.timeout,
+            pace: Pace::default(),
             counters,
         })
     }
@@ -121,8 +135,7 @@ impl ClusterSource {
     async fn fetch_all(self: Arc<Self>, wants: Vec<Want>) -> Vec<Result<Bytes>> {
         let mut pending: Vec<_> =
             (0..wants.len()).filter(|&at| !wants[at].range.is_empty()).collect();
-        let outcomes = vec![Ok(Bytes::new()); wants.len()];
-        let mut fetch = Fetch { wants, outcomes, failed: HashMap::new() };
+        let mut fetch = Fetch::new(wants, false);
         fetch.sort(&mut pending);
         let mut places = match self.locator.locate(&fetch.piles(&pending)).await {
             Ok(places) => places,
@@ -158,7 +171,7 @@ impl ClusterSource {
         while !pending.is_empty() {
             let requests = self.assign(fetch, &pending, places, &mut unserved);
             pending.clear();
-            for (request, outcomes) in self.send_all(requests).await {
+            for (request, outcomes) in self.send_all(requests, fetch.is_hedge).await {
                 for ((at, want), outcome) in request.wants.into_iter().zip(outcomes) {
                     if let Err(error) = &outcome {
                         let failure = (request.peer.node, error.kind());
@@ -233,11 +246,13 @@ impl ClusterSource {
     async fn send_all(
         self: &Arc<Self>,
         mut requests: Vec<ReadRequest>,
+        is_hedge: bool,
     ) -> Vec<(ReadRequest, Vec<Result<Bytes>>)> {
         if requests.len() == 1 {
-            return vec![self.clone().send(requests.remove(0)).await];
+            return vec![self.clone().send(requests.remove(0), is_hedge).await];
         }
-        let mut tasks: JoinSet<_> = requests.into_iter().map(|r| self.clone().send(r)).collect();
+        let mut tasks: JoinSet<_> =
+            requests.into_iter().map(|r| self.clone().send(r, is_hedge)).collect();
         let mut answers = Vec::with_capacity(tasks.len());
         while let Some(answer) = tasks.join_next().await {
             match answer.map_err(Error::from) {
@@ -249,7 +264,11 @@ impl ClusterSource {
         answers
     }
 
-    async fn send(self: Arc<Self>, request: ReadRequest) -> (ReadRequest, Vec<Result<Bytes>>) {
+    async fn send(
+        self: Arc<Self>,
+        request: ReadRequest,
+        is_hedge: bool,
+    ) -> (ReadRequest, Vec<Result<Bytes>>) {
         let node = request.peer.node;
         let was_suspect = self.is_suspect(node);
         let mut _turn = None;
@@ -262,8 +281,28 @@ impl ClusterSource {
             Err(TransportError::Silent)
         } else {
             self.counters.datanode_requests.add(1);
-            let answer = request.send(&self.dialer, &self.buffers);
-            tokio::time::timeout(self.timeout, answer).await.unwrap_or(Err(TransportError::Stalled))
+            let (sent_at, answer) = (Instant::now(), request.send(&self.dialer, &self.buffers));
+            let hedge = async {
+                tokio::time::sleep(self.pace.hedge_after()).await;
+                self.clone().hedge(request.peer.node, &request.wants).await
+            };
+            let answer = tokio::select! {
+                biased;
+                answer = tokio::time::timeout(self.timeout, answer) => Ok(answer),
+                Some(outcomes) = hedge, if !is_hedge => Err(outcomes),
+            };
+            match answer {
+                Ok(Ok(Ok(outcomes))) => {
+                    self.pace.note(sent_at.elapsed());
+                    Ok(outcomes)
+                }
+                Ok(failure) => failure.unwrap_or(Err(TransportError::Stalled)),
+                Err(outcomes) => {
+                    self.counters.hedged_requests.add(1);
+                    self.suspect(&request.peer, SHUN_SLOW_FOR);
+                    return (request, outcomes);
+                }
+            }
         };
         let outcomes = match answer {
             Ok(outcomes) => {
@@ -271,12 +310,31 @@ impl ClusterSource {
                 outcomes
             }
             Err(cause) => {
-                self.suspect(&request.peer);
+                self.suspect(&request.peer, PROBE_EVERY);
                 let error = Detail::Datanode { address: request.peer.address.clone(), cause };
                 vec![Err(error.into()); request.wants.len()]
             }
         };
         (request, outcomes)
+    }
+
+    /// Fetches all of `wants` from replicas other than `slow`, if that can be done.
+    fn hedge(
+        self: Arc<Self>,
+        slow: NodeId,
+        wants: &[(usize, Want)],
+    ) -> BoxFuture<'static, Option<Vec<Result<Bytes>>>> {
+        let mut fetch = Fetch::new(wants.iter().map(|(_, want)| want.clone()).collect(), true);
+        Box::pin(async move {
+            let pending: Vec<_> = (0..fetch.wants.len()).collect();
+            let piles = fetch.piles(&pending);
+            let places = self.locator.locate(&piles).await.ok()?;
+            let has_other = |pile| places.get(pile).is_some_and(|place| place.replicas.len() > 1);
+            piles.iter().all(has_other).then_some(())?;
+            let failure = |pile| (pile, vec![(slow, ErrorKind::Unavailable)]);
+            fetch.failed.extend(piles.into_iter().map(failure));
+            self.round(&mut fetch, pending, &places).await.is_empty().then_some(fetch.outcomes)
+        })
     }
 
     fn is_suspect(&self, node: NodeId) -> bool {
@@ -290,17 +348,17 @@ impl ClusterSource {
         )
     }
 
-    fn suspect(self: &Arc<Self>, peer: &Peer) {
+    fn suspect(self: &Arc<Self>, peer: &Peer, at_least: Duration) {
         if !self.set_suspect(peer.node, true) {
-            tokio::spawn(probe(Arc::downgrade(self), peer.clone()));
+            tokio::spawn(probe(Arc::downgrade(self), peer.clone(), at_least));
         }
     }
 }
 
 /// Finds out when a suspect is back, so that no reader has to wait to learn it.
-async fn probe(source: Weak<ClusterSource>, peer: Peer) {
+async fn probe(source: Weak<ClusterSource>, peer: Peer, first_pause: Duration) {
     for probe in 1..=MAX_PROBES {
-        tokio::time::sleep(PROBE_EVERY).await;
+        tokio::time::sleep(if probe == 1 { first_pause } else { PROBE_EVERY }).await;
         let Some(source) = source.upgrade() else { return };
         if source.dialer.reach(Role::Datanode, &peer.address).await.is_ok() || probe == MAX_PROBES {
             source.set_suspect(peer.node, false);

@@ -1,6 +1,7 @@
 //! Where piles come from.
 
 mod cluster;
+mod hedge;
 mod locator;
 mod request;
 

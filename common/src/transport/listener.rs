@@ -8,7 +8,11 @@ use ring::hmac;
 use rustls::pki_types::CertificateDer;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{Credentials, Identity, Stream, TransportError, in_time, tuning};
+use super::{
+    Credentials, Identity, Role, Stream, TransportError, in_time,
+    room::{Room, Share},
+    tuning,
+};
 
 const MAX_CONNECTIONS: usize = 16_384;
 
@@ -50,14 +54,15 @@ impl Listener {
         H: Fn(Arc<Identity>, Stream) -> F + Clone + Send + Sync + 'static,
         F: Future<Output = Result<(), TransportError>> + Send + 'static,
     {
-        let tasks = TaskTracker::new();
+        let (tasks, room) = (TaskTracker::new(), Room::new());
         while let Some(Some(incoming)) = stop.run_until_cancelled(self.endpoint.accept()).await {
             if self.endpoint.open_connections() >= MAX_CONNECTIONS {
                 incoming.refuse();
                 continue;
             }
             let peer = incoming.remote_address();
-            let served = connection(incoming, self.config.clone(), tasks.clone(), handler.clone());
+            let config = self.config.clone();
+            let served = connection(incoming, config, room.share(), tasks.clone(), handler.clone());
             tasks.spawn(async move {
                 if let Err(error) = served.await
                     && !error.is_transient()
@@ -76,6 +81,7 @@ impl Listener {
 async fn connection<H, F>(
     incoming: Incoming,
     mut config: ServerConfig,
+    share: Share,
     tasks: TaskTracker,
     handler: H,
 ) -> Result<(), TransportError>
@@ -92,8 +98,11 @@ where
         .and_then(|chain| Identity::of(chain.first()?))
         .map(Arc::new)
         .ok_or_else(|| TransportError::Untrusted("its certificate has no known role".into()))?;
+    // Consensus never waits for clients.
+    let share = (identity.role != Role::Namenode).then_some(share);
     loop {
-        let exchange = handler(identity.clone(), connection.accept_bi().await?.into());
+        let stream = Stream::served(connection.accept_bi().await?, share.clone());
+        let exchange = handler(identity.clone(), stream);
         tasks.spawn(async move {
             if let Err(error) = exchange.await {
                 tracing::debug!("a request from {peer} failed: {error}");

@@ -9,6 +9,7 @@ mod credentials;
 mod dialer;
 mod listener;
 mod remote_block;
+mod room;
 mod stream;
 mod tuning;
 mod upload;
@@ -49,6 +50,8 @@ pub enum TransportError {
     NoCommonProtocol,
     #[error("it made no progress in time")]
     Stalled,
+    #[error("there is no room for a message of its size")]
+    NoRoom,
     #[error("the stream ended early")]
     Cut,
     #[error("a message of {0} bytes is over the limit of {MAX_FRAME_BYTES}")]
@@ -60,11 +63,11 @@ pub enum TransportError {
 impl TransportError {
     /// Whether trying the same peer again could help.
     pub fn is_transient(&self) -> bool {
-        use TransportError::{Cut, Lost, Silent, Socket, Stalled};
+        use TransportError::{Cut, Lost, NoRoom, Silent, Socket, Stalled};
         match self {
             // Such as an address with no port.
             Socket(cause) => cause.kind() != io::ErrorKind::InvalidInput,
-            other => matches!(other, Silent | Lost(_) | Stalled | Cut),
+            other => matches!(other, Silent | Lost(_) | Stalled | NoRoom | Cut),
         }
     }
 }

@@ -4,22 +4,68 @@ use bytes::Bytes;
 use quinn::{RecvStream, SendStream};
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{TransportError, in_time};
+use super::{
+    TransportError, in_time,
+    room::{Reservation, Share, UNRESERVED_BYTES},
+};
 use crate::{codec, limits::MAX_FRAME_BYTES, wire::Refusal};
 
 /// Both directions of a QUIC stream. Every wait on it has a deadline.
 pub struct Stream {
     send: SendStream,
     recv: RecvStream,
+    /// Present on the serving side, unless the caller is a namenode.
+    share: Option<Share>,
+    reservation: Option<Reservation>,
 }
 
 impl From<(SendStream, RecvStream)> for Stream {
     fn from((send, recv): (SendStream, RecvStream)) -> Self {
-        Self { send, recv }
+        Self { send, recv, share: None, reservation: None }
+    }
+}
+
+/// Waits for the peer, for less long if that keeps others from the memory reserved.
+async fn step<T, E: Into<TransportError>>(
+    reservation: &Option<Reservation>,
+    step: impl Future<Output = Result<T, E>>,
+) -> Result<T, TransportError> {
+    let Some(reservation) = reservation else { return in_time(step).await };
+    tokio::select! {
+        biased;
+        result = in_time(step) => result,
+        () = reservation.evicted() => Err(TransportError::Stalled),
     }
 }
 
 impl Stream {
+    pub(super) fn served(halves: (SendStream, RecvStream), share: Option<Share>) -> Self {
+        Self { share, ..halves.into() }
+    }
+
+    /// Waits until the node has `bytes` of memory for this exchange, in place of any that it had.
+    pub async fn reserve(&mut self, bytes: usize) -> Result<(), Refusal> {
+        self.reservation = None;
+        if let Some(share) = self.share.as_ref().filter(|_| bytes > UNRESERVED_BYTES) {
+            self.reservation = Some(share.reserve(bytes as u32).await.ok_or(Refusal::Busy)?);
+        }
+        Ok(())
+    }
+
+    /// Like [`Stream::reserve`], for an exchange whose peer goes on sending while it waits. It is
+    /// refused if its own connection holds too much already.
+    pub async fn reserve_inflow(&mut self, bytes: usize) -> Result<(), Refusal> {
+        match &self.share {
+            Some(share) if !share.has_room(bytes as u32) => Err(Refusal::Busy),
+            _ => self.reserve(bytes).await,
+        }
+    }
+
+    /// Drops the node's exchanges that hold memory for a peer that has stalled.
+    pub fn evict_stalled(&self) {
+        self.share.iter().for_each(Share::evict_stalled);
+    }
+
     /// Sends a message.
     pub async fn send<T: Serialize>(&mut self, message: &T) -> Result<(), TransportError> {
         let mut frame = Vec::with_capacity(256);
@@ -35,7 +81,7 @@ impl Stream {
 
     /// Sends raw bytes, without copying them.
     pub async fn send_bytes(&mut self, bytes: Bytes) -> Result<(), TransportError> {
-        in_time(self.send.write_chunk(bytes)).await
+        step(&self.reservation, self.send.write_chunk(bytes)).await
     }
 
     /// Sends the last message of this direction.
@@ -51,41 +97,50 @@ impl Stream {
 
     /// Receives a message. Memory grows with the bytes that arrive, not with the length claimed.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T, TransportError> {
-        in_time(async {
-            let mut prefix = [0; 4];
-            self.recv.read_exact(&mut prefix).await?;
-            let len = u32::from_le_bytes(prefix) as usize;
-            if len > MAX_FRAME_BYTES {
-                return Err(TransportError::FrameTooLarge(len));
-            }
+        let mut prefix = [0; 4];
+        self.receive_bytes(&mut prefix).await?;
+        let len = u32::from_le_bytes(prefix) as usize;
+        if len > MAX_FRAME_BYTES {
+            return Err(TransportError::FrameTooLarge(len));
+        } else if len > UNRESERVED_BYTES {
+            self.reserve(len).await.map_err(|_| TransportError::NoRoom)?;
+        }
+        step(&self.reservation, async {
             let mut frame = Vec::new();
             while frame.len() < len {
                 let chunk = self.recv.read_chunk(len - frame.len(), true).await?;
                 frame.extend_from_slice(&chunk.ok_or(TransportError::Cut)?.bytes);
             }
-            Ok(codec::decode(&frame)?)
+            Ok::<_, TransportError>(codec::decode(&frame)?)
         })
         .await
     }
 
-    /// Receives a request, and tells the peer if it cannot be understood.
+    /// Receives a request, or tells the peer why it could not.
     pub async fn receive_request<T: DeserializeOwned>(&mut self) -> Result<T, TransportError> {
-        match self.receive().await {
-            Err(error @ (TransportError::FrameTooLarge(_) | TransportError::Decode(_))) => {
-                self.refuse(Refusal::Malformed(error.to_string())).await?;
-                Err(error)
+        let error = match self.receive().await {
+            Ok(request) => return Ok(request),
+            Err(error) => error,
+        };
+        let refusal = match &error {
+            TransportError::FrameTooLarge(_) | TransportError::Decode(_) => {
+                Refusal::Malformed(error.to_string())
             }
-            other => other,
-        }
+            TransportError::Stalled => Refusal::TooSlow,
+            TransportError::NoRoom => Refusal::Busy,
+            _ => return Err(error),
+        };
+        self.refuse(refusal).await?;
+        Err(error)
     }
 
     /// Fills `buffer` with raw bytes.
     pub async fn receive_bytes(&mut self, buffer: &mut [u8]) -> Result<(), TransportError> {
-        in_time(self.recv.read_exact(buffer)).await
+        step(&self.reservation, self.recv.read_exact(buffer)).await
     }
 
     /// Waits for the peer to end its direction. Dropping a stream before that costs a packet.
     pub async fn receive_end(&mut self) -> Result<(), TransportError> {
-        in_time(self.recv.read_chunk(1, true)).await.map(drop)
+        step(&self.reservation, self.recv.read_chunk(1, true)).await.map(drop)
     }
 }

@@ -84,6 +84,15 @@ pub enum Change {
     Adopt(Adoption),
     /// Ends a recovery, and lets blocks be deleted again.
     Reconcile,
+    /// Decommissions a datanode, whose replicas then no longer count, or takes it back.
+    SetLeaving {
+        node: NodeId,
+        is_leaving: bool,
+    },
+    /// Deletes a directory or dataset that is empty.
+    RemoveDir {
+        path: StorePath,
+    },
 }
 
 /// Makes a block's files appear.

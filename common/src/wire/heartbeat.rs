@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Peer;
+use super::{Peer, namenode::NamenodeStatus};
 use crate::ids::{BlockId, ClusterId};
 
 /// A sign of life that carries the block report.
@@ -37,7 +37,16 @@ pub enum BlockEvent {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum HeartbeatReply {
     StartNewSession,
-    Noted { next_in_ms: u64, authority: Authority, orders: Vec<Order> },
+    Noted { next_in_ms: u64, authority: Authority, orders: Vec<Order>, group: GroupNews },
+}
+
+/// Lets a datanode find the namenodes that its config does not name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GroupNews {
+    /// The id of the namenode that answers.
+    pub from: u64,
+    /// Only the leader gives them.
+    pub members: Option<Vec<NamenodeStatus>>,
 }
 
 /// Who gives the orders. A datanode never obeys one that is behind one it has seen.

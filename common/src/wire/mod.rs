@@ -9,6 +9,7 @@
 pub mod change;
 pub mod datanode;
 pub mod heartbeat;
+pub mod job;
 pub mod namenode;
 mod records;
 mod refusal;

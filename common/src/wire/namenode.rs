@@ -9,6 +9,7 @@ use super::{
     DatasetRecord, Node, Peer, Piece,
     change::{Change, Outcome},
     heartbeat::{Heartbeat, HeartbeatReply},
+    job::{Assignment, NextJob},
 };
 use crate::{
     clock::Timestamp,
@@ -57,6 +58,9 @@ calls! {
     Inspect -> Vec<BlockContents>,
     Backup -> Bytes,
     Strays -> Page<BlockLocation>,
+    NextJob -> Assignment,
+    Regroup -> bool,
+    Rebalance -> u64,
 }
 
 /// Part of a listing. To go on, ask for what comes after its last row.
@@ -192,12 +196,20 @@ pub struct Status;
 pub struct ClusterStatus {
     pub cluster: ClusterId,
     pub leader: String,
-    pub namenodes: Vec<String>,
+    pub namenodes: Vec<NamenodeStatus>,
     pub datanodes: Vec<DatanodeStatus>,
     pub blocks: u64,
     pub piles: u64,
     /// It was restored from a backup, and deletes nothing until it is reconciled.
     pub is_restored: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NamenodeStatus {
+    pub id: u64,
+    pub address: String,
+    /// Otherwise it is still copying the state, and counts for no majority.
+    pub is_voter: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -209,6 +221,23 @@ pub struct DatanodeStatus {
     pub blocks: u64,
     pub capacity_bytes: u64,
     pub free_bytes: u64,
+    /// If it is being decommissioned, its blocks that still lack replicas elsewhere.
+    pub blocks_to_leave: Option<u64>,
+}
+
+/// Takes the next step towards a change of the group. The reply says whether it is complete.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Regroup {
+    Add { id: u64, address: String },
+    Remove { id: u64 },
+}
+
+/// Starts a few more moves from full datanodes to empty ones. The reply is the bytes that are
+/// still to move.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rebalance {
+    /// How far a datanode may be from its share.
+    pub tolerance_percent: u8,
 }
 
 /// Counts the replicas of a dataset's blocks, or of all blocks.

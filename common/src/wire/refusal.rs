@@ -60,8 +60,18 @@ pub enum Refusal {
     Storage(String),
     #[error("the node is shutting down")]
     Stopping,
-    #[error("it is receiving too many blocks at once")]
+    #[error("it has too much work in hand")]
     Busy,
+    #[error("the request was dropped, because its sender stalled")]
+    TooSlow,
+    #[error(
+        "without it only {left} live datanodes are left, and {dataset} needs {needed}; add one, or use `phdfs setrep`"
+    )]
+    CannotSpare { dataset: String, needed: u8, left: u64 },
+    #[error("cannot change the group of namenodes: {0}")]
+    Regroup(String),
+    #[error("{0} is not empty")]
+    NotEmpty(String),
 }
 
 impl Refusal {

@@ -2,14 +2,16 @@
 
 mod log;
 mod machine;
+mod members;
 mod network;
+mod roll;
 mod snapshot;
 
-use std::{collections::BTreeSet, io, path::Path, sync::Arc};
+use std::{io, path::Path, sync::Arc};
 
 pub(crate) use network::serve_peer;
 use openraft::{
-    EmptyNode, ReadPolicy, SnapshotPolicy,
+    BasicNode, ReadPolicy, SnapshotPolicy,
     async_runtime::WatchReceiver,
     errors::{ClientWriteError, LinearizableReadError, RaftError},
 };
@@ -17,19 +19,18 @@ use phdfs_common::{
     transport::Dialer,
     wire::{Refusal, change::Outcome},
 };
-
-use tokio::sync::RwLock;
+use tokio::sync::{Mutex, RwLock, watch};
 
 use crate::{
-    Config, Member,
+    Config,
     database::Database,
     pile_manager::SharedPileManager,
     state::{Command, Result, storage},
 };
 
 openraft::declare_raft_types!(
-    /// Members are known by id alone. Their addresses are in the config, and may change.
-    pub(crate) Types: D = Command, R = Result<Outcome>, Node = EmptyNode
+    /// A member's address in the log counts only where the config gives none.
+    pub(crate) Types: D = Command, R = Result<Outcome>, Node = BasicNode
 );
 
 type Raft = openraft::Raft<Types, machine::Machine>;
@@ -39,19 +40,13 @@ const LOG_ENTRIES_KEPT: u64 = 256;
 
 pub(crate) struct Consensus {
     raft: Raft,
-    members: Arc<[Member]>,
+    network: network::Network,
     spool_dir: Box<Path>,
-    /// The backup that the log starts from. Members with different ones must never follow each other.
-    origin: u64,
     /// Held alone to keep other proposals out.
     proposing: RwLock<()>,
-}
-
-/// The ids of a group. Members that disagree on them could elect two leaders.
-pub(crate) type Group = BTreeSet<u64>;
-
-pub(crate) fn group(members: &[Member]) -> Group {
-    members.iter().map(|member| member.id).collect()
+    regrouping: Mutex<()>,
+    /// Why the others will not have this member.
+    disowned: watch::Sender<Option<String>>,
 }
 
 /// Runs blocking work on the database for openraft, which wants I/O errors.
@@ -85,39 +80,39 @@ impl Consensus {
             ..Default::default()
         };
         let settings = Arc::new(settings.validate().map_err(storage)?);
-        let members: Arc<[Member]> = config.members.clone().into();
-        let network =
-            network::Network { dialer: Arc::new(dialer), members: members.clone(), origin };
+        let configured = config.members.iter().map(|member| (member.id, member.address.clone()));
+        let network = network::Network {
+            dialer: Arc::new(dialer),
+            roll: Arc::new(roll::Roll::open(database.clone(), config.id, origin).await?),
+            configured: Arc::new(configured.collect()),
+        };
         let machine = machine::Machine::open(database.clone(), piles, &config.data_dir).await;
         let log = log::Log::new(database);
-        let raft = Raft::new(config.id, settings, network, log, machine.map_err(storage)?);
-        let raft = raft.await.map_err(storage)?;
-        if !raft.is_initialized().await.map_err(storage)? {
-            // Every member proposes the same group, which is safe in any order.
-            raft.initialize(group(&members)).await.map_err(storage)?;
-        } else if members.len() == 1 {
-            raft.trigger().elect(false).await.map_err(storage)?;
-        }
-        Ok(Self {
-            raft,
-            members,
+        let raft = Raft::new(config.id, settings, network.clone(), log, machine.map_err(storage)?);
+        let consensus = Self {
+            raft: raft.await.map_err(storage)?,
+            network,
             spool_dir: config.data_dir.clone().into(),
-            origin,
             proposing: RwLock::default(),
-        })
-    }
-
-    pub fn addresses(&self) -> Vec<String> {
-        self.members.iter().map(|member| member.address.clone()).collect()
+            regrouping: Mutex::default(),
+            disowned: watch::Sender::new(None),
+        };
+        // A group of one has nobody to wait for.
+        if consensus.standing().await? == members::Standing::Fresh([config.id].into()) {
+            consensus.initialize().await?;
+        } else if matches!(&consensus.members()[..], [only] if only.id == config.id) {
+            consensus.raft.trigger().elect(false).await.map_err(storage)?;
+        }
+        Ok(consensus)
     }
 
     /// The leader's address, as far as this member knows.
     pub fn leader(&self) -> Option<String> {
         let leader = self.raft.metrics().borrow_watched().current_leader?;
-        self.members.iter().find(|member| member.id == leader).map(|member| member.address.clone())
+        self.members().into_iter().find(|member| member.id == leader).map(|member| member.address)
     }
 
-    fn not_leader(&self) -> Refusal {
+    pub fn not_leader(&self) -> Refusal {
         Refusal::NotLeader { leader: self.leader() }
     }
 
@@ -167,6 +162,14 @@ impl Consensus {
 
     /// Waits until the member cannot go on, and says why.
     pub async fn failure(&self) -> String {
+        let mut disowned = self.disowned.subscribe();
+        tokio::select! {
+            Ok(why) = disowned.wait_for(Option::is_some) => why.clone().unwrap_or_default(),
+            why = self.fatal_error() => why,
+        }
+    }
+
+    async fn fatal_error(&self) -> String {
         let mut metrics = self.raft.metrics();
         loop {
             if let Err(fatal) = &metrics.borrow_watched().running_state {

@@ -1,10 +1,10 @@
 //! openraft's messages, over the cluster's transport.
 
-use std::{io, sync::Arc};
+use std::{collections::BTreeMap, io, sync::Arc};
 
 use bytes::Bytes;
 use openraft::{
-    EmptyNode, RaftNetworkFactory, RaftNetworkV2, Snapshot,
+    BasicNode, RaftNetworkFactory, RaftNetworkV2, Snapshot,
     errors::{RPCError, ReplicationClosed, StreamingError, Unreachable},
     network::RPCOption,
     raft::{
@@ -21,10 +21,12 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::task::spawn_blocking;
 
 use super::{
-    Consensus, Group, Types, group,
+    Consensus, Types,
+    members::Standing,
+    roll::{Addressee, Card, Rejection, Roll},
     snapshot::{Dump, Spool},
 };
-use crate::{Member, state::storage};
+use crate::state::storage;
 
 #[derive(Serialize, Deserialize)]
 enum Message {
@@ -33,58 +35,82 @@ enum Message {
     PreVote(VoteRequest<Types>),
     /// The parts of a [`Dump`] follow.
     Snapshot(VoteOf<Types>, SnapshotMetaOf<Types>),
+    /// Answered with a [`Standing`].
+    Greeting,
 }
 
+type Envelope = (Card, Addressee, Message);
+type Answer = Result<(Card, Bytes), Rejection>;
+
+#[derive(Clone)]
 pub(super) struct Network {
     pub dialer: Arc<Dialer>,
-    pub members: Arc<[Member]>,
-    pub origin: u64,
+    pub roll: Arc<Roll>,
+    /// The config's members and their addresses.
+    pub configured: Arc<BTreeMap<u64, String>>,
+}
+
+impl Network {
+    /// The config outranks the log, so that a member can move.
+    pub fn address<'a>(&'a self, id: u64, node: &'a BasicNode) -> &'a str {
+        self.configured.get(&id).unwrap_or(&node.addr)
+    }
+
+    pub fn link(&self, id: u64, address: &str) -> Link {
+        Link { network: self.clone(), id, address: address.to_owned() }
+    }
 }
 
 impl RaftNetworkFactory<Types> for Network {
     type Network = Link;
 
-    async fn new_client(&mut self, target: u64, _: &EmptyNode) -> Link {
-        let address = self.members.iter().find(|m| m.id == target).map(|m| m.address.clone());
-        Link {
-            dialer: self.dialer.clone(),
-            group: group(&self.members),
-            address,
-            origin: self.origin,
-        }
+    async fn new_client(&mut self, target: u64, node: &BasicNode) -> Link {
+        self.link(target, self.address(target, node))
     }
 }
 
 pub(super) struct Link {
-    dialer: Arc<Dialer>,
-    group: Group,
-    address: Option<String>,
-    origin: u64,
+    network: Network,
+    id: u64,
+    address: String,
 }
 
-fn unreachable(cause: impl std::error::Error + 'static) -> Unreachable<Types> {
-    Unreachable::new(&cause)
+fn failed(cause: impl ToString) -> Rejection {
+    Rejection::Failed(cause.to_string())
 }
 
 impl Link {
-    async fn exchange<R: DeserializeOwned>(
+    pub async fn greet(self) -> Result<Standing, Rejection> {
+        self.ask(Message::Greeting, None).await
+    }
+
+    async fn ask<R: DeserializeOwned>(
         &self,
         message: Message,
         mut dump: Option<Dump>,
-    ) -> Result<R, Unreachable<Types>> {
-        let unknown = || unreachable(io::Error::other("it is not among the config's `members`"));
-        let address = self.address.as_ref().ok_or_else(unknown)?;
-        let mut stream = self.dialer.open(Role::Namenode, address).await.map_err(unreachable)?;
-        let message = codec::encode(&(&self.group, self.origin, message));
-        let request = namenode::Request::from(namenode::Consensus(message.into()));
-        stream.send(&request).await.map_err(unreachable)?;
+    ) -> Result<R, Rejection> {
+        let Network { dialer, roll, .. } = &self.network;
+        let mut stream = dialer.open(Role::Namenode, &self.address).await.map_err(failed)?;
+        let envelope: Envelope = (roll.own, roll.addressee(self.id).await, message);
+        let request = namenode::Request::from(namenode::Consensus(codec::encode(&envelope).into()));
+        stream.send(&request).await.map_err(failed)?;
         if let Some(Dump::Streamed(parts)) = &mut dump {
             while let Some(part) = parts.recv().await {
-                stream.send(&part.map_err(unreachable)?).await.map_err(unreachable)?;
+                stream.send(&part.map_err(failed)?).await.map_err(failed)?;
             }
         }
-        let answer: Result<Bytes, Refusal> = stream.receive().await.map_err(unreachable)?;
-        codec::decode(&answer.map_err(unreachable)?).map_err(unreachable)
+        let answer: Result<Bytes, Refusal> = stream.receive().await.map_err(failed)?;
+        let (card, reply) = codec::decode::<Answer>(&answer.map_err(failed)?).map_err(failed)??;
+        roll.recognise(card).await?;
+        codec::decode(&reply).map_err(failed)
+    }
+
+    async fn exchange<R: DeserializeOwned>(
+        &self,
+        message: Message,
+        dump: Option<Dump>,
+    ) -> Result<R, Unreachable<Types>> {
+        self.ask(message, dump).await.map_err(|rejection| Unreachable::new(&rejection))
     }
 }
 
@@ -132,35 +158,32 @@ impl RaftNetworkV2<Types> for Link {
 /// Answers another member's message.
 pub(crate) async fn serve_peer(
     consensus: &Consensus,
-    message: &[u8],
+    envelope: &[u8],
     stream: &mut Stream,
 ) -> Result<Result<Bytes, Refusal>, TransportError> {
-    fn encoded<T: Serialize, E>(answer: Result<T, E>) -> Result<Bytes, Refusal> {
-        answer.map(|answer| codec::encode(&answer).into()).map_err(|_| Refusal::Stopping)
+    let answer = answer(consensus, codec::decode(envelope)?, stream).await;
+    Ok(Ok(codec::encode(&answer).into()))
+}
+
+async fn answer(consensus: &Consensus, envelope: Envelope, stream: &mut Stream) -> Answer {
+    fn encoded<T: Serialize, E: ToString>(reply: Result<T, E>) -> Result<Bytes, Rejection> {
+        reply.map(|reply| codec::encode(&reply).into()).map_err(failed)
     }
-    let raft = &consensus.raft;
-    let (theirs, origin, message): (Group, u64, Message) = codec::decode(message)?;
-    let ours = group(&consensus.members);
-    if theirs != ours {
-        let cause = format!("the sender's `members` are {theirs:?}, and the receiver's {ours:?}");
-        return Ok(Err(Refusal::Malformed(cause)));
-    }
-    if origin != consensus.origin {
-        let why = "the namenodes were not all restored from the same backup";
-        tracing::warn!("{why}");
-        return Ok(Err(Refusal::Malformed(why.into())));
-    }
-    Ok(match message {
+    let (raft, roll) = (&consensus.raft, &consensus.network.roll);
+    let (sender, addressee, message) = envelope;
+    roll.admit(sender, addressee).await?;
+    let reply = match message {
         Message::Append(request) => encoded(raft.append_entries(request).await),
         Message::Vote(request) => encoded(raft.vote(request).await),
         Message::PreVote(request) => encoded(raft.pre_vote(request).await),
-        Message::Snapshot(vote, meta) => match receive_dump(consensus, stream).await {
-            Ok(snapshot) => {
-                encoded(raft.install_full_snapshot(vote, Snapshot { meta, snapshot }).await)
-            }
-            Err(cause) => Err(storage(cause)),
-        },
-    })
+        Message::Snapshot(vote, meta) => {
+            let snapshot =
+                receive_dump(consensus, stream).await.map_err(storage).map_err(failed)?;
+            encoded(raft.install_full_snapshot(vote, Snapshot { meta, snapshot }).await)
+        }
+        Message::Greeting => encoded(consensus.standing().await),
+    };
+    Ok((roll.own, reply?))
 }
 
 async fn receive_dump(consensus: &Consensus, stream: &mut Stream) -> io::Result<Dump> {

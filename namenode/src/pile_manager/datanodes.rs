@@ -1,7 +1,7 @@
 //! What the datanodes have reported, and the orders that wait for them.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     time::Instant,
 };
 
@@ -22,14 +22,14 @@ pub(crate) struct Datanode {
     pub peer: Peer,
     name: String,
     pub rack: String,
-    capacity_bytes: u64,
+    pub capacity_bytes: u64,
     pub free_bytes: u64,
     pub heard_at: Instant,
     session: u64,
     sequence: u64,
     /// Its first report has arrived whole, so a block that it has not named is not there.
     pub has_reported: bool,
-    blocks: HashSet<BlockId>,
+    pub blocks: HashSet<BlockId>,
     /// Its replicas that still serve what is sound in them, but do not count.
     damaged: HashSet<BlockId>,
     /// Its replicas that are doomed. They are named in each reply until it reports them gone.
@@ -55,7 +55,7 @@ impl Datanode {
 
 #[derive(Default)]
 pub(crate) struct Datanodes {
-    nodes: HashMap<NodeId, Datanode>,
+    nodes: BTreeMap<NodeId, Datanode>,
     /// Includes blocks that the state does not know. Those are left alone.
     holders: HashMap<BlockId, Vec<NodeId>>,
     /// The blocks whose number of replicas may be wrong.
@@ -201,11 +201,15 @@ impl Datanodes {
         node.orders.drain(..).chain(deletes).collect()
     }
 
+    pub(super) fn forget_checks(&mut self) {
+        self.nodes.values_mut().for_each(|node| node.verified.clear());
+    }
+
     pub(super) fn withdraw_orders(&mut self, is_withdrawn: impl Fn(&Datanode) -> bool) {
         self.nodes.values_mut().filter(|node| is_withdrawn(node)).for_each(|n| n.orders.clear());
     }
 
-    pub fn status(&self, liveness: Liveness) -> Vec<DatanodeStatus> {
+    pub(super) fn status(&self, liveness: Liveness) -> Vec<DatanodeStatus> {
         let describe = |node: &Datanode| DatanodeStatus {
             peer: node.peer.clone(),
             name: node.name.clone(),
@@ -214,6 +218,7 @@ impl Datanodes {
             blocks: node.blocks.len() as u64,
             capacity_bytes: node.capacity_bytes,
             free_bytes: node.free_bytes,
+            blocks_to_leave: None,
         };
         let mut nodes: Vec<_> = self.all().map(describe).collect();
         nodes.sort_by(|a, b| (a.name.len(), &a.name).cmp(&(b.name.len(), &b.name)));

@@ -3,9 +3,13 @@
 //! It is in memory, and grows with piles, never with files. Which piles are in which blocks mirrors
 //! the replicated state. Which datanodes hold a block is soft state, rebuilt from their reports.
 
+mod balance;
 mod datanodes;
+mod leaving;
 mod placement;
 mod repair;
+#[cfg(test)]
+mod simulation;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -48,6 +52,8 @@ pub(crate) struct PileManager {
     blocks: HashMap<BlockId, BlockRow>,
     /// The name and replication of each dataset that has not been deleted.
     datasets: HashMap<DatasetId, (Label, u8)>,
+    /// The datanodes that are decommissioned. They serve and send, but their replicas do not count.
+    leaving: HashSet<NodeId>,
     pub lineage: Lineage,
     pub datanodes: Datanodes,
     repairs: repair::Repairs,
@@ -56,10 +62,10 @@ pub(crate) struct PileManager {
 impl PileManager {
     /// Replaces the mirror of the replicated state.
     pub fn load(&mut self, view: &dyn View) -> Result<()> {
-        (self.block_of, self.blocks, self.datasets) = Default::default();
+        (self.block_of, self.blocks, self.datasets, self.leaving) = Default::default();
         // They report again, which also finds the blocks that were doomed meanwhile.
         self.datanodes = Datanodes::default();
-        for table in [keys::LINEAGE[0], keys::DATASETS, keys::BLOCKS] {
+        for table in [keys::LINEAGE[0], keys::LEAVING, keys::DATASETS, keys::BLOCKS] {
             view.scan(&[table], &[], &mut |key, value| {
                 self.mirror(key, Some(value)).map(|()| true)
             })?;
@@ -69,7 +75,7 @@ impl PileManager {
 
     /// Mirrors a command's writes.
     pub fn follow(&mut self, writes: &Writes) -> Result<()> {
-        for table in [keys::LINEAGE[0], keys::DATASETS, keys::BLOCKS, keys::DOOMED] {
+        for table in [keys::LINEAGE[0], keys::LEAVING, keys::DATASETS, keys::BLOCKS, keys::DOOMED] {
             for (key, value) in writes.range(vec![table]..vec![table + 1]) {
                 self.mirror(key, value.as_deref())?;
             }
@@ -83,6 +89,7 @@ impl PileManager {
             (keys::DATASETS, Some(value)) => self.mirror_dataset(DatasetId(id), decode(value)?),
             (keys::BLOCKS, _) => self.mirror_block(BlockId(id), value.map(decode).transpose()?),
             (_, Some(value)) if key == keys::LINEAGE => self.lineage = decode(value)?,
+            (keys::LEAVING, _) => self.set_leaving(NodeId(id), value.is_some()),
             (keys::DOOMED, Some(_)) => self.datanodes.doom(BlockId(id)),
             _ => {}
         }
@@ -114,6 +121,11 @@ impl PileManager {
     /// Takes a writer's word for where it has just stored a block.
     pub fn note_replicas(&mut self, block: BlockId, nodes: &[NodeId]) {
         nodes.iter().for_each(|&node| self.datanodes.add_replica(block, node));
+    }
+
+    /// The replicas that a dataset's blocks should have, unless it has been deleted.
+    fn wanted(&self, dataset: DatasetId) -> Option<usize> {
+        self.datasets.get(&dataset).map(|&(_, replication)| replication.into())
     }
 
     pub fn has_block(&self, block: BlockId) -> bool {
@@ -160,7 +172,7 @@ impl PileManager {
         random: &mut fastrand::Rng,
     ) -> Result<Vec<Peer>> {
         let &(_, replication) = self.datasets.get(&dataset).ok_or(Refusal::DatasetGone)?;
-        let usable = self.datanodes.live(liveness).filter(|node| !avoid.contains(&node.peer.node));
+        let usable = self.staying(liveness).filter(|node| !avoid.contains(&node.peer.node));
         let chosen = placement::choose(usable.collect(), Vec::new(), replication.into(), random);
         let (needed, usable) = (min_replicas(replication), chosen.len() as u8);
         if usable < needed { Err(Refusal::TooFewDatanodes { needed, usable }) } else { Ok(chosen) }

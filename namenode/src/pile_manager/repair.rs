@@ -17,17 +17,19 @@ use phdfs_common::{
     wire::heartbeat::Order,
 };
 
-use super::{Liveness, PileManager, datanodes::Datanode, placement};
+use super::{Liveness, PileManager, balance::Move, datanodes::Datanode, placement};
 
 const JOBS_PER_DATANODE: usize = 8;
-/// A job that shows no result for this long is given again, perhaps to another datanode.
-const JOB_TIMEOUT: Duration = Duration::from_secs(30);
+/// A job that shows no result for this many times `dead_after` is given again.
+const JOB_PATIENCE: u32 = 6;
 
 #[derive(Default)]
 pub(super) struct Repairs {
     jobs: HashMap<BlockId, Job>,
     /// The datanodes whose silence has been acted on.
     given_up: HashSet<NodeId>,
+    /// The blocks that a rebalance has had copied, until they are settled again.
+    pub moves: HashMap<BlockId, Move>,
 }
 
 struct Job {
@@ -66,6 +68,8 @@ struct Holders<'a> {
     damaged: Vec<&'a Datanode>,
     /// The sound ones, and those on silent datanodes that may yet come back.
     expected: Vec<&'a Datanode>,
+    /// Those on live datanodes that are decommissioned. They are none of the above.
+    leaving: Vec<&'a Datanode>,
 }
 
 /// Decisions for the log: the datanode that is to drop a replica, or `None` once it has.
@@ -83,7 +87,21 @@ impl PileManager {
     /// Forgets the work in hand, which is now another leader's.
     pub fn step_down(&mut self) {
         self.repairs.jobs.clear();
+        self.repairs.moves.clear();
         self.datanodes.withdraw_orders(|_| true);
+        // Every member hears of checks, and they vouched for the trims of the one that asked.
+        self.datanodes.forget_checks();
+    }
+
+    pub(super) fn start_move(&mut self, block: BlockId, step: Move, liveness: Liveness) {
+        let to = self.datanodes.get(step.to).map(|node| node.peer.clone()).into_iter().collect();
+        self.order(step.from, Order::Copy { block, to });
+        let kind = JobKind::ReceiveFrom(step.from);
+        self.repairs
+            .jobs
+            .insert(block, Job { started: liveness.now, kind, targets: vec![step.to] });
+        self.repairs.moves.insert(block, step);
+        self.datanodes.unsettled.insert(block);
     }
 
     /// Queues orders for the datanodes, and gives the decisions that must be replicated.
@@ -98,14 +116,17 @@ impl PileManager {
         let mut load = self.retire_jobs(liveness);
         let mut blocks: Vec<_> = self.datanodes.unsettled.iter().copied().collect();
         blocks.sort_by_cached_key(|&block| {
-            self.datanodes.holders(block).filter(|node| node.is_live(liveness)).count()
+            (self.datanodes.holders(block).filter(|node| node.is_live(liveness)).count(), block)
         });
         let mut trims = Vec::new();
         for block in blocks {
             let is_free = |node: &Datanode| load.get(&node.peer.node) < Some(&JOBS_PER_DATANODE);
             match self.next_step(block, liveness, patience, is_free, random) {
                 Step::Wait => {}
-                Step::Settled => drop(self.datanodes.unsettled.remove(&block)),
+                Step::Settled => {
+                    self.datanodes.unsettled.remove(&block);
+                    self.repairs.moves.remove(&block);
+                }
                 Step::Decide(node) => trims.push((block, node)),
                 Step::Delete(node) => self.order(node, Order::Delete(block)),
                 Step::Start(kind, targets, orders) => {
@@ -155,7 +176,8 @@ impl PileManager {
                 JobKind::Mend => node.is_damaged(block),
             };
             let can_send = |node: &Datanode| node.holds(block) && !node.is_damaged(block);
-            let is_running = liveness.now.saturating_duration_since(job.started) < JOB_TIMEOUT
+            let is_running = liveness.now.saturating_duration_since(job.started)
+                < JOB_PATIENCE * liveness.dead_after
                 && job.source().is_none_or(|source| live(&source).is_some_and(can_send))
                 && job.targets.iter().filter_map(live).any(is_busy);
             if is_running {
@@ -175,19 +197,25 @@ impl PileManager {
         random: &mut fastrand::Rng,
     ) -> Step {
         let Some(row) = self.blocks.get(&block) else { return Step::Settled };
-        let Some(&(_, wanted)) = self.datasets.get(&row.dataset) else { return Step::Settled };
+        let Some(wanted) = self.wanted(row.dataset) else { return Step::Settled };
         if self.repairs.jobs.contains_key(&block) {
             return Step::Wait;
         }
-        let (wanted, all) = (usize::from(wanted), self.datanodes.holders(block));
+        let leaving = self.datanodes.holders(block).filter(|node| self.is_leaving(node));
+        let leaving = leaving.filter(|node| node.is_live(liveness)).collect();
+        let all = self.datanodes.holders(block).filter(|node| !self.is_leaving(node));
         let live = all.clone().filter(|node| node.is_live(liveness));
         let (damaged, sound) = live.partition(|node| node.is_damaged(block));
         let expected =
             all.filter(|node| node.is_live(patience) && !node.is_damaged(block)).collect();
-        let holders = Holders { sound, damaged, expected };
+        let holders = Holders { sound, damaged, expected, leaving };
 
-        // A trim is never called off while its order may be on the way.
+        // A trim is called off only for a datanode that is given up. Should that one return, it can
+        // count as a keeper only after a check, whose order outranks any older one to delete.
         let trimmed = row.trim.and_then(|node| self.datanodes.get(node));
+        if row.trim.is_some() && !trimmed.is_some_and(|node| node.is_live(patience)) {
+            return Step::Decide(None);
+        }
         if let Some(node) = trimmed.filter(|node| node.is_live(liveness) && node.has_reported) {
             let others = holders.sound.iter().filter(|other| other.peer != node.peer);
             if !node.holds(block) {
@@ -197,7 +225,7 @@ impl PileManager {
             }
         }
         if holders.expected.len() < wanted {
-            let spare = self.datanodes.live(liveness).filter(|n| !n.holds(block) && is_free(n));
+            let spare = self.staying(liveness).filter(|n| !n.holds(block) && is_free(n));
             holders.replenish(block, wanted, spare.collect(), &is_free, random)
         } else if row.trim.is_some() {
             // The trim is waiting for keepers, and mending is the one way to more that adds no replica.
@@ -205,7 +233,8 @@ impl PileManager {
         } else if holders.expected.len() == wanted && holders.damaged.is_empty() {
             Step::Settled
         } else {
-            holders.reduce(block, wanted, is_free)
+            let moved_from = self.repairs.moves.get(&block).map(|step| step.from);
+            holders.reduce(block, wanted, moved_from, is_free)
         }
     }
 }
@@ -225,7 +254,9 @@ impl<'a> Holders<'a> {
             let free: Vec<_> = nodes.iter().filter(|node| is_free(node)).collect();
             random.choice(free).map(|node| node.peer.node)
         };
-        if let Some(source) = any_free(&self.sound).filter(|_| !to.is_empty()) {
+        let can_send = self.leaving.iter().filter(|node| !node.is_damaged(block));
+        let sources: Vec<_> = self.sound.iter().chain(can_send).copied().collect();
+        if let Some(source) = any_free(&sources).filter(|_| !to.is_empty()) {
             let targets = to.iter().map(|peer| peer.node).collect();
             return Step::Start(
                 JobKind::ReceiveFrom(source),
@@ -234,16 +265,29 @@ impl<'a> Holders<'a> {
             );
         }
         let Some(patient) = any_free(&self.damaged) else { return Step::Wait };
-        let others = self.sound.iter().chain(&self.damaged).filter(|n| n.peer.node != patient);
-        let from: Vec<_> = others.map(|node| node.peer.clone()).collect();
+        let all = self.sound.iter().chain(&self.damaged).chain(&self.leaving);
+        let from: Vec<_> =
+            all.filter(|node| node.peer.node != patient).map(|node| node.peer.clone()).collect();
         if from.is_empty() {
             return Step::Wait;
         }
         Step::Start(JobKind::Mend, vec![patient], vec![(patient, Order::Mend { block, from })])
     }
 
-    fn reduce(&self, block: BlockId, wanted: usize, is_free: impl Fn(&Datanode) -> bool) -> Step {
-        let surplus = self.damaged.first().copied().or_else(|| placement::surplus(&self.sound));
+    fn reduce(
+        &self,
+        block: BlockId,
+        wanted: usize,
+        moved_from: Option<NodeId>,
+        is_free: impl Fn(&Datanode) -> bool,
+    ) -> Step {
+        let moved_from = self.sound.iter().find(|node| Some(node.peer.node) == moved_from);
+        let surplus = self
+            .damaged
+            .first()
+            .or(moved_from)
+            .copied()
+            .or_else(|| placement::surplus(&self.sound));
         let Some(surplus) = surplus.map(|node| node.peer.node) else { return Step::Wait };
         let keepers = self.sound.iter().filter(|node| node.peer.node != surplus);
         let unchecked: Vec<_> = keepers.clone().filter(|n| !n.verified.contains(&block)).collect();

@@ -112,9 +112,12 @@ fn apply(txn: &mut Txn, change: &Change) -> Result<Outcome> {
         Change::RecoverDataset { id, name } => return recovery::home(txn, *id, name),
         Change::Adopt(adoption) => return recovery::adopt(txn, adoption),
         Change::Reconcile => recovery::reconcile(txn)?,
+        Change::SetLeaving { node, is_leaving: true } => txn.put(keys::leaving(*node), &()),
+        Change::SetLeaving { node, is_leaving: false } => txn.delete(keys::leaving(*node)),
         Change::Mkdir { path, parents } => namespace::mkdir(txn, path, *parents)?,
         Change::Rename { from, to } => namespace::rename(txn, from, to)?,
         Change::Delete { path, recursive } => namespace::delete(txn, path, *recursive)?,
+        Change::RemoveDir { path } => namespace::remove_dir(txn, path)?,
         Change::SetReplication { dataset, replication } => {
             datasets::set_replication(txn, dataset, *replication)?;
         }

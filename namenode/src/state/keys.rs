@@ -2,7 +2,7 @@
 
 use phdfs_common::{
     clock::Timestamp,
-    ids::{BlockId, DatasetId, LeaseId, PileId, RequestId},
+    ids::{BlockId, DatasetId, LeaseId, NodeId, PileId, RequestId},
     path::Label,
 };
 
@@ -18,6 +18,8 @@ pub const BLOCKS: u8 = b'B';
 pub const CHORES: u8 = b'C';
 /// Dataset to `DatasetRow`.
 pub const DATASETS: u8 = b'D';
+/// The datanodes that are decommissioned.
+pub const LEAVING: u8 = b'E';
 /// Dataset, until, since, and the rest of a history row's key. It orders history for pruning.
 pub const HISTORY: u8 = b'H';
 /// Lease to the time it runs out.
@@ -68,6 +70,10 @@ pub fn number(key: &[u8], position: usize) -> u64 {
 
 pub fn block(block: BlockId) -> Vec<u8> {
     key(BLOCKS, &[block.0])
+}
+
+pub fn leaving(node: NodeId) -> Vec<u8> {
+    key(LEAVING, &[node.0])
 }
 
 pub fn doomed(block: BlockId) -> Vec<u8> {

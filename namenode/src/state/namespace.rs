@@ -91,6 +91,20 @@ fn move_fields(fields: &mut Vec<FieldRecord>, from: &InnerPath, to: &InnerPath) 
     }
 }
 
+pub fn remove_dir(txn: &mut Txn, path: &StorePath) -> Result<()> {
+    let dataset = datasets::named(txn.view(), datasets::writable(&path.tree)?)?;
+    let edit = Edit::new(txn, dataset);
+    let Some(dir) = edit.tree().dir(path.inner.as_str())? else {
+        return existing(&edit, path).and(Err(Refusal::NotDirectory(path.to_string())));
+    };
+    let mut is_empty = true;
+    edit.tree().walk(dir, false, "", &mut |_, _| {
+        is_empty = false;
+        false
+    })?;
+    if is_empty { delete(txn, path, true) } else { Err(Refusal::NotEmpty(path.to_string())) }
+}
+
 pub fn delete(txn: &mut Txn, path: &StorePath, recursive: bool) -> Result<()> {
     let dataset = datasets::named(txn.view(), datasets::writable(&path.tree)?)?;
     let allow_dir =

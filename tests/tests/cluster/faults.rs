@@ -16,7 +16,7 @@ pub fn damage(block: &Path, needle: &[u8]) {
     fs::write(block, bytes).unwrap();
 }
 
-async fn wait_until_healthy(client: &Client) {
+pub async fn wait_until_healthy(client: &Client) {
     wait_until("the cluster is healthy", async || client.check("/").await.unwrap().is_healthy())
         .await;
 }
@@ -191,38 +191,6 @@ async fn a_namenode_that_missed_more_than_the_log_keeps_catches_up_and_can_lead(
     );
     assert_eq!(client.usage("/").await.unwrap().dirs, 3 + 7 + 1000);
     assert_eq!(read_epoch(&client.open("/ds").await.unwrap(), Epoch::new(0)).await.len(), 300);
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn namenodes_that_are_added_to_the_configs_cannot_replace_the_namespace() {
-    let mut cluster = Cluster::start_with(3, 1, quick_timing()).await;
-    cluster.stop_all().await;
-    for slot in &cluster.namenodes {
-        fs::remove_dir_all(&slot.config.data_dir).unwrap();
-    }
-    let three = cluster.namenodes[0].config.clone();
-    cluster.namenodes[0].config.members.truncate(1);
-    cluster.start_namenode(0).await;
-    cluster.client().await.create_dir("/kept").await.unwrap();
-
-    // The other two think that they are in a new group of three, and elect a leader.
-    cluster.start_namenode(1).await;
-    cluster.start_namenode(2).await;
-    let others = cluster.dir().join("others.toml");
-    let config = fs::read_to_string(cluster.dir().join("client.toml")).unwrap();
-    fs::write(&others, config.replace(&format!("\"{}\", ", three.listen), "")).unwrap();
-    let others = Client::connect(phdfs_client::Config::load(others).unwrap()).await.unwrap();
-    for n in 0..20 {
-        others.create_dir(&format!("/other-{n}")).await.unwrap();
-    }
-    cluster.stop_namenode(1).await;
-    cluster.stop_namenode(2).await;
-    let datasets = cluster.client().await.list("/").await.unwrap().collect().await.unwrap();
-    assert!(datasets.iter().map(|dataset| &dataset.path).eq(["/kept"]));
-
-    cluster.stop_namenode(0).await;
-    let error = phdfs_namenode::Namenode::start(three).await.err().unwrap().to_string();
-    assert!(error.contains("its group is the namenodes {1}, but `members` lists {1, 2, 3}"));
 }
 
 #[tokio::test(flavor = "multi_thread")]

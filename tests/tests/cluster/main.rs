@@ -2,10 +2,10 @@
 
 #![allow(clippy::unwrap_used)]
 
-mod durability;
 mod epochs;
 mod faults;
 mod files;
+mod flood;
 mod guards;
 mod guessing;
 mod learning;

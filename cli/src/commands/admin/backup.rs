@@ -1,10 +1,10 @@
-//! `admin`: backups, and what to do when the namenodes' disks are gone.
+//! Backups, and what to do when the namenodes' disks are gone.
 
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use clap::{Args, Subcommand};
+use clap::Subcommand;
 use phdfs_client::{Progress, Recovered};
 use serde_json::json;
 
@@ -14,15 +14,8 @@ use crate::{
     progress::Bar,
 };
 
-/// Back up, restore or recover the namespace
-#[derive(Args)]
-pub struct Admin {
-    #[command(subcommand)]
-    action: Action,
-}
-
 #[derive(Subcommand)]
-enum Action {
+pub enum Action {
     /// Save the whole namespace to a file, and keep the blocks that it names
     Backup {
         file: PathBuf,
@@ -41,9 +34,9 @@ enum Action {
     Recover,
 }
 
-impl Admin {
+impl Action {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        match self.action {
+        match self {
             Action::Backup { file, keep } => {
                 let bytes = cx.client().await?.backup(&file, keep).await?;
                 let (size, keep) = (ByteSize(bytes), humantime::format_duration(keep));

@@ -1,0 +1,93 @@
+//! Adding, removing and balancing nodes.
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use clap::Subcommand;
+use phdfs_client::Progress;
+use serde_json::json;
+
+use crate::{context::Context, output::note, progress::Bar};
+
+#[derive(Subcommand)]
+pub enum Action {
+    /// Copy a datanode's blocks to the others, so that it can be stopped for good
+    Decommission {
+        /// Its name or address, as `phdfs status` shows them
+        datanode: String,
+        /// Return at once; `phdfs status` shows the progress
+        #[arg(long)]
+        no_wait: bool,
+        /// Take the datanode back instead
+        #[arg(long, conflicts_with = "no_wait")]
+        cancel: bool,
+    },
+    /// Move replicas until the datanodes are equally full
+    Rebalance {
+        /// How far a datanode may stay from its share, in percent of that share
+        #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u8).range(..=100))]
+        tolerance: u8,
+    },
+    /// Change the group of namenodes
+    #[command(subcommand)]
+    Namenode(Regroup),
+}
+
+#[derive(Subcommand)]
+pub enum Regroup {
+    /// Add a namenode that is running, with an empty data directory and a new id
+    Add {
+        /// The `id` in its config
+        id: u64,
+        /// host:port
+        address: String,
+    },
+    /// Remove a namenode, whether it is running or not
+    Remove {
+        /// As `phdfs status` shows it
+        id: u64,
+    },
+}
+
+impl Action {
+    pub async fn run(self, cx: &Context) -> Result<()> {
+        let (client, progress) = (cx.client().await?, Progress::default());
+        match self {
+            Self::Decommission { datanode, cancel: true, .. } => {
+                client.recommission(&datanode).await?;
+                cx.out.text(format_args!("{datanode} is in service"))
+            }
+            Self::Decommission { datanode, no_wait, .. } => {
+                client.decommission(&datanode).await?;
+                if no_wait {
+                    return cx.out.text(format_args!("{datanode} is leaving"));
+                }
+                let bar = Bar::follow("Copying blocks", &progress);
+                client.wait_for_decommission(&datanode, progress).await?;
+                drop(bar);
+                let text = format_args!("{datanode} is decommissioned, and can be stopped");
+                cx.out.row(|| json!({ "decommissioned": datanode }), text)
+            }
+            Self::Rebalance { tolerance } => {
+                let bar = Bar::follow("Rebalancing", &progress);
+                client.rebalance(tolerance, progress.clone()).await?;
+                drop(bar);
+                let (bytes, _) = progress.bytes();
+                let text = format_args!("Balanced, after moving about {}", ByteSize(bytes));
+                cx.out.row(|| json!({ "bytes": bytes }), text)
+            }
+            Self::Namenode(change) => {
+                match change {
+                    Regroup::Add { id, address } => client.add_namenode(id, &address).await?,
+                    Regroup::Remove { id } => client.remove_namenode(id).await?,
+                }
+                let members = client.status().await?.namenodes;
+                let ids: Vec<_> = members.iter().filter(|m| m.is_voter).map(|m| m.id).collect();
+                if ids.len() % 2 == 0 {
+                    note("Note: an even number of namenodes survives no more than one fewer would");
+                }
+                cx.out
+                    .row(|| json!({ "namenodes": ids }), format_args!("The namenodes are {ids:?}"))
+            }
+        }
+    }
+}

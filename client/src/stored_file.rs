@@ -1,0 +1,4 @@
+//! One version of one file.
+
+/// One version of one file.
+pub struct StoredFile;

@@ -1,0 +1,66 @@
+//! The worker that runs beside each datanode: a client that does the leader's jobs.
+
+use std::{collections::HashMap, path::Path, time::Duration};
+
+use phdfs_common::{
+    transport::TlsFiles,
+    wire::job::{Assignment, Job, NextJob},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{Client, CompactOptions, Config, Error, Result};
+
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+/// A running worker. Dropping it stops it, and its jobs go to others.
+pub struct Worker {
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Worker {
+    /// Starts one with a datanode's namenodes and certificate. It keeps scratch files in `dir`.
+    pub async fn start(namenodes: &[String], tls: &TlsFiles, dir: &Path) -> Result<Self> {
+        let invalid = |cause: &dyn std::fmt::Display| Error::invalid("worker config", cause);
+        let tls = toml::Value::try_from(tls).map_err(|cause| invalid(&cause))?;
+        let keys = [("namenodes".into(), namenodes.to_vec().into()), ("tls".into(), tls)];
+        let config: Config =
+            toml::Table::from_iter(keys).try_into().map_err(|cause| invalid(&cause))?;
+        let client = Client::connect(config.manifest_dir(dir).cache_size(0)).await?;
+        Ok(Self { _task: AbortOnDropHandle::new(tokio::spawn(take_jobs(client))) })
+    }
+}
+
+async fn take_jobs(client: Client) {
+    let mut tasks = HashMap::<Job, AbortOnDropHandle<()>>::new();
+    loop {
+        tasks.retain(|_, task| !task.is_finished());
+        let running = tasks.keys().cloned().collect();
+        // The datanode says so when the namenodes cannot be reached.
+        let Ok(Assignment { job, next_in_ms }) = client.0.namenodes.call(NextJob { running }).await
+        else {
+            tokio::time::sleep(RETRY_PAUSE).await;
+            continue;
+        };
+        if let Some(job) = job {
+            let task = tokio::spawn(perform(client.clone(), job.clone()));
+            tasks.insert(job, AbortOnDropHandle::new(task));
+        }
+        tokio::time::sleep(Duration::from_millis(next_in_ms)).await;
+    }
+}
+
+async fn perform(client: Client, job: Job) {
+    match job {
+        Job::Compact { dataset } => {
+            let path = format!("/{dataset}");
+            match client.compact(&path, CompactOptions::default()).await {
+                Ok(done) => {
+                    done.failures.iter().for_each(|error| tracing::warn!("{error}"));
+                    let (files, blocks) = (done.files, done.emptied.blocks);
+                    tracing::info!("compacted {path}: moved {files} files out of {blocks} blocks");
+                }
+                Err(error) => tracing::warn!("cannot compact {path}: {error}"),
+            }
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! The piles that a datanode keeps for slots.

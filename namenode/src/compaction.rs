@@ -1,0 +1,132 @@
+//! Finding the datasets that are worth compacting. It reads piles and blocks, never files.
+//!
+//! The leader takes a look once in `compact_after`. A dataset is examined when it has changed and
+//! then been still for a whole look, so that a compaction does not chase a writer, and now and then
+//! in any case.
+
+use std::collections::HashMap;
+
+use phdfs_common::{
+    ids::DatasetId,
+    limits::{BLOCK_DATA_BYTES, BLOCK_ENTRIES, TINY_BLOCKS_PER_BLOCK},
+    path::Label,
+};
+
+use crate::state::{
+    Result, View, decode, keys,
+    rows::{BlockRow, DatasetRow, Hold, PileRow},
+};
+
+/// Fewer tiny blocks than these cost readers little, and are not worth a new version.
+const TINY_BLOCKS_TO_MERGE: u64 = 16;
+/// The most looks that a dataset which never rests waits for its examination.
+const RESTLESS_LOOKS: u32 = 6;
+/// The looks after which an unchanged dataset is examined again, in case a compaction failed.
+const RETRY_LOOKS: u32 = 36;
+
+/// A dataset's version and its number of holds. Space can be won only after one has changed.
+type Mark = (u64, usize);
+
+#[derive(Clone, Copy, Default)]
+struct Watch {
+    seen: Option<Mark>,
+    examined: Option<Mark>,
+    looks_since: u32,
+}
+
+impl Watch {
+    fn is_due(&mut self, mark: Mark) -> bool {
+        self.looks_since += 1;
+        let is_still = self.seen.replace(mark) == Some(mark);
+        let is_due = match self.examined == Some(mark) {
+            true => self.looks_since >= RETRY_LOOKS,
+            false => is_still || self.looks_since >= RESTLESS_LOOKS,
+        };
+        if is_due {
+            (self.examined, self.looks_since) = (Some(mark), 0);
+        }
+        is_due
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Lookout(HashMap<DatasetId, Watch>);
+
+impl Lookout {
+    /// Gives the datasets to compact.
+    pub fn look(&mut self, view: &dyn View) -> Result<Vec<Label>> {
+        let earlier = std::mem::take(&mut self.0);
+        let mut due = HashMap::new();
+        for (_, DatasetRow { record, is_deleted, .. }) in view.list_all(&[keys::DATASETS])? {
+            let id = record.current.dataset;
+            if is_deleted {
+                continue;
+            }
+            let holds = view.list_all::<Hold>(&keys::key(keys::HOLDS, &[id.0]))?.len();
+            let watch = self.0.entry(id).or_insert(earlier.get(&id).copied().unwrap_or_default());
+            if watch.is_due((record.current.number, holds)) {
+                due.insert(id, (record.name, Waste::default()));
+            }
+        }
+        if !due.is_empty() {
+            view.scan(&[keys::BLOCKS], &[], &mut |_, value| {
+                let block: BlockRow = decode(value)?;
+                if let Some((_, waste)) = due.get_mut(&block.dataset) {
+                    waste.add(view, &block)?;
+                }
+                Ok(true)
+            })?;
+        }
+        let is_worth_it = |waste: &Waste| waste.dead > 0 || waste.tiny >= TINY_BLOCKS_TO_MERGE;
+        Ok(due
+            .into_values()
+            .filter(|(_, waste)| is_worth_it(waste))
+            .map(|(name, _)| name)
+            .collect())
+    }
+}
+
+/// Blocks that a compaction would empty.
+#[derive(Default)]
+struct Waste {
+    dead: u64,
+    tiny: u64,
+}
+
+impl Waste {
+    fn add(&mut self, view: &dyn View, block: &BlockRow) -> Result<()> {
+        let (mut files, mut live_bytes, mut is_held) = (0, 0, false);
+        for &pile in &block.piles {
+            let pile: PileRow = view.require(&keys::pile(pile))?;
+            files += u64::from(pile.live_refs);
+            live_bytes += u64::from(pile.live_bytes);
+            is_held |= pile.history_refs > 0;
+        }
+        // Copying out of a block that a snapshot or pin keeps would only take more space.
+        if files > 0 && !is_held {
+            self.dead += u64::from(live_bytes * 2 < block.data_bytes);
+            self.tiny += u64::from(
+                live_bytes * TINY_BLOCKS_PER_BLOCK < BLOCK_DATA_BYTES
+                    && files * TINY_BLOCKS_PER_BLOCK < BLOCK_ENTRIES as u64,
+            );
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn examinations(versions: impl Iterator<Item = u64>) -> Vec<usize> {
+        let mut watch = Watch::default();
+        versions.enumerate().filter(|&(_, v)| watch.is_due((v, 0))).map(|(look, _)| look).collect()
+    }
+
+    #[test]
+    fn a_dataset_is_examined_once_it_rests_and_now_and_then_if_it_never_does() {
+        assert_eq!(examinations([1, 2, 2, 2, 3, 3].into_iter()), [2, 5]);
+        assert_eq!(examinations(0..13), [5, 11]);
+        assert_eq!(examinations(std::iter::repeat_n(1, 40)), [1, 37]);
+    }
+}

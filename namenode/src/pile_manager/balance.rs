@@ -1,0 +1,119 @@
+//! Moving replicas from datanodes that hold more than their share to those that hold less.
+//!
+//! A share is in proportion to capacity. A move is a copy, which leaves a surplus that repair trims
+//! with all its usual care, so a move that is cut short loses nothing. Each move narrows the gap
+//! between its two datanodes, and none leaves a block on fewer racks.
+
+use std::collections::HashMap;
+
+use phdfs_common::{
+    ids::{BlockId, NodeId},
+    limits::MAX_BLOCK_BYTES,
+};
+
+use super::{Liveness, PileManager, datanodes::Datanode};
+
+/// Fewer than repair allows itself, so that a repair need not wait for a rebalance.
+const MOVES_PER_DATANODE: usize = 4;
+
+#[derive(Clone, Copy)]
+pub(super) struct Move {
+    pub from: NodeId,
+    pub to: NodeId,
+}
+
+/// A datanode as it will be once the moves under way are done.
+struct Scale<'a> {
+    node: &'a Datanode,
+    /// The bytes by which it is over its share.
+    excess: i64,
+    tolerance: i64,
+    moves: usize,
+}
+
+impl PileManager {
+    /// Even a block of empty files weighs something.
+    fn weight(&self, block: BlockId) -> i64 {
+        self.blocks.get(&block).map_or(0, |row| row.data_bytes as i64 + 1)
+    }
+
+    /// Starts a few moves, and gives the bytes that are still to move: 0 when none is under way.
+    pub fn rebalance(&mut self, tolerance_percent: u8, liveness: Liveness) -> u64 {
+        let (mut scales, mut started) = (self.scales(tolerance_percent, liveness), HashMap::new());
+        while let Some((block, from, to)) = self.next_move(&scales, &started, liveness) {
+            for (at, sign) in [(from, -1), (to, 1)] {
+                scales[at].excess += sign * self.weight(block);
+                scales[at].moves += 1;
+            }
+            let (from, to) = (scales[from].node.peer.node, scales[to].node.peer.node);
+            started.insert(block, Move { from, to });
+        }
+        let to_come: i64 = scales.iter().map(|scale| scale.excess.max(0)).sum();
+        started.into_iter().for_each(|(block, step)| self.start_move(block, step, liveness));
+        let under_way: i64 = self.repairs.moves.keys().map(|&block| self.weight(block)).sum();
+        if under_way == 0 { 0 } else { (under_way + to_come) as u64 }
+    }
+
+    fn scales(&self, tolerance_percent: u8, liveness: Liveness) -> Vec<Scale<'_>> {
+        let weigh = |node| {
+            let mut scale = Scale { node, excess: 0, tolerance: 0, moves: 0 };
+            scale.excess = node.blocks.iter().map(|&block| self.weight(block)).sum();
+            for (&block, step) in &self.repairs.moves {
+                let (gives, takes) = (step.from == node.peer.node, step.to == node.peer.node);
+                scale.moves += usize::from(gives || takes);
+                let held = node.holds(block);
+                scale.excess +=
+                    (i64::from(takes && !held) - i64::from(gives && held)) * self.weight(block);
+            }
+            scale
+        };
+        let mut scales: Vec<_> =
+            self.staying(liveness).filter(|node| node.has_reported).map(weigh).collect();
+        let stored: i64 = scales.iter().map(|scale| scale.excess).sum();
+        let capacity: f64 = scales.iter().map(|scale| scale.node.capacity_bytes as f64).sum();
+        for scale in &mut scales {
+            let share = (stored as f64 * scale.node.capacity_bytes as f64 / capacity) as i64;
+            scale.excess -= share;
+            scale.tolerance = share / 100 * i64::from(tolerance_percent);
+        }
+        scales
+    }
+
+    /// A block, and the positions of the datanodes that it is to leave and to reach.
+    fn next_move(
+        &self,
+        scales: &[Scale],
+        started: &HashMap<BlockId, Move>,
+        liveness: Liveness,
+    ) -> Option<(BlockId, usize, usize)> {
+        let mut idle: Vec<_> =
+            (0..scales.len()).filter(|&at| scales[at].moves < MOVES_PER_DATANODE).collect();
+        idle.sort_by_key(|&at| scales[at].excess);
+        let pairs = idle.iter().rev().flat_map(|&from| idle.iter().map(move |&to| (from, to)));
+        let mut pairs = pairs.filter(|&(from, to)| {
+            let (from, to) = (&scales[from], &scales[to]);
+            (from.excess > 0 && to.excess < 0 && to.node.free_bytes >= MAX_BLOCK_BYTES)
+                && (from.excess > from.tolerance || -to.excess > to.tolerance)
+        });
+        pairs.find_map(|(from_at, to_at)| {
+            let (from, to) = (&scales[from_at], &scales[to_at]);
+            let block = from.node.blocks.iter().find(|&&block| {
+                (1..from.excess - to.excess).contains(&self.weight(block))
+                    && !started.contains_key(&block)
+                    && self.can_move(block, from.node, to.node, liveness)
+            })?;
+            Some((*block, from_at, to_at))
+        })
+    }
+
+    fn can_move(&self, block: BlockId, from: &Datanode, to: &Datanode, liveness: Liveness) -> bool {
+        let mut holders = self.datanodes.holders(block).filter(|node| !self.is_leaving(node));
+        let on_rack = |rack: &str| holders.clone().filter(|node| node.rack == rack).count();
+        let keeps_racks = from.rack == to.rack || on_rack(&to.rack) < on_rack(&from.rack);
+        keeps_racks
+            && !to.holds(block)
+            && !self.datanodes.unsettled.contains(&block)
+            && self.blocks.get(&block).is_some_and(|row| self.wanted(row.dataset).is_some())
+            && holders.all(|node| node.is_live(liveness))
+    }
+}

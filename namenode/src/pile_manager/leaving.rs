@@ -1,0 +1,65 @@
+//! Datanodes that are decommissioned.
+//!
+//! Such a datanode gets no new blocks and its replicas do not count, so repair copies them. It goes
+//! on serving, and nothing on it is deleted for having been copied.
+
+use phdfs_common::{
+    ids::{BlockId, NodeId},
+    wire::{Refusal, namenode::DatanodeStatus},
+};
+
+use super::{Liveness, PileManager, datanodes::Datanode};
+use crate::state::Result;
+
+impl PileManager {
+    pub(super) fn set_leaving(&mut self, node: NodeId, is_leaving: bool) {
+        if is_leaving {
+            self.leaving.insert(node);
+        } else {
+            self.leaving.remove(&node);
+        }
+        self.datanodes.unsettle_blocks_of(node);
+    }
+
+    pub(super) fn is_leaving(&self, node: &Datanode) -> bool {
+        self.leaving.contains(&node.peer.node)
+    }
+
+    /// The datanodes that may be given blocks.
+    pub(super) fn staying(&self, liveness: Liveness) -> impl Iterator<Item = &Datanode> {
+        self.datanodes.live(liveness).filter(|node| !self.is_leaving(node))
+    }
+
+    /// Refuses to let a datanode go if a dataset could then not have all its replicas.
+    pub fn can_spare(&self, node: NodeId, liveness: Liveness) -> Result<()> {
+        let left = self.staying(liveness).filter(|other| other.peer.node != node).count() as u64;
+        match self.datasets.values().max_by_key(|(name, replication)| (replication, name)) {
+            Some(&(ref name, needed)) if left < needed.into() => {
+                Err(Refusal::CannotSpare { dataset: format!("/{name}"), needed, left })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn lacks_replicas(&self, block: BlockId, liveness: Liveness) -> bool {
+        let counts = |node: &&Datanode| {
+            node.is_live(liveness) && !node.is_damaged(block) && !self.is_leaving(node)
+        };
+        // A deleted dataset may still have readers, and one replica will do for them.
+        let wanted = self.blocks.get(&block).map_or(0, |row| self.wanted(row.dataset).unwrap_or(1));
+        self.datanodes.holders(block).filter(counts).count() < wanted
+    }
+
+    pub fn status(&self, liveness: Liveness) -> Vec<DatanodeStatus> {
+        let mut statuses = self.datanodes.status(liveness);
+        for status in &mut statuses {
+            let node = self.datanodes.get(status.peer.node).filter(|node| self.is_leaving(node));
+            status.blocks_to_leave = node.map(|node| {
+                let lacking = node.blocks.iter().filter(|&&b| self.lacks_replicas(b, liveness));
+                // Until its report is whole, it cannot be called done.
+                lacking.count() as u64 + u64::from(!node.has_reported)
+            });
+        }
+        statuses
+    }
+}

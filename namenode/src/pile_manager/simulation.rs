@@ -1,0 +1,1 @@
+//! Repair in virtual time.
