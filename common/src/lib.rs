@@ -11,7 +11,10 @@ pub mod durable;
 pub mod format;
 pub mod ids;
 pub mod limits;
+#[cfg(feature = "monitor")]
+pub mod monitor;
 pub mod path;
 pub mod shelf;
+mod socket;
 pub mod transport;
 pub mod wire;

@@ -21,6 +21,8 @@ pub struct Config {
     pub listen: SocketAddr,
     /// The `host:port` at which others reach it, if that is not `listen`.
     pub advertise: Option<String>,
+    /// The TCP address of its health and metrics, if not loopback at the port of `listen`.
+    pub http_listen: Option<SocketAddr>,
     /// The `host:port` of every namenode.
     pub namenodes: Vec<String>,
     /// One directory on each disk.
@@ -75,6 +77,7 @@ impl Config {
         Self {
             listen,
             advertise: None,
+            http_listen: None,
             namenodes,
             disks,
             rack: default_rack(),

@@ -17,7 +17,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{orders::Orders, store::Store};
+use crate::{monitor::Vitals, orders::Orders, store::Store};
 
 const EVENTS_PER_HEARTBEAT: usize = 1 << 18;
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
@@ -28,6 +28,7 @@ pub(crate) struct Reporter {
     pub store: Arc<Store>,
     pub dialer: Arc<Dialer>,
     pub orders: Arc<Orders>,
+    pub vitals: Arc<Vitals>,
 }
 
 impl Reporter {
@@ -52,11 +53,13 @@ impl Reporter {
             }
             let store = self.store.clone();
             let (capacity_bytes, free_bytes) = spawn_blocking(move || store.space()).await.ok()?;
+            let load = self.vitals.load();
             let heartbeat = Heartbeat {
                 peer: self.peer.clone(),
                 rack: self.rack.clone(),
                 capacity_bytes,
                 free_bytes,
+                load,
                 session,
                 sequence,
                 events: waiting.drain(..waiting.len().min(EVENTS_PER_HEARTBEAT)).collect(),
@@ -71,8 +74,12 @@ impl Reporter {
             self.orders.obey(authority, orders).await;
             if waiting.is_empty() {
                 // News goes out at once.
-                let news = timeout(Duration::from_millis(next_in_ms), changes.recv()).await;
-                waiting.extend(news.ok().flatten());
+                let next_in = Duration::from_millis(next_in_ms);
+                self.vitals.note_reported(load, authority, next_in);
+                tokio::select! {
+                    news = timeout(next_in, changes.recv()) => waiting.extend(news.ok().flatten()),
+                    () = self.vitals.monitor.stopping().cancelled(), if !load.is_stopping => {}
+                }
             }
         }
         None

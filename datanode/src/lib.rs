@@ -5,6 +5,7 @@ mod disk;
 mod heartbeat;
 mod index;
 mod mend;
+mod monitor;
 mod namenodes;
 mod node;
 mod orders;

@@ -3,6 +3,7 @@
 use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use phdfs_common::{
+    monitor::HttpServer,
     transport::{
         Credentials, CredentialsError, Dialer, Identity, Listener, Role, Stream, TransportError,
     },
@@ -15,8 +16,8 @@ use tokio_util::{
 };
 
 use crate::{
-    Config, heartbeat::Reporter, mend::serve_raw, namenodes, orders::Orders, read::Reader,
-    receive::Receiver, scrub::Scrubber, store::Store,
+    Config, heartbeat::Reporter, mend::serve_raw, monitor::Vitals, namenodes, orders::Orders,
+    read::Reader, receive::Receiver, scrub::Scrubber, store::Store,
 };
 
 /// Why a datanode could not start.
@@ -38,6 +39,7 @@ pub enum StartError {
 /// A running datanode. Dropping it stops it too, without waiting.
 pub struct Datanode {
     address: SocketAddr,
+    vitals: Arc<Vitals>,
     tasks: TaskTracker,
     stop: DropGuard,
 }
@@ -63,6 +65,9 @@ impl Datanode {
         let (address, listener) = Listener::bind(config.listen, &credentials)
             .and_then(|listener| Ok((listener.local_addr()?, listener)))
             .map_err(|cause| StartError::Listen { address: config.listen, cause })?;
+        let http = HttpServer::bind(config.http_listen, address)
+            .map_err(|(address, cause)| StartError::Listen { address, cause })?;
+        let vitals = Vitals::new(credentials.identity(), store.clone());
         let dialer = Arc::new(Dialer::new(credentials));
         let scrubber = Arc::new(Scrubber::new(store.clone()));
         let orders = Orders::open(
@@ -82,6 +87,7 @@ impl Datanode {
             store: store.clone(),
             dialer: dialer.clone(),
             orders,
+            vitals: vitals.clone(),
         };
         let reporting = namenodes::report_to_all(reporter, config.namenodes);
         tasks.spawn(stop.clone().run_until_cancelled_owned(reporting));
@@ -94,14 +100,21 @@ impl Datanode {
         let receiver = Receiver::new(store.clone(), dialer);
         let service = Arc::new(Service { store, reader, receiver, scrubber });
         let handler = move |caller, stream| service.clone().serve(caller, stream);
-        tasks.spawn(listener.serve(stop.clone(), handler));
+        tasks.spawn(vitals.monitor.clone().serve(listener, stop.clone(), handler));
+        tasks.spawn(http.serve(vitals.monitor.routes(vitals.clone()), stop.clone()));
         tracing::info!("the datanode is listening on {address}");
-        Ok(Self { address, tasks, stop: stop.drop_guard() })
+        Ok(Self { address, vitals, tasks, stop: stop.drop_guard() })
     }
 
     /// The bound address.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Gets ready to stop with no harm to clients: has new blocks sent elsewhere, refuses new
+    /// requests, and finishes the others.
+    pub async fn drain(&self) {
+        self.vitals.drain().await;
     }
 
     /// Closes its connections and lets go of its disks. Clients move on to other replicas.

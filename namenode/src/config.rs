@@ -21,6 +21,12 @@ pub struct Config {
     pub id: u64,
     /// The UDP address to bind.
     pub listen: SocketAddr,
+    /// The TCP address of its health, metrics and status page, if not loopback at the port of
+    /// `listen`.
+    pub http_listen: Option<SocketAddr>,
+    /// Show the status page, with the names of all datasets, to whoever reaches `http_listen`.
+    #[serde(default)]
+    pub public_status_page: bool,
     /// Where the namespace and the replicated log are kept.
     pub data_dir: PathBuf,
     /// The replication of a dataset that is created without one.
@@ -107,9 +113,18 @@ impl Config {
         data_dir: PathBuf,
         tls: TlsFiles,
     ) -> Self {
-        let (default_replication, cache_size) = (default_replication(), default_cache_size());
-        let timing = Timing::default();
-        Self { id, listen, data_dir, default_replication, cache_size, members, tls, timing }
+        Self {
+            id,
+            listen,
+            http_listen: None,
+            public_status_page: false,
+            data_dir,
+            default_replication: default_replication(),
+            cache_size: default_cache_size(),
+            members,
+            tls,
+            timing: Timing::default(),
+        }
     }
 
     /// Reads a config file. Relative paths in it start from its directory.

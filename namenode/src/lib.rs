@@ -10,6 +10,7 @@ mod config;
 mod consensus;
 mod database;
 mod jobs;
+mod monitor;
 mod node;
 mod pile_manager;
 mod service;

@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, io, net::SocketAddr, path::PathBuf, sync::Arc, 
 
 use phdfs_common::{
     limits::MAX_REPLICATION,
+    monitor::{HttpServer, Monitor},
     transport::{Credentials, CredentialsError, Dialer, Listener, Role},
     wire::Refusal,
 };
@@ -14,8 +15,8 @@ use tokio_util::{
 };
 
 use crate::{
-    Config, chores, consensus::Consensus, database::Database, pile_manager::SharedPileManager,
-    service::Service,
+    Config, chores, consensus::Consensus, database::Database, monitor,
+    pile_manager::SharedPileManager, service::Service,
 };
 
 const MIN_CACHE_BYTES: u64 = 8 << 20;
@@ -42,6 +43,7 @@ pub enum StartError {
 pub struct Namenode {
     address: SocketAddr,
     service: Arc<Service>,
+    monitor: Arc<Monitor>,
     tasks: TaskTracker,
     stop: DropGuard,
 }
@@ -93,7 +95,10 @@ impl Namenode {
         let (address, listener) = Listener::bind(config.listen, &credentials)
             .and_then(|listener| Ok((listener.local_addr()?, listener)))
             .map_err(|cause| StartError::Listen { address: config.listen, cause })?;
+        let http = HttpServer::bind(config.http_listen, address)
+            .map_err(|(address, cause)| StartError::Listen { address, cause })?;
 
+        let monitor = Monitor::new(credentials.identity());
         let cluster = credentials.identity().cluster;
         let piles = SharedPileManager::default();
         let consensus = Consensus::start(
@@ -122,11 +127,11 @@ impl Namenode {
             own.consensus.stop().await;
         });
         let own = service.clone();
-        tasks.spawn(
-            listener.serve(stop.clone(), move |caller, stream| own.clone().serve(caller, stream)),
-        );
+        let handler = move |caller, stream| own.clone().serve(caller, stream);
+        tasks.spawn(monitor.clone().serve(listener, stop.clone(), handler));
+        tasks.spawn(http.serve(monitor::routes(service.clone(), monitor.clone()), stop.clone()));
         tracing::info!("the namenode is listening on {address}");
-        Ok(Self { address, service, tasks, stop: stop.drop_guard() })
+        Ok(Self { address, service, monitor, tasks, stop: stop.drop_guard() })
     }
 
     /// The bound address.
@@ -137,6 +142,14 @@ impl Namenode {
     /// Waits until the namenode cannot go on, as when its disk fails, and says why.
     pub async fn failed(&self) -> String {
         self.service.consensus.failure().await
+    }
+
+    /// Gets ready to stop with no harm to clients: hands over the lead, refuses new requests, and
+    /// finishes the others.
+    pub async fn drain(&self) {
+        self.monitor.begin_stopping();
+        self.service.consensus.hand_over().await;
+        self.monitor.drain().await;
     }
 
     /// Closes its connections and lets go of its data directory.

@@ -1,11 +1,13 @@
 //! One exchange: messages, each after its length as a little-endian `u32`, and raw bytes.
 
+use std::{fmt::Debug, sync::Arc};
+
 use bytes::Bytes;
 use quinn::{RecvStream, SendStream};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    TransportError, in_time,
+    Meter, TransportError, in_time,
     room::{Reservation, Share, UNRESERVED_BYTES},
 };
 use crate::{codec, limits::MAX_FRAME_BYTES, wire::Refusal};
@@ -17,11 +19,12 @@ pub struct Stream {
     /// Present on the serving side, unless the caller is a namenode.
     share: Option<Share>,
     reservation: Option<Reservation>,
+    meter: Option<Arc<Meter>>,
 }
 
 impl From<(SendStream, RecvStream)> for Stream {
     fn from((send, recv): (SendStream, RecvStream)) -> Self {
-        Self { send, recv, share: None, reservation: None }
+        Self { send, recv, share: None, reservation: None, meter: None }
     }
 }
 
@@ -66,6 +69,17 @@ impl Stream {
         self.share.iter().for_each(Share::evict_stalled);
     }
 
+    /// Has `meter` watch the stream from here on.
+    pub fn attach(&mut self, meter: Arc<Meter>) {
+        self.meter = Some(meter);
+    }
+
+    /// Ends when this direction has ended and the peer has all of it, or never will have.
+    pub fn delivered(&self) -> impl Future<Output = ()> + use<> {
+        let stopped = self.send.stopped();
+        async { drop(tokio::time::timeout(super::STEP_TIMEOUT, stopped).await) }
+    }
+
     /// Sends a message.
     pub async fn send<T: Serialize>(&mut self, message: &T) -> Result<(), TransportError> {
         let mut frame = Vec::with_capacity(256);
@@ -81,6 +95,7 @@ impl Stream {
 
     /// Sends raw bytes, without copying them.
     pub async fn send_bytes(&mut self, bytes: Bytes) -> Result<(), TransportError> {
+        self.meter.iter().for_each(|meter| meter.note_sent(bytes.len()));
         step(&self.reservation, self.send.write_chunk(bytes)).await
     }
 
@@ -111,15 +126,21 @@ impl Stream {
                 let chunk = self.recv.read_chunk(len - frame.len(), true).await?;
                 frame.extend_from_slice(&chunk.ok_or(TransportError::Cut)?.bytes);
             }
+            self.meter.iter().for_each(|meter| meter.note_received(len));
             Ok::<_, TransportError>(codec::decode(&frame)?)
         })
         .await
     }
 
     /// Receives a request, or tells the peer why it could not.
-    pub async fn receive_request<T: DeserializeOwned>(&mut self) -> Result<T, TransportError> {
+    pub async fn receive_request<T: DeserializeOwned + Debug>(
+        &mut self,
+    ) -> Result<T, TransportError> {
         let error = match self.receive().await {
-            Ok(request) => return Ok(request),
+            Ok(request) => {
+                self.meter.iter().for_each(|meter| meter.note_request(&request));
+                return Ok(request);
+            }
             Err(error) => error,
         };
         let refusal = match &error {
@@ -136,7 +157,9 @@ impl Stream {
 
     /// Fills `buffer` with raw bytes.
     pub async fn receive_bytes(&mut self, buffer: &mut [u8]) -> Result<(), TransportError> {
-        step(&self.reservation, self.recv.read_exact(buffer)).await
+        step(&self.reservation, self.recv.read_exact(buffer)).await?;
+        self.meter.iter().for_each(|meter| meter.note_received(buffer.len()));
+        Ok(())
     }
 
     /// Waits for the peer to end its direction. Dropping a stream before that costs a packet.

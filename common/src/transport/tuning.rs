@@ -8,7 +8,7 @@ use std::{
 };
 
 use quinn::{EndpointConfig, MtuDiscoveryConfig, TransportConfig, VarInt, congestion::CubicConfig};
-use socket2::{Domain, Socket, Type};
+use socket2::Type;
 
 const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 const LOOPBACK_PAYLOAD_BYTES: u16 = 65_000;
@@ -22,7 +22,7 @@ const PING_EVERY: Duration = Duration::from_millis(400);
 pub(super) fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
     static WARNING: Once = Once::new();
     crate::buffers::keep_freed_memory();
-    let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+    let socket = crate::socket::bind(address, Type::DGRAM)?;
     socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES)?;
     socket.set_send_buffer_size(SOCKET_BUFFER_BYTES)?;
     let granted = socket.recv_buffer_size()?.min(socket.send_buffer_size()?);
@@ -34,7 +34,6 @@ pub(super) fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
             );
         });
     }
-    socket.bind(&address.into())?;
     Ok(socket.into())
 }
 

@@ -15,12 +15,21 @@ pub struct Heartbeat {
     pub rack: String,
     pub capacity_bytes: u64,
     pub free_bytes: u64,
+    pub load: Load,
     pub session: u64,
     /// Counts from 0 within the session.
     pub sequence: u64,
     pub events: Vec<(BlockId, BlockEvent)>,
     /// No events are left waiting.
     pub is_complete: bool,
+}
+
+/// What a datanode has served since it started, and whether it wants more.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Load {
+    pub sent_bytes: u64,
+    pub received_bytes: u64,
+    pub is_stopping: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

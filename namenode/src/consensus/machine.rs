@@ -179,6 +179,7 @@ mod tests {
             let (node, lease, pile, long) =
                 (NodeId(1), LeaseId(1), PileId(1), Duration::from_secs(60));
             let holds_nothing = Heartbeat {
+                load: Default::default(),
                 peer: Peer { node, address: String::new() },
                 rack: String::new(),
                 capacity_bytes: 0,

@@ -28,7 +28,7 @@ const GREET_EVERY: Duration = Duration::from_millis(200);
 
 /// The answer to a greeting.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) enum Standing {
+pub(super) enum Stage {
     /// It has neither log nor vote, and its config lists these members.
     Fresh(BTreeSet<u64>),
     Formed,
@@ -39,10 +39,10 @@ fn refuse<T>(why: impl ToString) -> Result<T> {
 }
 
 impl Consensus {
-    pub(super) async fn standing(&self) -> Result<Standing> {
+    pub(super) async fn stage(&self) -> Result<Stage> {
         Ok(match self.raft.is_initialized().await.map_err(|_| Refusal::Stopping)? {
-            true => Standing::Formed,
-            false => Standing::Fresh(self.network.configured.keys().copied().collect()),
+            true => Stage::Formed,
+            false => Stage::Fresh(self.network.configured.keys().copied().collect()),
         })
     }
 
@@ -64,22 +64,22 @@ impl Consensus {
                 .iter()
                 .map(async |(&id, address)| (id, self.network.link(id, address).greet().await));
             let answers = join_all(greetings).await;
-            let Ok(own) = self.standing().await else { return };
+            let Ok(own) = self.stage().await else { return };
             for (id, answer) in answers {
                 let complaint = match answer {
-                    Ok(theirs) if theirs == own || [&theirs, &own].contains(&&Standing::Formed) => {
-                        is_everyone_fresh &= theirs != Standing::Formed;
+                    Ok(theirs) if theirs == own || [&theirs, &own].contains(&&Stage::Formed) => {
+                        is_everyone_fresh &= theirs != Stage::Formed;
                         unheard.remove(&id);
                         continue;
                     }
                     Ok(_) => "its config lists other `members`".into(),
-                    Err(lost) if lost == Rejection::LostDisk(own_id) && own != Standing::Formed => {
+                    Err(lost) if lost == Rejection::LostDisk(own_id) && own != Stage::Formed => {
                         self.disowned.send_replace(Some(lost.to_string()));
                         return;
                     }
                     Err(rejection) => rejection.to_string(),
                 };
-                if own != Standing::Formed && complaints.insert((id, complaint.clone())) {
+                if own != Stage::Formed && complaints.insert((id, complaint.clone())) {
                     tracing::warn!("waiting for namenode {id}: {complaint}");
                 }
             }
@@ -87,7 +87,7 @@ impl Consensus {
                 tokio::time::sleep(GREET_EVERY).await;
             }
         }
-        if self.standing().await.is_ok_and(|own| own != Standing::Formed) {
+        if self.stage().await.is_ok_and(|own| own != Stage::Formed) {
             if is_everyone_fresh {
                 // It is refused if another member was quicker, and has had this one's vote.
                 let _ = self.initialize().await;
@@ -157,10 +157,10 @@ impl Consensus {
     ) -> Result<ChangeMembers<u64, BasicNode>> {
         Refusal::check_range("the namenodes", members + 1, 1..=MAX_MEMBERS)?;
         match self.network.link(id, &address).greet().await {
-            Ok(Standing::Fresh(_)) => {
+            Ok(Stage::Fresh(_)) => {
                 Ok(ChangeMembers::AddNodes([(id, BasicNode::new(address))].into()))
             }
-            Ok(Standing::Formed) => refuse(format_args!(
+            Ok(Stage::Formed) => refuse(format_args!(
                 "namenode {id} has a log already; a new member needs an empty data directory, a \
                  new id, and the present members in its config"
             )),

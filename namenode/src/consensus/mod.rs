@@ -6,6 +6,7 @@ mod members;
 mod network;
 mod roll;
 mod snapshot;
+mod standing;
 
 use std::{io, path::Path, sync::Arc};
 
@@ -19,6 +20,7 @@ use phdfs_common::{
     transport::Dialer,
     wire::{Refusal, change::Outcome},
 };
+pub(crate) use standing::{MemberRole, Standing};
 use tokio::sync::{Mutex, RwLock, watch};
 
 use crate::{
@@ -98,7 +100,7 @@ impl Consensus {
             disowned: watch::Sender::new(None),
         };
         // A group of one has nobody to wait for.
-        if consensus.standing().await? == members::Standing::Fresh([config.id].into()) {
+        if consensus.stage().await? == members::Stage::Fresh([config.id].into()) {
             consensus.initialize().await?;
         } else if matches!(&consensus.members()[..], [only] if only.id == config.id) {
             consensus.raft.trigger().elect(false).await.map_err(storage)?;

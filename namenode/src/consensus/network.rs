@@ -8,7 +8,8 @@ use openraft::{
     errors::{RPCError, ReplicationClosed, StreamingError, Unreachable},
     network::RPCOption,
     raft::{
-        AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, VoteRequest, VoteResponse,
+        AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, TransferLeaderRequest,
+        TransferLeaderResponse, VoteRequest, VoteResponse,
     },
     type_config::alias::{SnapshotMetaOf, SnapshotOf, VoteOf},
 };
@@ -22,7 +23,7 @@ use tokio::task::spawn_blocking;
 
 use super::{
     Consensus, Types,
-    members::Standing,
+    members::Stage,
     roll::{Addressee, Card, Rejection, Roll},
     snapshot::{Dump, Spool},
 };
@@ -35,8 +36,9 @@ enum Message {
     PreVote(VoteRequest<Types>),
     /// The parts of a [`Dump`] follow.
     Snapshot(VoteOf<Types>, SnapshotMetaOf<Types>),
-    /// Answered with a [`Standing`].
+    /// Answered with a [`Stage`].
     Greeting,
+    TakeOver(TransferLeaderRequest<Types>),
 }
 
 type Envelope = (Card, Addressee, Message);
@@ -80,7 +82,7 @@ fn failed(cause: impl ToString) -> Rejection {
 }
 
 impl Link {
-    pub async fn greet(self) -> Result<Standing, Rejection> {
+    pub async fn greet(self) -> Result<Stage, Rejection> {
         self.ask(Message::Greeting, None).await
     }
 
@@ -141,6 +143,14 @@ impl RaftNetworkV2<Types> for Link {
         Ok(self.exchange(Message::PreVote(request), None).await?)
     }
 
+    async fn transfer_leader(
+        &mut self,
+        request: TransferLeaderRequest<Types>,
+        _: RPCOption,
+    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
+        Ok(self.exchange(Message::TakeOver(request), None).await?)
+    }
+
     async fn full_snapshot(
         &mut self,
         vote: VoteOf<Types>,
@@ -181,7 +191,8 @@ async fn answer(consensus: &Consensus, envelope: Envelope, stream: &mut Stream) 
                 receive_dump(consensus, stream).await.map_err(storage).map_err(failed)?;
             encoded(raft.install_full_snapshot(vote, Snapshot { meta, snapshot }).await)
         }
-        Message::Greeting => encoded(consensus.standing().await),
+        Message::TakeOver(request) => encoded(raft.handle_transfer_leader(request).await),
+        Message::Greeting => encoded(consensus.stage().await),
     };
     Ok((roll.own, reply?))
 }

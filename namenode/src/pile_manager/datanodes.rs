@@ -14,7 +14,7 @@ use phdfs_common::{
     },
 };
 
-use super::Liveness;
+use super::{Liveness, throughput::Throughput};
 
 const DELETES_PER_HEARTBEAT: usize = 1024;
 
@@ -24,6 +24,8 @@ pub(crate) struct Datanode {
     pub rack: String,
     pub capacity_bytes: u64,
     pub free_bytes: u64,
+    /// It serves its blocks to the last, but gets no new ones.
+    pub is_stopping: bool,
     pub heard_at: Instant,
     session: u64,
     sequence: u64,
@@ -60,9 +62,14 @@ pub(crate) struct Datanodes {
     holders: HashMap<BlockId, Vec<NodeId>>,
     /// The blocks whose number of replicas may be wrong.
     pub(super) unsettled: HashSet<BlockId>,
+    pub throughput: Throughput,
 }
 
 impl Datanodes {
+    pub fn is_stopping(&self, node: NodeId) -> bool {
+        self.get(node).is_some_and(|node| node.is_stopping)
+    }
+
     pub(super) fn get(&self, node: NodeId) -> Option<&Datanode> {
         self.nodes.get(&node)
     }
@@ -158,7 +165,9 @@ impl Datanodes {
             (node.capacity_bytes, node.free_bytes) =
                 (heartbeat.capacity_bytes, heartbeat.free_bytes);
             node.has_reported |= heartbeat.is_complete;
+            node.is_stopping = heartbeat.load.is_stopping;
         }
+        self.throughput.note(id, heartbeat.load, now);
         true
     }
 
@@ -182,6 +191,7 @@ impl Datanodes {
             rack: rack.clone(),
             capacity_bytes: 0,
             free_bytes: 0,
+            is_stopping: false,
             heard_at: now,
             session: *session,
             sequence: 0,

@@ -10,6 +10,7 @@ mod placement;
 mod repair;
 #[cfg(test)]
 mod simulation;
+mod throughput;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -29,6 +30,7 @@ use phdfs_common::{
         namenode::{BlockLocation, BlockProblem, Health},
     },
 };
+pub(crate) use throughput::{HISTORY, Rate};
 
 use crate::state::{
     Result, View, Writes, decode, keys,

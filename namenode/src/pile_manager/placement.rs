@@ -15,7 +15,7 @@ pub(super) fn choose<'a>(
     count: usize,
     random: &mut fastrand::Rng,
 ) -> Vec<Peer> {
-    candidates.retain(|node| node.free_bytes >= MAX_BLOCK_BYTES);
+    candidates.retain(|node| node.free_bytes >= MAX_BLOCK_BYTES && !node.is_stopping);
     // The order of exponential waits, at rates that are the weights, is a weighted shuffle.
     let mut wait = |node: &Datanode| -(1.0 - random.f64()).ln() / node.free_bytes as f64;
     let mut shuffled: Vec<_> = candidates.into_iter().map(|node| (wait(node), node)).collect();
@@ -56,6 +56,7 @@ mod tests {
                 rack: rack.into(),
                 capacity_bytes: 1 << 40,
                 free_bytes: free << 30,
+                load: Default::default(),
                 session: 0,
                 sequence: 0,
                 events: Vec::new(),

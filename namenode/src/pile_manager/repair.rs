@@ -104,6 +104,10 @@ impl PileManager {
         self.datanodes.unsettled.insert(block);
     }
 
+    pub fn blocks_in_repair(&self) -> HashSet<BlockId> {
+        self.repairs.jobs.keys().copied().collect()
+    }
+
     /// Queues orders for the datanodes, and gives the decisions that must be replicated.
     pub fn plan_repairs(
         &mut self,

@@ -1,0 +1,67 @@
+//! What a server learns of an exchange, whichever handler serves it.
+
+use std::{
+    fmt::{self, Debug, Write},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+/// The bytes of many exchanges, counted as they pass.
+#[derive(Default)]
+pub struct ByteCounts {
+    sent: AtomicU64,
+    received: AtomicU64,
+}
+
+impl ByteCounts {
+    /// The bytes of replies.
+    pub fn sent(&self) -> u64 {
+        self.sent.load(Relaxed)
+    }
+
+    /// The bytes of requests, and of the blocks that follow them.
+    pub fn received(&self) -> u64 {
+        self.received.load(Relaxed)
+    }
+}
+
+/// Watches one stream.
+pub struct Meter {
+    bytes: Arc<ByteCounts>,
+    kind: OnceLock<String>,
+}
+
+impl Meter {
+    /// A meter that adds to `bytes`.
+    pub fn new(bytes: Arc<ByteCounts>) -> Arc<Self> {
+        Arc::new(Self { bytes, kind: OnceLock::new() })
+    }
+
+    /// The name of the request's variant, if one could be read.
+    pub fn kind(&self) -> Option<&str> {
+        self.kind.get().map(String::as_str)
+    }
+
+    pub(super) fn note_sent(&self, bytes: usize) {
+        self.bytes.sent.fetch_add(bytes as u64, Relaxed);
+    }
+
+    pub(super) fn note_received(&self, bytes: usize) {
+        self.bytes.received.fetch_add(bytes as u64, Relaxed);
+    }
+
+    /// A derived `Debug` writes the variant's name first, and is stopped there. So a new kind of
+    /// request is counted with no list to keep, and nothing that a peer chose becomes a label.
+    pub(super) fn note_request(&self, request: &impl Debug) {
+        struct FirstWord<'a>(&'a OnceLock<String>);
+        impl Write for FirstWord<'_> {
+            fn write_str(&mut self, word: &str) -> fmt::Result {
+                self.0.get_or_init(|| word.to_owned());
+                Err(fmt::Error)
+            }
+        }
+        let _ = write!(FirstWord(&self.kind), "{request:?}");
+    }
+}

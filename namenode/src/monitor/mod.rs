@@ -1,0 +1,116 @@
+//! What a namenode shows over HTTP: its readiness, the cluster's metrics, and the status page.
+//!
+//! Every namenode hears from every datanode and follows the log, so each can show the whole cluster
+//! from its own memory, also when there is no leader to ask.
+
+mod chart;
+mod overview;
+mod page;
+
+use std::{net::SocketAddr, sync::Arc};
+
+use axum::{
+    Router,
+    extract::{ConnectInfo, State},
+    http::{HeaderMap, StatusCode, header, uri::Authority},
+    response::{Html, IntoResponse, Response},
+    routing::get,
+};
+use overview::Overviews;
+use phdfs_common::{
+    monitor::{Monitor, Probe, Sheet},
+    wire::namenode::DatanodeStatus,
+};
+
+use crate::{consensus::MemberRole, service::Service};
+
+/// Even a name that were taken for markup could run nothing and fetch nothing.
+const CONTENT_POLICY: &str = "default-src 'none'; style-src 'self'; script-src 'self'; \
+                              connect-src 'self'; img-src data:; frame-ancestors 'none'";
+
+struct Vitals {
+    service: Arc<Service>,
+    monitor: Arc<Monitor>,
+    overviews: Overviews,
+}
+
+pub(crate) fn routes(service: Arc<Service>, monitor: Arc<Monitor>) -> Router {
+    let vitals = Arc::new(Vitals { service, monitor, overviews: Overviews::default() });
+    let asset = |kind, text: &'static str| get(([(header::CONTENT_TYPE, kind)], text));
+    Router::new()
+        .route("/", get(status_page))
+        .route("/page.css", asset("text/css", include_str!("page.css")))
+        .route("/page.js", asset("text/javascript", include_str!("page.js")))
+        .with_state(vitals.clone())
+        .merge(vitals.monitor.routes(vitals.clone()))
+}
+
+/// The host must be a loopback one too, or any web site could read the page through a browser on
+/// this machine, by making its own name resolve to 127.0.0.1.
+fn is_local(caller: SocketAddr, headers: &HeaderMap) -> bool {
+    let host = headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
+    let is_loopback = |host: &str| match host.trim_matches(['[', ']']).parse::<std::net::IpAddr>() {
+        Ok(address) => address.is_loopback(),
+        Err(_) => host.eq_ignore_ascii_case("localhost"),
+    };
+    caller.ip().to_canonical().is_loopback() && host.is_some_and(|host| is_loopback(host.host()))
+}
+
+async fn status_page(
+    State(vitals): State<Arc<Vitals>>,
+    ConnectInfo(caller): ConnectInfo<SocketAddr>,
+    headers: HeaderMap,
+) -> Response {
+    if !vitals.service.config.public_status_page && !is_local(caller, &headers) {
+        let why = "The status page is shown only at localhost, unless the namenode's config has \
+                   `public_status_page = true`.\n";
+        return (StatusCode::FORBIDDEN, why).into_response();
+    }
+    let (readiness, own) = (vitals.monitor.readiness(&*vitals).await, vitals.clone());
+    let page = vitals.service.read(move |view| {
+        let (overview, listing) = (own.overviews.latest(&own.service), overview::listing(view)?);
+        Ok(page::render(own.monitor.name(), readiness, &overview, &listing).into_string())
+    });
+    let headers =
+        [(header::CONTENT_SECURITY_POLICY, CONTENT_POLICY), (header::CACHE_CONTROL, "no-store")];
+    match page.await {
+        Ok(page) => (headers, Html(page)).into_response(),
+        Err(refusal) => (StatusCode::SERVICE_UNAVAILABLE, refusal.to_string()).into_response(),
+    }
+}
+
+impl Probe for Vitals {
+    async fn readiness(&self) -> Result<(), &'static str> {
+        self.service.consensus.readiness().await
+    }
+
+    /// Metrics may be open to a network that the page is not, so they name no dataset.
+    fn measure(&self, sheet: &mut Sheet) {
+        let overview = self.overviews.latest(&self.service);
+        let (standing, health) = (&overview.standing, &overview.health);
+        sheet.gauge("leader", "1 if this namenode leads", standing.is_leader.into());
+        sheet.gauge("term", "Grows with each election", standing.term);
+        sheet.gauge(
+            "applied_index",
+            "The last command that it has applied",
+            standing.applied_index,
+        );
+        let silent = standing.members.iter().filter(|m| m.role == MemberRole::Silent).count();
+        sheet.gauge("silent_namenodes", "Those that do not answer this leader", silent as u64);
+
+        let nodes = overview.datanodes.iter().map(|node| &node.status);
+        let (live, dead): (Vec<_>, Vec<_>) = nodes.partition(|node| node.is_live);
+        let states = [("live", live.len() as u64), ("dead", dead.len() as u64)];
+        sheet.gauges("datanodes", "Those heard from since the start", "state", states);
+        let sum = |bytes: fn(&DatanodeStatus) -> u64| live.iter().map(|node| bytes(node)).sum();
+        sheet.gauge("capacity_bytes", "The size of live datanodes", sum(|n| n.capacity_bytes));
+        sheet.gauge("free_bytes", "Their room for blocks", sum(|n| n.free_bytes));
+
+        sheet.gauge("piles", "The piles of all datasets", overview.piles);
+        sheet.gauge("blocks", "The blocks of all datasets", health.blocks);
+        sheet.gauge("under_replicated_blocks", "With too few replicas", health.under_replicated);
+        sheet.gauge("missing_blocks", "With no replica on a live datanode", health.missing);
+        let in_repair = overview.in_repair.len() as u64;
+        sheet.gauge("repairing_blocks", "Being copied, mended or checked", in_repair);
+    }
+}

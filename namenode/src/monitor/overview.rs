@@ -1,0 +1,104 @@
+//! The facts behind the metrics and the status page.
+
+use std::{
+    collections::HashSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use phdfs_common::{
+    ids::{BlockId, ClusterId},
+    wire::{
+        DatasetRecord,
+        namenode::{DatanodeStatus, Health, ListDatasets},
+    },
+};
+
+use crate::{
+    consensus::Standing,
+    pile_manager::Rate,
+    service::Service,
+    state::{Result, View, queries},
+};
+
+/// Counting replicas holds up the pile manager, so a count serves for this many times as long as it
+/// took. A small cluster is always shown as it is, and no number of callers slows a large one.
+const REUSE_FACTOR: u32 = 50;
+
+/// What is in the namenode's memory.
+pub(super) struct Overview {
+    pub cluster: ClusterId,
+    pub standing: Standing,
+    pub datanodes: Vec<DatanodeOverview>,
+    pub piles: u64,
+    pub health: Arc<Health>,
+    /// Until then, a block may only seem to be missing.
+    pub has_heard_all: bool,
+    pub is_restored: bool,
+    /// Only the leader repairs.
+    pub in_repair: HashSet<BlockId>,
+    pub rate: Rate,
+    pub history: Vec<(Duration, Rate)>,
+}
+
+pub(super) struct DatanodeOverview {
+    pub status: DatanodeStatus,
+    pub is_stopping: bool,
+    pub rate: Rate,
+}
+
+/// Keeps the last count of replicas, with the time at which it runs out.
+#[derive(Default)]
+pub(super) struct Overviews(Mutex<Option<(Instant, Arc<Health>)>>);
+
+impl Overviews {
+    /// It blocks.
+    pub fn latest(&self, service: &Service) -> Overview {
+        let (health, standing) = (self.health(service), service.consensus.standing());
+        let (manager, liveness) = (service.piles.lock(), service.liveness());
+        let throughput = &manager.datanodes.throughput;
+        let describe = |status: DatanodeStatus| DatanodeOverview {
+            is_stopping: manager.datanodes.is_stopping(status.peer.node),
+            rate: throughput.of(status.peer.node, liveness.now),
+            status,
+        };
+        Overview {
+            cluster: service.cluster,
+            standing,
+            datanodes: manager.datanodes.status(liveness).into_iter().map(describe).collect(),
+            piles: manager.counts().1,
+            health,
+            has_heard_all: service.has_heard_all(),
+            is_restored: manager.lineage.is_restored,
+            in_repair: manager.blocks_in_repair(),
+            rate: throughput.total(liveness.now),
+            history: throughput.history(liveness.now),
+        }
+    }
+
+    fn health(&self, service: &Service) -> Arc<Health> {
+        let mut last = self.0.lock();
+        if let Some((until, health)) = &*last
+            && Instant::now() < *until
+        {
+            return health.clone();
+        }
+        let (manager, liveness) = (service.piles.lock(), service.liveness());
+        // It fails only for a dataset that is named and not there.
+        let health = Arc::new(manager.check(None, liveness).unwrap_or_default());
+        *last = Some((Instant::now() + REUSE_FACTOR * liveness.now.elapsed(), health.clone()));
+        health
+    }
+}
+
+/// What is in the replicated state.
+pub(super) struct Listing {
+    pub datasets: Vec<DatasetRecord>,
+    pub has_more_datasets: bool,
+}
+
+pub(super) fn listing(view: &dyn View) -> Result<Listing> {
+    let datasets = queries::list_datasets(view, ListDatasets { after: None })?;
+    Ok(Listing { datasets: datasets.rows, has_more_datasets: !datasets.is_last })
+}

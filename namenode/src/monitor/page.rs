@@ -1,0 +1,228 @@
+//! The status page. `html!` escapes every value that it is given, so names stay text.
+
+use bytesize::ByteSize;
+use maud::{DOCTYPE, Markup, Render, html};
+
+use super::{
+    chart,
+    overview::{DatanodeOverview, Listing, Overview},
+};
+use crate::consensus::MemberRole;
+
+const MAX_BLOCKS_LISTED: usize = 20;
+
+/// A number with its thousands set apart.
+struct Count(u64);
+
+impl Render for Count {
+    fn render_to(&self, html: &mut String) {
+        let digits = self.0.to_string();
+        for (at, digit) in digits.char_indices() {
+            if at > 0 && (digits.len() - at).is_multiple_of(3) {
+                html.push(',');
+            }
+            html.push(digit);
+        }
+    }
+}
+
+/// The class that colours a state. The words say the same.
+const GOOD: &str = "good";
+const WEAK: &str = "weak";
+const BAD: &str = "bad";
+
+pub(super) fn render(
+    name: &str,
+    readiness: Result<(), &str>,
+    overview: &Overview,
+    listing: &Listing,
+) -> Markup {
+    let (class, verdict) = verdict(readiness, overview);
+    html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { "phdfs: " (name) }
+                link rel="icon" href="data:,";
+                link rel="stylesheet" href="page.css";
+                script src="page.js" defer {}
+            }
+            body {
+                p #stale .verdict .bad role="alert" hidden {
+                    (name) " does not answer. This is what it last showed."
+                }
+                main {
+                    header {
+                        h1 { "phdfs" }
+                        p { "Cluster " (overview.cluster) ", as " (name) " sees it" }
+                    }
+                    p #verdict .verdict .(class) { (verdict) }
+                    (summary(overview))
+                    section #throughput { h2 { "Throughput" } (chart::throughput(&overview.history)) }
+                    section #namenodes { h2 { "Namenodes" } (namenodes(overview)) }
+                    section #datanodes { h2 { "Datanodes" } (datanodes(&overview.datanodes)) }
+                    section #repair { h2 { "Blocks under repair" } (repair(overview)) }
+                    section #datasets { h2 { "Datasets" } (datasets(listing)) }
+                }
+            }
+        }
+    }
+}
+
+/// The worst thing that there is to say.
+fn verdict(readiness: Result<(), &str>, overview: &Overview) -> (&'static str, String) {
+    let Overview { health, datanodes, standing, .. } = overview;
+    let dead = datanodes.iter().filter(|node| !node.status.is_live).count();
+    let silent = standing.members.iter().filter(|m| m.role == MemberRole::Silent).count();
+    let (missing, lacking) = (health.missing, health.under_replicated);
+    let (class, verdict) = match readiness {
+        Err(why) => return (BAD, format!("This namenode is not ready: {why}")),
+        _ if missing + lacking > 0 && !overview.has_heard_all => {
+            (WEAK, "Just started, and waiting for the datanodes to report")
+        }
+        _ if missing > 0 => (BAD, "Some files cannot be read: their blocks have no live replica"),
+        _ if dead == datanodes.len() => (BAD, "No datanode is live"),
+        _ if lacking > 0 => (WEAK, "Every file can be read, but some blocks lack replicas"),
+        _ if dead > 0 => (WEAK, "Every block has its replicas, but a datanode is dead"),
+        _ if silent > 0 => (WEAK, "Every block has its replicas, but a namenode does not answer"),
+        _ if overview.is_restored => {
+            (WEAK, "Restored from a backup: nothing is deleted until `phdfs admin recover`")
+        }
+        _ => (GOOD, "Healthy"),
+    };
+    (class, verdict.into())
+}
+
+fn summary(Overview { datanodes, health, piles, rate, .. }: &Overview) -> Markup {
+    let live = datanodes.iter().map(|node| &node.status).filter(|node| node.is_live);
+    let capacity: u64 = live.clone().map(|node| node.capacity_bytes).sum();
+    let free: u64 = live.clone().map(|node| node.free_bytes).sum();
+    html! {
+        dl {
+            div { dt { "Datanodes" } dd { (live.count()) small { " of " (datanodes.len()) " live" } } }
+            div { dt { "Free" } dd { (ByteSize(free)) small { " of " (ByteSize(capacity)) } } }
+            div { dt { "Blocks" } dd { (Count(health.blocks)) small { " with " (Count(*piles)) " piles" } } }
+            div { dt.read { "Reading" } dd #read { (ByteSize(rate.read)) "/s" } }
+            div { dt.written { "Writing, all replicas" } dd #written { (ByteSize(rate.written)) "/s" } }
+        }
+    }
+}
+
+/// Columns after the first `words` hold numbers.
+fn table(titles: &[&str], words: usize, rows: Markup) -> Markup {
+    html! {
+        .scroll {
+            table {
+                thead { tr { @for (at, title) in titles.iter().enumerate() { th.n[at >= words] { (title) } } } }
+                tbody { (rows) }
+            }
+        }
+    }
+}
+
+fn namenodes(Overview { standing, .. }: &Overview) -> Markup {
+    let rows = html! {
+        @for member in &standing.members {
+            @let (class, role) = match member.role {
+                MemberRole::Leader => (GOOD, "leader"),
+                MemberRole::Follower => (GOOD, "follower"),
+                MemberRole::Silent => (BAD, "does not answer"),
+                MemberRole::Unknown => ("", "not known here"),
+            };
+            tr { td { (member.address) } td { span.state.(class) { (role) } } }
+        }
+    };
+    table(&["Address", "State"], 2, rows)
+}
+
+fn datanodes(datanodes: &[DatanodeOverview]) -> Markup {
+    if datanodes.is_empty() {
+        return html! { p.none { "None has reported since this namenode started." } };
+    }
+    let rows = html! {
+        @for DatanodeOverview { status, is_stopping, rate } in datanodes {
+            @let (class, state) = match (status.is_live, is_stopping) {
+                (true, false) => (GOOD, "live"),
+                (true, true) => (WEAK, "stopping"),
+                (false, true) => (BAD, "stopped"),
+                (false, false) => (BAD, "dead"),
+            };
+            @let used = status.capacity_bytes.saturating_sub(status.free_bytes);
+            tr {
+                td { bdi { (status.name) } }
+                td { bdi { (status.peer.address) } }
+                td { bdi { (status.rack) } }
+                td { span.state.(class) { (state) } }
+                td { progress value=(used) max=(status.capacity_bytes) {} }
+                td.n { (ByteSize(status.free_bytes)) }
+                td.n { (ByteSize(status.capacity_bytes)) }
+                td.n { (Count(status.blocks)) }
+                td.n { (ByteSize(rate.read)) "/s" }
+                td.n { (ByteSize(rate.written)) "/s" }
+            }
+        }
+    };
+    let titles = [
+        "Name", "Address", "Rack", "State", "Used", "Free", "Capacity", "Blocks", "Reading",
+        "Writing",
+    ];
+    table(&titles, 5, rows)
+}
+
+fn repair(Overview { health, in_repair, standing, .. }: &Overview) -> Markup {
+    if health.problems.is_empty() {
+        return html! { p.none { "No block lacks a replica." } };
+    }
+    let rows = html! {
+        @for problem in health.problems.iter().take(MAX_BLOCKS_LISTED) {
+            @let (class, state) = match problem.replicas + problem.damaged {
+                0 => (BAD, "missing"),
+                _ if in_repair.contains(&problem.block) => (WEAK, "being repaired"),
+                _ if standing.is_leader => (WEAK, "waiting"),
+                _ => (WEAK, "lacks replicas"),
+            };
+            tr {
+                td { code { (problem.block) } }
+                td { "/" bdi { (problem.dataset) } }
+                td { span.state.(class) { (state) } }
+                td.n { (problem.replicas) " of " (problem.wanted) }
+                td.n { (problem.damaged) }
+            }
+        }
+    };
+    html! {
+        p {
+            (Count(health.under_replicated)) " under-replicated, " (Count(health.missing)) " missing."
+            @if health.problems.len() > MAX_BLOCKS_LISTED { " These are the worst:" }
+        }
+        (table(&["Block", "Dataset", "State", "Replicas", "Damaged"], 3, rows))
+    }
+}
+
+fn datasets(Listing { datasets, has_more_datasets, .. }: &Listing) -> Markup {
+    if datasets.is_empty() {
+        return html! { p.none { "None yet. " code { "phdfs put" } " makes one." } };
+    }
+    let rows = html! {
+        @for dataset in datasets {
+            @let space = dataset.space;
+            tr {
+                td { "/" bdi { (dataset.name) } }
+                td.n { (ByteSize(space.pile_bytes)) }
+                td.n { (dataset.replication) }
+                td.n { (ByteSize(space.pile_bytes.saturating_mul(dataset.replication.into()))) }
+                td.n { (ByteSize(space.held_bytes)) }
+                td.n { (Count(space.piles)) }
+            }
+        }
+    };
+    let titles = ["Name", "Size", "Replication", "On disks", "Held by old versions", "Piles"];
+    html! {
+        (table(&titles, 1, rows))
+        @if *has_more_datasets {
+            p.none { "These are the first " (datasets.len()) ". " code { "phdfs ls /" } " lists all." }
+        }
+    }
+}
