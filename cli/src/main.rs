@@ -3,13 +3,15 @@
 mod cluster;
 mod commands;
 mod context;
+mod examples;
+mod logs;
 mod output;
 mod progress;
 mod signals;
 
 use std::{path::PathBuf, process::ExitCode};
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 use crate::{commands::Command, context::Context, output::Output};
 
@@ -23,13 +25,18 @@ struct Cli {
     /// Print results as JSON, one object a line
     #[arg(long, global = true, help_heading = "Global options")]
     json: bool,
+    /// How logs and messages are written to stderr
+    #[arg(long, global = true, value_name = "FORMAT", help_heading = "Global options")]
+    #[arg(env = "PHDFS_LOG_FORMAT", default_value = "text", ignore_case = true)]
+    log_format: logs::Format,
     #[command(subcommand)]
     command: Command,
 }
 
 fn main() -> ExitCode {
-    let Cli { config, json, command } = Cli::parse();
-    output::start_logging(command.log_level());
+    let parsed = Cli::from_arg_matches(&examples::add(Cli::command()).get_matches());
+    let Cli { config, json, log_format, command } = parsed.unwrap_or_else(|error| error.exit());
+    logs::start(command.log_level(), log_format);
     let cx = Context { config, out: Output::new(json) };
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(command.run(&cx));

@@ -18,10 +18,8 @@ use bytesize::ByteSize;
 use indicatif::HumanCount;
 use phdfs_client::{ErrorKind, Report};
 use serde_json::{Value, json};
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::EnvFilter;
 
-use crate::progress;
+use crate::{logs, progress};
 
 /// Stdout, and whether anything has failed so far.
 pub struct Output {
@@ -50,7 +48,7 @@ impl Output {
         if !self.is_json {
             return Ok(());
         }
-        self.line(object(), |control| format!("\\u{:04x}", u32::from(control)))
+        self.line(object(), as_json_escape)
     }
 
     /// Prints one line, unless JSON was asked for.
@@ -85,6 +83,9 @@ impl Output {
     /// Prints a failure, and makes the status non-zero. The command goes on.
     pub fn fail(&self, error: impl Display) {
         self.has_failed.set(true);
+        if logs::is_json() {
+            return tracing::error!(target: logs::MESSAGES, "{error}");
+        }
         note(format_args!("phdfs: {error}"));
     }
 
@@ -127,7 +128,7 @@ impl Output {
     pub fn finish(self, outcome: Result<()>) -> ExitCode {
         let flushed = self.flush();
         match outcome.and(flushed) {
-            Err(error) if error.is::<Excerpt>() => {
+            Err(error) if error.is::<Excerpt>() && !logs::is_json() => {
                 self.has_failed.set(true);
                 format!("phdfs: {error:#}").lines().for_each(note);
             }
@@ -163,13 +164,24 @@ fn unwritable(cause: io::Error) -> anyhow::Error {
 
 /// Prints one line on stderr.
 pub fn note(message: impl Display) {
-    let line = format!("{}\n", without_controls(&message.to_string(), as_escape));
+    if logs::is_json() {
+        return tracing::info!(target: logs::MESSAGES, "{message}");
+    }
+    to_stderr(&message.to_string(), as_escape);
+}
+
+pub fn to_stderr(line: &str, escape: fn(char) -> String) {
+    let line = format!("{}\n", without_controls(line, escape));
     // With stderr closed, there is nowhere left to complain.
     let _ = progress::hidden(|| io::stderr().write_all(line.as_bytes()));
 }
 
-fn as_escape(control: char) -> String {
+pub fn as_escape(control: char) -> String {
     control.escape_default().to_string()
+}
+
+pub fn as_json_escape(control: char) -> String {
+    format!("\\u{:04x}", u32::from(control))
 }
 
 fn without_controls(text: &str, escape: fn(char) -> String) -> Cow<'_, str> {
@@ -180,25 +192,6 @@ fn without_controls(text: &str, escape: fn(char) -> String) -> Cow<'_, str> {
         return text.into();
     }
     text.chars().map(|c| if is_control(c) { escape(c) } else { c.into() }).collect()
-}
-
-/// Sends logs to stderr: phdfs's own from `level` up, unless `PHDFS_LOG` chooses others.
-pub fn start_logging(level: LevelFilter) {
-    struct Log;
-    impl Write for Log {
-        fn write(&mut self, event: &[u8]) -> io::Result<usize> {
-            note(String::from_utf8_lossy(event).trim_end());
-            Ok(event.len())
-        }
-
-        fn flush(&mut self) -> io::Result<()> {
-            Ok(())
-        }
-    }
-    let default = || EnvFilter::new(format!("error,phdfs={level}"));
-    let filter = EnvFilter::try_from_env("PHDFS_LOG").unwrap_or_else(|_| default());
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
-    logs.with_ansi(false).with_writer(|| Log).init();
 }
 
 /// "1 file", "70,000 files".

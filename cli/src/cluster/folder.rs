@@ -9,17 +9,18 @@
 
 use std::{
     fmt, fs,
-    net::{Ipv4Addr, SocketAddr},
+    net::Ipv6Addr,
     path::{Path, PathBuf},
-    str::FromStr,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use phdfs_common::{
     config,
     transport::{CertificateAuthority, Role, TlsFiles},
 };
 use phdfs_namenode::Member;
+
+use super::Address;
 
 const AUTHORITY: &str = "authority";
 const CLIENT_CONFIG: &str = "client.toml";
@@ -27,40 +28,12 @@ const TLS: &str = "tls";
 const DATA: &str = "data";
 const USUAL_REPLICATION: usize = 3;
 
-/// Where others reach a node, and what it binds for that.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Address {
-    pub public: String,
-    pub listen: SocketAddr,
-}
-
-impl From<SocketAddr> for Address {
-    fn from(listen: SocketAddr) -> Self {
-        Self { public: listen.to_string(), listen }
-    }
-}
-
-/// Reads `host:port`. A name may resolve otherwise on the node's own machine, so that node binds
-/// all its IPv4 addresses.
-impl FromStr for Address {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        const HINT: &str = "write it as host:port, such as node1:7700 or [fd00::1]:7700";
-        let text = text.trim().to_ascii_lowercase();
-        let (host, port) = text.rsplit_once(':').context(HINT)?;
-        let port = port.parse().ok().filter(|&port| port != 0).context(HINT)?;
-        if let Ok(address) = text.parse::<SocketAddr>() {
-            ensure!(!address.ip().is_unspecified(), "give the address at which others reach it");
-            return Ok(address.into());
-        }
-        if host == "localhost" {
-            return Ok(SocketAddr::from((Ipv4Addr::LOCALHOST, port)).into());
-        }
-        let is_name_char = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
-        ensure!(!host.is_empty() && host.chars().all(is_name_char), HINT);
-        Ok(Self { listen: (Ipv4Addr::UNSPECIFIED, port).into(), public: text })
-    }
+/// What a new cluster's configs say beside addresses.
+#[derive(Default)]
+pub struct Extras {
+    /// If there are none, a datanode keeps its blocks in its own directory.
+    pub disks: Vec<PathBuf>,
+    pub has_remote_metrics: bool,
 }
 
 /// A node, numbered from 1 among those of its role. It shows as `datanode-2`.
@@ -136,7 +109,12 @@ impl Folder {
 
     /// Gives a config and certificate to each node that has none. Also certifies the client, and
     /// gives the config that it would have.
-    pub fn create(&self, namenodes: &[Address], datanodes: &[Address]) -> Result<toml::Table> {
+    pub fn create(
+        &self,
+        namenodes: &[Address],
+        datanodes: &[Address],
+        extras: &Extras,
+    ) -> Result<toml::Table> {
         let authority = CertificateAuthority::open_or_create(&self.authority_dir())?;
         let tls = TlsFiles::in_dir(TLS.as_ref());
         let public: Vec<String> = namenodes.iter().map(|node| node.public.clone()).collect();
@@ -149,16 +127,20 @@ impl Folder {
             let files = TlsFiles::in_dir(&self.node_dir(node).join(TLS));
             authority.issue(node.role, &node.to_string(), &files)?;
             let (listen, tls) = (address.listen, tls.clone());
+            let everywhere = (Ipv6Addr::UNSPECIFIED, listen.port()).into();
+            let http_listen = extras.has_remote_metrics.then_some(everywhere);
             if node.role == Role::Namenode {
                 let members = (1..).zip(public.clone()).map(|(id, address)| Member { id, address });
                 let (id, members) = (node.number as u64, members.collect());
                 let mut own = phdfs_namenode::Config::new(id, listen, members, DATA.into(), tls);
                 own.default_replication = datanodes.len().min(USUAL_REPLICATION) as u8;
+                own.http_listen = http_listen;
                 config::save(&path, &own)?;
             } else {
-                let disks = vec![DATA.into()];
+                let disks =
+                    if extras.disks.is_empty() { vec![DATA.into()] } else { extras.disks.clone() };
                 let mut own = phdfs_datanode::Config::new(listen, public.clone(), disks, tls);
-                own.advertise = listen.ip().is_unspecified().then(|| address.public.clone());
+                (own.advertise, own.http_listen) = (address.advertised(), http_listen);
                 config::save(&path, &own)?;
             }
         }
@@ -175,30 +157,4 @@ impl Folder {
 pub fn check_group_size(namenodes: usize) -> Result<()> {
     ensure!([1, 3, 5].contains(&namenodes), "a cluster has 1, 3 or 5 namenodes, not {namenodes}");
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_node_binds_its_ip_address_or_for_a_name_all_addresses() {
-        for (text, public, listen) in [
-            ("10.0.0.7:7700", "10.0.0.7:7700", "10.0.0.7:7700"),
-            ("[FD00::1]:7700", "[fd00::1]:7700", "[fd00::1]:7700"),
-            (" localhost:80 ", "127.0.0.1:80", "127.0.0.1:80"),
-            ("Node-1.example:7700", "node-1.example:7700", "0.0.0.0:7700"),
-        ] {
-            let address: Address = text.parse().unwrap();
-            assert_eq!((&*address.public, &*address.listen.to_string()), (public, listen));
-        }
-    }
-
-    #[test]
-    fn an_address_that_nobody_could_dial_is_refused() {
-        for text in ["node", "node:", ":1", "node:0", "node:70000", "0.0.0.0:1", "::1", "udp://a:1"]
-        {
-            assert!(text.parse::<Address>().is_err(), "{text}");
-        }
-    }
 }

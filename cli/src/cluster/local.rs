@@ -22,14 +22,15 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Address, Folder, Node, check_group_size, ports};
+use super::{Address, Extras, Folder, Node, check_group_size, ports};
 use crate::output::{Excerpt, count, note};
 
 const POLL_EVERY: Duration = Duration::from_millis(25);
 /// Long enough for the nodes of a killed run to go.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 const START_PATIENCE: Duration = Duration::from_secs(300);
-const STOP_PATIENCE: Duration = Duration::from_secs(20);
+/// Longer than a node drains.
+const STOP_PATIENCE: Duration = Duration::from_secs(45);
 const MAX_DATANODES: usize = 64;
 const QUOTED_LOG_LINES: usize = 10;
 
@@ -222,7 +223,7 @@ fn configure(folder: &Folder, nodes: &[Node], addresses: &[Address], split: usiz
         fs::rename(folder.client_config(), &pending)?;
     }
     let (namenodes, datanodes) = addresses.split_at(split);
-    let mut fresh = folder.create(namenodes, datanodes)?;
+    let mut fresh = folder.create(namenodes, datanodes, &Extras::default())?;
     for (&node, address) in nodes.iter().zip(addresses) {
         ports::assign(folder, node, address, namenodes)?;
     }

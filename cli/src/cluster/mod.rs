@@ -1,8 +1,10 @@
 //! Making clusters, and running one on this machine.
 
+mod address;
 mod folder;
 mod local;
 mod ports;
 
-pub use folder::{Address, Folder, Node, check_group_size};
+pub use address::Address;
+pub use folder::{Extras, Folder, Node, check_group_size};
 pub use local::{LocalCluster, Shape};

@@ -1,7 +1,7 @@
 //! Loopback ports for a local cluster: those in its configs if they are free, and otherwise others.
 
 use std::{
-    net::{Ipv4Addr, SocketAddr, UdpSocket},
+    net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket},
     ops::Range,
     path::Path,
 };
@@ -27,7 +27,7 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<T> {
 pub fn choose(folder: &Folder, nodes: &[Node]) -> Result<Vec<Address>> {
     let kept = nodes.iter().map(|&node| {
         let address = configured(folder, node)?;
-        Ok(address.and_then(|address| UdpSocket::bind(address).ok()))
+        Ok(address.and_then(bind))
     });
     // All stay bound until the last is found, so no two are the same.
     let kept: Vec<Option<UdpSocket>> = kept.collect::<Result<_>>()?;
@@ -52,9 +52,14 @@ fn configured(folder: &Folder, node: Node) -> Result<Option<SocketAddr>> {
     Ok(Some(listen))
 }
 
+/// A node serves HTTP at the TCP port of the same number.
+fn bind(address: SocketAddr) -> Option<UdpSocket> {
+    TcpListener::bind(address).and_then(|_| UdpSocket::bind(address)).ok()
+}
+
 fn bind_any() -> Result<UdpSocket> {
-    let bind = |_| UdpSocket::bind((Ipv4Addr::LOCALHOST, fastrand::u16(PORTS))).ok();
-    (0..ATTEMPTS).find_map(bind).context("found no free UDP port on 127.0.0.1")
+    let bind = |_| bind((Ipv4Addr::LOCALHOST, fastrand::u16(PORTS)).into());
+    (0..ATTEMPTS).find_map(bind).context("found no free port on 127.0.0.1")
 }
 
 /// Puts the addresses in a node's config, and keeps its other settings.

@@ -1,16 +1,23 @@
 //! `completions`.
 
-use anyhow::{Result, bail};
-use clap::Args;
+use anyhow::Result;
+use clap::{Args, CommandFactory};
+use clap_complete::Shell;
 
-use crate::context::Context;
+use crate::{Cli, context::Context};
 
-/// Not built yet
+/// Print a script that makes a shell complete phdfs's commands and options
 #[derive(Args)]
-pub struct Completions {}
+pub struct Completions {
+    #[arg(ignore_case = true)]
+    shell: Shell,
+}
 
 impl Completions {
-    pub async fn run(self, _: &Context) -> Result<()> {
-        bail!("this command is not built yet")
+    pub async fn run(self, cx: &Context) -> Result<()> {
+        // Straight to stdout, a closed pipe would make it panic.
+        let mut script = Vec::new();
+        clap_complete::generate(self.shell, &mut Cli::command(), "phdfs", &mut script);
+        cx.out.bytes(&script)
     }
 }

@@ -43,9 +43,13 @@ impl Dev {
 
 /// Ends only if the cluster cannot start.
 async fn watch(cx: &Context, cluster: &mut LocalCluster) -> Result<()> {
-    cluster.ready().await?;
+    let client = cluster.ready().await?;
     let LocalCluster { namenodes, datanodes, .. } = *cluster;
     let config = cluster.folder.client_config().display().to_string();
+    if let Ok(status) = client.status().await {
+        note(format_args!("The status page is at http://{}/", status.leader));
+    }
+    drop(client);
     note(format_args!(
         "{} and {} are running. Ctrl-C stops them. In another shell:",
         count(namenodes as u64, "namenode"),

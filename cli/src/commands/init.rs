@@ -4,43 +4,58 @@ use std::{collections::HashSet, path::PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use phdfs_common::config;
+use phdfs_common::{config, transport::Role};
 use serde_json::json;
 
 use crate::{
-    cluster::{Address, Folder, Node, check_group_size},
+    cluster::{Address, Extras, Folder, Node, check_group_size},
     context::Context,
     output::note,
 };
 
 /// Make a real cluster's certificates and configs, with one directory for each node
+///
+/// A host is a name, an IPv4 address or an IPv6 address in brackets. `:PORT` may follow it. Where a
+/// node cannot bind the address at which it is reached, add `=IP[:PORT]`, the address to bind.
 #[derive(Args)]
 pub struct Init {
     /// Where they are written. An existing cluster is never overwritten
     #[arg(long)]
     dir: PathBuf,
-    /// 1, 3 or 5 addresses, with commas or spaces between them. The ports are UDP
-    #[arg(long, alias = "namenode", value_name = "HOST:PORT")]
-    #[arg(required = true, num_args = 1.., value_delimiter = ',')]
-    namenodes: Vec<Address>,
-    /// One address for each datanode
-    #[arg(long, alias = "datanode", value_name = "HOST:PORT")]
-    #[arg(required = true, num_args = 1.., value_delimiter = ',')]
-    datanodes: Vec<Address>,
+    /// 1, 3 or 5 hosts, with commas or spaces between them. The default UDP port is 7700
+    #[arg(long, alias = "namenode", value_name = "HOST", required = true, num_args = 1..)]
+    namenodes: Vec<String>,
+    /// One host for each datanode. The default UDP port is 7701
+    #[arg(long, alias = "datanode", value_name = "HOST", required = true, num_args = 1..)]
+    datanodes: Vec<String>,
+    /// One directory on each disk of every datanode [default: `data` beside its config]
+    #[arg(long, alias = "disk", value_name = "DIR", num_args = 1.., value_delimiter = ',')]
+    disks: Vec<PathBuf>,
+    /// Serve health and metrics on all of each node's addresses, not only on loopback
+    #[arg(long)]
+    remote_metrics: bool,
+}
+
+fn addresses(lists: &[String], role: Role) -> Result<Vec<Address>> {
+    let hosts = lists.iter().flat_map(|list| list.split(',')).flat_map(str::split_whitespace);
+    hosts.map(|host| Address::parse(host, role)).collect()
 }
 
 impl Init {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let Self { dir, namenodes, datanodes } = &self;
+        let namenodes = addresses(&self.namenodes, Role::Namenode)?;
+        let datanodes = addresses(&self.datanodes, Role::Datanode)?;
         check_group_size(namenodes.len())?;
-        let addresses = || namenodes.iter().chain(datanodes).map(|address| &address.public);
+        ensure!(!datanodes.is_empty(), "a cluster needs a datanode");
+        let addresses = || namenodes.iter().chain(&datanodes).map(|address| &address.public);
         let mut seen = HashSet::new();
         for address in addresses() {
             ensure!(seen.insert(address), "two nodes have the address {address}");
         }
-        let folder = Folder::new(dir)?;
+        let folder = Folder::new(&self.dir)?;
         folder.expect_no_cluster()?;
-        config::save(&folder.client_config(), &folder.create(namenodes, datanodes)?)?;
+        let extras = Extras { disks: self.disks, has_remote_metrics: self.remote_metrics };
+        config::save(&folder.client_config(), &folder.create(&namenodes, &datanodes, &extras)?)?;
 
         for (node, address) in Node::all(namenodes.len(), datanodes.len()).zip(addresses()) {
             let (role, config) = (node.role.as_str(), folder.node_config(node));
@@ -53,7 +68,8 @@ impl Init {
         let config = folder.client_config().display().to_string();
         let json = || json!({ "role": "client", "config": config });
         cx.out.row(json, format_args!("clients: phdfs status --config {config}"))?;
-        note("Copy each node's directory to its machine, and client.toml with tls/ to clients.");
+        cx.out.flush()?;
+        note("Copy each node's directory to its machine. client.toml with tls/ is the admin's.");
         note(format_args!("Keep {:?} private: it signs certificates.", folder.authority_dir()));
         Ok(())
     }

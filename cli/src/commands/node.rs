@@ -37,6 +37,8 @@ impl Process {
 }
 
 /// Run the namenode that --config describes, until Ctrl-C or SIGTERM
+///
+/// It then hands over the lead and finishes the requests in flight. A second signal ends it at once.
 #[derive(Args)]
 pub struct Namenode {
     #[command(flatten)]
@@ -50,7 +52,13 @@ impl Namenode {
         let mut interrupts = Interrupts::catch()?;
         let node = phdfs_namenode::Namenode::start(config).await?;
         let failure = interrupts.unless(node.failed()).await;
-        interrupts.unless(node.stop()).await;
+        let stopped = async {
+            if failure.is_none() {
+                node.drain().await;
+            }
+            node.stop().await;
+        };
+        interrupts.unless(stopped).await;
         if let Some(cause) = failure {
             bail!("the namenode cannot go on: {cause}");
         }
@@ -60,6 +68,8 @@ impl Namenode {
 }
 
 /// Run the datanode that --config describes, until Ctrl-C or SIGTERM
+///
+/// It then finishes the requests in flight. A second signal ends it at once.
 #[derive(Args)]
 pub struct Datanode {
     #[command(flatten)]
@@ -78,7 +88,11 @@ impl Datanode {
                 Worker::start(&config.namenodes, &config.tls, &config.worker_dir()).await?;
             interrupts.next().await;
             drop(worker);
-            interrupts.unless(node.stop()).await;
+            let stopped = async {
+                node.drain().await;
+                node.stop().await;
+            };
+            interrupts.unless(stopped).await;
         }
         tracing::info!("stopped");
         Ok(())

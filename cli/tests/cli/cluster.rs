@@ -174,7 +174,7 @@ fn the_directories_that_init_writes_run_wherever_they_are_put() {
     let [a, b, c] = sockets.map(|socket| socket.local_addr().unwrap().to_string());
     init(&format!("{a},{b}"), &c).fails_with("1, 3 or 5 namenodes");
     init(&a, &a).fails_with("two nodes have the address");
-    init(&a, "localhost").fails_with("host:port");
+    init(&a, "localhost:http").fails_with("host:port");
     let made = init(&a, &format!("{b},{c}"));
     assert_eq!(made.ok().column("role"), ["namenode", "datanode", "datanode", "client"]);
     let files = read_tree(dir.path());

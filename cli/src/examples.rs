@@ -1,0 +1,137 @@
+//! The examples at the end of each command's `--help`.
+
+use clap::Command;
+
+/// Each is shown under the command that it runs, and under the commands above that one.
+const EXAMPLES: &str = "
+phdfs demo
+phdfs demo --files 200000
+phdfs dev --dir ./cluster
+phdfs dev --dir ./cluster --namenodes 3 --datanodes 5
+phdfs init --dir prod --namenodes a,b,c --datanodes a,b,c,d --disks /mnt/1/phdfs,/mnt/2/phdfs
+phdfs init --dir prod --namenodes '[fd00::1]:7700' --datanodes outer.example:17701=10.0.0.2:7701
+phdfs namenode --config prod/namenode-1/config.toml
+phdfs datanode --config prod/datanode-1/config.toml --log-format json
+phdfs put ./imagenet /imagenet --pile-by mixed
+phdfs put ./coco /coco --field 'image=images/{}.jpg' --field 'label?=labels/{}.txt'
+phdfs get /imagenet/val ./val
+phdfs get /imagenet@v1 ./imagenet --overwrite
+phdfs import train-*.tar.zst /laion/train --exclude '*.json'
+phdfs import - /scans < scans.tar
+phdfs export /coco coco.tar
+phdfs export /coco@v1 - | zstd > coco.tar.zst
+phdfs ls /
+phdfs ls -R -h /imagenet/val
+phdfs cat /coco/labels/0001.txt
+phdfs stat /coco/images/0001.jpg --json
+phdfs du -h /
+phdfs du -s /imagenet/train
+phdfs mkdir -p /scans/2024/june
+phdfs mv /scans/incoming/a.dcm /scans/2024
+phdfs mv /scans /ct-scans
+phdfs rm /scans/2024/a.dcm
+phdfs rm -r /scans
+phdfs setrep -w 2 /imagenet
+phdfs snapshot create /imagenet v1
+phdfs snapshot list /imagenet
+phdfs snapshot delete /imagenet v1
+phdfs epoch /imagenet@v1 --seed 7 --epoch 2 --rank 0 --world-size 8
+phdfs epoch /imagenet --shuffle piles --list
+phdfs dataset info /imagenet
+phdfs repile /imagenet --pile-by mixed
+phdfs repile /scans --trace node1.trace node2.trace --dry-run
+phdfs compact /scans --dry-run
+phdfs compact /scans --drop-idle-pins
+phdfs fsck
+phdfs fsck /imagenet --verify
+phdfs status
+phdfs status --json
+phdfs admin backup namespace.bak --keep 7days
+phdfs admin restore namespace.bak --namenode namenode-1/config.toml
+phdfs admin recover
+phdfs block inspect data/blocks/3f/3f09c2e1a7b4d586.blk
+phdfs block extract data/blocks ./rescued --dataset /scans
+phdfs completions bash > ~/.local/share/bash-completion/completions/phdfs
+phdfs completions zsh > ~/.zfunc/_phdfs
+phdfs completions fish > ~/.config/fish/completions/phdfs.fish
+";
+
+/// Gives examples to each command under `command` that has none of its own.
+pub fn add(command: Command) -> Command {
+    add_below(command, "phdfs")
+}
+
+fn add_below(command: Command, path: &str) -> Command {
+    command.mut_subcommands(|command| {
+        let path = format!("{path} {}", command.get_name());
+        let runs_it = |line: &&str| format!("{line} ").starts_with(&format!("{path} "));
+        let lines: Vec<_> = EXAMPLES.lines().filter(runs_it).collect();
+        let command = add_below(command, &path);
+        if lines.is_empty() || command.get_after_help().is_some() {
+            return command;
+        }
+        command.after_help(format!("Examples:\n  {}", lines.join("\n  ")))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use clap::CommandFactory;
+
+    use super::*;
+    use crate::Cli;
+
+    /// The words that a shell would give to `phdfs`.
+    fn words(line: &str) -> Vec<String> {
+        let (mut words, mut quote) = (vec![String::new()], None);
+        for c in line.chars() {
+            match (quote, c) {
+                (None, '\'' | '"') => quote = Some(c),
+                (Some(open), _) if open == c => quote = None,
+                (None, '|' | '<' | '>' | '&' | ';' | '#') => break,
+                (None, ' ') => words.push(String::new()),
+                _ => words.last_mut().unwrap().push(c),
+            }
+        }
+        words.into_iter().filter(|word| !word.is_empty()).collect()
+    }
+
+    /// The commands that have none below them, and the examples of all.
+    fn gather(command: &Command, path: &str, leaves: &mut Vec<String>, lines: &mut Vec<String>) {
+        for command in command.get_subcommands().filter(|command| !command.is_hide_set()) {
+            let path = format!("{path} {}", command.get_name());
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            let help = help.replace("\\\n", " ");
+            let examples = help.lines().filter(|line| line.starts_with(' '));
+            lines.extend(examples.filter_map(|line| Some(line[line.find("phdfs ")?..].to_owned())));
+            gather(command, &path, leaves, lines);
+            let is_built = command.get_about().is_none_or(|a| a.to_string() != "Not built yet");
+            if !command.has_subcommands() && is_built {
+                leaves.push(path);
+            }
+        }
+    }
+
+    #[test]
+    fn every_example_parses_and_is_shown_and_every_command_has_one() {
+        let (mut leaves, mut lines) = (Vec::new(), Vec::new());
+        gather(&add(Cli::command()), "phdfs", &mut leaves, &mut lines);
+        let mut shown = BTreeSet::new();
+        for line in &lines {
+            let parsed = Cli::command().try_get_matches_from(words(line));
+            let matches = parsed.unwrap_or_else(|error| panic!("{line}\n{error}"));
+            let steps =
+                std::iter::successors(matches.subcommand(), |(_, below)| below.subcommand());
+            shown
+                .insert(steps.fold("phdfs".to_owned(), |path, (name, _)| format!("{path} {name}")));
+        }
+        assert!(leaves.len() > 25);
+        leaves.retain(|leaf| !shown.contains(leaf));
+        assert!(leaves.is_empty(), "no example: {leaves:?}");
+        for line in EXAMPLES.trim().lines() {
+            assert!(lines.iter().any(|shown| shown == line), "an `after_help` hides {line}");
+        }
+    }
+}

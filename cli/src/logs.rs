@@ -1,0 +1,59 @@
+//! Logs on stderr, as text or as one JSON object a line.
+
+use std::{
+    io::{self, Write},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use clap::ValueEnum;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::{EnvFilter, filter::Directive};
+
+use crate::output::{as_escape, as_json_escape, to_stderr};
+
+/// Of the events that stand for notes and failures in a JSON log. No filter hides them.
+pub const MESSAGES: &str = "phdfs::message";
+
+static IS_JSON: AtomicBool = AtomicBool::new(false);
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+/// Whether everything on stderr has to be JSON.
+pub fn is_json() -> bool {
+    IS_JSON.load(Relaxed)
+}
+
+/// Is given one whole event at a time.
+struct Log;
+
+impl Write for Log {
+    fn write(&mut self, event: &[u8]) -> io::Result<usize> {
+        let escape = if is_json() { as_json_escape } else { as_escape };
+        to_stderr(String::from_utf8_lossy(event).trim_end(), escape);
+        Ok(event.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Prints phdfs's own logs from `level` up, unless `PHDFS_LOG` chooses others.
+pub fn start(level: LevelFilter, format: Format) {
+    IS_JSON.store(format == Format::Json, Relaxed);
+    let default = || EnvFilter::new(format!("error,phdfs={level}"));
+    let filter = EnvFilter::try_from_env("PHDFS_LOG").unwrap_or_else(|_| default());
+    let messages: Directive = format!("{MESSAGES}=info").parse().expect("it is a directive");
+    let logs = tracing_subscriber::fmt().with_env_filter(filter.add_directive(messages));
+    let logs = logs.with_ansi(false).with_writer(|| Log);
+    match format {
+        Format::Text => logs.with_target(false).init(),
+        Format::Json => {
+            logs.json().flatten_event(true).with_current_span(false).with_span_list(false).init();
+        }
+    }
+}
