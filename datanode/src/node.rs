@@ -111,6 +111,11 @@ impl Datanode {
         self.address
     }
 
+    /// What its worker fills.
+    pub fn shelf(&self) -> Arc<dyn phdfs_common::shelf::Shelf> {
+        Arc::new(())
+    }
+
     /// Gets ready to stop with no harm to clients: has new blocks sent elsewhere, refuses new
     /// requests, and finishes the others.
     pub async fn drain(&self) {

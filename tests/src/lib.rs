@@ -158,7 +158,13 @@ impl Cluster {
     pub async fn start_datanode(&mut self, number: usize) {
         if let Slot { config, node: node @ None } = &mut self.datanodes[number] {
             let datanode = Datanode::start(config.clone()).await.unwrap();
-            let worker = Worker::start(&config.namenodes, &config.tls, &config.worker_dir()).await;
+            let worker = Worker::start(
+                &config.namenodes,
+                &config.tls,
+                &config.worker_dir(),
+                datanode.shelf(),
+            )
+            .await;
             *node = Some((datanode, worker.unwrap()));
         }
     }

@@ -85,7 +85,8 @@ impl Datanode {
         if let Some(node) = interrupts.unless(starting).await {
             let node = node?;
             let worker =
-                Worker::start(&config.namenodes, &config.tls, &config.worker_dir()).await?;
+                Worker::start(&config.namenodes, &config.tls, &config.worker_dir(), node.shelf())
+                    .await?;
             interrupts.next().await;
             drop(worker);
             let stopped = async {

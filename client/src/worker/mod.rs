@@ -19,7 +19,12 @@ pub struct Worker {
 
 impl Worker {
     /// Starts one with a datanode's namenodes and certificate. It keeps scratch files in `dir`.
-    pub async fn start(namenodes: &[String], tls: &TlsFiles, dir: &Path) -> Result<Self> {
+    pub async fn start(
+        namenodes: &[String],
+        tls: &TlsFiles,
+        dir: &Path,
+        _shelf: std::sync::Arc<dyn phdfs_common::shelf::Shelf>,
+    ) -> Result<Self> {
         let invalid = |cause: &dyn std::fmt::Display| Error::invalid("worker config", cause);
         let tls = toml::Value::try_from(tls).map_err(|cause| invalid(&cause))?;
         let keys = [("namenodes".into(), namenodes.to_vec().into()), ("tls".into(), tls)];

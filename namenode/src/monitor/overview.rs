@@ -66,7 +66,7 @@ impl Overviews {
         Overview {
             cluster: service.cluster,
             standing,
-            datanodes: manager.datanodes.status(liveness).into_iter().map(describe).collect(),
+            datanodes: manager.status(liveness).into_iter().map(describe).collect(),
             piles: manager.counts().1,
             health,
             has_heard_all: service.has_heard_all(),
