@@ -46,6 +46,11 @@ phdfs fsck
 phdfs fsck /imagenet --verify
 phdfs status
 phdfs status --json
+phdfs admin decommission datanode-4
+phdfs admin decommission datanode-4 --cancel
+phdfs admin rebalance --tolerance 5
+phdfs admin namenode add 4 nn4:7700
+phdfs admin namenode remove 1
 phdfs admin backup namespace.bak --keep 7days
 phdfs admin restore namespace.bak --namenode namenode-1/config.toml
 phdfs admin recover

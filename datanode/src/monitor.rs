@@ -1,7 +1,7 @@
 //! A datanode's readiness and metrics, and what its heartbeats say of its load.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
@@ -25,7 +25,8 @@ const NOTICE_PERIOD: Duration = Duration::from_millis(100);
 
 pub(crate) struct Vitals {
     pub monitor: Arc<Monitor>,
-    store: Arc<Store>,
+    /// Weak, because a stop waits until the disks are let go.
+    store: Weak<Store>,
     ready_until: Mutex<Option<Instant>>,
     /// The leader knows that this datanode is stopping.
     has_given_notice: CancellationToken,
@@ -34,6 +35,7 @@ pub(crate) struct Vitals {
 impl Vitals {
     pub fn new(identity: &Identity, store: Arc<Store>) -> Arc<Self> {
         let (ready_until, has_given_notice) = Default::default();
+        let store = Arc::downgrade(&store);
         Arc::new(Self { monitor: Monitor::new(identity), store, ready_until, has_given_notice })
     }
 
@@ -72,8 +74,9 @@ impl Probe for Vitals {
     }
 
     fn measure(&self, sheet: &mut Sheet) {
-        sheet.gauge("replicas", "The blocks on this datanode", self.store.len() as u64);
-        let disks = self.store.disks.iter();
+        let Some(store) = self.store.upgrade() else { return };
+        sheet.gauge("replicas", "The blocks on this datanode", store.len() as u64);
+        let disks = store.disks.iter();
         let disks: Vec<_> =
             disks.map(|disk| (disk.dir().to_string_lossy(), disk.space())).collect();
         let answering = disks.iter().map(|(dir, space)| (dir.clone(), space.is_ok().into()));
