@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context as _, Result};
-use phdfs_client::{Client, Config};
+use phdfs_client::{Client, Config, Dataset, OpenOptions, staging::SCHEME};
 
 use crate::output::{Excerpt, Output};
 
@@ -23,5 +23,13 @@ impl Context {
              that `phdfs dev` or `phdfs init` wrote",
         )?;
         Ok(Client::connect(Config::load(path).map_err(Excerpt::new)?).await?)
+    }
+
+    /// Opens a path in the cluster, or a staged copy as `file://DIR`, which needs no config.
+    pub async fn open(&self, path: &str, options: OpenOptions) -> Result<Dataset> {
+        Ok(match path.starts_with(SCHEME) {
+            true => Dataset::open_staged(path, options).await?,
+            false => self.client().await?.open_with(path, options).await?,
+        })
     }
 }

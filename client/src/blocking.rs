@@ -23,6 +23,7 @@ use crate::{
     Archive, Bytes, Chunk, Chunks, ClusterStatus, Config, DatasetInfo, Entry, Epoch, Error,
     ExportOptions, Files, GetOptions, Health, Listing, Metadata, OpenOptions, PutOptions, Report,
     Result, Sample, Samples, Stats, Usage, WriteOptions,
+    staging::{StageOptions, Staged},
 };
 
 /// An async value, and the runtime that drives it. Use it through the aliases in this module.
@@ -41,7 +42,22 @@ pub type Writer = Blocking<crate::Writer>;
 /// A blocking [`FileWriter`](crate::FileWriter).
 pub type FileWriter<'a> = Blocking<crate::FileWriter<'a>>;
 
+/// See [`crate::staging::pack`].
+pub fn pack(
+    sources: impl IntoIterator<Item: Into<Archive>>,
+    dir: impl AsRef<Path>,
+    options: PutOptions,
+) -> Result<Staged> {
+    Ok(Blocking::start(crate::staging::pack(sources, dir, options))?.inner)
+}
+
 impl<T> Blocking<T> {
+    fn start(making: impl Future<Output = Result<T>>) -> Result<Self> {
+        let runtime =
+            Runtime::new().map_err(|cause| Error::local("the client's threads", cause))?;
+        Ok(Self { inner: runtime.block_on(making)?, runtime: Arc::new(runtime) })
+    }
+
     fn wrap<U>(&self, inner: U) -> Blocking<U> {
         Blocking { inner, runtime: self.runtime.clone() }
     }
@@ -81,10 +97,7 @@ macro_rules! wait_for {
 impl Client {
     /// Starts the threads that do the client's work, and loads the certificates.
     pub fn connect(config: Config) -> Result<Self> {
-        let runtime =
-            Runtime::new().map_err(|cause| Error::local("the client's threads", cause))?;
-        let inner = runtime.block_on(crate::Client::connect(config))?;
-        Ok(Self { inner, runtime: Arc::new(runtime) })
+        Self::start(crate::Client::connect(config))
     }
 
     /// See [`crate::Client::stats`].
@@ -119,6 +132,7 @@ impl Client {
         fn stream_many(wrapped, paths: impl IntoIterator<Item: AsRef<str>>) -> Blocking<Chunks>;
         fn open(wrapped, path: &str) -> Dataset;
         fn open_with(wrapped, path: &str, options: OpenOptions) -> Dataset;
+        fn stage(shared, path: &str, dir: impl AsRef<Path>, options: StageOptions) -> Staged;
         fn write(shared, path: &str, contents: impl AsRef<[u8]>) -> ();
         fn repile(shared, path: &str, options: crate::RepileOptions) -> crate::Repiled;
         fn compact(shared, dataset: &str, options: crate::CompactOptions) -> crate::Repiled;
@@ -143,6 +157,11 @@ impl Deref for Dataset {
 }
 
 impl Dataset {
+    /// See [`crate::Dataset::open_staged`].
+    pub fn open_staged(url: &str, options: OpenOptions) -> Result<Self> {
+        Self::start(crate::Dataset::open_staged(url, options))
+    }
+
     /// See [`crate::Dataset::epoch`].
     pub fn epoch(&self, epoch: &Epoch) -> Result<Blocking<Samples>> {
         Ok(self.wrap(self.inner.epoch(epoch)?))

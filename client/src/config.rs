@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use phdfs_common::{config, transport::TlsFiles};
 use serde::Deserialize;
 
-use crate::{Error, Result, error::Detail};
+use crate::{Error, Result, error::Detail, staging::CacheConfig};
 
 /// Where the cluster is, who the client is, and how much it may use.
 #[derive(Clone, Debug, Deserialize)]
@@ -29,9 +29,11 @@ pub struct Config {
     pub(crate) manifest_dir: PathBuf,
     #[serde(default)]
     pub(crate) trace: Option<PathBuf>,
+    #[serde(default)]
+    pub(crate) node_cache: Option<CacheConfig>,
 }
 
-fn default_memory_budget() -> ByteSize {
+pub(crate) fn default_memory_budget() -> ByteSize {
     ByteSize::mib(256)
 }
 
@@ -53,8 +55,29 @@ fn default_manifest_dir() -> PathBuf {
     caches.unwrap_or_else(std::env::temp_dir).join("phdfs/manifests")
 }
 
+fn node_cache_from_env(
+    dir: Option<PathBuf>,
+    size: Option<ByteSize>,
+) -> Result<Option<CacheConfig>> {
+    const DIR: &str = "PHDFS_NODE_CACHE_DIR";
+    const SIZE: &str = "PHDFS_NODE_CACHE_SIZE";
+    let [own_dir, own_size] =
+        [DIR, SIZE].map(|name| std::env::var_os(name).filter(|v| !v.is_empty()));
+    let own_dir = own_dir.map(std::path::absolute).transpose();
+    let own_size = own_size.map(|size| size.to_string_lossy().parse::<ByteSize>()).transpose();
+    let dir = own_dir.map_err(|cause| Error::invalid(DIR, cause))?.or(dir);
+    match (dir, own_size.map_err(|cause| Error::invalid(SIZE, cause))?.or(size)) {
+        (Some(dir), Some(size)) => Ok(Some(CacheConfig { dir, size })),
+        (None, None) => Ok(None),
+        _ => Err(Error::invalid("node cache", format!("it needs both {DIR} and {SIZE}"))),
+    }
+}
+
 impl Config {
     /// Reads a config file. Relative paths in it start from its directory.
+    ///
+    /// A job often learns its scratch directory only when it starts, so the environment variables
+    /// `PHDFS_NODE_CACHE_DIR` and `PHDFS_NODE_CACHE_SIZE` override the file's `[node_cache]`.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let (mut config, dir) = config::load::<Self>(path)?;
@@ -64,6 +87,8 @@ impl Config {
         config.tls.anchor(&dir);
         config.manifest_dir = dir.join(&config.manifest_dir);
         config.trace = config.trace.map(|trace| dir.join(trace));
+        let (cache_dir, size) = config.node_cache.map(|c| (dir.join(c.dir), c.size)).unzip();
+        config.node_cache = node_cache_from_env(cache_dir, size)?;
         Ok(config)
     }
 
@@ -100,6 +125,12 @@ impl Config {
     /// the file.
     pub fn trace(self, file: impl Into<PathBuf>) -> Self {
         Self { trace: Some(file.into()), ..self }
+    }
+
+    /// Keeps up to `bytes` of what open datasets read in `dir`, where later epochs and this
+    /// machine's other processes find it. By default there is no such cache, and 0 turns it off.
+    pub fn node_cache(self, dir: impl Into<PathBuf>, bytes: u64) -> Self {
+        Self { node_cache: Some(CacheConfig { dir: dir.into(), size: ByteSize(bytes) }), ..self }
     }
 
     /// Where the manifests of open datasets are kept. The default is `~/.cache/phdfs/manifests`.

@@ -87,6 +87,14 @@ pub(crate) enum Detail {
     Importing { archive: PathBuf, cause: Error },
     #[error("cannot read the block file {path:?}: {cause}")]
     BlockFile { path: PathBuf, cause: FormatError },
+    #[error("{path:?} is damaged: {why}; run `phdfs stage --verify` or `phdfs pack --overwrite`")]
+    Staged { path: PathBuf, why: String },
+    #[error("{0:?} is not a staged copy; make one with `phdfs stage` or `phdfs pack`")]
+    NotStaged(PathBuf),
+    #[error("it is on another node, as this copy is {0}")]
+    OtherNode(String),
+    #[error("{dir:?} already holds {what}; name another directory, or use --overwrite")]
+    Occupied { dir: PathBuf, what: String },
     #[error("sample {key:?} has two files for its field {field:?}: {first} and {second}")]
     TwoMatches { key: String, field: String, first: String, second: String },
     #[error(
@@ -117,6 +125,9 @@ impl Error {
             | Detail::Importing { cause, .. }
             | Detail::Several { first: cause, .. } => cause.kind(),
             Detail::Checksum { .. } => Corrupt,
+            Detail::Staged { .. } => Corrupt,
+            Detail::NotStaged(_) | Detail::OtherNode(_) => NotFound,
+            Detail::Occupied { .. } => AlreadyExists,
             Detail::BlockFile { cause: FormatError::Io(_), .. } | Detail::Local { .. } => Io,
             Detail::BlockFile { .. } => Corrupt,
             Detail::Freed | Detail::NoSuchKey { .. } | Detail::Displaced { .. } => NotFound,

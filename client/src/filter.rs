@@ -27,13 +27,14 @@ pub struct Filter {
 struct Patterns {
     files: GlobSet,
     dirs: GlobSet,
+    texts: Vec<String>,
 }
 
 impl Patterns {
     fn new(patterns: impl IntoIterator<Item: AsRef<str>>) -> Result<Self> {
         let (mut files, mut dirs) = (GlobSet::builder(), GlobSet::builder());
-        for pattern in patterns {
-            let pattern = pattern.as_ref();
+        let texts: Vec<_> = patterns.into_iter().map(|text| text.as_ref().to_owned()).collect();
+        for pattern in &texts {
             let invalid = |why: &dyn ToString| {
                 Error::invalid(format!("pattern {pattern:?}"), why.to_string())
             };
@@ -58,11 +59,20 @@ impl Patterns {
             dirs.add(itself).add(below);
         }
         let invalid = |cause| Error::invalid("patterns", cause);
-        Ok(Self { files: files.build().map_err(invalid)?, dirs: dirs.build().map_err(invalid)? })
+        Ok(Self {
+            files: files.build().map_err(invalid)?,
+            dirs: dirs.build().map_err(invalid)?,
+            texts,
+        })
     }
 }
 
 impl Filter {
+    /// Differs if the patterns do.
+    pub(crate) fn describe(&self) -> String {
+        format!("{:?} but not {:?}", self.include.texts, self.exclude.texts)
+    }
+
     /// Takes the files that match any of `include`, or all if there is none, less those that match
     /// any of `exclude`.
     pub fn new(

@@ -58,7 +58,9 @@ pub use block_files::{BlockEntry, BlockFile, extract_blocks, find_blocks};
 pub use bytes::Bytes;
 pub use client::Client;
 pub use config::Config;
-pub use dataset::{ClassMix, Dataset, FileInfo, OpenOptions, Sample, Samples, SizeClass, Survey};
+pub use dataset::{
+    ClassMix, Dataset, DirInfo, FileInfo, OpenOptions, Sample, Samples, SizeClass, Survey,
+};
 pub use error::{Error, ErrorKind, Result};
 pub use fields::{Field, Fields};
 pub use filter::Filter;
@@ -67,7 +69,7 @@ pub use health::{BlockProblem, ClusterStatus, DatanodeStatus, Health, NamenodeSt
 pub use layout::{Grouping, Layout};
 pub use namespace::{DatasetInfo, Entry, Listing, Snapshot, Usage};
 pub use order::{Epoch, Order, Shuffle};
-pub use prefetch::{Chunk, Chunks, Files};
+pub use prefetch::{Chunk, Chunks, Files, Reader};
 pub use recover::Recovered;
 pub use repile::{CompactOptions, Emptied, Lesson, RepileOptions, Repiled};
 pub use stats::Stats;

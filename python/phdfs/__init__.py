@@ -13,11 +13,13 @@ from ._config import stats
 from ._dataset import Dataset, Join
 from ._native import Consumer
 from ._scheduler import PartitionedDataset, ShardedDataset, scheduler
+from ._source import Partition
 
 __all__ = [
     "Consumer",
     "Dataset",
     "Join",
+    "Partition",
     "PartitionedDataset",
     "ShardedDataset",
     "scheduler",

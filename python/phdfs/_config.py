@@ -6,6 +6,8 @@ from . import _native
 
 ConfigPath = str | os.PathLike[str] | None
 
+STAGED = "file://"
+
 
 def config_path(config: ConfigPath) -> str:
     """Absolute, so that a worker with another directory or environment finds the same file."""
@@ -16,11 +18,13 @@ def config_path(config: ConfigPath) -> str:
 
 
 def store_path(path: str | os.PathLike[str]) -> str:
-    """Lets a path be written as the URL that fsspec takes."""
+    """Lets a path be written as the URL that fsspec takes. A staged copy's becomes absolute."""
     path = os.fspath(path)
+    if path.startswith(STAGED) and path != STAGED:
+        return STAGED + os.path.abspath(os.path.expanduser(path.removeprefix(STAGED)))
     return "/" + path.removeprefix("phdfs://").lstrip("/") if path.startswith("phdfs://") else path
 
 
 def stats(config: ConfigPath = None) -> dict[str, int]:
-    """This process's `fetched_bytes`, `datanode_requests` and `namenode_calls` so far."""
+    """This process's `fetched_bytes`, `cached_bytes`, `datanode_requests` and `namenode_calls`."""
     return _native.Store(config_path(config)).stats()

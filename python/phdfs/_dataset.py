@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from . import _native
-from ._config import ConfigPath, config_path, store_path
+from ._config import STAGED, ConfigPath, config_path, store_path
 from ._source import READY, Sample, Select, Source, Spec
 
 Texts = str | Iterable[str]
@@ -36,7 +36,7 @@ class Dataset(Source):
     the bytewise order of the keys.
 
     Args:
-        path: What to open.
+        path: What to open. `file://DIR` is a staged copy, which needs no cluster or config.
         fields: Patterns that join files into samples, such as `{"image": "{}.jpg"}`, in place of
             those that the dataset remembers. With `{}`, each file is a sample.
         keys: Only these samples, in this order.
@@ -65,9 +65,10 @@ class Dataset(Source):
         version: int | None = None,
         config: ConfigPath = None,
     ) -> None:
+        path = store_path(path)
         spec = Spec(
-            config=config_path(config),
-            path=store_path(path),
+            config=None if path.startswith(STAGED) else config_path(config),
+            path=path,
             version=version,
             fields=None if fields is None else _field_texts(fields),
             include=_listed(include),

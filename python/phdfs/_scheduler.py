@@ -15,7 +15,19 @@ class Scheduler:
     def __init__(self, sizes: Sizes, groups: Sequence[int], seed: int, partition: bool) -> None:
         listed = list(sizes.sizes if isinstance(sizes, Source) else sizes)
         self._are_whole = all(issubclass(kind, Integral) for kind in set(map(type, listed)))
-        self._samples = _native.Scheduler(listed, groups, seed, partition)
+        self._staged = staged = sizes.staged_partition if isinstance(sizes, Source) else None
+        if staged and not (partition and list(groups) == staged.groups):
+            raise ValueError(
+                f"{sizes!r} is one node's partition: it needs a PartitionedDataset with "
+                f"groups={staged.groups}"
+            )
+        # A staged partition is this node's share already.
+        self._samples = _native.Scheduler(listed, groups, seed, partition and not staged)
+
+    def _checked(self, rank: int) -> int:
+        if self._staged and self._staged.groups[rank : rank + 1] != [self._staged.node]:
+            raise ValueError(f"invalid rank {rank}: it is not on node {self._staged.node}")
+        return rank
 
     def _typed(self, drawn: tuple[int, float] | None) -> tuple[int, float] | None:
         return (drawn[0], int(drawn[1])) if drawn and self._are_whole else drawn
@@ -25,19 +37,19 @@ class Scheduler:
 
         At equal distance the larger wins. Equal sizes come in seeded order.
         """
-        return self._typed(self._samples.getitem(rank, size))
+        return self._typed(self._samples.getitem(self._checked(rank), size))
 
     def rand(self, rank: int) -> tuple[int, float] | None:
         """Removes a uniformly random sample, and gives its index and size."""
-        return self._typed(self._samples.rand(rank))
+        return self._typed(self._samples.rand(self._checked(rank)))
 
     def share(self, rank: int) -> range:
         """The indices that `rank` draws from."""
-        return range(*self._samples.share(rank))
+        return range(*self._samples.share(self._checked(rank)))
 
     def remaining(self, rank: int) -> int:
         """How many samples `rank` can still draw."""
-        return self._samples.remaining(rank)
+        return self._samples.remaining(self._checked(rank))
 
     def on_epoch_end(self, epoch: int) -> None:
         """Restores all samples, and reseeds for the epoch after `epoch`."""

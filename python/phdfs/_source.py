@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from multiprocessing.reduction import ForkingPickler
 from types import MappingProxyType
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 from . import _native
 
@@ -45,7 +45,8 @@ def order_name(shuffle: bool | str | None) -> str:
 class Spec:
     """All it takes to open a dataset again, in another process or at another version."""
 
-    config: str
+    # A staged copy has none.
+    config: str | None
     path: str
     version: int | None
     fields: list[str] | None
@@ -54,6 +55,16 @@ class Spec:
     # Each ends in a NUL. A forked worker would copy the pages of a list by counting references.
     keys: str | None = field(repr=False)
     drop_incomplete: bool
+
+
+class Partition(NamedTuple):
+    """The place in a job that a staged copy was made for."""
+
+    # Each rank's node.
+    groups: list[int]
+    node: int
+    # The samples of all nodes together.
+    total: int
 
 
 class Keys(Sequence[str]):
@@ -113,7 +124,10 @@ class Source:
 
     def _adopt(self, table: _native.Table) -> _native.Table:
         opened = zip(self._specs, table.opened(), strict=True)
-        self._specs = [replace(spec, path=path, version=at) for spec, (path, at) in opened]
+        self._specs = [
+            replace(spec, path=path if spec.config else spec.path, version=at)
+            for spec, (path, at) in opened
+        ]
         self._opened, self._derived = table, {}
         if self._views:
             # A worker drops a batch that it cannot pickle, and its loader then waits for ever.
@@ -165,6 +179,12 @@ class Source:
     def dropped(self) -> int:
         """The number of samples that `drop_incomplete` left out."""
         return self._table.dropped()
+
+    @property
+    def staged_partition(self) -> Partition | None:
+        """The node layout, if these are only one node's samples."""
+        found = self._table.partition()
+        return Partition(*found) if found else None
 
     def _want(self, index: int, seed: int | None = None) -> Wanted:
         table, select = self._table, self._select
@@ -234,7 +254,7 @@ class Source:
         """
         self._check_is_plain("consumers")
         shuffle = order_name(shuffle)
-        planner = _native.Planner(len(self), batch_size, tail, False)
+        planner = _native.Planner(len(self), batch_size, tail, False).with_partition(self._table)
         if shuffle.startswith("piles"):
             planner = planner.with_piles(array("Q", self._table.piles()))
         steps = planner.steps(shuffle, seed, epoch, (rank, world_size), (0, []))

@@ -74,7 +74,7 @@ fn with_process<T>(_attached: Python<'_>, work: impl FnOnce(&mut Process) -> T) 
     work(&mut process.get_or_insert_with(|| Local::new(Process::default())).value)
 }
 
-fn runtime(py: Python<'_>) -> PyResult<&'static Runtime> {
+pub fn runtime(py: Python<'_>) -> PyResult<&'static Runtime> {
     with_process(py, |process| {
         if let Some(runtime) = process.runtime {
             return Ok(runtime);

@@ -6,7 +6,7 @@ use phdfs_client::{
 };
 use pyo3::{exceptions::PyValueError, prelude::*};
 
-use crate::process::exception;
+use crate::{process::exception, table::Table};
 
 /// A position, and each stage's end, batch size and speeds.
 type PlainCursor = (usize, Vec<(usize, usize, Vec<f64>)>);
@@ -43,6 +43,12 @@ impl Planner {
 
     fn with_piles(&self, piles: Vec<usize>) -> Self {
         Self(self.0.clone().piles(|sample| piles[sample]))
+    }
+
+    fn with_partition(&self, table: &Table) -> PyResult<Self> {
+        let planner = self.0.clone();
+        let Some(dataset) = table.partitioned() else { return Ok(Self(planner)) };
+        planner.partition(dataset).map(Self).map_err(exception)
     }
 
     fn with_balance(&self, sizes: Vec<f64>, nearest: bool, speeds: Vec<f64>) -> PyResult<Self> {

@@ -8,7 +8,7 @@ use pyo3::{exceptions::PyIndexError, prelude::*, types::PyBytes};
 
 use crate::{
     batches::Shape,
-    process::{Local, call, client, exception},
+    process::{Local, call, client, exception, runtime},
 };
 
 #[pyclass(frozen, module = "phdfs._native")]
@@ -16,13 +16,13 @@ pub struct Table {
     opened: Local<Join>,
     /// The same, through the clients of a forked child.
     forked: Mutex<Option<Local<Join>>>,
-    /// One for each source.
-    configs: Vec<PathBuf>,
+    /// One for each source. A staged copy has none.
+    configs: Vec<Option<PathBuf>>,
     pub shape: Arc<Shape>,
 }
 
 impl Table {
-    fn new(py: Python<'_>, join: Join, configs: Vec<PathBuf>, views: bool) -> Self {
+    fn new(py: Python<'_>, join: Join, configs: Vec<Option<PathBuf>>, views: bool) -> Self {
         let shape = Arc::new(Shape::new(py, join.items(), views));
         Self { opened: Local::new(join), forked: Mutex::new(None), configs, shape }
     }
@@ -35,8 +35,12 @@ impl Table {
         if let Some(forked) = self.forked.lock().as_ref().filter(|forked| forked.is_own()) {
             return Ok(forked.inherited().clone());
         }
-        let clients = self.configs.iter().map(|config| client(py, config));
-        let join = self.names().through(&clients.collect::<PyResult<Vec<_>>>()?);
+        let own = |(source, config): (&Dataset, &Option<PathBuf>)| match config {
+            Some(config) => Ok(source.through(&client(py, config)?)),
+            None => Ok(source.on(runtime(py)?.handle().clone())),
+        };
+        let sources = self.names().sources().iter().zip(&self.configs).map(own);
+        let join = self.names().with_sources(sources.collect::<PyResult<_>>()?);
         *self.forked.lock() = Some(Local::new(join.clone()));
         Ok(join)
     }
@@ -47,6 +51,21 @@ impl Table {
 
     fn first(&self) -> &Dataset {
         &self.names().sources()[0]
+    }
+
+    /// A source that is one node's partition.
+    pub fn partitioned(&self) -> Option<&Dataset> {
+        self.names().sources().iter().find(|source| source.partition().is_some())
+    }
+
+    /// A table of what `change` makes of the first source.
+    fn derive(
+        &self,
+        py: Python<'_>,
+        change: impl FnOnce(&Dataset) -> phdfs_client::Result<Dataset>,
+    ) -> PyResult<Self> {
+        let changed = change(&self.live(py)?.sources()[0]).map_err(exception)?;
+        Ok(Self::new(py, changed.into(), self.configs.clone(), self.shape.views))
     }
 
     pub fn check(&self, sample: usize) -> PyResult<usize> {
@@ -65,7 +84,7 @@ impl Table {
 
 #[derive(FromPyObject)]
 struct Spec {
-    config: PathBuf,
+    config: Option<PathBuf>,
     path: String,
     version: Option<u64>,
     fields: Option<Vec<String>>,
@@ -100,8 +119,11 @@ impl Spec {
 impl Table {
     #[staticmethod]
     fn open(py: Python<'_>, spec: Spec, views: bool) -> PyResult<Self> {
-        let (options, client) = (spec.options().map_err(exception)?, client(py, &spec.config)?);
-        let dataset = call(py, client.open_with(&spec.path, options))?;
+        let options = spec.options().map_err(exception)?;
+        let dataset = match &spec.config {
+            Some(config) => call(py, client(py, config)?.open_with(&spec.path, options))?,
+            None => call(py, Dataset::open_staged(&spec.path, options))?,
+        };
         Ok(Self::new(py, dataset.into(), vec![spec.config], views))
     }
 
@@ -123,8 +145,22 @@ impl Table {
 
     fn subset(&self, py: Python<'_>, samples: Vec<usize>) -> PyResult<Self> {
         samples.iter().try_for_each(|&sample| self.check(sample).map(drop))?;
-        let subset = self.live(py)?.sources()[0].subset(samples);
-        Ok(Self::new(py, subset.into(), self.configs.clone(), self.shape.views))
+        self.derive(py, |dataset| Ok(dataset.subset(samples)))
+    }
+
+    fn of_all_nodes(&self, py: Python<'_>) -> PyResult<Self> {
+        self.derive(py, |dataset| Ok(dataset.of_all_nodes()))
+    }
+
+    fn of_own_node(&self, py: Python<'_>) -> PyResult<Self> {
+        self.derive(py, Dataset::of_own_node)
+    }
+
+    /// Each rank's node, this node, and the samples of all nodes.
+    fn partition(&self) -> Option<(Vec<usize>, usize, usize)> {
+        let source = self.partitioned()?;
+        let partition = source.partition()?;
+        Some((partition.groups().to_vec(), partition.node(), source.of_all_nodes().len()))
     }
 
     fn __len__(&self) -> usize {
@@ -160,7 +196,8 @@ impl Table {
     }
 
     fn fingerprints(&self, py: Python<'_>) -> Vec<u64> {
-        py.detach(|| self.names().sources().iter().map(Dataset::fingerprint).collect())
+        let sources = self.names().sources().iter();
+        py.detach(|| sources.map(|source| source.of_all_nodes().fingerprint()).collect())
     }
 
     fn has_fields(&self) -> bool {
@@ -177,7 +214,7 @@ impl Table {
 
     fn mix_warning(&self, shuffle: &str, batch_size: usize) -> PyResult<Option<String>> {
         let epoch = Epoch::new(0).shuffle(shuffle.parse().map_err(exception)?);
-        Ok(self.first().class_mix(&epoch, batch_size).map_err(exception)?.warning())
+        Ok(self.first().alone().class_mix(&epoch, batch_size).map_err(exception)?.warning())
     }
 
     fn read_many(&self, py: Python<'_>, paths: Vec<String>) -> PyResult<Vec<Py<PyAny>>> {

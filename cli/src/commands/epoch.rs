@@ -25,7 +25,7 @@ use crate::{
 /// Read and verify one rank's share of a shuffled epoch, as a training job would
 #[derive(Args)]
 pub struct Epoch {
-    /// /dataset, /dataset@snapshot, or a directory of either
+    /// /dataset, /dataset@snapshot, a directory of either, or a staged copy as file://DIR
     dataset: String,
     /// The seed of the order
     #[arg(long, value_name = "S", default_value_t = 0)]
@@ -42,9 +42,9 @@ pub struct Epoch {
     /// Whose share to read, from 0
     #[arg(long, value_name = "R", default_value_t = 0, requires = "world_size")]
     rank: usize,
-    /// The number of ranks that share the epoch, with no padding
-    #[arg(long, value_name = "W", default_value_t = 1)]
-    world_size: usize,
+    /// The number of ranks that share the epoch, with no padding [default: 1]
+    #[arg(long, value_name = "W")]
+    world_size: Option<usize>,
     /// Leave out the samples that lack a required field
     #[arg(long)]
     drop_incomplete: bool,
@@ -55,14 +55,18 @@ pub struct Epoch {
 
 impl Epoch {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let (client, start) = (cx.client().await?, Instant::now());
+        let start = Instant::now();
         let options = OpenOptions::default().drop_incomplete(self.drop_incomplete);
-        let dataset = client.open_with(&self.dataset, options).await?;
+        let mut dataset = cx.open(&self.dataset, options).await?;
+        if let Some(partition) = dataset.partition().filter(|_| self.world_size.is_none()) {
+            note(format_args!("This is all of {partition}"));
+            dataset = dataset.alone();
+        }
         if let dropped @ 1.. = dataset.dropped_samples() {
             note(format_args!("Left out {}", count(dropped as u64, "incomplete sample")));
         }
         let epoch = phdfs_client::Epoch::new(self.epoch).seed(self.seed).shuffle(self.shuffle);
-        let epoch = epoch.rank(self.rank, self.world_size);
+        let epoch = epoch.rank(self.rank, self.world_size.unwrap_or(1));
         let order = dataset.order(&epoch)?;
         if matches!(self.shuffle, Shuffle::Piles { .. }) {
             let batch_size = self.batch_size.map_or(ClassMix::USUAL_BATCH_SIZE, NonZeroUsize::get);
@@ -76,13 +80,14 @@ impl Epoch {
         let opening = start.elapsed();
         let Measured { files, bytes, failed, took } = read(&cx.out, &dataset, &epoch).await?;
 
-        let (stats, samples) = (client.stats(), order.len());
+        let (stats, samples) = (dataset.stats(), order.len());
         let batches = self.batch_size.map(|size| samples.div_ceil(size.get()) as u64);
         let json = || {
             json!({
                 "files": files,
                 "bytes": bytes,
                 "fetched_bytes": stats.fetched_bytes,
+                "cached_bytes": stats.cached_bytes,
                 "seconds": took.as_secs_f64(),
                 "open_seconds": opening.as_secs_f64(),
                 "samples": samples,
@@ -95,12 +100,16 @@ impl Epoch {
         };
         cx.out.row(json, format_args!("Read {}", throughput(files, bytes, took)))?;
         cx.out.text(format_args!(
-            "{}{} of version {}; fetched {} in {}",
+            "{}{} of version {}; fetched {} in {}{}",
             count(samples as u64, "sample"),
             batches.map(|batches| format!(" in {}", count(batches, "batch"))).unwrap_or_default(),
             dataset.version(),
             ByteSize(stats.fetched_bytes),
             count(stats.datanode_requests, "request"),
+            match stats.cached_bytes {
+                0 => String::new(),
+                bytes => format!(", and found {} in the node cache", ByteSize(bytes)),
+            },
         ))
     }
 }

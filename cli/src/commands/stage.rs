@@ -1,26 +1,142 @@
-//! `stage`.
+//! `stage` and `pack`.
 
-use anyhow::{Result, bail};
-use clap::Args;
+use std::{
+    io::{self, IsTerminal},
+    path::{Path, PathBuf},
+    time::Instant,
+};
 
-use crate::context::Context;
+use anyhow::{Result, ensure};
+use clap::{ArgGroup, Args};
+use phdfs_client::{
+    Archive, Fields, Progress,
+    staging::{self, Partition, SCHEME, StageOptions, Staged},
+};
 
-/// Not built yet
+use super::packing::Packing;
+use crate::{context::Context, progress::Bar};
+
+const STAGE_EXAMPLES: &str = "\
+Examples:
+  phdfs stage /imagenet/train $SLURM_TMPDIR/train
+  phdfs epoch file://$SLURM_TMPDIR/train
+
+  # Only the share of the first of 8 nodes, each with 4 ranks
+  phdfs stage /imagenet/train $SLURM_TMPDIR/train --node 0 --nodes 8 --ranks-per-node 4";
+
+const PACK_EXAMPLES: &str = "\
+Examples:
+  phdfs pack ./imagenet /project/imagenet.packed
+  phdfs pack shard-*.tar /project/laion.packed --field 'image={}.jpg' --field 'text={}.txt'
+  phdfs epoch file:///project/imagenet.packed";
+
+/// Copy a dataset to this machine as a few large files, which open as file://DIR
+///
+/// Running it again finishes an interrupted run. All ranks of a node may run it at once: one
+/// writes, and the others wait for it.
 #[derive(Args)]
-pub struct Stage {}
+#[command(after_help = STAGE_EXAMPLES, group = ArgGroup::new("layout").requires("node"))]
+pub struct Stage {
+    /// /dataset, /dataset@snapshot, or a directory of either
+    dataset: String,
+    /// Where the copy is made, which is created
+    dir: PathBuf,
+    /// An earlier version, which a pin or snapshot must still keep
+    #[arg(long, value_name = "N")]
+    version: Option<u64>,
+    /// Declare one of a sample's files, in place of the dataset's fields; give it once for each
+    #[arg(long = "field", value_name = "NAME=PATTERN")]
+    fields: Vec<String>,
+    /// Replace a complete copy of anything else
+    #[arg(long)]
+    overwrite: bool,
+    /// Check every byte of a copy that is already there, and fetch what is damaged
+    #[arg(long)]
+    verify: bool,
+    /// Take only this node's partition; nodes are numbered from 0
+    #[arg(long, value_name = "K", requires = "layout", help_heading = "Partition")]
+    node: Option<usize>,
+    /// The job's nodes
+    #[arg(long, value_name = "N", group = "layout", help_heading = "Partition")]
+    nodes: Option<usize>,
+    /// The ranks on each of them [default: 1]
+    #[arg(long, value_name = "R", requires = "nodes", conflicts_with = "groups")]
+    #[arg(help_heading = "Partition")]
+    ranks_per_node: Option<usize>,
+    /// In place of --nodes: each rank's node, as in 0,0,0,1,1
+    #[arg(long, value_name = "LIST", value_delimiter = ',', group = "layout")]
+    #[arg(help_heading = "Partition")]
+    groups: Vec<usize>,
+}
 
 impl Stage {
-    pub async fn run(self, _: &Context) -> Result<()> {
-        bail!("this command is not built yet")
+    pub async fn run(self, cx: &Context) -> Result<()> {
+        let (progress, start) = (Progress::default(), Instant::now());
+        let mut options = StageOptions::default().overwrite(self.overwrite).verify(self.verify);
+        options = self.version.into_iter().fold(options, StageOptions::version);
+        if !self.fields.is_empty() {
+            options = options.fields(Fields::parse(&self.fields)?);
+        }
+        if let Some(node) = self.node {
+            options = options.partition(match self.nodes {
+                Some(nodes) => Partition::even(nodes, self.ranks_per_node.unwrap_or(1), node)?,
+                None => Partition::new(self.groups, node)?,
+            });
+        }
+        let (client, dir) = (cx.client().await?, directory(&self.dir));
+        let bar = Bar::follow("Staging", &progress);
+        let staged = client.stage(&self.dataset, dir, options.progress(progress)).await?;
+        drop(bar);
+        report(cx, "Staged", &staged, dir, start)
     }
 }
 
-/// Not built yet
+/// Make what `stage` makes from a folder or from archives, with no cluster
+///
+/// Running it again does nothing if the sources have not changed. All ranks of a node may run it
+/// at once.
 #[derive(Args)]
-pub struct Pack {}
+#[command(after_help = PACK_EXAMPLES)]
+#[command(mut_arg("replication", |arg| arg.hide(true)))]
+#[command(mut_arg("overwrite", |arg| arg.help("Replace a copy that is already there")))]
+pub struct Pack {
+    /// One directory, or tar and zip archives, or - for an archive on stdin
+    #[arg(required = true, value_name = "SRC")]
+    sources: Vec<PathBuf>,
+    /// Where the copy is made, which is created
+    dir: PathBuf,
+    #[command(flatten)]
+    packing: Packing,
+}
 
 impl Pack {
-    pub async fn run(self, _: &Context) -> Result<()> {
-        bail!("this command is not built yet")
+    pub async fn run(self, cx: &Context) -> Result<()> {
+        let (progress, start, dir) = (Progress::default(), Instant::now(), directory(&self.dir));
+        ensure!(!dir.is_file(), "{dir:?} is a file; the last argument is the directory to make");
+        let options = self.packing.options("/packed")?.progress(progress.clone());
+        let archive = |path: &PathBuf| {
+            let is_stdin = path.as_os_str() == "-";
+            ensure!(
+                !(is_stdin && io::stdin().is_terminal()),
+                "stdin is a terminal; pipe an archive in"
+            );
+            Ok(if is_stdin { Archive::stream("stdin", io::stdin()) } else { path.into() })
+        };
+        let sources = self.sources.iter().map(archive).collect::<Result<Vec<_>>>()?;
+        let bar = Bar::follow("Packing", &progress);
+        let staged = staging::pack(sources, dir, options).await?;
+        drop(bar);
+        report(cx, "Packed", &staged, dir, start)
     }
+}
+
+/// The directory may be written as it will be opened.
+fn directory(typed: &Path) -> &Path {
+    typed.to_str().and_then(|text| text.strip_prefix(SCHEME)).map_or(typed, Path::new)
+}
+
+fn report(cx: &Context, verb: &str, staged: &Staged, dir: &Path, start: Instant) -> Result<()> {
+    cx.out.report(verb, &staged.report, start.elapsed())?;
+    let (version, dir) = (staged.version, std::path::absolute(dir)?);
+    cx.out.text(format_args!("Version {version} opens as {SCHEME}{}", dir.display()))
 }

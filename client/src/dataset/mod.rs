@@ -2,8 +2,10 @@
 
 mod class_mix;
 mod open;
+mod partition;
 mod samples;
 mod selection;
+mod staged;
 mod survey;
 
 use std::{
@@ -16,6 +18,7 @@ use std::{
 use bytes::Bytes;
 pub use class_mix::ClassMix;
 pub use open::OpenOptions;
+use partition::Share;
 use phdfs_common::{
     checksum::crc32c,
     path::{InnerPath, StorePath},
@@ -24,14 +27,16 @@ use phdfs_common::{
 pub use samples::{Sample, Samples};
 use selection::Selection;
 pub use survey::{SizeClass, Survey};
+use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    Chunks, Client, Epoch, Field, Fields, Files, Order, Result, Shuffle,
+    Chunks, Client, Epoch, Field, Fields, Files, Order, Result, Shuffle, Stats,
     fields::{Member, SampleTable},
     manifest::{self, Manifest},
     order::{PileSamples, derive},
     prefetch::{Fetcher, Locality, Step},
+    staging::{CachedSource, Owners},
 };
 
 /// A dataset, or a directory of one, as it was when it was opened. Nothing that is written,
@@ -45,7 +50,21 @@ use crate::{
 pub struct Dataset {
     view: Arc<View>,
     fetcher: Fetcher,
-    _pin_renewal: Arc<AbortOnDropHandle<()>>,
+    origin: Origin,
+    /// Present when these are one node's samples.
+    share: Option<Arc<Share>>,
+}
+
+#[derive(Clone)]
+enum Origin {
+    Cluster {
+        _pin_renewal: Arc<AbortOnDropHandle<()>>,
+        cache: Option<Arc<CachedSource>>,
+    },
+    /// With `owners` if it is a partition.
+    Staged {
+        owners: Option<Arc<Owners>>,
+    },
 }
 
 /// The part of a dataset that needs no cluster.
@@ -73,8 +92,20 @@ pub struct FileInfo<'a> {
     pub mtime: SystemTime,
     /// Its source's Unix permission bits.
     pub mode: u32,
-    /// The CRC32C of its contents.
+    /// The CRC32C of its contents, or 0 for a file of an outside source.
     pub crc32c: u32,
+}
+
+/// A directory of an open dataset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DirInfo<'a> {
+    /// Below the dataset.
+    pub path: &'a str,
+    /// When its source was last changed.
+    pub mtime: SystemTime,
+    /// Its source's Unix permission bits.
+    pub mode: u32,
 }
 
 impl View {
@@ -226,6 +257,12 @@ impl Dataset {
         self.view.manifest.dirs().map(|(path, _)| path)
     }
 
+    /// Describes its directories, depth first and starting with the one that was opened.
+    pub fn dir_infos(&self) -> impl Iterator<Item = DirInfo<'_>> {
+        let dirs = self.view.manifest.dirs();
+        dirs.map(|(path, own)| DirInfo { path, mtime: own.mtime.into(), mode: own.mode })
+    }
+
     /// A number for the pile in which a sample starts.
     pub fn sample_pile(&self, sample: usize) -> usize {
         let first_file = self.sample_files(sample).next().map_or(0, |(_, file)| file);
@@ -253,7 +290,31 @@ impl Dataset {
     /// The same dataset, read through another client of the same cluster. A forked process, which
     /// cannot use its parent's client, shares the parent's tables this way.
     pub fn through(&self, client: &Client) -> Self {
-        Self { fetcher: client.0.fetcher.clone(), ..self.clone() }
+        let mut own = Self { fetcher: client.0.fetcher.clone(), ..self.clone() };
+        match &mut own.origin {
+            Origin::Staged { .. } => own.fetcher.source = self.fetcher.source.clone(),
+            Origin::Cluster { cache: Some(cache), .. } => {
+                *cache = cache.in_front_of(&own.fetcher);
+                own.fetcher.source = cache.clone();
+            }
+            Origin::Cluster { cache: None, .. } => {}
+        }
+        own
+    }
+
+    /// The same dataset, with its reads run by `runtime`. A forked process reads a staged copy,
+    /// which has no client, this way.
+    pub fn on(&self, runtime: Handle) -> Self {
+        Self { fetcher: Fetcher { runtime, ..self.fetcher.clone() }, ..self.clone() }
+    }
+
+    /// What its client has done so far. A staged copy has statistics of its own.
+    pub fn stats(&self) -> Stats {
+        self.fetcher.counters.read()
+    }
+
+    pub(crate) fn version_record(&self) -> &Version {
+        &self.view.version
     }
 
     pub(crate) fn fetcher(&self) -> &Fetcher {
@@ -269,7 +330,11 @@ impl Dataset {
     }
 
     /// The samples that [`Dataset::epoch`] gives, by number, without reading them.
+    ///
+    /// A [partition](Dataset::partition) shares its own samples among its own ranks, and refuses
+    /// any other rank or world size.
     pub fn order(&self, epoch: &Epoch) -> Result<Order> {
+        let epoch = &self.partition().map_or(Ok(*epoch), |partition| partition.localize(epoch))?;
         let by_pile = || {
             let piles = self.view.manifest.piles().len().max(1);
             Arc::new(PileSamples::new(self.len(), piles, |sample| self.sample_pile(sample)))
@@ -311,7 +376,11 @@ impl Dataset {
         Samples::new(self, samples.into_iter().map(|sample| (sample, false)), Locality::Any)
     }
 
-    fn run(&self, plan: impl Iterator<Item = Step> + Send + 'static, locality: Locality) -> Chunks {
+    pub(crate) fn run(
+        &self,
+        plan: impl Iterator<Item = Step> + Send + 'static,
+        locality: Locality,
+    ) -> Chunks {
         let view = self.view.clone();
         self.fetcher.run(plan, locality, Some(Box::new(move |file| view.whole_path(file))))
     }

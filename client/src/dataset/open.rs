@@ -1,24 +1,30 @@
 //! Opening a dataset: pin its version, load its manifest, form its samples.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use phdfs_common::{
     path::StorePath,
     wire::change::{Change, Outcome},
 };
 
-use super::{Dataset, View};
-use crate::{Client, Fields, Filter, Result, error::Detail, manifest};
+use super::{Dataset, Origin, View};
+use crate::{
+    Client, Fields, Filter, Result,
+    error::Detail,
+    manifest,
+    staging::{CachedSource, SCHEME},
+};
 
 /// How to open a dataset.
 #[derive(Clone, Debug, Default)]
 pub struct OpenOptions {
-    version: Option<u64>,
-    fields: Option<Option<Fields>>,
+    pub(super) version: Option<u64>,
+    pub(super) fields: Option<Option<Fields>>,
     pub(super) filter: Option<Filter>,
     pub(super) keys: Option<Vec<String>>,
     pub(super) drop_incomplete: bool,
     is_brief: bool,
+    is_uncached: bool,
 }
 
 impl OpenOptions {
@@ -56,20 +62,28 @@ impl OpenOptions {
     }
 
     /// For a reader that will not want this version again. The pin ends minutes after the dataset
-    /// is dropped, where it would last for days, and the manifest is not cached.
+    /// is dropped, where it would last for days, and neither manifest nor files are cached.
     pub fn brief(self, is_brief: bool) -> Self {
         Self { is_brief, ..self }
+    }
+
+    /// Passes by the node cache.
+    pub(crate) fn uncached(self) -> Self {
+        Self { is_uncached: true, ..self }
     }
 }
 
 impl Client {
-    /// Opens a dataset, a snapshot, or a directory of either.
+    /// Opens a dataset, a snapshot, or a directory of either, or a staged copy as `file://DIR`.
     pub async fn open(&self, path: &str) -> Result<Dataset> {
         self.open_with(path, OpenOptions::default()).await
     }
 
     /// Opens a dataset with options.
     pub async fn open_with(&self, path: &str, options: OpenOptions) -> Result<Dataset> {
+        if path.starts_with(SCHEME) {
+            return Ok(Dataset::open_staged(path, options).await?.through(self));
+        }
         let path: StorePath = path.parse()?;
         let resumable = !options.is_brief;
         let pin = Change::Pin { tree: path.tree.clone(), version: options.version, resumable };
@@ -83,24 +97,19 @@ impl Client {
 
         let manifest = manifest::load(self, &path, &version, resumable).await?;
         self.0.source.preload(&manifest.piles().collect::<Vec<_>>()).await?;
-        let fields = match &options.fields {
-            Some(own) => own
-                .as_ref()
-                .map(|own| own.declared_in(path.inner.as_str(), Vec::new()))
-                .transpose()?,
-            None => Fields::from_records(version.schema.fields.clone())?,
-        };
-        let view = tokio::task::spawn_blocking(move || {
-            let (manifest, by_pile) = (Arc::new(manifest), OnceLock::new());
-            let (samples, selection, dropped_samples) = (None, None, 0);
-            View { path, version, manifest, samples, selection, dropped_samples, by_pile }
-                .choose(fields, &options)
-        });
-        let view: Result<View> = view.await?;
-        Ok(Dataset {
-            view: Arc::new(view?),
-            fetcher: self.0.fetcher.clone(),
-            _pin_renewal: pin_renewal,
+        let config = self.0.config.node_cache.clone();
+        let config = config.filter(|cache| resumable && !options.is_uncached && cache.size.0 > 0);
+        let mut fetcher = self.0.fetcher.clone();
+        tokio::task::spawn_blocking(move || {
+            let view = Arc::new(View::of_files(path, version, manifest).choose(&options)?);
+            let cache = config.map(|config| CachedSource::open(config, &view.manifest, &fetcher));
+            let cache = cache.transpose()?;
+            if let Some(cache) = &cache {
+                fetcher.source = cache.clone();
+            }
+            let origin = Origin::Cluster { _pin_renewal: pin_renewal, cache };
+            Ok(Dataset { view, fetcher, origin, share: None })
         })
+        .await?
     }
 }

@@ -2,8 +2,10 @@
 
 use std::sync::{Arc, OnceLock};
 
+use phdfs_common::{path::StorePath, wire::Version};
+
 use super::{Dataset, OpenOptions, View};
-use crate::{Fields, Result, error::Detail};
+use crate::{Fields, Result, error::Detail, manifest::Manifest};
 
 /// Four bytes a sample, in one array that forked workers can share.
 pub(super) struct Selection {
@@ -30,8 +32,21 @@ impl Selection {
 }
 
 impl View {
+    /// Each file is a sample.
+    pub(super) fn of_files(path: StorePath, version: Version, manifest: Manifest) -> Self {
+        let (manifest, by_pile) = (Arc::new(manifest), OnceLock::new());
+        let (samples, selection, dropped_samples) = (None, None, 0);
+        Self { path, version, manifest, samples, selection, dropped_samples, by_pile }
+    }
+
     /// Forms the samples of a view that has only files. Those that are not chosen may be incomplete.
-    pub(super) fn choose(mut self, fields: Option<Fields>, options: &OpenOptions) -> Result<Self> {
+    pub(super) fn choose(mut self, options: &OpenOptions) -> Result<Self> {
+        let fields = match &options.fields {
+            Some(own) => (own.as_ref())
+                .map(|own| own.declared_in(self.path.inner.as_str(), Vec::new()))
+                .transpose()?,
+            None => Fields::from_records(self.version.schema.fields.clone())?,
+        };
         let manifest = self.manifest.clone();
         let accepted = options.filter.as_ref().map(|filter| {
             let root = self.path.inner.as_str();
@@ -88,15 +103,19 @@ impl Dataset {
             assert!(sample < self.len(), "sample {sample} is past the end");
             view.row(sample) as u32
         });
+        let rows: Vec<_> = rows.collect();
+        let is_all =
+            || (0..self.len()).map(|sample| view.row(sample) as u32).eq(rows.iter().copied());
+        let share = self.share.clone().map(|own| if is_all() { own } else { own.uncounted() });
         let view = View {
             path: view.path.clone(),
             version: view.version.clone(),
             manifest: view.manifest.clone(),
             samples: view.samples.clone(),
-            selection: Some(Selection::new(rows.collect())),
+            selection: Some(Selection::new(rows)),
             dropped_samples: view.dropped_samples,
             by_pile: OnceLock::new(),
         };
-        Self { view: Arc::new(view), ..self.clone() }
+        Self { view: Arc::new(view), share, ..self.clone() }
     }
 }

@@ -30,7 +30,7 @@ use phdfs_common::{
 };
 
 use super::{
-    Fetcher,
+    Fetched, Fetcher,
     guess::Wish,
     held::{Found, Guess, GuessId, Held, HeldFile, Slot},
 };
@@ -59,7 +59,6 @@ struct State {
 /// The time and the dataset's counter of changes, both taken before the namenode was asked.
 type Listed = (Instant, u64);
 type Pending = Shared<BoxFuture<'static, ()>>;
-type Fetched = Shared<BoxFuture<'static, Arc<Vec<Result<Bytes>>>>>;
 
 struct Fetch {
     files: Fetched,
@@ -267,8 +266,7 @@ impl GuessCache {
 
     fn admit(&self, state: &mut State, wish: &Wish, found: Found<Arc<str>>, listed: Listed) {
         let fetch = |files: &[HeldFile<_>]| {
-            let fetch = self.fetcher.spawn(files.iter().map(|file| file.piece.into()).collect());
-            let files = fetch.map(|files| Arc::new(files.unwrap_or_default())).boxed().shared();
+            let files = self.fetcher.share(files.iter().map(|file| file.piece.into()).collect());
             Fetch { files, lookups: 0 }
         };
         let Some(admitted) = state.held.admit(wish, found, |path| path.len(), fetch) else {

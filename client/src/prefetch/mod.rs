@@ -12,18 +12,25 @@
 //!   megabyte-sized buffer around it alive, and should copy small files that it keeps for long.
 //! - A file that cannot be read is an error in its place, and the plan goes on after it.
 //!
-//! A reader with no plan gets one made up for it: see [`guess`], [`held`] and [`cache`].
+//! A reader with no plan gets one made up for it: see [`guess`], [`held`], [`cache`] and [`reader`].
 
 mod cache;
 mod guess;
 mod held;
+mod ranges;
+mod reader;
 
 use std::{collections::VecDeque, iter::Peekable, sync::Arc, vec};
 
 use bytes::Bytes;
 pub(crate) use cache::GuessCache;
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
 pub(crate) use held::{Found, Held, HeldFile};
 use phdfs_common::{path::Tree, wire::Piece};
+pub use reader::Reader;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -91,12 +98,16 @@ impl Step {
 /// Names a plan's file by its number.
 pub(crate) type PathOf = Box<dyn Fn(usize) -> String + Send>;
 
+type Fetched = Shared<BoxFuture<'static, Arc<Vec<Result<Bytes>>>>>;
+
 /// What it takes to run plans.
 #[derive(Clone)]
 pub(crate) struct Fetcher {
     pub source: Arc<dyn PileSource>,
     pub runtime: Handle,
     pub budget_bytes: usize,
+    /// What a reader with no plan may fill with guesses.
+    pub guess_bytes: usize,
     pub counters: Arc<Counters>,
     pub trace: Option<Arc<Recorder>>,
 }
@@ -122,6 +133,11 @@ impl Fetcher {
     /// Fetches `wants` in the background, until the handle is dropped.
     fn spawn(&self, wants: Vec<Want>) -> AbortOnDropHandle<Vec<Result<Bytes>>> {
         AbortOnDropHandle::new(self.runtime.spawn(self.source.clone().fetch(wants)))
+    }
+
+    /// The same for several readers to wait on. If the runtime stops, they get nothing.
+    fn share(&self, wants: Vec<Want>) -> Fetched {
+        self.spawn(wants).map(|files| Arc::new(files.unwrap_or_default())).boxed().shared()
     }
 
     /// Runs a plan. Without `path_of`, naming the file in an error is left to the caller.

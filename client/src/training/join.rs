@@ -4,7 +4,7 @@ use std::{collections::HashMap, fmt, sync::Arc};
 
 use bytes::Bytes;
 
-use crate::{Client, Dataset, Error, Field, Result};
+use crate::{Dataset, Error, Field, Result};
 
 /// What a dataset without fields calls its samples' contents.
 const DATA: &str = "data";
@@ -138,12 +138,16 @@ impl Join {
         self.0.sources.iter().map(|source| source.sample_size(sample)).sum()
     }
 
-    /// The same join, with each source read [through](Dataset::through) its client in `clients`.
-    pub fn through(&self, clients: &[Client]) -> Self {
-        let Joined { sources, items, dropped_samples } = &*self.0;
-        let sources = sources.iter().enumerate().map(|(at, source)| source.through(&clients[at]));
+    /// The same join, with each source replaced by what [`Dataset::through`] or [`Dataset::on`]
+    /// made of it.
+    ///
+    /// # Panics
+    /// If `sources` are not as many, and as long, as its own.
+    pub fn with_sources(&self, sources: Vec<Dataset>) -> Self {
+        let Joined { sources: own, items, dropped_samples } = &*self.0;
+        assert!(sources.iter().map(Dataset::len).eq(own.iter().map(Dataset::len)), "other sources");
         let (items, dropped_samples) = (items.clone(), *dropped_samples);
-        Self(Arc::new(Joined { sources: sources.collect(), items, dropped_samples }))
+        Self(Arc::new(Joined { sources, items, dropped_samples }))
     }
 
     /// The numbers of the items with these names. A source's name stands for all its items.

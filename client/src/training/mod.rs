@@ -24,6 +24,7 @@ mod balance;
 mod consumers;
 mod join;
 mod lookahead;
+mod node;
 mod pool;
 mod schedule;
 mod steps;

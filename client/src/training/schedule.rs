@@ -1,9 +1,9 @@
 //! Drawing samples by size, for callers that build their own steps.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::ops::Range;
 
 use super::pool::{Pool, Sizes};
-use crate::{Error, Result, order::derive};
+use crate::{Error, Result, order::derive, staging};
 
 /// A sample's number and size, or `None` when the rank has none left to draw.
 pub type Drawn = Option<(usize, f64)>;
@@ -107,16 +107,10 @@ impl PartitionedDataset {
         if groups.is_empty() {
             return Err(Error::invalid("groups", "give the node of each rank"));
         }
-        let mut ranks_by_node = BTreeMap::<usize, Vec<usize>>::new();
-        for (rank, &node) in groups.iter().enumerate() {
-            ranks_by_node.entry(node).or_default().push(rank);
-        }
-        let edge = |ranks: usize| ranks * sizes.as_slice().len() / groups.len();
-        let (mut shares, mut share_of_rank, mut before) = (Vec::new(), vec![0; groups.len()], 0);
-        for ranks in ranks_by_node.values() {
+        let (mut shares, mut share_of_rank) = (Vec::new(), vec![0; groups.len()]);
+        for (ranks, samples) in staging::shares(groups, sizes.as_slice().len()).into_values() {
             ranks.iter().for_each(|&rank| share_of_rank[rank] = shares.len());
-            shares.push(Share::new(sizes.clone(), edge(before)..edge(before + ranks.len()), seed));
-            before += ranks.len();
+            shares.push(Share::new(sizes.clone(), samples, seed));
         }
         Ok(Self { shares, share_of_rank })
     }

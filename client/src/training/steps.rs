@@ -11,10 +11,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     balance::{self, Slot},
+    node::Node,
     pool::{Pool, Sizes},
 };
 use crate::{
-    Epoch, Error, Order, Result, Shuffle,
+    Dataset, Epoch, Error, Order, Result, Shuffle,
     order::{PileSamples, derive},
 };
 
@@ -89,13 +90,14 @@ pub struct Planner {
     is_padding_last: bool,
     piles: Option<Arc<PileSamples>>,
     balance: Option<(Balance, Sizes)>,
+    node: Option<Arc<Node>>,
 }
 
 impl Planner {
     /// For `samples` samples, of which each rank takes `batch_size` a step.
     pub fn new(samples: usize, batch_size: usize) -> Self {
         let (tail, is_padding_last) = (Tail::Pad, false);
-        Self { samples, batch_size, tail, is_padding_last, piles: None, balance: None }
+        Self { samples, batch_size, tail, is_padding_last, piles: None, balance: None, node: None }
     }
 
     /// Sets the tail.
@@ -119,6 +121,13 @@ impl Planner {
         Self { balance: Some((balance, sizes)), ..self }
     }
 
+    /// Plans for `dataset` as a [partition](Dataset::partition), if it is one. Each rank then takes
+    /// its node's samples, and as many as every other rank of the job: [`Tail::Pad`] repeats some
+    /// on the nodes that have fewer, and [`Tail::Drop`] leaves some out on those that have more.
+    pub fn partition(self, dataset: &Dataset) -> Result<Self> {
+        Ok(Self { node: Node::of(dataset, self.samples)?.map(Arc::new), ..self })
+    }
+
     /// One rank's batches.
     pub fn steps(&self, epoch: &Epoch) -> Result<Steps> {
         self.resume(epoch, Cursor { position: epoch.start, stages: Vec::new() })
@@ -126,13 +135,19 @@ impl Planner {
 
     /// One rank's batches from `cursor` on. The world size, batch size and speeds may differ from
     /// those that led there.
-    pub fn resume(&self, epoch: &Epoch, cursor: Cursor) -> Result<Steps> {
+    pub fn resume(&self, epoch: &Epoch, mut cursor: Cursor) -> Result<Steps> {
+        let (mut epoch, mut end) = (*epoch, self.samples);
+        if let Some(node) = &self.node {
+            end = node.samples_to_take(self.tail, self.is_nearest())?;
+            (epoch, cursor.position) = node.localize(&epoch, cursor.position)?;
+        }
+        let epoch = &epoch;
         let Epoch { rank, world_size, shuffle, .. } = *epoch;
         let step_samples = self.check(epoch, &cursor)?;
         let piles = || self.piles.clone().unwrap_or_else(|| PileSamples::new(0, 0, |_| 0).into());
         let order = Order::new(self.samples, &epoch.rank(0, 1).start_at(0), piles)?;
 
-        let left = self.samples - cursor.position;
+        let left = end.saturating_sub(cursor.position);
         let total = match self.tail {
             Tail::Pad => left.next_multiple_of(world_size),
             Tail::Drop => left - left % step_samples,
@@ -189,11 +204,20 @@ impl Planner {
             drawn = if *end >= drawn { *end } else { usize::MAX };
         }
         let expected = if self.is_nearest() { cursor.position } else { 0 };
-        if cursor.position > self.samples || drawn != expected {
+        if cursor.position > self.last_position() || drawn != expected {
             let why = "it was reached with other samples or another kind of balance";
             return Err(Error::invalid(format!("position {}", cursor.position), why));
         }
         step_samples(self.batch_size, world_size)
+    }
+
+    fn last_position(&self) -> usize {
+        self.node.as_ref().map_or(self.samples, |node| node.padded_samples())
+    }
+
+    /// The samples that the whole job has consumed at an edge between steps.
+    fn in_job(&self, edge: usize) -> usize {
+        self.node.as_ref().map_or(edge, |node| node.consumed_in_job(edge))
     }
 
     fn is_nearest(&self) -> bool {
@@ -237,9 +261,10 @@ impl Steps {
         self.count
     }
 
-    /// The samples in the last step, padding aside.
+    /// The samples in the last step, padding aside. A partition's padding counts.
     pub fn last_samples(&self) -> usize {
-        self.last.end.min(self.planner.samples) - self.last.start
+        let end = self.last.end.min(self.planner.last_position());
+        self.planner.in_job(end) - self.planner.in_job(self.last.start)
     }
 
     fn edge(&self, step: usize) -> usize {
@@ -252,13 +277,13 @@ impl Steps {
 
     /// Where the job stands when it has taken `steps` of these. All ranks get the same answer.
     pub fn cursor_after(&self, steps: usize) -> Cursor {
-        let position = self.edge(steps).min(self.planner.samples);
+        let position = self.edge(steps).min(self.planner.last_position());
         let mut stages = self.start.stages.clone();
         if self.planner.is_nearest() && position > self.start.position {
             let (batch_size, speeds) = (self.planner.batch_size, self.speeds.clone());
             stages.push(Stage { end: position, batch_size, speeds });
         }
-        Cursor { position, stages }
+        Cursor { position: self.planner.in_job(position), stages }
     }
 
     /// The pool without what the earlier stages drew.
@@ -318,7 +343,8 @@ impl Iterator for Steps {
         }
         self.step += 1;
         let slots = self.deal(self.edge(self.step - 1)..self.edge(self.step));
-        let (samples, positions) = slots.iter().map(|slot| (slot.sample, slot.position)).unzip();
+        let in_job = |at| self.planner.node.as_ref().map_or(at, |node| node.position_in_job(at));
+        let (samples, positions) = slots.iter().map(|s| (s.sample, in_job(s.position))).unzip();
         Some(Batch { samples, positions })
     }
 

@@ -6,6 +6,7 @@ mod get;
 mod import;
 mod ingest;
 mod local;
+mod pack;
 mod put;
 mod scan;
 
@@ -19,6 +20,7 @@ pub use export::ExportOptions;
 pub use get::GetOptions;
 pub(crate) use ingest::Hints;
 pub(crate) use local::Draft;
+pub use pack::pack;
 pub use put::PutOptions;
 
 use crate::{Error, Result, error::Detail};

@@ -44,12 +44,13 @@ class ImageFolder(Dataset):
         super().__init__(root, fields={}, transform=transform, **options)
 
     def _open(self) -> _native.Table:
-        files = super()._open()
+        # Each node of a partitioned job lists all images, and so knows how many the others have.
+        files = super()._open().of_all_nodes()
         path, version = files.opened()[0]
         # A spawned worker is sent the listing, and need not make a million strings.
         if self._listing is None or self._listing[0] != version:
             self._listing = version, self._list(files, path)
-        return files.subset(self._listing[1])
+        return files.subset(self._listing[1]).of_own_node()
 
     def _list(self, files: _native.Table, path: str) -> "array[int]":
         dataset, _, root = path[1:].partition("/")

@@ -107,8 +107,9 @@ class DataLoader(data.DataLoader[T]):
 
         order, tail = GIVEN if is_given else order, tail or ("drop" if self.drop_last else "pad")
         _native.Planner(0, 1, tail, False)
-        specs = [spec for source in _tree.sources(dataset) for spec in source._specs]
-        paths = [re.sub("^(/[^/@]*)@[^/]*", r"\1", spec.path) for spec in specs]
+        # These are the same on all nodes, wherever each has staged its copy.
+        opened = [path for source in _tree.sources(dataset) for path, _ in source._table.opened()]
+        paths = [re.sub("^(/[^/@]*)@[^/]*", r"\1", path) for path in opened]
         ranks = Ranks(rank, world_size, f"{paths}/{self.batch_size}/{order}/{tail}/{balance}")
         size = self.batch_size or 1
         self._schedule = Schedule(dataset, ranks, size, order, int(seed), tail, balance, sizes, [])

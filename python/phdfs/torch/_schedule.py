@@ -99,7 +99,13 @@ class Schedule:
         return self._fingerprint[1]
 
     def _planner(self) -> _native.Planner:
-        return _native.Planner(len(self.dataset), self.batch_size, self.tail, self.is_padding_last)
+        count, own = len(self.dataset), _tree.partitioned(self.dataset)
+        planner = _native.Planner(count, self.batch_size, self.tail, self.is_padding_last)
+        return planner if own is None else planner.with_partition(own._table)
+
+    def _node_layout(self) -> dict[str, list[int]]:
+        partitions = (source.staged_partition for source in _tree.sources(self.dataset))
+        return {"groups": partition.groups for partition in partitions if partition}
 
     def __len__(self) -> int:
         return len(self._planner().steps("none", 0, 0, self.ranks.get(), (0, [])))
@@ -146,7 +152,7 @@ class Schedule:
         """The last line is what ranks must have in common."""
         settings = self._identity()
         if self.given is None:
-            settings += f", seed {self.seed}, speeds {self.speeds}"
+            settings += f", seed {self.seed}, speeds {self.speeds} {self._node_layout() or ''}"
         return f"paths and versions {self._versions()}\nsamples {settings}"
 
     def handed_over(self, run: Run, count: int) -> None:
@@ -181,7 +187,7 @@ class Schedule:
         settings: dict[str, Any] = {"shuffle": self.shuffle, "nearest": self.balance == "nearest"}
         if self.given is not None:
             settings["sampler"] = [self.batch_size, self.ranks.get(required=False)[1]]
-        return settings
+        return settings | self._node_layout()
 
     def _identity(self) -> str:
         # Under the caller's sampler, each rank may have a `Subset` of its own.

@@ -56,6 +56,21 @@ def sources(dataset: Any) -> list[Source]:
     return [node for node in all_nodes(dataset) if isinstance(node, Source)]
 
 
+def partitioned(dataset: Any) -> Source | None:
+    """The source that is one node's partition, if any. Each of its samples must be one here."""
+    below = sources(dataset)
+    found = next((source for source in below if source.staged_partition), None)
+    if found is not None:
+        is_split = any(isinstance(node, Subset) for node in all_nodes(dataset))
+        if is_split or len(below) > 1 or len(dataset) != len(found._table):
+            raise ValueError(
+                f"{found!r} is one node's partition. The other nodes cannot count what is split "
+                "off it or added to it, so their steps would differ. Choose samples with `keys`, "
+                "`include` or `exclude`, or give the loader a sampler."
+            )
+    return found
+
+
 def recount(dataset: Any) -> None:
     """A `ConcatDataset` remembers its parts' lengths, which change with their versions."""
     for node in reversed(all_nodes(dataset)):
@@ -143,10 +158,14 @@ def contents(dataset: Any) -> list[list[int]]:
 
 def fingerprint(dataset: Any, *columns: Sequence[float]) -> str:
     """Differs if any index gives another sample."""
-    digest = hashlib.sha256(repr((contents(dataset), list(map(len, nodes(dataset))))).encode())
+    own = partitioned(dataset)
+    # All nodes must come to the same, each from its own samples.
+    partition = own.staged_partition if own is not None else None
+    lengths = [partition.total] if partition else list(map(len, nodes(dataset)))
+    digest = hashlib.sha256(repr((contents(dataset), lengths)).encode())
     for node in all_nodes(dataset):
         if isinstance(node, Subset):
             digest.update(array("q", _indices(node)))
-    for values in columns:
+    for values in () if partition else columns:
         digest.update(array("d", values))
     return digest.hexdigest()[:32]

@@ -75,6 +75,10 @@ impl Archive {
         &self.name
     }
 
+    pub(super) fn is_stream(&self) -> bool {
+        self.stream.is_some()
+    }
+
     /// The same archive, if it can be read twice. Fails if it does not exist.
     pub(super) fn second_copy(&self) -> io::Result<Option<Self>> {
         if self.stream.is_some() {

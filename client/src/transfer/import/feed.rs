@@ -28,7 +28,7 @@ const BATCH_ITEMS: usize = 512;
 const BATCHES_AHEAD: usize = 8;
 
 /// Paths start below the dataset.
-pub(super) enum Item {
+pub(in crate::transfer) enum Item {
     /// A file and its first part. If there is more, it follows as `Part`s or ends with `Failed`.
     File {
         path: InnerPath,
@@ -46,7 +46,7 @@ pub(super) enum Item {
     EndOfArchive,
 }
 
-pub(super) struct Feed {
+pub(in crate::transfer) struct Feed {
     batches: mpsc::Receiver<Vec<Item>>,
     ready: VecDeque<Item>,
     archives_left: usize,
@@ -190,6 +190,6 @@ fn read_part(contents: &mut dyn Read, unread: &mut u64) -> io::Result<Bytes> {
     Ok(part.into())
 }
 
-pub(super) fn member_error(archive: PathBuf, member: &str, why: String) -> Error {
+pub(in crate::transfer) fn member_error(archive: PathBuf, member: &str, why: String) -> Error {
     Detail::Member { archive, member: member.to_owned(), why }.into()
 }

@@ -10,7 +10,7 @@ use crate::transfer::scan::below;
 const MAX_HOPS: usize = 40;
 
 #[derive(Clone)]
-pub(super) struct Link {
+pub(in crate::transfer) struct Link {
     /// As the archive spells it.
     pub target: String,
     pub is_hard: bool,
@@ -20,7 +20,7 @@ pub(super) struct Link {
 
 /// The links that have not been turned into copies yet. Paths start below the dataset.
 #[derive(Default)]
-pub(super) struct Links {
+pub(in crate::transfer) struct Links {
     /// Where the top of the archives lands.
     top: InnerPath,
     links: BTreeMap<InnerPath, Link>,

@@ -8,10 +8,10 @@
 //! was asked for ([`fit`]), the import ends by repiling. That is judged by what is stored, not by
 //! what this run sent, so a second run also finishes a repiling that was interrupted.
 
-mod feed;
+pub(super) mod feed;
 mod fit;
 mod ledger;
-mod links;
+pub(super) mod links;
 mod store;
 
 use std::{collections::HashSet, sync::Arc};

@@ -1,0 +1,315 @@
+//! Copying a dataset from the cluster to a directory.
+//!
+//! The manifest alone decides where each piece will lie, so the index is written first and a run
+//! then fetches the pieces whose place does not hold their bytes. That one rule starts a copy,
+//! resumes one after a kill or a power cut, and mends one, with no record of progress to keep.
+
+use std::{
+    fs::File,
+    io,
+    path::Path,
+    sync::{Arc, mpsc},
+    thread,
+};
+
+use bytes::Bytes;
+use phdfs_common::{path::StorePath, wire::Piece};
+use rustix::{
+    fs::{FallocateFlags, fallocate},
+    io::Errno,
+};
+use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Folder, Label, Owners, Partition, Staged,
+    index::Index,
+    shelf::{Shelf, seal, shelved_len, write_at},
+};
+use crate::{
+    Chunks, Client, Dataset, Fields, OpenOptions, Progress, Report, Result,
+    error::Detail,
+    prefetch::{Locality, Step},
+};
+
+const WRITE_BYTES: u64 = 2 << 20;
+const WRITE_PIECES: usize = 1024;
+/// The disk is asked to start on the data this often, so that it works while more is fetched.
+const FLUSH_BYTES: u64 = 32 << 20;
+
+/// How to stage.
+#[derive(Clone, Debug, Default)]
+pub struct StageOptions {
+    version: Option<u64>,
+    fields: Option<Fields>,
+    partition: Option<Partition>,
+    overwrite: bool,
+    verify: bool,
+    progress: Progress,
+}
+
+impl StageOptions {
+    /// Stages an earlier version, which a pin or snapshot must still keep.
+    pub fn version(self, version: u64) -> Self {
+        Self { version: Some(version), ..self }
+    }
+
+    /// Has the copy remember these fields, in place of the dataset's. Their patterns start from
+    /// the staged directory.
+    pub fn fields(self, fields: Fields) -> Self {
+        Self { fields: Some(fields), ..self }
+    }
+
+    /// Takes only one node's samples, and the files that belong to no sample.
+    pub fn partition(self, partition: Partition) -> Self {
+        Self { partition: Some(partition), ..self }
+    }
+
+    /// Replaces a complete copy of anything else, where that would be refused.
+    pub fn overwrite(self, overwrite: bool) -> Self {
+        Self { overwrite, ..self }
+    }
+
+    /// Checks every byte of a copy that is already complete, and fetches what is damaged.
+    pub fn verify(self, verify: bool) -> Self {
+        Self { verify, ..self }
+    }
+
+    /// Keeps `progress` up to date.
+    pub fn progress(self, progress: Progress) -> Self {
+        Self { progress, ..self }
+    }
+
+    /// Whether `label` is that of a copy which another rank made with these options.
+    fn describe(&self, path: &StorePath, label: &Label) -> bool {
+        let own = self.fields.as_ref().map(|own| own.declared_in(path.inner.as_str(), Vec::new()));
+        (label.path == path.to_string() && label.partition == self.partition)
+            && self.version.is_none_or(|version| version == label.version.number)
+            && own.is_none_or(|own| own.is_ok_and(|f| f.records() == label.version.schema.fields))
+    }
+}
+
+impl Client {
+    /// Copies a dataset, a snapshot or a directory of either into `dir`, which is created, and
+    /// which [`Dataset::open_staged`] then opens.
+    ///
+    /// Running it again finishes an interrupted run, and does nothing to a complete copy of the
+    /// same files. Processes may run it at once: one writes, and the others wait for its copy.
+    pub async fn stage(
+        &self,
+        path: &str,
+        dir: impl AsRef<Path>,
+        options: StageOptions,
+    ) -> Result<Staged> {
+        let (path, options): (StorePath, _) = (path.parse()?, Arc::new(options));
+        let folder = Folder::claim(dir.as_ref()).await?;
+        let (own_path, own_options) = (path.clone(), options.clone());
+        let (folder, made) = spawn_blocking(move || {
+            // So the ranks of a node get one version, even of a dataset that is being written.
+            let label = folder.label().ok().flatten().filter(|_| folder.has_waited);
+            let made = label.filter(|label| own_options.describe(&own_path, label));
+            let made = made.filter(|label| !own_options.verify && folder.is_usable(label));
+            (folder, made)
+        })
+        .await?;
+        if let Some(label) = made {
+            return Ok(label.found());
+        }
+
+        let open = OpenOptions::default().without_fields().uncached();
+        let open = options.version.into_iter().fold(open, OpenOptions::version);
+        let dataset = self.open_with(&path.to_string(), open).await?;
+        let stop = CancellationToken::new();
+        let _stop_if_dropped = stop.clone().drop_guard();
+        spawn_blocking(move || Job::new(dataset, &path, &options, stop)?.run(&folder, &options))
+            .await?
+    }
+}
+
+/// A piece, its file, and its offset in the data.
+#[derive(Clone, Copy)]
+struct Place {
+    file: usize,
+    piece: Piece,
+    offset: u64,
+}
+
+/// Everything here blocks.
+struct Job {
+    dataset: Dataset,
+    /// Those to stage, in the order of their piles, so that both ends' disks run straight through.
+    files: Arc<[u32]>,
+    label: Label,
+    progress: Progress,
+    stop: CancellationToken,
+}
+
+impl Job {
+    fn new(
+        dataset: Dataset,
+        path: &StorePath,
+        options: &StageOptions,
+        stop: CancellationToken,
+    ) -> Result<Self> {
+        let (manifest, mut version) = (dataset.manifest(), dataset.version_record().clone());
+        if let Some(own) = &options.fields {
+            version.schema.fields = own.declared_in(path.inner.as_str(), Vec::new())?.records();
+        }
+        let mut files = manifest.in_pile_order();
+        if let Some(partition) = options.partition.clone() {
+            let fields = Fields::from_records(version.schema.fields.clone())?;
+            let owners = Owners::new(partition, manifest, fields.as_ref())?;
+            files.retain(|&file| owners.holds(file as usize));
+        }
+        let pieces = files.iter().flat_map(|&file| manifest.pieces(&manifest.file(file as usize)));
+        let bytes = pieces.map(|piece| shelved_len(&piece)).sum();
+        let mut label = Label::new(path.to_string(), version, manifest, bytes);
+        (label.files, label.partition) = (files.len() as u64, options.partition.clone());
+        Ok(Self { dataset, files: files.into(), label, progress: options.progress.clone(), stop })
+    }
+
+    fn places(&self) -> impl Iterator<Item = Place> + Send + use<> {
+        let (dataset, files) = (self.dataset.clone(), self.files.clone());
+        let pieces = (0..files.len()).flat_map(move |at| {
+            let (manifest, file) = (dataset.manifest(), files[at] as usize);
+            manifest.pieces(&manifest.file(file)).map(move |piece| (file, piece))
+        });
+        pieces.filter(|(_, piece)| piece.len > 0).scan(0, |end, (file, piece)| {
+            let offset = std::mem::replace(end, *end + shelved_len(&piece));
+            Some(Place { file, piece, offset })
+        })
+    }
+
+    fn run(mut self, folder: &Folder, options: &StageOptions) -> Result<Staged> {
+        let found = folder.label().or_else(|flaw| options.overwrite.then_some(None).ok_or(flaw))?;
+        let is_same = found.as_ref().is_some_and(|found| found.has_same_contents(&self.label));
+        match found.filter(|found| found.is_complete) {
+            Some(found) if is_same => {
+                // Readers know it by its version, which therefore stays unless another was named.
+                if options.version.is_none() {
+                    self.label.version = found.version.clone();
+                }
+                self.label.is_complete = true;
+                if found == self.label && !options.verify && folder.is_usable(&found) {
+                    return Ok(found.found());
+                }
+            }
+            Some(found) if !options.overwrite => return Err(folder.occupied(&found)),
+            _ => {}
+        }
+
+        let (manifest, pieces) = (self.dataset.manifest(), self.places().count() as u64);
+        let tables = manifest.bytes().len() as u64 + Index::bytes_for(pieces);
+        folder.check_space(self.label.data_bytes + tables, true)?;
+        let prepare = || {
+            if !is_same {
+                folder.clear()?;
+                folder.write_label(&self.label)?;
+            }
+            let places = self.places().map(|place| (place.piece, place.offset));
+            let index = folder.write_tables(manifest, pieces, places)?;
+            Shelf::new(index, reserve(folder.open_data()?, self.label.data_bytes)?)
+        };
+        let shelf = prepare().map_err(|cause| folder.failed(cause))?;
+        let report = self.fill(folder, &shelf)?;
+        self.label.is_complete = true;
+        let finished = shelf.file.sync_all().and_then(|()| folder.write_label(&self.label));
+        finished.map_err(|cause| folder.failed(cause))?;
+        Ok(Staged { version: self.label.version.number, report })
+    }
+
+    /// Fetches and writes the pieces that the shelf lacks.
+    fn fill(&self, folder: &Folder, shelf: &Shelf) -> Result<Report> {
+        self.progress.found(self.label.files, self.label.data_bytes);
+        let (mut report, mut last_file, mut is_lacking) = (Report::default(), None, Vec::new());
+        for Place { file, piece, offset } in self.places() {
+            self.check_stop()?;
+            let is_there = offset < shelf.len() && shelf.has(&piece);
+            is_lacking.push(!is_there);
+            if is_there {
+                self.progress.done(0, shelved_len(&piece));
+            } else {
+                report.files += u64::from(last_file.replace(file) != Some(file));
+                report.bytes += u64::from(piece.len);
+            }
+        }
+        // An empty file has no bytes to lack, and counts as written if the copy is new.
+        report.files = if shelf.len() == 0 { self.label.files } else { report.files };
+        report.skipped = self.label.files - report.files;
+        self.progress.done(report.skipped, 0);
+
+        let is_lacking: Arc<[bool]> = is_lacking.into();
+        let lacking = || {
+            let (is_lacking, places) = (is_lacking.clone(), self.places().enumerate());
+            places.filter_map(move |(number, place)| is_lacking[number].then_some(place))
+        };
+        let step = |place: Place| Step::of_file(place.file, place.piece.len.into(), [place.piece]);
+        let chunks = self.dataset.run(lacking().flat_map(step), Locality::Any);
+        thread::scope(|scope| {
+            let (flush, asked) = mpsc::sync_channel(1);
+            let flusher =
+                scope.spawn(|| asked.into_iter().try_for_each(|()| shelf.file.sync_data()));
+            let written = self.write(folder, &shelf.file, chunks, lacking(), flush);
+            let flushed = flusher.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            written.and(flushed.map_err(|cause| folder.failed(cause)))
+        })?;
+        Ok(report)
+    }
+
+    fn write(
+        &self,
+        folder: &Folder,
+        data: &File,
+        mut chunks: Chunks,
+        places: impl Iterator<Item = Place>,
+        flush: mpsc::SyncSender<()>,
+    ) -> Result<()> {
+        let runtime = &self.dataset.fetcher().runtime;
+        let (mut places, mut unflushed, mut last_file) = (places.peekable(), 0, None);
+        while let Some(start) = places.peek().map(|first| first.offset) {
+            self.check_stop()?;
+            let (mut parts, mut end, mut files) = (Vec::<Bytes>::new(), start, 0);
+            runtime.block_on(async {
+                while end - start < WRITE_BYTES
+                    && parts.len() < WRITE_PIECES
+                    && let Some(place) = places.next_if(|next| next.offset == end)
+                {
+                    let bytes = chunks.next().await.ok_or(Detail::Cancelled)??.data;
+                    let seal = seal(&place.piece, &bytes);
+                    parts.extend([bytes].into_iter().chain(seal));
+                    end += shelved_len(&place.piece);
+                    files += u64::from(last_file.replace(place.file) != Some(place.file));
+                }
+                Result::<()>::Ok(())
+            })?;
+            write_at(data, start, &parts).map_err(|cause| folder.failed(cause))?;
+            self.progress.done(files, end - start);
+            unflushed += end - start;
+            if unflushed >= FLUSH_BYTES && flush.try_send(()).is_ok() {
+                unflushed = 0;
+            }
+        }
+        Ok(())
+    }
+
+    fn check_stop(&self) -> Result<()> {
+        if self.stop.is_cancelled() { Err(Detail::Cancelled.into()) } else { Ok(()) }
+    }
+}
+
+/// Takes the space now, so that a quota refuses at once and another job cannot take it. The length
+/// stays, since it bounds what a resumed run has to check.
+fn reserve(data: File, bytes: u64) -> io::Result<File> {
+    let len = data.metadata()?.len();
+    if len > bytes {
+        data.set_len(bytes)?;
+    }
+    match fallocate(&data, FallocateFlags::KEEP_SIZE, 0, bytes) {
+        Err(cause @ (Errno::NOSPC | Errno::DQUOT | Errno::FBIG)) => {
+            data.set_len(len.min(bytes))?;
+            Err(cause.into())
+        }
+        // Not every filesystem can.
+        _ => Ok(data),
+    }
+}
