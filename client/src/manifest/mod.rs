@@ -16,7 +16,6 @@ mod cache;
 
 use std::{fs::File, io, ops::Range};
 
-#[allow(unused_imports)]
 pub(crate) use build::Builder;
 use bytes::Buf;
 pub(crate) use cache::load;
@@ -109,7 +108,6 @@ impl Manifest {
     }
 
     /// The whole file.
-    #[allow(dead_code)]
     pub fn bytes(&self) -> &[u8] {
         &self.map
     }

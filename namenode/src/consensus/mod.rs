@@ -115,7 +115,11 @@ impl Consensus {
     }
 
     pub fn not_leader(&self) -> Refusal {
-        Refusal::NotLeader { leader: self.leader() }
+        // One that has been removed hears from no leader, but can point the way to the group.
+        let members = self.members();
+        let is_removed = members.iter().all(|member| member.id != self.network.roll.own.id);
+        let any_member = || fastrand::choice(members).map(|member| member.address);
+        Refusal::NotLeader { leader: if is_removed { any_member() } else { self.leader() } }
     }
 
     /// The term and applied index, if this member believes that it leads.

@@ -107,13 +107,14 @@ impl PileManager {
     }
 
     fn can_move(&self, block: BlockId, from: &Datanode, to: &Datanode, liveness: Liveness) -> bool {
-        let mut holders = self.datanodes.holders(block).filter(|node| !self.is_leaving(node));
+        let holders = self.datanodes.holders(block).filter(|node| !self.is_leaving(node));
         let on_rack = |rack: &str| holders.clone().filter(|node| node.rack == rack).count();
         let keeps_racks = from.rack == to.rack || on_rack(&to.rack) < on_rack(&from.rack);
+        let row = self.blocks.get(&block).filter(|row| row.trim.is_none());
         keeps_racks
             && !to.holds(block)
-            && !self.datanodes.unsettled.contains(&block)
-            && self.blocks.get(&block).is_some_and(|row| self.wanted(row.dataset).is_some())
-            && holders.all(|node| node.is_live(liveness))
+            && !self.repairs.moves.contains_key(&block)
+            && row.and_then(|row| self.wanted(row.dataset)) == Some(holders.clone().count())
+            && holders.clone().all(|node| node.is_live(liveness) && !node.is_damaged(block))
     }
 }

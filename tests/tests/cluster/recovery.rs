@@ -100,8 +100,17 @@ async fn a_backup_outlives_deletion_and_later_writes_land_in_lost_and_found() {
     fs::write(&backup, &whole[..whole.len() - 8]).unwrap();
     assert!(restore(&cluster, 0).unwrap_err().to_string().contains("cut short"));
     fs::write(&backup, whole).unwrap();
-    // The third is left empty, and must not be able to join.
+    // The third is left empty at first, and must not be able to form a group with them.
     (0..2).for_each(|n| restore(&cluster, n).unwrap());
+    for number in 0..3 {
+        cluster.start_namenode(number).await;
+    }
+    let impatient =
+        Client::connect(cluster.config().timeout(Duration::from_secs(3))).await.unwrap();
+    impatient.create_dir("/no-group").await.unwrap_err();
+    cluster.stop_namenode(2).await;
+    fs::remove_dir_all(&cluster.namenodes[2].config.data_dir).unwrap();
+    restore(&cluster, 2).unwrap();
     cluster.start_all().await;
 
     let client = cluster.client().await;
@@ -118,8 +127,4 @@ async fn a_backup_outlives_deletion_and_later_writes_land_in_lost_and_found() {
     assert!(client.recover(Progress::default()).await.unwrap().datasets.iter().eq(["/lost+found"]));
     assert_eq!(client.read("/lost+found/kept/later").await.unwrap(), "new");
     wait_until("the doomed block is deleted", async || cluster.replicas() == 4).await;
-    cluster.stop_namenode(0).await;
-    let impatient =
-        Client::connect(cluster.config().timeout(Duration::from_secs(3))).await.unwrap();
-    impatient.create_dir("/no-majority").await.unwrap_err();
 }
