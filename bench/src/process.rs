@@ -1,6 +1,7 @@
 //! Child processes, and what the kernel says of this one.
 
 use std::{
+    fmt::Display,
     fs::{self, File},
     path::{Path, PathBuf},
     process::{Child, Command, Output, Stdio},
@@ -27,6 +28,10 @@ impl Server {
         command.current_dir(dir).stdout(output.try_clone()?).stderr(output);
         let child = command.spawn().with_context(|| format!("cannot start {command:?}"))?;
         Ok(Self { child, stop, log })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
     }
 
     /// Waits until `probe` succeeds.
@@ -91,10 +96,13 @@ pub fn proc_field(file: &str, name: &str) -> Result<String> {
     Ok(value.trim().to_owned())
 }
 
+/// One of the sizes in a process's `status`.
+pub fn memory_mib(process: impl Display, name: &str) -> Result<f64> {
+    let size = proc_field(&format!("{process}/status"), name)?;
+    Ok(size.trim_end_matches(" kB").parse::<f64>()? / 1024.0)
+}
+
 /// This process's peak resident memory, less the files that it has mapped now.
 pub fn peak_memory_mib() -> Result<f64> {
-    let kib = |name| -> Result<f64> {
-        Ok(proc_field("self/status", name)?.trim_end_matches(" kB").parse()?)
-    };
-    Ok((kib("VmHWM")? - kib("RssFile")?) / 1024.0)
+    Ok(memory_mib("self", "VmHWM")? - memory_mib("self", "RssFile")?)
 }

@@ -1,15 +1,16 @@
-//! phdfs: a namenode and a datanode from the release binary, and clients with default settings.
+//! phdfs: nodes from the release binary, and clients with default settings.
 
 use std::{
+    fs,
     path::{Path, PathBuf},
     process::Command,
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use phdfs_client::{Client, Config, Epoch, PutOptions, RepileOptions, WriteOptions};
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
@@ -23,6 +24,8 @@ use crate::{
 const SLOW_READER_STEP: (usize, Duration) = (8 << 20, Duration::from_millis(15));
 
 pub struct Phdfs {
+    /// The nodes that were started again, which `dev` does not look after.
+    revived: Vec<Server>,
     _server: Server,
     binary: PathBuf,
     config: PathBuf,
@@ -65,14 +68,56 @@ fn config(cluster_dir: &Path) -> Result<Config> {
 }
 
 impl Phdfs {
+    /// One namenode and one datanode.
     pub fn start(binary: &Path, work_dir: &Path) -> Result<Self> {
+        Self::start_with(binary, work_dir, 1, 1)
+    }
+
+    pub fn start_with(
+        binary: &Path,
+        work_dir: &Path,
+        namenodes: usize,
+        datanodes: usize,
+    ) -> Result<Self> {
         let dir = TempDir::new_in(work_dir)?;
         let mut command = Command::new(binary);
-        command.args(["dev", "--datanodes", "1", "--dir"]).arg(dir.path());
+        command.args(["dev", "--dir"]).arg(dir.path());
+        command.args([format!("--namenodes={namenodes}"), format!("--datanodes={datanodes}")]);
         let mut server = Server::start(&mut command, dir.path(), Signal::INT)?;
         server.wait_for(|| config(dir.path()))?;
         let config = dir.path().join("client.toml");
-        Ok(Self { _server: server, binary: binary.to_owned(), config, dir })
+        Ok(Self { revived: Vec::new(), _server: server, binary: binary.to_owned(), config, dir })
+    }
+
+    /// The directory of the cluster, with one for each node, such as `namenode-1`.
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    pub fn config(&self) -> Result<Config> {
+        config(self.dir())
+    }
+
+    pub fn pid(&self, node: &str) -> Result<i32> {
+        Ok(fs::read_to_string(self.dir().join(node).join("pid"))?.trim().parse()?)
+    }
+
+    /// `kill -9`.
+    pub fn kill(&self, node: &str) -> Result<()> {
+        Ok(kill_process(Pid::from_raw(self.pid(node)?).context("its pid is 0")?, Signal::KILL)?)
+    }
+
+    /// Starts a node that was killed, as soon as its process has let go of its data.
+    pub fn revive(&mut self, node: &str) -> Result<()> {
+        let (role, _) = node.split_once('-').context("a node is named for its role")?;
+        let dir = self.dir().join(node);
+        fs::File::open(dir.join("data/lock"))?.lock()?;
+        let mut command = Command::new(&self.binary);
+        let server =
+            Server::start(command.args([role, "--config=config.toml"]), &dir, Signal::KILL)?;
+        fs::write(dir.join("pid"), server.pid().to_string())?;
+        self.revived.push(server);
+        Ok(())
     }
 
     pub fn measure(&self, dataset: &str, workload: &Workload, task: Task) -> Result<Measured> {

@@ -14,14 +14,14 @@
 mod build;
 mod cache;
 
-use std::{fs::File, io, ops::Range};
+use std::{fs::File, io, ops::Range, thread};
 
 pub(crate) use build::Builder;
 use bytes::Buf;
 pub(crate) use cache::load;
 use memmap2::Mmap;
 use phdfs_common::{
-    checksum::crc32c,
+    checksum::{crc32c, crc32c_joined},
     clock::Timestamp,
     ids::PileId,
     wire::{Attributes, Piece},
@@ -33,6 +33,9 @@ const HEADER_BYTES: usize = MAGIC_AND_FORMAT.len() + SECTIONS * 12 + 4;
 const RECORD_BYTES: usize = 40;
 const PIECE_BYTES: usize = 16;
 const MANY_PIECES: u16 = 1;
+/// A section is checked in parts of this size, each on a thread, and up to this many at once.
+const CHECKED_PART_BYTES: usize = 32 << 20;
+const MAX_CHECKING_THREADS: usize = 8;
 
 #[derive(Clone, Copy)]
 enum Section {
@@ -79,7 +82,8 @@ impl Manifest {
         let mut start = HEADER_BYTES;
         for section in &mut sections {
             *section = start..start.checked_add(fields.get_u64_le() as usize)?;
-            (crc32c(bytes.get(section.clone())?) == fields.get_u32_le()).then_some(())?;
+            (checksum(bytes.get(section.clone())?, CHECKED_PART_BYTES)? == fields.get_u32_le())
+                .then_some(())?;
             start = section.end;
         }
         Some(sections)
@@ -177,6 +181,23 @@ impl Manifest {
     }
 }
 
+/// Every open checks the whole manifest, since its methods cannot fail later. One core cannot map
+/// and read memory fast enough to hide that at ten million files.
+fn checksum<'a>(bytes: &'a [u8], part_bytes: usize) -> Option<u32> {
+    if bytes.len() <= part_bytes {
+        return Some(crc32c(bytes));
+    }
+    let mut sums = Vec::new();
+    for round in bytes.chunks(part_bytes * MAX_CHECKING_THREADS) {
+        thread::scope(|scope| {
+            let check = |part: &'a [u8]| scope.spawn(move || (crc32c(part), part.len() as u32));
+            let threads: Vec<_> = round.chunks(part_bytes).map(check).collect();
+            threads.into_iter().try_for_each(|thread| thread.join().ok().map(|sum| sums.push(sum)))
+        })?;
+    }
+    Some(crc32c_joined(sums.into_iter()))
+}
+
 /// Finds `wanted` among `len` texts that are in bytewise order.
 pub(crate) fn search<'a>(
     len: usize,
@@ -189,4 +210,18 @@ pub(crate) fn search<'a>(
         if text(middle) < wanted { low = middle + 1 } else { high = middle }
     }
     (low < len && text(low) == wanted).then_some(low)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_checksum_in_parts_is_that_of_the_whole() {
+        let mut bytes = [0; 200];
+        fastrand::Rng::with_seed(1).fill(&mut bytes);
+        for len in [0, 10, 11, 80, 81, 200] {
+            assert_eq!(checksum(&bytes[..len], 10), Some(crc32c(&bytes[..len])), "{len}");
+        }
+    }
 }
