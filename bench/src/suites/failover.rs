@@ -41,7 +41,7 @@ impl Stage {
 
     async fn leader(&self) -> Result<&'static str> {
         let status = self.client().await?.status().await?;
-        let position = status.namenodes.iter().position(|address| *address == status.leader);
+        let position = status.namenodes.iter().position(|node| node.address == status.leader);
         Ok(NAMENODES[position.context("the leader is no member")?])
     }
 

@@ -1,1 +1,335 @@
-//! Repair in virtual time.
+//! Repair and trimming in virtual time: three real pile managers on one log, and model datanodes.
+//!
+//! Leaders change, deposed ones go on giving orders, members lag and restart, and heartbeats and
+//! their replies are late or lost. Through all that no order may delete a replica that is needed.
+//! Once the faults stop, every block must come to exactly the replicas that it should have.
+
+mod datanode;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::{Duration, Instant},
+};
+
+use fastrand::Rng;
+use phdfs_common::{
+    clock::Timestamp,
+    ids::*,
+    path::Label,
+    wire::{change::*, heartbeat::*},
+};
+
+use self::datanode::{Datanode, Replica};
+use super::{Liveness, PileManager};
+use crate::state::{self, Action, Command, Policy, Writes};
+
+const MEMBERS: usize = 3;
+const DATANODES: usize = 4;
+const TICK: Duration = Duration::from_millis(100);
+const DEAD_AFTER: Duration = Duration::from_secs(5);
+const REPAIR_AFTER: Duration = Duration::from_secs(8);
+const STORMY_TICKS: usize = 400;
+const MOST_CALM_TICKS: usize = 3000;
+
+type Memory = BTreeMap<Vec<u8>, Vec<u8>>;
+
+struct Member {
+    piles: PileManager,
+    applied: usize,
+    started: Instant,
+    /// The term in which it believes that it leads.
+    leads: Option<u64>,
+}
+
+struct World {
+    random: Rng,
+    now: Instant,
+    state: Memory,
+    log: Vec<Writes>,
+    term: u64,
+    /// Decisions that the leader has proposed and that are not committed yet.
+    proposed: Option<Action>,
+    members: Vec<Member>,
+    datanodes: Vec<Datanode>,
+    /// The pairs of datanode and member between which nothing moves.
+    stalled: BTreeSet<(usize, usize)>,
+    /// The dataset never asks for fewer replicas than this.
+    floor: usize,
+    replication: usize,
+    /// Each block, with how many of its replicas the disks have lost or damaged.
+    harms: BTreeMap<BlockId, usize>,
+    trace: Vec<String>,
+}
+
+fn name() -> Label {
+    "ds".to_owned().try_into().unwrap()
+}
+
+impl World {
+    fn new(seed: u64) -> Self {
+        let (mut random, now) = (Rng::with_seed(seed), Instant::now());
+        let member =
+            |_| Member { piles: Default::default(), applied: 0, started: now, leads: None };
+        let mut world = Self {
+            floor: random.usize(1..DATANODES),
+            random,
+            now,
+            state: Memory::new(),
+            log: Vec::new(),
+            term: 0,
+            proposed: None,
+            members: (0..MEMBERS).map(member).collect(),
+            datanodes: (0..DATANODES).map(Datanode::new).collect(),
+            stalled: BTreeSet::new(),
+            replication: DATANODES,
+            harms: BTreeMap::new(),
+            trace: Vec::new(),
+        };
+        (0..3).for_each(|_| world.store_block());
+        world.elect();
+        world
+    }
+
+    fn note(&mut self, event: String) {
+        self.trace.push(event);
+    }
+
+    fn commit(&mut self, action: Action) -> Outcome {
+        let (long, fresh) = (Duration::from_secs(60), self.random.u64(..));
+        let policy = Policy {
+            default_replication: 1,
+            lease: long,
+            pin_idle_after: long,
+            pin_retention: long,
+        };
+        let (caller, id, now) = (String::new(), RequestId(fresh), Timestamp(0));
+        let command = Command { caller, id, now, fresh, policy, action };
+        let (outcome, writes) = state::execute(&self.state, &command).unwrap();
+        for (key, value) in &writes {
+            match value {
+                Some(value) => self.state.insert(key.clone(), value.clone()),
+                None => self.state.remove(key),
+            };
+        }
+        self.log.push(writes);
+        outcome
+    }
+
+    fn store_block(&mut self) {
+        let ensure = Change::EnsureDataset { name: name(), replication: Some(DATANODES as u8) };
+        let Outcome::Dataset { record, .. } = self.commit(Action::Client(ensure)) else { panic!() };
+        let (dataset, lease) = (record.current.dataset, LeaseId(1));
+        let allocate = Change::Allocate { dataset, lease, starts_lease: true, avoid: Vec::new() };
+        let Outcome::Allocated(new) = self.commit(Action::Client(allocate)) else { panic!() };
+        let pile = PileId(new.block.0);
+        let piles =
+            vec![NewPile { id: pile, data_len: 1, entries: 1, next: pile, is_awaited: true }];
+        let replicas = self.datanodes.iter().map(|node| node.id).collect();
+        let block = Some(StoredBlock { id: new.block, lease, ends_lease: false, piles, replicas });
+        let commit = Commit { dataset, block, dirs: Vec::new(), files: Vec::new() };
+        self.commit(Action::Client(Change::Commit(commit)));
+        self.datanodes.iter_mut().for_each(|node| node.receive(new.block));
+        self.harms.insert(new.block, 0);
+    }
+
+    fn apply(&mut self, member: usize, up_to: usize) {
+        let member = &mut self.members[member];
+        for writes in &self.log[member.applied..up_to] {
+            member.piles.follow(writes).unwrap();
+        }
+        member.applied = up_to;
+    }
+
+    /// What the last leader proposed is committed now or never. It is not told of its fall.
+    fn elect(&mut self) {
+        self.settle_proposal(0.5);
+        let member = self.random.usize(..MEMBERS);
+        self.term += 1;
+        self.note(format!("member {member} leads term {}", self.term));
+        self.members[member].piles.step_down();
+        self.members[member].leads = Some(self.term);
+    }
+
+    fn settle_proposal(&mut self, chance: f64) {
+        if let Some(action) = self.proposed.take().filter(|_| self.random.f64() < chance) {
+            self.note(format!("committed {action:?}"));
+            self.commit(action);
+        }
+    }
+
+    /// One round of a member's chores. Only the true leader gets past its check with the majority.
+    fn plan(&mut self, number: usize) {
+        if self.members[number].leads != Some(self.term) {
+            return self.apply(number, (self.members[number].applied + 1).min(self.log.len()));
+        }
+        self.settle_proposal(1.0);
+        self.apply(number, self.log.len());
+        let member = &mut self.members[number];
+        if self.now >= member.started + DEAD_AFTER {
+            let liveness = Liveness { now: self.now, dead_after: DEAD_AFTER };
+            let trims = member.piles.plan_repairs(liveness, REPAIR_AFTER, &mut self.random.fork());
+            self.proposed = (!trims.is_empty()).then_some(Action::Trim(trims));
+        }
+    }
+
+    fn count(&self, block: BlockId, state: Replica) -> usize {
+        self.datanodes.iter().filter(|node| node.replicas.get(&block) == Some(&state)).count()
+    }
+
+    /// Moves the next heartbeat or reply between a datanode and a member.
+    fn exchange(&mut self, node: usize, number: usize) {
+        let Some(reply) = self.datanodes[node].take_reply(number) else {
+            let (heartbeat, member) =
+                (self.datanodes[node].heartbeat(number), &mut self.members[number]);
+            let mut reply = HeartbeatReply::StartNewSession;
+            if member.piles.datanodes.note("node", &heartbeat, self.now) {
+                let leadership = member.leads.map(|term| (term, member.applied as u64));
+                let (term, applied_index) = leadership.unwrap_or_default();
+                let orders = leadership.map(|_| member.piles.take_orders(heartbeat.peer.node));
+                let authority =
+                    Authority { cluster: ClusterId(0), lineage: 0, term, applied_index };
+                reply = HeartbeatReply::Noted {
+                    next_in_ms: 0,
+                    group: GroupNews { from: number as u64, members: None },
+                    authority,
+                    orders: orders.unwrap_or_default(),
+                };
+            }
+            return self.datanodes[node].expect_reply(number, Some(reply));
+        };
+        for block in self.datanodes[node].obey(reply) {
+            self.note(format!("member {number} has datanode {node} delete {block}"));
+            // What the disks have taken meanwhile is not the namenodes' doing.
+            let left = self.count(block, Replica::Sound) + self.harms[&block];
+            assert!(left >= self.floor, "{left} of {} replicas are left of {block}", self.floor);
+        }
+    }
+
+    /// Has a datanode do one of the jobs that it was given, in any order.
+    fn work(&mut self, node: usize) {
+        match self.datanodes[node].next_job(&mut self.random) {
+            Some(Order::Verify(block)) => self.datanodes[node].verify(block),
+            Some(Order::Copy { block, to }) if self.datanodes[node].inspect(block) => {
+                self.note(format!("datanode {node} copies {block} to {to:?}"));
+                to.iter().for_each(|peer| self.datanodes[peer.node.0 as usize].receive(block));
+            }
+            Some(Order::Mend { block, from }) => {
+                let mut sources = from.iter().map(|peer| &self.datanodes[peer.node.0 as usize]);
+                if sources.any(|source| source.replicas.get(&block) == Some(&Replica::Sound)) {
+                    self.datanodes[node].mend(block);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn tick(&mut self) {
+        self.now += TICK;
+        for _ in 0..8 {
+            let (node, member) = (self.random.usize(..DATANODES), self.random.usize(..MEMBERS));
+            if !self.stalled.contains(&(node, member)) {
+                self.exchange(node, member);
+            }
+        }
+        (0..DATANODES).for_each(|node| self.work(node));
+        let member = self.random.usize(..MEMBERS);
+        self.plan(member);
+    }
+
+    fn disturb(&mut self) {
+        let (node, member) = (self.random.usize(..DATANODES), self.random.usize(..MEMBERS));
+        let block = *self.random.choice(self.harms.keys()).unwrap();
+        // So that two leaders seldom pick the same replica to go.
+        self.datanodes[node].free_bytes = self.random.u64(1..10) << 30;
+        match self.random.u8(..120) {
+            0..4 => self.elect(),
+            4..8 if self.members[member].leads != Some(self.term) => {
+                self.members[member].leads = None;
+                self.members[member].piles.step_down();
+            }
+            8..16 => drop(self.stalled.insert((node, member))),
+            16 => self.stalled.extend((0..MEMBERS).map(|member| (node, member))),
+            17..37 => drop(self.stalled.remove(&(node, member))),
+            37..49 => self.datanodes[node].expect_reply(member, None),
+            49..53 => {
+                let any = self.random.usize(self.floor..=DATANODES);
+                self.replication = if self.replication == self.floor { any } else { self.floor };
+                self.note(format!("replication {}", self.replication));
+                let (dataset, replication) = (name(), self.replication as u8);
+                self.commit(Action::Client(Change::SetReplication { dataset, replication }));
+            }
+            53 => self.datanodes[node].restart(),
+            54 if self.random.bool() => {
+                self.note(format!("member {member} restarts"));
+                self.members[member].piles = PileManager::default();
+                self.members[member].piles.load(&self.state).unwrap();
+                let Member { applied, started, leads, .. } = &mut self.members[member];
+                (*applied, *started, *leads) = (self.log.len(), self.now, None);
+            }
+            55 if self.harms[&block] + 1 < self.floor => {
+                self.note(format!("the disk of datanode {node} harms {block}"));
+                let is_harmed = self.datanodes[node].harm(block, self.random.bool());
+                *self.harms.get_mut(&block).unwrap() += usize::from(is_harmed);
+            }
+            56..60 => drop(self.datanodes[node].inspect(block)),
+            60 => self.set_leaving(node, true),
+            61..66 => self.set_leaving(node, false),
+            _ => {}
+        }
+    }
+
+    fn set_leaving(&mut self, node: usize, is_leaving: bool) {
+        self.note(format!("datanode {node} is leaving: {is_leaving}"));
+        let node = self.datanodes[node].id;
+        self.commit(Action::Client(Change::SetLeaving { node, is_leaving }));
+    }
+
+    fn is_settled(&self) -> bool {
+        self.harms.keys().all(|&block| {
+            let held = self.datanodes.iter().filter(|node| node.replicas.contains_key(&block));
+            [held.count(), self.count(block, Replica::Sound)] == [self.replication; 2]
+        })
+    }
+
+    fn play(&mut self) {
+        for _ in 0..STORMY_TICKS {
+            self.disturb();
+            self.tick();
+        }
+        self.note("the faults stop".into());
+        self.stalled.clear();
+        (0..DATANODES).for_each(|node| self.set_leaving(node, false));
+        self.elect();
+        for block in self.harms.keys() {
+            self.datanodes.iter_mut().for_each(|node| _ = node.inspect(*block));
+        }
+        let mut ticks = 0..MOST_CALM_TICKS;
+        while !self.is_settled() {
+            assert!(
+                ticks.next().is_some(),
+                "the blocks never came to {} replicas",
+                self.replication
+            );
+            self.tick();
+        }
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            println!("{}", self.trace.join("\n"));
+        }
+    }
+}
+
+/// `PHDFS_SEEDS=10000` runs more, and `PHDFS_FIRST_SEED` others.
+#[test]
+fn no_order_deletes_a_needed_replica_and_every_block_comes_to_its_replication() {
+    let setting = |name, usual| std::env::var(name).map_or(usual, |text| text.parse().unwrap());
+    for seed in (setting("PHDFS_FIRST_SEED", 0)..).take(setting("PHDFS_SEEDS", 200) as usize) {
+        let mut world = World::new(seed);
+        world.note(format!("seed {seed}"));
+        world.play();
+    }
+}

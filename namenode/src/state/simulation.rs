@@ -13,16 +13,15 @@ use phdfs_common::{
 
 use super::{rows::*, tree::TreeReader, *};
 
-#[derive(Default)]
-struct Memory(BTreeMap<Vec<u8>, Vec<u8>>);
+type Memory = BTreeMap<Vec<u8>, Vec<u8>>;
 
 impl View for Memory {
     fn get_raw(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
-        Ok(self.0.get(key).cloned())
+        Ok(self.get(key).cloned())
     }
 
     fn scan(&self, prefix: &[u8], from: &[u8], visit: &mut Visit) -> Result<()> {
-        for (key, value) in self.0.range(from.max(prefix).to_vec()..) {
+        for (key, value) in self.range(from.max(prefix).to_vec()..) {
             if !key.starts_with(prefix) || !visit(key, value)? {
                 break;
             }
@@ -66,8 +65,8 @@ impl World {
         let (outcome, writes) = executed?;
         for (key, value) in writes {
             match value {
-                Some(value) => self.memory.0.insert(key, value),
-                None => self.memory.0.remove(&key),
+                Some(value) => self.memory.insert(key, value),
+                None => self.memory.remove(&key),
             };
         }
         Ok(outcome)
@@ -126,7 +125,7 @@ impl World {
             piles,
             replicas: vec![NodeId(1)],
         };
-        let is_late = !self.memory.0.contains_key(&keys::lease(lease));
+        let is_late = !self.memory.contains_key(&keys::lease(lease));
         let outcome =
             self.change(Change::Commit(Commit { dataset, block: Some(block), dirs, files }));
         assert!(!is_late || outcome.is_err());
@@ -193,8 +192,8 @@ impl World {
             piles.iter().map(|(key, p)| (keys::number(key, 0), (p.live_refs, p.history_refs)));
         assert_eq!(counted.collect::<BTreeMap<_, _>>(), refs);
         for (_, pile) in &piles {
-            assert!(self.memory.0.contains_key(&keys::block(pile.block)));
-            assert!(!self.memory.0.contains_key(&keys::doomed(pile.block)));
+            assert!(self.memory.contains_key(&keys::block(pile.block)));
+            assert!(!self.memory.contains_key(&keys::doomed(pile.block)));
         }
         let spaces: Vec<_> =
             self.rows::<DatasetRow>(keys::DATASETS).iter().map(|d| d.1.record.space).collect();
@@ -204,10 +203,11 @@ impl World {
     }
 }
 
-/// `PHDFS_SEEDS=10000` runs more.
+/// `PHDFS_SEEDS=10000` runs more, and `PHDFS_FIRST_SEED` others.
 #[test]
 fn held_versions_never_change_counts_stay_true_and_nothing_is_left_behind() {
-    for seed in 0..std::env::var("PHDFS_SEEDS").map_or(60, |seeds| seeds.parse().unwrap()) {
+    let setting = |name, usual| std::env::var(name).map_or(usual, |text| text.parse().unwrap());
+    for seed in (setting("PHDFS_FIRST_SEED", 0)..).take(setting("PHDFS_SEEDS", 60) as usize) {
         println!("seed {seed}");
         let (memory, now, uploads, held) = Default::default();
         let mut world = World { memory, random: Rng::with_seed(seed), now, uploads, held };
@@ -226,7 +226,7 @@ fn held_versions_never_change_counts_stay_true_and_nothing_is_left_behind() {
             world.run(Action::Sweep).unwrap();
         }
         let left =
-            world.memory.0.keys().find(|key| ![keys::DATASETS, keys::DOOMED].contains(&key[0]));
+            world.memory.keys().find(|key| ![keys::DATASETS, keys::DOOMED].contains(&key[0]));
         assert_eq!(left.map(|key| key.escape_ascii().to_string()), None);
     }
 }
@@ -245,9 +245,9 @@ fn a_snapshot_a_rename_and_a_removal_write_a_few_rows_however_many_files_there_a
         Change::Rename { from: path("/ds/top"), to: path("/ds/moved") },
         Change::Delete { path: path("/ds/moved"), recursive: true },
     ] {
-        let before = world.memory.0.clone();
+        let before = world.memory.clone();
         world.change(change).unwrap();
-        let written = world.memory.0.iter().filter(|(key, value)| before.get(*key) != Some(value));
-        assert!(written.count() < 10 && world.memory.0.len() + 10 > before.len());
+        let written = world.memory.iter().filter(|(key, value)| before.get(*key) != Some(value));
+        assert!(written.count() < 10 && world.memory.len() + 10 > before.len());
     }
 }

@@ -82,6 +82,29 @@ async fn an_epoch_goes_on_in_order_without_the_namenode_and_two_of_three_datanod
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn an_epoch_goes_on_in_order_while_the_leader_dies_and_all_namenodes_restart() {
+    let mut cluster = Cluster::start_with(3, 1, quick_timing()).await;
+    let client = Client::connect(cluster.config().memory_budget(256 << 10)).await.unwrap();
+    store(&client, 2000).await;
+    let (dataset, epoch) = (client.open("/ds").await.unwrap(), Epoch::new(2));
+    let status = client.status().await.unwrap();
+    let leader = status.namenodes.iter().position(|node| node.address == status.leader).unwrap();
+    let mut samples = dataset.epoch(&epoch).unwrap();
+    for (step, expected) in dataset.order(&epoch).unwrap().iter().enumerate() {
+        match step {
+            100 => cluster.stop_namenode(leader).await,
+            // From here on only the reader's pin keeps the blocks, and it must outlast the restart.
+            400 => client.remove_all("/ds").await.unwrap(),
+            700 | 701 => cluster.stop_namenode((leader + step - 699) % 3).await,
+            1200 => cluster.start_all().await,
+            _ => {}
+        }
+        let sample = samples.next().await.unwrap().inspect(assert_is_intact).unwrap();
+        assert_eq!(sample.index(), expected);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_write_goes_round_a_dead_datanode_and_is_repaired_when_it_returns() {
     let mut cluster = Cluster::start(3).await;
     let client = cluster.client().await;
