@@ -87,7 +87,7 @@ pub(crate) enum Detail {
     Importing { archive: PathBuf, cause: Error },
     #[error("cannot read the block file {path:?}: {cause}")]
     BlockFile { path: PathBuf, cause: FormatError },
-    #[error("{path:?} is damaged: {why}; run `phdfs stage --verify` or `phdfs pack --overwrite`")]
+    #[error("{path:?} is damaged: {why}; run `phdfs stage` or `phdfs pack` with --overwrite")]
     Staged { path: PathBuf, why: String },
     #[error("{0:?} is not a staged copy; make one with `phdfs stage` or `phdfs pack`")]
     NotStaged(PathBuf),

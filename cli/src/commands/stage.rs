@@ -37,7 +37,7 @@ Examples:
 #[derive(Args)]
 #[command(after_help = STAGE_EXAMPLES, group = ArgGroup::new("layout").requires("node"))]
 pub struct Stage {
-    /// /dataset, /dataset@snapshot, or a directory of either
+    /// /dataset, /dataset@snapshot, a directory of either, or a whole copy as file://DIR
     dataset: String,
     /// Where the copy is made, which is created
     dir: PathBuf,
@@ -47,7 +47,7 @@ pub struct Stage {
     /// Declare one of a sample's files, in place of the dataset's fields; give it once for each
     #[arg(long = "field", value_name = "NAME=PATTERN")]
     fields: Vec<String>,
-    /// Replace a complete copy of anything else
+    /// Replace a complete copy of anything else, and verify one of the same files
     #[arg(long)]
     overwrite: bool,
     /// Check every byte of a copy that is already there, and fetch what is damaged
@@ -83,9 +83,12 @@ impl Stage {
                 None => Partition::new(self.groups, node)?,
             });
         }
-        let (client, dir) = (cx.client().await?, directory(&self.dir));
+        let (options, dir) = (options.progress(progress.clone()), directory(&self.dir));
         let bar = Bar::follow("Staging", &progress);
-        let staged = client.stage(&self.dataset, dir, options.progress(progress)).await?;
+        let staged = match self.dataset.starts_with(SCHEME) {
+            true => staging::stage(&self.dataset, dir, options).await?,
+            false => cx.client().await?.stage(&self.dataset, dir, options).await?,
+        };
         drop(bar);
         report(cx, "Staged", &staged, dir, start)
     }

@@ -129,6 +129,12 @@ fn a_folder_and_its_tar_pack_to_the_same_files_with_no_cluster() {
     run(&mut pack(&["a.tgz", "d", "--field", "bin={}.bin"])).ok();
     assert_eq!(offline(dir, &["epoch", "file://d/2", "--json"]).ok().json()["samples"], 12);
 
+    offline(dir, &["stage", "file://b", "again"]).ok();
+    assert_holds(&dir.join("again"), &src);
+    offline(dir, &["stage", "file://d", "half", "--node", "1", "--nodes", "2"]).ok();
+    assert_eq!(offline(dir, &["epoch", "file://half", "--json"]).ok().json()["samples"], 30);
+    offline(dir, &["stage", "file://half", "no"]).fails_with("it is only the partition of node 1");
+
     let whole = fs::read(dir.join("a.tgz")).unwrap();
     fs::write(dir.join("cut.tgz"), &whole[..whole.len() / 2]).unwrap();
     run(&mut pack(&["cut.tgz", "a", "--overwrite"])).fails_with("truncated");

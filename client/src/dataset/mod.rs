@@ -292,7 +292,7 @@ impl Dataset {
     pub fn through(&self, client: &Client) -> Self {
         let mut own = Self { fetcher: client.0.fetcher.clone(), ..self.clone() };
         match &mut own.origin {
-            Origin::Staged { .. } => own.fetcher.source = self.fetcher.source.clone(),
+            Origin::Staged { .. } => return self.on(own.fetcher.runtime),
             Origin::Cluster { cache: Some(cache), .. } => {
                 *cache = cache.in_front_of(&own.fetcher);
                 own.fetcher.source = cache.clone();

@@ -124,10 +124,11 @@ impl<'a> Locked<'a> {
         };
         data.try_lock()?;
         let index = self.open(shelf, INDEX, false).and_then(|file| Index::open(&file, true));
-        let cut = match (index, data.metadata()?.len().saturating_sub(bytes)) {
+        let before = data.metadata()?;
+        let cut = match (index, before.len().saturating_sub(bytes)) {
             (Ok(index), end @ 1..) => {
                 index.forget_from(end);
-                data.set_len(end)
+                data.set_len(end).and_then(|()| data.set_modified(before.modified()?))
             }
             _ => self.remove(shelf),
         };

@@ -32,7 +32,7 @@ pub(crate) use folder::{Copy, Folder, Label};
 pub(crate) use packer::Packer;
 pub use partition::Partition;
 pub(crate) use partition::{Owners, shares};
-pub use stage::StageOptions;
+pub use stage::{StageOptions, stage};
 
 use crate::Report;
 pub use crate::transfer::pack;

@@ -1,4 +1,4 @@
-//! Copying a dataset from the cluster to a directory.
+//! Copying a dataset to a directory.
 //!
 //! The manifest alone decides where each piece will lie, so the index is written first and a run
 //! then fetches the pieces whose place does not hold their bytes. That one rule starts a copy,
@@ -22,12 +22,12 @@ use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Folder, Label, Owners, Partition, Staged,
+    Folder, Label, Owners, Partition, SCHEME, Staged,
     index::Index,
     shelf::{Shelf, seal, shelved_len, write_at},
 };
 use crate::{
-    Chunks, Client, Dataset, Fields, OpenOptions, Progress, Report, Result,
+    Chunks, Client, Dataset, Error, Fields, OpenOptions, Progress, Report, Result,
     error::Detail,
     prefetch::{Locality, Step},
 };
@@ -65,7 +65,8 @@ impl StageOptions {
         Self { partition: Some(partition), ..self }
     }
 
-    /// Replaces a complete copy of anything else, where that would be refused.
+    /// Replaces a complete copy of anything else, where that would be refused. A copy of the same
+    /// files is verified.
     pub fn overwrite(self, overwrite: bool) -> Self {
         Self { overwrite, ..self }
     }
@@ -78,6 +79,11 @@ impl StageOptions {
     /// Keeps `progress` up to date.
     pub fn progress(self, progress: Progress) -> Self {
         Self { progress, ..self }
+    }
+
+    fn of_source(&self) -> OpenOptions {
+        let options = OpenOptions::default().without_fields().uncached();
+        self.version.into_iter().fold(options, OpenOptions::version)
     }
 
     /// Whether `label` is that of a copy which another rank made with these options.
@@ -101,29 +107,45 @@ impl Client {
         dir: impl AsRef<Path>,
         options: StageOptions,
     ) -> Result<Staged> {
-        let (path, options): (StorePath, _) = (path.parse()?, Arc::new(options));
-        let folder = Folder::claim(dir.as_ref()).await?;
-        let (own_path, own_options) = (path.clone(), options.clone());
-        let (folder, made) = spawn_blocking(move || {
-            // So the ranks of a node get one version, even of a dataset that is being written.
-            let label = folder.label().ok().flatten().filter(|_| folder.has_waited);
-            let made = label.filter(|label| own_options.describe(&own_path, label));
-            let made = made.filter(|label| !own_options.verify && folder.is_usable(label));
-            (folder, made)
-        })
-        .await?;
-        if let Some(label) = made {
-            return Ok(label.found());
+        if path.starts_with(SCHEME) {
+            return stage(path, dir, options).await;
         }
-
-        let open = OpenOptions::default().without_fields().uncached();
-        let open = options.version.into_iter().fold(open, OpenOptions::version);
-        let dataset = self.open_with(&path.to_string(), open).await?;
-        let stop = CancellationToken::new();
-        let _stop_if_dropped = stop.clone().drop_guard();
-        spawn_blocking(move || Job::new(dataset, &path, &options, stop)?.run(&folder, &options))
-            .await?
+        let open = self.open_with(path, options.of_source());
+        stage_from(path.parse()?, open, dir.as_ref(), options).await
     }
+}
+
+/// Does what [`Client::stage`] does with no cluster, from the whole copy at `file://DIR`. So a job
+/// takes its copy or partition from what was packed onto shared storage.
+pub async fn stage(url: &str, dir: impl AsRef<Path>, options: StageOptions) -> Result<Staged> {
+    let dataset = Dataset::open_staged(url, options.of_source()).await?;
+    if let Some(partition) = dataset.partition() {
+        return Err(Error::invalid(format!("source {url:?}"), format!("it is only {partition}")));
+    }
+    stage_from(dataset.path().parse()?, async { Ok(dataset) }, dir.as_ref(), options).await
+}
+
+/// `open` is not awaited by a rank that finds its copy made by another.
+async fn stage_from(
+    path: StorePath,
+    open: impl Future<Output = Result<Dataset>>,
+    dir: &Path,
+    options: StageOptions,
+) -> Result<Staged> {
+    let folder = Folder::claim(dir).await?;
+    let (made, folder, path, options) = spawn_blocking(move || {
+        // So the ranks of a node get one version, even of a dataset that is being written.
+        let label = folder.label().ok().flatten().filter(|_| folder.has_waited);
+        let made = label.filter(|label| options.describe(&path, label));
+        (made.filter(|label| !options.verify && folder.is_usable(label)), folder, path, options)
+    })
+    .await?;
+    if let Some(label) = made {
+        return Ok(label.found());
+    }
+    let (dataset, stop) = (open.await?, CancellationToken::new());
+    let _stop_if_dropped = stop.clone().drop_guard();
+    spawn_blocking(move || Job::new(dataset, &path, &options, stop)?.run(&folder, &options)).await?
 }
 
 /// A piece, its file, and its offset in the data.
@@ -190,7 +212,8 @@ impl Job {
                     self.label.version = found.version.clone();
                 }
                 self.label.is_complete = true;
-                if found == self.label && !options.verify && folder.is_usable(&found) {
+                let is_trusted = !options.verify && !options.overwrite;
+                if found == self.label && is_trusted && folder.is_usable(&found) {
                     return Ok(found.found());
                 }
             }
