@@ -92,10 +92,36 @@ impl Seaweedfs {
         bail!("filer.copy failed {INGEST_ATTEMPTS} times")
     }
 
-    pub fn read(&self, dataset: &str, workload: &Workload, seed: u64) -> Result<Measured> {
-        let (dataset, workload) = (dataset.to_owned(), workload.clone());
-        Job::Seaweedfs(Read { filer: self.filer, dataset, workload, seed }).measure()
+    /// The command that mounts `dataset` at `dir`, read-only and for this user.
+    pub fn mount(&self, dataset: &str, dir: &Path, cache: &Path) -> Command {
+        let mut command = Command::new(&self.weed);
+        command.args([
+            "-logtostderr",
+            "mount",
+            "-readOnly",
+            "-allowOthers=false",
+            "-localSocket=mount.sock",
+        ]);
+        command.arg(format!("-filer={}.{}", self.filer, self.filer_grpc_port));
+        command.arg(format!("-filer.path={dataset}"));
+        command.arg("-dir").arg(dir).arg("-cacheDir").arg(cache);
+        command
     }
+
+    pub fn read(&self, dataset: &str, workload: &Workload, seed: u64) -> Result<Measured> {
+        read_over_http(self.filer, dataset, workload, seed)
+    }
+}
+
+/// Gets each file from below `dataset` on any HTTP server, over 16 connections.
+pub fn read_over_http(
+    filer: SocketAddr,
+    dataset: &str,
+    workload: &Workload,
+    seed: u64,
+) -> Result<Measured> {
+    let (dataset, workload) = (dataset.to_owned(), workload.clone());
+    Job::Seaweedfs(Read { filer, dataset, workload, seed }).measure()
 }
 
 /// Reads every file by path, in shuffled order.
