@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result};
 use phdfs_client::{Client, Config, Dataset, OpenOptions, staging::SCHEME};
 
-use crate::output::{Excerpt, Output};
+use crate::output::{Excerpt, Output, count, note};
 
 /// The global options.
 pub struct Context {
@@ -27,9 +27,19 @@ impl Context {
 
     /// Opens a path in the cluster, or a staged copy as `file://DIR`, which needs no config.
     pub async fn open(&self, path: &str, options: OpenOptions) -> Result<Dataset> {
-        Ok(match path.starts_with(SCHEME) {
-            true => Dataset::open_staged(path, options).await?,
-            false => self.client().await?.open_with(path, options).await?,
-        })
+        if path.starts_with(SCHEME) {
+            let dataset = Dataset::open_staged(path, options).await?;
+            if let lacking @ 1.. = dataset.unpacked_files() {
+                let files = count(lacking, "file");
+                note(format_args!("phdfs: warning: {path} lacks {files} that could not be packed"));
+            }
+            return Ok(dataset);
+        }
+        let opened = async { Ok(self.client().await?.open_with(path, options).await?) }.await;
+        let url = format!("{SCHEME}{path}");
+        if opened.is_err() && Dataset::open_staged(&url, OpenOptions::default()).await.is_ok() {
+            note(format_args!("phdfs: the staged copy in that directory opens as {url}"));
+        }
+        opened
     }
 }

@@ -68,7 +68,7 @@ fn node_cache_from_env(
     let dir = own_dir.map_err(|cause| Error::invalid(DIR, cause))?.or(dir);
     match (dir, own_size.map_err(|cause| Error::invalid(SIZE, cause))?.or(size)) {
         (Some(dir), Some(size)) => Ok(Some(CacheConfig { dir, size })),
-        (None, None) => Ok(None),
+        (None, None | Some(ByteSize(0))) => Ok(None),
         _ => Err(Error::invalid("node cache", format!("it needs both {DIR} and {SIZE}"))),
     }
 }

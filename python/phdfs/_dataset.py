@@ -1,6 +1,7 @@
 """Map-style datasets."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -77,7 +78,8 @@ class Dataset(Source):
             drop_incomplete=drop_incomplete,
         )
         super().__init__([spec], transform, select, views)
-        self._adopt(self._open())
+        if lacking := self._adopt(self._open()).unpacked_files():
+            warnings.warn(f"{path} lacks files that could not be packed: {lacking}", stacklevel=2)
 
     def _open(self) -> _native.Table:
         return _native.Table.open(self._specs[0], self._views)

@@ -208,6 +208,10 @@ impl Table {
         self.names().dropped_samples()
     }
 
+    fn unpacked_files(&self) -> u64 {
+        self.first().unpacked_files()
+    }
+
     fn memory_budget(&self) -> usize {
         self.first().memory_budget()
     }

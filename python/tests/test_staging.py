@@ -125,3 +125,12 @@ def test_a_forked_worker_fills_the_node_cache_for_its_parent(hundred, tmp_path):
     command = [sys.executable, "-c", FILL_IN_A_FORKED_CHILD, hundred]
     stats = json.loads(subprocess.check_output(command, env=env))
     assert (stats["fetched_bytes"], stats["cached_bytes"]) == (0, sum(range(100, 200)))
+
+
+def test_a_copy_that_lacks_files_warns(tmp_path):
+    (tmp_path / "tree").mkdir()
+    (tmp_path / "tree/file").write_text("here")
+    (tmp_path / "tree/link").symlink_to("nowhere")
+    assert subprocess.run(["phdfs", "pack", tmp_path / "tree", tmp_path / "packed"]).returncode
+    with pytest.warns(match="could not be packed: 1"):
+        assert list(phdfs.Dataset(f"file://{tmp_path}/packed").keys) == ["file"]

@@ -66,6 +66,7 @@ fn ranks_stage_at_once_and_a_killed_run_is_resumed() {
     let data = fs::read(dev.path("copy/phdfs.data")).unwrap();
     fs::write(dev.path("half/phdfs.data"), &data[..20_050_000]).unwrap();
     offline(&dev.path(""), &["epoch", "file://half"]).fails_with("it is not complete");
+    dev.run(&["stage", "/ds/1", "half"]).fails_with("already holds version");
     let resumed = dev.run(&["stage", "/ds", "half", "--json"]).ok().json();
     assert_eq!((&resumed["files"], &resumed["skipped"]), (&200.into(), &200.into()));
     assert_holds(&dev.path("half"), &dev.path("src"));
@@ -79,6 +80,17 @@ fn ranks_stage_at_once_and_a_killed_run_is_resumed() {
     assert_eq!(epoch(&[]).ok().json()["files"], 100);
     assert_eq!(epoch(&["--rank", "3", "--world-size", "8"]).ok().json()["files"], 50);
     epoch(&["--rank", "1", "--world-size", "4"]).fails_with("for ranks [2, 3] of 8");
+
+    // A rank that waited for one that made nothing must not take the old copy for its own.
+    dev.run(&["rm", "/ds/0/0.bin"]).ok();
+    let lock = File::open(dev.path("copy/phdfs.lock")).unwrap();
+    lock.lock().unwrap();
+    let mut rank = dev.command(&["stage", "/ds", "copy"]);
+    let mut rank = Background::spawn(rank.stderr(File::create(dev.path("log")).unwrap()));
+    let log = || fs::read_to_string(dev.path("log")).unwrap();
+    wait_until("the rank waits", || log().contains("waiting for another"));
+    lock.unlock().unwrap();
+    assert!(!rank.0.wait().unwrap().success() && log().contains("already holds"), "{}", log());
 }
 
 #[test]
@@ -147,7 +159,11 @@ fn a_folder_and_its_tar_pack_to_the_same_files_with_no_cluster() {
     symlink("nowhere", src.join("dangling")).unwrap();
     run(&mut pack(&["src", "a", "--overwrite"])).fails_with("it is a dangling link");
     run(&mut pack(&["src", "a"])).fails_with("it is a dangling link");
+    assert!(offline(dir, &["epoch", "file://a"]).ok().stderr.contains("lacks 1 file"));
     fs::remove_file(src.join("dangling")).unwrap();
+    write_tree(dir, [("failing/", "")]);
+    symlink("nowhere", dir.join("failing/dangling")).unwrap();
+    run(&mut pack(&["failing", "a", "--overwrite"])).fails_with("it is a dangling link");
     assert_holds(&dir.join("a"), &src);
 }
 

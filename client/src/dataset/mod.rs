@@ -61,9 +61,10 @@ enum Origin {
         _pin_renewal: Arc<AbortOnDropHandle<()>>,
         cache: Option<Arc<CachedSource>>,
     },
-    /// With `owners` if it is a partition.
     Staged {
+        /// Present if it is a partition.
         owners: Option<Arc<Owners>>,
+        unpacked_files: u64,
     },
 }
 

@@ -68,7 +68,7 @@ impl OpenOptions {
     }
 
     /// Passes by the node cache.
-    pub(crate) fn uncached(self) -> Self {
+    pub fn uncached(self) -> Self {
         Self { is_uncached: true, ..self }
     }
 }

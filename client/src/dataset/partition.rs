@@ -27,7 +27,7 @@ impl Share {
 impl Dataset {
     fn owners(&self) -> Option<&Owners> {
         match &self.origin {
-            Origin::Staged { owners } => owners.as_deref(),
+            Origin::Staged { owners, .. } => owners.as_deref(),
             Origin::Cluster { .. } => None,
         }
     }

@@ -30,6 +30,15 @@ impl Dataset {
         tokio::task::spawn_blocking(move || Self::open_dir(&dir, &options, runtime)).await?
     }
 
+    /// The files that [`pack`](crate::staging::pack) could not read, and that this copy therefore
+    /// lacks. Tell the user if there are any.
+    pub fn unpacked_files(&self) -> u64 {
+        match self.origin {
+            Origin::Staged { unpacked_files, .. } => unpacked_files,
+            Origin::Cluster { .. } => 0,
+        }
+    }
+
     fn open_dir(dir: &Path, options: &OpenOptions, runtime: Handle) -> Result<Self> {
         let (Copy { label, mut manifest, source }, below) = Copy::find(dir)?;
         let mut path: StorePath = label.path.parse()?;
@@ -59,7 +68,8 @@ impl Dataset {
             trace: None,
         };
         let view = Arc::new(View::of_files(path, label.version, manifest).choose(options)?);
-        let origin = Origin::Staged { owners: owners.map(Arc::new) };
+        let origin =
+            Origin::Staged { owners: owners.map(Arc::new), unpacked_files: label.failures };
         Self { view, fetcher, origin, share: None }.of_own_node()
     }
 }

@@ -169,14 +169,21 @@ impl<'a> Locked<'a> {
         // The cache may have been given another size since it was last used.
         self.make_room(0)?;
         let index = self.open(name, INDEX, false).and_then(|file| Index::open(&file, true));
-        if let (Ok(index), Ok(data)) = (index, self.open(name, DATA, false))
-            && (index.capacity() >= pieces / 2 || data.try_lock().is_err())
-        {
+        let index_bytes = Index::bytes_for(pieces);
+        if let (Ok(mut index), Ok(data)) = (index, self.open(name, DATA, false)) {
+            if index.capacity() < pieces
+                && data.try_lock().is_ok()
+                && self.make_room(index_bytes)? >= index_bytes
+            {
+                fs::remove_file(self.path(name, INDEX))?;
+                let larger = Index::create(&self.open(name, INDEX, true)?, pieces)?;
+                larger.adopt(&index);
+                index = larger;
+            }
             data.try_lock_shared()?;
             return Shelf::new(index, data).map(Some);
         }
         self.remove(name)?;
-        let index_bytes = Index::bytes_for(pieces);
         if index_bytes > self.max_bytes || self.make_room(index_bytes)? < index_bytes {
             return Ok(None);
         }

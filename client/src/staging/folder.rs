@@ -6,12 +6,14 @@
 //! phdfs.index     with the next, the shelf
 //! phdfs.data
 //! phdfs.lock      held by the one process that writes
-//! phdfs.draft     one of the above, until it is renamed
+//! phdfs.draft     a table or the label, until it is renamed
+//! phdfs.packing   the same for the data of a pack
 //! ```
 //!
 //! Nothing else in the directory is touched. The label says "complete" only once the rest is on
-//! disk, and is the first to go when the copy is replaced. Files are replaced by unlinking them, so
-//! a reader keeps the copy that it opened.
+//! disk, and stops saying so before the copy is replaced. Files are replaced by unlinking them, so
+//! a reader keeps the copy that it opened. Its shared lock on the data only tells a writer that
+//! unlinking will free no space.
 
 use std::{
     fs::{self, File, TryLockError},
@@ -27,7 +29,7 @@ use bytesize::ByteSize;
 use futures::future::BoxFuture;
 use phdfs_common::{
     durable,
-    path::InnerPath,
+    path::{InnerPath, StorePath},
     wire::{Piece, Version},
 };
 use serde::{Deserialize, Serialize};
@@ -49,6 +51,7 @@ const INDEX: &str = "phdfs.index";
 const DATA: &str = "phdfs.data";
 const LOCK: &str = "phdfs.lock";
 const DRAFT: &str = "phdfs.draft";
+const DATA_DRAFT: &str = "phdfs.packing";
 
 const TRY_LOCK_EVERY: Duration = Duration::from_millis(50);
 /// How long a writer may write nothing before those who wait for it give up.
@@ -108,11 +111,29 @@ impl Label {
         serde_json::from_value(label).map(Some).map_err(damaged)
     }
 
-    /// Whether the two have the same files and samples, whatever their versions are called.
+    /// Whether the two are of one directory and partition, in whatever version or snapshot.
+    pub fn has_same_subject(&self, other: &Self) -> bool {
+        let subject = |label: &Self| {
+            let path = label.path.parse::<StorePath>().ok();
+            (path.map(|path| (path.tree.dataset, path.inner)), label.partition.clone())
+        };
+        subject(self) == subject(other)
+    }
+
+    /// Whether the two have the same manifest and shelf. Fields matter only for a partition.
     pub fn has_same_contents(&self, other: &Self) -> bool {
-        (&self.path, self.manifest_digest) == (&other.path, other.manifest_digest)
-            && self.version.schema.fields == other.version.schema.fields
-            && self.partition == other.partition
+        let has_same_fields = self.version.schema.fields == other.version.schema.fields;
+        (self.manifest_digest, self.data_bytes) == (other.manifest_digest, other.data_bytes)
+            && self.has_same_subject(other)
+            && (has_same_fields || self.partition.is_none())
+    }
+
+    /// What to tell those who use a copy that lacks files.
+    pub fn shortfall(&self) -> Option<String> {
+        let Self { failures, files, .. } = self;
+        (*failures > 0).then(|| {
+            format!("it has {files} files, and lacks {failures} that `phdfs pack` could not read")
+        })
     }
 
     /// The outcome for a caller that found this copy already made.
@@ -161,7 +182,11 @@ impl Copy {
         }
         let manifest = part(dir.join(MANIFEST), |file| Manifest::open(&file))?;
         let index = part(dir.join(INDEX), |file| Index::open(&file, false))?;
-        let shelf = part(dir.join(DATA), |file| Shelf::new(index, file))?;
+        let shelf = part(dir.join(DATA), |file| {
+            // Not every filesystem has locks, and reading needs none.
+            let _ = file.try_lock_shared();
+            Shelf::new(index, file)
+        })?;
         if Label::read(dir)?.as_ref() != Some(&label) {
             let why = "it was replaced while it was being opened";
             return Err(Error::invalid(format!("staged copy {dir:?}"), why));
@@ -209,8 +234,8 @@ impl PileSource for StagedSource {
 /// The right to write a copy's directory. All but [`Folder::claim`] blocks.
 pub(crate) struct Folder {
     pub dir: PathBuf,
-    /// Another process was writing it when this one came.
-    pub has_waited: bool,
+    /// Another process wrote the label while this one waited for it.
+    pub is_label_fresh: bool,
     lock: File,
 }
 
@@ -223,17 +248,28 @@ impl Folder {
             File::options().append(true).create(true).open(own.join(LOCK))
         });
         let lock = lock.await?.map_err(|cause| Error::local(dir, cause))?;
-        let (mut seen, mut since) = (None, Instant::now());
+        let status = async |name| tokio::fs::metadata(dir.join(name)).await.ok();
+        let label = async || status(LABEL).await.map(|l| (l.ino(), l.ctime(), l.ctime_nsec()));
+        let (label_before, mut seen, mut since) = (label().await, None, Instant::now());
         loop {
             match lock.try_lock() {
                 Ok(()) => {
-                    return Ok(Self { dir: dir.to_owned(), has_waited: seen.is_some(), lock });
+                    let is_label_fresh = label().await != label_before;
+                    return Ok(Self { dir: dir.to_owned(), is_label_fresh, lock });
                 }
-                Err(TryLockError::Error(cause)) => return Err(Error::local(dir.join(LOCK), cause)),
+                Err(TryLockError::Error(cause)) => {
+                    let why = format!(
+                        "it cannot be locked ({cause}); write the copy on another filesystem, and move it here"
+                    );
+                    return Err(Error::local(dir.join(LOCK), io::Error::new(cause.kind(), why)));
+                }
                 Err(TryLockError::WouldBlock) => tokio::time::sleep(TRY_LOCK_EVERY).await,
             }
-            let size = async |name| Some(tokio::fs::metadata(dir.join(name)).await.ok()?.len());
-            let sizes = Some((size(DATA).await, size(DRAFT).await));
+            if seen.is_none() {
+                tracing::warn!("waiting for another phdfs process that is writing {dir:?}");
+            }
+            let sizes =
+                Some([status(DATA).await, status(DATA_DRAFT).await].map(|f| Some(f?.len())));
             if std::mem::replace(&mut seen, sizes) != sizes {
                 since = Instant::now();
             } else if since.elapsed() > MAX_STALL {
@@ -243,16 +279,25 @@ impl Folder {
         }
     }
 
-    pub fn label(&self) -> Result<Option<Label>> {
-        Label::read(&self.dir)
+    /// The label, if there is a copy. What has no readable one is an error, unless it is to be
+    /// overwritten.
+    pub fn label(&self, overwrite: bool) -> Result<Option<Label>> {
+        match Label::read(&self.dir) {
+            Err(_) if overwrite => Ok(None),
+            Ok(None) if !overwrite && self.dir.join(DATA).exists() => {
+                let what = format!("a {DATA} with no {LABEL}");
+                Err(Detail::Occupied { dir: self.dir.clone(), what }.into())
+            }
+            label => label,
+        }
     }
 
-    /// Whether the copy opens. Its data is not read.
-    pub fn is_usable(&self, label: &Label) -> bool {
-        Copy::open(&self.dir, label.clone()).is_ok()
+    /// The copy, if it opens. Its data is not read.
+    pub fn copy(&self, label: &Label) -> Option<Copy> {
+        Copy::open(&self.dir, label.clone()).ok()
     }
 
-    /// The error for a complete copy of something else.
+    /// The error for a copy of something else.
     pub fn occupied(&self, by: &Label) -> Error {
         let mut what = match by.version.stamp {
             0 => "other packed files".to_owned(),
@@ -268,11 +313,16 @@ impl Folder {
         Error::local(&self.dir, cause)
     }
 
-    /// Fails unless the disk can take `bytes`, beside what `reuses_data` says is there or will go.
+    /// Whether removing the data would free its space.
+    pub fn is_unread(&self) -> bool {
+        File::options().append(true).open(self.dir.join(DATA)).is_ok_and(|d| d.try_lock().is_ok())
+    }
+
+    /// Fails unless the disk can take `bytes`. With `reuses_data`, the data's space counts as free.
     pub fn check_space(&self, bytes: u64, reuses_data: bool) -> Result<()> {
         let disk = rustix::fs::statvfs(&self.dir).map_err(|cause| self.failed(cause.into()))?;
         let taken = |name| fs::metadata(self.dir.join(name)).map_or(0, |file| file.blocks() * 512);
-        let ours = taken(DRAFT) + if reuses_data { taken(DATA) } else { 0 };
+        let ours = taken(DATA_DRAFT) + if reuses_data { taken(DATA) } else { 0 };
         let (needed, free) = (bytes.saturating_sub(ours), disk.f_bavail * disk.f_frsize);
         // Some filesystems have no size to tell.
         if needed > free && disk.f_blocks > 0 {
@@ -290,17 +340,20 @@ impl Folder {
         }
     }
 
-    /// Removes the copy that is there.
-    pub fn clear(&self) -> io::Result<()> {
-        self.remove(LABEL)?;
-        durable::sync_parent(&self.dir.join(LABEL))?;
+    /// Removes the copy that is there, in favour of the one that `label` describes.
+    pub fn start_over(&self, label: &Label) -> io::Result<()> {
+        self.write_label(&Label { is_complete: false, ..label.clone() })?;
         [MANIFEST, INDEX, DATA].into_iter().try_for_each(|name| self.remove(name))
     }
 
-    /// A new, empty draft.
-    pub fn draft(&self) -> io::Result<File> {
-        self.remove(DRAFT)?;
-        File::create_new(self.dir.join(DRAFT))
+    fn create(&self, name: &str) -> io::Result<File> {
+        self.remove(name)?;
+        File::create_new(self.dir.join(name))
+    }
+
+    /// A new, empty file for [`Folder::publish_data`].
+    pub fn draft_data(&self) -> io::Result<File> {
+        self.create(DATA_DRAFT)
     }
 
     fn publish(&self, draft: &File, name: &str) -> io::Result<()> {
@@ -308,7 +361,7 @@ impl Folder {
     }
 
     fn write(&self, name: &str, contents: &[u8]) -> io::Result<()> {
-        let mut draft = self.draft()?;
+        let mut draft = self.create(DRAFT)?;
         draft.write_all(contents)?;
         self.publish(&draft, name)
     }
@@ -317,9 +370,8 @@ impl Folder {
         self.write(LABEL, &serde_json::to_vec(label)?)
     }
 
-    /// Makes the draft the data file.
     pub fn publish_data(&self, draft: &File) -> io::Result<()> {
-        self.publish(draft, DATA)
+        durable::publish(draft, &self.dir.join(DATA_DRAFT), &self.dir.join(DATA))
     }
 
     /// Writes the manifest, and the index of `count` pieces at their offsets.
@@ -330,7 +382,7 @@ impl Folder {
         pieces: impl Iterator<Item = (Piece, u64)>,
     ) -> io::Result<Index> {
         self.write(MANIFEST, manifest.bytes())?;
-        let draft = self.draft()?;
+        let draft = self.create(DRAFT)?;
         let index = Index::create(&draft, count)?;
         let mut filled = pieces.filter(|(piece, _)| piece.len > 0);
         filled.try_for_each(|(piece, offset)| index.insert(&piece, offset))?;
@@ -351,7 +403,7 @@ impl Folder {
 
 impl Drop for Folder {
     fn drop(&mut self) {
-        let _ = self.remove(DRAFT);
+        let _ = [DRAFT, DATA_DRAFT].map(|name| self.remove(name));
         // Closing would not be enough while a forked child has the file too.
         let _ = self.lock.unlock();
     }

@@ -126,6 +126,22 @@ impl Index {
         Ok(())
     }
 
+    /// Takes all the pieces of a smaller index.
+    pub fn adopt(&self, other: &Self) {
+        let filled = other.slots().iter().filter(|[_, place]| place.get() != 0);
+        self.used()
+            .set(filled.filter(|[pile, place]| self.put(pile.get(), place.get())).count() as u64);
+    }
+
+    fn put(&self, pile: u64, place: u64) -> bool {
+        let Some([its_pile, its_place]) = self.slot(pile, place >> OFFSET_BITS) else {
+            return false;
+        };
+        its_pile.set(pile);
+        its_place.set(place);
+        true
+    }
+
     /// Drops the pieces that start at or after `end`. Nobody else may be reading.
     pub fn forget_from(&self, end: u64) {
         let slots = self.slots();
@@ -135,13 +151,7 @@ impl Index {
         for [pile, place] in slots[free..].iter().chain(&slots[..free]) {
             let (pile, was) = (pile.get(), place.get());
             place.set(0);
-            if (1..=end).contains(&(was & OFFSET_MASK))
-                && let Some([new_pile, new_place]) = self.slot(pile, was >> OFFSET_BITS)
-            {
-                new_pile.set(pile);
-                new_place.set(was);
-                used += 1;
-            }
+            used += u64::from((1..=end).contains(&(was & OFFSET_MASK)) && self.put(pile, was));
         }
         self.used().set(used);
     }

@@ -47,7 +47,7 @@ pub(crate) struct Packer {
 impl Packer {
     pub fn new(folder: &Folder, pile_bytes: usize) -> io::Result<Self> {
         Ok(Self {
-            data: BufWriter::with_capacity(WRITE_BYTES, folder.draft()?),
+            data: BufWriter::with_capacity(WRITE_BYTES, folder.draft_data()?),
             pile_bytes: pile_bytes as u64,
             offsets: vec![Vec::new()],
             pile_start: 0,
@@ -158,7 +158,7 @@ impl Packer {
         Ok(Self { tree, ..Self::new(folder, self.pile_bytes as usize)? })
     }
 
-    /// Replaces what the directory held, all but the label, which it gives.
+    /// Replaces what the directory held, and gives the label that is still to be written.
     pub fn finish(mut self, folder: &Folder, path: String, schema: Schema) -> io::Result<Label> {
         let mut builder = Builder::new(&folder.dir)?;
         let mut rows = std::mem::take(&mut self.tree).into_iter().peekable();
@@ -168,17 +168,21 @@ impl Packer {
         let mut file = tempfile::tempfile_in(&folder.dir)?;
         builder.finish(&mut file)?;
         let manifest = Manifest::open(&file)?;
+        // A worker that opens the copy again by its version must not get other files.
+        let number = crc32c(manifest.bytes()).into();
+        let version = Version { dataset: DatasetId(0), number, stamp: 0, schema };
+        let label = Label::new(path, version, &manifest, self.end);
 
         self.data.flush()?;
         self.data.get_ref().sync_all()?;
-        folder.clear()?;
+        // The same files take each other's places with no moment at which the copy does not open.
+        if !folder.label(true).ok().flatten().is_some_and(|old| old.has_same_contents(&label)) {
+            folder.start_over(&label)?;
+        }
         folder.publish_data(self.data.get_ref())?;
         let pieces = (0..manifest.len()).flat_map(|file| manifest.pieces(&manifest.file(file)));
         let count = self.offsets.iter().map(|entries| entries.len() as u64).sum();
         folder.write_tables(&manifest, count, pieces.map(|piece| (piece, self.offset(&piece))))?;
-        // A worker that opens the copy again by its version must not get other files.
-        let number = crc32c(manifest.bytes()).into();
-        let version = Version { dataset: DatasetId(0), number, stamp: 0, schema };
-        Ok(Label::new(path, version, &manifest, self.end))
+        Ok(label)
     }
 }

@@ -13,7 +13,10 @@ use std::{
 };
 
 use bytes::Bytes;
-use phdfs_common::{path::StorePath, wire::Piece};
+use phdfs_common::{
+    path::StorePath,
+    wire::{Piece, Version},
+};
 use rustix::{
     fs::{FallocateFlags, fallocate},
     io::Errno,
@@ -81,12 +84,16 @@ impl StageOptions {
         Self { progress, ..self }
     }
 
+    fn trusts_copy(&self) -> bool {
+        !self.verify && !self.overwrite
+    }
+
     fn of_source(&self) -> OpenOptions {
         let options = OpenOptions::default().without_fields().uncached();
         self.version.into_iter().fold(options, OpenOptions::version)
     }
 
-    /// Whether `label` is that of a copy which another rank made with these options.
+    /// Whether `label` is that of a copy that these options could have made.
     fn describe(&self, path: &StorePath, label: &Label) -> bool {
         let own = self.fields.as_ref().map(|own| own.declared_in(path.inner.as_str(), Vec::new()));
         (label.path == path.to_string() && label.partition == self.partition)
@@ -125,7 +132,7 @@ pub async fn stage(url: &str, dir: impl AsRef<Path>, options: StageOptions) -> R
     stage_from(dataset.path().parse()?, async { Ok(dataset) }, dir.as_ref(), options).await
 }
 
-/// `open` is not awaited by a rank that finds its copy made by another.
+/// `open` is not awaited by a rank that finds its copy made.
 async fn stage_from(
     path: StorePath,
     open: impl Future<Output = Result<Dataset>>,
@@ -134,10 +141,13 @@ async fn stage_from(
 ) -> Result<Staged> {
     let folder = Folder::claim(dir).await?;
     let (made, folder, path, options) = spawn_blocking(move || {
-        // So the ranks of a node get one version, even of a dataset that is being written.
-        let label = folder.label().ok().flatten().filter(|_| folder.has_waited);
+        // So the ranks of a node get one version, even of a dataset that is being written. And a
+        // job that names its version needs no cluster once it has its copy.
+        let is_known =
+            folder.is_label_fresh || (options.version.is_some() && options.trusts_copy());
+        let label = folder.label(true).ok().flatten().filter(|_| is_known);
         let made = label.filter(|label| options.describe(&path, label));
-        (made.filter(|label| !options.verify && folder.is_usable(label)), folder, path, options)
+        (made.filter(|label| folder.copy(label).is_some()), folder, path, options)
     })
     .await?;
     if let Some(label) = made {
@@ -162,6 +172,7 @@ struct Job {
     /// Those to stage, in the order of their piles, so that both ends' disks run straight through.
     files: Arc<[u32]>,
     label: Label,
+    warnings: Vec<String>,
     progress: Progress,
     stop: CancellationToken,
 }
@@ -174,8 +185,12 @@ impl Job {
         stop: CancellationToken,
     ) -> Result<Self> {
         let (manifest, mut version) = (dataset.manifest(), dataset.version_record().clone());
+        let mut warnings = Vec::new();
         if let Some(own) = &options.fields {
-            version.schema.fields = own.declared_in(path.inner.as_str(), Vec::new())?.records();
+            let (root, paths) =
+                (path.inner.as_str(), (0..manifest.len()).map(|f| manifest.path(f)));
+            let own = own.declared_in(root, Vec::new())?;
+            (warnings, version.schema.fields) = (own.unmatched(Some(root), paths), own.records());
         }
         let mut files = manifest.in_pile_order();
         if let Some(partition) = options.partition.clone() {
@@ -187,7 +202,10 @@ impl Job {
         let bytes = pieces.map(|piece| shelved_len(&piece)).sum();
         let mut label = Label::new(path.to_string(), version, manifest, bytes);
         (label.files, label.partition) = (files.len() as u64, options.partition.clone());
-        Ok(Self { dataset, files: files.into(), label, progress: options.progress.clone(), stop })
+        label.failures = dataset.unpacked_files();
+        warnings.extend(label.shortfall().map(|why| format!("the source is incomplete: {why}")));
+        let (files, progress) = (files.into(), options.progress.clone());
+        Ok(Self { dataset, files, label, warnings, progress, stop })
     }
 
     fn places(&self) -> impl Iterator<Item = Place> + Send + use<> {
@@ -203,38 +221,43 @@ impl Job {
     }
 
     fn run(mut self, folder: &Folder, options: &StageOptions) -> Result<Staged> {
-        let found = folder.label().or_else(|flaw| options.overwrite.then_some(None).ok_or(flaw))?;
+        let found = folder.label(options.overwrite)?;
         let is_same = found.as_ref().is_some_and(|found| found.has_same_contents(&self.label));
-        match found.filter(|found| found.is_complete) {
-            Some(found) if is_same => {
+        match found {
+            Some(found) if is_same && found.is_complete => {
                 // Readers know it by its version, which therefore stays unless another was named.
-                if options.version.is_none() {
-                    self.label.version = found.version.clone();
+                if options.version.is_none() && found.path == self.label.path {
+                    let schema = self.label.version.schema.clone();
+                    self.label.version = Version { schema, ..found.version.clone() };
                 }
-                self.label.is_complete = true;
-                let is_trusted = !options.verify && !options.overwrite;
-                if found == self.label && is_trusted && folder.is_usable(&found) {
+                (self.label.is_complete, self.label.source_digest) = (true, found.source_digest);
+                if found == self.label && options.trusts_copy() && folder.copy(&found).is_some() {
                     return Ok(found.found());
                 }
             }
-            Some(found) if !options.overwrite => return Err(folder.occupied(&found)),
+            Some(found) if !is_same && !options.overwrite => {
+                if found.is_complete || !found.has_same_subject(&self.label) {
+                    return Err(folder.occupied(&found));
+                }
+                let (path, version) = (&found.path, found.version.number);
+                tracing::warn!("starting over, as {path} has changed since version {version}");
+            }
             _ => {}
         }
 
         let (manifest, pieces) = (self.dataset.manifest(), self.places().count() as u64);
         let tables = manifest.bytes().len() as u64 + Index::bytes_for(pieces);
-        folder.check_space(self.label.data_bytes + tables, true)?;
+        folder.check_space(self.label.data_bytes + tables, is_same || folder.is_unread())?;
         let prepare = || {
             if !is_same {
-                folder.clear()?;
-                folder.write_label(&self.label)?;
+                folder.start_over(&self.label)?;
             }
             let places = self.places().map(|place| (place.piece, place.offset));
             let index = folder.write_tables(manifest, pieces, places)?;
             Shelf::new(index, reserve(folder.open_data()?, self.label.data_bytes)?)
         };
         let shelf = prepare().map_err(|cause| folder.failed(cause))?;
-        let report = self.fill(folder, &shelf)?;
+        let report = Report { warnings: self.warnings.clone(), ..self.fill(folder, &shelf)? };
         self.label.is_complete = true;
         let finished = shelf.file.sync_all().and_then(|()| folder.write_label(&self.label));
         finished.map_err(|cause| folder.failed(cause))?;

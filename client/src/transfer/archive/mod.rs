@@ -140,12 +140,12 @@ fn explain(cause: io::Error) -> io::Error {
     match cause.kind() {
         _ if cause.raw_os_error().is_some() => cause,
         io::ErrorKind::UnexpectedEof => {
-            io::Error::other("the archive is truncated; import a whole copy to add the rest")
+            io::Error::other("the archive is truncated; run this again on a whole copy")
         }
         // A compressor's checksum comes after the bytes that it covers.
         _ => io::Error::other(format!(
-            "the archive is damaged ({}), and so may be files already taken from it; import a \
-             sound copy with --overwrite",
+            "the archive is damaged ({}), and so may be files already taken from it; run \
+             this again on a sound copy, with --overwrite",
             cause.to_string().escape_debug()
         )),
     }

@@ -15,7 +15,7 @@ use crate::{
     error::Detail,
     layout::{Placed, arrange},
     order::derive,
-    staging::{Folder, Packer, Staged},
+    staging::{Copy, Folder, Packer, Staged},
 };
 
 /// The store path that a packed copy goes by.
@@ -25,8 +25,9 @@ const PATH: &str = "/packed";
 /// `sources` been stored as `/packed`. They are one directory, or any number of archives.
 ///
 /// A file that cannot be packed is named in the report, and does not stop the others. An archive
-/// that cannot be read to its end is an error, and `dir` stays as it was. Running it again does
-/// nothing if the sources have kept their sizes and times. Processes may run it at once.
+/// that cannot be read to its end is an error, and so is a run in which every file fails: `dir`
+/// then stays as it was. Running it again does nothing if the sources have kept their sizes and
+/// times. Processes may run it at once.
 pub async fn pack(
     sources: impl IntoIterator<Item: Into<Archive>>,
     dir: impl AsRef<Path>,
@@ -109,17 +110,26 @@ impl Job {
             archives::digest(settings, &sources, &self.options)
         };
 
-        let found =
-            self.folder.label().or_else(|flaw| write.overwrite.then_some(None).ok_or(flaw))?;
-        if let Some(found) = found.filter(|found| found.is_complete) {
-            let is_same = digest.is_some() && found.source_digest == digest;
-            // Packing again names the files that failed, or takes them this time.
-            if is_same && found.failures == 0 && !write.overwrite && self.folder.is_usable(&found) {
-                return Ok(found.found());
+        let (found, mut kept) = (self.folder.label(write.overwrite)?, None);
+        match found {
+            Some(found)
+                if found.is_complete && digest.is_some() && found.source_digest == digest =>
+            {
+                kept = self.folder.copy(&found);
+                // Packing again names the files that failed, or takes them this time.
+                let is_done = found.failures == 0 && !write.overwrite;
+                if kept.is_some() && (is_done || self.folder.is_label_fresh) {
+                    let mut staged = found.found();
+                    let failure = found.shortfall().map(io::Error::other);
+                    staged.report.failures.extend(failure.map(|why| self.folder.failed(why)));
+                    return Ok(staged);
+                }
             }
-            if !is_same && !write.overwrite {
+            _ if write.overwrite => {}
+            Some(found) if found.is_complete || found.path != PATH || found.partition.is_some() => {
                 return Err(self.folder.occupied(&found));
             }
+            _ => {}
         }
 
         let packer = Packer::new(&self.folder, write.pile_bytes);
@@ -134,6 +144,14 @@ impl Job {
             self.report.warnings = fields.unmatched(Some(""), packer.files().map(|file| file.0));
         }
         self.check_stop()?;
+        // A source that is failing must not cost the files that were packed while it worked.
+        let loses_files =
+            kept.filter(|_| !write.overwrite).is_some_and(|Copy { manifest, .. }| {
+                (0..manifest.len()).any(|file| packer.file(manifest.path(file)).is_none())
+            });
+        if loses_files || self.report.files == 0 {
+            self.report = self.report.into_result()?;
+        }
         let finish = || {
             let mut label = packer.finish(&self.folder, PATH.into(), schema)?;
             (label.is_complete, label.source_digest) = (true, digest);

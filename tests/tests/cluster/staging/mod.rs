@@ -123,6 +123,11 @@ async fn a_copy_is_replaced_only_when_asked_and_never_under_its_reader() {
     let first = client.stage("/ds", &dir, StageOptions::default()).await.unwrap().version;
     fs::write(dir.join("notes.txt"), "mine").unwrap();
     let old = open(&dir).await.unwrap();
+    client.create_snapshot("/ds", "v1").await.unwrap();
+    for path in ["/ds@v1", "/ds"] {
+        let same = client.stage(path, &dir, StageOptions::default().version(first)).await.unwrap();
+        assert_eq!((same.report.bytes, open(&dir).await.unwrap().path()), (0, path.into()));
+    }
     client.write("/ds/0/0", "changed").await.unwrap();
 
     let refused = client.stage("/ds", &dir, StageOptions::default()).await.unwrap_err();

@@ -37,9 +37,14 @@ async fn a_cache_of_any_size_serves_its_share_of_every_later_epoch_and_stays_wit
     let cluster = Cluster::start(1).await;
     store(&cluster.client().await, 1000).await;
     // A pile has 16,000 bytes.
-    for (cache_bytes, hits) in
-        [(10, 0), (900, 0), (5000, 4000), (250_000, 240_000), (2 << 20, 1_000_000)]
-    {
+    for (cache_bytes, hits) in [
+        (10, 0),
+        (900, 0),
+        (5000, 4000),
+        (250_000, 240_000),
+        (600_000, 580_000),
+        (2 << 20, 1_000_000),
+    ] {
         let ranks =
             [open(&cluster, "/ds", cache_bytes).await, open(&cluster, "/ds", cache_bytes).await];
         let halves = [0, 1].map(|rank| fetched(&ranks[rank], Epoch::new(0).rank(rank, 2)));
