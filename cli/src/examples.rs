@@ -10,6 +10,7 @@ phdfs dev --dir ./cluster
 phdfs dev --dir ./cluster --namenodes 3 --datanodes 5
 phdfs init --dir prod --namenodes a,b,c --datanodes a,b,c,d --disks /mnt/1/phdfs,/mnt/2/phdfs
 phdfs init --dir prod --namenodes '[fd00::1]:7700' --datanodes outer.example:17701=10.0.0.2:7701
+phdfs init --dir prod --add-datanode e
 phdfs namenode --config prod/namenode-1/config.toml
 phdfs datanode --config prod/datanode-1/config.toml --log-format json
 phdfs put ./imagenet /imagenet --pile-by mixed

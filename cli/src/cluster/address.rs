@@ -58,6 +58,11 @@ impl Address {
         Ok(address)
     }
 
+    /// The node's `http_listen`.
+    pub fn http(&self, is_remote: bool) -> Option<SocketAddr> {
+        is_remote.then_some((Ipv6Addr::UNSPECIFIED, self.listen.port()).into())
+    }
+
     /// The address that a datanode must state, because it is not the one that it binds.
     pub fn advertised(&self) -> Option<String> {
         (self.public != self.listen.to_string()).then(|| self.public.clone())

@@ -9,7 +9,6 @@
 
 use std::{
     fmt, fs,
-    net::Ipv6Addr,
     path::{Path, PathBuf},
 };
 
@@ -50,7 +49,7 @@ impl Node {
         numbered(Role::Namenode, namenodes).chain(numbered(Role::Datanode, datanodes))
     }
 
-    fn named(name: &str) -> Option<Self> {
+    pub(super) fn named(name: &str) -> Option<Self> {
         let (role, number) = name.split_once('-')?;
         let role = [Role::Namenode, Role::Datanode].into_iter().find(|r| r.as_str() == role)?;
         Some(Self { role, number: number.parse().ok()? })
@@ -107,6 +106,14 @@ impl Folder {
         }
     }
 
+    /// Writes a node's key and certificate, and gives their paths from its own directory.
+    pub(super) fn certify(&self, node: Node) -> Result<TlsFiles> {
+        let authority = CertificateAuthority::open_or_create(&self.authority_dir())?;
+        let files = TlsFiles::in_dir(&self.node_dir(node).join(TLS));
+        authority.issue(node.role, &node.to_string(), &files)?;
+        Ok(TlsFiles::in_dir(TLS.as_ref()))
+    }
+
     /// Gives a config and certificate to each node that has none. Also certifies the client, and
     /// gives the config that it would have.
     pub fn create(
@@ -124,11 +131,8 @@ impl Folder {
             if path.exists() {
                 continue;
             }
-            let files = TlsFiles::in_dir(&self.node_dir(node).join(TLS));
-            authority.issue(node.role, &node.to_string(), &files)?;
-            let (listen, tls) = (address.listen, tls.clone());
-            let everywhere = (Ipv6Addr::UNSPECIFIED, listen.port()).into();
-            let http_listen = extras.has_remote_metrics.then_some(everywhere);
+            let (listen, tls) = (address.listen, self.certify(node)?);
+            let http_listen = address.http(extras.has_remote_metrics);
             if node.role == Role::Namenode {
                 let members = (1..).zip(public.clone()).map(|(id, address)| Member { id, address });
                 let (id, members) = (node.number as u64, members.collect());

@@ -2,6 +2,7 @@
 
 mod address;
 mod folder;
+mod grow;
 mod local;
 mod ports;
 

@@ -23,11 +23,19 @@ pub struct Init {
     #[arg(long)]
     dir: PathBuf,
     /// 1, 3 or 5 hosts, with commas or spaces between them. The default UDP port is 7700
-    #[arg(long, alias = "namenode", value_name = "HOST", required = true, num_args = 1..)]
+    #[arg(long, alias = "namenode", value_name = "HOST", num_args = 1..)]
+    #[arg(required_unless_present = "add", conflicts_with = "add")]
     namenodes: Vec<String>,
     /// One host for each datanode. The default UDP port is 7701
-    #[arg(long, alias = "datanode", value_name = "HOST", required = true, num_args = 1..)]
+    #[arg(long, alias = "datanode", value_name = "HOST", num_args = 1..)]
+    #[arg(required_unless_present = "add", conflicts_with = "add")]
     datanodes: Vec<String>,
+    /// Make only the directory of one more namenode, for the running cluster that DIR holds
+    #[arg(long, value_name = "HOST", group = "add", conflicts_with = "disks")]
+    add_namenode: Option<String>,
+    /// Likewise for one more datanode
+    #[arg(long, value_name = "HOST", group = "add")]
+    add_datanode: Option<String>,
     /// One directory on each disk of every datanode [default: `data` beside its config]
     #[arg(long, alias = "disk", value_name = "DIR", num_args = 1.., value_delimiter = ',')]
     disks: Vec<PathBuf>,
@@ -43,6 +51,13 @@ fn addresses(lists: &[String], role: Role) -> Result<Vec<Address>> {
 
 impl Init {
     pub async fn run(self, cx: &Context) -> Result<()> {
+        let folder = Folder::new(&self.dir)?;
+        let extras = Extras { disks: self.disks, has_remote_metrics: self.remote_metrics };
+        match (self.add_namenode, self.add_datanode) {
+            (Some(host), _) => return add(cx, &folder, Role::Namenode, &host, &extras).await,
+            (_, Some(host)) => return add(cx, &folder, Role::Datanode, &host, &extras).await,
+            _ => {}
+        }
         let namenodes = addresses(&self.namenodes, Role::Namenode)?;
         let datanodes = addresses(&self.datanodes, Role::Datanode)?;
         check_group_size(namenodes.len())?;
@@ -52,18 +67,11 @@ impl Init {
         for address in addresses() {
             ensure!(seen.insert(address), "two nodes have the address {address}");
         }
-        let folder = Folder::new(&self.dir)?;
         folder.expect_no_cluster()?;
-        let extras = Extras { disks: self.disks, has_remote_metrics: self.remote_metrics };
         config::save(&folder.client_config(), &folder.create(&namenodes, &datanodes, &extras)?)?;
 
         for (node, address) in Node::all(namenodes.len(), datanodes.len()).zip(addresses()) {
-            let (role, config) = (node.role.as_str(), folder.node_config(node));
-            let config = config.display().to_string();
-            cx.out.row(
-                || json!({ "role": role, "address": address, "config": config }),
-                format_args!("{address}: phdfs {role} --config {config}"),
-            )?;
+            print(cx, &folder, node, address)?;
         }
         let config = folder.client_config().display().to_string();
         let json = || json!({ "role": "client", "config": config });
@@ -73,4 +81,24 @@ impl Init {
         note(format_args!("Keep {:?} private: it signs certificates.", folder.authority_dir()));
         Ok(())
     }
+}
+
+async fn add(cx: &Context, folder: &Folder, role: Role, host: &str, extras: &Extras) -> Result<()> {
+    let address = Address::parse(host, role)?;
+    let [node, model] = folder.add(role, &address, extras).await?;
+    print(cx, folder, node, &address.public)?;
+    cx.out.flush()?;
+    note(format_args!("It has {model}'s settings. Check them, copy its directory, and start it."));
+    if role == Role::Namenode {
+        note(format_args!("Then: phdfs admin namenode add {} '{}'", node.number, address.public));
+    }
+    Ok(())
+}
+
+fn print(cx: &Context, folder: &Folder, node: Node, address: &str) -> Result<()> {
+    let (role, config) = (node.role.as_str(), folder.node_config(node).display().to_string());
+    cx.out.row(
+        || json!({ "role": role, "address": address, "config": config }),
+        format_args!("{address}: phdfs {role} --config {config}"),
+    )
 }

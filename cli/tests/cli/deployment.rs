@@ -137,6 +137,29 @@ fn a_datanode_is_known_by_another_address_than_it_binds() {
 }
 
 #[test]
+fn init_makes_one_more_node_of_each_kind_for_a_running_cluster() {
+    let dev = Dev::start(1);
+    let sockets = [(); 2].map(|()| std::net::UdpSocket::bind("127.0.0.5:0").unwrap());
+    let addresses = sockets.map(|socket| socket.local_addr().unwrap().to_string());
+    let add = |dir, role, at: &str| dev.run(&["init", "--dir", dir, &format!("--add-{role}"), at]);
+    add("absent", "datanode", &addresses[0]).fails_with("is needed to certify the node");
+    let mut nodes = Vec::new();
+    for (role, address) in ["namenode", "datanode"].into_iter().zip(&addresses) {
+        add("cluster", role, address).ok();
+        let mut node = dev.command(&[role, "--config", &format!("cluster/{role}-2/config.toml")]);
+        nodes.push(Background::spawn(node.stderr(std::process::Stdio::null())));
+    }
+    let admit = || dev.run(&["admin", "namenode", "add", "2", &addresses[0]]);
+    wait_until("the namenode is admitted", || admit().status.success());
+    let status = || dev.run(&["status", "--json"]).ok().json();
+    wait_until("the datanode joins", || status()["datanodes"][1]["name"] == "datanode-2");
+    assert_eq!(status()["namenodes"][1]["address"], addresses[0]);
+    assert!(fs::read_to_string(dev.path("cluster/client.toml")).unwrap().contains(&addresses[0]));
+    add("cluster", "datanode", &addresses[1]).fails_with("has the address");
+    assert!(!dev.path("cluster/datanode-3").exists() && !dev.path("absent").exists());
+}
+
+#[test]
 fn with_json_logs_every_line_on_stderr_is_an_object() {
     let dev = Dev::start(1);
     let events = |text: &str| -> Vec<Value> {

@@ -1,0 +1,68 @@
+//! The directory of one more node, for a cluster that is running.
+
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result, ensure};
+use phdfs_client::{Client, ClusterStatus, Config};
+use phdfs_common::{config, transport::Role};
+use phdfs_namenode::Member;
+
+use super::{Address, Extras, Folder, Node, ports};
+use crate::output::Excerpt;
+
+impl Folder {
+    /// Gives the new node, and the one whose settings it has taken: the newest of its role.
+    pub async fn add(&self, role: Role, address: &Address, extras: &Extras) -> Result<[Node; 2]> {
+        // With no authority, one would be made, and with it another cluster.
+        let authority = self.authority_dir();
+        ensure!(authority.join("ca.pem").exists(), "{authority:?} is needed to certify the node");
+        let peers = self.nodes().into_iter().filter(|node| node.role == role);
+        let model = peers.max_by_key(|node| node.number).with_context(|| {
+            format!("{:?} holds no {} whose settings to take", self.dir(), role.as_str())
+        })?;
+        // The cluster knows its members, of which the directory may be out of date.
+        let client = Config::load(self.client_config()).map_err(Excerpt::new)?;
+        let ClusterStatus { namenodes, datanodes, .. } =
+            Client::connect(client).await?.status().await?;
+        let mut reached: Vec<_> = namenodes.iter().map(|node| node.address.clone()).collect();
+        let live = datanodes.iter().filter(|node| node.is_live).map(|node| &node.address);
+        ensure!(
+            !reached.iter().chain(live).any(|taken| *taken == address.public),
+            "a node of the cluster has the address {}",
+            address.public
+        );
+        let last = match role {
+            Role::Namenode => namenodes.iter().map(|node| node.id as usize).max(),
+            _ => datanodes.iter().filter_map(|node| Some(Node::named(&node.name)?.number)).max(),
+        };
+        let node = Node { role, number: model.number.max(last.unwrap_or(0)) + 1 };
+        let http_listen = |models: Option<SocketAddr>| {
+            let is_remote = models.is_some_and(|at| at.ip().is_unspecified());
+            address.http(is_remote || extras.has_remote_metrics)
+        };
+
+        if role == Role::Namenode {
+            let mut own: phdfs_namenode::Config = ports::load(&self.node_config(model))?;
+            (own.id, own.listen) = (node.number as u64, address.listen);
+            (own.http_listen, own.tls) = (http_listen(own.http_listen), self.certify(node)?);
+            let members = namenodes.into_iter().map(|m| Member { id: m.id, address: m.address });
+            let new = Member { id: own.id, address: address.public.clone() };
+            own.members = members.chain([new]).collect();
+            config::save(&self.node_config(node), &own)?;
+            reached.push(address.public.clone());
+            ports::edit(&self.client_config(), |client: &mut toml::Table| {
+                client.insert("namenodes".into(), reached.into());
+            })?;
+        } else {
+            let mut own: phdfs_datanode::Config = ports::load(&self.node_config(model))?;
+            (own.listen, own.advertise) = (address.listen, address.advertised());
+            (own.http_listen, own.tls) = (http_listen(own.http_listen), self.certify(node)?);
+            own.namenodes = reached;
+            if !extras.disks.is_empty() {
+                own.disks = extras.disks.clone();
+            }
+            config::save(&self.node_config(node), &own)?;
+        }
+        Ok([node, model])
+    }
+}
