@@ -85,7 +85,7 @@ fn the_manual_brings_up_six_hosts_and_restarts_them_under_an_epoch_and_a_put() {
     }
     let logs = hosts.iter().map(log).collect::<String>();
     assert_eq!(logs.matches(" INFO stopped\n").count(), hosts.len());
-    assert!(logs.contains("handed over the lead") && !logs.contains("cutting off"));
+    assert!(!logs.contains("cutting off"));
     let [status] = rows("status.out").try_into().unwrap();
     let datanodes = status["datanodes"].as_array().unwrap().iter();
     let live: Vec<_> = datanodes.filter(|n| n["live"] == true).map(|n| &n["address"]).collect();

@@ -99,8 +99,8 @@ impl Probe for Vitals {
         sheet.gauge("silent_namenodes", "Those that do not answer this leader", silent as u64);
 
         let nodes = overview.datanodes.iter().map(|node| &node.status);
-        let (live, dead): (Vec<_>, Vec<_>) = nodes.partition(|node| node.is_live);
-        let states = [("live", live.len() as u64), ("dead", dead.len() as u64)];
+        let live: Vec<_> = nodes.filter(|node| node.is_live).collect();
+        let states = [("live", live.len() as u64), ("dead", overview.dead_datanodes())];
         sheet.gauges("datanodes", "Those heard from since the start", "state", states);
         let sum = |bytes: fn(&DatanodeStatus) -> u64| live.iter().map(|node| bytes(node)).sum();
         sheet.gauge("capacity_bytes", "The size of live datanodes", sum(|n| n.capacity_bytes));

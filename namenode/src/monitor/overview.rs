@@ -42,6 +42,14 @@ pub(super) struct Overview {
     pub history: Vec<(Duration, Rate)>,
 }
 
+impl Overview {
+    /// One that was stopped after it was decommissioned is not missed.
+    pub fn dead_datanodes(&self) -> u64 {
+        let nodes = self.datanodes.iter().map(|node| &node.status);
+        nodes.filter(|node| !node.is_live && node.blocks_to_leave != Some(0)).count() as u64
+    }
+}
+
 pub(super) struct DatanodeOverview {
     pub status: DatanodeStatus,
     pub is_stopping: bool,

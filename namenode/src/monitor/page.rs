@@ -74,7 +74,7 @@ pub(super) fn render(
 /// The worst thing that there is to say.
 fn verdict(readiness: Result<(), &str>, overview: &Overview) -> (&'static str, String) {
     let Overview { health, datanodes, standing, .. } = overview;
-    let dead = datanodes.iter().filter(|node| !node.status.is_live).count();
+    let dead = overview.dead_datanodes();
     let silent = standing.members.iter().filter(|m| m.role == MemberRole::Silent).count();
     let (missing, lacking) = (health.missing, health.under_replicated);
     let (class, verdict) = match readiness {
@@ -83,7 +83,7 @@ fn verdict(readiness: Result<(), &str>, overview: &Overview) -> (&'static str, S
             (WEAK, "Just started, and waiting for the datanodes to report")
         }
         _ if missing > 0 => (BAD, "Some files cannot be read: their blocks have no live replica"),
-        _ if dead == datanodes.len() => (BAD, "No datanode is live"),
+        _ if !datanodes.iter().any(|node| node.status.is_live) => (BAD, "No datanode is live"),
         _ if lacking > 0 => (WEAK, "Every file can be read, but some blocks lack replicas"),
         _ if dead > 0 => (WEAK, "Every block has its replicas, but a datanode is dead"),
         _ if silent > 0 => (WEAK, "Every block has its replicas, but a namenode does not answer"),
@@ -144,6 +144,8 @@ fn datanodes(datanodes: &[DatanodeOverview]) -> Markup {
     let rows = html! {
         @for DatanodeOverview { status, is_stopping, rate } in datanodes {
             @let (class, state) = match (status.is_live, is_stopping) {
+                _ if status.blocks_to_leave == Some(0) => ("", "decommissioned"),
+                (true, false) if status.blocks_to_leave.is_some() => (WEAK, "leaving"),
                 (true, false) => (GOOD, "live"),
                 (true, true) => (WEAK, "stopping"),
                 (false, true) => (BAD, "stopped"),

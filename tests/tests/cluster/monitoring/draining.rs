@@ -129,14 +129,20 @@ async fn one_epoch_and_one_writer_last_through_a_restart_of_every_node() {
     };
     for (number, node) in namenodes.into_iter().enumerate() {
         tokio::join!(work(), node.drain());
-        tokio::join!(work(), node.stop());
-        cluster.start_namenode(number).await;
+        let restart = async {
+            node.stop().await;
+            cluster.start_namenode(number).await;
+        };
+        tokio::join!(work(), restart);
         wait_until_ready(cluster.namenodes[number].config.listen).await;
     }
     for (number, node) in datanodes.into_iter().enumerate() {
         tokio::join!(work(), node.drain());
-        tokio::join!(work(), node.stop());
-        cluster.start_datanode(number).await;
+        let restart = async {
+            node.stop().await;
+            cluster.start_datanode(number).await;
+        };
+        tokio::join!(work(), restart);
         wait_until_ready(cluster.datanodes[number].config.listen).await;
     }
     assert!(samples.next().await.is_none());
