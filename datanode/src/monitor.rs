@@ -41,7 +41,7 @@ impl Vitals {
 
     pub fn load(&self) -> Load {
         let (bytes, is_stopping) = (self.monitor.bytes(), self.monitor.stopping().is_cancelled());
-        Load { sent_bytes: bytes.sent(), received_bytes: bytes.received(), is_stopping }
+        Load { sent_bytes: bytes.sent(), received_bytes: bytes.uploaded(), is_stopping }
     }
 
     /// Takes a namenode's reply to a heartbeat that had `load` and left no block unreported.

@@ -13,6 +13,7 @@ use std::{
 pub struct ByteCounts {
     sent: AtomicU64,
     received: AtomicU64,
+    uploaded: AtomicU64,
 }
 
 impl ByteCounts {
@@ -24,6 +25,11 @@ impl ByteCounts {
     /// The bytes of requests, and of the blocks that follow them.
     pub fn received(&self) -> u64 {
         self.received.load(Relaxed)
+    }
+
+    /// Only those that follow a request, so that asking to read does not pass for writing.
+    pub fn uploaded(&self) -> u64 {
+        self.uploaded.load(Relaxed)
     }
 }
 
@@ -50,6 +56,9 @@ impl Meter {
 
     pub(super) fn note_received(&self, bytes: usize) {
         self.bytes.received.fetch_add(bytes as u64, Relaxed);
+        if self.kind.get().is_some() {
+            self.bytes.uploaded.fetch_add(bytes as u64, Relaxed);
+        }
     }
 
     /// A derived `Debug` writes the variant's name first, and is stopped there. So a new kind of

@@ -60,8 +60,10 @@ pub(super) fn render(
                     }
                     p #verdict .verdict .(class) { (verdict) }
                     (summary(overview))
-                    section #throughput { h2 { "Throughput" } (chart::throughput(&overview.history)) }
-                    section #namenodes { h2 { "Namenodes" } (namenodes(overview)) }
+                    .pair {
+                        section #throughput { h2 { "Throughput" } (chart::throughput(&overview.history)) }
+                        section #namenodes { h2 { "Namenodes" } (namenodes(overview)) }
+                    }
                     section #datanodes { h2 { "Datanodes" } (datanodes(&overview.datanodes)) }
                     section #repair { h2 { "Blocks under repair" } (repair(overview)) }
                     section #datasets { h2 { "Datasets" } (datasets(listing)) }
@@ -103,7 +105,7 @@ fn summary(Overview { datanodes, health, piles, rate, .. }: &Overview) -> Markup
         dl {
             div { dt { "Datanodes" } dd { (live.count()) small { " of " (datanodes.len()) " live" } } }
             div { dt { "Free" } dd { (ByteSize(free)) small { " of " (ByteSize(capacity)) } } }
-            div { dt { "Blocks" } dd { (Count(health.blocks)) small { " with " (Count(*piles)) " piles" } } }
+            div { dt { "Blocks" } dd { (Count(health.blocks)) small { " with " (Count(*piles)) @if *piles == 1 { " pile" } @else { " piles" } } } }
             div { dt.read { "Reading" } dd #read { (ByteSize(rate.read)) "/s" } }
             div { dt.written { "Writing, all replicas" } dd #written { (ByteSize(rate.written)) "/s" } }
         }
@@ -195,9 +197,10 @@ fn repair(Overview { health, in_repair, standing, .. }: &Overview) -> Markup {
         }
     };
     html! {
-        p {
-            (Count(health.under_replicated)) " under-replicated, " (Count(health.missing)) " missing."
-            @if health.problems.len() > MAX_BLOCKS_LISTED { " These are the worst:" }
+        p.none {
+            (Count(health.under_replicated)) " under-replicated, " (Count(health.missing)) " missing. "
+            "A block waits for a datanode to spare, or until a silent one is given up."
+            @if health.problems.len() > MAX_BLOCKS_LISTED { " These are the worst." }
         }
         (table(&["Block", "Dataset", "State", "Replicas", "Damaged"], 3, rows))
     }

@@ -30,7 +30,7 @@ async fn the_page_follows_the_cluster_in_a_browser_and_names_stay_text() {
     // From here on the page is never loaded again.
     wait_until("reading shows", async || {
         cluster.client().await.read(&file).await.unwrap();
-        browser.text("#read").await.ends_with("MiB/s")
+        browser.text("#read").await.ends_with("MiB/s") && browser.text("#written").await == "0 B/s"
     })
     .await;
     cluster.stop_datanode(1).await;
