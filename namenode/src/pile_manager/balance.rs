@@ -92,7 +92,8 @@ impl PileManager {
         let pairs = idle.iter().rev().flat_map(|&from| idle.iter().map(move |&to| (from, to)));
         let mut pairs = pairs.filter(|&(from, to)| {
             let (from, to) = (&scales[from], &scales[to]);
-            (from.excess > 0 && to.excess < 0 && to.node.free_bytes >= MAX_BLOCK_BYTES)
+            from.excess - to.excess > to.tolerance
+                && to.node.free_bytes >= MAX_BLOCK_BYTES
                 && (from.excess > from.tolerance || -to.excess > to.tolerance)
         });
         pairs.find_map(|(from_at, to_at)| {
