@@ -7,8 +7,10 @@ use phdfs_common::{
     format::FormatError,
     path::PathError,
     transport::{CredentialsError, TransportError},
-    wire::Refusal,
+    wire::{Refusal, slots::SourceFault},
 };
+
+use crate::acceleration::SlotState;
 
 /// The result of a client operation.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -67,6 +69,10 @@ pub(crate) enum Detail {
     Checksum { address: String },
     #[error("no live datanode holds its block; `phdfs fsck` shows which blocks are missing")]
     NoReplica,
+    #[error("none of the datanodes that fetch from its source is live")]
+    NoWorker,
+    #[error("the slot {slot} is in the state `{state}`: {problem}")]
+    Slot { slot: String, state: SlotState, problem: String },
     #[error("it was deleted or replaced while it was being read")]
     Freed,
     #[error("a block reached {stored} of the {needed} datanodes it needs: {causes}")]
@@ -131,7 +137,10 @@ impl Error {
             Detail::BlockFile { cause: FormatError::Io(_), .. } | Detail::Local { .. } => Io,
             Detail::BlockFile { .. } => Corrupt,
             Detail::Freed | Detail::NoSuchKey { .. } | Detail::Displaced { .. } => NotFound,
+            Detail::Slot { state: SlotState::Denied, .. } => PermissionDenied,
             Detail::NoReplica
+            | Detail::NoWorker
+            | Detail::Slot { .. }
             | Detail::Unreplicated { .. }
             | Detail::Stuck(_)
             | Detail::Unexpected
@@ -150,6 +159,14 @@ impl Error {
     pub(crate) fn refusal(&self) -> Option<&Refusal> {
         match &*self.0 {
             Detail::Refused(refusal) => Some(refusal),
+            _ => None,
+        }
+    }
+
+    /// What the system said of a local file, if that is the cause.
+    pub(crate) fn os_error(&self) -> Option<&io::Error> {
+        match &*self.0 {
+            Detail::Local { cause, .. } => cause.raw_os_error().map(|_| cause),
             _ => None,
         }
     }
@@ -177,6 +194,12 @@ fn kind_of(refusal: &Refusal) -> ErrorKind {
         NotDirectory(_) => ErrorKind::NotDirectory,
         NotEmpty(_) => ErrorKind::NotEmpty,
         ReadOnly(_) | Forbidden { .. } => ErrorKind::PermissionDenied,
+        Source { fault: SourceFault::Changed | SourceFault::Missing, .. } => ErrorKind::NotFound,
+        Source { fault: SourceFault::Denied, .. } | Outside { .. } => ErrorKind::PermissionDenied,
+        Source { .. } | SlowSource | NotCached | NotListed(_) | Superseded => {
+            ErrorKind::Unavailable
+        }
+        HasSlots { .. } | Overbooked { .. } => ErrorKind::InvalidInput,
         HasSnapshots(_)
         | IntoItself { .. }
         | AcrossDatasets { .. }

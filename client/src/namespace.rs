@@ -32,18 +32,18 @@ pub struct Entry {
     pub mtime: SystemTime,
     /// Its source's Unix permission bits.
     pub mode: u32,
-    /// The CRC32C of a file's contents.
+    /// The CRC32C of a file's contents, unless they lie in an outside source.
     pub crc32c: Option<u32>,
 }
 
 impl Entry {
     fn new(path: String, node: &Node) -> Self {
         let (attributes, size, crc32c) = match node {
-            Node::File(file) => (file.attributes, file.size, Some(file.crc)),
+            Node::File(file) => (file.attributes, file.size, file.checksum()),
             Node::Dir(attributes) => (*attributes, 0, None),
         };
         let (mtime, mode) = (attributes.mtime.into(), attributes.mode);
-        Self { path, is_dir: crc32c.is_none(), size, mtime, mode, crc32c }
+        Self { path, is_dir: matches!(node, Node::Dir(_)), size, mtime, mode, crc32c }
     }
 }
 
@@ -79,6 +79,8 @@ pub struct DatasetInfo {
     pub held_bytes: u64,
     /// The versions that readers have pinned.
     pub pins: u64,
+    /// The URL of the outside source that it is a view of, if it is one. Then it has no replicas.
+    pub source: Option<String>,
     /// Its snapshots, by name.
     pub snapshots: Vec<Snapshot>,
 }
@@ -340,6 +342,7 @@ impl Client {
             pile_bytes: space.pile_bytes,
             held_bytes: space.held_bytes,
             pins: found.pins,
+            source: found.source,
             snapshots: snapshots.collect(),
         })
     }

@@ -123,6 +123,9 @@ impl Client {
         let mut verifier = Verifier { client: self, progress, piles, found };
         for dataset in datasets {
             let info = self.dataset_info(&dataset).await?;
+            if info.source.is_some() {
+                continue;
+            }
             verifier.piles.clear();
             verifier.verify(&info.path, info.replication).await?;
             for snapshot in &info.snapshots {

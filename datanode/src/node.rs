@@ -4,6 +4,7 @@ use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use phdfs_common::{
     monitor::HttpServer,
+    shelf::Shelf,
     transport::{
         Credentials, CredentialsError, Dialer, Identity, Listener, Role, Stream, TransportError,
     },
@@ -17,7 +18,7 @@ use tokio_util::{
 
 use crate::{
     Config, heartbeat::Reporter, mend::serve_raw, monitor::Vitals, namenodes, orders::Orders,
-    read::Reader, receive::Receiver, scrub::Scrubber, store::Store,
+    read::Reader, receive::Receiver, scrub::Scrubber, shelf::DiskShelf, store::Store,
 };
 
 /// Why a datanode could not start.
@@ -40,6 +41,7 @@ pub enum StartError {
 pub struct Datanode {
     address: SocketAddr,
     vitals: Arc<Vitals>,
+    shelf: Arc<DiskShelf>,
     tasks: TaskTracker,
     stop: DropGuard,
 }
@@ -62,6 +64,7 @@ impl Datanode {
         let credentials = Credentials::load_as(Role::Datanode, &config.tls)?;
         let (tasks, stop) = (TaskTracker::new(), CancellationToken::new());
         let store = Arc::new(Store::open(&config, credentials.identity().cluster, tasks.token())?);
+        let shelf = Arc::new(DiskShelf::open(&config, store.identity.node));
         let (address, listener) = Listener::bind(config.listen, &credentials)
             .and_then(|listener| Ok((listener.local_addr()?, listener)))
             .map_err(|cause| StartError::Listen { address: config.listen, cause })?;
@@ -96,14 +99,19 @@ impl Datanode {
             stop.clone().run_until_cancelled_owned(scrubber.clone().run(config.scrub_interval)),
         );
         let index_cache_bytes = config.index_cache_size.as_u64() as usize;
-        let reader = Arc::new(Reader::new(store.clone(), scrubber.clone(), index_cache_bytes));
+        let reader = Arc::new(Reader::new(
+            store.clone(),
+            shelf.clone(),
+            scrubber.clone(),
+            index_cache_bytes,
+        ));
         let receiver = Receiver::new(store.clone(), dialer);
         let service = Arc::new(Service { store, reader, receiver, scrubber });
         let handler = move |caller, stream| service.clone().serve(caller, stream);
         tasks.spawn(vitals.monitor.clone().serve(listener, stop.clone(), handler));
         tasks.spawn(http.serve(vitals.monitor.routes(vitals.clone()), stop.clone()));
         tracing::info!("the datanode is listening on {address}");
-        Ok(Self { address, vitals, tasks, stop: stop.drop_guard() })
+        Ok(Self { address, vitals, shelf, tasks, stop: stop.drop_guard() })
     }
 
     /// The bound address.
@@ -112,8 +120,8 @@ impl Datanode {
     }
 
     /// What its worker fills.
-    pub fn shelf(&self) -> Arc<dyn phdfs_common::shelf::Shelf> {
-        Arc::new(())
+    pub fn shelf(&self) -> Arc<dyn Shelf> {
+        self.shelf.clone()
     }
 
     /// Gets ready to stop with no harm to clients: has new blocks sent elsewhere, refuses new
@@ -147,6 +155,13 @@ impl Service {
             Request::Read(piles) => self.reader.clone().serve(piles, stream).await,
             Request::Write { block, downstream } => {
                 self.receiver.serve(&caller, block, downstream, stream).await
+            }
+            Request::ReadSlot(read) => self.reader.clone().serve_slot(read, stream).await,
+            Request::SuspectCopy { dataset, pile } => {
+                self.reader.clone().serve_check((dataset, pile), stream).await
+            }
+            Request::CopyPile { block, pile } => {
+                self.reader.clone().serve_copy(block, pile, stream).await
             }
             Request::Inspect(block) => stream.send_last(&self.scrubber.inspect(block).await).await,
             Request::Suspect(block) => {

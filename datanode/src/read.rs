@@ -7,6 +7,8 @@
 //! A request is first tried from memory alone, on the thread that will encrypt the reply. Only one
 //! that needs the disk goes to a thread that may block.
 
+mod slot;
+
 use std::{
     fs::File,
     io::{self, IoSliceMut},
@@ -30,6 +32,7 @@ use rustix::fs::{Advice, fadvise};
 use crate::{
     index::{IndexCache, PileIndex},
     scrub::Scrubber,
+    shelf::DiskShelf,
     store::{Store, bad_block},
 };
 
@@ -50,6 +53,7 @@ enum Reach {
 
 pub(crate) struct Reader {
     store: Arc<Store>,
+    shelf: Arc<DiskShelf>,
     scrubber: Arc<Scrubber>,
     indexes: IndexCache,
     buffers: BufferPool,
@@ -59,10 +63,29 @@ fn reply_bytes(pile: &PileRead) -> usize {
     pile.entries.iter().map(|entry| entry.span().len()).sum()
 }
 
+/// The entries and bytes of a request, if they are within the limits.
+fn measure(piles: &[PileRead]) -> Result<(usize, usize), Refusal> {
+    let entries = piles.iter().map(|pile| pile.entries.len().max(1)).sum();
+    let bytes = piles.iter().map(reply_bytes).sum();
+    Refusal::check_range("a read's entries", entries, 0..=MAX_REQUEST_ITEMS)?;
+    Refusal::check_range("a read's bytes", bytes, 0..=MAX_READ_BYTES)?;
+    Ok((entries, bytes))
+}
+
+fn is_small(entries: usize, bytes: usize) -> bool {
+    bytes <= MAX_UNBLOCKED_BYTES && entries <= MAX_UNBLOCKED_ENTRIES
+}
+
 impl Reader {
-    pub fn new(store: Arc<Store>, scrubber: Arc<Scrubber>, index_cache_bytes: usize) -> Self {
+    pub fn new(
+        store: Arc<Store>,
+        shelf: Arc<DiskShelf>,
+        scrubber: Arc<Scrubber>,
+        index_cache_bytes: usize,
+    ) -> Self {
         Self {
             store,
+            shelf,
             scrubber,
             indexes: IndexCache::new(index_cache_bytes),
             buffers: BufferPool::new(MAX_IDLE_BUFFER_BYTES),
@@ -75,17 +98,14 @@ impl Reader {
         mut stream: Stream,
     ) -> Result<(), TransportError> {
         stream.receive_end().await?;
-        let entries = piles.iter().map(|pile| pile.entries.len().max(1)).sum();
-        let bytes = piles.iter().map(reply_bytes).sum();
-        let checked = Refusal::check_range("a read's entries", entries, 0..=MAX_REQUEST_ITEMS)
-            .and(Refusal::check_range("a read's bytes", bytes, 0..=MAX_READ_BYTES));
-        if let Err(refusal) = checked {
-            return stream.refuse(refusal).await;
-        }
+        let (entries, bytes) = match measure(&piles) {
+            Ok(size) => size,
+            Err(refusal) => return stream.refuse(refusal).await,
+        };
         if let Err(refusal) = stream.reserve(bytes).await {
             return stream.refuse(refusal).await;
         }
-        let is_small = bytes <= MAX_UNBLOCKED_BYTES && entries <= MAX_UNBLOCKED_ENTRIES;
+        let is_small = is_small(entries, bytes);
         let mut answer = is_small.then(|| self.read(&piles, bytes, Reach::Memory)).flatten();
         if answer.is_none() {
             let reader = self.clone();

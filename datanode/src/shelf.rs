@@ -1,1 +1,229 @@
-//! The piles that a datanode keeps for slots.
+//! The piles that are cached for slots. They are never reported, copied or repaired.
+//!
+//! ```text
+//! slots/DATASET/PILE.pile      a block that holds this one pile
+//! slots/DATASET/PILE.partial   the same, with entries missing; removed at start
+//! slots/DATASET/ID.part        being written; removed at start
+//! ```
+//!
+//! Nothing is synced. What a power cut damages fails its checksum, and is dropped and loaded again.
+
+use std::{
+    collections::{HashMap, HashSet},
+    fs::{self, File},
+    io::{self, Write},
+    num::NonZeroUsize,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use lru::LruCache;
+use parking_lot::Mutex;
+use phdfs_common::{
+    format::{Block, FormatError},
+    ids::{BlockId, DatasetId, NodeId, PileId},
+    limits::MAX_BLOCK_BYTES,
+    shelf::{Shelf, Supplier, Traffic},
+};
+use rustix::process::{Resource, getrlimit};
+
+use crate::Config;
+
+const MAX_OPEN_PILES: u64 = 65_536;
+
+/// One writing of a pile.
+#[derive(Clone, Copy)]
+pub(crate) struct Cached {
+    /// Keys its open file and its table, which may differ from an earlier writing's.
+    pub id: BlockId,
+    disk: usize,
+    is_whole: bool,
+}
+
+#[derive(Default)]
+struct Share {
+    piles: HashMap<PileId, Cached>,
+    traffic: Traffic,
+}
+
+pub(crate) struct DiskShelf {
+    node: NodeId,
+    dirs: Vec<PathBuf>,
+    reserve_bytes: u64,
+    shares: Mutex<HashMap<DatasetId, Share>>,
+    open: Mutex<LruCache<BlockId, Arc<File>>>,
+    supplier: Mutex<Option<Arc<dyn Supplier>>>,
+}
+
+fn unless_gone(outcome: io::Result<()>) -> io::Result<()> {
+    outcome
+        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+/// The entries of `dir` whose names start with an id.
+fn named<T: std::str::FromStr>(dir: &Path) -> impl Iterator<Item = (T, PathBuf)> + use<T> {
+    let paths = fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
+    paths.filter_map(|path| Some((path.file_stem()?.to_str()?.parse().ok()?, path)))
+}
+
+impl DiskShelf {
+    /// Finds what earlier runs cached. What cannot be listed is loaded again.
+    pub fn open(config: &Config, node: NodeId) -> Self {
+        let dirs: Vec<_> = config.disks.iter().map(|disk| disk.join("slots")).collect();
+        let mut shares = HashMap::<DatasetId, Share>::new();
+        for (disk, dir) in dirs.iter().enumerate() {
+            for (dataset, dir) in named(dir) {
+                let piles = &mut shares.entry(dataset).or_default().piles;
+                for (pile, path) in named(&dir) {
+                    if path.extension().is_some_and(|end| end == "pile")
+                        && !piles.contains_key(&pile)
+                    {
+                        piles.insert(pile, Cached { id: BlockId::random(), disk, is_whole: true });
+                    } else {
+                        let _ = fs::remove_file(path);
+                    }
+                }
+            }
+        }
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let max_open = NonZeroUsize::new((descriptors / 4).min(MAX_OPEN_PILES) as usize);
+        let mut open = LruCache::unbounded();
+        open.resize(max_open.unwrap_or(NonZeroUsize::MIN));
+        Self {
+            node,
+            dirs,
+            reserve_bytes: config.reserve.as_u64(),
+            shares: Mutex::new(shares),
+            open: Mutex::new(open),
+            supplier: Mutex::default(),
+        }
+    }
+
+    fn path(&self, (dataset, pile): (DatasetId, PileId), cached: Cached) -> PathBuf {
+        let extension = if cached.is_whole { "pile" } else { "partial" };
+        self.dirs[cached.disk].join(format!("{dataset}/{pile}.{extension}"))
+    }
+
+    pub fn find(&self, (dataset, pile): (DatasetId, PileId)) -> Option<Cached> {
+        self.shares.lock().get(&dataset)?.piles.get(&pile).copied()
+    }
+
+    pub fn file_if_open(&self, cached: Cached) -> Option<Arc<File>> {
+        self.open.lock().get(&cached.id).cloned()
+    }
+
+    pub fn file(&self, at: (DatasetId, PileId), cached: Cached) -> io::Result<Arc<File>> {
+        if let Some(file) = self.file_if_open(cached) {
+            return Ok(file);
+        }
+        let file = Arc::new(File::open(self.path(at, cached))?);
+        self.open.lock().put(cached.id, file.clone());
+        // If it was dropped meanwhile, an open file would keep its space.
+        if self.find(at).is_none_or(|now| now.id != cached.id) {
+            self.open.lock().pop(&cached.id);
+        }
+        Ok(file)
+    }
+
+    pub fn count(&self, dataset: DatasetId, count: impl FnOnce(&mut Traffic)) {
+        if let Some(share) = self.shares.lock().get_mut(&dataset) {
+            count(&mut share.traffic);
+        }
+    }
+
+    pub fn supplier(&self) -> Option<Arc<dyn Supplier>> {
+        self.supplier.lock().clone()
+    }
+
+    /// Reads all of a pile, and drops it unless it is sound. This blocks.
+    pub fn check(&self, at: (DatasetId, PileId)) {
+        let Some(cached) = self.find(at) else { return };
+        let is_sound = || {
+            let file = self.file(at, cached)?;
+            let directory = Block(&*file).directory()?;
+            let placed = directory.pile(at.1).ok_or(FormatError::Damaged("directory"))?;
+            Ok::<_, FormatError>(placed.shape.flaws(&Block(&*file).pile(placed)?).is_empty())
+        };
+        if !is_sound().unwrap_or(false) && self.find(at).is_some() {
+            tracing::warn!("the cached pile {:?} is damaged, and dropped", self.path(at, cached));
+            let _ = self.remove(at);
+            self.count(at.0, |traffic| traffic.losses += 1);
+        }
+    }
+
+    /// A disk with room, which is never the last room for a replica.
+    fn choose_disk(&self, pile: PileId) -> io::Result<usize> {
+        let has_room = |&disk: &usize| {
+            let dir = &self.dirs[disk];
+            let stats = fs::create_dir_all(dir).ok().and_then(|()| rustix::fs::statvfs(dir).ok());
+            let needed = self.reserve_bytes.saturating_add(2 * MAX_BLOCK_BYTES);
+            stats.is_some_and(|stats| stats.f_bavail * stats.f_frsize >= needed)
+        };
+        let (disks, first) = (self.dirs.len(), (pile.0 >> 32) as usize);
+        let found = (first..first + disks).map(|turn| turn % disks).find(has_room);
+        found.ok_or_else(|| io::Error::new(io::ErrorKind::StorageFull, "no disk has room"))
+    }
+}
+
+impl Shelf for DiskShelf {
+    fn node(&self) -> NodeId {
+        self.node
+    }
+
+    fn keep_only(&self, datasets: &HashSet<DatasetId>) -> io::Result<()> {
+        let mut shares = self.shares.lock();
+        let dropped: Vec<_> = shares.extract_if(|id, _| !datasets.contains(id)).collect();
+        for &dataset in datasets {
+            shares.entry(dataset).or_default();
+        }
+        drop(shares);
+        let mut outcome = Ok(());
+        for (dataset, share) in dropped {
+            share.piles.values().for_each(|cached| drop(self.open.lock().pop(&cached.id)));
+            for dir in &self.dirs {
+                let removed = unless_gone(fs::remove_dir_all(dir.join(dataset.to_string())));
+                outcome = outcome.and(removed);
+            }
+        }
+        outcome
+    }
+
+    fn piles(&self, dataset: DatasetId) -> HashSet<PileId> {
+        let shares = self.shares.lock();
+        shares.get(&dataset).into_iter().flat_map(|share| share.piles.keys().copied()).collect()
+    }
+
+    fn put(&self, at: (DatasetId, PileId), block: &[Bytes], is_whole: bool) -> io::Result<()> {
+        self.remove(at)?;
+        let cached = Cached { id: BlockId::random(), disk: self.choose_disk(at.1)?, is_whole };
+        let path = self.path(at, cached);
+        let draft = path.with_file_name(format!("{}.part", cached.id));
+        let write = || {
+            fs::create_dir_all(path.parent().unwrap_or(&path))?;
+            let mut file = File::create(&draft)?;
+            block.iter().try_for_each(|part| file.write_all(part))?;
+            fs::rename(&draft, &path)
+        };
+        write().inspect_err(|_| drop(fs::remove_file(&draft)))?;
+        let shelved =
+            self.shares.lock().get_mut(&at.0).map(|share| share.piles.insert(at.1, cached));
+        // Its slot may have been stopped meanwhile.
+        shelved.map_or_else(|| unless_gone(fs::remove_file(path)), |_| Ok(()))
+    }
+
+    fn remove(&self, at: (DatasetId, PileId)) -> io::Result<()> {
+        let removed = self.shares.lock().get_mut(&at.0).and_then(|share| share.piles.remove(&at.1));
+        let Some(cached) = removed else { return Ok(()) };
+        self.open.lock().pop(&cached.id);
+        unless_gone(fs::remove_file(self.path(at, cached)))
+    }
+
+    fn traffic(&self, dataset: DatasetId) -> Traffic {
+        self.shares.lock().get(&dataset).map(|share| share.traffic).unwrap_or_default()
+    }
+
+    fn supply_from(&self, supplier: Arc<dyn Supplier>) {
+        *self.supplier.lock() = Some(supplier);
+    }
+}

@@ -17,6 +17,7 @@ use phdfs_common::{
             BlockLocation, Call, Check, ClusterStatus, Health, Locate, Page, Rebalance, Regroup,
             Request, Strays, Submit,
         },
+        slots::{KeepSlots, ListSlots},
     },
 };
 use tokio::task::spawn_blocking;
@@ -27,7 +28,7 @@ use crate::{
     database::Database,
     jobs::Jobs,
     pile_manager::{Liveness, SharedPileManager},
-    state::{self, Action, Command, Policy, Result, View, keys, queries},
+    state::{self, Action, Command, Policy, Result, View, keys, listing, queries, slots},
 };
 
 pub(crate) struct Service {
@@ -58,8 +59,14 @@ impl Service {
         let request = stream.receive_request().await?;
         let roles: &[Role] = match request {
             Request::Consensus(_) => &[Role::Namenode],
-            Request::Heartbeat(_) | Request::NextJob(_) => &[Role::Datanode],
-            Request::Backup(_)
+            Request::Heartbeat(_)
+            | Request::NextJob(_)
+            | Request::KeepSlots(_)
+            | Request::SlotPiles(_)
+            | Request::Origins(_)
+            | Request::Submit(Submit { change: Change::Listing(_), .. }) => &[Role::Datanode],
+            Request::Submit(Submit { change: Change::Slots(_), .. })
+            | Request::Backup(_)
             | Request::Strays(_)
             | Request::Status(_)
             | Request::Regroup(_)
@@ -95,6 +102,12 @@ impl Service {
             Request::Rebalance(call) => {
                 reply::<Rebalance>(stream, self.rebalance(call).await).await
             }
+            Request::ListSlots(_) => reply::<ListSlots>(stream, self.list_slots().await).await,
+            Request::KeepSlots(call) => {
+                reply::<KeepSlots>(stream, self.keep_slots(call).await).await
+            }
+            Request::SlotPiles(call) => self.query(stream, call, slots::piles).await,
+            Request::Origins(call) => self.query(stream, call, listing::origins).await,
             Request::Heartbeat(call) => {
                 reply::<Heartbeat>(stream, self.heartbeat(&caller, call).await).await
             }
@@ -181,7 +194,8 @@ impl Service {
     async fn locate(&self, Locate { piles }: Locate) -> Result<Vec<BlockLocation>> {
         Refusal::check_range("the piles to locate", piles.len(), 0..=MAX_REQUEST_ITEMS)?;
         self.consensus.catch_up().await?;
-        Ok(self.piles.lock().locate(&piles, self.liveness()))
+        let blocks = self.piles.lock().locate(&piles, self.liveness());
+        self.add_routes(piles, blocks).await
     }
 
     async fn strays(&self, Strays { after }: Strays) -> Result<Page<BlockLocation>> {

@@ -1,4 +1,4 @@
-//! `dataset info`.
+//! `dataset create` and `info`.
 
 use std::fmt::Display;
 
@@ -6,9 +6,13 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use clap::{Args, Subcommand};
 use indicatif::HumanCount;
-use phdfs_client::{ClassMix, SizeClass, Survey};
+use phdfs_client::{ClassMix, Fields, SizeClass, Survey, acceleration::DatasetOptions};
 use serde_json::{Value, json};
 
+use super::{
+    packing::PileBy,
+    slot::{self, Room},
+};
 use crate::{
     context::Context,
     output::{Output, count, note},
@@ -16,7 +20,7 @@ use crate::{
 
 const BAR_WIDTH: u64 = 30;
 
-/// Look at a dataset as a whole
+/// Create a dataset, or look at one as a whole
 #[derive(Args)]
 pub struct Dataset {
     #[command(subcommand)]
@@ -25,6 +29,7 @@ pub struct Dataset {
 
 #[derive(Subcommand)]
 enum Action {
+    Create(Box<Create>),
     /// Show its layout: files, piles, sizes, dead bytes, and how well `piles` order mixes classes
     Info {
         /// /dataset or /dataset@snapshot
@@ -32,9 +37,64 @@ enum Action {
     },
 }
 
+/// Create an empty dataset, or a read-only view of S3, HDFS or a shared filesystem
+///
+/// With --source, the accelerator's datanodes read the source with their own credentials. The
+/// command ends once it is listed, and the dataset can be read while it loads.
+#[derive(Args)]
+#[command(after_help = "Example:
+  phdfs dataset create /imagenet --source s3://corpus/imagenet --accelerator nvme --capacity 200GiB")]
+struct Create {
+    /// /dataset
+    dataset: String,
+    /// The replicas of each block [default: the cluster's]
+    #[arg(long, value_name = "N", conflicts_with = "source")]
+    replication: Option<u8>,
+    /// Give it a slot on this accelerator
+    #[arg(long, value_name = "NAME")]
+    accelerator: Option<String>,
+    /// The slot's name [default: the dataset's]
+    #[arg(long, value_name = "NAME", requires = "accelerator")]
+    slot: Option<String>,
+    #[command(flatten)]
+    room: Room,
+    /// Where its files lie: s3://BUCKET/PREFIX, hdfs://HOST:PORT/DIR or file:///DIR
+    #[arg(long, value_name = "URL", requires = "accelerator")]
+    source: Option<String>,
+    /// Which of the source's files share a pile [default: dir]
+    #[arg(long, value_name = "LAYOUT", ignore_case = true, requires = "source")]
+    pile_by: Option<PileBy>,
+    /// Declare one of a sample's files in the source, as for `put`
+    #[arg(long = "field", value_name = "NAME=PATTERN", requires = "source")]
+    fields: Vec<String>,
+}
+
+impl Create {
+    async fn run(self, cx: &Context) -> Result<()> {
+        let mut options =
+            DatasetOptions::default().mixed(matches!(self.pile_by, Some(PileBy::Mixed)));
+        options = self.replication.into_iter().fold(options, DatasetOptions::replication);
+        options = self.source.into_iter().fold(options, DatasetOptions::source);
+        if !self.fields.is_empty() {
+            options = options.fields(Fields::parse(&self.fields)?);
+        }
+        let client = cx.client().await?;
+        let Some(accelerator) = self.accelerator else {
+            return Ok(client.create_dataset(&self.dataset, options).await?);
+        };
+        let name = self.slot.unwrap_or_else(|| self.dataset.trim_matches('/').into());
+        let slot = self.room.options(accelerator, &name)?;
+        client.create_dataset(&self.dataset, options.slot(slot)).await?;
+        slot::follow(cx, &client, &name, self.room.wait).await
+    }
+}
+
 impl Dataset {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let Action::Info { dataset } = self.action;
+        let dataset = match self.action {
+            Action::Create(create) => return create.run(cx).await,
+            Action::Info { dataset } => dataset,
+        };
         let survey = cx.client().await?.survey(&dataset).await?;
         cx.out.json(|| as_json(&survey))?;
         print(&cx.out, &survey)?;

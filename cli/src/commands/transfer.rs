@@ -16,7 +16,7 @@ use crate::{context::Context, output::note, progress::Bar};
 /// stored. A file that cannot be stored is named, and does not stop the others.
 #[derive(Args)]
 pub struct Put {
-    /// A directory or file on this machine
+    /// A directory or file on this machine, or an s3://, hdfs:// or file:// URL of one
     source: PathBuf,
     /// /dataset or /dataset/dir, which is created
     target: String,
@@ -30,7 +30,10 @@ impl Put {
         let options = self.packing.options(&self.target)?.progress(progress.clone());
         let client = cx.client().await?;
         let bar = Bar::follow("Storing", &progress);
-        let report = client.put(&self.source, &self.target, options).await?;
+        let report = match self.source.to_str().filter(|source| is_url(source)) {
+            Some(url) => client.put_url(url, &self.target, options).await?,
+            None => client.put(&self.source, &self.target, options).await?,
+        };
         drop(bar);
         let took = start.elapsed();
         if report.skipped > 0 {
@@ -38,6 +41,10 @@ impl Put {
         }
         cx.out.report("Stored", &report, took)
     }
+}
+
+fn is_url(source: &str) -> bool {
+    source.split_once("://").is_some_and(|(scheme, _)| scheme.chars().all(char::is_alphanumeric))
 }
 
 /// "Already there" rests on the namenode's records, and people delete their source on its word.

@@ -115,6 +115,7 @@ impl Drop for Background {
 pub struct Dev {
     pub process: Background,
     dir: TempDir,
+    node_env: Vec<(&'static str, String)>,
 }
 
 impl Dev {
@@ -123,13 +124,18 @@ impl Dev {
     }
 
     pub fn start_with(args: &[&str]) -> Self {
+        Self::start_with_env(args, Vec::new())
+    }
+
+    /// The nodes get `node_env`, and the clients do not.
+    pub fn start_with_env(args: &[&str], node_env: Vec<(&'static str, String)>) -> Self {
         let dir = tempfile::tempdir().unwrap();
-        Self { process: launch(dir.path(), args), dir }
+        Self { process: launch(dir.path(), args, &node_env), dir, node_env }
     }
 
     /// Runs `dev` again, once the last one has ended.
     pub fn reopen(&mut self, args: &[&str]) {
-        self.process = launch(self.dir.path(), args);
+        self.process = launch(self.dir.path(), args, &self.node_env);
     }
 
     /// A path in the temporary directory.
@@ -176,10 +182,10 @@ impl Drop for Dev {
     }
 }
 
-fn launch(dir: &Path, args: &[&str]) -> Background {
+fn launch(dir: &Path, args: &[&str], env: &[(&str, String)]) -> Background {
     let (out, err) = (dir.join("dev.out"), dir.join("dev.err"));
     let mut command = phdfs(&["dev", "--dir", "cluster"]);
-    command.args(args).current_dir(dir);
+    command.args(args).current_dir(dir).envs(env.iter().cloned());
     command.stdout(File::create(&out).unwrap()).stderr(File::create(&err).unwrap());
     let mut process = Background::spawn(&mut command);
     wait_until("dev is ready", || {

@@ -7,6 +7,9 @@
 //!
 //! A request that is unusually slow is *hedged*: its wants go to the other replicas too, and the
 //! first whole answer counts.
+//!
+//! A stored dataset's slot is asked once, before any replica. The datanodes of an outside source's
+//! slot take the place of replicas, since each can fetch what it lacks.
 
 use std::{
     collections::HashMap,
@@ -21,7 +24,7 @@ use phdfs_common::{
     buffers::BufferPool,
     ids::{NodeId, PileId},
     transport::{Dialer, Role, TransportError},
-    wire::Peer,
+    wire::{Peer, slots::SlotOf},
 };
 use tokio::{sync::Semaphore, task::JoinSet};
 
@@ -32,7 +35,7 @@ use super::{
     request::ReadRequest,
 };
 use crate::{
-    Config, Error, ErrorKind, Result, error::Detail, namenodes::Namenodes, order::mix,
+    Config, Error, ErrorKind, Result, acceleration::distance, error::Detail, namenodes::Namenodes,
     retry::Retry, stats::Counters,
 };
 
@@ -126,10 +129,11 @@ impl ClusterSource {
         })
     }
 
-    /// Learns where all of a dataset's piles are, so that reading it needs no namenode.
+    /// Learns where all of a dataset's piles are, so that reading it needs no namenode. It always
+    /// asks, since a slot may have come or gone.
     pub async fn preload(&self, piles: &[PileId]) -> Result<()> {
         self.locator.reserve(piles.len());
-        self.locator.locate(piles).await.map(drop)
+        self.locator.refresh(piles).await.map(drop)
     }
 
     async fn fetch_all(self: Arc<Self>, wants: Vec<Want>) -> Vec<Result<Bytes>> {
@@ -141,10 +145,23 @@ impl ClusterSource {
             Ok(places) => places,
             Err(error) => return vec![Err(error); fetch.wants.len()],
         };
+        // In the background, so that reading still needs no namenode.
+        if let Some((&pile, place)) = places.iter().next()
+            && self.locator.is_check_due(2 * self.timeout)
+        {
+            let (source, place) = (self.clone(), place.clone());
+            tokio::spawn(async move { source.locator.check_slot(pile, &place).await });
+        }
+        pending = self.ask_copies(&mut fetch, pending, &places).await;
         let mut retry = Retry::new(self.timeout);
         let mut is_first_round = true;
         loop {
+            let asked = pending.len();
             pending = self.round(&mut fetch, pending, &places).await;
+            // A slow source answers a part at a time.
+            if pending.len() < asked {
+                retry = Retry::new(self.timeout);
+            }
             if !is_first_round {
                 pending.retain(|&at| !fetch.is_hopeless(at));
             }
@@ -158,6 +175,38 @@ impl ClusterSource {
             fetch.failed.clear();
             is_first_round = false;
         }
+    }
+
+    /// Gives slots one turn, and returns the wants that are left for the replicas.
+    async fn ask_copies(
+        self: &Arc<Self>,
+        fetch: &mut Fetch,
+        pending: Vec<usize>,
+        places: &HashMap<PileId, Arc<Place>>,
+    ) -> Vec<usize> {
+        // A datanode that is down is not worth a wait while there are replicas.
+        let is_up =
+            |copy: &Arc<Place>| copy.replicas.iter().any(|peer| !self.is_suspect(peer.node));
+        let copies = places
+            .iter()
+            .filter_map(|(&pile, place)| Some((pile, place.copy.clone().filter(is_up)?)));
+        let copies: HashMap<_, _> = copies.collect();
+        if copies.is_empty() {
+            return pending;
+        }
+        let (asked, mut left): (Vec<_>, Vec<_>) =
+            pending.into_iter().partition(|&at| copies.contains_key(&fetch.pile(at)));
+        let requests = self.assign(fetch, &asked, &copies, &mut left);
+        for (request, outcomes) in self.send_all(requests, false).await {
+            for ((at, _), outcome) in request.wants.into_iter().zip(outcomes) {
+                match outcome {
+                    Ok(bytes) => fetch.outcomes[at] = Ok(bytes),
+                    Err(_) => left.push(at),
+                }
+            }
+        }
+        fetch.sort(&mut left);
+        left
     }
 
     /// Gives each replica at most one turn, and returns the wants that none could serve.
@@ -199,7 +248,7 @@ impl ClusterSource {
         unserved: &mut Vec<usize>,
     ) -> Vec<ReadRequest> {
         let mut requests: Vec<ReadRequest> = Vec::new();
-        let mut filling = HashMap::<NodeId, usize>::new();
+        let mut filling = HashMap::<(NodeId, Option<SlotOf>), usize>::new();
         let runs: Vec<_> = pending.chunk_by(|&a, &b| fetch.pile(a) == fetch.pile(b)).collect();
         for run in runs {
             let pile = fetch.pile(run[0]);
@@ -209,17 +258,18 @@ impl ClusterSource {
             };
             let Some(peer) = self.choose(pile, place, fetch.failed.get(&pile)) else {
                 if place.replicas.is_empty() {
-                    fetch.fail(run, &Detail::NoReplica.into());
+                    let none = place.slot.map_or(Detail::NoReplica, |_| Detail::NoWorker);
+                    fetch.fail(run, &none.into());
                 }
                 unserved.extend(run);
                 continue;
             };
-            let open = filling.entry(peer.node).or_insert(usize::MAX);
+            let open = filling.entry((peer.node, place.slot)).or_insert(usize::MAX);
             for &at in run {
                 let want = &fetch.wants[at];
                 if !requests.get(*open).is_some_and(|request| request.has_room_for(want)) {
                     *open = requests.len();
-                    requests.push(ReadRequest::new(peer.clone()));
+                    requests.push(ReadRequest::new(peer.clone(), place.slot));
                 }
                 requests[*open].push(place.block, at, want);
             }
@@ -239,7 +289,7 @@ impl ClusterSource {
         let has_failed = |peer: &Peer| failed.into_iter().flatten().any(|f| f.0 == peer.node);
         place.replicas.iter().filter(|peer| !has_failed(peer)).min_by_key(|peer| {
             let is_suspect = datanodes.get(&peer.node).is_some_and(|node| node.is_suspect);
-            (is_suspect, mix(pile.0 ^ peer.node.0))
+            (is_suspect, distance(pile, peer.node))
         })
     }
 
@@ -286,14 +336,18 @@ impl ClusterSource {
                 tokio::time::sleep(self.pace.hedge_after()).await;
                 self.clone().hedge(request.peer.node, &request.wants).await
             };
+            // Another datanode would only fetch from the source what this one has or is fetching.
+            let is_stored = request.slot.is_none_or(|slot| !slot.is_outside);
             let answer = tokio::select! {
                 biased;
                 answer = tokio::time::timeout(self.timeout, answer) => Ok(answer),
-                Some(outcomes) = hedge, if !is_hedge => Err(outcomes),
+                Some(outcomes) = hedge, if is_stored && !is_hedge => Err(outcomes),
             };
             match answer {
                 Ok(Ok(Ok(outcomes))) => {
-                    self.pace.note(sent_at.elapsed());
+                    if is_stored {
+                        self.pace.note(sent_at.elapsed());
+                    }
                     Ok(outcomes)
                 }
                 Ok(failure) => failure.unwrap_or(Err(TransportError::Stalled)),
@@ -306,7 +360,7 @@ impl ClusterSource {
         };
         let outcomes = match answer {
             Ok(outcomes) => {
-                self.counters.fetched_bytes.add(request.reply_bytes as u64);
+                self.counters.fetched_bytes.add(request.fetched_bytes(&outcomes) as u64);
                 outcomes
             }
             Err(cause) => {

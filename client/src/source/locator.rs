@@ -1,12 +1,21 @@
 //! The client's copy of the part of layer 1 that it uses: pile to block to datanodes.
 
-use std::{collections::HashMap, num::NonZeroUsize, sync::Arc};
+use std::{
+    collections::HashMap,
+    num::NonZeroUsize,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use lru::LruCache;
 use parking_lot::Mutex;
 use phdfs_common::{
     ids::{BlockId, PileId},
-    wire::{Peer, namenode::Locate},
+    wire::{
+        Peer,
+        namenode::Locate,
+        slots::{SlotOf, SlotRoute},
+    },
 };
 
 use crate::{Result, namenodes::Namenodes};
@@ -18,18 +27,61 @@ const PILES_PER_CALL: usize = 4096;
 pub(super) struct Place {
     pub block: BlockId,
     pub replicas: Vec<Peer>,
+    /// `replicas` are the datanodes of this slot.
+    pub slot: Option<SlotOf>,
+    /// A slot that may have a copy, and is asked first.
+    pub copy: Option<Arc<Place>>,
+}
+
+impl Place {
+    fn new(block: BlockId, replicas: Vec<Peer>, route: Option<SlotRoute>) -> Self {
+        let stored = Self { block, replicas, slot: None, copy: None };
+        let Some(SlotRoute { slot, nodes }) = route else { return stored };
+        let cached = Self { block, replicas: nodes, slot: Some(slot), copy: None };
+        match slot.is_outside {
+            true => cached,
+            false => Self { copy: (!cached.replicas.is_empty()).then(|| cached.into()), ..stored },
+        }
+    }
+
+    fn slot_nodes(&self) -> &[Peer] {
+        let cached = self.copy.as_deref().unwrap_or(self);
+        if cached.slot.is_some() { &cached.replicas } else { &[] }
+    }
 }
 
 pub(super) struct Locator {
     namenodes: Arc<Namenodes>,
     places: Mutex<LruCache<PileId, Arc<Place>>>,
+    checked_at: Mutex<Instant>,
 }
 
 impl Locator {
     pub fn new(namenodes: Arc<Namenodes>) -> Self {
         let mut places = LruCache::unbounded();
         places.resize(SPARE_PILES);
-        Self { namenodes, places: Mutex::new(places) }
+        Self { namenodes, places: Mutex::new(places), checked_at: Mutex::new(Instant::now()) }
+    }
+
+    /// Says yes to one caller in each `period`.
+    pub fn is_check_due(&self, period: Duration) -> bool {
+        let mut checked_at = self.checked_at.lock();
+        let is_due = checked_at.elapsed() >= period;
+        if is_due {
+            *checked_at = Instant::now();
+        }
+        is_due
+    }
+
+    /// Asks after one pile that is being read, and if its slot has come, gone or moved, after all.
+    pub async fn check_slot(&self, pile: PileId, known: &Place) -> Result<()> {
+        let found = self.namenodes.call(Locate { piles: vec![pile] }).await?.pop();
+        let found = found.map(|found| Place::new(found.block, found.replicas, found.slot));
+        if found.is_some_and(|found| found.slot_nodes() != known.slot_nodes()) {
+            let all: Vec<_> = self.places.lock().iter().map(|(pile, _)| *pile).collect();
+            self.refresh(&all).await?;
+        }
+        Ok(())
     }
 
     /// Makes room to remember a dataset of `piles`.
@@ -66,7 +118,7 @@ impl Locator {
                 places.pop(pile);
             }
             for location in blocks {
-                let place = Arc::new(Place { block: location.block, replicas: location.replicas });
+                let place = Arc::new(Place::new(location.block, location.replicas, location.slot));
                 for pile in location.piles {
                     places.put(pile, place.clone());
                     found.insert(pile, place.clone());

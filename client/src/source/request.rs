@@ -1,5 +1,7 @@
 //! One read request to one datanode, and the checking of its reply.
 
+mod slot;
+
 use std::collections::HashSet;
 
 use bytes::Bytes;
@@ -12,6 +14,7 @@ use phdfs_common::{
     wire::{
         Peer, Refusal,
         datanode::{ChunkSums, EntryRead, PileRead, ReadReply, Request},
+        slots::SlotOf,
     },
 };
 
@@ -24,6 +27,8 @@ pub(crate) const REQUEST_BYTES: usize = 1 << 20;
 
 pub(super) struct ReadRequest {
     pub peer: Peer,
+    /// It asks this slot, and no replica.
+    pub slot: Option<SlotOf>,
     piles: Vec<PileRead>,
     /// Each with its position in the caller's list.
     pub wants: Vec<(usize, Want)>,
@@ -37,8 +42,8 @@ fn entry_read(Want { piece, range, .. }: &Want) -> EntryRead {
 }
 
 impl ReadRequest {
-    pub fn new(peer: Peer) -> Self {
-        Self { peer, piles: Vec::new(), wants: Vec::new(), reply_bytes: 0 }
+    pub fn new(peer: Peer, slot: Option<SlotOf>) -> Self {
+        Self { peer, slot, piles: Vec::new(), wants: Vec::new(), reply_bytes: 0 }
     }
 
     pub fn has_room_for(&self, want: &Want) -> bool {
@@ -67,6 +72,9 @@ impl ReadRequest {
         dialer: &Dialer,
         buffers: &BufferPool,
     ) -> Result<Vec<Result<Bytes>>, TransportError> {
+        if let Some(slot) = self.slot {
+            return self.send_to_slot(slot, dialer, buffers).await;
+        }
         let mut stream = dialer.open(Role::Datanode, &self.peer.address).await?;
         stream.send_last(&Request::Read(self.piles.clone())).await?;
         let reply = match stream.receive::<Result<ReadReply, Refusal>>().await? {

@@ -122,8 +122,11 @@ impl Target {
 
     fn is_same(&self, file: usize) -> bool {
         let stored = self.dataset.manifest().file(file);
-        Source::open(&self.local_file(file))
-            .is_ok_and(|local| local.size() == stored.size && local.crc().ok() == Some(stored.crc))
+        Source::open(&self.local_file(file)).is_ok_and(|local| {
+            // A file in an outside source has no checksum, and an earlier run left it its mtime.
+            let is_twin = stored.crc == 0 && local.attributes().mtime == stored.attributes.mtime;
+            local.size() == stored.size && (is_twin || local.crc().ok() == Some(stored.crc))
+        })
     }
 
     fn publish(&self, file: usize, draft: Draft) -> io::Result<()> {

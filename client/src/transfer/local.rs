@@ -19,7 +19,7 @@ pub(super) fn parent(path: &Path) -> &Path {
     path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-pub(super) fn attributes(metadata: &fs::Metadata) -> Attributes {
+pub(crate) fn attributes(metadata: &fs::Metadata) -> Attributes {
     let nanos =
         metadata.mtime().saturating_mul(1_000_000_000).saturating_add(metadata.mtime_nsec());
     Attributes { mtime: Timestamp(nanos), mode: metadata.mode() & 0o777 }

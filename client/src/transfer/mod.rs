@@ -8,6 +8,7 @@ mod ingest;
 mod local;
 mod pack;
 mod put;
+mod put_url;
 mod scan;
 
 use std::sync::{
@@ -19,9 +20,10 @@ pub use archive::Archive;
 pub use export::ExportOptions;
 pub use get::GetOptions;
 pub(crate) use ingest::Hints;
-pub(crate) use local::Draft;
+pub(crate) use local::{Draft, attributes};
 pub use pack::pack;
 pub use put::PutOptions;
+pub(crate) use scan::Scan;
 
 use crate::{Error, Result, error::Detail};
 

@@ -198,7 +198,12 @@ impl Client {
     }
 
     /// The path that `source` itself will have.
-    async fn landing(&self, source: &Path, is_dir: bool, target: &str) -> Result<StorePath> {
+    pub(super) async fn landing(
+        &self,
+        source: &Path,
+        is_dir: bool,
+        target: &str,
+    ) -> Result<StorePath> {
         let mut path: StorePath = target.parse()?;
         let stored = match self.node(&path).await {
             Err(error) if error.kind() == ErrorKind::NotFound => None,

@@ -17,7 +17,7 @@ use super::{Progress, local::attributes};
 use crate::{Error, Filter};
 
 /// What was found below `source`, with the paths it will have below the dataset.
-pub(super) struct Scan {
+pub(crate) struct Scan {
     source: PathBuf,
     /// The path that `source` itself will have.
     target: InnerPath,

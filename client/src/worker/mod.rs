@@ -1,20 +1,21 @@
-//! The worker that runs beside each datanode: a client that does the leader's jobs.
+//! The worker that runs beside each datanode: a client that does the leader's jobs and keeps slots.
 
-use std::{collections::HashMap, path::Path, time::Duration};
+use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
 
 use phdfs_common::{
+    shelf::Shelf,
     transport::TlsFiles,
     wire::job::{Assignment, Job, NextJob},
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Client, CompactOptions, Config, Error, Result};
+use crate::{Client, CompactOptions, Config, Error, Result, acceleration};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// A running worker. Dropping it stops it, and its jobs go to others.
 pub struct Worker {
-    _task: AbortOnDropHandle<()>,
+    _tasks: [AbortOnDropHandle<()>; 2],
 }
 
 impl Worker {
@@ -23,7 +24,7 @@ impl Worker {
         namenodes: &[String],
         tls: &TlsFiles,
         dir: &Path,
-        _shelf: std::sync::Arc<dyn phdfs_common::shelf::Shelf>,
+        shelf: Arc<dyn Shelf>,
     ) -> Result<Self> {
         let invalid = |cause: &dyn std::fmt::Display| Error::invalid("worker config", cause);
         let tls = toml::Value::try_from(tls).map_err(|cause| invalid(&cause))?;
@@ -31,7 +32,8 @@ impl Worker {
         let config: Config =
             toml::Table::from_iter(keys).try_into().map_err(|cause| invalid(&cause))?;
         let client = Client::connect(config.manifest_dir(dir).cache_size(0)).await?;
-        Ok(Self { _task: AbortOnDropHandle::new(tokio::spawn(take_jobs(client))) })
+        let slots = tokio::spawn(acceleration::keep(client.clone(), shelf));
+        Ok(Self { _tasks: [slots, tokio::spawn(take_jobs(client))].map(AbortOnDropHandle::new) })
     }
 }
 

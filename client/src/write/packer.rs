@@ -108,7 +108,8 @@ impl Packer {
     pub fn start_group(&mut self) {
         let (first_entry, first_file) = self.group_start;
         for file in &mut self.block.files[first_file..] {
-            let Content::Piled { group, .. } = &mut file.record.content;
+            let (Content::Piled { group, .. } | Content::Outside { group, .. }) =
+                &mut file.record.content;
             *group = first_entry..self.pile.entries();
         }
         self.group_start = (self.pile.entries(), self.block.files.len());

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Attributes, DatasetRecord, FileRecord, Peer, Refusal, Schema, Version};
+use super::{Attributes, DatasetRecord, FileRecord, Peer, Refusal, Schema, Version, slots};
 use crate::{
     ids::{BlockId, DatasetId, LeaseId, NodeId, PileId},
     path::{InnerPath, Label, StorePath, Tree},
@@ -93,6 +93,8 @@ pub enum Change {
     RemoveDir {
         path: StorePath,
     },
+    Slots(slots::SlotChange),
+    Listing(slots::Listing),
 }
 
 /// Makes a block's files appear.

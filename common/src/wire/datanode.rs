@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Peer, Refusal};
+use super::{Peer, Refusal, slots::SlotRead};
 use crate::{
     checksum::CHUNK_BYTES,
-    ids::{BlockId, NodeId, PileId},
+    ids::{BlockId, DatasetId, NodeId, PileId},
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,6 +23,13 @@ pub enum Request {
     Suspect(BlockId),
     /// For mending and recovery. Answered with the replica's size, and then the bytes.
     ReadRaw { block: BlockId, offset: u64, len: u32 },
+    /// Answered with a [`SlotReply`](super::slots::SlotReply) and then the bytes that were served.
+    ReadSlot(SlotRead),
+    /// Says that bytes from a slot failed their checksum. Answered, with nothing, once the cached
+    /// pile has been checked.
+    SuspectCopy { dataset: DatasetId, pile: PileId },
+    /// For a slot. Answered with the length of a block that holds this pile alone, and its bytes.
+    CopyPile { block: BlockId, pile: PileId },
 }
 
 /// Wanted entries of one pile. In entry order, neighbours become one disk read.

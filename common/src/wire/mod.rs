@@ -13,6 +13,7 @@ pub mod job;
 pub mod namenode;
 mod records;
 mod refusal;
+pub mod slots;
 
 pub use records::*;
 pub use refusal::Refusal;

@@ -10,6 +10,10 @@ use super::{
     change::{Change, Outcome},
     heartbeat::{Heartbeat, HeartbeatReply},
     job::{Assignment, NextJob},
+    slots::{
+        Accelerators, Duties, FoundOrigins, KeepSlots, ListSlots, Origins, PileLoad, SlotPiles,
+        SlotRoute,
+    },
 };
 use crate::{
     clock::Timestamp,
@@ -61,6 +65,10 @@ calls! {
     NextJob -> Assignment,
     Regroup -> bool,
     Rebalance -> u64,
+    ListSlots -> Accelerators,
+    KeepSlots -> Duties,
+    SlotPiles -> Page<PileLoad>,
+    Origins -> FoundOrigins,
 }
 
 /// Part of a listing. To go on, ask for what comes after its last row.
@@ -86,6 +94,8 @@ pub enum Scope {
         dataset: DatasetId,
         version: u64,
     },
+    /// What the listing of an outside source has made of the dataset so far.
+    Draft(DatasetId),
 }
 
 /// Finds what each path names. To bound its size, the reply may cover only the first paths.
@@ -136,6 +146,7 @@ pub struct BlockLocation {
     /// All of the block's piles, asked for or not.
     pub piles: Vec<PileId>,
     pub replicas: Vec<Peer>,
+    pub slot: Option<SlotRoute>,
 }
 
 /// Describes the blocks of these piles, each once, in the order in which the piles reach them.
@@ -180,6 +191,8 @@ pub struct Description {
     pub record: DatasetRecord,
     pub snapshots: Vec<SnapshotRecord>,
     pub pins: u64,
+    /// The URL of its outside source.
+    pub source: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

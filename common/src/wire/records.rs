@@ -27,7 +27,7 @@ pub struct Piece {
     pub crc: u32,
 }
 
-/// Where a file's bytes are. A file in an outside source needs only another variant.
+/// Where a file's bytes are.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Content {
     Piled {
@@ -35,6 +35,14 @@ pub enum Content {
         pieces: Vec<Piece>,
         /// The entries of the first piece's pile that are likely to be read with this file.
         group: Range<u32>,
+    },
+    /// In piles that no block holds. The file is listed before it is read, so its checksum and
+    /// those of its pieces are unknown, and 0.
+    Outside {
+        pieces: Vec<Piece>,
+        group: Range<u32>,
+        /// Changes when the object does.
+        tag: String,
     },
 }
 
@@ -52,13 +60,18 @@ pub struct FileRecord {
 
 impl FileRecord {
     pub fn pieces(&self) -> &[Piece] {
-        let Content::Piled { pieces, .. } = &self.content;
+        let (Content::Piled { pieces, .. } | Content::Outside { pieces, .. }) = &self.content;
         pieces
     }
 
     pub fn group(&self) -> Range<u32> {
-        let Content::Piled { group, .. } = &self.content;
+        let (Content::Piled { group, .. } | Content::Outside { group, .. }) = &self.content;
         group.clone()
+    }
+
+    /// The checksum, if it is known.
+    pub fn checksum(&self) -> Option<u32> {
+        matches!(self.content, Content::Piled { .. }).then_some(self.crc)
     }
 }
 

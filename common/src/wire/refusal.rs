@@ -1,5 +1,6 @@
 use serde::{Deserialize, Serialize};
 
+use super::slots::SourceFault;
 use crate::{
     ids::{BlockId, PileId},
     path::PathError,
@@ -72,6 +73,25 @@ pub enum Refusal {
     Regroup(String),
     #[error("{0} is not empty")]
     NotEmpty(String),
+    #[error("{dataset} is a read-only view of {url}; change that, and run `phdfs slot reload`")]
+    Outside { dataset: String, url: String },
+    #[error("the source of {0} has not been listed yet; `phdfs slot list` shows how that is going")]
+    NotListed(String),
+    #[error("another worker has taken over the listing")]
+    Superseded,
+    #[error("{}", .fault.describe(.url, .cause))]
+    Source { fault: SourceFault, url: String, cause: String },
+    #[error("its source has not answered in time")]
+    SlowSource,
+    #[error("its slot does not hold the entry")]
+    NotCached,
+    #[error("the accelerator {accelerator} still has the slot {slot}; delete that first")]
+    HasSlots { accelerator: String, slot: String },
+    #[error(
+        "the slots of the accelerator {accelerator} would add up to {slot_bytes} bytes, \
+         which is more than its capacity of {capacity_bytes}"
+    )]
+    Overbooked { accelerator: String, capacity_bytes: u64, slot_bytes: u64 },
 }
 
 impl Refusal {

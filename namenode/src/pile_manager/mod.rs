@@ -58,6 +58,7 @@ pub(crate) struct PileManager {
     leaving: HashSet<NodeId>,
     pub lineage: Lineage,
     pub datanodes: Datanodes,
+    pub slot_reports: crate::slots::Reports,
     repairs: repair::Repairs,
 }
 
@@ -147,7 +148,7 @@ impl PileManager {
             let has_live = holders.clone().any(|node| node.is_live(liveness));
             let usable = holders.filter(|node| !has_live || node.is_live(liveness));
             let replicas = usable.map(|node| node.peer.clone()).collect();
-            BlockLocation { block, piles: self.blocks[&block].piles.clone(), replicas }
+            BlockLocation { block, piles: self.blocks[&block].piles.clone(), replicas, slot: None }
         };
         blocks.into_iter().map(locate).collect()
     }
@@ -155,7 +156,13 @@ impl PileManager {
     /// Where a block is, whether or not the state knows it.
     pub fn sightings(&self, block: BlockId) -> BlockLocation {
         let replicas = self.datanodes.holders(block).map(|node| node.peer.clone()).collect();
-        BlockLocation { block, piles: Vec::new(), replicas }
+        BlockLocation { block, piles: Vec::new(), replicas, slot: None }
+    }
+
+    /// Those of `nodes` that are live.
+    pub fn live_peers(&self, nodes: &[NodeId], liveness: Liveness) -> Vec<Peer> {
+        let known = nodes.iter().filter_map(|&node| self.datanodes.get(node));
+        known.filter(|node| node.is_live(liveness)).map(|node| node.peer.clone()).collect()
     }
 
     /// The orders for a datanode. A restored state knows too little to have anything deleted.

@@ -13,8 +13,8 @@ use phdfs_common::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Result, View, Writes, commit, datasets, holds, keys, leases, namespace, recovery,
-    rows::BlockRow, sweep, txn::Txn,
+    Result, View, Writes, commit, datasets, holds, keys, leases, listing, namespace, recovery,
+    rows::BlockRow, slots, sweep, txn::Txn,
 };
 
 /// A client gives up long before its request is forgotten.
@@ -97,6 +97,7 @@ pub fn execute(view: &dyn View, command: &Command) -> Result<(Outcome, Writes)> 
 }
 
 fn apply(txn: &mut Txn, change: &Change) -> Result<Outcome> {
+    listing::check_writable(txn.view(), change)?;
     match change {
         Change::EnsureDataset { name, replication } => {
             return datasets::ensure(txn, name, *replication);
@@ -111,6 +112,8 @@ fn apply(txn: &mut Txn, change: &Change) -> Result<Outcome> {
         Change::Commit(commit) => return commit::commit(txn, commit).map(Outcome::Committed),
         Change::RecoverDataset { id, name } => return recovery::home(txn, *id, name),
         Change::Adopt(adoption) => return recovery::adopt(txn, adoption),
+        Change::Slots(change) => slots::apply(txn, change)?,
+        Change::Listing(step) => listing::apply(txn, step)?,
         Change::Reconcile => recovery::reconcile(txn)?,
         Change::SetLeaving { node, is_leaving: true } => txn.put(keys::leaving(*node), &()),
         Change::SetLeaving { node, is_leaving: false } => txn.delete(keys::leaving(*node)),

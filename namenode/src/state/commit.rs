@@ -103,6 +103,7 @@ pub fn add_piles(edit: &mut Edit, block: BlockId, lease: LeaseId, piles: &[NewPi
             next: new.next,
             live_refs: new.is_awaited.into(),
             live_bytes: 0,
+            live_files: 0,
             history_refs: 0,
         };
         edit.add_pile(new.id, pile);

@@ -14,7 +14,7 @@ use phdfs_common::{
 use super::{
     Result, View,
     edit::{Edit, new_dir_attributes},
-    holds, keys,
+    holds, keys, listing,
     rows::{DatasetRow, ROOT_DIR},
     txn::Txn,
 };
@@ -65,7 +65,7 @@ pub fn create_as(
         attributes: new_dir_attributes(txn),
         space: Space::default(),
     };
-    let dataset = DatasetRow { record, last_dir: ROOT_DIR, is_deleted: false };
+    let dataset = DatasetRow { record, last_dir: ROOT_DIR, is_deleted: false, source: None };
     txn.put(keys::name(name), &id);
     txn.put(keys::dataset(id), &dataset);
     Ok(dataset)
@@ -128,6 +128,8 @@ pub fn delete(txn: &mut Txn, mut dataset: DatasetRow) -> Result<()> {
     }
     dataset.is_deleted = true;
     txn.delete(keys::name(&dataset.record.name));
+    txn.delete(keys::slot(dataset.record.current.dataset));
+    listing::end_draft(txn, &mut dataset);
     holds::drop_idle_pins(txn, &dataset)?;
     let mut edit = Edit::new(txn, dataset);
     let until = edit.new_version();

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, btree_map::Entry};
 use phdfs_common::{
     ids::{DatasetId, PileId},
     path::split_name,
-    wire::{Attributes, FileRecord, Piece, Refusal, Space},
+    wire::{Attributes, FileRecord, Piece, Refusal, Space, slots::NO_BLOCK},
 };
 
 use super::{
@@ -67,8 +67,11 @@ impl<'t, 'a> Edit<'t, 'a> {
         format!("/{}/{inner}", self.dataset.record.name)
     }
 
-    /// Makes this command a new version, and gives its number.
+    /// Makes this command a new version, and gives its number. A draft has its number already.
     pub fn new_version(&mut self) -> u64 {
+        if self.dataset.has_draft() {
+            return self.dataset.record.current.number + 1;
+        }
         let current = &mut self.dataset.record.current;
         if !std::mem::replace(&mut self.is_new_version, true) {
             (current.number, current.stamp) = (current.number + 1, self.txn.command.fresh);
@@ -78,6 +81,10 @@ impl<'t, 'a> Edit<'t, 'a> {
 
     /// Whether a snapshot or pin sees a row that was live from `since` until `until`.
     pub fn is_held(&mut self, since: u64, until: u64) -> Result<bool> {
+        if self.dataset.has_draft() && (since..until).contains(&self.dataset.record.current.number)
+        {
+            return Ok(true);
+        }
         let prefix = keys::key(keys::HOLDS, &[self.id().0]);
         let holds = match &mut self.holds {
             Some(holds) => holds,
@@ -90,6 +97,7 @@ impl<'t, 'a> Edit<'t, 'a> {
     }
 
     pub fn add_pile(&mut self, id: PileId, pile: PileRow) {
+        self.txn.put(keys::pile_of(pile.dataset, id), &());
         self.piles.insert(id, (Space::default(), pile));
         let rows = (0..self.piles[&id].1.entries).step_by(keys::MEMBERS_PER_ROW as usize);
         self.members.extend(rows.map(|entry| (keys::members(id, entry), Vec::new())));
@@ -113,9 +121,10 @@ impl<'t, 'a> Edit<'t, 'a> {
 
     /// Puts a file at a name that is free.
     pub fn link_file(&mut self, parent: DirId, name: &str, file: FileRecord) -> Result<()> {
-        for piece in file.pieces() {
+        for (number, piece) in file.pieces().iter().enumerate() {
             let pile = self.pile(piece.pile)?;
             pile.live_refs += 1;
+            pile.live_files += u32::from(number == 0);
             pile.live_bytes = pile.live_bytes.wrapping_add(piece.len);
         }
         if let [piece] = file.pieces() {
@@ -164,9 +173,10 @@ impl<'t, 'a> Edit<'t, 'a> {
     pub fn retire(&mut self, key: Vec<u8>, mut row: Row, until: u64) -> Result<()> {
         let is_held = self.is_held(row.since, until)?;
         if let Body::File(file) = &row.body {
-            for piece in file.pieces() {
+            for (number, piece) in file.pieces().iter().enumerate() {
                 let pile = self.pile(piece.pile)?;
                 pile.live_refs -= 1;
+                pile.live_files -= u32::from(number == 0);
                 pile.live_bytes = pile.live_bytes.wrapping_sub(piece.len);
                 pile.history_refs += u32::from(is_held);
             }
@@ -236,6 +246,13 @@ fn free(txn: &mut Txn, id: PileId, pile: &PileRow) -> Result<()> {
     txn.delete(keys::pile(id));
     for entry in (0..pile.entries).step_by(keys::MEMBERS_PER_ROW as usize) {
         txn.delete(keys::members(id, entry));
+        if pile.block == NO_BLOCK {
+            txn.delete(keys::origins(id, entry));
+        }
+    }
+    txn.delete(keys::pile_of(pile.dataset, id));
+    if pile.block == NO_BLOCK {
+        return Ok(());
     }
     let mut block: BlockRow = txn.view().require(&keys::block(pile.block))?;
     block.piles.retain(|other| *other != id);

@@ -8,7 +8,7 @@ use phdfs_common::{
 };
 
 use super::{
-    Policy, Result, View, datasets, keys,
+    Policy, Result, View, datasets, keys, listing,
     rows::{DatasetRow, Hold, Pin, Task},
     txn::Txn,
 };
@@ -40,6 +40,7 @@ pub fn snapshot_of(view: &dyn View, id: DatasetId, tree: &Tree) -> Result<Option
 
 pub fn snapshot(txn: &mut Txn, dataset: &Label, name: &Label) -> Result<Outcome> {
     let row = datasets::named(txn.view(), dataset)?;
+    listing::check_listed(&row)?;
     let (id, number) = (row.record.current.dataset, row.record.current.number);
     if txn.view().get_raw(&keys::snapshot(id, name))?.is_some() {
         return Err(Refusal::Exists(format!("/{dataset}@{name}")));
@@ -76,6 +77,7 @@ fn extend_pin(txn: &mut Txn, hold: &mut Hold, resumable: bool) {
 
 pub fn pin(txn: &mut Txn, tree: &Tree, version: Option<u64>, resumable: bool) -> Result<Outcome> {
     let dataset = datasets::named(txn.view(), &tree.dataset)?;
+    listing::check_listed(&dataset)?;
     let current = &dataset.record.current;
     let snapshot = snapshot_of(txn.view(), current.dataset, tree)?.map(|s| s.version);
     if let (Some(kept), Some(asked)) = (snapshot, version)

@@ -47,6 +47,15 @@ pub const HOLDS: u8 = b'V';
 /// Blocks to delete wherever they turn up. Kept for good, as a datanode may be away for long.
 pub const DOOMED: u8 = b'X';
 
+/// Name to `AcceleratorRecord`.
+pub const ACCELERATORS: u8 = b'a';
+/// Dataset and pile. It lists a dataset's piles for its slot.
+pub const PILES_OF: u8 = b'd';
+/// Pile and entry / 64 to `Vec<Origin>`, for a pile in an outside source.
+pub const ORIGINS: u8 = b'o';
+/// Dataset to `SlotRecord`.
+pub const SLOTS: u8 = b's';
+
 /// The entries of a pile that share a row of the reverse index.
 pub const MEMBERS_PER_ROW: u32 = 64;
 
@@ -86,6 +95,22 @@ pub fn pile(pile: PileId) -> Vec<u8> {
 
 pub fn members(pile: PileId, entry: u32) -> Vec<u8> {
     key(MEMBERS, &[pile.0, (entry / MEMBERS_PER_ROW).into()])
+}
+
+pub fn origins(pile: PileId, entry: u32) -> Vec<u8> {
+    key(ORIGINS, &[pile.0, (entry / MEMBERS_PER_ROW).into()])
+}
+
+pub fn pile_of(dataset: DatasetId, pile: PileId) -> Vec<u8> {
+    key(PILES_OF, &[dataset.0, pile.0])
+}
+
+pub fn accelerator(name: &Label) -> Vec<u8> {
+    with_text(vec![ACCELERATORS], name.as_str())
+}
+
+pub fn slot(dataset: DatasetId) -> Vec<u8> {
+    key(SLOTS, &[dataset.0])
 }
 
 pub fn dataset(dataset: DatasetId) -> Vec<u8> {

@@ -25,12 +25,14 @@ mod edit;
 mod holds;
 pub(crate) mod keys;
 mod leases;
+pub(crate) mod listing;
 mod namespace;
 pub(crate) mod queries;
 mod recovery;
 pub(crate) mod rows;
 #[cfg(test)]
 mod simulation;
+pub(crate) mod slots;
 mod sweep;
 mod tree;
 mod txn;

@@ -11,6 +11,7 @@ use phdfs_common::{
             BlockContents, Describe, Description, Inspect, ListDatasets, Lookup, Members, Page,
             PileFacts, PileMembers, Scope, Walk,
         },
+        slots::NO_BLOCK,
     },
 };
 
@@ -42,9 +43,15 @@ fn open<'a>(view: &'a dyn View, scope: &Scope) -> Result<(DatasetRecord, TreeRea
             view.get_raw(&keys::hold(dataset, version))?.ok_or(Refusal::VersionGone(version))?;
             (view.require(&keys::dataset(dataset))?, version)
         }
+        Scope::Draft(dataset) => (datasets::by_id(view, dataset)?, PRESENT),
     };
     let current = &row.record.current;
-    let version = if version == current.number { PRESENT } else { version };
+    let version = match scope {
+        Scope::Draft(_) => PRESENT,
+        _ if row.has_draft() => version.min(current.number),
+        _ if version == current.number => PRESENT,
+        _ => version,
+    };
     let tree = TreeReader { view, dataset: current.dataset, version };
     Ok((row.record, tree))
 }
@@ -135,13 +142,15 @@ pub fn members(view: &dyn View, Members { tree, pile, entries }: Members) -> Res
     Ok(found)
 }
 
-/// Piles that have been freed are left out.
+/// Piles that have been freed, or that no block holds, are left out.
 pub fn inspect(view: &dyn View, Inspect { piles }: Inspect) -> Result<Vec<BlockContents>> {
     Refusal::check_range("the piles to inspect", piles.len(), 0..=Inspect::MAX_PILES)?;
     let (mut blocks, mut seen) = (Vec::new(), HashSet::new());
     for pile in piles {
         let row = view.get::<PileRow>(&keys::pile(pile))?;
-        let Some(row) = row.filter(|row| seen.insert(row.block)) else { continue };
+        let Some(row) = row.filter(|row| row.block != NO_BLOCK && seen.insert(row.block)) else {
+            continue;
+        };
         let BlockRow { piles, data_bytes, .. } = view.require(&keys::block(row.block))?;
         let facts = |id| {
             let PileRow { entries, next, .. } = view.require(&keys::pile(id))?;
@@ -161,7 +170,7 @@ pub fn list_datasets(view: &dyn View, request: ListDatasets) -> Result<Page<Data
 }
 
 pub fn describe(view: &dyn View, request: Describe) -> Result<Description> {
-    let record = datasets::named(view, &request.dataset)?.record;
+    let DatasetRow { record, source, .. } = datasets::named(view, &request.dataset)?;
     let id = [record.current.dataset.0];
     let snapshots = view.list_all(&keys::key(keys::SNAPSHOTS, &id))?;
     let holds = view.list_all::<Hold>(&keys::key(keys::HOLDS, &id))?;
@@ -169,5 +178,6 @@ pub fn describe(view: &dyn View, request: Describe) -> Result<Description> {
         record,
         snapshots: snapshots.into_iter().map(|(_, snapshot)| snapshot).collect(),
         pins: holds.iter().filter(|(_, hold)| hold.pin.is_some()).count() as u64,
+        source: source.map(|source| source.url),
     })
 }

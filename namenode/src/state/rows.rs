@@ -3,7 +3,7 @@
 use phdfs_common::{
     clock::Timestamp,
     ids::{BlockId, DatasetId, LeaseId, NodeId, PileId},
-    wire::{Attributes, DatasetRecord, FileRecord, Node, Version},
+    wire::{Attributes, DatasetRecord, FileRecord, Node, Version, slots::LeftOut},
 };
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +17,27 @@ pub struct DatasetRow {
     pub last_dir: DirId,
     /// It has lost its name, and is left for readers that still have it open.
     pub is_deleted: bool,
+    pub source: Option<SourceRow>,
+}
+
+impl DatasetRow {
+    /// Its live rows are ahead of its current version. See [`super::listing`].
+    pub fn has_draft(&self) -> bool {
+        self.source.as_ref().is_some_and(|source| source.has_draft)
+    }
+}
+
+/// The outside source that a dataset is a view of.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SourceRow {
+    pub url: String,
+    /// The datanodes that fetch from it: those of its slot, or of the last one that it had.
+    pub workers: Vec<NodeId>,
+    pub listings_asked: u64,
+    pub listings_done: u64,
+    pub lister: u64,
+    pub has_draft: bool,
+    pub left_out: LeftOut,
 }
 
 /// A file or directory over a span of versions.
@@ -76,6 +97,8 @@ pub struct PileRow {
     pub live_refs: u32,
     /// The bytes of those pieces.
     pub live_bytes: u32,
+    /// The live files that start in this pile.
+    pub live_files: u32,
     /// The pieces of history rows that are in this pile.
     pub history_refs: u32,
 }

@@ -90,7 +90,7 @@ async fn a_cached_manifest_saves_the_walk_and_a_damaged_one_is_fetched_again() {
         client.stats().namenode_calls - before
     };
     assert!(calls_to_open().await > 3);
-    assert_eq!(calls_to_open().await, 1);
+    assert_eq!(calls_to_open().await, 2);
     let manifest = cluster.dir().join("manifests").read_dir().unwrap().next().unwrap().unwrap();
     let mut bytes = std::fs::read(manifest.path()).unwrap();
     bytes[5000] ^= 1;

@@ -1,0 +1,243 @@
+//! The worker's part in slots: keeping its datanode's shelf as the leader's duties say.
+//!
+//! Each slot has a task that makes *passes*. A pass plans, drops what is not planned, lists the
+//! source if that is due, and loads what is missing. It starts from what the shelf and the namenode
+//! have, so one that is cut short by a failure, a restart or a new leader is simply made again.
+
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures::StreamExt;
+use parking_lot::Mutex;
+use phdfs_common::{
+    ids::{DatasetId, PileId},
+    shelf::Shelf,
+    wire::{
+        Refusal,
+        slots::{Amount, Duty, KeepSlots, PileLoad, Problem, SlotPiles, SlotReport},
+    },
+};
+use tokio::{
+    sync::{Semaphore, watch},
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{listing, load, plan::Plan, supply::Sources};
+use crate::{Client, Error, Result};
+
+/// For all of a datanode's slots together. Each takes up to twice its size in memory.
+const PILES_AT_ONCE: usize = 8;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+/// A dataset that keeps changing is planned for at most this often.
+const PASS_FOR: Duration = Duration::from_secs(5);
+
+/// What the tasks of all slots share.
+#[derive(Clone)]
+struct Keeper {
+    client: Client,
+    shelf: Arc<dyn Shelf>,
+    sources: Arc<Sources>,
+    turns: Arc<Semaphore>,
+}
+
+/// A slot's task, from outside.
+struct Kept {
+    /// With the number of piles that the shelf has lost, since each loss calls for a pass too.
+    duty: watch::Sender<(Duty, u64)>,
+    report: Arc<Mutex<SlotReport>>,
+    _task: AbortOnDropHandle<()>,
+}
+
+/// Keeps the slots of the datanode that has `shelf`, until the future is dropped.
+pub(crate) async fn keep(client: Client, shelf: Arc<dyn Shelf>) {
+    let sources = Arc::new(Sources::new(client.clone()));
+    shelf.supply_from(sources.clone());
+    let keeper = Keeper { client, shelf, sources, turns: Arc::new(Semaphore::new(PILES_AT_ONCE)) };
+    let mut kept = HashMap::<DatasetId, Kept>::new();
+    let mut shelved = None;
+    loop {
+        let reports = kept.iter().map(|(&id, slot)| (id, keeper.report(id, slot))).collect();
+        let call = KeepSlots { node: keeper.shelf.node(), reports };
+        let Ok(duties) = keeper.client.0.namenodes.call(call).await else {
+            sleep(SHORTEST_PAUSE).await;
+            continue;
+        };
+        let datasets: HashSet<_> = duties.slots.iter().map(|duty| duty.dataset).collect();
+        kept.retain(|dataset, _| datasets.contains(dataset));
+        if shelved.replace(datasets.clone()).as_ref() != Some(&datasets)
+            && let Err(error) = keeper.on_shelf(move |shelf| shelf.keep_only(&datasets)).await
+        {
+            tracing::warn!("cannot drop the piles of a slot: {error}");
+        }
+        for duty in duties.slots {
+            let news = (duty.clone(), keeper.shelf.traffic(duty.dataset).losses);
+            let slot = kept.entry(duty.dataset).or_insert_with(|| keeper.start(news.clone()));
+            slot.duty.send_if_modified(|old| std::mem::replace(old, news) != *old);
+        }
+        sleep(Duration::from_millis(duties.next_in_ms).max(SHORTEST_PAUSE)).await;
+    }
+}
+
+impl Keeper {
+    fn start(&self, first: (Duty, u64)) -> Kept {
+        let (duty, duties) = watch::channel(first);
+        let (report, partial, listed) = Default::default();
+        let share = Share { keeper: self.clone(), duties, report, partial, listed };
+        let report = share.report.clone();
+        Kept { duty, report, _task: AbortOnDropHandle::new(tokio::spawn(share.run())) }
+    }
+
+    fn report(&self, dataset: DatasetId, slot: &Kept) -> SlotReport {
+        let traffic = self.shelf.traffic(dataset);
+        let (hit_bytes, missed_bytes) = (traffic.hit_bytes, traffic.missed_bytes);
+        SlotReport { hit_bytes, missed_bytes, ..slot.report.lock().clone() }
+    }
+
+    async fn on_shelf(
+        &self,
+        work: impl FnOnce(&dyn Shelf) -> io::Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let shelf = self.shelf.clone();
+        spawn_blocking(move || work(&*shelf)).await?.map_err(|cause| Error::local("slots", cause))
+    }
+
+    /// Gives what the pile has on the shelf, if some of its entries could not be had.
+    async fn load(&self, duty: &Duty, pile: PileLoad) -> Result<Option<Amount>> {
+        let _turn = self.turns.acquire().await;
+        let (block, present) = match duty.source {
+            Some(_) => load::from_source(&self.sources, duty, pile).await?,
+            None => (load::from_replica(&self.client, duty.dataset, pile.id).await?, None),
+        };
+        let at = (duty.dataset, pile.id);
+        self.on_shelf(move |shelf| shelf.put(at, &block, present.is_none())).await?;
+        Ok(present)
+    }
+}
+
+/// One datanode's part of one slot.
+struct Share {
+    keeper: Keeper,
+    duties: watch::Receiver<(Duty, u64)>,
+    report: Arc<Mutex<SlotReport>>,
+    /// What is present in the piles that lack entries, whose objects had changed.
+    partial: HashMap<PileId, Amount>,
+    /// The last listing that this task published. The duty may not know of it yet.
+    listed: u64,
+}
+
+impl Share {
+    async fn run(mut self) {
+        let mut pause = SHORTEST_PAUSE;
+        loop {
+            let duty = self.duties.borrow_and_update().0.clone();
+            let outcome = self.pass(&duty).await;
+            let problem = outcome.err().map(|error| {
+                let fault = match error.refusal() {
+                    Some(Refusal::Source { fault, .. }) => Some(*fault),
+                    _ => None,
+                };
+                Problem { fault, message: error.to_string() }
+            });
+            let earlier = std::mem::replace(&mut self.report.lock().problem, problem.clone());
+            match problem {
+                None if self.duties.changed().await.is_err() => return,
+                None => pause = SHORTEST_PAUSE,
+                Some(problem) => {
+                    if earlier.is_none_or(|earlier| earlier.fault != problem.fault) {
+                        tracing::warn!(
+                            "the slot of /{} waits: {}",
+                            duty.dataset_name,
+                            problem.message
+                        );
+                    }
+                    let _ = timeout(pause, self.duties.changed()).await;
+                    pause = (pause * 2).min(LONGEST_PAUSE);
+                }
+            }
+        }
+    }
+
+    /// How much of what the present version has in a pile on the shelf can be served from it.
+    fn served(&self, pile: &PileLoad) -> Amount {
+        let present = self.partial.get(&pile.id).unwrap_or(&pile.live);
+        Amount {
+            files: pile.live.files.min(present.files),
+            bytes: pile.live.bytes.min(present.bytes),
+        }
+    }
+
+    async fn pass(&mut self, duty: &Duty) -> Result<()> {
+        let keeper = self.keeper.clone();
+        let piles = all_piles(&keeper.client, duty.dataset).await?;
+        let Plan { total, wanted, allowed } = Plan::new(&piles, duty, keeper.shelf.node());
+        let (dataset, shelved) = (duty.dataset, keeper.shelf.piles(duty.dataset));
+        let surplus: Vec<_> = shelved.difference(&allowed).copied().collect();
+        let drop_surplus = move |shelf: &dyn Shelf| {
+            surplus.iter().try_for_each(|&pile| shelf.remove((dataset, pile)))
+        };
+        keeper.on_shelf(drop_surplus).await?;
+        self.partial.retain(|pile, _| shelved.contains(pile) && allowed.contains(pile));
+
+        let sum = |piles: &[PileLoad]| piles.iter().fold(Amount::default(), |sum, p| sum + p.live);
+        let planned = sum(&wanted);
+        let is_complete =
+            |pile: &PileLoad| shelved.contains(&pile.id) && self.served(pile) == pile.live;
+        let (complete, mut missing): (Vec<_>, Vec<_>) = wanted.into_iter().partition(is_complete);
+        {
+            let mut report = self.report.lock();
+            let problem = report.problem.take().filter(|_| report.stamp == duty.stamp);
+            let (stamp, loaded) = (duty.stamp, sum(&complete));
+            *report =
+                SlotReport { stamp, total, planned, loaded, problem, ..SlotReport::default() };
+        }
+        if let Some(source) = &duty.source
+            && let Some(number) = source.due
+        {
+            if source.is_lister && self.listed < number {
+                listing::publish(&keeper.sources, duty, source, number).await?;
+                self.listed = number;
+            }
+            return Ok(());
+        }
+
+        // A pile that keeps failing ends the pass, and must not always come before the same others.
+        fastrand::shuffle(&mut missing);
+        let (began, keeper) = (Instant::now(), &keeper);
+        let load = |pile| async move { (pile, keeper.load(duty, pile).await) };
+        let mut loads =
+            futures::stream::iter(missing).map(load).buffer_unordered(PILES_AT_ONCE).boxed();
+        while let Some((pile, outcome)) = loads.next().await {
+            match outcome? {
+                Some(present) => self.partial.insert(pile.id, present),
+                None => self.partial.remove(&pile.id),
+            };
+            let mut report = self.report.lock();
+            (report.loaded, report.problem) = (report.loaded + self.served(&pile), None);
+            if began.elapsed() > PASS_FOR && self.duties.has_changed().unwrap_or(true) {
+                return Ok(());
+            }
+        }
+        self.report.lock().is_settled = true;
+        Ok(())
+    }
+}
+
+/// A dataset's piles, in order of id.
+pub(super) async fn all_piles(client: &Client, dataset: DatasetId) -> Result<Vec<PileLoad>> {
+    let mut piles: Vec<PileLoad> = Vec::new();
+    loop {
+        let after = piles.last().map(|pile| pile.id);
+        let page = client.0.namenodes.call(SlotPiles { dataset, after }).await?;
+        piles.extend(page.rows);
+        if page.is_last {
+            return Ok(piles);
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! S3 as a source. An object's tag is its ETag.
+//!
+//! `object_store` finds roles and signs. The two requests are made here, because its own listing
+//! fails as a whole on one key with `//` or a control character, cannot tell a folder marker from an
+//! empty file, and quotes error bodies, which may hold the key id and session token.
+
+mod settings;
+
+use std::{error::Error, ops::Range, time::Duration};
+
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use object_store::{
+    aws::AwsAuthorizer,
+    client::{HttpClient, HttpRequest, HttpRequestBody},
+};
+use parking_lot::Mutex;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use phdfs_common::wire::{Attributes, slots::SourceFault};
+use serde::Deserialize;
+use settings::{Settings, no_credentials};
+
+use super::{Address, Backend, Contents, Failure, Object, in_time};
+use crate::retry::Retry;
+
+/// What a signature leaves unescaped.
+const IN_QUERY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const IN_PATH: &AsciiSet = &IN_QUERY.remove(b'/');
+/// Long enough for a dropped connection or a "slow down". Longer outages are the caller's.
+const RETRY_FOR: Duration = Duration::from_secs(1);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// How Hadoop's older connectors and EMR end the key of a folder marker.
+const HADOOP_MARKER: &str = "_$folder$";
+
+pub(super) struct Bucket {
+    address: Address,
+    http: HttpClient,
+    settings: Settings,
+    /// That of the settings, until the server names another.
+    region: Mutex<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Page {
+    #[serde(default)]
+    contents: Vec<Listed>,
+    is_truncated: bool,
+    next_continuation_token: Option<String>,
+    encoding_type: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Listed {
+    key: String,
+    size: u64,
+    last_modified: String,
+    #[serde(rename = "ETag", default)]
+    tag: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Complaint {
+    code: String,
+}
+
+/// The last cause is the telling one, and the first quotes the URL.
+fn root_cause(error: impl Error) -> Failure {
+    let causes = std::iter::successors(error.source(), |&cause| cause.source());
+    Failure::unreachable(causes.last().map_or_else(|| error.to_string(), ToString::to_string))
+}
+
+fn refused(status: u16, body: &[u8]) -> Failure {
+    let Complaint { code } = quick_xml::de::from_reader(body).unwrap_or_default();
+    let fault = match (status, code.as_str()) {
+        (404, "NoSuchKey") | (412 | 416, _) => return Failure::changed(),
+        (404, _) => SourceFault::Missing,
+        (401 | 403, _) | (_, "ExpiredToken" | "InvalidToken" | "InvalidTokenId") => {
+            SourceFault::Denied
+        }
+        _ => SourceFault::Unreachable,
+    };
+    Failure(fault, format!("the server answered {status} {code:.64}").trim_end().into())
+}
+
+impl Bucket {
+    pub fn new(address: &Address) -> Result<Self, Failure> {
+        // It fails only if the program has chosen a provider already.
+        #[expect(deprecated, reason = "it lacks post-quantum key exchange, but is the one linked")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let settings = Settings::find(&address.host)?;
+        let http = reqwest::Client::builder()
+            .connect_timeout(CONNECT_TIMEOUT)
+            .redirect(reqwest::redirect::Policy::none())
+            .http1_only()
+            .build();
+        let http = HttpClient::new(http.map_err(root_cause)?);
+        let region = Mutex::new(settings.region.clone());
+        Ok(Self { address: address.clone(), http, settings, region })
+    }
+
+    async fn request(
+        &self,
+        target: &str,
+        headers: &[(&'static str, String)],
+        region: &str,
+    ) -> Result<HttpRequest, Failure> {
+        let bucket = &self.address.host;
+        let base = match &self.settings.endpoint {
+            Some(endpoint) => format!("{}/{bucket}", endpoint.trim_end_matches('/')),
+            // A wildcard certificate covers no name with a dot.
+            None if bucket.contains('.') => format!("https://s3.{region}.amazonaws.com/{bucket}"),
+            None => format!("https://{bucket}.s3.{region}.amazonaws.com"),
+        };
+        let url = url::Url::parse(&format!("{base}/{target}")).ok();
+        let url = url.filter(|url| url.scheme().starts_with("http") && url.has_host());
+        let url = url.filter(|_| region.bytes().all(|byte| byte.is_ascii_graphic()));
+        let bad = "the endpoint must be a URL such as https://host:9000, and the region a name";
+        let mut request = HttpRequest::new(HttpRequestBody::empty());
+        *request.uri_mut() = url
+            .and_then(|url| url.as_str().parse().ok())
+            .ok_or_else(|| Failure::unreachable(bad))?;
+        for (name, value) in headers {
+            request.headers_mut().insert(*name, value.parse().map_err(root_cause)?);
+        }
+        if let Some(provider) = &self.settings.credentials {
+            let keys = provider.get_credential().await.map_err(|_| no_credentials())?;
+            let signer = AwsAuthorizer::new(&keys, "s3", region);
+            signer.try_authorize(&mut request, None).map_err(|_| no_credentials())?;
+        }
+        Ok(request)
+    }
+
+    /// Gives the body, and the ETag if there is one.
+    async fn get_once(
+        &self,
+        target: &str,
+        headers: &[(&'static str, String)],
+    ) -> Result<(Bytes, Option<String>), Failure> {
+        let region = self.region.lock().clone();
+        let request = self.request(target, headers, &region).await?;
+        let (head, body) = self.http.execute(request).await.map_err(root_cause)?.into_parts();
+        let body = body.bytes().await.map_err(root_cause)?;
+        let header = |name| Some(head.headers.get(name)?.to_str().ok()?.to_owned());
+        if head.status.is_success() {
+            return Ok((body, header("etag")));
+        }
+        let is_name = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+        if let Some(own) =
+            header("x-amz-bucket-region").filter(|own| *own != region && is_name(own))
+        {
+            self.region.lock().clone_from(&own);
+            return Err(Failure::unreachable(format!("the bucket is in the region {own}")));
+        }
+        Err(refused(head.status.as_u16(), &body))
+    }
+
+    async fn get(
+        &self,
+        target: &str,
+        headers: &[(&'static str, String)],
+    ) -> Result<(Bytes, Option<String>), Failure> {
+        let mut retry = Retry::new(RETRY_FOR);
+        loop {
+            match self.get_once(target, headers).await {
+                Err(Failure(SourceFault::Unreachable, _)) if retry.again().await => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// A page of the keys that start with `prefix`. They come escaped, since XML cannot hold all.
+    async fn page(&self, prefix: &str, token: Option<&str>) -> Result<Page, Failure> {
+        let escaped = |text| utf8_percent_encode(text, IN_QUERY);
+        let token = token.map(|token| format!("continuation-token={}&", escaped(token)));
+        let (token, prefix) = (token.unwrap_or_default(), escaped(prefix));
+        let target = format!("?{token}encoding-type=url&list-type=2&prefix={prefix}");
+        let (body, _) = in_time(self.get(&target, &[])).await?;
+        let unreadable = |_| Failure::unreachable("the server's answer is not an S3 listing");
+        let mut page: Page = quick_xml::de::from_reader(&body[..]).map_err(unreadable)?;
+        if page.encoding_type.as_deref() == Some("url") {
+            for Listed { key, .. } in &mut page.contents {
+                *key = percent_decode_str(&key.replace('+', " ")).decode_utf8_lossy().into_owned();
+            }
+        }
+        Ok(page)
+    }
+
+    async fn list_all(&self) -> Result<Contents, Failure> {
+        let top = &self.address.path;
+        let prefix = if top.is_empty() { String::new() } else { format!("{top}/") };
+        let mut contents = Contents::default();
+        let mut page = self.page(&prefix, None).await?;
+        if page.contents.is_empty() && !page.is_truncated && !top.is_empty() {
+            let alike = self.page(top, None).await?.contents;
+            alike.iter().filter(|one| one.key == *top).for_each(|one| note(&mut contents, "", one));
+        }
+        loop {
+            for listed in &page.contents {
+                if let Some(path) = listed.key.strip_prefix(&prefix).filter(|path| !path.is_empty())
+                {
+                    note(&mut contents, path, listed);
+                }
+            }
+            page = match page.next_continuation_token {
+                _ if !page.is_truncated => return Ok(contents),
+                Some(token) => self.page(&prefix, Some(&token)).await?,
+                None => return Err(Failure::unreachable("the server cut its listing short")),
+            };
+        }
+    }
+
+    async fn read_span(&self, object: &Object, span: Range<u64>) -> Result<Bytes, Failure> {
+        let key = self.address.path_of(object.path.as_str());
+        let mut headers = vec![("if-match", object.tag.clone())];
+        if span != (0..object.size) {
+            headers.push(("range", format!("bytes={}-{}", span.start, span.end - 1)));
+        }
+        let (bytes, tag) =
+            self.get(&utf8_percent_encode(&key, IN_PATH).to_string(), &headers).await?;
+        // Not every server heeds the condition.
+        match tag.is_some_and(|tag| tag.trim_matches('"') != object.tag.trim_matches('"')) {
+            true => Err(Failure::changed()),
+            false => Ok(bytes),
+        }
+    }
+}
+
+fn note(contents: &mut Contents, path: &str, listed: &Listed) {
+    let mtime = humantime::parse_rfc3339_weak(&listed.last_modified).map(Into::into);
+    let attributes = |mode| Attributes { mtime: mtime.unwrap_or_default(), mode };
+    match path.strip_suffix('/').or(path.strip_suffix(HADOOP_MARKER)) {
+        Some(dir) if listed.size == 0 => contents.add_dir(dir, attributes(0o755)),
+        _ => contents.add_file(path, listed.size, listed.tag.clone(), attributes(0o644)),
+    }
+}
+
+impl Backend for Bucket {
+    fn list(&self) -> BoxFuture<'_, Result<Contents, Failure>> {
+        Box::pin(self.list_all())
+    }
+
+    fn read<'a>(
+        &'a self,
+        object: &'a Object,
+        span: Range<u64>,
+    ) -> BoxFuture<'a, Result<Bytes, Failure>> {
+        Box::pin(self.read_span(object, span))
+    }
+}

@@ -1,0 +1,186 @@
+//! Storing what lies at an `s3://`, `hdfs://` or `file://` URL.
+
+use std::{collections::HashSet, path::Path};
+
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use phdfs_common::{
+    checksum::Crc32c,
+    limits::MAX_PILE_DATA_BYTES,
+    path::{InnerPath, split_name},
+    wire::{Attributes, Node, Refusal, slots::SourceFault},
+};
+use tokio::task::spawn_blocking;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    PutOptions, Report,
+    ingest::{Hints, Ingest, Loaded},
+    put::check_groups,
+};
+use crate::{
+    Client, Error, Filter, Result,
+    layout::arrange,
+    outside::{Address, Contents, Object, Scheme, Source},
+};
+
+/// A larger object is streamed, in parts of this size.
+const PART_BYTES: u64 = MAX_PILE_DATA_BYTES as u64;
+const SMALL_OBJECTS_AT_ONCE: usize = 32;
+const PARTS_AT_ONCE: usize = 8;
+const BATCH_BYTES: u64 = 8 << 20;
+const BATCH_FILES: usize = 2048;
+
+type SharedSource = std::sync::Arc<Source>;
+
+/// Fetches in a task of its own, so that it goes on while the writer is waited for.
+async fn fetch(source: &SharedSource, object: &Object, start: u64) -> Result<Bytes> {
+    let (source, object) = (source.clone(), object.clone());
+    let span = start..object.size.min(start + PART_BYTES);
+    let task = tokio::spawn(async move { source.read(&object, span).await });
+    Ok(AbortOnDropHandle::new(task).await??)
+}
+
+/// Whether the other objects are still worth trying.
+fn concerns_one(error: &Error) -> bool {
+    use SourceFault::{Changed, Denied};
+    matches!(error.refusal(), Some(Refusal::Source { fault: Changed | Denied, .. }))
+}
+
+/// Drops what `filter` does not accept, and gives the number of files among that.
+fn apply(filter: &Filter, contents: &mut Contents, name: &str) -> u64 {
+    let found = contents.objects.len();
+    let is_in_excluded =
+        |path: &str| path.match_indices('/').any(|(at, _)| filter.excludes_dir(&path[..at]));
+    contents.objects.retain(|object| match object.path.as_str() {
+        "" => filter.accepts(name),
+        path => filter.accepts(path) && !is_in_excluded(path),
+    });
+    contents.dirs.retain(|dir, _| filter.accepts_dir(dir) && !is_in_excluded(dir));
+    (found - contents.objects.len()) as u64
+}
+
+impl Client {
+    /// Does what [`Client::put`] does, from an `s3://`, `hdfs://` or `file://` URL. This process
+    /// reads the source, with its own credentials. The first two need the feature `sources`.
+    pub async fn put_url(&self, url: &str, target: &str, options: PutOptions) -> Result<Report> {
+        let address: Address = url.parse()?;
+        if address.scheme == Scheme::File {
+            return self.put(format!("/{}", address.path), target, options).await;
+        }
+        let PutOptions { write, layout, fields, filter, progress } = options;
+        let source = SharedSource::new(Source::connect(address.clone()).await?);
+        let mut contents = source.list().await?;
+        let is_dir = !contents.is_single();
+        let target = self.landing(Path::new(&address.path), is_dir, target).await?;
+        let excluded = apply(&filter, &mut contents, split_name(&address.path).1);
+        let mut failures: Vec<_> = contents
+            .left_out
+            .iter()
+            .map(|why| Error::invalid(format!("key in {address}"), why))
+            .collect();
+        let mut files = Vec::with_capacity(contents.objects.len());
+        for object in contents.objects {
+            match target.inner.join(object.path.as_str()) {
+                Ok(path) => files.push((path, object)),
+                Err(cause) => failures.push(cause.into()),
+            }
+        }
+        progress.found(files.len() as u64, files.iter().map(|(_, object)| object.size).sum());
+        let paths: HashSet<_> = files.iter().map(|(path, _)| path.as_str()).collect();
+        check_groups(&layout, &target.inner, &filter, |path| paths.contains(path))?;
+
+        let mut ingest = Ingest::start(self, &target, write, progress).await?;
+        let root = if is_dir { target.inner.as_str() } else { split_name(target.inner.as_str()).0 };
+        let declared_in = fields.is_some().then_some(root);
+        let fields = ingest.fields(&root.to_owned().try_into()?, fields.as_ref())?;
+        let planned = (fields.clone(), layout.clone());
+        let arranged = spawn_blocking(move || {
+            let placed =
+                arrange(files.len(), |at| files[at].0.as_str(), planned.0.as_ref(), &planned.1);
+            placed.map(|placed| (files, placed))
+        });
+        let (files, placed) = arranged.await??;
+        if is_dir {
+            let paths = files.iter().map(|(path, _)| path.as_str());
+            ingest.report.warnings.extend(
+                fields.as_ref().map(|f| f.unmatched(declared_in, paths)).unwrap_or_default(),
+            );
+            ingest.remember(fields.as_ref(), declared_in, &layout).await?;
+        }
+        (ingest.report.excluded, ingest.report.failures) = (excluded, failures);
+        let dirs: Vec<(String, Attributes)> =
+            contents.dirs.into_iter().filter_map(|(dir, found)| Some((dir, found?))).collect();
+        for (dir, attributes) in dirs {
+            ingest.writer.add_inner_dir(target.inner.join(&dir)?, attributes).await?;
+        }
+
+        let (source, files, placed) = (&source, &files, &placed);
+        let load = |turn: usize| async move {
+            let object = &files[placed[turn].file as usize].1;
+            let small =
+                if object.size <= PART_BYTES { Some(fetch(source, object, 0).await) } else { None };
+            (turn, small)
+        };
+        let mut loads =
+            stream::iter(0..placed.len()).map(load).buffered(SMALL_OBJECTS_AT_ONCE).boxed();
+        let (mut batch, mut batch_bytes) = (Vec::new(), 0);
+        while let Some((turn, small)) = loads.next().await {
+            let (path, object) = &files[placed[turn].file as usize];
+            let hints = Hints::new(&placed[turn..], |file| files[file].1.size);
+            if small.is_none() || batch_bytes >= BATCH_BYTES || batch.len() >= BATCH_FILES {
+                ingest.store(std::mem::take(&mut batch)).await?;
+                batch_bytes = 0;
+            }
+            batch_bytes += object.size;
+            let (path, attributes) = (path.clone(), object.attributes);
+            let outcome = match small {
+                Some(small) => {
+                    small.map(|contents| batch.push(Loaded { path, attributes, contents, hints }))
+                }
+                None => store_large(&mut ingest, source, path, object, hints).await,
+            };
+            match outcome {
+                Err(error) if concerns_one(&error) => ingest.fail(error),
+                outcome => outcome?,
+            }
+        }
+        ingest.store(batch).await?;
+        ingest.finish().await
+    }
+}
+
+async fn store_large(
+    ingest: &mut Ingest,
+    source: &SharedSource,
+    path: InnerPath,
+    object: &Object,
+    hints: Hints,
+) -> Result<()> {
+    let parts = || {
+        let starts = stream::iter((0..object.size).step_by(PART_BYTES as usize));
+        starts.map(|start| fetch(source, object, start)).buffered(PARTS_AT_ONCE).boxed()
+    };
+    let stored = ingest.stored(vec![path.clone()]).await?.pop().flatten();
+    let mut crc = None;
+    if matches!(&stored, Some(Node::File(file)) if file.size == object.size) {
+        let (mut sum, mut parts) = (Crc32c::default(), parts());
+        while let Some(part) = parts.next().await {
+            sum.update(&part?);
+        }
+        crc = Some(sum.value());
+    }
+    if !ingest.admit(&path, object.attributes, stored.as_ref(), |file| Some(file.crc) == crc) {
+        ingest.progress.done(1, object.size);
+        return Ok(());
+    }
+    hints.apply(&mut ingest.writer);
+    let file = ingest.writer.incoming(path, object.attributes);
+    let (mut file, mut parts) = (ingest.writer.create_incoming(file), parts());
+    while let Some(part) = parts.next().await.transpose()? {
+        file.write(&part).await?;
+        ingest.progress.done(0, part.len() as u64);
+    }
+    ingest.progress.done(1, 0);
+    file.finish().await
+}

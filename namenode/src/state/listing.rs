@@ -1,0 +1,199 @@
+//! Datasets whose files lie in an outside source: publishing a listing, and keeping others out.
+//!
+//! A listing is too large for one command, and must appear as one version. So its commands all
+//! write rows of the *draft*, the version after the current one, without making it current. While
+//! there is a draft, the current version counts as held and is read as history is. A lister that
+//! dies leaves its draft, and the next goes on from there.
+
+use std::collections::{HashMap, hash_map::Entry};
+
+use phdfs_common::{
+    ids::PileId,
+    limits::{MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES, MAX_REQUEST_ITEMS},
+    path::{InnerPath, StorePath},
+    wire::{
+        Content, Refusal,
+        change::{Change, NewFile, NewPile},
+        slots::{FoundOrigins, Listing, ListingStep, NO_BLOCK, Origin, Origins},
+    },
+};
+
+use super::{
+    Result, View, commit, datasets,
+    edit::Edit,
+    keys,
+    rows::{Body, DatasetRow, PileRow, Task},
+    txn::Txn,
+};
+
+/// Refuses what would change the files of a dataset that has a source.
+pub fn check_writable(view: &dyn View, change: &Change) -> Result<()> {
+    let inside = |path: &StorePath| match path.inner.is_root() {
+        true => Ok(None),
+        false => datasets::find(view, &path.tree.dataset),
+    };
+    let dataset = match change {
+        Change::EnsureDataset { name, .. } => datasets::find(view, name)?,
+        Change::Mkdir { path, .. } | Change::Delete { path, .. } | Change::RemoveDir { path } => {
+            inside(path)?
+        }
+        Change::Rename { from, .. } => inside(from)?,
+        Change::Commit(commit) => view.get(&keys::dataset(commit.dataset))?,
+        Change::Adopt(adoption) => view.get(&keys::dataset(adoption.dataset))?,
+        Change::Allocate { dataset, .. } | Change::SetSchema { dataset, .. } => {
+            view.get(&keys::dataset(*dataset))?
+        }
+        _ => None,
+    };
+    match dataset {
+        Some(DatasetRow { record, source: Some(source), .. }) => {
+            Err(Refusal::Outside { dataset: format!("/{}", record.name), url: source.url })
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Refuses to open a dataset that would look empty only because its source has not been listed.
+pub fn check_listed(dataset: &DatasetRow) -> Result<()> {
+    match &dataset.source {
+        Some(source) if source.listings_done == 0 => {
+            Err(Refusal::NotListed(format!("/{}", dataset.record.name)))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Ends the draft, if there is one, and has the history that it kept looked over. The caller makes
+/// the next version.
+pub fn end_draft(txn: &mut Txn, dataset: &mut DatasetRow) -> bool {
+    let had_draft = dataset.source.as_mut().is_some_and(|s| std::mem::take(&mut s.has_draft));
+    if had_draft {
+        let current = &dataset.record.current;
+        let from = keys::key(keys::HISTORY, &[current.dataset.0, current.number + 1]);
+        txn.add_chore(Task::Prune { dataset: current.dataset }, from);
+    }
+    had_draft
+}
+
+pub fn apply(txn: &mut Txn, Listing { dataset, lister, number, step }: &Listing) -> Result<()> {
+    let mut dataset = datasets::by_id(txn.view(), *dataset)?;
+    let source = dataset.source.as_mut().filter(|source| {
+        (source.listings_done + 1..=source.listings_asked).contains(number)
+            && (source.lister == *lister || *step == ListingStep::Begin)
+    });
+    let source = source.ok_or(Refusal::Superseded)?;
+    match step {
+        ListingStep::Begin => {
+            source.lister = *lister;
+            Edit::new(txn, dataset).finish()
+        }
+        ListingStep::Remove(paths) => {
+            source.has_draft = true;
+            remove(Edit::new(txn, dataset), paths)
+        }
+        ListingStep::Add { dirs, piles, files } => {
+            source.has_draft = true;
+            let mut edit = Edit::new(txn, dataset);
+            add_piles(&mut edit, piles, files)?;
+            let committed = commit::link(edit, dirs, files)?;
+            let refused = committed.refused_dirs.into_iter().chain(committed.refused_files).next();
+            refused.map_or(Ok(()), |(_, refusal)| Err(refusal))
+        }
+        ListingStep::Publish(left_out) => {
+            (source.listings_done, source.left_out) = (*number, left_out.clone());
+            let has_changes = end_draft(txn, &mut dataset);
+            let mut edit = Edit::new(txn, dataset);
+            if has_changes {
+                edit.new_version();
+            }
+            edit.finish()
+        }
+    }
+}
+
+fn remove(mut edit: Edit, paths: &[InnerPath]) -> Result<()> {
+    Refusal::check_range("the paths to remove", paths.len(), 0..=MAX_REQUEST_ITEMS)?;
+    for path in paths {
+        let Some((_, name)) = path.split() else { continue };
+        // It may have gone with its directory.
+        let Some((parent, row)) = edit.tree().find(path.as_str())? else { continue };
+        if let Body::Dir(dir, _) = row.body {
+            let until = edit.new_version();
+            edit.abandon(dir, until);
+        }
+        edit.unlink(parent, name, row)?;
+    }
+    edit.finish()
+}
+
+/// Records piles that no block holds, and what each of their entries stands for.
+fn add_piles(edit: &mut Edit, piles: &[NewPile], files: &[NewFile]) -> Result<()> {
+    let misfit = || Refusal::Malformed("a listing's files do not fill its piles".into());
+    let mut origins = HashMap::<PileId, Vec<Origin>>::new();
+    for NewFile { path, record, .. } in files {
+        let Content::Outside { pieces, tag, .. } = &record.content else { return Err(misfit()) };
+        let mut offset = 0;
+        for piece in pieces {
+            let entries = origins.entry(piece.pile).or_default();
+            (entries.len() == piece.entry as usize).then_some(()).ok_or_else(misfit)?;
+            let (path, size, attributes) = (path.clone(), record.size, record.attributes);
+            entries.push(Origin {
+                path,
+                size,
+                tag: tag.clone(),
+                attributes,
+                offset,
+                len: piece.len,
+            });
+            offset += u64::from(piece.len);
+        }
+    }
+    for &NewPile { id, data_len, entries, next, .. } in piles {
+        let origins = origins.remove(&id).ok_or_else(misfit)?;
+        let is_sound = origins.len() == entries as usize
+            && origins.iter().map(|origin| u64::from(origin.len)).sum::<u64>()
+                == u64::from(data_len)
+            && entries <= MAX_PILE_ENTRIES
+            && data_len <= MAX_PILE_DATA_BYTES
+            && edit.txn.view().get_raw(&keys::pile(id))?.is_none();
+        is_sound.then_some(()).ok_or_else(misfit)?;
+        let per_row = keys::MEMBERS_PER_ROW as usize;
+        for (row, first) in origins.chunks(per_row).zip((0..).step_by(per_row)) {
+            edit.txn.put(keys::origins(id, first), &row);
+        }
+        let pile = PileRow {
+            dataset: edit.id(),
+            block: NO_BLOCK,
+            data_len,
+            entries,
+            next,
+            live_refs: 0,
+            live_bytes: 0,
+            live_files: 0,
+            history_refs: 0,
+        };
+        edit.add_pile(id, pile);
+    }
+    origins.is_empty().then_some(()).ok_or_else(misfit)
+}
+
+pub fn origins(view: &dyn View, Origins { dataset, entries }: Origins) -> Result<FoundOrigins> {
+    Refusal::check_range("the entries to trace", entries.len(), 0..=Origins::MAX_ENTRIES)?;
+    // Also that of a deleted dataset, which may still be open.
+    let source = view.get::<DatasetRow>(&keys::dataset(dataset))?.and_then(|row| row.source);
+    let url = source.ok_or(Refusal::DatasetGone)?.url;
+    let mut rows = HashMap::<_, Vec<Origin>>::new();
+    let mut origins = Vec::with_capacity(entries.len());
+    for (pile, entry) in entries {
+        let row = match rows.entry(keys::origins(pile, entry)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unread) => {
+                let is_own = view.get_raw(&keys::pile_of(dataset, pile))?.is_some();
+                let row = view.get(unread.key())?.filter(|_| is_own);
+                unread.insert(row.unwrap_or_default())
+            }
+        };
+        origins.push(row.get((entry % keys::MEMBERS_PER_ROW) as usize).cloned());
+    }
+    Ok(FoundOrigins { url, origins })
+}
