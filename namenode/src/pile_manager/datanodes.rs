@@ -38,6 +38,9 @@ pub(crate) struct Datanode {
     doomed: HashSet<BlockId>,
     /// Its replicas that it has checked since it was last asked to.
     pub verified: HashSet<BlockId>,
+    /// Those that this namenode has asked it to check. News of any other check may be old, and
+    /// come just ahead of the news that another leader has had the replica deleted.
+    asked: HashSet<BlockId>,
     pub orders: Vec<Order>,
 }
 
@@ -145,6 +148,8 @@ impl Datanodes {
     pub fn note(&mut self, name: &str, heartbeat: &Heartbeat, now: Instant) -> bool {
         let id = heartbeat.peer.node;
         let known = self.nodes.get(&id).filter(|node| node.session == heartbeat.session);
+        // What is sent again was written before the last reply's orders.
+        let is_repeat = known.is_some_and(|node| node.sequence == heartbeat.sequence);
         match known.map(|node| heartbeat.sequence.checked_sub(node.sequence)) {
             // The same heartbeat again changes nothing.
             Some(Some(0 | 1)) => {}
@@ -157,7 +162,12 @@ impl Datanodes {
                 BlockEvent::Removed => self.remove_replica(block, id),
                 BlockEvent::Damaged => self.set_damaged(block, id, true),
                 BlockEvent::Mended => self.set_damaged(block, id, false),
-                BlockEvent::Verified => drop(self.get_mut(id).map(|n| n.verified.insert(block))),
+                BlockEvent::Verified if is_repeat => {}
+                BlockEvent::Verified => {
+                    if let Some(node) = self.get_mut(id) {
+                        node.verified.extend(node.asked.take(&block));
+                    }
+                }
             }
         }
         if let Some(node) = self.nodes.get_mut(&id) {
@@ -184,7 +194,7 @@ impl Datanodes {
             }
         }
         tracing::info!("datanode {name} is reporting from {}", peer.address);
-        let (blocks, damaged, doomed, verified, orders) = Default::default();
+        let (blocks, damaged, doomed, verified, asked, orders) = Default::default();
         let node = Datanode {
             peer: peer.clone(),
             name: name.to_owned(),
@@ -200,6 +210,7 @@ impl Datanodes {
             damaged,
             doomed,
             verified,
+            asked,
             orders,
         };
         self.nodes.insert(peer.node, node);
@@ -207,12 +218,19 @@ impl Datanodes {
 
     pub(super) fn take_orders(&mut self, id: NodeId) -> Vec<Order> {
         let Some(node) = self.nodes.get_mut(&id) else { return Vec::new() };
+        for order in &node.orders {
+            if let Order::Verify(block) = order {
+                node.asked.insert(*block);
+            }
+        }
         let deletes = node.doomed.iter().take(DELETES_PER_HEARTBEAT).copied().map(Order::Delete);
         node.orders.drain(..).chain(deletes).collect()
     }
 
     pub(super) fn forget_checks(&mut self) {
-        self.nodes.values_mut().for_each(|node| node.verified.clear());
+        for node in self.nodes.values_mut() {
+            (node.verified, node.asked) = Default::default();
+        }
     }
 
     pub(super) fn withdraw_orders(&mut self, is_withdrawn: impl Fn(&Datanode) -> bool) {

@@ -51,7 +51,7 @@ struct World {
     proposed: Option<Action>,
     members: Vec<Member>,
     datanodes: Vec<Datanode>,
-    /// The pairs of datanode and member between which nothing moves.
+    /// The pairs of datanode and member between which hardly anything moves.
     stalled: BTreeSet<(usize, usize)>,
     /// The dataset never asks for fewer replicas than this.
     floor: usize,
@@ -227,7 +227,7 @@ impl World {
         self.now += TICK;
         for _ in 0..8 {
             let (node, member) = (self.random.usize(..DATANODES), self.random.usize(..MEMBERS));
-            if !self.stalled.contains(&(node, member)) {
+            if !self.stalled.contains(&(node, member)) || self.random.u8(..30) == 0 {
                 self.exchange(node, member);
             }
         }
