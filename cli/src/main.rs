@@ -36,6 +36,9 @@ struct Cli {
 fn main() -> ExitCode {
     let parsed = Cli::from_arg_matches(&examples::add(Cli::command()).get_matches());
     let Cli { config, json, log_format, command } = parsed.unwrap_or_else(|error| error.exit());
+    if matches!(command, Command::Namenode(_)) {
+        phdfs_common::buffers::use_one_heap();
+    }
     logs::start(command.log_level(), log_format);
     let cx = Context { config, out: Output::new(json) };
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {

@@ -6,7 +6,7 @@ use phdfs_common::{
     limits::MAX_REPLICATION,
     path::{InnerPath, Label, StorePath},
     wire::{
-        DatasetRecord, Node, Refusal,
+        DatasetRecord, Node, Refusal, Rows,
         change::{Change, Outcome},
         namenode::{Describe, ListDatasets, Scope, Walk},
     },
@@ -110,13 +110,19 @@ impl Pages {
 
     /// The next rows. Their paths are relative to the directory, and end in `/` for directories.
     pub async fn next(&mut self, client: &Client) -> Result<Option<Vec<(String, Node)>>> {
+        let page = self.next_packed(client).await?;
+        Ok(page.map(|page| page.decode()).transpose().map_err(|_| Detail::Unexpected)?)
+    }
+
+    /// The same, for a caller that decodes one page while it fetches the next.
+    pub async fn next_packed(&mut self, client: &Client) -> Result<Option<Rows>> {
         let Some(walk) = &mut self.next else { return Ok(None) };
         let page = client.0.namenodes.call(walk.clone()).await?;
-        match page.rows.last().filter(|_| !page.is_last) {
-            Some((last, _)) => (walk.after, walk.max_rows) = (last.clone(), PAGE_ROWS),
+        match &page.resume_after {
+            Some(last) => (walk.after, walk.max_rows) = (last.clone(), PAGE_ROWS),
             None => self.next = None,
         }
-        Ok(Some(page.rows))
+        Ok(Some(page))
     }
 }
 

@@ -24,6 +24,18 @@ pub(crate) fn keep_freed_memory() {
     drop(std::hint::black_box(Vec::<u8>::with_capacity(8 << 20)));
 }
 
+/// Makes all threads allocate from one heap. It must come before the first thread is started.
+///
+/// glibc keeps up to eight heaps a core, and what is freed in one serves no other. A cache that
+/// many threads fill and evict then takes several times its size, as each heap grows in turn.
+pub fn use_one_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    if std::env::var_os("MALLOC_ARENA_MAX").is_none() {
+        // SAFETY: the call takes no pointers.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+    }
+}
+
 /// Idle buffers, up to a number of bytes.
 #[derive(Clone)]
 pub struct BufferPool(Arc<Mutex<Idle>>);

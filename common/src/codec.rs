@@ -40,6 +40,26 @@ pub fn encode_into<T: Serialize>(value: &T, bytes: &mut Vec<u8>) {
 
 /// Decodes a value that fills `bytes` exactly.
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
+    match decode_start(bytes)? {
+        (value, []) => Ok(value),
+        _ => Err(DecodeError::Damaged("bytes follow its end".into())),
+    }
+}
+
+/// Decodes all fields of a struct but the last as the tuple `T`, and makes `last` the encoding of
+/// that one, without looking into it.
+pub fn split_last_field<T: DeserializeOwned>(
+    bytes: &[u8],
+    last: &mut Vec<u8>,
+) -> Result<T, DecodeError> {
+    let (fields, rest) = decode_start(bytes)?;
+    last.clear();
+    last.push(VERSION);
+    last.extend_from_slice(rest);
+    Ok(fields)
+}
+
+fn decode_start<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, &[u8]), DecodeError> {
     let payload = match bytes.split_first() {
         Some((&VERSION, payload)) => payload,
         Some((&other, _)) => return Err(DecodeError::UnknownVersion(other)),
@@ -53,8 +73,7 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
         bincode::serde::decode_from_slice(payload, config)
     };
     match decoded {
-        Ok((value, used)) if used == payload.len() => Ok(value),
-        Ok(_) => Err(DecodeError::Damaged("bytes follow its end".into())),
+        Ok((value, used)) => Ok((value, &payload[used..])),
         Err(cause) => Err(DecodeError::Damaged(cause.to_string())),
     }
 }

@@ -1,8 +1,7 @@
 //! Ten million tiny files, beside one million.
 //!
-//! One dataset grows by a *lot* of a million files at a time, and is measured after the first lot
-//! and the last. A lot is a thousand folders, but for the second, which is one directory whose
-//! names come in no order.
+//! A *lot* is a million files in a thousand folders. One cluster gets one lot and another ten, of
+//! which the second is instead one directory whose names come in no order.
 
 use std::time::Instant;
 
@@ -25,17 +24,19 @@ const LOTS: usize = 10;
 const FLAT_LOT: usize = 1;
 const FILES_PER_FOLDER: usize = 1000;
 const FILE_BYTES: usize = 32;
-const LOOKUPS: usize = 30_000;
+/// The clusters take turns, so that a slow minute on the machine falls on both.
+const LOOKUP_TURNS: u64 = 10;
+const LOOKUPS_PER_TURN: usize = 4000;
 const LOOKUPS_AT_ONCE: usize = 16;
 /// What a listing's first page holds.
 const PAGE_ROWS: usize = 1024;
 const MIB: f64 = (1 << 20) as f64;
 
-/// How the cluster does at one size.
+/// How a cluster does at its size.
+#[derive(Default)]
 struct Reading {
-    /// Files a second, in the newest lot.
-    ingest: f64,
-    lookups: f64,
+    lot_seconds: Vec<f64>,
+    lookup_seconds: f64,
     first_open_seconds: f64,
     next_open_seconds: f64,
     namenode_mib: f64,
@@ -44,7 +45,6 @@ struct Reading {
 struct Run {
     small: Reading,
     large: Reading,
-    whole_ingest: f64,
     first_page_seconds: f64,
     restart_seconds: f64,
 }
@@ -115,20 +115,25 @@ impl Grown {
         Ok(taken)
     }
 
-    async fn measure(&self, lot_seconds: f64) -> Result<Reading> {
+    async fn grow(&mut self, lots: usize) -> Result<Reading> {
+        let mut reading = Reading::default();
+        for _ in 0..lots {
+            reading.lot_seconds.push(self.add_lot().await?);
+        }
         let manifests = TempDir::new_in(self.phdfs.dir())?;
-        let first_open_seconds = self.open(&manifests).await?;
-        let next_open_seconds = self.open(&manifests).await?;
-        let (client, mut random) = (self.client().await?, fastrand::Rng::with_seed(0));
-        let lookups = (0..LOOKUPS).map(|_| self.look_up(&client, random.usize(..self.files)));
-        let lookups = stream::iter(lookups).buffer_unordered(LOOKUPS_AT_ONCE).try_collect::<()>();
-        Ok(Reading {
-            ingest: self.lot_files as f64 / lot_seconds,
-            lookups: LOOKUPS as f64 / seconds(lookups).await?,
-            first_open_seconds,
-            next_open_seconds,
-            namenode_mib: process::memory_mib(self.phdfs.pid(NAMENODE)?, "RssAnon")?,
-        })
+        reading.first_open_seconds = self.open(&manifests).await?;
+        reading.next_open_seconds = self.open(&manifests).await?;
+        Ok(reading)
+    }
+
+    async fn lookup_turn(&self, turn: u64, reading: &mut Reading) -> Result<()> {
+        let (client, mut random) = (self.client().await?, fastrand::Rng::with_seed(turn));
+        let files = (0..LOOKUPS_PER_TURN).map(|_| random.usize(..self.files));
+        let lookups = stream::iter(files).map(|file| self.look_up(&client, file));
+        let lookups = lookups.buffer_unordered(LOOKUPS_AT_ONCE).try_collect::<()>();
+        reading.lookup_seconds += seconds(lookups).await?;
+        reading.namenode_mib = process::memory_mib(self.phdfs.pid(NAMENODE)?, "RssAnon")?;
+        Ok(())
     }
 
     async fn first_page(&self) -> Result<()> {
@@ -150,47 +155,53 @@ impl Grown {
     }
 }
 
-async fn grow(phdfs: Phdfs, lot_files: usize) -> Result<Run> {
-    let mut grown = Grown { phdfs, lot_files, files: 0 };
-    let mut lots = vec![grown.add_lot().await?];
-    let small = grown.measure(lots[0]).await?;
-    for _ in 1..LOTS {
-        lots.push(grown.add_lot().await?);
+async fn compare(options: &Options, lot_files: usize) -> Result<Run> {
+    let start = || {
+        let phdfs = Phdfs::start(&options.phdfs, &options.work_dir)?;
+        anyhow::Ok(Grown { phdfs, lot_files, files: 0 })
+    };
+    process::settle(&options.work_dir)?;
+    let (mut one, mut ten) = (start()?, start()?);
+    let (mut small, mut large) = (one.grow(1).await?, ten.grow(LOTS).await?);
+    for turn in 0..LOOKUP_TURNS {
+        one.lookup_turn(turn, &mut small).await?;
+        ten.lookup_turn(turn, &mut large).await?;
     }
-    Ok(Run {
-        small,
-        large: grown.measure(lots[LOTS - 1]).await?,
-        whole_ingest: grown.files as f64 / lots.iter().sum::<f64>(),
-        first_page_seconds: seconds(grown.first_page()).await?,
-        restart_seconds: seconds(grown.restart()).await?,
-    })
+    let first_page_seconds = seconds(ten.first_page()).await?;
+    Ok(Run { small, large, first_page_seconds, restart_seconds: seconds(ten.restart()).await? })
 }
 
 /// `PHDFS_LOT_FILES` sets another size of lot, to try a change.
 pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     let lot_files = std::env::var("PHDFS_LOT_FILES").map_or(Ok(1_000_000), |text| text.parse())?;
     let runtime = tokio::runtime::Runtime::new()?;
-    let run = |_| {
-        process::settle(&options.work_dir)?;
-        runtime.block_on(grow(Phdfs::start(&options.phdfs, &options.work_dir)?, lot_files))
-    };
-    let runs = (0..options.runs).map(run).collect::<Result<Vec<_>>>()?;
+    let runs = (0..options.runs).map(|_| runtime.block_on(compare(options, lot_files)));
+    let runs = runs.collect::<Result<Vec<_>>>()?;
     let of = |quantity: fn(&Run) -> f64| Series::of(&runs, quantity);
+    let rate = |count: usize, seconds: fn(&Run) -> f64| {
+        Series::of(&runs, |run| count as f64 / seconds(run))
+    };
+    let lookups = LOOKUP_TURNS as usize * LOOKUPS_PER_TURN;
 
     report.section(format!("{lot_files} files of {FILE_BYTES} bytes"));
-    report.figure("ingest, files/s", &of(|run| run.small.ingest));
-    report.figure("lookups/s", &of(|run| run.small.lookups));
+    let small_ingest = rate(lot_files, |run| run.small.lot_seconds[0]);
+    let small_lookups = rate(lookups, |run| run.small.lookup_seconds);
+    report.figure("ingest, files/s", &small_ingest);
+    report.figure("lookups/s", &small_lookups);
     report.figure("first open, s", &of(|run| run.small.first_open_seconds));
     report.figure("next open, s", &of(|run| run.small.next_open_seconds));
     report.figure("namenode's anonymous memory, MiB", &of(|run| run.small.namenode_mib));
 
     report.section(format!("{} files of {FILE_BYTES} bytes", LOTS * lot_files));
-    report.figure("ingest of all, files/s", &of(|run| run.whole_ingest));
-    report.target("times slower", &of(|run| run.small.ingest / run.whole_ingest), AtMost(1.5));
-    report.figure("ingest of the last tenth, files/s", &of(|run| run.large.ingest));
-    report.target("times slower", &of(|run| run.small.ingest / run.large.ingest), AtMost(1.5));
-    report.figure("lookups/s", &of(|run| run.large.lookups));
-    report.target("times slower", &of(|run| run.small.lookups / run.large.lookups), AtMost(1.5));
+    let flat = rate(lot_files, |run| run.large.lot_seconds[FLAT_LOT]);
+    report.figure("ingest into the large directory, files/s", &flat);
+    let later_half = |run: &Run| -> f64 { run.large.lot_seconds[LOTS / 2..].iter().sum() };
+    let ingest = rate(lot_files * LOTS / 2, later_half);
+    report.figure("ingest of the later half, files/s", &ingest);
+    report.target("times slower", &small_ingest.over(&ingest), AtMost(1.5));
+    let lookups = rate(lookups, |run| run.large.lookup_seconds);
+    report.figure("lookups/s", &lookups);
+    report.target("times slower", &small_lookups.over(&lookups), AtMost(1.5));
     report.target("first open, s", &of(|run| run.large.first_open_seconds), AtMost(15.0));
     report.target("next open, s", &of(|run| run.large.next_open_seconds), AtMost(0.2));
     report.figure("namenode's anonymous memory, MiB", &of(|run| run.large.namenode_mib));

@@ -12,7 +12,7 @@ use std::{
 
 use phdfs_common::{
     path::StorePath,
-    wire::{Node, Refusal, Version, namenode::Scope},
+    wire::{Node, Refusal, Rows, Version, namenode::Scope},
 };
 use tokio::task::spawn_blocking;
 
@@ -49,15 +49,15 @@ pub(crate) async fn load(
     let root = path.inner.as_str().to_owned();
     let prefix = if root.is_empty() { String::new() } else { format!("{root}/") };
 
-    // One page is written while the next is fetched.
-    let (sender, mut receiver) = tokio::sync::mpsc::channel::<Option<Vec<_>>>(1);
+    // One page is decoded and written while the next is fetched.
+    let (sender, mut receiver) = tokio::sync::mpsc::channel::<Option<Rows>>(1);
     let scratch = dir.clone();
     let writing = spawn_blocking(move || {
         fs::create_dir_all(&scratch)?;
         let mut builder = Builder::new(&scratch)?;
         builder.extend("", &[(root, node)])?;
         while let Some(rows) = receiver.blocking_recv().ok_or(io::ErrorKind::Interrupted)? {
-            builder.extend(&prefix, &rows)?;
+            builder.extend(&prefix, &rows.decode().map_err(io::Error::other)?)?;
         }
         let mut draft = tempfile::NamedTempFile::with_suffix_in(format!(".{EXTENSION}"), &scratch)?;
         builder.finish(draft.as_file_mut())?;
@@ -70,7 +70,7 @@ pub(crate) async fn load(
     });
     loop {
         let rows = match &mut pages {
-            Some(pages) => pages.next(client).await?,
+            Some(pages) => pages.next_packed(client).await?,
             None => None,
         };
         let is_end = rows.is_none();

@@ -13,7 +13,12 @@ pub mod job;
 pub mod namenode;
 mod records;
 mod refusal;
+<<<<<<< ours
 pub mod slots;
+=======
+mod rows;
+>>>>>>> theirs
 
 pub use records::*;
 pub use refusal::Refusal;
+pub use rows::{RowPacker, Rows};

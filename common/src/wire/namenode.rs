@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
-    DatasetRecord, Node, Peer, Piece,
+    DatasetRecord, Node, Peer, Piece, Rows,
     change::{Change, Outcome},
     heartbeat::{Heartbeat, HeartbeatReply},
     job::{Assignment, NextJob},
@@ -50,7 +50,7 @@ macro_rules! calls {
 calls! {
     Submit -> Outcome,
     Lookup -> Vec<Option<Node>>,
-    Walk -> Page<(String, Node)>,
+    Walk -> Rows,
     Members -> PileMembers,
     Locate -> Vec<BlockLocation>,
     ListDatasets -> Page<DatasetRecord>,

@@ -210,8 +210,8 @@ impl PileManager {
         let all = self.datanodes.holders(block).filter(|node| !self.is_leaving(node));
         let live = all.clone().filter(|node| node.is_live(liveness));
         let (damaged, sound) = live.partition(|node| node.is_damaged(block));
-        let expected =
-            all.filter(|node| node.is_live(patience) && !node.is_damaged(block)).collect();
+        let awaited = all.filter(|node| node.is_live(patience));
+        let expected = awaited.clone().filter(|node| !node.is_damaged(block)).collect();
         let holders = Holders { sound, damaged, expected, leaving };
 
         // A trim is called off only for a datanode that is given up. Should that one return, it can
@@ -234,7 +234,7 @@ impl PileManager {
         } else if row.trim.is_some() {
             // The trim is waiting for keepers, and mending is the one way to more that adds no replica.
             holders.replenish(block, holders.expected.len(), Vec::new(), &is_free, random)
-        } else if holders.expected.len() == wanted && holders.damaged.is_empty() {
+        } else if awaited.count() == wanted {
             Step::Settled
         } else {
             let moved_from = self.repairs.moves.get(&block).map(|step| step.from);

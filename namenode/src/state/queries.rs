@@ -6,7 +6,7 @@ use phdfs_common::{
     ids::DatasetId,
     limits::MAX_REQUEST_ITEMS,
     wire::{
-        DatasetRecord, Node, Refusal,
+        DatasetRecord, Node, Refusal, RowPacker, Rows,
         namenode::{
             BlockContents, Describe, Description, Inspect, ListDatasets, Lookup, Members, Page,
             PileFacts, PileMembers, Scope, Walk,
@@ -82,18 +82,17 @@ pub fn lookup(view: &dyn View, Lookup { scope, paths }: Lookup) -> Result<Vec<Op
     Ok(nodes)
 }
 
-pub fn walk(view: &dyn View, walk: Walk) -> Result<Page<(String, Node)>> {
+pub fn walk(view: &dyn View, walk: Walk) -> Result<Rows> {
     Refusal::check_range("a page's rows", walk.max_rows as usize, 1..=MAX_REQUEST_ITEMS)?;
     let (dataset, tree) = open(view, &walk.scope)?;
     let missing = || Refusal::NotFound(format!("/{}/{}", dataset.name, walk.dir.as_str()));
     let dir = tree.dir(walk.dir.as_str())?.ok_or_else(missing)?;
-    let (mut rows, mut bytes) = (Vec::new(), 0);
-    let is_last = tree.walk(dir, walk.recursive, &walk.after, &mut |path, node| {
-        bytes += path.len() + reply_bytes(&node);
-        rows.push((path, node));
-        rows.len() < walk.max_rows as usize && bytes < REPLY_BYTES
+    let mut page = RowPacker::default();
+    let is_last = tree.walk_encoded(dir, walk.recursive, &walk.after, &mut |path, node| {
+        let (rows, bytes) = page.push(path, node);
+        Ok(rows < walk.max_rows as usize && bytes < REPLY_BYTES)
     })?;
-    Ok(Page { rows, is_last })
+    Ok(page.finish(is_last))
 }
 
 /// The present path of a directory, with a `/` after each name, unless it has been removed.

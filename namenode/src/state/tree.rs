@@ -1,6 +1,7 @@
 //! Reading one version of a dataset's tree.
 
 use phdfs_common::{
+    codec,
     ids::DatasetId,
     path::split_name,
     wire::{FileRecord, Node},
@@ -24,6 +25,8 @@ pub struct TreeReader<'a> {
 
 /// A directory being walked: its id, the length of its path, and the last name taken from it.
 type Frame = (DirId, usize, String);
+
+type VisitEncoded<'a> = dyn FnMut(&str, &[u8]) -> Result<bool> + 'a;
 
 impl TreeReader<'_> {
     fn row(&self, parent: DirId, name: &str, is_dir: bool) -> Result<Option<Row>> {
@@ -83,33 +86,47 @@ impl TreeReader<'_> {
         after: &str,
         visit: &mut dyn FnMut(String, Node) -> bool,
     ) -> Result<bool> {
+        let mut visit = |path: &str, node: &[u8]| Ok(visit(path.into(), decode(node)?));
+        self.walk_encoded(dir, recursive, after, &mut visit)
+    }
+
+    /// The same, with the encoding of each node. A file's is that of its [`Body`], as stored.
+    pub fn walk_encoded(
+        &self,
+        dir: DirId,
+        recursive: bool,
+        after: &str,
+        visit: &mut VisitEncoded,
+    ) -> Result<bool> {
         let mut stack = self.frames_down_to(dir, recursive, after)?;
-        let mut path = after.to_owned();
+        let (mut path, mut node) = (after.to_owned(), Vec::new());
         while let Some((dir, path_len, last)) = stack.last_mut() {
-            path.truncate(*path_len);
             let prefix = keys::dir(self.dataset, *dir);
             // A name's rows all go on with NUL, so this is the first key after them.
             let from = [&prefix, last.as_bytes(), b"\x01"].concat();
             let (mut wants_more, mut entered) = (true, None);
             self.view.scan(&prefix, &from, &mut |key, value| {
-                let row: Row = decode(value)?;
-                if !row.is_in(self.version) {
+                let (since, until): (u64, Option<u64>) =
+                    codec::split_last_field(value, &mut node).map_err(storage)?;
+                if self.version < since || until.is_some_and(|until| until <= self.version) {
                     return Ok(true);
                 }
                 let name = str::from_utf8(keys::row_name(key)).map_err(storage)?;
-                if let (Body::Dir(subdir, _), true) = (&row.body, recursive) {
-                    entered = Some(*subdir);
+                if name.ends_with('/')
+                    && let Body::Dir(subdir, attributes) = decode(&node)?
+                {
+                    node = codec::encode(&Node::Dir(attributes));
+                    entered = recursive.then_some(subdir);
                     name.clone_into(last);
                 }
-                wants_more = visit([&path, name].concat(), row.body.into());
+                path.truncate(*path_len);
+                path.push_str(name);
+                wants_more = visit(&path, &node)?;
                 Ok(wants_more && entered.is_none())
             })?;
             match entered {
                 _ if !wants_more => return Ok(false),
-                Some(subdir) => {
-                    path.push_str(last);
-                    stack.push((subdir, path.len(), String::new()));
-                }
+                Some(subdir) => stack.push((subdir, path.len(), String::new())),
                 None => drop(stack.pop()),
             }
         }

@@ -1,6 +1,11 @@
 //! Reading the key space, and collecting one command's writes so that they apply whole or not at all.
 
-use std::{collections::BTreeMap, fmt::Display};
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, HashMap},
+    fmt::Display,
+    ops::Range,
+};
 
 use phdfs_common::{codec, wire::Refusal};
 use serde::{Serialize, de::DeserializeOwned};
@@ -64,6 +69,7 @@ pub type Writes = BTreeMap<Vec<u8>, Option<Vec<u8>>>;
 /// A command being applied. Point reads see its writes. Scans do not.
 pub struct Txn<'a> {
     base: &'a dyn View,
+    vacancies: RefCell<Vacancies>,
     pub command: &'a Command,
     pub writes: Writes,
     chores_added: u64,
@@ -71,7 +77,13 @@ pub struct Txn<'a> {
 
 impl<'a> Txn<'a> {
     pub fn new(base: &'a dyn View, command: &'a Command) -> Self {
-        Self { base, command, writes: Writes::new(), chores_added: 0 }
+        Self {
+            base,
+            vacancies: RefCell::default(),
+            command,
+            writes: Writes::new(),
+            chores_added: 0,
+        }
     }
 
     pub fn view(&self) -> &dyn View {
@@ -98,11 +110,75 @@ impl View for Txn<'_> {
     fn get_raw(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
         match self.writes.get(key) {
             Some(written) => Ok(written.clone()),
-            None => self.base.get_raw(key),
+            None => self.vacancies.borrow_mut().get(self.base, key),
         }
     }
 
     fn scan(&self, prefix: &[u8], from: &[u8], visit: &mut Visit) -> Result<()> {
         self.base.scan(prefix, from, visit)
+    }
+}
+
+/// Spares a commit most of its checks for taken names, which grow dearer with the database.
+///
+/// New files mostly go into a new directory, or after the last name of one. So once several names
+/// in a directory have proved free, one scan finds how far that goes on.
+#[derive(Default)]
+struct Vacancies(HashMap<[u8; DIR_KEY_BYTES], (u32, Range<Vec<u8>>)>);
+
+const DIR_KEY_BYTES: usize = 17;
+/// A scan costs about as much as this many point reads.
+const MISSES_BEFORE_SCAN: u32 = 8;
+
+impl Vacancies {
+    fn get(&mut self, base: &dyn View, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        let Some(dir) = key.first_chunk::<DIR_KEY_BYTES>().filter(|dir| dir[0] == keys::ROWS)
+        else {
+            return base.get_raw(key);
+        };
+        let (misses, vacant) = self.0.entry(*dir).or_default();
+        if *vacant.start <= *key && *key < *vacant.end {
+            return Ok(None);
+        }
+        let value = base.get_raw(key)?;
+        *misses += u32::from(value.is_none());
+        if value.is_none() && *misses == MISSES_BEFORE_SCAN {
+            for start in [&dir[..], key] {
+                // No name has this byte, since names are UTF-8.
+                *vacant = start.to_vec()..[&dir[..], &[0xff]].concat();
+                base.scan(dir, start, &mut |next, _| {
+                    vacant.end = next.to_vec();
+                    Ok(false)
+                })?;
+                if *key < *vacant.end {
+                    break;
+                }
+            }
+        }
+        Ok(value)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use phdfs_common::ids::DatasetId;
+
+    use super::*;
+
+    #[test]
+    fn vacancies_never_hide_a_row_and_span_a_new_directory() {
+        let key = |dir, name: u8| keys::row(DatasetId(1), dir, &name.to_string(), name < 9);
+        for seed in 0..200 {
+            let (mut random, mut vacancies) =
+                (fastrand::Rng::with_seed(seed), Vacancies::default());
+            let rows = (0..seed % 20).map(|_| (key(2 * random.u64(..2), random.u8(..40)), vec![1]));
+            let base: BTreeMap<_, _> = rows.collect();
+            for _ in 0..300 {
+                let key = key(random.u64(..3), random.u8(..40));
+                assert_eq!(vacancies.get(&base, &key).unwrap().as_ref(), base.get(&key));
+            }
+            let (misses, _) = &vacancies.0[&keys::dir(DatasetId(1), 1)[..]];
+            assert_eq!(*misses, MISSES_BEFORE_SCAN, "seed {seed}");
+        }
     }
 }
