@@ -1,8 +1,15 @@
 //! The serving side.
 
-use std::{io, net::SocketAddr, sync::Arc};
+use std::{
+    io,
+    net::SocketAddr,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
-use quinn::{Endpoint, EndpointConfig, Incoming, ServerConfig, TokioRuntime};
+use quinn::{
+    AsyncUdpSocket, Endpoint, EndpointConfig, Incoming, Runtime, ServerConfig, TokioRuntime,
+};
 use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
 use rustls::pki_types::CertificateDer;
@@ -15,11 +22,13 @@ use super::{
 };
 
 const MAX_CONNECTIONS: usize = 16_384;
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A bound socket that accepts connections from the cluster's members.
 pub struct Listener {
     endpoint: Endpoint,
     config: ServerConfig,
+    socket: Weak<dyn AsyncUdpSocket>,
 }
 
 impl Listener {
@@ -36,10 +45,11 @@ impl Listener {
         settings.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)));
 
         let config = ServerConfig::with_crypto(credentials.server.clone());
-        let socket = tuning::bind(address)?;
+        let owned = TokioRuntime.wrap_udp_socket(tuning::bind(address)?)?;
+        let (socket, serving) = (Arc::downgrade(&owned), Some(config.clone()));
         let endpoint =
-            Endpoint::new(settings, Some(config.clone()), socket, Arc::new(TokioRuntime))?;
-        Ok(Self { endpoint, config })
+            Endpoint::new_with_abstract_socket(settings, serving, owned, Arc::new(TokioRuntime))?;
+        Ok(Self { endpoint, config, socket })
     }
 
     /// The bound address, with the port that the system chose for port 0.
@@ -75,6 +85,14 @@ impl Listener {
         tasks.close();
         tasks.wait().await;
         self.endpoint.wait_idle().await;
+        // quinn's own tasks let go of the port a moment later, and a restart needs it.
+        drop(self.endpoint);
+        let released = async {
+            while self.socket.strong_count() > 0 {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+        };
+        let _ = tokio::time::timeout(RELEASE_TIMEOUT, released).await;
     }
 }
 

@@ -1,6 +1,6 @@
 //! Peers that stall: clients that hold a node's memory, and a replica that does not answer.
 
-use std::{net::UdpSocket, time::Duration};
+use std::time::Duration;
 
 use futures::future::select_all;
 use phdfs_client::{Client, Epoch};
@@ -14,7 +14,7 @@ use phdfs_common::{
     },
 };
 use phdfs_namenode::Timing;
-use phdfs_tests::{Cluster, contents, quick_timing, wait_until};
+use phdfs_tests::{Cluster, contents, quick_timing};
 use tokio::time::timeout;
 
 use crate::epochs::{read_epoch, store};
@@ -110,8 +110,6 @@ async fn a_replica_that_answers_pings_but_no_reads_is_hedged() {
     for number in 0..2 {
         cluster.stop_datanode(number).await;
         let config = &cluster.datanodes[number].config;
-        let (port, is_free) = (config.listen, |port| UdpSocket::bind(port).is_ok());
-        wait_until("its port is free", async || is_free(port)).await;
         let mute = Listener::bind(config.listen, &Credentials::load(&config.tls).unwrap()).unwrap();
         let stop = tokio_util::sync::CancellationToken::new();
         let until_stopped = stop.clone();
@@ -133,7 +131,6 @@ async fn a_replica_that_answers_pings_but_no_reads_is_hedged() {
         hedged += client.stats().hedged_requests;
         stop.cancel();
         mute.await.unwrap();
-        wait_until("its port is free", async || is_free(port)).await;
         cluster.start_datanode(number).await;
     }
     assert!(hedged > 0);
