@@ -15,14 +15,18 @@ pub struct Context {
 }
 
 impl Context {
-    /// A client of the cluster that `--config` or `PHDFS_CONFIG` names.
-    pub async fn client(&self) -> Result<Client> {
+    /// What `--config` or `PHDFS_CONFIG` names.
+    pub fn config_path(&self) -> Result<PathBuf> {
         let from_env = std::env::var_os("PHDFS_CONFIG").filter(|path| !path.is_empty());
-        let path = self.config.clone().or(from_env.map(PathBuf::from)).context(
+        self.config.clone().or(from_env.map(PathBuf::from)).context(
             "no cluster was named; pass --config or set PHDFS_CONFIG to the client.toml \
              that `phdfs dev` or `phdfs init` wrote",
-        )?;
-        Ok(Client::connect(Config::load(path).map_err(Excerpt::new)?).await?)
+        )
+    }
+
+    /// A client of the cluster that the config names.
+    pub async fn client(&self) -> Result<Client> {
+        Ok(Client::connect(Config::load(self.config_path()?).map_err(Excerpt::new)?).await?)
     }
 
     /// Opens a path in the cluster, or a staged copy as `file://DIR`, which needs no config.

@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use phdfs_common::{
     ids::ClusterId,
     path::Label,
-    transport::{Credentials, Dialer},
+    transport::{Credentials, Dialer, Identity, Role},
     wire::change::{Change, Outcome},
 };
 use tokio::runtime::Handle;
@@ -23,9 +23,14 @@ use crate::{
 #[derive(Clone)]
 pub struct Client(pub(crate) Arc<Shared>);
 
+#[derive(Clone)]
 pub(crate) struct Shared {
     pub config: Config,
     pub cluster: ClusterId,
+    /// That of the certificate.
+    pub role: Role,
+    /// The name in the certificate, or in the token that it acts for.
+    pub user: String,
     pub dialer: Arc<Dialer>,
     pub namenodes: Arc<Namenodes>,
     pub source: Arc<ClusterSource>,
@@ -41,7 +46,7 @@ impl Client {
         let credentials = tokio::task::spawn_blocking(move || Credentials::load(&tls)).await??;
         let trace = config.trace.clone();
         let trace = tokio::task::spawn_blocking(|| trace.map(Recorder::open).transpose()).await??;
-        let cluster = credentials.identity().cluster;
+        let Identity { cluster, role, name: user, .. } = credentials.identity().clone();
         let counters = Arc::<Counters>::default();
         let dialer = Arc::new(Dialer::new(credentials));
         let addresses = config.namenodes.clone();
@@ -58,8 +63,18 @@ impl Client {
             trace,
         };
         let guesses = GuessCache::new(&config, namenodes.clone(), fetcher.clone());
-        let shared =
-            Shared { config, cluster, dialer, namenodes, source, fetcher, guesses, counters };
+        let shared = Shared {
+            config,
+            cluster,
+            role,
+            user,
+            dialer,
+            namenodes,
+            source,
+            fetcher,
+            guesses,
+            counters,
+        };
         Ok(Self(Arc::new(shared)))
     }
 

@@ -31,8 +31,10 @@ pub enum ErrorKind {
     NotEmpty,
     /// The request, its input or the config must be corrected.
     InvalidInput,
-    /// The certificate is not accepted, or the target is read-only.
+    /// The certificate or token is not accepted, its user lacks the right, or the target is read-only.
     PermissionDenied,
+    /// The dataset would hold more bytes or files than its quota.
+    QuotaExceeded,
     /// The cluster could not do it in time. Trying again later may work.
     Unavailable,
     /// Stored bytes are damaged on every replica.
@@ -171,6 +173,14 @@ impl Error {
         }
     }
 
+    /// The dataset for which a datanode wants to see a grant.
+    pub(crate) fn wanted_grant(&self) -> Option<phdfs_common::ids::DatasetId> {
+        match &*self.0 {
+            Detail::DatanodeRefused { refusal: Refusal::NeedsGrant(dataset), .. } => Some(*dataset),
+            _ => None,
+        }
+    }
+
     pub(crate) fn invalid(what: impl fmt::Display, why: impl fmt::Display) -> Self {
         Detail::Invalid { what: what.to_string(), why: why.to_string() }.into()
     }
@@ -192,6 +202,10 @@ fn kind_of(refusal: &Refusal) -> ErrorKind {
         Exists(_) | Differs(_) => ErrorKind::AlreadyExists,
         IsDirectory(_) => ErrorKind::IsDirectory,
         NotDirectory(_) => ErrorKind::NotDirectory,
+        Denied { .. } | Revoked(_) | BadToken | NeedsGrant(_) | BadGrant(_) => {
+            ErrorKind::PermissionDenied
+        }
+        OverQuota { .. } => ErrorKind::QuotaExceeded,
         NotEmpty(_) => ErrorKind::NotEmpty,
         ReadOnly(_) | Forbidden { .. } => ErrorKind::PermissionDenied,
         Source { fault: SourceFault::Changed | SourceFault::Missing, .. } => ErrorKind::NotFound,
@@ -208,6 +222,7 @@ fn kind_of(refusal: &Refusal) -> ErrorKind {
         | OutOfRange { .. }
         | CannotSpare { .. }
         | Regroup(_)
+        | BadUserName(_)
         | Malformed(_) => ErrorKind::InvalidInput,
         NoSuchEntry { .. } | BadBlock { .. } => ErrorKind::Corrupt,
         LeaseEnded

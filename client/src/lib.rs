@@ -19,6 +19,7 @@
 //! [`blocking`] offers the same to programs without an async runtime.
 
 pub mod acceleration;
+mod access;
 mod backup;
 mod block_files;
 pub mod blocking;
@@ -49,11 +50,13 @@ mod stored_file;
 mod trace;
 pub mod training;
 mod transfer;
+mod users;
 mod verify;
 #[doc(hidden)]
 pub mod worker;
 mod write;
 
+pub use access::{Access, Right};
 pub use block_files::{BlockEntry, BlockFile, extract_blocks, find_blocks};
 pub use bytes::Bytes;
 pub use client::Client;
@@ -75,5 +78,6 @@ pub use repile::{CompactOptions, Emptied, Lesson, RepileOptions, Repiled};
 pub use stats::Stats;
 pub use stored_file::StoredFile;
 pub use transfer::{Archive, ExportOptions, GetOptions, Progress, PutOptions, Report};
+pub use users::{NewUser, User};
 pub use verify::Verification;
 pub use write::{FileWriter, Metadata, WriteOptions, Writer};

@@ -11,6 +11,7 @@ use phdfs_common::{
     transport::{Dialer, Role, TransportError},
     wire::{
         Node, Refusal,
+        access::{AsUser, Token},
         change::{Change, Outcome},
         namenode::{Call, Lookup, Request, Scope, Submit},
     },
@@ -42,6 +43,8 @@ pub(crate) struct Namenodes {
     first_contact: OnceCell<()>,
     timeout: Duration,
     counters: Arc<Counters>,
+    /// Sent before each request, to act for a user.
+    preface: Option<Request>,
 }
 
 impl Namenodes {
@@ -52,7 +55,17 @@ impl Namenodes {
         counters: Arc<Counters>,
     ) -> Self {
         let (leader, first_contact) = Default::default();
-        Self { dialer, addresses, leader, first_contact, timeout, counters }
+        Self { dialer, addresses, leader, first_contact, timeout, counters, preface: None }
+    }
+
+    /// The same namenodes, asked with the rights of the token's user.
+    pub fn as_user(&self, token: Token) -> Self {
+        let Self { dialer, addresses, timeout, counters, .. } = self;
+        Self {
+            preface: Some(AsUser(token).into()),
+            leader: Mutex::new(self.leader.lock().clone()),
+            ..Self::new(dialer.clone(), addresses.clone(), *timeout, counters.clone())
+        }
     }
 
     /// Starts with a namenode that answers. Otherwise, for as long as the first is down, every new
@@ -82,7 +95,13 @@ impl Namenodes {
             let guess = self.leader.lock().clone();
             let address = guess.unlisted.as_deref().unwrap_or(&self.addresses[guess.at]);
             self.counters.namenode_calls.add(1);
-            let answer = self.dialer.call(Role::Namenode, address, &request);
+            let answer = async {
+                let mut stream = self.dialer.open(Role::Namenode, address).await?;
+                if let Some(preface) = &self.preface {
+                    stream.send(preface).await?;
+                }
+                stream.call(&request).await
+            };
             let answer = tokio::time::timeout(self.timeout, answer).await;
             let at = (guess.at + usize::from(guess.unlisted.is_none())) % self.addresses.len();
             let mut next = Guess { at, unlisted: None };

@@ -12,7 +12,7 @@ use phdfs_common::{
     },
 };
 
-use crate::{Client, Error, Fields, Result, error::Detail};
+use crate::{Access, Client, Error, Fields, Result, error::Detail};
 
 /// A small first page shows the start of a huge directory at once.
 const FIRST_PAGE_ROWS: u32 = 1024;
@@ -71,6 +71,10 @@ pub struct DatasetInfo {
     pub replication: u8,
     /// The fields that make up its samples, if it has any.
     pub fields: Option<Fields>,
+    /// Who may use it, and its quota.
+    pub access: Access,
+    /// Its files. Those of a removed directory count for a moment longer.
+    pub files: u64,
     /// Its piles.
     pub piles: u64,
     /// The file bytes in its piles, including those of files deleted since.
@@ -333,7 +337,7 @@ impl Client {
     /// Describes a dataset.
     pub async fn dataset_info(&self, dataset: &str) -> Result<DatasetInfo> {
         let found = self.0.namenodes.call(Describe { dataset: dataset_name(dataset)? }).await?;
-        let DatasetRecord { name, current, replication, space, .. } = found.record;
+        let DatasetRecord { name, current, replication, space, access, .. } = found.record;
         let snapshots = found.snapshots.into_iter().map(|snapshot| Snapshot {
             name: snapshot.name.to_string(),
             version: snapshot.version,
@@ -344,6 +348,8 @@ impl Client {
             version: current.number,
             replication,
             fields: Fields::from_records(current.schema.fields)?,
+            access: Access::new(access),
+            files: space.files,
             piles: space.piles,
             pile_bytes: space.pile_bytes,
             held_bytes: space.held_bytes,

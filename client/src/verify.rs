@@ -7,7 +7,7 @@ use phdfs_common::{
     ids::{BlockId, PileId},
     transport::Role,
     wire::{
-        Peer, Piece,
+        Peer, Piece, Refusal,
         datanode::{Inspection, Request},
         namenode::Locate,
     },
@@ -115,6 +115,11 @@ impl Client {
     /// datasets. Damage that they find is repaired afterwards, if it can be. `progress` counts
     /// replicas as its files.
     pub async fn verify(&self, dataset: &str, progress: Progress) -> Result<Verification> {
+        // Every replica would refuse a user, and so look lost.
+        if self.0.role == Role::User {
+            let what = "verify replicas; it takes an admin".into();
+            return Err(Refusal::Denied { user: self.user().into(), what }.into());
+        }
         let mut datasets = BTreeSet::from([dataset.to_owned()]);
         if dataset == "/" {
             datasets = self.list("/").await?.collect().await?.into_iter().map(|e| e.path).collect();

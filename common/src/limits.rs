@@ -10,6 +10,8 @@ pub const MAX_FILE_BYTES: u64 = 1 << 40;
 pub const MAX_REPLICATION: u8 = 16;
 /// The most snapshots of one dataset.
 pub const MAX_SNAPSHOTS: usize = 1024;
+/// The most readers and writers that one dataset names.
+pub const MAX_RIGHTS: usize = 512;
 /// The most bytes of field patterns that a dataset remembers.
 pub const MAX_SCHEMA_BYTES: usize = 16 << 10;
 

@@ -2,6 +2,7 @@
 
 mod config;
 mod disk;
+mod gate;
 mod heartbeat;
 mod index;
 mod mend;

@@ -17,8 +17,9 @@ use tokio_util::{
 };
 
 use crate::{
-    Config, heartbeat::Reporter, mend::serve_raw, monitor::Vitals, namenodes, orders::Orders,
-    read::Reader, receive::Receiver, scrub::Scrubber, shelf::DiskShelf, store::Store,
+    Config, gate::Gate, heartbeat::Reporter, mend::serve_raw, monitor::Vitals, namenodes,
+    orders::Orders, read::Reader, receive::Receiver, scrub::Scrubber, shelf::DiskShelf,
+    store::Store,
 };
 
 /// Why a datanode could not start.
@@ -71,7 +72,7 @@ impl Datanode {
         let http = HttpServer::bind(config.http_listen, address)
             .map_err(|(address, cause)| StartError::Listen { address, cause })?;
         let vitals = Vitals::new(credentials.identity(), store.clone());
-        let dialer = Arc::new(Dialer::new(credentials));
+        let dialer = Arc::new(Dialer::new(credentials.clone()));
         let scrubber = Arc::new(Scrubber::new(store.clone()));
         let orders = Orders::open(
             store.clone(),
@@ -106,7 +107,8 @@ impl Datanode {
             index_cache_bytes,
         ));
         let receiver = Receiver::new(store.clone(), dialer);
-        let service = Arc::new(Service { store, reader, receiver, scrubber });
+        let gate = Gate::new(store.clone(), credentials);
+        let service = Arc::new(Service { gate, store, reader, receiver, scrubber });
         let handler = move |caller, stream| service.clone().serve(caller, stream);
         tasks.spawn(vitals.monitor.clone().serve(listener, stop.clone(), handler));
         tasks.spawn(http.serve(vitals.monitor.routes(vitals.clone()), stop.clone()));
@@ -139,6 +141,7 @@ impl Datanode {
 }
 
 struct Service {
+    gate: Gate,
     store: Arc<Store>,
     reader: Arc<Reader>,
     receiver: Receiver,
@@ -151,10 +154,17 @@ impl Service {
         caller: Arc<Identity>,
         mut stream: Stream,
     ) -> Result<(), TransportError> {
-        match stream.receive_request().await? {
-            Request::Read(piles) => self.reader.clone().serve(piles, stream).await,
+        let request = stream.receive_request().await?;
+        let pass = match self.gate.admit(&caller, &request).await {
+            Ok(pass) => pass,
+            Err(refusal) => return stream.refuse(refusal).await,
+        };
+        match request {
+            // The gate has taken it.
+            Request::Present(_) => stream.send_last(&Ok::<_, Refusal>(())).await,
+            Request::Read(piles) => self.reader.clone().serve(piles, pass.barred, stream).await,
             Request::Write { block, downstream } => {
-                self.receiver.serve(&caller, block, downstream, stream).await
+                self.receiver.serve(&caller, block, downstream, pass.dataset, stream).await
             }
             Request::ReadSlot(read) => self.reader.clone().serve_slot(read, stream).await,
             Request::SuspectCopy { dataset, pile } => {

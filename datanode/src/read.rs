@@ -30,6 +30,7 @@ use phdfs_common::{
 use rustix::fs::{Advice, fadvise};
 
 use crate::{
+    gate::Barred,
     index::{IndexCache, PileIndex},
     scrub::Scrubber,
     shelf::DiskShelf,
@@ -95,6 +96,7 @@ impl Reader {
     pub async fn serve(
         self: Arc<Self>,
         piles: Vec<PileRead>,
+        barred: Barred,
         mut stream: Stream,
     ) -> Result<(), TransportError> {
         stream.receive_end().await?;
@@ -106,10 +108,11 @@ impl Reader {
             return stream.refuse(refusal).await;
         }
         let is_small = is_small(entries, bytes);
-        let mut answer = is_small.then(|| self.read(&piles, bytes, Reach::Memory)).flatten();
+        let mut answer =
+            is_small.then(|| self.read(&piles, &barred, bytes, Reach::Memory)).flatten();
         if answer.is_none() {
             let reader = self.clone();
-            let read = move || reader.read(&piles, bytes, Reach::Disk);
+            let read = move || reader.read(&piles, &barred, bytes, Reach::Disk);
             answer = tokio::task::spawn_blocking(read).await.unwrap_or_default();
         }
         let Some((reply, data)) = answer else { return stream.refuse(Refusal::Stopping).await };
@@ -118,7 +121,13 @@ impl Reader {
     }
 
     /// From memory it is all or nothing, so that only a read of the disk can report a failure.
-    fn read(&self, piles: &[PileRead], bytes: usize, reach: Reach) -> Option<(ReadReply, Bytes)> {
+    fn read(
+        &self,
+        piles: &[PileRead],
+        barred: &Barred,
+        bytes: usize,
+        reach: Reach,
+    ) -> Option<(ReadReply, Bytes)> {
         let mut reply = ReadReply::default();
         let mut buffer = self.buffers.take(bytes);
         let mut rest = &mut buffer[..];
@@ -126,7 +135,11 @@ impl Reader {
         for (pile, position) in piles.iter().zip(0..) {
             let part;
             (part, rest) = rest.split_at_mut(reply_bytes(pile));
-            match self.read_pile(pile, part, &mut scratch, reach) {
+            let read = match barred.get(&pile.block) {
+                Some(refusal) => Err(refusal.clone()),
+                None => self.read_pile(pile, part, &mut scratch, reach),
+            };
+            match read {
                 Ok(sums) => reply.sums.extend(sums),
                 Err(_) if reach == Reach::Memory => return None,
                 Err(refusal) => {

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use phdfs_common::{
     buffers::BufferPool,
     format::Block,
-    ids::BlockId,
+    ids::{BlockId, DatasetId},
     limits::{MAX_BLOCK_BYTES, MAX_READ_BYTES, MAX_REPLICATION},
     transport::{Dialer, Identity, Role, Stream, TransportError, Upload},
     wire::{
@@ -63,6 +63,7 @@ impl Receiver {
         caller: &Identity,
         block: BlockId,
         downstream: Vec<Peer>,
+        dataset: Option<DatasetId>,
         mut stream: Stream,
     ) -> Result<(), TransportError> {
         // What a datanode passes on has been let in once already.
@@ -71,7 +72,7 @@ impl Receiver {
         {
             return stream.refuse(refusal).await;
         }
-        let answer = match self.receive(block, &downstream, &mut stream).await {
+        let answer = match self.receive(block, &downstream, dataset, &mut stream).await {
             Err(TransportError::Stalled) => Err(Refusal::TooSlow),
             answer => answer?,
         };
@@ -85,6 +86,7 @@ impl Receiver {
         &self,
         block: BlockId,
         downstream: &[Peer],
+        mut dataset: Option<DatasetId>,
         stream: &mut Stream,
     ) -> Result<Result<Written, Refusal>, TransportError> {
         let most = usize::from(MAX_REPLICATION);
@@ -122,6 +124,14 @@ impl Receiver {
                 let mut slice = self.buffers.take(SLICE_BYTES.min(len - start));
                 stream.receive_bytes(&mut slice).await?;
                 let slice = slice.freeze();
+                // Before any of it goes on, since the datanodes downstream see no grant.
+                if let Some(granted) = dataset.take()
+                    && !Block(&slice[..]).header().is_ok_and(|header| header.dataset == granted)
+                {
+                    return Ok(Err(bad_block(block)(
+                        &"its header does not name the granted dataset",
+                    )));
+                }
                 upload.send(slice.clone()).await;
                 let _ = to_disk.send(ToDisk::Bytes(slice)).await;
             }

@@ -22,6 +22,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Config, StartError,
+    admission::Caller,
     database::{Database, KEY_SPACE_FORMAT},
     service::Service,
     state::{
@@ -41,13 +42,14 @@ struct Heading {
 /// Answers with each part in turn.
 pub(crate) async fn serve(
     service: &Service,
-    caller: &str,
+    caller: &Caller,
     Backup { keep_ms }: Backup,
     mut stream: Stream,
 ) -> Result<(), TransportError> {
     let keep = Action::KeepForBackup(Duration::from_millis(keep_ms));
-    let keep = service.command(caller, RequestId::random(), keep);
-    let mut parts = match service.consensus.propose_and_dump(keep, service.database.clone()).await {
+    let keep = service.command(caller.name(), RequestId::random(), keep);
+    let parts = service.consensus.propose_and_dump(keep, service.database.clone()).await;
+    let mut parts = match service.record(caller, Some("back up".into()), parts).await {
         Ok(parts) => parts,
         Err(refusal) => return stream.refuse(refusal).await,
     };

@@ -80,6 +80,9 @@ pub struct Timing {
     /// A dataset that has not changed for this long is compacted, if that is worth it.
     #[serde(with = "humantime_serde")]
     pub compact_after: Duration,
+    /// How long datanodes honour a user's grant, and so how long a revocation takes to reach them.
+    #[serde(with = "humantime_serde")]
+    pub grant: Duration,
 }
 
 impl Default for Timing {
@@ -92,6 +95,7 @@ impl Default for Timing {
             pin_idle_after: Duration::from_secs(300),
             pin_retention: Duration::from_secs(7 * 24 * 3600),
             compact_after: Duration::from_secs(600),
+            grant: Duration::from_secs(900),
         }
     }
 }

@@ -3,6 +3,7 @@
 //! `state` is everything that is replicated, including layer 2, and is changed only by commands
 //! that `consensus` orders. `pile_manager` is layer 1 and the datanodes, in memory.
 
+mod admission;
 mod backup;
 mod chores;
 mod compaction;

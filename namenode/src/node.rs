@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, io, net::SocketAddr, path::PathBuf, sync::Arc, 
 
 use phdfs_common::{
     limits::MAX_REPLICATION,
-    monitor::{HttpServer, Monitor},
+    monitor::{AuditLog, HttpServer, Monitor},
     transport::{Credentials, CredentialsError, Dialer, Listener, Role},
     wire::Refusal,
 };
@@ -58,10 +58,11 @@ fn check(config: &Config) -> Result<(), &'static str> {
     } else if config.cache_size.as_u64() < MIN_CACHE_BYTES {
         Err("`cache_size` must be at least 8 MiB")
     } else if timing.heartbeat.is_zero()
-        || timing.dead_after.min(timing.lease).min(timing.pin_idle_after) < 2 * timing.heartbeat
+        || timing.dead_after.min(timing.lease).min(timing.pin_idle_after).min(timing.grant)
+            < 2 * timing.heartbeat
     {
         Err(
-            "`dead_after`, `lease` and `pin_idle_after` must each span two heartbeats, which cannot be 0",
+            "`dead_after`, `lease`, `pin_idle_after` and `grant` must each span two heartbeats, which cannot be 0",
         )
     } else {
         Ok(())
@@ -106,11 +107,13 @@ impl Namenode {
             origin,
             database.clone(),
             piles.clone(),
-            Dialer::new(credentials),
+            Dialer::new(credentials.clone()),
         );
         let consensus = consensus.await.map_err(unusable)?;
         let started = Instant::now();
         let service = Arc::new(Service {
+            audit: AuditLog::new(&config.data_dir),
+            credentials,
             config,
             cluster,
             started,

@@ -7,9 +7,11 @@ use phdfs_common::{
     clock::Timestamp,
     ids::{BlockId, ClusterId, RequestId, random_u64},
     limits::MAX_REQUEST_ITEMS,
-    transport::{Identity, Role, Stream, TransportError},
+    monitor::AuditLog,
+    transport::{Credentials, Identity, Role, Stream, TransportError},
     wire::{
         Refusal,
+        access::{AsUser, Permit},
         change::{Change, Outcome},
         heartbeat::{Authority, BlockEvent, GroupNews, Heartbeat, HeartbeatReply},
         job::{Assignment, NextJob},
@@ -23,17 +25,21 @@ use phdfs_common::{
 use tokio::task::spawn_blocking;
 
 use crate::{
-    Config, backup,
+    Config,
+    admission::{self, Caller},
+    backup,
     consensus::{self, Consensus},
     database::Database,
     jobs::Jobs,
     pile_manager::{Liveness, SharedPileManager},
-    state::{self, Action, Command, Policy, Result, View, keys, listing, queries, slots},
+    state::{self, Action, Command, Policy, Result, View, keys, listing, queries, slots, users},
 };
 
 pub(crate) struct Service {
     pub config: Config,
     pub cluster: ClusterId,
+    pub credentials: Credentials,
+    pub audit: AuditLog,
     pub started: Instant,
     pub database: Arc<Database>,
     pub piles: SharedPileManager,
@@ -52,64 +58,75 @@ where
 impl Service {
     pub async fn serve(
         self: Arc<Self>,
-        caller: Arc<Identity>,
+        identity: Arc<Identity>,
         mut stream: Stream,
     ) -> Result<(), TransportError> {
         use phdfs_common::wire::namenode::{Consensus, Status};
-        let request = stream.receive_request().await?;
-        let roles: &[Role] = match request {
-            Request::Consensus(_) => &[Role::Namenode],
-            Request::Heartbeat(_)
-            | Request::NextJob(_)
-            | Request::KeepSlots(_)
-            | Request::SlotPiles(_)
-            | Request::Origins(_)
-            | Request::Submit(Submit { change: Change::Listing(_), .. }) => &[Role::Datanode],
-            Request::Submit(Submit { change: Change::Slots(_), .. })
-            | Request::Backup(_)
-            | Request::Strays(_)
-            | Request::Status(_)
-            | Request::Regroup(_)
-            | Request::Rebalance(_) => &[Role::Admin],
-            // A worker is a client with its datanode's certificate.
-            _ => &[Role::Admin, Role::Datanode],
+        let (token, request) = match stream.receive_request().await? {
+            Request::AsUser(AsUser(token)) => (Some(token), stream.receive_request().await?),
+            request => (None, request),
         };
-        if !roles.contains(&caller.role) {
-            return stream.refuse(Refusal::Forbidden { role: caller.role.as_str().into() }).await;
-        }
-        if caller.role != Role::Namenode {
+        let caller = match self.admit(identity, token, &request).await {
+            Ok(caller) => caller,
+            Err(refusal) => return stream.refuse(refusal).await,
+        };
+        if caller.role() != Role::Namenode {
             stream.receive_end().await?;
         }
         match request {
             Request::Submit(call) => {
-                reply::<Submit>(stream, self.submit(&caller, call).await).await
+                let action = admission::action(&call.change);
+                let outcome = self.submit(&caller, call).await;
+                reply::<Submit>(stream, self.record(&caller, action, outcome).await).await
             }
-            Request::Lookup(call) => self.query(stream, call, queries::lookup).await,
-            Request::Walk(call) => self.query(stream, call, queries::walk).await,
-            Request::Members(call) => self.query(stream, call, queries::members).await,
-            Request::ListDatasets(call) => self.query(stream, call, queries::list_datasets).await,
-            Request::Describe(call) => self.query(stream, call, queries::describe).await,
-            Request::Inspect(call) => self.query(stream, call, queries::inspect).await,
+            Request::Lookup(call) => self.query(caller, stream, call, queries::lookup).await,
+            Request::Walk(call) => self.query(caller, stream, call, queries::walk).await,
+            Request::Members(call) => self.query(caller, stream, call, queries::members).await,
+            Request::ListDatasets(call) => {
+                let own = caller.clone();
+                self.query(caller, stream, call, move |view, call| own.list_datasets(view, call))
+                    .await
+            }
+            Request::Describe(call) => self.query(caller, stream, call, queries::describe).await,
+            Request::Inspect(call) => self.query(caller, stream, call, queries::inspect).await,
             Request::Locate(call) => reply::<Locate>(stream, self.locate(call).await).await,
-            Request::Backup(call) => backup::serve(&self, &caller.name, call, stream).await,
+            Request::Backup(call) => backup::serve(&self, &caller, call, stream).await,
             Request::Strays(call) => reply::<Strays>(stream, self.strays(call).await).await,
             Request::Status(_) => reply::<Status>(stream, self.status().await).await,
             Request::Check(call) => reply::<Check>(stream, self.check(call).await).await,
-            Request::NextJob(call) => reply::<NextJob>(stream, self.next_job(&caller, call)).await,
+            Request::NextJob(call) => {
+                reply::<NextJob>(stream, self.next_job(&caller.identity, call)).await
+            }
             Request::Regroup(call) => {
-                reply::<Regroup>(stream, self.consensus.regroup(call).await).await
+                let action = admission::regrouping(&call);
+                let outcome = self.consensus.regroup(call).await;
+                let action = (outcome != Ok(false)).then_some(action);
+                reply::<Regroup>(stream, self.record(&caller, action, outcome).await).await
             }
             Request::Rebalance(call) => {
-                reply::<Rebalance>(stream, self.rebalance(call).await).await
+                let left = self.rebalance(call).await;
+                let action = (left == Ok(0)).then(|| "rebalance".into());
+                reply::<Rebalance>(stream, self.record(&caller, action, left).await).await
             }
-            Request::ListSlots(_) => reply::<ListSlots>(stream, self.list_slots().await).await,
+            Request::ListSlots(_) => reply::<ListSlots>(stream, self.slots_for(caller).await).await,
             Request::KeepSlots(call) => {
                 reply::<KeepSlots>(stream, self.keep_slots(call).await).await
             }
-            Request::SlotPiles(call) => self.query(stream, call, slots::piles).await,
-            Request::Origins(call) => self.query(stream, call, listing::origins).await,
+            Request::SlotPiles(call) => self.query(caller, stream, call, slots::piles).await,
+            Request::Origins(call) => self.query(caller, stream, call, listing::origins).await,
+            Request::ListUsers(call) => self.query(caller, stream, call, users::list).await,
+            Request::WhoAmI(call) => {
+                let name = caller.name().to_owned();
+                self.query(caller, stream, call, |_, _| Ok(name)).await
+            }
+            Request::GrantRead(call) => {
+                let (own, holder) = (self.clone(), caller.identity.key);
+                let grant = move |view: &dyn View, call| own.grant_read(view, holder, call);
+                self.query(caller, stream, call, grant).await
+            }
+            Request::AsUser(_) => stream.refuse(Refusal::Malformed("two tokens".into())).await,
             Request::Heartbeat(call) => {
-                reply::<Heartbeat>(stream, self.heartbeat(&caller, call).await).await
+                reply::<Heartbeat>(stream, self.heartbeat(&caller.identity, call).await).await
             }
             Request::Consensus(Consensus(message)) => {
                 let answer = consensus::serve_peer(&self.consensus, &message, &mut stream).await?;
@@ -161,32 +178,40 @@ impl Service {
 
     async fn query<C: Call<Reply: Sync> + Send + 'static>(
         &self,
+        caller: Caller,
         stream: Stream,
         call: C,
-        answer: fn(&dyn View, C) -> Result<C::Reply>,
+        answer: impl FnOnce(&dyn View, C) -> Result<C::Reply> + Send + 'static,
     ) -> Result<(), TransportError> {
         let answer = async {
             self.consensus.catch_up().await?;
-            self.read(move |view| answer(view, call)).await
+            self.read(move |view| caller.check(view).and_then(|()| answer(view, call))).await
         };
         reply::<C>(stream, answer.await).await
     }
 
-    async fn submit(&self, caller: &Identity, Submit { id, change }: Submit) -> Result<Outcome> {
-        let mut pipeline = Vec::new();
+    async fn submit(&self, caller: &Caller, Submit { id, change }: Submit) -> Result<Outcome> {
+        let mut placed = None;
         if let Change::Allocate { dataset, avoid, .. } = &change {
             self.consensus.catch_up().await?;
             let random = &mut fastrand::Rng::new();
-            pipeline = self.piles.lock().pipeline(*dataset, avoid, self.liveness(), random)?;
+            let pipeline = self.piles.lock().pipeline(*dataset, avoid, self.liveness(), random)?;
+            placed = Some((*dataset, pipeline));
         }
         if let Change::SetLeaving { node, is_leaving: true } = change {
             self.consensus.catch_up().await?;
             self.piles.lock().can_spare(node, self.liveness())?;
         }
-        let command = self.command(&caller.name, id, Action::Client(change));
+        let action = if caller.role() == Role::User { Action::User } else { Action::Client };
+        let command = self.command(caller.name(), id, action(change));
         let mut outcome = self.consensus.propose(command).await?;
-        if let Outcome::Allocated(allocated) = &mut outcome {
-            allocated.pipeline = pipeline;
+        if let (Outcome::Allocated(allocated), Some((dataset, pipeline))) = (&mut outcome, placed) {
+            allocated.pipeline = pipeline.clone();
+            if let Some(holder) = caller.grant_holder() {
+                let permit = Permit::Write { dataset, block: allocated.block, pipeline };
+                allocated.grant =
+                    Some(self.credentials.grant(holder, permit, self.config.timing.grant)?.into());
+            }
         }
         Ok(outcome)
     }

@@ -1,6 +1,7 @@
 //! The commands. Each is a struct of arguments with a `run` method.
 
 mod accelerator;
+mod access;
 mod admin;
 mod archive;
 mod block;
@@ -66,6 +67,7 @@ commands! {
     Mv(change::Mv),
     Rm(change::Rm),
     Setrep(change::Setrep),
+    Access(access::Access),
     Snapshot(snapshot::Snapshot),
     Epoch(epoch::Epoch),
     Dataset(dataset::Dataset),

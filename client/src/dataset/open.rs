@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use phdfs_common::{
     path::StorePath,
+    transport::Role,
     wire::change::{Change, Outcome},
 };
 
@@ -95,6 +96,9 @@ impl Client {
             Change::RenewPin { dataset: version.dataset, version: version.number, resumable };
         let pin_renewal = Arc::new(self.0.namenodes.keep_renewing(renew, renew_every_ms));
 
+        if self.0.role == Role::User {
+            self.0.source.grants.get(version.dataset).await?;
+        }
         let manifest = manifest::load(self, &path, &version, resumable).await?;
         self.0.source.preload(&manifest.piles().collect::<Vec<_>>()).await?;
         let config = self.0.config.node_cache.clone();

@@ -30,6 +30,7 @@ use tokio::{sync::Semaphore, task::JoinSet};
 
 use super::{
     PileSource, Want,
+    grants::{Grants, present},
     hedge::Pace,
     locator::{Locator, Place},
     request::ReadRequest,
@@ -52,6 +53,7 @@ const MAX_PROBES: usize = 300;
 pub(crate) struct ClusterSource {
     dialer: Arc<Dialer>,
     locator: Locator,
+    pub grants: Arc<Grants>,
     datanodes: Mutex<HashMap<NodeId, Datanode>>,
     buffers: BufferPool,
     timeout: Duration,
@@ -120,6 +122,7 @@ impl ClusterSource {
     ) -> Arc<Self> {
         Arc::new(Self {
             dialer,
+            grants: Grants::new(namenodes.clone()),
             locator: Locator::new(namenodes),
             datanodes: Mutex::default(),
             buffers: BufferPool::new(config.memory_budget.as_u64() as usize / 3),
@@ -331,7 +334,7 @@ impl ClusterSource {
             Err(TransportError::Silent)
         } else {
             self.counters.datanode_requests.add(1);
-            let (sent_at, answer) = (Instant::now(), request.send(&self.dialer, &self.buffers));
+            let (sent_at, answer) = (Instant::now(), self.ask(&request));
             let hedge = async {
                 tokio::time::sleep(self.pace.hedge_after()).await;
                 self.clone().hedge(request.peer.node, &request.wants).await
@@ -370,6 +373,25 @@ impl ClusterSource {
             }
         };
         (request, outcomes)
+    }
+
+    /// Sends a request, and again with each grant that the datanode wants to see first.
+    async fn ask(&self, request: &ReadRequest) -> Result<Vec<Result<Bytes>>, TransportError> {
+        let mut shown = Vec::new();
+        loop {
+            let outcomes = request.send(&self.dialer, &self.buffers).await?;
+            let wanted = outcomes.first().and_then(|first| first.as_ref().err()?.wanted_grant());
+            let Some(dataset) = wanted.filter(|dataset| !shown.contains(dataset)) else {
+                return Ok(outcomes);
+            };
+            shown.push(dataset);
+            let presented = async {
+                present(&self.dialer, &request.peer, self.grants.get(dataset).await?.into()).await
+            };
+            if let Err(error) = presented.await {
+                return Ok(vec![Err(error); outcomes.len()]);
+            }
+        }
     }
 
     /// Fetches all of `wants` from replicas other than `slow`, if that can be done.

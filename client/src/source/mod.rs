@@ -1,6 +1,7 @@
 //! Where piles come from.
 
 mod cluster;
+mod grants;
 mod hedge;
 mod locator;
 mod request;
@@ -10,6 +11,7 @@ use std::{ops::Range, sync::Arc};
 use bytes::Bytes;
 pub(crate) use cluster::ClusterSource;
 use futures::future::BoxFuture;
+pub(crate) use grants::present;
 use phdfs_common::wire::Piece;
 pub(crate) use request::REQUEST_BYTES;
 

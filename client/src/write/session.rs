@@ -17,7 +17,9 @@ use tokio::{sync::oneshot, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::packer::PackedBlock;
-use crate::{Client, Error, Report, Result, error::Detail, retry::Retry};
+use crate::{
+    Client, Error, ErrorKind, Report, Result, error::Detail, retry::Retry, source::present,
+};
 
 /// How long a datanode that failed this writer is left out of its pipelines.
 const SHUN_FOR: Duration = Duration::from_secs(30);
@@ -152,6 +154,13 @@ impl Session {
             dataset_name: self.dataset.name.clone(),
             block,
         };
+        if let Some(grant) = allocated.grant.clone() {
+            // A datanode that is down fails the upload too, and is then gone round.
+            match present(&self.client.0.dialer, &pipeline[0], grant).await {
+                Err(error) if error.kind() != ErrorKind::Unavailable => return Err(error),
+                _ => {}
+            }
+        }
         let mut upload = Upload::start(&self.client.0.dialer, block, pipeline).await;
         upload.send(header.encode()).await;
         for part in bytes {

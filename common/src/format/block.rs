@@ -153,10 +153,15 @@ impl<R: ReadAt + ?Sized> Block<'_, R> {
         Ok(bytes)
     }
 
+    /// Reads the header alone.
+    pub fn header(&self) -> Result<BlockHeader, FormatError> {
+        BlockHeader::decode(&self.read(0, HEADER_BYTES.min(self.0.size()? as usize))?)
+    }
+
     /// Reads the header and the directory, and checks that they account for every byte.
     pub fn directory(&self) -> Result<Directory, FormatError> {
         let size = self.0.size()?;
-        let header = BlockHeader::decode(&self.read(0, HEADER_BYTES.min(size as usize))?)?;
+        let header = self.header()?;
         let from_end = |len: usize| {
             let offset = size.checked_sub(len as u64).ok_or(FormatError::Damaged("directory"))?;
             self.read(offset, len)

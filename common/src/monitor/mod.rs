@@ -4,6 +4,7 @@
 //! request, and knows which are in flight, so it is also what a drain waits on. Over HTTP it
 //! answers `/health`, `/ready` and `/metrics`, with the help of the node's [`Probe`].
 
+mod audit;
 mod http;
 mod sheet;
 
@@ -13,6 +14,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+pub use audit::AuditLog;
 use axum::{
     Router,
     http::{StatusCode, header::CONTENT_TYPE},

@@ -7,10 +7,14 @@ use std::{
 
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
+    KeyUsagePurpose, PublicKeyData, SubjectPublicKeyInfo,
 };
+use rustls::pki_types::{CertificateDer, pem::PemObject};
+use x509_parser::parse_x509_certificate;
 
-use super::{CredentialsError, Identity, Role, TlsFiles, credentials::file_error};
+use super::{
+    CredentialsError, Identity, Role, TlsFiles, certificate::is_signed_by, credentials::file_error,
+};
 use crate::{durable, ids::ClusterId};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -36,6 +40,12 @@ impl CertificateAuthority {
             write(&key_path, &key.serialize_pem())?;
             write(&certificate_path, &params.self_signed(&key)?.pem())?;
         }
+        Self::open(dir)
+    }
+
+    /// Opens the authority in `dir`.
+    pub fn open(dir: &Path) -> Result<Self, CredentialsError> {
+        let (certificate_path, key_path) = (dir.join("ca.pem"), dir.join("ca-key.pem"));
         let read = |path: &Path| std::fs::read_to_string(path).map_err(file_error(path));
         let certificate_pem = read(&certificate_path)?;
         let key = KeyPair::from_pem(&read(&key_path)?)?;
@@ -54,17 +64,41 @@ impl CertificateAuthority {
     /// Writes a new key, its certificate and the authority's certificate to `files`.
     pub fn issue(&self, role: Role, name: &str, files: &TlsFiles) -> Result<(), CredentialsError> {
         let key = KeyPair::generate()?;
-        let mut params = params(self.cluster, name, CERTIFICATE_DAYS);
+        write(&files.authority, &self.certificate_pem)?;
+        write(&files.key, &key.serialize_pem())?;
+        write(&files.certificate, &self.certify(role, name, &key, CERTIFICATE_DAYS)?)
+    }
+
+    /// Replaces a certificate that this authority made, expired or not, with one for the same
+    /// holder and key that lasts `days` from now. Gives the holder.
+    pub fn renew(&self, path: &Path, days: u32) -> Result<Identity, CredentialsError> {
+        let old = CertificateDer::from_pem_file(path).map_err(file_error(path))?;
+        let own = CertificateDer::from_pem_slice(self.certificate_pem.as_bytes());
+        let (_, parsed) = parse_x509_certificate(&old).map_err(file_error(path))?;
+        let (signed, signature) = (parsed.tbs_certificate.as_ref(), &parsed.signature_value.data);
+        let is_ours = own.is_ok_and(|own| is_signed_by(&own, signed, signature));
+        let holder = Identity::of(&old).filter(|_| is_ours);
+        let holder = holder.ok_or("this authority did not issue it").map_err(file_error(path))?;
+        let key = SubjectPublicKeyInfo::from_der(parsed.public_key().raw)?;
+        write(path, &self.certify(holder.role, &holder.name, &key, days)?).map(|()| holder)
+    }
+
+    fn certify(
+        &self,
+        role: Role,
+        name: &str,
+        key: &impl PublicKeyData,
+        days: u32,
+    ) -> Result<String, CredentialsError> {
+        let mut params = params(self.cluster, name, days);
         params.distinguished_name.push(DnType::OrganizationalUnitName, role.as_str());
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        if role != Role::Admin {
+        if matches!(role, Role::Namenode | Role::Datanode) {
             params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
             params.subject_alt_names =
                 vec![rcgen::SanType::DnsName(role.server_name().try_into()?)];
         }
-        write(&files.authority, &self.certificate_pem)?;
-        write(&files.key, &key.serialize_pem())?;
-        write(&files.certificate, &params.signed_by(&key, &self.issuer)?.pem())
+        Ok(params.signed_by(key, &self.issuer)?.pem())
     }
 }
 

@@ -9,16 +9,18 @@ use std::{
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use rustls::{
     RootCertStore,
+    client::WebPkiServerVerifier,
     crypto::{CryptoProvider, ring},
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::WebPkiClientVerifier,
+    sign::CertifiedKey,
     version::TLS13,
 };
 use serde::{Deserialize, Serialize};
 use x509_parser::{parse_x509_certificate, x509::AttributeTypeAndValue};
 
-use super::PROTOCOLS;
-use crate::ids::ClusterId;
+use super::{PROTOCOLS, certificate::OwnCertificate};
+use crate::{ids::ClusterId, wire::access::Fingerprint};
 
 /// Why certificates could not be made or used.
 #[derive(Debug, thiserror::Error)]
@@ -43,6 +45,8 @@ pub enum Role {
     Datanode,
     /// A client that may do everything.
     Admin,
+    /// A client that may do what the namenodes have on record for its name and key.
+    User,
 }
 
 impl Role {
@@ -52,6 +56,7 @@ impl Role {
             Self::Namenode => "namenode",
             Self::Datanode => "datanode",
             Self::Admin => "admin",
+            Self::User => "user",
         }
     }
 
@@ -68,6 +73,7 @@ pub struct Identity {
     pub cluster: ClusterId,
     pub role: Role,
     pub name: String,
+    pub key: Fingerprint,
 }
 
 fn first<'a>(mut values: impl Iterator<Item = &'a AttributeTypeAndValue<'a>>) -> Option<&'a str> {
@@ -81,11 +87,12 @@ impl Identity {
         let (_, certificate) = parse_x509_certificate(certificate).ok()?;
         let subject = certificate.subject();
         let role = first(subject.iter_organizational_unit())?;
-        let roles = [Role::Namenode, Role::Datanode, Role::Admin];
+        let roles = [Role::Namenode, Role::Datanode, Role::Admin, Role::User];
         Some(Self {
             cluster: first(subject.iter_organization())?.parse().ok()?,
             role: roles.into_iter().find(|known| known.as_str() == role)?,
             name: first(subject.iter_common_name())?.to_owned(),
+            key: Fingerprint::of(certificate.public_key().raw),
         })
     }
 
@@ -134,6 +141,8 @@ pub struct Credentials {
     pub(super) client: Arc<QuicClientConfig>,
     pub(super) server: Arc<QuicServerConfig>,
     pub(super) key: Arc<PrivateKeyDer<'static>>,
+    pub(super) own: Arc<OwnCertificate>,
+    pub(super) servers: Arc<WebPkiServerVerifier>,
 }
 
 impl Credentials {
@@ -151,9 +160,17 @@ impl Credentials {
             Identity::of(&certificate).ok_or(NOT_OURS).map_err(file_error(&files.certificate))?;
         let mut roots = RootCertStore::empty();
         roots.add(authority).map_err(file_error(&files.authority))?;
-        let (client, server) = tls_configs(roots.into(), certificate, &key, protocols)
-            .map_err(file_error(&files.key))?;
-        Ok(Self { identity, client: client.into(), server: server.into(), key: key.into() })
+        let (roots, provider) = (Arc::new(roots), provider());
+        let certified = CertifiedKey::from_der(vec![certificate], key.clone_key(), &provider);
+        let certified = certified.map_err(file_error(&files.key))?;
+        let own =
+            Arc::new(OwnCertificate::new(files.certificate.clone(), identity.clone(), certified));
+        let servers = WebPkiServerVerifier::builder_with_provider(roots.clone(), provider.clone());
+        let servers = servers.build().map_err(file_error(&files.authority))?;
+        let (client, server) =
+            tls_configs(provider, roots, &own, protocols).map_err(file_error(&files.key))?;
+        let (client, server, key) = (client.into(), server.into(), key.into());
+        Ok(Self { identity, client, server, key, own, servers })
     }
 
     /// Reads the files, which must be those of a node with this role.
@@ -173,22 +190,25 @@ impl Credentials {
     }
 }
 
-fn tls_configs(
-    roots: Arc<RootCertStore>,
-    certificate: CertificateDer<'static>,
-    key: &PrivateKeyDer<'static>,
-    protocols: &[&[u8]],
-) -> Result<(QuicClientConfig, QuicServerConfig), Box<dyn std::error::Error>> {
+fn provider() -> Arc<CryptoProvider> {
     // AES-128-GCM is the fastest suite, and the one that every QUIC handshake starts with.
     let cipher_suites = vec![ring::cipher_suite::TLS13_AES_128_GCM_SHA256];
     #[expect(deprecated, reason = "it lacks post-quantum key exchange, but is the faster")]
-    let provider = Arc::new(CryptoProvider { cipher_suites, ..ring::default_provider() });
+    Arc::new(CryptoProvider { cipher_suites, ..ring::default_provider() })
+}
+
+fn tls_configs(
+    provider: Arc<CryptoProvider>,
+    roots: Arc<RootCertStore>,
+    own: &Arc<OwnCertificate>,
+    protocols: &[&[u8]],
+) -> Result<(QuicClientConfig, QuicServerConfig), Box<dyn std::error::Error>> {
     let protocols: Vec<_> = protocols.iter().map(|name| name.to_vec()).collect();
 
     let mut client = rustls::ClientConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&[&TLS13])?
         .with_root_certificates(roots.clone())
-        .with_client_auth_cert(vec![certificate.clone()], key.clone_key())?;
+        .with_client_cert_resolver(own.clone());
     client.alpn_protocols = protocols.clone();
     // A resumed session would skip the check of the certificate's dates.
     client.resumption = rustls::client::Resumption::disabled();
@@ -197,7 +217,7 @@ fn tls_configs(
     let mut server = rustls::ServerConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&TLS13])?
         .with_client_cert_verifier(verifier)
-        .with_single_cert(vec![certificate], key.clone_key())?;
+        .with_cert_resolver(own.clone());
     server.alpn_protocols = protocols;
     server.send_tls13_tickets = 0;
     Ok((client.try_into()?, server.try_into()?))

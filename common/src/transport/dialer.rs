@@ -49,11 +49,7 @@ impl Dialer {
         address: &str,
         request: &Q,
     ) -> Result<Result<R, Refusal>, TransportError> {
-        let mut stream = self.open(role, address).await?;
-        stream.send_last(request).await?;
-        let answer = stream.receive().await?;
-        stream.receive_end().await?;
-        Ok(answer)
+        self.open(role, address).await?.call(request).await
     }
 
     /// Makes sure that there is a connection to `address`.

@@ -5,8 +5,10 @@
 //! version is agreed during the handshake, by ALPN.
 
 mod authority;
+mod certificate;
 mod credentials;
 mod dialer;
+mod grant;
 mod listener;
 mod meter;
 mod remote_block;

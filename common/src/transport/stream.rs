@@ -105,6 +105,17 @@ impl Stream {
         self.send.finish().map_err(|_| TransportError::Cut)
     }
 
+    /// Sends the last message of a request, and receives the answer.
+    pub async fn call<Q: Serialize, R: DeserializeOwned>(
+        mut self,
+        request: &Q,
+    ) -> Result<Result<R, Refusal>, TransportError> {
+        self.send_last(request).await?;
+        let answer = self.receive().await?;
+        self.receive_end().await?;
+        Ok(answer)
+    }
+
     /// Answers with a refusal, which reads the same whatever reply was expected.
     pub async fn refuse(&mut self, refusal: Refusal) -> Result<(), TransportError> {
         self.send_last(&Err::<(), _>(refusal)).await

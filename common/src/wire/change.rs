@@ -2,7 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Attributes, DatasetRecord, FileRecord, Peer, Refusal, Schema, Version, slots};
+use super::{
+    Attributes, DatasetRecord, FileRecord, Peer, Refusal, Schema, Version,
+    access::{AccessChange, Grant, UserChange},
+    slots,
+};
 use crate::{
     ids::{BlockId, DatasetId, LeaseId, NodeId, PileId},
     path::{InnerPath, Label, StorePath, Tree},
@@ -93,6 +97,11 @@ pub enum Change {
     RemoveDir {
         path: StorePath,
     },
+    User(UserChange),
+    SetAccess {
+        dataset: Label,
+        change: AccessChange,
+    },
     Slots(slots::SlotChange),
     Listing(slots::Listing),
 }
@@ -175,6 +184,8 @@ pub struct Allocated {
     pub block: BlockId,
     pub replication: u8,
     pub pipeline: Vec<Peer>,
+    /// For a user, to present to the first datanode.
+    pub grant: Option<Box<Grant>>,
     pub renew_every_ms: u64,
 }
 

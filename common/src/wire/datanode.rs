@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Peer, Refusal, slots::SlotRead};
+use super::{Peer, Refusal, access::Grant, slots::SlotRead};
 use crate::{
     checksum::CHUNK_BYTES,
     ids::{BlockId, DatasetId, NodeId, PileId},
@@ -23,6 +23,8 @@ pub enum Request {
     Suspect(BlockId),
     /// For mending and recovery. Answered with the replica's size, and then the bytes.
     ReadRaw { block: BlockId, offset: u64, len: u32 },
+    /// Lets a user do what the grant says until it expires. Answered with nothing.
+    Present(Box<Grant>),
     /// Answered with a [`SlotReply`](super::slots::SlotReply) and then the bytes that were served.
     ReadSlot(SlotRead),
     /// Says that bytes from a slot failed their checksum. Answered, with nothing, once the cached

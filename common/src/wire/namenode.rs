@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
     DatasetRecord, Node, Peer, Piece, Rows,
+    access::{AsUser, GrantRead, Granted, ListUsers, UserRecord, WhoAmI},
     change::{Change, Outcome},
     heartbeat::{Heartbeat, HeartbeatReply},
     job::{Assignment, NextJob},
@@ -65,6 +66,10 @@ calls! {
     NextJob -> Assignment,
     Regroup -> bool,
     Rebalance -> u64,
+    AsUser -> (),
+    WhoAmI -> String,
+    ListUsers -> Page<UserRecord>,
+    GrantRead -> Granted,
     ListSlots -> Accelerators,
     KeepSlots -> Duties,
     SlotPiles -> Page<PileLoad>,

@@ -135,6 +135,8 @@ pub struct Version {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Space {
     pub piles: u64,
+    /// The files that are live. Those of a removed directory count until they are swept.
+    pub files: u64,
     /// The file bytes in those piles, wanted or not.
     pub pile_bytes: u64,
     /// The part of them in piles that only snapshots and pins reach.
@@ -149,6 +151,7 @@ pub struct DatasetRecord {
     pub replication: u8,
     pub attributes: Attributes,
     pub space: Space,
+    pub access: super::access::Access,
 }
 
 /// A datanode and how to reach it.

@@ -2,7 +2,7 @@ use serde::{Deserialize, Serialize};
 
 use super::slots::SourceFault;
 use crate::{
-    ids::{BlockId, PileId},
+    ids::{BlockId, DatasetId, PileId},
     path::PathError,
 };
 
@@ -43,7 +43,7 @@ pub enum Refusal {
     OutOfRange { what: String, min: u64, max: u64, got: u64 },
     #[error("the request is malformed: {0}")]
     Malformed(String),
-    #[error("a {role} may not make this request")]
+    #[error("a certificate with the role {role} may not make this request")]
     Forbidden { role: String },
     #[error("no leading namenode was found; more than half of the namenodes must be up")]
     NotLeader { leader: Option<String> },
@@ -73,6 +73,22 @@ pub enum Refusal {
     Regroup(String),
     #[error("{0} is not empty")]
     NotEmpty(String),
+    #[error(
+        "{0:?} cannot be a user's name: use up to 64 of a-z, 0-9, `.`, `_` and `-`, with a letter or digit first"
+    )]
+    BadUserName(String),
+    #[error("the user {user} may not {what}")]
+    Denied { user: String, what: String },
+    #[error("this certificate of the user {0} is revoked or unknown; ask an admin for a new one")]
+    Revoked(String),
+    #[error("the token is not valid, or has been revoked")]
+    BadToken,
+    #[error("no grant for the dataset {0} has been presented")]
+    NeedsGrant(DatasetId),
+    #[error("the grant is not valid: {0}")]
+    BadGrant(String),
+    #[error("{dataset} would have {would_have} {unit}, and its quota is {quota}")]
+    OverQuota { dataset: String, unit: String, would_have: u64, quota: u64 },
     #[error("{dataset} is a read-only view of {url}; change that, and run `phdfs slot reload`")]
     Outside { dataset: String, url: String },
     #[error("the source of {0} has not been listed yet; `phdfs slot list` shows how that is going")]

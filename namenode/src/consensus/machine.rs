@@ -86,8 +86,10 @@ impl Machine {
         // So that a block can be read before its datanodes' next heartbeats. Only the member that
         // proposed the commit: another may be applying it long after those replicas were removed.
         if is_own
-            && let EntryPayload::Normal(Command { action: Action::Client(change), .. }) =
-                &entry.payload
+            && let EntryPayload::Normal(Command {
+                action: Action::Client(change) | Action::User(change),
+                ..
+            }) = &entry.payload
             && let Change::Commit(Commit { block: Some(block), .. }) = change
             && writes.contains_key(&keys::block(block.id))
         {

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Result, View, Writes, commit, datasets, holds, keys, leases, listing, namespace, recovery,
-    rows::BlockRow, slots, sweep, txn::Txn,
+    rights::Need, rows::BlockRow, slots, sweep, txn::Txn, users,
 };
 
 /// A client gives up long before its request is forgotten.
@@ -59,6 +59,15 @@ pub enum Action {
     /// Names the datanode that drops a surplus replica, or notes that it has.
     Trim(Vec<(BlockId, Option<NodeId>)>),
     KeepForBackup(Duration),
+    /// A change that applies only if the caller, a user, has the right to it.
+    User(Change),
+}
+
+impl Command {
+    /// The caller, if that is a user.
+    pub fn user(&self) -> Option<&str> {
+        matches!(self.action, Action::User(_)).then_some(&self.caller)
+    }
 }
 
 impl fmt::Display for Command {
@@ -73,10 +82,12 @@ pub fn execute(view: &dyn View, command: &Command) -> Result<(Outcome, Writes)> 
     let mut outcome = Outcome::Done;
     match &command.action {
         // A renewal may apply twice, and is too frequent to be worth remembering.
-        Action::Client(change @ (Change::RenewLease(_) | Change::RenewPin { .. })) => {
+        Action::Client(change) | Action::User(change)
+            if matches!(change, Change::RenewLease(_) | Change::RenewPin { .. }) =>
+        {
             outcome = apply(&mut txn, change)?;
         }
-        Action::Client(change) => {
+        Action::Client(change) | Action::User(change) => {
             if let Some(earlier) = view.get(&keys::request(command.id))? {
                 return Ok((earlier, Writes::new()));
             }
@@ -97,6 +108,10 @@ pub fn execute(view: &dyn View, command: &Command) -> Result<(Outcome, Writes)> 
 }
 
 fn apply(txn: &mut Txn, change: &Change) -> Result<Outcome> {
+    if let Some(name) = txn.command.user() {
+        let user = users::active(txn.view(), name)?.ok_or_else(|| Refusal::Revoked(name.into()))?;
+        Need::of(change).check(txn.view(), &user)?;
+    }
     listing::check_writable(txn.view(), change)?;
     match change {
         Change::EnsureDataset { name, replication } => {
@@ -117,6 +132,8 @@ fn apply(txn: &mut Txn, change: &Change) -> Result<Outcome> {
         Change::Reconcile => recovery::reconcile(txn)?,
         Change::SetLeaving { node, is_leaving: true } => txn.put(keys::leaving(*node), &()),
         Change::SetLeaving { node, is_leaving: false } => txn.delete(keys::leaving(*node)),
+        Change::User(change) => users::apply(txn, change)?,
+        Change::SetAccess { dataset, change } => users::set_access(txn, dataset, change)?,
         Change::Mkdir { path, parents } => namespace::mkdir(txn, path, *parents)?,
         Change::Rename { from, to } => namespace::rename(txn, from, to)?,
         Change::Delete { path, recursive } => namespace::delete(txn, path, *recursive)?,

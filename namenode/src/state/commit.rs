@@ -17,18 +17,20 @@ use phdfs_common::{
 use super::{
     Result, datasets,
     edit::Edit,
-    keys, leases,
+    keys, leases, quota,
     rows::{BlockRow, Body, Claim, DirId, PileRow, Row},
     txn::Txn,
 };
 
 pub fn commit(txn: &mut Txn, commit: &Commit) -> Result<Committed> {
     let dataset = datasets::by_id(txn.view(), commit.dataset)?;
+    let before = dataset.record.clone();
     let mut edit = Edit::new(txn, dataset);
     if let Some(block) = &commit.block {
         add_block(&mut edit, block)?;
     }
-    link(edit, &commit.dirs, &commit.files)
+    let committed = link(edit, &commit.dirs, &commit.files)?;
+    quota::check(txn, commit, &before).map(|()| committed)
 }
 
 /// Links directories and then files, and finishes the edit.

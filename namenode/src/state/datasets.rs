@@ -6,8 +6,8 @@ use phdfs_common::{
     limits::{MAX_REPLICATION, MAX_SCHEMA_BYTES},
     path::{Label, Tree},
     wire::{
-        DatasetRecord, FieldRecord, Refusal, Schema, Space, Version, change::Outcome,
-        namenode::SnapshotRecord,
+        DatasetRecord, FieldRecord, Refusal, Schema, Space, Version, access::Access,
+        change::Outcome, namenode::SnapshotRecord,
     },
 };
 
@@ -64,6 +64,7 @@ pub fn create_as(
         replication,
         attributes: new_dir_attributes(txn),
         space: Space::default(),
+        access: Access { owner: txn.command.user().map(String::from), ..Access::default() },
     };
     let dataset = DatasetRow { record, last_dir: ROOT_DIR, is_deleted: false, source: None };
     txn.put(keys::name(name), &id);

@@ -33,8 +33,8 @@ fn space_of(pile: &PileRow) -> Space {
     let bytes = u64::from(pile.data_len);
     match (pile.live_refs, pile.history_refs) {
         (0, 0) => Space::default(),
-        (0, _) => Space { piles: 1, pile_bytes: bytes, held_bytes: bytes },
-        _ => Space { piles: 1, pile_bytes: bytes, held_bytes: 0 },
+        (0, _) => Space { piles: 1, files: 0, pile_bytes: bytes, held_bytes: bytes },
+        _ => Space { piles: 1, files: pile.live_files.into(), pile_bytes: bytes, held_bytes: 0 },
     }
 }
 
@@ -230,6 +230,7 @@ impl<'t, 'a> Edit<'t, 'a> {
         for (id, (before, pile)) in piles {
             let after = space_of(&pile);
             total.piles = total.piles + after.piles - before.piles;
+            total.files = total.files + after.files - before.files;
             total.pile_bytes = total.pile_bytes + after.pile_bytes - before.pile_bytes;
             total.held_bytes = total.held_bytes + after.held_bytes - before.held_bytes;
             match after.piles {

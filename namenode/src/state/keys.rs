@@ -42,6 +42,8 @@ pub const REQUEST_TIMES: u8 = b'q';
 pub const ROWS: u8 = b'R';
 /// Dataset and name to `SnapshotRecord`.
 pub const SNAPSHOTS: u8 = b'S';
+/// Name to `UserRecord`.
+pub const USERS: u8 = b'U';
 /// Dataset and version to `Hold`.
 pub const HOLDS: u8 = b'V';
 /// Blocks to delete wherever they turn up. Kept for good, as a datanode may be away for long.
@@ -119,6 +121,10 @@ pub fn dataset(dataset: DatasetId) -> Vec<u8> {
 
 pub fn name(name: &Label) -> Vec<u8> {
     with_text(vec![NAMES], name.as_str())
+}
+
+pub fn user(name: &str) -> Vec<u8> {
+    with_text(vec![USERS], name)
 }
 
 pub fn parent(dataset: DatasetId, dir: DirId) -> Vec<u8> {

@@ -28,7 +28,7 @@ pub fn renew(txn: &mut Txn, lease: LeaseId) -> Result<()> {
     Ok(())
 }
 
-/// The pipeline is left for the leader to fill in, from its soft state.
+/// The pipeline and grant are left for the leader to fill in.
 pub fn allocate(
     txn: &mut Txn,
     dataset: DatasetId,
@@ -49,7 +49,13 @@ pub fn allocate(
     let claim = Claim::Block { dataset, min_replicas: min_replicas(replication) };
     txn.put(keys::claim(lease, block.0), &claim);
     let renew_every_ms = Policy::renew_every_ms(txn.command.policy.lease);
-    Ok(Outcome::Allocated(Allocated { block, replication, pipeline: Vec::new(), renew_every_ms }))
+    Ok(Outcome::Allocated(Allocated {
+        block,
+        replication,
+        pipeline: Vec::new(),
+        grant: None,
+        renew_every_ms,
+    }))
 }
 
 pub fn end(txn: &mut Txn, lease: LeaseId) {

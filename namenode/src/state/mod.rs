@@ -28,7 +28,9 @@ mod leases;
 pub(crate) mod listing;
 mod namespace;
 pub(crate) mod queries;
+mod quota;
 mod recovery;
+pub(crate) mod rights;
 pub(crate) mod rows;
 #[cfg(test)]
 mod simulation;
@@ -36,6 +38,7 @@ pub(crate) mod slots;
 mod sweep;
 mod tree;
 mod txn;
+pub(crate) mod users;
 
 pub(crate) use command::{Action, Command, Policy, execute};
 pub(crate) use recovery::{lineage, strays};

@@ -23,8 +23,8 @@ use super::{
     txn::Txn,
 };
 
-const RECOVERY_LEASE: LeaseId = LeaseId(0);
-const LOST_AND_FOUND: &str = "lost+found";
+pub const RECOVERY_LEASE: LeaseId = LeaseId(0);
+pub const LOST_AND_FOUND: &str = "lost+found";
 
 pub fn lineage(view: &dyn View) -> Result<Lineage> {
     Ok(view.get(keys::LINEAGE)?.unwrap_or_default())

@@ -2,13 +2,14 @@
 
 mod backup;
 mod nodes;
+mod users;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
 
 use crate::context::Context;
 
-/// Look after the cluster: its nodes and backups
+/// Look after the cluster: its users, nodes and backups
 #[derive(Args)]
 pub struct Admin {
     #[command(subcommand)]
@@ -18,6 +19,8 @@ pub struct Admin {
 #[derive(Subcommand)]
 enum Action {
     #[command(flatten)]
+    Users(users::Action),
+    #[command(flatten)]
     Nodes(nodes::Action),
     #[command(flatten)]
     Backup(backup::Action),
@@ -26,6 +29,7 @@ enum Action {
 impl Admin {
     pub async fn run(self, cx: &Context) -> Result<()> {
         match self.action {
+            Action::Users(action) => action.run(cx).await,
             Action::Nodes(action) => action.run(cx).await,
             Action::Backup(action) => action.run(cx).await,
         }

@@ -1,0 +1,117 @@
+//! Users and certificates.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use phdfs_client::{NewUser, User};
+use phdfs_common::transport::CertificateAuthority;
+use serde_json::json;
+
+use crate::{context::Context, output::time};
+
+const USER_EXAMPLES: &str = "\
+Examples:
+  phdfs admin user add alice --dir users/alice
+  phdfs admin user list
+  phdfs admin user revoke alice";
+
+#[derive(Subcommand)]
+pub enum Action {
+    /// Add, list and revoke users
+    #[command(subcommand, after_help = USER_EXAMPLES)]
+    User(UserAction),
+    /// Give certificates new dates, in place; nodes and clients take them up while they run
+    #[command(after_help = "Examples:\n  phdfs admin renew datanode-1/tls/certificate.pem")]
+    Renew {
+        /// Each a certificate.pem. Its key is not needed, and stays the same
+        #[arg(required = true)]
+        certificates: Vec<PathBuf>,
+        /// How long they last from now
+        #[arg(long, default_value_t = 3650, value_parser = clap::value_parser!(u32).range(1..=3650))]
+        days: u32,
+        #[command(flatten)]
+        authority: Authority,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum UserAction {
+    /// Add a user, and write the directory to hand to them
+    Add {
+        name: String,
+        /// Gets client.toml, tls/ and the token for gateways [default: ./NAME]
+        #[arg(long)]
+        dir: Option<PathBuf>,
+        /// Let them use only datasets that others make
+        #[arg(long)]
+        no_create: bool,
+        #[command(flatten)]
+        authority: Authority,
+    },
+    /// List the users
+    List,
+    /// End a user's certificate and token
+    Revoke { name: String },
+}
+
+#[derive(Args)]
+pub struct Authority {
+    /// The directory with the cluster's ca-key.pem [default: authority/ beside the config]
+    #[arg(long, value_name = "DIR")]
+    authority: Option<PathBuf>,
+}
+
+impl Authority {
+    fn dir(self, cx: &Context) -> Result<PathBuf> {
+        self.authority.map_or_else(|| Ok(cx.config_path()?.with_file_name("authority")), Ok)
+    }
+}
+
+impl Action {
+    pub async fn run(self, cx: &Context) -> Result<()> {
+        match self {
+            Self::Renew { certificates, days, authority } => {
+                let authority = CertificateAuthority::open(&authority.dir(cx)?)?;
+                for path in certificates {
+                    match authority.renew(&path, days) {
+                        Ok(holder) => {
+                            let (role, name) = (holder.role.as_str(), holder.name);
+                            let text = format_args!("Renewed {path:?}, of the {role} {name}");
+                            cx.out.row(|| json!({ "role": role, "name": name }), text)?;
+                        }
+                        Err(error) => cx.out.fail(error),
+                    }
+                }
+                Ok(())
+            }
+            Self::User(UserAction::Add { name, dir, no_create, authority }) => {
+                let dir = dir.unwrap_or_else(|| name.clone().into());
+                let user = NewUser::new(&name, authority.dir(cx)?, &dir).may_create(!no_create);
+                let config = cx.client().await?.add_user(user).await?;
+                let text =
+                    format_args!("Added {name}. Hand them {dir:?}; their config is {config:?}");
+                cx.out.row(|| json!({ "name": name, "config": config.to_string_lossy() }), text)
+            }
+            Self::User(UserAction::List) => {
+                cx.client().await?.users().await?.iter().try_for_each(|user| print(cx, user))
+            }
+            Self::User(UserAction::Revoke { name }) => {
+                cx.client().await?.revoke_user(&name).await?;
+                cx.out.row(|| json!({ "revoked": name }), format_args!("Revoked {name}"))
+            }
+        }
+    }
+}
+
+fn print(cx: &Context, User { name, may_create, added, revoked, .. }: &User) -> Result<()> {
+    let (added, revoked) = (time(*added).to_string(), revoked.map(|at| time(at).to_string()));
+    let state = match &revoked {
+        Some(at) => format!("revoked {at}"),
+        None if *may_create => format!("added {added}"),
+        None => format!("added {added}, creates no datasets"),
+    };
+    let json =
+        || json!({ "name": name, "may_create": may_create, "added": added, "revoked": revoked });
+    cx.out.row(json, format_args!("{name:16}  {state}"))
+}

@@ -1,0 +1,95 @@
+//! The audit log: a line of JSON for each admin action and each refused caller.
+//!
+//! The file is opened for each line, so it can be rotated by renaming it.
+
+use std::{
+    collections::HashMap,
+    fs::OpenOptions,
+    io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use parking_lot::Mutex;
+use serde_json::json;
+
+use crate::{transport::Role, wire::Refusal};
+
+/// A caller's further refusals within the window are only counted, so that it cannot fill the disk.
+const REFUSALS_PER_WINDOW: u64 = 100;
+const WINDOW: Duration = Duration::from_secs(60);
+
+/// A node's `audit.log`.
+pub struct AuditLog {
+    path: Arc<Path>,
+    /// Each caller's window: when it began, and the refusals in it.
+    windows: Mutex<HashMap<String, (Instant, u64)>>,
+}
+
+impl AuditLog {
+    /// The log in `dir`.
+    pub fn new(dir: &Path) -> Self {
+        Self { path: dir.join("audit.log").into(), windows: Mutex::default() }
+    }
+
+    /// Notes an action, with the reason if it failed. The line is on disk when this returns.
+    pub async fn action(&self, who: (Role, &str), action: &str, failure: Option<&Refusal>) {
+        let mut line = json!({ "event": "action", "action": action });
+        if let Some(failure) = failure {
+            line["failed"] = failure.to_string().into();
+        }
+        self.append(who, line, true).await;
+    }
+
+    /// Notes that a caller was not allowed to make a request.
+    pub async fn refusal(&self, who: (Role, &str), refusal: &Refusal) {
+        let Some(unlogged) = self.admit(who.1, Instant::now()) else { return };
+        let mut line = json!({ "event": "refusal", "reason": refusal.to_string() });
+        if unlogged > 0 {
+            line["earlier_unlogged"] = unlogged.into();
+        }
+        self.append(who, line, false).await;
+    }
+
+    /// If this refusal gets a line, the number before it that did not.
+    fn admit(&self, name: &str, now: Instant) -> Option<u64> {
+        let mut windows = self.windows.lock();
+        let (began, refusals) = windows.entry(name.to_owned()).or_insert((now, 0));
+        let mut unlogged = 0;
+        if now.duration_since(*began) >= WINDOW {
+            unlogged = refusals.saturating_sub(REFUSALS_PER_WINDOW);
+            (*began, *refusals) = (now, 0);
+        }
+        *refusals += 1;
+        (*refusals <= REFUSALS_PER_WINDOW).then_some(unlogged)
+    }
+
+    async fn append(&self, (role, name): (Role, &str), mut line: serde_json::Value, sync: bool) {
+        line["time"] = humantime::format_rfc3339_millis(SystemTime::now()).to_string().into();
+        (line["role"], line["name"]) = (role.as_str().into(), name.into());
+        let (path, line) = (self.path.clone(), format!("{line}\n"));
+        let write = move || -> io::Result<()> {
+            let mut file = OpenOptions::new().append(true).create(true).mode(0o600).open(&path)?;
+            file.write_all(line.as_bytes())?;
+            if sync { file.sync_data() } else { Ok(()) }
+        };
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(write).await {
+            tracing::error!("cannot write the audit log {:?}: {error}", self.path);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_refusals_is_counted_and_silences_nobody_else() {
+        let (log, now) = (AuditLog::new(Path::new("")), Instant::now());
+        assert_eq!((0..250).filter_map(|_| log.admit("mallory", now)).count(), 100);
+        assert_eq!(log.admit("alice", now), Some(0));
+        assert_eq!(log.admit("mallory", now + WINDOW), Some(150));
+    }
+}

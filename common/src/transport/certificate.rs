@@ -1,0 +1,79 @@
+//! One's own certificate, which can be renewed while the process runs.
+//!
+//! A renewal keeps the key, so it replaces one file and there is no moment at which the two differ.
+
+use std::{
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use ring::signature::{ECDSA_P256_SHA256_ASN1, UnparsedPublicKey};
+use rustls::{
+    SignatureScheme,
+    client::ResolvesClientCert,
+    pki_types::{CertificateDer, pem::PemObject},
+    server::{ClientHello, ResolvesServerCert},
+    sign::CertifiedKey,
+};
+use x509_parser::parse_x509_certificate;
+
+use super::Identity;
+
+const REREAD_EVERY: Duration = Duration::from_secs(1);
+
+/// Whether the key of `signer` made `signature`.
+pub(super) fn is_signed_by(signer: &CertificateDer, message: &[u8], signature: &[u8]) -> bool {
+    parse_x509_certificate(signer).is_ok_and(|(_, signer)| {
+        let key = &signer.public_key().subject_public_key.data;
+        UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, key).verify(message, signature).is_ok()
+    })
+}
+
+#[derive(Debug)]
+pub(super) struct OwnCertificate {
+    path: PathBuf,
+    identity: Identity,
+    /// With when the file was last read.
+    latest: Mutex<(Arc<CertifiedKey>, Instant)>,
+}
+
+impl OwnCertificate {
+    pub fn new(path: PathBuf, identity: Identity, certified: CertifiedKey) -> Self {
+        Self { path, identity, latest: Mutex::new((certified.into(), Instant::now())) }
+    }
+
+    /// TLS cannot wait, so this reads the small file in place, at most once a second. A file that
+    /// is gone, or is someone else's, changes nothing.
+    pub fn current(&self) -> Arc<CertifiedKey> {
+        let (certified, read_at) = &mut *self.latest.lock();
+        if read_at.elapsed() >= REREAD_EVERY {
+            *read_at = Instant::now();
+            if let Ok(renewed) = CertificateDer::from_pem_file(&self.path)
+                && renewed != certified.cert[0]
+                && Identity::of(&renewed).as_ref() == Some(&self.identity)
+            {
+                tracing::info!("using the renewed certificate {:?}", self.path);
+                *certified = CertifiedKey::new(vec![renewed], certified.key.clone()).into();
+            }
+        }
+        certified.clone()
+    }
+}
+
+impl ResolvesServerCert for OwnCertificate {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(self.current())
+    }
+}
+
+impl ResolvesClientCert for OwnCertificate {
+    fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        Some(self.current())
+    }
+
+    fn has_certs(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,169 @@
+//! Who may make which request of a datanode.
+//!
+//! A user presents a grant once, and the datanode remembers it until it expires, so a read carries
+//! nothing extra and costs two lookups. Whose block it is comes from the block's own header.
+
+use std::{collections::HashMap, num::NonZeroUsize, sync::Arc};
+
+use lru::LruCache;
+use parking_lot::Mutex;
+use phdfs_common::{
+    clock::Timestamp,
+    format::Block,
+    ids::{BlockId, DatasetId},
+    monitor::AuditLog,
+    transport::{Credentials, Identity, Role},
+    wire::{
+        Peer, Refusal,
+        access::{Fingerprint, Grant, Permit, Terms},
+        datanode::Request,
+    },
+};
+
+use crate::store::{Store, bad_block};
+
+/// What is forgotten is presented or read again.
+const REMEMBERED: NonZeroUsize = NonZeroUsize::new(1 << 16).unwrap();
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Subject {
+    Read(DatasetId),
+    Write(BlockId),
+}
+
+pub(crate) type Barred = HashMap<BlockId, Refusal>;
+
+/// The bounds within which a request may be served.
+#[derive(Default)]
+pub(crate) struct Pass {
+    /// Blocks that must not be read, because it is not known whose they are.
+    pub barred: Barred,
+    /// The dataset that the header of a written block must name.
+    pub dataset: Option<DatasetId>,
+}
+
+pub(crate) struct Gate {
+    store: Arc<Store>,
+    credentials: Credentials,
+    audit: AuditLog,
+    grants: Mutex<LruCache<(Fingerprint, Subject), Terms>>,
+    datasets: Mutex<LruCache<BlockId, DatasetId>>,
+}
+
+fn roles(request: &Request) -> &'static [Role] {
+    match request {
+        Request::Present(_) => &[Role::User],
+        Request::CopyPile { .. } => &[Role::Datanode],
+        Request::Inspect(_) | Request::ReadRaw { .. } => &[Role::Datanode, Role::Admin],
+        Request::Read(_)
+        | Request::ReadSlot(_)
+        | Request::Write { .. }
+        | Request::Suspect(_)
+        | Request::SuspectCopy { .. } => &[Role::Datanode, Role::Admin, Role::User],
+    }
+}
+
+fn cache<K: std::hash::Hash + Eq, V>() -> Mutex<LruCache<K, V>> {
+    let mut cache = LruCache::unbounded();
+    cache.resize(REMEMBERED);
+    Mutex::new(cache)
+}
+
+impl Gate {
+    pub fn new(store: Arc<Store>, credentials: Credentials) -> Self {
+        let audit = AuditLog::new(store.disks[0].dir());
+        Self { store, credentials, audit, grants: cache(), datasets: cache() }
+    }
+
+    pub async fn admit(&self, caller: &Identity, request: &Request) -> Result<Pass, Refusal> {
+        let admitted = match caller.role {
+            role if !roles(request).contains(&role) => {
+                Err(Refusal::Forbidden { role: role.as_str().into() })
+            }
+            Role::User => self.admit_user(caller.key, request).await,
+            _ => Ok(Pass::default()),
+        };
+        // Asking for a grant is how every reader starts.
+        if let Err(refusal @ (Refusal::Forbidden { .. } | Refusal::BadGrant(_))) = &admitted {
+            self.audit.refusal((caller.role, &caller.name), refusal).await;
+        }
+        admitted
+    }
+
+    async fn admit_user(&self, key: Fingerprint, request: &Request) -> Result<Pass, Refusal> {
+        let mut pass = Pass::default();
+        match request {
+            Request::Present(grant) => self.take(key, grant)?,
+            Request::Write { block, downstream } => {
+                pass.dataset = Some(self.may_write(key, *block, downstream)?);
+            }
+            Request::Read(piles) => {
+                let mut blocks: Vec<_> = piles.iter().map(|pile| pile.block).collect();
+                blocks.sort_unstable();
+                blocks.dedup();
+                for block in blocks {
+                    match self.dataset_of(block).await {
+                        Ok(dataset) => self.may_read(key, dataset)?,
+                        Err(refusal) => drop(pass.barred.insert(block, refusal)),
+                    }
+                }
+            }
+            Request::Suspect(block) => self.may_read(key, self.dataset_of(*block).await?)?,
+            Request::ReadSlot(read) => self.may_read(key, read.slot.dataset)?,
+            Request::SuspectCopy { dataset, .. } => self.may_read(key, *dataset)?,
+            Request::Inspect(_) | Request::ReadRaw { .. } | Request::CopyPile { .. } => {
+                return Err(Refusal::Forbidden { role: Role::User.as_str().into() });
+            }
+        }
+        Ok(pass)
+    }
+
+    fn take(&self, key: Fingerprint, grant: &Grant) -> Result<(), Refusal> {
+        let terms = self.credentials.check_grant(grant.clone(), key)?;
+        let subject = match terms.permit {
+            Permit::Read(dataset) => Subject::Read(dataset),
+            Permit::Write { block, .. } => Subject::Write(block),
+        };
+        let mut grants = self.grants.lock();
+        // A user's processes share a key, and may each bring a grant of another age.
+        if grants.peek(&(key, subject)).is_none_or(|known| known.expires < terms.expires) {
+            grants.put((key, subject), terms);
+        }
+        Ok(())
+    }
+
+    fn permit(&self, key: Fingerprint, subject: Subject) -> Option<Permit> {
+        let mut grants = self.grants.lock();
+        let terms = grants.get(&(key, subject))?;
+        (Timestamp::now() < terms.expires).then(|| terms.permit.clone())
+    }
+
+    fn may_read(&self, key: Fingerprint, dataset: DatasetId) -> Result<(), Refusal> {
+        self.permit(key, Subject::Read(dataset)).map(drop).ok_or(Refusal::NeedsGrant(dataset))
+    }
+
+    fn may_write(
+        &self,
+        key: Fingerprint,
+        block: BlockId,
+        downstream: &[Peer],
+    ) -> Result<DatasetId, Refusal> {
+        match self.permit(key, Subject::Write(block)) {
+            Some(Permit::Write { dataset, pipeline, .. }) if pipeline.ends_with(downstream) => {
+                Ok(dataset)
+            }
+            _ => Err(Refusal::BadGrant(format!("none covers this write of block {block}"))),
+        }
+    }
+
+    async fn dataset_of(&self, block: BlockId) -> Result<DatasetId, Refusal> {
+        if let Some(&dataset) = self.datasets.lock().get(&block) {
+            return Ok(dataset);
+        }
+        let store = self.store.clone();
+        let read = move || Block(&*store.file(block)?).header().map_err(|e| bad_block(block)(&e));
+        let header = tokio::task::spawn_blocking(read).await.unwrap_or(Err(Refusal::Stopping))?;
+        self.datasets.lock().put(block, header.dataset);
+        Ok(header.dataset)
+    }
+}

@@ -1,0 +1,125 @@
+//! What a user needs for each change, and whether they have it.
+//!
+//! A change is checked when it is applied, and a query in the view that answers it, so no rename or
+//! revocation can slip in between. A dataset that is missing passes, for the request to report.
+
+use phdfs_common::{
+    ids::{DatasetId, LeaseId},
+    path::{Label, StorePath},
+    wire::{
+        Refusal,
+        access::{AccessChange, Right, UserRecord},
+        change::Change,
+    },
+};
+
+use super::{
+    Result, View, datasets, keys,
+    recovery::{LOST_AND_FOUND, RECOVERY_LEASE},
+    rows::DatasetRow,
+};
+
+#[derive(Clone)]
+pub enum Target {
+    Named(Label),
+    Id(DatasetId),
+}
+
+#[derive(Clone)]
+pub enum Need {
+    /// Being a user is enough.
+    Nothing,
+    Right(Right, Target),
+    /// To write to the dataset, or to make it if it is missing.
+    WriteOrCreate(Label),
+    Admin,
+}
+
+impl Need {
+    pub fn named(right: Right, dataset: &Label) -> Self {
+        Self::Right(right, Target::Named(dataset.clone()))
+    }
+
+    pub fn by_id(right: Right, dataset: DatasetId) -> Self {
+        Self::Right(right, Target::Id(dataset))
+    }
+
+    /// To move or remove `path`.
+    fn to_take_away(path: &StorePath) -> Self {
+        Self::named(
+            if path.inner.is_root() { Right::Own } else { Right::Write },
+            &path.tree.dataset,
+        )
+    }
+
+    /// A lease's random id is its writer's secret, but everyone knows that of a recovery.
+    fn with_lease(self, lease: Option<LeaseId>) -> Self {
+        if lease == Some(RECOVERY_LEASE) { Self::Admin } else { self }
+    }
+
+    pub fn of(change: &Change) -> Self {
+        use Right::{Own, Read, Write};
+        match change {
+            Change::EnsureDataset { name, .. } => Self::WriteOrCreate(name.clone()),
+            Change::Mkdir { path, .. } => Self::WriteOrCreate(path.tree.dataset.clone()),
+            Change::Rename { to, .. }
+                if to.inner.is_root() && to.tree.dataset.as_str() == LOST_AND_FOUND =>
+            {
+                Self::Admin
+            }
+            Change::Rename { from: path, .. }
+            | Change::Delete { path, .. }
+            | Change::RemoveDir { path } => Self::to_take_away(path),
+            Change::Pin { tree, .. } => Self::named(Read, &tree.dataset),
+            Change::RenewPin { dataset, .. } => Self::by_id(Read, *dataset),
+            Change::SetSchema { dataset, .. } => Self::by_id(Write, *dataset),
+            Change::CreateSnapshot { dataset, .. } => Self::named(Write, dataset),
+            Change::Allocate { dataset, lease, .. } => {
+                Self::by_id(Write, *dataset).with_lease(Some(*lease))
+            }
+            Change::Commit(commit) => Self::by_id(Write, commit.dataset)
+                .with_lease(commit.block.as_ref().map(|block| block.lease)),
+            Change::RenewLease(lease) | Change::EndLease(lease) => {
+                Self::Nothing.with_lease(Some(*lease))
+            }
+            Change::SetReplication { dataset, .. }
+            | Change::DeleteSnapshot { dataset, .. }
+            | Change::DropIdlePins { dataset }
+            | Change::SetAccess { dataset, change: AccessChange::Right { .. } } => {
+                Self::named(Own, dataset)
+            }
+            Change::SetAccess { .. }
+            | Change::User(_)
+            | Change::SetLeaving { .. }
+            | Change::RecoverDataset { .. }
+            | Change::Adopt(_)
+            | Change::Reconcile
+            | Change::Slots(_)
+            | Change::Listing(_) => Self::Admin,
+        }
+    }
+
+    pub fn check(&self, view: &dyn View, user: &UserRecord) -> Result<()> {
+        let deny = |what| Err(Refusal::Denied { user: user.name.clone(), what });
+        let (right, dataset): (_, Option<DatasetRow>) = match self {
+            Self::Nothing => return Ok(()),
+            Self::Admin => return deny("do this; it takes an admin".into()),
+            Self::Right(right, Target::Named(name)) => (*right, datasets::find(view, name)?),
+            Self::Right(right, Target::Id(id)) => (*right, view.get(&keys::dataset(*id))?),
+            Self::WriteOrCreate(name) => match datasets::find(view, name)? {
+                None if !user.may_create || name.as_str() == LOST_AND_FOUND => {
+                    return deny(format!("create /{name}"));
+                }
+                found => (Right::Write, found),
+            },
+        };
+        match dataset.map(|dataset| dataset.record) {
+            Some(record) if !record.access.allows(&user.name, right) => deny(match right {
+                Right::Read => format!("read /{}", record.name),
+                Right::Write => format!("write to /{}", record.name),
+                Right::Own => format!("do this to /{}; it takes its owner", record.name),
+            }),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! The users, and which of them may use which dataset.
+
+use phdfs_common::{
+    limits::MAX_RIGHTS,
+    path::Label,
+    wire::{
+        Refusal,
+        access::{
+            AccessChange, EVERYONE, ListUsers, Right, UserChange, UserRecord, check_user_name,
+        },
+        namenode::Page,
+    },
+};
+
+use super::{Result, View, datasets, edit::Edit, keys, txn::Txn};
+
+const USERS_PER_PAGE: usize = 1024;
+
+/// A user who has not been revoked.
+pub fn active(view: &dyn View, name: &str) -> Result<Option<UserRecord>> {
+    Ok(view.get::<UserRecord>(&keys::user(name))?.filter(|user| user.revoked.is_none()))
+}
+
+fn require(view: &dyn View, name: &str) -> Result<UserRecord> {
+    check_user_name(name)?;
+    active(view, name)?.ok_or_else(|| Refusal::NotFound(format!("the user {name}")))
+}
+
+pub fn list(view: &dyn View, ListUsers { after }: ListUsers) -> Result<Page<UserRecord>> {
+    let from = after.map_or(Vec::new(), |name| [keys::user(&name), vec![0]].concat());
+    let rows = view.list(&[keys::USERS], &from, USERS_PER_PAGE)?;
+    let is_last = rows.len() < USERS_PER_PAGE;
+    Ok(Page { rows: rows.into_iter().map(|(_, user)| user).collect(), is_last })
+}
+
+pub fn apply(txn: &mut Txn, change: &UserChange) -> Result<()> {
+    let now = txn.command.now;
+    let user = match change.clone() {
+        UserChange::Add { name, key, token, may_create } => {
+            check_user_name(&name)?;
+            if active(txn.view(), &name)?.is_some() {
+                return Err(Refusal::Exists(format!("the user {name}")));
+            }
+            UserRecord { name, key, token, may_create, added: now, revoked: None }
+        }
+        UserChange::Revoke { name } => {
+            UserRecord { revoked: Some(now), ..require(txn.view(), &name)? }
+        }
+    };
+    txn.put(keys::user(&user.name), &user);
+    Ok(())
+}
+
+pub fn set_access(txn: &mut Txn, name: &Label, change: &AccessChange) -> Result<()> {
+    let mut dataset = datasets::named(txn.view(), name)?;
+    let access = &mut dataset.record.access;
+    match change.clone() {
+        AccessChange::Owner(owner) => {
+            access.owner = owner.map(|o| require(txn.view(), &o)).transpose()?.map(|o| o.name);
+        }
+        AccessChange::Right { right: Some(Right::Own), .. } => {
+            return Err(Refusal::Malformed("a dataset has only one owner".into()));
+        }
+        AccessChange::Right { user, right: Some(right) } => {
+            if user != EVERYONE {
+                require(txn.view(), &user)?;
+            }
+            access.rights.insert(user, right);
+            let what = "a dataset's readers and writers";
+            Refusal::check_range(what, access.rights.len(), 0..=MAX_RIGHTS)?;
+        }
+        AccessChange::Right { user, right: None } => {
+            let unnamed = || Refusal::NotFound(format!("a reader or writer {user:.80} of /{name}"));
+            access.rights.remove(&user).ok_or_else(unnamed)?;
+        }
+        AccessChange::QuotaBytes(bytes) => access.quota.bytes = bytes,
+        AccessChange::QuotaFiles(files) => access.quota.files = files,
+    }
+    Edit::new(txn, dataset).finish()
+}
