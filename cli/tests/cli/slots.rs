@@ -63,7 +63,9 @@ impl Server {
 
     fn url(&self, path: &str) -> String {
         let escape = |byte: u8| match byte {
-            b'/' | b'.' | b'-' | b'_' | b'0'..=b'9' | b'a'..=b'z' => char::from(byte).into(),
+            _ if byte.is_ascii_alphanumeric() || b"/.-_~".contains(&byte) => {
+                char::from(byte).into()
+            }
             _ => format!("%{byte:02X}"),
         };
         format!("http://{}/{}", self.address, path.bytes().map(escape).collect::<String>())
@@ -87,7 +89,8 @@ impl Server {
             writeln!(config, "upload-file = {local:?}\nurl = {}", self.url(&path)).unwrap();
         }
         fs::write(dir.path().join("config"), config).unwrap();
-        let parallel = ["curl", "--parallel", "--parallel-max", "8", "--config"];
+        let parallel =
+            ["curl", "--no-progress-meter", "--parallel", "--parallel-max", "8", "--config"];
         run(script("s3").args(parallel).arg(dir.path().join("config"))).ok();
     }
 

@@ -14,11 +14,8 @@ pub mod job;
 pub mod namenode;
 mod records;
 mod refusal;
-<<<<<<< ours
-pub mod slots;
-=======
 mod rows;
->>>>>>> theirs
+pub mod slots;
 
 pub use records::*;
 pub use refusal::Refusal;

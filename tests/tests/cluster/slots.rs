@@ -126,7 +126,7 @@ async fn copies_of_a_stored_dataset_are_preferred_follow_writes_and_are_no_repli
     for (path, bytes) in &files {
         writer.add(path, bytes).await.unwrap();
     }
-    writer.finish().await.unwrap().into_result().unwrap();
+    assert_eq!(writer.finish().await.unwrap().files, 201);
     cluster.start_all().await;
     assert!(read_all(&client).await == files);
 
