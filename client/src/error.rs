@@ -222,6 +222,7 @@ fn kind_of(refusal: &Refusal) -> ErrorKind {
         | OutOfRange { .. }
         | CannotSpare { .. }
         | Regroup(_)
+        | AwaitsRecovery
         | BadUserName(_)
         | Malformed(_) => ErrorKind::InvalidInput,
         NoSuchEntry { .. } | BadBlock { .. } => ErrorKind::Corrupt,

@@ -22,6 +22,8 @@ pub struct ClusterStatus {
     pub piles: u64,
     /// It was restored from a backup, and deletes no block until [`Client::recover`] has run.
     pub awaits_recovery: bool,
+    /// Datanodes hold blocks that the namenodes do not know, for [`Client::recover`] to take in.
+    pub has_unknown_blocks: bool,
 }
 
 /// A namenode.
@@ -122,6 +124,7 @@ impl Client {
             blocks: status.blocks,
             piles: status.piles,
             awaits_recovery: status.is_restored,
+            has_unknown_blocks: status.has_strays,
         })
     }
 

@@ -1,7 +1,7 @@
 //! Rebuilding the namespace from the indexes that blocks carry.
 //!
-//! Each block that the namenode does not know is read for its names, and its files are linked
-//! unless a later write of the same path is already there, so the order of blocks does not matter.
+//! Each block that the namenode does not know is read for its names, and its files are linked. Of
+//! two writes of one path the namenode sets the earlier aside, so the order of blocks does not matter.
 //! A file of several pieces waits for the end. Whatever cannot take its path is kept under another,
 //! and only then does the namenode go back to deleting.
 
@@ -14,13 +14,16 @@ use phdfs_common::{
     path::{InnerPath, Label, split_name},
     transport::{Dialer, RemoteBlock},
     wire::{
-        Content, FileRecord, Piece, Refusal,
+        Attributes, Content, FileRecord, Piece, Refusal,
         change::{Adoption, Change, Commit, Committed, Condition, NewFile, NewPile, Outcome},
         namenode::{BlockLocation, Strays},
     },
 };
 
-use crate::{Client, Error, Progress, Result, error::Detail};
+use crate::{
+    Client, DatanodeStatus, Error, ErrorKind, Metadata, Progress, Result, WriteOptions,
+    error::Detail,
+};
 
 /// The directory, in the dataset that takes them, of files that cannot have their own paths.
 const SPARE_DIR: &str = "lost+found";
@@ -36,6 +39,11 @@ pub struct Recovered {
     pub datasets: BTreeSet<String>,
     /// The blocks and piles that could not be read, and the files that are not at their own paths.
     pub failures: Vec<Error>,
+    /// The earlier writes of paths that were written more than once. They are kept in their
+    /// dataset's `lost+found/earlier/`.
+    pub earlier_writes: u64,
+    /// Why the recovery was left open, if it was. It can be run again.
+    pub unfinished: Option<String>,
 }
 
 /// What a block says of itself.
@@ -127,6 +135,9 @@ struct Recovery<'a> {
     homes: HashMap<DatasetId, Home>,
     /// The files that span blocks, or were refused their paths.
     waiting: HashMap<FileId, (Home, Found)>,
+    /// Pieces in blocks that belong to a restored dataset. A file that was half written when the
+    /// backup was taken has its start there.
+    starts: HashMap<FileId, BTreeMap<u64, Piece>>,
     recovered: Recovered,
 }
 
@@ -147,9 +158,12 @@ impl Recovery<'_> {
         Ok(self.homes.entry(header.dataset).or_insert(home).clone())
     }
 
-    async fn commit(&self, home: &Home, change: Change) -> Result<Committed> {
+    async fn commit(&mut self, home: &Home, change: Change) -> Result<Committed> {
         match self.client.change(&home.name, change).await? {
-            Outcome::Committed(committed) => Ok(committed),
+            Outcome::Committed(committed) => {
+                self.recovered.earlier_writes += u64::from(committed.set_aside);
+                Ok(committed)
+            }
             _ => Err(Detail::Unexpected.into()),
         }
     }
@@ -179,6 +193,12 @@ impl Recovery<'_> {
         let committed = match self.commit(&home, Change::Adopt(adoption)).await {
             // Another block has the same piles, and this one is left as it is.
             Err(error) if matches!(error.refusal(), Some(Refusal::Exists(_))) => return Ok(()),
+            Err(error) if matches!(error.refusal(), Some(Refusal::Moved(_))) => {
+                for found in later.into_iter().flatten() {
+                    self.starts.entry(found.name.file).or_default().extend(found.pieces);
+                }
+                return Ok(());
+            }
             committed => committed?,
         };
         self.recovered.blocks += 1;
@@ -196,13 +216,38 @@ impl Recovery<'_> {
     }
 
     /// Links files, and says whether all were taken.
-    async fn link(&self, home: &Home, files: Vec<NewFile>) -> Result<Result<(), Refusal>> {
+    async fn link(&mut self, home: &Home, files: Vec<NewFile>) -> Result<Result<(), Refusal>> {
         let commit = Commit { dataset: home.dataset, block: None, dirs: Vec::new(), files };
         let refused = self.commit(home, Change::Commit(commit)).await?.refused_files;
         Ok(refused.into_iter().next().map_or(Ok(()), |(_, refusal)| Err(refusal)))
     }
 
+    /// Writes a file anew, since a dataset cannot point into another's piles.
+    async fn copy(&self, home: &Home, found: &Found) -> Result<()> {
+        let own = home.dir.join(found.name.path.as_str())?;
+        let dataset = format!("/{}", home.name);
+        let path = match self.client.stat(&format!("{dataset}/{}", own.as_str())).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => own.as_str().to_owned(),
+            _ => format!("{SPARE_DIR}/{}/{}", found.name.file, split_name(own.as_str()).1),
+        };
+        let Attributes { mtime, mode } = found.name.attributes;
+        let mut writer = self.client.writer(&dataset, WriteOptions::default()).await?;
+        let mut file = writer.create(&path, Metadata::default().mtime(mtime.into()).mode(mode))?;
+        for &piece in found.pieces.values() {
+            file.write(&self.client.0.fetcher.read_range([piece], &..).await?).await?;
+        }
+        file.finish().await?;
+        writer.finish().await?.into_result().map(drop)
+    }
+
     async fn settle(&mut self, home: &Home, found: &Found) -> Result<()> {
+        if let Some(mut pieces) = self.starts.remove(&found.name.file) {
+            pieces.extend(&found.pieces);
+            let joined = Found { name: found.name.clone(), pieces, group: 0..1 };
+            if joined.is_whole() {
+                return self.copy(home, &joined).await;
+            }
+        }
         let why = match found.at_own_path(home) {
             Some(file) => match self.link(home, vec![file]).await? {
                 Ok(()) => return Ok(()),
@@ -238,11 +283,35 @@ impl Client {
     ///
     /// Files get the paths that they were written with; after a restore, below `/lost+found`. When
     /// all are in, the namenode may delete blocks again. An interrupted recovery loses nothing, and
-    /// can be run again. `progress` counts blocks as its files.
+    /// can be run again. So can one that is left [`unfinished`](Recovered::unfinished) because
+    /// blocks seem to be out of reach. `progress` counts blocks as its files.
     pub async fn recover(&self, progress: Progress) -> Result<Recovered> {
-        let (homes, waiting, recovered) = Default::default();
-        let mut recovery = Recovery { client: self, homes, waiting, recovered };
-        let mut after = None;
+        self.take_in_strays(progress, false).await
+    }
+
+    /// Like [`Client::recover`], but it finishes whatever is out of reach.
+    pub async fn recover_anyway(&self, progress: Progress) -> Result<Recovered> {
+        self.take_in_strays(progress, true).await
+    }
+
+    /// A sign that there is more to recover than can be seen now.
+    async fn doubt(&self, unread_blocks: u64) -> Result<Option<String>> {
+        let (datanodes, health) = (self.status().await?.datanodes, self.check("/").await?);
+        let is_missed = |node: &&DatanodeStatus| !node.is_live && node.blocks_to_leave.is_none();
+        Ok(match datanodes.iter().find(is_missed) {
+            Some(node) => Some(format!("{} is down", node.name)),
+            None if datanodes.is_empty() => Some("no datanode is up".into()),
+            None if health.missing > 0 => Some(format!("{} blocks are missing", health.missing)),
+            None => {
+                (unread_blocks > 0).then(|| format!("{unread_blocks} blocks could not be read"))
+            }
+        })
+    }
+
+    async fn take_in_strays(&self, progress: Progress, is_forced: bool) -> Result<Recovered> {
+        let (homes, waiting, starts, recovered) = Default::default();
+        let mut recovery = Recovery { client: self, homes, waiting, starts, recovered };
+        let (mut after, mut unread_blocks) = (None, 0);
         loop {
             let page = self.0.namenodes.call(Strays { after }).await?;
             progress.found(page.rows.len() as u64, 0);
@@ -251,7 +320,10 @@ impl Client {
                 let dialer = self.0.dialer.clone();
                 match tokio::task::spawn_blocking(move || read_index(&dialer, &location)).await? {
                     Ok(index) => recovery.adopt(block, replicas, index).await?,
-                    Err(error) => recovery.recovered.failures.push(error),
+                    Err(error) => {
+                        unread_blocks += 1;
+                        recovery.recovered.failures.push(error);
+                    }
                 }
                 after = Some(block);
                 progress.done(1, 0);
@@ -259,6 +331,9 @@ impl Client {
             if page.is_last {
                 break;
             }
+        }
+        if !is_forced && let unfinished @ Some(_) = self.doubt(unread_blocks).await? {
+            return Ok(Recovered { unfinished, ..recovery.recovered });
         }
         for (home, found) in std::mem::take(&mut recovery.waiting).into_values() {
             recovery.settle(&home, &found).await?;

@@ -70,8 +70,8 @@ impl Reporter {
             else {
                 break;
             };
-            pass_on(group);
-            self.orders.obey(authority, orders).await;
+            let is_current = self.orders.obey(authority, orders).await;
+            pass_on(GroupNews { members: group.members.filter(|_| is_current), ..group });
             if waiting.is_empty() {
                 // News goes out at once.
                 let next_in = Duration::from_millis(next_in_ms);

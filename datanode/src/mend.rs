@@ -24,8 +24,11 @@ pub(crate) async fn serve_raw(
     span: Range<u64>,
     mut stream: Stream,
 ) -> Result<(), TransportError> {
+    let len = (span.end - span.start) as usize;
+    if let Err(refusal) = stream.reserve(len.min(MAX_READ_BYTES)).await {
+        return stream.refuse(refusal).await;
+    }
     let read = spawn_blocking(move || {
-        let len = (span.end - span.start) as usize;
         Refusal::check_range("a read's bytes", len, 0..=MAX_READ_BYTES)?;
         let (file, mut bytes) = (store.file(block)?, vec![0; len]);
         let size = file.read_into(&mut bytes, span.start).and_then(|()| file.size());
@@ -48,9 +51,9 @@ pub(crate) fn mend(
     peers: &[Peer],
 ) -> Result<(), Refusal> {
     let bad = bad_block(block);
-    let own = store.reopen(block)?;
+    let own = store.reopen(block).ok();
     let remotes: Vec<_> = peers.iter().map(|peer| RemoteBlock { dialer, peer, block }).collect();
-    let mut replicas: Vec<&dyn ReadAt> = vec![&*own];
+    let mut replicas: Vec<&dyn ReadAt> = own.iter().map(|own| &**own as &dyn ReadAt).collect();
     replicas.extend(remotes.iter().map(|remote| remote as &dyn ReadAt));
 
     let directories = replicas.iter().filter_map(|&replica| Block(replica).directory().ok());

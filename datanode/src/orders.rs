@@ -80,22 +80,28 @@ impl Orders {
         })
     }
 
-    pub async fn obey(self: &Arc<Self>, authority: Authority, orders: Vec<Order>) {
+    /// Says whether `authority` is to be believed.
+    pub async fn obey(self: &Arc<Self>, authority: Authority, orders: Vec<Order>) -> bool {
         let own = self.clone();
-        let _ = self.jobs.spawn_blocking(move || own.start(authority, orders)).await;
+        self.jobs.spawn_blocking(move || own.start(authority, orders)).await.unwrap_or(false)
     }
 
-    fn start(self: Arc<Self>, authority: Authority, orders: Vec<Order>) {
+    fn start(self: Arc<Self>, authority: Authority, orders: Vec<Order>) -> bool {
         // Held throughout, so that a newer leader's orders cannot overtake these deletions.
         let mut newest = self.newest.lock();
         if !is_current(&authority, &newest.0) {
-            if !orders.is_empty() {
+            // A restored namenode is behind until it is reconciled, and may still add replicas.
+            let only_adds =
+                |order: &Order| matches!(order, Order::Copy { .. } | Order::Mend { .. });
+            let (harmless, others): (Vec<_>, Vec<_>) = orders.into_iter().partition(only_adds);
+            harmless.into_iter().for_each(|job| self.queue(job));
+            if !others.is_empty() {
                 tracing::warn!(
                     "ignoring orders from {authority:?}, which is behind {:?}",
                     newest.0
                 );
             }
-            return;
+            return false;
         }
         let is_overdue = newest.1.is_none_or(|saved| saved.elapsed() >= SAVE_EVERY);
         if !orders.is_empty() || (is_overdue && authority != newest.0) {
@@ -115,6 +121,7 @@ impl Orders {
                 job => self.queue(job),
             }
         }
+        true
     }
 
     fn queue(self: &Arc<Self>, order: Order) {

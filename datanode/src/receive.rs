@@ -68,7 +68,7 @@ impl Receiver {
     ) -> Result<(), TransportError> {
         // What a datanode passes on has been let in once already.
         if caller.role != Role::Datanode
-            && let Err(refusal) = stream.reserve_inflow(SLICES_AHEAD_OF_DISK * SLICE_BYTES).await
+            && let Err(refusal) = stream.reserve_or_refuse(SLICES_AHEAD_OF_DISK * SLICE_BYTES).await
         {
             return stream.refuse(refusal).await;
         }

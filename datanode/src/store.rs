@@ -20,7 +20,10 @@ use phdfs_common::{
     limits::MAX_BLOCK_BYTES,
     wire::{Refusal, heartbeat::BlockEvent},
 };
-use rustix::process::{Resource, getrlimit};
+use rustix::{
+    io::Errno,
+    process::{Resource, getrlimit},
+};
 use tokio::sync::mpsc;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
@@ -251,7 +254,13 @@ impl Store {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 Err(Refusal::NoSuchBlock(block))
             }
-            Err(cause) => Err(bad_block(block)(&cause)),
+            Err(cause) => {
+                let shortages = [Errno::MFILE, Errno::NFILE, Errno::NOMEM].map(Some);
+                if !shortages.contains(&Errno::from_io_error(&cause)) {
+                    self.set_damaged(block, true);
+                }
+                Err(bad_block(block)(&cause))
+            }
         }
     }
 

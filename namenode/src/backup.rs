@@ -12,21 +12,24 @@ use std::{
 
 use bytes::Bytes;
 use phdfs_common::{
+    clock::Timestamp,
     codec, durable,
-    format::BackupReader,
+    format::{BackupReader, BackupWriter},
     ids::{ClusterId, RequestId, random_u64},
     transport::{Credentials, Role, Stream, TransportError},
     wire::{Refusal, namenode::Backup},
 };
 use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
 
 use crate::{
     Config, StartError,
     admission::Caller,
-    database::{Database, KEY_SPACE_FORMAT},
+    consensus,
+    database::{DATABASE_DIR, Database, KEY_SPACE_FORMAT},
     service::Service,
     state::{
-        self, Action, Result, Writes, decode, keys,
+        self, Action, RECOVERY_LEASE, Result, Writes, decode, keys,
         rows::{Claim, Lineage},
         storage,
     },
@@ -37,6 +40,15 @@ struct Heading {
     format: u32,
     cluster: ClusterId,
     id: u64,
+    /// After this, blocks that only the backup names may have been deleted.
+    kept_until: Option<Timestamp>,
+}
+
+impl Heading {
+    fn encoded(cluster: ClusterId, kept_until: Option<Timestamp>) -> Bytes {
+        codec::encode(&Self { format: KEY_SPACE_FORMAT, cluster, id: random_u64(), kept_until })
+            .into()
+    }
 }
 
 /// Answers with each part in turn.
@@ -46,19 +58,54 @@ pub(crate) async fn serve(
     Backup { keep_ms }: Backup,
     mut stream: Stream,
 ) -> Result<(), TransportError> {
-    let keep = Action::KeepForBackup(Duration::from_millis(keep_ms));
-    let keep = service.command(caller.name(), RequestId::random(), keep);
+    let span = Duration::from_millis(keep_ms);
+    let keep = service.command(caller.name(), RequestId::random(), Action::KeepForBackup(span));
+    let heading = Heading::encoded(service.cluster, Some(keep.now.after(span)));
     let parts = service.consensus.propose_and_dump(keep, service.database.clone()).await;
     let mut parts = match service.record(caller, Some("back up".into()), parts).await {
         Ok(parts) => parts,
         Err(refusal) => return stream.refuse(refusal).await,
     };
-    let heading = Heading { format: KEY_SPACE_FORMAT, cluster: service.cluster, id: random_u64() };
-    stream.send(&Ok::<_, Refusal>(Bytes::from(codec::encode(&heading)))).await?;
+    stream.send(&Ok::<_, Refusal>(heading)).await?;
     while let Some(part) = parts.recv().await {
         stream.send(&part).await?;
     }
     Ok(())
+}
+
+fn cause_of(refusal: Refusal) -> String {
+    match refusal {
+        Refusal::Storage(cause) => cause,
+        other => other.to_string(),
+    }
+}
+
+/// Makes a backup from the disk of a stopped namenode, for when its group has lost its majority.
+/// It lacks whatever that member had not applied. This blocks.
+pub fn salvage(config: &Config, backup: &Path) -> Result<(), StartError> {
+    let cluster = Credentials::load_as(Role::Namenode, &config.tls)?.identity().cluster;
+    let dir = &config.data_dir;
+    let save = || -> Result<()> {
+        if !dir.join(DATABASE_DIR).exists() {
+            return Err(storage("it holds no namespace"));
+        }
+        let database = Database::open(dir, config.cache_size.as_u64() as usize)?;
+        database.claim(cluster, config.id, 0)?;
+        consensus::install_spooled(&database, dir)?;
+        let unwritable = |cause| storage(format!("cannot write {backup:?}: {cause}"));
+        let draft = NamedTempFile::with_prefix_in(".phdfs-", backup.parent().unwrap_or(backup));
+        let mut writer = draft.and_then(BackupWriter::start).map_err(unwritable)?;
+        let mut written = writer.push(&Heading::encoded(cluster, None));
+        consensus::each_part(&database.view(), &mut |part| {
+            if written.is_ok() {
+                written = writer.push(&part);
+            }
+            written.is_ok()
+        })?;
+        let publish = |()| durable::publish(writer.0.as_file(), writer.0.path(), backup);
+        written.and_then(publish).map_err(unwritable)
+    };
+    save().map_err(|refusal| StartError::Data { dir: dir.clone(), cause: cause_of(refusal) })
 }
 
 /// Fills a stopped namenode's data directory, which must be missing or empty, from a backup.
@@ -67,21 +114,20 @@ pub fn restore(config: &Config, backup: &Path) -> Result<(), StartError> {
     let cluster = Credentials::load_as(Role::Namenode, &config.tls)?.identity().cluster;
     let dir = &config.data_dir;
     let unusable = |cause: String| StartError::Data { dir: dir.clone(), cause };
-    if fs::read_dir(dir).is_ok_and(|mut entries| entries.next().is_some()) {
+    // A directory that is a disk of its own has a `lost+found`.
+    let mut entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    if entries.any(|entry| entry.file_name() != "lost+found") {
         return Err(unusable("it is not empty; stop the namenode and move it aside".into()));
     }
     // Filled under another name, so that a namenode never starts on half a backup.
-    let parent = dir.parent().unwrap_or(dir);
-    let draft = durable::create_dir_all(parent).and_then(|()| tempfile::tempdir_in(parent));
+    let draft = durable::create_dir_all(dir).and_then(|()| tempfile::tempdir_in(dir));
     let draft = draft.map_err(|cause| unusable(cause.to_string()))?;
     load(config, cluster, backup, draft.path()).map_err(|refusal| StartError::Backup {
         path: backup.to_owned(),
-        cause: match refusal {
-            Refusal::Storage(cause) => cause,
-            other => other.to_string(),
-        },
+        cause: cause_of(refusal),
     })?;
-    (fs::rename(draft.keep(), dir).and_then(|()| durable::sync_parent(dir)))
+    let (filled, place) = (draft.path().join(DATABASE_DIR), dir.join(DATABASE_DIR));
+    (fs::rename(filled, &place).and_then(|()| durable::sync_parent(&place)))
         .map_err(|cause| unusable(cause.to_string()))
 }
 
@@ -94,14 +140,26 @@ fn load(config: &Config, cluster: ClusterId, backup: &Path, dir: &Path) -> Resul
     } else if heading.cluster != cluster {
         return Err(storage(format!("it is of cluster {}, not {cluster}", heading.cluster)));
     }
+    if heading.kept_until.is_some_and(|until| until < Timestamp::now()) {
+        tracing::warn!(
+            "the backup's --keep has run out, so files that were deleted since may be gone"
+        );
+    }
     let database = Database::open(dir, config.cache_size.as_u64() as usize)?;
     while let Some(part) = parts.next_part().map_err(storage)? {
-        let mut rows: Writes = decode(&part)?;
-        // A block that was being written may have been committed since, and is not for deleting.
-        rows.retain(|key, value| match (key.first(), value) {
-            (Some(&keys::CLAIMS), Some(claim)) => !matches!(decode(claim), Ok(Claim::Block { .. })),
-            _ => key != keys::APPLIED,
-        });
+        let mut rows = Writes::new();
+        for (key, value) in decode::<Writes>(&part)? {
+            // What was being written may have been finished since, and is not for deleting. A
+            // block is forgotten, for the recovery to find, and a pile is kept for it.
+            let claim = value.as_ref().filter(|_| key.first() == Some(&keys::CLAIMS));
+            let key = match claim.map(|claim| decode(claim)).transpose()? {
+                Some(Claim::Block { .. }) => continue,
+                Some(_) => keys::claim(RECOVERY_LEASE, keys::number(&key, 1)),
+                None if key == keys::APPLIED => continue,
+                None => key,
+            };
+            rows.insert(key, value);
+        }
         database.write(&rows)?;
     }
     let lineage = Lineage { is_restored: true, ..state::lineage(&database.view())? };

@@ -15,6 +15,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::state::{Result, View, Visit, Writes, decode, storage};
 
+pub(crate) const DATABASE_DIR: &str = "rocksdb";
 const LOG: &str = "log";
 /// The version of the key space. Values carry their own.
 pub(crate) const KEY_SPACE_FORMAT: u32 = 1;
@@ -57,8 +58,9 @@ impl Database {
         options.set_max_log_file_size(16 << 20);
 
         let families = [("default", options.clone()), (LOG, options.clone())];
-        let db = DB::open_cf_with_opts(&options, dir.join("rocksdb"), families).map_err(storage)?;
-        durable::sync_parent(&dir.join("rocksdb")).map_err(storage)?;
+        let db =
+            DB::open_cf_with_opts(&options, dir.join(DATABASE_DIR), families).map_err(storage)?;
+        durable::sync_parent(&dir.join(DATABASE_DIR)).map_err(storage)?;
         Ok(Self { db, _lock: lock, _running: None })
     }
 

@@ -18,6 +18,6 @@ mod service;
 mod slots;
 mod state;
 
-pub use backup::restore;
+pub use backup::{restore, salvage};
 pub use config::{Config, Member, Timing};
 pub use node::{Namenode, StartError};

@@ -48,11 +48,11 @@ pub(crate) struct Service {
 }
 
 /// Sends a reply, which must be of the type that `C`'s caller expects.
-async fn reply<C: Call>(mut stream: Stream, answer: Result<C::Reply>) -> Result<(), TransportError>
+async fn reply<C: Call>(stream: Stream, answer: Result<C::Reply>) -> Result<(), TransportError>
 where
     C::Reply: Sync,
 {
-    stream.send_last(&answer).await
+    stream.answer(answer).await
 }
 
 impl Service {
@@ -236,7 +236,9 @@ impl Service {
     }
 
     async fn status(&self) -> Result<ClusterStatus> {
+        let unknown = self.piles.lock().unknown_blocks();
         self.consensus.catch_up().await?;
+        let has_strays = !self.read(|view| state::strays(view, unknown, 1)).await?.is_empty();
         let manager = self.piles.lock();
         let (blocks, piles) = manager.counts();
         Ok(ClusterStatus {
@@ -247,6 +249,7 @@ impl Service {
             blocks,
             piles,
             is_restored: manager.lineage.is_restored,
+            has_strays,
         })
     }
 

@@ -8,7 +8,11 @@ use phdfs_client::{
 };
 use serde_json::{Value, json};
 
-use crate::{context::Context, output::count, progress::Bar};
+use crate::{
+    context::Context,
+    output::{count, note},
+    progress::Bar,
+};
 
 /// Count the replicas of every block; the status is 0 only when none is lacking
 #[derive(Args)]
@@ -85,6 +89,11 @@ async fn verify(cx: &Context, dataset: &str) -> Result<()> {
     }
     at_risk.iter().try_for_each(|path| cx.out.text(format_args!("at risk: {path}")))?;
     lost.iter().try_for_each(|path| cx.out.text(format_args!("lost: {path}")))?;
+    if !lost.is_empty() {
+        note(
+            "Note: store the lost files again or remove them, then `phdfs repile` their dataset. Until then the other files of their blocks are not copied.",
+        );
+    }
     let verdict = if found.is_sound() { "Healthy" } else { "Not healthy" };
     let (read, bad) = (count(*replicas, "replica"), bad_replicas.len());
     let (at_risk, lost) = (count(at_risk.len() as u64, "file"), lost.len());
@@ -105,24 +114,28 @@ impl Status {
             blocks,
             piles,
             awaits_recovery,
+            has_unknown_blocks,
             ..
         } = cx.client().await?.status().await?;
         let json = || {
             json!({
-                "cluster": cluster,
-                "leader": leader,
-                "namenodes": namenodes.iter().map(namenode_as_json).collect::<Value>(),
-                "datanodes": datanodes.iter().map(datanode_as_json).collect::<Value>(),
-                "blocks": blocks,
-                "piles": piles,
-                "awaits_recovery": awaits_recovery,
-            })
+                           "cluster": cluster,
+                           "leader": leader,
+                           "namenodes": namenodes.iter().map(namenode_as_json).collect::<Value>(),
+                           "datanodes": datanodes.iter().map(datanode_as_json).collect::<Value>(),
+                           "blocks": blocks,
+                           "piles": piles,
+                           "awaits_recovery": awaits_recovery,
+            "has_unknown_blocks": has_unknown_blocks,
+                       })
         };
         let (blocks, piles) = (count(blocks, "block"), count(piles, "pile"));
         cx.out.row(json, format_args!("Cluster {cluster}: {piles} in {blocks}"))?;
         if awaits_recovery {
             cx.out
                 .text("Restored from a backup: nothing is deleted until `phdfs admin recover`")?;
+        } else if has_unknown_blocks {
+            cx.out.text("Datanodes hold unknown blocks: `phdfs admin recover` takes them in")?;
         }
         for NamenodeStatus { id, address, is_voter, .. } in &namenodes {
             let role = match (*address == leader, is_voter) {

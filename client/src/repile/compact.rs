@@ -20,6 +20,7 @@ pub struct CompactOptions {
     drop_idle_pins: bool,
     write: WriteOptions,
     is_dry_run: bool,
+    spares_held: bool,
     progress: Progress,
 }
 
@@ -33,6 +34,11 @@ impl CompactOptions {
     /// Sets the size of the new piles and blocks. The other settings in `write` play no part.
     pub fn write(self, write: WriteOptions) -> Self {
         Self { write, ..self }
+    }
+
+    /// Leaves the blocks that would not be freed for now.
+    pub(crate) fn spare_held(self) -> Self {
+        Self { spares_held: true, ..self }
     }
 
     /// Only reports what would be done.
@@ -52,7 +58,7 @@ impl Client {
     ///
     /// An emptied block is freed once no snapshot or pin reaches it.
     pub async fn compact(&self, dataset: &str, options: CompactOptions) -> Result<Repiled> {
-        let CompactOptions { drop_idle_pins, write, is_dry_run, progress } = options;
+        let CompactOptions { drop_idle_pins, write, is_dry_run, spares_held, progress } = options;
         let tree = crate::namespace::dataset_name(dataset)?.into();
         write.check()?;
         if drop_idle_pins && !is_dry_run {
@@ -60,7 +66,8 @@ impl Client {
         }
         let inventory =
             Inventory::take(self, &StorePath { tree, inner: Default::default() }).await?;
-        let blocks = self.blocks_of(&inventory.dataset).await?;
+        let mut blocks = self.blocks_of(&inventory.dataset).await?;
+        blocks.retain(|block| !(spares_held && block.piles.iter().any(|pile| pile.is_held)));
         let block_bytes = write.block_bytes_for(self) as u64;
         let planned = tokio::task::spawn_blocking(move || {
             plan(&inventory, &blocks, block_bytes).map(|plan| (inventory, plan))

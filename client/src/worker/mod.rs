@@ -60,7 +60,7 @@ async fn perform(client: Client, job: Job) {
     match job {
         Job::Compact { dataset } => {
             let path = format!("/{dataset}");
-            match client.compact(&path, CompactOptions::default()).await {
+            match client.compact(&path, CompactOptions::default().spare_held()).await {
                 Ok(done) => {
                     done.failures.iter().for_each(|error| tracing::warn!("{error}"));
                     let (files, blocks) = (done.files, done.emptied.blocks);

@@ -64,8 +64,7 @@ impl Share {
         timeout(STEP_TIMEOUT, reserve).await.ok()?
     }
 
-    /// Whether the connection's own part has room. A wait in it could starve the connection's other
-    /// streams of flow-control window.
+    /// Whether the connection's own part has room.
     pub fn has_room(&self, bytes: u32) -> bool {
         self.free.available_permits() >= bytes as usize
     }

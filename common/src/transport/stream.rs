@@ -28,6 +28,18 @@ impl From<(SendStream, RecvStream)> for Stream {
     }
 }
 
+fn frame<T: Serialize>(message: &T) -> Result<Bytes, TransportError> {
+    let mut frame = Vec::with_capacity(256);
+    frame.extend([0; 4]);
+    codec::encode_into(message, &mut frame);
+    let len = frame.len() - 4;
+    if len > MAX_FRAME_BYTES {
+        return Err(TransportError::FrameTooLarge(len));
+    }
+    frame[..4].copy_from_slice(&(len as u32).to_le_bytes());
+    Ok(frame.into())
+}
+
 /// Waits for the peer, for less long if that keeps others from the memory reserved.
 async fn step<T, E: Into<TransportError>>(
     reservation: &Option<Reservation>,
@@ -55,9 +67,9 @@ impl Stream {
         Ok(())
     }
 
-    /// Like [`Stream::reserve`], for an exchange whose peer goes on sending while it waits. It is
+    /// Like [`Stream::reserve`], for an exchange that takes memory even while it waits. It is
     /// refused if its own connection holds too much already.
-    pub async fn reserve_inflow(&mut self, bytes: usize) -> Result<(), Refusal> {
+    pub async fn reserve_or_refuse(&mut self, bytes: usize) -> Result<(), Refusal> {
         match &self.share {
             Some(share) if !share.has_room(bytes as u32) => Err(Refusal::Busy),
             _ => self.reserve(bytes).await,
@@ -82,15 +94,7 @@ impl Stream {
 
     /// Sends a message.
     pub async fn send<T: Serialize>(&mut self, message: &T) -> Result<(), TransportError> {
-        let mut frame = Vec::with_capacity(256);
-        frame.extend([0; 4]);
-        codec::encode_into(message, &mut frame);
-        let len = frame.len() - 4;
-        if len > MAX_FRAME_BYTES {
-            return Err(TransportError::FrameTooLarge(len));
-        }
-        frame[..4].copy_from_slice(&(len as u32).to_le_bytes());
-        self.send_bytes(frame.into()).await
+        self.send_bytes(frame(message)?).await
     }
 
     /// Sends raw bytes, without copying them.
@@ -114,6 +118,23 @@ impl Stream {
         let answer = self.receive().await?;
         self.receive_end().await?;
         Ok(answer)
+    }
+
+    /// Sends a reply that may be large, unless the caller has left too many of them untaken.
+    pub async fn answer<T: Serialize>(
+        mut self,
+        reply: Result<T, Refusal>,
+    ) -> Result<(), TransportError> {
+        let frame = frame(&{ reply })?;
+        self.reservation = None;
+        if frame.len() > UNRESERVED_BYTES
+            && let Err(refusal) = self.reserve_or_refuse(frame.len()).await
+        {
+            drop(frame);
+            return self.refuse(refusal).await;
+        }
+        self.send_bytes(frame).await?;
+        self.send.finish().map_err(|_| TransportError::Cut)
     }
 
     /// Answers with a refusal, which reads the same whatever reply was expected.

@@ -166,7 +166,7 @@ pub enum Condition {
     Overwrite,
     /// Only in place of the file that starts at this entry: the compare-and-swap of a relocation.
     Replaces { pile: PileId, entry: u32 },
-    /// In place of a file that was written earlier. Any other is left, and is no failure.
+    /// For a recovery: the later write has the path, and an earlier one that differs is set aside.
     Newer,
 }
 
@@ -195,6 +195,8 @@ pub struct Committed {
     pub already_stored: Vec<u32>,
     pub refused_files: Vec<(u32, Refusal)>,
     pub refused_dirs: Vec<(u32, Refusal)>,
+    /// See [`Condition::Newer`].
+    pub set_aside: u32,
 }
 
 /// The replicas that must be on disk before a block's files appear.

@@ -179,6 +179,8 @@ pub struct PileFacts {
     pub entries: u32,
     /// The pile that was written next. It may be gone.
     pub next: PileId,
+    /// A snapshot, pin or backup keeps files in it that are no longer live.
+    pub is_held: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -220,6 +222,8 @@ pub struct ClusterStatus {
     pub piles: u64,
     /// It was restored from a backup, and deletes nothing until it is reconciled.
     pub is_restored: bool,
+    /// Datanodes hold blocks that nothing accounts for.
+    pub has_strays: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -55,7 +55,7 @@ impl Consensus {
 
     /// Greets the config's members until each has answered, and forms the group if there is none.
     pub async fn form(&self) {
-        let own_id = self.network.roll.own.id;
+        let own_id = self.network.roll.id;
         let mut unheard = (*self.network.configured).clone();
         unheard.remove(&own_id);
         let (mut is_everyone_fresh, mut complaints) = (true, BTreeSet::new());
@@ -156,7 +156,7 @@ impl Consensus {
         members: usize,
     ) -> Result<ChangeMembers<u64, BasicNode>> {
         Refusal::check_range("the namenodes", members + 1, 1..=MAX_MEMBERS)?;
-        match self.network.link(id, &address).greet().await {
+        match self.network.link(id, &address).invite().await {
             Ok(Stage::Fresh(_)) => {
                 Ok(ChangeMembers::AddNodes([(id, BasicNode::new(address))].into()))
             }
@@ -175,7 +175,7 @@ impl Consensus {
     ) -> Result<ChangeMembers<u64, BasicNode>> {
         let staying = members.iter().filter(|member| member.is_voter && member.id != id);
         let are_up = join_all(staying.map(async |member| {
-            member.id == self.network.roll.own.id
+            member.id == self.network.roll.id
                 || self.network.link(member.id, &member.address).greet().await.is_ok()
         }))
         .await;

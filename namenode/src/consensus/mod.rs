@@ -20,6 +20,7 @@ use phdfs_common::{
     transport::Dialer,
     wire::{Refusal, change::Outcome},
 };
+pub(crate) use snapshot::{each_part, install_spooled};
 pub(crate) use standing::{MemberRole, Standing};
 use tokio::sync::{Mutex, RwLock, watch};
 
@@ -117,7 +118,7 @@ impl Consensus {
     pub fn not_leader(&self) -> Refusal {
         // One that has been removed hears from no leader, but can point the way to the group.
         let members = self.members();
-        let is_removed = members.iter().all(|member| member.id != self.network.roll.own.id);
+        let is_removed = members.iter().all(|member| member.id != self.network.roll.id);
         let any_member = || fastrand::choice(members).map(|member| member.address);
         Refusal::NotLeader { leader: if is_removed { any_member() } else { self.leader() } }
     }

@@ -38,6 +38,8 @@ enum Message {
     Snapshot(VoteOf<Types>, SnapshotMetaOf<Types>),
     /// Answered with a [`Stage`].
     Greeting,
+    /// The same, to a namenode that an admin is adding.
+    Invitation,
     TakeOver(TransferLeaderRequest<Types>),
 }
 
@@ -86,6 +88,10 @@ impl Link {
         self.ask(Message::Greeting, None).await
     }
 
+    pub async fn invite(self) -> Result<Stage, Rejection> {
+        self.ask(Message::Invitation, None).await
+    }
+
     async fn ask<R: DeserializeOwned>(
         &self,
         message: Message,
@@ -93,7 +99,7 @@ impl Link {
     ) -> Result<R, Rejection> {
         let Network { dialer, roll, .. } = &self.network;
         let mut stream = dialer.open(Role::Namenode, &self.address).await.map_err(failed)?;
-        let envelope: Envelope = (roll.own, roll.addressee(self.id).await, message);
+        let envelope: Envelope = (roll.card().await, roll.addressee(self.id).await, message);
         let request = namenode::Request::from(namenode::Consensus(codec::encode(&envelope).into()));
         stream.send(&request).await.map_err(failed)?;
         if let Some(Dump::Streamed(parts)) = &mut dump {
@@ -181,7 +187,17 @@ async fn answer(consensus: &Consensus, envelope: Envelope, stream: &mut Stream) 
     }
     let (raft, roll) = (&consensus.raft, &consensus.network.roll);
     let (sender, addressee, message) = envelope;
-    roll.admit(sender, addressee).await?;
+    if matches!(message, Message::Invitation)
+        && consensus.stage().await.map_err(failed)? != Stage::Formed
+    {
+        roll.adopt_origin(sender, addressee).await?;
+    }
+    let admitted = roll.admit(sender, addressee).await;
+    // Only a leader appends. So the real group lives, and this member may have formed a rival.
+    if matches!(message, Message::Append(_)) && admitted == Err(Rejection::LostDisk(roll.id)) {
+        consensus.disowned.send_replace(Some(Rejection::LostDisk(roll.id).to_string()));
+    }
+    admitted?;
     let reply = match message {
         Message::Append(request) => encoded(raft.append_entries(request).await),
         Message::Vote(request) => encoded(raft.vote(request).await),
@@ -192,9 +208,9 @@ async fn answer(consensus: &Consensus, envelope: Envelope, stream: &mut Stream) 
             encoded(raft.install_full_snapshot(vote, Snapshot { meta, snapshot }).await)
         }
         Message::TakeOver(request) => encoded(raft.handle_transfer_leader(request).await),
-        Message::Greeting => encoded(consensus.stage().await),
+        Message::Greeting | Message::Invitation => encoded(consensus.stage().await),
     };
-    Ok((roll.own, reply?))
+    Ok((roll.card().await, reply?))
 }
 
 async fn receive_dump(consensus: &Consensus, stream: &mut Stream) -> io::Result<Dump> {

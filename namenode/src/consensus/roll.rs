@@ -16,10 +16,7 @@ use crate::{
     state::{Result, decode, storage},
 };
 
-const KEY: &str = "disks";
-
-/// Each member's disk, this one's included.
-type Disks = BTreeMap<u64, u64>;
+const KEY: &str = "roll";
 
 /// What a member says of itself with every message and answer.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -52,60 +49,90 @@ pub(super) enum Rejection {
     Failed(String),
 }
 
+/// What a member keeps on disk.
+#[derive(Clone, Serialize, Deserialize)]
+struct Known {
+    origin: u64,
+    /// Each member's, this one's included.
+    disks: BTreeMap<u64, u64>,
+}
+
 pub(super) struct Roll {
-    pub own: Card,
-    disks: Mutex<Disks>,
+    pub id: u64,
+    disk: u64,
+    known: Mutex<Known>,
     database: Arc<Database>,
 }
 
-fn save(database: &Database, disks: &Disks) -> Result<()> {
-    database.db.put_cf(database.log(), KEY, codec::encode(disks)).map_err(storage)?;
-    database.sync()
+fn save(database: &Database, known: Known) -> Result<Known> {
+    database.db.put_cf(database.log(), KEY, codec::encode(&known)).map_err(storage)?;
+    database.sync().map(|()| known)
 }
 
 impl Roll {
     pub async fn open(database: Arc<Database>, id: u64, origin: u64) -> Result<Self> {
-        let disks = on_database(&database, move |database| {
-            let stored = database.db.get_cf(database.log(), KEY).map_err(storage)?;
-            let mut disks: Disks = stored.map_or(Ok(Disks::new()), |stored| decode(&stored))?;
-            let disk = *disks.entry(id).or_insert_with(random_u64);
-            save(database, &disks).map(|()| (disk, disks))
+        let known = on_database(&database, move |database| {
+            match database.db.get_cf(database.log(), KEY).map_err(storage)? {
+                Some(stored) => decode(&stored),
+                None => save(database, Known { origin, disks: [(id, random_u64())].into() }),
+            }
         });
-        let (disk, disks) = disks.await.map_err(storage)?;
-        Ok(Self { own: Card { id, origin, disk }, disks: Mutex::new(disks), database })
+        let known: Known = known.await.map_err(storage)?;
+        let disk = *known.disks.get(&id).ok_or_else(|| storage("its own disk is not on record"))?;
+        Ok(Self { id, disk, known: Mutex::new(known), database })
+    }
+
+    pub async fn card(&self) -> Card {
+        Card { id: self.id, origin: self.known.lock().await.origin, disk: self.disk }
     }
 
     pub async fn addressee(&self, id: u64) -> Addressee {
-        Addressee { id, disk: self.disks.lock().await.get(&id).copied() }
+        Addressee { id, disk: self.known.lock().await.disks.get(&id).copied() }
+    }
+
+    async fn update(
+        &self,
+        known: &mut Known,
+        edit: impl FnOnce(&mut Known),
+    ) -> Result<(), Rejection> {
+        let mut edited = known.clone();
+        edit(&mut edited);
+        let saved = on_database(&self.database, |database| save(database, edited)).await;
+        *known = saved.map_err(|cause| Rejection::Failed(cause.to_string()))?;
+        Ok(())
+    }
+
+    /// Lets a member that has neither a log nor a backup of its own join a restored group.
+    pub async fn adopt_origin(&self, inviter: Card, to: Addressee) -> Result<(), Rejection> {
+        let mut known = self.known.lock().await;
+        if to.id != self.id || known.origin != 0 {
+            return Ok(());
+        }
+        self.update(&mut known, |known| known.origin = inviter.origin).await
     }
 
     /// Checks that a message from `sender` is meant for this member as it is.
     pub async fn admit(&self, sender: Card, to: Addressee) -> Result<(), Rejection> {
-        if to.id != self.own.id {
-            return Err(Rejection::OtherId(self.own.id));
+        if to.id != self.id {
+            return Err(Rejection::OtherId(self.id));
         }
         self.recognise(sender).await?;
         match to.disk {
-            Some(disk) if disk != self.own.disk => Err(Rejection::LostDisk(self.own.id)),
+            Some(disk) if disk != self.disk => Err(Rejection::LostDisk(self.id)),
             _ => Ok(()),
         }
     }
 
     /// Checks a member's card. A new one is on disk before anything can rest on what it says.
     pub async fn recognise(&self, card: Card) -> Result<(), Rejection> {
-        if card.origin != self.own.origin {
-            return Err(Rejection::OtherOrigin);
+        let mut known = self.known.lock().await;
+        match known.disks.get(&card.id).copied() {
+            _ if card.origin != known.origin => Err(Rejection::OtherOrigin),
+            Some(disk) if disk == card.disk => Ok(()),
+            Some(_) => Err(Rejection::LostDisk(card.id)),
+            None => {
+                self.update(&mut known, |known| known.disks.extend([(card.id, card.disk)])).await
+            }
         }
-        let mut disks = self.disks.lock().await;
-        match disks.get(&card.id) {
-            Some(&disk) if disk == card.disk => return Ok(()),
-            Some(_) => return Err(Rejection::LostDisk(card.id)),
-            None => {}
-        }
-        let mut more = disks.clone();
-        more.insert(card.id, card.disk);
-        let saved = on_database(&self.database, |database| save(database, &more).map(|()| more));
-        *disks = saved.await.map_err(|cause| Rejection::Failed(cause.to_string()))?;
-        Ok(())
     }
 }

@@ -34,6 +34,21 @@ pub(crate) enum Dump {
     Spooled(Spool),
 }
 
+/// Passes on each of the [`Parts`], for as long as `send` wants more.
+pub(crate) fn each_part(view: &dyn View, send: &mut dyn FnMut(Vec<u8>) -> bool) -> Result<()> {
+    let (mut rows, mut bytes, mut is_wanted) = (Writes::new(), 0, true);
+    view.scan(&[], &[], &mut |key, value| {
+        rows.insert(key.to_vec(), Some(value.to_vec()));
+        bytes += key.len() + value.len();
+        if bytes >= PART_BYTES {
+            (bytes, is_wanted) = (0, send(codec::encode(&std::mem::take(&mut rows))));
+        }
+        Ok(is_wanted)
+    })?;
+    let _ = is_wanted && send(codec::encode(&rows)) && send(Vec::new());
+    Ok(())
+}
+
 /// Starts reading the state as it is now. The reading stops when the dump is dropped.
 pub(super) async fn dump(database: Arc<Database>) -> io::Result<(Applied, Parts)> {
     let (position, position_known) = oneshot::channel();
@@ -42,17 +57,9 @@ pub(super) async fn dump(database: Arc<Database>) -> io::Result<(Applied, Parts)
         let view = database.view();
         let _ = position.send(applied(&view));
         let send = |part: Result<Vec<u8>>| parts.blocking_send(part.map(Bytes::from)).is_ok();
-        let (mut rows, mut bytes) = (Writes::new(), 0);
-        let scanned = view.scan(&[], &[], &mut |key, value| {
-            rows.insert(key.to_vec(), Some(value.to_vec()));
-            bytes += key.len() + value.len();
-            if bytes < PART_BYTES {
-                return Ok(true);
-            }
-            bytes = 0;
-            Ok(send(Ok(codec::encode(&std::mem::take(&mut rows)))))
-        });
-        let _ = send(scanned.map(|()| codec::encode(&rows))) && send(Ok(Vec::new()));
+        if let Err(refusal) = each_part(&view, &mut |part| send(Ok(part))) {
+            send(Err(refusal));
+        }
     });
     let position = position_known.await.map_err(io::Error::other)?.map_err(io::Error::other)?;
     Ok((position, receiver))
@@ -100,7 +107,7 @@ pub(super) fn spool_for_install(dump: Dump, dir: &Path) -> Result<()> {
 }
 
 /// Replaces the state with the spooled one, if there is one. Blocks.
-pub(super) fn install_spooled(database: &Database, dir: &Path) -> Result<()> {
+pub(crate) fn install_spooled(database: &Database, dir: &Path) -> Result<()> {
     let path = dir.join(SPOOL_NAME);
     let mut spool = match File::open(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),

@@ -35,7 +35,7 @@ pub(crate) struct Datanode {
     /// Its replicas that still serve what is sound in them, but do not count.
     damaged: HashSet<BlockId>,
     /// Its replicas that are doomed. They are named in each reply until it reports them gone.
-    doomed: HashSet<BlockId>,
+    pub doomed: HashSet<BlockId>,
     /// Its replicas that it has checked since it was last asked to.
     pub verified: HashSet<BlockId>,
     /// Those that this namenode has asked it to check. News of any other check may be old, and
@@ -93,10 +93,13 @@ impl Datanodes {
         self.holders.get(&block).into_iter().flatten().filter_map(|node| self.nodes.get(node))
     }
 
+    pub(super) fn reported(&self) -> impl Iterator<Item = BlockId> {
+        self.holders.keys().copied()
+    }
+
     /// Every block that a datanode has reported, in order, from the one after `after`.
     pub fn reported_blocks(&self, after: Option<BlockId>) -> Vec<BlockId> {
-        let mut blocks: Vec<_> =
-            self.holders.keys().copied().filter(|&b| Some(b) > after).collect();
+        let mut blocks: Vec<_> = self.reported().filter(|&b| Some(b) > after).collect();
         blocks.sort_unstable();
         blocks
     }

@@ -32,6 +32,9 @@ impl PileManager {
 
     /// Refuses to let a datanode go if a dataset could then not have all its replicas.
     pub fn can_spare(&self, node: NodeId, liveness: Liveness) -> Result<()> {
+        if self.lineage.is_restored {
+            return Err(Refusal::AwaitsRecovery);
+        }
         let left = self.staying(liveness).filter(|other| other.peer.node != node).count() as u64;
         match self.datasets.values().max_by_key(|(name, replication)| (replication, name)) {
             Some(&(ref name, needed)) if left < needed.into() => {
@@ -45,8 +48,9 @@ impl PileManager {
         let counts = |node: &&Datanode| {
             node.is_live(liveness) && !node.is_damaged(block) && !self.is_leaving(node)
         };
-        // A deleted dataset may still have readers, and one replica will do for them.
-        let wanted = self.blocks.get(&block).map_or(0, |row| self.wanted(row.dataset).unwrap_or(1));
+        // One replica will do for a deleted dataset, and for a block that awaits a recovery.
+        let dataset = self.blocks.get(&block).and_then(|row| self.datasets.get(&row.dataset));
+        let wanted = dataset.map_or(1, |&(_, replication)| replication.into());
         self.datanodes.holders(block).filter(counts).count() < wanted
     }
 
@@ -55,7 +59,10 @@ impl PileManager {
         for status in &mut statuses {
             let node = self.datanodes.get(status.peer.node).filter(|node| self.is_leaving(node));
             status.blocks_to_leave = node.map(|node| {
-                let lacking = node.blocks.iter().filter(|&&b| self.lacks_replicas(b, liveness));
+                let lacking = node
+                    .blocks
+                    .difference(&node.doomed)
+                    .filter(|&&b| self.lacks_replicas(b, liveness));
                 // Until its report is whole, it cannot be called done.
                 lacking.count() as u64 + u64::from(!node.has_reported)
             });

@@ -54,6 +54,8 @@ pub(crate) struct PileManager {
     blocks: HashMap<BlockId, BlockRow>,
     /// The name and replication of each dataset that has not been deleted.
     datasets: HashMap<DatasetId, (Label, u8)>,
+    /// The same of those that have. A reader or a backup may still need their blocks.
+    deleted: HashMap<DatasetId, (Label, u8)>,
     /// The datanodes that are decommissioned. They serve and send, but their replicas do not count.
     leaving: HashSet<NodeId>,
     pub lineage: Lineage,
@@ -65,7 +67,8 @@ pub(crate) struct PileManager {
 impl PileManager {
     /// Replaces the mirror of the replicated state.
     pub fn load(&mut self, view: &dyn View) -> Result<()> {
-        (self.block_of, self.blocks, self.datasets, self.leaving) = Default::default();
+        (self.block_of, self.blocks, self.datasets, self.deleted, self.leaving) =
+            Default::default();
         // They report again, which also finds the blocks that were doomed meanwhile.
         self.datanodes = Datanodes::default();
         for table in [keys::LINEAGE[0], keys::LEAVING, keys::DATASETS, keys::BLOCKS] {
@@ -102,6 +105,7 @@ impl PileManager {
     fn mirror_dataset(&mut self, id: DatasetId, DatasetRow { record, is_deleted, .. }: DatasetRow) {
         if is_deleted {
             self.datasets.remove(&id);
+            self.deleted.insert(id, (record.name, record.replication));
         } else if let Some((_, old)) = self.datasets.insert(id, (record.name, record.replication))
             && old != record.replication
         {
@@ -126,9 +130,15 @@ impl PileManager {
         nodes.iter().for_each(|&node| self.datanodes.add_replica(block, node));
     }
 
-    /// The replicas that a dataset's blocks should have, unless it has been deleted.
+    /// The replicas that a dataset's blocks should have.
     fn wanted(&self, dataset: DatasetId) -> Option<usize> {
-        self.datasets.get(&dataset).map(|&(_, replication)| replication.into())
+        let known = self.datasets.get(&dataset).or_else(|| self.deleted.get(&dataset));
+        known.map(|&(_, replication)| replication.into())
+    }
+
+    /// The blocks that datanodes hold and that are not committed.
+    pub fn unknown_blocks(&self) -> Vec<BlockId> {
+        self.datanodes.reported().filter(|&block| !self.has_block(block)).collect()
     }
 
     pub fn has_block(&self, block: BlockId) -> bool {
@@ -194,7 +204,8 @@ impl PileManager {
         let mut health = Health::default();
         let mut lacking = Vec::new();
         for (&block, row) in &self.blocks {
-            let dataset = self.datasets.get(&row.dataset);
+            let deleted = || self.deleted.get(&row.dataset).filter(|_| only.is_none());
+            let dataset = self.datasets.get(&row.dataset).or_else(deleted);
             let Some((name, wanted)) = dataset.filter(|d| only.is_none_or(|only| d.0 == *only))
             else {
                 continue;

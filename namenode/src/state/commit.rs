@@ -9,7 +9,7 @@ use phdfs_common::{
     limits::{MAX_BLOCK_PILES, MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES, MAX_REQUEST_ITEMS},
     path::InnerPath,
     wire::{
-        Attributes, Refusal,
+        Attributes, FileRecord, Refusal,
         change::{Commit, Committed, Condition, NewFile, NewPile, StoredBlock},
     },
 };
@@ -18,6 +18,7 @@ use super::{
     Result, datasets,
     edit::Edit,
     keys, leases, quota,
+    recovery::LOST_AND_FOUND,
     rows::{BlockRow, Body, Claim, DirId, PileRow, Row},
     txn::Txn,
 };
@@ -53,6 +54,7 @@ pub fn link(edit: Edit, dirs: &[(InnerPath, Attributes)], files: &[NewFile]) -> 
     for (file, position) in files.iter().zip(0..) {
         match linker.add_file(file) {
             Ok(Added::New) => {}
+            Ok(Added::OneSetAside) => committed.set_aside += 1,
             Ok(Added::AlreadyStored) => committed.already_stored.push(position),
             Err(refusal) => note(&mut committed.refused_files, position, refusal)?,
         }
@@ -119,6 +121,7 @@ pub fn add_piles(edit: &mut Edit, block: BlockId, lease: LeaseId, piles: &[NewPi
 enum Added {
     New,
     AlreadyStored,
+    OneSetAside,
 }
 
 /// Links many paths, resolving each directory once. A commit never removes a directory.
@@ -178,6 +181,17 @@ impl<'c> Linker<'_, '_, 'c> {
         }
         let parent = self.dir(parent_path)?;
         let old = self.edit.tree().child(parent, name)?;
+        let mut added = Added::New;
+        if let (Some(Row { body: Body::File(old), .. }), Condition::Newer) = (&old, condition)
+            && (old.size, old.crc) != (record.size, record.crc)
+        {
+            let is_stale = old.written >= record.written;
+            self.set_aside(path, if is_stale { record } else { old })?;
+            added = Added::OneSetAside;
+            if is_stale {
+                return Ok(added);
+            }
+        }
         let refusal: Option<fn(String) -> Refusal> =
             match (old.as_ref().map(|r| &r.body), condition) {
                 (Some(Body::File(old)), &Condition::Replaces { pile, entry })
@@ -203,6 +217,16 @@ impl<'c> Linker<'_, '_, 'c> {
             self.edit.unlink(parent, name, old)?;
         }
         self.edit.link_file(parent, name, record.clone())?;
-        Ok(Added::New)
+        Ok(added)
+    }
+
+    /// Keeps the earlier of two writes of `path`. It may have been renamed, and not replaced.
+    fn set_aside(&mut self, path: &InnerPath, file: &FileRecord) -> Result<()> {
+        let dir = self.edit.make_dirs(&format!("{LOST_AND_FOUND}/earlier/{}", path.as_str()))?;
+        let name = format!("{}-{:08x}", file.written.0, file.crc);
+        match self.edit.tree().child(dir, &name)? {
+            Some(_) => Ok(()),
+            None => self.edit.link_file(dir, &name, file.clone()),
+        }
     }
 }

@@ -41,7 +41,7 @@ mod txn;
 pub(crate) mod users;
 
 pub(crate) use command::{Action, Command, Policy, execute};
-pub(crate) use recovery::{lineage, strays};
+pub(crate) use recovery::{RECOVERY_LEASE, lineage, strays};
 pub(crate) use sweep::has_chores;
 pub(crate) use txn::{View, Visit, Writes, decode, storage};
 

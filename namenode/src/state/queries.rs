@@ -152,8 +152,8 @@ pub fn inspect(view: &dyn View, Inspect { piles }: Inspect) -> Result<Vec<BlockC
         };
         let BlockRow { piles, data_bytes, .. } = view.require(&keys::block(row.block))?;
         let facts = |id| {
-            let PileRow { entries, next, .. } = view.require(&keys::pile(id))?;
-            Ok(PileFacts { id, entries, next })
+            let PileRow { entries, next, history_refs, .. } = view.require(&keys::pile(id))?;
+            Ok(PileFacts { id, entries, next, is_held: history_refs > 0 })
         };
         let piles = piles.into_iter().map(facts).collect::<Result<_>>()?;
         blocks.push(BlockContents { data_bytes, piles });

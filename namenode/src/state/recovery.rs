@@ -30,16 +30,18 @@ pub fn lineage(view: &dyn View) -> Result<Lineage> {
     Ok(view.get(keys::LINEAGE)?.unwrap_or_default())
 }
 
-/// Those of `blocks` that a recovery has to look at: what nothing accounts for, and what an
-/// unfinished recovery has taken in.
+/// Those of `blocks` that a recovery has to look at: what nothing accounts for, what an unfinished
+/// recovery has taken in, and the starts of files that were half written when a backup was taken.
 pub fn strays(view: &dyn View, blocks: Vec<BlockId>, most: usize) -> Result<Vec<BlockId>> {
     let claims = view.list_all::<Claim>(&[keys::CLAIMS])?;
     let being_written = claims.iter().filter(|(_, claim)| matches!(claim, Claim::Block { .. }));
     let being_written: HashSet<_> = being_written.map(|(key, _)| keys::number(key, 1)).collect();
+    let recovering = claims.iter().filter(|(key, _)| keys::number(key, 0) == RECOVERY_LEASE.0);
+    let recovering: HashSet<_> = recovering.map(|(key, _)| keys::number(key, 1)).collect();
     let mut strays = Vec::new();
     for block in blocks {
         let is_stray = match view.get::<BlockRow>(&keys::block(block))? {
-            Some(row) => view.get_raw(&keys::claim(RECOVERY_LEASE, row.piles[0].0))?.is_some(),
+            Some(row) => row.piles.iter().any(|pile| recovering.contains(&pile.0)),
             None => {
                 !being_written.contains(&block.0) && view.get_raw(&keys::doomed(block))?.is_none()
             }
@@ -54,18 +56,19 @@ pub fn strays(view: &dyn View, blocks: Vec<BlockId>, most: usize) -> Result<Vec<
 
 /// Finds or makes the dataset for the blocks that were written to the dataset `id`, called `name`.
 ///
-/// After a restore, and for a dataset that is known to be deleted, that is `/lost+found`: what the
+/// After a restore, and for a dataset that this recovery did not make, that is `/lost+found`: what the
 /// state says of a dataset is never mixed with guesses.
 pub fn home(txn: &mut Txn, id: DatasetId, name: &Label) -> Result<Outcome> {
     let label = |name: String| Label::try_from(name).map_err(Refusal::BadPath);
+    let made_here = keys::claim(RECOVERY_LEASE, id.0);
+    let is_made_here = txn.view().get_raw(&made_here)?.is_some();
+    let is_closed = |known: &DatasetRow| known.is_deleted || !is_made_here;
     let record = match txn.view().get::<DatasetRow>(&keys::dataset(id))? {
-        known
-            if lineage(txn.view())?.is_restored || known.as_ref().is_some_and(|d| d.is_deleted) =>
-        {
+        known if lineage(txn.view())?.is_restored || known.as_ref().is_some_and(is_closed) => {
             let name = label(LOST_AND_FOUND.into())?;
             match datasets::find(txn.view(), &name)? {
                 Some(found) => found.record,
-                None => datasets::create(txn, &name, Some(1))?.record,
+                None => datasets::create(txn, &name, None)?.record,
             }
         }
         Some(known) => known.record,
@@ -73,7 +76,8 @@ pub fn home(txn: &mut Txn, id: DatasetId, name: &Label) -> Result<Outcome> {
             let is_taken = datasets::find(txn.view(), name)?.is_some();
             let name =
                 if is_taken { label(format!("{:.50}-{id}", name.as_str()))? } else { name.clone() };
-            datasets::create_as(txn, id, &name, Some(1))?.record
+            txn.put(made_here, &Claim::Dataset);
+            datasets::create_as(txn, id, &name, None)?.record
         }
     };
     Ok(Outcome::Dataset { record, is_new: false })
@@ -86,7 +90,10 @@ pub fn adopt(txn: &mut Txn, adoption: &Adoption) -> Result<Outcome> {
     if edit.txn.view().get_raw(&keys::doomed(*block))?.is_some() {
         return Err(Refusal::NotFound(format!("block {block}")));
     }
-    if edit.txn.view().get_raw(&keys::block(*block))?.is_none() {
+    let known = edit.txn.view().get::<BlockRow>(&keys::block(*block))?;
+    if known.as_ref().is_some_and(|known| known.dataset != edit.id()) {
+        return Err(Refusal::Moved(format!("block {block}")));
+    } else if known.is_none() {
         for pile in piles {
             // A writer that was sent to other datanodes stores the same piles in a second block.
             if edit.txn.view().get_raw(&keys::pile(pile.id))?.is_some() {
@@ -94,7 +101,7 @@ pub fn adopt(txn: &mut Txn, adoption: &Adoption) -> Result<Outcome> {
             }
         }
         commit::add_piles(&mut edit, *block, RECOVERY_LEASE, piles)?;
-        // The best guess at what was asked for, and one that makes no replica a surplus.
+        // A guess. It starts from the default, since some datanodes may be late.
         let record = &mut edit.dataset.record;
         record.replication = record.replication.max(*replicas).min(MAX_REPLICATION);
     }

@@ -130,6 +130,8 @@ pub enum Claim {
     Block { dataset: DatasetId, min_replicas: u8 },
     /// Committed, with a piece of a file that is not finished.
     Pile { dataset: DatasetId },
+    /// Made by the recovery that is under way, and so open to its guesses.
+    Dataset,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -89,6 +89,7 @@ fn work(txn: &mut Txn, task: Task, batch: &mut Batch) -> Result<()> {
                 let id = keys::number(&key, 1);
                 match claim {
                     Claim::Block { .. } => txn.put(keys::doomed(BlockId(id)), &()),
+                    Claim::Dataset => {}
                     Claim::Pile { dataset } => {
                         let mut edit = Edit::by_id(txn, dataset)?;
                         edit.pile(PileId(id))?.live_refs -= 1;

@@ -213,3 +213,29 @@ async fn only_an_empty_directory_is_removed_as_one() {
     client.remove_dir("/ds/dir").await.unwrap();
     assert_eq!(client.stat("/ds/dir").await.unwrap_err().kind(), ErrorKind::NotFound);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_first_namenode_that_comes_back_empty_and_alone_in_its_config_gives_up() {
+    let mut cluster = Cluster::start(0).await;
+    let client = cluster.client().await;
+    for _ in 0..2 {
+        let (id, address) = cluster.start_new_namenode().await;
+        client.add_namenode(id, &address).await.unwrap();
+    }
+    cluster.stop_namenode(0).await;
+    fs::remove_dir_all(&cluster.namenodes[0].config.data_dir).unwrap();
+    cluster.start_namenode(0).await;
+    assert!(cluster.namenode_failure(0).await.contains("has lost the data that it had"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_only_a_backup_keeps_is_checked_and_repaired() {
+    let cluster = Cluster::start(2).await;
+    let client = cluster.client().await;
+    client.write("/ds/file", "x").await.unwrap();
+    client.backup(cluster.dir().join("backup"), Duration::from_secs(3600)).await.unwrap();
+    client.remove_all("/ds").await.unwrap();
+    assert_eq!(client.check("/").await.unwrap().blocks, 1);
+    fs::remove_file(&cluster.block_files(0)[0]).unwrap();
+    wait_until("the replica is made again", async || cluster.replicas() == 2).await;
+}

@@ -43,7 +43,13 @@ async fn the_blocks_alone_give_back_the_newest_of_every_file_and_deleting_works_
     let client = cluster.client().await;
     let recovered = client.recover(Progress::default()).await.unwrap();
     assert!(recovered.failures.is_empty(), "{recovered:?}");
-    assert_eq!(files(&client, "/").await, before);
+    let (earlier, latest): (Vec<_>, Vec<_>) =
+        files(&client, "/").await.into_iter().partition(|file| file.path.contains("lost+found"));
+    assert_eq!((latest, earlier.len(), recovered.earlier_writes), (before, 4, 4));
+    let small =
+        earlier.iter().filter(|file| file.path.starts_with("/other/lost+found/earlier/small/"));
+    let small = client.read_many(small.map(|file| &file.path)).await.unwrap().collect().await;
+    assert_eq!(small.unwrap(), [contents(0, 10), contents(1, 10)]);
     assert!(client.read("/other/big").await.unwrap() == contents(2, 30_000));
     assert_eq!(read_epoch(&client.open("/ds").await.unwrap(), Epoch::new(0)).await.len(), 300);
     assert_eq!(client.dataset_info("/ds").await.unwrap().replication, 2);
@@ -127,4 +133,79 @@ async fn a_backup_outlives_deletion_and_later_writes_land_in_lost_and_found() {
     assert!(client.recover(Progress::default()).await.unwrap().datasets.iter().eq(["/lost+found"]));
     assert_eq!(client.read("/lost+found/kept/later").await.unwrap(), "new");
     wait_until("the doomed block is deleted", async || cluster.replicas() == 4).await;
+}
+
+async fn restore_all(cluster: &mut Cluster, backup: &std::path::Path) {
+    lose_namenodes(cluster).await;
+    cluster.namenodes.iter().for_each(|n| phdfs_namenode::restore(&n.config, backup).unwrap());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_file_that_was_half_written_at_the_backup_comes_back_whole_and_the_group_can_grow() {
+    let mut cluster = Cluster::start(1).await;
+    let (client, backup, whole) =
+        (cluster.client().await, cluster.dir().join("b"), contents(1, 80_000));
+    let mut writer = client.writer("/ds", small_blocks()).await.unwrap();
+    writer.add("small", "early").await.unwrap();
+    let mut file = writer.create("big", Metadata::default()).unwrap();
+    file.write(&whole[..50_000]).await.unwrap();
+    wait_until("its start is committed", async || client.status().await.unwrap().blocks > 1).await;
+    client.backup(&backup, Duration::from_secs(3600)).await.unwrap();
+    file.write(&whole[50_000..]).await.unwrap();
+    file.finish().await.unwrap();
+    assert_eq!(writer.finish().await.unwrap().files, 2);
+
+    restore_all(&mut cluster, &backup).await;
+    cluster.start_all().await;
+    let recovered = client.recover(Progress::default()).await.unwrap();
+    assert!(recovered.failures.is_empty() && recovered.unfinished.is_none(), "{recovered:?}");
+    assert!(client.read("/lost+found/ds/big").await.unwrap() == whole);
+    assert_eq!(files(&client, "/").await.len(), 2);
+
+    let (id, address) = cluster.start_new_namenode().await;
+    client.add_namenode(id, &address).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_recovery_waits_for_datanodes_and_a_late_one_never_undoes_the_restore() {
+    let mut cluster = Cluster::start(1).await;
+    let (client, backup) = (cluster.client().await, cluster.dir().join("backup"));
+    client.write("/ds/x", "good").await.unwrap();
+    client.backup(&backup, Duration::from_secs(3600)).await.unwrap();
+    client.write("/ds/x", "bad").await.unwrap();
+    cluster.stop_datanode(0).await;
+    restore_all(&mut cluster, &backup).await;
+    cluster.start_namenode(0).await;
+
+    let unfinished = client.recover(Progress::default()).await.unwrap().unfinished;
+    assert_eq!(unfinished.as_deref(), Some("no datanode is up"));
+    assert!(client.status().await.unwrap().awaits_recovery);
+    assert_eq!(client.recover_anyway(Progress::default()).await.unwrap().unfinished, None);
+    cluster.start_all().await;
+    assert!(client.status().await.unwrap().has_unknown_blocks);
+    assert_eq!(client.recover(Progress::default()).await.unwrap().blocks, 1);
+    let client = cluster.client().await;
+    assert_eq!(client.read("/ds/x").await.unwrap(), "good");
+    assert_eq!(client.read("/lost+found/ds/x").await.unwrap(), "bad");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_last_namenode_of_a_group_gives_back_its_namespace_and_repair_goes_on() {
+    let mut cluster = Cluster::start_with(3, 2, quick_timing()).await;
+    let (client, backup) = (cluster.client().await, cluster.dir().join("backup"));
+    client.write("/ds/old", "x").await.unwrap();
+    client.rename("/ds/old", "/ds/new").await.unwrap();
+    let leader = client.status().await.unwrap().leader;
+    let survivor = cluster.namenodes.iter().find(|n| n.config.listen.to_string() == leader);
+    let survivor = survivor.unwrap().config.clone();
+    cluster.stop_all().await;
+    phdfs_namenode::salvage(&survivor, &backup).unwrap();
+    fs::remove_file(&cluster.block_files(0)[0]).unwrap();
+
+    restore_all(&mut cluster, &backup).await;
+    cluster.start_all().await;
+    assert_eq!(client.read("/ds/new").await.unwrap(), "x");
+    let error = client.decommission("datanode-1").await.unwrap_err();
+    assert!(error.to_string().contains("recover"), "{error}");
+    wait_until("the replica is made again", async || cluster.replicas() == 2).await;
 }

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::{
     context::Context,
-    output::{Excerpt, count},
+    output::{Excerpt, count, note},
     progress::Bar,
 };
 
@@ -22,6 +22,9 @@ pub enum Action {
         /// How long the blocks are kept, whatever is deleted meanwhile
         #[arg(long, default_value = "7days", value_parser = humantime::parse_duration)]
         keep: Duration,
+        /// Read this stopped namenode's disk instead, for when no majority is left
+        #[arg(long, value_name = "FILE", conflicts_with = "keep")]
+        namenode: Option<PathBuf>,
     },
     /// Fill a stopped namenode's empty data directory from a backup
     Restore {
@@ -31,13 +34,23 @@ pub enum Action {
         namenode: PathBuf,
     },
     /// Take in the blocks that the namenode does not know, after a restore or with empty disks
-    Recover,
+    Recover {
+        /// Finish even though datanodes are down, or blocks are missing or unreadable
+        #[arg(long)]
+        force: bool,
+    },
 }
 
 impl Action {
     pub async fn run(self, cx: &Context) -> Result<()> {
         match self {
-            Action::Backup { file, keep } => {
+            Action::Backup { file, namenode: Some(namenode), .. } => {
+                let config = phdfs_namenode::Config::load(&namenode).map_err(Excerpt::new)?;
+                tokio::task::spawn_blocking(move || phdfs_namenode::salvage(&config, &file))
+                    .await??;
+                cx.out.text("Saved. Restore every namenode from it.")
+            }
+            Action::Backup { file, keep, namenode: None } => {
                 let bytes = cx.client().await?.backup(&file, keep).await?;
                 let (size, keep) = (ByteSize(bytes), humantime::format_duration(keep));
                 let text = format_args!("Saved {size}; its blocks are kept for {keep}");
@@ -49,17 +62,31 @@ impl Action {
                     .await??;
                 cx.out.text("Restored. Start the cluster, then run `phdfs admin recover`.")
             }
-            Action::Recover => {
+            Action::Recover { force } => {
                 let progress = Progress::default();
                 let bar = Bar::follow("Recovering", &progress);
-                let Recovered { blocks, datasets, failures, .. } =
-                    cx.client().await?.recover(progress).await?;
+                let client = cx.client().await?;
+                let Recovered { blocks, datasets, failures, earlier_writes, unfinished, .. } =
+                    match force {
+                        true => client.recover_anyway(progress).await?,
+                        false => client.recover(progress).await?,
+                    };
                 drop(bar);
+                if let Some(why) = &unfinished {
+                    cx.out.fail(format_args!("not finished, since {why}; run this again when every datanode is up, or use --force"));
+                }
+                if earlier_writes > 0 {
+                    let files = count(earlier_writes, "earlier write");
+                    note(format_args!("Note: {files} of reused paths went to lost+found/earlier/"));
+                }
                 failures.iter().for_each(|failure| cx.out.fail(failure));
-                let json =
-                    || json!({ "blocks": blocks, "datasets": datasets, "failed": failures.len() });
+                let json = || json!({ "blocks": blocks, "datasets": datasets, "failed": failures.len(), "earlier_writes": earlier_writes, "finished": unfinished.is_none() });
                 cx.out.row(json, format_args!("Took in {}", count(blocks, "block")))?;
-                datasets.iter().try_for_each(|dataset| cx.out.text(dataset))
+                for dataset in &datasets {
+                    let replication = client.dataset_info(dataset).await?.replication;
+                    cx.out.text(format_args!("{dataset}, with replication {replication}"))?;
+                }
+                Ok(())
             }
         }
     }

@@ -82,6 +82,7 @@ impl Action {
                 }
                 let members = client.status().await?.namenodes;
                 let ids: Vec<_> = members.iter().filter(|m| m.is_voter).map(|m| m.id).collect();
+                note("Note: bring `members` and `namenodes` in the other configs up to date");
                 if ids.len() % 2 == 0 {
                     note("Note: an even number of namenodes survives no more than one fewer would");
                 }
