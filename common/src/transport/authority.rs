@@ -33,7 +33,7 @@ impl CertificateAuthority {
     pub fn open_or_create(dir: &Path) -> Result<Self, CredentialsError> {
         let (certificate_path, key_path) = (dir.join("ca.pem"), dir.join("ca-key.pem"));
         if !certificate_path.exists() {
-            let key = KeyPair::generate()?;
+            let key = new_key()?;
             let mut params = params(ClusterId::random(), "authority", AUTHORITY_DAYS);
             params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
             params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
@@ -63,7 +63,7 @@ impl CertificateAuthority {
 
     /// Writes a new key, its certificate and the authority's certificate to `files`.
     pub fn issue(&self, role: Role, name: &str, files: &TlsFiles) -> Result<(), CredentialsError> {
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         write(&files.authority, &self.certificate_pem)?;
         write(&files.key, &key.serialize_pem())?;
         write(&files.certificate, &self.certify(role, name, &key, CERTIFICATE_DAYS)?)
@@ -100,6 +100,11 @@ impl CertificateAuthority {
         }
         Ok(params.signed_by(key, &self.issuer)?.pem())
     }
+}
+
+/// Grants are signed and checked with this kind of key alone.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
 fn params(cluster: ClusterId, name: &str, days: u32) -> CertificateParams {
