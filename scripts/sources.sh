@@ -28,5 +28,5 @@ need_hadoop() {
 }
 
 need_packages curl
-need_conda minio minio-server
+need_conda minio minio-server=2025.01.20.14.49.07
 need_hadoop

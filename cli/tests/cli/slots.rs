@@ -218,7 +218,7 @@ fn hdfs_is_waited_for_loaded_checked_for_changes_and_put() {
     let url = format!("hdfs://{}/data", hdfs.address);
     dev.run(&["accelerator", "create", "nvme", "--capacity", "1MiB"]).ok();
     let create = ["dataset", "create", "/ds", "--accelerator", "nvme", "--source", &url];
-    dev.run(&create).fails_with(&format!("cannot reach {url}"));
+    dev.run(&create).fails_with(&format!("cannot reach {url}: Connection refused"));
 
     hdfs.start();
     let mut files = odd_files(&["a b+c", "sub/dir/1.jpg", "sub/2.jpg"]);

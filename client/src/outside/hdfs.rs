@@ -14,6 +14,10 @@ use phdfs_common::{
 
 use super::{Address, Backend, Contents, Failure, Object, in_time};
 
+/// By default a namenode that is down is tried for minutes. Outages are for the caller to report.
+const FEW_ATTEMPTS: [(&str, &str); 2] =
+    [("dfs.client.failover.max.attempts", "5"), ("dfs.client.failover.sleep.base.millis", "25")];
+
 pub(super) struct Hdfs {
     client: Client,
     address: Address,
@@ -49,7 +53,7 @@ impl From<HdfsError> for Failure {
 
 impl Hdfs {
     pub fn new(address: &Address) -> Result<Self, Failure> {
-        let mut builder = ClientBuilder::new();
+        let mut builder = ClientBuilder::new().with_config(FEW_ATTEMPTS);
         if !address.host.is_empty() {
             builder = builder.with_url(format!("hdfs://{}", address.host));
         }
