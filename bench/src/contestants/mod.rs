@@ -3,4 +3,5 @@
 pub mod disk;
 pub mod phdfs;
 pub mod quinn;
+pub mod s3;
 pub mod seaweedfs;

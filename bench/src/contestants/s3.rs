@@ -1,0 +1,136 @@
+//! MinIO with one bucket that anyone may read, and a relay in front that counts requests.
+
+use std::{
+    fmt::Write as _,
+    fs::{self, Permissions},
+    io::{self, Read, Write},
+    net::{Shutdown, SocketAddr, TcpListener, TcpStream},
+    os::unix::fs::{PermissionsExt, symlink},
+    path::{Path, PathBuf},
+    process::Command,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
+    thread,
+};
+
+use anyhow::Result;
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+use super::seaweedfs::read_over_http;
+use crate::{
+    job::Measured,
+    process::{self, Server},
+    workload::Workload,
+};
+
+pub const BUCKET: &str = "corpus";
+const KEYS: [(&str, &str); 2] =
+    [("AWS_ACCESS_KEY_ID", "bench"), ("AWS_SECRET_ACCESS_KEY", "bench-secret")];
+
+pub struct S3 {
+    _server: Server,
+    address: SocketAddr,
+    relay: SocketAddr,
+    requests: Arc<AtomicU64>,
+    dir: TempDir,
+}
+
+fn script(action: &str) -> Command {
+    let mut command = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/s3"));
+    command.arg(action).envs(KEYS);
+    command
+}
+
+impl S3 {
+    /// Starts a server that holds the files of `workload`.
+    pub fn start(work_dir: &Path, workload: &Workload) -> Result<Self> {
+        let dir = TempDir::new_in(work_dir)?;
+        let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
+        let mut serve = script("serve");
+        let mut server =
+            Server::start(serve.args([".", &address.to_string()]), dir.path(), Signal::KILL)?;
+        let bucket = format!("http://{address}/{BUCKET}");
+        let put =
+            |url: &str, body| process::run(script("curl").args(["-X", "PUT", "--data", body, url]));
+        server.wait_for(|| put(&bucket, ""))?;
+        let policy = serde_json::json!({ "Version": "2012-10-17", "Statement": [{
+            "Effect": "Allow", "Principal": "*", "Action": "s3:GetObject",
+            "Resource": format!("arn:aws:s3:::{BUCKET}/*"),
+        }]});
+        let policy = policy.to_string();
+        put(&format!("{bucket}?policy="), &policy)?;
+
+        let mut uploads = String::new();
+        for path in (0..workload.files()).map(|file| workload.path(file)) {
+            writeln!(
+                uploads,
+                "upload-file = {:?}\nurl = {bucket}/{path}",
+                workload.tree().join(&path)
+            )?;
+        }
+        let config = dir.path().join("uploads");
+        fs::write(&config, uploads)?;
+        process::run(
+            script("curl").args(["--parallel", "--parallel-max", "16", "--config"]).arg(config),
+        )?;
+
+        let (listener, requests) = (TcpListener::bind("127.0.0.1:0")?, Arc::<AtomicU64>::default());
+        let (relay, counted) = (listener.local_addr()?, requests.clone());
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let counted = counted.clone();
+                thread::spawn(move || pass_on(client, address, &counted));
+            }
+        });
+        Ok(Self { _server: server, address, relay, requests, dir })
+    }
+
+    /// Gives a program that runs `binary` with what it needs to reach the bucket through the relay.
+    pub fn with_access(&self, binary: &Path) -> Result<PathBuf> {
+        let keys = KEYS.map(|(name, value)| format!("{name}={value}")).join(" ");
+        let endpoint = format!("AWS_ENDPOINT_URL_S3=http://{} NO_PROXY='*'", self.relay);
+        let path = self.dir.path().join("phdfs-with-access");
+        symlink(binary, self.dir.path().join("phdfs"))?;
+        fs::write(
+            &path,
+            format!("#!/bin/sh\n{keys} {endpoint} exec \"${{0%/*}}/phdfs\" \"$@\"\n"),
+        )?;
+        fs::set_permissions(&path, Permissions::from_mode(0o755))?;
+        Ok(path)
+    }
+
+    /// The requests that have passed the relay.
+    pub fn requests(&self) -> u64 {
+        self.requests.load(SeqCst)
+    }
+
+    /// Fetches every object from the server itself. Nothing is signed, which spares it work.
+    pub fn read(&self, workload: &Workload, seed: u64) -> Result<Measured> {
+        read_over_http(self.address, &format!("/{BUCKET}"), workload, seed)
+    }
+}
+
+/// Counts requests by the empty line that ends each, since none has a body.
+fn pass_on(mut client: TcpStream, server: SocketAddr, requests: &AtomicU64) -> io::Result<()> {
+    let mut server = TcpStream::connect(server)?;
+    [&client, &server].into_iter().try_for_each(|socket| socket.set_nodelay(true))?;
+    let (mut replies, mut back) = (server.try_clone()?, client.try_clone()?);
+    thread::spawn(move || {
+        let _ = io::copy(&mut replies, &mut back);
+        back.shutdown(Shutdown::Both)
+    });
+    let (mut buffer, mut last_four) = ([0; 4096], 0u32);
+    while let len @ 1.. = client.read(&mut buffer)? {
+        for &byte in &buffer[..len] {
+            last_four = last_four << 8 | u32::from(byte);
+            if last_four.to_be_bytes() == *b"\r\n\r\n" {
+                requests.fetch_add(1, SeqCst);
+            }
+        }
+        server.write_all(&buffer[..len])?;
+    }
+    server.shutdown(Shutdown::Both)
+}
