@@ -1,10 +1,13 @@
 //! A directory as a source. A file's tag is its mtime.
+//!
+//! A link that leads out of it is not followed. Otherwise whoever can write there could have the
+//! datanode serve any file that it can read, such as its own key.
 
 use std::{
     fs::{self, File},
     io,
     ops::Range,
-    os::unix::fs::FileExt,
+    os::{fd::AsRawFd, unix::fs::FileExt},
     path::{Path, PathBuf},
 };
 
@@ -54,8 +57,9 @@ fn tag(metadata: &fs::Metadata) -> String {
 }
 
 fn list(root: PathBuf) -> Result<Contents, Failure> {
-    fs::metadata(&root)?;
-    let scan = Scan::new(root, InnerPath::default(), Default::default(), Default::default());
+    let root = root.canonicalize()?;
+    let scan =
+        Scan::new(root.clone(), InnerPath::default(), Default::default(), Default::default());
     let mut contents = Contents::default();
     for error in &scan.failures {
         // What the system refuses may work later, and must not look as if it had been removed.
@@ -66,10 +70,18 @@ fn list(root: PathBuf) -> Result<Contents, Failure> {
             Some(failure) => return Err(failure),
         }
     }
-    scan.dirs.iter().for_each(|(path, attributes)| contents.add_dir(path.as_str(), *attributes));
+    for (path, attributes) in &scan.dirs {
+        if scan.local_path(path).canonicalize().is_ok_and(|real| real.starts_with(&root)) {
+            contents.add_dir(path.as_str(), *attributes);
+        }
+    }
     for (path, _) in &scan.files {
-        match fs::metadata(scan.local_path(path)) {
-            Ok(file) => contents.add_file(path.as_str(), file.len(), tag(&file), attributes(&file)),
+        let real = scan.local_path(path).canonicalize();
+        match real.and_then(|real| Ok((real.starts_with(&root), real.metadata()?))) {
+            Ok((false, _)) => contents.leave_out(path.as_str(), "a link leads out of the source"),
+            Ok((_, file)) => {
+                contents.add_file(path.as_str(), file.len(), tag(&file), attributes(&file))
+            }
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
             Err(cause) => return Err(failure(&cause, format!("{:?}: {cause}", path.as_str()))),
         }
@@ -87,6 +99,12 @@ fn read(root: &Path, object: &Object, span: Range<u64>) -> Result<Bytes, Failure
         // First, since opening what has become a pipe would hang.
         is_listed(fs::metadata(&path)?)?;
         let file = File::open(&path)?;
+        // Linux says where the open file is, which no change of a link can outrun.
+        let opened = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
+        let real = if cfg!(target_os = "linux") { opened.read_link() } else { path.canonicalize() };
+        if !real?.starts_with(root.canonicalize()?) {
+            return Err(Failure::changed());
+        }
         let mut bytes = vec![0; (span.end - span.start) as usize];
         let read = file.read_exact_at(&mut bytes, span.start);
         is_listed(file.metadata()?)?;

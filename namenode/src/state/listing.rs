@@ -33,7 +33,9 @@ pub fn check_writable(view: &dyn View, change: &Change) -> Result<()> {
         false => datasets::find(view, &path.tree.dataset),
     };
     let dataset = match change {
-        Change::EnsureDataset { name, .. } => datasets::find(view, name)?,
+        Change::EnsureDataset { name, .. } | Change::SetReplication { dataset: name, .. } => {
+            datasets::find(view, name)?
+        }
         Change::Mkdir { path, .. } | Change::Delete { path, .. } | Change::RemoveDir { path } => {
             inside(path)?
         }

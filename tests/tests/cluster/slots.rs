@@ -284,6 +284,30 @@ async fn a_source_that_is_away_or_changes_while_loading_gives_a_state_and_loadin
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_link_is_followed_within_its_source_and_never_out_of_it() {
+    let cluster = Cluster::start(1).await;
+    let client = cluster.client().await;
+    let (source, private) = (cluster.dir().join("source"), cluster.dir().join("private"));
+    let mut files = Files::from([("dir/file".into(), b"text".into())]);
+    write_tree(&private, &files);
+    fs::create_dir(&source).unwrap();
+    std::os::unix::fs::symlink(&private, source.join("out")).unwrap();
+    write_tree(&source, &files);
+    std::os::unix::fs::symlink(source.join("dir/file"), source.join("in")).unwrap();
+    view(&cluster, &client, &Files::new(), 1).await;
+    let slot = slot_in(&client, SlotState::Full).await;
+    assert_eq!(slot.left_out_examples, ["\"out/dir/file\": a link leads out of the source"]);
+    files.insert("in".into(), b"text".into());
+    assert!(read_all(&client).await == files);
+
+    // The move keeps the size and mtime that were listed.
+    fs::rename(source.join("dir"), private.join("moved")).unwrap();
+    std::os::unix::fs::symlink(private.join("moved"), source.join("dir")).unwrap();
+    let error = cluster.client().await.read("/ds/dir/file").await.unwrap_err();
+    assert!(error.to_string().contains("dir/file has been changed"), "{error}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_slot_outlives_restarts_failover_a_dead_datanode_and_damage() {
     let mut cluster = Cluster::start_with(3, 2, quick_timing()).await;
     let client = cluster.client().await;
