@@ -159,6 +159,7 @@ impl Namenodes {
                         None
                         | Some(
                             Refusal::NotLeader { .. }
+                            | Refusal::Denied { .. }
                             | Refusal::Stopping
                             | Refusal::Busy
                             | Refusal::TooSlow,

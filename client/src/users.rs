@@ -12,6 +12,7 @@ use phdfs_common::{
     config, durable,
     transport::{CertificateAuthority, Credentials, Role, TlsFiles},
     wire::{
+        Refusal,
         access::{ListUsers, Token, UserChange, WhoAmI, check_user_name},
         change::Change,
     },
@@ -27,19 +28,20 @@ pub struct NewUser {
     name: String,
     authority: PathBuf,
     dir: PathBuf,
-    may_create: bool,
+    may_create: Option<bool>,
 }
 
 impl NewUser {
     /// `authority` is the directory that holds the cluster's `ca-key.pem`. `dir`, which must not
     /// exist, gets all that the user needs: `client.toml`, `tls/`, and a `token` for gateways.
     pub fn new(name: &str, authority: impl Into<PathBuf>, dir: impl Into<PathBuf>) -> Self {
-        Self { name: name.into(), authority: authority.into(), dir: dir.into(), may_create: true }
+        Self { name: name.into(), authority: authority.into(), dir: dir.into(), may_create: None }
     }
 
-    /// Whether the user may create datasets, which then have no quota. The default is yes.
+    /// Whether the user may create datasets, which then have no quota. The default is yes, or
+    /// for a revoked user as before.
     pub fn may_create(self, may_create: bool) -> Self {
-        Self { may_create, ..self }
+        Self { may_create: Some(may_create), ..self }
     }
 }
 
@@ -85,6 +87,10 @@ impl Client {
     /// Adds a user, or gives a revoked one a new key. Gives the path of their config.
     pub async fn add_user(&self, user: NewUser) -> Result<PathBuf> {
         check_user_name(&user.name)?;
+        if self.0.role != Role::Admin {
+            let what = "add users; it takes an admin".into();
+            return Err(Refusal::Denied { user: self.user().into(), what }.into());
+        }
         let (cluster, namenodes) = (self.0.cluster, self.0.config.namenodes.clone());
         let dir = user.dir.clone();
         let change = spawn_blocking(move || {
@@ -92,6 +98,13 @@ impl Client {
             if authority.cluster() != cluster {
                 let what = format!("authority {:?}", user.authority);
                 return Err(Error::invalid(what, "it is another cluster's"));
+            }
+            if user.dir.exists() {
+                let what = format!("directory {:?}", user.dir);
+                return Err(Error::invalid(
+                    what,
+                    "it exists, and is never overwritten; name a new one",
+                ));
             }
             let parent = user.dir.parent().filter(|parent| !parent.as_os_str().is_empty());
             let made: io::Result<()> = parent.map_or(Ok(()), durable::create_dir_all);

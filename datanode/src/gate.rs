@@ -148,8 +148,12 @@ impl Gate {
         block: BlockId,
         downstream: &[Peer],
     ) -> Result<DatasetId, Refusal> {
+        let own = self.store.identity.node;
+        let is_as_chosen = |(head, rest): (&Peer, &[Peer])| head.node == own && rest == downstream;
         match self.permit(key, Subject::Write(block)) {
-            Some(Permit::Write { dataset, pipeline, .. }) if pipeline.ends_with(downstream) => {
+            Some(Permit::Write { dataset, pipeline, .. })
+                if pipeline.split_first().is_some_and(is_as_chosen) =>
+            {
                 Ok(dataset)
             }
             _ => Err(Refusal::BadGrant(format!("none covers this write of block {block}"))),

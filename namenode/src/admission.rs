@@ -211,11 +211,23 @@ impl Service {
         action: Option<String>,
         outcome: Result<T>,
     ) -> Result<T> {
-        let failure = outcome.as_ref().err();
-        if let Some(action) = action
-            && !matches!(failure, Some(Refusal::NotLeader { .. }))
-        {
-            self.audit.action((caller.role(), caller.name()), &action, failure).await;
+        let who = (caller.role(), caller.name());
+        match (outcome.as_ref().err(), action) {
+            (Some(Refusal::NotLeader { .. }), _) => {}
+            (
+                Some(
+                    no @ (Refusal::Denied { .. } | Refusal::Revoked(_) | Refusal::OverQuota { .. }),
+                ),
+                _,
+            ) => {
+                self.audit.refusal(who, no).await;
+            }
+            // Any user can fail as often as they like, so that must be limited as refusals are.
+            (Some(failure), Some(_)) if who.0 == Role::User => {
+                self.audit.refusal(who, failure).await
+            }
+            (failure, Some(action)) => self.audit.action(who, &action, failure).await,
+            (_, None) => {}
         }
         outcome
     }
@@ -233,6 +245,12 @@ pub(crate) fn regrouping(change: &Regroup) -> String {
 pub(crate) fn action(change: &Change) -> Option<String> {
     let limit = |limit: &Option<u64>| limit.map_or("none".into(), |limit| limit.to_string());
     Some(match change {
+        Change::User(UserChange::Add { name, may_create: Some(may), .. }) => {
+            format!(
+                "add user {name:.80}, who may {}create datasets",
+                if *may { "" } else { "not " }
+            )
+        }
         Change::User(UserChange::Add { name, .. }) => format!("add user {name:.80}"),
         Change::User(UserChange::Revoke { name }) => format!("revoke user {name:.80}"),
         Change::SetAccess { dataset, change } => match change {

@@ -1,6 +1,7 @@
 //! The cluster's certificate authority.
 
 use std::{
+    os::unix::fs::{MetadataExt, chown},
     path::Path,
     time::{Duration, SystemTime},
 };
@@ -80,7 +81,13 @@ impl CertificateAuthority {
         let holder = Identity::of(&old).filter(|_| is_ours);
         let holder = holder.ok_or("this authority did not issue it").map_err(file_error(path))?;
         let key = SubjectPublicKeyInfo::from_der(parsed.public_key().raw)?;
-        write(path, &self.certify(holder.role, &holder.name, &key, days)?).map(|()| holder)
+        let was = path.metadata().map_err(file_error(path))?;
+        write(path, &self.certify(holder.role, &holder.name, &key, days)?)?;
+        // Its holder seldom runs as whoever renews it.
+        std::fs::set_permissions(path, was.permissions())
+            .and_then(|()| chown(path, Some(was.uid()), Some(was.gid())))
+            .map_err(file_error(path))?;
+        Ok(holder)
     }
 
     fn certify(

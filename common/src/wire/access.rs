@@ -19,7 +19,11 @@ const MAX_USER_NAME_BYTES: usize = 64;
 /// Refuses what cannot be a user's name. Capitals are out, so that no two names look alike.
 pub fn check_user_name(name: &str) -> Result<(), Refusal> {
     let is_plain = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit();
-    let is_valid = name.bytes().next().is_some_and(is_plain)
+    // Those of nodes and admins, and what stands for no owner.
+    let is_taken = ["admin", "none"].contains(&name)
+        || ["namenode-", "datanode-"].iter().any(|role| name.starts_with(role));
+    let is_valid = !is_taken
+        && name.bytes().next().is_some_and(is_plain)
         && name.len() <= MAX_USER_NAME_BYTES
         && name.bytes().all(|byte| is_plain(byte) || b"._-".contains(&byte));
     is_valid.then_some(()).ok_or_else(|| Refusal::BadUserName(format!("{name:.80}")))
@@ -118,7 +122,7 @@ pub enum UserChange {
         name: String,
         key: Fingerprint,
         token: Fingerprint,
-        may_create: bool,
+        may_create: Option<bool>,
     },
     Revoke {
         name: String,

@@ -6,6 +6,8 @@ use crate::{
     path::PathError,
 };
 
+const DEAD_BYTES: &str = "; deleted files count until `phdfs compact`, and `phdfs du` shows what snapshots and pins keep";
+
 /// Why a node did not do what it was asked.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum Refusal {
@@ -76,7 +78,7 @@ pub enum Refusal {
     #[error("the namenodes were restored; run `phdfs admin recover` first")]
     AwaitsRecovery,
     #[error(
-        "{0:?} cannot be a user's name: use up to 64 of a-z, 0-9, `.`, `_` and `-`, with a letter or digit first"
+        "{0:?} cannot be a user's name: use up to 64 of a-z, 0-9, `.`, `_` and `-`, with a letter or digit first, and not `admin`, `none` or a node's name"
     )]
     BadUserName(String),
     #[error("the user {user} may not {what}")]
@@ -89,7 +91,7 @@ pub enum Refusal {
     NeedsGrant(DatasetId),
     #[error("the grant is not valid: {0}")]
     BadGrant(String),
-    #[error("{dataset} would have {would_have} {unit}, and its quota is {quota}")]
+    #[error("{dataset} would have {would_have} {unit}, and its quota is {quota}{}", if unit == "bytes" { DEAD_BYTES } else { "" })]
     OverQuota { dataset: String, unit: String, would_have: u64, quota: u64 },
     #[error("{dataset} is a read-only view of {url}; change that, and run `phdfs slot reload`")]
     Outside { dataset: String, url: String },

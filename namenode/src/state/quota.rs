@@ -9,19 +9,21 @@ use super::{Result, datasets, txn::Txn};
 
 /// Checks a commit that has been applied to `txn`, against the dataset as it was before.
 pub fn check(txn: &Txn, commit: &Commit, before: &DatasetRecord) -> Result<()> {
-    // Compaction takes space in order to free more. A user's word for that is not enough.
-    let moves_only =
-        || commit.files.iter().all(|f| matches!(f.condition, Condition::Replaces { .. }));
-    if txn.command.user().is_none() && moves_only() {
+    // Compaction takes space in order to free more. On a user's word it gets as much again.
+    let moves_only = commit.files.iter().all(|f| matches!(f.condition, Condition::Replaces { .. }));
+    if moves_only && txn.command.user().is_none() {
         return Ok(());
     }
+    let leeway = if moves_only { 2 } else { 1 };
     let (quota, after) =
         (before.access.quota, datasets::by_id(txn.view(), commit.dataset)?.record.space);
     for (unit, quota, had, would_have) in [
         ("bytes", quota.bytes, before.space.pile_bytes, after.pile_bytes),
         ("files", quota.files, before.space.files, after.files),
     ] {
-        if let Some(quota) = quota.filter(|&quota| would_have > quota.max(had)) {
+        if let Some(quota) =
+            quota.filter(|&quota| would_have > quota.saturating_mul(leeway).max(had))
+        {
             let (dataset, unit) = (format!("/{}", before.name), unit.into());
             return Err(Refusal::OverQuota { dataset, unit, would_have, quota });
         }

@@ -41,6 +41,8 @@ pub fn apply(txn: &mut Txn, change: &UserChange) -> Result<()> {
             if active(txn.view(), &name)?.is_some() {
                 return Err(Refusal::Exists(format!("the user {name}")));
             }
+            let earlier = txn.view().get::<UserRecord>(&keys::user(&name))?;
+            let may_create = may_create.or(earlier.map(|user| user.may_create)).unwrap_or(true);
             UserRecord { name, key, token, may_create, added: now, revoked: None }
         }
         UserChange::Revoke { name } => {

@@ -46,6 +46,9 @@ pub enum UserAction {
         /// Let them use only datasets that others make
         #[arg(long)]
         no_create: bool,
+        /// Let them make datasets, though they were not allowed to before their revocation
+        #[arg(long, conflicts_with = "no_create")]
+        create: bool,
         #[command(flatten)]
         authority: Authority,
     },
@@ -77,7 +80,9 @@ impl Action {
                     match authority.renew(&path, days) {
                         Ok(holder) => {
                             let (role, name) = (holder.role.as_str(), holder.name);
-                            let text = format_args!("Renewed {path:?}, of the {role} {name}");
+                            let text = format_args!(
+                                "Renewed {path:?}, of the {role} {name}, for {days} days"
+                            );
                             cx.out.row(|| json!({ "role": role, "name": name }), text)?;
                         }
                         Err(error) => cx.out.fail(error),
@@ -85,9 +90,10 @@ impl Action {
                 }
                 Ok(())
             }
-            Self::User(UserAction::Add { name, dir, no_create, authority }) => {
+            Self::User(UserAction::Add { name, dir, no_create, create, authority }) => {
                 let dir = dir.unwrap_or_else(|| name.clone().into());
-                let user = NewUser::new(&name, authority.dir(cx)?, &dir).may_create(!no_create);
+                let user = NewUser::new(&name, authority.dir(cx)?, &dir);
+                let user = if create || no_create { user.may_create(create) } else { user };
                 let config = cx.client().await?.add_user(user).await?;
                 let text =
                     format_args!("Added {name}. Hand them {dir:?}; their config is {config:?}");

@@ -61,6 +61,9 @@ async fn a_dataset_is_its_makers_until_shared_and_the_audit_log_tells() {
 
     let guest = connect(&cluster, new_user(&cluster, "guest", "guest").may_create(false)).await;
     assert_fails(guest.write("/own/file", "x").await, denied, "may not create /own");
+    cluster.client().await.revoke_user("guest").await.unwrap();
+    let guest = connect(&cluster, new_user(&cluster, "guest", "guest-2")).await;
+    assert_fails(guest.write("/own/file", "x").await, denied, "may not create /own");
     assert_fails(alice.create_dir("/lost+found").await, denied, "may not create");
 
     let log = audit_log(&cluster);
@@ -151,6 +154,7 @@ async fn a_quota_refuses_growth_past_it_and_deleting_makes_room() {
     let info = alice.dataset_info("/ds").await.unwrap();
     assert_eq!((info.files, info.pile_bytes, info.access.owner), (2, 1000, Some("alice".into())));
     wait_until("the refused blocks are gone", async || cluster.replicas() == 2).await;
+    assert_eq!(alice.compact("/ds", Default::default()).await.unwrap().files, 2);
 }
 
 /// The certificate that the namenode signs with now.

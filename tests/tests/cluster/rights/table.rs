@@ -187,7 +187,7 @@ fn changes(dataset: DatasetId) -> Vec<(&'static str, Change)> {
         ("A", Change::Adopt(adoption)),
         ("A", Change::Reconcile),
         ("A", Change::SetLeaving { node: NodeId(1), is_leaving: false }),
-        ("A", Change::User(UserChange::Add { name: "?".into(), key, token, may_create: true })),
+        ("A", Change::User(UserChange::Add { name: "?".into(), key, token, may_create: None })),
         ("A", Change::User(UserChange::Revoke { name: "none".into() })),
         (
             "Ao",
