@@ -71,7 +71,7 @@ pub(crate) enum Detail {
     Checksum { address: String },
     #[error("no live datanode holds its block; `phdfs fsck` shows which blocks are missing")]
     NoReplica,
-    #[error("none of the datanodes that fetch from its source is live")]
+    #[error("none of the datanodes that fetch from its source is live; a slot on others would do")]
     NoWorker,
     #[error("the slot {slot} is in the state `{state}`: {problem}")]
     Slot { slot: String, state: SlotState, problem: String },
@@ -213,7 +213,7 @@ fn kind_of(refusal: &Refusal) -> ErrorKind {
         Source { .. } | SlowSource | NotCached | NotListed(_) | Superseded => {
             ErrorKind::Unavailable
         }
-        HasSlots { .. } | Overbooked { .. } => ErrorKind::InvalidInput,
+        HasSlots { .. } | AllAllotted(_) | Overbooked { .. } => ErrorKind::InvalidInput,
         HasSnapshots(_)
         | IntoItself { .. }
         | AcrossDatasets { .. }

@@ -94,9 +94,14 @@ impl Du {
     }
 
     fn columns(&self, bytes: u64, dataset: &DatasetInfo) -> String {
-        let replicated = self.sizes.show(bytes * u64::from(dataset.replication));
+        let replicated = self.sizes.show(bytes * u64::from(replication(dataset)));
         format!("{:<13} {replicated:<13}", self.sizes.show(bytes))
     }
+}
+
+/// A view of an outside source has no replicas.
+fn replication(dataset: &DatasetInfo) -> u8 {
+    if dataset.source.is_some() { 0 } else { dataset.replication }
 }
 
 fn as_json(Total { entry, files, bytes }: &Total, dataset: &DatasetInfo) -> serde_json::Value {
@@ -105,7 +110,7 @@ fn as_json(Total { entry, files, bytes }: &Total, dataset: &DatasetInfo) -> serd
         "type": kind(entry),
         "size": bytes,
         "files": files,
-        "replication": dataset.replication,
+        "replication": replication(dataset),
     });
     if entry.path == dataset.path {
         row["held_bytes"] = dataset.held_bytes.into();

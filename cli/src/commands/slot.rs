@@ -147,7 +147,14 @@ pub async fn follow(cx: &Context, client: &Client, name: &str, until_loaded: boo
         note(format_args!("phdfs: warning: the listing left out {left_out}, such as:"));
         slot.left_out_examples.iter().for_each(|why| note(format_args!("  {why}")));
     }
+    warn_if_bare(&slot);
     row(&cx.out, &slot)
+}
+
+fn warn_if_bare(slot: &acceleration::Slot) {
+    if slot.state == SlotState::Full && slot.bytes.0 == 0 {
+        note("phdfs: warning: nothing fits in the slot, which holds whole piles of up to 4 MiB");
+    }
 }
 
 pub fn as_json(slot: &acceleration::Slot) -> Value {
@@ -183,6 +190,7 @@ fn row(out: &Output, slot: &acceleration::Slot) -> Result<()> {
 }
 
 fn show(out: &Output, slot: &acceleration::Slot) -> Result<()> {
+    warn_if_bare(slot);
     out.json(|| as_json(slot))?;
     let line = |label: &str, value: &dyn Display| out.text(format_args!("{label:<10}{value}"));
     line("slot", &slot.name)?;

@@ -7,6 +7,7 @@ use std::{
     net::TcpListener,
     path::Path,
     process::Command,
+    time::{Duration, Instant},
 };
 
 use serde_json::Value;
@@ -16,6 +17,8 @@ use crate::harness::{Background, Dev, assert_same_tree, contents, run, wait_unti
 
 const KEY_ID: &str = "key-id-of-the-test";
 const SECRET: &str = "secret-of-the-test";
+/// A JVM starts slowly on a busy machine.
+const START_PATIENCE: Duration = Duration::from_secs(240);
 
 type Files = BTreeMap<String, Vec<u8>>;
 
@@ -50,14 +53,20 @@ impl Server {
         command.arg("serve").arg(self.dir.path()).arg(&self.address);
         let mut process =
             Background::spawn(command.stdout(output.try_clone().unwrap()).stderr(output));
-        wait_until("the server is ready", || {
+        let start = Instant::now();
+        loop {
             let said = fs::read_to_string(&log).unwrap();
-            assert!(process.0.try_wait().unwrap().is_none(), "{said}");
-            match self.name {
+            let is_ready = match self.name {
                 "s3" => run(script("s3").args(["curl", &self.url("")])).status.success(),
                 _ => said.lines().any(|line| line == "ready"),
+            };
+            if is_ready {
+                break;
             }
-        });
+            let is_running = process.0.try_wait().unwrap().is_none();
+            assert!(is_running && start.elapsed() < START_PATIENCE, "it did not start:\n{said}");
+            std::thread::sleep(Duration::from_millis(50));
+        }
         self.process = Some(process);
     }
 
@@ -239,6 +248,25 @@ fn hdfs_is_waited_for_loaded_checked_for_changes_and_put() {
     dev.run(&["cat", "/ds/large.bin"]).fails_with(&format!("{url}/large.bin has been changed"));
     dev.run(&["slot", "reload", "ds"]).ok();
     expect_files(&dev, "/ds", &files);
+
+    // One file that is denied keeps no other from loading, not even in its own pile.
+    hdfs.dfs(&["-chmod", "600", "/data/sub/2.jpg"]);
+    dev.run(&["slot", "delete", "ds"]).ok();
+    let sub = format!("{url}/sub");
+    let create = [
+        "dataset",
+        "create",
+        "/sub",
+        "--accelerator=nvme",
+        "--slot=ds",
+        "--wait",
+        "--source",
+        &sub,
+    ];
+    dev.run(&create).fails_with("sub/2.jpg is denied");
+    assert_eq!(slot_in(&dev, "denied")["loaded_files"], 1);
+    hdfs.dfs(&["-chmod", "644", "/data/sub/2.jpg"]);
+    assert_eq!(slot_in(&dev, "loaded")["loaded_files"], 2);
 
     run(dev.command(&["put", &url, "/copy"]).envs(env)).ok();
     expect_files(&dev, "/copy", &files);

@@ -28,7 +28,12 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{listing, load, plan::Plan, supply::Sources};
+use super::{
+    listing,
+    load::{self, Gaps},
+    plan::Plan,
+    supply::{MAX_FAILED_IN_A_ROW, Sources, is_denied},
+};
 use crate::{Client, Error, Result};
 
 /// For all of a datanode's slots together. Each takes up to twice its size in memory.
@@ -108,16 +113,30 @@ impl Keeper {
         spawn_blocking(move || work(&*shelf)).await?.map_err(|cause| Error::local("slots", cause))
     }
 
-    /// Gives what the pile has on the shelf, if some of its entries could not be had.
-    async fn load(&self, duty: &Duty, pile: PileLoad) -> Result<Option<Amount>> {
+    /// Gives the pile's gaps, if it has any. While the object that caused its `earlier` ones is
+    /// still denied, the others are not fetched again.
+    async fn load(
+        &self,
+        duty: &Duty,
+        pile: PileLoad,
+        earlier: Option<Gaps>,
+    ) -> Result<Option<Gaps>> {
         let _turn = self.turns.acquire().await;
-        let (block, present) = match duty.source {
+        let denied = earlier.as_ref().and_then(|gaps| gaps.denied.clone());
+        if let (Some(source), Some((origin, _))) = (&duty.source, denied) {
+            let probe = self.sources.read(&source.url, &origin, 0..1).await;
+            if probe.as_ref().is_err_and(is_denied) {
+                return Ok(earlier);
+            }
+        }
+        let (block, gaps) = match duty.source {
             Some(_) => load::from_source(&self.sources, duty, pile).await?,
             None => (load::from_replica(&self.client, duty.dataset, pile.id).await?, None),
         };
         let at = (duty.dataset, pile.id);
-        self.on_shelf(move |shelf| shelf.put(at, &block, present.is_none())).await?;
-        Ok(present)
+        let is_whole = gaps.is_none();
+        self.on_shelf(move |shelf| shelf.put(at, &block, is_whole)).await?;
+        Ok(gaps)
     }
 }
 
@@ -126,8 +145,8 @@ struct Share {
     keeper: Keeper,
     duties: watch::Receiver<(Duty, u64)>,
     report: Arc<Mutex<SlotReport>>,
-    /// What is present in the piles that lack entries, whose objects had changed.
-    partial: HashMap<PileId, Amount>,
+    /// The piles on the shelf that lack entries.
+    partial: HashMap<PileId, Gaps>,
     /// The last listing that this task published. The duty may not know of it yet.
     listed: u64,
 }
@@ -137,36 +156,35 @@ impl Share {
         let mut pause = SHORTEST_PAUSE;
         loop {
             let duty = self.duties.borrow_and_update().0.clone();
-            let outcome = self.pass(&duty).await;
-            let problem = outcome.err().map(|error| {
-                let fault = match error.refusal() {
-                    Some(Refusal::Source { fault, .. }) => Some(*fault),
-                    _ => None,
-                };
-                Problem { fault, message: error.to_string() }
-            });
-            let earlier = std::mem::replace(&mut self.report.lock().problem, problem.clone());
-            match problem {
-                None if self.duties.changed().await.is_err() => return,
-                None => pause = SHORTEST_PAUSE,
-                Some(problem) => {
-                    if earlier.is_none_or(|earlier| earlier.fault != problem.fault) {
-                        tracing::warn!(
-                            "the slot of /{} waits: {}",
-                            duty.dataset_name,
-                            problem.message
-                        );
-                    }
-                    let _ = timeout(pause, self.duties.changed()).await;
-                    pause = (pause * 2).min(LONGEST_PAUSE);
-                }
+            if let Err(error) = self.pass(&duty).await {
+                self.complain(&duty, &error);
+                let _ = timeout(pause, self.duties.changed()).await;
+                pause = (pause * 2).min(LONGEST_PAUSE);
+                continue;
             }
+            self.report.lock().problem = None;
+            pause = SHORTEST_PAUSE;
+            if self.duties.changed().await.is_err() {
+                return;
+            }
+        }
+    }
+
+    fn complain(&self, duty: &Duty, error: &Error) {
+        let fault = match error.refusal() {
+            Some(Refusal::Source { fault, .. }) => Some(*fault),
+            _ => None,
+        };
+        let problem = Problem { fault, message: error.to_string() };
+        let earlier = self.report.lock().problem.replace(problem);
+        if earlier.is_none_or(|earlier| earlier.fault != fault) {
+            tracing::warn!("the slot of /{} waits: {error}", duty.dataset_name);
         }
     }
 
     /// How much of what the present version has in a pile on the shelf can be served from it.
     fn served(&self, pile: &PileLoad) -> Amount {
-        let present = self.partial.get(&pile.id).unwrap_or(&pile.live);
+        let present = self.partial.get(&pile.id).map_or(pile.live, |gaps| gaps.present);
         Amount {
             files: pile.live.files.min(present.files),
             bytes: pile.live.bytes.min(present.bytes),
@@ -185,47 +203,85 @@ impl Share {
         keeper.on_shelf(drop_surplus).await?;
         self.partial.retain(|pile, _| shelved.contains(pile) && allowed.contains(pile));
 
-        let sum = |piles: &[PileLoad]| piles.iter().fold(Amount::default(), |sum, p| sum + p.live);
-        let planned = sum(&wanted);
-        let is_complete =
-            |pile: &PileLoad| shelved.contains(&pile.id) && self.served(pile) == pile.live;
-        let (complete, mut missing): (Vec<_>, Vec<_>) = wanted.into_iter().partition(is_complete);
+        let (mut planned, mut loaded) = (Amount::default(), Amount::default());
+        // Each with what can be served of it now.
+        let mut missing: Vec<(PileLoad, Amount, Option<Gaps>)> = Vec::new();
+        for pile in wanted {
+            let is_shelved = shelved.contains(&pile.id);
+            let served = if is_shelved { self.served(&pile) } else { Amount::default() };
+            (planned, loaded) = (planned + pile.live, loaded + served);
+            if !is_shelved || served != pile.live {
+                missing.push((pile, served, self.partial.get(&pile.id).cloned()));
+            }
+        }
         {
             let mut report = self.report.lock();
             let problem = report.problem.take().filter(|_| report.stamp == duty.stamp);
-            let (stamp, loaded) = (duty.stamp, sum(&complete));
+            let stamp = duty.stamp;
             *report =
                 SlotReport { stamp, total, planned, loaded, problem, ..SlotReport::default() };
         }
-        if let Some(source) = &duty.source
+        let mut failure: Option<Error> = None;
+        if let Some(source) = duty.source.as_ref().filter(|source| source.is_lister)
             && let Some(number) = source.due
         {
-            if source.is_lister && self.listed < number {
-                listing::publish(&keeper.sources, duty, source, number).await?;
-                self.listed = number;
-            }
-            return Ok(());
-        }
-
-        // A pile that keeps failing ends the pass, and must not always come before the same others.
-        fastrand::shuffle(&mut missing);
-        let (began, keeper) = (Instant::now(), &keeper);
-        let load = |pile| async move { (pile, keeper.load(duty, pile).await) };
-        let mut loads =
-            futures::stream::iter(missing).map(load).buffer_unordered(PILES_AT_ONCE).boxed();
-        while let Some((pile, outcome)) = loads.next().await {
-            match outcome? {
-                Some(present) => self.partial.insert(pile.id, present),
-                None => self.partial.remove(&pile.id),
-            };
-            let mut report = self.report.lock();
-            (report.loaded, report.problem) = (report.loaded + self.served(&pile), None);
-            if began.elapsed() > PASS_FOR && self.duties.has_changed().unwrap_or(true) {
+            if self.listed >= number {
                 return Ok(());
             }
+            match listing::publish(&keeper.sources, duty, source, number).await {
+                Ok(()) => {
+                    self.listed = number;
+                    return Ok(());
+                }
+                // The listing before may still be loaded.
+                Err(error) => {
+                    self.complain(duty, &error);
+                    failure = Some(error);
+                }
+            }
         }
-        self.report.lock().is_settled = true;
-        Ok(())
+
+        // Piles that keep failing end the pass, and must not always come before the same others.
+        fastrand::shuffle(&mut missing);
+        let (began, keeper) = (Instant::now(), &keeper);
+        let load = |(pile, served, gaps): (PileLoad, Amount, Option<Gaps>)| async move {
+            (pile, served, keeper.load(duty, pile, gaps).await)
+        };
+        let mut loads =
+            futures::stream::iter(missing).map(load).buffer_unordered(PILES_AT_ONCE).boxed();
+        let mut failed_in_a_row: usize = 0;
+        while let Some((pile, before, outcome)) = loads.next().await {
+            failed_in_a_row = if outcome.is_ok() { 0 } else { failed_in_a_row + 1 };
+            let error: Option<Error> = match outcome {
+                Ok(gaps) => self.note(&pile, before, gaps).map(Error::from),
+                Err(error) => Some(error),
+            };
+            failure = failure.or(error);
+            if failure.is_none() {
+                self.report.lock().problem = None;
+            }
+            let is_outdated =
+                began.elapsed() > PASS_FOR && self.duties.has_changed().unwrap_or(true);
+            if is_outdated || failed_in_a_row == MAX_FAILED_IN_A_ROW {
+                return failure.map_or(Ok(()), Err);
+            }
+        }
+        self.report.lock().is_settled = failure.is_none();
+        failure.map_or(Ok(()), Err)
+    }
+
+    /// Counts a pile that was loaded, of which `before` could be served. Gives what it was denied.
+    fn note(&mut self, pile: &PileLoad, before: Amount, gaps: Option<Gaps>) -> Option<Refusal> {
+        let denied = gaps.as_ref().and_then(|gaps| gaps.denied.clone());
+        match gaps {
+            Some(gaps) => self.partial.insert(pile.id, gaps),
+            None => self.partial.remove(&pile.id),
+        };
+        let served = self.served(pile);
+        let mut report = self.report.lock();
+        let sum = report.loaded + served;
+        report.loaded = Amount { files: sum.files - before.files, bytes: sum.bytes - before.bytes };
+        denied.filter(|_| served != pile.live).map(|(_, refusal)| refusal)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Bringing one pile for the shelf, as a block that holds it alone.
 
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt};
+use futures::StreamExt;
 use phdfs_common::{
     clock::Timestamp,
     format::{Block, BlockHeader, BlockTail, EntryName, PileBuilder},
@@ -17,31 +17,54 @@ use phdfs_common::{
 };
 use tokio::task::spawn_blocking;
 
-use super::supply::{LOADS_AT_ONCE, Sources};
+use super::supply::{LOADS_AT_ONCE, Sources, is_denied};
 use crate::{Client, Error, Result, error::Detail};
 
-/// Packs a pile from its objects. One that has changed since the listing is left empty, and then
-/// what is present is given too.
+/// So many are taken to mean that the whole source is denied.
+const MAX_DENIED_IN_A_ROW: u32 = 64;
+
+/// What is known of a pile that lacks some of its entries.
+#[derive(Clone)]
+pub(super) struct Gaps {
+    pub present: Amount,
+    /// The first object to which access was denied, which may be granted later.
+    pub denied: Option<(Origin, Refusal)>,
+}
+
+/// Packs a pile from its objects. One that has changed since the listing, or is denied where others
+/// are not, is left empty.
 pub(super) async fn from_source(
     sources: &Sources,
     duty: &Duty,
     pile: PileLoad,
-) -> Result<(Vec<Bytes>, Option<Amount>)> {
+) -> Result<(Vec<Bytes>, Option<Gaps>)> {
     let entries: Vec<_> = (0..pile.entries).map(|entry| (pile.id, entry)).collect();
     let (url, origins) = sources.origins(duty.dataset, &entries).await?;
     let origins: Vec<Origin> = origins.into_iter().collect::<Option<_>>().ok_or(Detail::Freed)?;
     let url = &url;
     let fetch = |origin: Origin| async move {
         let _turn = sources.loads.acquire().await;
-        match sources.read(url, &origin, 0..origin.len).await {
-            Err(Refusal::Source { fault: SourceFault::Changed, .. }) => Ok((origin, None)),
-            read => read.map(|bytes| (origin, Some(bytes))),
-        }
+        let read = sources.read(url, &origin, 0..origin.len).await;
+        (origin, read)
     };
     let mut fetched = futures::stream::iter(origins).map(fetch).buffered(LOADS_AT_ONCE).boxed();
     let mut builder = PileBuilder::new(pile.id);
     let mut present = Amount::default();
-    while let Some((origin, bytes)) = fetched.try_next().await? {
+    let mut denied: Option<(Origin, Refusal)> = None;
+    let mut denied_in_a_row: u32 = 0;
+    while let Some((origin, read)) = fetched.next().await {
+        denied_in_a_row = if read.as_ref().is_err_and(is_denied) { denied_in_a_row + 1 } else { 0 };
+        let bytes: Option<Bytes> = match read {
+            Ok(bytes) => Some(bytes),
+            Err(Refusal::Source { fault: SourceFault::Changed, .. }) => None,
+            Err(refusal)
+                if (1..MAX_DENIED_IN_A_ROW.min(pile.entries)).contains(&denied_in_a_row) =>
+            {
+                denied = denied.or(Some((origin.clone(), refusal)));
+                None
+            }
+            Err(refusal) => return Err(refusal.into()),
+        };
         let name = EntryName {
             file: FileId(pile.id.0.wrapping_add(builder.entries().into())),
             written: Timestamp::default(),
@@ -69,7 +92,10 @@ pub(super) async fn from_source(
     let mut tail = BlockTail::default();
     tail.push(&shape);
     let is_partial = present.files < pile.entries.into();
-    Ok((vec![header.encode(), bytes, tail.finish()], is_partial.then_some(present)))
+    Ok((
+        vec![header.encode(), bytes, tail.finish()],
+        is_partial.then_some(Gaps { present, denied }),
+    ))
 }
 
 /// Copies a stored pile from the first replica that has all of it sound.

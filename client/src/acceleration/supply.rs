@@ -28,6 +28,8 @@ use crate::{
 /// The requests that one worker has open at sources: for loading, and for readers who wait.
 pub(super) const LOADS_AT_ONCE: usize = 32;
 const DEMANDS_AT_ONCE: usize = 64;
+/// So many objects or piles are taken to mean that the source itself is failing.
+pub(super) const MAX_FAILED_IN_A_ROW: usize = 16;
 /// Well within a reader's usual timeout. It asks again for what it did not get.
 const ANSWER_WITHIN: Duration = Duration::from_secs(8);
 /// A connection that fails is made anew, with credentials that may be newer, but not more often.
@@ -131,13 +133,18 @@ impl Sources {
         };
         let wanted = futures::stream::iter(misses.into_iter().zip(origins).enumerate());
         let mut fetched = wanted.map(fetch).buffer_unordered(DEMANDS_AT_ONCE).boxed();
+        let mut failed_in_a_row: usize = 0;
         while let Some((at, outcome)) = fetched.next().await {
-            outcomes[at] = match outcome {
+            match &outcome {
                 Err(refusal @ Refusal::Source { fault: SourceFault::Unreachable, .. }) => {
-                    return Err(refusal);
+                    failed_in_a_row += 1;
+                    if failed_in_a_row == MAX_FAILED_IN_A_ROW {
+                        return Err(refusal.clone());
+                    }
                 }
-                outcome => Some(outcome),
-            };
+                _ => failed_in_a_row = 0,
+            }
+            outcomes[at] = Some(outcome);
         }
         Ok(())
     }
@@ -145,6 +152,10 @@ impl Sources {
 
 fn is_changed(refusal: &Refusal) -> bool {
     matches!(refusal, Refusal::Source { fault: SourceFault::Changed, .. })
+}
+
+pub(super) fn is_denied(refusal: &Refusal) -> bool {
+    matches!(refusal, Refusal::Source { fault: SourceFault::Denied, .. })
 }
 
 impl Supplier for Sources {

@@ -17,7 +17,10 @@ use phdfs_common::{path::InnerPath, wire::slots::SourceFault};
 use tokio::{sync::Semaphore, task::spawn_blocking};
 
 use super::{Address, Backend, Contents, Failure, Object};
-use crate::transfer::{Scan, attributes};
+use crate::{
+    Filter,
+    transfer::{Scan, attributes},
+};
 
 /// A filesystem that hangs takes no more of the process's threads than this.
 static THREADS: Semaphore = Semaphore::const_new(64);
@@ -58,8 +61,9 @@ fn tag(metadata: &fs::Metadata) -> String {
 
 fn list(root: PathBuf) -> Result<Contents, Failure> {
     let root = root.canonicalize()?;
-    let scan =
-        Scan::new(root.clone(), InnerPath::default(), Default::default(), Default::default());
+    // Only root can read it, and it lies at the top of many a volume.
+    let filter = Filter::new([""; 0], ["/lost+found/"]).map_err(Failure::unreachable)?;
+    let scan = Scan::new(root.clone(), InnerPath::default(), filter, Default::default());
     let mut contents = Contents::default();
     for error in &scan.failures {
         // What the system refuses may work later, and must not look as if it had been removed.

@@ -89,8 +89,12 @@ impl Source {
         let found = self.backend.list().await.map_err(|failure| failure.at(url.clone()))?;
         let settled = spawn_blocking(move || found.settled()).await;
         let contents = settled.map_err(|_| Refusal::Stopping)?;
-        if contents.objects.is_empty() && contents.left_out.is_empty() {
-            return Err(Failure(SourceFault::Missing, "it holds no files".into()).at(url));
+        if contents.objects.is_empty() {
+            let why = match contents.left_out.first() {
+                Some(first) => format!("it holds no files that can be used: {first}"),
+                None => "it holds no files".to_owned(),
+            };
+            return Err(Failure(SourceFault::Missing, why).at(url));
         }
         Ok(contents)
     }

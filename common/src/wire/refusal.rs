@@ -108,6 +108,10 @@ pub enum Refusal {
     #[error("the accelerator {accelerator} still has the slot {slot}; delete that first")]
     HasSlots { accelerator: String, slot: String },
     #[error(
+        "slots take all of the accelerator {0}; resize it, or delete one and give each a capacity"
+    )]
+    AllAllotted(String),
+    #[error(
         "the slots of the accelerator {accelerator} would add up to {slot_bytes} bytes, \
          which is more than its capacity of {capacity_bytes}"
     )]

@@ -158,7 +158,10 @@ fn create_slot(txn: &mut Txn, new: &NewSlot) -> Result<()> {
     let accelerator = accelerator(txn.view(), &new.accelerator)?;
     let allotted = allotted_bytes(txn.view(), &accelerator.name)?;
     let left = accelerator.capacity_bytes.saturating_sub(allotted);
-    let capacity_bytes = new.capacity_bytes.unwrap_or(left.max(1));
+    if left == 0 {
+        return Err(Refusal::AllAllotted(accelerator.name.to_string()));
+    }
+    let capacity_bytes = new.capacity_bytes.unwrap_or(left);
     check_capacity(capacity_bytes)?;
     check_room(&accelerator, allotted + capacity_bytes)?;
     edit_source(txn, dataset, |source| source.workers = node_ids(&accelerator))?;

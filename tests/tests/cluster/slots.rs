@@ -101,6 +101,7 @@ async fn slots_never_add_up_to_more_than_their_accelerator() {
     says(client.create_slot("/a", slot(1).name("again")).await, "a slot of /a");
     client.create_dataset("/b", with(SlotOptions::new("nvme"))).await.unwrap();
     assert_eq!(client.slot("b").await.unwrap().capacity_bytes, 40);
+    says(client.create_dataset("/d", with(SlotOptions::new("nvme"))).await, "slots take all");
     says(client.resize_accelerator("nvme", Some(99), &[]).await, "capacity of 99");
     says(client.delete_accelerator("nvme").await, "still has the slot");
 
@@ -280,6 +281,20 @@ async fn a_source_that_is_away_or_changes_while_loading_gives_a_state_and_loadin
     assert!(client.read("/ds/3/10.jpg").await.unwrap() == files["3/10.jpg"]);
     client.reload_slot("ds").await.unwrap();
     assert_eq!(slot_in(&client, SlotState::Loaded).await.files, (20, 20));
+    assert!(read_all(&client).await == files);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_listing_with_no_usable_file_is_not_published() {
+    let cluster = Cluster::start(1).await;
+    let client = cluster.client().await;
+    let files = small_files(1);
+    let source = view(&cluster, &client, &files, 1 << 30).await;
+    slot_in(&client, SlotState::Loaded).await;
+    std::os::unix::fs::symlink("not-mounted", source.join("link")).unwrap();
+    fs::remove_dir_all(source.join("0")).unwrap();
+    client.reload_slot("ds").await.unwrap();
+    assert!(slot_in(&client, SlotState::Unreachable).await.problem.unwrap().contains("dangling"));
     assert!(read_all(&client).await == files);
 }
 
