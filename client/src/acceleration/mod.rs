@@ -22,13 +22,13 @@ mod listing;
 mod load;
 mod outline;
 mod plan;
-mod status;
 mod supply;
 
 use std::{path::PathBuf, time::Duration};
 
 use bytesize::ByteSize;
 pub(crate) use keeper::keep;
+pub use phdfs_common::wire::slot_states::{Accelerator, Slot, SlotState};
 use phdfs_common::{
     ids::NodeId,
     path::Label,
@@ -36,11 +36,11 @@ use phdfs_common::{
         Refusal, Schema,
         change::{Change, Outcome},
         namenode::{DatanodeStatus, Status},
+        slot_states,
         slots::{AcceleratorRecord, ListSlots, NewDataset, NewSlot, SlotChange},
     },
 };
 pub(crate) use plan::distance;
-pub use status::{Accelerator, Slot, SlotState};
 
 use crate::{
     Client, Error, Fields, Layout, Result,
@@ -213,7 +213,7 @@ impl Client {
 
     /// Every accelerator with its slots, in order of name.
     pub async fn accelerators(&self) -> Result<Vec<Accelerator>> {
-        Ok(status::describe(&self.0.namenodes.call(ListSlots).await?))
+        Ok(slot_states::describe(&self.0.namenodes.call(ListSlots).await?))
     }
 
     /// Describes an accelerator.

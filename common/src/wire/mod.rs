@@ -15,6 +15,7 @@ pub mod namenode;
 mod records;
 mod refusal;
 mod rows;
+pub mod slot_states;
 pub mod slots;
 
 pub use records::*;

@@ -67,8 +67,10 @@ async fn status_page(
         return (StatusCode::FORBIDDEN, why).into_response();
     }
     let (readiness, own) = (vitals.monitor.readiness(&*vitals).await, vitals.clone());
+    let accelerators = overview::accelerators(&vitals.service).await;
     let page = vitals.service.read(move |view| {
-        let (overview, listing) = (own.overviews.latest(&own.service), overview::listing(view)?);
+        let (overview, listing) =
+            (own.overviews.latest(&own.service), overview::listing(view, accelerators)?);
         Ok(page::render(own.monitor.name(), readiness, &overview, &listing).into_string())
     });
     let headers =

@@ -12,6 +12,7 @@ use phdfs_common::{
     wire::{
         DatasetRecord,
         namenode::{DatanodeStatus, Health, ListDatasets},
+        slot_states::{self, Accelerator},
     },
 };
 
@@ -25,6 +26,8 @@ use crate::{
 /// Counting replicas holds up the pile manager, so a count serves for this many times as long as it
 /// took. A small cluster is always shown as it is, and no number of callers slows a large one.
 const REUSE_FACTOR: u32 = 50;
+/// A leader that has lost its majority still shows the rest.
+const LEADER_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What is in the namenode's memory.
 pub(super) struct Overview {
@@ -100,13 +103,20 @@ impl Overviews {
     }
 }
 
+/// The accelerators, if this namenode leads: workers report on their slots to no other.
+pub(super) async fn accelerators(service: &Service) -> Option<Vec<Accelerator>> {
+    let all = tokio::time::timeout(LEADER_TIMEOUT, service.list_slots()).await.ok()?.ok()?;
+    Some(slot_states::describe(&all))
+}
+
 /// What is in the replicated state.
 pub(super) struct Listing {
+    pub accelerators: Option<Vec<Accelerator>>,
     pub datasets: Vec<DatasetRecord>,
     pub has_more_datasets: bool,
 }
 
-pub(super) fn listing(view: &dyn View) -> Result<Listing> {
+pub(super) fn listing(view: &dyn View, accelerators: Option<Vec<Accelerator>>) -> Result<Listing> {
     let datasets = queries::list_datasets(view, ListDatasets { after: None })?;
-    Ok(Listing { datasets: datasets.rows, has_more_datasets: !datasets.is_last })
+    Ok(Listing { accelerators, datasets: datasets.rows, has_more_datasets: !datasets.is_last })
 }

@@ -2,6 +2,7 @@
 
 use bytesize::ByteSize;
 use maud::{DOCTYPE, Markup, Render, html};
+use phdfs_common::wire::slot_states::{Accelerator, Slot, SlotState};
 
 use super::{
     chart,
@@ -37,7 +38,7 @@ pub(super) fn render(
     overview: &Overview,
     listing: &Listing,
 ) -> Markup {
-    let (class, verdict) = verdict(readiness, overview);
+    let (class, verdict) = verdict(readiness, overview, listing);
     html! {
         (DOCTYPE)
         html lang="en" {
@@ -67,6 +68,7 @@ pub(super) fn render(
                     section #datanodes { h2 { "Datanodes" } (datanodes(&overview.datanodes)) }
                     section #repair { h2 { "Blocks under repair" } (repair(overview)) }
                     section #datasets { h2 { "Datasets" } (datasets(listing)) }
+                    section #slots { h2 { "Slots" } (slots(listing.accelerators.as_deref())) }
                 }
             }
         }
@@ -74,10 +76,17 @@ pub(super) fn render(
 }
 
 /// The worst thing that there is to say.
-fn verdict(readiness: Result<(), &str>, overview: &Overview) -> (&'static str, String) {
+fn verdict(
+    readiness: Result<(), &str>,
+    overview: &Overview,
+    listing: &Listing,
+) -> (&'static str, String) {
     let Overview { health, datanodes, standing, .. } = overview;
     let dead = overview.dead_datanodes();
     let silent = standing.members.iter().filter(|m| m.role == MemberRole::Silent).count();
+    let mut slots =
+        listing.accelerators.iter().flatten().flat_map(|accelerator| &accelerator.slots);
+    let has_troubled_slot = slots.any(|slot| slot.problem.is_some());
     let (missing, lacking) = (health.missing, health.under_replicated);
     let (class, verdict) = match readiness {
         Err(why) => return (BAD, format!("This namenode is not ready: {why}")),
@@ -89,6 +98,7 @@ fn verdict(readiness: Result<(), &str>, overview: &Overview) -> (&'static str, S
         _ if lacking > 0 => (WEAK, "Every file can be read, but some blocks lack replicas"),
         _ if dead > 0 => (WEAK, "Every block has its replicas, but a datanode is dead"),
         _ if silent > 0 => (WEAK, "Every block has its replicas, but a namenode does not answer"),
+        _ if has_troubled_slot => (WEAK, "Every block has its replicas, but a slot has a problem"),
         _ if overview.is_restored => {
             (WEAK, "Restored from a backup: nothing is deleted until `phdfs admin recover`")
         }
@@ -212,22 +222,77 @@ fn datasets(Listing { datasets, has_more_datasets, .. }: &Listing) -> Markup {
     }
     let rows = html! {
         @for dataset in datasets {
-            @let space = dataset.space;
+            @let (space, quota) = (dataset.space, dataset.access.quota);
             tr {
                 td { "/" bdi { (dataset.name) } }
-                td.n { (ByteSize(space.pile_bytes)) }
+                td { bdi { (dataset.access.owner.as_deref().unwrap_or_default()) } }
+                td.n {
+                    (Count(space.files))
+                    @if let Some(most) = quota.files { small { " of " (Count(most)) } }
+                }
+                td.n {
+                    (ByteSize(space.pile_bytes))
+                    @if let Some(most) = quota.bytes { small { " of " (ByteSize(most)) } }
+                }
                 td.n { (dataset.replication) }
-                td.n { (ByteSize(space.pile_bytes.saturating_mul(dataset.replication.into()))) }
                 td.n { (ByteSize(space.held_bytes)) }
                 td.n { (Count(space.piles)) }
             }
         }
     };
-    let titles = ["Name", "Size", "Replication", "On disks", "Held by old versions", "Piles"];
+    let titles = ["Name", "Owner", "Files", "Size", "Replication", "Held by old versions", "Piles"];
     html! {
-        (table(&titles, 1, rows))
+        (table(&titles, 2, rows))
         @if *has_more_datasets {
             p.none { "These are the first " (datasets.len()) ". " code { "phdfs ls /" } " lists all." }
+        }
+    }
+}
+
+fn slots(accelerators: Option<&[Accelerator]>) -> Markup {
+    let Some(accelerators) = accelerators else {
+        return html! { p.none { "Only the leader knows how the slots are doing." } };
+    };
+    let slots: Vec<_> = accelerators.iter().flat_map(|accelerator| &accelerator.slots).collect();
+    let titles = ["Name", "Accelerator", "Dataset", "State", "Loaded", "Capacity", "Hit rate"];
+    html! {
+        @for Accelerator { name, capacity_bytes, allotted_bytes, datanodes, .. } in accelerators {
+            p.none {
+                "Accelerator " bdi { (name) } ": " (ByteSize(*allotted_bytes)) " of "
+                (ByteSize(*capacity_bytes)) " allotted, on " bdi { (datanodes.join(", ")) }
+            }
+        }
+        @if slots.is_empty() {
+            p.none { "No dataset has a slot." }
+        } @else {
+            (table(&titles, 4, html! { @for own in slots { (slot(own)) } }))
+        }
+    }
+}
+
+fn slot(slot: &Slot) -> Markup {
+    let class = match slot.state {
+        _ if slot.problem.is_some() => BAD,
+        SlotState::Loaded | SlotState::Full => GOOD,
+        SlotState::Stopped => "",
+        _ => WEAK,
+    };
+    let (loaded, total) = slot.bytes;
+    html! {
+        tr {
+            td { bdi { (slot.name) } }
+            td { bdi { (slot.accelerator) } }
+            td {
+                bdi dir="ltr" { (slot.dataset) }
+                @if let Some(source) = &slot.source { br; small { bdi { (source) } } }
+            }
+            td {
+                span.state.(class) { (slot.state) }
+                @if let Some(problem) = &slot.problem { br; small { bdi { (problem) } } }
+            }
+            td.n { (ByteSize(loaded)) small { " of " (ByteSize(total)) } }
+            td.n { (ByteSize(slot.capacity_bytes)) }
+            td.n { @if let Some(rate) = slot.hit_rate() { (format!("{:.0}%", 100.0 * rate)) } }
         }
     }
 }

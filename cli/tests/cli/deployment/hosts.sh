@@ -40,7 +40,7 @@ systemctl() {
   {
     umask "$(setting UMask)"
     setpriv --reuid "$(setting User)" --regid "$(setting User)" --clear-groups \
-      env -i LD_LIBRARY_PATH=/usr/local/lib $(setting Environment) $(setting ExecStart) &
+      env -i LD_LIBRARY_PATH=/usr/local/lib $(setting ExecStart) &
     echo $! > "$state.pid"
     wait $!
     echo $? > "$state.status"

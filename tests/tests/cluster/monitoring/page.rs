@@ -1,5 +1,6 @@
 //! The status page.
 
+use phdfs_client::acceleration::SlotOptions;
 use phdfs_tests::{Cluster, contents, wait_until};
 use serde_json::json;
 
@@ -22,12 +23,17 @@ async fn the_page_follows_the_cluster_in_a_browser_and_names_stay_text() {
     assert_eq!(browser.text("#namenodes tbody").await.trim(), format!("{address}\tleader"));
     assert!(browser.text("#datanodes tbody").await.contains(&format!("\t{RACK}\tlive\t")));
     let datasets = browser.text("#datasets tbody").await;
-    assert!(datasets.starts_with(&format!("/{NAME}\t3.0 MiB\t2\t6.0 MiB\t")), "{datasets}");
+    assert!(datasets.starts_with(&format!("/{NAME}\t\t1\t3.0 MiB\t2\t")), "{datasets}");
+
+    // From here on the page is never loaded again.
+    client.create_accelerator(NAME, 1 << 30, &["datanode-1"]).await.unwrap();
+    client.create_slot(&format!("/{NAME}"), SlotOptions::new(NAME)).await.unwrap();
+    let row = format!("{NAME}\t{NAME}\t/{NAME}\tloaded\t3.0 MiB of 3.0 MiB\t1.0 GiB");
+    wait_until("the slot shows", async || browser.text("#slots").await.contains(&row)).await;
     let state = "[document.title, document.querySelectorAll('body img, body script').length, \
                  getComputedStyle(document.querySelector('dl')).display]";
     assert_eq!(browser.evaluate(state).await, json!(["phdfs: namenode-1", 0, "flex"]));
 
-    // From here on the page is never loaded again.
     wait_until("reading shows", async || {
         cluster.client().await.read(&file).await.unwrap();
         browser.text("#read").await.ends_with("MiB/s") && browser.text("#written").await == "0 B/s"

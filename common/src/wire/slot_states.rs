@@ -2,7 +2,7 @@
 
 use std::{fmt, path::PathBuf};
 
-use phdfs_common::{
+use crate::{
     ids::NodeId,
     wire::slots::{AcceleratorRecord, Accelerators, Amount, SlotReport, SlotStatus, SourceFault},
 };
@@ -156,7 +156,8 @@ fn name_of(accelerator: &AcceleratorRecord, node: NodeId) -> &str {
     accelerator.nodes.iter().find(|(id, _)| *id == node).map_or("a datanode", |(_, name)| name)
 }
 
-pub(super) fn describe(all: &Accelerators) -> Vec<Accelerator> {
+/// For the command line and the status page alike.
+pub fn describe(all: &Accelerators) -> Vec<Accelerator> {
     let describe = |record: &AcceleratorRecord| {
         let down = record.nodes.iter().filter(|(node, _)| all.down.contains(node));
         let down: Vec<_> = down.map(|(_, name)| name.clone()).collect();
