@@ -26,12 +26,24 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} is down or not ready."
+      - alert: PhdfsLeaderMissesNodes
+        expr: (phdfs_datanodes{state="dead"} > 0 or phdfs_silent_namenodes > 0) and on (instance) phdfs_leader == 1
+        for: 3m
+        labels: { severity: warning }
+        annotations:
+          summary: The leader does not hear from some nodes. Its status page names them.
+      - alert: PhdfsCertificateExpires
+        expr: phdfs_certificate_expiry_time_seconds - time() < 30 * 86400
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The certificate of {{ $labels.instance }} has under 30 days left, or cannot be read."
       - alert: PhdfsDiskDown
         expr: phdfs_disk_up == 0
         for: 1m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.disk }} on {{ $labels.instance }} cannot be reached."
+          summary: "{{ $labels.disk }} on {{ $labels.instance }} is gone or read-only."
       - alert: PhdfsNearlyFull
         expr: phdfs_free_bytes / phdfs_capacity_bytes < 0.1 and phdfs_leader == 1
         for: 15m

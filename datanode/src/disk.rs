@@ -141,8 +141,13 @@ impl Disk {
         Ok(())
     }
 
+    /// Fails unless the disk can take blocks. One that was unmounted leaves a directory on another
+    /// filesystem behind, but no `identity`.
     pub fn space(&self) -> io::Result<DiskSpace> {
-        let stats = rustix::fs::statvfs(&self.dir)?;
+        let stats = rustix::fs::statvfs(self.dir.join("identity"))?;
+        if stats.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY) {
+            return Err(io::ErrorKind::ReadOnlyFilesystem.into());
+        }
         let (capacity, free) = (stats.f_blocks * stats.f_frsize, stats.f_bavail * stats.f_frsize);
         Ok(DiskSpace { filesystem: rustix::fs::stat(&self.dir)?.st_dev, capacity, free })
     }

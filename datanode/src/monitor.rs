@@ -8,7 +8,7 @@ use std::{
 use parking_lot::Mutex;
 use phdfs_common::{
     monitor::{Monitor, Probe, Sheet},
-    transport::Identity,
+    transport::{Identity, TlsFiles},
     wire::heartbeat::{Authority, Load},
 };
 use tokio::time::{sleep, timeout};
@@ -33,10 +33,15 @@ pub(crate) struct Vitals {
 }
 
 impl Vitals {
-    pub fn new(identity: &Identity, store: Arc<Store>) -> Arc<Self> {
+    pub fn new(identity: &Identity, tls: &TlsFiles, store: Arc<Store>) -> Arc<Self> {
         let (ready_until, has_given_notice) = Default::default();
         let store = Arc::downgrade(&store);
-        Arc::new(Self { monitor: Monitor::new(identity), store, ready_until, has_given_notice })
+        Arc::new(Self {
+            monitor: Monitor::new(identity, tls),
+            store,
+            ready_until,
+            has_given_notice,
+        })
     }
 
     pub fn load(&self) -> Load {
@@ -66,10 +71,16 @@ impl Vitals {
 
 impl Probe for Vitals {
     async fn readiness(&self) -> Result<(), &'static str> {
-        match *self.ready_until.lock() {
-            Some(until) if Instant::now() < until => Ok(()),
-            Some(_) => Err("it has lost touch with the leading namenode"),
-            None => Err("no leading namenode has had its list of blocks yet"),
+        let until = *self.ready_until.lock();
+        let until = until.ok_or("no leading namenode has had its list of blocks yet")?;
+        if until <= Instant::now() {
+            return Err("it has lost touch with the leading namenode");
+        }
+        let store = self.store.clone();
+        let space = tokio::task::spawn_blocking(move || store.upgrade().map(|store| store.space()));
+        match space.await {
+            Ok(Some((capacity_bytes, _))) if capacity_bytes > 0 => Ok(()),
+            _ => Err("none of its disks is there and writable"),
         }
     }
 
@@ -80,7 +91,7 @@ impl Probe for Vitals {
         let disks: Vec<_> =
             disks.map(|disk| (disk.dir().to_string_lossy(), disk.space())).collect();
         let answering = disks.iter().map(|(dir, space)| (dir.clone(), space.is_ok().into()));
-        sheet.gauges("disk_up", "1 if the disk's directory can be reached", "disk", answering);
+        sheet.gauges("disk_up", "1 if the disk is there and writable", "disk", answering);
         let spaces = disks.iter().filter_map(|(dir, space)| Some((dir, space.as_ref().ok()?)));
         let capacity = spaces.clone().map(|(dir, space)| (dir.clone(), space.capacity));
         sheet.gauges("disk_capacity_bytes", "The size of the disk's filesystem", "disk", capacity);

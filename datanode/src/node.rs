@@ -71,7 +71,7 @@ impl Datanode {
             .map_err(|cause| StartError::Listen { address: config.listen, cause })?;
         let http = HttpServer::bind(config.http_listen, address)
             .map_err(|(address, cause)| StartError::Listen { address, cause })?;
-        let vitals = Vitals::new(credentials.identity(), store.clone());
+        let vitals = Vitals::new(credentials.identity(), &config.tls, store.clone());
         let dialer = Arc::new(Dialer::new(credentials.clone()));
         let scrubber = Arc::new(Scrubber::new(store.clone()));
         let orders = Orders::open(

@@ -99,7 +99,7 @@ impl Namenode {
         let http = HttpServer::bind(config.http_listen, address)
             .map_err(|(address, cause)| StartError::Listen { address, cause })?;
 
-        let monitor = Monitor::new(credentials.identity());
+        let monitor = Monitor::new(credentials.identity(), &config.tls);
         let cluster = credentials.identity().cluster;
         let piles = SharedPileManager::default();
         let consensus = Consensus::start(

@@ -58,6 +58,16 @@ impl Address {
         Ok(address)
     }
 
+    /// The public address without its port.
+    pub fn host(&self) -> &str {
+        self.public.rsplit_once(':').map_or(self.public.as_str(), |(host, _)| host)
+    }
+
+    /// Whether only its own machine can reach it.
+    pub fn is_loopback(&self) -> bool {
+        self.public.parse::<SocketAddr>().is_ok_and(|address| address.ip().is_loopback())
+    }
+
     /// The node's `http_listen`.
     pub fn http(&self, is_remote: bool) -> Option<SocketAddr> {
         is_remote.then_some((Ipv6Addr::UNSPECIFIED, self.listen.port()).into())

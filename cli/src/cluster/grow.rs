@@ -24,13 +24,22 @@ impl Folder {
         let client = Config::load(self.client_config()).map_err(Excerpt::new)?;
         let ClusterStatus { namenodes, datanodes, .. } =
             Client::connect(client).await?.status().await?;
-        let mut reached: Vec<_> = namenodes.iter().map(|node| node.address.clone()).collect();
+        let reached: Vec<_> = namenodes.iter().map(|node| node.address.clone()).collect();
         let live = datanodes.iter().filter(|node| node.is_live).map(|node| &node.address);
         ensure!(
             !reached.iter().chain(live).any(|taken| *taken == address.public),
             "a node of the cluster has the address {}",
             address.public
         );
+        // Its directory may have been made already, and the node not yet started.
+        for node in self.nodes().into_iter().filter(|node| node.role == role) {
+            let is_there = self.public_address(node)?.as_ref() == Some(&address.public);
+            let dir = self.node_dir(node);
+            ensure!(
+                !is_there,
+                "{dir:?} has that address; use it, or remove it if its node is gone"
+            );
+        }
         let last = match role {
             Role::Namenode => namenodes.iter().map(|node| node.id as usize).max(),
             _ => datanodes.iter().filter_map(|node| Some(Node::named(&node.name)?.number)).max(),
@@ -49,9 +58,12 @@ impl Folder {
             let new = Member { id: own.id, address: address.public.clone() };
             own.members = members.chain([new]).collect();
             config::save(&self.node_config(node), &own)?;
-            reached.push(address.public.clone());
             ports::edit(&self.client_config(), |client: &mut toml::Table| {
-                client.insert("namenodes".into(), reached.into());
+                if let Some(toml::Value::Array(listed)) = client.get_mut("namenodes") {
+                    let new = toml::Value::from(address.public.as_str());
+                    listed.retain(|old| *old != new);
+                    listed.push(new);
+                }
             })?;
         } else {
             let mut own: phdfs_datanode::Config = ports::load(&self.node_config(model))?;
@@ -64,5 +76,15 @@ impl Folder {
             config::save(&self.node_config(node), &own)?;
         }
         Ok([node, model])
+    }
+
+    fn public_address(&self, node: Node) -> Result<Option<String>> {
+        let path = self.node_config(node);
+        if node.role == Role::Namenode {
+            let phdfs_namenode::Config { id, members, .. } = ports::load(&path)?;
+            return Ok(members.into_iter().find(|m| m.id == id).map(|m| m.address));
+        }
+        let phdfs_datanode::Config { advertise, listen, .. } = ports::load(&path)?;
+        Ok(advertise.or(Some(listen.to_string())))
     }
 }

@@ -52,6 +52,10 @@ fn addresses(lists: &[String], role: Role) -> Result<Vec<Address>> {
 impl Init {
     pub async fn run(self, cx: &Context) -> Result<()> {
         let folder = Folder::new(&self.dir)?;
+        let mut disks = HashSet::new();
+        for disk in &self.disks {
+            ensure!(disks.insert(disk), "--disks has {disk:?} twice");
+        }
         let extras = Extras { disks: self.disks, has_remote_metrics: self.remote_metrics };
         match (self.add_namenode, self.add_datanode) {
             (Some(host), _) => return add(cx, &folder, Role::Namenode, &host, &extras).await,
@@ -67,6 +71,7 @@ impl Init {
         for address in addresses() {
             ensure!(seen.insert(address), "two nodes have the address {address}");
         }
+        check_hosts(&namenodes, &datanodes, &extras)?;
         folder.expect_no_cluster()?;
         config::save(&folder.client_config(), &folder.create(&namenodes, &datanodes, &extras)?)?;
 
@@ -77,10 +82,31 @@ impl Init {
         let json = || json!({ "role": "client", "config": config });
         cx.out.row(json, format_args!("clients: phdfs status --config {config}"))?;
         cx.out.flush()?;
+        if let few @ ..3 = datanodes.len() {
+            note(format_args!(
+                "New datasets get replication {few}. With more datanodes, raise \
+                 `default_replication` in each namenode's config."
+            ));
+        }
         note("Copy each node's directory to its machine. client.toml with tls/ is the admin's.");
         note(format_args!("Keep {:?} private: it signs certificates.", folder.authority_dir()));
         Ok(())
     }
+}
+
+fn check_hosts(namenodes: &[Address], datanodes: &[Address], extras: &Extras) -> Result<()> {
+    let all = || namenodes.iter().chain(datanodes);
+    if let Some(local) = all().find(|address| address.is_loopback()) {
+        let local = &local.public;
+        ensure!(all().all(Address::is_loopback), "the nodes on other hosts cannot reach {local}");
+    }
+    if extras.disks.iter().any(|disk| disk.is_absolute()) {
+        let mut seen = HashSet::new();
+        for host in datanodes.iter().map(Address::host) {
+            ensure!(seen.insert(host), "two datanodes on {host} cannot share the same --disks");
+        }
+    }
+    Ok(())
 }
 
 async fn add(cx: &Context, folder: &Folder, role: Role, host: &str, extras: &Extras) -> Result<()> {

@@ -6,6 +6,7 @@ use anyhow::{Context as _, Result, bail};
 use clap::Args;
 use phdfs_client::worker::Worker;
 use rustix::process::{Resource, Rlimit, Signal, getpid, getrlimit, kill_process, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{context::Context, output::Excerpt, signals::Interrupts};
 
@@ -27,6 +28,9 @@ impl Process {
                 kill_process(getpid(), Signal::KILL)
             });
         }
+        // Admins send it after renewing a certificate or rotating a log, which need no signal. The
+        // handler stays when its stream is dropped.
+        drop(signal(SignalKind::hangup())?);
         let limit = getrlimit(Resource::Nofile);
         if let Err(cause) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })
         {

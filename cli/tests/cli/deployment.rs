@@ -7,7 +7,7 @@ use std::{
     process::Command,
 };
 
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use crate::harness::*;
@@ -49,7 +49,7 @@ fn script() -> String {
 }
 
 #[test]
-fn the_manual_brings_up_six_hosts_and_restarts_them_under_an_epoch_and_a_put() {
+fn the_manual_brings_up_its_hosts_and_restarts_them_under_an_epoch_and_a_put() {
     assert!(rustix::process::geteuid().is_root(), "making namespaces and users takes root");
     let dir = tempfile::tempdir().unwrap();
     let (path, repository) = (|name: &str| dir.path().join(name), env!("CARGO_MANIFEST_DIR"));
@@ -90,6 +90,7 @@ fn the_manual_brings_up_six_hosts_and_restarts_them_under_an_epoch_and_a_put() {
     let datanodes = status["datanodes"].as_array().unwrap().iter();
     let live: Vec<_> = datanodes.filter(|n| n["live"] == true).map(|n| &n["address"]).collect();
     assert_eq!(live, ["dn1:7701", "dn2:7701", "dn3:7701"]);
+    assert!(ran.text().contains("datanode-4  dn4:7701"));
 }
 
 #[test]
@@ -111,6 +112,21 @@ fn a_misspelt_key_is_named_in_every_table_of_every_config() {
             command(&[user, "--config", config]).fails_with("unknown field `lisen`");
         }
     }
+}
+
+#[test]
+fn init_refuses_lists_that_cannot_work_and_writes_nothing() {
+    let dir = tempfile::tempdir().unwrap();
+    for (lists, why) in [
+        ("a --datanodes a:1,a:2 --disks /srv/x", "cannot share the same --disks"),
+        ("a --datanodes a --disks /srv/x,/srv/x/", "twice"),
+        ("localhost --datanodes a,b", "cannot reach 127.0.0.1:7700"),
+        ("a --datanodes ,", "needs a datanode"),
+    ] {
+        let mut init = phdfs(&["init", "--dir", ".", "--namenodes"]);
+        run(init.args(lists.split(' ')).current_dir(&dir)).fails_with(why);
+    }
+    assert!(read_tree(dir.path()).is_empty());
 }
 
 #[test]
@@ -146,6 +162,7 @@ fn init_makes_one_more_node_of_each_kind_for_a_running_cluster() {
     let mut nodes = Vec::new();
     for (role, address) in ["namenode", "datanode"].into_iter().zip(&addresses) {
         add("cluster", role, address).ok();
+        add("cluster", role, address).fails_with("has that address");
         let mut node = dev.command(&[role, "--config", &format!("cluster/{role}-2/config.toml")]);
         nodes.push(Background::spawn(node.stderr(std::process::Stdio::null())));
     }
@@ -181,6 +198,7 @@ fn with_json_logs_every_line_on_stderr_is_an_object() {
     node.env("PHDFS_LOG_FORMAT", "json").stderr(File::create(dev.path("log")).unwrap());
     let (mut node, log) = (Background::spawn(&mut node), || fs::read_to_string(dev.path("log")));
     wait_until("it has started", || log().unwrap().contains("is listening"));
+    kill_process(Pid::from_child(&node.0), Signal::HUP).unwrap();
     assert!(node.end(Signal::TERM).success());
     let events = events(&log().unwrap());
     assert!(events.iter().all(|event| event["timestamp"].is_string()));

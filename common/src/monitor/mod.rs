@@ -10,6 +10,7 @@ mod sheet;
 
 use std::{
     collections::HashMap,
+    path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
@@ -27,11 +28,12 @@ use prometheus_client::{
     encoding::prometheus_text,
     metrics::histogram::{Histogram, exponential_buckets},
 };
+use rustls::pki_types::{CertificateDer, pem::PemObject};
 pub use sheet::Sheet;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    transport::{ByteCounts, Identity, Listener, Meter, Role, Stream, TransportError},
+    transport::{ByteCounts, Identity, Listener, Meter, Role, Stream, TlsFiles, TransportError},
     wire::Refusal,
 };
 
@@ -50,6 +52,7 @@ pub trait Probe: Send + Sync + 'static {
 /// A node's requests.
 pub struct Monitor {
     identity: Identity,
+    certificate: PathBuf,
     started: SystemTime,
     bytes: Arc<ByteCounts>,
     tallies: Mutex<HashMap<String, Tally>>,
@@ -67,10 +70,11 @@ struct Tally {
 
 impl Monitor {
     /// For the node that holds this certificate.
-    pub fn new(identity: &Identity) -> Arc<Self> {
+    pub fn new(identity: &Identity, tls: &TlsFiles) -> Arc<Self> {
         let (bytes, tallies, in_flight, stopping) = Default::default();
         let (identity, started) = (identity.clone(), SystemTime::now());
-        Arc::new(Self { identity, started, bytes, tallies, in_flight, stopping })
+        let certificate = tls.certificate.clone();
+        Arc::new(Self { identity, certificate, started, bytes, tallies, in_flight, stopping })
     }
 
     /// The name in the node's certificate.
@@ -172,6 +176,8 @@ impl Monitor {
         let metrics = async move || {
             let mut sheet = monitor.measure(monitor.readiness(&*probe).await.is_ok());
             let text = tokio::task::spawn_blocking(move || {
+                let expiry = expiry(&monitor.certificate).unwrap_or(0);
+                sheet.gauge("certificate_expiry_time_seconds", "When its certificate ends", expiry);
                 probe.measure(&mut sheet);
                 sheet.into_text()
             });
@@ -186,6 +192,7 @@ impl Monitor {
             .route("/health", get("alive\n"))
             .route("/ready", get(ready))
             .route("/metrics", get(metrics))
+            .fallback((StatusCode::NOT_FOUND, "Try /health, /ready or /metrics.\n"))
     }
 
     fn measure(&self, is_ready: bool) -> Sheet {
@@ -211,4 +218,11 @@ impl Monitor {
         sheet.histograms("request_seconds", "The time to serve a request", "kind", seconds);
         sheet
     }
+}
+
+/// Read from the file, which a renewal replaces while the node runs.
+fn expiry(certificate: &Path) -> Option<u64> {
+    let der = CertificateDer::from_pem_file(certificate).ok()?;
+    let (_, certificate) = x509_parser::parse_x509_certificate(&der).ok()?;
+    certificate.validity().not_after.timestamp().try_into().ok()
 }

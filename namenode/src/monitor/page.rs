@@ -97,6 +97,12 @@ fn verdict(
         _ if !datanodes.iter().any(|node| node.status.is_live) => (BAD, "No datanode is live"),
         _ if lacking > 0 => (WEAK, "Every file can be read, but some blocks lack replicas"),
         _ if dead > 0 => (WEAK, "Every block has its replicas, but a datanode is dead"),
+        _ if datanodes
+            .iter()
+            .any(|node| node.status.is_live && node.status.capacity_bytes == 0) =>
+        {
+            (WEAK, "A datanode has no disk that it can write to")
+        }
         _ if silent > 0 => (WEAK, "Every block has its replicas, but a namenode does not answer"),
         _ if has_troubled_slot => (WEAK, "Every block has its replicas, but a slot has a problem"),
         _ if overview.is_restored => {
@@ -158,6 +164,7 @@ fn datanodes(datanodes: &[DatanodeOverview]) -> Markup {
             @let (class, state) = match (status.is_live, is_stopping) {
                 _ if status.blocks_to_leave == Some(0) => ("", "decommissioned"),
                 (true, false) if status.blocks_to_leave.is_some() => (WEAK, "leaving"),
+                (true, false) if status.capacity_bytes == 0 => (BAD, "no disk"),
                 (true, false) => (GOOD, "live"),
                 (true, true) => (WEAK, "stopping"),
                 (false, true) => (BAD, "stopped"),
@@ -182,7 +189,10 @@ fn datanodes(datanodes: &[DatanodeOverview]) -> Markup {
         "Name", "Address", "Rack", "State", "Used", "Free", "Capacity", "Blocks", "Reading",
         "Writing",
     ];
-    table(&titles, 5, rows)
+    html! {
+        (table(&titles, 5, rows))
+        p.none { small { "One that has been down since before this namenode started is not listed." } }
+    }
 }
 
 fn repair(Overview { health, in_repair, standing, .. }: &Overview) -> Markup {

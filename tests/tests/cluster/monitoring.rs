@@ -125,3 +125,23 @@ async fn a_taken_http_port_stops_a_node_only_if_it_was_chosen() {
     let error = Datanode::start(config).await.err().unwrap().to_string();
     assert!(error.starts_with(&format!("cannot listen on {}", taken.local_addr().unwrap())));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_empty_directory_in_the_place_of_a_disk_is_not_taken_for_it() {
+    let cluster = Cluster::start(1).await;
+    let (namenode, config) = (cluster.namenodes[0].config.listen, &cluster.datanodes[0].config);
+    wait_until_ready(config.listen).await;
+    let expiry = metric(config.listen, "phdfs_certificate_expiry_time_seconds").await;
+    let days = (expiry - metric(config.listen, "phdfs_start_time_seconds").await) / 86_400.0;
+    assert_eq!(days.round(), 3650.0);
+    for disk in &config.disks {
+        let series = format!("phdfs_disk_up{{disk={disk:?}}}");
+        assert_eq!(metric(config.listen, &series).await, 1.0);
+        std::fs::rename(disk, disk.with_extension("unmounted")).unwrap();
+        std::fs::create_dir(disk).unwrap();
+        assert_eq!(metric(config.listen, &series).await, 0.0);
+    }
+    let why = async || get(config.listen, "/ready").await.1;
+    wait_until("it is not ready", async || why().await.contains("none of its disks")).await;
+    wait_until("the page says so", async || get(namenode, "/").await.1.contains(">no disk<")).await;
+}

@@ -1,4 +1,4 @@
-# Six hosts for docs/operations.md, and stand-ins for the ssh, scp and systemctl that it uses.
+# The hosts for docs/operations.md, and stand-ins for the ssh, scp and systemctl that it uses.
 #
 # This is sourced in new network, mount and pid namespaces, which are the admin's machine. Each host
 # has further network and mount namespaces. None has a name, so none can clash with another run's,
@@ -81,6 +81,7 @@ fd77::2 nn2
 fd77::4 dn1
 10.77.0.5 dn2
 fd77::6 dn3
+10.77.0.7 dn4
 END
 
 ip link set lo up
@@ -97,7 +98,7 @@ plug() {
 }
 
 number=0
-for host in nn1 nn2 nn3 dn1 dn2 dn3; do
+for host in nn1 nn2 nn3 dn1 dn2 dn3 dn4; do
   unshare --net --mount bash -ec 'become_host "$0"' "$WORK/hosts/$host" &
   until [ -s hosts/$host/pid ]; do kill -0 $! && sleep 0.05 || exit; done
   plug $((++number)) $! on $host
