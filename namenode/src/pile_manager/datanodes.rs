@@ -256,3 +256,33 @@ impl Datanodes {
         nodes
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_check_counts_only_if_its_news_was_written_after_the_order_for_it() {
+        let (mut datanodes, node, block) = (Datanodes::default(), NodeId(1), BlockId(1));
+        let counts = |datanodes: &mut Datanodes, sequence| {
+            let heartbeat = Heartbeat {
+                peer: Peer { node, address: String::new() },
+                rack: String::new(),
+                capacity_bytes: 0,
+                free_bytes: 0,
+                load: Default::default(),
+                session: 0,
+                sequence,
+                events: vec![(block, BlockEvent::Added), (block, BlockEvent::Verified)],
+                is_complete: true,
+            };
+            assert!(datanodes.note("node", &heartbeat, Instant::now()));
+            datanodes.get(node).unwrap().verified.contains(&block)
+        };
+        assert!(!counts(&mut datanodes, 0));
+        datanodes.get_mut(node).unwrap().orders.push(Order::Verify(block));
+        datanodes.take_orders(node);
+        assert!(!counts(&mut datanodes, 0));
+        assert!(counts(&mut datanodes, 1));
+    }
+}

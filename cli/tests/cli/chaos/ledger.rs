@@ -86,20 +86,19 @@ impl Ledger {
                 .and_then(|next| next.acknowledged_at)
                 .is_some_and(|t| t < during.start)
         };
+        let is_same = |state: &State| match (seen, state.text) {
+            (Seen::Absent, None) | (Seen::Unreadable, Some(_)) => true,
+            (Seen::Bytes(bytes), Some(text)) => *bytes == text.bytes(),
+            _ => false,
+        };
         let explains = |(at, state): (usize, &State)| {
-            let is_same = match (seen, state.text) {
-                (Seen::Absent, None) | (Seen::Unreadable, Some(_)) => true,
-                (Seen::Bytes(bytes), Some(text)) => *bytes == text.bytes(),
-                _ => false,
-            };
-            is_same && state.asked_at < during.end && !is_replaced(at)
+            is_same(state) && state.asked_at < during.end && !is_replaced(at)
         };
         if !states.iter().enumerate().any(explains) {
-            let is_deleted = states.last().is_some_and(|state| state.text.is_none());
             let what = match seen {
                 Seen::Absent => "was lost",
                 _ if states.is_empty() => "was never written",
-                _ if is_deleted => "came back after its deletion",
+                _ if states.iter().any(is_same) => "came back after it was replaced or deleted",
                 _ => "had wrong bytes",
             };
             self.violations.push(format!("{path} {what}: read during {during:?} of {states:?}"));
@@ -135,7 +134,7 @@ fn the_checker_rejects_lost_wrong_stale_revived_and_unknown_files_and_allows_dou
     for (changes, seen, expected) in [
         (&[written][..], None, "a was lost"),
         (&[written], Some(flipped), "a had wrong bytes"),
-        (&[written, (Some(new), true)], Some(old.bytes()), "a had wrong bytes"),
+        (&[written, (Some(new), true)], Some(old.bytes()), "a came back"),
         (&[written, (Some(new), false)], None, "a was lost"),
         (&[written, (None, true)], Some(old.bytes()), "a came back"),
         (&[], Some(old.bytes()), "a was never written"),

@@ -26,6 +26,8 @@ pub const DATANODES: Range<usize> = 3..7;
 pub const NODES: Range<usize> = 0..7;
 pub const CLIENTS: usize = 7;
 
+pub const PIN_LASTS: Duration = Duration::from_secs(4);
+
 pub struct Site {
     pub network: Network,
     dir: PathBuf,
@@ -58,7 +60,7 @@ fn settings(node: usize) -> Table {
         dead_after = "1500ms"
         repair_after = "1500ms"
         lease = "4s"
-        pin_idle_after = "4s"
+        pin_idle_after = (format!("{PIN_LASTS:?}"))
         compact_after = "1s"
     }
 }

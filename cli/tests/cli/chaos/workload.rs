@@ -3,12 +3,16 @@
 use std::{
     collections::BTreeMap,
     sync::{Mutex, MutexGuard},
+    time::Instant,
 };
 
 use fastrand::Rng;
 use phdfs_client::{Client, Epoch, Error, ErrorKind, OpenOptions, Result, Shuffle, WriteOptions};
 
-use super::ledger::{Ledger, Seen, Text};
+use super::{
+    ledger::{Ledger, Seen, Text},
+    site::PIN_LASTS,
+};
 
 const DATASET: &str = "/chaos";
 /// Small, so that files span piles and blocks.
@@ -110,8 +114,14 @@ impl Workload {
 
     /// Succeeds if every file could be read.
     async fn read_epoch(&self, client: &Client, random: &mut Rng) -> Result<bool> {
-        let start = self.ledger().now();
-        let dataset = client.open_with(DATASET, OpenOptions::default().brief(true)).await?;
+        let (start, asked) = (self.ledger().now(), Instant::now());
+        let dataset = match client.open_with(DATASET, OpenOptions::default().brief(true)).await {
+            // The pin ran out before the namenodes could be reached again.
+            Err(error) if error.kind() == ErrorKind::NotFound && asked.elapsed() >= PIN_LASTS => {
+                return Ok(false);
+            }
+            opened => opened?,
+        };
         let opening = start..self.ledger().now();
         let shuffle = if random.bool() { Shuffle::Global } else { Shuffle::PILES };
         let epoch = Epoch::new(random.u64(..100)).shuffle(shuffle);
