@@ -18,6 +18,7 @@ use super::site::{CLIENTS, DATANODES, NAMENODES, NODES, Site, name};
 
 /// From less than it takes to notice a fault to more than it takes to start repairing.
 const FAULT_LASTS_MS: std::ops::Range<u64> = 500..3500;
+const FAULTS_IN_A_WAVE: usize = 4;
 const REPLICAS_DAMAGED_AT_ONCE: usize = 12;
 /// A surplus replica goes once three others are checked, and one of those must still be sound then.
 const MOST_HARMS_TO_A_BLOCK: usize = 2;
@@ -74,7 +75,8 @@ impl<'a> Faults<'a> {
     }
 
     /// Returns when the last fault is over and all nodes run. `leader` gives the last one known.
-    pub fn inflict(mut self, leader: impl Fn() -> usize) {
+    /// `progress` waits until the clients have got on, which on a busy machine takes its time.
+    pub fn inflict(mut self, leader: impl Fn() -> usize, progress: impl Fn()) {
         use Kind::*;
         let mut kinds = [
             KillLeader,
@@ -90,8 +92,16 @@ impl<'a> Faults<'a> {
             FillNamenode,
         ];
         self.random.shuffle(&mut kinds);
-        let (mut events, mut start_ms) = (Vec::new(), 500);
-        for (number, kind) in kinds.into_iter().enumerate() {
+        for wave in kinds.chunks(FAULTS_IN_A_WAVE) {
+            progress();
+            self.wave(wave, &leader);
+        }
+        assert!(self.harmed.values().any(|(_, harms)| *harms > 0), "no replica was damaged");
+    }
+
+    fn wave(&mut self, kinds: &[Kind], leader: &impl Fn() -> usize) {
+        let (mut events, mut start_ms) = (Vec::new(), 0);
+        for (number, &kind) in kinds.iter().enumerate() {
             let lasts_ms = match kind {
                 Kind::KillAll => self.random.u64(100..1000),
                 // Until it has a successor that has changed something.
@@ -116,7 +126,6 @@ impl<'a> Faults<'a> {
                 active.insert(number, fault);
             }
         }
-        assert!(self.harmed.values().any(|(_, harms)| *harms > 0), "no replica was damaged");
     }
 
     /// As a supervisor would. Only a namenode whose disk has been full may stop by itself.

@@ -28,6 +28,7 @@ use self::{
     site::{DATANODES, NAMENODES, NODES, Site},
     workload::{Task, Workload},
 };
+use crate::harness::wait_until;
 
 const REPLICATION: usize = 3;
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -147,7 +148,14 @@ fn play(seed: u64, site: &mut Site, runtime: &Runtime) {
             sleep(Duration::from_millis(100)).await;
         }
     });
-    Faults::new(site, faults).inflict(|| last_leader.load(Relaxed));
+    let successes = |task| workload.tally.lock().unwrap().get(&task).map_or(0, |tally| tally[0]);
+    let progress = || {
+        let goals = [(Task::Write, 8), (Task::Delete, 2), (Task::ReadEpoch, 1)];
+        for (task, goal) in goals.map(|(task, more)| (task, successes(task) + more)) {
+            wait_until(&format!("{task:?} succeeds again"), || successes(task) >= goal);
+        }
+    };
+    Faults::new(site, faults).inflict(|| last_leader.load(Relaxed), progress);
     let calm = Instant::now();
     is_over.store(true, Relaxed);
     watching.abort();
