@@ -1,5 +1,7 @@
 //! Other ways into a phdfs cluster, built on the client's public API.
 
 mod mount;
+mod webhdfs;
 
 pub use mount::{Mount, MountError, MountOptions};
+pub use webhdfs::{Gateway, GatewayError};

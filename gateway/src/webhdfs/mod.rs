@@ -1,0 +1,176 @@
+//! The WebHDFS REST API, as Hadoop specifies it.
+//!
+//! HDFS sends a reader or writer on from its namenode to a datanode. The gateway plays both parts:
+//! it checks the request, then redirects to the same URL with `data=true`. It keeps nothing between
+//! requests that matters, so several gateways can serve one cluster.
+
+mod access;
+mod batches;
+mod call;
+mod change;
+mod create;
+mod exception;
+mod open;
+mod status;
+
+use std::{
+    io,
+    net::{SocketAddr, TcpListener},
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
+
+use access::Access;
+use axum::{
+    Json, Router,
+    extract::{Request, State},
+    http::{HeaderValue, header},
+    response::{IntoResponse, Response},
+};
+use axum_server::{
+    Handle,
+    accept::{TcpConfigAcceptor, TcpKeepaliveConfig, TcpSocketConfig},
+};
+use call::Call;
+use exception::{Exception, Result};
+use phdfs_client::Client;
+use serde_json::{Value, json};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+/// Uploads and downloads, each of which holds a few megabytes.
+const MAX_TRANSFERS: usize = 1024;
+/// Uploads that are too large to share a block, each of which holds its own.
+const MAX_LARGE_UPLOADS: usize = 64;
+const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+const KEEPALIVE_AFTER: Duration = Duration::from_secs(60);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A gateway that could not start or go on.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum GatewayError {
+    /// Other machines could use the gateway without saying who they are.
+    #[error("{0} is not a loopback address, so the gateway needs a TLS certificate and key there")]
+    NeedsTls(SocketAddr),
+    /// The socket failed.
+    #[error("cannot listen on {0}: {1}")]
+    Listen(SocketAddr, io::Error),
+}
+
+/// A WebHDFS server that is listening.
+pub struct Gateway {
+    listener: TcpListener,
+    address: SocketAddr,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    access: Access,
+    transfers: Limit,
+    large_uploads: Limit,
+}
+
+/// A bound on work in progress. Waiting for room could deadlock a job that holds several files
+/// open, so work past the bound is refused.
+struct Limit {
+    what: &'static str,
+    most: usize,
+    room: Arc<Semaphore>,
+}
+
+impl Limit {
+    fn new(what: &'static str, most: usize) -> Self {
+        Self { what, most, room: Arc::new(Semaphore::new(most)) }
+    }
+
+    fn enter(&self) -> Result<OwnedSemaphorePermit> {
+        let Self { what, most, room } = self;
+        let is_full =
+            |_| Exception::Retriable(format!("the gateway is at its limit of {most} {what}"));
+        room.clone().try_acquire_owned().map_err(is_full)
+    }
+}
+
+impl Gateway {
+    /// Listens on a loopback address. Every request has the rights of `client`.
+    pub fn bind(client: Client, address: SocketAddr) -> Result<Self, GatewayError> {
+        if !address.ip().to_canonical().is_loopback() {
+            return Err(GatewayError::NeedsTls(address));
+        }
+        let failed = |cause| GatewayError::Listen(address, cause);
+        let listener = TcpListener::bind(address).map_err(failed)?;
+        let shared = Arc::new(Shared {
+            access: Access::local(client),
+            transfers: Limit::new("transfers", MAX_TRANSFERS),
+            large_uploads: Limit::new("large uploads", MAX_LARGE_UPLOADS),
+        });
+        Ok(Self { address: listener.local_addr().map_err(failed)?, listener, shared })
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Serves until `stop` is ready, then gives the requests in progress 30 seconds to finish.
+    pub async fn serve(self, stop: impl Future<Output = ()>) -> Result<(), GatewayError> {
+        let Self { listener, address, shared } = self;
+        let service = Router::new().fallback(respond).with_state(shared).into_make_service();
+        let keepalive = TcpKeepaliveConfig::new().time(KEEPALIVE_AFTER);
+        let tcp = TcpConfigAcceptor::new(TcpSocketConfig::new().nodelay(true).keepalive(keepalive));
+        let handle = Handle::new();
+        let mut serving = pin!(async {
+            let server = axum_server::from_tcp(listener)?.handle(handle.clone());
+            server.first_request_timeout(FIRST_REQUEST_TIMEOUT).acceptor(tcp).serve(service).await
+        });
+        let outcome = tokio::select! {
+            outcome = &mut serving => outcome,
+            () = stop => {
+                handle.graceful_shutdown(Some(DRAIN_TIMEOUT));
+                serving.await
+            }
+        };
+        outcome.map_err(|cause| GatewayError::Listen(address, cause))
+    }
+}
+
+async fn respond(State(shared): State<Arc<Shared>>, request: Request) -> Response {
+    let is_hadoop = request.headers().contains_key("x-hadoop-accept-ez");
+    let mut response = dispatch(&shared, request).await.into_response();
+    if is_hadoop {
+        // Its client needs no type, and the 3.5.0 build in Spark lacks the class that parses one.
+        response.headers_mut().remove(header::CONTENT_TYPE);
+    }
+    // Users' bytes must never run as a page or script of this origin.
+    let nosniff = HeaderValue::from_static("nosniff");
+    response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, nosniff);
+    response
+}
+
+async fn dispatch(shared: &Shared, request: Request) -> Result<Response> {
+    let (head, body) = request.into_parts();
+    let call = Call::parse(&head, "http")?;
+    let user = shared.access.admit(&head, &call).await?;
+    let op = call.required("op")?.to_ascii_uppercase();
+    let json = |value: Value| Json(value).into_response();
+    Ok(match (head.method.as_str(), op.as_str()) {
+        ("GET", "OPEN") => open::open(shared, &user, &call).await?,
+        ("GET", "GETFILESTATUS") => json(status::file_status(&user, &call).await?),
+        ("GET", "LISTSTATUS") => status::list(user, call).await?,
+        ("GET", "LISTSTATUS_BATCH") => json(status::list_batch(&user, &call).await?),
+        ("GET", "GETCONTENTSUMMARY") => json(status::content_summary(&user, &call).await?),
+        ("GET", "GETFILEBLOCKLOCATIONS") => json(status::block_locations(&user, &call).await?),
+        ("GET", "GET_BLOCK_LOCATIONS") => json(status::located_blocks(&user, &call).await?),
+        ("GET", "GETSERVERDEFAULTS") => json(status::server_defaults()),
+        ("GET", "GETHOMEDIRECTORY") => json(json!({ "Path": user.home(&call) })),
+        ("GET", "GETDELEGATIONTOKEN") => json(json!({ "Token": null })),
+        ("PUT", "CREATE") => create::create(shared, &user, &call, body).await?,
+        ("PUT", "MKDIRS") => change::mkdirs(&user.client, &call).await?,
+        ("PUT", "RENAME") => change::rename(&user.client, &call).await?,
+        ("DELETE", "DELETE") => change::delete(&user.client, &call).await?,
+        (method, _) => {
+            return Err(Exception::Unsupported(format!("phdfs does not support {method} {op}")));
+        }
+    })
+}

@@ -1,0 +1,177 @@
+//! Describing and listing paths.
+
+use std::{sync::Arc, time::SystemTime};
+
+use axum::{
+    body::Body,
+    http::header,
+    response::{IntoResponse, Response},
+};
+use futures::{StreamExt, stream};
+use phdfs_client::{Client, Entry, ErrorKind, Listing};
+use serde_json::{Value, json};
+
+use super::{
+    access::User,
+    call::{Call, join, split},
+    exception::{Exception, Result},
+};
+
+/// Hadoop's jobs split their input by this.
+const BLOCK_BYTES: u64 = 64 << 20;
+/// As in HDFS. With the one entry more that shows whether others follow, it is one namenode call.
+const BATCH_ENTRIES: usize = 1000;
+const OWNER: &str = "phdfs";
+
+/// What is at `path`, if anything.
+pub(super) async fn find(client: &Client, path: &str) -> Result<Option<Entry>> {
+    match client.stat(path).await {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        outcome => Ok(Some(outcome?)),
+    }
+}
+
+async fn replication(user: &User, entry: &Entry) -> Result<u8> {
+    Ok(if entry.is_dir { 0 } else { user.dataset_of(&entry.path).await?.replication })
+}
+
+async fn status(user: &User, call: &Call, entry: &Entry) -> Result<Value> {
+    let since_1970 = entry.mtime.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    let mtime_ms = since_1970.as_millis() as u64;
+    Ok(json!({
+        "pathSuffix": if entry.path == call.path { "" } else { split(&entry.path).1 },
+        "type": if entry.is_dir { "DIRECTORY" } else { "FILE" },
+        "length": entry.size,
+        "owner": OWNER,
+        "group": OWNER,
+        "permission": format!("{:o}", entry.mode),
+        "accessTime": if entry.is_dir { 0 } else { mtime_ms },
+        "modificationTime": mtime_ms,
+        "blockSize": if entry.is_dir { 0 } else { BLOCK_BYTES },
+        "replication": replication(user, entry).await?,
+    }))
+}
+
+pub(super) async fn file_status(user: &User, call: &Call) -> Result<Value> {
+    Ok(json!({ "FileStatus": status(user, call, &user.client.stat(&call.path).await?).await? }))
+}
+
+async fn next_batch(user: &User, call: &Call, listing: &mut Listing) -> Result<Vec<Value>> {
+    let mut batch = Vec::new();
+    while batch.len() < BATCH_ENTRIES
+        && let Some(entry) = listing.next().await
+    {
+        batch.push(status(user, call, &entry?).await?);
+    }
+    Ok(batch)
+}
+
+/// Sends a directory of any size a batch at a time. A failure after the first breaks the
+/// connection, and the JSON is then unfinished.
+pub(super) async fn list(user: Arc<User>, call: Call) -> Result<Response> {
+    let text = |batch: &[Value]| batch.iter().map(Value::to_string).collect::<Vec<_>>().join(",");
+    let mut listing = user.client.list(&call.path).await?;
+    let first = text(&next_batch(&user, &call, &mut listing).await?);
+    let rest =
+        stream::try_unfold((user, call, listing), move |(user, call, mut listing)| async move {
+            let batch = next_batch(&user, &call, &mut listing).await?;
+            let part = (!batch.is_empty()).then(|| format!(",{}", text(&batch)));
+            Ok::<_, Exception>(part.map(|part| (part, (user, call, listing))))
+        });
+    let start = stream::iter([Ok(format!(r#"{{"FileStatuses":{{"FileStatus":[{first}"#))]);
+    let body = Body::from_stream(start.chain(rest).chain(stream::iter([Ok("]}}".to_owned())])));
+    Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
+}
+
+pub(super) async fn list_batch(user: &User, call: &Call) -> Result<Value> {
+    let mut listing = user.client.list(&call.path).await?;
+    if let Some(name) = call.text("startafter") {
+        // A directory sorts as if it ended in `/`. If the entry is gone, taking it for a file can
+        // repeat a neighbour but never skip one.
+        let is_dir = find(&user.client, &join(&call.path, name)).await?.is_some_and(|at| at.is_dir);
+        listing = listing.after(&format!("{name}{}", if is_dir { "/" } else { "" }));
+    }
+    let batch = next_batch(user, call, &mut listing).await?;
+    // Counting them would cost the whole listing, and clients only ask whether there are any.
+    let remaining = u8::from(listing.next().await.transpose()?.is_some());
+    Ok(json!({ "DirectoryListing": {
+        "partialListing": { "FileStatuses": { "FileStatus": batch } },
+        "remainingEntries": remaining,
+    }}))
+}
+
+pub(super) async fn content_summary(user: &User, call: &Call) -> Result<Value> {
+    let mut dirs = u64::from(user.client.stat(&call.path).await?.is_dir);
+    let (mut files, mut bytes, mut replicated_bytes) = (0_u64, 0, 0);
+    let mut entries = user.client.walk(&call.path).await?;
+    while let Some(entry) = entries.next().await.transpose()? {
+        *(if entry.is_dir { &mut dirs } else { &mut files }) += 1;
+        bytes += entry.size;
+        replicated_bytes += entry.size * u64::from(replication(user, &entry).await?);
+    }
+    Ok(json!({ "ContentSummary": {
+        "directoryCount": dirs,
+        "fileCount": files,
+        "length": bytes,
+        "spaceConsumed": replicated_bytes,
+        "quota": -1,
+        "spaceQuota": -1,
+    }}))
+}
+
+/// The start and length of each block of a file that the asked range touches. All bytes pass
+/// through the gateway, so these are even cuts of the file, and lie on no host in particular.
+async fn blocks(
+    user: &User,
+    call: &Call,
+) -> Result<(u64, impl Iterator<Item = (u64, u64)> + use<>)> {
+    let size = user.client.stored_file(&call.path).await.map_err(super::open::no_file)?.size();
+    let start = call.bytes("offset")?.unwrap_or(0);
+    let end = start.saturating_add(call.bytes("length")?.unwrap_or(size)).min(size);
+    let starts = (start - start % BLOCK_BYTES..end).step_by(BLOCK_BYTES as usize);
+    let starts = starts.filter(move |_| start < end);
+    Ok((size, starts.map(move |start| (start, BLOCK_BYTES.min(size - start)))))
+}
+
+pub(super) async fn block_locations(user: &User, call: &Call) -> Result<Value> {
+    let locations = blocks(user, call).await?.1.map(|(offset, length)| {
+        json!({
+            "offset": offset, "length": length, "corrupt": false,
+            "hosts": [], "names": [], "cachedHosts": [], "topologyPaths": [], "storageTypes": [],
+        })
+    });
+    Ok(json!({ "BlockLocations": { "BlockLocation": locations.collect::<Vec<_>>() } }))
+}
+
+/// The same in the form that clients before Hadoop 3.4 ask for.
+pub(super) async fn located_blocks(user: &User, call: &Call) -> Result<Value> {
+    let (size, blocks) = blocks(user, call).await?;
+    let blocks = blocks.map(|(offset, length)| {
+        let block = json!({
+            "blockPoolId": "phdfs", "blockId": offset / BLOCK_BYTES, "numBytes": length,
+            "generationStamp": 0,
+        });
+        json!({ "block": block, "startOffset": offset, "isCorrupt": false, "locations": [] })
+    });
+    Ok(json!({ "LocatedBlocks": {
+        "fileLength": size,
+        "isUnderConstruction": false,
+        "isLastBlockComplete": true,
+        "locatedBlocks": blocks.collect::<Vec<_>>(),
+    }}))
+}
+
+/// `hadoop fs -rm` asks for these, to learn that there is no trash. The rest are Hadoop's defaults.
+pub(super) fn server_defaults() -> Value {
+    json!({ "FsServerDefaults": {
+        "trashInterval": 0,
+        "blockSize": BLOCK_BYTES,
+        "replication": 3,
+        "bytesPerChecksum": 512,
+        "checksumType": 2,
+        "writePacketSize": 65536,
+        "fileBufferSize": 4096,
+        "encryptDataTransfer": false,
+        "keyProviderUri": "",
+    }})
+}
