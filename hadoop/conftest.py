@@ -36,6 +36,25 @@ def gateway(cluster):
 
 
 @pytest.fixture(scope="session")
+def certificate(tmp_path_factory):
+    """A self-signed certificate for 127.0.0.1, with `key.pem` beside it."""
+    folder = tmp_path_factory.mktemp("tls")
+    command = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out certificate.pem"
+        " -subj /CN=localhost -addext subjectAltName=IP:127.0.0.1,DNS:localhost"
+    )
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder / "certificate.pem"
+
+
+@pytest.fixture(scope="session")
+def secure_gateway(cluster, certificate):
+    tls = ["--tls-certificate", certificate, "--tls-key", certificate.with_name("key.pem")]
+    with running("gateway", "--listen", "127.0.0.1:0", "--json", *tls) as line:
+        yield json.loads(line)["url"]
+
+
+@pytest.fixture(scope="session")
 def java():
     """Runs a Java class, and gives how it ended."""
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use clap::Args;
 use phdfs_client::OpenOptions;
 use phdfs_gateway::MountOptions;
@@ -15,12 +15,17 @@ use crate::{context::Context, signals::Interrupts};
 #[command(after_help = "Examples:
   phdfs mount /imagenet /mnt/imagenet
   phdfs mount /imagenet@v1/train ./train
-  phdfs mount file:///scratch/imagenet ./imagenet")]
+  phdfs mount file:///scratch/imagenet ./imagenet
+  phdfs mount --slot imagenet")]
 pub struct Mount {
     /// A dataset, a snapshot, a staged copy as file://DIR, or a directory of one
-    path: String,
+    #[arg(required_unless_present = "slot", requires = "dir")]
+    path: Option<String>,
     /// Where to show it: a directory that is empty or missing
-    dir: PathBuf,
+    dir: Option<PathBuf>,
+    /// Show this slot's dataset at the slot's mount target
+    #[arg(long, value_name = "NAME", conflicts_with = "path")]
+    slot: Option<String>,
     /// Let every user of this machine read the files
     #[arg(long)]
     allow_other: bool,
@@ -28,7 +33,18 @@ pub struct Mount {
 
 impl Mount {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let Self { path, dir, allow_other } = self;
+        let Self { path, dir, slot, allow_other } = self;
+        let (path, dir) = match slot {
+            Some(name) => {
+                let slot = cx.client().await?.slot(&name).await?;
+                let dir = slot.mount.with_context(|| {
+                    let dataset = &slot.dataset;
+                    format!("the slot {name} has no mount target; use `phdfs mount {dataset} DIR`")
+                })?;
+                (slot.dataset, dir)
+            }
+            None => path.zip(dir).context("name a path and a directory")?,
+        };
         let dataset = cx.open(&path, OpenOptions::default().without_fields()).await?;
         let version = dataset.version();
         // From here on there is something to undo.

@@ -215,3 +215,22 @@ fn a_packed_directory_mounts_with_no_cluster() {
     let _mounted = Mounted::start(command, dir.path().join("mnt"));
     shell(dir.path(), "diff -r src mnt");
 }
+
+#[test]
+fn a_slot_of_an_outside_source_mounts_at_its_target() {
+    let dev = Dev::start(1);
+    write_tree(&dev.path("src"), [("a/1", contents(1, 10)), ("b", contents(2, 300_000))]);
+    let (source, target) = (format!("file://{}", dev.path("src").display()), dev.path("mnt"));
+    dev.run(&["accelerator", "create", "fast", "--capacity", "1GiB"]).ok();
+    let room = ["--accelerator", "fast", "--capacity", "10MiB", "--wait"];
+    let create =
+        ["dataset", "create", "/ds", "--source", &source, "--mount", target.to_str().unwrap()];
+    dev.run(&[&create[..], &room].concat()).ok();
+    let _mounted = Mounted::start(dev.command(&["mount", "--slot", "ds"]), target.clone());
+    assert_same_tree(&dev.path("src"), &target);
+
+    dev.run(&["mkdir", "/other"]).ok();
+    dev.run(&[&["slot", "create", "plain", "/other"][..], &room].concat()).ok();
+    dev.run(&["mount", "--slot", "plain"]).fails_with("has no mount target");
+    dev.run(&["mount", "--slot", "none"]).fails_with("none");
+}

@@ -11,36 +11,79 @@ use axum::http::{header, request::Parts};
 use lru::LruCache;
 use parking_lot::Mutex;
 use phdfs_client::{Client, DatasetInfo};
+use serde_json::{Value, json};
 
 use super::{
     batches::Batches,
     call::{Call, split_dataset},
+    delegation,
     exception::{Exception, Result},
 };
 
 /// A dataset's settings go into every status, and are asked for again after this long.
 const SETTINGS_LIFETIME: Duration = Duration::from_secs(5);
 const MAX_DATASETS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
+const MAX_USERS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
-pub(super) struct Access(Arc<User>);
+pub(super) enum Access {
+    /// Every program of this machine acts as the gateway's own client.
+    Local(Arc<User>),
+    /// The namenode checks a user's token with each call, so keeping a user delays no revocation.
+    ByToken { gateway: Client, users: Mutex<LruCache<String, Arc<User>>> },
+}
 
 /// What the requests of one user share.
 pub(super) struct User {
     pub client: Client,
     pub batches: Arc<Batches>,
+    token: Option<String>,
     datasets: Mutex<LruCache<String, (Instant, Arc<DatasetInfo>)>>,
 }
 
 impl Access {
-    /// Lets every program of this machine act as `client`.
     pub fn local(client: Client) -> Self {
-        Self(User::new(client))
+        Self::Local(User::new(client, None))
+    }
+
+    pub fn by_token(gateway: Client) -> Self {
+        Self::ByToken { gateway, users: Mutex::new(LruCache::new(MAX_USERS)) }
+    }
+
+    pub fn scheme(&self) -> &'static str {
+        if matches!(self, Self::Local(_)) { "http" } else { "https" }
     }
 
     pub async fn admit(&self, head: &Parts, call: &Call) -> Result<Arc<User>> {
-        refuse_web_pages(head, call)?;
-        Ok(self.0.clone())
+        let (gateway, users) = match self {
+            Self::Local(user) => return refuse_web_pages(head, call).map(|()| user.clone()),
+            Self::ByToken { gateway, users } => (gateway, users),
+        };
+        let token = token(head, call).ok_or_else(|| {
+            let why = "give a user's token as `Authorization: Bearer` or as `delegation=`";
+            Exception::Security(why.into())
+        })?;
+        if let Some(user) = users.lock().get(&token) {
+            return Ok(user.clone());
+        }
+        let user = User::new(gateway.as_user(&token).await?, Some(token.clone()));
+        Ok(users.lock().get_or_insert(token, || user).clone())
     }
+
+    /// Where Hadoop's clients start relative paths.
+    pub fn home(&self, user: &User, call: &Call) -> String {
+        let claimed = call.text("user.name").filter(|_| matches!(self, Self::Local(_)));
+        format!("/user/{}", claimed.unwrap_or(user.client.user()))
+    }
+}
+
+fn token(head: &Parts, call: &Call) -> Option<String> {
+    let bearer = || {
+        let (scheme, token) =
+            head.headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+        scheme.eq_ignore_ascii_case("bearer").then_some(token)
+    };
+    let given = bearer().or(call.text("delegation"))?.trim();
+    Some(delegation::unwrap(given).unwrap_or_else(|| given.to_owned()))
 }
 
 /// A page in this machine's browser can reach loopback too. The browser then says where the request
@@ -69,14 +112,16 @@ fn refuse_web_pages(head: &Parts, call: &Call) -> Result<()> {
 }
 
 impl User {
-    fn new(client: Client) -> Arc<Self> {
-        let batches = Arc::new(Batches::new(client.clone()));
-        Arc::new(Self { client, batches, datasets: Mutex::new(LruCache::new(MAX_DATASETS)) })
+    fn new(client: Client, token: Option<String>) -> Arc<Self> {
+        let (batches, datasets) = (Batches::new(client.clone()), LruCache::new(MAX_DATASETS));
+        Arc::new(Self { client, batches: Arc::new(batches), token, datasets: Mutex::new(datasets) })
     }
 
-    /// Where Hadoop's clients start relative paths.
-    pub fn home(&self, call: &Call) -> String {
-        format!("/user/{}", call.text("user.name").unwrap_or("phdfs"))
+    /// The user's token in Hadoop's form. Without one there is none, as in HDFS without security.
+    pub fn delegation(&self, call: &Call) -> Option<Value> {
+        let service = call.text("service").unwrap_or(call.host.as_str());
+        let wrapped = delegation::wrap(self.client.user(), self.token.as_ref()?, service);
+        Some(json!({ "urlString": wrapped }))
     }
 
     /// The dataset that holds `path`, as it was a few seconds ago at most.

@@ -11,7 +11,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use phdfs_client::{Client, WriteOptions, Writer};
+use phdfs_client::{Client, ErrorKind, WriteOptions, Writer};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::{
@@ -114,5 +114,9 @@ async fn write(mut writer: Writer, batch: &[Waiting]) -> Outcome {
         let _ =
             writer.add_with(split_dataset(path).1, metadata.mtime(*mtime), &file.contents).await;
     }
-    Ok(writer.finish().await?.files == batch.len() as u64)
+    match writer.finish().await {
+        // Some of the files may fit by themselves.
+        Err(error) if error.kind() == ErrorKind::QuotaExceeded => Ok(false),
+        outcome => Ok(outcome?.files == batch.len() as u64),
+    }
 }

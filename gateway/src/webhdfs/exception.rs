@@ -2,7 +2,7 @@
 
 use axum::{
     Json,
-    http::StatusCode,
+    http::{StatusCode, header},
     response::{IntoResponse, Response},
 };
 use phdfs_client::ErrorKind;
@@ -31,12 +31,14 @@ macro_rules! exceptions {
 exceptions! {
     IllegalArgument => BAD_REQUEST "java.lang.IllegalArgumentException",
     Unsupported => BAD_REQUEST "java.lang.UnsupportedOperationException",
+    Security => UNAUTHORIZED "java.lang.SecurityException",
     FileNotFound => NOT_FOUND "java.io.FileNotFoundException",
     Io => FORBIDDEN "java.io.IOException",
     AlreadyExists => FORBIDDEN "org.apache.hadoop.fs.FileAlreadyExistsException",
     ParentNotDirectory => FORBIDDEN "org.apache.hadoop.fs.ParentNotDirectoryException",
     NotEmpty => FORBIDDEN "org.apache.hadoop.fs.PathIsNotEmptyDirectoryException",
     AccessControl => FORBIDDEN "org.apache.hadoop.security.AccessControlException",
+    QuotaExceeded => FORBIDDEN "org.apache.hadoop.hdfs.protocol.QuotaExceededException",
     Retriable => FORBIDDEN "org.apache.hadoop.ipc.RetriableException",
 }
 
@@ -51,6 +53,7 @@ impl From<phdfs_client::Error> for Exception {
             ErrorKind::NotDirectory => Self::ParentNotDirectory,
             ErrorKind::NotEmpty => Self::NotEmpty,
             ErrorKind::PermissionDenied => Self::AccessControl,
+            ErrorKind::QuotaExceeded => Self::QuotaExceeded,
             ErrorKind::Unavailable => Self::Retriable,
             // Also for invalid input, since callers of a filesystem catch only IOException.
             _ => Self::Io,
@@ -63,10 +66,12 @@ impl IntoResponse for Exception {
     fn into_response(self) -> Response {
         let (status, class) = self.status_and_class();
         let exception = json!({
-            "exception": class.rsplit(['.', '$']).next(),
+            "exception": class.rsplit('.').next(),
             "javaClassName": class,
             "message": self.to_string(),
         });
-        (status, Json(json!({ "RemoteException": exception }))).into_response()
+        let challenge =
+            (status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+        (status, challenge, Json(json!({ "RemoteException": exception }))).into_response()
     }
 }

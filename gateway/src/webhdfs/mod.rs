@@ -9,6 +9,7 @@ mod batches;
 mod call;
 mod change;
 mod create;
+mod delegation;
 mod exception;
 mod open;
 mod status;
@@ -16,6 +17,7 @@ mod status;
 use std::{
     io,
     net::{SocketAddr, TcpListener},
+    path::{Path, PathBuf},
     pin::pin,
     sync::Arc,
     time::Duration,
@@ -31,6 +33,7 @@ use axum::{
 use axum_server::{
     Handle,
     accept::{TcpConfigAcceptor, TcpKeepaliveConfig, TcpSocketConfig},
+    tls_rustls::{RustlsAcceptor, RustlsConfig},
 };
 use call::Call;
 use exception::{Exception, Result};
@@ -53,6 +56,9 @@ pub enum GatewayError {
     /// Other machines could use the gateway without saying who they are.
     #[error("{0} is not a loopback address, so the gateway needs a TLS certificate and key there")]
     NeedsTls(SocketAddr),
+    /// The certificate or its key cannot be used.
+    #[error("cannot use the certificate {0:?} with the key {1:?}: {2}")]
+    Tls(PathBuf, PathBuf, io::Error),
     /// The socket failed.
     #[error("cannot listen on {0}: {1}")]
     Listen(SocketAddr, io::Error),
@@ -62,6 +68,7 @@ pub enum GatewayError {
 pub struct Gateway {
     listener: TcpListener,
     address: SocketAddr,
+    tls: Option<RustlsConfig>,
     shared: Arc<Shared>,
 }
 
@@ -98,14 +105,35 @@ impl Gateway {
         if !address.ip().to_canonical().is_loopback() {
             return Err(GatewayError::NeedsTls(address));
         }
+        Self::listen(Access::local(client), address, None)
+    }
+
+    /// Listens with TLS, on any address. Every request must carry a user's token, and has only that
+    /// user's rights. `client` must be an admin's, and the files are PEM.
+    pub async fn bind_tls(
+        client: Client,
+        address: SocketAddr,
+        certificate: &Path,
+        key: &Path,
+    ) -> Result<Self, GatewayError> {
+        let tls = RustlsConfig::from_pem_file(certificate, key).await;
+        let tls = tls.map_err(|cause| GatewayError::Tls(certificate.into(), key.into(), cause))?;
+        Self::listen(Access::by_token(client), address, Some(tls))
+    }
+
+    fn listen(
+        access: Access,
+        address: SocketAddr,
+        tls: Option<RustlsConfig>,
+    ) -> Result<Self, GatewayError> {
         let failed = |cause| GatewayError::Listen(address, cause);
         let listener = TcpListener::bind(address).map_err(failed)?;
         let shared = Arc::new(Shared {
-            access: Access::local(client),
+            access,
             transfers: Limit::new("transfers", MAX_TRANSFERS),
             large_uploads: Limit::new("large uploads", MAX_LARGE_UPLOADS),
         });
-        Ok(Self { address: listener.local_addr().map_err(failed)?, listener, shared })
+        Ok(Self { address: listener.local_addr().map_err(failed)?, listener, tls, shared })
     }
 
     /// Where it listens.
@@ -115,14 +143,20 @@ impl Gateway {
 
     /// Serves until `stop` is ready, then gives the requests in progress 30 seconds to finish.
     pub async fn serve(self, stop: impl Future<Output = ()>) -> Result<(), GatewayError> {
-        let Self { listener, address, shared } = self;
+        let Self { listener, address, tls, shared } = self;
         let service = Router::new().fallback(respond).with_state(shared).into_make_service();
         let keepalive = TcpKeepaliveConfig::new().time(KEEPALIVE_AFTER);
         let tcp = TcpConfigAcceptor::new(TcpSocketConfig::new().nodelay(true).keepalive(keepalive));
         let handle = Handle::new();
         let mut serving = pin!(async {
             let server = axum_server::from_tcp(listener)?.handle(handle.clone());
-            server.first_request_timeout(FIRST_REQUEST_TIMEOUT).acceptor(tcp).serve(service).await
+            let server = server.first_request_timeout(FIRST_REQUEST_TIMEOUT);
+            match tls {
+                Some(tls) => {
+                    server.acceptor(RustlsAcceptor::new(tls).acceptor(tcp)).serve(service).await
+                }
+                None => server.acceptor(tcp).serve(service).await,
+            }
         });
         let outcome = tokio::select! {
             outcome = &mut serving => outcome,
@@ -150,7 +184,7 @@ async fn respond(State(shared): State<Arc<Shared>>, request: Request) -> Respons
 
 async fn dispatch(shared: &Shared, request: Request) -> Result<Response> {
     let (head, body) = request.into_parts();
-    let call = Call::parse(&head, "http")?;
+    let call = Call::parse(&head, shared.access.scheme())?;
     let user = shared.access.admit(&head, &call).await?;
     let op = call.required("op")?.to_ascii_uppercase();
     let json = |value: Value| Json(value).into_response();
@@ -163,8 +197,8 @@ async fn dispatch(shared: &Shared, request: Request) -> Result<Response> {
         ("GET", "GETFILEBLOCKLOCATIONS") => json(status::block_locations(&user, &call).await?),
         ("GET", "GET_BLOCK_LOCATIONS") => json(status::located_blocks(&user, &call).await?),
         ("GET", "GETSERVERDEFAULTS") => json(status::server_defaults()),
-        ("GET", "GETHOMEDIRECTORY") => json(json!({ "Path": user.home(&call) })),
-        ("GET", "GETDELEGATIONTOKEN") => json(json!({ "Token": null })),
+        ("GET", "GETHOMEDIRECTORY") => json(json!({ "Path": shared.access.home(&user, &call) })),
+        ("GET", "GETDELEGATIONTOKEN") => json(json!({ "Token": user.delegation(&call) })),
         ("PUT", "CREATE") => create::create(shared, &user, &call, body).await?,
         ("PUT", "MKDIRS") => change::mkdirs(&user.client, &call).await?,
         ("PUT", "RENAME") => change::rename(&user.client, &call).await?,

@@ -21,7 +21,8 @@ use super::{
 const BLOCK_BYTES: u64 = 64 << 20;
 /// As in HDFS. With the one entry more that shows whether others follow, it is one namenode call.
 const BATCH_ENTRIES: usize = 1000;
-const OWNER: &str = "phdfs";
+/// The group of everything, and the owner of what has none.
+const NOBODY: &str = "phdfs";
 
 /// What is at `path`, if anything.
 pub(super) async fn find(client: &Client, path: &str) -> Result<Option<Entry>> {
@@ -38,12 +39,16 @@ async fn replication(user: &User, entry: &Entry) -> Result<u8> {
 async fn status(user: &User, call: &Call, entry: &Entry) -> Result<Value> {
     let since_1970 = entry.mtime.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
     let mtime_ms = since_1970.as_millis() as u64;
+    let owner = match entry.path.as_str() {
+        "/" => None,
+        path => user.dataset_of(path).await?.access.owner.clone(),
+    };
     Ok(json!({
         "pathSuffix": if entry.path == call.path { "" } else { split(&entry.path).1 },
         "type": if entry.is_dir { "DIRECTORY" } else { "FILE" },
         "length": entry.size,
-        "owner": OWNER,
-        "group": OWNER,
+        "owner": owner.as_deref().unwrap_or(NOBODY),
+        "group": NOBODY,
         "permission": format!("{:o}", entry.mode),
         "accessTime": if entry.is_dir { 0 } else { mtime_ms },
         "modificationTime": mtime_ms,
@@ -109,13 +114,22 @@ pub(super) async fn content_summary(user: &User, call: &Call) -> Result<Value> {
         bytes += entry.size;
         replicated_bytes += entry.size * u64::from(replication(user, &entry).await?);
     }
+    let (mut quota, mut space_quota) = (None, None);
+    if call.path != "/" && split(&call.path).0 == "/" {
+        let dataset = user.dataset_of(&call.path).await?;
+        let replicated = |bytes: u64| bytes.saturating_mul(dataset.replication.into());
+        (quota, space_quota) =
+            (dataset.access.quota_files, dataset.access.quota_bytes.map(replicated));
+    }
+    let limit =
+        |quota: Option<u64>| quota.and_then(|quota| quota.try_into().ok()).unwrap_or(-1_i64);
     Ok(json!({ "ContentSummary": {
         "directoryCount": dirs,
         "fileCount": files,
         "length": bytes,
         "spaceConsumed": replicated_bytes,
-        "quota": -1,
-        "spaceQuota": -1,
+        "quota": limit(quota),
+        "spaceQuota": limit(space_quota),
     }}))
 }
 
