@@ -7,6 +7,7 @@ use clap::Args;
 use phdfs_client::OpenOptions;
 use phdfs_gateway::MountOptions;
 use serde_json::json;
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::{context::Context, signals::Interrupts};
 
@@ -48,13 +49,28 @@ impl Mount {
         let dataset = cx.open(&path, OpenOptions::default().without_fields()).await?;
         let version = dataset.version();
         // From here on there is something to undo.
-        let mut interrupts = Interrupts::catch()?;
+        let (mut interrupts, hangups) = (Interrupts::catch()?, catch_hangups()?);
         let options = MountOptions::default().allow_other(allow_other);
         let mount = phdfs_gateway::Mount::new(dataset, &dir, options).await?;
         let dir = dir.to_string_lossy();
         let json = || json!({ "path": path, "version": version, "dir": dir });
         cx.out.row(json, format_args!("Mounted {path} at {dir}"))?;
         cx.out.flush()?;
-        Ok(mount.serve(interrupts.next()).await?)
+        let stop = async {
+            if let Some(mut hangups) = hangups {
+                interrupts.unless(hangups.recv()).await;
+            } else {
+                interrupts.next().await;
+            }
+        };
+        Ok(mount.serve(stop).await?)
     }
+}
+
+/// The closing of the terminal would leave a dead mount behind. Under `nohup` it stays ignored.
+fn catch_hangups() -> Result<Option<Signal>> {
+    let status = std::fs::read_to_string("/proc/self/status").context("cannot read /proc")?;
+    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:")).unwrap_or("0");
+    let is_ignored = u64::from_str_radix(ignored.trim(), 16)? & 1 == 1;
+    Ok((!is_ignored).then(|| signal(SignalKind::hangup())).transpose()?)
 }

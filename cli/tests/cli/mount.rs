@@ -167,15 +167,25 @@ fn it_unmounts_on_ctrl_c_even_when_in_use_and_mounts_again_after_a_kill() {
     let _in_use = File::open(dir.join("a/1")).unwrap();
     killed.process.end(Signal::KILL);
     assert!(is_mounted(&dir));
-    for signal in [Signal::INT, Signal::TERM] {
-        let mut mounted = Mounted::at_mnt(&dev, "/ds");
+    for signal in [Signal::INT, Signal::TERM, Signal::HUP] {
+        // The tests themselves may run under `nohup`.
+        let mut command = Command::new("env");
+        command.args(["--default-signal=HUP", env!("CARGO_BIN_EXE_phdfs"), "mount", "/ds", "mnt"]);
+        command.args(["--config", "cluster/client.toml"]).current_dir(dev.path(""));
+        let mut mounted = Mounted::start(command, dir.clone());
         assert_same_tree(&dev.path("src"), &dir);
         let _in_use = File::open(dir.join("a/1")).unwrap();
         assert!(mounted.process.end(signal).success());
         assert!(!is_mounted(&dir));
     }
 
+    let mut replaced = Mounted::at_mnt(&dev, "/ds");
+    let _in_use = File::open(dir.join("a/1")).unwrap();
+    run(Command::new("fusermount3").arg("-uz").arg(&dir)).ok();
     let mut mounted = Mounted::at_mnt(&dev, "/ds");
+    assert!(replaced.process.end(Signal::TERM).success());
+    assert_same_tree(&dev.path("src"), &dir);
+
     run(Command::new("fusermount3").arg("-u").arg(&dir)).ok();
     wait_until("mount ends", || mounted.process.0.try_wait().unwrap().is_some());
     assert!(mounted.process.0.wait().unwrap().success());

@@ -10,6 +10,7 @@ mod tree;
 use std::{
     fs, io,
     num::NonZero,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     process::Command,
     thread,
@@ -53,6 +54,7 @@ pub struct MountError {
 /// A mounted dataset. Dropping this unmounts it.
 pub struct Mount {
     dir: PathBuf,
+    device: u64,
     unmounter: SessionUnmounter,
     ended: oneshot::Receiver<io::Result<()>>,
 }
@@ -86,7 +88,6 @@ impl Mount {
             MountOption::RO,
             MountOption::NoAtime,
             MountOption::FSName(format!("phdfs:{}", dataset.path())),
-            MountOption::Subtype("phdfs".into()),
         ];
         config.acl = if options.allow_other { SessionACL::All } else { SessionACL::Owner };
         let cores = thread::available_parallelism().map_or(1, NonZero::get);
@@ -94,7 +95,7 @@ impl Mount {
         let mut session = Session::new(Filesystem::new(dataset, tree, runtime), &dir, &config)?;
         let (unmounter, (end, ended)) = (session.unmount_callable(), oneshot::channel());
         thread::Builder::new().name("mount".into()).spawn(move || end.send(session.run()))?;
-        Ok(Self { dir, unmounter, ended })
+        Ok(Self { device: fs::metadata(&dir)?.dev(), dir, unmounter, ended })
     }
 
     /// Serves the files until `stop` is ready, or until something else unmounts them.
@@ -103,17 +104,23 @@ impl Mount {
     /// it can go on reading them until this process ends.
     pub async fn serve(mut self, stop: impl Future<Output = ()>) -> Result<(), MountError> {
         let (action, outcome) = tokio::select! {
-            () = stop => ("unmount", self.unmounter.unmount()),
+            () = stop => ("unmount", self.unmount()),
             ended = &mut self.ended => ("serve", ended.map_err(io::Error::other).flatten()),
         };
         outcome.map_err(|cause| MountError { action, dir: self.dir.clone(), cause })
+    }
+
+    /// Unmounting goes by path, and after a lazy unmount another mount may be there.
+    fn unmount(&mut self) -> io::Result<()> {
+        let is_ours = fs::metadata(&self.dir).is_ok_and(|dir| dir.dev() == self.device);
+        if is_ours { self.unmounter.unmount() } else { Ok(()) }
     }
 }
 
 impl Drop for Mount {
     fn drop(&mut self) {
         // `serve` is the way to hear of a failure.
-        let _ = self.unmounter.unmount();
+        let _ = self.unmount();
     }
 }
 
