@@ -113,8 +113,7 @@ mod tests {
             let examples = help.lines().filter(|line| line.starts_with(' '));
             lines.extend(examples.filter_map(|line| Some(line[line.find("phdfs ")?..].to_owned())));
             gather(command, &path, leaves, lines);
-            let is_built = command.get_about().is_none_or(|a| a.to_string() != "Not built yet");
-            if !command.has_subcommands() && is_built {
+            if !command.has_subcommands() {
                 leaves.push(path);
             }
         }

@@ -124,7 +124,9 @@ impl PileManager {
         });
         let mut trims = Vec::new();
         for block in blocks {
-            let is_free = |node: &Datanode| load.get(&node.peer.node) < Some(&JOBS_PER_DATANODE);
+            let is_free = |node: &Datanode| {
+                !node.is_stopping && load.get(&node.peer.node) < Some(&JOBS_PER_DATANODE)
+            };
             match self.next_step(block, liveness, patience, is_free, random) {
                 Step::Wait => {}
                 Step::Settled => {
@@ -171,7 +173,9 @@ impl PileManager {
 
     /// Drops the jobs that are done or hopeless, and counts the others by datanode.
     fn retire_jobs(&mut self, liveness: Liveness) -> HashMap<NodeId, usize> {
-        let live = |node: &NodeId| self.datanodes.get(*node).filter(|node| node.is_live(liveness));
+        let live = |node: &NodeId| {
+            self.datanodes.get(*node).filter(|node| node.is_live(liveness) && !node.is_stopping)
+        };
         let mut load = HashMap::new();
         self.repairs.jobs.retain(|&block, job| {
             let is_busy = |node: &Datanode| match job.kind {
