@@ -86,3 +86,14 @@ def test_hadoop_fs_carries_a_token_from_a_token_file(
     said = java(*put, HADOOP_TOKEN_FILE_LOCATION=str(tokens))
     assert said.returncode == 0, said.stderr
     assert phdfs("cat", "/carols/note") == "from Hadoop"
+
+
+def test_curl_follows_the_redirect_with_a_large_file(
+    secure_gateway, certificate, add_user, tmp_path
+):
+    (tmp_path / "large").write_text("x" * 3_000_000)
+    url = secure_gateway.replace("swebhdfs", "https") + "/webhdfs/v1/daves/large?op=CREATE"
+    bearer = f"Authorization: Bearer {add_user('dave')}"
+    curl = ["curl", "-fsSL", "--cacert", certificate, "-H", bearer, "-T", tmp_path / "large", url]
+    subprocess.run(curl, check=True)
+    assert phdfs("cat", "/daves/large") == "x" * 3_000_000

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, path::PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use clap::Args;
 use phdfs_gateway::Gateway as Server;
 use serde_json::json;
@@ -33,6 +33,7 @@ impl Gateway {
         let (client, address) = (cx.client().await?, self.listen);
         let (scheme, gateway) = match self.tls_certificate.zip(self.tls_key) {
             Some((chain, key)) => {
+                client.users().await.context("a gateway with TLS needs an admin's config")?;
                 ("swebhdfs", Server::bind_tls(client, address, &chain, &key).await?)
             }
             None => ("webhdfs", Server::bind(client, address)?),

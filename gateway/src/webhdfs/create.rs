@@ -119,6 +119,9 @@ pub(super) async fn create(
         return call.redirect();
     }
 
+    if !call.flag("createparent", true)? {
+        target.check(client, false).await?;
+    }
     let permit = shared.transfers.enter()?;
     let (mut body, mut start) = (Upload(body.into_data_stream().fuse()), Vec::new());
     while start.len() <= MAX_SMALL_FILE_BYTES

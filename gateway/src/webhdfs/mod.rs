@@ -118,6 +118,10 @@ impl Gateway {
     ) -> Result<Self, GatewayError> {
         let tls = RustlsConfig::from_pem_file(certificate, key).await;
         let tls = tls.map_err(|cause| GatewayError::Tls(certificate.into(), key.into(), cause))?;
+        // Over HTTP/2, an answer that comes before the upload's end is a stream error to curl.
+        let mut tls = (*tls.get_inner()).clone();
+        tls.alpn_protocols = vec![b"http/1.1".to_vec()];
+        let tls = RustlsConfig::from_config(Arc::new(tls));
         Self::listen(Access::by_token(client), address, Some(tls))
     }
 
