@@ -12,17 +12,19 @@ public class Hdfs {
     File names = new File(args[0], "names").getAbsoluteFile();
     File blocks = new File(args[0], "blocks").getAbsoluteFile();
 
+    String host = args[1].substring(0, args[1].lastIndexOf(':'));
+
     HdfsConfiguration conf = new HdfsConfiguration();
     conf.set("fs.defaultFS", "hdfs://" + args[1]);
     conf.set("dfs.namenode.name.dir", names.toURI().toString());
     conf.set("dfs.datanode.data.dir", blocks.toURI().toString());
     conf.set("dfs.replication", "1");
     conf.set("dfs.namenode.safemode.extension", "0");
-    conf.set("dfs.datanode.hostname", "127.0.0.1");
+    conf.set("dfs.datanode.hostname", host);
     conf.set("dfs.namenode.datanode.registration.ip-hostname-check", "false");
     // Left alone, these listen on every address.
     conf.set("dfs.namenode.http-address", "127.0.0.1:0");
-    conf.set("dfs.datanode.address", "127.0.0.1:0");
+    conf.set("dfs.datanode.address", host + ":0");
     conf.set("dfs.datanode.http.address", "127.0.0.1:0");
     conf.set("dfs.datanode.ipc.address", "127.0.0.1:0");
     for (int at = 2; at < args.length; at++) {

@@ -30,6 +30,23 @@ need_conda() {
   micromamba create -y -q -p "$prefix" -c conda-forge "$@" >&2 && touch "$prefix/.installed"
 }
 
+# need_python REQUIREMENTS: makes an environment with PyTorch under $tools/python, and adds those.
+need_python() {
+  local env=$tools/python installed=$tools/python/${1//\//-}
+  if command -v micromamba >/dev/null; then
+    need_conda python python=3.12 pytorch-cpu=2.13 torchvision=0.28 pip
+  elif [ ! -e "$env/.installed" ]; then
+    need_packages python3-venv
+    python3 -m venv "$env"
+    "$env/bin/pip" install -q torch==2.13.0 torchvision==0.28.0
+    touch "$env/.installed"
+  fi
+  if ! cmp -s "$1" "$installed"; then
+    "$env/bin/python" -m pip install -q -r "$1"
+    cp "$1" "$installed"
+  fi
+}
+
 need_rocksdb() {
   local built=$tools/rocksdb-$rocksdb_version-static
   if [ ! -e "$built/librocksdb.a" ] && command -v micromamba >/dev/null; then

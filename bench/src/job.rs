@@ -4,7 +4,6 @@
 use std::{
     io::{BufWriter, Seek},
     process::Command,
-    time::Instant,
 };
 
 use anyhow::Result;
@@ -27,8 +26,15 @@ pub enum Job {
 
 /// What one turn did. The counters are those of a phdfs client, and 0 for other contestants.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Measured {
     pub seconds: f64,
+    /// Of the whole machine.
+    pub cpu_seconds: f64,
+    /// What the whole machine read from its disks.
+    pub disk_bytes: u64,
+    /// Of one read, where they were timed one by one.
+    pub median_micros: f64,
     pub files: u64,
     pub bytes: u64,
     pub peak_memory_mib: f64,
@@ -39,17 +45,16 @@ pub struct Measured {
 }
 
 impl Measured {
-    pub fn since(start: Instant, files: usize, bytes: u64) -> Self {
-        let seconds = start.elapsed().as_secs_f64();
-        Self { seconds, files: files as u64, bytes, ..Self::default() }
-    }
-
     pub fn files_per_second(&self) -> f64 {
         self.files as f64 / self.seconds
     }
 
     pub fn megabytes_per_second(&self) -> f64 {
         self.bytes as f64 / 1e6 / self.seconds
+    }
+
+    pub fn cpu_seconds_per_gigabyte(&self) -> f64 {
+        self.cpu_seconds / (self.bytes as f64 / 1e9)
     }
 
     pub fn fetched_share(&self) -> f64 {

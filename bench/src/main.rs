@@ -3,8 +3,11 @@
 //! A *suite* starts the servers that it needs and lets the *contestants* take turns at *jobs*, each
 //! in a process of its own. Every target is a ratio between turns of the same run.
 
+mod chart;
 mod contestants;
 mod job;
+mod machine;
+mod network;
 mod process;
 mod report;
 mod suites;
@@ -15,7 +18,12 @@ use std::{fs, path::PathBuf, process::ExitCode};
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
 
-use crate::{job::Job, report::Report, suites::Suite};
+use crate::{
+    job::Job,
+    network::Link,
+    report::Report,
+    suites::{Cache, Files, Suite},
+};
 
 /// Measures phdfs beside its peers. Exits with 3 if it ran to the end and a target was missed.
 #[derive(Parser)]
@@ -23,24 +31,36 @@ struct Options {
     /// The suites to run [default: all]
     suites: Vec<Suite>,
     /// How many times each measurement is made
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
-    /// One run of each measurement, to try a change
+    /// One run of each measurement. With no suite named: epochs, warm and on loopback
     #[arg(long, conflicts_with = "runs")]
     quick: bool,
+    /// The workloads of the epochs suite
+    #[arg(long, value_delimiter = ',', default_value = "small,large,images")]
+    files: Vec<Files>,
+    /// Its links
+    #[arg(long, value_delimiter = ',', default_value = "loopback,mtu1500")]
+    links: Vec<Link>,
+    /// Its page cache
+    #[arg(long, value_delimiter = ',', default_value = "warm,cold")]
+    caches: Vec<Cache>,
     /// A release build of phdfs
     #[arg(long)]
     phdfs: PathBuf,
     /// SeaweedFS's binary
     #[arg(long)]
     weed: PathBuf,
+    /// An interpreter that can import phdfs and its Python peers
+    #[arg(long)]
+    python: PathBuf,
     /// The archive that the import suite imports
     #[arg(long, default_value = "/usr/src/linux-source-6.1.tar.xz")]
     archive: PathBuf,
     /// Holds the input files, which are kept, and the servers' data. Its disk is the one measured
     #[arg(long)]
     work_dir: PathBuf,
-    /// Where the results are written, as JSON
+    /// Where the results are written, as JSON and charts
     #[arg(long, default_value = "bench/results")]
     results_dir: PathBuf,
 }
@@ -57,6 +77,11 @@ fn main() -> Result<ExitCode> {
     }
     if options.quick {
         options.runs = 1;
+        if options.suites.is_empty() {
+            options.suites = vec![Suite::Epochs];
+            options.links.truncate(1);
+            options.caches.truncate(1);
+        }
     }
     if options.suites.is_empty() {
         options.suites = Suite::value_variants().to_vec();

@@ -1,6 +1,7 @@
-//! Figures and targets: printed as they come, and saved as JSON.
+//! Figures and targets: printed as they come, and saved as JSON and charts.
 
 use std::{
+    collections::BTreeMap,
     fmt, fs,
     path::{Path, PathBuf},
     time::SystemTime,
@@ -9,7 +10,10 @@ use std::{
 use anyhow::Result;
 use serde::Serialize;
 
-use crate::process::proc_field;
+use crate::{
+    chart::{self, Panel},
+    process::proc_field,
+};
 
 /// One quantity in each run.
 #[derive(Clone, Debug, Serialize)]
@@ -31,8 +35,13 @@ impl Series {
         self.0.iter().zip(&other.0).map(|(own, other)| own / other).collect()
     }
 
+    /// The lower of the two in each run.
+    pub fn min(&self, other: &Self) -> Self {
+        self.0.iter().zip(&other.0).map(|(own, other)| own.min(*other)).collect()
+    }
+
     /// The least, the median and the most.
-    fn summary(&self) -> [f64; 3] {
+    pub fn summary(&self) -> [f64; 3] {
         let mut sorted = self.0.clone();
         sorted.sort_by(f64::total_cmp);
         let last = sorted.len() - 1;
@@ -94,6 +103,9 @@ pub struct Report {
     figures: Vec<Figure>,
     #[serde(skip)]
     section: String,
+    /// By the names of their files.
+    #[serde(skip)]
+    charts: BTreeMap<String, Vec<Panel>>,
 }
 
 impl Report {
@@ -119,6 +131,19 @@ impl Report {
         self.add(name, runs, None);
     }
 
+    /// Gives a figure for each contestant, and adds them to `chart` as this section's panel.
+    pub fn bars<N: ToString>(
+        &mut self,
+        chart: &str,
+        unit: &str,
+        bars: impl IntoIterator<Item = (N, Series)>,
+    ) {
+        let bars: Vec<_> = bars.into_iter().map(|(name, runs)| (name.to_string(), runs)).collect();
+        bars.iter().for_each(|(name, runs)| self.figure(&format!("{name}, {unit}"), runs));
+        let title = format!("{}: {unit}", self.section);
+        self.charts.entry(chart.into()).or_default().push(Panel { title, bars });
+    }
+
     pub fn target(&mut self, name: &str, runs: &Series, bound: Bound) {
         self.any_target(&[(name, runs, bound)]);
     }
@@ -136,7 +161,7 @@ impl Report {
             Some((bound, true)) => format!("{bound}: no, but met the other way"),
             Some((bound, false)) => format!("{bound}: MISSED"),
         };
-        println!("{}", format!("  {name:<44}{:<32}{verdict}", runs.to_string()).trim_end());
+        println!("{}", format!("  {name:<56}{:<32}{verdict}", runs.to_string()).trim_end());
         let (target, is_met) = target.unzip();
         let (section, name, median) = (self.section.clone(), name.into(), runs.summary()[1]);
         self.figures.push(Figure { section, name, median, runs: runs.clone(), target, is_met });
@@ -147,10 +172,13 @@ impl Report {
     }
 
     pub fn save(&self, dir: &Path) -> Result<PathBuf> {
-        fs::create_dir_all(dir)?;
-        let path = dir.join(format!("{}.json", self.started.replace(':', "")));
-        fs::write(&path, serde_json::to_string_pretty(self)?)?;
-        Ok(path)
+        let dir = dir.join(self.started.replace(':', ""));
+        fs::create_dir_all(&dir)?;
+        fs::write(dir.join("figures.json"), serde_json::to_string_pretty(self)?)?;
+        for (name, panels) in &self.charts {
+            fs::write(dir.join(format!("{name}.svg")), chart::draw(panels))?;
+        }
+        Ok(dir)
     }
 }
 

@@ -1,8 +1,13 @@
-//! Trees of incompressible files in class folders, and the check that a reader got exactly them.
+//! Trees of files in class folders, and the check that a reader got exactly them.
+//!
+//! A workload's directory has the files below `tree`, and lists them in `files.tsv` for readers in
+//! any language: path, size and CRC32C. A file is named for its line.
 
 use std::{
+    fmt::Write,
     fs, iter,
     path::{Path, PathBuf},
+    process::Command,
     sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed},
 };
 
@@ -13,14 +18,22 @@ use serde::{Deserialize, Serialize};
 use crate::process;
 
 const WARMING_THREADS: usize = 16;
+/// From Debian's `openclipart-png`.
+const IMAGES_DIR: &str = "/usr/share/openclipart/png";
+const IMAGES_PER_CLASS: usize = 100;
+/// Of all the images, which makes just over 1 GiB.
+pub const IMAGE_COPIES: usize = 7;
 
-/// Files of one size, numbered from 0 through the folders.
+/// Files numbered from 0 through the folders.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Workload {
     dir: PathBuf,
+    pub name: String,
     pub classes: usize,
     pub files_per_class: usize,
+    /// Of the largest file.
     pub file_bytes: usize,
+    class_bytes: Vec<u64>,
 }
 
 impl Workload {
@@ -34,7 +47,20 @@ impl Workload {
         Self::prepare(work_dir, 100, 96, 110 << 10)
     }
 
-    /// Writes the files, unless an earlier run did.
+    /// As many bytes in real images of very mixed sizes.
+    pub fn images(work_dir: &Path) -> Result<Self> {
+        let mut find = Command::new("find");
+        let found = process::run(find.args([IMAGES_DIR, "-type", "f", "-name", "*.png"]))?.stdout;
+        let mut images: Vec<_> = str::from_utf8(&found)?.lines().collect();
+        images.sort_unstable();
+        let classes = images.len() / IMAGES_PER_CLASS;
+        let shape = (classes * IMAGE_COPIES, IMAGES_PER_CLASS);
+        Self::of(work_dir.join("images"), "real images".into(), shape, |file| {
+            Ok(fs::read(images[file % (classes * IMAGES_PER_CLASS)])?)
+        })
+    }
+
+    /// Incompressible files of one size.
     pub fn prepare(
         work_dir: &Path,
         classes: usize,
@@ -42,21 +68,42 @@ impl Workload {
         file_bytes: usize,
     ) -> Result<Self> {
         let dir = work_dir.join(format!("{classes}x{files_per_class}x{file_bytes}"));
-        let workload = Self { dir, classes, files_per_class, file_bytes };
-        if workload.checksums_path().exists() {
-            return Ok(workload);
-        }
-        eprintln!("Writing {} files to {}", workload.files(), workload.dir.display());
-        (0..classes).try_for_each(|class| fs::create_dir_all(workload.folder(class)))?;
         let mut random = fastrand::Rng::with_seed(file_bytes as u64);
-        let (mut contents, mut checksums) = (vec![0; file_bytes], Vec::new());
-        for file in 0..workload.files() {
+        Self::of(dir, format!("{} KiB", file_bytes >> 10), (classes, files_per_class), |_| {
+            let mut contents = vec![0; file_bytes];
             random.fill(&mut contents);
-            checksums.extend(crc32c(&contents).to_le_bytes());
-            fs::write(workload.local(file), &contents)?;
+            Ok(contents)
+        })
+    }
+
+    /// Writes the files, unless an earlier run did.
+    fn of(
+        dir: PathBuf,
+        name: String,
+        (classes, files_per_class): (usize, usize),
+        mut contents: impl FnMut(usize) -> Result<Vec<u8>>,
+    ) -> Result<Self> {
+        let own = Self { dir, name, classes, files_per_class, file_bytes: 0, class_bytes: vec![] };
+        if !own.list().exists() {
+            eprintln!("Writing {} files to {}", own.files(), own.dir.display());
+            (0..classes).try_for_each(|class| fs::create_dir_all(own.folder(class)))?;
+            let mut list = String::new();
+            for file in 0..own.files() {
+                let contents = contents(file)?;
+                writeln!(list, "{}\t{}\t{}", own.path(file), contents.len(), crc32c(&contents))?;
+                fs::write(own.local(file), &contents)?;
+            }
+            process::settle(&own.dir)?;
+            phdfs_common::durable::write(&own.list(), list.as_bytes())?;
         }
-        phdfs_common::durable::write(&workload.checksums_path(), &checksums)?;
-        Ok(workload)
+        let files = own.checker()?.files;
+        let bytes = |class: &[Expected]| class.iter().map(|file| file.len as u64).sum();
+        let file_bytes = files.iter().map(|file| file.len).max().unwrap_or(0);
+        Ok(Self {
+            file_bytes,
+            class_bytes: files.chunks(files_per_class).map(bytes).collect(),
+            ..own
+        })
     }
 
     /// Brings the files into the page cache. It does not last: some systems drop idle pages.
@@ -80,11 +127,19 @@ impl Workload {
     }
 
     pub fn bytes(&self) -> u64 {
-        (self.files() * self.file_bytes) as u64
+        self.class_bytes[..self.classes].iter().sum()
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
     }
 
     pub fn tree(&self) -> PathBuf {
         self.dir.join("tree")
+    }
+
+    fn list(&self) -> PathBuf {
+        self.dir.join("files.tsv")
     }
 
     pub fn folder(&self, class: usize) -> PathBuf {
@@ -107,40 +162,44 @@ impl Workload {
         number.with_context(|| format!("{path} is no file of the workload"))
     }
 
-    fn checksums_path(&self) -> PathBuf {
-        self.dir.join("checksums")
-    }
-
     pub fn checker(&self) -> Result<Checker> {
-        let checksums = fs::read(self.checksums_path())?;
-        let expected = checksums.as_chunks().0.iter().take(self.files());
-        let files = expected.map(|&sum| (u32::from_le_bytes(sum), AtomicU32::new(0))).collect();
-        Ok(Checker { files, file_bytes: self.file_bytes })
+        let expected = |line: &str| {
+            let mut fields = line.split('\t').skip(1);
+            let (len, crc) = (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
+            Some(Expected { len, crc, deliveries: AtomicU32::new(0) })
+        };
+        let list = fs::read_to_string(self.list())?;
+        let files = list.lines().take(self.files()).map(expected).collect::<Option<_>>();
+        Ok(Checker { files: files.with_context(|| format!("{:?} is damaged", self.list()))? })
     }
 }
 
 /// Checks every byte that a contestant delivers, inside the timed part.
 pub struct Checker {
-    /// Each file's checksum when it was generated, and how often it has been delivered.
-    files: Vec<(u32, AtomicU32)>,
-    file_bytes: usize,
+    files: Vec<Expected>,
+}
+
+struct Expected {
+    len: usize,
+    crc: u32,
+    deliveries: AtomicU32,
 }
 
 impl Checker {
     pub fn check(&self, file: usize, contents: &[u8]) -> Result<()> {
-        let (checksum, deliveries) = self.files.get(file).context("an unknown file arrived")?;
+        let expected = self.files.get(file).context("an unknown file arrived")?;
         ensure!(
-            contents.len() == self.file_bytes && crc32c(contents) == *checksum,
+            contents.len() == expected.len && crc32c(contents) == expected.crc,
             "file {file} arrived with the wrong bytes"
         );
-        deliveries.fetch_add(1, Relaxed);
+        expected.deliveries.fetch_add(1, Relaxed);
         Ok(())
     }
 
     /// Fails unless every file was delivered exactly `times` times.
     pub fn expect_each(&self, times: u32) -> Result<()> {
-        for (file, (_, deliveries)) in self.files.iter().enumerate() {
-            let deliveries = deliveries.load(Relaxed);
+        for (file, expected) in self.files.iter().enumerate() {
+            let deliveries = expected.deliveries.load(Relaxed);
             ensure!(deliveries == times, "file {file} arrived {deliveries} times, not {times}");
         }
         Ok(())

@@ -1,6 +1,7 @@
-//! What is measured: phdfs, its peer, and the limits that the transport and the disk set.
+//! What is measured: phdfs, its peers, and the limits that the transport and the disk set.
 
 pub mod disk;
+pub mod hdfs;
 pub mod phdfs;
 pub mod quinn;
 pub mod s3;

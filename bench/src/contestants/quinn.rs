@@ -8,7 +8,6 @@ use std::{
     net::{Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
     sync::Arc,
-    time::Instant,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -30,10 +29,13 @@ use tempfile::TempDir;
 
 use crate::{
     job::{self, Measured},
+    machine::Clock,
+    network::Link,
     process::Server,
 };
 
-const PAYLOAD_BYTES: u16 = 65_000;
+const LOOPBACK_PAYLOAD_BYTES: u16 = 65_000;
+const ETHERNET_PAYLOAD_BYTES: u16 = 1_472;
 const REPLY_BYTES: usize = 4 << 20;
 const REPLIES: usize = 256;
 /// Not timed: they let the packet size and the congestion window grow.
@@ -50,20 +52,22 @@ pub struct Quinn {
 pub struct Contact {
     address: SocketAddr,
     certificate: Vec<u8>,
+    link: Link,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Job {
     /// Writes its [`Contact`] to this file.
-    Serve(PathBuf),
+    Serve(PathBuf, Ipv4Addr, Link),
     Fetch(Contact),
 }
 
 impl Quinn {
-    pub fn start(work_dir: &Path) -> Result<Self> {
+    /// A server with the settings that are best for `link`.
+    pub fn start(work_dir: &Path, host: Ipv4Addr, link: Link) -> Result<Self> {
         let dir = TempDir::new_in(work_dir)?;
         let file = dir.path().join("contact.json");
-        let mut command = job::Job::Quinn(Job::Serve(file.clone())).command()?;
+        let mut command = job::Job::Quinn(Job::Serve(file.clone(), host, link)).command()?;
         let mut server = Server::start(&mut command, dir.path(), Signal::KILL)?;
         let contact = server.wait_for(|| Ok(serde_json::from_slice(&fs::read(&file)?)?))?;
         Ok(Self { _server: server, contact, _dir: dir })
@@ -78,35 +82,40 @@ impl Job {
     pub fn perform(self) -> Result<Measured> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         match self {
-            Self::Serve(file) => runtime.block_on(serve(&file)),
+            Self::Serve(file, host, link) => runtime.block_on(serve(&file, host, link)),
             Self::Fetch(contact) => runtime.block_on(fetch(contact)),
         }
     }
 }
 
-fn endpoint(server: Option<ServerConfig>) -> Result<Endpoint> {
+fn endpoint(host: Ipv4Addr, server: Option<ServerConfig>) -> Result<Endpoint> {
     let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
     socket.set_recv_buffer_size(4 << 20)?;
     socket.set_send_buffer_size(4 << 20)?;
-    socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
+    socket.bind(&SocketAddr::from((host, 0)).into())?;
     let mut config = EndpointConfig::default();
-    config.max_udp_payload_size(PAYLOAD_BYTES)?;
+    config.max_udp_payload_size(LOOPBACK_PAYLOAD_BYTES)?;
     Ok(Endpoint::new(config, server, socket.into(), Arc::new(TokioRuntime))?)
 }
 
-fn transport() -> Arc<TransportConfig> {
+fn transport(link: Link) -> Arc<TransportConfig> {
+    let is_loopback = link == Link::Loopback;
     let mut discovery = MtuDiscoveryConfig::default();
-    discovery.upper_bound(PAYLOAD_BYTES);
+    discovery.upper_bound(if is_loopback {
+        LOOPBACK_PAYLOAD_BYTES
+    } else {
+        ETHERNET_PAYLOAD_BYTES
+    });
     let mut config = TransportConfig::default();
     config
         .mtu_discovery_config(Some(discovery))
-        .enable_segmentation_offload(false)
+        .enable_segmentation_offload(!is_loopback)
         .stream_receive_window((16u32 << 20).into())
         .send_window(16 << 20);
     Arc::new(config)
 }
 
-async fn serve(contact_file: &Path) -> Result<Measured> {
+async fn serve(contact_file: &Path, host: Ipv4Addr, link: Link) -> Result<Measured> {
     let own = rcgen::generate_simple_self_signed(["localhost".to_owned()])?;
     let key = PrivatePkcs8KeyDer::from(own.signing_key.serialize_der());
     let cipher_suites = vec![ring::cipher_suite::TLS13_AES_128_GCM_SHA256];
@@ -117,9 +126,10 @@ async fn serve(contact_file: &Path) -> Result<Measured> {
         .with_no_client_auth()
         .with_single_cert(vec![own.cert.der().clone()], key.into())?;
     let mut config = ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
-    config.transport_config(transport());
-    let endpoint = endpoint(Some(config))?;
-    let contact = Contact { address: endpoint.local_addr()?, certificate: own.cert.der().to_vec() };
+    config.transport_config(transport(link));
+    let endpoint = endpoint(host, Some(config))?;
+    let contact =
+        Contact { address: endpoint.local_addr()?, certificate: own.cert.der().to_vec(), link };
     fs::write(contact_file, serde_json::to_vec(&contact)?)?;
 
     let reply = Bytes::from(vec![1; REPLY_BYTES]);
@@ -135,17 +145,17 @@ async fn fetch(contact: Contact) -> Result<Measured> {
     let mut roots = RootCertStore::empty();
     roots.add(contact.certificate.into())?;
     let mut config = ClientConfig::with_root_certificates(roots.into())?;
-    config.transport_config(transport());
-    let endpoint = endpoint(None)?;
+    config.transport_config(transport(contact.link));
+    let endpoint = endpoint(Ipv4Addr::UNSPECIFIED, None)?;
     let connection = endpoint.connect_with(config, contact.address, "localhost")?.await?;
     let replies = |count| {
         let requests = futures::stream::iter(0..count).map(|_| reply(&connection));
         requests.buffer_unordered(REPLIES_IN_FLIGHT).try_collect::<()>()
     };
     replies(WARM_UP_REPLIES).await?;
-    let start = Instant::now();
+    let clock = Clock::start()?;
     replies(REPLIES).await?;
-    let measured = Measured::since(start, REPLIES, (REPLIES * REPLY_BYTES) as u64);
+    let measured = clock.stop(REPLIES, (REPLIES * REPLY_BYTES) as u64)?;
     connection.close(0u32.into(), b"");
     endpoint.wait_idle().await;
     Ok(measured)

@@ -1,5 +1,5 @@
-//! SeaweedFS by path: one process with a master, a volume server and a filer, all on loopback. It
-//! neither encrypts its traffic nor syncs its writes.
+//! SeaweedFS by path: one process with a master, a volume server and a filer. It neither
+//! encrypts its traffic nor syncs its writes.
 
 use std::{
     io::{Read as _, Write},
@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
     process::{Command, Stdio},
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -17,13 +17,12 @@ use tempfile::TempDir;
 
 use crate::{
     job::{Job, Measured},
+    machine::Clock,
     process::{self, Server},
     workload::Workload,
 };
 
 const CONNECTIONS: usize = 16;
-/// Over its smaller share of the files, so that a turn is not too short to time.
-const READ_PASSES: u32 = 2;
 const INGEST_ATTEMPTS: usize = 3;
 const MAX_HEAD_BYTES: usize = 4096;
 
@@ -36,7 +35,7 @@ pub struct Seaweedfs {
 }
 
 impl Seaweedfs {
-    pub fn start(weed: &Path, work_dir: &Path) -> Result<Self> {
+    pub fn start(weed: &Path, work_dir: &Path, host: Ipv4Addr) -> Result<Self> {
         let dir = TempDir::new_in(work_dir)?;
         let mut command = Command::new(weed);
         command.args([
@@ -46,8 +45,9 @@ impl Seaweedfs {
             "-filer",
             "-filer.localSocket=filer.sock",
         ]);
-        command.args(["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]);
+        command.args([format!("-ip={host}"), format!("-ip.bind={host}")]);
         command.args([
+            "-master.telemetry=false",
             "-master.peers=none",
             "-volume.hasSlowRead=false",
             "-volume.preStopSeconds=0",
@@ -55,7 +55,7 @@ impl Seaweedfs {
         let (mut held, mut addresses) = (Vec::new(), Vec::new());
         for flag in ["filer.port", "master.port", "volume.port"] {
             for suffix in ["", ".grpc"] {
-                let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+                let free = TcpListener::bind((host, 0))?;
                 command.arg(format!("-{flag}{suffix}={}", free.local_addr()?.port()));
                 addresses.push(free.local_addr()?);
                 held.push(free);
@@ -78,9 +78,9 @@ impl Seaweedfs {
         command.arg(format!("http://{}.{}{dataset}/", self.filer, self.filer_grpc_port));
         // Now and then it loses its connection, drops files and waits, which is not held against it.
         for _ in 0..INGEST_ATTEMPTS {
-            let start = Instant::now();
+            let clock = Clock::start()?;
             let said = process::run(command.stdout(Stdio::null()))?.stderr;
-            let measured = Measured::since(start, workload.files(), workload.bytes());
+            let measured = clock.stop(workload.files(), workload.bytes())?;
             let said = String::from_utf8_lossy(&said);
             let Some(error) = said.lines().find(|line| line.contains("error")) else {
                 return Ok(measured);
@@ -136,7 +136,7 @@ pub struct Read {
 impl Read {
     pub fn perform(self) -> Result<Measured> {
         let Self { filer, dataset, workload, seed } = self;
-        let mut order: Vec<_> = (0..READ_PASSES).flat_map(|_| 0..workload.files()).collect();
+        let mut order: Vec<_> = (0..workload.files()).collect();
         fastrand::Rng::with_seed(seed).shuffle(&mut order);
         let (checker, next) = (workload.checker()?, AtomicUsize::new(0));
         let read = || {
@@ -147,10 +147,10 @@ impl Read {
             }
             anyhow::Ok(())
         };
-        let start = Instant::now();
+        let clock = Clock::start()?;
         process::on_threads(CONNECTIONS, read)?;
-        let measured = Measured::since(start, order.len(), workload.bytes() * READ_PASSES as u64);
-        checker.expect_each(READ_PASSES)?;
+        let measured = clock.stop(order.len(), workload.bytes())?;
+        checker.expect_each(1)?;
         Ok(measured)
     }
 }

@@ -2,26 +2,47 @@
 
 mod by_path;
 mod class_mix;
+mod datanodes;
+mod epochs;
 mod failover;
 mod import;
+mod ingest;
+mod mechanisms;
 mod mount;
+mod readers;
 mod repile;
 mod scale;
 mod slot;
 mod staging;
-mod throughput;
 
-use anyhow::Result;
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 
-use crate::{Options, process, report::Report, workload::Workload};
+use crate::{
+    Options,
+    job::Measured,
+    machine, process,
+    report::Report,
+    workload::{IMAGE_COPIES, Workload},
+};
+
+/// The client's default budget, and the allowance on top of it.
+const MAX_MEMORY_MIB: f64 = 256.0 + 100.0;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Suite {
-    /// Ingest and epochs of 4 KiB files, beside SeaweedFS, bare quinn and the disk
-    Small,
-    /// The same with 110 KiB files
-    Large,
+    /// Epochs and single reads, beside HDFS, SeaweedFS, bare quinn and the disk
+    Epochs,
+    /// Ingest, beside SeaweedFS and the disk
+    Ingest,
+    /// 1, 8 and 64 readers at once
+    Readers,
+    /// 1, 2 and 4 datanodes behind capped links
+    Datanodes,
+    /// Without piles, correlation or prefetch, and with a small index cache
+    Mechanisms,
     /// One read(path) at a time, folder by folder, with prefetch on and off
     Folders,
     /// One read(path) at a time, at random, with prefetch on and off
@@ -46,10 +67,12 @@ pub enum Suite {
 
 impl Suite {
     pub fn run(self, options: &Options, report: &mut Report) -> Result<()> {
-        let work_dir = &options.work_dir;
         match self {
-            Self::Small => throughput::run(options, report, &Workload::small(work_dir)?, SMALL),
-            Self::Large => throughput::run(options, report, &Workload::large(work_dir)?, LARGE),
+            Self::Epochs => epochs::run(options, report),
+            Self::Ingest => ingest::run(options, report),
+            Self::Readers => readers::run(options, report),
+            Self::Datanodes => datanodes::run(options, report),
+            Self::Mechanisms => mechanisms::run(options, report),
             Self::Folders => by_path::folders(options, report),
             Self::Random => by_path::random(options, report),
             Self::Repile => repile::run(options, report),
@@ -64,22 +87,86 @@ impl Suite {
     }
 }
 
-const SMALL: throughput::Match =
-    throughput::Match { peer_classes: 32, ingest: 12.0, piles: 25.0, global: 15.0 };
-const LARGE: throughput::Match =
-    throughput::Match { peer_classes: 25, ingest: 2.5, piles: 2.5, global: 2.5 };
+/// The workloads on which phdfs meets its peers.
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Files {
+    /// 4 KiB
+    Small,
+    /// 110 KiB
+    Large,
+    /// Real images
+    Images,
+}
+
+impl Files {
+    /// Also gives the part for peers that ingest too slowly for all of it. Fewer files can only
+    /// favour them.
+    fn prepare(self, work_dir: &Path) -> Result<(Workload, Workload)> {
+        let all = match self {
+            Self::Small => Workload::small(work_dir)?,
+            Self::Large => Workload::large(work_dir)?,
+            Self::Images => Workload::images(work_dir)?,
+        };
+        let some = all.first_classes(match self {
+            Self::Small => 32,
+            Self::Large => 50,
+            Self::Images => all.classes / IMAGE_COPIES,
+        });
+        Ok((all, some))
+    }
+}
+
+/// The page cache at the start of a turn.
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Cache {
+    Warm,
+    Cold,
+}
+
+impl Cache {
+    fn name(self) -> &'static str {
+        if self == Self::Warm { "warm" } else { "cold" }
+    }
+
+    /// Gives a turn that really was so, by what it read from disk.
+    fn turn(self, work_dir: &Path, turn: &dyn Fn() -> Result<Measured>) -> Result<Measured> {
+        const WARM_ATTEMPTS: usize = 4;
+        if self == Self::Cold {
+            machine::drop_caches(work_dir)?;
+            let measured = turn()?;
+            ensure!(
+                measured.disk_bytes > measured.bytes / 10 * 9,
+                "a cold turn found its bytes cached"
+            );
+            return Ok(measured);
+        }
+        for _ in 0..WARM_ATTEMPTS {
+            let measured = turn()?;
+            if measured.disk_bytes < measured.bytes / 100 {
+                return Ok(measured);
+            }
+        }
+        bail!("the page cache does not stay warm; is something else using the disk or the memory?")
+    }
+}
 
 /// One contestant's turn, given the number of the run.
 type Turn<'a, T> = &'a dyn Fn(u64) -> Result<T>;
 
 /// Gives each contestant one turn in each run, with another going first each time.
-fn alternate<T, const N: usize>(options: &Options, turns: [Turn<T>; N]) -> Result<[Vec<T>; N]> {
-    let mut outcomes = [(); N].map(|()| Vec::new());
+fn alternate_all<T>(options: &Options, turns: &[Turn<T>]) -> Result<Vec<Vec<T>>> {
+    let mut outcomes: Vec<_> = turns.iter().map(|_| Vec::new()).collect();
     for run in 0..options.runs.into() {
-        for contestant in (run..run + N).map(|place| place % N) {
+        for contestant in (run..run + turns.len()).map(|place| place % turns.len()) {
             process::settle(&options.work_dir)?;
             outcomes[contestant].push(turns[contestant](run as u64)?);
         }
     }
     Ok(outcomes)
+}
+
+/// The same for a fixed number of contestants.
+fn alternate<T, const N: usize>(options: &Options, turns: [Turn<T>; N]) -> Result<[Vec<T>; N]> {
+    let mut outcomes = alternate_all(options, &turns)?.into_iter();
+    Ok([(); N].map(|()| outcomes.next().unwrap_or_default()))
 }

@@ -3,6 +3,7 @@
 use std::{
     fs,
     io::{BufReader, Read},
+    net::Ipv4Addr,
     path::Path,
     process::{Command, Stdio},
     time::Instant,
@@ -30,8 +31,10 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     let work_dir = &options.work_dir;
     let workload = Workload::prepare(work_dir, 80, 263, 4 << 10)?;
     report.section(format!("tar of {} files of 4 KiB over a fresh mount", workload.files()));
-    let (phdfs, seaweedfs) =
-        (Phdfs::start(&options.phdfs, work_dir)?, Seaweedfs::start(&options.weed, work_dir)?);
+    let (phdfs, seaweedfs) = (
+        Phdfs::start(&options.phdfs, work_dir)?,
+        Seaweedfs::start(&options.weed, work_dir, Ipv4Addr::LOCALHOST)?,
+    );
     phdfs.measure(DATASET, &workload, Task::Put)?;
     seaweedfs.ingest(DATASET, &workload)?;
 

@@ -46,7 +46,7 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     // Each with the requests that the source got meanwhile.
     let epoch = |dataset, number| {
         let before = s3.requests();
-        let task = Task::Epoch { shuffle: "global".into(), number, is_slow: false };
+        let task = Task::epoch("global", number);
         Ok((phdfs.measure(dataset, workload, task)?, s3.requests() - before))
     };
     for dataset in ["/whole", "/quarter", "/stored"] {

@@ -1,6 +1,6 @@
 //! Staging beside tar, and the node cache.
 
-use std::{fs::File, io, path::Path, process::Command, time::Instant};
+use std::{fs::File, io, path::Path, process::Command};
 
 use anyhow::{Context, Result, ensure};
 use phdfs_client::{Epoch, blocking::Dataset};
@@ -14,6 +14,7 @@ use crate::{
         phdfs::{Phdfs, Task},
     },
     job::Measured,
+    machine::Clock,
     process,
     report::{
         Bound::{AtLeast, AtMost},
@@ -42,10 +43,10 @@ fn staging(options: &Options, report: &mut Report, phdfs: &Phdfs, files: &Worklo
         Command::new("tar").arg("-cf").arg(&archive).arg("-C").arg(files.tree()).arg("."),
     )?;
     let through_sync = |command: &mut Command| {
-        let start = Instant::now();
+        let clock = Clock::start()?;
         process::run(command)?;
         process::settle(scratch.path())?;
-        anyhow::Ok(Measured::since(start, files.files(), files.bytes()))
+        clock.stop(files.files(), files.bytes())
     };
 
     let stage = |_| {

@@ -8,7 +8,7 @@ use std::{
 };
 
 use quinn::{EndpointConfig, MtuDiscoveryConfig, TransportConfig, VarInt, congestion::CubicConfig};
-use socket2::Type;
+use socket2::{Domain, Socket, Type};
 
 const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 const LOOPBACK_PAYLOAD_BYTES: u16 = 65_000;
@@ -42,9 +42,20 @@ pub(super) fn endpoint(mut config: EndpointConfig) -> EndpointConfig {
     config
 }
 
+/// Whether packets to `peer` pass through the loopback device, as those to any of this machine's
+/// own addresses do. Connecting a UDP socket only looks up the route, and sends nothing.
+fn is_on_this_machine(peer: SocketAddr) -> bool {
+    let source = || {
+        let socket = Socket::new(Domain::for_address(peer), Type::DGRAM, None).ok()?;
+        socket.connect(&peer.into()).ok()?;
+        Some(socket.local_addr().ok()?.as_socket()?.ip())
+    };
+    peer.ip().to_canonical().is_loopback() || source() == Some(peer.ip())
+}
+
 /// The settings for a connection with `peer`.
 pub(super) fn connection(peer: SocketAddr) -> Arc<TransportConfig> {
-    let is_loopback = peer.ip().to_canonical().is_loopback();
+    let is_loopback = is_on_this_machine(peer);
     let mut discovery = MtuDiscoveryConfig::default();
     discovery.upper_bound(if is_loopback { LOOPBACK_PAYLOAD_BYTES } else { OFFLOAD_PAYLOAD_BYTES });
     // Loss from a full buffer can pass for a path that takes only small packets. By default the

@@ -1,0 +1,151 @@
+//! phdfs: nodes from the release binary, and clients with default settings.
+
+mod client;
+
+use std::{
+    fs,
+    net::Ipv4Addr,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+pub use client::{Job, Task};
+use phdfs_client::{Client, Config, blocking};
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+use crate::{
+    job::{self, Measured},
+    process::{self, Server},
+    workload::Workload,
+};
+
+pub struct Phdfs {
+    /// Nodes, and the `dev` that looks after the others.
+    servers: Vec<Server>,
+    binary: PathBuf,
+    config: PathBuf,
+    dir: TempDir,
+}
+
+fn config(cluster_dir: &Path) -> Result<Config> {
+    let config = Config::load(cluster_dir.join("client.toml"))?;
+    Ok(config.manifest_dir(cluster_dir.join("phdfs/manifests")))
+}
+
+impl Phdfs {
+    /// One namenode and one datanode.
+    pub fn start(binary: &Path, work_dir: &Path) -> Result<Self> {
+        Self::start_with(binary, work_dir, 1, 1)
+    }
+
+    pub fn start_with(
+        binary: &Path,
+        work_dir: &Path,
+        namenodes: usize,
+        datanodes: usize,
+    ) -> Result<Self> {
+        let dir = TempDir::new_in(work_dir)?;
+        let mut command = Command::new(binary);
+        command.args(["dev", "--dir"]).arg(dir.path());
+        command.args([format!("--namenodes={namenodes}"), format!("--datanodes={datanodes}")]);
+        let mut server = Server::start(&mut command, dir.path(), Signal::INT)?;
+        server.wait_for(|| config(dir.path()))?;
+        let config = dir.path().join("client.toml");
+        Ok(Self { servers: vec![server], binary: binary.to_owned(), config, dir })
+    }
+
+    /// A datanode at each of `hosts`, and a namenode at the first. They take the `nth` ports after
+    /// the usual ones, so this is for a network namespace of one's own.
+    pub fn start_at(binary: &Path, work_dir: &Path, hosts: &[Ipv4Addr], nth: u16) -> Result<Self> {
+        let dir = TempDir::new_in(work_dir)?;
+        let mut init = Command::new(binary);
+        let port = 7700 + 10 * nth;
+        init.args(["init", "--dir"])
+            .arg(dir.path())
+            .arg(format!("--namenodes={}:{port}", hosts[0]));
+        init.arg("--datanodes")
+            .args(hosts.iter().zip(1..).map(|(at, n)| format!("{at}:{}", port + n)));
+        process::run(&mut init)?;
+        let config = dir.path().join("client.toml");
+        let mut own = Self { servers: Vec::new(), binary: binary.to_owned(), config, dir };
+        own.start_node("namenode-1")?;
+        (1..=hosts.len()).try_for_each(|number| own.start_node(&format!("datanode-{number}")))?;
+        let config = own.config()?;
+        own.servers[0].wait_for(|| {
+            let status = blocking::Client::connect(config.clone())?.status()?;
+            ensure!(status.datanodes.len() == hosts.len(), "not all datanodes have reported");
+            Ok(())
+        })?;
+        Ok(own)
+    }
+
+    /// The directory of the cluster, with one for each node, such as `namenode-1`.
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    pub fn config(&self) -> Result<Config> {
+        config(self.dir())
+    }
+
+    pub fn pid(&self, node: &str) -> Result<i32> {
+        Ok(fs::read_to_string(self.dir().join(node).join("pid"))?.trim().parse()?)
+    }
+
+    /// `kill -9`.
+    pub fn kill(&self, node: &str) -> Result<()> {
+        Ok(kill_process(Pid::from_raw(self.pid(node)?).context("its pid is 0")?, Signal::KILL)?)
+    }
+
+    /// Starts a node that was killed, as soon as its process has let go of its data.
+    pub fn revive(&mut self, node: &str) -> Result<()> {
+        fs::File::open(self.dir().join(node).join("data/lock"))?.lock()?;
+        self.start_node(node)
+    }
+
+    /// Restarts a node with one setting changed.
+    pub fn reconfigure(&mut self, node: &str, setting: &str) -> Result<()> {
+        let file = self.dir().join(node).join("config.toml");
+        let (old, key) = (fs::read_to_string(&file)?, setting.split(' ').next().unwrap_or(setting));
+        let kept = old.lines().filter(|line| !line.starts_with(key));
+        fs::write(file, [setting].into_iter().chain(kept).collect::<Vec<_>>().join("\n"))?;
+        self.kill(node)?;
+        self.revive(node)
+    }
+
+    fn start_node(&mut self, node: &str) -> Result<()> {
+        let (role, _) = node.split_once('-').context("a node is named for its role")?;
+        let dir = self.dir().join(node);
+        let mut command = Command::new(&self.binary);
+        let server =
+            Server::start(command.args([role, "--config=config.toml"]), &dir, Signal::KILL)?;
+        fs::write(dir.join("pid"), server.pid().to_string())?;
+        self.servers.push(server);
+        Ok(())
+    }
+
+    pub fn measure(&self, dataset: &str, workload: &Workload, task: Task) -> Result<Measured> {
+        let (cluster_dir, workload) = (self.dir.path().to_owned(), workload.clone());
+        job::Job::Phdfs(Job { cluster_dir, dataset: dataset.into(), workload, task }).measure()
+    }
+
+    /// Brings a dataset into the datanode's caches.
+    pub fn warm(&self, dataset: &str, workload: &Workload) -> Result<()> {
+        self.measure(dataset, workload, Task::epoch("none", 0)).map(drop)
+    }
+
+    /// The command line, set up for this cluster.
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(&self.binary);
+        command.env("PHDFS_CONFIG", &self.config).env("XDG_CACHE_HOME", self.dir.path());
+        command
+    }
+
+    /// Runs `work`, which is not timed, with a client in this process.
+    pub fn with_client<T>(&self, work: impl AsyncFnOnce(Client) -> Result<T>) -> Result<T> {
+        let connected = async { work(Client::connect(config(self.dir.path())?).await?).await };
+        tokio::runtime::Runtime::new()?.block_on(connected)
+    }
+}

@@ -1,0 +1,230 @@
+//! Shuffled epochs and single reads, beside HDFS, SeaweedFS and the machine's limits.
+
+use anyhow::Result;
+use tempfile::TempDir;
+
+use super::{Cache, Files, MAX_MEMORY_MIB, Turn, alternate, alternate_all};
+use crate::{
+    Options,
+    contestants::{
+        disk,
+        hdfs::{self, Hdfs, HdfsClient},
+        phdfs::{Phdfs, Task},
+        quinn::Quinn,
+        seaweedfs::Seaweedfs,
+    },
+    job::Measured,
+    network::{Link, Network},
+    report::{
+        Bound::{AtLeast, AtMost},
+        Report, Series,
+    },
+    workload::Workload,
+};
+
+const READERS: [&str; 5] = [
+    "phdfs, piles order",
+    "phdfs, global order",
+    "HDFS",
+    "SeaweedFS",
+    "HDFS SequenceFile, unshuffled",
+];
+const SHARE_OF_LIMIT: f64 = 0.8;
+
+/// The servers. Those that a turn does not use are idle.
+struct Stage<'a> {
+    options: &'a Options,
+    phdfs: Phdfs,
+    seaweedfs: Seaweedfs,
+    ends: Vec<End>,
+    _hdfs: Hdfs,
+    disk_dir: TempDir,
+    network: Network,
+}
+
+/// What is particular to one link.
+struct End {
+    link: Link,
+    hdfs: HdfsClient,
+    quinn: Quinn,
+}
+
+/// A workload that every server holds.
+struct Stored {
+    files: Files,
+    all: Workload,
+    /// What the peers hold that keep a file for each sample.
+    some: Workload,
+    dir: String,
+    packed_dir: String,
+}
+
+pub fn run(options: &Options, report: &mut Report) -> Result<()> {
+    let (work_dir, network) = (&options.work_dir, Network::enter(1)?);
+    let host = network.address(0);
+    let hdfs = Hdfs::start(work_dir, host)?;
+    let end = |&link: &Link| {
+        let quinn = Quinn::start(work_dir, host, link)?;
+        Ok(End { link, hdfs: network.over(link, || hdfs.client())?, quinn })
+    };
+    let stage = Stage {
+        options,
+        ends: options.links.iter().map(end).collect::<Result<_>>()?,
+        phdfs: Phdfs::start_at(&options.phdfs, work_dir, &[host], 0)?,
+        seaweedfs: Seaweedfs::start(&options.weed, work_dir, host)?,
+        _hdfs: hdfs,
+        disk_dir: TempDir::new_in(work_dir)?,
+        network,
+    };
+    if options.caches.contains(&Cache::Cold) {
+        disk::write(stage.disk_dir.path())?;
+    }
+    for &files in &options.files {
+        let stored = stage.store(files, report)?;
+        for &cache in &options.caches {
+            for end in &stage.ends {
+                stage.network.over(end.link, || stage.epochs(&stored, end, cache, report))?;
+                if (files, cache, end.link) == (Files::Small, Cache::Warm, Link::Loopback) {
+                    stage.latency(&stored, end, report)?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+impl Stage<'_> {
+    fn store(&self, files: Files, report: &mut Report) -> Result<Stored> {
+        let (all, some) = files.prepare(&self.options.work_dir)?;
+        let (dir, packed_dir) = (format!("/{files:?}"), format!("/{files:?}-packed"));
+        self.phdfs.measure(&dir, all.warm()?, Task::Put)?;
+        self.seaweedfs.ingest(&dir, &some)?;
+        self.ends[0].hdfs.store(&dir, &some)?;
+        self.ends[0].hdfs.pack(&packed_dir, &all)?;
+        for End { hdfs, .. } in &self.ends {
+            hdfs::warm_up(|| hdfs.read(&dir, &some, 0))?;
+            hdfs::warm_up(|| hdfs.read_packed(&packed_dir, &all))?;
+        }
+
+        report.section(format!(
+            "{}: {} files and {} MB, of which HDFS and SeaweedFS get {} files; once each",
+            all.name,
+            all.files(),
+            all.bytes() / 1_000_000,
+            some.files()
+        ));
+        let once = |figure: f64| Series::from_iter([figure]);
+        let open = self.phdfs.measure(&dir, &all, Task::Open)?;
+        report.figure("phdfs, first open, ms", &once(open.seconds * 1e3));
+        let slow = Task::Epoch { shuffle: "global".into(), number: 0, is_slow: true };
+        let memory = once(self.phdfs.measure(&dir, &all, slow)?.peak_memory_mib);
+        report.target("phdfs, peak memory of a slow reader, MiB", &memory, AtMost(MAX_MEMORY_MIB));
+        Ok(Stored { files, all, some, dir, packed_dir })
+    }
+
+    fn epochs(&self, stored: &Stored, end: &End, cache: Cache, report: &mut Report) -> Result<()> {
+        let (Stored { files, all, some, dir, packed_dir }, options) = (stored, self.options);
+        let read = |turn: &dyn Fn() -> Result<Measured>| cache.turn(&options.work_dir, turn);
+        let turns: [Turn<Measured>; 7] = [
+            &|run| read(&|| self.phdfs.measure(dir, all, Task::epoch("piles", run))),
+            &|run| read(&|| self.phdfs.measure(dir, all, Task::epoch("global", run))),
+            &|_| end.quinn.transfer(),
+            &|run| read(&|| end.hdfs.read(dir, some, run)),
+            &|run| read(&|| self.seaweedfs.read(dir, some, run)),
+            &|_| read(&|| end.hdfs.read_packed(packed_dir, all)),
+            &|_| read(&|| disk::read(self.disk_dir.path())),
+        ];
+        let condition = format!("{}, {}", cache.name(), end.link.name());
+        report.section(format!("Epoch, {}, {condition}", all.name));
+        let mut readers = alternate_all(options, &turns[..6 + usize::from(cache == Cache::Cold)])?;
+        let quinn = readers.remove(2);
+
+        let rate = |runs: &[Measured]| Series::of(runs, Measured::files_per_second);
+        let megabytes = |runs: &[Measured]| Series::of(runs, Measured::megabytes_per_second);
+        let chart = format!("epochs-{}", condition.replace(", ", "-").replace(' ', ""));
+        let rates = READERS.iter().zip(&readers).map(|(name, runs)| (name, rate(runs)));
+        report.bars(&chart.to_lowercase(), "files/s", rates);
+        report.figure("bare quinn, MB/s", &megabytes(&quinn));
+        let mut limit = ("bare quinn", megabytes(&quinn));
+        if let Some(disk) = readers.get(READERS.len()) {
+            report.figure("the disk, MB/s", &megabytes(disk));
+            limit = ("the lower limit", limit.1.min(&megabytes(disk)));
+        }
+        for (name, runs) in READERS.iter().zip(&readers).chain([(&"bare quinn", &quinn)]) {
+            let cpu = Series::of(runs, Measured::cpu_seconds_per_gigabyte);
+            report.figure(&format!("{name}, CPU s/GB"), &cpu);
+        }
+
+        let [piles, global, hdfs, seaweedfs, packed, ..] = &readers[..] else { unreachable!() };
+        for (order, own) in [("piles", piles), ("global", global)] {
+            let times = (format!("{order}: times HDFS"), rate(own).over(&rate(hdfs)));
+            let share = (format!("{order}: share of {}", limit.0), megabytes(own).over(&limit.1));
+            let of_quinn = megabytes(own).over(&megabytes(&quinn));
+            let (over_hdfs, has_share) = targets(*files, cache, end.link, order);
+            match over_hdfs {
+                Some(over_hdfs) => report.any_target(&[
+                    (&times.0, &times.1, AtLeast(over_hdfs)),
+                    (
+                        &format!("{order}: or share of bare quinn"),
+                        &of_quinn,
+                        AtLeast(SHARE_OF_LIMIT),
+                    ),
+                ]),
+                None => report.figure(&times.0, &times.1),
+            }
+            match has_share {
+                true => report.target(&share.0, &share.1, AtLeast(SHARE_OF_LIMIT)),
+                false => report.figure(&share.0, &share.1),
+            }
+            for (peer, runs) in [("SeaweedFS", seaweedfs), ("SequenceFile", packed)] {
+                report.figure(&format!("{order}: times {peer}"), &rate(own).over(&rate(runs)));
+            }
+            let fetched = Series::of(own, Measured::fetched_share);
+            report.target(
+                &format!("{order}: bytes fetched over delivered"),
+                &fetched,
+                AtMost(1.05),
+            );
+            let memory = Series::of(own, |run| run.peak_memory_mib);
+            report.target(&format!("{order}: peak memory, MiB"), &memory, AtMost(MAX_MEMORY_MIB));
+        }
+        Ok(())
+    }
+
+    fn latency(&self, stored: &Stored, end: &End, report: &mut Report) -> Result<()> {
+        let Stored { all, some, dir, .. } = stored;
+        let own = |seed, is_open| {
+            let mut files: Vec<_> = (0..all.files()).collect();
+            fastrand::Rng::with_seed(seed).shuffle(&mut files);
+            files.truncate(some.files());
+            self.phdfs.measure(dir, all, Task::ReadOneByOne { files, is_open })
+        };
+        report.section(format!("One random read of {} at a time, warm, loopback", all.name));
+        self.phdfs.warm(dir, all)?;
+        let [by_path, open, hdfs] = alternate(
+            self.options,
+            [&|run| own(run, false), &|run| own(run, true), &|run| {
+                end.hdfs.read_one_by_one(dir, some, run)
+            }],
+        )?
+        .map(|runs| Series::of(&runs, |run| run.median_micros));
+        let bars = [("phdfs, by path", &by_path), ("phdfs, open dataset", &open), ("HDFS", &hdfs)];
+        report.bars("latency", "median µs", bars.map(|(name, runs)| (name, runs.clone())));
+        report.target("by path over HDFS", &by_path.over(&hdfs), AtMost(0.6));
+        report.target("in an open dataset over HDFS", &open.over(&hdfs), AtMost(0.35));
+        Ok(())
+    }
+}
+
+/// The times that phdfs is to be faster than HDFS, and whether it is held to a share of the limit.
+fn targets(files: Files, cache: Cache, link: Link, order: &str) -> (Option<f64>, bool) {
+    match (files, cache, link, order) {
+        (Files::Small, Cache::Warm, Link::Loopback, "piles") => (Some(60.0), false),
+        (Files::Small, Cache::Warm, Link::Loopback, _) => (Some(35.0), false),
+        (Files::Small, Cache::Cold, Link::Loopback, "piles") => (Some(50.0), false),
+        (Files::Large, Cache::Warm, Link::Loopback, _) => (Some(3.0), true),
+        (Files::Large, Cache::Warm, Link::Mtu1500, _) => (None, true),
+        (Files::Large, Cache::Cold, Link::Loopback, "piles") => (None, true),
+        _ => (None, false),
+    }
+}

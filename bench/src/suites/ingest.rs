@@ -1,0 +1,59 @@
+//! Ingest, beside SeaweedFS and the disk.
+
+use std::net::Ipv4Addr;
+
+use anyhow::Result;
+use tempfile::TempDir;
+
+use super::{Files, MAX_MEMORY_MIB, alternate};
+use crate::{
+    Options,
+    contestants::{
+        disk,
+        phdfs::{Phdfs, Task},
+        seaweedfs::Seaweedfs,
+    },
+    job::Measured,
+    report::{
+        Bound::{AtLeast, AtMost},
+        Report, Series,
+    },
+};
+
+pub fn run(options: &Options, report: &mut Report) -> Result<()> {
+    for (files, times) in [(Files::Small, 20.0), (Files::Large, 2.5)] {
+        let (own, theirs) = &files.prepare(&options.work_dir)?;
+        let phdfs = Phdfs::start(&options.phdfs, &options.work_dir)?;
+        let seaweedfs = Seaweedfs::start(&options.weed, &options.work_dir, Ipv4Addr::LOCALHOST)?;
+        let disk_dir = TempDir::new_in(&options.work_dir)?;
+        let dataset = |run: u64| format!("/run{run}");
+
+        report.section(format!("Ingest, {}", own.name));
+        let [put, peer, disk] = alternate(
+            options,
+            [
+                &|run| phdfs.measure(&dataset(run), own.warm()?, Task::Put),
+                &|run| seaweedfs.ingest(&dataset(run), theirs.warm()?),
+                &|_| disk::write(disk_dir.path()),
+            ],
+        )?;
+        for run in 0..options.runs.into() {
+            phdfs.warm(&dataset(run), own)?;
+            seaweedfs.read(&dataset(run), theirs, run)?;
+        }
+        let rate = |runs| Series::of(runs, Measured::files_per_second);
+        let megabytes = |runs| Series::of(runs, Measured::megabytes_per_second);
+        report.bars("ingest", "files/s", [("phdfs", rate(&put)), ("SeaweedFS", rate(&peer))]);
+        report.figure("the disk, MB/s", &megabytes(&disk));
+        for (name, runs) in [("phdfs", &put), ("SeaweedFS", &peer)] {
+            let cpu = Series::of(runs, Measured::cpu_seconds_per_gigabyte);
+            report.figure(&format!("{name}, CPU s/GB"), &cpu);
+        }
+        report.target("times SeaweedFS", &rate(&put).over(&rate(&peer)), AtLeast(times));
+        report.figure("share of the disk", &megabytes(&put).over(&megabytes(&disk)));
+        let memory = Series::of(&put, |run| run.peak_memory_mib);
+        report.target("client's peak memory, MiB", &memory, AtMost(MAX_MEMORY_MIB));
+        report.figure("namenode calls", &Series::of(&put, |run| run.namenode_calls as f64));
+    }
+    Ok(())
+}

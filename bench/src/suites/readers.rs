@@ -1,0 +1,55 @@
+//! Many readers at once, each a process with a client of its own.
+
+use std::{
+    thread,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::Result;
+
+use super::alternate;
+use crate::{
+    Options,
+    contestants::phdfs::{Phdfs, Task},
+    report::{Bound::AtLeast, Report, Series},
+    workload::Workload,
+};
+
+const DATASET: &str = "/files";
+const READERS: [u32; 3] = [1, 8, 64];
+const COUNTED: Duration = Duration::from_secs(4);
+
+pub fn run(options: &Options, report: &mut Report) -> Result<()> {
+    let workload = &Workload::large(&options.work_dir)?;
+    let phdfs = &Phdfs::start(&options.phdfs, &options.work_dir)?;
+    phdfs.measure(DATASET, workload, Task::Put)?;
+    let compete = |readers: u32| {
+        phdfs.warm(DATASET, workload)?;
+        // Those who are ready first start reading, so the last has to start up under their load.
+        let from =
+            SystemTime::now() + Duration::from_millis(500) + Duration::from_millis(60) * readers;
+        let read = move |seed: u32| {
+            let task = Task::Compete { seed: seed.into(), from, until: from + COUNTED };
+            phdfs.measure(DATASET, workload, task)
+        };
+        thread::scope(|scope| {
+            let running: Vec<_> = (0..readers).map(|n| scope.spawn(move || read(n))).collect();
+            let ended = running.into_iter().map(|reader| reader.join().expect("a thread panicked"));
+            ended.map(|reader| Ok(reader?.megabytes_per_second())).collect::<Result<Vec<_>>>()
+        })
+    };
+    report.section(format!("Concurrent readers, {}, global order", workload.name));
+    let [one, eight, many] = READERS.map(|readers| move |_| compete(readers));
+    let rates = alternate(options, [&one, &eight, &many])?;
+    let totals = rates.each_ref().map(|runs| Series::of(runs, |rates| rates.iter().sum()));
+    let names = READERS.map(|readers| format!("phdfs, {readers} at once"));
+    report.bars("readers", "MB/s in all", names.iter().zip(totals.clone()));
+    for ((name, runs), total) in names.iter().zip(&rates).zip(&totals).skip(1) {
+        report.target(&format!("{name}, over one"), &total.over(&totals[0]), AtLeast(0.5));
+        let slowest = Series::of(runs, |rates| {
+            rates.iter().copied().fold(f64::MAX, f64::min) * rates.len() as f64
+        });
+        report.target(&format!("{name}, slowest over mean"), &slowest.over(total), AtLeast(0.5));
+    }
+    Ok(())
+}
