@@ -22,6 +22,8 @@ import phdfs.torch
 
 SAVE_EVERY_STEPS = 100
 
+Report = dict[str, Any]
+
 
 def to_tensor(image: Image.Image) -> torch.Tensor:
     return torch.from_numpy(numpy.array(image, dtype="float32")[None] / 255)
@@ -40,13 +42,15 @@ def images(root: str, transform: Any) -> Any:
     return torchvision.datasets.ImageFolder(root, transform, loader=Image.open)
 
 
-def network() -> nn.Module:
+def network(width: int = 16) -> nn.Module:
     def block(inputs: int, outputs: int) -> list[nn.Module]:
         convolution = nn.Conv2d(inputs, outputs, 3, padding=1)
         return [convolution, nn.MaxPool2d(2), nn.BatchNorm2d(outputs), nn.ReLU()]
 
-    head = [nn.Flatten(), nn.Linear(32 * 7 * 7, 96), nn.ReLU(), nn.Dropout(0.2), nn.Linear(96, 10)]
-    return nn.Sequential(*block(1, 16), *block(16, 32), *head)
+    torch.manual_seed(0)
+    body = [*block(1, width), *block(width, 2 * width), nn.Flatten()]
+    head = [nn.Linear(2 * width * 7 * 7, 96), nn.ReLU(), nn.Dropout(0.2), nn.Linear(96, 10)]
+    return nn.Sequential(*body, *head).to(memory_format=torch.channels_last)
 
 
 def accuracy(model: nn.Module, root: str) -> float:
@@ -60,13 +64,9 @@ def accuracy(model: nn.Module, root: str) -> float:
     return int(right) / len(loader.dataset)
 
 
-def train(root: str, epochs: int, checkpoint: Path | None) -> None:
+def train(model: nn.Module, dataset: Any, epochs: int, checkpoint: Path | None = None) -> Report:
     rank, world = dist.get_rank(), dist.get_world_size()
-    dataset = images(f"{root}/train", random_crop)
     loader = phdfs.torch.DataLoader(dataset, 64, shuffle=True, num_workers=2, seed=0)
-
-    torch.manual_seed(0)
-    model = network().to(memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(model.parameters())
     rates = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.005, epochs * len(loader))
     parts: dict[str, Any] = dict(model=model, optimizer=optimizer, rates=rates, loader=loader)
@@ -90,15 +90,12 @@ def train(root: str, epochs: int, checkpoint: Path | None) -> None:
                 draft.replace(checkpoint)
 
     weights = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
-    report = {
+    return {
         "first_step": first_step,
-        "accuracy": accuracy(model, root),
         "weights": hashlib.sha256(weights).hexdigest()[:16],
         "wait_share": round(loader.wait_share, 4),
         "storage_share": round(loader.storage_share, 4),
     }
-    if rank == 0:
-        print(json.dumps(report))
 
 
 if __name__ == "__main__":
@@ -108,5 +105,9 @@ if __name__ == "__main__":
     parser.add_argument("--checkpoint", type=Path)
     arguments = parser.parse_args()
     dist.init_process_group("gloo")
-    train(arguments.root, arguments.epochs, arguments.checkpoint)
+    model, dataset = network(), images(f"{arguments.root}/train", random_crop)
+    report = train(model, dataset, arguments.epochs, arguments.checkpoint)
+    report["accuracy"] = accuracy(model, arguments.root)
+    if dist.get_rank() == 0:
+        print(json.dumps(report))
     dist.destroy_process_group()

@@ -30,53 +30,90 @@ pub const BUCKET: &str = "corpus";
 const KEYS: [(&str, &str); 2] =
     [("AWS_ACCESS_KEY_ID", "bench"), ("AWS_SECRET_ACCESS_KEY", "bench-secret")];
 
-pub struct S3 {
-    _server: Server,
-    address: SocketAddr,
-    relay: SocketAddr,
-    requests: Arc<AtomicU64>,
-    dir: TempDir,
-}
-
 fn script(action: &str) -> Command {
     let mut command = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/s3"));
     command.arg(action).envs(KEYS);
     command
 }
 
-impl S3 {
-    /// Starts a server that holds the files of `workload`.
-    pub fn start(work_dir: &Path, workload: &Workload) -> Result<Self> {
-        let dir = TempDir::new_in(work_dir)?;
+pub struct Minio {
+    _server: Server,
+    address: SocketAddr,
+    dir: PathBuf,
+}
+
+impl Minio {
+    /// Starts a server with its data in `dir`, where an earlier one may have left some.
+    pub fn start(dir: &Path) -> Result<Self> {
+        fs::create_dir_all(dir)?;
         let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
         let mut serve = script("serve");
-        let mut server =
-            Server::start(serve.args([".", &address.to_string()]), dir.path(), Signal::KILL)?;
+        // Or it would bypass the page cache, from which the other contestants read.
+        serve.env("MINIO_API_ODIRECT", "off").args([".", &address.to_string()]);
+        let mut server = Server::start(&mut serve, dir, Signal::KILL)?;
         let bucket = format!("http://{address}/{BUCKET}");
         let put =
             |url: &str, body| process::run(script("curl").args(["-X", "PUT", "--data", body, url]));
-        server.wait_for(|| put(&bucket, ""))?;
+        let find = || process::run(script("curl").args(["--head", &bucket]));
+        server.wait_for(|| find().or_else(|_| put(&bucket, "")))?;
         let policy = serde_json::json!({ "Version": "2012-10-17", "Statement": [{
             "Effect": "Allow", "Principal": "*", "Action": "s3:GetObject",
             "Resource": format!("arn:aws:s3:::{BUCKET}/*"),
         }]});
-        let policy = policy.to_string();
-        put(&format!("{bucket}?policy="), &policy)?;
+        put(&format!("{bucket}?policy="), &policy.to_string())?;
+        Ok(Self { _server: server, address, dir: dir.to_owned() })
+    }
 
+    pub fn url(&self, key: &str) -> String {
+        format!("http://{}/{BUCKET}/{key}", self.address)
+    }
+
+    /// Stores each of the files `keys` below `tree`.
+    pub fn upload(&self, tree: &Path, keys: impl IntoIterator<Item = String>) -> Result<()> {
         let mut uploads = String::new();
-        for path in (0..workload.files()).map(|file| workload.path(file)) {
-            writeln!(
-                uploads,
-                "upload-file = {:?}\nurl = {bucket}/{path}",
-                workload.tree().join(&path)
-            )?;
+        for key in keys {
+            writeln!(uploads, "upload-file = {:?}\nurl = {}", tree.join(&key), self.url(&key))?;
         }
-        let config = dir.path().join("uploads");
+        let config = self.dir.join("uploads");
         fs::write(&config, uploads)?;
-        process::run(
-            script("curl").args(["--parallel", "--parallel-max", "16", "--config"]).arg(config),
-        )?;
+        let mut curl = script("curl");
+        process::run(curl.args(["--parallel", "--parallel-max", "16", "--config"]).arg(config))?;
+        Ok(())
+    }
 
+    /// Where it keeps the bucket, in a directory for each prefix.
+    pub fn objects_dir(&self) -> PathBuf {
+        self.dir.join("data").join(BUCKET)
+    }
+
+    /// The environment in which AWS's libraries turn to this server, and to nothing else.
+    pub fn access(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let fixed = [
+            ("AWS_DEFAULT_REGION", "us-east-1"),
+            ("AWS_EC2_METADATA_DISABLED", "true"),
+            ("NO_PROXY", "*"),
+        ];
+        let fixed = KEYS.into_iter().chain(fixed).map(|(name, value)| (name, value.to_owned()));
+        fixed.chain([("AWS_ENDPOINT_URL", format!("http://{}", self.address))])
+    }
+}
+
+/// A server that holds a workload, and its relay.
+pub struct S3 {
+    minio: Minio,
+    relay: SocketAddr,
+    requests: Arc<AtomicU64>,
+    dir: TempDir,
+}
+
+impl S3 {
+    /// Starts a server that holds the files of `workload`.
+    pub fn start(work_dir: &Path, workload: &Workload) -> Result<Self> {
+        let dir = TempDir::new_in(work_dir)?;
+        let minio = Minio::start(dir.path())?;
+        minio.upload(&workload.tree(), (0..workload.files()).map(|file| workload.path(file)))?;
+
+        let address = minio.address;
         let (listener, requests) = (TcpListener::bind("127.0.0.1:0")?, Arc::<AtomicU64>::default());
         let (relay, counted) = (listener.local_addr()?, requests.clone());
         thread::spawn(move || {
@@ -85,7 +122,7 @@ impl S3 {
                 thread::spawn(move || pass_on(client, address, &counted));
             }
         });
-        Ok(Self { _server: server, address, relay, requests, dir })
+        Ok(Self { minio, relay, requests, dir })
     }
 
     /// Gives a program that runs `binary` with what it needs to reach the bucket through the relay.
@@ -109,7 +146,7 @@ impl S3 {
 
     /// Fetches every object from the server itself. Nothing is signed, which spares it work.
     pub fn read(&self, workload: &Workload, seed: u64) -> Result<Measured> {
-        read_over_http(self.address, &format!("/{BUCKET}"), workload, seed)
+        read_over_http(self.minio.address, &format!("/{BUCKET}"), workload, seed)
     }
 }
 

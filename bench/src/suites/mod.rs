@@ -9,6 +9,7 @@ mod import;
 mod ingest;
 mod mechanisms;
 mod mount;
+mod python;
 mod readers;
 mod repile;
 mod scale;
@@ -43,6 +44,12 @@ pub enum Suite {
     Datanodes,
     /// Without piles, correlation or prefetch, and with a small index cache
     Mechanisms,
+    /// A first epoch into Python, beside WebDataset and LitData on S3
+    Loaders,
+    /// The Fashion-MNIST example, beside HDFS and local files
+    Training,
+    /// Emulated accelerators kept busy, beside HDFS
+    Accelerators,
     /// One read(path) at a time, folder by folder, with prefetch on and off
     Folders,
     /// One read(path) at a time, at random, with prefetch on and off
@@ -73,6 +80,9 @@ impl Suite {
             Self::Readers => readers::run(options, report),
             Self::Datanodes => datanodes::run(options, report),
             Self::Mechanisms => mechanisms::run(options, report),
+            Self::Loaders => python::loaders(options, report),
+            Self::Training => python::training(options, report),
+            Self::Accelerators => python::accelerators(options, report),
             Self::Folders => by_path::folders(options, report),
             Self::Random => by_path::random(options, report),
             Self::Repile => repile::run(options, report),

@@ -1,0 +1,104 @@
+"""One turn of the `loaders` suite: a shuffled first epoch of undecoded samples, opening included.
+
+Each batch is checked in the process that makes it, where a job would decode it. So no contestant
+pays for sending contents from a worker to the training process.
+"""
+
+import argparse
+import importlib
+import json
+import os
+import tempfile
+from collections.abc import Iterable
+
+import torch
+from clock import Clock
+from workload import Workload
+
+BATCH_SIZE = 256
+# A smaller file is copied faster than a view of it is made.
+VIEWS_FROM_BYTES = 16 << 10
+# What WebDataset's documentation shuffles: this many shards, and then this many samples.
+SHARD_BUFFER, SAMPLE_BUFFER = 100, 1000
+
+
+def from_phdfs(workload: Workload, turn: argparse.Namespace) -> Iterable[list[int]]:
+    import phdfs.torch
+
+    views = workload.total_bytes >= len(workload) * VIEWS_FROM_BYTES
+    return phdfs.torch.DataLoader(
+        phdfs.Dataset(turn.source, views=views),
+        BATCH_SIZE,
+        shuffle=turn.shuffle,
+        seed=turn.seed,
+        num_workers=turn.workers,
+        collate_fn=workload.check_samples,
+    )
+
+
+def from_webdataset(workload: Workload, turn: argparse.Namespace) -> Iterable[list[int]]:
+    import webdataset
+
+    def check(samples: list[dict]) -> list[int]:
+        return workload.check([(int(sample["__key__"]), sample["jpg"]) for sample in samples])
+
+    shards = webdataset.WebDataset(turn.source, shardshuffle=SHARD_BUFFER, seed=turn.seed)
+    batches = shards.shuffle(SAMPLE_BUFFER).batched(BATCH_SIZE, collation_fn=check)
+    return torch.utils.data.DataLoader(
+        batches, batch_size=None, num_workers=turn.workers, collate_fn=list
+    )
+
+
+def from_litdata(workload: Workload, turn: argparse.Namespace) -> Iterable[list[int]]:
+    import litdata
+
+    # Its fast client, obstore, would refuse a server without TLS, and LitData has no option for it.
+    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
+    dataset = litdata.StreamingDataset(
+        turn.source,
+        cache_dir=turn.cache,
+        shuffle=True,
+        seed=turn.seed,
+        batch_decode=turn.batch_decode,
+        storage_options={"endpoint_url": os.environ["AWS_ENDPOINT_URL"]},
+    )
+    return litdata.StreamingDataLoader(
+        dataset, batch_size=BATCH_SIZE, num_workers=turn.workers, collate_fn=workload.check
+    )
+
+
+# Each with the module that is imported before the clock starts.
+LOADERS = {
+    "phdfs": ("phdfs.torch", from_phdfs),
+    "webdataset": ("webdataset", from_webdataset),
+    "litdata": ("litdata", from_litdata),
+}
+
+
+def measure(workload: Workload, turn: argparse.Namespace) -> dict[str, float]:
+    module, make_loader = LOADERS[turn.loader]
+    importlib.import_module(module)
+    with tempfile.TemporaryDirectory(dir=turn.scratch) as turn.cache:
+        clock, numbers = Clock(), []
+        for batch in make_loader(workload, turn):
+            numbers += batch
+            # Stopping the workers is not timed.
+            if len(numbers) == len(workload):
+                measured = clock.read()
+    workload.expect_each_once(numbers)
+    return measured | {"files": len(workload), "bytes": workload.total_bytes}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("loader", choices=LOADERS)
+    parser.add_argument("workload")
+    parser.add_argument("source", help="a dataset, the URLs of shards, or the URL of chunks")
+    parser.add_argument("--files", type=int, help="how many of the files the source holds")
+    parser.add_argument("--scratch", help="where LitData's empty cache is made")
+    parser.add_argument("--workers", type=int, default=0)
+    parser.add_argument("--shuffle", default="global", help="phdfs's order")
+    parser.add_argument("--batch-decode", default="auto", help="LitData's option of that name")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    print(json.dumps(measure(Workload(arguments.workload, arguments.files), arguments)))

@@ -1,0 +1,50 @@
+//! How many emulated accelerators phdfs and HDFS keep busy.
+
+use std::cell::Cell;
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+
+use super::{DATASET, hdfs_with, outcome, script_on};
+use crate::{
+    Options,
+    contestants::phdfs::{Phdfs, Task},
+    report::{Bound::AtLeast, Report, Series},
+    suites::alternate,
+    workload::Workload,
+};
+
+#[derive(Deserialize)]
+struct Found {
+    accelerators: usize,
+}
+
+pub fn run(options: &Options, report: &mut Report) -> Result<()> {
+    // A small set, since HDFS is slow to ingest. Neither client keeps what it has read.
+    let files = Workload::prepare(&options.work_dir, 20, 96, 110 << 10)?;
+    let phdfs = Phdfs::start(&options.phdfs, &options.work_dir)?;
+    phdfs.measure(DATASET, files.warm()?, Task::Put)?;
+    let (_hdfs, hdfs_url) = hdfs_with(options, &files.tree())?;
+
+    // A search begins where the last one ended, which only saves time.
+    let search = |source: &str, last: &Cell<usize>, run: u64| {
+        let mut command = script_on(options, &phdfs, "accelerators.py");
+        command.arg(files.dir()).arg(source);
+        command.args([format!("--first={}", last.get()), format!("--seed={run}")]);
+        let Found { accelerators } = outcome(&mut command)?;
+        ensure!(accelerators > 0, "{source} did not keep one accelerator busy");
+        last.set(accelerators);
+        Ok(accelerators as f64)
+    };
+    let (ours, theirs) = (Cell::new(20), Cell::new(6));
+    report.section("Emulated accelerators that each take 320 samples of 110 KiB a second");
+    let counts = alternate(
+        options,
+        [&|run| search(DATASET, &ours, run), &|run| search(&hdfs_url, &theirs, run)],
+    )?;
+    let [ours, theirs] = counts.map(Series::from_iter);
+    let ratio = ours.over(&theirs);
+    report.bars("accelerators", "kept 90% busy", [("phdfs", ours), ("HDFS", theirs)]);
+    report.target("phdfs over HDFS", &ratio, AtLeast(3.0));
+    Ok(())
+}

@@ -1,0 +1,64 @@
+//! What is measured from Python. Each turn is one run of a script in `bench/python`.
+
+mod accelerators;
+mod loaders;
+mod training;
+
+use std::{net::Ipv4Addr, path::Path, process::Command};
+
+pub use accelerators::run as accelerators;
+use anyhow::{Context, Result};
+pub use loaders::run as loaders;
+use serde::de::DeserializeOwned;
+pub use training::run as training;
+
+use crate::{
+    Options,
+    contestants::{
+        hdfs::{self, Hdfs},
+        phdfs::Phdfs,
+    },
+    process,
+};
+
+const DATASET: &str = "/ds";
+
+/// Runs the script at `path`, from `bench/python`.
+fn script(options: &Options, path: &str) -> Command {
+    let mut command = Command::new(&options.python);
+    command.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("python").join(path));
+    command.env("LITDATA_DISABLE_VERSION_CHECK", "1");
+    command
+}
+
+/// The same, set up for a cluster as its command line is.
+fn script_on(options: &Options, phdfs: &Phdfs, path: &str) -> Command {
+    let mut command = script(options, path);
+    command.envs(phdfs.command().get_envs().filter_map(|(name, value)| Some((name, value?))));
+    command
+}
+
+/// What a script says in its last line.
+fn outcome<T: DeserializeOwned>(script: &mut Command) -> Result<T> {
+    let said = String::from_utf8(process::run(script)?.stdout)?;
+    let last = said.lines().last().unwrap_or_default();
+    serde_json::from_str(last).with_context(|| format!("{script:?} said {said:?}"))
+}
+
+/// Starts an HDFS that holds `tree`, one file for each, and reads until its JVM is warm. Also gives
+/// the tree's URL.
+fn hdfs_with(options: &Options, tree: &Path) -> Result<(Hdfs, String)> {
+    let server = Hdfs::start(&options.work_dir, Ipv4Addr::LOCALHOST)?;
+    let url = format!("hdfs://{}{DATASET}", server.address());
+    let mut shell = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/hdfs"));
+    shell.args(["dfs", &server.address().to_string(), "-put", "-d", "-t", "16"]);
+    process::run(shell.arg(tree).arg(DATASET))?;
+    hdfs::warm_up(|| outcome(script(options, "hdfs.py").arg(tree).arg(&url)))?;
+    Ok((server, url))
+}
+
+/// Brings the files below `dir` into the page cache.
+fn warm(dir: &Path) -> Result<()> {
+    let read_all = ["-type", "f", "-exec", "cat", "{}", "+"];
+    process::time(Command::new("find").arg(dir).args(read_all)).map(drop)
+}
