@@ -27,7 +27,9 @@ except ImportError:
     numpy = None  # type: ignore[assignment]
 
 # Announcements start few and grow by this, so that the first batch does not wait for many others.
-GROWTH_BATCHES = 4
+# Meanwhile a job fetches 1 + this times what it uses. More would starve some of the ranks that
+# start together on a store that could feed them all.
+GROWTH_BATCHES = 1
 
 
 class Task(NamedTuple):
