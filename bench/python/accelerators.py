@@ -1,11 +1,12 @@
 """One turn of the `accelerators` suite: how many emulated accelerators storage keeps 90% busy.
 
 An accelerator is a process that takes a batch and then sleeps for a step. Each reads its own random
-choice of files. All connect first and then start together with nothing fetched ahead, so the wait
-for the first batch counts, and no buffer hides a shortfall. The least busy one decides.
+choice of files. All warm up on other files and then start together with nothing fetched ahead, so
+the wait for the first batch counts, and no buffer hides a shortfall. The least busy one decides.
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import random
@@ -24,17 +25,24 @@ import phdfs.torch
 
 # 320 samples a second for each accelerator.
 BATCH_SIZE, STEP_SECONDS = 32, 0.1
-STEPS = 30
+WARM_UP_STEPS, STEPS = 4, 30
 BUSY_SHARE = 0.9
-HDFS_BATCHES_AHEAD = 8
+# For both contestants.
+BATCHES_AHEAD = 8
 TIMEOUT_SECONDS = 120
 
 
 def from_phdfs(turn: argparse.Namespace, order: list[int]) -> Iterable[list[int]]:
     dataset = phdfs.Dataset(turn.source, views=True)
-    dataset[0]  # connects
-    check = turn.workload.check_samples
-    return phdfs.torch.DataLoader(dataset, BATCH_SIZE, sampler=order, collate_fn=check)
+    batch_bytes = BATCH_SIZE * turn.workload.total_bytes // len(turn.workload)
+    return phdfs.torch.DataLoader(
+        dataset,
+        BATCH_SIZE,
+        sampler=order,
+        collate_fn=turn.workload.check_samples,
+        # A quarter of it goes to idle buffers.
+        memory_budget=BATCHES_AHEAD * batch_bytes * 4 // 3,
+    )
 
 
 def from_hdfs(turn: argparse.Namespace, order: list[int]) -> Iterable[list[int]]:
@@ -48,18 +56,21 @@ def from_hdfs(turn: argparse.Namespace, order: list[int]) -> Iterable[list[int]]
         parts = deque(order[at : at + part] for at in range(0, len(order), part))
         with ThreadPoolExecutor(turn.threads) as pool:
             while parts or ahead:
-                while parts and len(ahead) < HDFS_BATCHES_AHEAD * turn.threads:
+                while parts and len(ahead) < BATCHES_AHEAD * turn.threads:
                     ahead.append(pool.submit(read, parts.popleft()))
                 yield [number for _ in range(turn.threads) for number in ahead.popleft().result()]
 
-    read([0])  # connects
     return batches()
 
 
 def accelerate(turn: argparse.Namespace, seed: int, together: Barrier, shares: SimpleQueue) -> None:
     try:
-        order = random.Random(seed).sample(range(len(turn.workload)), STEPS * BATCH_SIZE)
-        batches = (from_hdfs if turn.source.startswith("hdfs://") else from_phdfs)(turn, order)
+        count = (WARM_UP_STEPS + STEPS) * BATCH_SIZE
+        chosen = random.Random(seed).sample(range(len(turn.workload)), count)
+        order, others = chosen[: STEPS * BATCH_SIZE], chosen[STEPS * BATCH_SIZE :]
+        load = from_hdfs if turn.source.startswith("hdfs://") else from_phdfs
+        list(load(turn, others))
+        batches = load(turn, order)
         together.wait()
         began, arrived = time.perf_counter(), []
         for batch in batches:
@@ -78,6 +89,8 @@ def accelerate(turn: argparse.Namespace, seed: int, together: Barrier, shares: S
 
 
 def least_busy(turn: argparse.Namespace, count: int) -> float:
+    # Or each child's collector would copy all the pages of the modules that it inherits.
+    gc.freeze()
     forking = multiprocessing.get_context("fork")
     together, shares = forking.Barrier(count, timeout=TIMEOUT_SECONDS), forking.SimpleQueue()
     seeds = range(turn.seed << 16, (turn.seed << 16) + count)

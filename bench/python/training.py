@@ -27,7 +27,7 @@ import fashion_mnist as example
 RANKS = 2
 WARM_UP_FRAMES = 128
 # Each model's width, and the frames in its epoch.
-MODELS = {"example": (16, 6400), "wide": (128, 768)}
+MODELS = {"example": (16, 6400), "wide": (256, 384)}
 
 
 def images(source: str, tree: Path) -> Any:

@@ -36,7 +36,7 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
         last.set(accelerators);
         Ok(accelerators as f64)
     };
-    let (ours, theirs) = (Cell::new(20), Cell::new(6));
+    let (ours, theirs) = (Cell::new(17), Cell::new(5));
     report.section("Emulated accelerators that each take 320 samples of 110 KiB a second");
     let counts = alternate(
         options,

@@ -20,7 +20,7 @@ const IMAGES: usize = 3200;
 const SOURCES: [&str; 3] = ["phdfs", "HDFS", "local files"];
 /// Each model's name in the script, its title, and its target over HDFS.
 const MODELS: [(&str, &str, Option<f64>); 2] =
-    [("example", "the example", Some(1.4)), ("wide", "a model 8 times as wide", None)];
+    [("example", "the example", Some(1.4)), ("wide", "a model 16 times as wide", None)];
 
 #[derive(Deserialize)]
 struct Trained {
