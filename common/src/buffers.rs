@@ -20,7 +20,7 @@ const GRAIN_BYTES: usize = 64 << 10;
 /// glibc returns the top of its heap to the kernel whenever 128 KiB of it is free, until a large
 /// block has been freed: from then on it keeps twice that block's size (see `M_MMAP_THRESHOLD` in
 /// mallopt(3)). Unlike a call to `mallopt`, this overrides nothing that the program has set.
-pub(crate) fn keep_freed_memory() {
+pub fn keep_freed_memory() {
     drop(std::hint::black_box(Vec::<u8>::with_capacity(8 << 20)));
 }
 
@@ -71,6 +71,7 @@ impl BufferPool {
 }
 
 /// Bytes that return to their pool when dropped.
+#[derive(Default)]
 pub struct Buffer {
     storage: Vec<u8>,
     len: usize,

@@ -10,6 +10,18 @@ use socket2::{Domain, Socket, Type};
 /// `[::]` stands for all of the machine's addresses: those of IPv4 too, and those alone where the
 /// kernel has no IPv6.
 pub(crate) fn bind(address: SocketAddr, kind: Type) -> io::Result<Socket> {
+    bind_with(address, kind, false)
+}
+
+/// Binds one more UDP socket to the address of `first`. The kernel then gives each peer's packets
+/// to one of them. `first` was bound alone, so a port that is taken is still an error.
+pub(crate) fn bind_beside(first: &Socket) -> io::Result<Socket> {
+    first.set_reuse_port(true)?;
+    let address = first.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
+    bind_with(address, Type::DGRAM, true)
+}
+
+fn bind_with(address: SocketAddr, kind: Type, shares_port: bool) -> io::Result<Socket> {
     let is_everywhere = address.ip() == Ipv6Addr::UNSPECIFIED;
     let socket = match Socket::new(Domain::for_address(address), kind, None) {
         Err(_) if is_everywhere => {
@@ -24,6 +36,21 @@ pub(crate) fn bind(address: SocketAddr, kind: Type) -> io::Result<Socket> {
         // Or a restart would have to wait for the old connections to be forgotten.
         socket.set_reuse_address(true)?;
     }
+    socket.set_reuse_port(shares_port)?;
     socket.bind(&address.into())?;
     Ok(socket)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_that_one_node_shares_among_its_sockets_is_refused_to_another_node() {
+        let first = bind((Ipv4Addr::LOCALHOST, 0).into(), Type::DGRAM).unwrap();
+        let address = first.local_addr().unwrap().as_socket().unwrap();
+        let second = bind_beside(&first).unwrap();
+        assert_eq!(second.local_addr().unwrap().as_socket(), Some(address));
+        assert_eq!(bind(address, Type::DGRAM).unwrap_err().kind(), io::ErrorKind::AddrInUse);
+    }
 }

@@ -1,6 +1,10 @@
 //! The cache of pile tables. A block never changes, so nothing in it is ever stale.
 
-use std::{fs::File, sync::Arc};
+use std::{
+    fs::File,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -10,15 +14,27 @@ use phdfs_common::{
 };
 
 /// What the cache itself spends on a table.
-const OVERHEAD_BYTES: usize = 160;
+const OVERHEAD_BYTES: usize = 176;
+const READ_AHEAD_EVERY: Duration = Duration::from_millis(500);
 
 /// A pile's table, and where the pile starts in its block.
 pub(crate) struct PileIndex {
     pub offset: u64,
     pub table: Table,
+    read_ahead_at: Mutex<Option<Instant>>,
 }
 
 impl PileIndex {
+    /// Says yes to only the first of the requests that find the pile on its way from the disk.
+    pub fn is_read_ahead_due(&self) -> bool {
+        let mut last = self.read_ahead_at.lock();
+        let is_due = last.is_none_or(|last| last.elapsed() > READ_AHEAD_EVERY);
+        if is_due {
+            *last = Some(Instant::now());
+        }
+        is_due
+    }
+
     fn cost(&self) -> usize {
         self.table.bytes() + OVERHEAD_BYTES
     }
@@ -55,8 +71,11 @@ impl IndexCache {
         }
         let directory = Block(file).directory()?;
         let Some(placed) = directory.pile(pile) else { return Ok(None) };
-        let index =
-            Arc::new(PileIndex { offset: placed.offset, table: Block(file).table(placed)? });
+        let index = Arc::new(PileIndex {
+            offset: placed.offset,
+            table: Block(file).table(placed)?,
+            read_ahead_at: Mutex::default(),
+        });
 
         let mut cached = self.cached.lock();
         if cached.tables.put((block, pile), index.clone()).is_none() {

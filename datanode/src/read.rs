@@ -4,8 +4,9 @@
 //! or nearly, become one `preadv`. The datanode checks no file bytes: the client does that, end to
 //! end, against checksums that the writer made.
 //!
-//! A request is first tried from memory alone, on the thread that will encrypt the reply. Only one
-//! that needs the disk goes to a thread that may block.
+//! A request is first tried from memory alone, on the thread that will encrypt the reply. From the
+//! first pile that needs the disk, the rest goes to a thread that may block. That one tells the
+//! kernel of all its reads before it waits for any, so the disk works on them together.
 
 mod slot;
 
@@ -17,9 +18,8 @@ use std::{
     sync::Arc,
 };
 
-use bytes::Bytes;
 use phdfs_common::{
-    buffers::BufferPool,
+    buffers::{Buffer, BufferPool},
     limits::{MAX_READ_BYTES, MAX_REQUEST_ITEMS},
     transport::{Stream, TransportError},
     wire::{
@@ -43,6 +43,8 @@ const MAX_IDLE_BUFFER_BYTES: usize = 64 << 20;
 /// Copying more bytes or entries than these would hold up the thread's other tasks.
 const MAX_UNBLOCKED_BYTES: usize = 1 << 20;
 const MAX_UNBLOCKED_ENTRIES: usize = 1024;
+/// Each may hold a file open.
+const PILES_AT_ONCE: usize = 64;
 
 /// Where a read may look.
 #[derive(Clone, Copy, PartialEq)]
@@ -58,6 +60,43 @@ pub(crate) struct Reader {
     scrubber: Arc<Scrubber>,
     indexes: IndexCache,
     buffers: BufferPool,
+}
+
+/// Where the wanted entries of one pile lie.
+struct Located {
+    file: Arc<File>,
+    index: Arc<PileIndex>,
+    spans: Vec<Range<u64>>,
+    sums: Vec<ChunkSums>,
+}
+
+/// A reply, as far as it has come.
+#[derive(Default)]
+struct Draft {
+    reply: ReadReply,
+    buffer: Buffer,
+    piles: usize,
+    bytes: usize,
+    scratch: Vec<u8>,
+}
+
+impl Draft {
+    fn add(&mut self, pile: &PileRead, located: Located, reach: Reach) -> Result<(), Refusal> {
+        let part = &mut self.buffer[self.bytes..][..reply_bytes(pile)];
+        read_spans(&located.file, &located.spans, part, &mut self.scratch, reach)
+            .map_err(|cause| bad_block(pile.block)(&cause))?;
+        self.reply.sums.extend(located.sums);
+        (self.piles, self.bytes) = (self.piles + 1, self.bytes + part.len());
+        Ok(())
+    }
+
+    fn add_failure(&mut self, pile: &PileRead, refusal: Refusal) {
+        let part = &mut self.buffer[self.bytes..][..reply_bytes(pile)];
+        // The buffer still holds what it carried for another reader.
+        part.fill(0);
+        self.reply.failures.push((self.piles as u32, refusal));
+        (self.piles, self.bytes) = (self.piles + 1, self.bytes + part.len());
+    }
 }
 
 fn reply_bytes(pile: &PileRead) -> usize {
@@ -107,59 +146,64 @@ impl Reader {
         if let Err(refusal) = stream.reserve(bytes).await {
             return stream.refuse(refusal).await;
         }
-        let is_small = is_small(entries, bytes);
-        let mut answer =
-            is_small.then(|| self.read(&piles, &barred, bytes, Reach::Memory)).flatten();
-        if answer.is_none() {
-            let reader = self.clone();
-            let read = move || reader.read(&piles, &barred, bytes, Reach::Disk);
-            answer = tokio::task::spawn_blocking(read).await.unwrap_or_default();
+        let mut draft = Draft { buffer: self.buffers.take(bytes), ..Draft::default() };
+        if is_small(entries, bytes) {
+            self.fill_from_memory(&piles, &barred, &mut draft);
         }
-        let Some((reply, data)) = answer else { return stream.refuse(Refusal::Stopping).await };
-        stream.send(&Ok::<_, Refusal>(reply)).await?;
-        stream.send_bytes(data).await
+        if draft.piles < piles.len() {
+            let fill = move || self.fill_from_disk(&piles, &barred, draft);
+            let Ok(filled) = tokio::task::spawn_blocking(fill).await else {
+                return stream.refuse(Refusal::Stopping).await;
+            };
+            draft = filled;
+        }
+        stream.send(&Ok::<_, Refusal>(draft.reply)).await?;
+        stream.send_bytes(draft.buffer.freeze()).await
     }
 
-    /// From memory it is all or nothing, so that only a read of the disk can report a failure.
-    fn read(
-        &self,
-        piles: &[PileRead],
-        barred: &Barred,
-        bytes: usize,
-        reach: Reach,
-    ) -> Option<(ReadReply, Bytes)> {
-        let mut reply = ReadReply::default();
-        let mut buffer = self.buffers.take(bytes);
-        let mut rest = &mut buffer[..];
-        let mut scratch = Vec::new();
-        for (pile, position) in piles.iter().zip(0..) {
-            let part;
-            (part, rest) = rest.split_at_mut(reply_bytes(pile));
-            let read = match barred.get(&pile.block) {
-                Some(refusal) => Err(refusal.clone()),
-                None => self.read_pile(pile, part, &mut scratch, reach),
+    /// Stops at any trouble, so that only a read of the disk can report a failure.
+    fn fill_from_memory(&self, piles: &[PileRead], barred: &Barred, draft: &mut Draft) {
+        for pile in piles {
+            let located = self.locate(pile, barred, Reach::Memory);
+            if located.and_then(|located| draft.add(pile, located, Reach::Memory)).is_err() {
+                return;
+            }
+        }
+    }
+
+    fn fill_from_disk(&self, piles: &[PileRead], barred: &Barred, mut draft: Draft) -> Draft {
+        for piles in piles[draft.piles..].chunks(PILES_AT_ONCE) {
+            let locate = |pile: &PileRead| {
+                let located = self.locate(pile, barred, Reach::Disk)?;
+                if pile.expects_rest {
+                    read_ahead(&located.file, &located.index);
+                } else if piles.len() > 1 || located.spans.len() > 1 {
+                    for run in located.spans.chunk_by(is_near) {
+                        announce(&located.file, run[0].start..run[run.len() - 1].end);
+                    }
+                }
+                Ok(located)
             };
-            match read {
-                Ok(sums) => reply.sums.extend(sums),
-                Err(_) if reach == Reach::Memory => return None,
-                Err(refusal) => {
-                    // The buffer still holds what it carried for another reader.
-                    part.fill(0);
+            let located: Vec<_> = piles.iter().map(locate).collect();
+            for (pile, located) in piles.iter().zip(located) {
+                if let Err(refusal) = located.and_then(|at| draft.add(pile, at, Reach::Disk)) {
                     self.scrubber.suspect(pile.block);
-                    reply.failures.push((position, refusal));
+                    draft.add_failure(pile, refusal);
                 }
             }
         }
-        Some((reply, buffer.freeze()))
+        draft
     }
 
-    fn read_pile(
+    fn locate(
         &self,
-        PileRead { block, pile, entries, expects_rest }: &PileRead,
-        output: &mut [u8],
-        scratch: &mut Vec<u8>,
+        PileRead { block, pile, entries, .. }: &PileRead,
+        barred: &Barred,
         reach: Reach,
-    ) -> Result<Vec<ChunkSums>, Refusal> {
+    ) -> Result<Located, Refusal> {
+        if let Some(refusal) = barred.get(block) {
+            return Err(refusal.clone());
+        }
         let no_entry = |entry| Refusal::NoSuchEntry { block: *block, pile: *pile, entry };
         let found = match reach {
             Reach::Memory => {
@@ -172,9 +216,6 @@ impl Reader {
             }
         };
         let (file, index) = found.ok_or_else(|| no_entry(0))?;
-        if *expects_rest && reach == Reach::Disk {
-            read_ahead(&file, &index);
-        }
         let mut sums = Vec::new();
         let mut spans = Vec::with_capacity(entries.len());
         for wanted in entries {
@@ -190,21 +231,34 @@ impl Reader {
             let (start, span) = (index.offset + u64::from(entry.offset), wanted.span());
             spans.push(start + u64::from(span.start)..start + u64::from(span.end));
         }
-        read_spans(&file, &spans, output, scratch, reach)
-            .map_err(|cause| bad_block(*block)(&cause))?;
-        Ok(sums)
+        Ok(Located { file, index, spans, sums })
     }
 }
 
 /// Has the kernel read a whole pile in order, however its entries are then asked for.
 fn read_ahead(file: &File, index: &PileIndex) {
-    /// Linux may cut a longer piece of advice short.
-    const STEP_BYTES: u32 = 128 << 10;
-    let end = index.table.entries().last().map_or(0, |last| last.offset + last.len);
-    for start in (0..end).step_by(STEP_BYTES as usize) {
-        let len = NonZeroU64::new(STEP_BYTES.min(end - start).into());
-        let _ = fadvise(file, index.offset + u64::from(start), len, Advice::WillNeed);
+    if index.is_read_ahead_due() {
+        let len = index.table.entries().last().map_or(0, |last| last.offset + last.len);
+        announce(file, index.offset..index.offset + u64::from(len));
     }
+}
+
+/// Has the kernel start on a read, without waiting for it.
+fn announce(file: &File, span: Range<u64>) {
+    /// Linux may cut a longer piece of advice short.
+    const STEP_BYTES: u64 = 128 << 10;
+    for start in span.clone().step_by(STEP_BYTES as usize) {
+        let _ = fadvise(
+            file,
+            start,
+            NonZeroU64::new(STEP_BYTES.min(span.end - start)),
+            Advice::WillNeed,
+        );
+    }
+}
+
+fn is_near(a: &Range<u64>, b: &Range<u64>) -> bool {
+    (a.end..=a.end + MAX_GAP_BYTES).contains(&b.start)
 }
 
 /// Fills `output` with the spans of `file`, laid end to end.
@@ -216,8 +270,6 @@ fn read_spans(
     reach: Reach,
 ) -> io::Result<()> {
     let len = |span: &Range<u64>| (span.end - span.start) as usize;
-    let is_near =
-        |a: &Range<u64>, b: &Range<u64>| (a.end..=a.end + MAX_GAP_BYTES).contains(&b.start);
     for run in spans.chunk_by(is_near) {
         let gap_bytes = run.windows(2).map(|pair| len(&(pair[0].end..pair[1].start))).sum();
         if scratch.len() < gap_bytes {

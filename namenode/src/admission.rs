@@ -168,7 +168,7 @@ impl Service {
     async fn vet(&self, caller: &Caller) -> Result<()> {
         let check = || {
             let caller = caller.clone();
-            self.read(move |view| caller.check(view))
+            self.read_little(move |view| caller.check(view))
         };
         if caller.role() != Role::User || check().await.is_ok() {
             return Ok(());

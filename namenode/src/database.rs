@@ -7,7 +7,7 @@ use std::{fs::File, path::Path};
 
 use phdfs_common::{codec, durable, ids::ClusterId};
 use rocksdb::{
-    BlockBasedOptions, Cache, ColumnFamily, DB, DBCompressionType, Options, ReadOptions,
+    BlockBasedOptions, Cache, ColumnFamily, DB, DBCompressionType, Options, ReadOptions, ReadTier,
     SnapshotWithThreadMode, WriteBatch, WriteBufferManager,
 };
 
@@ -89,7 +89,12 @@ impl Database {
 
     /// The state as it is now, whatever is applied later.
     pub fn view(&self) -> StateView<'_> {
-        StateView(self.db.snapshot())
+        StateView(self.db.snapshot(), ReadTier::All)
+    }
+
+    /// The same, but it never blocks: what is not in memory is a storage error.
+    pub fn cached_view(&self) -> StateView<'_> {
+        StateView(self.db.snapshot(), ReadTier::BlockCache)
     }
 
     /// Changes the state, whole or not at all.
@@ -110,15 +115,23 @@ impl Database {
     }
 }
 
-pub(crate) struct StateView<'a>(SnapshotWithThreadMode<'a, DB>);
+pub(crate) struct StateView<'a>(SnapshotWithThreadMode<'a, DB>, ReadTier);
+
+impl StateView<'_> {
+    fn options(&self) -> ReadOptions {
+        let mut options = ReadOptions::default();
+        options.set_read_tier(self.1);
+        options
+    }
+}
 
 impl View for StateView<'_> {
     fn get_raw(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
-        self.0.get(key).map_err(storage)
+        self.0.get_opt(key, self.options()).map_err(storage)
     }
 
     fn scan(&self, prefix: &[u8], from: &[u8], visit: &mut Visit) -> Result<()> {
-        let mut options = ReadOptions::default();
+        let mut options = self.options();
         // The bound also keeps the iterator from wading through deleted rows beyond it.
         options.set_iterate_range(rocksdb::PrefixRange(prefix));
         let mut rows = self.0.raw_iterator_opt(options);

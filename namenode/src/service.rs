@@ -16,8 +16,8 @@ use phdfs_common::{
         heartbeat::{Authority, BlockEvent, GroupNews, Heartbeat, HeartbeatReply},
         job::{Assignment, NextJob},
         namenode::{
-            BlockLocation, Call, Check, ClusterStatus, Health, Locate, Page, Rebalance, Regroup,
-            Request, Strays, Submit,
+            BlockLocation, Call, Check, ClusterStatus, Health, Locate, Lookup, Page, Rebalance,
+            Regroup, Request, Strays, Submit,
         },
         slots::{KeepSlots, ListSlots},
     },
@@ -78,6 +78,16 @@ impl Service {
                 let action = admission::action(&call.change);
                 let outcome = self.submit(&caller, call).await;
                 reply::<Submit>(stream, self.record(&caller, action, outcome).await).await
+            }
+            Request::Lookup(call) if call.paths.len() == 1 => {
+                let look = move |view: &dyn View| {
+                    caller.check(view).and_then(|()| queries::lookup(view, call.clone()))
+                };
+                let found = async {
+                    self.consensus.catch_up().await?;
+                    self.read_little(look).await
+                };
+                reply::<Lookup>(stream, found.await).await
             }
             Request::Lookup(call) => self.query(caller, stream, call, queries::lookup).await,
             Request::Walk(call) => self.query(caller, stream, call, queries::walk).await,
@@ -174,6 +184,18 @@ impl Service {
     ) -> Result<T> {
         let database = self.database.clone();
         spawn_blocking(move || look(&database.view())).await.unwrap_or(Err(Refusal::Stopping))
+    }
+
+    /// The same for a few rows. If they are cached, that takes less than waking another thread.
+    pub async fn read_little<T: Send + 'static>(
+        &self,
+        look: impl Fn(&dyn View) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let cached = look(&self.database.cached_view());
+        match cached {
+            Err(Refusal::Storage(_)) => self.read(look).await,
+            answer => answer,
+        }
     }
 
     async fn query<C: Call<Reply: Sync> + Send + 'static>(

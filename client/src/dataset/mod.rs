@@ -140,6 +140,15 @@ impl View {
         (0..listed.map_or(1, <[_]>::len)).map(move |at| listed.map_or(own, |members| members[at]))
     }
 
+    fn sample_files(
+        &self,
+        sample: usize,
+    ) -> impl ExactSizeIterator<Item = (Option<&Field>, usize)> {
+        self.members(sample).map(|Member { field, file }| {
+            (self.samples.as_deref().map(|(fields, _)| fields.get(field as usize)), file as usize)
+        })
+    }
+
     fn steps(&self, file: usize) -> impl Iterator<Item = Step> + Send + use<> {
         let record = self.manifest.file(file);
         Step::of_file(file, record.size, self.manifest.pieces(&record))
@@ -204,9 +213,7 @@ impl Dataset {
         &self,
         sample: usize,
     ) -> impl ExactSizeIterator<Item = (Option<&Field>, usize)> {
-        self.view.members(sample).map(|Member { field, file }| {
-            (self.fields().map(|fields| fields.get(field as usize)), file as usize)
-        })
+        self.view.sample_files(sample)
     }
 
     /// The bytes in all of a sample's files.
@@ -312,6 +319,12 @@ impl Dataset {
     /// What its client has done so far. A staged copy has statistics of its own.
     pub fn stats(&self) -> Stats {
         self.fetcher.counters.read()
+    }
+
+    /// The same dataset, with plans that hold at most `bytes`.
+    pub(crate) fn with_budget(&self, bytes: usize) -> Self {
+        let budget_bytes = self.fetcher.budget_bytes.min(bytes);
+        Self { fetcher: Fetcher { budget_bytes, ..self.fetcher.clone() }, ..self.clone() }
     }
 
     pub(crate) fn version_record(&self) -> &Version {

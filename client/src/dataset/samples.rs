@@ -1,18 +1,23 @@
 //! Reading whole samples.
 
-use std::{fmt, sync::mpsc};
+use std::{
+    fmt,
+    sync::{Arc, mpsc},
+};
 
 use bytes::Bytes;
 
-use super::Dataset;
+use super::{Dataset, View};
 use crate::{Field, Files, Result, prefetch::Locality};
 
 /// The files that one training example needs.
 #[derive(Clone)]
 pub struct Sample {
-    dataset: Dataset,
+    view: Arc<View>,
     index: usize,
-    contents: Vec<Bytes>,
+    /// Apart from the others, so that a sample of one file allocates nothing.
+    first: Bytes,
+    others: Vec<Bytes>,
 }
 
 impl Sample {
@@ -23,12 +28,12 @@ impl Sample {
 
     /// What `{}` stands for in its fields, or without fields its file's path.
     pub fn key(&self) -> &str {
-        self.dataset.key(self.index)
+        self.view.key_of_row(self.view.row(self.index))
     }
 
     /// The contents of its first file, which without fields is its only one.
     pub fn data(&self) -> &Bytes {
-        &self.contents[0]
+        &self.first
     }
 
     /// The contents of its files in the field `name`: none, one, or a list in natural order.
@@ -39,20 +44,22 @@ impl Sample {
 
     /// Each of its files: the field, the path below the dataset, and the contents.
     pub fn files(&self) -> impl ExactSizeIterator<Item = (Option<&Field>, &str, &Bytes)> {
-        let files = self.dataset.sample_files(self.index).zip(&self.contents);
-        files.map(|((field, file), contents)| (field, self.dataset.manifest().path(file), contents))
+        self.view.sample_files(self.index).enumerate().map(|(at, (field, file))| {
+            let contents = at.checked_sub(1).map_or(&self.first, |at| &self.others[at]);
+            (field, self.view.manifest.path(file), contents)
+        })
     }
 }
 
 impl fmt::Debug for Sample {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Sample({:?}, {} files)", self.key(), self.contents.len())
+        write!(f, "Sample({:?}, {} files)", self.key(), self.files().len())
     }
 }
 
 /// Samples in the order asked for.
 pub struct Samples {
-    dataset: Dataset,
+    view: Arc<View>,
     files: Files,
     /// The samples that the plan has reached and the reader has not.
     planned: mpsc::Receiver<usize>,
@@ -75,7 +82,7 @@ impl Samples {
             view.sample_steps(sample, starts_window)
         });
         let files = dataset.run(plan, locality).into_files();
-        Self { dataset: dataset.clone(), files, planned, partial: None }
+        Self { view: dataset.view.clone(), files, planned, partial: None }
     }
 
     /// The next sample. An error names the file that could not be read, and the next sample follows.
@@ -84,24 +91,24 @@ impl Samples {
     pub async fn next(&mut self) -> Option<Result<Sample>> {
         loop {
             let contents = self.files.next().await?;
-            let (sample, lacking) = match &mut self.partial {
-                Some(partial) => partial,
-                none => {
-                    let index = self.planned.try_recv().ok()?;
-                    let files = self.dataset.view.members(index).len();
-                    let (dataset, contents) = (self.dataset.clone(), Vec::with_capacity(files));
-                    none.insert((Ok(Sample { dataset, index, contents }), files))
+            let (sample, lacking) = match self.partial.take() {
+                Some((sample, lacking)) => {
+                    let longer = sample.and_then(|mut sample: Sample| {
+                        sample.others.push(contents?);
+                        Ok(sample)
+                    });
+                    (longer, lacking - 1)
+                }
+                None => {
+                    let (index, view) = (self.planned.try_recv().ok()?, self.view.clone());
+                    let lacking = view.members(index).len() - 1;
+                    (contents.map(|first| Sample { view, index, first, others: vec![] }), lacking)
                 }
             };
-            match (sample.as_mut(), contents) {
-                (Ok(sample), Ok(contents)) => sample.contents.push(contents),
-                (Ok(_), Err(error)) => *sample = Err(error),
-                (Err(_), _) => {}
+            if lacking == 0 {
+                return Some(sample);
             }
-            *lacking -= 1;
-            if *lacking == 0 {
-                return self.partial.take().map(|(sample, ..)| sample);
-            }
+            self.partial = Some((sample, lacking));
         }
     }
 }

@@ -5,6 +5,9 @@
 //! checksum, goes round again to a replica that has not failed it yet. When a pile has none left,
 //! the namenode is asked where it is now, and the replicas get another turn until time is up.
 //!
+//! A large fetch runs on a *lane*, a thread with connections of its own. A small one stays on its
+//! caller's runtime, where it wakes no other thread.
+//!
 //! A request that is unusually slow is *hedged*: its wants go to the other replicas too, and the
 //! first whole answer counts.
 //!
@@ -23,10 +26,11 @@ use parking_lot::Mutex;
 use phdfs_common::{
     buffers::BufferPool,
     ids::{NodeId, PileId},
-    transport::{Dialer, Role, TransportError},
+    transport::{BulkDialers, Dialer, Role, TransportError},
     wire::{Peer, slots::SlotOf},
 };
 use tokio::{sync::Semaphore, task::JoinSet};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     PileSource, Want,
@@ -42,7 +46,7 @@ use crate::{
 
 /// Large requests in flight to one datanode. They start in the order they were made, so a
 /// prefetcher's first window finishes first.
-const REQUESTS_IN_FLIGHT: usize = 8;
+const REQUESTS_IN_FLIGHT: usize = 6;
 /// A request this small does not queue behind prefetching.
 const SMALL_REQUEST_BYTES: usize = 256 << 10;
 const PROBE_EVERY: Duration = Duration::from_secs(2);
@@ -52,6 +56,7 @@ const MAX_PROBES: usize = 300;
 
 pub(crate) struct ClusterSource {
     dialer: Arc<Dialer>,
+    bulk: BulkDialers,
     locator: Locator,
     pub grants: Arc<Grants>,
     datanodes: Mutex<HashMap<NodeId, Datanode>>,
@@ -80,12 +85,13 @@ struct Fetch {
     /// The replicas that have failed each pile in this round, and how.
     failed: HashMap<PileId, Vec<(NodeId, ErrorKind)>>,
     is_hedge: bool,
+    dialer: Arc<Dialer>,
 }
 
 impl Fetch {
-    fn new(wants: Vec<Want>, is_hedge: bool) -> Self {
+    fn new(wants: Vec<Want>, is_hedge: bool, dialer: Arc<Dialer>) -> Self {
         let outcomes = vec![Ok(Bytes::new()); wants.len()];
-        Self { wants, outcomes, failed: HashMap::new(), is_hedge }
+        Self { wants, outcomes, failed: HashMap::new(), is_hedge, dialer }
     }
 
     fn pile(&self, position: usize) -> PileId {
@@ -121,6 +127,7 @@ impl ClusterSource {
         counters: Arc<Counters>,
     ) -> Arc<Self> {
         Arc::new(Self {
+            bulk: BulkDialers::like(&dialer),
             dialer,
             grants: Grants::new(namenodes.clone()),
             locator: Locator::new(namenodes),
@@ -139,10 +146,14 @@ impl ClusterSource {
         self.locator.refresh(piles).await.map(drop)
     }
 
-    async fn fetch_all(self: Arc<Self>, wants: Vec<Want>) -> Vec<Result<Bytes>> {
+    async fn fetch_all(
+        self: Arc<Self>,
+        wants: Vec<Want>,
+        dialer: Arc<Dialer>,
+    ) -> Vec<Result<Bytes>> {
         let mut pending: Vec<_> =
             (0..wants.len()).filter(|&at| !wants[at].range.is_empty()).collect();
-        let mut fetch = Fetch::new(wants, false);
+        let mut fetch = Fetch::new(wants, false, dialer);
         fetch.sort(&mut pending);
         let mut places = match self.locator.locate(&fetch.piles(&pending)).await {
             Ok(places) => places,
@@ -200,7 +211,7 @@ impl ClusterSource {
         let (asked, mut left): (Vec<_>, Vec<_>) =
             pending.into_iter().partition(|&at| copies.contains_key(&fetch.pile(at)));
         let requests = self.assign(fetch, &asked, &copies, &mut left);
-        for (request, outcomes) in self.send_all(requests, false).await {
+        for (request, outcomes) in self.send_all(requests, fetch).await {
             for ((at, _), outcome) in request.wants.into_iter().zip(outcomes) {
                 match outcome {
                     Ok(bytes) => fetch.outcomes[at] = Ok(bytes),
@@ -223,7 +234,7 @@ impl ClusterSource {
         while !pending.is_empty() {
             let requests = self.assign(fetch, &pending, places, &mut unserved);
             pending.clear();
-            for (request, outcomes) in self.send_all(requests, fetch.is_hedge).await {
+            for (request, outcomes) in self.send_all(requests, fetch).await {
                 for ((at, want), outcome) in request.wants.into_iter().zip(outcomes) {
                     if let Err(error) = &outcome {
                         let failure = (request.peer.node, error.kind());
@@ -299,13 +310,13 @@ impl ClusterSource {
     async fn send_all(
         self: &Arc<Self>,
         mut requests: Vec<ReadRequest>,
-        is_hedge: bool,
+        fetch: &Fetch,
     ) -> Vec<(ReadRequest, Vec<Result<Bytes>>)> {
+        let send = |request| self.clone().send(request, fetch.is_hedge, fetch.dialer.clone());
         if requests.len() == 1 {
-            return vec![self.clone().send(requests.remove(0), is_hedge).await];
+            return vec![send(requests.remove(0)).await];
         }
-        let mut tasks: JoinSet<_> =
-            requests.into_iter().map(|r| self.clone().send(r, is_hedge)).collect();
+        let mut tasks: JoinSet<_> = requests.into_iter().map(send).collect();
         let mut answers = Vec::with_capacity(tasks.len());
         while let Some(answer) = tasks.join_next().await {
             match answer.map_err(Error::from) {
@@ -321,6 +332,7 @@ impl ClusterSource {
         self: Arc<Self>,
         request: ReadRequest,
         is_hedge: bool,
+        dialer: Arc<Dialer>,
     ) -> (ReadRequest, Vec<Result<Bytes>>) {
         let node = request.peer.node;
         let was_suspect = self.is_suspect(node);
@@ -334,10 +346,10 @@ impl ClusterSource {
             Err(TransportError::Silent)
         } else {
             self.counters.datanode_requests.add(1);
-            let (sent_at, answer) = (Instant::now(), self.ask(&request));
+            let (sent_at, answer) = (Instant::now(), self.ask(&request, &dialer));
             let hedge = async {
                 tokio::time::sleep(self.pace.hedge_after()).await;
-                self.clone().hedge(request.peer.node, &request.wants).await
+                self.clone().hedge(request.peer.node, &request.wants, dialer.clone()).await
             };
             // Another datanode would only fetch from the source what this one has or is fetching.
             let is_stored = request.slot.is_none_or(|slot| !slot.is_outside);
@@ -376,17 +388,21 @@ impl ClusterSource {
     }
 
     /// Sends a request, and again with each grant that the datanode wants to see first.
-    async fn ask(&self, request: &ReadRequest) -> Result<Vec<Result<Bytes>>, TransportError> {
+    async fn ask(
+        &self,
+        request: &ReadRequest,
+        dialer: &Dialer,
+    ) -> Result<Vec<Result<Bytes>>, TransportError> {
         let mut shown = Vec::new();
         loop {
-            let outcomes = request.send(&self.dialer, &self.buffers).await?;
+            let outcomes = request.send(dialer, &self.buffers).await?;
             let wanted = outcomes.first().and_then(|first| first.as_ref().err()?.wanted_grant());
             let Some(dataset) = wanted.filter(|dataset| !shown.contains(dataset)) else {
                 return Ok(outcomes);
             };
             shown.push(dataset);
             let presented = async {
-                present(&self.dialer, &request.peer, self.grants.get(dataset).await?.into()).await
+                present(dialer, &request.peer, self.grants.get(dataset).await?.into()).await
             };
             if let Err(error) = presented.await {
                 return Ok(vec![Err(error); outcomes.len()]);
@@ -399,8 +415,10 @@ impl ClusterSource {
         self: Arc<Self>,
         slow: NodeId,
         wants: &[(usize, Want)],
+        dialer: Arc<Dialer>,
     ) -> BoxFuture<'static, Option<Vec<Result<Bytes>>>> {
-        let mut fetch = Fetch::new(wants.iter().map(|(_, want)| want.clone()).collect(), true);
+        let mut fetch =
+            Fetch::new(wants.iter().map(|(_, want)| want.clone()).collect(), true, dialer);
         Box::pin(async move {
             let pending: Vec<_> = (0..fetch.wants.len()).collect();
             let piles = fetch.piles(&pending);
@@ -445,6 +463,15 @@ async fn probe(source: Weak<ClusterSource>, peer: Peer, first_pause: Duration) {
 
 impl PileSource for ClusterSource {
     fn fetch(self: Arc<Self>, wants: Vec<Want>) -> BoxFuture<'static, Vec<Result<Bytes>>> {
-        Box::pin(self.fetch_all(wants))
+        let bytes: usize = wants.iter().map(|want| want.range.len()).sum();
+        // Where no thread can be started, the caller's runtime will do.
+        let lane = (bytes > SMALL_REQUEST_BYTES).then(|| self.bulk.next().ok()).flatten();
+        let Some((dialer, lane)) = lane else {
+            let dialer = self.dialer.clone();
+            return Box::pin(self.fetch_all(wants, dialer));
+        };
+        let count = wants.len();
+        let fetch = AbortOnDropHandle::new(lane.spawn(self.fetch_all(wants, dialer)));
+        Box::pin(async move { fetch.await.unwrap_or_else(|stop| vec![Err(stop.into()); count]) })
     }
 }

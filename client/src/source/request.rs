@@ -10,7 +10,7 @@ use phdfs_common::{
     checksum::{CHUNK_BYTES, crc32c},
     ids::BlockId,
     limits::MAX_REQUEST_ITEMS,
-    transport::{Dialer, Role, TransportError},
+    transport::{Dialer, Role, Stream, TransportError},
     wire::{
         Peer, Refusal,
         datanode::{ChunkSums, EntryRead, PileRead, ReadReply, Request},
@@ -24,6 +24,7 @@ use crate::{Error, Result, error::Detail};
 /// Large enough that a request's own cost vanishes, small enough that a reply is still in the
 /// processor's cache when it is sent and when it is checked.
 pub(crate) const REQUEST_BYTES: usize = 1 << 20;
+const RECEIVE_STEP_BYTES: usize = 64 << 10;
 
 pub(super) struct ReadRequest {
     pub peer: Peer,
@@ -82,9 +83,9 @@ impl ReadRequest {
             Err(refusal) => return Ok(vec![Err(self.refused(refusal)); self.wants.len()]),
         };
         let mut buffer = buffers.take(self.reply_bytes);
-        stream.receive_bytes(&mut buffer).await?;
+        let crcs = self.receive_entries(&mut stream, &mut buffer).await?;
         stream.receive_end().await?;
-        let (outcomes, suspects) = self.check(reply, &buffer.freeze());
+        let (outcomes, suspects) = self.check(reply, &buffer.freeze(), &crcs);
         for block in suspects {
             // Only a hint to the datanode, which also finds damage by itself in time.
             let request = Request::Suspect(block);
@@ -93,12 +94,39 @@ impl ReadRequest {
         Ok(outcomes)
     }
 
+    /// Gives each entry's checksum, taken while its bytes are still in the core's own cache.
+    async fn receive_entries(
+        &self,
+        stream: &mut Stream,
+        buffer: &mut [u8],
+    ) -> Result<Vec<u32>, TransportError> {
+        let mut crcs = Vec::with_capacity(self.wants.len());
+        let (mut checked, mut received) = (0, 0);
+        for entry in self.piles.iter().flat_map(|pile| &pile.entries) {
+            let end = checked + entry.span().len();
+            if received < end {
+                let step_end = end.max(received + RECEIVE_STEP_BYTES).min(buffer.len());
+                stream.receive_bytes(&mut buffer[received..step_end]).await?;
+                received = step_end;
+            }
+            // A part of an entry is checked by its chunks.
+            crcs.push(if entry.chunks.is_none() { crc32c(&buffer[checked..end]) } else { 0 });
+            checked = end;
+        }
+        Ok(crcs)
+    }
+
     fn refused(&self, refusal: Refusal) -> Error {
         Detail::DatanodeRefused { address: self.peer.address.clone(), refusal }.into()
     }
 
     /// Also gives the blocks from which bytes came that fail their checksums.
-    fn check(&self, reply: ReadReply, data: &Bytes) -> (Vec<Result<Bytes>>, HashSet<BlockId>) {
+    fn check(
+        &self,
+        reply: ReadReply,
+        data: &Bytes,
+        crcs: &[u32],
+    ) -> (Vec<Result<Bytes>>, HashSet<BlockId>) {
         let mut suspects = HashSet::new();
         let mut failures = reply.failures.into_iter().peekable();
         let mut sums = reply.sums.into_iter();
@@ -118,7 +146,7 @@ impl ReadRequest {
                     continue;
                 }
                 let is_sound = match entry.chunks {
-                    None => crc32c(bytes) == want.piece.crc,
+                    None => crcs[outcomes.len()] == want.piece.crc,
                     Some(_) => sums.next().is_some_and(|sums| chunks_match(&sums, want, bytes)),
                 };
                 outcomes.push(if is_sound {

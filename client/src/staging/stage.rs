@@ -36,6 +36,8 @@ use crate::{
 };
 
 const WRITE_BYTES: u64 = 2 << 20;
+/// The disk sets the pace, so more would only be fresh memory to fault in.
+const FETCH_AHEAD_BYTES: usize = 32 << 20;
 const WRITE_PIECES: usize = 1024;
 /// The disk is asked to start on the data this often, so that it works while more is fetched.
 const FLUSH_BYTES: u64 = 32 << 20;
@@ -290,7 +292,10 @@ impl Job {
             places.filter_map(move |(number, place)| is_lacking[number].then_some(place))
         };
         let step = |place: Place| Step::of_file(place.file, place.piece.len.into(), [place.piece]);
-        let chunks = self.dataset.run(lacking().flat_map(step), Locality::Any);
+        let chunks = self
+            .dataset
+            .with_budget(FETCH_AHEAD_BYTES)
+            .run(lacking().flat_map(step), Locality::Any);
         thread::scope(|scope| {
             let (flush, asked) = mpsc::sync_channel(1);
             let flusher =

@@ -4,7 +4,10 @@
 
 use std::{
     path::PathBuf,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -37,11 +40,18 @@ pub(super) struct OwnCertificate {
     identity: Identity,
     /// With when the file was last read.
     latest: Mutex<(Arc<CertifiedKey>, Instant)>,
+    /// So that the warning is given once.
+    is_unusable: AtomicBool,
 }
 
 impl OwnCertificate {
     pub fn new(path: PathBuf, identity: Identity, certified: CertifiedKey) -> Self {
-        Self { path, identity, latest: Mutex::new((certified.into(), Instant::now())) }
+        Self {
+            path,
+            identity,
+            latest: Mutex::new((certified.into(), Instant::now())),
+            is_unusable: false.into(),
+        }
     }
 
     /// TLS cannot wait, so this reads the small file in place, at most once a second. A file that
@@ -50,10 +60,15 @@ impl OwnCertificate {
         let (certified, read_at) = &mut *self.latest.lock();
         if read_at.elapsed() >= REREAD_EVERY {
             *read_at = Instant::now();
-            if let Ok(renewed) = CertificateDer::from_pem_file(&self.path)
-                && renewed != certified.cert[0]
-                && Identity::of(&renewed).as_ref() == Some(&self.identity)
-            {
+            let own = CertificateDer::from_pem_file(&self.path).ok();
+            let own = own.filter(|found| Identity::of(found).as_ref() == Some(&self.identity));
+            if !self.is_unusable.swap(own.is_none(), Relaxed) && own.is_none() {
+                let path = &self.path;
+                tracing::warn!(
+                    "{path:?} is unreadable or not its own; keeping the old certificate"
+                );
+            }
+            if let Some(renewed) = own.filter(|found| *found != certified.cert[0]) {
                 tracing::info!("using the renewed certificate {:?}", self.path);
                 *certified = CertifiedKey::new(vec![renewed], certified.key.clone()).into();
             }

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use quinn::{ClientConfig, Connection, Endpoint, EndpointConfig, TokioRuntime};
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{Credentials, Role, Stream, TransportError, in_time, tuning};
+use super::{Credentials, Role, Stream, TransportError, in_time, socket::Socket, tuning};
 use crate::wire::Refusal;
 
 /// Opens streams to nodes.
@@ -34,6 +34,10 @@ impl Dialer {
     /// A dialer with no connections yet.
     pub fn new(credentials: Credentials) -> Self {
         Self { credentials, links: Mutex::default() }
+    }
+
+    pub(super) fn credentials(&self) -> &Credentials {
+        &self.credentials
     }
 
     /// Opens a stream to the node at `address`, which must prove that it has `role`.
@@ -100,7 +104,12 @@ impl Dialer {
         };
         let socket = tuning::bind(SocketAddr::new(local, 0))?;
         let settings = tuning::endpoint(EndpointConfig::default());
-        let endpoint = Endpoint::new(settings, None, socket, Arc::new(TokioRuntime))?;
+        let endpoint = Endpoint::new_with_abstract_socket(
+            settings,
+            None,
+            Socket::new(socket)?,
+            Arc::new(TokioRuntime),
+        )?;
         let mut config = ClientConfig::new(self.credentials.client.clone());
         config.transport_config(tuning::connection(peer));
         in_time(endpoint.connect_with(config, peer, &role.server_name()).map_err(io::Error::other)?)

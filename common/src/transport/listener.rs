@@ -1,15 +1,8 @@
 //! The serving side.
 
-use std::{
-    io,
-    net::SocketAddr,
-    sync::{Arc, Weak},
-    time::Duration,
-};
+use std::{io, net::SocketAddr, sync::Arc};
 
-use quinn::{
-    AsyncUdpSocket, Endpoint, EndpointConfig, Incoming, Runtime, ServerConfig, TokioRuntime,
-};
+use quinn::{Endpoint, EndpointConfig, Incoming, ServerConfig, TokioRuntime};
 use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
 use rustls::pki_types::CertificateDer;
@@ -17,18 +10,19 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
     Credentials, Identity, Role, Stream, TransportError, in_time,
+    lane::{self, Lane},
     room::{Room, Share},
+    socket::Socket,
     tuning,
 };
 
 const MAX_CONNECTIONS: usize = 16_384;
-const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A bound socket that accepts connections from the cluster's members.
+/// A bound address that accepts connections from the cluster's members, on a lane for each core.
 pub struct Listener {
-    endpoint: Endpoint,
+    endpoints: Vec<Endpoint>,
+    lanes: Vec<Lane>,
     config: ServerConfig,
-    socket: Weak<dyn AsyncUdpSocket>,
 }
 
 impl Listener {
@@ -45,16 +39,25 @@ impl Listener {
         settings.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)));
 
         let config = ServerConfig::with_crypto(credentials.server.clone());
-        let owned = TokioRuntime.wrap_udp_socket(tuning::bind(address)?)?;
-        let (socket, serving) = (Arc::downgrade(&owned), Some(config.clone()));
-        let endpoint =
-            Endpoint::new_with_abstract_socket(settings, serving, owned, Arc::new(TokioRuntime))?;
-        Ok(Self { endpoint, config, socket })
+        let (mut endpoints, mut lanes) = (Vec::new(), Vec::new());
+        for socket in tuning::bind_many(address, lane::cores())? {
+            let lane = Lane::start()?;
+            let on_lane = lane.runtime.enter();
+            endpoints.push(Endpoint::new_with_abstract_socket(
+                settings.clone(),
+                Some(config.clone()),
+                Socket::new(socket)?,
+                Arc::new(TokioRuntime),
+            )?);
+            drop(on_lane);
+            lanes.push(lane);
+        }
+        Ok(Self { endpoints, lanes, config })
     }
 
     /// The bound address, with the port that the system chose for port 0.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.endpoint.local_addr()
+        self.endpoints[0].local_addr()
     }
 
     /// Runs `handler` on every stream until `stop`, then closes all connections and waits for the
@@ -65,34 +68,38 @@ impl Listener {
         F: Future<Output = Result<(), TransportError>> + Send + 'static,
     {
         let (tasks, room) = (TaskTracker::new(), Room::new());
-        while let Some(Some(incoming)) = stop.run_until_cancelled(self.endpoint.accept()).await {
-            if self.endpoint.open_connections() >= MAX_CONNECTIONS {
-                incoming.refuse();
-                continue;
-            }
-            let peer = incoming.remote_address();
-            let config = self.config.clone();
-            let served = connection(incoming, config, room.share(), tasks.clone(), handler.clone());
-            tasks.spawn(async move {
-                if let Err(error) = served.await
-                    && !error.is_transient()
-                {
-                    tracing::warn!("refused {peer}: {error}");
+        let most = MAX_CONNECTIONS / self.lanes.len();
+        for (endpoint, lane) in self.endpoints.into_iter().zip(&self.lanes) {
+            let (config, room, stop) = (self.config.clone(), room.clone(), stop.clone());
+            let (spawner, handler) = (tasks.clone(), handler.clone());
+            let accept = async move {
+                while let Some(Some(incoming)) = stop.run_until_cancelled(endpoint.accept()).await {
+                    if endpoint.open_connections() >= most {
+                        incoming.refuse();
+                        continue;
+                    }
+                    let (peer, tasks) = (incoming.remote_address(), spawner.clone());
+                    let served =
+                        connection(incoming, config.clone(), room.share(), tasks, handler.clone());
+                    spawner.spawn(async move {
+                        if let Err(error) = served.await
+                            && !error.is_transient()
+                        {
+                            tracing::warn!("refused {peer}: {error}");
+                        }
+                    });
                 }
-            });
+                endpoint.close(0u32.into(), b"the node is shutting down");
+                endpoint.wait_idle().await;
+            };
+            tasks.spawn_on(accept, &lane.runtime);
         }
-        self.endpoint.close(0u32.into(), b"the node is shutting down");
         tasks.close();
         tasks.wait().await;
-        self.endpoint.wait_idle().await;
-        // quinn's own tasks let go of the port a moment later, and a restart needs it.
-        drop(self.endpoint);
-        let released = async {
-            while self.socket.strong_count() > 0 {
-                tokio::time::sleep(Duration::from_millis(1)).await;
-            }
-        };
-        let _ = tokio::time::timeout(RELEASE_TIMEOUT, released).await;
+        // A restart needs the port.
+        for lane in self.lanes {
+            lane.stop().await;
+        }
     }
 }
 

@@ -5,14 +5,17 @@
 //! version is agreed during the handshake, by ALPN.
 
 mod authority;
+mod bulk;
 mod certificate;
 mod credentials;
 mod dialer;
 mod grant;
+mod lane;
 mod listener;
 mod meter;
 mod remote_block;
 mod room;
+mod socket;
 mod stream;
 mod tuning;
 mod upload;
@@ -20,6 +23,7 @@ mod upload;
 use std::{io, time::Duration};
 
 pub use authority::CertificateAuthority;
+pub use bulk::BulkDialers;
 pub use credentials::{Credentials, CredentialsError, Identity, Role, TlsFiles};
 pub use dialer::Dialer;
 pub use listener::Listener;

@@ -8,21 +8,33 @@ use std::{
 };
 
 use quinn::{EndpointConfig, MtuDiscoveryConfig, TransportConfig, VarInt, congestion::CubicConfig};
+use rustix::net::sockopt;
 use socket2::{Domain, Socket, Type};
 
+use super::socket::MAX_DATAGRAM_BYTES;
+
 const SOCKET_BUFFER_BYTES: usize = 4 << 20;
-const LOOPBACK_PAYLOAD_BYTES: u16 = 65_000;
-/// With segmentation offload quinn sends ten packets as one datagram, which must stay under 64 KiB.
-const OFFLOAD_PAYLOAD_BYTES: u16 = 6_500;
 
 /// A peer that has answered no ping for this long is taken for dead, and its work goes elsewhere.
 const SILENCE_MS: u32 = 2_000;
 const PING_EVERY: Duration = Duration::from_millis(400);
 
 pub(super) fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
+    widen(crate::socket::bind(address, Type::DGRAM)?)
+}
+
+/// Binds `count` sockets to one address.
+pub(super) fn bind_many(address: SocketAddr, count: usize) -> io::Result<Vec<UdpSocket>> {
+    let mut sockets = vec![crate::socket::bind(address, Type::DGRAM)?];
+    while sockets.len() < count {
+        sockets.push(crate::socket::bind_beside(&sockets[0])?);
+    }
+    sockets.into_iter().map(widen).collect()
+}
+
+fn widen(socket: Socket) -> io::Result<UdpSocket> {
     static WARNING: Once = Once::new();
     crate::buffers::keep_freed_memory();
-    let socket = crate::socket::bind(address, Type::DGRAM)?;
     socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES)?;
     socket.set_send_buffer_size(SOCKET_BUFFER_BYTES)?;
     let granted = socket.recv_buffer_size()?.min(socket.send_buffer_size()?);
@@ -38,26 +50,29 @@ pub(super) fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
 }
 
 pub(super) fn endpoint(mut config: EndpointConfig) -> EndpointConfig {
-    config.max_udp_payload_size(LOOPBACK_PAYLOAD_BYTES).expect("the size is within QUIC's range");
+    config.max_udp_payload_size(MAX_DATAGRAM_BYTES).expect("the size is within QUIC's range");
     config
 }
 
-/// Whether packets to `peer` pass through the loopback device, as those to any of this machine's
-/// own addresses do. Connecting a UDP socket only looks up the route, and sends nothing.
-fn is_on_this_machine(peer: SocketAddr) -> bool {
-    let source = || {
-        let socket = Socket::new(Domain::for_address(peer), Type::DGRAM, None).ok()?;
-        socket.connect(&peer.into()).ok()?;
-        Some(socket.local_addr().ok()?.as_socket()?.ip())
+/// The largest payload that the first hop to `peer` takes. Connecting a UDP socket only looks up
+/// the route, and sends nothing.
+fn route_payload_bytes(peer: SocketAddr) -> io::Result<u16> {
+    let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+    let socket = Socket::new(Domain::for_address(peer), Type::DGRAM, None)?;
+    socket.connect(&peer.into())?;
+    let (mtu, header_bytes) = match peer {
+        SocketAddr::V4(_) => (sockopt::ip_mtu(&socket)?, 28),
+        SocketAddr::V6(_) => (sockopt::ipv6_mtu(&socket)?, 48),
     };
-    peer.ip().to_canonical().is_loopback() || source() == Some(peer.ip())
+    Ok(mtu.saturating_sub(header_bytes).min(MAX_DATAGRAM_BYTES.into()) as u16)
 }
 
 /// The settings for a connection with `peer`.
 pub(super) fn connection(peer: SocketAddr) -> Arc<TransportConfig> {
-    let is_loopback = is_on_this_machine(peer);
     let mut discovery = MtuDiscoveryConfig::default();
-    discovery.upper_bound(if is_loopback { LOOPBACK_PAYLOAD_BYTES } else { OFFLOAD_PAYLOAD_BYTES });
+    if let Ok(bytes) = route_payload_bytes(peer) {
+        discovery.upper_bound(bytes);
+    }
     // Loss from a full buffer can pass for a path that takes only small packets. By default the
     // connection would then crawl for a minute.
     discovery.black_hole_cooldown(Duration::from_millis(500));
@@ -67,7 +82,6 @@ pub(super) fn connection(peer: SocketAddr) -> Arc<TransportConfig> {
     let mut config = TransportConfig::default();
     config
         .mtu_discovery_config(Some(discovery))
-        .enable_segmentation_offload(!is_loopback)
         .congestion_controller_factory(Arc::new(congestion))
         .initial_rtt(Duration::from_millis(5))
         .keep_alive_interval(Some(PING_EVERY))
@@ -79,8 +93,8 @@ pub(super) fn connection(peer: SocketAddr) -> Arc<TransportConfig> {
         .receive_window(VarInt::from_u32(64 << 20))
         // Replies go out one after another, each while it is still in the processor's cache.
         .send_fairness(false)
-        // About what the peer's socket holds while its process is not running: Linux grants
-        // double the buffer that is asked for.
-        .send_window(2 * SOCKET_BUFFER_BYTES as u64);
+        // What the peer's socket holds while its process is not running: Linux grants double the
+        // buffer that is asked for, and charges its own bookkeeping to that.
+        .send_window(3 * SOCKET_BUFFER_BYTES as u64 / 2);
     Arc::new(config)
 }

@@ -8,7 +8,17 @@ mod roll;
 mod snapshot;
 mod standing;
 
-use std::{io, path::Path, sync::Arc};
+use std::{
+    io,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{
+            AtomicU64,
+            Ordering::{Acquire, Release},
+        },
+    },
+};
 
 pub(crate) use network::serve_peer;
 use openraft::{
@@ -40,6 +50,7 @@ type Raft = openraft::Raft<Types, machine::Machine>;
 
 /// A commit is a megabyte or so, which makes this a modest log.
 const LOG_ENTRIES_KEPT: u64 = 256;
+const NO_TERM: u64 = u64::MAX;
 
 pub(crate) struct Consensus {
     raft: Raft,
@@ -48,6 +59,8 @@ pub(crate) struct Consensus {
     /// Held alone to keep other proposals out.
     proposing: RwLock<()>,
     regrouping: Mutex<()>,
+    /// The last term in which this member caught up while it was alone.
+    caught_up_term: AtomicU64,
     /// Why the others will not have this member.
     disowned: watch::Sender<Option<String>>,
 }
@@ -98,6 +111,7 @@ impl Consensus {
             spool_dir: config.data_dir.clone().into(),
             proposing: RwLock::default(),
             regrouping: Mutex::default(),
+            caught_up_term: AtomicU64::new(NO_TERM),
             disowned: watch::Sender::new(None),
         };
         // A group of one has nobody to wait for.
@@ -158,13 +172,31 @@ impl Consensus {
 
     /// Returns once this member is sure that it leads, and has applied all that was acknowledged.
     pub async fn catch_up(&self) -> Result<()> {
+        // Nobody can depose a group's only member, which applies a command before it answers. So
+        // it has to catch up only once in a term, with what earlier terms left.
+        let lone_term = self.term_if_alone();
+        if lone_term.is_some_and(|term| term == self.caught_up_term.load(Acquire)) {
+            return Ok(());
+        }
         match self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await {
-            Ok(_) => Ok(()),
+            Ok(_) => {
+                self.caught_up_term.store(lone_term.unwrap_or(NO_TERM), Release);
+                Ok(())
+            }
             Err(RaftError::APIError::<_, LinearizableReadError<Types>>(_)) => {
                 Err(self.not_leader())
             }
             Err(RaftError::Fatal(_)) => Err(Refusal::Stopping),
         }
+    }
+
+    /// The term, if this member leads a group that has no other, not even one that is joining.
+    fn term_if_alone(&self) -> Option<u64> {
+        let metrics = self.raft.metrics();
+        let metrics = metrics.borrow_watched();
+        let ids = metrics.membership_config.nodes().map(|(id, _)| *id);
+        (metrics.running_state.is_ok() && metrics.state.is_leader() && ids.eq([metrics.id]))
+            .then_some(metrics.current_term)
     }
 
     /// Waits until the member cannot go on, and says why.

@@ -1,0 +1,57 @@
+//! Threads that each run a few connections, from the socket to the request's last byte.
+//!
+//! quinn passes a packet from an endpoint's task to a connection's, and on to a stream's. On a
+//! work-stealing runtime each pass may wake another core, which then finds the bytes in the wrong
+//! cache and the connection's lock taken. A lane does all three in turn on one thread. Several
+//! lanes, each with sockets of its own, make use of several cores.
+
+use std::{io, thread};
+
+use tokio::runtime::{Builder, Handle};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+const MAX_LANES: usize = 16;
+
+/// The lanes that this machine can keep busy.
+pub(super) fn cores() -> usize {
+    thread::available_parallelism().map_or(1, usize::from).min(MAX_LANES)
+}
+
+/// Dropping it drops its tasks, without waiting.
+pub(super) struct Lane {
+    pub runtime: Handle,
+    stop: DropGuard,
+    stopped: CancellationToken,
+}
+
+impl Lane {
+    pub fn start() -> io::Result<Self> {
+        let (stop, stopped) = (CancellationToken::new(), CancellationToken::new());
+        let (told, done) = (stop.clone(), stopped.clone().drop_guard());
+        let (started, handle) = std::sync::mpsc::channel();
+        // Built there, since a runtime must not be dropped in another's task.
+        thread::Builder::new().name("phdfs-lane".into()).spawn(move || {
+            let _done = done;
+            match Builder::new_current_thread().enable_all().build() {
+                Ok(runtime) => {
+                    let _ = started.send(Ok(runtime.handle().clone()));
+                    runtime.block_on(async {
+                        told.cancelled().await;
+                        // Lets connections that were dropped with the lane say goodbye.
+                        tokio::task::yield_now().await;
+                    });
+                    runtime.shutdown_background();
+                }
+                Err(cause) => drop(started.send(Err(cause))),
+            }
+        })?;
+        let runtime = handle.recv().map_err(io::Error::other)??;
+        Ok(Self { runtime, stop: stop.drop_guard(), stopped })
+    }
+
+    /// Ends when its tasks have been dropped, and with them their sockets.
+    pub async fn stop(self) {
+        drop(self.stop);
+        self.stopped.cancelled().await;
+    }
+}
