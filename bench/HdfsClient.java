@@ -30,7 +30,9 @@ import org.apache.hadoop.io.SequenceFile;
 
 public class HdfsClient {
   static final int THREADS = 16;
-  static final ExecutorService pool = Executors.newFixedThreadPool(THREADS);
+  // Storing is not timed, and mostly waits.
+  static final int STORING_THREADS = 64;
+  static final ExecutorService pool = Executors.newCachedThreadPool();
   static final Configuration conf = new Configuration();
   static FileSystem hdfs;
 
@@ -93,7 +95,7 @@ public class HdfsClient {
 
   double perform(String action) throws Exception {
     switch (action) {
-      case "store" -> onThreads(THREADS, this::store);
+      case "store" -> onThreads(STORING_THREADS, this::store);
       case "read" -> onThreads(THREADS, this::read);
       case "read-one-by-one" -> onThreads(1, this::read);
       case "pack" -> onThreads(THREADS, this::pack);

@@ -33,7 +33,7 @@ struct Options {
     /// How many times each measurement is made
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
-    /// One run of each measurement. With no suite named: epochs, warm and on loopback
+    /// One run of each measurement. With no suite named: epochs of 4 and 110 KiB, warm, on loopback
     #[arg(long, conflicts_with = "runs")]
     quick: bool,
     /// The workloads of the epochs suite
@@ -79,6 +79,7 @@ fn main() -> Result<ExitCode> {
         options.runs = 1;
         if options.suites.is_empty() {
             options.suites = vec![Suite::Epochs];
+            options.files.truncate(2);
             options.links.truncate(1);
             options.caches.truncate(1);
         }

@@ -2,7 +2,7 @@
 //! It neither encrypts its traffic nor syncs its blocks.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     fs,
     io::{BufRead, BufReader, Write},
     net::{Ipv4Addr, SocketAddr, TcpListener},
@@ -23,15 +23,17 @@ use crate::{
 
 /// The optimising compiler, and the collector that has the best throughput.
 const JAVA_OPTIONS: [&str; 3] = ["-XX:+UseParallelGC", "-Xms2g", "-Xmx2g"];
-const SETTINGS: [&str; 3] = [
+const SETTINGS: [&str; 5] = [
     // Or the first read of a file in each hour would be a write.
     "dfs.namenode.accesstime.precision=0",
     // Or closing a file would sleep until the datanode has reported its block.
     "dfs.namenode.file.close.num-committed-allowed=1",
+    "dfs.client.block.write.locateFollowingBlock.initial.delay.ms=5",
+    "dfs.client.block.write.locateFollowingBlock.retries=12",
     "io.file.buffer.size=131072",
 ];
-/// The JVMs count as warm once this many passes in a row have been no faster than the best.
-const SETTLED_PASSES: usize = 2;
+/// HDFS goes on getting faster, to twice its early speed, until about this many reads.
+const WARM_UP_READS: usize = 200_000;
 
 pub struct Hdfs {
     _server: Server,
@@ -71,13 +73,14 @@ impl Hdfs {
         java.arg(format!("hdfs://{}", self.address())).args(SETTINGS);
         let mut child = java.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let replies = BufReader::new(child.stdout.take().context("no pipe")?);
-        Ok(HdfsClient { child, replies: replies.into() })
+        Ok(HdfsClient { child, replies: replies.into(), reads: Cell::new(0) })
     }
 }
 
 pub struct HdfsClient {
     child: Child,
     replies: RefCell<BufReader<ChildStdout>>,
+    reads: Cell<usize>,
 }
 
 impl HdfsClient {
@@ -108,7 +111,15 @@ impl HdfsClient {
         self.time("read", dir, workload, seed)
     }
 
-    /// The same on one thread.
+    /// Reads what `store` stored until the JVMs have compiled what that runs, and at least twice.
+    pub fn warm_up(&self, dir: &str, workload: &Workload) -> Result<()> {
+        let lacking = WARM_UP_READS.saturating_sub(self.reads.get());
+        let passes = lacking.div_ceil(workload.files()).max(2);
+        self.reads.set(self.reads.get() + passes * workload.files());
+        (0..passes).try_for_each(|seed| self.read(dir, workload, seed as u64).map(drop))
+    }
+
+    /// The same as `read`, on one thread.
     pub fn read_one_by_one(&self, dir: &str, workload: &Workload, seed: u64) -> Result<Measured> {
         self.time("read-one-by-one", dir, workload, seed)
     }
@@ -122,17 +133,6 @@ impl HdfsClient {
     pub fn read_packed(&self, dir: &str, workload: &Workload) -> Result<Measured> {
         self.time("read-packed", dir, workload, 0)
     }
-}
-
-/// Repeats `turn` until the JVMs have compiled what it runs.
-pub fn warm_up(turn: impl Fn() -> Result<Measured>) -> Result<()> {
-    let (mut best, mut no_faster) = (f64::MAX, 0);
-    while no_faster < SETTLED_PASSES {
-        let seconds = turn()?.seconds;
-        no_faster = if seconds < best * 0.97 { 0 } else { no_faster + 1 };
-        best = best.min(seconds);
-    }
-    Ok(())
 }
 
 impl Drop for HdfsClient {

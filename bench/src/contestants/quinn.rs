@@ -80,6 +80,7 @@ impl Quinn {
 
 impl Job {
     pub fn perform(self) -> Result<Measured> {
+        phdfs_common::buffers::keep_freed_memory();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         match self {
             Self::Serve(file, host, link) => runtime.block_on(serve(&file, host, link)),

@@ -8,7 +8,7 @@ use crate::{
     Options,
     contestants::{
         disk,
-        hdfs::{self, Hdfs, HdfsClient},
+        hdfs::{Hdfs, HdfsClient},
         phdfs::{Phdfs, Task},
         quinn::Quinn,
         seaweedfs::Seaweedfs,
@@ -97,13 +97,14 @@ impl Stage<'_> {
     fn store(&self, files: Files, report: &mut Report) -> Result<Stored> {
         let (all, some) = files.prepare(&self.options.work_dir)?;
         let (dir, packed_dir) = (format!("/{files:?}"), format!("/{files:?}-packed"));
+        eprintln!("Storing the files of {}, and warming HDFS up", all.name);
         self.phdfs.measure(&dir, all.warm()?, Task::Put)?;
         self.seaweedfs.ingest(&dir, &some)?;
         self.ends[0].hdfs.store(&dir, &some)?;
         self.ends[0].hdfs.pack(&packed_dir, &all)?;
         for End { hdfs, .. } in &self.ends {
-            hdfs::warm_up(|| hdfs.read(&dir, &some, 0))?;
-            hdfs::warm_up(|| hdfs.read_packed(&packed_dir, &all))?;
+            hdfs.warm_up(&dir, &some)?;
+            (0..3).try_for_each(|_| hdfs.read_packed(&packed_dir, &all).map(drop))?;
         }
 
         report.section(format!(
@@ -193,23 +194,34 @@ impl Stage<'_> {
 
     fn latency(&self, stored: &Stored, end: &End, report: &mut Report) -> Result<()> {
         let Stored { all, some, dir, .. } = stored;
-        let own = |seed, is_open| {
+        let own = |seed, is_open, is_threaded| {
             let mut files: Vec<_> = (0..all.files()).collect();
             fastrand::Rng::with_seed(seed).shuffle(&mut files);
             files.truncate(some.files());
-            self.phdfs.measure(dir, all, Task::ReadOneByOne { files, is_open })
+            self.phdfs.measure(dir, all, Task::ReadOneByOne { files, is_open, is_threaded })
         };
         report.section(format!("One random read of {} at a time, warm, loopback", all.name));
         self.phdfs.warm(dir, all)?;
-        let [by_path, open, hdfs] = alternate(
+        let medians = alternate(
             self.options,
-            [&|run| own(run, false), &|run| own(run, true), &|run| {
-                end.hdfs.read_one_by_one(dir, some, run)
-            }],
+            [
+                &|run| own(run, false, false),
+                &|run| own(run, true, false),
+                &|run| own(run, false, true),
+                &|run| own(run, true, true),
+                &|run| end.hdfs.read_one_by_one(dir, some, run),
+            ],
         )?
         .map(|runs| Series::of(&runs, |run| run.median_micros));
-        let bars = [("phdfs, by path", &by_path), ("phdfs, open dataset", &open), ("HDFS", &hdfs)];
-        report.bars("latency", "median µs", bars.map(|(name, runs)| (name, runs.clone())));
+        let names = [
+            "phdfs, by path",
+            "phdfs, open dataset",
+            "phdfs, by path, threaded",
+            "phdfs, open dataset, threaded",
+            "HDFS",
+        ];
+        report.bars("latency", "median µs", names.iter().zip(medians.clone()));
+        let [by_path, open, .., hdfs] = medians;
         report.target("by path over HDFS", &by_path.over(&hdfs), AtMost(0.6));
         report.target("in an open dataset over HDFS", &open.over(&hdfs), AtMost(0.35));
         Ok(())

@@ -39,9 +39,10 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     seaweedfs.ingest(DATASET, &workload)?;
 
     let ours = |_| {
-        tar_over_mount(work_dir, &workload, |dir, cache| {
+        phdfs.forget_manifests()?;
+        tar_over_mount(work_dir, &workload, |dir, _| {
             let mut command = phdfs.command();
-            command.env("XDG_CACHE_HOME", cache).args(["mount", DATASET]).arg(dir);
+            command.args(["mount", DATASET]).arg(dir);
             command
         })
     };

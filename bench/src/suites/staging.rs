@@ -52,9 +52,9 @@ fn staging(options: &Options, report: &mut Report, phdfs: &Phdfs, files: &Worklo
     let stage = |_| {
         let dir = new_dir()?;
         phdfs.warm(DATASET, files)?;
-        // A new node has no manifest either.
+        phdfs.forget_manifests()?;
         let mut command = phdfs.command();
-        command.env("XDG_CACHE_HOME", new_dir()?).args(["stage", DATASET]).arg(&dir);
+        command.args(["stage", DATASET]).arg(&dir);
         let measured = through_sync(&mut command)?;
         check(&dir, files).map(|()| measured)
     };

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use phdfs_client::{Client, Dataset, Epoch, PutOptions, RepileOptions, WriteOptions};
 use serde::{Deserialize, Serialize};
+use tokio::runtime::Builder;
 
 use crate::{
     job::Measured,
@@ -56,6 +57,8 @@ pub enum Task {
     ReadOneByOne {
         files: Vec<usize>,
         is_open: bool,
+        /// The reader waits on one thread while others do the work, as with the blocking client.
+        is_threaded: bool,
     },
 }
 
@@ -82,7 +85,11 @@ struct Turn<'a> {
 
 impl Job {
     pub fn perform(self) -> Result<Measured> {
-        tokio::runtime::Runtime::new()?.block_on(self.run())
+        let mut runtime = match self.task {
+            Task::ReadOneByOne { is_threaded: false, .. } => Builder::new_current_thread(),
+            _ => Builder::new_multi_thread(),
+        };
+        runtime.enable_all().build()?.block_on(self.run())
     }
 
     async fn run(self) -> Result<Measured> {
@@ -117,7 +124,7 @@ impl Job {
                 turn.compete(&open.await?, *seed, *from, *until).await
             }
             Task::ReadByPath { readers, .. } => turn.by_path(readers, clock).await,
-            Task::ReadOneByOne { files, is_open } => {
+            Task::ReadOneByOne { files, is_open, .. } => {
                 turn.one_by_one(files, if *is_open { Some(open.await?) } else { None }).await
             }
         }

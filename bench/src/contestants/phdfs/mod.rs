@@ -21,6 +21,9 @@ use crate::{
     workload::Workload,
 };
 
+/// Where `dev` has its clients keep them.
+const MANIFESTS: &str = "manifests";
+
 pub struct Phdfs {
     /// Nodes, and the `dev` that looks after the others.
     servers: Vec<Server>,
@@ -31,7 +34,7 @@ pub struct Phdfs {
 
 fn config(cluster_dir: &Path) -> Result<Config> {
     let config = Config::load(cluster_dir.join("client.toml"))?;
-    Ok(config.manifest_dir(cluster_dir.join("phdfs/manifests")))
+    Ok(config.manifest_dir(cluster_dir.join(MANIFESTS)))
 }
 
 impl Phdfs {
@@ -134,6 +137,15 @@ impl Phdfs {
     /// Brings a dataset into the datanode's caches.
     pub fn warm(&self, dataset: &str, workload: &Workload) -> Result<()> {
         self.measure(dataset, workload, Task::epoch("none", 0)).map(drop)
+    }
+
+    /// Makes the next client one on a new machine.
+    pub fn forget_manifests(&self) -> Result<()> {
+        let dir = self.dir().join(MANIFESTS);
+        if dir.exists() {
+            fs::remove_dir_all(dir)?;
+        }
+        Ok(())
     }
 
     /// The command line, set up for this cluster.
