@@ -1,7 +1,8 @@
 //! The encoding of messages and namenode records: one version byte, then bincode.
 //!
 //! bincode does not describe itself. So within a version, a struct never changes and an enum only
-//! gains variants at its end. Anything else needs a new version byte.
+//! gains variants at its end. Anything else needs a new version byte. `docs/formats.md` says how
+//! to extend a message or record without one.
 
 use bincode::config::standard;
 use serde::{Serialize, de::DeserializeOwned};
@@ -20,7 +21,7 @@ const SMALL_INPUT_BYTES: usize = 128 << 10;
 pub enum DecodeError {
     #[error("encoding version {0} is unknown to this build of phdfs, which reads {VERSION}")]
     UnknownVersion(u8),
-    #[error("the encoding is damaged: {0}")]
+    #[error("the encoding is damaged, or is that of a newer phdfs: {0}")]
     Damaged(String),
 }
 

@@ -10,6 +10,8 @@ mod compaction;
 mod config;
 mod consensus;
 mod database;
+#[cfg(test)]
+mod encodings;
 mod jobs;
 mod monitor;
 mod node;

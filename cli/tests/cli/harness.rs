@@ -133,6 +133,11 @@ impl Dev {
         Self { process: launch(dir.path(), args, &node_env), dir, node_env }
     }
 
+    /// Reopens the `cluster` in `dir`.
+    pub fn start_in(dir: TempDir) -> Self {
+        Self { process: launch(dir.path(), &[], &[]), dir, node_env: Vec::new() }
+    }
+
     /// Runs `dev` again, once the last one has ended.
     pub fn reopen(&mut self, args: &[&str]) {
         self.process = launch(self.dir.path(), args, &self.node_env);

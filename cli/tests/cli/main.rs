@@ -9,6 +9,7 @@ mod cluster;
 mod deployment;
 mod durability;
 mod epoch;
+mod fixtures;
 mod gateway;
 mod harness;
 mod layout;

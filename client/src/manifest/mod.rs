@@ -70,6 +70,12 @@ impl Manifest {
         // SAFETY: a manifest is never written again once it has a name. Eviction unlinks it, which
         // leaves the mapping intact.
         let map = unsafe { Mmap::map(file)? };
+        let (magic, format) = MAGIC_AND_FORMAT.split_at(8);
+        if let Some(other) = map.strip_prefix(magic).and_then(<[u8]>::first_chunk::<4>)
+            && other != format
+        {
+            return Err(unknown_format(u32::from_le_bytes(*other).into()));
+        }
         let sections = Self::check(&map).ok_or_else(|| io::Error::other("it is damaged"))?;
         Ok(Self { map, sections })
     }
@@ -179,6 +185,11 @@ impl Manifest {
         });
         files
     }
+}
+
+pub(crate) fn unknown_format(format: u64) -> io::Error {
+    let why = format!("its format version {format} is unknown to this build of phdfs");
+    io::Error::new(io::ErrorKind::InvalidData, why)
 }
 
 /// Every open checks the whole manifest, since its methods cannot fail later. One core cannot map

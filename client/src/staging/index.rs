@@ -19,7 +19,7 @@ use std::{
 use memmap2::{MmapOptions, MmapRaw};
 use phdfs_common::wire::Piece;
 
-use crate::order::derive;
+use crate::{manifest::unknown_format, order::derive};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"PHDFSIDX");
 const FORMAT: u64 = 1;
@@ -70,6 +70,9 @@ impl Index {
         match index.words() {
             [magic, format, _, _, _, _, ..] if (magic.get(), format.get()) == (MAGIC, FORMAT) => {
                 Ok(index)
+            }
+            [magic, format, ..] if magic.get() == MAGIC && format.get() != FORMAT => {
+                Err(unknown_format(format.get()))
             }
             _ => Err(io::Error::new(io::ErrorKind::InvalidData, "it is damaged")),
         }

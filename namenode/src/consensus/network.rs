@@ -225,3 +225,28 @@ async fn receive_dump(consensus: &Consensus, stream: &mut Stream) -> io::Result<
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use openraft::type_config::alias::EntryOf;
+
+    use super::*;
+    use crate::{consensus::machine::Applied, encodings::Encodings};
+
+    /// Most of these types are openraft's, which promises nothing about them.
+    #[test]
+    fn the_log_and_the_messages_between_members_keep_their_bytes() {
+        Encodings::default()
+            .with::<EntryOf<Types>>("log-entry")
+            .with::<VoteOf<Types>>("vote")
+            .with::<Applied>("applied")
+            .with::<Envelope>("envelope")
+            .with::<Answer>("answer")
+            .with::<AppendEntriesResponse<Types>>("reply-to-append")
+            .with::<VoteResponse<Types>>("reply-to-vote")
+            .with::<SnapshotResponse<Types>>("reply-to-snapshot")
+            .with::<TransferLeaderResponse<Types>>("reply-to-take-over")
+            .with::<Stage>("reply-to-greeting")
+            .check("consensus");
+    }
+}
