@@ -65,6 +65,8 @@ pub(crate) struct Datanodes {
     holders: HashMap<BlockId, Vec<NodeId>>,
     /// The blocks whose number of replicas may be wrong.
     pub(super) unsettled: HashSet<BlockId>,
+    /// Every reported block that the state does not know is among these.
+    unexamined: HashSet<BlockId>,
     pub throughput: Throughput,
 }
 
@@ -93,13 +95,22 @@ impl Datanodes {
         self.holders.get(&block).into_iter().flatten().filter_map(|node| self.nodes.get(node))
     }
 
-    pub(super) fn reported(&self) -> impl Iterator<Item = BlockId> {
-        self.holders.keys().copied()
+    /// The reported blocks that are not known. Each that is known is asked about only once.
+    pub(super) fn unknown(&mut self, is_known: impl Fn(BlockId) -> bool) -> Vec<BlockId> {
+        self.unexamined.retain(|&block| !is_known(block));
+        self.unexamined.shrink_to_fit();
+        self.unexamined.iter().copied().collect()
+    }
+
+    /// Notes that the state has dropped a block.
+    pub(super) fn disown(&mut self, block: BlockId) {
+        self.unexamined.extend(self.holders.contains_key(&block).then_some(block));
     }
 
     /// Every block that a datanode has reported, in order, from the one after `after`.
     pub fn reported_blocks(&self, after: Option<BlockId>) -> Vec<BlockId> {
-        let mut blocks: Vec<_> = self.reported().filter(|&b| Some(b) > after).collect();
+        let mut blocks: Vec<_> =
+            self.holders.keys().copied().filter(|&b| Some(b) > after).collect();
         blocks.sort_unstable();
         blocks
     }
@@ -111,6 +122,7 @@ impl Datanodes {
     pub(super) fn add_replica(&mut self, block: BlockId, id: NodeId) {
         if self.nodes.get_mut(&id).is_some_and(|node| node.blocks.insert(block)) {
             self.holders.entry(block).or_default().push(id);
+            self.unexamined.insert(block);
             self.unsettled.insert(block);
         }
     }
@@ -136,6 +148,7 @@ impl Datanodes {
         holders.retain(|holder| *holder != id);
         if holders.is_empty() {
             self.holders.remove(&block);
+            self.unexamined.remove(&block);
         }
         self.unsettled.insert(block);
     }
@@ -261,21 +274,41 @@ impl Datanodes {
 mod tests {
     use super::*;
 
+    fn heartbeat(node: NodeId, sequence: u64, events: Vec<(BlockId, BlockEvent)>) -> Heartbeat {
+        Heartbeat {
+            peer: Peer { node, address: String::new() },
+            rack: String::new(),
+            capacity_bytes: 0,
+            free_bytes: 0,
+            load: Default::default(),
+            session: 0,
+            sequence,
+            events,
+            is_complete: true,
+        }
+    }
+
+    #[test]
+    fn unknown_blocks_are_found_without_looking_at_the_known_ones_again() {
+        let (mut datanodes, node) = (Datanodes::default(), NodeId(1));
+        let [known, unknown] = [1, 2].map(BlockId);
+        let added = [known, unknown].map(|block| (block, BlockEvent::Added));
+        datanodes.note("node", &heartbeat(node, 0, added.into()), Instant::now());
+        assert_eq!(datanodes.unknown(|block| block == known), [unknown]);
+        assert_eq!(datanodes.unknown(|_| false), [unknown]);
+
+        datanodes.disown(known);
+        let removed = vec![(unknown, BlockEvent::Removed)];
+        datanodes.note("node", &heartbeat(node, 1, removed), Instant::now());
+        assert_eq!(datanodes.unknown(|_| false), [known]);
+    }
+
     #[test]
     fn a_check_counts_only_if_its_news_was_written_after_the_order_for_it() {
         let (mut datanodes, node, block) = (Datanodes::default(), NodeId(1), BlockId(1));
         let counts = |datanodes: &mut Datanodes, sequence| {
-            let heartbeat = Heartbeat {
-                peer: Peer { node, address: String::new() },
-                rack: String::new(),
-                capacity_bytes: 0,
-                free_bytes: 0,
-                load: Default::default(),
-                session: 0,
-                sequence,
-                events: vec![(block, BlockEvent::Added), (block, BlockEvent::Verified)],
-                is_complete: true,
-            };
+            let events = vec![(block, BlockEvent::Added), (block, BlockEvent::Verified)];
+            let heartbeat = heartbeat(node, sequence, events);
             assert!(datanodes.note("node", &heartbeat, Instant::now()));
             datanodes.get(node).unwrap().verified.contains(&block)
         };

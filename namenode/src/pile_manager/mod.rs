@@ -122,6 +122,8 @@ impl PileManager {
             self.block_of.extend(block.piles.iter().map(|&pile| (pile, id)));
             self.blocks.insert(id, block);
             self.datanodes.unsettled.insert(id);
+        } else {
+            self.datanodes.disown(id);
         }
     }
 
@@ -137,8 +139,8 @@ impl PileManager {
     }
 
     /// The blocks that datanodes hold and that are not committed.
-    pub fn unknown_blocks(&self) -> Vec<BlockId> {
-        self.datanodes.reported().filter(|&block| !self.has_block(block)).collect()
+    pub fn unknown_blocks(&mut self) -> Vec<BlockId> {
+        self.datanodes.unknown(|block| self.blocks.contains_key(&block))
     }
 
     pub fn has_block(&self, block: BlockId) -> bool {
