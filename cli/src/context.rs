@@ -33,7 +33,7 @@ impl Context {
     pub async fn open(&self, path: &str, options: OpenOptions) -> Result<Dataset> {
         if path.starts_with(SCHEME) {
             let dataset = Dataset::open_staged(path, options).await?;
-            if let lacking @ 1.. = dataset.unpacked_files() {
+            if let lacking @ 1.. = dataset.missing_files() {
                 let files = count(lacking, "file");
                 note(format_args!("phdfs: warning: {path} lacks {files} that could not be packed"));
             }

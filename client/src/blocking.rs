@@ -12,17 +12,20 @@
 
 use std::{
     io::Write,
-    ops::{Deref, RangeBounds},
-    path::Path,
+    ops::{Deref, Range, RangeBounds},
+    path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use tokio::runtime::Runtime;
 
 use crate::{
-    Archive, Bytes, Chunk, Chunks, ClusterStatus, Config, DatasetInfo, Entry, Epoch, Error,
-    ExportOptions, Files, GetOptions, Health, Listing, Metadata, OpenOptions, PutOptions, Report,
-    Result, Sample, Samples, Stats, Usage, WriteOptions,
+    Archive, Bytes, Chunk, Chunks, ClusterStatus, CompactOptions, Config, DatasetInfo, Entry,
+    Epoch, Error, ExportOptions, Files, GetOptions, Health, Listing, Metadata, NewUser,
+    OpenOptions, Progress, PutOptions, Recovered, RepileOptions, Repiled, Report, Result, Right,
+    Sample, Samples, Stats, Survey, Usage, User, Verification, WriteOptions,
+    acceleration::{Accelerator, DatasetOptions, Slot, SlotOptions},
     staging::{StageOptions, Staged},
 };
 
@@ -41,6 +44,15 @@ pub type Dataset = Blocking<crate::Dataset>;
 pub type Writer = Blocking<crate::Writer>;
 /// A blocking [`FileWriter`](crate::FileWriter).
 pub type FileWriter<'a> = Blocking<crate::FileWriter<'a>>;
+/// A blocking [`Reader`](crate::Reader).
+pub type Reader = Blocking<crate::Reader>;
+/// A blocking [`StoredFile`](crate::StoredFile).
+pub type StoredFile = Blocking<crate::StoredFile>;
+
+/// See [`crate::staging::stage`].
+pub fn stage(url: &str, dir: impl AsRef<Path>, options: StageOptions) -> Result<Staged> {
+    Ok(Blocking::start(crate::staging::stage(url, dir, options))?.inner)
+}
 
 /// See [`crate::staging::pack`].
 pub fn pack(
@@ -105,6 +117,11 @@ impl Client {
         self.inner.stats()
     }
 
+    /// See [`crate::Client::user`].
+    pub fn user(&self) -> &str {
+        self.inner.user()
+    }
+
     wait_for! { Client:
         fn stat(shared, path: &str) -> Entry;
         fn list(wrapped, path: &str) -> Blocking<Listing>;
@@ -114,36 +131,71 @@ impl Client {
         fn create_dir_all(shared, path: &str) -> ();
         fn rename(shared, from: &str, to: &str) -> ();
         fn remove(shared, path: &str) -> ();
+        fn remove_dir(shared, path: &str) -> ();
         fn remove_all(shared, path: &str) -> ();
         fn set_replication(shared, dataset: &str, replication: u8) -> ();
         fn create_snapshot(shared, dataset: &str, name: &str) -> u64;
         fn delete_snapshot(shared, dataset: &str, name: &str) -> ();
         fn drop_idle_pins(shared, dataset: &str) -> ();
         fn dataset_info(shared, dataset: &str) -> DatasetInfo;
-        fn backup(shared, file: impl AsRef<Path>, keep: std::time::Duration) -> u64;
-        fn recover(shared, progress: crate::Progress) -> crate::Recovered;
-        fn status(shared) -> ClusterStatus;
-        fn check(shared, dataset: &str) -> Health;
-        fn verify(shared, dataset: &str, progress: crate::Progress) -> crate::Verification;
+
         fn read(shared, path: &str) -> Bytes;
         fn read_range(shared, path: &str, range: impl RangeBounds<u64>) -> Bytes;
         fn read_many(wrapped, paths: impl IntoIterator<Item: AsRef<str>>) -> Blocking<Files>;
+        fn stored_file(wrapped, path: &str) -> StoredFile;
         fn stream(wrapped, path: &str) -> Blocking<Chunks>;
         fn stream_many(wrapped, paths: impl IntoIterator<Item: AsRef<str>>) -> Blocking<Chunks>;
         fn open(wrapped, path: &str) -> Dataset;
         fn open_with(wrapped, path: &str, options: OpenOptions) -> Dataset;
         fn stage(shared, path: &str, dir: impl AsRef<Path>, options: StageOptions) -> Staged;
         fn write(shared, path: &str, contents: impl AsRef<[u8]>) -> ();
-        fn repile(shared, path: &str, options: crate::RepileOptions) -> crate::Repiled;
-        fn compact(shared, dataset: &str, options: crate::CompactOptions) -> crate::Repiled;
-        fn survey(shared, path: &str) -> crate::Survey;
+        fn repile(shared, path: &str, options: RepileOptions) -> Repiled;
+        fn compact(shared, dataset: &str, options: CompactOptions) -> Repiled;
+        fn survey(shared, path: &str) -> Survey;
         fn flush_trace(shared) -> ();
         fn writer(wrapped, dir: &str, options: WriteOptions) -> Writer;
         fn put(shared, source: impl AsRef<Path>, target: &str, options: PutOptions) -> Report;
+        fn put_url(shared, url: &str, target: &str, options: PutOptions) -> Report;
         fn get(shared, source: &str, target: impl AsRef<Path>, options: GetOptions) -> Report;
         fn import(shared, archives: impl IntoIterator<Item: Into<Archive>>, target: &str, options: PutOptions) -> Report;
         fn export(shared, source: &str, target: impl AsRef<Path>, options: ExportOptions) -> Report;
         fn export_to(shared, source: &str, output: impl Write + Send + 'static, options: ExportOptions) -> Report;
+
+        fn create_accelerator(shared, name: &str, capacity_bytes: u64, datanodes: &[&str]) -> ();
+        fn resize_accelerator(shared, name: &str, capacity_bytes: Option<u64>, datanodes: &[&str]) -> ();
+        fn delete_accelerator(shared, name: &str) -> ();
+        fn accelerators(shared) -> Vec<Accelerator>;
+        fn accelerator(shared, name: &str) -> Accelerator;
+        fn create_dataset(shared, dataset: &str, options: DatasetOptions) -> ();
+        fn create_slot(shared, dataset: &str, options: SlotOptions) -> ();
+        fn slots(shared) -> Vec<Slot>;
+        fn slot(shared, name: &str) -> Slot;
+        fn wait_for_slot(shared, name: &str, is_ready: impl FnMut(&Slot) -> bool) -> Slot;
+        fn reload_slot(shared, name: &str) -> ();
+        fn stop_slot(shared, name: &str) -> ();
+        fn delete_slot(shared, name: &str) -> ();
+
+        fn add_user(shared, user: NewUser) -> PathBuf;
+        fn revoke_user(shared, name: &str) -> ();
+        fn users(shared) -> Vec<User>;
+        fn as_user(wrapped, token: &str) -> Self;
+        fn set_right(shared, dataset: &str, user: &str, right: Option<Right>) -> ();
+        fn set_owner(shared, dataset: &str, user: Option<&str>) -> ();
+        fn set_quota_bytes(shared, dataset: &str, bytes: Option<u64>) -> ();
+        fn set_quota_files(shared, dataset: &str, files: Option<u64>) -> ();
+
+        fn status(shared) -> ClusterStatus;
+        fn check(shared, dataset: &str) -> Health;
+        fn verify(shared, dataset: &str, progress: Progress) -> Verification;
+        fn decommission(shared, datanode: &str) -> ();
+        fn recommission(shared, datanode: &str) -> ();
+        fn wait_for_decommission(shared, datanode: &str, progress: Progress) -> ();
+        fn rebalance(shared, tolerance_percent: u8, progress: Progress) -> ();
+        fn add_namenode(shared, id: u64, address: &str) -> ();
+        fn remove_namenode(shared, id: u64) -> ();
+        fn backup(shared, file: impl AsRef<Path>, keep: Duration) -> u64;
+        fn recover(shared, progress: Progress) -> Recovered;
+        fn recover_anyway(shared, progress: Progress) -> Recovered;
     }
 }
 
@@ -165,6 +217,36 @@ impl Dataset {
     /// See [`crate::Dataset::epoch`].
     pub fn epoch(&self, epoch: &Epoch) -> Result<Blocking<Samples>> {
         Ok(self.wrap(self.inner.epoch(epoch)?))
+    }
+
+    /// See [`crate::Dataset::stream_epoch`].
+    pub fn stream_epoch(&self, epoch: &Epoch) -> Result<Blocking<Chunks>> {
+        Ok(self.wrap(self.inner.stream_epoch(epoch)?))
+    }
+
+    /// See [`crate::Dataset::subset`].
+    pub fn subset(&self, samples: impl IntoIterator<Item = usize>) -> Self {
+        self.wrap(self.inner.subset(samples))
+    }
+
+    /// See [`crate::Dataset::alone`].
+    pub fn alone(&self) -> Self {
+        self.wrap(self.inner.alone())
+    }
+
+    /// See [`crate::Dataset::of_all_nodes`].
+    pub fn of_all_nodes(&self) -> Self {
+        self.wrap(self.inner.of_all_nodes())
+    }
+
+    /// See [`crate::Dataset::of_own_node`].
+    pub fn of_own_node(&self) -> Result<Self> {
+        Ok(self.wrap(self.inner.of_own_node()?))
+    }
+
+    /// See [`crate::Dataset::reader`].
+    pub fn reader(&self) -> Reader {
+        self.wrap(self.inner.reader())
     }
 
     /// See [`crate::Dataset::read_samples`].
@@ -199,6 +281,30 @@ impl Dataset {
     wait_for! { Dataset:
         fn read(shared, path: &str) -> Bytes;
         fn read_range(shared, path: &str, range: impl RangeBounds<u64>) -> Bytes;
+    }
+}
+
+impl Reader {
+    wait_for! { Reader:
+        fn read(shared, file: usize, range: impl RangeBounds<u64>) -> Bytes;
+    }
+}
+
+impl StoredFile {
+    /// See [`crate::StoredFile::size`].
+    pub fn size(&self) -> u64 {
+        self.inner.size()
+    }
+
+    wait_for! { StoredFile:
+        fn read_range(shared, range: Range<u64>) -> Bytes;
+    }
+}
+
+impl Blocking<Listing> {
+    /// See [`Listing::after`].
+    pub fn after(self, path: &str) -> Self {
+        Self { inner: self.inner.after(path), runtime: self.runtime }
     }
 }
 

@@ -267,6 +267,37 @@ impl Fields {
         files: usize,
         path: impl Fn(usize) -> &'a str,
     ) -> Result<SampleTable> {
+        let table = self.unchecked_samples(files, &path);
+        for (key, members) in (0..table.len()).map(|sample| table.get(sample)) {
+            self.check_rivals(key, members, &path)?;
+        }
+        Ok(table)
+    }
+
+    /// Fails if a sample has two files in a field that is no list.
+    pub(crate) fn check_rivals<'a>(
+        &self,
+        key: &str,
+        members: &[Member],
+        path: impl Fn(usize) -> &'a str,
+    ) -> Result<(), Detail> {
+        for pair in members.windows(2).filter(|pair| pair[0].field == pair[1].field) {
+            let field = self.get(pair[0].field as usize);
+            if !field.is_list() {
+                let [first, second] = [0, 1].map(|at| path(pair[at].file as usize).to_owned());
+                let (key, field) = (key.to_owned(), field.name().to_owned());
+                return Err(Detail::TwoMatches { key, field, first, second });
+            }
+        }
+        Ok(())
+    }
+
+    /// [`Fields::samples`] without [`Fields::check_rivals`].
+    pub(crate) fn unchecked_samples<'a>(
+        &self,
+        files: usize,
+        path: impl Fn(usize) -> &'a str,
+    ) -> SampleTable {
         let mut matches: Vec<(&str, Member)> = (0..files)
             .filter_map(|file| {
                 let path = path(file);
@@ -289,17 +320,9 @@ impl Fields {
         let mut table = SampleTable::default();
         for sample in matches.chunk_by(|a, b| key_order(a, b) == Ordering::Equal) {
             let key = in_root(root(&sample[0].1), sample[0].0);
-            for pair in sample.windows(2).filter(|pair| pair[0].1.field == pair[1].1.field) {
-                let field = self.get(pair[0].1.field as usize);
-                if !field.is_list() {
-                    let (first, second) = (path_of(&pair[0].1).into(), path_of(&pair[1].1).into());
-                    let field = field.name().to_owned();
-                    return Err(Detail::TwoMatches { key, field, first, second }.into());
-                }
-            }
             table.push(&key, sample.iter().map(|(_, member)| *member));
         }
-        Ok(table)
+        table
     }
 
     /// A field that the sample with these members must have, and lacks.

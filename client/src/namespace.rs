@@ -289,7 +289,7 @@ impl Client {
 
     /// Deletes a file.
     pub async fn remove(&self, path: &str) -> Result<()> {
-        self.delete(path.parse()?, false).await
+        self.delete(path, false).await
     }
 
     /// Removes a directory or a dataset, unless there is something in it.
@@ -298,12 +298,18 @@ impl Client {
         self.change(&path.tree.dataset.clone(), Change::RemoveDir { path }).await.map(drop)
     }
 
-    /// Deletes a file, or a directory or dataset with everything in it, in one step.
+    /// Deletes a file, or a directory or dataset with everything in it, in one step. A path that
+    /// ends in `/` deletes no file of that name.
     pub async fn remove_all(&self, path: &str) -> Result<()> {
-        self.delete(path.parse()?, true).await
+        self.delete(path, true).await
     }
 
-    async fn delete(&self, path: StorePath, recursive: bool) -> Result<()> {
+    async fn delete(&self, typed: &str, recursive: bool) -> Result<()> {
+        let path: StorePath = typed.parse()?;
+        let names_dir = typed.ends_with('/') || typed.ends_with("/.");
+        if names_dir && matches!(self.node(&path).await, Ok(Node::File(_))) {
+            return Err(Refusal::NotDirectory(path.to_string()).into());
+        }
         self.change(&path.tree.dataset.clone(), Change::Delete { path, recursive }).await.map(drop)
     }
 

@@ -43,7 +43,8 @@ class Dataset(Source):
         keys: Only these samples, in this order.
         include: Only the files that match one of these globs.
         exclude: None of the files that match one of these globs.
-        drop_incomplete: Leave out samples that lack a required field, and count them in `dropped`.
+        drop_incomplete: Leave out samples that lack a required field. `dropped_samples` counts
+            them.
         select: `select(key, names, rng)` gives those of a list field's `names` to fetch.
         transform: Applied to each whole sample.
         views: Give contents as read-only `memoryview`s of the buffers they arrived in.
@@ -78,7 +79,7 @@ class Dataset(Source):
             drop_incomplete=drop_incomplete,
         )
         super().__init__([spec], transform, select, views)
-        if lacking := self._adopt(self._open()).unpacked_files():
+        if lacking := self._adopt(self._open()).missing_files():
             warnings.warn(f"{path} lacks files that could not be packed: {lacking}", stacklevel=2)
 
     def _open(self) -> _native.Table:

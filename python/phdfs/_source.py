@@ -176,9 +176,9 @@ class Source:
         return sizes
 
     @property
-    def dropped(self) -> int:
+    def dropped_samples(self) -> int:
         """The number of samples that `drop_incomplete` left out."""
-        return self._table.dropped()
+        return self._table.dropped_samples()
 
     @property
     def staged_partition(self) -> Partition | None:

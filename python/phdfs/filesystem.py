@@ -110,12 +110,7 @@ class FileSystem(AbstractFileSystem):
             raise FileExistsError(f"{path} already exists")
 
     def rmdir(self, path: str) -> None:
-        path = self._strip_protocol(path)
-        if self.isfile(path):
-            raise NotADirectoryError(f"{path} is not a directory")
-        if self.ls(path):
-            raise OSError(f"{path} is not empty")
-        self._store.remove(path, True)
+        self._store.remove_dir(self._strip_protocol(path))
 
     def rm_file(self, path: str) -> None:
         self._store.remove(self._strip_protocol(path), False)

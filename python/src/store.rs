@@ -66,6 +66,10 @@ impl Store {
         }
     }
 
+    fn remove_dir(&self, py: Python<'_>, path: &str) -> PyResult<()> {
+        call(py, client(py, &self.0)?.remove_dir(path))
+    }
+
     fn rename(&self, py: Python<'_>, from: &str, to: &str) -> PyResult<()> {
         call(py, client(py, &self.0)?.rename(from, to))
     }

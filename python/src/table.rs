@@ -37,7 +37,10 @@ impl Table {
         }
         let own = |(source, config): (&Dataset, &Option<PathBuf>)| match config {
             Some(config) => Ok(source.through(&client(py, config)?)),
-            None => Ok(source.on(runtime(py)?.handle().clone())),
+            None => {
+                let _entered = runtime(py)?.enter();
+                Ok(source.on_current_runtime())
+            }
         };
         let sources = self.names().sources().iter().zip(&self.configs).map(own);
         let join = self.names().with_sources(sources.collect::<PyResult<_>>()?);
@@ -188,7 +191,7 @@ impl Table {
     }
 
     fn dirs(&self) -> Vec<&str> {
-        self.first().dirs().collect()
+        self.first().dirs().map(|dir| dir.path).collect()
     }
 
     fn opened(&self) -> Vec<(String, u64)> {
@@ -204,12 +207,12 @@ impl Table {
         self.first().fields().is_some()
     }
 
-    fn dropped(&self) -> usize {
+    fn dropped_samples(&self) -> usize {
         self.names().dropped_samples()
     }
 
-    fn unpacked_files(&self) -> u64 {
-        self.first().unpacked_files()
+    fn missing_files(&self) -> u64 {
+        self.first().missing_files()
     }
 
     fn memory_budget(&self) -> usize {

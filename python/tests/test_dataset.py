@@ -62,7 +62,7 @@ def test_fields_make_samples_and_a_missing_one_is_named_or_counted(store):
     with pytest.raises(ValueError, match='sample "b" has no file for its field "label"'):
         phdfs.Dataset(path, fields=PAIRS)
     complete = phdfs.Dataset(path, fields=PAIRS, drop_incomplete=True)
-    assert (len(complete), complete.dropped) == (2, 1)
+    assert (len(complete), complete.dropped_samples) == (2, 1)
     assert complete[1] == {"key": "c", "image": b"C", "label": b"c"}
     optional = phdfs.Dataset(path, fields=["image=i/{}.png|i/{}.jpg", "label?=l/{}.txt"])
     assert optional[1] == {"key": "b", "image": b"B", "label": None}

@@ -29,7 +29,7 @@ def pairs(sources):
 
 
 def test_sources_are_joined_by_key_and_a_missing_one_is_named_or_counted(sources, pairs):
-    assert (len(pairs), pairs.dropped, pairs.sizes[0]) == (40, 1, 15)
+    assert (len(pairs), pairs.dropped_samples, pairs.sizes[0]) == (40, 1, 15)
     assert pairs[7] == {"key": "07", "image": b"image07", "text.en": b"en07", "text.fr": b"fr07"}
     with pytest.raises(ValueError, match=r'text \(/ds\d+\) has no sample "40"'):
         phdfs.Join(sources)

@@ -6,11 +6,11 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use clap::{Args, Subcommand};
 use indicatif::HumanCount;
-use phdfs_client::{ClassMix, Fields, SizeClass, Survey, acceleration::DatasetOptions};
+use phdfs_client::{ClassMix, SizeClass, Survey, acceleration::DatasetOptions};
 use serde_json::{Value, json};
 
 use super::{
-    packing::PileBy,
+    packing::{self, PileBy},
     slot::{self, Room},
 };
 use crate::{
@@ -75,9 +75,7 @@ impl Create {
             DatasetOptions::default().mixed(matches!(self.pile_by, Some(PileBy::Mixed)));
         options = self.replication.into_iter().fold(options, DatasetOptions::replication);
         options = self.source.into_iter().fold(options, DatasetOptions::source);
-        if !self.fields.is_empty() {
-            options = options.fields(Fields::parse(&self.fields)?);
-        }
+        options = packing::fields(&self.fields)?.into_iter().fold(options, DatasetOptions::fields);
         let client = cx.client().await?;
         let Some(accelerator) = self.accelerator else {
             return Ok(client.create_dataset(&self.dataset, options).await?);

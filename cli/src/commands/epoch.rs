@@ -57,8 +57,7 @@ impl Epoch {
     pub async fn run(self, cx: &Context) -> Result<()> {
         let start = Instant::now();
         let options = OpenOptions::default().drop_incomplete(self.drop_incomplete);
-        let options = if self.list { options.uncached() } else { options };
-        let mut dataset = cx.open(&self.dataset, options).await?;
+        let mut dataset = cx.open(&self.dataset, options.uncached(self.list)).await?;
         if let Some(partition) = dataset.partition().filter(|_| self.world_size.is_none()) {
             note(format_args!("This is all of {partition}"));
             dataset = dataset.alone();

@@ -15,12 +15,29 @@ pub enum PileBy {
     Mixed,
 }
 
-impl PileBy {
-    pub fn layout(self, seed: u64) -> Layout {
-        match self {
-            Self::Dir => Layout::Dir,
-            Self::Mixed => Layout::Mixed { seed },
-        }
+/// The options that choose a layout.
+#[derive(Args)]
+pub struct Arrangement {
+    /// Which files share a pile [default: dir]
+    #[arg(long, value_name = "LAYOUT", ignore_case = true)]
+    pile_by: Option<PileBy>,
+    /// Keep your own groups together: a table with the columns `path` and `group`
+    #[arg(long, value_name = "FILE.csv", conflicts_with = "pile_by")]
+    groups: Option<PathBuf>,
+    /// Decides which samples meet in `--pile-by mixed`
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+}
+
+impl Arrangement {
+    /// The layout that was asked for, if one was.
+    pub fn layout(&self, target: &str) -> Result<Option<Layout>> {
+        Ok(match (&self.groups, self.pile_by) {
+            (Some(file), _) => Some(Layout::Groups(Arc::new(Groups::load(file, target)?))),
+            (None, Some(PileBy::Mixed)) => Some(Layout::Mixed { seed: self.seed }),
+            (None, Some(PileBy::Dir)) => Some(Layout::Dir),
+            (None, None) => None,
+        })
     }
 }
 
@@ -32,15 +49,8 @@ pub struct Packing {
     /// Replace files that are stored with other contents
     #[arg(long)]
     overwrite: bool,
-    /// Which files share a pile
-    #[arg(long, value_name = "LAYOUT", default_value = "dir", ignore_case = true)]
-    pile_by: PileBy,
-    /// Keep your own groups together: a table with the columns `path` and `group`
-    #[arg(long, value_name = "FILE.csv", conflicts_with = "pile_by")]
-    groups: Option<PathBuf>,
-    /// Decides which samples meet in `--pile-by mixed`
-    #[arg(long, default_value_t = 0)]
-    seed: u64,
+    #[command(flatten)]
+    arrangement: Arrangement,
     /// Declare one of a sample's files, such as 'image=images/{}.jpg'; give it once for each
     ///
     /// `{}` stands for the sample's key and may span `/`. `|` separates alternatives, `*` makes
@@ -56,26 +66,18 @@ pub struct Packing {
 }
 
 impl Packing {
-    pub fn write(&self) -> WriteOptions {
-        let write = WriteOptions::default().overwrite(self.overwrite);
-        self.replication.into_iter().fold(write, WriteOptions::replication)
-    }
-
-    pub fn layout(&self, target: &str) -> Result<Layout> {
-        Ok(match &self.groups {
-            Some(file) => Layout::Groups(Arc::new(Groups::load(file, target)?)),
-            None => self.pile_by.layout(self.seed),
-        })
-    }
-
-    pub fn fields(&self) -> Result<Option<Fields>> {
-        Ok((!self.fields.is_empty()).then(|| Fields::parse(&self.fields)).transpose()?)
-    }
-
-    /// All of them together.
     pub fn options(&self, target: &str) -> Result<PutOptions> {
-        let options = PutOptions::default().write(self.write()).layout(self.layout(target)?);
+        let write = WriteOptions::default().overwrite(self.overwrite);
+        let write = self.replication.into_iter().fold(write, WriteOptions::replication);
+        let (options, layout) =
+            (PutOptions::default().write(write), self.arrangement.layout(target)?);
+        let options = layout.into_iter().fold(options, PutOptions::layout);
         let options = options.filter(Filter::new(&self.include, &self.exclude)?);
-        Ok(self.fields()?.into_iter().fold(options, PutOptions::fields))
+        Ok(fields(&self.fields)?.into_iter().fold(options, PutOptions::fields))
     }
+}
+
+/// What the options `--field` declare, if there are any.
+pub fn fields(texts: &[String]) -> Result<Option<Fields>> {
+    Ok((!texts.is_empty()).then(|| Fields::parse(texts)).transpose()?)
 }

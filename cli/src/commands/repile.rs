@@ -2,7 +2,6 @@
 
 use std::{
     path::PathBuf,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -10,10 +9,10 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use clap::Args;
 use indicatif::HumanCount;
-use phdfs_client::{CompactOptions, Groups, Layout, Lesson, Progress, RepileOptions, Repiled};
+use phdfs_client::{CompactOptions, Lesson, Progress, RepileOptions, Repiled};
 use serde_json::{Value, json};
 
-use super::packing::PileBy;
+use super::packing::Arrangement;
 use crate::{
     context::Context,
     output::{Output, count, note, throughput},
@@ -29,17 +28,12 @@ pub struct Repile {
     /// /dataset or /dataset/dir
     path: String,
     /// Put together the files that were read together; `trace` in a client's config records them
+    ///
+    /// The layout then decides only for the files that the traces say nothing about.
     #[arg(long = "trace", value_name = "FILE", num_args = 1..)]
     traces: Vec<PathBuf>,
-    /// Which files share a pile; with --trace, only for those that it says nothing about
-    #[arg(long, value_name = "LAYOUT", default_value = "dir", ignore_case = true)]
-    pile_by: PileBy,
-    /// Keep your own groups together: a table with the columns `path` and `group`
-    #[arg(long, value_name = "FILE.csv", conflicts_with = "pile_by")]
-    groups: Option<PathBuf>,
-    /// Decides which samples meet in `--pile-by mixed`
-    #[arg(long, default_value_t = 0)]
-    seed: u64,
+    #[command(flatten)]
+    arrangement: Arrangement,
     /// Show what would be moved, and with --trace the predicted gain, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -48,10 +42,7 @@ pub struct Repile {
 impl Repile {
     pub async fn run(self, cx: &Context) -> Result<()> {
         let (progress, start) = (Progress::default(), Instant::now());
-        let layout = match &self.groups {
-            Some(file) => Layout::Groups(Arc::new(Groups::load(file, &self.path)?)),
-            None => self.pile_by.layout(self.seed),
-        };
+        let layout = self.arrangement.layout(&self.path)?.unwrap_or_default();
         let options = RepileOptions::default().layout(layout);
         let options = options.dry_run(self.dry_run).progress(progress.clone());
         let options = self.traces.into_iter().fold(options, RepileOptions::trace);

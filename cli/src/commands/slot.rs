@@ -130,10 +130,10 @@ pub async fn follow(cx: &Context, client: &Client, name: &str, until_loaded: boo
         Reading { files, bytes }
     });
     let slot = client.wait_for_slot(name, |slot| {
-        amounts.send_replace((slot.files, slot.bytes));
+        amounts.send_replace(((slot.loaded_files, slot.files), (slot.loaded_bytes, slot.bytes)));
         // The files of a new listing are counted a moment after it is published.
         let is_counted =
-            slot.source.is_none() || slot.state != SlotState::Loading || slot.files.1 > 0;
+            slot.source.is_none() || slot.state != SlotState::Loading || slot.files > 0;
         slot.is_listed && is_counted && !until_loaded
     });
     let slot = slot.await.inspect_err(|_| {
@@ -152,7 +152,7 @@ pub async fn follow(cx: &Context, client: &Client, name: &str, until_loaded: boo
 }
 
 fn warn_if_bare(slot: &acceleration::Slot) {
-    if slot.state == SlotState::Full && slot.bytes.0 == 0 {
+    if slot.state == SlotState::Full && slot.loaded_bytes == 0 {
         note("phdfs: warning: nothing fits in the slot, which holds whole piles of up to 4 MiB");
     }
 }
@@ -167,10 +167,10 @@ pub fn as_json(slot: &acceleration::Slot) -> Value {
         "capacity_bytes": slot.capacity_bytes,
         "state": slot.state.to_string(),
         "problem": slot.problem,
-        "files": slot.files.1,
-        "bytes": slot.bytes.1,
-        "loaded_files": slot.files.0,
-        "loaded_bytes": slot.bytes.0,
+        "files": slot.files,
+        "bytes": slot.bytes,
+        "loaded_files": slot.loaded_files,
+        "loaded_bytes": slot.loaded_bytes,
         "hit_bytes": slot.hit_bytes,
         "missed_bytes": slot.missed_bytes,
         "hit_rate": slot.hit_rate(),
@@ -181,7 +181,8 @@ pub fn as_json(slot: &acceleration::Slot) -> Value {
 
 pub fn summary(slot: &acceleration::Slot) -> String {
     let acceleration::Slot { name, state, accelerator, dataset, .. } = slot;
-    let (loaded, capacity) = (ByteSize(slot.bytes.0).to_string(), ByteSize(slot.capacity_bytes));
+    let (loaded, capacity) =
+        (ByteSize(slot.loaded_bytes).to_string(), ByteSize(slot.capacity_bytes));
     format!("{name:<16} {state:<11} {loaded:>10} of {capacity} on {accelerator}  {dataset}")
 }
 
@@ -203,11 +204,11 @@ fn show(out: &Output, slot: &acceleration::Slot) -> Result<()> {
     if slot.state != SlotState::Stopped {
         line(
             "files",
-            &format_args!("{} of {} loaded", HumanCount(slot.files.0), HumanCount(slot.files.1)),
+            &format_args!("{} of {} loaded", HumanCount(slot.loaded_files), HumanCount(slot.files)),
         )?;
         line(
             "bytes",
-            &format_args!("{} of {} loaded", ByteSize(slot.bytes.0), ByteSize(slot.bytes.1)),
+            &format_args!("{} of {} loaded", ByteSize(slot.loaded_bytes), ByteSize(slot.bytes)),
         )?;
         let asked = ByteSize(slot.hit_bytes + slot.missed_bytes);
         let rate = slot.hit_rate().map(|rate| format!("{:.1}% of {asked} read", rate * 100.0));

@@ -9,11 +9,11 @@ use std::{
 use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args};
 use phdfs_client::{
-    Archive, Fields, Progress,
+    Archive, Progress,
     staging::{self, Partition, SCHEME, StageOptions, Staged},
 };
 
-use super::packing::Packing;
+use super::packing::{self, Packing};
 use crate::{context::Context, progress::Bar};
 
 const STAGE_EXAMPLES: &str = "\
@@ -74,9 +74,7 @@ impl Stage {
         let (progress, start) = (Progress::default(), Instant::now());
         let mut options = StageOptions::default().overwrite(self.overwrite).verify(self.verify);
         options = self.version.into_iter().fold(options, StageOptions::version);
-        if !self.fields.is_empty() {
-            options = options.fields(Fields::parse(&self.fields)?);
-        }
+        options = packing::fields(&self.fields)?.into_iter().fold(options, StageOptions::fields);
         if let Some(node) = self.node {
             options = options.partition(match self.nodes {
                 Some(nodes) => Partition::even(nodes, self.ranks_per_node.unwrap_or(1), node)?,

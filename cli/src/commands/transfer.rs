@@ -4,11 +4,10 @@ use std::{path::PathBuf, time::Instant};
 
 use anyhow::Result;
 use clap::Args;
-use phdfs_client::{Client, GetOptions, Progress};
-use phdfs_common::path::StorePath;
+use phdfs_client::{GetOptions, Progress};
 
 use super::packing::Packing;
-use crate::{context::Context, output::note, progress::Bar};
+use crate::{context::Context, progress::Bar};
 
 /// Store a directory's contents, or one file
 ///
@@ -35,29 +34,12 @@ impl Put {
             None => client.put(&self.source, &self.target, options).await?,
         };
         drop(bar);
-        let took = start.elapsed();
-        if report.skipped > 0 {
-            warn_of_lost_blocks(&client, &self.target).await?;
-        }
-        cx.out.report("Stored", &report, took)
+        cx.out.report("Stored", &report, start.elapsed())
     }
 }
 
 fn is_url(source: &str) -> bool {
     source.split_once("://").is_some_and(|(scheme, _)| scheme.chars().all(char::is_alphanumeric))
-}
-
-/// "Already there" rests on the namenode's records, and people delete their source on its word.
-async fn warn_of_lost_blocks(client: &Client, target: &str) -> Result<()> {
-    let dataset = target.parse::<StorePath>()?.tree.to_string();
-    if client.check(&dataset).await?.problems.iter().any(|block| block.replicas == 0) {
-        note(format_args!(
-            "phdfs: warning: {dataset} has blocks with no sound replica, so files that are already \
-             there may be lost; `phdfs fsck {dataset} --verify` names them, and `put --overwrite` \
-             stores them again"
-        ));
-    }
-    Ok(())
 }
 
 /// Copy a stored directory's contents, or one file, to this machine

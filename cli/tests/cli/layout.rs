@@ -80,3 +80,17 @@ fn compaction_removes_the_dead_bytes_that_info_shows() {
     dev.run(&["compact", "/ds/0"]).fails_with("whole dataset");
     dev.run(&["dataset", "info", "/nowhere"]).fails_with("does not exist");
 }
+
+#[test]
+fn info_keeps_the_layout_asked_for_and_counts_a_sample_with_two_matches_as_incomplete() {
+    let dev = Dev::start(1);
+    write_tree(&dev.path(""), [("first/a.jpg", "1"), ("first/b.jpg", "2"), ("second/a.png", "3")]);
+    dev.run(&["put", "first", "/ds", "--pile-by", "mixed", "--field", "image={}.jpg|{}.png"]).ok();
+    dev.run(&["put", "second", "/ds"]).ok();
+    dev.run(&["epoch", "/ds", "--drop-incomplete"]).fails_with("two files");
+    let info = || dev.run(&["dataset", "info", "/ds", "--json"]).ok().json();
+    assert_eq!(["samples", "incomplete_samples"].map(|key| info()[key].as_u64()), [Some(1); 2]);
+    assert_eq!(info()["layout"], "mixed");
+    dev.run(&["put", "second", "/ds", "--pile-by", "dir"]).ok();
+    assert_eq!(info()["layout"], "dir");
+}

@@ -18,4 +18,5 @@ mod namespace;
 mod printing;
 mod slots;
 mod staging;
+mod tour;
 mod transfer;

@@ -130,3 +130,13 @@ fn setrep_waits_for_the_copies() {
     dev.run(&["setrep", "-w", "3", "/pets"]).fails_with("waiting would not end");
     dev.run(&["setrep", "1", "/pets/cat"]).fails_with("a whole dataset");
 }
+
+#[test]
+fn a_trailing_slash_deletes_only_a_directory() {
+    let dev = pets(1);
+    for flags in ["-f", "-r"] {
+        dev.run(&["rm", flags, "/pets/cat.txt/"]).fails_with("not a directory");
+    }
+    dev.run(&["rm", "-r", "/pets/cat/", "/pets/dog/."]).ok();
+    assert_eq!(paths(&dev, "/pets"), ["/pets/cat.txt"]);
+}

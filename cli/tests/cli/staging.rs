@@ -36,7 +36,7 @@ fn write_classes(root: &Path, files: u64, bytes: usize) {
 fn assert_holds(copy: &Path, tree: &Path) {
     let options = OpenOptions::default().without_fields();
     let copy = Dataset::open_staged(&format!("file://{}", copy.display()), options).unwrap();
-    let dirs = copy.dirs().skip(1).map(|dir| (format!("{dir}/"), Vec::new()));
+    let dirs = copy.dirs().skip(1).map(|dir| (format!("{}/", dir.path), Vec::new()));
     let paths = (0..copy.len()).map(|file| copy.key(file));
     let files = paths.map(|path| (path.to_owned(), copy.read(path).unwrap().into()));
     assert!(read_tree(tree) == dirs.chain(files).collect());

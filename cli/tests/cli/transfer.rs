@@ -177,3 +177,17 @@ fn a_killed_get_leaves_no_half_file_and_runs_side_by_side_finish_it() {
     }
     assert_same_tree(&dev.path("src"), &dev.path("out"));
 }
+
+#[test]
+fn a_refused_put_leaves_no_dataset() {
+    let dev = Dev::start(1);
+    write_tree(&dev.path("src"), [("a.jpg", "1"), ("a.png", "2")]);
+    dev.run(&["put", "src", "/ds", "--field", "image={}.jpg|{}.png"]).fails_with("two files");
+    assert_eq!(dev.run(&["ls", "/"]).ok().text(), "");
+
+    let config = fs::read_to_string(dev.path("cluster/client.toml")).unwrap();
+    fs::write(dev.path("cluster/brief.toml"), format!("timeout = '3s'\n{config}")).unwrap();
+    dev.run(&["--config", "cluster/brief.toml", "put", "src", "/ds", "--replication", "2"])
+        .fails_with("needs 2 datanodes");
+    dev.run(&["put", "src", "/ds", "--replication", "1"]).ok();
+}

@@ -64,7 +64,7 @@ enum Origin {
     Staged {
         /// Present if it is a partition.
         owners: Option<Arc<Owners>>,
-        unpacked_files: u64,
+        missing_files: u64,
     },
 }
 
@@ -253,13 +253,8 @@ impl Dataset {
         Ok(file)
     }
 
-    /// The paths of its directories, each before those inside it.
-    pub fn dirs(&self) -> impl Iterator<Item = &str> {
-        self.view.manifest.dirs().map(|(path, _)| path)
-    }
-
     /// Describes its directories, depth first and starting with the one that was opened.
-    pub fn dir_infos(&self) -> impl Iterator<Item = DirInfo<'_>> {
+    pub fn dirs(&self) -> impl Iterator<Item = DirInfo<'_>> {
         let dirs = self.view.manifest.dirs();
         dirs.map(|(path, own)| DirInfo { path, mtime: own.mtime.into(), mode: own.mode })
     }
@@ -303,9 +298,16 @@ impl Dataset {
         own
     }
 
-    /// The same dataset, with its reads run by `runtime`. A forked process reads a staged copy,
-    /// which has no client, this way.
-    pub fn on(&self, runtime: Handle) -> Self {
+    /// The same dataset, with its reads run by the caller's tokio runtime. A forked process reads a
+    /// staged copy, which has no client, this way.
+    ///
+    /// # Panics
+    /// Outside a runtime.
+    pub fn on_current_runtime(&self) -> Self {
+        self.on(Handle::current())
+    }
+
+    fn on(&self, runtime: Handle) -> Self {
         Self { fetcher: Fetcher { runtime, ..self.fetcher.clone() }, ..self.clone() }
     }
 

@@ -24,6 +24,8 @@ pub struct OpenOptions {
     pub(super) filter: Option<Filter>,
     pub(super) keys: Option<Vec<String>>,
     pub(super) drop_incomplete: bool,
+    /// Samples with two files for one field count as incomplete.
+    pub(super) drop_ambiguous: bool,
     is_brief: bool,
     is_uncached: bool,
 }
@@ -46,7 +48,7 @@ impl OpenOptions {
     }
 
     /// Forms samples only of the files that `filter` accepts. Its patterns start from the opened
-    /// directory.
+    /// directory. Opening fails if there are files and it accepts none.
     pub fn filter(self, filter: Filter) -> Self {
         Self { filter: Some(filter), ..self }
     }
@@ -69,8 +71,8 @@ impl OpenOptions {
     }
 
     /// Passes by the node cache.
-    pub fn uncached(self) -> Self {
-        Self { is_uncached: true, ..self }
+    pub fn uncached(self, is_uncached: bool) -> Self {
+        Self { is_uncached, ..self }
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use phdfs_common::{path::StorePath, wire::Version};
 
 use super::{Dataset, OpenOptions, View};
-use crate::{Fields, Result, error::Detail, manifest::Manifest};
+use crate::{Error, Fields, Result, error::Detail, manifest::Manifest};
 
 /// Four bytes a sample, in one array that forked workers can share.
 pub(super) struct Selection {
@@ -48,16 +48,24 @@ impl View {
             None => Fields::from_records(self.version.schema.fields.clone())?,
         };
         let manifest = self.manifest.clone();
+        let root = self.path.inner.as_str();
+        let below_root = |file| manifest.path(file)[root.len()..].trim_start_matches('/');
         let accepted = options.filter.as_ref().map(|filter| {
-            let root = self.path.inner.as_str();
-            let below_root = |file| manifest.path(file)[root.len()..].trim_start_matches('/');
             (0..manifest.len()).map(|file| filter.accepts(below_root(file))).collect::<Vec<_>>()
         });
         let is_accepted = |file: usize| accepted.as_ref().is_none_or(|accepted| accepted[file]);
+        if manifest.len() > 0 && !(0..manifest.len()).any(is_accepted) {
+            let why =
+                format!("it takes none of the files of {}, such as {:?}", self.path, below_root(0));
+            return Err(Error::invalid("filter", why));
+        }
         if let Some(fields) = fields {
             // No pattern matches the empty path.
             let path = |file| if is_accepted(file) { manifest.path(file) } else { "" };
-            let table = fields.samples(manifest.len(), path)?;
+            let table = match options.drop_ambiguous {
+                true => fields.unchecked_samples(manifest.len(), path),
+                false => fields.samples(manifest.len(), path)?,
+            };
             self.samples = Some(Arc::new((fields, table)));
         } else if accepted.is_none() && options.keys.is_none() {
             return Ok(self);
@@ -67,6 +75,9 @@ impl View {
         let complete = |row: usize| {
             let Some((fields, table)) = self.samples.as_deref() else { return Ok(row) };
             let (key, members) = table.get(row);
+            if options.drop_ambiguous {
+                fields.check_rivals(key, members, |file| manifest.path(file))?;
+            }
             fields.missing(members).map_or(Ok(row), |field| {
                 Err(Detail::MissingField { key: key.into(), field: field.name().into() })
             })

@@ -32,9 +32,9 @@ impl Dataset {
 
     /// The files that [`pack`](crate::staging::pack) could not read, and that this copy therefore
     /// lacks. Tell the user if there are any.
-    pub fn unpacked_files(&self) -> u64 {
+    pub fn missing_files(&self) -> u64 {
         match self.origin {
-            Origin::Staged { unpacked_files, .. } => unpacked_files,
+            Origin::Staged { missing_files, .. } => missing_files,
             Origin::Cluster { .. } => 0,
         }
     }
@@ -68,8 +68,7 @@ impl Dataset {
             trace: None,
         };
         let view = Arc::new(View::of_files(path, label.version, manifest).choose(options)?);
-        let origin =
-            Origin::Staged { owners: owners.map(Arc::new), unpacked_files: label.failures };
+        let origin = Origin::Staged { owners: owners.map(Arc::new), missing_files: label.failures };
         Self { view, fetcher, origin, share: None }.of_own_node()
     }
 }

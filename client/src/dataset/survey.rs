@@ -32,7 +32,7 @@ pub struct Survey {
     pub bytes: u64,
     /// The number of complete samples.
     pub samples: u64,
-    /// The samples that lack a required field.
+    /// The samples that lack a required field, or have two files for one that is no list.
     pub incomplete_samples: u64,
     /// The fields that make up a sample, if there are any.
     pub fields: Option<Fields>,
@@ -77,7 +77,8 @@ impl Client {
             let why = format!("this works on a whole dataset, such as {tree}");
             return Err(Error::invalid(format!("dataset {path:?}"), why));
         }
-        let options = OpenOptions::default().drop_incomplete(true).brief(true);
+        let mut options = OpenOptions::default().drop_incomplete(true).brief(true);
+        options.drop_ambiguous = true;
         let dataset = self.open_with(path, options).await?;
         let blocks = self.blocks_of(&dataset).await?;
         tokio::task::spawn_blocking(move || dataset.survey(&blocks)).await?

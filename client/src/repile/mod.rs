@@ -29,7 +29,7 @@ use phdfs_common::{
 };
 use tokio::task::spawn_blocking;
 
-use crate::{Client, Error, Layout, Progress, Report, Result, WriteOptions};
+use crate::{Checked, Client, Error, Layout, Progress, Report, Result, WriteOptions};
 
 /// How to repile. By default each directory is put together.
 #[derive(Clone, Debug, Default)]
@@ -92,9 +92,9 @@ pub struct Repiled {
 
 impl Repiled {
     /// Makes any failure an error.
-    pub fn into_result(mut self) -> Result<Self> {
+    pub fn into_result(mut self) -> Result<Checked<Self>> {
         let failures = std::mem::take(&mut self.failures);
-        Report { failures, ..Report::default() }.into_result().map(|_| self)
+        Report { failures, ..Report::default() }.into_result().map(|_| Checked(self))
     }
 }
 

@@ -89,7 +89,7 @@ impl StageOptions {
     }
 
     fn of_source(&self) -> OpenOptions {
-        let options = OpenOptions::default().without_fields().uncached();
+        let options = OpenOptions::default().without_fields().uncached(true);
         self.version.into_iter().fold(options, OpenOptions::version)
     }
 
@@ -202,7 +202,7 @@ impl Job {
         let bytes = pieces.map(|piece| shelved_len(&piece)).sum();
         let mut label = Label::new(path.to_string(), version, manifest, bytes);
         (label.files, label.partition) = (files.len() as u64, options.partition.clone());
-        label.failures = dataset.unpacked_files();
+        label.failures = dataset.missing_files();
         warnings.extend(label.shortfall().map(|why| format!("the source is incomplete: {why}")));
         let (files, progress) = (files.into(), options.progress.clone());
         Ok(Self { dataset, files, label, warnings, progress, stop })

@@ -59,6 +59,11 @@ pub(super) struct Ingest {
     pub progress: Progress,
 }
 
+async fn has_lost_blocks(client: &Client, tree: &Tree) -> Result<bool> {
+    let worst = client.check(&tree.to_string()).await?.problems;
+    Ok(worst.iter().any(|block| block.replicas == 0))
+}
+
 impl Ingest {
     /// Starts writing to the dataset of `target`, which is created if it is missing.
     pub async fn start(
@@ -71,10 +76,7 @@ impl Ingest {
         let writer = client.writer(&tree.to_string(), options).await?;
         let is_fresh = writer.created_dataset
             || client.0.namenodes.find(&Scope::Named(tree.clone()), &target.inner).await?.is_none();
-        let replaces_all = overwrite && !is_fresh && {
-            let worst = client.check(&tree.to_string()).await?.problems;
-            worst.iter().any(|block| block.replicas == 0)
-        };
+        let replaces_all = overwrite && !is_fresh && has_lost_blocks(client, &tree).await?;
         let (client, report) = (client.clone(), Report::default());
         Ok(Self { client, tree, writer, overwrite, is_fresh, replaces_all, report, progress })
     }
@@ -88,18 +90,19 @@ impl Ingest {
         }
     }
 
-    /// Has the dataset remember its layout, and those of `fields` that were `declared_in` a
-    /// directory. The others may have changed since they were read.
+    /// Has the dataset remember a layout that was asked for, and those of `fields` that were
+    /// `declared_in` a directory. The others may have changed since they were read.
     pub async fn remember(
         &self,
         fields: Option<&Fields>,
         declared_in: Option<&str>,
-        layout: &Layout,
+        layout: Option<&Layout>,
     ) -> Result<()> {
         let current = &self.writer.dataset().current;
         let mut fields = fields.map(Fields::records).unwrap_or_default();
         fields.retain(|field| Some(field.root.as_str()) == declared_in);
-        let schema = Schema { fields, layout: Some(layout.record()) };
+        let layout = layout.map(Layout::record).or(current.schema.layout);
+        let schema = Schema { fields, layout: layout.or(Some(Layout::default().record())) };
         let mut updated = current.schema.clone();
         updated.update(&schema);
         if updated != current.schema {
@@ -167,6 +170,14 @@ impl Ingest {
     pub async fn finish(self) -> Result<Report> {
         let mut report = self.report;
         report.merge(self.writer.finish().await?);
+        // "Already there" rests on the namenode's records, and people delete their source on its word.
+        let tree = self.tree;
+        if report.skipped > 0 && has_lost_blocks(&self.client, &tree).await? {
+            report.warnings.push(format!(
+                "{tree} has blocks with no sound replica, so files that are already there may be \
+                 lost; `phdfs fsck {tree} --verify` names them, and --overwrite stores them again"
+            ));
+        }
         Ok(report)
     }
 }

@@ -11,9 +11,12 @@ mod put;
 mod put_url;
 mod scan;
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
+use std::{
+    ops::Deref,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 pub use archive::Archive;
@@ -50,9 +53,9 @@ pub struct Report {
 
 impl Report {
     /// Makes any failure an error.
-    pub fn into_result(self) -> Result<Self> {
+    pub fn into_result(self) -> Result<Checked<Self>> {
         match &self.failures[..] {
-            [] => Ok(self),
+            [] => Ok(Checked(self)),
             [only] => Err(only.clone()),
             [first, others @ ..] => {
                 Err(Detail::Several { first: first.clone(), others: others.len() as u64 }.into())
@@ -68,6 +71,18 @@ impl Report {
         self.litter += other.litter;
         self.failures.extend(other.failures);
         self.warnings.extend(other.warnings);
+    }
+}
+
+/// A report that has no failures. It reads as the report does, and may be ignored.
+#[derive(Clone, Debug)]
+pub struct Checked<T>(pub(crate) T);
+
+impl<T> Deref for Checked<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
     }
 }
 

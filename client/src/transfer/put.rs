@@ -38,6 +38,7 @@ const MAX_LOADED_BYTES: u64 = 4 << 20;
 pub struct PutOptions {
     pub(super) write: WriteOptions,
     pub(super) layout: Layout,
+    pub(super) is_layout_chosen: bool,
     pub(super) fields: Option<Fields>,
     pub(super) filter: Filter,
     pub(super) progress: Progress,
@@ -49,9 +50,9 @@ impl PutOptions {
         Self { write, ..self }
     }
 
-    /// Sets which files share a pile.
+    /// Sets which files share a pile. The dataset remembers the last layout that was set.
     pub fn layout(self, layout: Layout) -> Self {
-        Self { layout, ..self }
+        Self { layout, is_layout_chosen: true, ..self }
     }
 
     /// Declares samples, by patterns that start from the target. The dataset remembers them.
@@ -154,10 +155,12 @@ impl Client {
         target: &str,
         options: PutOptions,
     ) -> Result<Report> {
-        let PutOptions { write, layout, fields, filter, progress } = options;
+        let PutOptions { write, layout, is_layout_chosen, fields, filter, progress } = options;
         let source = source.as_ref().to_owned();
         let is_dir = on_file(&source, |source| Ok(source.metadata()?.is_dir())).await?;
         let target = self.landing(&source, is_dir, target).await?;
+        let root = if is_dir { target.inner.as_str() } else { split_name(target.inner.as_str()).0 };
+        let declared = fields.as_ref().map(|own| own.declared_in(root, Vec::new())).transpose()?;
         let (inner, counted, grouped) = (target.inner.clone(), progress.clone(), layout.clone());
         let scan = spawn_blocking(move || {
             let scan = Scan::new(source, inner.clone(), filter.clone(), counted);
@@ -165,11 +168,11 @@ impl Client {
                 let paths: HashSet<_> = scan.files.iter().map(|(path, _)| path.as_str()).collect();
                 check_groups(&grouped, &inner, &filter, |path| paths.contains(path))?;
             }
+            check_fields(declared, scan.files.len(), |file| scan.files[file].0.as_str())?;
             Result::<_>::Ok(scan)
         });
         let scan = scan.await??;
         let mut ingest = Ingest::start(self, &target, write, progress).await?;
-        let root = if is_dir { target.inner.as_str() } else { split_name(target.inner.as_str()).0 };
         let declared_in = fields.is_some().then_some(root);
         let fields = ingest.fields(&root.to_owned().try_into()?, fields.as_ref())?;
 
@@ -186,7 +189,9 @@ impl Client {
         ingest.report.warnings = warnings;
         // One more file says nothing about the layout of a dataset.
         if is_dir || ingest.writer.dataset().current.schema.layout.is_none() {
-            ingest.remember(fields.as_ref(), declared_in, &layout).await?;
+            ingest
+                .remember(fields.as_ref(), declared_in, is_layout_chosen.then_some(&layout))
+                .await?;
         }
         ingest.report.excluded = job.scan.excluded;
         ingest.report.failures.append(&mut job.scan.failures);
@@ -245,6 +250,16 @@ pub(super) fn check_groups(
     let is_excluded =
         |path: &str| path.starts_with(top.as_str()) && !filter.accepts(below(top, path));
     grouping.check(&|path| exists(path) || is_excluded(path))
+}
+
+/// Fails if two files match one field of a sample. Packing would find that too, but only once the
+/// dataset has been created.
+pub(super) fn check_fields<'a>(
+    fields: Option<Fields>,
+    files: usize,
+    path: impl Fn(usize) -> &'a str,
+) -> Result<()> {
+    fields.map_or(Ok(()), |fields| fields.samples(files, path).map(drop))
 }
 
 /// Runs blocking `work` on the local file at `path`.

@@ -16,7 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     PutOptions, Report,
     ingest::{Hints, Ingest, Loaded},
-    put::check_groups,
+    put::{check_fields, check_groups},
 };
 use crate::{
     Client, Error, Filter, Result,
@@ -68,7 +68,7 @@ impl Client {
         if address.scheme == Scheme::File {
             return self.put(format!("/{}", address.path), target, options).await;
         }
-        let PutOptions { write, layout, fields, filter, progress } = options;
+        let PutOptions { write, layout, is_layout_chosen, fields, filter, progress } = options;
         let source = SharedSource::new(Source::connect(address.clone()).await?);
         let mut contents = source.list().await?;
         let is_dir = !contents.is_single();
@@ -89,9 +89,14 @@ impl Client {
         progress.found(files.len() as u64, files.iter().map(|(_, object)| object.size).sum());
         let paths: HashSet<_> = files.iter().map(|(path, _)| path.as_str()).collect();
         check_groups(&layout, &target.inner, &filter, |path| paths.contains(path))?;
+        let root = if is_dir { target.inner.as_str() } else { split_name(target.inner.as_str()).0 };
+        let declared = fields.as_ref().map(|own| own.declared_in(root, Vec::new())).transpose()?;
+        let checked = spawn_blocking(move || {
+            check_fields(declared, files.len(), |at| files[at].0.as_str()).map(|()| files)
+        });
+        let files = checked.await??;
 
         let mut ingest = Ingest::start(self, &target, write, progress).await?;
-        let root = if is_dir { target.inner.as_str() } else { split_name(target.inner.as_str()).0 };
         let declared_in = fields.is_some().then_some(root);
         let fields = ingest.fields(&root.to_owned().try_into()?, fields.as_ref())?;
         let planned = (fields.clone(), layout.clone());
@@ -106,7 +111,9 @@ impl Client {
             ingest.report.warnings.extend(
                 fields.as_ref().map(|f| f.unmatched(declared_in, paths)).unwrap_or_default(),
             );
-            ingest.remember(fields.as_ref(), declared_in, &layout).await?;
+            ingest
+                .remember(fields.as_ref(), declared_in, is_layout_chosen.then_some(&layout))
+                .await?;
         }
         (ingest.report.excluded, ingest.report.failures) = (excluded, failures);
         let dirs: Vec<(String, Attributes)> =

@@ -1,4 +1,6 @@
 //! The worker that runs beside each datanode: a client that does the leader's jobs and keeps slots.
+//!
+//! This is for the `phdfs` binary, and may change in any version.
 
 use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
 

@@ -305,7 +305,11 @@ impl Writer {
                 }
                 Err(error) => {
                     self.in_flight.clear();
-                    return Err(self.failure.insert(error).clone());
+                    self.failure = Some(error.clone());
+                    if self.created_dataset {
+                        self.session.take_back_dataset(&error).await;
+                    }
+                    return Err(error);
                 }
             }
         }

@@ -100,6 +100,15 @@ impl Session {
         Ok(Committed { report, piles: bytes })
     }
 
+    /// Removes a new dataset that is still empty, if `error` says that its replication cannot be
+    /// had. It would refuse the next attempt with a lower one. After any other error it stays, since
+    /// other writers may be filling it.
+    pub async fn take_back_dataset(&self, error: &Error) {
+        if matches!(error.refusal(), Some(Refusal::TooFewDatanodes { .. })) {
+            let _ = self.client.remove_dir(&format!("/{}", self.dataset.name)).await;
+        }
+    }
+
     /// Gets the block onto enough datanodes. Each attempt has a new block id, so that the replicas
     /// of a failed one can never be taken for the real thing.
     async fn store(&self, bytes: &[Bytes]) -> Result<(BlockId, Vec<NodeId>)> {

@@ -45,10 +45,14 @@ pub struct Slot {
     pub state: SlotState,
     /// What is wrong, in a state that is not as it should be.
     pub problem: Option<String>,
-    /// The files that it holds, and those of the dataset. A large file counts with its first piece.
-    pub files: (u64, u64),
-    /// The bytes that it holds, and those of the dataset.
-    pub bytes: (u64, u64),
+    /// The files of the dataset.
+    pub files: u64,
+    /// The bytes in them.
+    pub bytes: u64,
+    /// The files that it holds. A large file counts with its first piece.
+    pub loaded_files: u64,
+    /// The bytes that it holds.
+    pub loaded_bytes: u64,
     /// The bytes that it has served from its own copies, since it or each datanode started.
     pub hit_bytes: u64,
     /// The bytes that readers asked it for and it did not have.
@@ -141,8 +145,10 @@ impl Slot {
             capacity_bytes: record.capacity_bytes,
             state,
             problem,
-            files: (loaded.files, total.files),
-            bytes: (loaded.bytes, total.bytes),
+            files: total.files,
+            bytes: total.bytes,
+            loaded_files: loaded.files,
+            loaded_bytes: loaded.bytes,
             hit_bytes: reports.iter().map(|(_, report)| report.hit_bytes).sum(),
             missed_bytes: reports.iter().map(|(_, report)| report.missed_bytes).sum(),
             left_out: left_out.count,

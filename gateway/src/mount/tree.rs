@@ -40,7 +40,7 @@ impl Tree {
     /// Gives nothing if a single file was opened.
     pub fn new(dataset: Dataset) -> Option<Self> {
         let (mut dirs, mut places) = (Vec::<Dir>::new(), HashMap::<&str, usize>::new());
-        for info in dataset.dir_infos() {
+        for info in dataset.dirs() {
             let parent_path = info.path.rsplit_once('/').map_or("", |(parent, _)| parent);
             let (parent, place) = (places.get(parent_path).copied(), dirs.len());
             if let Some(parent) = parent {

@@ -287,7 +287,7 @@ fn slot(slot: &Slot) -> Markup {
         SlotState::Stopped => "",
         _ => WEAK,
     };
-    let (loaded, total) = slot.bytes;
+    let (loaded, total) = (slot.loaded_bytes, slot.bytes);
     html! {
         tr {
             td { bdi { (slot.name) } }

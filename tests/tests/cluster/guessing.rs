@@ -28,7 +28,7 @@ impl Tree {
             }
             writer.add(&tree.path(file)[3..], contents(file as u64, FILE_BYTES)).await.unwrap();
         }
-        writer.finish().await.unwrap().into_result().map(drop).unwrap();
+        writer.finish().await.unwrap().into_result().unwrap();
         tree
     }
 

@@ -63,7 +63,7 @@ async fn repiling_by_one_trace_cuts_the_requests_of_another_as_predicted() {
         writer.add(&path(file)[3..], contents(file as u64, FILE_BYTES)).await.unwrap();
     }
     writer.add("unread/file", "unread").await.unwrap();
-    writer.finish().await.unwrap().into_result().map(drop).unwrap();
+    writer.finish().await.unwrap().into_result().unwrap();
     let (training, other) = (workload(1, 3), workload(2, 1));
     let trace = cluster.dir().join("trace");
     let (trained_before, before) =
@@ -100,7 +100,7 @@ async fn every_read_by_path_is_traced_and_an_epoch_is_not() {
     for name in ["a", "b", "c", "d", "e", "f", "g"] {
         writer.add(name, name).await.unwrap();
     }
-    writer.finish().await.unwrap().into_result().map(drop).unwrap();
+    writer.finish().await.unwrap().into_result().unwrap();
 
     client.read("/d//a").await.unwrap();
     client.read_range("/d/b", 1..).await.unwrap();

@@ -20,10 +20,10 @@ async fn store_blocks(client: &Client, blocks: u64, replication: u8) {
     for file in 0..2 * blocks {
         writer.add(&file.to_string(), contents(file, FILE_BYTES)).await.unwrap();
         if file % 2 == 1 {
-            writer.flush().await.unwrap().into_result().map(drop).unwrap();
+            writer.flush().await.unwrap().into_result().unwrap();
         }
     }
-    writer.finish().await.unwrap().into_result().map(drop).unwrap();
+    writer.finish().await.unwrap().into_result().unwrap();
 }
 
 async fn assert_holds(cluster: &Cluster, dataset: &str, files: impl Iterator<Item = u64>) {
@@ -179,7 +179,7 @@ async fn deleted_files_are_reclaimed_unasked_once_no_snapshot_keeps_them() {
         for file in 0..10 {
             writer.add(&file.to_string(), contents(file, FILE_BYTES)).await.unwrap();
         }
-        writer.finish().await.unwrap().into_result().map(drop).unwrap();
+        writer.finish().await.unwrap().into_result().unwrap();
     }
     client.create_snapshot("/held", "v1").await.unwrap();
     let stored = async |dataset| client.dataset_info(dataset).await.unwrap().pile_bytes as usize;

@@ -33,7 +33,7 @@ async fn the_blocks_alone_give_back_the_newest_of_every_file_and_deleting_works_
         writer.add("big", contents(version, 30_000)).await.unwrap();
         writer.add("empty", "").await.unwrap();
         writer.add("small", contents(version, 10)).await.unwrap();
-        writer.finish().await.unwrap().into_result().map(drop).unwrap();
+        writer.finish().await.unwrap().into_result().unwrap();
         client.create_snapshot("/other", &format!("v{version}")).await.unwrap();
     }
     let before = files(&client, "/").await;

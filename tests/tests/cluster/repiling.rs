@@ -24,7 +24,7 @@ async fn store(client: &Client, classes: u64, each: u64, len: usize, how: WriteO
         writer.add(&path, &data).await.unwrap();
         files.insert(path, data);
     }
-    writer.finish().await.unwrap().into_result().map(drop).unwrap();
+    writer.finish().await.unwrap().into_result().unwrap();
     files
 }
 
@@ -53,7 +53,7 @@ async fn files_of_any_size_keep_their_contents_and_metadata() {
         files.insert(path, data);
     }
     writer.add_dir("empty", metadata).await.unwrap();
-    writer.finish().await.unwrap().into_result().map(drop).unwrap();
+    writer.finish().await.unwrap().into_result().unwrap();
     let listing = async || client.walk("/d").await.unwrap().collect().await.unwrap();
     let before = listing().await;
 

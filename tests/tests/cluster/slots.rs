@@ -79,6 +79,11 @@ fn cached_piles(cluster: &Cluster) -> Vec<PathBuf> {
     piles
 }
 
+/// Those that are loaded, and all.
+fn files_of(slot: &Slot) -> (u64, u64) {
+    (slot.loaded_files, slot.files)
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn slots_never_add_up_to_more_than_their_accelerator() {
     let cluster = Cluster::start(1).await;
@@ -135,7 +140,8 @@ async fn copies_of_a_stored_dataset_are_preferred_follow_writes_and_are_no_repli
     client.create_slot("/ds", SlotOptions::new("nvme")).await.unwrap();
     let bytes = 200 * 4096 + (700 << 10);
     let slot = slot_in(&client, SlotState::Loaded).await;
-    assert_eq!((slot.files, slot.bytes), ((201, 201), (bytes, bytes)));
+    assert_eq!([slot.loaded_files, slot.files], [201; 2]);
+    assert_eq!([slot.loaded_bytes, slot.bytes], [bytes; 2]);
     assert!(read_all(&client).await == files);
     let slot = slot_when(&client, "the hits are counted", |slot| slot.hit_bytes == bytes).await;
     assert_eq!((slot.hit_rate(), cluster.replicas()), (Some(1.0), 1));
@@ -150,7 +156,7 @@ async fn copies_of_a_stored_dataset_are_preferred_follow_writes_and_are_no_repli
     cluster.start_all().await;
     client.write("/ds/new", b"new").await.unwrap();
     files.insert("new".into(), b"new".into());
-    slot_when(&client, "the new file is loaded", |slot| slot.files == (202, 202)).await;
+    slot_when(&client, "the new file is loaded", |slot| files_of(slot) == (202, 202)).await;
     let open = client.open("/ds").await.unwrap();
     client.stop_slot("ds").await.unwrap();
     wait_until("the copies are gone", async || cached_piles(&cluster).is_empty()).await;
@@ -160,7 +166,7 @@ async fn copies_of_a_stored_dataset_are_preferred_follow_writes_and_are_no_repli
     let reader = Client::connect(cluster.config().timeout(Duration::from_secs(3))).await.unwrap();
     let open = reader.open("/ds").await.unwrap();
     client.reload_slot("ds").await.unwrap();
-    assert_eq!(slot_in(&client, SlotState::Loaded).await.files, (202, 202));
+    assert_eq!(files_of(&slot_in(&client, SlotState::Loaded).await), (202, 202));
     wait_until("it uses the slot", async || {
         let _ = open.read_files([0]).next().await;
         client.slot("ds").await.unwrap().hit_bytes > 0
@@ -174,7 +180,7 @@ async fn a_slot_of_a_quarter_keeps_the_same_piles_and_the_rest_is_fetched_on_dem
     let client = cluster.client().await;
     let (files, bytes) = (small_files(800), 800 * FILE_BYTES as u64);
     view(&cluster, &client, &files, bytes / 4).await;
-    let loaded = slot_in(&client, SlotState::Full).await.bytes.0;
+    let loaded = slot_in(&client, SlotState::Full).await.loaded_bytes;
     assert!((bytes / 5..=bytes / 4).contains(&loaded), "{loaded}");
     let (piles, dataset) = (cached_piles(&cluster), client.open("/ds").await.unwrap());
     for number in 1..=2 {
@@ -203,7 +209,7 @@ async fn a_reload_is_one_new_version_and_an_open_dataset_gets_its_own_bytes_or_a
         files.insert(path.into(), contents(len as u64, len));
     }
     let source = view(&cluster, &client, &files, 1 << 30).await;
-    assert_eq!(slot_in(&client, SlotState::Loaded).await.files, (55, 55));
+    assert_eq!(files_of(&slot_in(&client, SlotState::Loaded).await), (55, 55));
     let (old, old_files) = (client.open("/ds").await.unwrap(), files.clone());
     let piles = cached_piles(&cluster);
     for outcome in [
@@ -226,7 +232,7 @@ async fn a_reload_is_one_new_version_and_an_open_dataset_gets_its_own_bytes_or_a
     files.extend(news);
     client.reload_slot("ds").await.unwrap();
     let slot = slot_in(&client, SlotState::Loaded).await;
-    assert_eq!((slot.files, slot.left_out), ((54, 54), 1));
+    assert_eq!((slot.loaded_files, slot.files, slot.left_out), (54, 54, 1));
     assert!(slot.left_out_examples[0].contains("dangling"));
     let new = client.open("/ds").await.unwrap();
     assert_eq!(new.version(), old.version() + 1);
@@ -272,15 +278,15 @@ async fn a_source_that_is_away_or_changes_while_loading_gives_a_state_and_loadin
     wait_until("the copies are gone", async || cached_piles(&cluster).is_empty()).await;
     fs::rename(&source, &away).unwrap();
     client.create_slot("/ds", SlotOptions::new("nvme")).await.unwrap();
-    assert_eq!(slot_in(&client, SlotState::Unreachable).await.files, (0, 20));
+    assert_eq!(files_of(&slot_in(&client, SlotState::Unreachable).await), (0, 20));
     files.insert("3/3.jpg".into(), b"other".into());
     fs::write(away.join("3/3.jpg"), b"other").unwrap();
     fs::rename(&away, &source).unwrap();
-    assert_eq!(slot_in(&client, SlotState::Stale).await.files, (19, 20));
+    assert_eq!(files_of(&slot_in(&client, SlotState::Stale).await), (19, 20));
     assert!(client.read("/ds/3/3.jpg").await.unwrap_err().to_string().contains("3.jpg has been"));
     assert!(client.read("/ds/3/10.jpg").await.unwrap() == files["3/10.jpg"]);
     client.reload_slot("ds").await.unwrap();
-    assert_eq!(slot_in(&client, SlotState::Loaded).await.files, (20, 20));
+    assert_eq!(files_of(&slot_in(&client, SlotState::Loaded).await), (20, 20));
     assert!(read_all(&client).await == files);
 }
 
@@ -337,7 +343,7 @@ async fn a_slot_outlives_restarts_failover_a_dead_datanode_and_damage() {
     let leader = client.status().await.unwrap().leader;
     let is_leader = |number: &usize| cluster.namenodes[*number].config.listen.to_string() == leader;
     cluster.stop_namenode((0..3).find(is_leader).unwrap()).await;
-    assert_eq!(slot_in(&client, SlotState::Loaded).await.files, (400, 400));
+    assert_eq!(files_of(&slot_in(&client, SlotState::Loaded).await), (400, 400));
     assert!(read_all(&cluster.client().await).await == files);
 
     fs::rename(&away, &source).unwrap();
@@ -353,7 +359,7 @@ async fn a_slot_outlives_restarts_failover_a_dead_datanode_and_damage() {
     assert_eq!(slot_in(&client, SlotState::Degraded).await.problem.unwrap(), "datanode-1 is down");
     assert!(read_all(&client).await == files);
     client.resize_accelerator("nvme", None, &["datanode-2"]).await.unwrap();
-    assert_eq!(slot_in(&client, SlotState::Loaded).await.files, (400, 400));
+    assert_eq!(files_of(&slot_in(&client, SlotState::Loaded).await), (400, 400));
 }
 
 #[tokio::test(flavor = "multi_thread")]

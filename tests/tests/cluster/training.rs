@@ -17,7 +17,7 @@ async fn store(client: &Client, dataset: &str, paths: impl IntoIterator<Item: As
     for (path, seed) in paths.into_iter().zip(0..) {
         writer.add(path.as_ref(), contents(seed, BYTES)).await.unwrap();
     }
-    writer.finish().await.unwrap().into_result().map(drop).unwrap();
+    writer.finish().await.unwrap().into_result().unwrap();
 }
 
 fn keys(dataset: &Dataset) -> Vec<&str> {
@@ -55,6 +55,8 @@ async fn key_lists_and_filters_choose_samples_and_only_those_must_be_complete() 
     assert_ne!(filtered.fingerprint(), listed.subset([0, 1]).fingerprint());
     let labels = OpenOptions::default().filter(Filter::new(["*.txt"], [""; 0]).unwrap());
     assert_eq!(keys(&open(labels).await.unwrap()), ["d/a.txt", "d/c.txt"]);
+    let typo = OpenOptions::default().filter(Filter::new(["*.text"], [""; 0]).unwrap());
+    assert!(open(typo).await.unwrap_err().to_string().contains("takes none of the files"));
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -54,7 +54,7 @@ impl Served {
         for (path, contents) in files {
             writer.add(&path, contents).await.unwrap();
         }
-        let _ = writer.finish().await.unwrap().into_result().unwrap();
+        writer.finish().await.unwrap().into_result().unwrap();
     }
 }
 

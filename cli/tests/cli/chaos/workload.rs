@@ -74,7 +74,7 @@ impl Workload {
             self.ledger().ask(path, Some(text));
             writer.add(path, text.bytes()).await?;
         }
-        writer.finish().await?.into_result().map(drop)?;
+        writer.finish().await?.into_result()?;
         paths.iter().for_each(|path| self.ledger().acknowledge(path));
         Ok(true)
     }

@@ -58,7 +58,7 @@ impl Client {
         target: &str,
         options: PutOptions,
     ) -> Result<Report> {
-        let PutOptions { write, layout, fields, filter, progress } = options;
+        let PutOptions { write, layout, is_layout_chosen, fields, filter, progress } = options;
         let target: StorePath = target.parse()?;
         let names: Vec<_> = archives.iter().map(|archive| archive.name().to_owned()).collect();
         let (archives, copies) = spawn_blocking(move || {
@@ -103,7 +103,10 @@ impl Client {
             Ok(is_in_place) => {
                 must_repile = !is_in_place;
                 let present = if is_in_place { &layout } else { &Layout::Dir };
-                store.ingest.remember(fields.as_ref(), declared_in, present).await?;
+                store
+                    .ingest
+                    .remember(fields.as_ref(), declared_in, is_layout_chosen.then_some(present))
+                    .await?;
             }
             Err(misfit) => store.ingest.fail(misfit),
         }

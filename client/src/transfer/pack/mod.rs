@@ -96,7 +96,7 @@ fn with_file(digest: u64, file: &Path) -> Option<u64> {
 
 impl Job {
     fn run(mut self, sources: Vec<Archive>, is_tree: bool) -> Result<Staged> {
-        let PutOptions { write, layout, fields, filter, progress } = self.options.clone();
+        let PutOptions { write, layout, fields, filter, progress, .. } = self.options.clone();
         let records = fields.as_ref().map(Fields::records).unwrap_or_default();
         let schema = Schema { fields: records, layout: Some(layout.record()) };
         let settings = derive(text_digest(&format!("{schema:?}")), write.pile_bytes as u64);
@@ -150,7 +150,7 @@ impl Job {
                 (0..manifest.len()).any(|file| packer.file(manifest.path(file)).is_none())
             });
         if loses_files || self.report.files == 0 {
-            self.report = self.report.into_result()?;
+            self.report = self.report.into_result()?.0;
         }
         let finish = || {
             let mut label = packer.finish(&self.folder, PATH.into(), schema)?;

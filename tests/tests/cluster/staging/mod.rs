@@ -63,7 +63,7 @@ async fn a_copy_gives_the_clusters_orders_and_bytes_with_the_cluster_down() {
         let copy = open(&dir).await.unwrap();
         assert_eq!((copy.path(), copy.version()), (stored.path(), stored.version()));
         assert_eq!(copy.fingerprint(), stored.fingerprint());
-        assert!(copy.dir_infos().eq(stored.dir_infos()));
+        assert!(copy.dirs().eq(stored.dirs()));
         for shuffle in [Shuffle::Global, Shuffle::Piles { window: 4 }, Shuffle::None] {
             let epoch = Epoch::new(3).seed(9).shuffle(shuffle).rank(1, 3);
             assert!(stored.order(&epoch).unwrap().iter().eq(read_epoch(&copy, epoch).await));
