@@ -4,6 +4,7 @@
 
 tools=${PHDFS_TOOLS_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/phdfs-tools}
 rocksdb_version=11.8.1 # the one that the locked librocksdb-sys bundles
+static_rocksdb=$tools/rocksdb-$rocksdb_version-static
 mkdir -p "$tools"
 
 # Installs those of the named Debian packages that are missing.
@@ -48,14 +49,19 @@ need_python() {
 }
 
 need_rocksdb() {
-  local built=$tools/rocksdb-$rocksdb_version-static
-  if [ ! -e "$built/librocksdb.a" ] && command -v micromamba >/dev/null; then
+  if [ ! -e "$static_rocksdb/librocksdb.a" ] && command -v micromamba >/dev/null; then
     need_conda "rocksdb-$rocksdb_version" "rocksdb=$rocksdb_version"
     export ROCKSDB_LIB_DIR=$tools/rocksdb-$rocksdb_version/lib
-    return
+  else
+    need_static_rocksdb
   fi
+}
+
+need_static_rocksdb() {
+  local built=$static_rocksdb
   if [ ! -e "$built/librocksdb.a" ]; then
-    echo "Compiling RocksDB once into $built (about 40 CPU minutes; seconds if micromamba is installed)" >&2
+    echo "Compiling RocksDB once into $built (about 40 CPU minutes; with micromamba, only a release needs it)" >&2
+    unset ROCKSDB_LIB_DIR
     cargo build --locked --release -p librocksdb-sys --target-dir "$built/target"
     mv "$built"/target/release/build/librocksdb-sys-*/out/librocksdb.a "$built/"
     rm -rf "$built/target"
