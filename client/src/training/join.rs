@@ -138,8 +138,8 @@ impl Join {
         self.0.sources.iter().map(|source| source.sample_size(sample)).sum()
     }
 
-    /// The same join, with each source replaced by what [`Dataset::through`] or [`Dataset::on`]
-    /// made of it.
+    /// The same join, with each source replaced by what [`Dataset::through`] or
+    /// [`Dataset::on_current_runtime`] made of it.
     ///
     /// # Panics
     /// If `sources` are not as many, and as long, as its own.
