@@ -64,6 +64,14 @@ impl Hdfs {
         self.address
     }
 
+    /// Stores any tree as `dir`, one HDFS file for each.
+    pub fn put(&self, tree: &Path, dir: &str) -> Result<()> {
+        let mut shell = script();
+        shell.args(["dfs", &self.address.to_string()]);
+        shell.args(SETTINGS.into_iter().flat_map(|setting| ["-D", setting]));
+        process::run(shell.args(["-put", "-d", "-t", "64"]).arg(tree).arg(dir)).map(drop)
+    }
+
     /// Starts a client that serves many turns, so that none pays for the JVM's start or compiler.
     pub fn client(&self) -> Result<HdfsClient> {
         let classpath = String::from_utf8(process::run(script().arg("classpath"))?.stdout)?;

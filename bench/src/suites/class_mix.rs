@@ -32,7 +32,7 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
                 let write = WriteOptions::default().replication(1);
                 let write = write.pile_bytes(files * workload.file_bytes);
                 let put = PutOptions::default().write(write).layout(layout);
-                let _ = client.put(workload.tree(), &path, put).await?.into_result()?;
+                client.put(workload.tree(), &path, put).await?.into_result()?;
                 let dataset = client.open(&path).await?;
                 let mix = |shuffle| -> Result<Series> {
                     let epochs = (0..options.runs).map(|number| Epoch::new(number.into()));

@@ -28,7 +28,7 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
             ("/unpiled", put.clone().write(write.pile_bytes(workload.file_bytes))),
             ("/unrelated", put.layout(Layout::Mixed { seed: 0 })),
         ] {
-            let _ = client.put(workload.tree(), dataset, options).await?.into_result()?;
+            client.put(workload.tree(), dataset, options).await?.into_result()?;
             client.open(dataset).await?;
         }
         Ok(())

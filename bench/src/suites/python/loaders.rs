@@ -23,7 +23,7 @@ const LOADERS: [&str; 4] = ["phdfs, global order", "phdfs, piles order", "LitDat
 /// MinIO's data in the work directory, which is kept.
 const SHARDS_DIR: &str = "shards";
 
-/// How a peer's files are packed and read: the settings under which it was fastest.
+/// How a peer's files are packed and read.
 ///
 /// It gets only the first files, so that each worker has equally many whole shards. LitData is many
 /// times slower when two workers share one.
@@ -81,7 +81,7 @@ fn compare(
 
     let turn = |loader: &str, source: &str, settings: &[String], run: u64| {
         Cache::Warm.turn(&options.work_dir, &|| {
-            forget_manifests(&phdfs)?;
+            phdfs.forget_manifests()?;
             let mut command = script_on(options, &phdfs, "loaders.py");
             command.envs(minio.access()).arg(loader).arg(files.dir()).arg(source).args(settings);
             outcome(command.arg(format!("--seed={run}")).args(["--scratch", LITDATA_CACHE_DIR]))
@@ -121,13 +121,6 @@ fn compare(
     report.target("global order over the better peer", &over_better(&global), AtLeast(target));
     report.figure("piles order over the better peer", &over_better(&piles));
     Ok(())
-}
-
-/// Empties the cache that the config of `phdfs dev` names.
-fn forget_manifests(phdfs: &Phdfs) -> Result<()> {
-    let cache = phdfs.dir().join("manifests");
-    fs::create_dir_all(&cache)?;
-    Ok(fs::remove_dir_all(cache)?)
 }
 
 impl Peer {

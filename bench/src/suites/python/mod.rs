@@ -14,11 +14,9 @@ pub use training::run as training;
 
 use crate::{
     Options,
-    contestants::{
-        hdfs::{self, Hdfs},
-        phdfs::Phdfs,
-    },
+    contestants::{hdfs::Hdfs, phdfs::Phdfs},
     process,
+    workload::Workload,
 };
 
 const DATASET: &str = "/ds";
@@ -50,10 +48,13 @@ fn outcome<T: DeserializeOwned>(script: &mut Command) -> Result<T> {
 fn hdfs_with(options: &Options, tree: &Path) -> Result<(Hdfs, String)> {
     let server = Hdfs::start(&options.work_dir, Ipv4Addr::LOCALHOST)?;
     let url = format!("hdfs://{}{DATASET}", server.address());
-    let mut shell = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/hdfs"));
-    shell.args(["dfs", &server.address().to_string(), "-put", "-d", "-t", "16"]);
-    process::run(shell.arg(tree).arg(DATASET))?;
-    hdfs::warm_up(|| outcome(script(options, "hdfs.py").arg(tree).arg(&url)))?;
+    server.put(tree, DATASET)?;
+    // Hadoop's own client warms the server far sooner than Python can.
+    let (client, others) =
+        (server.client()?, Workload::prepare(&options.work_dir, 4, 250, 4 << 10)?);
+    client.store("/warm-up", &others)?;
+    client.warm_up("/warm-up", &others)?;
+    process::run(script(options, "hdfs.py").arg(tree).arg(&url))?;
     Ok((server, url))
 }
 
