@@ -21,11 +21,13 @@ use super::{
 
 const MAX_LANES: usize = 4;
 
+/// The dialer comes first, so that it hangs up while its lane still runs.
+type Started = (Arc<Dialer>, Lane);
+
 /// Dialers on threads of their own, which are started when first needed.
 pub struct BulkDialers {
     credentials: Credentials,
-    /// Dialers first, so that they hang up while their lanes still run.
-    lanes: Vec<Mutex<Option<(Arc<Dialer>, Lane)>>>,
+    lanes: Vec<Mutex<Option<Started>>>,
     turn: AtomicUsize,
 }
 
