@@ -33,6 +33,8 @@ pub struct Measured {
     pub cpu_seconds: f64,
     /// What the whole machine read from its disks.
     pub disk_bytes: u64,
+    /// Before an epoch: connecting, and opening the dataset.
+    pub open_seconds: f64,
     /// Of one read, where they were timed one by one.
     pub median_micros: f64,
     pub files: u64,
@@ -45,6 +47,11 @@ pub struct Measured {
 }
 
 impl Measured {
+    /// The same turn, as if it had taken `seconds` more.
+    pub fn longer_by(self, seconds: f64) -> Self {
+        Self { seconds: self.seconds + seconds, ..self }
+    }
+
     pub fn files_per_second(&self) -> f64 {
         self.files as f64 / self.seconds
     }

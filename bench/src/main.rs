@@ -90,9 +90,10 @@ fn main() -> Result<ExitCode> {
 
     let mut report = Report::start()?;
     for suite in &options.suites {
-        suite.run(&options, &mut report)?;
-        // Also after each suite, so that a later failure loses nothing.
+        let outcome = suite.run(&options, &mut report);
+        // Also after each suite, so that a failure loses nothing.
         report.save(&options.results_dir)?;
+        outcome?;
     }
     eprintln!("Wrote {}", report.save(&options.results_dir)?.display());
     Ok(ExitCode::from(if report.meets_all_targets() { 0 } else { 3 }))

@@ -22,7 +22,7 @@ use phdfs_common::{
         slots::{KeepSlots, ListSlots},
     },
 };
-use tokio::task::spawn_blocking;
+use tokio::{runtime::Handle, task::spawn_blocking};
 
 use crate::{
     Config,
@@ -45,6 +45,7 @@ pub(crate) struct Service {
     pub piles: SharedPileManager,
     pub consensus: Consensus,
     pub jobs: Mutex<Jobs>,
+    pub runtime: Handle,
 }
 
 /// Sends a reply, which must be of the type that `C`'s caller expects.
@@ -61,7 +62,6 @@ impl Service {
         identity: Arc<Identity>,
         mut stream: Stream,
     ) -> Result<(), TransportError> {
-        use phdfs_common::wire::namenode::{Consensus, Status};
         let (token, request) = match stream.receive_request().await? {
             Request::AsUser(AsUser(token)) => (Some(token), stream.receive_request().await?),
             request => (None, request),
@@ -74,20 +74,36 @@ impl Service {
             stream.receive_end().await?;
         }
         match request {
-            Request::Submit(call) => {
-                let action = admission::action(&call.change);
-                let outcome = self.submit(&caller, call).await;
-                reply::<Submit>(stream, self.record(&caller, action, outcome).await).await
-            }
             Request::Lookup(call) if call.paths.len() == 1 => {
                 let look = move |view: &dyn View| {
                     caller.check(view).and_then(|()| queries::lookup(view, call.clone()))
                 };
                 let found = async {
-                    self.consensus.catch_up().await?;
+                    self.consensus.catch_up_rows().await?;
                     self.read_little(look).await
                 };
                 reply::<Lookup>(stream, found.await).await
+            }
+            // These may wait for layer 1, and this thread may carry the group's heartbeats.
+            request => {
+                let answered = self.runtime.clone().spawn(self.answer(caller, request, stream));
+                answered.await.unwrap_or(Err(TransportError::Cut))
+            }
+        }
+    }
+
+    async fn answer(
+        self: Arc<Self>,
+        caller: Caller,
+        request: Request,
+        mut stream: Stream,
+    ) -> Result<(), TransportError> {
+        use phdfs_common::wire::namenode::{Consensus, Status};
+        match request {
+            Request::Submit(call) => {
+                let action = admission::action(&call.change);
+                let outcome = self.submit(&caller, call).await;
+                reply::<Submit>(stream, self.record(&caller, action, outcome).await).await
             }
             Request::Lookup(call) => self.query(caller, stream, call, queries::lookup).await,
             Request::Walk(call) => self.query(caller, stream, call, queries::walk).await,

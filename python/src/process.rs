@@ -9,19 +9,17 @@ use std::{
     mem::ManuallyDrop,
     path::{Path, PathBuf},
     pin::pin,
-    sync::mpsc,
     time::Duration,
 };
 
 use parking_lot::Mutex;
-use phdfs_client::{Client, Config, Error, ErrorKind};
+use phdfs_client::{Client, Config, Error, ErrorKind, training::Pause};
 use pyo3::{exceptions::*, prelude::*};
 use tokio::runtime::{Builder, Runtime};
 
 /// A job has a process for each worker of each rank, so none needs many.
 const MAX_THREADS: usize = 4;
 const SIGNAL_CHECK_EVERY: Duration = Duration::from_millis(100);
-const MAX_PAUSE_WAIT: Duration = Duration::from_secs(1);
 
 /// A value that belongs to the runtime of the process that made it.
 pub struct Local<T> {
@@ -63,8 +61,7 @@ struct Process {
     runtime: Option<&'static Runtime>,
     clients: HashMap<PathBuf, Client>,
     memory_budget: Option<u64>,
-    /// Each keeps a thread of the runtime paused.
-    pauses: Vec<mpsc::Sender<()>>,
+    pause: Option<Pause>,
 }
 
 fn with_process<T>(_attached: Python<'_>, work: impl FnOnce(&mut Process) -> T) -> T {
@@ -140,24 +137,18 @@ pub fn limit_memory(py: Python<'_>, bytes: u64) {
     with_process(py, |process| process.memory_budget = Some(bytes));
 }
 
-/// Holds the runtime's threads between two tasks, so that a fork copies no lock that one has taken.
+/// Holds phdfs's threads between two tasks, so that a fork copies no lock that one has taken.
 #[pyfunction]
 pub fn pause(py: Python<'_>) {
     with_process(py, |process| {
         let Some(runtime) = process.runtime else { return };
-        for _ in 0..runtime.metrics().num_workers() {
-            let ((arrive, arrived), (pause, paused)) = (mpsc::channel(), mpsc::channel());
-            runtime.spawn(async move { arrive.send(()).is_ok() && paused.recv().is_ok() });
-            process.pauses.push(pause);
-            if arrived.recv_timeout(MAX_PAUSE_WAIT).is_err() {
-                return;
-            }
-        }
+        let _entered = runtime.enter();
+        process.pause.get_or_insert_with(|| Pause::new(process.clients.values()));
     });
 }
 
 /// Ends a [`pause`].
 #[pyfunction]
 pub fn resume(py: Python<'_>) {
-    with_process(py, |process| process.pauses.clear());
+    with_process(py, |process| process.pause = None);
 }

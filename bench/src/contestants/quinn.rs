@@ -1,4 +1,5 @@
-//! The transport's ceiling: quinn alone between two processes, one thread each.
+//! The transport's ceiling: quinn alone between two processes, one thread each, and as many such
+//! pairs at once as a phdfs client has lanes.
 //!
 //! The server sends one buffer again and again, and the client neither copies nor looks at it. The
 //! settings are its own, so that a bad setting in phdfs cannot lower the ceiling too.
@@ -8,11 +9,14 @@ use std::{
     net::{Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
     sync::Arc,
+    thread,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, TryStreamExt};
 use phdfs_client::Bytes;
+use phdfs_common::transport::BulkDialers;
 use quinn::{
     ClientConfig, Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig,
     TokioRuntime, TransportConfig, crypto::rustls::QuicServerConfig,
@@ -43,9 +47,7 @@ const WARM_UP_REPLIES: usize = 16;
 const REPLIES_IN_FLIGHT: usize = 2;
 
 pub struct Quinn {
-    _server: Server,
-    contact: Contact,
-    _dir: TempDir,
+    servers: Vec<(Server, Contact, TempDir)>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -65,16 +67,27 @@ pub enum Job {
 impl Quinn {
     /// A server with the settings that are best for `link`.
     pub fn start(work_dir: &Path, host: Ipv4Addr, link: Link) -> Result<Self> {
-        let dir = TempDir::new_in(work_dir)?;
-        let file = dir.path().join("contact.json");
-        let mut command = job::Job::Quinn(Job::Serve(file.clone(), host, link)).command()?;
-        let mut server = Server::start(&mut command, dir.path(), Signal::KILL)?;
-        let contact = server.wait_for(|| Ok(serde_json::from_slice(&fs::read(&file)?)?))?;
-        Ok(Self { _server: server, contact, _dir: dir })
+        let start = |_| {
+            let dir = TempDir::new_in(work_dir)?;
+            let file = dir.path().join("contact.json");
+            let mut command = job::Job::Quinn(Job::Serve(file.clone(), host, link)).command()?;
+            let mut server = Server::start(&mut command, dir.path(), Signal::KILL)?;
+            let contact = server.wait_for(|| Ok(serde_json::from_slice(&fs::read(&file)?)?))?;
+            Ok((server, contact, dir))
+        };
+        Ok(Self { servers: (0..BulkDialers::count()).map(start).collect::<Result<_>>()? })
     }
 
     pub fn transfer(&self) -> Result<Measured> {
-        job::Job::Quinn(Job::Fetch(self.contact.clone())).measure()
+        let fetch = |contact: &Contact| job::Job::Quinn(Job::Fetch(contact.clone())).measure();
+        let all = thread::scope(|scope| {
+            let running = self.servers.iter().map(|(_, to, _)| scope.spawn(move || fetch(to)));
+            let ended = running.collect::<Vec<_>>().into_iter().map(|pair| pair.join());
+            ended.map(|pair| pair.expect("a thread panicked")).collect::<Result<Vec<_>>>()
+        })?;
+        let bytes = all.iter().map(|pair| pair.bytes).sum();
+        let slowest = all.into_iter().max_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        Ok(Measured { bytes, ..slowest.context("there is no server")? })
     }
 }
 
@@ -107,12 +120,14 @@ fn transport(link: Link) -> Arc<TransportConfig> {
     } else {
         ETHERNET_PAYLOAD_BYTES
     });
+    discovery.black_hole_cooldown(Duration::from_millis(500));
     let mut config = TransportConfig::default();
     config
         .mtu_discovery_config(Some(discovery))
         .enable_segmentation_offload(!is_loopback)
         .stream_receive_window((16u32 << 20).into())
-        .send_window(16 << 20);
+        // More would overflow the socket, and the loss would pass for a smaller MTU.
+        .send_window(6 << 20);
     Arc::new(config)
 }
 

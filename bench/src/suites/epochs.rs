@@ -57,6 +57,8 @@ struct Stored {
     some: Workload,
     dir: String,
     packed_dir: String,
+    /// With no cached manifest.
+    first_open_seconds: f64,
 }
 
 pub fn run(options: &Options, report: &mut Report) -> Result<()> {
@@ -120,15 +122,21 @@ impl Stage<'_> {
         let slow = Task::Epoch { shuffle: "global".into(), number: 0, is_slow: true };
         let memory = once(self.phdfs.measure(&dir, &all, slow)?.peak_memory_mib);
         report.target("phdfs, peak memory of a slow reader, MiB", &memory, AtMost(MAX_MEMORY_MIB));
-        Ok(Stored { files, all, some, dir, packed_dir })
+        Ok(Stored { files, all, some, dir, packed_dir, first_open_seconds: open.seconds })
     }
 
     fn epochs(&self, stored: &Stored, end: &End, cache: Cache, report: &mut Report) -> Result<()> {
-        let (Stored { files, all, some, dir, packed_dir }, options) = (stored, self.options);
+        let (Stored { files, all, some, dir, packed_dir, first_open_seconds }, options) =
+            (stored, self.options);
         let read = |turn: &dyn Fn() -> Result<Measured>| cache.turn(&options.work_dir, turn);
+        // The peers look each file up as they go, so opening counts.
+        let epoch = |order, run| {
+            let measured = read(&|| self.phdfs.measure(dir, all, Task::epoch(order, run)))?;
+            Ok(measured.longer_by(measured.open_seconds))
+        };
         let turns: [Turn<Measured>; 7] = [
-            &|run| read(&|| self.phdfs.measure(dir, all, Task::epoch("piles", run))),
-            &|run| read(&|| self.phdfs.measure(dir, all, Task::epoch("global", run))),
+            &|run| epoch("piles", run),
+            &|run| epoch("global", run),
             &|_| end.quinn.transfer(),
             &|run| read(&|| end.hdfs.read(dir, some, run)),
             &|run| read(&|| self.seaweedfs.read(dir, some, run)),
@@ -173,6 +181,13 @@ impl Stage<'_> {
                 ]),
                 None => report.figure(&times.0, &times.1),
             }
+            let first = Series::of(own, |run| {
+                run.longer_by(first_open_seconds - run.open_seconds).files_per_second()
+            });
+            report.figure(
+                &format!("{order}: times HDFS with the first open"),
+                &first.over(&rate(hdfs)),
+            );
             match has_share {
                 true => report.target(&share.0, &share.1, AtLeast(SHARE_OF_LIMIT)),
                 false => report.figure(&share.0, &share.1),
@@ -194,11 +209,16 @@ impl Stage<'_> {
 
     fn latency(&self, stored: &Stored, end: &End, report: &mut Report) -> Result<()> {
         let Stored { all, some, dir, .. } = stored;
+        let warm =
+            |turn: &dyn Fn() -> Result<Measured>| Cache::Warm.turn(&self.options.work_dir, turn);
         let own = |seed, is_open, is_threaded| {
             let mut files: Vec<_> = (0..all.files()).collect();
             fastrand::Rng::with_seed(seed).shuffle(&mut files);
             files.truncate(some.files());
-            self.phdfs.measure(dir, all, Task::ReadOneByOne { files, is_open, is_threaded })
+            warm(&|| {
+                let task = Task::ReadOneByOne { files: files.clone(), is_open, is_threaded };
+                self.phdfs.measure(dir, all, task)
+            })
         };
         report.section(format!("One random read of {} at a time, warm, loopback", all.name));
         self.phdfs.warm(dir, all)?;
@@ -209,7 +229,7 @@ impl Stage<'_> {
                 &|run| own(run, true, false),
                 &|run| own(run, false, true),
                 &|run| own(run, true, true),
-                &|run| end.hdfs.read_one_by_one(dir, some, run),
+                &|run| warm(&|| end.hdfs.read_one_by_one(dir, some, run)),
             ],
         )?
         .map(|runs| Series::of(&runs, |run| run.median_micros));
@@ -221,9 +241,10 @@ impl Stage<'_> {
             "HDFS",
         ];
         report.bars("latency", "median µs", names.iter().zip(medians.clone()));
-        let [by_path, open, .., hdfs] = medians;
-        report.target("by path over HDFS", &by_path.over(&hdfs), AtMost(0.6));
-        report.target("in an open dataset over HDFS", &open.over(&hdfs), AtMost(0.35));
+        let [own @ .., hdfs] = &medians;
+        for ((name, own), most) in names.iter().zip(own).zip([0.6, 0.35, 0.6, 0.35]) {
+            report.target(&format!("{name}, over HDFS"), &own.over(hdfs), AtMost(most));
+        }
         Ok(())
     }
 }

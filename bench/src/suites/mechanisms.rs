@@ -12,87 +12,93 @@ use crate::{
     workload::Workload,
 };
 
-const EPOCH_SECONDS: f64 = 2.0;
+const FOLDERS: usize = 80;
 const FOLDERS_READ: usize = 24;
+/// Or finding one pile would mean reading a long directory.
+const PILES_PER_BLOCK: usize = 64;
 /// What a pile's table takes for each file of one chunk, in a datanode's memory.
 const INDEX_BYTES_PER_FILE: usize = 16;
 
 pub fn run(options: &Options, report: &mut Report) -> Result<()> {
-    let workload = &Workload::small(&options.work_dir)?;
-    let mut phdfs = Phdfs::start(&options.phdfs, &options.work_dir)?;
-    let (write, put) = (WriteOptions::default(), PutOptions::default());
-    workload.warm()?;
-    phdfs.with_client(async |client| {
-        for (dataset, options) in [
-            ("/usual", put.clone()),
-            ("/unpiled", put.clone().write(write.pile_bytes(workload.file_bytes))),
-            ("/unrelated", put.layout(Layout::Mixed { seed: 0 })),
-        ] {
-            client.put(workload.tree(), dataset, options).await?.into_result()?;
-            client.open(dataset).await?;
-        }
-        Ok(())
-    })?;
-    let cold = |phdfs: &Phdfs, dataset, task: &dyn Fn() -> Task| {
+    switch_off(options, report)?;
+    index_cache(options, report)
+}
+
+fn switch_off(options: &Options, report: &mut Report) -> Result<()> {
+    let workload = &Workload::prepare(&options.work_dir, FOLDERS, 263, 4 << 10)?;
+    let phdfs = Phdfs::start(&options.phdfs, &options.work_dir)?;
+    let (put, pile_bytes) = (PutOptions::default(), workload.file_bytes);
+    let unpiled = WriteOptions::default().pile_bytes(pile_bytes);
+    for (dataset, options) in [
+        ("/usual", put.clone()),
+        ("/unpiled", put.clone().write(unpiled.block_bytes(PILES_PER_BLOCK * pile_bytes))),
+        ("/unrelated", put.layout(Layout::Mixed { seed: 0 })),
+    ] {
+        phdfs.with_client(async |client| {
+            Ok(client.put(workload.tree(), dataset, options).await?.into_result().map(drop)?)
+        })?;
+        phdfs.warm(dataset, workload)?;
+    }
+    let cold = |dataset, task: &dyn Fn() -> Task| {
         Cache::Cold.turn(&options.work_dir, &|| phdfs.measure(dataset, workload, task()))
     };
 
+    // An epoch has a plan, and so no use for correlation.
     report.section(format!("Mechanisms, {}, cold: an epoch in piles order", workload.name));
-    let epoch = |dataset, memory_budget| {
-        cold(&phdfs, dataset, &|| Task::PartOfEpoch { seconds: EPOCH_SECONDS, memory_budget })
-    };
-    switch_off(options, report, |dataset, has_prefetch, _| {
-        // A budget that holds one file fetches one at a time.
-        epoch(dataset, (!has_prefetch).then_some(workload.file_bytes as u64))
-    })?;
+    let runs = alternate(
+        options,
+        [
+            &|run| cold("/usual", &|| Task::epoch("piles", run)),
+            &|run| cold("/unpiled", &|| Task::epoch("piles", run)),
+            &|number| cold("/usual", &|| Task::EpochWithoutPrefetch { number }),
+        ],
+    )?;
+    compare(report, ["phdfs", "without piles", "without prefetch"], runs);
 
     report.section(format!("Mechanisms, {}, cold: read(path) through folders", workload.name));
-    switch_off(options, report, |dataset, has_prefetch, run| {
+    let read = |dataset, cache_bytes, run| {
         let files = FOLDERS_READ * workload.files_per_class;
         let first = run as usize * files % (workload.files() - files);
-        cold(&phdfs, dataset, &|| Task::ReadByPath {
-            readers: vec![(first..first + files).collect()],
-            cache_bytes: (!has_prefetch).then_some(0),
-        })
-    })?;
-
-    report.section(format!("Index cache, {}, cold: an epoch in global order", workload.name));
-    let mut small = Phdfs::start(&options.phdfs, &options.work_dir)?;
-    small.measure("/usual", workload.warm()?, Task::Put)?;
-    let tenth = workload.files() * INDEX_BYTES_PER_FILE / 10;
-    small.reconfigure("datanode-1", &format!("index_cache_size = {tenth}"))?;
-    // So that it starts with as empty a cache.
-    phdfs.reconfigure("datanode-1", r#"index_cache_size = "256 MiB""#)?;
-    let global = |phdfs, run| cold(phdfs, "/usual", &|| Task::epoch("global", run));
-    let [whole, tenth] =
-        alternate(options, [&|run| global(&phdfs, run), &|run| global(&small, run)])?
-            .map(|runs| Series::of(&runs, Measured::files_per_second));
-    report.figure("a tenth over all", &tenth.over(&whole));
-    let bars = [("phdfs, all indexes cached", whole), ("phdfs, a tenth", tenth)];
-    report.bars("mechanisms", "files/s", bars);
+        let readers = || vec![(first..first + files).collect()];
+        cold(dataset, &|| Task::ReadByPath { readers: readers(), cache_bytes })
+    };
+    let runs = alternate(
+        options,
+        [
+            &|run| read("/usual", None, run),
+            &|run| read("/unpiled", None, run),
+            &|run| read("/unrelated", None, run),
+            &|run| read("/usual", Some(0), run),
+        ],
+    )?;
+    compare(report, ["phdfs", "without piles", "without correlation", "without prefetch"], runs);
     Ok(())
 }
 
-/// `turn` takes a dataset, whether to prefetch, and the number of the run.
-fn switch_off(
-    options: &Options,
-    report: &mut Report,
-    turn: impl Fn(&'static str, bool, u64) -> Result<Measured>,
-) -> Result<()> {
-    let names = ["phdfs", "without piles", "without correlation", "without prefetch"];
-    let rates = alternate(
-        options,
-        [
-            &|run| turn("/usual", true, run),
-            &|run| turn("/unpiled", true, run),
-            &|run| turn("/unrelated", true, run),
-            &|run| turn("/usual", false, run),
-        ],
-    )?
-    .map(|runs| Series::of(&runs, Measured::files_per_second));
+fn index_cache(options: &Options, report: &mut Report) -> Result<()> {
+    let workload = &Workload::small(&options.work_dir)?;
+    let start = |cache_bytes| {
+        let mut phdfs = Phdfs::start(&options.phdfs, &options.work_dir)?;
+        phdfs.measure("/usual", workload.warm()?, Task::Put)?;
+        phdfs.reconfigure("datanode-1", &format!("index_cache_size = {cache_bytes}"))?;
+        phdfs.warm("/usual", workload)?;
+        anyhow::Ok(move |run| {
+            let epoch = || phdfs.measure("/usual", workload, Task::epoch("global", run));
+            Cache::Cold.turn(&options.work_dir, &epoch)
+        })
+    };
+    let index_bytes = workload.files() * INDEX_BYTES_PER_FILE;
+    report.section(format!("Index cache, {}, cold: an epoch in global order", workload.name));
+    let runs = alternate(options, [&start(2 * index_bytes)?, &start(index_bytes / 10)?])?;
+    compare(report, ["phdfs", "with a tenth of the indexes"], runs);
+    Ok(())
+}
+
+/// The first is phdfs as it usually is.
+fn compare<const N: usize>(report: &mut Report, names: [&str; N], runs: [Vec<Measured>; N]) {
+    let rates = runs.map(|runs| Series::of(&runs, Measured::files_per_second));
     report.bars("mechanisms", "files/s", names.iter().zip(rates.clone()));
     for (name, rate) in names.iter().zip(&rates).skip(1) {
         report.figure(&format!("times slower {name}"), &rates[0].over(rate));
     }
-    Ok(())
 }

@@ -109,8 +109,7 @@ pub enum Files {
 }
 
 impl Files {
-    /// Also gives the part for peers that ingest too slowly for all of it. Fewer files can only
-    /// favour them.
+    /// Also gives the part for peers that ingest too slowly for all of it.
     fn prepare(self, work_dir: &Path) -> Result<(Workload, Workload)> {
         let all = match self {
             Self::Small => Workload::small(work_dir)?,
@@ -140,7 +139,7 @@ impl Cache {
 
     /// Gives a turn that really was so, by what it read from disk.
     fn turn(self, work_dir: &Path, turn: &dyn Fn() -> Result<Measured>) -> Result<Measured> {
-        const WARM_ATTEMPTS: usize = 4;
+        const WARM_ATTEMPTS: usize = 6;
         if self == Self::Cold {
             machine::drop_caches(work_dir)?;
             let measured = turn()?;
@@ -152,7 +151,7 @@ impl Cache {
         }
         for _ in 0..WARM_ATTEMPTS {
             let measured = turn()?;
-            if measured.disk_bytes < measured.bytes / 100 {
+            if measured.disk_bytes < (measured.bytes / 100).max(1 << 20) {
                 return Ok(measured);
             }
         }

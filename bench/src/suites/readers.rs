@@ -25,9 +25,7 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     phdfs.measure(DATASET, workload, Task::Put)?;
     let compete = |readers: u32| {
         phdfs.warm(DATASET, workload)?;
-        // Those who are ready first start reading, so the last has to start up under their load.
-        let from =
-            SystemTime::now() + Duration::from_millis(500) + Duration::from_millis(60) * readers;
+        let from = SystemTime::now() + Duration::from_millis(1500 + 50 * u64::from(readers));
         let read = move |seed: u32| {
             let task = Task::Compete { seed: seed.into(), from, until: from + COUNTED };
             phdfs.measure(DATASET, workload, task)

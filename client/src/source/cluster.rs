@@ -56,7 +56,7 @@ const MAX_PROBES: usize = 300;
 
 pub(crate) struct ClusterSource {
     dialer: Arc<Dialer>,
-    bulk: BulkDialers,
+    pub bulk: BulkDialers,
     locator: Locator,
     pub grants: Arc<Grants>,
     datanodes: Mutex<HashMap<NodeId, Datanode>>,

@@ -32,11 +32,19 @@ pub struct BulkDialers {
 }
 
 impl BulkDialers {
-    /// Dialers with the certificate of `model`. Half of the cores are left to whoever takes the
-    /// bytes.
+    /// How many there are on this machine. Half of the cores are left to whoever takes the bytes.
+    pub fn count() -> usize {
+        (lane::cores() / 2).clamp(1, MAX_LANES)
+    }
+
+    /// The runtimes of those that have been started.
+    pub fn runtimes(&self) -> Vec<Handle> {
+        self.lanes.iter().filter_map(|slot| Some(slot.lock().as_ref()?.1.runtime.clone())).collect()
+    }
+
+    /// Dialers with the certificate of `model`.
     pub fn like(model: &Dialer) -> Self {
-        let lanes =
-            (0..(lane::cores() / 2).clamp(1, MAX_LANES)).map(|_| Mutex::default()).collect();
+        let lanes = (0..Self::count()).map(|_| Mutex::default()).collect();
         Self { credentials: model.credentials().clone(), lanes, turn: AtomicUsize::new(0) }
     }
 

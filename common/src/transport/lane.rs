@@ -11,6 +11,9 @@ use tokio::runtime::{Builder, Handle};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 const MAX_LANES: usize = 16;
+/// Shared out among a node's lanes. Each block that is being written holds one.
+const BLOCKING_THREADS: usize = 512;
+const MIN_BLOCKING_THREADS: usize = 128;
 
 /// The lanes that this machine can keep busy.
 pub(super) fn cores() -> usize {
@@ -32,7 +35,9 @@ impl Lane {
         // Built there, since a runtime must not be dropped in another's task.
         thread::Builder::new().name("phdfs-lane".into()).spawn(move || {
             let _done = done;
-            match Builder::new_current_thread().enable_all().build() {
+            let blocking = (BLOCKING_THREADS / cores()).max(MIN_BLOCKING_THREADS);
+            match Builder::new_current_thread().max_blocking_threads(blocking).enable_all().build()
+            {
                 Ok(runtime) => {
                     let _ = started.send(Ok(runtime.handle().clone()));
                     runtime.block_on(async {

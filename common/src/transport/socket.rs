@@ -77,8 +77,10 @@ impl AsyncUdpSocket for Socket {
         self.inner.max_transmit_segments().min(fitting).max(1)
     }
 
+    /// quinn sizes its buffers by this times the largest payload. But one of those already holds
+    /// whatever the kernel joins, and 64 would reserve 133 MB for each connection.
     fn max_receive_segments(&self) -> usize {
-        self.inner.max_receive_segments()
+        1
     }
 
     fn may_fragment(&self) -> bool {

@@ -14,6 +14,8 @@ use socket2::{Domain, Socket, Type};
 use super::socket::MAX_DATAGRAM_BYTES;
 
 const SOCKET_BUFFER_BYTES: usize = 4 << 20;
+/// The most that UDP can carry, also when the kernel has joined packets.
+const MAX_RECEIVED_BYTES: u16 = 65_527;
 
 /// A peer that has answered no ping for this long is taken for dead, and its work goes elsewhere.
 const SILENCE_MS: u32 = 2_000;
@@ -50,7 +52,7 @@ fn widen(socket: Socket) -> io::Result<UdpSocket> {
 }
 
 pub(super) fn endpoint(mut config: EndpointConfig) -> EndpointConfig {
-    config.max_udp_payload_size(MAX_DATAGRAM_BYTES).expect("the size is within QUIC's range");
+    config.max_udp_payload_size(MAX_RECEIVED_BYTES).expect("the size is within QUIC's range");
     config
 }
 

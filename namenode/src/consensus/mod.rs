@@ -172,22 +172,26 @@ impl Consensus {
 
     /// Returns once this member is sure that it leads, and has applied all that was acknowledged.
     pub async fn catch_up(&self) -> Result<()> {
-        // Nobody can depose a group's only member, which applies a command before it answers. So
-        // it has to catch up only once in a term, with what earlier terms left.
-        let lone_term = self.term_if_alone();
-        if lone_term.is_some_and(|term| term == self.caught_up_term.load(Acquire)) {
-            return Ok(());
-        }
         match self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await {
-            Ok(_) => {
-                self.caught_up_term.store(lone_term.unwrap_or(NO_TERM), Release);
-                Ok(())
-            }
+            Ok(_) => Ok(()),
             Err(RaftError::APIError::<_, LinearizableReadError<Types>>(_)) => {
                 Err(self.not_leader())
             }
             Err(RaftError::Fatal(_)) => Err(Refusal::Stopping),
         }
+    }
+
+    /// The same for a reader of the database alone. Layer 1 changes a moment after the rows do.
+    ///
+    /// Nobody can depose a group's only member, which applies a command before it answers. So it has
+    /// to catch up only once in a term, with what earlier terms left.
+    pub async fn catch_up_rows(&self) -> Result<()> {
+        let lone_term = self.term_if_alone();
+        if lone_term != Some(self.caught_up_term.load(Acquire)) {
+            self.catch_up().await?;
+            self.caught_up_term.store(lone_term.unwrap_or(NO_TERM), Release);
+        }
+        Ok(())
     }
 
     /// The term, if this member leads a group that has no other, not even one that is joining.

@@ -21,6 +21,8 @@ use crate::{
 
 /// After this many bytes, a slow reader pauses for this long.
 const SLOW_READER_STEP: (usize, Duration) = (8 << 20, Duration::from_millis(15));
+/// Competing readers all start this long before they are counted.
+const RAMP_UP: Duration = Duration::from_secs(1);
 
 /// What a client does with a dataset. Its time includes making connections.
 #[derive(Serialize, Deserialize)]
@@ -37,10 +39,9 @@ pub enum Task {
         /// The reader dawdles, so that the prefetcher fills its budget.
         is_slow: bool,
     },
-    /// One epoch in `piles` order, or as much of it as takes `seconds`.
-    PartOfEpoch {
-        seconds: f64,
-        memory_budget: Option<u64>,
+    /// An epoch in `piles` order with a budget of one file, so that nothing is fetched ahead.
+    EpochWithoutPrefetch {
+        number: u64,
     },
     /// Epochs in `global` order without end, of which what arrives between two moments counts.
     Compete {
@@ -97,7 +98,7 @@ impl Job {
         let config = super::config(cluster_dir)?;
         let config = match *task {
             Task::ReadByPath { cache_bytes: Some(bytes), .. } => config.cache_size(bytes),
-            Task::PartOfEpoch { memory_budget: Some(bytes), .. } => config.memory_budget(bytes),
+            Task::EpochWithoutPrefetch { .. } => config.memory_budget(workload.file_bytes as u64),
             _ => config,
         };
         let (checker, clock) = (workload.checker()?, Clock::start()?);
@@ -117,9 +118,13 @@ impl Job {
             Task::Open => turn.finish(clock.stop(open.await?.len(), 0)?),
             Task::Epoch { shuffle, number, is_slow } => {
                 let epoch = Epoch::new(*number).shuffle(shuffle.parse()?);
-                turn.epoch(&open.await?, &epoch, *is_slow).await
+                let (dataset, open_seconds) = (open.await?, clock.seconds());
+                Ok(Measured { open_seconds, ..turn.epoch(&dataset, &epoch, *is_slow).await? })
             }
-            Task::PartOfEpoch { seconds, .. } => turn.part_of_epoch(&open.await?, *seconds).await,
+            Task::EpochWithoutPrefetch { number } => {
+                let epoch = Epoch::new(*number).shuffle("piles".parse()?);
+                turn.epoch(&open.await?, &epoch, false).await
+            }
             Task::Compete { seed, from, until } => {
                 turn.compete(&open.await?, *seed, *from, *until).await
             }
@@ -179,16 +184,6 @@ impl Turn<'_> {
         self.finish(timed)
     }
 
-    async fn part_of_epoch(&self, dataset: &Dataset, seconds: f64) -> Result<Measured> {
-        let (clock, mut files, mut bytes) = (Clock::start()?, 0, 0);
-        let count = |len| {
-            (files, bytes) = (files + 1, bytes + len as u64);
-            clock.seconds() < seconds
-        };
-        self.read(dataset, &Epoch::new(0).shuffle("piles".parse()?), count).await?;
-        self.finish(clock.stop(files, bytes)?)
-    }
-
     async fn compete(
         &self,
         dataset: &Dataset,
@@ -196,7 +191,8 @@ impl Turn<'_> {
         from: SystemTime,
         until: SystemTime,
     ) -> Result<Measured> {
-        ensure!(SystemTime::now() < from, "a reader was not ready in time");
+        let wait = (from - RAMP_UP).duration_since(SystemTime::now());
+        tokio::time::sleep(wait.context("a reader was not ready in time")?).await;
         let seconds = until.duration_since(from)?.as_secs_f64();
         let mut counted = Measured { seconds, ..Measured::default() };
         for number in (0..).take_while(|_| SystemTime::now() < until) {

@@ -27,20 +27,23 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     let (_hdfs, hdfs_url) = hdfs_with(options, &files.tree())?;
 
     // A search begins where the last one ended, which only saves time.
-    let search = |source: &str, last: &Cell<usize>, run: u64| {
+    let search = |source: &str, last: &Cell<usize>, threads: u8, run: u64| {
         let mut command = script_on(options, &phdfs, "accelerators.py");
         command.arg(files.dir()).arg(source);
         command.args([format!("--first={}", last.get()), format!("--seed={run}")]);
+        command.arg(format!("--threads={threads}"));
         let Found { accelerators } = outcome(&mut command)?;
         ensure!(accelerators > 0, "{source} did not keep one accelerator busy");
         last.set(accelerators);
-        Ok(accelerators as f64)
+        anyhow::Ok(accelerators as f64)
     };
     let (ours, theirs) = (Cell::new(17), Cell::new(5));
     report.section("Emulated accelerators that each take 320 samples of 110 KiB a second");
     let counts = alternate(
         options,
-        [&|run| search(DATASET, &ours, run), &|run| search(&hdfs_url, &theirs, run)],
+        [&|run| search(DATASET, &ours, 1, run), &|run| {
+            Ok(search(&hdfs_url, &theirs, 2, run)?.max(search(&hdfs_url, &theirs, 8, run)?))
+        }],
     )?;
     let [ours, theirs] = counts.map(Series::from_iter);
     let ratio = ours.over(&theirs);

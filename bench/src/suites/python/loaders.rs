@@ -19,7 +19,7 @@ use crate::{
     workload::Workload,
 };
 
-const LOADERS: [&str; 4] = ["phdfs, global order", "phdfs, piles order", "LitData", "WebDataset"];
+const LOADERS: [&str; 4] = ["phdfs", "phdfs, 2 workers", "LitData", "WebDataset"];
 /// MinIO's data in the work directory, which is kept.
 const SHARDS_DIR: &str = "shards";
 
@@ -87,9 +87,9 @@ fn compare(
             outcome(command.arg(format!("--seed={run}")).args(["--scratch", LITDATA_CACHE_DIR]))
         })
     };
-    let ours = |order: &str, run| {
+    let ours = |workers: usize, run| {
         phdfs.warm(DATASET, files)?;
-        turn("phdfs", DATASET, &[format!("--shuffle={order}")], run)
+        turn("phdfs", DATASET, &[format!("--workers={workers}")], run)
     };
     let theirs = |peer: &Peer, prefix: &str, source: String, run| {
         warm(&minio.objects_dir().join(prefix))?;
@@ -104,8 +104,8 @@ fn compare(
     let runs = alternate(
         options,
         [
-            &|run| ours("global", run),
-            &|run| ours("piles", run),
+            &|run| ours(0, run),
+            &|run| ours(PEER_WORKERS, run),
             &|run| theirs(&litdata, &chunks, format!("s3://{BUCKET}/{chunks}"), run),
             &|run| theirs(&webdataset, &shards, shard_urls.clone(), run),
         ],
@@ -116,10 +116,10 @@ fn compare(
         let cpu = Series::of(runs, Measured::cpu_seconds_per_gigabyte);
         report.figure(&format!("{name}, CPU s/GB"), &cpu);
     }
-    let [global, piles, litdata, webdataset] = rates;
+    let [alone, with_workers, litdata, webdataset] = rates;
     let over_better = |own: &Series| own.over(&litdata).min(&own.over(&webdataset));
-    report.target("global order over the better peer", &over_better(&global), AtLeast(target));
-    report.figure("piles order over the better peer", &over_better(&piles));
+    report.target("over the better peer", &over_better(&alone), AtLeast(target));
+    report.figure("with workers, over the better peer", &over_better(&with_workers));
     Ok(())
 }
 

@@ -50,7 +50,7 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
         let is_as_first =
             |turn: &HashMap<_, Trained>| turn[model].weights == runs[0][0][model].weights;
         ensure!(runs.iter().flatten().all(is_as_first), "{title} ended with different weights");
-        report.section(format!("Training on Fashion-MNIST, {title}"));
+        report.section(format!("Training on {IMAGES} images of Fashion-MNIST, {title}"));
         let rates =
             runs.each_ref().map(|runs| Series::of(runs, |run| run[model].frames_per_second));
         report.bars("training", "frames/s", SOURCES.iter().zip(rates.clone()));
