@@ -17,7 +17,9 @@ use crate::{
 
 const DATASET: &str = "/files";
 const READERS: [u32; 3] = [1, 8, 64];
-const COUNTED: Duration = Duration::from_secs(4);
+/// Files arrive a window of 16 MiB at a time, so the more readers share the machine, the longer
+/// each needs to reach its pace, and to be judged on several windows.
+const SECONDS_PER_READER: f64 = 0.15;
 
 pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     let workload = &Workload::large(&options.work_dir)?;
@@ -25,9 +27,12 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     phdfs.measure(DATASET, workload, Task::Put)?;
     let compete = |readers: u32| {
         phdfs.warm(DATASET, workload)?;
-        let from = SystemTime::now() + Duration::from_millis(1500 + 50 * u64::from(readers));
+        let seconds =
+            |least| Duration::from_secs_f64(least + SECONDS_PER_READER * f64::from(readers));
+        let start = SystemTime::now() + Duration::from_millis(500 + 50 * u64::from(readers));
+        let from = start + seconds(1.0);
         let read = move |seed: u32| {
-            let task = Task::Compete { seed: seed.into(), from, until: from + COUNTED };
+            let task = Task::Compete { seed: seed.into(), start, from, until: from + seconds(3.0) };
             phdfs.measure(DATASET, workload, task)
         };
         thread::scope(|scope| {

@@ -21,8 +21,6 @@ use crate::{
 
 /// After this many bytes, a slow reader pauses for this long.
 const SLOW_READER_STEP: (usize, Duration) = (8 << 20, Duration::from_millis(15));
-/// Competing readers all start this long before they are counted.
-const RAMP_UP: Duration = Duration::from_secs(1);
 
 /// What a client does with a dataset. Its time includes making connections.
 #[derive(Serialize, Deserialize)]
@@ -43,9 +41,10 @@ pub enum Task {
     EpochWithoutPrefetch {
         number: u64,
     },
-    /// Epochs in `global` order without end, of which what arrives between two moments counts.
+    /// Epochs in `global` order from `start`, of which what arrives between two moments counts.
     Compete {
         seed: u64,
+        start: SystemTime,
         from: SystemTime,
         until: SystemTime,
     },
@@ -125,8 +124,10 @@ impl Job {
                 let epoch = Epoch::new(*number).shuffle("piles".parse()?);
                 turn.epoch(&open.await?, &epoch, false).await
             }
-            Task::Compete { seed, from, until } => {
-                turn.compete(&open.await?, *seed, *from, *until).await
+            Task::Compete { seed, start, from, until } => {
+                let (dataset, wait) = (open.await?, start.duration_since(SystemTime::now()));
+                tokio::time::sleep(wait.context("a reader was not ready in time")?).await;
+                turn.compete(&dataset, *seed, *from, *until).await
             }
             Task::ReadByPath { readers, .. } => turn.by_path(readers, clock).await,
             Task::ReadOneByOne { files, is_open, .. } => {
@@ -191,8 +192,6 @@ impl Turn<'_> {
         from: SystemTime,
         until: SystemTime,
     ) -> Result<Measured> {
-        let wait = (from - RAMP_UP).duration_since(SystemTime::now());
-        tokio::time::sleep(wait.context("a reader was not ready in time")?).await;
         let seconds = until.duration_since(from)?.as_secs_f64();
         let mut counted = Measured { seconds, ..Measured::default() };
         for number in (0..).take_while(|_| SystemTime::now() < until) {

@@ -37,7 +37,7 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
         last.set(accelerators);
         anyhow::Ok(accelerators as f64)
     };
-    let (ours, theirs) = (Cell::new(17), Cell::new(5));
+    let (ours, theirs) = (Cell::new(22), Cell::new(8));
     report.section("Emulated accelerators that each take 320 samples of 110 KiB a second");
     let counts = alternate(
         options,
