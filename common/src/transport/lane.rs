@@ -25,6 +25,7 @@ pub(super) struct Lane {
     pub runtime: Handle,
     stop: DropGuard,
     stopped: CancellationToken,
+    thread: thread::JoinHandle<()>,
 }
 
 impl Lane {
@@ -33,7 +34,7 @@ impl Lane {
         let (told, done) = (stop.clone(), stopped.clone().drop_guard());
         let (started, handle) = std::sync::mpsc::channel();
         // Built there, since a runtime must not be dropped in another's task.
-        thread::Builder::new().name("phdfs-lane".into()).spawn(move || {
+        let thread = thread::Builder::new().name("phdfs-lane".into()).spawn(move || {
             let _done = done;
             let blocking = (BLOCKING_THREADS / cores()).max(MIN_BLOCKING_THREADS);
             match Builder::new_current_thread().max_blocking_threads(blocking).enable_all().build()
@@ -45,18 +46,53 @@ impl Lane {
                         // Lets connections that were dropped with the lane say goodbye.
                         tokio::task::yield_now().await;
                     });
-                    runtime.shutdown_background();
                 }
                 Err(cause) => drop(started.send(Err(cause))),
             }
         })?;
         let runtime = handle.recv().map_err(io::Error::other)??;
-        Ok(Self { runtime, stop: stop.drop_guard(), stopped })
+        Ok(Self { runtime, stop: stop.drop_guard(), stopped, thread })
     }
+}
 
-    /// Ends when its tasks have been dropped, and with them their sockets.
-    pub async fn stop(self) {
-        drop(self.stop);
-        self.stopped.cancelled().await;
+/// A node's lanes. Dropping them waits until their tasks are gone. Those hold the node's database,
+/// which would abort a process that exits while a lane is still closing it.
+pub(super) struct NodeLanes(pub Vec<Lane>);
+
+impl NodeLanes {
+    /// The same without blocking.
+    pub async fn stop(mut self) {
+        while let Some(Lane { stop, stopped, .. }) = self.0.pop() {
+            drop(stop);
+            stopped.cancelled().await;
+        }
+    }
+}
+
+impl Drop for NodeLanes {
+    fn drop(&mut self) {
+        let threads: Vec<_> = self.0.drain(..).map(|lane| lane.thread).collect();
+        threads.into_iter().for_each(|thread| drop(thread.join()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+
+    #[test]
+    fn once_a_nodes_lanes_are_dropped_so_is_whatever_their_tasks_held() {
+        let (lanes, held) = (NodeLanes(vec![Lane::start().unwrap()]), Arc::new(()));
+        let (own, (started, has_started)) = (held.clone(), std::sync::mpsc::channel());
+        lanes.0[0].runtime.spawn_blocking(move || {
+            started.send(()).unwrap();
+            thread::sleep(std::time::Duration::from_millis(50));
+            drop(own);
+        });
+        has_started.recv().unwrap();
+        drop(lanes);
+        assert_eq!(Arc::strong_count(&held), 1);
     }
 }

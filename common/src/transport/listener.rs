@@ -10,7 +10,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
     Credentials, Identity, Role, Stream, TransportError, in_time,
-    lane::{self, Lane},
+    lane::{self, Lane, NodeLanes},
     room::{Room, Share},
     socket::Socket,
     tuning,
@@ -21,7 +21,7 @@ const MAX_CONNECTIONS: usize = 16_384;
 /// A bound address that accepts connections from the cluster's members, on a lane for each core.
 pub struct Listener {
     endpoints: Vec<Endpoint>,
-    lanes: Vec<Lane>,
+    lanes: NodeLanes,
     config: ServerConfig,
 }
 
@@ -52,7 +52,7 @@ impl Listener {
             drop(on_lane);
             lanes.push(lane);
         }
-        Ok(Self { endpoints, lanes, config })
+        Ok(Self { endpoints, lanes: NodeLanes(lanes), config })
     }
 
     /// The bound address, with the port that the system chose for port 0.
@@ -68,8 +68,8 @@ impl Listener {
         F: Future<Output = Result<(), TransportError>> + Send + 'static,
     {
         let (tasks, room) = (TaskTracker::new(), Room::new());
-        let most = MAX_CONNECTIONS / self.lanes.len();
-        for (endpoint, lane) in self.endpoints.into_iter().zip(&self.lanes) {
+        let most = MAX_CONNECTIONS / self.lanes.0.len();
+        for (endpoint, lane) in self.endpoints.into_iter().zip(&self.lanes.0) {
             let (config, room, stop) = (self.config.clone(), room.clone(), stop.clone());
             let (spawner, handler) = (tasks.clone(), handler.clone());
             let accept = async move {
@@ -97,9 +97,7 @@ impl Listener {
         tasks.close();
         tasks.wait().await;
         // A restart needs the port.
-        for lane in self.lanes {
-            lane.stop().await;
-        }
+        self.lanes.stop().await;
     }
 }
 
