@@ -33,20 +33,53 @@ phdfs mv /scans /ct-scans
 phdfs rm /scans/2024/a.dcm
 phdfs rm -r /scans
 phdfs setrep -w 2 /imagenet
+phdfs access show /imagenet
+phdfs access allow /imagenet bob --write
+phdfs access allow /imagenet '*'
+phdfs access remove /imagenet bob
+phdfs access owner /imagenet alice
+phdfs access quota /imagenet --bytes 2TiB --files none
 phdfs snapshot create /imagenet v1
 phdfs snapshot list /imagenet
 phdfs snapshot delete /imagenet v1
 phdfs epoch /imagenet@v1 --seed 7 --epoch 2 --rank 0 --world-size 8
 phdfs epoch /imagenet --shuffle piles --list
+phdfs epoch file:///project/imagenet.packed
+phdfs dataset create /imagenet --source s3://corpus/imagenet --accelerator nvme --capacity 200GiB
 phdfs dataset info /imagenet
 phdfs repile /imagenet --pile-by mixed
 phdfs repile /scans --trace node1.trace node2.trace --dry-run
 phdfs compact /scans --dry-run
 phdfs compact /scans --drop-idle-pins
+phdfs stage /imagenet/train $SLURM_TMPDIR/train
+phdfs stage /imagenet/train $SLURM_TMPDIR/train --node 0 --nodes 8 --ranks-per-node 4
+phdfs pack ./imagenet /project/imagenet.packed
+phdfs pack shard-*.tar /project/laion.packed --field 'image={}.jpg' --field 'text={}.txt'
+phdfs mount /imagenet /mnt/imagenet
+phdfs mount /imagenet@v1/train ./train
+phdfs mount file:///scratch/imagenet ./imagenet
+phdfs mount --slot imagenet
+phdfs gateway
+phdfs gateway --listen 0.0.0.0:9871 --tls-certificate gateway.pem --tls-key gateway.key
+phdfs accelerator create nvme --capacity 2TiB --datanodes datanode-1,datanode-2
+phdfs accelerator list
+phdfs accelerator show nvme
+phdfs accelerator resize nvme --capacity 3TiB
+phdfs accelerator delete nvme
+phdfs slot create pets /pets --accelerator nvme --capacity 50GiB --mount /mnt/pets
+phdfs slot list
+phdfs slot show pets
+phdfs slot reload pets --wait
+phdfs slot stop pets
+phdfs slot delete pets
 phdfs fsck
 phdfs fsck /imagenet --verify
 phdfs status
 phdfs status --json
+phdfs admin user add alice --dir users/alice
+phdfs admin user list
+phdfs admin user revoke alice
+phdfs admin renew datanode-1/tls/certificate.pem
 phdfs admin decommission datanode-4
 phdfs admin decommission datanode-4 --cancel
 phdfs admin rebalance --tolerance 5
@@ -62,7 +95,7 @@ phdfs completions zsh > ~/.zfunc/_phdfs
 phdfs completions fish > ~/.config/fish/completions/phdfs.fish
 ";
 
-/// Gives examples to each command under `command` that has none of its own.
+/// Gives examples to each command under `command`.
 pub fn add(command: Command) -> Command {
     add_below(command, "phdfs")
 }
@@ -73,9 +106,6 @@ fn add_below(command: Command, path: &str) -> Command {
         let runs_it = |line: &&str| format!("{line} ").starts_with(&format!("{path} "));
         let lines: Vec<_> = EXAMPLES.lines().filter(runs_it).collect();
         let command = add_below(command, &path);
-        if lines.is_empty() || command.get_after_help().is_some() {
-            return command;
-        }
         command.after_help(format!("Examples:\n  {}", lines.join("\n  ")))
     })
 }
@@ -109,7 +139,6 @@ mod tests {
         for command in command.get_subcommands().filter(|command| !command.is_hide_set()) {
             let path = format!("{path} {}", command.get_name());
             let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
-            let help = help.replace("\\\n", " ");
             let examples = help.lines().filter(|line| line.starts_with(' '));
             lines.extend(examples.filter_map(|line| Some(line[line.find("phdfs ")?..].to_owned())));
             gather(command, &path, leaves, lines);
@@ -136,7 +165,7 @@ mod tests {
         leaves.retain(|leaf| !shown.contains(leaf));
         assert!(leaves.is_empty(), "no example: {leaves:?}");
         for line in EXAMPLES.trim().lines() {
-            assert!(lines.iter().any(|shown| shown == line), "an `after_help` hides {line}");
+            assert!(lines.iter().any(|shown| shown == line), "no command shows {line}");
         }
     }
 }

@@ -12,7 +12,7 @@
 
 use std::{
     io::Write,
-    ops::{Deref, Range, RangeBounds},
+    ops::{Deref, RangeBounds},
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -134,6 +134,7 @@ impl Client {
         fn remove_dir(shared, path: &str) -> ();
         fn remove_all(shared, path: &str) -> ();
         fn set_replication(shared, dataset: &str, replication: u8) -> ();
+        fn wait_for_replicas(shared, dataset: &str, progress: Progress) -> ();
         fn create_snapshot(shared, dataset: &str, name: &str) -> u64;
         fn delete_snapshot(shared, dataset: &str, name: &str) -> ();
         fn drop_idle_pins(shared, dataset: &str) -> ();
@@ -234,16 +235,6 @@ impl Dataset {
         self.wrap(self.inner.alone())
     }
 
-    /// See [`crate::Dataset::of_all_nodes`].
-    pub fn of_all_nodes(&self) -> Self {
-        self.wrap(self.inner.of_all_nodes())
-    }
-
-    /// See [`crate::Dataset::of_own_node`].
-    pub fn of_own_node(&self) -> Result<Self> {
-        Ok(self.wrap(self.inner.of_own_node()?))
-    }
-
     /// See [`crate::Dataset::reader`].
     pub fn reader(&self) -> Reader {
         self.wrap(self.inner.reader())
@@ -286,7 +277,7 @@ impl Dataset {
 
 impl Reader {
     wait_for! { Reader:
-        fn read(shared, file: usize, range: impl RangeBounds<u64>) -> Bytes;
+        fn read_range(shared, file: usize, range: impl RangeBounds<u64>) -> Bytes;
     }
 }
 
@@ -297,7 +288,7 @@ impl StoredFile {
     }
 
     wait_for! { StoredFile:
-        fn read_range(shared, range: Range<u64>) -> Bytes;
+        fn read_range(shared, range: impl RangeBounds<u64>) -> Bytes;
     }
 }
 

@@ -94,7 +94,8 @@ impl Config {
 
     /// Reads the file that the environment variable `PHDFS_CONFIG` names.
     pub fn from_env() -> Result<Self> {
-        Self::load(std::env::var_os("PHDFS_CONFIG").ok_or(Detail::NoConfig)?)
+        let named = std::env::var_os("PHDFS_CONFIG").filter(|path| !path.is_empty());
+        Self::load(named.ok_or(Detail::NoConfig)?)
     }
 
     /// The bytes that one epoch, `read_many` or writer may hold. The default is 256 MiB.

@@ -60,7 +60,12 @@
 //! # Features
 //!
 //! `sources` lets [`Client::put_url`] read `s3://` and `hdfs://`. `worker` is for the `phdfs` binary
-//! alone, and what it adds may change in any version.
+//! alone, and what it adds may change in any version. So may the items that these pages hide, which
+//! are for the Python package.
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;
 
 pub mod acceleration;
 mod access;
@@ -127,5 +132,5 @@ pub use stats::Stats;
 pub use stored_file::StoredFile;
 pub use transfer::{Archive, Checked, ExportOptions, GetOptions, Progress, PutOptions, Report};
 pub use users::{NewUser, User};
-pub use verify::Verification;
+pub use verify::{Replica, Verification};
 pub use write::{FileWriter, Metadata, WriteOptions, Writer};

@@ -5,7 +5,7 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use futures::future::select_ok;
 use parking_lot::Mutex;
 use phdfs_common::{
-    ids::RequestId,
+    ids::{PileId, RequestId},
     limits::MAX_REQUEST_ITEMS,
     path::InnerPath,
     transport::{Dialer, Role, TransportError},
@@ -13,7 +13,7 @@ use phdfs_common::{
         Node, Refusal,
         access::{AsUser, Token},
         change::{Change, Outcome},
-        namenode::{Call, Lookup, Request, Scope, Submit},
+        namenode::{BlockLocation, Call, Locate, Lookup, Request, Scope, Submit},
     },
 };
 use tokio::sync::OnceCell;
@@ -23,6 +23,7 @@ use crate::{Error, Result, error::Detail, retry::Retry, stats::Counters};
 
 /// Keeps a request of the longest paths within one frame.
 const LOOKUP_PATHS: usize = 4096;
+const LOCATE_PILES: usize = 4096;
 const _: () = assert!(LOOKUP_PATHS <= MAX_REQUEST_ITEMS);
 /// How long a new client waits for one namenode before it dials the next as well.
 const DIAL_STAGGER: Duration = Duration::from_millis(100);
@@ -184,6 +185,15 @@ impl Namenodes {
             nodes.extend(found);
         }
         Ok(nodes)
+    }
+
+    /// The blocks that hold `piles`. One may come twice, and a pile that was freed has none.
+    pub async fn locate(&self, piles: &[PileId]) -> Result<Vec<BlockLocation>> {
+        let mut blocks = Vec::new();
+        for piles in piles.chunks(LOCATE_PILES) {
+            blocks.extend(self.call(Locate { piles: piles.to_vec() }).await?);
+        }
+        Ok(blocks)
     }
 
     /// What one path names.

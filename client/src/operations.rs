@@ -60,8 +60,21 @@ impl Client {
             let left = node.map_or(Some(countdown.left.max(1)), |node| node.blocks_to_leave);
             let why = "it is not decommissioned";
             let left = left.ok_or_else(|| Error::invalid(format!("datanode {datanode:?}"), why))?;
-            progress.found(left.saturating_sub(countdown.left), 0);
-            progress.done(countdown.left.saturating_sub(left), 0);
+            countdown.count_blocks(left, &progress);
+            if countdown.is_over(left).await? {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Waits until every block of a dataset has all its replicas, as after
+    /// [`Client::set_replication`]. `progress` counts blocks as files.
+    pub async fn wait_for_replicas(&self, dataset: &str, progress: Progress) -> Result<()> {
+        let mut countdown = self.countdown(format!("the copying of {dataset}"));
+        loop {
+            let health = self.check(dataset).await?;
+            let left = health.under_replicated + health.missing;
+            countdown.count_blocks(left, &progress);
             if countdown.is_over(left).await? {
                 return Ok(());
             }
@@ -120,6 +133,11 @@ struct Countdown {
 }
 
 impl Countdown {
+    fn count_blocks(&self, left: u64, progress: &Progress) {
+        progress.found(left.saturating_sub(self.left), 0);
+        progress.done(self.left.saturating_sub(left), 0);
+    }
+
     /// Pauses, unless the work is done or stuck.
     async fn is_over(&mut self, left: u64) -> Result<bool> {
         self.left = left;

@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    ops::{Bound, RangeBounds},
+    ops::{Bound, Range, RangeBounds},
 };
 
 use bytes::Bytes;
@@ -29,6 +29,16 @@ fn expect_file(node: Option<Node>, path: &StorePath) -> Result<FileRecord> {
     }
 }
 
+/// The part of `range` that a file of `size` has.
+pub(crate) fn within(range: &impl RangeBounds<u64>, size: u64) -> Range<u64> {
+    let edge = |bound: Bound<&u64>, is_end: bool| match bound {
+        Bound::Unbounded => u64::from(is_end) * size,
+        Bound::Included(&at) => at.saturating_add(is_end.into()).min(size),
+        Bound::Excluded(&at) => at.saturating_add((!is_end).into()).min(size),
+    };
+    edge(range.start_bound(), false)..edge(range.end_bound(), true)
+}
+
 impl Fetcher {
     /// Reads the part of a file that lies within `range`, asking for all of it at once.
     pub(crate) async fn read_range(
@@ -36,22 +46,13 @@ impl Fetcher {
         pieces: impl IntoIterator<Item = Piece>,
         range: &impl RangeBounds<u64>,
     ) -> Result<Bytes> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&before) => before.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&last) => last.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => u64::MAX,
-        };
+        let Range { start, end } = within(range, u64::MAX);
         let mut wants = Vec::new();
         let mut offset = 0;
         for piece in pieces {
-            let within = |edge: u64| edge.saturating_sub(offset).min(piece.len.into()) as u32;
-            if within(start) < within(end) {
-                wants.push(Want { range: within(start)..within(end), ..piece.into() });
+            let inside = |edge: u64| edge.saturating_sub(offset).min(piece.len.into()) as u32;
+            if inside(start) < inside(end) {
+                wants.push(Want { range: inside(start)..inside(end), ..piece.into() });
             }
             offset += u64::from(piece.len);
         }

@@ -1,12 +1,12 @@
 //! Reading one file in several steps.
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::RangeBounds, sync::Arc};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 use phdfs_common::{path::StorePath, wire::FileRecord};
 
-use crate::{Client, ErrorKind, Result};
+use crate::{Client, ErrorKind, Result, read::within};
 
 /// A file as it was when it was looked up. Its ranges never mix two versions of it.
 ///
@@ -35,8 +35,9 @@ impl StoredFile {
 
     /// Reads the part of the file that lies within `range`. Reading a small file whole fetches
     /// those that are likely to follow, as [`Client::read`] does.
-    pub async fn read_range(&self, range: Range<u64>) -> Result<Bytes> {
+    pub async fn read_range(&self, range: impl RangeBounds<u64>) -> Result<Bytes> {
         let (Self { client, path, .. }, record) = (self, self.record.lock().clone());
+        let range = within(&range, record.size);
         if let [piece] = record.pieces()
             && range.start == 0
             && range.end >= record.size

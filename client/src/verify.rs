@@ -9,13 +9,11 @@ use phdfs_common::{
     wire::{
         Peer, Piece, Refusal,
         datanode::{Inspection, Request},
-        namenode::Locate,
     },
 };
 
 use crate::{Client, Dataset, OpenOptions, Progress, Result};
 
-const PILES_PER_CALL: usize = 4096;
 /// A datanode reads two replicas at a time, and its answer must come within a minute.
 const REPLICAS_AT_ONCE: usize = 16;
 
@@ -25,12 +23,22 @@ const REPLICAS_AT_ONCE: usize = 16;
 pub struct Verification {
     /// The replicas that were read.
     pub replicas: u64,
-    /// Each replica that is damaged or could not be read: its block and its datanode's address.
-    pub bad_replicas: Vec<(String, String)>,
+    /// Those that are damaged or could not be read.
+    pub bad_replicas: Vec<Replica>,
     /// The files that can be read, but have fewer sound copies than their dataset asks for.
     pub at_risk: Vec<String>,
     /// The files of which some part has no sound copy on a datanode that answers.
     pub lost: Vec<String>,
+}
+
+/// One datanode's copy of a block.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct Replica {
+    /// The block's id, which is also its file's name.
+    pub block: String,
+    /// The datanode's address.
+    pub datanode: String,
 }
 
 impl Verification {
@@ -54,13 +62,10 @@ impl Verifier<'_> {
             dataset.manifest().piles().filter(|p| !self.piles.contains_key(p)).collect();
         let mut blocks = HashSet::new();
         let mut replicas: Vec<(BlockId, Peer)> = Vec::new();
-        for piles in unseen.chunks(PILES_PER_CALL) {
-            for location in self.client.0.namenodes.call(Locate { piles: piles.to_vec() }).await? {
-                if blocks.insert(location.block) {
-                    self.piles.extend(location.piles.iter().map(|&pile| (pile, Vec::new())));
-                    replicas
-                        .extend(location.replicas.into_iter().map(|peer| (location.block, peer)));
-                }
+        for location in self.client.0.namenodes.locate(&unseen).await? {
+            if blocks.insert(location.block) {
+                self.piles.extend(location.piles.iter().map(|&pile| (pile, Vec::new())));
+                replicas.extend(location.replicas.into_iter().map(|peer| (location.block, peer)));
             }
         }
         self.progress.found(replicas.len() as u64, 0);
@@ -77,7 +82,8 @@ impl Verifier<'_> {
             futures::stream::iter(inspections).buffer_unordered(REPLICAS_AT_ONCE).boxed();
         while let Some((block, peer, Inspection { is_sound, piles })) = answers.next().await {
             self.found.replicas += 1;
-            self.found.bad_replicas.extend((!is_sound).then(|| (block.to_string(), peer.address)));
+            let replica = || Replica { block: block.to_string(), datanode: peer.address };
+            self.found.bad_replicas.extend((!is_sound).then(replica));
             for (pile, damaged) in piles {
                 self.piles.entry(pile).or_default().push(damaged);
             }

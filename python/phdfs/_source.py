@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from multiprocessing.reduction import ForkingPickler
 from types import MappingProxyType
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 from . import _native
 
@@ -57,7 +57,8 @@ class Spec:
     drop_incomplete: bool
 
 
-class Partition(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Partition:
     """The place in a job that a staged copy was made for."""
 
     # Each rank's node.
@@ -184,7 +185,7 @@ class Source:
     def staged_partition(self) -> Partition | None:
         """The node layout, if these are only one node's samples."""
         found = self._table.partition()
-        return Partition(*found) if found else None
+        return found and Partition(groups=found[0], node=found[1], total=found[2])
 
     def _want(self, index: int, seed: int | None = None) -> Wanted:
         table, select = self._table, self._select

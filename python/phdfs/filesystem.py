@@ -17,6 +17,8 @@ from fsspec.utils import stringify_path
 from . import _native
 from ._config import ConfigPath, config_path
 
+__all__ = ["FileSystem"]
+
 PART_BYTES = 4 << 20
 SPOOL_BYTES = 64 << 20
 

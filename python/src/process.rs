@@ -15,6 +15,7 @@ use std::{
 use parking_lot::Mutex;
 use phdfs_client::{Client, Config, Error, ErrorKind, training::Pause};
 use pyo3::{exceptions::*, prelude::*};
+use rustix::io::Errno;
 use tokio::runtime::{Builder, Runtime};
 
 /// A job has a process for each worker of each rank, so none needs many.
@@ -105,6 +106,7 @@ pub fn call<T: Send>(
 
 pub fn exception(error: Error) -> PyErr {
     let message = error.to_string();
+    let with_errno = |errno: Errno, message| PyOSError::new_err((errno.raw_os_error(), message));
     match error.kind() {
         ErrorKind::NotFound => PyFileNotFoundError::new_err(message),
         ErrorKind::AlreadyExists => PyFileExistsError::new_err(message),
@@ -113,6 +115,9 @@ pub fn exception(error: Error) -> PyErr {
         ErrorKind::InvalidInput => PyValueError::new_err(message),
         ErrorKind::PermissionDenied => PyPermissionError::new_err(message),
         ErrorKind::Unavailable => PyConnectionError::new_err(message),
+        ErrorKind::NotEmpty => with_errno(Errno::NOTEMPTY, message),
+        ErrorKind::QuotaExceeded => with_errno(Errno::DQUOT, message),
+        ErrorKind::Corrupt => with_errno(Errno::IO, message),
         _ => PyOSError::new_err(message),
     }
 }

@@ -2,13 +2,13 @@
 
 use phdfs_client::{
     Epoch, Shuffle,
-    training::{self, Balance, Cursor, Sizes, Stage, Tail},
+    training::{self, Balance, Cursor, Phase, Sizes, Tail},
 };
 use pyo3::{exceptions::PyValueError, prelude::*};
 
 use crate::{process::exception, table::Table};
 
-/// A position, and each stage's end, batch size and speeds.
+/// A position, and each phase's end, batch size and speeds.
 type PlainCursor = (usize, Vec<(usize, usize, Vec<f64>)>);
 
 #[pyfunction]
@@ -66,9 +66,8 @@ impl Planner {
     ) -> PyResult<Steps> {
         let shuffle = shuffle.parse().map_err(exception)?;
         let epoch = Epoch::new(epoch).seed(seed).shuffle(shuffle).rank(ranks.0, ranks.1);
-        let stage = |(end, batch_size, speeds)| Stage { end, batch_size, speeds };
-        let cursor =
-            Cursor { position: cursor.0, stages: cursor.1.into_iter().map(stage).collect() };
+        let phase = |(end, batch_size, speeds)| Phase::new(end, batch_size, speeds);
+        let cursor = Cursor::new(cursor.0, cursor.1.into_iter().map(phase).collect());
         self.0.resume(&epoch, cursor).map(Steps).map_err(exception)
     }
 }
@@ -99,7 +98,7 @@ impl Steps {
     }
 
     fn cursor_after(&self, steps: usize) -> PlainCursor {
-        let Cursor { position, stages } = self.0.cursor_after(steps);
-        (position, stages.into_iter().map(|s| (s.end, s.batch_size, s.speeds)).collect())
+        let Cursor { position, phases, .. } = self.0.cursor_after(steps);
+        (position, phases.into_iter().map(|s| (s.end, s.batch_size, s.speeds)).collect())
     }
 }

@@ -1,3 +1,4 @@
+import errno
 import itertools
 import pickle
 import random
@@ -91,8 +92,9 @@ def test_moving_and_deleting_take_only_what_was_named(store, fs):
     assert fs.cat("/elsewhere/ab") == b"3"
     with pytest.raises(IsADirectoryError):
         fs.rm(f"{path}/x")
-    with pytest.raises(OSError, match="not empty"):
+    with pytest.raises(OSError, match="not empty") as refused:
         fs.rmdir(f"{path}/x")
+    assert refused.value.errno == errno.ENOTEMPTY
     fs.rm(f"{path}/x/y", recursive=True, maxdepth=1)
     assert fs.find(path) == [f"{path}/x/y/b/2"]
     fs.rm(path, recursive=True)

@@ -22,7 +22,7 @@ def stage(path, folder, *options):
 
 def stage_nodes(path, folder):
     """Each rank's address."""
-    layout = ["--groups", ",".join(map(str, GROUPS))]
+    layout = ["--rank-nodes", ",".join(map(str, GROUPS))]
     return [stage(path, folder / f"{node}", "--node", f"{node}", *layout) for node in GROUPS]
 
 
@@ -73,7 +73,7 @@ def test_partitions_take_equal_steps_and_share_one_state(hundred, tmp_path):
 
 def test_a_partition_refuses_whatever_would_make_steps_unequal(hundred, tmp_path):
     own = phdfs.Dataset(stage_nodes(hundred, tmp_path)[2])
-    assert own.staged_partition == (GROUPS, 1, 100)
+    assert own.staged_partition == phdfs.Partition(groups=GROUPS, node=1, total=100)
     for ranks in (dict(), dict(rank=0, world_size=3), dict(rank=2, world_size=4)):
         with pytest.raises(ValueError, match=r"node 1, for ranks \[2\] of 3"):
             list(DataLoader(own, 4, **ranks))

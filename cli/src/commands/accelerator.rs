@@ -16,12 +16,6 @@ use crate::{
 
 /// Set aside cache capacity on chosen datanodes, for slots
 #[derive(Args)]
-#[command(after_help = "Examples:
-  phdfs accelerator create nvme --capacity 2TiB --datanodes datanode-1,datanode-2
-  phdfs accelerator list
-  phdfs accelerator show nvme
-  phdfs accelerator resize nvme --capacity 3TiB
-  phdfs accelerator delete nvme")]
 pub struct Accelerator {
     #[command(subcommand)]
     action: Action,

@@ -9,18 +9,8 @@ use serde_json::json;
 
 use crate::context::Context;
 
-const EXAMPLES: &str = "\
-Examples:
-  phdfs access show /imagenet
-  phdfs access allow /imagenet bob --write
-  phdfs access allow /imagenet '*'
-  phdfs access remove /imagenet bob
-  phdfs access owner /imagenet alice
-  phdfs access quota /imagenet --bytes 2TiB --files none";
-
 /// Show or change who may use a dataset, and its quota
 #[derive(Args)]
-#[command(after_help = EXAMPLES)]
 pub struct Access {
     #[command(subcommand)]
     action: Action,

@@ -22,6 +22,18 @@ fn is_dash(path: &Path) -> bool {
     path.as_os_str() == "-"
 }
 
+/// The archives that these arguments name.
+pub fn archives(typed: &[PathBuf]) -> Result<Vec<Archive>> {
+    let dashes = typed.iter().filter(|path| is_dash(path)).count();
+    ensure!(dashes <= 1, "stdin can be read only once");
+    ensure!(dashes == 0 || !io::stdin().is_terminal(), "stdin is a terminal; pipe an archive in");
+    let archive = |path: &PathBuf| match is_dash(path) {
+        true => Archive::stream("stdin", io::stdin()),
+        false => path.into(),
+    };
+    Ok(typed.iter().map(archive).collect())
+}
+
 /// Store the files of tar or zip archives, without unpacking them to disk
 ///
 /// A tar may be compressed with gzip, zstd, xz or bzip2. A link to a file in the archive is stored
@@ -39,12 +51,7 @@ pub struct Import {
 
 impl Import {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let dashes = self.archives.iter().filter(|path| is_dash(path)).count();
-        ensure!(dashes <= 1, "stdin can be read only once");
-        ensure!(
-            dashes == 0 || !io::stdin().is_terminal(),
-            "stdin is a terminal; pipe an archive in"
-        );
+        let archives = archives(&self.archives)?;
         // A forgotten target would otherwise make a dataset of the last shard's path.
         ensure!(
             !Path::new(&self.target).is_file(),
@@ -53,10 +60,6 @@ impl Import {
         );
         let (progress, start) = (Progress::default(), Instant::now());
         let options = self.packing.options(&self.target)?.progress(progress.clone());
-        let archives = self.archives.iter().map(|path| match is_dash(path) {
-            true => Archive::stream("stdin", io::stdin()),
-            false => path.into(),
-        });
         let client = cx.client().await?;
         let bar = Bar::follow("Importing", &progress);
         let report = client.import(archives, &self.target, options).await?;

@@ -1,20 +1,15 @@
 //! `mkdir`, `mv`, `rm` and `setrep`. They print nothing when they succeed.
 
-use std::time::{Duration, Instant};
-
 use anyhow::{Result, ensure};
 use clap::Args;
-use phdfs_client::{Client, ErrorKind};
+use phdfs_client::{ErrorKind, Progress};
 use phdfs_common::path::split_name;
 
 use crate::{
     context::Context,
     output::{count, note},
+    progress::Bar,
 };
-
-const CHECK_EVERY: Duration = Duration::from_millis(250);
-/// `setrep -w` gives up when no block has got its replicas for this long.
-const COPY_PATIENCE: Duration = Duration::from_secs(600);
 
 /// Make directories, or at the top datasets
 #[derive(Args)]
@@ -136,31 +131,10 @@ impl Setrep {
             note(format_args!("warning: {shortage}"));
         }
         for dataset in changed.into_iter().filter(|_| self.wait) {
-            await_replicas(&client, dataset).await?;
+            let progress = Progress::default();
+            let _bar = Bar::follow("Copying blocks", &progress);
+            client.wait_for_replicas(dataset, progress).await?;
         }
         Ok(())
-    }
-}
-
-async fn await_replicas(client: &Client, dataset: &str) -> Result<()> {
-    let (mut fewest, mut since) = (u64::MAX, Instant::now());
-    loop {
-        let health = client.check(dataset).await?;
-        if health.is_healthy() {
-            return Ok(());
-        }
-        let lacking = health.under_replicated + health.missing;
-        let blocks = count(lacking, "block");
-        if fewest == u64::MAX {
-            note(format_args!("Waiting for copies of {blocks} of {dataset}"));
-        }
-        if lacking < fewest {
-            (fewest, since) = (lacking, Instant::now());
-        }
-        ensure!(
-            since.elapsed() < COPY_PATIENCE,
-            "the copying of {dataset} has stalled with {blocks} to go; `phdfs fsck` names them"
-        );
-        tokio::time::sleep(CHECK_EVERY).await;
     }
 }

@@ -42,8 +42,6 @@ enum Action {
 /// With --source, the accelerator's datanodes read the source with their own credentials. The
 /// command ends once it is listed, and the dataset can be read while it loads.
 #[derive(Args)]
-#[command(after_help = "Example:
-  phdfs dataset create /imagenet --source s3://corpus/imagenet --accelerator nvme --capacity 200GiB")]
 struct Create {
     /// /dataset
     dataset: String,
@@ -71,8 +69,9 @@ struct Create {
 
 impl Create {
     async fn run(self, cx: &Context) -> Result<()> {
-        let mut options =
-            DatasetOptions::default().mixed(matches!(self.pile_by, Some(PileBy::Mixed)));
+        let mut options = DatasetOptions::default();
+        options =
+            self.pile_by.map(|by| by.layout(0)).into_iter().fold(options, DatasetOptions::layout);
         options = self.replication.into_iter().fold(options, DatasetOptions::replication);
         options = self.source.into_iter().fold(options, DatasetOptions::source);
         options = packing::fields(&self.fields)?.into_iter().fold(options, DatasetOptions::fields);

@@ -11,10 +11,6 @@ use crate::{context::Context, signals::Interrupts};
 
 /// Serve the cluster over WebHDFS, for Hadoop, Spark and HTTP clients, until Ctrl-C
 #[derive(Args)]
-#[command(after_help = "Examples:
-  phdfs gateway &
-  hadoop fs -ls webhdfs://localhost:9870/imagenet
-  phdfs gateway --listen 0.0.0.0:9871 --tls-certificate gateway.pem --tls-key gateway.key")]
 pub struct Gateway {
     /// Without TLS it must be loopback, and every local program gets the rights of the config
     #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:9870")]

@@ -4,7 +4,8 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use clap::Args;
 use phdfs_client::{
-    BlockProblem, ClusterStatus, DatanodeStatus, Health, NamenodeStatus, Progress, Verification,
+    BlockProblem, ClusterStatus, DatanodeStatus, Health, NamenodeStatus, Progress, Replica,
+    Verification,
 };
 use serde_json::{Value, json};
 
@@ -78,13 +79,13 @@ async fn verify(cx: &Context, dataset: &str) -> Result<()> {
         cx.out.fail(format_args!("{dataset} has replicas that are damaged or lacking"));
     }
     cx.out.json(|| {
-        let bad = bad_replicas.iter().map(|(block, at)| json!({ "block": block, "datanode": at }));
+        let bad = bad_replicas.iter().map(|r| json!({ "block": r.block, "datanode": r.datanode }));
         json!({
             "healthy": found.is_sound(), "replicas": replicas,
             "bad_replicas": bad.collect::<Value>(), "at_risk": at_risk, "lost": lost,
         })
     })?;
-    for (block, datanode) in bad_replicas {
+    for Replica { block, datanode, .. } in bad_replicas {
         cx.out.text(format_args!("damaged or unreadable: block {block} on {datanode}"))?;
     }
     at_risk.iter().try_for_each(|path| cx.out.text(format_args!("at risk: {path}")))?;

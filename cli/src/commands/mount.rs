@@ -13,11 +13,6 @@ use crate::{context::Context, signals::Interrupts};
 
 /// Show a dataset as a read-only local directory, until Ctrl-C
 #[derive(Args)]
-#[command(after_help = "Examples:
-  phdfs mount /imagenet /mnt/imagenet
-  phdfs mount /imagenet@v1/train ./train
-  phdfs mount file:///scratch/imagenet ./imagenet
-  phdfs mount --slot imagenet")]
 pub struct Mount {
     /// A dataset, a snapshot, a staged copy as file://DIR, or a directory of one
     #[arg(required_unless_present = "slot", requires = "dir")]

@@ -15,6 +15,15 @@ pub enum PileBy {
     Mixed,
 }
 
+impl PileBy {
+    pub fn layout(self, seed: u64) -> Layout {
+        match self {
+            Self::Dir => Layout::Dir,
+            Self::Mixed => Layout::Mixed { seed },
+        }
+    }
+}
+
 /// The options that choose a layout.
 #[derive(Args)]
 pub struct Arrangement {
@@ -32,11 +41,9 @@ pub struct Arrangement {
 impl Arrangement {
     /// The layout that was asked for, if one was.
     pub fn layout(&self, target: &str) -> Result<Option<Layout>> {
-        Ok(match (&self.groups, self.pile_by) {
-            (Some(file), _) => Some(Layout::Groups(Arc::new(Groups::load(file, target)?))),
-            (None, Some(PileBy::Mixed)) => Some(Layout::Mixed { seed: self.seed }),
-            (None, Some(PileBy::Dir)) => Some(Layout::Dir),
-            (None, None) => None,
+        Ok(match &self.groups {
+            Some(file) => Some(Layout::Groups(Arc::new(Groups::load(file, target)?))),
+            None => self.pile_by.map(|by| by.layout(self.seed)),
         })
     }
 }

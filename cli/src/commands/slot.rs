@@ -21,13 +21,6 @@ use crate::{
 
 /// Cache a dataset on an accelerator
 #[derive(Args)]
-#[command(after_help = "Examples:
-  phdfs slot create pets /pets --accelerator nvme --capacity 50GiB --mount /mnt/pets
-  phdfs slot list
-  phdfs slot show pets
-  phdfs slot reload pets --wait
-  phdfs slot stop pets
-  phdfs slot delete pets")]
 pub struct Slot {
     #[command(subcommand)]
     action: Action,

@@ -1,7 +1,6 @@
 //! `stage` and `pack`.
 
 use std::{
-    io::{self, IsTerminal},
     path::{Path, PathBuf},
     time::Instant,
 };
@@ -9,33 +8,19 @@ use std::{
 use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args};
 use phdfs_client::{
-    Archive, Progress,
+    Progress,
     staging::{self, Partition, SCHEME, StageOptions, Staged},
 };
 
 use super::packing::{self, Packing};
 use crate::{context::Context, progress::Bar};
 
-const STAGE_EXAMPLES: &str = "\
-Examples:
-  phdfs stage /imagenet/train $SLURM_TMPDIR/train
-  phdfs epoch file://$SLURM_TMPDIR/train
-
-  # Only the share of the first of 8 nodes, each with 4 ranks
-  phdfs stage /imagenet/train $SLURM_TMPDIR/train --node 0 --nodes 8 --ranks-per-node 4";
-
-const PACK_EXAMPLES: &str = "\
-Examples:
-  phdfs pack ./imagenet /project/imagenet.packed
-  phdfs pack shard-*.tar /project/laion.packed --field 'image={}.jpg' --field 'text={}.txt'
-  phdfs epoch file:///project/imagenet.packed";
-
 /// Copy a dataset to this machine as a few large files, which open as file://DIR
 ///
 /// Running it again finishes an interrupted run. All ranks of a node may run it at once: one
 /// writes, and the others wait for it.
 #[derive(Args)]
-#[command(after_help = STAGE_EXAMPLES, group = ArgGroup::new("layout").requires("node"))]
+#[command(group = ArgGroup::new("layout").requires("node"))]
 pub struct Stage {
     /// /dataset, /dataset@snapshot, a directory of either, or a whole copy as file://DIR
     dataset: String,
@@ -60,13 +45,13 @@ pub struct Stage {
     #[arg(long, value_name = "N", group = "layout", help_heading = "Partition")]
     nodes: Option<usize>,
     /// The ranks on each of them [default: 1]
-    #[arg(long, value_name = "R", requires = "nodes", conflicts_with = "groups")]
+    #[arg(long, value_name = "R", requires = "nodes", conflicts_with = "rank_nodes")]
     #[arg(help_heading = "Partition")]
     ranks_per_node: Option<usize>,
     /// In place of --nodes: each rank's node, as in 0,0,0,1,1
     #[arg(long, value_name = "LIST", value_delimiter = ',', group = "layout")]
     #[arg(help_heading = "Partition")]
-    groups: Vec<usize>,
+    rank_nodes: Vec<usize>,
 }
 
 impl Stage {
@@ -78,7 +63,7 @@ impl Stage {
         if let Some(node) = self.node {
             options = options.partition(match self.nodes {
                 Some(nodes) => Partition::even(nodes, self.ranks_per_node.unwrap_or(1), node)?,
-                None => Partition::new(self.groups, node)?,
+                None => Partition::new(self.rank_nodes, node)?,
             });
         }
         let (options, dir) = (options.progress(progress.clone()), directory(&self.dir));
@@ -97,7 +82,6 @@ impl Stage {
 /// Running it again does nothing if the sources have not changed. All ranks of a node may run it
 /// at once.
 #[derive(Args)]
-#[command(after_help = PACK_EXAMPLES)]
 #[command(mut_arg("replication", |arg| arg.hide(true)))]
 #[command(mut_arg("overwrite", |arg| arg.help("Replace a copy that is already there")))]
 pub struct Pack {
@@ -115,15 +99,7 @@ impl Pack {
         let (progress, start, dir) = (Progress::default(), Instant::now(), directory(&self.dir));
         ensure!(!dir.is_file(), "{dir:?} is a file; the last argument is the directory to make");
         let options = self.packing.options("/packed")?.progress(progress.clone());
-        let archive = |path: &PathBuf| {
-            let is_stdin = path.as_os_str() == "-";
-            ensure!(
-                !(is_stdin && io::stdin().is_terminal()),
-                "stdin is a terminal; pipe an archive in"
-            );
-            Ok(if is_stdin { Archive::stream("stdin", io::stdin()) } else { path.into() })
-        };
-        let sources = self.sources.iter().map(archive).collect::<Result<Vec<_>>>()?;
+        let sources = super::archive::archives(&self.sources)?;
         let bar = Bar::follow("Packing", &progress);
         let staged = staging::pack(sources, dir, options).await?;
         drop(bar);

@@ -270,6 +270,9 @@ fn hdfs_is_waited_for_loaded_checked_for_changes_and_put() {
 
     run(dev.command(&["put", &url, "/copy"]).envs(env)).ok();
     expect_files(&dev, "/copy", &files);
+    let fields = ["--field=image={}.jpg", "--field=label={}.absent"];
+    let partial = run(dev.command(&["put", &url, "/partial"]).args(fields).envs(env));
+    assert!(partial.ok().stderr.contains("came without its \"label\""), "{}", partial.stderr);
     dev.run(&["put", &format!("file://{}", local("tree")), "/local"]).ok();
     expect_files(&dev, "/local", &files);
 }

@@ -73,7 +73,7 @@ fn ranks_stage_at_once_and_a_killed_run_is_resumed() {
 
     let layout = ["--node", "1", "--nodes", "4", "--ranks-per-node", "2"];
     dev.run(&[&["stage", "/ds", "part"], &layout[..]].concat()).ok();
-    dev.run(&["stage", "/ds", "part", "--node", "1", "--groups", "0,0,1,1,2,2,3,3"]).ok();
+    dev.run(&["stage", "/ds", "part", "--node", "1", "--rank-nodes", "0,0,1,1,2,2,3,3"]).ok();
     dev.run(&["stage", "/ds", "part", "--node", "1", "--nodes", "2"]).fails_with("already holds");
     dev.run(&["stage", "/ds", "part", "--nodes", "2"]).fails_with("--node <K>");
     let epoch = |more: &[&str]| dev.run(&[&["epoch", "file://part", "--json"], more].concat());

@@ -11,7 +11,6 @@ use phdfs_common::{
     wire::{
         Peer, Refusal,
         datanode::Request,
-        namenode::Locate,
         slots::{Amount, Duty, Origin, PileLoad, SourceFault},
     },
 };
@@ -104,7 +103,7 @@ pub(super) async fn from_replica(
     dataset: DatasetId,
     pile: PileId,
 ) -> Result<Vec<Bytes>> {
-    let found = client.0.namenodes.call(Locate { piles: vec![pile] }).await?.pop();
+    let found = client.0.namenodes.locate(&[pile]).await?.pop();
     let mut location = found.ok_or(Detail::Freed)?;
     fastrand::shuffle(&mut location.replicas);
     let mut failure = Error::from(Detail::NoReplica);

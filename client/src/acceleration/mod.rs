@@ -123,9 +123,10 @@ impl DatasetOptions {
         Self { source: Some(url.into()), ..self }
     }
 
-    /// Makes each pile of a source a miniature of the dataset, as [`Layout::Mixed`] does.
-    pub fn mixed(self, is_mixed: bool) -> Self {
-        Self { layout: if is_mixed { Layout::Mixed { seed: 0 } } else { Layout::Dir }, ..self }
+    /// Sets which of a source's files share a pile: [`Layout::Dir`], or [`Layout::Mixed`] with the
+    /// seed 0.
+    pub fn layout(self, layout: Layout) -> Self {
+        Self { layout, ..self }
     }
 
     /// Declares the samples of a source, by patterns that start from its top.
@@ -233,6 +234,9 @@ impl Client {
         match source {
             Some(_) if slot.is_none() => return refuse("a source needs an accelerator"),
             Some(_) if replication.is_some() => return refuse("a source has no replicas"),
+            Some(_) if !matches!(layout, Layout::Dir | Layout::Mixed { seed: 0 }) => {
+                return refuse("a source is laid out by directory, or mixed with the seed 0");
+            }
             Some(_) => {
                 let fields = fields.map(|own| own.declared_in("", Vec::new())).transpose()?;
                 schema.fields = fields.map(|fields| fields.records()).unwrap_or_default();

@@ -7,13 +7,9 @@ mod samples;
 mod selection;
 mod staged;
 mod survey;
+mod view;
 
-use std::{
-    fmt,
-    ops::RangeBounds,
-    sync::{Arc, OnceLock},
-    time::SystemTime,
-};
+use std::{fmt, ops::RangeBounds, sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
 pub use class_mix::ClassMix;
@@ -21,19 +17,18 @@ pub use open::OpenOptions;
 use partition::Share;
 use phdfs_common::{
     checksum::crc32c,
-    path::{InnerPath, StorePath},
+    path::InnerPath,
     wire::{Refusal, Version},
 };
 pub use samples::{Sample, Samples};
-use selection::Selection;
 pub use survey::{SizeClass, Survey};
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
+use view::View;
 
 use crate::{
     Chunks, Client, Epoch, Field, Fields, Files, Order, Result, Shuffle, Stats,
-    fields::{Member, SampleTable},
-    manifest::{self, Manifest},
+    manifest::Manifest,
     order::{PileSamples, derive},
     prefetch::{Fetcher, Locality, Step},
     staging::{CachedSource, Owners},
@@ -68,19 +63,6 @@ enum Origin {
     },
 }
 
-/// The part of a dataset that needs no cluster.
-struct View {
-    path: StorePath,
-    version: Version,
-    manifest: Arc<Manifest>,
-    /// Absent when each file is a sample.
-    samples: Option<Arc<(Fields, SampleTable)>>,
-    /// Absent when all of those samples are taken, in key order.
-    selection: Option<Selection>,
-    dropped_samples: usize,
-    by_pile: OnceLock<Arc<PileSamples>>,
-}
-
 /// A file of an open dataset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -93,8 +75,8 @@ pub struct FileInfo<'a> {
     pub mtime: SystemTime,
     /// Its source's Unix permission bits.
     pub mode: u32,
-    /// The CRC32C of its contents, or 0 for a file of an outside source.
-    pub crc32c: u32,
+    /// The CRC32C of its contents, unless that is not known, as for an outside source.
+    pub crc32c: Option<u32>,
 }
 
 /// A directory of an open dataset.
@@ -107,63 +89,6 @@ pub struct DirInfo<'a> {
     pub mtime: SystemTime,
     /// Its source's Unix permission bits.
     pub mode: u32,
-}
-
-impl View {
-    fn members(&self, sample: usize) -> impl ExactSizeIterator<Item = Member> + Clone {
-        self.members_of_row(self.row(sample))
-    }
-
-    /// A sample's *row* is the number that it would have with no selection.
-    fn row(&self, sample: usize) -> usize {
-        self.selection.as_ref().map_or(sample, |selection| selection.rows[sample] as usize)
-    }
-
-    fn row_count(&self) -> usize {
-        self.samples.as_deref().map_or(self.manifest.len(), |(_, table)| table.len())
-    }
-
-    fn key_of_row(&self, row: usize) -> &str {
-        match self.samples.as_deref() {
-            Some((_, table)) => table.get(row).0,
-            None => self.manifest.path(row),
-        }
-    }
-
-    fn find_row(&self, key: &str) -> Option<usize> {
-        manifest::search(self.row_count(), |row| self.key_of_row(row), key)
-    }
-
-    fn members_of_row(&self, row: usize) -> impl ExactSizeIterator<Item = Member> + Clone {
-        let listed = self.samples.as_deref().map(|(_, table)| table.get(row).1);
-        let own = Member { field: 0, file: row as u32 };
-        (0..listed.map_or(1, <[_]>::len)).map(move |at| listed.map_or(own, |members| members[at]))
-    }
-
-    fn sample_files(
-        &self,
-        sample: usize,
-    ) -> impl ExactSizeIterator<Item = (Option<&Field>, usize)> {
-        self.members(sample).map(|Member { field, file }| {
-            (self.samples.as_deref().map(|(fields, _)| fields.get(field as usize)), file as usize)
-        })
-    }
-
-    fn steps(&self, file: usize) -> impl Iterator<Item = Step> + Send + use<> {
-        let record = self.manifest.file(file);
-        Step::of_file(file, record.size, self.manifest.pieces(&record))
-    }
-
-    fn sample_steps(&self, sample: usize, starts_window: bool) -> Vec<Step> {
-        let files = self.members(sample).map(|member| member.file as usize);
-        let mut steps: Vec<_> = files.flat_map(|file| self.steps(file)).collect();
-        steps[0].is_boundary = starts_window;
-        steps
-    }
-
-    fn whole_path(&self, file: usize) -> String {
-        self.path.tree.path_of(self.manifest.path(file))
-    }
 }
 
 impl Dataset {
@@ -234,7 +159,7 @@ impl Dataset {
             size: record.size,
             mtime: record.attributes.mtime.into(),
             mode: record.attributes.mode,
-            crc32c: record.crc,
+            crc32c: (record.crc != 0 || record.size == 0).then_some(record.crc),
         }
     }
 
@@ -280,18 +205,20 @@ impl Dataset {
             let digest = derive(digest, text(self.key(sample)));
             self.sample_files(sample).fold(digest, |digest, (_, file)| {
                 let FileInfo { path, size, crc32c, .. } = self.file(file);
-                derive(derive(digest, text(path) << 32 | u64::from(crc32c)), size)
+                derive(derive(digest, text(path) << 32 | u64::from(crc32c.unwrap_or(0))), size)
             })
         })
     }
 
     /// The bytes that one epoch may hold, by the client's config.
+    #[doc(hidden)]
     pub fn memory_budget(&self) -> usize {
         self.fetcher.budget_bytes
     }
 
     /// The same dataset, read through another client of the same cluster. A forked process, which
     /// cannot use its parent's client, shares the parent's tables this way.
+    #[doc(hidden)]
     pub fn through(&self, client: &Client) -> Self {
         let mut own = Self { fetcher: client.0.fetcher.clone(), ..self.clone() };
         match &mut own.origin {
@@ -310,6 +237,7 @@ impl Dataset {
     ///
     /// # Panics
     /// Outside a runtime.
+    #[doc(hidden)]
     pub fn on_current_runtime(&self) -> Self {
         self.on(Handle::current())
     }

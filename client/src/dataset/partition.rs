@@ -49,12 +49,14 @@ impl Dataset {
 
     /// For a partition, the samples of all nodes together, of which it can read only its own. Any
     /// other dataset gives itself.
+    #[doc(hidden)]
     pub fn of_all_nodes(&self) -> Self {
         let view = self.share.as_ref().map_or(&self.view, |share| &share.whole).clone();
         Self { view, ..self.alone() }
     }
 
     /// The reverse of [`Dataset::of_all_nodes`], also for a subset that all nodes took alike.
+    #[doc(hidden)]
     pub fn of_own_node(&self) -> Result<Self> {
         let Some(owners) = self.owners().filter(|_| self.share.is_none()) else {
             return Ok(self.clone());

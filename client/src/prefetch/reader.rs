@@ -6,7 +6,7 @@
 //! path, cut into runs as large as piles, which follows `tar` or `cp -r` through any layout.
 
 use std::{
-    ops::{Bound, Range, RangeBounds},
+    ops::{Range, RangeBounds},
     sync::Arc,
 };
 
@@ -21,7 +21,7 @@ use phdfs_common::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Fetched, Found, Held, HeldFile, guess::Wish, held::Slot, ranges::Ranges};
-use crate::{Dataset, Fields, Result, manifest::Manifest, source::Want};
+use crate::{Dataset, Fields, Result, manifest::Manifest, read::within, source::Want};
 
 const BY_PATH: usize = 0;
 const BY_PILE: usize = 1;
@@ -123,7 +123,7 @@ impl Dataset {
 impl Reader {
     /// Reads the part of a file that lies within `range`. Any executor may await it, and it is
     /// ready at once if the bytes have arrived.
-    pub async fn read(&self, file: usize, range: impl RangeBounds<u64>) -> Result<Bytes> {
+    pub async fn read_range(&self, file: usize, range: impl RangeBounds<u64>) -> Result<Bytes> {
         let Shared { dataset, guesses } = &*self.0;
         let range = within(&range, dataset.manifest().file(file).size);
         if range.is_empty() {
@@ -140,15 +140,6 @@ impl Reader {
         let bytes = AbortOnDropHandle::new(dataset.fetcher().runtime.spawn(fetch)).await?;
         bytes.map_err(|error| error.reading(dataset.whole_path(file)))
     }
-}
-
-fn within(range: &impl RangeBounds<u64>, size: u64) -> Range<u64> {
-    let edge = |bound: Bound<&u64>, is_end: bool| match bound {
-        Bound::Unbounded => u64::from(is_end) * size,
-        Bound::Included(&at) => at.saturating_add(is_end.into()).min(size),
-        Bound::Excluded(&at) => at.saturating_add((!is_end).into()).min(size),
-    };
-    edge(range.start_bound(), false)..edge(range.end_bound(), true)
 }
 
 impl Guesses {

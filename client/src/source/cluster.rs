@@ -16,24 +16,24 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Weak},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
-use parking_lot::Mutex;
 use phdfs_common::{
     buffers::BufferPool,
     ids::{NodeId, PileId},
-    transport::{BulkDialers, Dialer, Role, TransportError},
+    transport::{BulkDialers, Dialer, TransportError},
     wire::{Peer, slots::SlotOf},
 };
-use tokio::{sync::Semaphore, task::JoinSet};
+use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     PileSource, Want,
+    datanodes::Datanodes,
     grants::{Grants, present},
     hedge::Pace,
     locator::{Locator, Place},
@@ -44,38 +44,19 @@ use crate::{
     retry::Retry, stats::Counters,
 };
 
-/// Large requests in flight to one datanode. They start in the order they were made, so a
-/// prefetcher's first window finishes first.
-const REQUESTS_IN_FLIGHT: usize = 6;
 /// A request this small does not queue behind prefetching.
 const SMALL_REQUEST_BYTES: usize = 256 << 10;
-const PROBE_EVERY: Duration = Duration::from_secs(2);
-/// A slow datanode answers probes, so it is simply left alone for this long.
-const SHUN_SLOW_FOR: Duration = Duration::from_secs(10);
-const MAX_PROBES: usize = 300;
 
 pub(crate) struct ClusterSource {
     dialer: Arc<Dialer>,
     pub bulk: BulkDialers,
     locator: Locator,
     pub grants: Arc<Grants>,
-    datanodes: Mutex<HashMap<NodeId, Datanode>>,
+    datanodes: Arc<Datanodes>,
     buffers: BufferPool,
     timeout: Duration,
     pace: Pace,
     counters: Arc<Counters>,
-}
-
-struct Datanode {
-    turns: Arc<Semaphore>,
-    /// It failed to answer, and is the last choice until a probe reaches it.
-    is_suspect: bool,
-}
-
-impl Default for Datanode {
-    fn default() -> Self {
-        Self { turns: Arc::new(Semaphore::new(REQUESTS_IN_FLIGHT)), is_suspect: false }
-    }
 }
 
 /// One fetch's progress.
@@ -128,10 +109,10 @@ impl ClusterSource {
     ) -> Arc<Self> {
         Arc::new(Self {
             bulk: BulkDialers::like(&dialer),
+            datanodes: Datanodes::new(dialer.clone()),
             dialer,
             grants: Grants::new(namenodes.clone()),
             locator: Locator::new(namenodes),
-            datanodes: Mutex::default(),
             buffers: BufferPool::new(config.memory_budget.as_u64() as usize / 3),
             timeout: config.timeout,
             pace: Pace::default(),
@@ -199,8 +180,9 @@ impl ClusterSource {
         places: &HashMap<PileId, Arc<Place>>,
     ) -> Vec<usize> {
         // A datanode that is down is not worth a wait while there are replicas.
-        let is_up =
-            |copy: &Arc<Place>| copy.replicas.iter().any(|peer| !self.is_suspect(peer.node));
+        let is_up = |copy: &Arc<Place>| {
+            copy.replicas.iter().any(|peer| !self.datanodes.is_suspect(peer.node))
+        };
         let copies = places
             .iter()
             .filter_map(|(&pile, place)| Some((pile, place.copy.clone().filter(is_up)?)));
@@ -299,12 +281,12 @@ impl ClusterSource {
         place: &'a Place,
         failed: Option<&Vec<(NodeId, ErrorKind)>>,
     ) -> Option<&'a Peer> {
-        let datanodes = self.datanodes.lock();
         let has_failed = |peer: &Peer| failed.into_iter().flatten().any(|f| f.0 == peer.node);
-        place.replicas.iter().filter(|peer| !has_failed(peer)).min_by_key(|peer| {
-            let is_suspect = datanodes.get(&peer.node).is_some_and(|node| node.is_suspect);
-            (is_suspect, distance(pile, peer.node))
-        })
+        place
+            .replicas
+            .iter()
+            .filter(|peer| !has_failed(peer))
+            .min_by_key(|peer| (self.datanodes.is_suspect(peer.node), distance(pile, peer.node)))
     }
 
     async fn send_all(
@@ -335,14 +317,13 @@ impl ClusterSource {
         dialer: Arc<Dialer>,
     ) -> (ReadRequest, Vec<Result<Bytes>>) {
         let node = request.peer.node;
-        let was_suspect = self.is_suspect(node);
+        let was_suspect = self.datanodes.is_suspect(node);
         let mut _turn = None;
         if request.reply_bytes > SMALL_REQUEST_BYTES {
-            let turns = self.datanodes.lock().entry(node).or_default().turns.clone();
-            _turn = turns.acquire_owned().await.ok();
+            _turn = self.datanodes.turn(node).await;
         }
         // Requests that queued for a datanode which has died since do not each wait for it.
-        let answer = if !was_suspect && self.is_suspect(node) {
+        let answer = if !was_suspect && self.datanodes.is_suspect(node) {
             Err(TransportError::Silent)
         } else {
             self.counters.datanode_requests.add(1);
@@ -368,7 +349,7 @@ impl ClusterSource {
                 Ok(failure) => failure.unwrap_or(Err(TransportError::Stalled)),
                 Err(outcomes) => {
                     self.counters.hedged_requests.add(1);
-                    self.suspect(&request.peer, SHUN_SLOW_FOR);
+                    self.datanodes.was_slow(&request.peer);
                     return (request, outcomes);
                 }
             }
@@ -379,7 +360,7 @@ impl ClusterSource {
                 outcomes
             }
             Err(cause) => {
-                self.suspect(&request.peer, PROBE_EVERY);
+                self.datanodes.failed(&request.peer);
                 let error = Detail::Datanode { address: request.peer.address.clone(), cause };
                 vec![Err(error.into()); request.wants.len()]
             }
@@ -429,35 +410,6 @@ impl ClusterSource {
             fetch.failed.extend(piles.into_iter().map(failure));
             self.round(&mut fetch, pending, &places).await.is_empty().then_some(fetch.outcomes)
         })
-    }
-
-    fn is_suspect(&self, node: NodeId) -> bool {
-        self.datanodes.lock().get(&node).is_some_and(|node| node.is_suspect)
-    }
-
-    fn set_suspect(&self, node: NodeId, is_suspect: bool) -> bool {
-        std::mem::replace(
-            &mut self.datanodes.lock().entry(node).or_default().is_suspect,
-            is_suspect,
-        )
-    }
-
-    fn suspect(self: &Arc<Self>, peer: &Peer, at_least: Duration) {
-        if !self.set_suspect(peer.node, true) {
-            tokio::spawn(probe(Arc::downgrade(self), peer.clone(), at_least));
-        }
-    }
-}
-
-/// Finds out when a suspect is back, so that no reader has to wait to learn it.
-async fn probe(source: Weak<ClusterSource>, peer: Peer, first_pause: Duration) {
-    for probe in 1..=MAX_PROBES {
-        tokio::time::sleep(if probe == 1 { first_pause } else { PROBE_EVERY }).await;
-        let Some(source) = source.upgrade() else { return };
-        if source.dialer.reach(Role::Datanode, &peer.address).await.is_ok() || probe == MAX_PROBES {
-            source.set_suspect(peer.node, false);
-            return;
-        }
     }
 }
 

@@ -13,7 +13,6 @@ use phdfs_common::{
     ids::{BlockId, PileId},
     wire::{
         Peer,
-        namenode::Locate,
         slots::{SlotOf, SlotRoute},
     },
 };
@@ -22,7 +21,6 @@ use crate::{Result, namenodes::Namenodes};
 
 /// The piles remembered beyond those of the largest dataset opened: about a terabyte's worth.
 const SPARE_PILES: NonZeroUsize = NonZeroUsize::new(1 << 18).unwrap();
-const PILES_PER_CALL: usize = 4096;
 
 pub(super) struct Place {
     pub block: BlockId,
@@ -75,7 +73,7 @@ impl Locator {
 
     /// Asks after one pile that is being read, and if its slot has come, gone or moved, after all.
     pub async fn check_slot(&self, pile: PileId, known: &Place) -> Result<()> {
-        let found = self.namenodes.call(Locate { piles: vec![pile] }).await?.pop();
+        let found = self.namenodes.locate(&[pile]).await?.pop();
         let found = found.map(|found| Place::new(found.block, found.replicas, found.slot));
         if found.is_some_and(|found| found.slot_nodes() != known.slot_nodes()) {
             let all: Vec<_> = self.places.lock().iter().map(|(pile, _)| *pile).collect();
@@ -110,19 +108,16 @@ impl Locator {
 
     /// The places of `piles` and of the others in their blocks, from the namenode.
     pub async fn refresh(&self, piles: &[PileId]) -> Result<HashMap<PileId, Arc<Place>>> {
-        let mut found = HashMap::new();
-        for asked in piles.chunks(PILES_PER_CALL) {
-            let blocks = self.namenodes.call(Locate { piles: asked.to_vec() }).await?;
-            let mut places = self.places.lock();
-            for pile in asked {
-                places.pop(pile);
-            }
-            for location in blocks {
-                let place = Arc::new(Place::new(location.block, location.replicas, location.slot));
-                for pile in location.piles {
-                    places.put(pile, place.clone());
-                    found.insert(pile, place.clone());
-                }
+        let blocks = self.namenodes.locate(piles).await?;
+        let (mut found, mut places) = (HashMap::new(), self.places.lock());
+        for pile in piles {
+            places.pop(pile);
+        }
+        for location in blocks {
+            let place = Arc::new(Place::new(location.block, location.replicas, location.slot));
+            for pile in location.piles {
+                places.put(pile, place.clone());
+                found.insert(pile, place.clone());
             }
         }
         Ok(found)

@@ -1,6 +1,7 @@
 //! Where piles come from.
 
 mod cluster;
+mod datanodes;
 mod grants;
 mod hedge;
 mod locator;

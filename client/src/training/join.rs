@@ -143,6 +143,7 @@ impl Join {
     ///
     /// # Panics
     /// If `sources` are not as many, and as long, as its own.
+    #[doc(hidden)]
     pub fn with_sources(&self, sources: Vec<Dataset>) -> Self {
         let Joined { sources: own, items, dropped_samples } = &*self.0;
         assert!(sources.iter().map(Dataset::len).eq(own.iter().map(Dataset::len)), "other sources");

@@ -33,7 +33,8 @@ mod steps;
 pub use consumers::Consumer;
 pub use join::{Item, Join, Request, Row};
 pub use lookahead::Lookahead;
+#[doc(hidden)]
 pub use pause::Pause;
 pub use pool::Sizes;
 pub use schedule::{Drawn, PartitionedDataset, Scheduler, ShardedDataset, scheduler};
-pub use steps::{Balance, Batch, Cursor, Planner, Stage, Steps, Tail, sample_seed};
+pub use steps::{Balance, Batch, Cursor, Phase, Planner, Steps, Tail, sample_seed};

@@ -48,22 +48,38 @@ pub enum Balance {
 
 /// How far all ranks together have come in an epoch.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Cursor {
     /// The samples consumed.
     pub position: usize,
     /// Under [`Balance::Nearest`], how they were drawn.
-    pub stages: Vec<Stage>,
+    pub phases: Vec<Phase>,
+}
+
+impl Cursor {
+    /// One that was saved by its parts, and not with serde.
+    pub fn new(position: usize, phases: Vec<Phase>) -> Self {
+        Self { position, phases }
+    }
 }
 
 /// Consecutive steps that were drawn with the same settings.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Stage {
+#[non_exhaustive]
+pub struct Phase {
     /// The position at which they end.
     pub end: usize,
     /// Samples for each rank in a step.
     pub batch_size: usize,
     /// One for each rank.
     pub speeds: Vec<f64>,
+}
+
+impl Phase {
+    /// One that was saved by its parts, and not with serde.
+    pub fn new(end: usize, batch_size: usize, speeds: Vec<f64>) -> Self {
+        Self { end, batch_size, speeds }
+    }
 }
 
 /// One rank's samples for one step.
@@ -106,6 +122,7 @@ impl Planner {
     }
 
     /// Deals a padded step in runs, so that joining the ranks' batches leaves the padding at the end.
+    #[doc(hidden)]
     pub fn padding_last(self, is_padding_last: bool) -> Self {
         Self { is_padding_last, ..self }
     }
@@ -130,7 +147,7 @@ impl Planner {
 
     /// One rank's batches.
     pub fn steps(&self, epoch: &Epoch) -> Result<Steps> {
-        self.resume(epoch, Cursor { position: epoch.start, stages: Vec::new() })
+        self.resume(epoch, Cursor { position: epoch.start, phases: Vec::new() })
     }
 
     /// One rank's batches from `cursor` on. The world size, batch size and speeds may differ from
@@ -198,7 +215,7 @@ impl Planner {
             return Err(Error::invalid("sizes", why));
         }
         let mut drawn = 0;
-        for Stage { end, batch_size, speeds } in &cursor.stages {
+        for Phase { end, batch_size, speeds } in &cursor.phases {
             check_speeds(speeds, speeds.len().max(1))?;
             step_samples(*batch_size, speeds.len())?;
             drawn = if *end >= drawn { *end } else { usize::MAX };
@@ -278,18 +295,18 @@ impl Steps {
     /// Where the job stands when it has taken `steps` of these. All ranks get the same answer.
     pub fn cursor_after(&self, steps: usize) -> Cursor {
         let position = self.edge(steps).min(self.planner.last_position());
-        let mut stages = self.start.stages.clone();
+        let mut phases = self.start.phases.clone();
         if self.planner.is_nearest() && position > self.start.position {
             let (batch_size, speeds) = (self.planner.batch_size, self.speeds.clone());
-            stages.push(Stage { end: position, batch_size, speeds });
+            phases.push(Phase { end: position, batch_size, speeds });
         }
-        Cursor { position: self.planner.in_job(position), stages }
+        Cursor { position: self.planner.in_job(position), phases }
     }
 
-    /// The pool without what the earlier stages drew.
+    /// The pool without what the earlier phases drew.
     fn replay(&self, sizes: &Sizes) -> Pool {
         let (mut pool, mut start) = (Pool::new(sizes, 0..self.planner.samples, self.key), 0);
-        for Stage { end, batch_size, speeds } in &self.start.stages {
+        for Phase { end, batch_size, speeds } in &self.start.phases {
             while start < *end {
                 let step = start..start.saturating_add(batch_size * speeds.len()).min(*end);
                 start = step.end;

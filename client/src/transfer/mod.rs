@@ -7,6 +7,7 @@ mod import;
 mod ingest;
 mod local;
 mod pack;
+mod plan;
 mod put;
 mod put_url;
 mod scan;

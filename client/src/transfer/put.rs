@@ -1,7 +1,6 @@
 //! Storing a local tree.
 
 use std::{
-    collections::HashSet,
     io,
     ops::Range,
     path::{Path, PathBuf},
@@ -9,21 +8,18 @@ use std::{
 };
 
 use futures::StreamExt;
-use phdfs_common::{
-    path::{InnerPath, StorePath, split_name},
-    wire::{Node, Refusal},
-};
+use phdfs_common::{path::InnerPath, wire::Node};
 use tokio::task::spawn_blocking;
 
 use super::{
     Progress, Report,
     ingest::{Hints, Ingest, Loaded},
     local::Source,
-    scan::{Scan, below},
+    plan::Plan,
+    scan::Scan,
 };
 use crate::{
-    Client, Error, ErrorKind, Fields, Filter, Layout, Result, WriteOptions,
-    layout::{Placed, arrange},
+    Client, Error, ErrorKind, Fields, Filter, Layout, Result, WriteOptions, layout::Placed,
 };
 
 /// Small files are read in batches, several at once, which hides a slow source's latency.
@@ -86,25 +82,6 @@ impl Job {
         Hints::new(&self.placed[turn..], |file| self.scan.files[file].1)
     }
 
-    /// Where the files do not fit `fields`, of which those in `declared_in` are new.
-    fn warnings(&self, fields: &Fields, declared_in: Option<&str>) -> Vec<String> {
-        let path = |turn: &Placed| self.scan.files[turn.file as usize].0.as_str();
-        let mut warnings = fields.unmatched(declared_in, self.placed.iter().map(path));
-        let units = self.placed.chunk_by(|_, next| next.runs[1] == 0);
-        let mut partial = units.filter_map(|unit| {
-            Some((path(&unit[0]), fields.missing_among(unit.iter().map(path))?))
-        });
-        if let Some((path, field)) = partial.next() {
-            warnings.push(format!(
-                "{path:?} came without its {:?} (incomplete samples here: {}); if the rest is \
-                 stored separately, `repile` brings them together",
-                field.name(),
-                partial.count() + 1
-            ));
-        }
-        warnings
-    }
-
     fn is_large(&self, turn: usize) -> bool {
         self.file(turn).1 > MAX_LOADED_BYTES
     }
@@ -155,44 +132,15 @@ impl Client {
         target: &str,
         options: PutOptions,
     ) -> Result<Report> {
-        let PutOptions { write, layout, is_layout_chosen, fields, filter, progress } = options;
         let source = source.as_ref().to_owned();
         let is_dir = on_file(&source, |source| Ok(source.metadata()?.is_dir())).await?;
         let target = self.landing(&source, is_dir, target).await?;
-        let root = if is_dir { target.inner.as_str() } else { split_name(target.inner.as_str()).0 };
-        let declared = fields.as_ref().map(|own| own.declared_in(root, Vec::new())).transpose()?;
-        let (inner, counted, grouped) = (target.inner.clone(), progress.clone(), layout.clone());
-        let scan = spawn_blocking(move || {
-            let scan = Scan::new(source, inner.clone(), filter.clone(), counted);
-            if let Layout::Groups(_) = grouped {
-                let paths: HashSet<_> = scan.files.iter().map(|(path, _)| path.as_str()).collect();
-                check_groups(&grouped, &inner, &filter, |path| paths.contains(path))?;
-            }
-            check_fields(declared, scan.files.len(), |file| scan.files[file].0.as_str())?;
-            Result::<_>::Ok(scan)
-        });
-        let scan = scan.await??;
-        let mut ingest = Ingest::start(self, &target, write, progress).await?;
-        let declared_in = fields.is_some().then_some(root);
-        let fields = ingest.fields(&root.to_owned().try_into()?, fields.as_ref())?;
-
-        let planned = (fields.clone(), layout.clone(), declared_in.map(str::to_owned));
-        let job = spawn_blocking(move || {
-            let path = |file: usize| scan.files[file].0.as_str();
-            let placed = arrange(scan.files.len(), path, planned.0.as_ref(), &planned.1)?;
-            let job = Job { scan, placed };
-            let fields = planned.0.filter(|_| is_dir);
-            let warnings = fields.map(|fields| job.warnings(&fields, planned.2.as_deref()));
-            Result::<_>::Ok((job, warnings.unwrap_or_default()))
-        });
-        let (mut job, warnings) = job.await??;
-        ingest.report.warnings = warnings;
-        // One more file says nothing about the layout of a dataset.
-        if is_dir || ingest.writer.dataset().current.schema.layout.is_none() {
-            ingest
-                .remember(fields.as_ref(), declared_in, is_layout_chosen.then_some(&layout))
-                .await?;
-        }
+        let (inner, PutOptions { filter, progress, .. }) = (target.inner.clone(), options.clone());
+        let mut scan = spawn_blocking(move || Scan::new(source, inner, filter, progress)).await?;
+        let files = std::mem::take(&mut scan.files);
+        let Plan { mut ingest, files, placed } = self.plan(files, is_dir, &target, options).await?;
+        scan.files = files;
+        let mut job = Job { scan, placed };
         ingest.report.excluded = job.scan.excluded;
         ingest.report.failures.append(&mut job.scan.failures);
         for (path, attributes) in std::mem::take(&mut job.scan.dirs) {
@@ -201,65 +149,6 @@ impl Client {
         store_files(&mut ingest, Arc::new(job)).await?;
         ingest.finish().await
     }
-
-    /// The path that `source` itself will have.
-    pub(super) async fn landing(
-        &self,
-        source: &Path,
-        is_dir: bool,
-        target: &str,
-    ) -> Result<StorePath> {
-        let mut path: StorePath = target.parse()?;
-        let stored = match self.node(&path).await {
-            Err(error) if error.kind() == ErrorKind::NotFound => None,
-            stored => Some(stored?),
-        };
-        if is_dir && matches!(stored, Some(Node::File(_))) {
-            return Err(Refusal::NotDirectory(path.to_string()).into());
-        }
-        let mut above = path.clone();
-        while let Some((parent, _)) = above.inner.split().filter(|_| stored.is_none()) {
-            above.inner = parent.to_owned().try_into()?;
-            match self.node(&above).await {
-                Ok(Node::File(_)) => return Err(Refusal::NotDirectory(above.to_string()).into()),
-                Err(error) if error.kind() == ErrorKind::NotFound => {}
-                found => {
-                    found?;
-                    break;
-                }
-            }
-        }
-        let is_container = matches!(stored, Some(Node::Dir(_))) || target.ends_with('/');
-        if !is_dir && (is_container || path.inner.is_root()) {
-            let name = source.file_name().and_then(|name| name.to_str());
-            let unnamed = || Error::local(source, io::Error::other("its name is not UTF-8"));
-            path.inner = path.inner.join(name.ok_or_else(unnamed)?)?;
-        }
-        Ok(path)
-    }
-}
-
-/// Fails if the layout names a file that neither `exists` nor was filtered out below `top`.
-pub(super) fn check_groups(
-    layout: &Layout,
-    top: &InnerPath,
-    filter: &Filter,
-    exists: impl Fn(&str) -> bool,
-) -> Result<()> {
-    let Layout::Groups(grouping) = layout else { return Ok(()) };
-    let is_excluded =
-        |path: &str| path.starts_with(top.as_str()) && !filter.accepts(below(top, path));
-    grouping.check(&|path| exists(path) || is_excluded(path))
-}
-
-/// Fails if two files match one field of a sample. Packing would find that too, but only once the
-/// dataset has been created.
-pub(super) fn check_fields<'a>(
-    fields: Option<Fields>,
-    files: usize,
-    path: impl Fn(usize) -> &'a str,
-) -> Result<()> {
-    fields.map_or(Ok(()), |fields| fields.samples(files, path).map(drop))
 }
 
 /// Runs blocking `work` on the local file at `path`.

@@ -1,6 +1,6 @@
 //! Storing what lies at an `s3://`, `hdfs://` or `file://` URL.
 
-use std::{collections::HashSet, path::Path};
+use std::path::Path;
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
@@ -10,17 +10,15 @@ use phdfs_common::{
     path::{InnerPath, split_name},
     wire::{Attributes, Node, Refusal, slots::SourceFault},
 };
-use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     PutOptions, Report,
     ingest::{Hints, Ingest, Loaded},
-    put::{check_fields, check_groups},
+    plan::Plan,
 };
 use crate::{
     Client, Error, Filter, Result,
-    layout::arrange,
     outside::{Address, Contents, Object, Scheme, Source},
 };
 
@@ -68,12 +66,11 @@ impl Client {
         if address.scheme == Scheme::File {
             return self.put(format!("/{}", address.path), target, options).await;
         }
-        let PutOptions { write, layout, is_layout_chosen, fields, filter, progress } = options;
         let source = SharedSource::new(Source::connect(address.clone()).await?);
         let mut contents = source.list().await?;
         let is_dir = !contents.is_single();
         let target = self.landing(Path::new(&address.path), is_dir, target).await?;
-        let excluded = apply(&filter, &mut contents, split_name(&address.path).1);
+        let excluded = apply(&options.filter, &mut contents, split_name(&address.path).1);
         let mut failures: Vec<_> = contents
             .left_out
             .iter()
@@ -86,35 +83,10 @@ impl Client {
                 Err(cause) => failures.push(cause.into()),
             }
         }
-        progress.found(files.len() as u64, files.iter().map(|(_, object)| object.size).sum());
-        let paths: HashSet<_> = files.iter().map(|(path, _)| path.as_str()).collect();
-        check_groups(&layout, &target.inner, &filter, |path| paths.contains(path))?;
-        let root = if is_dir { target.inner.as_str() } else { split_name(target.inner.as_str()).0 };
-        let declared = fields.as_ref().map(|own| own.declared_in(root, Vec::new())).transpose()?;
-        let checked = spawn_blocking(move || {
-            check_fields(declared, files.len(), |at| files[at].0.as_str()).map(|()| files)
-        });
-        let files = checked.await??;
-
-        let mut ingest = Ingest::start(self, &target, write, progress).await?;
-        let declared_in = fields.is_some().then_some(root);
-        let fields = ingest.fields(&root.to_owned().try_into()?, fields.as_ref())?;
-        let planned = (fields.clone(), layout.clone());
-        let arranged = spawn_blocking(move || {
-            let placed =
-                arrange(files.len(), |at| files[at].0.as_str(), planned.0.as_ref(), &planned.1);
-            placed.map(|placed| (files, placed))
-        });
-        let (files, placed) = arranged.await??;
-        if is_dir {
-            let paths = files.iter().map(|(path, _)| path.as_str());
-            ingest.report.warnings.extend(
-                fields.as_ref().map(|f| f.unmatched(declared_in, paths)).unwrap_or_default(),
-            );
-            ingest
-                .remember(fields.as_ref(), declared_in, is_layout_chosen.then_some(&layout))
-                .await?;
-        }
+        options
+            .progress
+            .found(files.len() as u64, files.iter().map(|(_, object)| object.size).sum());
+        let Plan { mut ingest, files, placed } = self.plan(files, is_dir, &target, options).await?;
         (ingest.report.excluded, ingest.report.failures) = (excluded, failures);
         let dirs: Vec<(String, Attributes)> =
             contents.dirs.into_iter().filter_map(|(dir, found)| Some((dir, found?))).collect();

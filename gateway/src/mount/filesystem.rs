@@ -158,7 +158,7 @@ impl fuser::Filesystem for Filesystem {
         };
         let reader = self.reader.clone();
         let mut answer = Box::pin(async move {
-            match reader.read(file, offset..offset.saturating_add(size.into())).await {
+            match reader.read_range(file, offset..offset.saturating_add(size.into())).await {
                 Ok(bytes) => reply.data(&bytes),
                 Err(error) => {
                     // An errno cannot name the file or the cause.

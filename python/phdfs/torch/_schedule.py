@@ -30,7 +30,7 @@ class Place:
     epoch: int
     # The samples that all ranks have consumed, or the batches taken from the caller's sampler.
     position: int = 0
-    stages: list[tuple[int, int, list[float]]] = field(default_factory=list)
+    phases: list[tuple[int, int, list[float]]] = field(default_factory=list)
     # The epoch before has just ended, and the caller may not have moved on from it.
     follows_last_step: bool = False
     is_over: bool = False
@@ -116,7 +116,7 @@ class Schedule:
             planner = planner.with_piles(_tree.column(self.dataset, "piles"))
         if self.balance:
             planner = planner.with_balance(self._sizes(), self.balance == "nearest", self.speeds)
-        cursor = start.position, start.stages
+        cursor = start.position, start.phases
         return planner.steps(self.shuffle, self.seed, start.epoch, ranks, cursor)
 
     def _given_batches(self, given: Iterable[Sequence[Any]]) -> Iterator[Batch]:
@@ -201,7 +201,7 @@ class Schedule:
             "format": STATE_FORMAT,
             "epoch": place.epoch,
             "position": place.position,
-            "stages": [[end, size, list(speeds)] for end, size, speeds in place.stages],
+            "phases": [[end, size, list(speeds)] for end, size, speeds in place.phases],
             "follows_last_step": place.follows_last_step,
             "sampler_epoch": self._sampler_epoch(place.epoch),
             "seed": self.seed,
@@ -220,8 +220,8 @@ class Schedule:
                 f"{self._settings()}"
             )
         self._reach_data_of(state)
-        stages = [(end, size, list(speeds)) for end, size, speeds in state["stages"]]
-        place = Place(state["epoch"], state["position"], stages, state["follows_last_step"])
+        phases = [(end, size, list(speeds)) for end, size, speeds in state["phases"]]
+        place = Place(state["epoch"], state["position"], phases, state["follows_last_step"])
         self._loaded = Place(place.epoch - 1, is_over=True) if place.follows_last_step else place
         self.start, self.run, self.seed = place, None, state["seed"]
         Ranks.changes += 1

@@ -8,7 +8,7 @@ use std::{
 };
 
 use phdfs_client::{
-    Client, Dataset, Epoch, ErrorKind, Progress, WriteOptions,
+    Client, Dataset, Epoch, ErrorKind, Layout, Progress, WriteOptions,
     acceleration::{DatasetOptions, Slot, SlotOptions, SlotState},
 };
 use phdfs_common::{
@@ -104,6 +104,8 @@ async fn slots_never_add_up_to_more_than_their_accelerator() {
     assert_eq!(client.stat("/b").await.unwrap_err().kind(), ErrorKind::NotFound);
     says(client.create_dataset("/b", with(slot(1).name("a"))).await, "the slot a already exists");
     says(client.create_slot("/a", slot(1).name("again")).await, "a slot of /a");
+    let seeded = with(slot(1)).source("file:///data").layout(Layout::Mixed { seed: 7 });
+    says(client.create_dataset("/b", seeded).await, "mixed with the seed 0");
     client.create_dataset("/b", with(SlotOptions::new("nvme"))).await.unwrap();
     assert_eq!(client.slot("b").await.unwrap().capacity_bytes, 40);
     says(client.create_dataset("/d", with(SlotOptions::new("nvme"))).await, "slots take all");

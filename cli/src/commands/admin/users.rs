@@ -10,19 +10,12 @@ use serde_json::json;
 
 use crate::{context::Context, output::time};
 
-const USER_EXAMPLES: &str = "\
-Examples:
-  phdfs admin user add alice --dir users/alice
-  phdfs admin user list
-  phdfs admin user revoke alice";
-
 #[derive(Subcommand)]
 pub enum Action {
     /// Add, list and revoke users
-    #[command(subcommand, after_help = USER_EXAMPLES)]
+    #[command(subcommand)]
     User(UserAction),
     /// Give certificates new dates, in place; nodes and clients take them up while they run
-    #[command(after_help = "Examples:\n  phdfs admin renew datanode-1/tls/certificate.pem")]
     Renew {
         /// Each a certificate.pem. Its key is not needed, and stays the same
         #[arg(required = true)]

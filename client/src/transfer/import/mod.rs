@@ -25,7 +25,7 @@ use self::{
     links::Links,
     store::Store,
 };
-use super::{Archive, PutOptions, Report, ingest::Ingest, put::check_groups};
+use super::{Archive, PutOptions, Report, ingest::Ingest, plan::check_groups};
 use crate::{Client, Error, ErrorKind, Filter, Layout, OpenOptions, RepileOptions, Result};
 
 impl Client {

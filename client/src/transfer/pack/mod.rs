@@ -5,11 +5,11 @@ mod tree;
 
 use std::{collections::HashSet, fs, io, os::unix::fs::MetadataExt, path::Path};
 
-use phdfs_common::{checksum::crc32c, path::InnerPath, wire::Schema};
+use phdfs_common::{checksum::crc32c, codec, path::InnerPath, wire::Schema};
 use tokio::{runtime::Handle, task::spawn_blocking};
 use tokio_util::sync::CancellationToken;
 
-use super::{Archive, PutOptions, Report, put::check_groups, scan::Scan};
+use super::{Archive, PutOptions, Report, plan::check_groups, scan::Scan};
 use crate::{
     Error, Fields, Layout, Result,
     error::Detail,
@@ -99,7 +99,7 @@ impl Job {
         let PutOptions { write, layout, fields, filter, progress, .. } = self.options.clone();
         let records = fields.as_ref().map(Fields::records).unwrap_or_default();
         let schema = Schema { fields: records, layout: Some(layout.record()) };
-        let settings = derive(text_digest(&format!("{schema:?}")), write.pile_bytes as u64);
+        let settings = derive(crc32c(&codec::encode(&schema)).into(), write.pile_bytes as u64);
         let mut tree = None;
         let digest = if is_tree {
             let scan = Scan::new(sources[0].name().into(), InnerPath::default(), filter, progress);

@@ -25,7 +25,7 @@ async fn store(client: &Client, dataset: &str, order: &[usize]) -> Dataset {
 async fn read(dataset: &Dataset, files: &[usize]) -> (u64, u64) {
     let (reader, before) = (dataset.reader(), dataset.stats());
     for &file in files {
-        assert!(reader.read(file, ..).await.unwrap() == contents(file as u64, FILE_BYTES));
+        assert!(reader.read_range(file, ..).await.unwrap() == contents(file as u64, FILE_BYTES));
     }
     let after = dataset.stats();
     let fetched = after.fetched_bytes - before.fetched_bytes;
@@ -57,7 +57,7 @@ async fn a_large_file_is_read_ahead_only_for_one_who_reads_on() {
     let dataset = client.open("/ds").await.unwrap();
     let reader = dataset.reader();
     let read = async |start: usize, len: usize| {
-        let part = reader.read(0, start as u64..(start + len) as u64).await.unwrap();
+        let part = reader.read_range(0, start as u64..(start + len) as u64).await.unwrap();
         assert!(part == bytes[start.min(bytes.len())..(start + len).min(bytes.len())]);
     };
     for mebibyte in [9, 2, 11, 5, 20] {

@@ -1,0 +1,84 @@
+//! From samples to files, and from files to the steps of a plan.
+
+use std::sync::{Arc, OnceLock};
+
+use phdfs_common::{path::StorePath, wire::Version};
+
+use super::selection::Selection;
+use crate::{
+    Field, Fields,
+    fields::{Member, SampleTable},
+    manifest::{self, Manifest},
+    order::PileSamples,
+    prefetch::Step,
+};
+
+/// The part of a dataset that needs no cluster.
+pub(super) struct View {
+    pub path: StorePath,
+    pub version: Version,
+    pub manifest: Arc<Manifest>,
+    /// Absent when each file is a sample.
+    pub samples: Option<Arc<(Fields, SampleTable)>>,
+    /// Absent when all of those samples are taken, in key order.
+    pub selection: Option<Selection>,
+    pub dropped_samples: usize,
+    pub by_pile: OnceLock<Arc<PileSamples>>,
+}
+
+impl View {
+    pub fn members(&self, sample: usize) -> impl ExactSizeIterator<Item = Member> + Clone {
+        self.members_of_row(self.row(sample))
+    }
+
+    /// A sample's *row* is the number that it would have with no selection.
+    pub fn row(&self, sample: usize) -> usize {
+        self.selection.as_ref().map_or(sample, |selection| selection.rows[sample] as usize)
+    }
+
+    pub fn row_count(&self) -> usize {
+        self.samples.as_deref().map_or(self.manifest.len(), |(_, table)| table.len())
+    }
+
+    pub fn key_of_row(&self, row: usize) -> &str {
+        match self.samples.as_deref() {
+            Some((_, table)) => table.get(row).0,
+            None => self.manifest.path(row),
+        }
+    }
+
+    pub fn find_row(&self, key: &str) -> Option<usize> {
+        manifest::search(self.row_count(), |row| self.key_of_row(row), key)
+    }
+
+    pub fn members_of_row(&self, row: usize) -> impl ExactSizeIterator<Item = Member> + Clone {
+        let listed = self.samples.as_deref().map(|(_, table)| table.get(row).1);
+        let own = Member { field: 0, file: row as u32 };
+        (0..listed.map_or(1, <[_]>::len)).map(move |at| listed.map_or(own, |members| members[at]))
+    }
+
+    pub fn sample_files(
+        &self,
+        sample: usize,
+    ) -> impl ExactSizeIterator<Item = (Option<&Field>, usize)> {
+        self.members(sample).map(|Member { field, file }| {
+            (self.samples.as_deref().map(|(fields, _)| fields.get(field as usize)), file as usize)
+        })
+    }
+
+    pub fn steps(&self, file: usize) -> impl Iterator<Item = Step> + Send + use<> {
+        let record = self.manifest.file(file);
+        Step::of_file(file, record.size, self.manifest.pieces(&record))
+    }
+
+    pub fn sample_steps(&self, sample: usize, starts_window: bool) -> Vec<Step> {
+        let files = self.members(sample).map(|member| member.file as usize);
+        let mut steps: Vec<_> = files.flat_map(|file| self.steps(file)).collect();
+        steps[0].is_boundary = starts_window;
+        steps
+    }
+
+    pub fn whole_path(&self, file: usize) -> String {
+        self.path.tree.path_of(self.manifest.path(file))
+    }
+}
