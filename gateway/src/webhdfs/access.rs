@@ -15,9 +15,10 @@ use serde_json::{Value, json};
 
 use super::{
     batches::Batches,
-    call::{Call, split_dataset},
+    call::Call,
     delegation,
     exception::{Exception, Result},
+    path::split_dataset,
 };
 
 /// A dataset's settings go into every status, and are asked for again after this long.

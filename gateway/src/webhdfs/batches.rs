@@ -15,9 +15,9 @@ use phdfs_client::{Client, ErrorKind, WriteOptions, Writer};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::{
-    call::{split, split_dataset},
     create::Target,
     exception::{Exception, Result},
+    path::{split, split_dataset},
     status::find,
 };
 
@@ -107,7 +107,8 @@ async fn write(mut writer: Writer, batch: &[Waiting]) -> Outcome {
     let mut last_dir = "";
     for Waiting { file, mtime, .. } in batch {
         let Target { path, metadata, .. } = &file.target;
-        if std::mem::replace(&mut last_dir, split(path).0) != split(path).0 {
+        let (dir, _) = split(path);
+        if std::mem::replace(&mut last_dir, dir) != dir {
             writer.start_group();
         }
         // A bad path fails only its own file. Any other failure comes again from `finish`.

@@ -11,13 +11,16 @@ use axum::{
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde_json::json;
 
-use super::exception::{Exception, Result};
+use super::{
+    exception::{Exception, Result},
+    path::normal,
+};
 
 const PREFIX: &str = "/webhdfs/v1";
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
 pub(super) struct Call {
-    /// In phdfs, in the form that the client gives paths back in.
+    /// Normal, as the paths that the client gives back are.
     pub path: String,
     /// The gateway, as the caller named it.
     pub host: Authority,
@@ -25,28 +28,6 @@ pub(super) struct Call {
     uri: Uri,
     /// By name in lower case. An empty value counts as none.
     parameters: HashMap<String, String>,
-}
-
-/// Drops the parts of an absolute path that lead nowhere.
-pub(super) fn normal(path: &str) -> String {
-    let names: Vec<_> = path.split('/').filter(|name| !matches!(*name, "" | ".")).collect();
-    format!("/{}", names.join("/"))
-}
-
-/// The directory and the name of a normal path.
-pub(super) fn split(path: &str) -> (&str, &str) {
-    let (parent, name) = path.rsplit_once('/').unwrap_or_default();
-    (if parent.is_empty() { "/" } else { parent }, name)
-}
-
-/// The path of a name in a directory.
-pub(super) fn join(dir: &str, name: &str) -> String {
-    format!("{}/{name}", dir.trim_end_matches('/'))
-}
-
-/// The dataset or snapshot that a normal path starts with, and what follows it.
-pub(super) fn split_dataset(path: &str) -> (&str, &str) {
-    path[1..].find('/').map_or((path, ""), |slash| (&path[..=slash], &path[slash + 2..]))
 }
 
 impl Call {

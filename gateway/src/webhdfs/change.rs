@@ -9,8 +9,9 @@ use phdfs_client::{Client, ErrorKind};
 use serde_json::json;
 
 use super::{
-    call::{Call, join, normal, split},
+    call::Call,
     exception::{Exception, Result},
+    path::{join, normal, split},
     status::find,
 };
 

@@ -15,8 +15,9 @@ use super::{
     Shared,
     access::User,
     batches::{SmallFile, Verdict},
-    call::{Call, split, split_dataset},
+    call::Call,
     exception::{Exception, Result},
+    path::{split, split_dataset},
     status::find,
 };
 
@@ -114,12 +115,14 @@ pub(super) async fn create(
             None => Exception::Io(format!("a file must be inside a dataset, as in /dataset{path}")),
         });
     }
+    let makes_parents = call.flag("createparent", true)?;
     if !call.is_redirected()? {
-        target.check(client, call.flag("createparent", true)?).await?;
+        target.check(client, makes_parents).await?;
         return call.redirect();
     }
 
-    if !call.flag("createparent", true)? {
+    // A writer always makes them.
+    if !makes_parents {
         target.check(client, false).await?;
     }
     let permit = shared.transfers.enter()?;

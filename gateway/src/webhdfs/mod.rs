@@ -6,12 +6,14 @@
 
 mod access;
 mod batches;
+mod blocks;
 mod call;
 mod change;
 mod create;
 mod delegation;
 mod exception;
 mod open;
+mod path;
 mod status;
 
 use std::{
@@ -198,8 +200,8 @@ async fn dispatch(shared: &Shared, request: Request) -> Result<Response> {
         ("GET", "LISTSTATUS") => status::list(user, call).await?,
         ("GET", "LISTSTATUS_BATCH") => json(status::list_batch(&user, &call).await?),
         ("GET", "GETCONTENTSUMMARY") => json(status::content_summary(&user, &call).await?),
-        ("GET", "GETFILEBLOCKLOCATIONS") => json(status::block_locations(&user, &call).await?),
-        ("GET", "GET_BLOCK_LOCATIONS") => json(status::located_blocks(&user, &call).await?),
+        ("GET", "GETFILEBLOCKLOCATIONS") => json(blocks::block_locations(&user, &call).await?),
+        ("GET", "GET_BLOCK_LOCATIONS") => json(blocks::located_blocks(&user, &call).await?),
         ("GET", "GETSERVERDEFAULTS") => json(status::server_defaults()),
         ("GET", "GETHOMEDIRECTORY") => json(json!({ "Path": shared.access.home(&user, &call) })),
         ("GET", "GETDELEGATIONTOKEN") => json(json!({ "Token": user.delegation(&call) })),

@@ -13,12 +13,12 @@ use serde_json::{Value, json};
 
 use super::{
     access::User,
-    call::{Call, join, split},
+    blocks::BLOCK_BYTES,
+    call::Call,
     exception::{Exception, Result},
+    path::{join, split},
 };
 
-/// Hadoop's jobs split their input by this.
-const BLOCK_BYTES: u64 = 64 << 20;
 /// As in HDFS. With the one entry more that shows whether others follow, it is one namenode call.
 const BATCH_ENTRIES: usize = 1000;
 /// The group of everything, and the owner of what has none.
@@ -130,48 +130,6 @@ pub(super) async fn content_summary(user: &User, call: &Call) -> Result<Value> {
         "spaceConsumed": replicated_bytes,
         "quota": limit(quota),
         "spaceQuota": limit(space_quota),
-    }}))
-}
-
-/// The start and length of each block of a file that the asked range touches. All bytes pass
-/// through the gateway, so these are even cuts of the file, and lie on no host in particular.
-async fn blocks(
-    user: &User,
-    call: &Call,
-) -> Result<(u64, impl Iterator<Item = (u64, u64)> + use<>)> {
-    let size = user.client.stored_file(&call.path).await.map_err(super::open::no_file)?.size();
-    let start = call.bytes("offset")?.unwrap_or(0);
-    let end = start.saturating_add(call.bytes("length")?.unwrap_or(size)).min(size);
-    let starts = (start - start % BLOCK_BYTES..end).step_by(BLOCK_BYTES as usize);
-    let starts = starts.filter(move |_| start < end);
-    Ok((size, starts.map(move |start| (start, BLOCK_BYTES.min(size - start)))))
-}
-
-pub(super) async fn block_locations(user: &User, call: &Call) -> Result<Value> {
-    let locations = blocks(user, call).await?.1.map(|(offset, length)| {
-        json!({
-            "offset": offset, "length": length, "corrupt": false,
-            "hosts": [], "names": [], "cachedHosts": [], "topologyPaths": [], "storageTypes": [],
-        })
-    });
-    Ok(json!({ "BlockLocations": { "BlockLocation": locations.collect::<Vec<_>>() } }))
-}
-
-/// The same in the form that clients before Hadoop 3.4 ask for.
-pub(super) async fn located_blocks(user: &User, call: &Call) -> Result<Value> {
-    let (size, blocks) = blocks(user, call).await?;
-    let blocks = blocks.map(|(offset, length)| {
-        let block = json!({
-            "blockPoolId": "phdfs", "blockId": offset / BLOCK_BYTES, "numBytes": length,
-            "generationStamp": 0,
-        });
-        json!({ "block": block, "startOffset": offset, "isCorrupt": false, "locations": [] })
-    });
-    Ok(json!({ "LocatedBlocks": {
-        "fileLength": size,
-        "isUnderConstruction": false,
-        "isLastBlockComplete": true,
-        "locatedBlocks": blocks.collect::<Vec<_>>(),
     }}))
 }
 
