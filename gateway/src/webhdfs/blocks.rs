@@ -4,7 +4,7 @@
 
 use serde_json::{Value, json};
 
-use super::{access::User, call::Call, exception::Result, open::no_file};
+use super::{access::User, call::Call, exception::Result, open::find_file};
 
 /// Hadoop's jobs split their input by this.
 pub(super) const BLOCK_BYTES: u64 = 64 << 20;
@@ -14,7 +14,7 @@ async fn blocks(
     user: &User,
     call: &Call,
 ) -> Result<(u64, impl Iterator<Item = (u64, u64)> + use<>)> {
-    let size = user.client.stored_file(&call.path).await.map_err(no_file)?.size();
+    let size = find_file(&user.client, &call.path).await?.size();
     let start = call.bytes("offset")?.unwrap_or(0);
     let end = start.saturating_add(call.bytes("length")?.unwrap_or(size)).min(size);
     let starts = (start - start % BLOCK_BYTES..end).step_by(BLOCK_BYTES as usize);

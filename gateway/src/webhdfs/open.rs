@@ -8,7 +8,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use futures::{StreamExt, stream};
-use phdfs_client::{Error, ErrorKind};
+use phdfs_client::{Client, ErrorKind, StoredFile};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
@@ -25,11 +25,14 @@ const MAX_PART_BYTES: u64 = 2 << 20;
 const PARTS_AHEAD: usize = 3;
 
 /// To a reader, a directory is a file that was not found.
-pub(super) fn no_file(error: Error) -> Exception {
-    match error.kind() {
+pub(super) async fn find_file(client: &Client, path: &str) -> Result<StoredFile> {
+    if path == "/" {
+        return Err(Exception::FileNotFound("/ is a directory".into()));
+    }
+    client.stored_file(path).await.map_err(|error| match error.kind() {
         ErrorKind::IsDirectory => Exception::FileNotFound(error.to_string()),
         _ => error.into(),
-    }
+    })
 }
 
 fn parts(Range { mut start, end }: Range<u64>) -> impl Iterator<Item = Range<u64>> {
@@ -43,7 +46,7 @@ fn parts(Range { mut start, end }: Range<u64>) -> impl Iterator<Item = Range<u64
 
 pub(super) async fn open(shared: &Shared, user: &User, call: &Call) -> Result<Response> {
     let (start, length) = (call.bytes("offset")?.unwrap_or(0), call.bytes("length")?);
-    let file = user.client.stored_file(&call.path).await.map_err(no_file)?;
+    let file = find_file(&user.client, &call.path).await?;
     let size = file.size();
     if !call.is_redirected()? {
         return call.redirect();

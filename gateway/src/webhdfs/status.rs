@@ -32,28 +32,26 @@ pub(super) async fn find(client: &Client, path: &str) -> Result<Option<Entry>> {
     }
 }
 
-async fn replication(user: &User, entry: &Entry) -> Result<u8> {
-    Ok(if entry.is_dir { 0 } else { user.dataset_of(&entry.path).await?.replication })
-}
-
 async fn status(user: &User, call: &Call, entry: &Entry) -> Result<Value> {
     let since_1970 = entry.mtime.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
     let mtime_ms = since_1970.as_millis() as u64;
-    let owner = match entry.path.as_str() {
+    let dataset = match entry.path.as_str() {
         "/" => None,
-        path => user.dataset_of(path).await?.access.owner.clone(),
+        path => Some(user.dataset_of(path).await?),
     };
+    let owner = dataset.as_ref().and_then(|dataset| dataset.access.owner.as_deref());
+    let replication = dataset.as_ref().filter(|_| !entry.is_dir).map(|dataset| dataset.replication);
     Ok(json!({
         "pathSuffix": if entry.path == call.path { "" } else { split(&entry.path).1 },
         "type": if entry.is_dir { "DIRECTORY" } else { "FILE" },
         "length": entry.size,
-        "owner": owner.as_deref().unwrap_or(NOBODY),
+        "owner": owner.unwrap_or(NOBODY),
         "group": NOBODY,
         "permission": format!("{:o}", entry.mode),
         "accessTime": if entry.is_dir { 0 } else { mtime_ms },
         "modificationTime": mtime_ms,
         "blockSize": if entry.is_dir { 0 } else { BLOCK_BYTES },
-        "replication": replication(user, entry).await?,
+        "replication": replication.unwrap_or(0),
     }))
 }
 
@@ -66,7 +64,11 @@ async fn next_batch(user: &User, call: &Call, listing: &mut Listing) -> Result<V
     while batch.len() < BATCH_ENTRIES
         && let Some(entry) = listing.next().await
     {
-        batch.push(status(user, call, &entry?).await?);
+        match status(user, call, &entry?).await {
+            // The dataset has been removed since it was listed.
+            Err(Exception::FileNotFound(_)) if call.path == "/" => {}
+            status => batch.push(status?),
+        }
     }
     Ok(batch)
 }
@@ -106,16 +108,27 @@ pub(super) async fn list_batch(user: &User, call: &Call) -> Result<Value> {
 }
 
 pub(super) async fn content_summary(user: &User, call: &Call) -> Result<Value> {
-    let mut dirs = u64::from(user.client.stat(&call.path).await?.is_dir);
-    let (mut files, mut bytes, mut replicated_bytes) = (0_u64, 0, 0);
-    let mut entries = user.client.walk(&call.path).await?;
-    while let Some(entry) = entries.next().await.transpose()? {
-        *(if entry.is_dir { &mut dirs } else { &mut files }) += 1;
-        bytes += entry.size;
-        replicated_bytes += entry.size * u64::from(replication(user, &entry).await?);
+    let is_root = call.path == "/";
+    let tops = match is_root {
+        true => user.client.list("/").await?.collect().await?,
+        false => vec![user.client.stat(&call.path).await?],
+    };
+    let (mut dirs, mut files, mut bytes, mut replicated_bytes) = (u64::from(is_root), 0, 0, 0);
+    for Entry { path, is_dir, .. } in tops {
+        let counted =
+            async { Ok((user.client.usage(&path).await?, user.dataset_of(&path).await?)) };
+        let (usage, dataset) = match counted.await {
+            // The dataset has been removed since it was listed.
+            Err(Exception::FileNotFound(_)) if is_root => continue,
+            counted => counted?,
+        };
+        dirs += usage.dirs + u64::from(is_dir);
+        files += usage.files;
+        bytes += usage.bytes;
+        replicated_bytes += usage.bytes * u64::from(dataset.replication);
     }
     let (mut quota, mut space_quota) = (None, None);
-    if call.path != "/" && split(&call.path).0 == "/" {
+    if !is_root && split(&call.path).0 == "/" {
         let dataset = user.dataset_of(&call.path).await?;
         let replicated = |bytes: u64| bytes.saturating_mul(dataset.replication.into());
         (quota, space_quota) =

@@ -89,6 +89,8 @@ async fn each_request_gets_the_answer_that_hdfs_gives() {
         ("GET /ds/other?op=OPEN&offset=11", "200"),
         ("GET /ds/other?op=OPEN&offset=-1", illegal),
         ("GET /ds/dir?op=OPEN", missing),
+        ("GET /?op=OPEN", missing),
+        ("GET /?op=GETFILEBLOCKLOCATIONS", missing),
         ("GET /ds/other/below?op=GETFILESTATUS", missing),
         ("GET /none?op=LISTSTATUS", missing),
         ("GET /ds/%ff?op=GETFILESTATUS", illegal),
@@ -140,6 +142,11 @@ async fn each_request_gets_the_answer_that_hdfs_gives() {
         "quota": -1, "spaceQuota": -1,
     });
     assert_eq!(served.json("GET /ds?op=GETCONTENTSUMMARY").await["ContentSummary"], summary);
+    for (path, counts) in [("/", [3, 2, 20]), ("/ds/dir/file", [0, 1, 10])] {
+        let said = served.json(&format!("GET {path}?op=GETCONTENTSUMMARY")).await;
+        let keys = ["directoryCount", "fileCount", "length"];
+        assert_eq!(keys.map(|key| &said["ContentSummary"][key]), counts, "{path}");
+    }
     let first_step = served.json("GET /ds/dir/a%20b+?op=OPEN&noredirect=true&length=2").await;
     assert_eq!(outcome(served.http.get(first_step["Location"].as_str().unwrap())).await, "200 01");
 }
@@ -165,6 +172,23 @@ async fn batches_of_a_listing_add_up_to_the_whole_wherever_they_end() {
     }
     assert_eq!(names(&served.json("GET /ds/7.x?op=LISTSTATUS").await), [""]);
     assert_eq!(names(&served.json("GET ?op=LISTSTATUS").await), ["ds"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_root_is_listed_and_summed_while_a_dataset_is_removed() {
+    let served = Served::start().await;
+    // More than the gateway remembers, so that it takes a while to come to the last.
+    for n in 0..70 {
+        served.client.create_dir(&format!("/{n}")).await.unwrap();
+    }
+    for op in ["LISTSTATUS", "LISTSTATUS_BATCH", "GETCONTENTSUMMARY"].repeat(3) {
+        served.client.create_dir("/last").await.unwrap();
+        let removal = served.request("DELETE /last?op=DELETE");
+        let root = served.request(&format!("GET /?op={op}"));
+        let (said, removed) = tokio::join!(outcome(root), outcome(removal));
+        assert!(said.starts_with("200 "), "{op}: {said}");
+        assert_eq!(removed, r#"200 {"boolean":true}"#);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
