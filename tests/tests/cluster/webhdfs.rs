@@ -1,16 +1,17 @@
 //! The gateway over plain HTTP: what Hadoop's own clients, in `hadoop/`, do not reach.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, time::Duration};
 
-use futures::future::join_all;
+use futures::future::{join_all, select_all};
 use phdfs_client::{Client, WriteOptions};
 use phdfs_gateway::Gateway;
-use phdfs_tests::{Cluster, contents};
+use phdfs_tests::{Cluster, contents, wait_until};
 use reqwest::{Method, RequestBuilder, Response};
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
+    time::timeout,
 };
 
 struct Served {
@@ -234,6 +235,33 @@ async fn an_upload_that_breaks_off_leaves_the_old_file() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_large_upload_past_the_limit_is_refused_until_others_end_and_a_small_one_is_not() {
+    const LARGE: usize = (1 << 20) + 1;
+    let served = Served::start().await;
+    let mut stalled = Vec::new();
+    for n in 0..65 {
+        let mut socket = TcpStream::connect(served.address).await.unwrap();
+        let line = format!("PUT /webhdfs/v1/ds/{n}?op=CREATE&data=true HTTP/1.1");
+        let head = format!("{line}\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n", 2 * LARGE);
+        socket.write_all(&[head.as_bytes(), &vec![7; LARGE]].concat()).await.unwrap();
+        stalled.push(socket);
+    }
+    let answers = stalled.iter_mut().map(|socket| {
+        Box::pin(async move {
+            let mut answer = String::new();
+            socket.read_to_string(&mut answer).await.map(|_| answer)
+        })
+    });
+    let first = timeout(Duration::from_secs(60), select_all(answers)).await.unwrap().0.unwrap();
+    assert!(first.contains("RetriableException") && first.contains("64 large uploads"), "{first}");
+    assert_eq!(served.create("/ds/small", "", "small").await, "201");
+
+    drop(stalled);
+    let is_stored = async || served.create("/ds/large", "", vec![7; LARGE]).await == "201";
+    wait_until("there is room again", is_stored).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_download_is_one_version_of_its_file_or_an_error() {
     let mut served = Served::start().await;
     let (old, new) = (contents(1, 40 << 20), contents(2, 40 << 20));
@@ -243,7 +271,7 @@ async fn a_download_is_one_version_of_its_file_or_an_error() {
     assert_eq!(served.create("/ds/file", "&overwrite=true", new).await, "201");
     assert!(started.bytes().await.unwrap() == old[3..]);
 
-    let impatient = served.cluster.config().timeout(std::time::Duration::from_secs(2));
+    let impatient = served.cluster.config().timeout(Duration::from_secs(2));
     let client = Client::connect(impatient).await.unwrap();
     let gateway = Gateway::bind(client, "127.0.0.1:0".parse().unwrap()).unwrap();
     served.address = gateway.address();
