@@ -227,6 +227,22 @@ fn a_packed_directory_mounts_with_no_cluster() {
 }
 
 #[test]
+fn it_unmounts_after_the_link_that_led_to_its_directory_is_gone() {
+    let dir = tempfile::tempdir().unwrap();
+    let (link, mnt) = (dir.path().join("link"), dir.path().join("mnt"));
+    write_tree(dir.path(), [("src/a", "one"), ("mnt/", "")]);
+    run(phdfs(&["pack", "src", "packed"]).current_dir(&dir)).ok();
+    std::os::unix::fs::symlink(&mnt, &link).unwrap();
+    let mut command = phdfs(&["mount", "file://packed", "link"]);
+    command.current_dir(&dir);
+    let mut mounted = Mounted::start(command, mnt.clone());
+    fs::remove_file(link).unwrap();
+    assert!(is_mounted(&mnt));
+    assert!(mounted.process.end(Signal::TERM).success());
+    assert!(!is_mounted(&mnt));
+}
+
+#[test]
 fn a_slot_of_an_outside_source_mounts_at_its_target() {
     let dev = Dev::start(1);
     write_tree(&dev.path("src"), [("a/1", contents(1, 10)), ("b", contents(2, 300_000))]);

@@ -83,6 +83,8 @@ impl Mount {
         let is_file = || io::Error::other(format!("{} is a file, not a directory", dataset.path()));
         let tree = Tree::new(dataset.clone()).ok_or_else(is_file)?;
         prepare(&dir)?;
+        // A link on the way there may be gone by the time of unmounting.
+        let dir = dir.canonicalize()?;
         let mut config = fuser::Config::default();
         config.mount_options = vec![
             MountOption::RO,
