@@ -75,11 +75,14 @@ pub fn time(command: &mut Command) -> Result<f64> {
     Ok(start.elapsed().as_secs_f64())
 }
 
-/// Runs `work` on this many threads at once.
-pub fn on_threads(threads: usize, work: impl Fn() -> Result<()> + Sync) -> Result<()> {
+/// Runs `work` on all `inputs` at once, each on a thread of its own.
+pub fn on_threads<I: Send, T: Send>(
+    inputs: impl IntoIterator<Item = I>,
+    work: impl Fn(I) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
     std::thread::scope(|scope| {
-        let running: Vec<_> = (0..threads).map(|_| scope.spawn(&work)).collect();
-        running.into_iter().try_for_each(|thread| thread.join().expect("a thread panicked"))
+        let running: Vec<_> = inputs.into_iter().map(|input| scope.spawn(|| work(input))).collect();
+        running.into_iter().map(|thread| thread.join().expect("a thread panicked")).collect()
     })
 }
 

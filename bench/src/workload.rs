@@ -110,7 +110,7 @@ impl Workload {
     pub fn warm(&self) -> Result<&Self> {
         let next = AtomicUsize::new(0);
         let files = || iter::repeat_with(|| next.fetch_add(1, Relaxed));
-        process::on_threads(WARMING_THREADS, || {
+        process::on_threads(0..WARMING_THREADS, |_| {
             let mut files = files().take_while(|&file| file < self.files());
             Ok(files.try_for_each(|file| fs::read(self.local(file)).map(drop))?)
         })?;

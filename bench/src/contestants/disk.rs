@@ -28,7 +28,7 @@ pub fn write(dir: &Path) -> Result<Measured> {
         Ok(file.sync_all()?)
     };
     let clock = Clock::start()?;
-    process::on_threads(WRITERS, || (0..FILES / WRITERS).try_for_each(write_file))?;
+    process::on_threads(0..WRITERS, |_| (0..FILES / WRITERS).try_for_each(write_file))?;
     clock.stop(FILES, BYTES)
 }
 
@@ -36,7 +36,7 @@ pub fn write(dir: &Path) -> Result<Measured> {
 pub fn read(dir: &Path) -> Result<Measured> {
     let (files, clock) = (Mutex::new(dir.read_dir()?), Clock::start()?);
     let next = || files.lock().expect("a thread panicked").next();
-    process::on_threads(READERS, || {
+    process::on_threads(0..READERS, |_| {
         let mut mebibyte = vec![0; 1 << 20];
         while let Some(file) = next() {
             let mut file = File::open(file?.path())?;

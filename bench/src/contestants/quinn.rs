@@ -9,13 +9,12 @@ use std::{
     net::{Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
     sync::Arc,
-    thread,
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
-use phdfs_client::Bytes;
 use phdfs_common::transport::BulkDialers;
 use quinn::{
     ClientConfig, Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig,
@@ -35,7 +34,7 @@ use crate::{
     job::{self, Measured},
     machine::Clock,
     network::Link,
-    process::Server,
+    process::{self, Server},
 };
 
 const LOOPBACK_PAYLOAD_BYTES: u16 = 65_000;
@@ -80,11 +79,7 @@ impl Quinn {
 
     pub fn transfer(&self) -> Result<Measured> {
         let fetch = |contact: &Contact| job::Job::Quinn(Job::Fetch(contact.clone())).measure();
-        let all = thread::scope(|scope| {
-            let running = self.servers.iter().map(|(_, to, _)| scope.spawn(move || fetch(to)));
-            let ended = running.collect::<Vec<_>>().into_iter().map(|pair| pair.join());
-            ended.map(|pair| pair.expect("a thread panicked")).collect::<Result<Vec<_>>>()
-        })?;
+        let all = process::on_threads(self.servers.iter().map(|(_, contact, _)| contact), fetch)?;
         let bytes = all.iter().map(|pair| pair.bytes).sum();
         let slowest = all.into_iter().max_by(|a, b| a.seconds.total_cmp(&b.seconds));
         Ok(Measured { bytes, ..slowest.context("there is no server")? })

@@ -139,7 +139,7 @@ impl Read {
         let mut order: Vec<_> = (0..workload.files()).collect();
         fastrand::Rng::with_seed(seed).shuffle(&mut order);
         let (checker, next) = (workload.checker()?, AtomicUsize::new(0));
-        let read = || {
+        let read = |_| {
             let mut http = Http::connect(filer, workload.file_bytes)?;
             while let Some(&file) = order.get(next.fetch_add(1, Relaxed)) {
                 let path = format!("{dataset}/{}", workload.path(file));
@@ -148,7 +148,7 @@ impl Read {
             anyhow::Ok(())
         };
         let clock = Clock::start()?;
-        process::on_threads(CONNECTIONS, read)?;
+        process::on_threads(0..CONNECTIONS, read)?;
         let measured = clock.stop(order.len(), workload.bytes())?;
         checker.expect_each(1)?;
         Ok(measured)

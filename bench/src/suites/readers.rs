@@ -1,9 +1,6 @@
 //! Many readers at once, each a process with a client of its own.
 
-use std::{
-    thread,
-    time::{Duration, SystemTime},
-};
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 
@@ -11,6 +8,7 @@ use super::alternate;
 use crate::{
     Options,
     contestants::phdfs::{Phdfs, Task},
+    process,
     report::{Bound::AtLeast, Report, Series},
     workload::Workload,
 };
@@ -31,14 +29,9 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
             |least| Duration::from_secs_f64(least + SECONDS_PER_READER * f64::from(readers));
         let start = SystemTime::now() + Duration::from_millis(500 + 50 * u64::from(readers));
         let from = start + seconds(1.0);
-        let read = move |seed: u32| {
+        process::on_threads(0..readers, |seed| {
             let task = Task::Compete { seed: seed.into(), start, from, until: from + seconds(3.0) };
-            phdfs.measure(DATASET, workload, task)
-        };
-        thread::scope(|scope| {
-            let running: Vec<_> = (0..readers).map(|n| scope.spawn(move || read(n))).collect();
-            let ended = running.into_iter().map(|reader| reader.join().expect("a thread panicked"));
-            ended.map(|reader| Ok(reader?.megabytes_per_second())).collect::<Result<Vec<_>>>()
+            Ok(phdfs.measure(DATASET, workload, task)?.megabytes_per_second())
         })
     };
     report.section(format!("Concurrent readers, {}, global order", workload.name));
