@@ -10,7 +10,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    contestants::{phdfs, quinn, seaweedfs},
+    contestants::{http, phdfs, quinn},
     process,
 };
 
@@ -20,7 +20,7 @@ const FLAG: &str = "--job";
 #[derive(Serialize, Deserialize)]
 pub enum Job {
     Phdfs(phdfs::Job),
-    Seaweedfs(seaweedfs::Read),
+    Http(http::Read),
     Quinn(quinn::Job),
 }
 
@@ -97,7 +97,7 @@ impl Job {
     pub fn perform(self) -> Result<Measured> {
         match self {
             Self::Phdfs(job) => job.perform(),
-            Self::Seaweedfs(job) => job.perform(),
+            Self::Http(job) => job.perform(),
             Self::Quinn(job) => job.perform(),
         }
     }

@@ -2,6 +2,7 @@
 
 pub mod disk;
 pub mod hdfs;
+pub mod http;
 pub mod phdfs;
 pub mod quinn;
 pub mod s3;

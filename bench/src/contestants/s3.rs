@@ -19,7 +19,7 @@ use anyhow::Result;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use super::seaweedfs::read_over_http;
+use super::http;
 use crate::{
     job::Measured,
     process::{self, Server},
@@ -146,7 +146,7 @@ impl S3 {
 
     /// Fetches every object from the server itself. Nothing is signed, which spares it work.
     pub fn read(&self, workload: &Workload, seed: u64) -> Result<Measured> {
-        read_over_http(self.minio.address, &format!("/{BUCKET}"), workload, seed)
+        http::read(self.minio.address, &format!("/{BUCKET}"), workload, seed)
     }
 }
 

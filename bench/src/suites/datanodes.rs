@@ -25,13 +25,7 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     let start = |datanodes: u8| {
         let hosts: Vec<_> = (0..datanodes).map(|link| network.address(link)).collect();
         let phdfs = Phdfs::start_at(&options.phdfs, &options.work_dir, &hosts, datanodes.into())?;
-        phdfs.with_client(async |client| {
-            Ok(client
-                .put(workload.tree(), DATASET, PutOptions::default())
-                .await?
-                .into_result()
-                .map(drop)?)
-        })?;
+        phdfs.put(DATASET, workload, PutOptions::default())?;
         anyhow::Ok(move |run| {
             phdfs.warm(DATASET, workload)?;
             network.over(Link::Mtu1500, || {

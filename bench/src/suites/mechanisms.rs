@@ -34,9 +34,7 @@ fn switch_off(options: &Options, report: &mut Report) -> Result<()> {
         ("/unpiled", put.clone().write(unpiled.block_bytes(PILES_PER_BLOCK * pile_bytes))),
         ("/unrelated", put.layout(Layout::Mixed { seed: 0 })),
     ] {
-        phdfs.with_client(async |client| {
-            Ok(client.put(workload.tree(), dataset, options).await?.into_result().map(drop)?)
-        })?;
+        phdfs.put(dataset, workload, options)?;
         phdfs.warm(dataset, workload)?;
     }
     let cold = |dataset, task: &dyn Fn() -> Task| {

@@ -230,11 +230,11 @@ impl Turn<'_> {
     async fn one_by_one(&self, files: &[usize], open: Option<Dataset>) -> Result<Measured> {
         let (clock, mut bytes, mut micros) = (Clock::start()?, 0, Vec::new());
         for &file in files {
-            let path = format!("{}/{}", self.dataset, self.workload.path(file));
-            let inner = path.get(self.dataset.len() + 1..).context("a short path")?;
+            let inner = self.workload.path(file);
+            let path = format!("{}/{inner}", self.dataset);
             let start = Instant::now();
             let contents = match &open {
-                Some(dataset) => dataset.read(inner).await?,
+                Some(dataset) => dataset.read(&inner).await?,
                 None => self.client.read(&path).await?,
             };
             micros.push(start.elapsed().as_secs_f64() * 1e6);

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 pub use client::{Job, Task};
-use phdfs_client::{Client, Config, blocking};
+use phdfs_client::{Client, Config, PutOptions, blocking};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
@@ -21,6 +21,7 @@ use crate::{
     workload::Workload,
 };
 
+const CLIENT_CONFIG: &str = "client.toml";
 /// Where `dev` has its clients keep them.
 const MANIFESTS: &str = "manifests";
 
@@ -28,12 +29,11 @@ pub struct Phdfs {
     /// Nodes, and the `dev` that looks after the others.
     servers: Vec<Server>,
     binary: PathBuf,
-    config: PathBuf,
     dir: TempDir,
 }
 
 fn config(cluster_dir: &Path) -> Result<Config> {
-    let config = Config::load(cluster_dir.join("client.toml"))?;
+    let config = Config::load(cluster_dir.join(CLIENT_CONFIG))?;
     Ok(config.manifest_dir(cluster_dir.join(MANIFESTS)))
 }
 
@@ -55,8 +55,7 @@ impl Phdfs {
         command.args([format!("--namenodes={namenodes}"), format!("--datanodes={datanodes}")]);
         let mut server = Server::start(&mut command, dir.path(), Signal::INT)?;
         server.wait_for(|| config(dir.path()))?;
-        let config = dir.path().join("client.toml");
-        Ok(Self { servers: vec![server], binary: binary.to_owned(), config, dir })
+        Ok(Self { servers: vec![server], binary: binary.to_owned(), dir })
     }
 
     /// A datanode at each of `hosts`, and a namenode at the first. They take the `nth` ports after
@@ -71,8 +70,7 @@ impl Phdfs {
         init.arg("--datanodes")
             .args(hosts.iter().zip(1..).map(|(at, n)| format!("{at}:{}", port + n)));
         process::run(&mut init)?;
-        let config = dir.path().join("client.toml");
-        let mut own = Self { servers: Vec::new(), binary: binary.to_owned(), config, dir };
+        let mut own = Self { servers: Vec::new(), binary: binary.to_owned(), dir };
         own.start_node("namenode-1")?;
         (1..=hosts.len()).try_for_each(|number| own.start_node(&format!("datanode-{number}")))?;
         let config = own.config()?;
@@ -134,6 +132,14 @@ impl Phdfs {
         job::Job::Phdfs(Job { cluster_dir, dataset: dataset.into(), workload, task }).measure()
     }
 
+    /// Stores a workload, untimed, in a way that [`Task::Put`] does not.
+    pub fn put(&self, dataset: &str, workload: &Workload, options: PutOptions) -> Result<()> {
+        self.with_client(async |client| {
+            client.put(workload.tree(), dataset, options).await?.into_result()?;
+            Ok(())
+        })
+    }
+
     /// Brings a dataset into the datanode's caches.
     pub fn warm(&self, dataset: &str, workload: &Workload) -> Result<()> {
         self.measure(dataset, workload, Task::epoch("none", 0)).map(drop)
@@ -151,13 +157,15 @@ impl Phdfs {
     /// The command line, set up for this cluster.
     pub fn command(&self) -> Command {
         let mut command = Command::new(&self.binary);
-        command.env("PHDFS_CONFIG", &self.config).env("XDG_CACHE_HOME", self.dir.path());
+        command
+            .env("PHDFS_CONFIG", self.dir().join(CLIENT_CONFIG))
+            .env("XDG_CACHE_HOME", self.dir());
         command
     }
 
     /// Runs `work`, which is not timed, with a client in this process.
     pub fn with_client<T>(&self, work: impl AsyncFnOnce(Client) -> Result<T>) -> Result<T> {
-        let connected = async { work(Client::connect(config(self.dir.path())?).await?).await };
+        let connected = async { work(Client::connect(self.config()?).await?).await };
         tokio::runtime::Runtime::new()?.block_on(connected)
     }
 }
