@@ -17,10 +17,15 @@ pub struct Panel {
 
 /// With commas between thousands.
 fn label(value: f64) -> String {
+    fn grouped(whole: u64) -> String {
+        match whole {
+            ..1000 => whole.to_string(),
+            _ => format!("{},{:03}", grouped(whole / 1000), whole % 1000),
+        }
+    }
     match value.round() as u64 {
         ..100 => format!("{value:.1}"),
-        whole @ ..1000 => whole.to_string(),
-        whole => format!("{},{:03}", whole / 1000, whole % 1000),
+        whole => grouped(whole),
     }
 }
 
@@ -65,5 +70,10 @@ mod tests {
         for part in ["a &lt;b&gt;", r#"width="100""#, r#"width="400""#, ">4,000<"] {
             assert!(svg.contains(part), "{part} is not in {svg}");
         }
+    }
+
+    #[test]
+    fn labels_have_a_comma_between_all_thousands() {
+        assert_eq!([2.54, 999.6, 1_002_030.0].map(label), ["2.5", "1,000", "1,002,030"]);
     }
 }
