@@ -2,14 +2,12 @@
 
 import argparse
 import functools
-import json
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import hdfs_native
-from clock import Clock
 
 WARMING_FILES, THREADS = 8000, 8
 
@@ -32,7 +30,6 @@ if __name__ == "__main__":
     parser.add_argument("root", help="hdfs://HOST:PORT/DIR")
     arguments = parser.parse_args()
     paths = [f"{file.parent.name}/{file.name}" for file in arguments.tree.glob("*/*")]
-    chosen, clock = random.choices(paths, k=WARMING_FILES), Clock()
+    chosen = random.choices(paths, k=WARMING_FILES)
     with ThreadPoolExecutor(THREADS) as pool:
-        size = sum(pool.map(lambda path: len(read(arguments.root, path)), chosen))
-    print(json.dumps(clock.read() | {"files": len(chosen), "bytes": size}))
+        list(pool.map(lambda path: len(read(arguments.root, path)), chosen))

@@ -29,7 +29,7 @@ def from_phdfs(workload: Workload, turn: argparse.Namespace) -> Iterable[list[in
     return phdfs.torch.DataLoader(
         phdfs.Dataset(turn.source, views=views),
         BATCH_SIZE,
-        shuffle=turn.shuffle,
+        shuffle="global",
         seed=turn.seed,
         num_workers=turn.workers,
         collate_fn=workload.check_samples,
@@ -97,7 +97,6 @@ if __name__ == "__main__":
     parser.add_argument("--files", type=int, help="how many of the files the source holds")
     parser.add_argument("--scratch", help="where LitData's empty cache is made")
     parser.add_argument("--workers", type=int, default=0)
-    parser.add_argument("--shuffle", default="global", help="phdfs's order")
     parser.add_argument("--batch-decode", default="auto", help="LitData's option of that name")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()

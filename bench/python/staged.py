@@ -1,11 +1,12 @@
-"""Undecoded samples a second in a shuffled epoch: from a staged copy, local files and LMDB."""
+"""Part of the `staging` suite: a shuffled epoch from a staged copy, local files and LMDB.
+
+It gives each reader's undecoded samples a second, in each round.
+"""
 
 import argparse
 import json
 import random
-import statistics
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -16,7 +17,6 @@ import torch
 import phdfs.torch
 
 BATCH_SIZE = 256
-LOCAL = "local files"
 
 
 class Files(torch.utils.data.Dataset[bytes]):
@@ -31,7 +31,7 @@ class Files(torch.utils.data.Dataset[bytes]):
             return file.read()
 
 
-def write(folder: Path, samples: int, size: int) -> list[str]:
+def write(binary: Path, folder: Path, samples: int, size: int) -> list[str]:
     noise, keys = random.Random(0), [f"{n % 100:02}/{n:07}.bin" for n in range(samples)]
     for key in keys[:100]:
         (folder / "files" / key).parent.mkdir(parents=True)
@@ -41,13 +41,13 @@ def write(folder: Path, samples: int, size: int) -> list[str]:
             contents = noise.randbytes(size)
             (folder / "files" / key).write_bytes(contents)
             transaction.put(key.encode(), contents, append=True)
-    pack = ["phdfs", "pack", str(folder / "files"), str(folder / "staged")]
+    pack = [binary, "pack", folder / "files", folder / "staged"]
     subprocess.run(pack, check=True, stdout=subprocess.DEVNULL)
     return keys
 
 
-def measure(folder: Path, samples: int, size: int, rounds: int) -> None:
-    keys = write(folder, samples, size)
+def measure(folder: Path, keys: list[str], size: int, rounds: int) -> dict[str, list[float]]:
+    samples = len(keys)
     paths, encoded = [str(folder / "files" / key) for key in keys], [key.encode() for key in keys]
 
     def shuffled(seed: int) -> list[int]:
@@ -77,8 +77,8 @@ def measure(folder: Path, samples: int, size: int, rounds: int) -> None:
     # All run in this process from a warm page cache, and opening counts. The first two are bare
     # loops that are given their list of names, and only phdfs checks checksums.
     readers: dict[str, Callable[[int], Iterable[bytes]]] = {
-        LOCAL: from_files,
-        "lmdb": from_lmdb,
+        "local files": from_files,
+        "LMDB": from_lmdb,
         "local files, torch loader": from_files_in_batches,
         "staged, phdfs loader": from_staged,
     }
@@ -91,17 +91,16 @@ def measure(folder: Path, samples: int, size: int, rounds: int) -> None:
             # The first round only warms up.
             if seed:
                 rates[name].append(samples / (time.perf_counter() - began))
-    for name, own in rates.items():
-        ratio = statistics.median(a / b for a, b in zip(own, rates[LOCAL], strict=True))
-        median, rounded = round(statistics.median(own)), [round(rate) for rate in own]
-        print(json.dumps(dict(reader=name, median=median, ratio=round(ratio, 2), rounds=rounded)))
+    return rates
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=100_000)
-    parser.add_argument("--size", type=int, default=4096)
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        measure(Path(scratch), arguments.samples, arguments.size, arguments.rounds)
+    parser.add_argument("binary", type=Path, help="the phdfs that packs the copy")
+    parser.add_argument("folder", type=Path, help="an empty directory for the files")
+    parser.add_argument("--samples", type=int, required=True)
+    parser.add_argument("--size", type=int, required=True)
+    parser.add_argument("--rounds", type=int, required=True)
+    turn = parser.parse_args()
+    written = write(turn.binary, turn.folder, turn.samples, turn.size)
+    print(json.dumps(measure(turn.folder, written, turn.size, turn.rounds)))

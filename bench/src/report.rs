@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::Result;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     chart::{self, Panel},
@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// One quantity in each run.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Series(Vec<f64>);
 
 impl FromIterator<f64> for Series {

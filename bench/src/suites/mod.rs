@@ -66,7 +66,7 @@ pub enum Suite {
     Scale,
     /// Epochs through a slot, beside its S3 source
     Slot,
-    /// Staging beside tar, and the node cache
+    /// Staging beside tar, the node cache, and a staged epoch in Python
     Staging,
     /// tar over a fresh mount, beside SeaweedFS's mount
     Mount,

@@ -1,4 +1,4 @@
-//! Staging beside tar, and the node cache.
+//! Staging beside tar, the node cache, and an epoch from a staged copy.
 
 use std::{fs::File, io, path::Path, process::Command};
 
@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use phdfs_client::{Epoch, blocking::Dataset};
 use tempfile::TempDir;
 
-use super::alternate;
+use super::{alternate, python};
 use crate::{
     Options,
     contestants::{
@@ -30,7 +30,9 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     let phdfs = Phdfs::start(&options.phdfs, &options.work_dir)?;
     phdfs.measure(DATASET, workload.warm()?, Task::Put)?;
     staging(options, report, &phdfs, &workload)?;
-    node_cache(options, report, &phdfs, &workload)
+    node_cache(options, report, &phdfs, &workload)?;
+    drop(phdfs);
+    python::staged(options, report)
 }
 
 fn staging(options: &Options, report: &mut Report, phdfs: &Phdfs, files: &Workload) -> Result<()> {

@@ -1,7 +1,8 @@
-//! What is measured from Python. Each turn is one run of a script in `bench/python`.
+//! What is measured from Python. The scripts in `bench/python` do the timing.
 
 mod accelerators;
 mod loaders;
+mod staged;
 mod training;
 
 use std::{net::Ipv4Addr, path::Path, process::Command};
@@ -10,6 +11,7 @@ pub use accelerators::run as accelerators;
 use anyhow::{Context, Result};
 pub use loaders::run as loaders;
 use serde::de::DeserializeOwned;
+pub use staged::run as staged;
 pub use training::run as training;
 
 use crate::{
