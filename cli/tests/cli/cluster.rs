@@ -78,7 +78,7 @@ fn reopening_keeps_edits_and_free_ports_and_replaces_taken_ones() {
     let _taken = taken.map(|address| UdpSocket::bind(address.as_str().unwrap()).unwrap());
     dev.reopen(&["--datanodes", "2"]);
     let after = status(&dev);
-    assert_eq!(after["cluster"], before["cluster"]);
+    assert_eq!(after["cluster"], before["cluster"].as_str().unwrap());
     assert_ne!(after["leader"], before["leader"]);
     assert_eq!(after["datanodes"][0]["rack"], "r7");
     assert_eq!(after["datanodes"][1]["name"], "datanode-2");
@@ -136,7 +136,7 @@ fn an_address_with_no_port_is_not_tried_again() {
     let config = fs::read_to_string(dev.path("cluster/client.toml")).unwrap();
     let config = config.replace(status(&dev)["leader"].as_str().unwrap(), "127.0.0.1");
     fs::write(dev.path("cluster/client.toml"), format!("timeout = '1day'\n{config}")).unwrap();
-    let mut ls = Background::spawn(dev.command(&["ls"]).stderr(std::process::Stdio::null()));
+    let mut ls = Background::spawn(dev.command(&["ls"]).stderr(Stdio::null()));
     wait_until("it gives up", || ls.0.try_wait().unwrap().is_some());
     dev.run(&["ls"]).fails_with("127.0.0.1: invalid socket address");
 }
@@ -145,7 +145,8 @@ fn an_address_with_no_port_is_not_tried_again() {
 fn a_new_client_does_not_wait_on_a_silent_namenode() {
     let dev = Dev::start(1);
     dev.run(&["mkdir", "/ds"]).ok();
-    let calls = || dev.run(&["epoch", "/ds", "--json"]).ok().json()["namenode_calls"].clone();
+    let calls =
+        || dev.run(&["epoch", "/ds", "--json"]).ok().json()["namenode_calls"].as_u64().unwrap();
     // The first run also fetches the manifest.
     let (_, usual) = (calls(), calls());
 
@@ -202,7 +203,8 @@ fn the_demo_measures_and_cleans_up() {
     let steps = ["put", "epoch, global order", "epoch, piles order", "random, one at a time"];
     assert_eq!(demo.ok().column("step"), steps);
     let rows = demo.rows();
-    assert!(rows.iter().all(|row| row["files"] == 300 && row["bytes"] == rows[0]["bytes"]));
+    let bytes = rows[0]["bytes"].as_u64().unwrap();
+    assert!(rows.iter().all(|row| row["files"] == 300 && row["bytes"] == bytes));
     assert_eq!(fs::read_dir(&temp).unwrap().count(), 0);
 }
 

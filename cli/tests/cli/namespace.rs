@@ -108,7 +108,7 @@ fn a_snapshot_is_read_by_name_until_it_is_deleted() {
     let second = dev.run(&["snapshot", "create", "/pets", "v2", "--json"]).ok().json();
     let listed = dev.run(&["snapshot", "list", "/pets", "--json"]);
     assert_eq!(listed.ok().column("name"), ["v1", "v2"]);
-    assert_eq!(listed.rows()[1]["version"], second["version"]);
+    assert_eq!(listed.rows()[1]["version"], second["version"].as_u64().unwrap());
     assert_eq!(dev.run(&["snapshot", "list"]).ok().lines().len(), 2);
 
     dev.run(&["get", "/pets@v1", "out"]).ok();
