@@ -46,7 +46,7 @@ pub fn quick_timing() -> Timing {
 }
 
 /// A node's config, and the node while it runs.
-pub struct Slot<C, N> {
+pub struct Host<C, N> {
     /// Changes take effect at the next start.
     pub config: C,
     node: Option<N>,
@@ -55,9 +55,9 @@ pub struct Slot<C, N> {
 /// Nodes are numbered from 0. They stop when the cluster is dropped.
 pub struct Cluster {
     /// The namenodes.
-    pub namenodes: Vec<Slot<phdfs_namenode::Config, Namenode>>,
+    pub namenodes: Vec<Host<phdfs_namenode::Config, Namenode>>,
     /// The datanodes, each with two disks.
-    pub datanodes: Vec<Slot<phdfs_datanode::Config, (Datanode, Worker)>>,
+    pub datanodes: Vec<Host<phdfs_datanode::Config, (Datanode, Worker)>>,
     dir: TempDir,
 }
 
@@ -91,25 +91,25 @@ impl Cluster {
             .map(|(id, address)| Member { id, address: address.clone() })
             .collect();
 
-        let namenode_slots = (1..).zip(listens).map(|(id, listen)| {
+        let namenode_hosts = (1..).zip(listens).map(|(id, listen)| {
             let name = format!("namenode-{id}");
             let (data, tls) = (dir.path().join(&name).join("data"), issue(Role::Namenode, &name));
             let mut config = phdfs_namenode::Config::new(id, listen, members.clone(), data, tls);
             config.default_replication = datanodes.clamp(1, 3) as u8;
             config.timing = timing.clone();
-            Slot { config, node: None }
+            Host { config, node: None }
         });
-        let datanode_slots = (1..=datanodes).map(|id| {
+        let datanode_hosts = (1..=datanodes).map(|id| {
             let name = format!("datanode-{id}");
             let disks = ["disk-1", "disk-2"].map(|disk| dir.path().join(&name).join(disk)).into();
             let (listen, tls) =
                 (free_address([127, a, b, 100 + id as u8]), issue(Role::Datanode, &name));
-            Slot {
+            Host {
                 config: phdfs_datanode::Config::new(listen, addresses.clone(), disks, tls),
                 node: None,
             }
         });
-        let (namenodes, datanodes) = (namenode_slots.collect(), datanode_slots.collect());
+        let (namenodes, datanodes) = (namenode_hosts.collect(), datanode_hosts.collect());
         issue(Role::Admin, "admin");
         let client = format!(
             "namenodes = {addresses:?}\nmanifest_dir = 'manifests'\n[tls]\n\
@@ -149,14 +149,14 @@ impl Cluster {
 
     /// Starts a namenode if it is down.
     pub async fn start_namenode(&mut self, number: usize) {
-        if let Slot { config, node: node @ None } = &mut self.namenodes[number] {
+        if let Host { config, node: node @ None } = &mut self.namenodes[number] {
             *node = Some(Namenode::start(config.clone()).await.unwrap());
         }
     }
 
     /// Starts a datanode if it is down.
     pub async fn start_datanode(&mut self, number: usize) {
-        if let Slot { config, node: node @ None } = &mut self.datanodes[number] {
+        if let Host { config, node: node @ None } = &mut self.datanodes[number] {
             let datanode = Datanode::start(config.clone()).await.unwrap();
             let worker = Worker::start(
                 &config.namenodes,
@@ -198,7 +198,7 @@ impl Cluster {
         let (id, address) = (config.id, config.listen.to_string());
         config.members.push(Member { id, address: address.clone() });
         config.data_dir = self.dir().join(format!("namenode-{id}/data"));
-        self.namenodes.push(Slot { config, node: None });
+        self.namenodes.push(Host { config, node: None });
         self.start_namenode(self.namenodes.len() - 1).await;
         (id, address)
     }

@@ -10,6 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -17,6 +18,9 @@ use crate::harness::{Background, Dev, assert_same_tree, contents, run, wait_unti
 
 const KEY_ID: &str = "key-id-of-the-test";
 const SECRET: &str = "secret-of-the-test";
+/// As S3's signatures want it.
+const ESCAPED: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_').remove(b'~');
 /// A JVM starts slowly on a busy machine.
 const START_PATIENCE: Duration = Duration::from_secs(240);
 
@@ -71,13 +75,7 @@ impl Server {
     }
 
     fn url(&self, path: &str) -> String {
-        let escape = |byte: u8| match byte {
-            _ if byte.is_ascii_alphanumeric() || b"/.-_~".contains(&byte) => {
-                char::from(byte).into()
-            }
-            _ => format!("%{byte:02X}"),
-        };
-        format!("http://{}/{}", self.address, path.bytes().map(escape).collect::<String>())
+        format!("http://{}/{}", self.address, utf8_percent_encode(path, ESCAPED))
     }
 
     fn curl(&self, method: &str, path: &str) {

@@ -127,8 +127,8 @@ async fn a_decommissioned_datanode_gives_away_even_its_only_replicas_and_gets_no
 async fn a_rebalance_fills_a_new_datanode_but_never_puts_a_block_on_one_rack() {
     let mut cluster = Cluster::start(4).await;
     cluster.stop_all().await;
-    for (slot, rack) in cluster.datanodes.iter_mut().zip(["a", "b", "b", "b"]) {
-        slot.config.rack = rack.into();
+    for (host, rack) in cluster.datanodes.iter_mut().zip(["a", "b", "b", "b"]) {
+        host.config.rack = rack.into();
     }
     cluster.start_namenode(0).await;
     cluster.start_datanode(0).await;

@@ -1,3 +1,5 @@
+//! Datasets written out as tars.
+
 use std::{io, time::Duration};
 
 use phdfs_client::{Fields, Layout};

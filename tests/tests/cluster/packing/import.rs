@@ -1,3 +1,5 @@
+//! Archives of every kind that are sound, and what they may hold.
+
 use std::{fs::File, time::UNIX_EPOCH};
 
 use phdfs_client::{Archive, Filter};
