@@ -1,16 +1,17 @@
 //! The gateway over plain HTTP: what Hadoop's own clients, in `hadoop/`, do not reach.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, time::Duration};
 
-use futures::future::join_all;
+use futures::future::{join_all, select_all};
 use phdfs_client::{Client, WriteOptions};
 use phdfs_gateway::Gateway;
-use phdfs_tests::{Cluster, contents};
+use phdfs_tests::{Cluster, contents, wait_until};
 use reqwest::{Method, RequestBuilder, Response};
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
+    time::timeout,
 };
 
 struct Served {
@@ -89,6 +90,8 @@ async fn each_request_gets_the_answer_that_hdfs_gives() {
         ("GET /ds/other?op=OPEN&offset=11", "200"),
         ("GET /ds/other?op=OPEN&offset=-1", illegal),
         ("GET /ds/dir?op=OPEN", missing),
+        ("GET /?op=OPEN", missing),
+        ("GET /?op=GETFILEBLOCKLOCATIONS", missing),
         ("GET /ds/other/below?op=GETFILESTATUS", missing),
         ("GET /none?op=LISTSTATUS", missing),
         ("GET /ds/%ff?op=GETFILESTATUS", illegal),
@@ -140,6 +143,11 @@ async fn each_request_gets_the_answer_that_hdfs_gives() {
         "quota": -1, "spaceQuota": -1,
     });
     assert_eq!(served.json("GET /ds?op=GETCONTENTSUMMARY").await["ContentSummary"], summary);
+    for (path, counts) in [("/", [3, 2, 20]), ("/ds/dir/file", [0, 1, 10])] {
+        let said = served.json(&format!("GET {path}?op=GETCONTENTSUMMARY")).await;
+        let keys = ["directoryCount", "fileCount", "length"];
+        assert_eq!(keys.map(|key| &said["ContentSummary"][key]), counts, "{path}");
+    }
     let first_step = served.json("GET /ds/dir/a%20b+?op=OPEN&noredirect=true&length=2").await;
     assert_eq!(outcome(served.http.get(first_step["Location"].as_str().unwrap())).await, "200 01");
 }
@@ -165,6 +173,23 @@ async fn batches_of_a_listing_add_up_to_the_whole_wherever_they_end() {
     }
     assert_eq!(names(&served.json("GET /ds/7.x?op=LISTSTATUS").await), [""]);
     assert_eq!(names(&served.json("GET ?op=LISTSTATUS").await), ["ds"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_root_is_listed_and_summed_while_a_dataset_is_removed() {
+    let served = Served::start().await;
+    // More than the gateway remembers, so that it takes a while to come to the last.
+    for n in 0..70 {
+        served.client.create_dir(&format!("/{n}")).await.unwrap();
+    }
+    for op in ["LISTSTATUS", "LISTSTATUS_BATCH", "GETCONTENTSUMMARY"].repeat(3) {
+        served.client.create_dir("/last").await.unwrap();
+        let removal = served.request("DELETE /last?op=DELETE");
+        let root = served.request(&format!("GET /?op={op}"));
+        let (said, removed) = tokio::join!(outcome(root), outcome(removal));
+        assert!(said.starts_with("200 "), "{op}: {said}");
+        assert_eq!(removed, r#"200 {"boolean":true}"#);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -210,6 +235,33 @@ async fn an_upload_that_breaks_off_leaves_the_old_file() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_large_upload_past_the_limit_is_refused_until_others_end_and_a_small_one_is_not() {
+    const LARGE: usize = (1 << 20) + 1;
+    let served = Served::start().await;
+    let mut stalled = Vec::new();
+    for n in 0..65 {
+        let mut socket = TcpStream::connect(served.address).await.unwrap();
+        let line = format!("PUT /webhdfs/v1/ds/{n}?op=CREATE&data=true HTTP/1.1");
+        let head = format!("{line}\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n", 2 * LARGE);
+        socket.write_all(&[head.as_bytes(), &vec![7; LARGE]].concat()).await.unwrap();
+        stalled.push(socket);
+    }
+    let answers = stalled.iter_mut().map(|socket| {
+        Box::pin(async move {
+            let mut answer = String::new();
+            socket.read_to_string(&mut answer).await.map(|_| answer)
+        })
+    });
+    let first = timeout(Duration::from_secs(60), select_all(answers)).await.unwrap().0.unwrap();
+    assert!(first.contains("RetriableException") && first.contains("64 large uploads"), "{first}");
+    assert_eq!(served.create("/ds/small", "", "small").await, "201");
+
+    drop(stalled);
+    let is_stored = async || served.create("/ds/large", "", vec![7; LARGE]).await == "201";
+    wait_until("there is room again", is_stored).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_download_is_one_version_of_its_file_or_an_error() {
     let mut served = Served::start().await;
     let (old, new) = (contents(1, 40 << 20), contents(2, 40 << 20));
@@ -219,7 +271,7 @@ async fn a_download_is_one_version_of_its_file_or_an_error() {
     assert_eq!(served.create("/ds/file", "&overwrite=true", new).await, "201");
     assert!(started.bytes().await.unwrap() == old[3..]);
 
-    let impatient = served.cluster.config().timeout(std::time::Duration::from_secs(2));
+    let impatient = served.cluster.config().timeout(Duration::from_secs(2));
     let client = Client::connect(impatient).await.unwrap();
     let gateway = Gateway::bind(client, "127.0.0.1:0".parse().unwrap()).unwrap();
     served.address = gateway.address();
