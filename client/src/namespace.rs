@@ -12,7 +12,7 @@ use phdfs_common::{
     },
 };
 
-use crate::{Access, Client, Error, Fields, Result, error::Detail};
+use crate::{Access, Client, Error, ErrorKind, Fields, Result, error::Detail};
 
 /// A small first page shows the start of a huge directory at once.
 const FIRST_PAGE_ROWS: u32 = 1024;
@@ -141,6 +141,7 @@ pub struct Listing {
     dir: Option<(Pages, String)>,
     /// For the root: its datasets that are still to come.
     datasets: VecDeque<DatasetRecord>,
+    is_root: bool,
     recursive: bool,
 }
 
@@ -174,6 +175,8 @@ impl Listing {
                     Entry::new(format!("{base}/{}", path.trim_end_matches('/')), node)
                 })),
                 Ok(None) => self.dir = None,
+                // The dataset has been removed or renamed since the root was listed.
+                Err(error) if self.is_root && error.kind() == ErrorKind::NotFound => self.dir = None,
                 Err(error) => {
                     (self.dir, self.datasets) = Default::default();
                     return Some(Err(error));
@@ -233,9 +236,10 @@ impl Client {
     }
 
     async fn listing(&self, path: &str, recursive: bool) -> Result<Listing> {
-        let (ready, datasets) = Default::default();
-        let mut listing = Listing { client: self.clone(), ready, dir: None, datasets, recursive };
-        let Some(path) = StorePath::parse_or_root(path)? else {
+        let path = StorePath::parse_or_root(path)?;
+        let ((ready, datasets), is_root) = (Default::default(), path.is_none());
+        let mut listing = Listing { client: self.clone(), ready, dir: None, datasets, is_root, recursive };
+        let Some(path) = path else {
             loop {
                 let after = listing.datasets.back().map(|dataset| dataset.name.clone());
                 let page = self.0.namenodes.call(ListDatasets { after }).await?;

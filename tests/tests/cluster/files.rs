@@ -90,3 +90,16 @@ fn the_blocking_client_writes_lists_and_reads_an_epoch() {
     let samples = client.open("/ds").unwrap().epoch(&epoch).unwrap();
     assert!(samples.map(|sample| sample.unwrap().data().clone()).eq(["one", "two"]));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_walk_of_the_root_goes_on_past_a_dataset_that_is_removed_meanwhile() {
+    let cluster = Cluster::start(1).await;
+    let client = cluster.client().await;
+    for path in ["/a/gone", "/b/kept"] {
+        client.write(path, "x").await.unwrap();
+    }
+    let walk = client.walk("/").await.unwrap();
+    client.remove_all("/a").await.unwrap();
+    let paths: Vec<_> = walk.collect().await.unwrap().into_iter().map(|e| e.path).collect();
+    assert_eq!(paths, ["/a", "/b", "/b/kept"]);
+}
