@@ -14,6 +14,7 @@ pub mod limits;
 #[cfg(feature = "monitor")]
 pub mod monitor;
 pub mod path;
+pub mod read_ahead;
 pub mod shelf;
 mod socket;
 pub mod transport;

@@ -63,16 +63,12 @@ fn roles(request: &Request) -> &'static [Role] {
     }
 }
 
-fn cache<K: std::hash::Hash + Eq, V>() -> Mutex<LruCache<K, V>> {
-    let mut cache = LruCache::unbounded();
-    cache.resize(REMEMBERED);
-    Mutex::new(cache)
-}
-
 impl Gate {
     pub fn new(store: Arc<Store>, credentials: Credentials) -> Self {
         let audit = AuditLog::new(store.disks[0].dir());
-        Self { store, credentials, audit, grants: cache(), datasets: cache() }
+        let grants = Mutex::new(LruCache::sparse(REMEMBERED));
+        let datasets = Mutex::new(LruCache::sparse(REMEMBERED));
+        Self { store, credentials, audit, grants, datasets }
     }
 
     pub async fn admit(&self, caller: &Identity, request: &Request) -> Result<Pass, Refusal> {

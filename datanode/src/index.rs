@@ -2,6 +2,7 @@
 
 use std::{
     fs::File,
+    ops::Range,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,6 +12,7 @@ use parking_lot::Mutex;
 use phdfs_common::{
     format::{Block, FormatError, Table},
     ids::{BlockId, PileId},
+    wire::datanode::EntryRead,
 };
 
 /// What the cache itself spends on a table.
@@ -19,12 +21,41 @@ const READ_AHEAD_EVERY: Duration = Duration::from_millis(500);
 
 /// A pile's table, and where the pile starts in its block.
 pub(crate) struct PileIndex {
-    pub offset: u64,
-    pub table: Table,
+    offset: u64,
+    table: Table,
     read_ahead_at: Mutex<Option<Instant>>,
 }
 
+/// The wanted part of an entry.
+pub(crate) struct Found<'a> {
+    /// In the block.
+    pub span: Range<u64>,
+    /// Of the whole entry.
+    pub crc: u32,
+    /// The checksum of each chunk, if it was asked for by chunks.
+    pub chunks: &'a [u32],
+}
+
 impl PileIndex {
+    /// Finds an entry, if the pile has it as it is described.
+    pub fn find(&self, wanted: &EntryRead) -> Option<Found<'_>> {
+        let entry = self.table.entries().get(wanted.entry as usize);
+        let entry = entry.filter(|entry| entry.len == wanted.len)?;
+        let chunks = match &wanted.chunks {
+            Some(run) => self.table.chunk_sums(entry).get(run.start as usize..run.end as usize)?,
+            None => &[],
+        };
+        let (start, span) = (self.offset + u64::from(entry.offset), wanted.span());
+        let span = start + u64::from(span.start)..start + u64::from(span.end);
+        Some(Found { span, crc: entry.crc, chunks })
+    }
+
+    /// Where the pile's file bytes lie in the block.
+    pub fn data_span(&self) -> Range<u64> {
+        let len = self.table.entries().last().map_or(0, |last| last.offset + last.len);
+        self.offset..self.offset + u64::from(len)
+    }
+
     /// Says yes to only the first of the requests that find the pile on its way from the disk.
     pub fn is_read_ahead_due(&self) -> bool {
         let mut last = self.read_ahead_at.lock();

@@ -9,10 +9,13 @@ mod mend;
 mod monitor;
 mod namenodes;
 mod node;
+mod open_files;
 mod orders;
+mod raw;
 mod read;
 mod receive;
 mod scrub;
+mod service;
 mod shelf;
 mod store;
 

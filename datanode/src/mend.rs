@@ -4,44 +4,16 @@
 //! replica is damaged, as long as they are damaged in different places. Only the flawed parts cross
 //! the network, and the old replica is replaced only by one that has no flaw.
 
-use std::{io::Write, ops::Range, sync::Arc};
+use std::io::Write;
 
 use phdfs_common::{
     format::{Block, BlockTail, PlacedPile, ReadAt},
     ids::BlockId,
-    limits::MAX_READ_BYTES,
-    transport::{Dialer, RemoteBlock, Stream, TransportError},
+    transport::{Dialer, RemoteBlock},
     wire::{Peer, Refusal},
 };
-use tokio::task::spawn_blocking;
 
 use crate::store::{Store, bad_block};
-
-/// Answers a `ReadRaw` request.
-pub(crate) async fn serve_raw(
-    store: Arc<Store>,
-    block: BlockId,
-    span: Range<u64>,
-    mut stream: Stream,
-) -> Result<(), TransportError> {
-    let len = (span.end - span.start) as usize;
-    if let Err(refusal) = stream.reserve(len.min(MAX_READ_BYTES)).await {
-        return stream.refuse(refusal).await;
-    }
-    let read = spawn_blocking(move || {
-        Refusal::check_range("a read's bytes", len, 0..=MAX_READ_BYTES)?;
-        let (file, mut bytes) = (store.file(block)?, vec![0; len]);
-        let size = file.read_into(&mut bytes, span.start).and_then(|()| file.size());
-        Ok((size.map_err(|cause| bad_block(block)(&cause))?, bytes))
-    });
-    match read.await.unwrap_or(Err(Refusal::Stopping)) {
-        Ok((size, bytes)) => {
-            stream.send(&Ok::<_, Refusal>(size)).await?;
-            stream.send_bytes(bytes.into()).await
-        }
-        Err(refusal) => stream.refuse(refusal).await,
-    }
-}
 
 /// Blocks, on a thread of the runtime.
 pub(crate) fn mend(

@@ -5,10 +5,8 @@ use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 use phdfs_common::{
     monitor::HttpServer,
     shelf::Shelf,
-    transport::{
-        Credentials, CredentialsError, Dialer, Identity, Listener, Role, Stream, TransportError,
-    },
-    wire::{Peer, Refusal, datanode::Request},
+    transport::{Credentials, CredentialsError, Dialer, Listener, Role},
+    wire::Peer,
 };
 use tokio::task::spawn_blocking;
 use tokio_util::{
@@ -17,8 +15,8 @@ use tokio_util::{
 };
 
 use crate::{
-    Config, gate::Gate, heartbeat::Reporter, mend::serve_raw, monitor::Vitals, namenodes,
-    orders::Orders, read::Reader, receive::Receiver, scrub::Scrubber, shelf::DiskShelf,
+    Config, gate::Gate, heartbeat::Reporter, monitor::Vitals, namenodes, orders::Orders,
+    read::Reader, receive::Receiver, scrub::Scrubber, service::Service, shelf::DiskShelf,
     store::Store,
 };
 
@@ -108,7 +106,8 @@ impl Datanode {
         ));
         let receiver = Receiver::new(store.clone(), dialer);
         let gate = Gate::new(store.clone(), credentials);
-        let service = Arc::new(Service { gate, store, reader, receiver, scrubber });
+        let service =
+            Arc::new(Service { gate, store, shelf: shelf.clone(), reader, receiver, scrubber });
         let handler = move |caller, stream| service.clone().serve(caller, stream);
         tasks.spawn(vitals.monitor.clone().serve(listener, stop.clone(), handler));
         tasks.spawn(http.serve(vitals.monitor.routes(vitals.clone()), stop.clone()));
@@ -137,56 +136,6 @@ impl Datanode {
         drop(self.stop);
         self.tasks.close();
         self.tasks.wait().await;
-    }
-}
-
-struct Service {
-    gate: Gate,
-    store: Arc<Store>,
-    reader: Arc<Reader>,
-    receiver: Receiver,
-    scrubber: Arc<Scrubber>,
-}
-
-impl Service {
-    async fn serve(
-        self: Arc<Self>,
-        caller: Arc<Identity>,
-        mut stream: Stream,
-    ) -> Result<(), TransportError> {
-        let request = stream.receive_request().await?;
-        let pass = match self.gate.admit(&caller, &request).await {
-            Ok(pass) => pass,
-            Err(refusal) => return stream.refuse(refusal).await,
-        };
-        match request {
-            // The gate has taken it.
-            Request::Present(_) => stream.send_last(&Ok::<_, Refusal>(())).await,
-            Request::Read(piles) => self.reader.clone().serve(piles, pass.barred, stream).await,
-            Request::Write { block, downstream } => {
-                self.receiver.serve(&caller, block, downstream, pass.dataset, stream).await
-            }
-            Request::ReadSlot(read) => self.reader.clone().serve_slot(read, stream).await,
-            Request::SuspectCopy { dataset, pile } => {
-                self.reader.clone().serve_check((dataset, pile), stream).await
-            }
-            Request::CopyPile { block, pile } => {
-                self.reader.clone().serve_copy(block, pile, stream).await
-            }
-            Request::Inspect(block) => stream.send_last(&self.scrubber.inspect(block).await).await,
-            Request::Suspect(block) => {
-                self.scrubber.suspect(block);
-                stream.send_last(&Ok::<_, Refusal>(())).await
-            }
-            Request::ReadRaw { block, offset, len } => {
-                if caller.role == Role::Datanode {
-                    // Its replica is damaged, so this one matters more than it did.
-                    self.scrubber.suspect(block);
-                }
-                let span = offset..offset.saturating_add(len.into());
-                serve_raw(self.store.clone(), block, span, stream).await
-            }
-        }
     }
 }
 

@@ -170,12 +170,8 @@ fn write_to_disk(
 }
 
 /// Only a hint. It does not wait, so any error of the disk is left for the fsync to report.
-#[cfg(target_os = "linux")]
 fn start_writeback(file: &File, range: Range<usize>) {
     let (fd, flags) = (std::os::fd::AsRawFd::as_raw_fd(file), libc::SYNC_FILE_RANGE_WRITE);
     // SAFETY: the call takes no pointers, and `file` keeps the descriptor open.
     unsafe { libc::sync_file_range(fd, range.start as _, range.len() as _, flags) };
 }
-
-#[cfg(not(target_os = "linux"))]
-fn start_writeback(_: &File, _: Range<usize>) {}

@@ -38,7 +38,7 @@ pub(crate) struct Scrubber {
 }
 
 /// Reads every byte of a replica from the disk itself. Blocks.
-pub(crate) fn examine(file: &File, block: BlockId) -> Inspection {
+fn examine(file: &File, block: BlockId) -> Inspection {
     let _ = fadvise(file, 0, None, Advice::DontNeed);
     let directory = Block(file).directory().ok().filter(|found| found.header.block == block);
     let mut inspection = Inspection { is_sound: directory.is_some(), piles: Vec::new() };

@@ -12,13 +12,11 @@ use std::{
     collections::{HashMap, HashSet},
     fs::{self, File},
     io::{self, Write},
-    num::NonZeroUsize,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 use bytes::Bytes;
-use lru::LruCache;
 use parking_lot::Mutex;
 use phdfs_common::{
     format::{Block, FormatError},
@@ -26,9 +24,11 @@ use phdfs_common::{
     limits::MAX_BLOCK_BYTES,
     shelf::{Shelf, Supplier, Traffic},
 };
-use rustix::process::{Resource, getrlimit};
 
-use crate::Config;
+use crate::{
+    Config,
+    open_files::{OpenFiles, open_files},
+};
 
 const MAX_OPEN_PILES: u64 = 65_536;
 
@@ -52,7 +52,7 @@ pub(crate) struct DiskShelf {
     dirs: Vec<PathBuf>,
     reserve_bytes: u64,
     shares: Mutex<HashMap<DatasetId, Share>>,
-    open: Mutex<LruCache<BlockId, Arc<File>>>,
+    open: OpenFiles,
     supplier: Mutex<Option<Arc<dyn Supplier>>>,
 }
 
@@ -86,16 +86,12 @@ impl DiskShelf {
                 }
             }
         }
-        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let max_open = NonZeroUsize::new((descriptors / 4).min(MAX_OPEN_PILES) as usize);
-        let mut open = LruCache::unbounded();
-        open.resize(max_open.unwrap_or(NonZeroUsize::MIN));
         Self {
             node,
             dirs,
             reserve_bytes: config.reserve.as_u64(),
             shares: Mutex::new(shares),
-            open: Mutex::new(open),
+            open: open_files(MAX_OPEN_PILES),
             supplier: Mutex::default(),
         }
     }

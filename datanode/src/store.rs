@@ -4,7 +4,6 @@ use std::{
     collections::{BTreeMap, HashMap, HashSet},
     fs::{self, File},
     io,
-    num::NonZeroUsize,
     path::PathBuf,
     sync::{
         Arc,
@@ -13,23 +12,20 @@ use std::{
     time::Duration,
 };
 
-use lru::LruCache;
 use parking_lot::Mutex;
 use phdfs_common::{
     ids::{BlockId, ClusterId, NodeId},
     limits::MAX_BLOCK_BYTES,
     wire::{Refusal, heartbeat::BlockEvent},
 };
-use rustix::{
-    io::Errno,
-    process::{Resource, getrlimit},
-};
+use rustix::io::Errno;
 use tokio::sync::mpsc;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::{
     Config, StartError,
     disk::{Disk, DiskIdentity},
+    open_files::{OpenFiles, open_files},
 };
 
 /// A namenode that falls further behind than this gets a full report instead.
@@ -45,7 +41,7 @@ pub(crate) struct Store {
     reserve_bytes: u64,
     next_disk: AtomicUsize,
     replicas: Mutex<Replicas>,
-    open: Mutex<LruCache<BlockId, Arc<File>>>,
+    open: OpenFiles,
     /// Last, so that whoever waits for the datanode to stop finds its disks unlocked.
     _running: TaskTrackerToken,
 }
@@ -132,15 +128,13 @@ impl Store {
             let damaged = disk.damaged_blocks().map_err(on(disk.dir()))?.into_iter();
             replicas.damaged.extend(damaged.filter(|b| replicas.disk_of.get(b) == Some(&number)));
         }
-        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let max_open = NonZeroUsize::new((descriptors / 4).min(MAX_OPEN_BLOCKS) as usize);
         Ok(Self {
             identity,
             disks,
             reserve_bytes: config.reserve.as_u64(),
             next_disk: AtomicUsize::new(0),
             replicas: Mutex::new(replicas),
-            open: Mutex::new(LruCache::new(max_open.unwrap_or(NonZeroUsize::MIN))),
+            open: open_files(MAX_OPEN_BLOCKS),
             _running: running,
         })
     }

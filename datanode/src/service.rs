@@ -1,0 +1,72 @@
+//! Answering requests.
+
+use std::sync::Arc;
+
+use phdfs_common::{
+    transport::{Identity, Role, Stream, TransportError},
+    wire::{Refusal, datanode::Request},
+};
+use tokio::task::spawn_blocking;
+
+use crate::{
+    gate::Gate,
+    raw::{serve_copy, serve_raw},
+    read::Reader,
+    receive::Receiver,
+    scrub::Scrubber,
+    shelf::DiskShelf,
+    store::Store,
+};
+
+pub(crate) struct Service {
+    pub gate: Gate,
+    pub store: Arc<Store>,
+    pub shelf: Arc<DiskShelf>,
+    pub reader: Arc<Reader>,
+    pub receiver: Receiver,
+    pub scrubber: Arc<Scrubber>,
+}
+
+impl Service {
+    pub async fn serve(
+        self: Arc<Self>,
+        caller: Arc<Identity>,
+        mut stream: Stream,
+    ) -> Result<(), TransportError> {
+        let request = stream.receive_request().await?;
+        let pass = match self.gate.admit(&caller, &request).await {
+            Ok(pass) => pass,
+            Err(refusal) => return stream.refuse(refusal).await,
+        };
+        match request {
+            // The gate has taken it.
+            Request::Present(_) => stream.send_last(&Ok::<_, Refusal>(())).await,
+            Request::Read(piles) => self.reader.clone().serve(piles, pass.barred, stream).await,
+            Request::Write { block, downstream } => {
+                self.receiver.serve(&caller, block, downstream, pass.dataset, stream).await
+            }
+            Request::ReadSlot(read) => self.reader.clone().serve_slot(read, stream).await,
+            Request::SuspectCopy { dataset, pile } => {
+                // Answered once a damaged copy is gone, so that the next try does not meet it.
+                let checked = spawn_blocking(move || self.shelf.check((dataset, pile))).await;
+                stream.send_last(&checked.map_err(|_| Refusal::Stopping)).await
+            }
+            Request::CopyPile { block, pile } => {
+                serve_copy(self.store.clone(), block, pile, stream).await
+            }
+            Request::Inspect(block) => stream.send_last(&self.scrubber.inspect(block).await).await,
+            Request::Suspect(block) => {
+                self.scrubber.suspect(block);
+                stream.send_last(&Ok::<_, Refusal>(())).await
+            }
+            Request::ReadRaw { block, offset, len } => {
+                if caller.role == Role::Datanode {
+                    // Its replica is damaged, so this one matters more than it did.
+                    self.scrubber.suspect(block);
+                }
+                let span = offset..offset.saturating_add(len.into());
+                serve_raw(self.store.clone(), block, span, stream).await
+            }
+        }
+    }
+}
