@@ -17,8 +17,7 @@ pub fn publish(file: &File, from: &Path, to: &Path) -> io::Result<()> {
 pub fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
     let mut draft = tempfile::NamedTempFile::new_in(parent(path))?;
     draft.write_all(contents)?;
-    let (file, draft_path) = draft.keep()?;
-    publish(&file, &draft_path, path)
+    publish(draft.as_file(), draft.path(), path)
 }
 
 /// Creates `dir` and any missing parents.
@@ -50,5 +49,21 @@ pub fn lock_dir(dir: &Path) -> io::Result<File> {
             Err(io::Error::new(io::ErrorKind::ResourceBusy, "another phdfs process is using it"))
         }
         Err(TryLockError::Error(cause)) => Err(cause),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_leaves_no_draft_whether_it_succeeds_or_fails() {
+        let dir = tempfile::tempdir().unwrap();
+        let (file, taken) = (dir.path().join("file"), dir.path().join("taken"));
+        fs::create_dir(&taken).unwrap();
+        write(&file, b"new").unwrap();
+        write(&taken, b"new").unwrap_err();
+        assert_eq!(fs::read(file).unwrap(), b"new");
+        assert_eq!(dir.path().read_dir().unwrap().count(), 2);
     }
 }
