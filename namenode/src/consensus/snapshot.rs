@@ -6,13 +6,16 @@
 
 use std::{
     fs::{self, File},
-    io::{self, BufReader, Read, Write},
+    io::{self, BufReader},
     path::Path,
     sync::Arc,
 };
 
 use bytes::Bytes;
-use phdfs_common::{codec, durable};
+use phdfs_common::{
+    codec, durable,
+    format::{BackupReader, BackupWriter},
+};
 use tempfile::NamedTempFile;
 use tokio::sync::{mpsc, oneshot};
 
@@ -65,12 +68,12 @@ pub(super) async fn dump(database: Arc<Database>) -> io::Result<(Applied, Parts)
     Ok((position, receiver))
 }
 
-/// A dump in a file: each part after its length as a little-endian `u32`. Its methods block.
-pub(crate) struct Spool(NamedTempFile);
+/// A dump in a file: a backup with no heading. Its methods block.
+pub(crate) struct Spool(BackupWriter<NamedTempFile>);
 
 impl Spool {
     pub fn new(dir: &Path) -> io::Result<Self> {
-        NamedTempFile::with_prefix_in(DRAFT_PREFIX, dir).map(Self)
+        NamedTempFile::with_prefix_in(DRAFT_PREFIX, dir).and_then(BackupWriter::start).map(Self)
     }
 
     /// Removes what a member that was killed while it received a dump left in `dir`.
@@ -85,14 +88,13 @@ impl Spool {
     }
 
     pub fn push(&mut self, part: &[u8]) -> io::Result<()> {
-        self.0.write_all(&(part.len() as u32).to_le_bytes())?;
-        self.0.write_all(part)
+        self.0.push(part)
     }
 }
 
 /// Blocks.
 pub(super) fn spool_for_install(dump: Dump, dir: &Path) -> Result<()> {
-    let Spool(spool) = match dump {
+    let Spool(BackupWriter(draft)) = match dump {
         Dump::Spooled(spool) => spool,
         Dump::Streamed(mut parts) => {
             let mut spool = Spool::new(dir).map_err(storage)?;
@@ -102,32 +104,53 @@ pub(super) fn spool_for_install(dump: Dump, dir: &Path) -> Result<()> {
             spool
         }
     };
-    let (file, path) = spool.keep().map_err(storage)?;
-    durable::publish(&file, &path, &dir.join(SPOOL_NAME)).map_err(storage)
+    durable::publish(draft.as_file(), draft.path(), &dir.join(SPOOL_NAME)).map_err(storage)
 }
 
 /// Replaces the state with the spooled one, if there is one. Blocks.
 pub(crate) fn install_spooled(database: &Database, dir: &Path) -> Result<()> {
     let path = dir.join(SPOOL_NAME);
-    let mut spool = match File::open(&path) {
+    let file = match File::open(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         file => BufReader::new(file.map_err(storage)?),
     };
+    let unusable = |cause| storage(format!("its file `{SPOOL_NAME}`: {cause}"));
+    let mut parts = BackupReader::start(file).map_err(unusable)?;
     let mut clear = rocksdb::WriteBatch::default();
     clear.delete_range([0x00], [0xFF]);
     database.db.write(clear).map_err(storage)?;
-    loop {
-        let (mut len, mut part) = ([0; 4], Vec::new());
-        spool.read_exact(&mut len).map_err(storage)?;
-        if len == [0; 4] {
-            break;
-        }
-        (&mut spool)
-            .take(u32::from_le_bytes(len).into())
-            .read_to_end(&mut part)
-            .map_err(storage)?;
+    while let Some(part) = parts.next_part().map_err(unusable)? {
         database.write(&decode(&part)?)?;
     }
     database.sync()?;
     fs::remove_file(&path).and_then(|()| durable::sync_parent(&path)).map_err(storage)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_spooled_state_is_installed_only_if_it_is_as_it_arrived() {
+        let dir = tempfile::tempdir().unwrap();
+        let database = Database::open(dir.path(), 8 << 20).unwrap();
+        let mut spool = Spool::new(dir.path()).unwrap();
+        let rows = Writes::from([(b"key".to_vec(), Some(b"value".to_vec()))]);
+        spool.push(&codec::encode(&rows)).unwrap();
+        spool.push(&[]).unwrap();
+        spool_for_install(Dump::Spooled(spool), dir.path()).unwrap();
+
+        let path = dir.path().join(SPOOL_NAME);
+        let sound = fs::read(&path).unwrap();
+        let mut damaged = sound.clone();
+        damaged[sound.windows(5).position(|bytes| bytes == b"value").unwrap()] ^= 1;
+        fs::write(&path, damaged).unwrap();
+        let error = install_spooled(&database, dir.path()).unwrap_err().to_string();
+        assert!(error.contains(SPOOL_NAME) && error.contains("damaged"), "{error}");
+
+        fs::write(&path, sound).unwrap();
+        install_spooled(&database, dir.path()).unwrap();
+        assert_eq!(database.view().get_raw(b"key").unwrap().unwrap(), b"value");
+        assert!(!path.exists());
+    }
 }
