@@ -4,6 +4,7 @@
 //! that `consensus` orders. `pile_manager` is layer 1 and the datanodes, in memory.
 
 mod admission;
+mod audit;
 mod backup;
 mod chores;
 mod compaction;

@@ -26,8 +26,8 @@ use tokio::{runtime::Handle, task::spawn_blocking};
 
 use crate::{
     Config,
-    admission::{self, Caller},
-    backup,
+    admission::Caller,
+    audit, backup,
     consensus::{self, Consensus},
     database::Database,
     jobs::Jobs,
@@ -101,7 +101,7 @@ impl Service {
         use phdfs_common::wire::namenode::{Consensus, Status};
         match request {
             Request::Submit(call) => {
-                let action = admission::action(&call.change);
+                let action = audit::action(&call.change);
                 let outcome = self.submit(&caller, call).await;
                 reply::<Submit>(stream, self.record(&caller, action, outcome).await).await
             }
@@ -124,7 +124,7 @@ impl Service {
                 reply::<NextJob>(stream, self.next_job(&caller.identity, call)).await
             }
             Request::Regroup(call) => {
-                let action = admission::regrouping(&call);
+                let action = audit::regrouping(&call);
                 let outcome = self.consensus.regroup(call).await;
                 let action = (outcome != Ok(false)).then_some(action);
                 reply::<Regroup>(stream, self.record(&caller, action, outcome).await).await
@@ -155,7 +155,7 @@ impl Service {
                 reply::<Heartbeat>(stream, self.heartbeat(&caller.identity, call).await).await
             }
             Request::Consensus(Consensus(message)) => {
-                let answer = consensus::serve_peer(&self.consensus, &message, &mut stream).await?;
+                let answer = consensus::serve_peer(&self.consensus, &message, &mut stream).await;
                 reply::<Consensus>(stream, answer).await
             }
         }

@@ -13,7 +13,7 @@ use openraft::{
     storage::{IOFlushed, RaftLogStorage},
     type_config::alias::{EntryOf, LogIdOf, VoteOf},
 };
-use phdfs_common::codec;
+use phdfs_common::{codec, limits::MAX_FRAME_BYTES};
 use rocksdb::{ReadOptions, WriteBatch};
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
@@ -29,6 +29,8 @@ const VOTE: &[u8] = b"vote";
 const PURGED: &[u8] = b"purged";
 /// One append to a follower ends at the entry that takes it past this size.
 const APPEND_BYTES: usize = 4 << 20;
+/// A larger one could make an append that fits in no message, and the log would never pass it.
+pub(super) const MAX_COMMAND_BYTES: usize = MAX_FRAME_BYTES - APPEND_BYTES - (1 << 20);
 const MAX_UNSYNCED_APPENDS: usize = 1024;
 
 #[derive(Clone)]

@@ -27,6 +27,7 @@ use openraft::{
     errors::{ClientWriteError, LinearizableReadError, RaftError},
 };
 use phdfs_common::{
+    codec,
     transport::Dialer,
     wire::{Refusal, change::Outcome},
 };
@@ -163,6 +164,8 @@ impl Consensus {
     }
 
     async fn write(&self, command: Command) -> Result<Outcome> {
+        let bytes = codec::encode(&command).len();
+        Refusal::check_range("a change's bytes", bytes, 0..=log::MAX_COMMAND_BYTES)?;
         match self.raft.client_write(command).await {
             Ok(applied) => applied.data,
             Err(RaftError::APIError::<_, ClientWriteError<Types>>(_)) => Err(self.not_leader()),

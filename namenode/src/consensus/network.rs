@@ -15,7 +15,7 @@ use openraft::{
 };
 use phdfs_common::{
     codec,
-    transport::{Dialer, Role, Stream, TransportError},
+    transport::{Dialer, Role, Stream},
     wire::{Refusal, namenode},
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -171,14 +171,15 @@ impl RaftNetworkV2<Types> for Link {
     }
 }
 
-/// Answers another member's message.
+/// Answers another member's message. One of a newer version is refused as any unknown request is,
+/// so that its sender can tell that from a broken connection.
 pub(crate) async fn serve_peer(
     consensus: &Consensus,
     envelope: &[u8],
     stream: &mut Stream,
-) -> Result<Result<Bytes, Refusal>, TransportError> {
-    let answer = answer(consensus, codec::decode(envelope)?, stream).await;
-    Ok(Ok(codec::encode(&answer).into()))
+) -> Result<Bytes, Refusal> {
+    let envelope = codec::decode(envelope).map_err(|why| Refusal::Malformed(why.to_string()))?;
+    Ok(codec::encode(&answer(consensus, envelope, stream).await).into())
 }
 
 async fn answer(consensus: &Consensus, envelope: Envelope, stream: &mut Stream) -> Answer {

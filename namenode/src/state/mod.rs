@@ -17,6 +17,11 @@
 //!
 //! What could be large (emptying a removed directory, pruning history after a hold ends, ending a
 //! lease) is noted as a *chore*, which later commands work off a batch at a time.
+//!
+//! # Releases
+//!
+//! Members that run two releases apply one log, and must come to the same rows. So what a released
+//! command writes or refuses never changes, and neither do the limits and batch sizes that decide it.
 
 mod command;
 mod commit;

@@ -12,7 +12,7 @@ use super::{
 };
 
 /// Tiny in unit tests, so that they split nearly every chore.
-pub const BATCH_ROWS: usize = if cfg!(test) { 5 } else { 4096 };
+const BATCH_ROWS: usize = if cfg!(test) { 5 } else { 4096 };
 const BATCH_CHORES: usize = 256;
 
 pub fn has_chores(view: &dyn View) -> Result<bool> {

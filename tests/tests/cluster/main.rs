@@ -21,4 +21,5 @@ mod scrubbing;
 mod slots;
 mod staging;
 mod training;
+mod upgrades;
 mod webhdfs;

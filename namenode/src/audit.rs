@@ -1,0 +1,110 @@
+//! Which requests go to the audit log, and in what words.
+
+use phdfs_common::{
+    transport::Role,
+    wire::{
+        Refusal,
+        access::{AccessChange, Right, UserChange},
+        change::Change,
+        namenode::Regroup,
+        slots::SlotChange,
+    },
+};
+
+use crate::{admission::Caller, service::Service, state::Result};
+
+impl Service {
+    /// Notes an action in the audit log, unless it was only asked of the wrong namenode.
+    pub async fn record<T>(
+        &self,
+        caller: &Caller,
+        action: Option<String>,
+        outcome: Result<T>,
+    ) -> Result<T> {
+        let who = (caller.role(), caller.name());
+        match (outcome.as_ref().err(), action) {
+            (Some(Refusal::NotLeader { .. }), _) => {}
+            (
+                Some(
+                    no @ (Refusal::Denied { .. } | Refusal::Revoked(_) | Refusal::OverQuota { .. }),
+                ),
+                _,
+            ) => {
+                self.audit.refusal(who, no).await;
+            }
+            // Any user can fail as often as they like, so that must be limited as refusals are.
+            (Some(failure), Some(_)) if who.0 == Role::User => {
+                self.audit.refusal(who, failure).await
+            }
+            (failure, Some(action)) => self.audit.action(who, &action, failure).await,
+            (_, None) => {}
+        }
+        outcome
+    }
+}
+
+/// How the audit log words a change of the group.
+pub(crate) fn regrouping(change: &Regroup) -> String {
+    match change {
+        Regroup::Add { id, address } => format!("add namenode {id} at {address}"),
+        Regroup::Remove { id } => format!("remove namenode {id}"),
+    }
+}
+
+/// How the audit log words a change. It leaves out everyday reading and writing.
+pub(crate) fn action(change: &Change) -> Option<String> {
+    let limit = |limit: &Option<u64>| limit.map_or("none".into(), |limit| limit.to_string());
+    Some(match change {
+        Change::User(UserChange::Add { name, may_create: Some(may), .. }) => {
+            format!(
+                "add user {name:.80}, who may {}create datasets",
+                if *may { "" } else { "not " }
+            )
+        }
+        Change::User(UserChange::Add { name, .. }) => format!("add user {name:.80}"),
+        Change::User(UserChange::Revoke { name }) => format!("revoke user {name:.80}"),
+        Change::SetAccess { dataset, change } => match change {
+            AccessChange::Owner(owner) => {
+                format!("set the owner of /{dataset} to {:.80}", owner.as_deref().unwrap_or("none"))
+            }
+            AccessChange::Right { user, right: None } => format!("take /{dataset} from {user:.80}"),
+            AccessChange::Right { user, right: Some(Right::Read) } => {
+                format!("let {user:.80} read /{dataset}")
+            }
+            AccessChange::Right { user, .. } => format!("let {user:.80} write to /{dataset}"),
+            AccessChange::QuotaBytes(to) => {
+                format!("set the byte quota of /{dataset} to {}", limit(to))
+            }
+            AccessChange::QuotaFiles(to) => {
+                format!("set the file quota of /{dataset} to {}", limit(to))
+            }
+        },
+        Change::Delete { path, .. } | Change::RemoveDir { path } if path.inner.is_root() => {
+            format!("delete {path}")
+        }
+        Change::Rename { from, to } if from.inner.is_root() => format!("rename {from} to {to}"),
+        Change::SetReplication { dataset, replication } => {
+            format!("set the replication of /{dataset} to {replication}")
+        }
+        Change::DeleteSnapshot { dataset, name } => format!("delete /{dataset}@{name}"),
+        Change::DropIdlePins { dataset } => format!("drop the idle pins of /{dataset}"),
+        Change::SetLeaving { node, is_leaving: true } => format!("decommission datanode {node}"),
+        Change::SetLeaving { node, is_leaving: false } => format!("recommission datanode {node}"),
+        Change::RecoverDataset { name, .. } => format!("recover /{name}"),
+        Change::Reconcile => "end a recovery".into(),
+        Change::Slots(change) => match change {
+            SlotChange::CreateAccelerator(new) => format!("create accelerator {}", new.name),
+            SlotChange::ResizeAccelerator { name, .. } => format!("resize accelerator {name}"),
+            SlotChange::DeleteAccelerator(name) => format!("delete accelerator {name}"),
+            SlotChange::CreateSlot(new) => {
+                let source = new.creates.as_ref().and_then(|dataset| dataset.source.as_ref());
+                let source = source.map_or(String::new(), |url| format!(" from {url}"));
+                format!("create slot {} for /{}{source}", new.name, new.dataset)
+            }
+            SlotChange::Reload(name) => format!("reload slot {name}"),
+            SlotChange::Stop(name) => format!("stop slot {name}"),
+            SlotChange::DeleteSlot(name) => format!("delete slot {name}"),
+        },
+        _ => return None,
+    })
+}
