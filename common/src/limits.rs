@@ -1,4 +1,6 @@
 //! The limits that clients and nodes both enforce. `docs/semantics.md` lists them for users.
+//!
+//! Older builds go on enforcing theirs, so raising one is a change of format. See `docs/formats.md`.
 
 /// The longest path, in bytes of UTF-8.
 pub const MAX_PATH_BYTES: usize = 4096;

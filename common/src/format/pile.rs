@@ -4,7 +4,7 @@
 //! pile:    file bytes ... | table | names | shape
 //! table:   for each entry: offset u32, length u32, crc u32, first chunk sum u32
 //!          then the chunk sums: a u32 for each 64 KiB of each entry longer than that
-//! names:   for each entry: file id u64, write order u64, mtime i64, mode u32, group u32,
+//! names:   for each entry: file id u64, write order i64, mtime i64, mode u32, group u32,
 //!          piece offset u64, file size u64 (all ones except in the last piece), path (u16, UTF-8)
 //! shape:   "PIL1", pile id u64, file bytes u32, entries u32, chunk sums u32, table crc u32,
 //!          names bytes u32, names crc u32, crc of the shape u32

@@ -222,3 +222,41 @@ fn tls_configs(
     server.send_tls13_tickets = 0;
     Ok((client.try_into()?, server.try_into()?))
 }
+
+#[cfg(test)]
+mod tests {
+    use x509_parser::extensions::GeneralName;
+
+    use super::*;
+
+    /// Issued by version 0.1.0. The fixtures have none, since they hold no keys.
+    const RELEASED: &str = "\
+-----BEGIN CERTIFICATE-----
+MIIBuTCCAV6gAwIBAgIUfnAfK6eYZNQGednxcmxgT2tJPfYwCgYIKoZIzj0EAwIw
+LzESMBAGA1UEAwwJYXV0aG9yaXR5MRkwFwYDVQQKDBA2NGQ1ZGMwYTI4ZTI0NDg2
+MB4XDTI2MTIyNDIyMDk1OVoXDTM2MTIyMjIyMDk1OVowQzETMBEGA1UEAwwKZGF0
+YW5vZGUtMTEZMBcGA1UECgwQNjRkNWRjMGEyOGUyNDQ4NjERMA8GA1UECwwIZGF0
+YW5vZGUwWTATBgcqhkjOPQIBBggqhkjOPQMBBwNCAAT+Vzr0dAJ9xSK0CQubLYq4
+BHIyuYP8WPqQZzSVKcdKPRgcBieKuhJBt2ZgDi8fT8rnHRgGBgm9PTlacdnD9KM9
+o0QwQjAhBgNVHREEGjAYghZkYXRhbm9kZS5waGRmcy5pbnZhbGlkMB0GA1UdJQQW
+MBQGCCsGAQUFBwMCBggrBgEFBQcDATAKBggqhkjOPQQDAgNJADBGAiEA8Bwbi74u
+0FvnaJlyAsgoKfHqgbIE/glQ5fC8L8JWKbICIQDIKygAwNSbK5B77WRm92ncFAOr
+bGmoUjtgs1gVH5tPpQ==
+-----END CERTIFICATE-----";
+
+    #[test]
+    fn a_released_certificate_keeps_its_meaning() {
+        let der = CertificateDer::from_pem_slice(RELEASED.as_bytes()).unwrap();
+        let Identity { cluster, role, name, key } = Identity::of(&der).unwrap();
+        assert_eq!(cluster, ClusterId(0x64d5_dc0a_28e2_4486));
+        assert_eq!((role, name.as_str()), (Role::Datanode, "datanode-1"));
+        // Namenodes know each user by this.
+        let stored = crate::codec::encode(&key);
+        let hex: String = stored[1..].iter().map(|byte| format!("{byte:02x}")).collect();
+        assert_eq!(hex, "1f8dd5c643da1b9db1399df8cf24e837ae306aa5d998a4e26924d19b82752baf");
+
+        let (_, parsed) = parse_x509_certificate(&der).unwrap();
+        let names = &parsed.subject_alternative_name().unwrap().unwrap().value.general_names;
+        assert_eq!(names, &[GeneralName::DNSName(&role.server_name())]);
+    }
+}
