@@ -36,7 +36,7 @@ phdfs setrep -w 2 /imagenet
 phdfs access show /imagenet
 phdfs access allow /imagenet bob --write
 phdfs access allow /imagenet '*'
-phdfs access remove /imagenet bob
+phdfs access disallow /imagenet bob
 phdfs access owner /imagenet alice
 phdfs access quota /imagenet --bytes 2TiB --files none
 phdfs snapshot create /imagenet v1
@@ -86,7 +86,7 @@ phdfs admin rebalance --tolerance 5
 phdfs admin namenode add 4 nn4:7700
 phdfs admin namenode remove 1
 phdfs admin backup namespace.bak --keep 7days
-phdfs admin restore namespace.bak --namenode namenode-1/config.toml
+phdfs admin restore namespace.bak --namenode-config namenode-1/config.toml
 phdfs admin recover
 phdfs block inspect data/blocks/3f/3f09c2e1a7b4d586.blk
 phdfs block extract data/blocks ./rescued --dataset /scans

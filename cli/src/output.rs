@@ -100,12 +100,12 @@ impl Output {
 
     /// Names each failure of a transfer, then sums it up. `verb` is like "Stored".
     pub fn report(&self, verb: &str, report: &Report, took: Duration) -> Result<()> {
-        let Report { files, bytes, skipped, excluded, litter, failures, .. } = report;
+        let Report { files, bytes, already_there, excluded, litter, failures, .. } = report;
         failures.iter().for_each(|failure| self.fail(failure));
         report.warnings.iter().for_each(|why| note(format_args!("phdfs: warning: {why}")));
         let mut text = format!("{verb} {}", throughput(*files, *bytes, took));
         for (number, fate) in [
-            (*skipped, "already there"),
+            (*already_there, "already there"),
             (*excluded, "excluded"),
             (*litter, "left out as macOS litter"),
             (failures.len() as u64, "failed"),
@@ -117,7 +117,7 @@ impl Output {
         let (failed, seconds) = (failures.len(), took.as_secs_f64());
         let json = || {
             json!({
-                "files": files, "bytes": bytes, "skipped": skipped, "failed": failed,
+                "files": files, "bytes": bytes, "already_there": already_there, "failed": failed,
                 "excluded": excluded, "litter": litter, "seconds": seconds,
             })
         };

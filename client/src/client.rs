@@ -58,7 +58,7 @@ impl Client {
             source: source.clone(),
             runtime: Handle::current(),
             budget_bytes: config.memory_budget.as_u64() as usize,
-            guess_bytes: config.cache_size.as_u64() as usize,
+            guess_bytes: config.guess_cache_size.as_u64() as usize,
             counters: counters.clone(),
             trace,
         };

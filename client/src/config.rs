@@ -19,8 +19,8 @@ pub struct Config {
     pub(crate) tls: TlsFiles,
     #[serde(default = "default_memory_budget")]
     pub(crate) memory_budget: ByteSize,
-    #[serde(default = "default_cache_size")]
-    pub(crate) cache_size: ByteSize,
+    #[serde(default = "default_guess_cache_size")]
+    pub(crate) guess_cache_size: ByteSize,
     #[serde(default = "default_max_staleness", with = "humantime_serde")]
     pub(crate) max_staleness: Duration,
     #[serde(default = "default_timeout", with = "humantime_serde")]
@@ -37,7 +37,7 @@ pub(crate) fn default_memory_budget() -> ByteSize {
     ByteSize::mib(256)
 }
 
-fn default_cache_size() -> ByteSize {
+fn default_guess_cache_size() -> ByteSize {
     ByteSize::mib(128)
 }
 
@@ -105,8 +105,8 @@ impl Config {
 
     /// The bytes that [`Client::read`](crate::Client::read) may fill with files it expects to be
     /// asked for. The default is 128 MiB, and 0 turns guessing off.
-    pub fn cache_size(self, bytes: u64) -> Self {
-        Self { cache_size: ByteSize(bytes), ..self }
+    pub fn guess_cache_size(self, bytes: u64) -> Self {
+        Self { guess_cache_size: ByteSize(bytes), ..self }
     }
 
     /// How long [`Client::read`](crate::Client::read) may go on serving a file that another client

@@ -57,7 +57,7 @@ pub struct DatanodeStatus {
     /// The room for more blocks on them.
     pub free_bytes: u64,
     /// If it is decommissioned, its blocks that still lack replicas elsewhere. At 0 it can go.
-    pub blocks_to_leave: Option<u64>,
+    pub blocks_to_copy: Option<u64>,
 }
 
 /// How many blocks lack replicas.
@@ -94,7 +94,7 @@ pub struct BlockProblem {
     /// Those that are. They still serve what is sound in them.
     pub damaged: u8,
     /// The replicas that it should have.
-    pub wanted: u8,
+    pub replication: u8,
 }
 
 impl Client {
@@ -109,7 +109,7 @@ impl Client {
             blocks: node.blocks,
             capacity_bytes: node.capacity_bytes,
             free_bytes: node.free_bytes,
-            blocks_to_leave: node.blocks_to_leave,
+            blocks_to_copy: node.blocks_to_leave,
         });
         let namenodes = status.namenodes.into_iter().map(|node| NamenodeStatus {
             id: node.id,
@@ -137,7 +137,7 @@ impl Client {
             dataset: format!("/{}", problem.dataset),
             replicas: problem.replicas,
             damaged: problem.damaged,
-            wanted: problem.wanted,
+            replication: problem.wanted,
         });
         Ok(Health {
             blocks: health.blocks,

@@ -176,7 +176,9 @@ impl Listing {
                 })),
                 Ok(None) => self.dir = None,
                 // The dataset has been removed or renamed since the root was listed.
-                Err(error) if self.is_root && error.kind() == ErrorKind::NotFound => self.dir = None,
+                Err(error) if self.is_root && error.kind() == ErrorKind::NotFound => {
+                    self.dir = None
+                }
                 Err(error) => {
                     (self.dir, self.datasets) = Default::default();
                     return Some(Err(error));
@@ -238,7 +240,8 @@ impl Client {
     async fn listing(&self, path: &str, recursive: bool) -> Result<Listing> {
         let path = StorePath::parse_or_root(path)?;
         let ((ready, datasets), is_root) = (Default::default(), path.is_none());
-        let mut listing = Listing { client: self.clone(), ready, dir: None, datasets, is_root, recursive };
+        let mut listing =
+            Listing { client: self.clone(), ready, dir: None, datasets, is_root, recursive };
         let Some(path) = path else {
             loop {
                 let after = listing.datasets.back().map(|dataset| dataset.name.clone());

@@ -297,7 +297,7 @@ impl Client {
     /// A sign that there is more to recover than can be seen now.
     async fn doubt(&self, unread_blocks: u64) -> Result<Option<String>> {
         let (datanodes, health) = (self.status().await?.datanodes, self.check("/").await?);
-        let is_missed = |node: &&DatanodeStatus| !node.is_live && node.blocks_to_leave.is_none();
+        let is_missed = |node: &&DatanodeStatus| !node.is_live && node.blocks_to_copy.is_none();
         Ok(match datanodes.iter().find(is_missed) {
             Some(node) => Some(format!("{} is down", node.name)),
             None if datanodes.is_empty() => Some("no datanode is up".into()),

@@ -18,7 +18,7 @@ pub struct Stats {
     /// File bytes received from datanodes.
     pub fetched_bytes: u64,
     /// File bytes that the node cache served.
-    pub cached_bytes: u64,
+    pub node_cache_bytes: u64,
     /// Reads by path whose file had already been asked for on a guess.
     pub hits: u64,
     /// Reads by path that had to ask for their file.
@@ -48,7 +48,7 @@ pub(crate) struct Counters {
     pub datanode_requests: Counter,
     pub hedged_requests: Counter,
     pub fetched_bytes: Counter,
-    pub cached_bytes: Counter,
+    pub node_cache_bytes: Counter,
     pub hits: Counter,
     pub misses: Counter,
     pub guessed_bytes: Counter,
@@ -71,7 +71,7 @@ impl Counters {
             datanode_requests: self.datanode_requests.get(),
             hedged_requests: self.hedged_requests.get(),
             fetched_bytes: self.fetched_bytes.get(),
-            cached_bytes: self.cached_bytes.get(),
+            node_cache_bytes: self.node_cache_bytes.get(),
             hits: self.hits.get(),
             misses: self.misses.get(),
             wasted_bytes: self

@@ -160,7 +160,7 @@ impl Client {
         let own = &*self.0;
         let namenodes = Arc::new(own.namenodes.as_user(Token(token.trim().to_owned())));
         let user = namenodes.call(WhoAmI).await?;
-        let config = own.config.clone().cache_size(0);
+        let config = own.config.clone().guess_cache_size(0);
         let guesses = GuessCache::new(&config, namenodes.clone(), own.fetcher.clone());
         Ok(Self(Arc::new(Shared { config, user, namenodes, guesses, ..own.clone() })))
     }

@@ -24,7 +24,7 @@ pub struct Verification {
     /// The replicas that were read.
     pub replicas: u64,
     /// Those that are damaged or could not be read.
-    pub bad_replicas: Vec<Replica>,
+    pub damaged_replicas: Vec<Replica>,
     /// The files that can be read, but have fewer sound copies than their dataset asks for.
     pub at_risk: Vec<String>,
     /// The files of which some part has no sound copy on a datanode that answers.
@@ -44,7 +44,7 @@ pub struct Replica {
 impl Verification {
     /// Whether every byte of every replica is there and sound.
     pub fn is_sound(&self) -> bool {
-        self.bad_replicas.is_empty() && self.at_risk.is_empty() && self.lost.is_empty()
+        self.damaged_replicas.is_empty() && self.at_risk.is_empty() && self.lost.is_empty()
     }
 }
 
@@ -83,7 +83,7 @@ impl Verifier<'_> {
         while let Some((block, peer, Inspection { is_sound, piles })) = answers.next().await {
             self.found.replicas += 1;
             let replica = || Replica { block: block.to_string(), datanode: peer.address };
-            self.found.bad_replicas.extend((!is_sound).then(replica));
+            self.found.damaged_replicas.extend((!is_sound).then(replica));
             for (pile, damaged) in piles {
                 self.piles.entry(pile).or_default().push(damaged);
             }
@@ -145,7 +145,7 @@ impl Client {
                     .await?;
             }
         }
-        verifier.found.bad_replicas.sort();
+        verifier.found.damaged_replicas.sort();
         Ok(verifier.found)
     }
 }

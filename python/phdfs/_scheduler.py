@@ -16,16 +16,16 @@ class Scheduler:
         listed = list(sizes.sizes if isinstance(sizes, Source) else sizes)
         self._are_whole = all(issubclass(kind, Integral) for kind in set(map(type, listed)))
         self._staged = staged = sizes.staged_partition if isinstance(sizes, Source) else None
-        if staged and not (partition and list(groups) == staged.groups):
+        if staged and not (partition and list(groups) == staged.rank_nodes):
             raise ValueError(
                 f"{sizes!r} is one node's partition: it needs a PartitionedDataset with "
-                f"groups={staged.groups}"
+                f"groups={staged.rank_nodes}"
             )
         # A staged partition is this node's share already.
         self._samples = _native.Scheduler(listed, groups, seed, partition and not staged)
 
     def _checked(self, rank: int) -> int:
-        if self._staged and self._staged.groups[rank : rank + 1] != [self._staged.node]:
+        if self._staged and self._staged.rank_nodes[rank : rank + 1] != [self._staged.node]:
             raise ValueError(f"invalid rank {rank}: it is not on node {self._staged.node}")
         return rank
 

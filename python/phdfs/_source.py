@@ -62,7 +62,7 @@ class Partition:
     """The place in a job that a staged copy was made for."""
 
     # Each rank's node.
-    groups: list[int]
+    rank_nodes: list[int]
     node: int
     # The samples of all nodes together.
     total: int
@@ -185,7 +185,7 @@ class Source:
     def staged_partition(self) -> Partition | None:
         """The node layout, if these are only one node's samples."""
         found = self._table.partition()
-        return found and Partition(groups=found[0], node=found[1], total=found[2])
+        return found and Partition(rank_nodes=found[0], node=found[1], total=found[2])
 
     def _want(self, index: int, seed: int | None = None) -> Wanted:
         table, select = self._table, self._select

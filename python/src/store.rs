@@ -35,7 +35,7 @@ impl Store {
             ("namenode_calls", stats.namenode_calls),
             ("datanode_requests", stats.datanode_requests),
             ("fetched_bytes", stats.fetched_bytes),
-            ("cached_bytes", stats.cached_bytes),
+            ("node_cache_bytes", stats.node_cache_bytes),
         ]))
     }
 

@@ -163,7 +163,7 @@ impl Table {
     fn partition(&self) -> Option<(Vec<usize>, usize, usize)> {
         let source = self.partitioned()?;
         let partition = source.partition()?;
-        Some((partition.groups().to_vec(), partition.node(), source.of_all_nodes().len()))
+        Some((partition.rank_nodes().to_vec(), partition.node(), source.of_all_nodes().len()))
     }
 
     fn __len__(&self) -> usize {

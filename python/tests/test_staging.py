@@ -73,7 +73,7 @@ def test_partitions_take_equal_steps_and_share_one_state(hundred, tmp_path):
 
 def test_a_partition_refuses_whatever_would_make_steps_unequal(hundred, tmp_path):
     own = phdfs.Dataset(stage_nodes(hundred, tmp_path)[2])
-    assert own.staged_partition == phdfs.Partition(groups=GROUPS, node=1, total=100)
+    assert own.staged_partition == phdfs.Partition(rank_nodes=GROUPS, node=1, total=100)
     for ranks in (dict(), dict(rank=0, world_size=3), dict(rank=2, world_size=4)):
         with pytest.raises(ValueError, match=r"node 1, for ranks \[2\] of 3"):
             list(DataLoader(own, 4, **ranks))
@@ -124,7 +124,7 @@ def test_a_forked_worker_fills_the_node_cache_for_its_parent(hundred, tmp_path):
     env = os.environ | {"PHDFS_NODE_CACHE_DIR": str(tmp_path), "PHDFS_NODE_CACHE_SIZE": "1 MiB"}
     command = [sys.executable, "-c", FILL_IN_A_FORKED_CHILD, hundred]
     stats = json.loads(subprocess.check_output(command, env=env))
-    assert (stats["fetched_bytes"], stats["cached_bytes"]) == (0, sum(range(100, 200)))
+    assert (stats["fetched_bytes"], stats["node_cache_bytes"]) == (0, sum(range(100, 200)))
 
 
 def test_a_copy_that_lacks_files_warns(tmp_path):

@@ -31,7 +31,7 @@ enum Action {
         #[arg(long, value_name = "SIZE")]
         capacity: ByteSize,
         /// Names or addresses, as `phdfs status` shows them [default: all that are live]
-        #[arg(long, visible_alias = "datanode", value_name = "NODE,...", value_delimiter = ',')]
+        #[arg(long, value_name = "NODE,...", value_delimiter = ',')]
         datanodes: Vec<String>,
     },
     /// List accelerators
@@ -47,13 +47,7 @@ enum Action {
         #[arg(long, value_name = "SIZE", group = "change")]
         capacity: Option<ByteSize>,
         /// All that it is to have, by name or address
-        #[arg(
-            long,
-            visible_alias = "datanode",
-            value_name = "NODE,...",
-            value_delimiter = ',',
-            group = "change"
-        )]
+        #[arg(long, value_name = "NODE,...", value_delimiter = ',', group = "change")]
         datanodes: Vec<String>,
     },
     /// Delete an accelerator that has no slots
@@ -98,7 +92,7 @@ fn as_json(accelerator: &acceleration::Accelerator) -> Value {
         "capacity_bytes": accelerator.capacity_bytes,
         "allotted_bytes": accelerator.allotted_bytes,
         "datanodes": accelerator.datanodes,
-        "down": accelerator.down,
+        "dead_datanodes": accelerator.dead_datanodes,
         "slots": accelerator.slots.iter().map(slot::as_json).collect::<Vec<_>>(),
     })
 }
@@ -121,7 +115,7 @@ fn show(out: &Output, accelerator: &acceleration::Accelerator) -> Result<()> {
     line("accelerator", &accelerator.name)?;
     line("capacity", &allotment(accelerator))?;
     for name in &accelerator.datanodes {
-        let state = if accelerator.down.contains(name) { " (down)" } else { "" };
+        let state = if accelerator.dead_datanodes.contains(name) { " (dead)" } else { "" };
         line("datanode", &format_args!("{name}{state}"))?;
     }
     accelerator.slots.iter().try_for_each(|one| line("slot", &slot::summary(one)))

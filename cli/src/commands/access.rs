@@ -30,7 +30,7 @@ enum Action {
         write: bool,
     },
     /// Take away what `allow` gave
-    Remove { dataset: String, user: String },
+    Disallow { dataset: String, user: String },
     /// Change its owner (admins only)
     Owner {
         dataset: String,
@@ -70,7 +70,7 @@ impl Access {
                 let right = if write { Right::Write } else { Right::Read };
                 client.set_right(&dataset, &user, Some(right)).await.map(|()| dataset)?
             }
-            Action::Remove { dataset, user } => {
+            Action::Disallow { dataset, user } => {
                 client.set_right(&dataset, &user, None).await.map(|()| dataset)?
             }
             Action::Owner { dataset, user, .. } => {
@@ -95,8 +95,8 @@ fn print(cx: &Context, info: &DatasetInfo) -> Result<()> {
     cx.out.json(|| {
         json!({
             "path": path, "owner": access.owner, "readers": access.readers,
-            "writers": access.writers, "bytes": pile_bytes, "quota_bytes": access.quota_bytes,
-            "files": files, "quota_files": access.quota_files,
+            "writers": access.writers, "used_bytes": pile_bytes, "quota_bytes": access.quota_bytes,
+            "used_files": files, "quota_files": access.quota_files,
         })
     })?;
     let names = |names: &[String]| if names.is_empty() { "none".into() } else { names.join(", ") };

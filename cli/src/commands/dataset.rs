@@ -122,7 +122,7 @@ fn as_json(survey: &Survey) -> Value {
         "fill": survey.fill(),
         "dead_bytes": survey.dead_bytes,
         "sizes": survey.sizes.iter().map(size).collect::<Vec<_>>(),
-        "class_mix": { "batch_size": batch_size, "piles": classes, "uniform": uniform_classes },
+        "class_mix": { "batch_size": batch_size, "piles": classes, "global": uniform_classes },
     })
 }
 

@@ -87,7 +87,7 @@ impl Epoch {
                 "files": files,
                 "bytes": bytes,
                 "fetched_bytes": stats.fetched_bytes,
-                "cached_bytes": stats.cached_bytes,
+                "node_cache_bytes": stats.node_cache_bytes,
                 "seconds": took.as_secs_f64(),
                 "open_seconds": opening.as_secs_f64(),
                 "samples": samples,
@@ -106,7 +106,7 @@ impl Epoch {
             dataset.version(),
             ByteSize(stats.fetched_bytes),
             count(stats.datanode_requests, "request"),
-            match stats.cached_bytes {
+            match stats.node_cache_bytes {
                 0 => String::new(),
                 bytes => format!(", and found {} in the node cache", ByteSize(bytes)),
             },

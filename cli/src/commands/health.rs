@@ -47,10 +47,10 @@ impl Fsck {
                 "problems": problems.iter().map(problem_as_json).collect::<Value>(),
             })
         })?;
-        for BlockProblem { block, dataset, replicas, damaged, wanted, .. } in problems {
+        for BlockProblem { block, dataset, replicas, damaged, replication, .. } in problems {
             let damaged =
                 if *damaged > 0 { format!(" ({damaged} damaged)") } else { String::new() };
-            let replicas = format!("{replicas} of {wanted} replicas{damaged}");
+            let replicas = format!("{replicas} of {replication} replicas{damaged}");
             cx.out.text(format_args!("block {block}: {replicas}, {dataset}"))?;
         }
         if let unlisted @ 1.. = (under_replicated + missing).saturating_sub(problems.len() as u64) {
@@ -65,8 +65,8 @@ impl Fsck {
 }
 
 fn problem_as_json(problem: &BlockProblem) -> Value {
-    let BlockProblem { block, dataset, replicas, damaged, wanted, .. } = problem;
-    json!({ "block": block, "dataset": dataset, "replicas": replicas, "damaged": damaged, "wanted": wanted })
+    let BlockProblem { block, dataset, replicas, damaged, replication, .. } = problem;
+    json!({ "block": block, "dataset": dataset, "replicas": replicas, "damaged": damaged, "replication": replication })
 }
 
 async fn verify(cx: &Context, dataset: &str) -> Result<()> {
@@ -74,18 +74,19 @@ async fn verify(cx: &Context, dataset: &str) -> Result<()> {
     let bar = Bar::follow("Verifying", &progress);
     let found = cx.client().await?.verify(dataset, progress).await?;
     drop(bar);
-    let Verification { replicas, bad_replicas, at_risk, lost, .. } = &found;
+    let Verification { replicas, damaged_replicas, at_risk, lost, .. } = &found;
     if !found.is_sound() {
         cx.out.fail(format_args!("{dataset} has replicas that are damaged or lacking"));
     }
     cx.out.json(|| {
-        let bad = bad_replicas.iter().map(|r| json!({ "block": r.block, "datanode": r.datanode }));
+        let bad =
+            damaged_replicas.iter().map(|r| json!({ "block": r.block, "datanode": r.datanode }));
         json!({
             "healthy": found.is_sound(), "replicas": replicas,
-            "bad_replicas": bad.collect::<Value>(), "at_risk": at_risk, "lost": lost,
+            "damaged_replicas": bad.collect::<Value>(), "at_risk": at_risk, "lost": lost,
         })
     })?;
-    for Replica { block, datanode, .. } in bad_replicas {
+    for Replica { block, datanode, .. } in damaged_replicas {
         cx.out.text(format_args!("damaged or unreadable: block {block} on {datanode}"))?;
     }
     at_risk.iter().try_for_each(|path| cx.out.text(format_args!("at risk: {path}")))?;
@@ -96,7 +97,7 @@ async fn verify(cx: &Context, dataset: &str) -> Result<()> {
         );
     }
     let verdict = if found.is_sound() { "Healthy" } else { "Not healthy" };
-    let (read, bad) = (count(*replicas, "replica"), bad_replicas.len());
+    let (read, bad) = (count(*replicas, "replica"), damaged_replicas.len());
     let (at_risk, lost) = (count(at_risk.len() as u64, "file"), lost.len());
     cx.out.text(format_args!("{verdict}: {read} read, {bad} bad; {at_risk} at risk, {lost} lost"))
 }
@@ -169,10 +170,10 @@ fn datanode_as_cells(node: &DatanodeStatus) -> [String; 7] {
         node.name.clone(),
         node.address.clone(),
         node.rack.clone(),
-        match node.blocks_to_leave {
+        match node.blocks_to_copy {
             None => life.into(),
             Some(0) => format!("{life}, decommissioned"),
-            Some(left) => format!("{life}, {} to leave", count(left, "block")),
+            Some(left) => format!("{life}, {} to copy", count(left, "block")),
         },
         node.blocks.to_string(),
         ByteSize(node.free_bytes).to_string(),
@@ -187,7 +188,7 @@ fn datanode_as_json(node: &DatanodeStatus) -> Value {
         "rack": node.rack,
         "live": node.is_live,
         "blocks": node.blocks,
-        "blocks_to_leave": node.blocks_to_leave,
+        "blocks_to_copy": node.blocks_to_copy,
         "free_bytes": node.free_bytes,
         "capacity_bytes": node.capacity_bytes,
     })

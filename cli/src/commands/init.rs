@@ -23,11 +23,11 @@ pub struct Init {
     #[arg(long)]
     dir: PathBuf,
     /// 1, 3 or 5 hosts, with commas or spaces between them. The default UDP port is 7700
-    #[arg(long, alias = "namenode", value_name = "HOST", num_args = 1..)]
+    #[arg(long, value_name = "HOST", num_args = 1..)]
     #[arg(required_unless_present = "add", conflicts_with = "add")]
     namenodes: Vec<String>,
     /// One host for each datanode. The default UDP port is 7701
-    #[arg(long, alias = "datanode", value_name = "HOST", num_args = 1..)]
+    #[arg(long, value_name = "HOST", num_args = 1..)]
     #[arg(required_unless_present = "add", conflicts_with = "add")]
     datanodes: Vec<String>,
     /// Make only the directory of one more namenode, for the running cluster that DIR holds
@@ -37,7 +37,7 @@ pub struct Init {
     #[arg(long, value_name = "HOST", group = "add")]
     add_datanode: Option<String>,
     /// One directory on each disk of every datanode [default: `data` beside its config]
-    #[arg(long, alias = "disk", value_name = "DIR", num_args = 1.., value_delimiter = ',')]
+    #[arg(long, value_name = "DIR", num_args = 1.., value_delimiter = ',')]
     disks: Vec<PathBuf>,
     /// Serve health and metrics on all of each node's addresses, not only on loopback
     #[arg(long)]

@@ -25,7 +25,7 @@ fn an_admin_adds_a_user_who_shares_a_dataset_under_a_quota() {
     let shown = dev.run(&["access", "quota", "/ds", "--bytes", "1KiB", "--files", "3", "--json"]);
     let expected = json!({
         "path": "/ds", "owner": "alice", "readers": [], "writers": ["bob"],
-        "bytes": 6, "quota_bytes": 1024, "files": 2, "quota_files": 3,
+        "used_bytes": 6, "quota_bytes": 1024, "used_files": 2, "quota_files": 3,
     });
     assert_eq!(shown.ok().json(), expected);
     run_as("bob", &["put", "src", "/ds/more"]).fails_with("4 files, and its quota is 3");
@@ -52,7 +52,7 @@ fn a_datanode_is_decommissioned_taken_back_and_rebalanced() {
     dev.run(&["admin", "decommission", "datanode-2"]).ok();
     assert!(dev.run(&["status"]).ok().text().contains("live, decommissioned"));
     dev.run(&["admin", "decommission", "datanode-2", "--cancel"]).ok();
-    assert_eq!(dev.run(&["admin", "rebalance", "--json"]).ok().json()["bytes"], 0);
+    assert_eq!(dev.run(&["admin", "rebalance", "--json"]).ok().json()["moved_bytes"], 0);
     dev.run(&["admin", "namenode", "remove", "1"]).fails_with("the only one");
     assert_eq!(dev.run(&["cat", "/ds/a"]).ok().text(), "one");
 }

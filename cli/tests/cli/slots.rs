@@ -205,7 +205,7 @@ fn a_bucket_is_listed_loaded_reloaded_and_put_through_denial_and_an_outage() {
     let put = |args: &[&str]| run(dev.command(&["put", "--json"]).args(args).envs(env.clone()));
     assert_eq!(put(&["s3://corpus/my data/", "/copy"]).ok().json()["files"], 1058);
     expect_files(&dev, "/copy", &files);
-    assert_eq!(put(&["s3://corpus/my data/large.bin", "/copy"]).ok().json()["skipped"], 1);
+    assert_eq!(put(&["s3://corpus/my data/large.bin", "/copy"]).ok().json()["already_there"], 1);
     assert_eq!(put(&["s3://corpus/my data", "/some", "--include", "é/*"]).ok().json()["files"], 1);
     put(&["s3://corpus/typo", "/none"]).fails_with("it holds no files");
     put(&["s3://nowhere", "/none"]).fails_with("404 NoSuchBucket");
@@ -266,7 +266,7 @@ fn hdfs_is_waited_for_loaded_checked_for_changes_and_put() {
     hdfs.dfs(&["-chmod", "644", "/data/sub/2.jpg"]);
     assert_eq!(slot_in(&dev, "loaded")["loaded_files"], 2);
 
-    run(dev.command(&["put", &url, "/copy"]).envs(env)).ok();
+    run(dev.command(&["put", &url, "/copy"]).envs(env.clone())).ok();
     expect_files(&dev, "/copy", &files);
     let fields = ["--field=image={}.jpg", "--field=label={}.absent"];
     let partial = run(dev.command(&["put", &url, "/partial"]).args(fields).envs(env));

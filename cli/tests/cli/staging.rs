@@ -68,7 +68,7 @@ fn ranks_stage_at_once_and_a_killed_run_is_resumed() {
     offline(&dev.path(""), &["epoch", "file://half"]).fails_with("it is not complete");
     dev.run(&["stage", "/ds/1", "half"]).fails_with("already holds version");
     let resumed = dev.run(&["stage", "/ds", "half", "--json"]).ok().json();
-    assert_eq!((&resumed["files"], &resumed["skipped"]), (&200.into(), &200.into()));
+    assert_eq!((&resumed["files"], &resumed["already_there"]), (&200.into(), &200.into()));
     assert_holds(&dev.path("half"), &dev.path("src"));
 
     let layout = ["--node", "1", "--nodes", "4", "--ranks-per-node", "2"];
@@ -113,8 +113,8 @@ fn processes_share_a_node_cache_that_outlives_their_kills() {
     assert_eq!(at_once((0..3).map(|_| epoch("30MB"))), [400; 3]);
     let later = run(&mut epoch("30MB")).ok().json();
     let bytes = |name: &str| later[name].as_u64().unwrap();
-    assert!(bytes("cached_bytes") > 19_000_000 && size() <= 30_000_000, "{later}");
-    assert_eq!(bytes("cached_bytes") + bytes("fetched_bytes"), 40_000_000);
+    assert!(bytes("node_cache_bytes") > 19_000_000 && size() <= 30_000_000, "{later}");
+    assert_eq!(bytes("node_cache_bytes") + bytes("fetched_bytes"), 40_000_000);
     run(&mut epoch("lots")).fails_with("invalid PHDFS_NODE_CACHE_SIZE");
 }
 

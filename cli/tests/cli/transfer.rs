@@ -152,8 +152,8 @@ fn running_put_again_finishes_one_that_was_killed() {
 
     write_tree(&dev.path("src"), [("z/endless", contents(99, 5 << 20))]);
     let again = dev.run(&["put", "src", "/ds", "--json"]).ok().json();
-    let [files, skipped] = ["files", "skipped"].map(|key| again[key].as_u64().unwrap());
-    assert!(skipped >= 60 && files + skipped == 71, "{again}");
+    let [files, already_there] = ["files", "already_there"].map(|key| again[key].as_u64().unwrap());
+    assert!(already_there >= 60 && files + already_there == 71, "{again}");
     dev.run(&["get", "/ds", "out"]).ok();
     assert_same_tree(&dev.path("src"), &dev.path("out"));
 }

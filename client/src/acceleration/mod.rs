@@ -200,7 +200,7 @@ impl Client {
         let mut nodes = None;
         if !datanodes.is_empty() {
             nodes = Some(self.choose_datanodes(datanodes, capacity).await?);
-        } else if capacity > old.capacity_bytes && old.down.is_empty() {
+        } else if capacity > old.capacity_bytes && old.dead_datanodes.is_empty() {
             self.choose_datanodes(&old.datanodes, capacity).await?;
         }
         let name = label(name)?;

@@ -59,6 +59,11 @@ mod tests {
     use super::*;
 
     #[test]
+    fn readers_and_workers_of_every_version_agree_on_a_piles_home() {
+        assert_eq!(distance(PileId(0x0123_4567_89ab_cdef), NodeId(42)), 0x47853c74d157dbad);
+    }
+
+    #[test]
     fn the_nodes_fill_the_slot_between_them_and_a_new_node_takes_only_its_share() {
         let live = Amount { files: 1, bytes: 10 };
         let piles: Vec<_> = (0..1000)

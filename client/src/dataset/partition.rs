@@ -61,7 +61,7 @@ impl Dataset {
         let Some(owners) = self.owners().filter(|_| self.share.is_none()) else {
             return Ok(self.clone());
         };
-        let ranks = shares(owners.partition.groups(), 0).into_values();
+        let ranks = shares(owners.partition.rank_nodes(), 0).into_values();
         let mut nodes: Vec<_> = ranks.map(|(ranks, _)| (ranks.len(), 0)).collect();
         let mut own = Vec::new();
         for sample in 0..self.len() {

@@ -108,7 +108,7 @@ impl State {
 
 impl GuessCache {
     pub fn new(config: &Config, namenodes: Arc<Namenodes>, fetcher: Fetcher) -> Arc<Self> {
-        let held = Held::new(config.cache_size.as_u64() as usize);
+        let held = Held::new(config.guess_cache_size.as_u64() as usize);
         Arc::new(Self {
             namenodes,
             // A guess still under way must not keep the trace from being closed.

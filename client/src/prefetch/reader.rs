@@ -27,7 +27,7 @@ const BY_PATH: usize = 0;
 const BY_PILE: usize = 1;
 
 /// Reads a dataset's files in an order that is not known beforehand, and fetches those it expects
-/// next. Clones share what has been fetched, which is bounded by the config's `cache_size`.
+/// next. Clones share what has been fetched, which is bounded by the config's `guess_cache_size`.
 #[derive(Clone)]
 pub struct Reader(Arc<Shared>);
 

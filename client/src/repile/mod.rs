@@ -113,7 +113,7 @@ impl Client {
             [] => (layout.record(), Vec::new()),
             _ => (LayoutRecord::Learned, self.blocks_of(&inventory.dataset).await?),
         };
-        let cache_bytes = self.0.config.cache_size.as_u64() as usize;
+        let cache_bytes = self.0.config.guess_cache_size.as_u64() as usize;
         let study = Study { traces, blocks, cache_bytes, pile_bytes: write.pile_bytes as u64 };
         let planned = spawn_blocking(move || {
             let (placed, lesson) = study.plan(&inventory, &layout)?;

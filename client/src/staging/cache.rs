@@ -285,7 +285,7 @@ impl CachedSource {
             self.shelf()
         });
         let found = shelf.map_or_else(|| vec![None; wants.len()], |shelf| shelf.read(wants));
-        self.counters.cached_bytes.add(found.iter().flatten().map(|b| b.len() as u64).sum());
+        self.counters.node_cache_bytes.add(found.iter().flatten().map(|b| b.len() as u64).sum());
         found
     }
 

@@ -138,7 +138,7 @@ impl Label {
 
     /// The outcome for a caller that found this copy already made.
     pub fn found(&self) -> Staged {
-        let report = crate::Report { skipped: self.files, ..Default::default() };
+        let report = crate::Report { already_there: self.files, ..Default::default() };
         Staged { version: self.version.number, report }
     }
 }

@@ -46,6 +46,6 @@ pub const SCHEME: &str = "file://";
 pub struct Staged {
     /// The version of the dataset that it holds.
     pub version: u64,
-    /// The files that this call wrote. Those that it found there already count as skipped.
+    /// The files that this call wrote. Those that it found there already are counted apart.
     pub report: Report,
 }

@@ -12,20 +12,20 @@ const MAX_RANKS: usize = 1 << 20;
 /// [`PartitionedDataset`](crate::training::PartitionedDataset).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Partition {
-    groups: Vec<usize>,
+    rank_nodes: Vec<usize>,
     node: usize,
 }
 
 /// Each node's ranks and its run of `samples`, by node number.
 pub(crate) fn shares(
-    groups: &[usize],
+    rank_nodes: &[usize],
     samples: usize,
 ) -> BTreeMap<usize, (Vec<usize>, Range<usize>)> {
     let mut nodes = BTreeMap::<_, (Vec<_>, _)>::new();
-    for (rank, &node) in groups.iter().enumerate() {
+    for (rank, &node) in rank_nodes.iter().enumerate() {
         nodes.entry(node).or_default().0.push(rank);
     }
-    let (edge, mut before) = (|ranks: usize| ranks * samples / groups.len(), 0);
+    let (edge, mut before) = (|ranks: usize| ranks * samples / rank_nodes.len(), 0);
     for (ranks, share) in nodes.values_mut() {
         *share = edge(before)..edge(before + ranks.len());
         before += ranks.len();
@@ -34,14 +34,14 @@ pub(crate) fn shares(
 }
 
 impl Partition {
-    /// The partition of `node`, where `groups[rank]` is each rank's node.
-    pub fn new(groups: impl Into<Vec<usize>>, node: usize) -> Result<Self> {
-        let groups = groups.into();
-        if !groups.contains(&node) {
+    /// The partition of `node`, where `rank_nodes[rank]` is each rank's node.
+    pub fn new(rank_nodes: impl Into<Vec<usize>>, node: usize) -> Result<Self> {
+        let rank_nodes = rank_nodes.into();
+        if !rank_nodes.contains(&node) {
             let why = "no rank runs on it; nodes are numbered from 0";
             return Err(Error::invalid(format!("node {node}"), why));
         }
-        Ok(Self { groups, node })
+        Ok(Self { rank_nodes, node })
     }
 
     /// The partition of `node` among `nodes` that each run the next `ranks_per_node` ranks.
@@ -54,8 +54,8 @@ impl Partition {
     }
 
     /// Each rank's node.
-    pub fn groups(&self) -> &[usize] {
-        &self.groups
+    pub fn rank_nodes(&self) -> &[usize] {
+        &self.rank_nodes
     }
 
     /// This node.
@@ -65,13 +65,13 @@ impl Partition {
 
     /// The ranks on this node.
     pub fn ranks(&self) -> Vec<usize> {
-        (0..self.groups.len()).filter(|&rank| self.groups[rank] == self.node).collect()
+        (0..self.rank_nodes.len()).filter(|&rank| self.rank_nodes[rank] == self.node).collect()
     }
 
     /// The epoch as this node's ranks see it, if they alone were the job.
     pub(crate) fn localize(&self, epoch: &Epoch) -> Result<Epoch> {
         let (ranks, Epoch { rank, world_size, seed, start, .. }) = (self.ranks(), *epoch);
-        let own = ranks.binary_search(&rank).ok().filter(|_| world_size == self.groups.len());
+        let own = ranks.binary_search(&rank).ok().filter(|_| world_size == self.rank_nodes.len());
         let own = own.ok_or_else(|| {
             let why = format!("this copy is {self}; stage it again for another node layout");
             Error::invalid(format!("rank {rank} of {world_size}"), why)
@@ -84,7 +84,7 @@ impl Partition {
 
 impl fmt::Display for Partition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (node, ranks, all) = (self.node, self.ranks(), self.groups.len());
+        let (node, ranks, all) = (self.node, self.ranks(), self.rank_nodes.len());
         write!(f, "the partition of node {node}, for ranks {ranks:?} of {all}")
     }
 }
@@ -110,7 +110,7 @@ impl Owners {
         });
         let count = samples.as_ref().map_or(manifest.len(), Vec::len);
         let (mut by_file, mut own) = (vec![EVERY_NODE; manifest.len()], EVERY_NODE);
-        for (position, (node, (_, share))) in (0..).zip(shares(&partition.groups, count)) {
+        for (position, (node, (_, share))) in (0..).zip(shares(&partition.rank_nodes, count)) {
             if share.is_empty() {
                 let why = format!("{count} samples leave node {node} with none");
                 return Err(Error::invalid("node layout", why));

@@ -9,7 +9,6 @@
 use std::{
     fs::File,
     io::{self, IoSlice, IoSliceMut},
-    num::NonZeroU64,
     ops::Range,
     sync::{
         Arc,
@@ -19,19 +18,14 @@ use std::{
 
 use bytes::Bytes;
 use memmap2::Mmap;
-use phdfs_common::{checksum::crc32c, wire::Piece};
-use rustix::{
-    fs::{Advice, fadvise},
-    io::{Errno, ReadWriteFlags, preadv2, pwritev},
-};
+use phdfs_common::{checksum::crc32c, read_ahead::announce, wire::Piece};
+use rustix::io::{Errno, ReadWriteFlags, preadv2, pwritev};
 
 use super::index::Index;
 use crate::{order::derive, source::Want};
 
 /// Of this many pieces, one is looked at to see whether they must come from disk.
 const PIECES_PER_PROBE: usize = 32;
-/// The kernel takes advice on at most this much at once, on a disk with the least read-ahead.
-const ADVICE_BYTES: usize = 128 << 10;
 const REMEMBERED_CHECKS: usize = 32;
 const SEAL_BYTES: u64 = 4;
 
@@ -140,11 +134,7 @@ impl Shelf {
     fn load(&self, mut spans: Vec<Range<usize>>) {
         spans.sort_unstable_by_key(|span| span.start);
         for run in spans.chunk_by(|a, b| b.start <= a.end) {
-            let end = run[run.len() - 1].end;
-            for start in (run[0].start..end).step_by(ADVICE_BYTES) {
-                let len = NonZeroU64::new(ADVICE_BYTES.min(end - start) as u64);
-                let _ = fadvise(&self.file, start as u64, len, Advice::WillNeed);
-            }
+            announce(&self.file, run[0].start as u64..run[run.len() - 1].end as u64);
         }
     }
 }

@@ -283,8 +283,8 @@ impl Job {
         }
         // An empty file has no bytes to lack, and counts as written if the copy is new.
         report.files = if shelf.len() == 0 { self.label.files } else { report.files };
-        report.skipped = self.label.files - report.files;
-        self.progress.done(report.skipped, 0);
+        report.already_there = self.label.files - report.files;
+        self.progress.done(report.already_there, 0);
 
         let is_lacking: Arc<[bool]> = is_lacking.into();
         let lacking = || {

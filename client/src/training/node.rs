@@ -32,7 +32,8 @@ impl Node {
         }
         let fewest = nodes.iter().map(|(ranks, samples)| samples / ranks).min().unwrap_or(0);
         let most = nodes.iter().map(|(ranks, samples)| samples.div_ceil(*ranks)).max().unwrap_or(0);
-        let ranks_before = partition.groups().iter().filter(|&&at| at < partition.node()).count();
+        let ranks_before =
+            partition.rank_nodes().iter().filter(|&&at| at < partition.node()).count();
         Ok(Some(Self { ranks: partition.ranks().len(), ranks_before, partition, fewest, most }))
     }
 
@@ -64,7 +65,7 @@ impl Node {
 
     /// The job's samples consumed when the node's ranks have consumed `samples`, equally many each.
     pub fn consumed_in_job(&self, samples: usize) -> usize {
-        samples / self.ranks * self.partition.groups().len()
+        samples / self.ranks * self.partition.rank_nodes().len()
     }
 
     /// A number for the node's sample at `position` that no other sample of the job has.

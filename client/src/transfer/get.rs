@@ -99,7 +99,7 @@ impl Target {
                     self.options.progress.found(1, manifest.file(file as usize).size);
                     return true;
                 }
-                Ok(false) => report.skipped += 1,
+                Ok(false) => report.already_there += 1,
                 Err(cause) => {
                     report.failures.push(Error::local(self.local_file(file as usize), cause))
                 }

@@ -137,7 +137,7 @@ impl Ingest {
                 return true;
             }
             Some(Node::File(file)) if is_same(file) => {
-                self.report.skipped += 1;
+                self.report.already_there += 1;
                 return false;
             }
             Some(Node::File(_)) if self.overwrite => return true,
@@ -172,7 +172,7 @@ impl Ingest {
         report.merge(self.writer.finish().await?);
         // "Already there" rests on the namenode's records, and people delete their source on its word.
         let tree = self.tree;
-        if report.skipped > 0 && has_lost_blocks(&self.client, &tree).await? {
+        if report.already_there > 0 && has_lost_blocks(&self.client, &tree).await? {
             report.warnings.push(format!(
                 "{tree} has blocks with no sound replica, so files that are already there may be \
                  lost; `phdfs fsck {tree} --verify` names them, and --overwrite stores them again"

@@ -41,7 +41,7 @@ pub struct Report {
     /// The bytes in them.
     pub bytes: u64,
     /// The files that were already there with the same contents.
-    pub skipped: u64,
+    pub already_there: u64,
     /// What a [`Filter`](crate::Filter) left out. A local directory that was not walked counts as one.
     pub excluded: u64,
     /// The files of macOS's own that an import left out: `._*`, `.DS_Store` and all of `__MACOSX`.
@@ -67,7 +67,7 @@ impl Report {
     pub(crate) fn merge(&mut self, other: Self) {
         self.files += other.files;
         self.bytes += other.bytes;
-        self.skipped += other.skipped;
+        self.already_there += other.already_there;
         self.excluded += other.excluded;
         self.litter += other.litter;
         self.failures.extend(other.failures);

@@ -33,7 +33,7 @@ impl Worker {
         let keys = [("namenodes".into(), namenodes.to_vec().into()), ("tls".into(), tls)];
         let config: Config =
             toml::Table::from_iter(keys).try_into().map_err(|cause| invalid(&cause))?;
-        let client = Client::connect(config.manifest_dir(dir).cache_size(0)).await?;
+        let client = Client::connect(config.manifest_dir(dir).guess_cache_size(0)).await?;
         let slots = tokio::spawn(acceleration::keep(client.clone(), shelf));
         Ok(Self { _tasks: [slots, tokio::spawn(take_jobs(client))].map(AbortOnDropHandle::new) })
     }

@@ -89,7 +89,7 @@ impl Session {
 
         let mut report = Report::default();
         (report.files, report.bytes) = (sizes.len() as u64, sizes.iter().sum());
-        report.skipped = committed.already_stored.len() as u64;
+        report.already_there = committed.already_stored.len() as u64;
         let refused = committed.refused_files.iter().map(|(position, _)| position);
         for &position in refused.chain(&committed.already_stored) {
             report.files -= 1;

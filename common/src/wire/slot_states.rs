@@ -20,7 +20,7 @@ pub struct Accelerator {
     /// The names of its datanodes.
     pub datanodes: Vec<String>,
     /// Those of them that are not live.
-    pub down: Vec<String>,
+    pub dead_datanodes: Vec<String>,
     /// Its slots, in order of name.
     pub slots: Vec<Slot>,
 }
@@ -175,7 +175,7 @@ pub fn describe(all: &Accelerators) -> Vec<Accelerator> {
             capacity_bytes: record.capacity_bytes,
             allotted_bytes: slots.iter().map(|slot| slot.capacity_bytes).sum(),
             datanodes: record.nodes.iter().map(|(_, name)| name.clone()).collect(),
-            down,
+            dead_datanodes: down,
             slots,
         }
     };

@@ -84,7 +84,7 @@ impl Target {
         }
         file.finish().await?;
         // A writer skips a file that is there with the same contents. Lock files rely on a refusal.
-        match writer.finish().await?.into_result()?.skipped {
+        match writer.finish().await?.into_result()?.already_there {
             0 => Ok(()),
             _ => Err(exists(&self.path)),
         }

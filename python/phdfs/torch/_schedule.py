@@ -105,7 +105,7 @@ class Schedule:
 
     def _node_layout(self) -> dict[str, list[int]]:
         partitions = (source.staged_partition for source in _tree.sources(self.dataset))
-        return next(({"groups": own.groups} for own in partitions if own), {})
+        return next(({"rank_nodes": own.rank_nodes} for own in partitions if own), {})
 
     def __len__(self) -> int:
         return len(self._planner().steps("none", 0, 0, self.ranks.get(), (0, [])))

@@ -75,7 +75,7 @@ async fn reading_directory_by_directory_nearly_always_hits() {
     shuffled.iter_mut().for_each(|dir| random.shuffle(dir));
 
     for files in [in_order, as_listed, shuffled.concat()] {
-        let client = tree.client(|config| config.cache_size(1 << 20)).await;
+        let client = tree.client(|config| config.guess_cache_size(1 << 20)).await;
         tree.read(&client, files).await;
         let stats = client.stats();
         assert_eq!(stats.hits + stats.misses, 3200);
@@ -88,11 +88,11 @@ async fn reading_directory_by_directory_nearly_always_hits() {
 #[tokio::test(flavor = "multi_thread")]
 async fn eight_interleaved_readers_still_hit() {
     let tree = Tree::store(80, 40).await;
-    let client = tree.client(|config| config.cache_size(4 << 20)).await;
+    let client = tree.client(|config| config.guess_cache_size(4 << 20)).await;
     tree.read(&client, (0..3200).map(|turn| turn % 8 * 400 + turn / 8)).await;
     assert!(hit_rate(client.stats()) >= 0.9, "{:?}", client.stats());
 
-    let client = tree.client(|config| config.cache_size(4 << 20)).await;
+    let client = tree.client(|config| config.guess_cache_size(4 << 20)).await;
     let every_eighth_dir = |reader| (0..3200).filter(move |file| file / 40 % 8 == reader);
     join_all((0..8).map(|reader| tree.read(&client, every_eighth_dir(reader)))).await;
     assert!(hit_rate(client.stats()) >= 0.9, "{:?}", client.stats());
@@ -101,7 +101,7 @@ async fn eight_interleaved_readers_still_hit() {
 #[tokio::test(flavor = "multi_thread")]
 async fn random_reads_fetch_little_more_than_they_ask_for() {
     let tree = Tree::store(128, 40).await;
-    let client = tree.client(|config| config.cache_size(512 << 10)).await;
+    let client = tree.client(|config| config.guess_cache_size(512 << 10)).await;
     let mut random = fastrand::Rng::with_seed(2);
     let readers = (0..8).map(|_| (0..300).map(|_| random.usize(..5120)).collect::<Vec<_>>());
     join_all(readers.map(|files| tree.read(&client, files))).await;
@@ -126,14 +126,14 @@ async fn the_cache_holds_no_more_than_its_size_and_none_turns_guessing_off() {
     let dataset_bytes = 1600 * FILE_BYTES as u64;
     for (cache_bytes, refetched) in [(4 << 20, 0..1), (400 << 10, dataset_bytes * 3 / 4..u64::MAX)]
     {
-        let client = tree.client(|config| config.cache_size(cache_bytes)).await;
+        let client = tree.client(|config| config.guess_cache_size(cache_bytes)).await;
         tree.read(&client, 0..1600).await;
         let first = client.stats().fetched_bytes;
         tree.read(&client, 0..1600).await;
         let again = client.stats().fetched_bytes - first;
         assert!(refetched.contains(&again), "{again} bytes with a cache of {cache_bytes}");
     }
-    let client = tree.client(|config| config.cache_size(0)).await;
+    let client = tree.client(|config| config.guess_cache_size(0)).await;
     tree.read(&client, 0..100).await;
     let Stats { hits, misses, datanode_requests, fetched_bytes, wasted_bytes, .. } = client.stats();
     assert_eq!([hits, misses, datanode_requests, wasted_bytes], [0, 100, 100, 0]);

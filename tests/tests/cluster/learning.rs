@@ -39,7 +39,7 @@ fn workload(seed: u64, passes: usize) -> Vec<usize> {
 }
 
 async fn connect(cluster: &Cluster, trace: Option<&Path>) -> Client {
-    let config = cluster.config().cache_size(400 << 10);
+    let config = cluster.config().guess_cache_size(400 << 10);
     Client::connect(trace.into_iter().fold(config, |config, file| config.trace(file)))
         .await
         .unwrap()

@@ -71,7 +71,7 @@ async fn verifying_names_the_files_at_risk_and_lost_and_what_cannot_be_mended_is
         damage(&only_block(&cluster, datanode), &contents(n, 1000));
     }
     let found = client.verify("/ds", Progress::default()).await.unwrap();
-    assert_eq!((found.replicas, found.bad_replicas.len()), (2, 2));
+    assert_eq!((found.replicas, found.damaged_replicas.len()), (2, 2));
     assert_eq!(found.at_risk, ["/ds/6/20", "/ds@v1/6/20"]);
     assert_eq!(found.lost, ["/ds@v1/5/5"]);
 

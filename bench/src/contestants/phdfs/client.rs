@@ -96,7 +96,7 @@ impl Job {
         let Self { cluster_dir, dataset, workload, task } = &self;
         let config = super::config(cluster_dir)?;
         let config = match *task {
-            Task::ReadByPath { cache_bytes: Some(bytes), .. } => config.cache_size(bytes),
+            Task::ReadByPath { cache_bytes: Some(bytes), .. } => config.guess_cache_size(bytes),
             Task::EpochWithoutPrefetch { .. } => config.memory_budget(workload.file_bytes as u64),
             _ => config,
         };

@@ -22,16 +22,16 @@ pub enum Action {
         /// How long the blocks are kept, whatever is deleted meanwhile
         #[arg(long, default_value = "7days", value_parser = humantime::parse_duration)]
         keep: Duration,
-        /// Read this stopped namenode's disk instead, for when no majority is left
+        /// Read the disk of the stopped namenode with this config instead, for when no majority is left
         #[arg(long, value_name = "FILE", conflicts_with = "keep")]
-        namenode: Option<PathBuf>,
+        namenode_config: Option<PathBuf>,
     },
     /// Fill a stopped namenode's empty data directory from a backup
     Restore {
         file: PathBuf,
         /// The namenode's config.toml
         #[arg(long, value_name = "FILE")]
-        namenode: PathBuf,
+        namenode_config: PathBuf,
     },
     /// Take in the blocks that the namenode does not know, after a restore or with empty disks
     Recover {
@@ -44,19 +44,19 @@ pub enum Action {
 impl Action {
     pub async fn run(self, cx: &Context) -> Result<()> {
         match self {
-            Action::Backup { file, namenode: Some(namenode), .. } => {
+            Action::Backup { file, namenode_config: Some(namenode), .. } => {
                 let config = phdfs_namenode::Config::load(&namenode).map_err(Excerpt::new)?;
                 tokio::task::spawn_blocking(move || phdfs_namenode::salvage(&config, &file))
                     .await??;
                 cx.out.text("Saved. Restore every namenode from it.")
             }
-            Action::Backup { file, keep, namenode: None } => {
+            Action::Backup { file, keep, namenode_config: None } => {
                 let bytes = cx.client().await?.backup(&file, keep).await?;
                 let (size, keep) = (ByteSize(bytes), humantime::format_duration(keep));
                 let text = format_args!("Saved {size}; its blocks are kept for {keep}");
                 cx.out.row(|| json!({ "bytes": bytes }), text)
             }
-            Action::Restore { file, namenode } => {
+            Action::Restore { file, namenode_config: namenode } => {
                 let config = phdfs_namenode::Config::load(&namenode).map_err(Excerpt::new)?;
                 tokio::task::spawn_blocking(move || phdfs_namenode::restore(&config, &file))
                     .await??;

@@ -54,18 +54,17 @@ impl Action {
         match self {
             Self::Decommission { datanode, cancel: true, .. } => {
                 client.recommission(&datanode).await?;
-                cx.out.text(format_args!("{datanode} is in service"))
+                print(cx, &datanode, "in service")
             }
             Self::Decommission { datanode, no_wait, .. } => {
                 client.decommission(&datanode).await?;
                 if no_wait {
-                    return cx.out.text(format_args!("{datanode} is leaving"));
+                    return print(cx, &datanode, "leaving");
                 }
                 let bar = Bar::follow("Copying blocks", &progress);
                 client.wait_for_decommission(&datanode, progress).await?;
                 drop(bar);
-                let text = format_args!("{datanode} is decommissioned, and can be stopped");
-                cx.out.row(|| json!({ "decommissioned": datanode }), text)
+                print(cx, &datanode, "decommissioned").map(|()| note("It can be stopped now"))
             }
             Self::Rebalance { tolerance } => {
                 let bar = Bar::follow("Rebalancing", &progress);
@@ -73,7 +72,7 @@ impl Action {
                 drop(bar);
                 let (bytes, _) = progress.bytes();
                 let text = format_args!("Balanced, after moving about {}", ByteSize(bytes));
-                cx.out.row(|| json!({ "bytes": bytes }), text)
+                cx.out.row(|| json!({ "moved_bytes": bytes }), text)
             }
             Self::Namenode(change) => {
                 match change {
@@ -91,4 +90,8 @@ impl Action {
             }
         }
     }
+}
+
+fn print(cx: &Context, name: &str, state: &str) -> Result<()> {
+    cx.out.row(|| json!({ "name": name, "state": state }), format_args!("{name} is {state}"))
 }

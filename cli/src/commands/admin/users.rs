@@ -97,7 +97,7 @@ impl Action {
             }
             Self::User(UserAction::Revoke { name }) => {
                 cx.client().await?.revoke_user(&name).await?;
-                cx.out.row(|| json!({ "revoked": name }), format_args!("Revoked {name}"))
+                cx.out.row(|| json!({ "name": name }), format_args!("Revoked {name}"))
             }
         }
     }

@@ -207,7 +207,8 @@ impl Store {
     }
 
     fn record(&mut self, path: InnerPath, place: Place, member: Summary, sent: bool) {
-        self.ingest.report.skipped += u64::from(self.ledger.record(path, place, member, sent));
+        self.ingest.report.already_there +=
+            u64::from(self.ledger.record(path, place, member, sent));
     }
 
     async fn store_small(&mut self, file: &Small, stored: Option<Summary>) -> Result<()> {

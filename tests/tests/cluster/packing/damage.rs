@@ -34,7 +34,7 @@ async fn a_cut_anywhere_is_an_error_that_keeps_whole_files_and_a_good_copy_compl
         assert!(message.contains("cut\": the archive is truncated"), "{target}: {message}");
         let report = desk.import(&["tar"], &target, options()).await;
         assert_failures(&report, &[]);
-        assert!(kept.is_none_or(|kept| kept == report.skipped), "{target}: {report:?}");
+        assert!(kept.is_none_or(|kept| kept == report.already_there), "{target}: {report:?}");
         desk.assert_stored(&target, "src").await;
     }
 }

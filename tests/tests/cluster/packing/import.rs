@@ -72,9 +72,9 @@ async fn links_to_files_become_copies_and_all_others_are_named() {
              ln -s gone dangling; ln -s loop loop
              tar --sort=name -cf ../a.tar .; zip -qry ../a.zip .");
     for (archive, target) in [("a.tar", "/ds/tar"), ("a.zip", "/ds/zip")] {
-        for (files, skipped) in [(9, 0), (0, 9)] {
+        for (files, already_there) in [(9, 0), (0, 9)] {
             let report = desk.import(&[archive], target, options()).await;
-            assert_eq!((report.files, report.skipped), (files, skipped));
+            assert_eq!((report.files, report.already_there), (files, already_there));
             let messages = [
                 "\"m\", which is a directory",
                 "\"../src/m/file\", which leads outside",

@@ -17,7 +17,7 @@ fn new_user(cluster: &Cluster, name: &str, dir: &str) -> NewUser {
 
 async fn connect(cluster: &Cluster, user: NewUser) -> Client {
     let config = Config::load(cluster.client().await.add_user(user).await.unwrap()).unwrap();
-    Client::connect(config.manifest_dir(cluster.dir().join("manifests")).cache_size(0))
+    Client::connect(config.manifest_dir(cluster.dir().join("manifests")).guess_cache_size(0))
         .await
         .unwrap()
 }

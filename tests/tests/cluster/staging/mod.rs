@@ -134,7 +134,7 @@ async fn a_copy_is_replaced_only_when_asked_and_never_under_its_reader() {
     assert_eq!(refused.kind(), ErrorKind::AlreadyExists);
     assert!(refused.to_string().contains(&format!("holds version {first} of /ds")), "{refused}");
     let kept = client.stage("/ds", &dir, StageOptions::default().version(first)).await.unwrap();
-    assert_eq!((kept.report.files, kept.report.skipped), (0, 50));
+    assert_eq!((kept.report.files, kept.report.already_there), (0, 50));
 
     client.stage("/ds", &dir, StageOptions::default().overwrite(true)).await.unwrap();
     assert_eq!(open(&dir).await.unwrap().read("0/0").await.unwrap(), "changed");
@@ -176,5 +176,5 @@ async fn files_that_are_listed_with_no_checksum_are_checked_all_the_same() {
     for dataset in [&copy, &cached, &cached] {
         assert_eq!(dataset.read("b").await.unwrap(), without_checksum(2));
     }
-    assert_eq!(client.stats().cached_bytes, 1000);
+    assert_eq!(client.stats().node_cache_bytes, 1000);
 }

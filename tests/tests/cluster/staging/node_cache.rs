@@ -19,7 +19,7 @@ async fn fetched(dataset: &Dataset, epoch: Epoch) -> u64 {
     let before = dataset.stats();
     let bytes = read_epoch(dataset, epoch).await.len() as u64 * 1000;
     let fetched = dataset.stats().fetched_bytes - before.fetched_bytes;
-    assert_eq!(dataset.stats().cached_bytes - before.cached_bytes, bytes - fetched);
+    assert_eq!(dataset.stats().node_cache_bytes - before.node_cache_bytes, bytes - fetched);
     fetched
 }
 
