@@ -26,5 +26,5 @@ def store_path(path: str | os.PathLike[str]) -> str:
 
 
 def stats(config: ConfigPath = None) -> dict[str, int]:
-    """This process's `fetched_bytes`, `node_cache_bytes`, `datanode_requests` and `namenode_calls`."""
+    """What this process's client has fetched, found in the node cache and asked for so far."""
     return _native.Store(config_path(config)).stats()
