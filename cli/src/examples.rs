@@ -52,13 +52,13 @@ phdfs repile /scans --trace node1.trace node2.trace --dry-run
 phdfs compact /scans --dry-run
 phdfs compact /scans --drop-idle-pins
 phdfs stage /imagenet/train $SLURM_TMPDIR/train
-phdfs stage /imagenet/train $SLURM_TMPDIR/train --node 0 --nodes 8 --ranks-per-node 4
+phdfs stage /imagenet/train $SLURM_TMPDIR/share --node 0 --nodes 8 --ranks-per-node 4
 phdfs pack ./imagenet /project/imagenet.packed
 phdfs pack shard-*.tar /project/laion.packed --field 'image={}.jpg' --field 'text={}.txt'
 phdfs mount /imagenet /mnt/imagenet
 phdfs mount /imagenet@v1/train ./train
 phdfs mount file:///scratch/imagenet ./imagenet
-phdfs mount --slot imagenet
+phdfs mount --slot pets
 phdfs gateway
 phdfs gateway --listen 0.0.0.0:9871 --tls-certificate gateway.pem --tls-key gateway.key
 phdfs accelerator create nvme --capacity 2TiB --datanodes datanode-1,datanode-2
@@ -90,9 +90,9 @@ phdfs admin restore namespace.bak --namenode-config namenode-1/config.toml
 phdfs admin recover
 phdfs block inspect data/blocks/3f/3f09c2e1a7b4d586.blk
 phdfs block extract data/blocks ./rescued --dataset /scans
-phdfs completions bash > ~/.local/share/bash-completion/completions/phdfs
-phdfs completions zsh > ~/.zfunc/_phdfs
-phdfs completions fish > ~/.config/fish/completions/phdfs.fish
+phdfs completions bash >> ~/.bash_completion
+phdfs completions zsh > _phdfs
+phdfs completions fish | source
 ";
 
 /// Gives examples to each command under `command`.

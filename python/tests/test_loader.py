@@ -241,3 +241,16 @@ def test_views_leave_a_worker_as_bytes(hundred, method):
 def test_a_generator_in_place_of_a_seed_is_warned_of(hundred):
     with pytest.warns(UserWarning, match="give `seed`"):
         DataLoader(indexed(hundred), shuffle=True, generator=torch.Generator())
+
+
+def test_an_absent_field_is_collated_wherever_it_comes_in_its_batch(store):
+    path = store({"a.jpg": b"A", "b.jpg": b"B", "b.txt": b"b", "c.jpg": b"C", "c.txt": b"c"})
+    for keys in (["a", "b", "c"], ["b", "a", "c"]):
+        dataset = phdfs.Dataset(path, fields=["image={}.jpg", "label?={}.txt"], keys=keys)
+        (batch,) = DataLoader(dataset, batch_size=3)
+        assert list(batch["label"]) == [None if key == "a" else key.encode() for key in keys]
+
+
+def test_a_memory_budget_with_a_unit_is_refused_by_name(hundred):
+    with pytest.raises(ValueError, match="memory_budget '256 MiB': it must be positive, in bytes"):
+        DataLoader(phdfs.Dataset(hundred), memory_budget="256 MiB")

@@ -127,6 +127,10 @@ impl Roll {
     pub async fn recognise(&self, card: Card) -> Result<(), Rejection> {
         let mut known = self.known.lock().await;
         match known.disks.get(&card.id).copied() {
+            // An empty disk has no origin either, but that is not what is wrong with it.
+            Some(disk) if disk != card.disk && card.origin == 0 => {
+                Err(Rejection::LostDisk(card.id))
+            }
             _ if card.origin != known.origin => Err(Rejection::OtherOrigin),
             Some(disk) if disk == card.disk => Ok(()),
             Some(_) => Err(Rejection::LostDisk(card.id)),

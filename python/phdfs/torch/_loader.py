@@ -28,6 +28,8 @@ MEASURED_SAMPLES = 256
 
 # Torch would take a view for a sequence of numbers, and collate it byte by byte.
 default_collate_fn_map.setdefault(memoryview, collate_str_fn)
+# It would fail on just those batches whose first sample lacks an optional field.
+default_collate_fn_map.setdefault(type(None), collate_str_fn)
 
 _runs = itertools.count()
 
@@ -94,8 +96,10 @@ class DataLoader(data.DataLoader[T]):
             raise ValueError(f"`drop_last` contradicts tail={tail!r}")
         if not 0 <= seed < 1 << 64:
             raise ValueError(f"invalid seed {seed}: it must fit 64 bits and not be negative")
-        if memory_budget is not None and memory_budget <= 0:
-            raise ValueError(f"invalid memory_budget {memory_budget}: it must be positive")
+        if isinstance(memory_budget, str) or (memory_budget is not None and memory_budget <= 0):
+            raise ValueError(
+                f"invalid memory_budget {memory_budget!r}: it must be positive, in bytes"
+            )
         samplers = [self.sampler, self.batch_sampler, getattr(batch_sampler, "sampler", None)]
         # To predict, Lightning makes the loader again around its own sampler.
         is_remade = any(isinstance(one, _frameworks.RankSampler) for one in samplers)

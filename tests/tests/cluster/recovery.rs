@@ -209,3 +209,19 @@ async fn the_last_namenode_of_a_group_gives_back_its_namespace_and_repair_goes_o
     assert!(error.to_string().contains("recover"), "{error}");
     wait_until("the replica is made again", async || cluster.replicas() == 2).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_member_of_a_restored_group_that_loses_its_disk_says_so_and_gives_up() {
+    let mut cluster = Cluster::start_with(3, 0, quick_timing()).await;
+    let (client, backup) = (cluster.client().await, cluster.dir().join("backup"));
+    client.backup(&backup, Duration::from_secs(3600)).await.unwrap();
+    restore_all(&mut cluster, &backup).await;
+    cluster.start_all().await;
+    client.create_dir("/ds").await.unwrap();
+
+    cluster.stop_namenode(2).await;
+    fs::remove_dir_all(&cluster.namenodes[2].config.data_dir).unwrap();
+    cluster.start_namenode(2).await;
+    let why = cluster.namenode_failure(2).await;
+    assert!(why.contains("has lost the data that it had"), "{why}");
+}
