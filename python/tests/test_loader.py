@@ -251,6 +251,19 @@ def test_an_absent_field_is_collated_wherever_it_comes_in_its_batch(store):
         assert list(batch["label"]) == [None if key == "a" else key.encode() for key in keys]
 
 
+@pytest.mark.parametrize("labels", [[None, 3], [3, None]])
+def test_an_absent_number_fails_wherever_it_comes_in_its_batch(labels):
+    with pytest.raises((TypeError, RuntimeError), match="None"):
+        list(DataLoader([{"label": label} for label in labels], 2))
+
+
+def test_an_absent_sample_fails_and_torchs_own_loader_is_unchanged():
+    with pytest.raises(TypeError, match="NoneType"):
+        list(DataLoader([None, None], 2))
+    with pytest.raises(TypeError, match="NoneType"):
+        list(torch.utils.data.DataLoader([{"label": None}], 1))
+
+
 def test_a_memory_budget_with_a_unit_is_refused_by_name(hundred):
     with pytest.raises(ValueError, match="memory_budget '256 MiB': it must be positive, in bytes"):
         DataLoader(phdfs.Dataset(hundred), memory_budget="256 MiB")

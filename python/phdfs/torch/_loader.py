@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch.utils import data
-from torch.utils.data._utils.collate import collate_str_fn, default_collate_fn_map
 
 from .. import _native
 from .._source import order_name
@@ -25,11 +24,6 @@ T = TypeVar("T")
 MAX_ANNOUNCED_SAMPLES = 32_768
 MIN_ANNOUNCED_BATCHES = 4
 MEASURED_SAMPLES = 256
-
-# Torch would take a view for a sequence of numbers, and collate it byte by byte.
-default_collate_fn_map.setdefault(memoryview, collate_str_fn)
-# It would fail on just those batches whose first sample lacks an optional field.
-default_collate_fn_map.setdefault(type(None), collate_str_fn)
 
 _runs = itertools.count()
 

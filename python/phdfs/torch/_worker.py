@@ -19,6 +19,7 @@ from torch.utils.data import default_collate, default_convert, get_worker_info
 from .. import _native
 from .._source import READY, Source, ready
 from . import _tree
+from ._collate import with_absent_fields
 from ._schedule import Batch
 
 try:
@@ -92,7 +93,7 @@ class Maker(torch.utils.data.Dataset[Any]):
         init: Callable[[int], None] | None,
     ) -> None:
         self._dataset = dataset
-        self._collate = collate
+        self._collate = with_absent_fields if collate is default_collate else collate
         self._is_batched = is_batched
         # The client keeps idle buffers, up to a third as much again.
         self._budget_bytes = budget_bytes * 3 // 4
@@ -121,7 +122,7 @@ class Maker(torch.utils.data.Dataset[Any]):
         waited = time.perf_counter() - began
         batch, places = self._announced.popleft()
         is_whole = self._is_plain and len(samples) == len(batch[0])
-        if is_whole and self._collate in (default_collate, default_convert):
+        if is_whole and self._collate in (with_absent_fields, default_convert):
             return task.step, task.is_last, waited, self._finish(self._checked(samples))
 
         with contextlib.nullcontext() if get_worker_info() else generators_kept():
