@@ -25,7 +25,7 @@ pub struct Access {
     pub readers: Vec<String>,
     /// Those who may read and write.
     pub writers: Vec<String>,
-    /// The limit on [`DatasetInfo::pile_bytes`](crate::DatasetInfo::pile_bytes).
+    /// The limit on [`DatasetInfo::used_bytes`](crate::DatasetInfo::used_bytes).
     pub quota_bytes: Option<u64>,
     /// The limit on [`DatasetInfo::files`](crate::DatasetInfo::files).
     pub quota_files: Option<u64>,

@@ -78,8 +78,8 @@ pub struct DatasetInfo {
     /// Its piles.
     pub piles: u64,
     /// The file bytes in its piles, including those of files deleted since.
-    pub pile_bytes: u64,
-    /// The part of `pile_bytes` that only snapshots and pins keep from being freed.
+    pub used_bytes: u64,
+    /// The part of `used_bytes` that only snapshots and pins keep from being freed.
     pub held_bytes: u64,
     /// The versions that readers have pinned.
     pub pins: u64,
@@ -364,7 +364,7 @@ impl Client {
             access: Access::new(access),
             files: space.files,
             piles: space.piles,
-            pile_bytes: space.pile_bytes,
+            used_bytes: space.pile_bytes,
             held_bytes: space.held_bytes,
             pins: found.pins,
             source: found.source,

@@ -45,7 +45,7 @@ class Lookahead:
 
 class Consumer:
     @staticmethod
-    def start(
+    def _start(
         table: Table, steps: Steps, depth: int, wants: list[list[str]], timeout: float
     ) -> list[Consumer]: ...
     def __iter__(self) -> Self: ...

@@ -260,7 +260,7 @@ class Source:
             planner = planner.with_piles(array("Q", self._table.piles()))
         steps = planner.steps(shuffle, seed, epoch, (rank, world_size), (0, []))
         wants = [[names] if isinstance(names, str) else list(names) for names in fields]
-        return _native.Consumer.start(self._table, steps, depth, wants, timeout)
+        return _native.Consumer._start(self._table, steps, depth, wants, timeout)
 
     def _is_plain(self) -> bool:
         """Whether samples come as they were fetched, with none of the caller's code run."""

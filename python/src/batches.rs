@@ -148,7 +148,7 @@ pub struct Consumer {
 #[pymethods]
 impl Consumer {
     #[staticmethod]
-    fn start(
+    fn _start(
         table: Bound<'_, Table>,
         steps: &Steps,
         depth: usize,

@@ -91,11 +91,11 @@ impl Access {
 }
 
 fn print(cx: &Context, info: &DatasetInfo) -> Result<()> {
-    let DatasetInfo { path, access, pile_bytes, files, .. } = info;
+    let DatasetInfo { path, access, used_bytes, files, .. } = info;
     cx.out.json(|| {
         json!({
             "path": path, "owner": access.owner, "readers": access.readers,
-            "writers": access.writers, "used_bytes": pile_bytes, "quota_bytes": access.quota_bytes,
+            "writers": access.writers, "used_bytes": used_bytes, "quota_bytes": access.quota_bytes,
             "used_files": files, "quota_files": access.quota_files,
         })
     })?;
@@ -108,7 +108,7 @@ fn print(cx: &Context, info: &DatasetInfo) -> Result<()> {
         format!("Owner    {}", names(access.owner.as_slice())),
         format!("Readers  {}", names(&access.readers)),
         format!("Writers  {}", names(&access.writers)),
-        format!("Bytes    {}{quota_bytes}", ByteSize(*pile_bytes)),
+        format!("Bytes    {}{quota_bytes}", ByteSize(*used_bytes)),
         format!("Files    {}{quota_files}", HumanCount(*files)),
     ]
     .into_iter()

@@ -18,7 +18,7 @@ pub type Drawn = Option<(usize, f64)>;
 /// assert_eq!(samples.getitem(1, 30.0)?, Some((1, 20.0)));
 /// # Ok::<(), phdfs_client::Error>(())
 /// ```
-pub trait Scheduler: Send + Sync {
+pub trait Scheduler: Send + Sync + sealed::Sealed {
     /// Removes the remaining sample nearest to `size`, in O(log n). At equal distance the larger
     /// wins, and equal sizes come in seeded order.
     fn getitem(&mut self, rank: usize, size: f64) -> Result<Drawn>;
@@ -37,6 +37,11 @@ pub trait Scheduler: Send + Sync {
 
     /// Frees all samples for good.
     fn on_train_end(&mut self);
+}
+
+/// Only this crate implements [`Scheduler`], so it can gain methods.
+mod sealed {
+    pub trait Sealed {}
 }
 
 /// A [`PartitionedDataset`] if `partition` is set, and otherwise a [`ShardedDataset`].
@@ -125,6 +130,8 @@ impl PartitionedDataset {
 
 macro_rules! schedule_by_share {
     ($($dataset:ty),*) => {$(
+        impl sealed::Sealed for $dataset {}
+
         impl Scheduler for $dataset {
             fn getitem(&mut self, rank: usize, size: f64) -> Result<Drawn> {
                 if size.is_nan() {

@@ -7,8 +7,6 @@
 
 use std::{ops::Range, sync::Arc};
 
-use serde::{Deserialize, Serialize};
-
 use super::{
     balance::{self, Slot},
     node::Node,
@@ -47,7 +45,7 @@ pub enum Balance {
 }
 
 /// How far all ranks together have come in an epoch.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Cursor {
     /// The samples consumed.
@@ -57,14 +55,14 @@ pub struct Cursor {
 }
 
 impl Cursor {
-    /// One that was saved by its parts, and not with serde.
+    /// Makes one again from the fields that a checkpoint kept.
     pub fn new(position: usize, phases: Vec<Phase>) -> Self {
         Self { position, phases }
     }
 }
 
 /// Consecutive steps that were drawn with the same settings.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Phase {
     /// The position at which they end.
@@ -76,7 +74,7 @@ pub struct Phase {
 }
 
 impl Phase {
-    /// One that was saved by its parts, and not with serde.
+    /// Makes one again from the fields that a checkpoint kept.
     pub fn new(end: usize, batch_size: usize, speeds: Vec<f64>) -> Self {
         Self { end, batch_size, speeds }
     }

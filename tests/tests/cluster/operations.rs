@@ -182,7 +182,7 @@ async fn deleted_files_are_reclaimed_unasked_once_no_snapshot_keeps_them() {
         writer.finish().await.unwrap().into_result().unwrap();
     }
     client.create_snapshot("/held", "v1").await.unwrap();
-    let stored = async |dataset| client.dataset_info(dataset).await.unwrap().pile_bytes as usize;
+    let stored = async |dataset| client.dataset_info(dataset).await.unwrap().used_bytes as usize;
     for (dataset, file) in ["/held", "/free"].iter().flat_map(|d| (1..10).map(move |f| (d, f))) {
         client.remove(&format!("{dataset}/{file}")).await.unwrap();
     }

@@ -152,7 +152,7 @@ async fn a_quota_refuses_growth_past_it_and_deleting_makes_room() {
     alice.remove("/ds/a").await.unwrap();
     alice.write("/ds/c", contents(4, 600)).await.unwrap();
     let info = alice.dataset_info("/ds").await.unwrap();
-    assert_eq!((info.files, info.pile_bytes, info.access.owner), (2, 1000, Some("alice".into())));
+    assert_eq!((info.files, info.used_bytes, info.access.owner), (2, 1000, Some("alice".into())));
     wait_until("the refused blocks are gone", async || cluster.replicas() == 2).await;
     assert_eq!(alice.compact("/ds", Default::default()).await.unwrap().files, 2);
 }
