@@ -139,3 +139,28 @@ impl Config {
         Self { manifest_dir: dir.into(), ..self }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An unknown key is refused, so one that was renamed would stop users' configs from loading.
+    #[test]
+    fn every_released_key_is_known() {
+        let text = r#"
+            tls = { authority = "ca.pem", certificate = "own.pem", key = "key.pem" }
+            namenodes = ["a:1"]
+            memory_budget = "1 MiB"
+            guess_cache_size = 0
+            max_staleness = "2s"
+            timeout = "1m"
+            manifest_dir = "manifests"
+            trace = "reads.trace"
+            node_cache = { dir = "cache", size = "3GB" }
+        "#;
+        let config: Config = toml::from_str(text).unwrap();
+        assert_eq!((config.memory_budget.0, config.guess_cache_size.0), (1 << 20, 0));
+        assert_eq!((config.max_staleness.as_secs(), config.timeout.as_secs()), (2, 60));
+        assert_eq!(config.node_cache.unwrap().size.0, 3_000_000_000);
+    }
+}

@@ -102,3 +102,29 @@ impl Config {
         Ok(config)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An unknown key is refused, so one that was renamed would stop users' configs from loading.
+    #[test]
+    fn every_released_key_is_known() {
+        let text = r#"
+            tls = { authority = "ca.pem", certificate = "own.pem", key = "key.pem" }
+            listen = "[::]:1"
+            advertise = "b:1"
+            http_listen = "127.0.0.1:2"
+            namenodes = ["a:1"]
+            disks = ["one", "two"]
+            rack = "east"
+            reserve = "1 MiB"
+            index_cache_size = 4096
+            trash_retention = "1h"
+            scrub_interval = "2days"
+        "#;
+        let config: Config = toml::from_str(text).unwrap();
+        assert_eq!((config.reserve.0, config.index_cache_size.0), (1 << 20, 4096));
+        assert_eq!(config.scrub_interval, 48 * config.trash_retention);
+    }
+}

@@ -139,3 +139,36 @@ impl Config {
         Ok(config)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An unknown key is refused, so one that was renamed would stop users' configs from loading.
+    #[test]
+    fn every_released_key_is_known() {
+        let text = r#"
+            tls = { authority = "ca.pem", certificate = "own.pem", key = "key.pem" }
+            id = 1
+            members = [{ id = 1, address = "a:1" }]
+            listen = "[::]:1"
+            http_listen = "127.0.0.1:2"
+            public_status_page = true
+            data_dir = "data"
+            default_replication = 2
+            cache_size = "1 MiB"
+            [timing]
+            heartbeat = "250ms"
+            dead_after = "1s"
+            repair_after = "1m"
+            lease = "1m"
+            pin_idle_after = "1m"
+            pin_retention = "1day"
+            compact_after = "1h"
+            grant = "1m"
+        "#;
+        let config: Config = toml::from_str(text).unwrap();
+        assert_eq!((config.cache_size.0, config.default_replication), (1 << 20, 2));
+        assert_eq!(config.timing.dead_after, 4 * config.timing.heartbeat);
+    }
+}

@@ -66,3 +66,17 @@ impl Credentials {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ids::DatasetId;
+
+    /// During an upgrade, a datanode checks what a namenode of another version signed.
+    #[test]
+    fn the_signed_bytes_are_as_released() {
+        let (holder, permit) = (Fingerprint::of(b""), Permit::Read(DatasetId(7)));
+        let terms = Terms { holder, permit, expires: Timestamp(1) };
+        assert_eq!(message(&terms), [b"phdfs grant\0", &codec::encode(&terms)[..]].concat());
+    }
+}

@@ -74,6 +74,11 @@ mod tests {
         let rows = packer.finish(false);
         assert_eq!(rows.resume_after.as_deref(), Some("é/"));
         assert_eq!(rows.decode().unwrap(), [("é/".to_owned(), node)]);
+        assert_eq!(
+            &rows.packed[..],
+            b"\x03\0\0\0\xc3\xa9/\x04\0\0\0\x01\x01\x0e\x01",
+            "released bytes"
+        );
         for len in 1..rows.packed.len() {
             assert!(Rows { packed: rows.packed.slice(..len), ..rows.clone() }.decode().is_err());
         }
