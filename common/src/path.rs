@@ -193,9 +193,11 @@ pub struct StorePath {
 impl StorePath {
     /// Parses a path that may be `/`, which gives `None`.
     pub fn parse_or_root(path: &str) -> Result<Option<Self>, PathError> {
-        let rest = path.strip_prefix('/').ok_or_else(|| Flaw::Relative.of(path))?;
+        let mut rest = path.strip_prefix('/').ok_or_else(|| Flaw::Relative.of(path))?;
         let in_whole = |error: PathError| error.flaw.of(path);
-        let rest = rest.trim_start_matches('/');
+        while let Some((_, after)) = rest.split_once('/').filter(|(name, _)| is_filler(name)) {
+            rest = after;
+        }
         if is_filler(rest) {
             return Ok(None);
         }
@@ -231,10 +233,12 @@ mod tests {
 
     #[test]
     fn spellings_of_one_path_agree() {
-        for spelling in ["/ds@v1/a/b@2.png", "//ds@v1//a/./b@2.png/"] {
+        for spelling in ["/ds@v1/a/b@2.png", "//.//ds@v1//a/./b@2.png/"] {
             assert_eq!(spelling.parse::<StorePath>().unwrap().to_string(), "/ds@v1/a/b@2.png");
         }
-        assert_eq!(StorePath::parse_or_root("/"), Ok(None));
+        for root in ["/", "//", "/.", "/./"] {
+            assert_eq!(StorePath::parse_or_root(root), Ok(None), "{root}");
+        }
     }
 
     #[test]

@@ -55,7 +55,8 @@ class FileSystem(AbstractFileSystem):
     def _strip_protocol(cls, path: Any) -> Any:
         if isinstance(path, list):
             return [cls._strip_protocol(one) for one in path]
-        return "/" + stringify_path(path).removeprefix("phdfs://").strip("/")
+        # One spelling for each path, or a move could copy a file onto itself and then delete it.
+        return str(PurePosixPath("/", stringify_path(path).removeprefix("phdfs://").lstrip("/")))
 
     def info(self, path: str, **_: Any) -> Info:
         return _info(self._store.stat(self._strip_protocol(path)))
@@ -144,6 +145,9 @@ class FileSystem(AbstractFileSystem):
         self.copy(path1, path2, recursive, maxdepth, on_error="raise", planned=planned)
         if not planned and self.isdir(path1):
             raise IsADirectoryError(f"{path1} is a directory")
+        for source, target in planned:
+            if source == target and not self.exists(source):
+                raise FileNotFoundError(f"{source} does not exist")
         self._move([(source, target) for source, target in planned if source != target])
 
     def _move(self, pairs: list[tuple[str, str]]) -> None:

@@ -125,3 +125,17 @@ def test_a_move_never_deletes_what_it_has_copied(store, fs):
     fs.mv(f"{path}/*", f"{path}/new/", recursive=True)
     assert found() == {f"new/{name}": data for name, data in files.items()}
     assert fs.ls(path, detail=False) == [f"{path}/new"]
+
+
+def test_a_move_between_two_spellings_of_a_path_keeps_it(store, fs):
+    files = {"d/x": b"X", "d/y": b"Y"}
+    path = store(files)
+    dirs = [f"{path}/d", f"{path}//d", f"{path}/./d", f"{path}/d/.", f"/.{path}/d", f"/{path}/d"]
+    for one, other in itertools.product(dirs, repeat=2):
+        fs.mv(f"{one}/x", f"{other}/x")
+        fs.mv([f"{one}/x"], [f"{other}/x"])
+        fs.mv(f"{one}/x", f"{other}/")
+        fs.mv(f"{one}/*", other)
+        assert fs.cat(f"{path}/*/*") == {f"{path}/{name}": files[name] for name in files}
+    with pytest.raises(FileNotFoundError):
+        fs.mv(f"{path}/d/z", f"{path}/d/")
