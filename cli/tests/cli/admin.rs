@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{Dev, write_tree};
+use crate::harness::{Dev, run, write_tree};
 
 #[test]
 fn an_admin_adds_a_user_who_shares_a_dataset_under_a_quota() {
@@ -49,6 +49,11 @@ fn a_datanode_is_decommissioned_taken_back_and_rebalanced() {
     dev.run(&["put", "src", "/ds"]).ok();
     dev.run(&["admin", "decommission", "datanode-2"]).fails_with("/ds needs 2");
     dev.run(&["setrep", "1", "/ds"]).ok();
+    // A view of a source has no replicas, so it holds up nothing.
+    dev.run(&["accelerator", "create", "fast", "--capacity", "1GiB"]).ok();
+    let source = format!("file://{}", dev.path("src").display());
+    let room = ["--accelerator", "fast", "--capacity", "10MiB", "--wait"];
+    run(dev.command(&["dataset", "create", "/view", "--source", &source]).args(room)).ok();
     dev.run(&["admin", "decommission", "datanode-2"]).ok();
     assert!(dev.run(&["status"]).ok().text().contains("live, decommissioned"));
     dev.run(&["admin", "decommission", "datanode-2", "--cancel"]).ok();

@@ -36,7 +36,11 @@ impl PileManager {
             return Err(Refusal::AwaitsRecovery);
         }
         let left = self.staying(liveness).filter(|other| other.peer.node != node).count() as u64;
-        match self.datasets.values().max_by_key(|(name, replication)| (replication, name)) {
+        let stored = self.datasets.iter().filter(|(id, _)| !self.views.contains(id));
+        match stored
+            .map(|(_, dataset)| dataset)
+            .max_by_key(|(name, replication)| (replication, name))
+        {
             Some(&(ref name, needed)) if left < needed.into() => {
                 Err(Refusal::CannotSpare { dataset: format!("/{name}"), needed, left })
             }

@@ -56,6 +56,8 @@ pub(crate) struct PileManager {
     datasets: HashMap<DatasetId, (Label, u8)>,
     /// The same of those that have. A reader or a backup may still need their blocks.
     deleted: HashMap<DatasetId, (Label, u8)>,
+    /// The datasets that show a source, and so need no replicas.
+    views: HashSet<DatasetId>,
     /// The datanodes that are decommissioned. They serve and send, but their replicas do not count.
     leaving: HashSet<NodeId>,
     pub lineage: Lineage,
@@ -67,7 +69,7 @@ pub(crate) struct PileManager {
 impl PileManager {
     /// Replaces the mirror of the replicated state.
     pub fn load(&mut self, view: &dyn View) -> Result<()> {
-        (self.block_of, self.blocks, self.datasets, self.deleted, self.leaving) =
+        (self.block_of, self.blocks, self.datasets, self.deleted, self.views, self.leaving) =
             Default::default();
         // They report again, which also finds the blocks that were doomed meanwhile.
         self.datanodes = Datanodes::default();
@@ -102,7 +104,9 @@ impl PileManager {
         Ok(())
     }
 
-    fn mirror_dataset(&mut self, id: DatasetId, DatasetRow { record, is_deleted, .. }: DatasetRow) {
+    fn mirror_dataset(&mut self, id: DatasetId, row: DatasetRow) {
+        let DatasetRow { record, is_deleted, source, .. } = row;
+        self.views.extend(source.map(|_| id));
         if is_deleted {
             self.datasets.remove(&id);
             self.deleted.insert(id, (record.name, record.replication));
