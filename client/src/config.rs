@@ -30,7 +30,15 @@ pub struct Config {
     #[serde(default)]
     pub(crate) trace: Option<PathBuf>,
     #[serde(default)]
-    pub(crate) node_cache: Option<CacheConfig>,
+    node_cache: NodeCache,
+}
+
+/// The `[node_cache]` of a config, which the environment may complete.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NodeCache {
+    dir: Option<PathBuf>,
+    size: Option<ByteSize>,
 }
 
 pub(crate) fn default_memory_budget() -> ByteSize {
@@ -55,21 +63,24 @@ fn default_manifest_dir() -> PathBuf {
     caches.unwrap_or_else(std::env::temp_dir).join("phdfs/manifests")
 }
 
-fn node_cache_from_env(
-    dir: Option<PathBuf>,
-    size: Option<ByteSize>,
-) -> Result<Option<CacheConfig>> {
-    const DIR: &str = "PHDFS_NODE_CACHE_DIR";
-    const SIZE: &str = "PHDFS_NODE_CACHE_SIZE";
-    let [own_dir, own_size] =
-        [DIR, SIZE].map(|name| std::env::var_os(name).filter(|v| !v.is_empty()));
-    let own_dir = own_dir.map(std::path::absolute).transpose();
-    let own_size = own_size.map(|size| size.to_string_lossy().parse::<ByteSize>()).transpose();
-    let dir = own_dir.map_err(|cause| Error::invalid(DIR, cause))?.or(dir);
-    match (dir, own_size.map_err(|cause| Error::invalid(SIZE, cause))?.or(size)) {
-        (Some(dir), Some(size)) => Ok(Some(CacheConfig { dir, size })),
-        (None, None | Some(ByteSize(0))) => Ok(None),
-        _ => Err(Error::invalid("node cache", format!("it needs both {DIR} and {SIZE}"))),
+impl NodeCache {
+    fn with_env(self) -> Result<Self> {
+        const DIR: &str = "PHDFS_NODE_CACHE_DIR";
+        const SIZE: &str = "PHDFS_NODE_CACHE_SIZE";
+        let [dir, size] = [DIR, SIZE].map(|name| std::env::var_os(name).filter(|v| !v.is_empty()));
+        let dir = dir.map(std::path::absolute).transpose();
+        let dir = dir.map_err(|cause| Error::invalid(DIR, cause))?.or(self.dir);
+        let size = size.map(|size| size.to_string_lossy().parse::<ByteSize>()).transpose();
+        let size = size.map_err(|cause| Error::invalid(SIZE, cause))?;
+        // A size in the file may wait for a job to name the directory.
+        let why = match (&dir, size) {
+            (None, Some(ByteSize(1..))) => format!("it needs `node_cache.dir` or {DIR}"),
+            (Some(_), None) if self.size.is_none() => {
+                format!("it needs `node_cache.size` or {SIZE}")
+            }
+            _ => return Ok(Self { dir, size: size.or(self.size) }),
+        };
+        Err(Error::invalid("node cache", why))
     }
 }
 
@@ -81,15 +92,33 @@ impl Config {
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let (mut config, dir) = config::load::<Self>(path)?;
-        if config.namenodes.is_empty() {
-            return Err(Error::invalid(format!("config {path:?}"), "`namenodes` is empty"));
+        if let Some(flaw) = config.flaw() {
+            return Err(Error::invalid(format!("config {path:?}"), flaw));
         }
         config.tls.anchor(&dir);
         config.manifest_dir = dir.join(&config.manifest_dir);
         config.trace = config.trace.map(|trace| dir.join(trace));
-        let (cache_dir, size) = config.node_cache.map(|c| (dir.join(c.dir), c.size)).unzip();
-        config.node_cache = node_cache_from_env(cache_dir, size)?;
+        config.node_cache.dir = config.node_cache.dir.map(|cache| dir.join(cache));
+        config.node_cache = config.node_cache.with_env()?;
         Ok(config)
+    }
+
+    fn flaw(&self) -> Option<String> {
+        let has_port = |at: &str| at.rsplit_once(':').is_some_and(|at| at.1.parse::<u16>().is_ok());
+        if self.namenodes.is_empty() {
+            Some("`namenodes` is empty".into())
+        } else if self.timeout.is_zero() {
+            Some("`timeout` is 0".into())
+        } else {
+            let bare = self.namenodes.iter().find(|address| !has_port(address))?;
+            Some(format!("the namenode {bare:?} needs a port, as in `host:7700`"))
+        }
+    }
+
+    /// The node cache, if it is on.
+    pub(crate) fn cache(&self) -> Option<CacheConfig> {
+        let size = self.node_cache.size.filter(|size| size.0 > 0)?;
+        Some(CacheConfig { dir: self.node_cache.dir.clone()?, size })
     }
 
     /// Reads the file that the environment variable `PHDFS_CONFIG` names.
@@ -131,7 +160,8 @@ impl Config {
     /// Keeps up to `bytes` of what open datasets read in `dir`, where later epochs and this
     /// machine's other processes find it. By default there is no such cache, and 0 turns it off.
     pub fn node_cache(self, dir: impl Into<PathBuf>, bytes: u64) -> Self {
-        Self { node_cache: Some(CacheConfig { dir: dir.into(), size: ByteSize(bytes) }), ..self }
+        let node_cache = NodeCache { dir: Some(dir.into()), size: Some(ByteSize(bytes)) };
+        Self { node_cache, ..self }
     }
 
     /// Where the manifests of open datasets are kept. The default is `~/.cache/phdfs/manifests`.
@@ -161,6 +191,23 @@ mod tests {
         let config: Config = toml::from_str(text).unwrap();
         assert_eq!((config.memory_budget.0, config.guess_cache_size.0), (1 << 20, 0));
         assert_eq!((config.max_staleness.as_secs(), config.timeout.as_secs()), (2, 60));
-        assert_eq!(config.node_cache.unwrap().size.0, 3_000_000_000);
+        assert_eq!(config.cache().unwrap().size.0, 3_000_000_000);
+    }
+
+    #[test]
+    fn settings_that_could_reach_no_namenode_are_named() {
+        let flaw = |keys: &str| {
+            let tls = "tls = { authority = 'a', certificate = 'c', key = 'k' }";
+            toml::from_str::<Config>(&format!("{keys}\n{tls}")).unwrap().flaw()
+        };
+        assert_eq!(flaw("namenodes = ['a:1', '[::1]:7700']"), None);
+        for (keys, why) in [
+            ("namenodes = []", "is empty"),
+            ("namenodes = ['a:1', 'b']", "\"b\" needs a port"),
+            ("namenodes = ['[::1]']", "needs a port"),
+            ("namenodes = ['a:1']\ntimeout = '0s'", "`timeout` is 0"),
+        ] {
+            assert!(flaw(keys).unwrap().contains(why), "{keys}");
+        }
     }
 }

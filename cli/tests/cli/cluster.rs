@@ -138,7 +138,7 @@ fn an_address_with_no_port_is_not_tried_again() {
     fs::write(dev.path("cluster/client.toml"), format!("timeout = '1day'\n{config}")).unwrap();
     let mut ls = Background::spawn(dev.command(&["ls"]).stderr(Stdio::null()));
     wait_until("it gives up", || ls.0.try_wait().unwrap().is_some());
-    dev.run(&["ls"]).fails_with("127.0.0.1: invalid socket address");
+    dev.run(&["ls"]).fails_with("\"127.0.0.1\" needs a port");
 }
 
 #[test]

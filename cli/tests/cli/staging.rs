@@ -119,6 +119,24 @@ fn processes_share_a_node_cache_that_outlives_their_kills() {
 }
 
 #[test]
+fn a_job_may_name_the_directory_of_a_node_cache_whose_size_is_in_the_config() {
+    let dev = Dev::start(1);
+    write_classes(&dev.path("src"), 20, 1000);
+    dev.run(&["put", "src", "/ds"]).ok();
+    let epoch = || dev.command(&["epoch", "/ds", "--json"]);
+    run(epoch().env("PHDFS_NODE_CACHE_DIR", "cache")).fails_with("needs `node_cache.size`");
+    run(epoch().env("PHDFS_NODE_CACHE_SIZE", "30MB")).fails_with("needs `node_cache.dir`");
+
+    let path = dev.path("cluster/client.toml");
+    let config = fs::read_to_string(&path).unwrap();
+    fs::write(path, format!("node_cache.size = '30MB'\n{config}")).unwrap();
+    run(epoch().env("PHDFS_NODE_CACHE_DIR", "cache")).ok();
+    let hits =
+        |dir| run(epoch().env("PHDFS_NODE_CACHE_DIR", dir)).ok().json()["node_cache_bytes"].take();
+    assert_eq!([hits("cache"), hits("")], [20_000, 0]);
+}
+
+#[test]
 fn a_folder_and_its_tar_pack_to_the_same_files_with_no_cluster() {
     let dir = tempfile::tempdir().unwrap();
     let (dir, src) = (dir.path(), dir.path().join("src"));

@@ -103,8 +103,7 @@ impl Client {
         }
         let manifest = manifest::load(self, &path, &version, resumable).await?;
         self.0.source.preload(&manifest.piles().collect::<Vec<_>>()).await?;
-        let config = self.0.config.node_cache.clone();
-        let config = config.filter(|cache| resumable && !options.is_uncached && cache.size.0 > 0);
+        let config = self.0.config.cache().filter(|_| resumable && !options.is_uncached);
         let mut fetcher = self.0.fetcher.clone();
         tokio::task::spawn_blocking(move || {
             let view = Arc::new(View::of_files(path, version, manifest).choose(&options)?);

@@ -25,7 +25,6 @@ use bytesize::ByteSize;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use phdfs_common::wire::Piece;
-use serde::Deserialize;
 use tokio::task::spawn_blocking;
 
 use super::{
@@ -50,9 +49,8 @@ const TRY_LOCK_EVERY: Duration = Duration::from_millis(1);
 /// Cutting a shelf rewrites its index, so each cut takes at least this share of the cache.
 const CUTS_PER_CACHE: u64 = 16;
 
-/// The `[node_cache]` of a config.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
+/// Where the node cache is, and how much it may hold.
+#[derive(Clone, Debug)]
 pub(crate) struct CacheConfig {
     pub dir: PathBuf,
     pub size: ByteSize,
