@@ -111,6 +111,8 @@ pub(crate) enum Detail {
     MissingField { key: String, field: String },
     #[error("{dataset} has no sample with the key {key:?}; keys start below the dataset's name")]
     NoSuchKey { dataset: String, key: String },
+    #[error("{path} is outside {opened}, which was opened; paths start below the dataset's name")]
+    NotOpened { path: String, opened: String },
     #[error("{path} is kept in {kept_in}, because {why}")]
     Displaced { path: String, kept_in: String, why: String },
     #[error("{first} (and {others} more)")]
@@ -138,7 +140,10 @@ impl Error {
             Detail::Occupied { .. } => AlreadyExists,
             Detail::BlockFile { cause: FormatError::Io(_), .. } | Detail::Local { .. } => Io,
             Detail::BlockFile { .. } => Corrupt,
-            Detail::Freed | Detail::NoSuchKey { .. } | Detail::Displaced { .. } => NotFound,
+            Detail::Freed
+            | Detail::NoSuchKey { .. }
+            | Detail::NotOpened { .. }
+            | Detail::Displaced { .. } => NotFound,
             Detail::Slot { state: SlotState::Denied, .. } => PermissionDenied,
             Detail::NoReplica
             | Detail::NoWorker

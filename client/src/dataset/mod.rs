@@ -28,6 +28,7 @@ use view::View;
 
 use crate::{
     Chunks, Client, Epoch, Field, Fields, Files, Order, Result, Shuffle, Stats,
+    error::Detail,
     manifest::Manifest,
     order::{PileSamples, derive},
     prefetch::{Fetcher, Locality, Step},
@@ -170,7 +171,13 @@ impl Dataset {
             return Ok(file);
         }
         let path = InnerPath::try_from(path.to_owned())?;
-        let missing = || Refusal::NotFound(self.view.path.tree.path_of(path.as_str())).into();
+        let missing = || {
+            let (opened, whole) = (&self.view.path, self.view.path.tree.path_of(path.as_str()));
+            match path.starts_with(&opened.inner) {
+                true => Refusal::NotFound(whole).into(),
+                false => Detail::NotOpened { path: whole, opened: opened.to_string() }.into(),
+            }
+        };
         manifest.find(path.as_str()).ok_or_else(missing)
     }
 

@@ -66,6 +66,12 @@ impl View {
                 true => fields.unchecked_samples(manifest.len(), path),
                 false => fields.samples(manifest.len(), path)?,
             };
+            let stray = (0..manifest.len()).find(|&file| is_accepted(file));
+            if let Some(stray) = stray.filter(|_| options.fields.is_some() && table.len() == 0) {
+                let (opened, stray) = (&self.path, below_root(stray));
+                let why = format!("they match none of the files of {opened}, such as {stray:?}");
+                return Err(Error::invalid("fields", why));
+            }
             self.samples = Some(Arc::new((fields, table)));
         } else if accepted.is_none() && options.keys.is_none() {
             return Ok(self);
@@ -86,11 +92,14 @@ impl View {
             let unknown = || Detail::NoSuchKey { dataset: self.path.to_string(), key: key.clone() };
             self.find_row(key).filter(exists).ok_or_else(unknown).and_then(complete)
         };
-        let (mut rows, mut dropped) = (Vec::new(), 0);
+        let (mut rows, mut dropped, mut first_flaw) = (Vec::new(), 0, None);
         let take = |row| {
             match row {
                 Ok(row) => rows.push(row as u32),
-                Err(_) if options.drop_incomplete => dropped += 1,
+                Err(flaw) if options.drop_incomplete => {
+                    dropped += 1;
+                    first_flaw.get_or_insert(flaw);
+                }
                 Err(flaw) => return Err(flaw),
             }
             Ok(())
@@ -98,6 +107,10 @@ impl View {
         match &options.keys {
             Some(keys) => keys.iter().map(find).try_for_each(take)?,
             None => (0..self.row_count()).filter(exists).map(complete).try_for_each(take)?,
+        }
+        // A survey describes whatever is there.
+        if let Some(flaw) = first_flaw.filter(|_| rows.is_empty() && !options.drop_ambiguous) {
+            return Err(Error::invalid("choice of samples", format!("none is left: {flaw}")));
         }
         let is_whole = options.keys.is_none() && rows.len() == self.row_count();
         self.selection = (!is_whole).then(|| Selection::new(rows));

@@ -57,6 +57,16 @@ async fn key_lists_and_filters_choose_samples_and_only_those_must_be_complete() 
     assert_eq!(keys(&open(labels).await.unwrap()), ["d/a.txt", "d/c.txt"]);
     let typo = OpenOptions::default().filter(Filter::new(["*.text"], [""; 0]).unwrap());
     assert!(open(typo).await.unwrap_err().to_string().contains("takes none of the files"));
+    for (typo, why) in [
+        (with_fields(["image=d/{}.jpg"]), "match none of the files of /ds/d, such as \"a.jpg\""),
+        (with_fields(["image={}.jpg", "label={}.text"]), "none is left: sample \"d/a\" has no"),
+        (OpenOptions::default().keys(["a.jpg"]), "none is left: /ds/d has no sample"),
+    ] {
+        let message = open(typo.drop_incomplete(true)).await.unwrap_err().to_string();
+        assert!(message.contains(why), "{message}");
+    }
+    assert_eq!(open(OpenOptions::default().keys([""; 0])).await.unwrap().len(), 0);
+    assert!(listed.find_file("a.jpg").unwrap_err().to_string().contains("is outside /ds/d"));
 }
 
 #[tokio::test(flavor = "multi_thread")]
