@@ -7,7 +7,7 @@ from typing import Any
 
 from . import _native
 from ._config import STAGED, ConfigPath, config_path, store_path
-from ._source import READY, Sample, Select, Source, Spec
+from ._source import READY, Sample, Select, Source, Spec, whole
 
 Texts = str | Iterable[str]
 
@@ -68,6 +68,8 @@ class Dataset(Source):
         config: ConfigPath = None,
     ) -> None:
         path = store_path(path)
+        if version is not None and whole("version", version) < 0:
+            raise ValueError(f"invalid version {version}: it cannot be negative")
         spec = Spec(
             config=None if path.startswith(STAGED) else config_path(config),
             path=path,
@@ -79,7 +81,13 @@ class Dataset(Source):
             drop_incomplete=drop_incomplete,
         )
         super().__init__([spec], transform, select, views)
-        if lacking := self._adopt(self._open()).missing_files():
+        try:
+            table = self._adopt(self._open())
+        except FileNotFoundError as error:
+            if os.path.isdir(path):
+                error.add_note(f"{path} was looked for in the cluster. `phdfs put` stores it.")
+            raise
+        if lacking := table.missing_files():
             warnings.warn(f"{path} lacks files that could not be packed: {lacking}", stacklevel=2)
 
     def _open(self) -> _native.Table:
@@ -128,6 +136,8 @@ class Join(Source):
         transform: Callable[[Sample], Any] | None = None,
         views: bool = False,
     ) -> None:
+        if not isinstance(sources, Mapping):
+            raise TypeError('a join needs named sources, as in {"image": dataset}')
         for name, source in sources.items():
             if not isinstance(source, Dataset):
                 raise TypeError(f"the source {name!r} is not a phdfs.Dataset")

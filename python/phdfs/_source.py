@@ -35,6 +35,13 @@ def ready(samples: Fetched) -> Iterator[None]:
         READY.reset(token)
 
 
+def whole(name: str, number: Any) -> int:
+    try:
+        return operator.index(number)
+    except TypeError:
+        raise TypeError(f"`{name}` must be a whole number, and is {number!r}") from None
+
+
 def order_name(shuffle: bool | str | None) -> str:
     if isinstance(shuffle, str):
         return _native.shuffle_name(shuffle)

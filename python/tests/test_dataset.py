@@ -136,3 +136,16 @@ def test_a_missing_config_is_named(monkeypatch):
     monkeypatch.delenv("PHDFS_CONFIG")
     with pytest.raises(ValueError, match="PHDFS_CONFIG"):
         phdfs.Dataset("/ds")
+
+
+def test_usual_slips_are_named(hundred, tmp_path):
+    with pytest.raises(FileNotFoundError, match="looked for in the cluster"):
+        phdfs.Dataset(tmp_path)
+    with pytest.raises(TypeError, match="`version` must be a whole number"):
+        phdfs.Dataset(hundred, version="v1")
+    with pytest.raises(ValueError, match="invalid version -1"):
+        phdfs.Dataset(hundred, version=-1)
+    with pytest.raises(ValueError, match="match none of the files"):
+        phdfs.Dataset(hundred, fields={"image": "{}.typo"})
+    with pytest.raises(TypeError, match="named sources"):
+        phdfs.Join([phdfs.Dataset(hundred)])

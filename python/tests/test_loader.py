@@ -267,3 +267,11 @@ def test_an_absent_sample_fails_and_torchs_own_loader_is_unchanged():
 def test_a_memory_budget_with_a_unit_is_refused_by_name(hundred):
     with pytest.raises(ValueError, match="memory_budget '256 MiB': it must be positive, in bytes"):
         DataLoader(phdfs.Dataset(hundred), memory_budget="256 MiB")
+
+
+def test_arguments_of_the_wrong_type_are_named(hundred):
+    for options in [{"seed": None}, {"rank": "0", "world_size": 2}, {"world_size": "2", "rank": 0}]:
+        with pytest.raises(TypeError, match=f"`{next(iter(options))}` must be a whole number"):
+            DataLoader(indexed(hundred), **options)
+    with pytest.raises(TypeError, match="needs a dataset"):
+        DataLoader(hundred)

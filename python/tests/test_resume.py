@@ -107,8 +107,9 @@ def test_state_from_other_data_or_another_order_is_refused(hundred, numbered, fs
     assert len(dataset) == 21
     with pytest.raises(ValueError, match="saved in mid-epoch with"):
         DataLoader(Subset(dataset, range(10)), 2, False).load_state_dict(state)
-    with pytest.raises(ValueError, match="not a phdfs loader's state"):
-        DataLoader(dataset).load_state_dict({"epoch": 1})
+    for no_state in [{"epoch": 1}, "run.pt", None]:
+        with pytest.raises(ValueError, match="not a phdfs loader's state"):
+            DataLoader(dataset).load_state_dict(no_state)
 
 
 def test_a_sampler_resumes_at_its_batch(hundred):

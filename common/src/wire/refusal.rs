@@ -35,7 +35,7 @@ pub enum Refusal {
     Moved(String),
     #[error("the dataset was deleted")]
     DatasetGone,
-    #[error("version {0} of the dataset is no longer kept; a snapshot keeps a version for good")]
+    #[error("the dataset has no version {0}, or no longer; a snapshot keeps a version for good")]
     VersionGone(u64),
     #[error("the writer's lease ran out, and its unfinished blocks were dropped; write again")]
     LeaseEnded,

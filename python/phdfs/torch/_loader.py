@@ -1,6 +1,7 @@
 """The loader, and one pass over it."""
 
 import itertools
+import os
 import re
 import sys
 import time
@@ -13,7 +14,7 @@ import torch
 from torch.utils import data
 
 from .. import _native
-from .._source import order_name
+from .._source import order_name, whole
 from . import _frameworks, _tree, _worker
 from ._ranks import Ranks
 from ._schedule import GIVEN, Run, Schedule
@@ -76,6 +77,8 @@ class DataLoader(data.DataLoader[T]):
     ) -> None:
         if isinstance(dataset, data.IterableDataset):
             raise TypeError("this loader needs a map-style dataset, whose order it can know")
+        if isinstance(dataset, str | os.PathLike):
+            raise TypeError(f"this loader needs a dataset, such as phdfs.Dataset({dataset!r})")
         order, is_given = order_name(shuffle), sampler is not None or batch_sampler is not None
         # Torch refuses a sampler beside `shuffle`.
         is_clash = is_given and order != "none"
@@ -88,7 +91,7 @@ class DataLoader(data.DataLoader[T]):
             raise ValueError("`sizes` needs `balance`")
         if self.drop_last and tail not in (None, "drop"):
             raise ValueError(f"`drop_last` contradicts tail={tail!r}")
-        if not 0 <= seed < 1 << 64:
+        if not 0 <= whole("seed", seed) < 1 << 64:
             raise ValueError(f"invalid seed {seed}: it must fit 64 bits and not be negative")
         if isinstance(memory_budget, str) or (memory_budget is not None and memory_budget <= 0):
             raise ValueError(

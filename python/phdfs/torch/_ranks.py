@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from .._source import whole
+
 # The loaders that this process has made, by description.
 _made: Counter[str] = Counter()
 
@@ -24,7 +26,9 @@ class Ranks:
             rank = 0
         if (rank is None) != (world_size is None):
             raise ValueError("give both `rank` and `world_size`, or neither")
-        self._given = None if rank is None or world_size is None else (rank, world_size)
+        self._given = (
+            None if rank is None else (whole("rank", rank), whole("world_size", world_size))
+        )
         if self._given and not 0 <= self._given[0] < self._given[1]:
             raise ValueError(f"invalid rank {rank}: the world size is {world_size}")
         self._seen: tuple[int, int] | None = None

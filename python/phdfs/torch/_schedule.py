@@ -212,7 +212,7 @@ class Schedule:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state.get("format") != STATE_FORMAT:
+        if not isinstance(state, Mapping) or state.get("format") != STATE_FORMAT:
             raise ValueError(f"this is not a phdfs loader's state of format {STATE_FORMAT}")
         if state["position"] and state["settings"] != self._settings():
             raise ValueError(
@@ -251,7 +251,7 @@ class Schedule:
         refusal = ValueError(
             f"the state is from other data: it was saved on {saved}, and this loader has "
             f"{self._versions()}. Fields, keys, filters and subsets must be the same too; to "
-            "split a dataset that has changed since, open it with the state's `version`."
+            "split a dataset that has changed since, open it with the `version` it was saved on."
         )
         paths = [[[path for path, _ in one] for one in side] for side in (saved, self._versions())]
         if paths[0] != paths[1]:
@@ -271,7 +271,7 @@ class Schedule:
             if stale:
                 raise ValueError(
                     f"the data has changed since the state was saved on {saved}, and {stale[0]} "
-                    "would not match it. Open the dataset with the state's `version`."
+                    "would not match it. Open the dataset with that `version`."
                 )
         except BaseException as error:
             for source, attributes in zip(sources, before, strict=True):
