@@ -7,6 +7,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
+from glob import has_magic
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -14,7 +15,7 @@ import fsspec
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 from fsspec.utils import stringify_path
 
-from . import _native
+from . import _moves, _native
 from ._config import ConfigPath, config_path
 
 __all__ = ["FileSystem"]
@@ -99,6 +100,33 @@ class FileSystem(AbstractFileSystem):
         found = {entry[0]: _info(entry) for entry in entries if withdirs or not entry[1]}
         return found if detail else list(found)
 
+    def _is_glob(self, path: str) -> bool:
+        """A path that exists is itself, or removing `a[1]` would remove `a1`."""
+        return has_magic(path) and not self.exists(path)
+
+    def expand_path(
+        self, path: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any
+    ) -> list[str]:
+        if maxdepth is not None and maxdepth < 1:
+            raise ValueError("maxdepth must be at least 1")
+        found: set[str] = set()
+        for typed in map(stringify_path, [path] if isinstance(path, str | os.PathLike) else path):
+            if self._is_glob(typed):
+                roots, depth = self.glob(typed, maxdepth), maxdepth and maxdepth - 1
+            else:
+                roots, depth = [self._as_typed(typed)], maxdepth
+            for root in roots:
+                found.update(self.find(root, depth, True) if recursive and depth != 0 else [root])
+        if not found:
+            raise FileNotFoundError(path)
+        return sorted(found)
+
+    def _as_typed(self, path: str) -> str:
+        """The path's one spelling, unless it was typed as a directory and is a file."""
+        if stringify_path(path).endswith(("/", "/.")) and self.isfile(path):
+            raise NotADirectoryError(f"{self._strip_protocol(path)} is not a directory")
+        return str(self._strip_protocol(path))
+
     def mkdir(self, path: str, create_parents: bool = True, **_: Any) -> None:
         if create_parents:
             self.makedirs(path)
@@ -116,7 +144,7 @@ class FileSystem(AbstractFileSystem):
         self._store.remove_dir(self._strip_protocol(path))
 
     def rm_file(self, path: str) -> None:
-        self._store.remove(self._strip_protocol(path), False)
+        self._store.remove(self._as_typed(path), False)
 
     def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> None:
         is_whole = maxdepth is None
@@ -138,32 +166,14 @@ class FileSystem(AbstractFileSystem):
                 self.makedirs(self._parent(target), exist_ok=True)
                 self._store.rename(source, target)
                 return
-            if source == target and self.exists(source):
-                return
-        # The base class copies and then deletes whatever `path1` names by then, copies included.
-        planned: list[tuple[str, str]] = []
-        self.copy(path1, path2, recursive, maxdepth, on_error="raise", planned=planned)
-        if not planned and self.isdir(path1):
-            raise IsADirectoryError(f"{path1} is a directory")
-        for source, target in planned:
-            if source == target and not self.exists(source):
-                raise FileNotFoundError(f"{source} does not exist")
-        self._move([(source, target) for source, target in planned if source != target])
-
-    def _move(self, pairs: list[tuple[str, str]]) -> None:
-        sources = {source for source, _ in pairs}
-        taken = set(sources)
-        for source, target in pairs:
-            if target in taken or not sources.isdisjoint(map(str, PurePosixPath(target).parents)):
-                raise ValueError(f"cannot move {source} to {target}: that is part of the move")
-            taken.add(target)
-        for source, target in pairs:
-            self.cp_file(source, target)
-        for source in sorted(sources, reverse=True):
-            if not self.isdir(source):
-                self.rm_file(source)
-            elif not self.ls(source):
-                self.rmdir(source)
+        moves = _moves.plan(self, path1, path2, recursive, maxdepth)
+        for move in moves:
+            self.cp_file(move.source, move.target)
+        for move in reversed(moves):
+            if not move.is_dir:
+                self.rm_file(move.source)
+            elif not self.ls(move.source):
+                self.rmdir(move.source)
 
     def cat_file(
         self, path: str, start: int | None = None, end: int | None = None, **_: Any
@@ -200,6 +210,8 @@ class FileSystem(AbstractFileSystem):
 
     def pipe(self, path: Any, value: Any = None, mode: str = "overwrite", **_: Any) -> None:
         files = path if isinstance(path, Mapping) else {path: value}
+        if any(data is None for data in files.values()):
+            raise TypeError("`pipe` needs the bytes to write")
         if self._intrans:
             for one, data in files.items():
                 super().pipe_file(one, data, mode)
@@ -230,12 +242,8 @@ class FileSystem(AbstractFileSystem):
         else:
             uploads.append((rpath, parts()))
 
-    def cp_file(
-        self, path1: str, path2: str, planned: list[tuple[str, str]] | None = None, **_: Any
-    ) -> None:
-        if planned is not None:
-            planned.append((self._strip_protocol(path1), self._strip_protocol(path2)))
-        elif self.isdir(path1):
+    def cp_file(self, path1: str, path2: str, **_: Any) -> None:
+        if self.isdir(path1):
             self.makedirs(path2, exist_ok=True)
         else:
             with self.open(path1, "rb", cache_type="none") as source:
@@ -271,6 +279,9 @@ class File(AbstractBufferedFile):
             self.commit()
 
     def commit(self) -> None:
+        # A transaction commits its discarded files too.
+        if self._spool.closed:
+            return
         with self._spool as spool:
             spool.seek(0)
             mode = "create" if self.mode == "xb" else "overwrite"
@@ -282,7 +293,7 @@ class File(AbstractBufferedFile):
         self._spool.close()
 
     def __exit__(self, error: object, *_: object) -> None:
-        """A write that an exception cut short replaces nothing."""
+        """If an exception leaves this file's own `with` block, it replaces nothing."""
         if error is not None and self.writable():
             self.discard()
         self.close()

@@ -139,3 +139,74 @@ def test_a_move_between_two_spellings_of_a_path_keeps_it(store, fs):
         assert fs.cat(f"{path}/*/*") == {f"{path}/{name}": files[name] for name in files}
     with pytest.raises(FileNotFoundError):
         fs.mv(f"{path}/d/z", f"{path}/d/")
+
+
+def named(text):
+    """Each file holds its name, or what follows `=`."""
+    pairs = (entry.partition("=") for entry in text.split())
+    return {name: (data or name).encode() for name, _, data in pairs}
+
+
+def contents(fs, path):
+    return {name.removeprefix(f"{path}/"): fs.cat(name) for name in fs.find(path)}
+
+
+def below(path, names):
+    return f"{path}/{names}" if isinstance(names, str) else [f"{path}/{name}" for name in names]
+
+
+@pytest.mark.parametrize(
+    ("before", "source", "target", "maxdepth", "after"),
+    [
+        ("a[1] a1", "a[1]", "d/", None, "d/a[1]=a[1] a1"),
+        ("d/f d/s/x", "d/*/", "e/", None, "d/f e/s/x=d/s/x"),
+        ("d/s/y e/y", "d/*", "e/", None, "e/s/y=d/s/y e/y"),
+        ("d/x d/s/y e/x e/y", ["d"], "e/", None, "e/d/x=d/x e/d/s/y=d/s/y e/x e/y"),
+        ("d/f d/s/y e/f", "d", "e", 1, "e/d/f=d/f d/s/y e/f"),
+        ("d/f e/g", "d/", "e", None, "e/f=d/f e/g"),
+        ("d/f", ["d"], ["new"], None, "new/f=d/f"),
+        ("a b", "a", "b", None, "b=a"),
+    ],
+)
+def test_a_move_touches_only_what_it_names(store, fs, before, source, target, maxdepth, after):
+    path = store(named(before))
+    fs.mv(below(path, source), below(path, target), recursive=True, maxdepth=maxdepth)
+    assert contents(fs, path) == named(after)
+
+
+def test_a_refused_move_changes_nothing(store, fs):
+    files = named("a b d/x e/x")
+    path = store(files)
+    for source, target, error in [
+        (["e/x", "d/x"], "e/", ValueError),
+        (["a", "b"], ["a", "a"], ValueError),
+        (["a", "b"], ["c"], ValueError),
+        (["a", "typo"], ["b", "c"], FileNotFoundError),
+        (["a", "typo"], "d/", FileNotFoundError),
+        ("d", "a", FileExistsError),
+    ]:
+        with pytest.raises(error):
+            fs.mv(below(path, source), below(path, target), recursive=True)
+    assert contents(fs, path) == files
+
+
+def test_a_removal_touches_only_what_it_names(store, fs):
+    path = store(named("a[1] a1 run[1]/x run1/x what? whats d/f d/s/x"))
+    for name in ["a[1]", "run[1]", "what?", "d/*/"]:
+        fs.rm(f"{path}/{name}", recursive=True)
+    for remove in [fs.rm, fs.rm_file]:
+        with pytest.raises(NotADirectoryError):
+            remove(f"{path}/a1/")
+    with pytest.raises(TypeError):
+        fs.pipe(f"{path}/a1")
+    assert contents(fs, path) == named("a1 run1/x whats d/f")
+
+
+def test_a_transaction_outlives_a_write_that_was_cut_short(store, fs):
+    path = store(named("a"))
+    with fs.transaction:
+        with pytest.raises(KeyError), fs.open(f"{path}/a", "wb") as file:
+            file.write(b"half")
+            raise KeyError
+        fs.pipe(f"{path}/b", b"b")
+    assert contents(fs, path) == named("a b")
