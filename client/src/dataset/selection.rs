@@ -67,7 +67,8 @@ impl View {
                 false => fields.samples(manifest.len(), path)?,
             };
             let stray = (0..manifest.len()).find(|&file| is_accepted(file));
-            if let Some(stray) = stray.filter(|_| options.fields.is_some() && table.len() == 0) {
+            let is_wanted = options.fields.is_some() && fields.iter().any(|f| !f.is_optional());
+            if let Some(stray) = stray.filter(|_| is_wanted && table.len() == 0) {
                 let (opened, stray) = (&self.path, below_root(stray));
                 let why = format!("they match none of the files of {opened}, such as {stray:?}");
                 return Err(Error::invalid("fields", why));

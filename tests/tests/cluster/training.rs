@@ -66,6 +66,7 @@ async fn key_lists_and_filters_choose_samples_and_only_those_must_be_complete() 
         assert!(message.contains(why), "{message}");
     }
     assert_eq!(open(OpenOptions::default().keys([""; 0])).await.unwrap().len(), 0);
+    assert_eq!(open(with_fields(["mask?={}.png"])).await.unwrap().len(), 0);
     assert!(listed.find_file("a.jpg").unwrap_err().to_string().contains("is outside /ds/d"));
 }
 
