@@ -4,7 +4,7 @@ use std::{collections::VecDeque, time::SystemTime};
 
 use phdfs_common::{
     limits::MAX_REPLICATION,
-    path::{InnerPath, Label, StorePath},
+    path::{InnerPath, Label, StorePath, names_dir},
     wire::{
         DatasetRecord, Node, Refusal, Rows,
         change::{Change, Outcome},
@@ -313,8 +313,7 @@ impl Client {
 
     async fn delete(&self, typed: &str, recursive: bool) -> Result<()> {
         let path: StorePath = typed.parse()?;
-        let names_dir = typed.ends_with('/') || typed.ends_with("/.");
-        if names_dir && matches!(self.node(&path).await, Ok(Node::File(_))) {
+        if names_dir(typed) && matches!(self.node(&path).await, Ok(Node::File(_))) {
             return Err(Refusal::NotDirectory(path.to_string()).into());
         }
         self.change(&path.tree.dataset.clone(), Change::Delete { path, recursive }).await.map(drop)

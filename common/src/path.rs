@@ -56,6 +56,11 @@ fn is_filler(name: &str) -> bool {
     name.is_empty() || name == "."
 }
 
+/// Whether a path is written so that only a directory will do: `a/` or `a/.`.
+pub fn names_dir(typed: &str) -> bool {
+    is_filler(split_name(typed).1)
+}
+
 /// The name of a dataset or of a snapshot.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use clap::Args;
 use phdfs_client::{ErrorKind, Progress};
-use phdfs_common::path::split_name;
+use phdfs_common::path::{names_dir, split_name};
 
 use crate::{
     context::Context,
@@ -55,10 +55,7 @@ impl Mv {
         ensure!(is_into || self.sources.len() == 1, "{target} is not a directory");
         for source in &self.sources {
             let Some(source) = cx.out.attempt(client.stat(source).await)? else { continue };
-            ensure!(
-                is_into || source.is_dir || !target.ends_with('/'),
-                "{target} is not a directory"
-            );
+            ensure!(is_into || source.is_dir || !names_dir(target), "{target} is not a directory");
             let name = split_name(&source.path).1;
             let to = if is_into { &format!("{target}/{name}") } else { target };
             cx.out.attempt(client.rename(&source.path, to).await)?;

@@ -58,7 +58,9 @@ fn mkdir_mv_and_rm_change_the_tree() {
     dev.run(&["mkdir", "/pets/dog", "/other"]).fails_with("/pets/dog already exists");
     dev.run(&["mkdir", "-p", "/pets/a/b", "/pets/dog"]).ok();
 
-    dev.run(&["mv", "/pets/cat.txt", "/pets/new/"]).fails_with("is not a directory");
+    for dir in ["/pets/new/", "/pets/new/."] {
+        dev.run(&["mv", "/pets/cat.txt", dir]).fails_with("is not a directory");
+    }
     dev.run(&["mv", "/pets/cat.txt", "/pets/dog", "/pets/new"]).fails_with("is not a directory");
     dev.run(&["mv", "/pets/cat.txt", "/pets/cat/1"]).fails_with("/pets/cat/1 already exists");
     dev.run(&["mv", "/pets/cat", "/pets/cat/big"]).fails_with("inside it");

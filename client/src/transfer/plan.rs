@@ -3,7 +3,7 @@
 use std::{collections::HashSet, io, path::Path};
 
 use phdfs_common::{
-    path::{InnerPath, StorePath, split_name},
+    path::{InnerPath, StorePath, names_dir, split_name},
     wire::{Node, Refusal},
 };
 use tokio::task::spawn_blocking;
@@ -50,7 +50,7 @@ impl Client {
                 }
             }
         }
-        let is_container = matches!(stored, Some(Node::Dir(_))) || target.ends_with('/');
+        let is_container = matches!(stored, Some(Node::Dir(_))) || names_dir(target);
         if !is_dir && (is_container || path.inner.is_root()) {
             let name = source.file_name().and_then(|name| name.to_str());
             let unnamed = || Error::local(source, io::Error::other("its name is not UTF-8"));
