@@ -6,6 +6,7 @@
 mod admission;
 mod audit;
 mod backup;
+mod cache_luck;
 mod chores;
 mod compaction;
 mod config;

@@ -121,6 +121,7 @@ impl Namenode {
             piles,
             consensus,
             jobs: Default::default(),
+            lookup_luck: Default::default(),
             runtime: tokio::runtime::Handle::current(),
         });
 

@@ -28,6 +28,7 @@ use crate::{
     Config,
     admission::Caller,
     audit, backup,
+    cache_luck::CacheLuck,
     consensus::{self, Consensus},
     database::Database,
     jobs::Jobs,
@@ -42,6 +43,7 @@ pub(crate) struct Service {
     pub audit: AuditLog,
     pub started: Instant,
     pub database: Arc<Database>,
+    pub lookup_luck: CacheLuck,
     pub piles: SharedPileManager,
     pub consensus: Consensus,
     pub jobs: Mutex<Jobs>,
@@ -80,7 +82,10 @@ impl Service {
                 };
                 let found = async {
                     self.consensus.catch_up_rows().await?;
-                    self.read_little(look).await
+                    match self.lookup_luck.attempt(|| self.read_cached(&look)) {
+                        Some(found) => found,
+                        None => self.read(look).await,
+                    }
                 };
                 reply::<Lookup>(stream, found.await).await
             }
@@ -207,11 +212,16 @@ impl Service {
         &self,
         look: impl Fn(&dyn View) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let cached = look(&self.database.cached_view());
-        match cached {
-            Err(Refusal::Storage(_)) => self.read(look).await,
-            answer => answer,
+        match self.read_cached(&look) {
+            Some(answer) => answer,
+            None => self.read(look).await,
         }
+    }
+
+    /// Never blocks, and gives nothing if a row is not in memory.
+    fn read_cached<T>(&self, look: &impl Fn(&dyn View) -> Result<T>) -> Option<Result<T>> {
+        Some(look(&self.database.cached_view()))
+            .filter(|answer| !matches!(answer, Err(Refusal::Storage(_))))
     }
 
     async fn query<C: Call<Reply: Sync> + Send + 'static>(
