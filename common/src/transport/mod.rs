@@ -35,7 +35,7 @@ pub use upload::Upload;
 use crate::{codec::DecodeError, limits::MAX_FRAME_BYTES};
 
 /// The protocol versions that this build speaks, best first.
-const PROTOCOLS: &[&[u8]] = &[b"phdfs/1"];
+const PROTOCOLS: &[&[u8]] = &[b"phdfs/2"];
 
 /// The longest wait for one step of an exchange with a peer that still answers pings.
 pub const STEP_TIMEOUT: Duration = Duration::from_secs(60);

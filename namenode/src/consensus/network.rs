@@ -236,18 +236,11 @@ mod tests {
 
     /// Most of these types are openraft's, which promises nothing about them.
     #[test]
-    fn the_log_and_the_messages_between_members_keep_their_bytes() {
+    fn log_entries_keep_their_bytes() {
         Encodings::default()
             .with::<EntryOf<Types>>("log-entry")
             .with::<VoteOf<Types>>("vote")
             .with::<Applied>("applied")
-            .with::<Envelope>("envelope")
-            .with::<Answer>("answer")
-            .with::<AppendEntriesResponse<Types>>("reply-to-append")
-            .with::<VoteResponse<Types>>("reply-to-vote")
-            .with::<SnapshotResponse<Types>>("reply-to-snapshot")
-            .with::<TransferLeaderResponse<Types>>("reply-to-take-over")
-            .with::<Stage>("reply-to-greeting")
             .check("consensus");
     }
 }

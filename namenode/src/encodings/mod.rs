@@ -1,5 +1,4 @@
-//! Holds every message and record to the bytes that earlier versions gave it. These tests are here
-//! because the namenode is the one crate that sees all of those types.
+//! Holds every row and log entry to the bytes that released versions gave it.
 //!
 //! `fixtures/VERSION/NAME.encodings` has a line for each specimen: a name for its type, its
 //! encoding in hex, and its value as JSON. A field or variant that is renamed in Rust keeps its
@@ -12,11 +11,9 @@ use std::{collections::HashMap, fs, path::Path};
 use phdfs_common::{
     codec,
     wire::{
-        Node, Refusal,
         access::UserRecord,
-        datanode,
         heartbeat::Authority,
-        namenode::{self, SnapshotRecord},
+        namenode::SnapshotRecord,
         slots::{AcceleratorRecord, Origin, SlotRecord},
     },
 };
@@ -47,7 +44,8 @@ impl Encodings {
         self
     }
 
-    /// Fails unless each line of each version still means what it did, and each specimen has a line.
+    /// Fails unless each stored type's lines still mean what they did. In a release, each specimen
+    /// must have a line too.
     pub fn check(self, name: &str) {
         let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures");
         let file = |version: &Path| version.join(name).with_extension("encodings");
@@ -60,50 +58,21 @@ impl Encodings {
         for line in recorded.lines() {
             let mut words = line.split(' ');
             let (name, hex) = (words.next().unwrap(), words.next().unwrap());
+            // 0.1.0 also recorded messages, which are free to change.
+            let Some(reread) = self.types.get(name) else { continue };
             let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
             let bytes: Vec<_> = (0..hex.len()).step_by(2).map(byte).collect();
-            let now = self.types[name](name, &bytes).unwrap_or_else(|error| error.to_string());
+            let now = reread(name, &bytes).unwrap_or_else(|error| error.to_string());
             assert_eq!(now, line, "a released encoding has changed; see docs/formats.md");
+        }
+        if !env!("CARGO_PKG_VERSION_PRE").is_empty() {
+            return;
         }
         for line in &self.lines {
             let is_recorded = recorded.lines().any(|known| known == line);
             assert!(is_recorded, "this is new, so run scripts/fixtures: {line}");
         }
     }
-}
-
-macro_rules! with_replies {
-    ($encodings:expr, $($call:ident)*) => {{
-        // Does not compile until a new request is listed.
-        let _ = |request: Request| match request { $(Request::$call(_))|* => {} };
-        $encodings$(
-            .with::<Result<<$call as Call>::Reply, Refusal>>(concat!("reply-to-", stringify!($call)))
-        )*
-    }};
-}
-
-#[test]
-fn messages_keep_their_bytes() {
-    use namenode::*;
-    use phdfs_common::wire::{access::*, heartbeat::Heartbeat, job::NextJob, slots::*};
-
-    let encodings = Encodings::default()
-        .with::<Refusal>("refusal")
-        .with::<Node>("row-of-a-listing")
-        .with::<Terms>("signed-terms")
-        .with::<Request>("to-namenode")
-        .with::<datanode::Request>("to-datanode")
-        .with::<datanode::WriteStep>("write-step")
-        .with::<datanode::ReadReply>("read-reply")
-        .with::<datanode::Written>("written")
-        .with::<datanode::Inspection>("inspection")
-        .with::<SlotReply>("slot-reply");
-    let encodings = with_replies!(encodings,
-        Submit Lookup Walk Members Locate ListDatasets Describe Status Check Heartbeat Consensus
-        Inspect Backup Strays NextJob Regroup Rebalance AsUser WhoAmI ListUsers GrantRead ListSlots
-        KeepSlots SlotPiles Origins
-    );
-    encodings.check("wire");
 }
 
 #[test]

@@ -50,7 +50,7 @@ async fn both_sides_check_cluster_role_and_protocol_version() {
     let speaking = |versions| Dialer::new(Credentials::load_speaking(&own, versions).unwrap());
     let answer = status(&speaking(&[b"phdfs/99"]), &cluster).await;
     assert!(matches!(answer, Err(TransportError::NoCommonProtocol)), "{answer:?}");
-    status(&speaking(&[b"phdfs/99", b"phdfs/1"]), &cluster).await.unwrap().unwrap();
+    status(&speaking(&[b"phdfs/99", b"phdfs/2"]), &cluster).await.unwrap().unwrap();
 
     let path = cluster.dir().join("client.toml");
     let (namenode, datanode) =
