@@ -4,10 +4,12 @@ mod cluster;
 mod commands;
 mod context;
 mod examples;
+mod local_paths;
 mod logs;
 mod output;
 mod progress;
 mod signals;
+mod wildcards;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -34,7 +36,8 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    let parsed = Cli::from_arg_matches(&examples::add(Cli::command()).get_matches());
+    let matches = local_paths::resolve_all(examples::add(Cli::command())).get_matches();
+    let parsed = Cli::from_arg_matches(&matches);
     let Cli { config, json, log_format, command } = parsed.unwrap_or_else(|error| error.exit());
     if matches!(command, Command::Namenode(_)) {
         phdfs_common::buffers::use_one_heap();

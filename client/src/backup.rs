@@ -15,7 +15,7 @@ use phdfs_common::{
 use tempfile::NamedTempFile;
 use tokio::task::spawn_blocking;
 
-use crate::{Client, Error, Result, error::Detail};
+use crate::{Client, Error, Result, error::Detail, transfer::resolve};
 
 impl Client {
     /// Saves the namespace of the whole cluster, as it is at one moment, to `file`, and gives that
@@ -24,7 +24,7 @@ impl Client {
     /// The backup holds no file contents. Their blocks stay on the datanodes for `keep`, whatever
     /// is deleted meanwhile.
     pub async fn backup(&self, file: impl AsRef<Path>, keep: Duration) -> Result<u64> {
-        let path = file.as_ref().to_owned();
+        let path = resolve(file.as_ref())?;
         let unwritable = |cause| Error::local(file.as_ref(), cause);
         let dir = path.parent().unwrap_or(&path).to_owned();
         let start = move || BackupWriter::start(NamedTempFile::with_prefix_in(".phdfs-", dir)?);

@@ -14,7 +14,11 @@ use phdfs_common::{
     ids::FileId,
 };
 
-use crate::{Error, Report, Result, error::Detail, transfer::Draft};
+use crate::{
+    Error, Report, Result,
+    error::Detail,
+    transfer::{Draft, Filesystems},
+};
 
 /// A `.blk` file from a datanode's disk.
 pub struct BlockFile {
@@ -184,14 +188,15 @@ pub fn extract_blocks(blocks: &[PathBuf], target: &Path) -> Result<Report> {
     files.dedup_by(|older, newer| older.name.path == newer.name.path);
     files.sort_by_key(|found| found.pieces.values().next().map(|replicas| replicas[0]));
     let mut reader = PieceReader { blocks, loaded: None };
+    let mut filesystems = Filesystems::default();
     for found in files {
         let path = target.join(found.name.path.as_str());
-        match reader.extract(&found, &path) {
+        match reader.extract(&found, &path, &mut filesystems) {
             Ok(size) => (report.files, report.bytes) = (report.files + 1, report.bytes + size),
             Err(cause) => report.failures.push(Error::local(path, cause)),
         }
     }
-    Ok(report)
+    filesystems.sync().map(|()| report)
 }
 
 /// Reads pieces, a pile at a time.
@@ -218,11 +223,16 @@ impl PieceReader<'_> {
         replicas[1..].iter().fold(first, |piece, &spot| piece.or_else(|_| self.piece(spot)))
     }
 
-    fn extract(&mut self, Found { name, pieces }: &Found, path: &Path) -> io::Result<u64> {
+    fn extract(
+        &mut self,
+        Found { name, pieces }: &Found,
+        path: &Path,
+        filesystems: &mut Filesystems,
+    ) -> io::Result<u64> {
         let incomplete =
             || io::Error::other("some of its pieces are in blocks that were not given");
         let size = name.file_size.ok_or_else(incomplete)?;
-        fs::create_dir_all(path.parent().unwrap_or(path))?;
+        filesystems.create_dir_all(path.parent().unwrap_or(path))?;
         let mut draft = Draft::new(path.to_owned())?;
         let mut end = 0;
         for (&offset, replicas) in pieces {

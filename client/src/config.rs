@@ -6,7 +6,7 @@ use std::{
 };
 
 use bytesize::ByteSize;
-use phdfs_common::{config, transport::TlsFiles};
+use phdfs_common::{config, limits::MAX_DURATION, local_path, transport::TlsFiles};
 use serde::Deserialize;
 
 use crate::{Error, Result, error::Detail, staging::CacheConfig};
@@ -21,9 +21,9 @@ pub struct Config {
     pub(crate) memory_budget: ByteSize,
     #[serde(default = "default_guess_cache_size")]
     pub(crate) guess_cache_size: ByteSize,
-    #[serde(default = "default_max_staleness", with = "humantime_serde")]
+    #[serde(default = "default_max_staleness", with = "config::duration")]
     pub(crate) max_staleness: Duration,
-    #[serde(default = "default_timeout", with = "humantime_serde")]
+    #[serde(default = "default_timeout", with = "config::duration")]
     pub(crate) timeout: Duration,
     #[serde(default = "default_manifest_dir")]
     pub(crate) manifest_dir: PathBuf,
@@ -68,7 +68,8 @@ impl NodeCache {
         const DIR: &str = "PHDFS_NODE_CACHE_DIR";
         const SIZE: &str = "PHDFS_NODE_CACHE_SIZE";
         let [dir, size] = [DIR, SIZE].map(|name| std::env::var_os(name).filter(|v| !v.is_empty()));
-        let dir = dir.map(std::path::absolute).transpose();
+        let dir =
+            dir.map(|dir| std::path::absolute(local_path::resolve(dir.as_ref())?)).transpose();
         let dir = dir.map_err(|cause| Error::invalid(DIR, cause))?.or(self.dir);
         let size = size.map(|size| size.to_string_lossy().parse::<ByteSize>()).transpose();
         let size = size.map_err(|cause| Error::invalid(SIZE, cause))?;
@@ -85,20 +86,20 @@ impl NodeCache {
 }
 
 impl Config {
-    /// Reads a config file. Relative paths in it start from its directory.
+    /// Reads a config file. Relative paths in it start from its directory, and `~` and `$VARIABLES`
+    /// are expanded.
     ///
     /// A job often learns its scratch directory only when it starts, so the environment variables
     /// `PHDFS_NODE_CACHE_DIR` and `PHDFS_NODE_CACHE_SIZE` override the file's `[node_cache]`.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let (mut config, dir) = config::load::<Self>(path)?;
+        let (mut config, location) = config::load::<Self>(path)?;
         if let Some(flaw) = config.flaw() {
             return Err(Error::invalid(format!("config {path:?}"), flaw));
         }
-        config.tls.anchor(&dir);
-        config.manifest_dir = dir.join(&config.manifest_dir);
-        config.trace = config.trace.map(|trace| dir.join(trace));
-        config.node_cache.dir = config.node_cache.dir.map(|cache| dir.join(cache));
+        location.resolve(config.tls.paths_mut())?;
+        location.resolve([&mut config.manifest_dir])?;
+        location.resolve(config.trace.iter_mut().chain(&mut config.node_cache.dir))?;
         config.node_cache = config.node_cache.with_env()?;
         Ok(config)
     }
@@ -141,13 +142,13 @@ impl Config {
     /// How long [`Client::read`](crate::Client::read) may go on serving a file that another client
     /// has changed. The default is 5 seconds.
     pub fn max_staleness(self, max_staleness: Duration) -> Self {
-        Self { max_staleness, ..self }
+        Self { max_staleness: max_staleness.min(MAX_DURATION), ..self }
     }
 
     /// How long one request may take, and how long a failing one is retried. The default is 15
     /// seconds.
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout, ..self }
+        Self { timeout: timeout.min(MAX_DURATION), ..self }
     }
 
     /// Adds the path of each file that is read by path to `file`, for

@@ -12,6 +12,10 @@ use phdfs_common::{
 
 use crate::acceleration::SlotState;
 
+/// Room for two of the longest paths. Of a longer message only both ends are shown.
+const MAX_MESSAGE_BYTES: usize = 3 * phdfs_common::limits::MAX_PATH_BYTES;
+const KEPT_BYTES: usize = 400;
+
 /// The result of a client operation.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -268,7 +272,14 @@ impl From<tokio::task::JoinError> for Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        let whole = self.0.to_string();
+        if whole.len() <= MAX_MESSAGE_BYTES {
+            return f.write_str(&whole);
+        }
+        // A message starts with what failed and ends with why, so what it quotes is in the middle.
+        let start = &whole[..whole.floor_char_boundary(KEPT_BYTES)];
+        let end = &whole[whole.ceil_char_boundary(whole.len() - KEPT_BYTES)..];
+        write!(f, "{start}…({} more bytes)…{end}", whole.len() - start.len() - end.len())
     }
 }
 

@@ -125,6 +125,7 @@ pub use health::{BlockProblem, ClusterStatus, DatanodeStatus, Health, NamenodeSt
 pub use layout::{Grouping, Layout};
 pub use namespace::{DatasetInfo, Entry, Listing, Snapshot, Usage};
 pub use order::{Epoch, Order, Shuffle};
+pub use phdfs_common::content_hash::ContentHash;
 pub use prefetch::{Chunk, Chunks, Files, Reader};
 pub use recover::Recovered;
 pub use repile::{CompactOptions, Emptied, Lesson, RepileOptions, Repiled};

@@ -1,6 +1,6 @@
 //! Calls to the namenode group: finding the leader, and trying again.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{collections::HashSet, pin::pin, sync::Arc, time::Duration};
 
 use futures::future::select_ok;
 use parking_lot::Mutex;
@@ -19,7 +19,12 @@ use phdfs_common::{
 use tokio::sync::OnceCell;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Error, Result, error::Detail, retry::Retry, stats::Counters};
+use crate::{
+    Error, Result,
+    error::Detail,
+    retry::{ANNOUNCE_AFTER, Retry, announce_wait},
+    stats::Counters,
+};
 
 /// Keeps a request of the longest paths within one frame.
 const LOOKUP_PATHS: usize = 4096;
@@ -78,9 +83,22 @@ impl Namenodes {
                 self.dialer.reach(Role::Namenode, address).await.map(|()| at)
             })
         });
-        if let Ok(Ok((at, _))) = tokio::time::timeout(self.timeout, select_ok(dials)).await {
+        let addresses = self.addresses.join(" or ");
+        let first = self.announcing(&addresses, select_ok(dials));
+        if let Ok(Ok((at, _))) = tokio::time::timeout(self.timeout, first).await {
             self.leader.lock().at = at;
         }
+    }
+
+    /// Awaits `dial`, and tells the user if that is slow. Over UDP, a port at which nothing listens
+    /// shows only as silence.
+    async fn announcing<T>(&self, address: &str, dial: impl Future<Output = T>) -> T {
+        let mut dial = pin!(dial);
+        if let Ok(outcome) = tokio::time::timeout(ANNOUNCE_AFTER, &mut dial).await {
+            return outcome;
+        }
+        announce_wait(format!("no namenode answers at {address}"), self.timeout);
+        dial.await
     }
 
     /// Asks the leader. Every request is safe to repeat, so one that may have been lost is resent.
@@ -97,7 +115,8 @@ impl Namenodes {
             let address = guess.unlisted.as_deref().unwrap_or(&self.addresses[guess.at]);
             self.counters.namenode_calls.add(1);
             let answer = async {
-                let mut stream = self.dialer.open(Role::Namenode, address).await?;
+                let opening = self.dialer.open(Role::Namenode, address);
+                let mut stream = self.announcing(address, opening).await?;
                 if let Some(preface) = &self.preface {
                     stream.send(preface).await?;
                 }
@@ -129,7 +148,7 @@ impl Namenodes {
                 }
             };
             self.move_on(&guess, next);
-            if !retry.again().await {
+            if !retry.again(&error).await {
                 return Err(error);
             }
         }

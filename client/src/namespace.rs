@@ -3,10 +3,12 @@
 use std::{collections::VecDeque, time::SystemTime};
 
 use phdfs_common::{
+    clock::Timestamp,
+    content_hash::ContentHash,
     limits::MAX_REPLICATION,
     path::{InnerPath, Label, StorePath, names_dir},
     wire::{
-        DatasetRecord, Node, Refusal, Rows,
+        Attributes, DatasetRecord, Node, Refusal, Rows,
         change::{Change, Outcome},
         namenode::{Describe, ListDatasets, Scope, Walk},
     },
@@ -34,16 +36,18 @@ pub struct Entry {
     pub mode: u32,
     /// The CRC32C of a file's contents, unless they lie in an outside source.
     pub crc32c: Option<u32>,
+    /// The hash of a file's contents, unless they lie in an outside source or were stored by 0.1.0.
+    pub hash: Option<ContentHash>,
 }
 
 impl Entry {
     fn new(path: String, node: &Node) -> Self {
-        let (attributes, size, crc32c) = match node {
-            Node::File(file) => (file.attributes, file.size, file.checksum()),
-            Node::Dir(attributes) => (*attributes, 0, None),
+        let (attributes, size, crc32c, hash) = match node {
+            Node::File(file) => (file.attributes, file.size, file.checksum(), file.hash()),
+            Node::Dir(attributes) => (*attributes, 0, None, None),
         };
         let (mtime, mode) = (attributes.mtime.into(), attributes.mode);
-        Self { path, is_dir: matches!(node, Node::Dir(_)), size, mtime, mode, crc32c }
+        Self { path, is_dir: matches!(node, Node::Dir(_)), size, mtime, mode, crc32c, hash }
     }
 }
 
@@ -221,8 +225,8 @@ impl Client {
     /// Describes a file or directory.
     pub async fn stat(&self, path: &str) -> Result<Entry> {
         let Some(path) = StorePath::parse_or_root(path)? else {
-            let (mtime, path) = (SystemTime::UNIX_EPOCH, "/".into());
-            return Ok(Entry { path, is_dir: true, size: 0, mtime, mode: 0o755, crc32c: None });
+            let root = Node::Dir(Attributes { mtime: Timestamp(0), mode: 0o755 });
+            return Ok(Entry::new("/".into(), &root));
         };
         Ok(Entry::new(path.to_string(), &self.node(&path).await?))
     }

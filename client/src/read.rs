@@ -8,7 +8,7 @@ use std::{
 use bytes::Bytes;
 use phdfs_common::{
     path::{InnerPath, StorePath, Tree},
-    wire::{FileRecord, Node, Piece, Refusal, namenode::Scope},
+    wire::{Content, FileRecord, Node, Piece, Refusal, namenode::Scope},
 };
 
 use crate::{
@@ -74,6 +74,42 @@ impl Client {
 
     pub(crate) async fn file(&self, path: &StorePath) -> Result<FileRecord> {
         expect_file(Some(self.0.counters.waiting(self.node(path)).await?), path)
+    }
+
+    /// Looks up `paths`, for comparing contents. A file of format 1 has no hash on record, so it is
+    /// read and hashed here, if `is_wanted` says so of its position and record. One that cannot be
+    /// read stays without a hash, and so equals nothing.
+    pub(crate) async fn look_up_with_hashes(
+        &self,
+        tree: &Tree,
+        paths: &[InnerPath],
+        is_wanted: impl Fn(usize, &FileRecord) -> bool,
+    ) -> Result<Vec<Option<Node>>> {
+        let mut nodes = self.0.namenodes.lookup(&Scope::Named(tree.clone()), paths).await?;
+        let (mut unhashed, mut plan) = (Vec::new(), Vec::new());
+        for (position, node) in nodes.iter_mut().enumerate() {
+            if let Some(Node::File(file)) = node
+                && file.hash().is_none()
+                && is_wanted(position, file)
+            {
+                plan.extend(Step::of_file(position, file.size, file.pieces().to_vec()));
+                unhashed.push((position, file));
+            }
+        }
+        let mut chunks = self.0.fetcher.run(plan.into_iter(), Locality::Any, None);
+        for (position, file) in unhashed {
+            match chunks.hash_next_file().await {
+                Ok(hash) => {
+                    let (pieces, group) = (file.pieces().to_vec(), file.group());
+                    file.content = Content::Piled { pieces, group, hash: Some(hash) };
+                }
+                Err(error) => {
+                    let path = tree.path_of(paths[position].as_str());
+                    tracing::warn!("{}; so it counts as different", error.reading(path));
+                }
+            }
+        }
+        Ok(nodes)
     }
 
     /// Reads a whole file.

@@ -114,12 +114,13 @@ impl Found {
     }
 
     fn file(&self, path: InnerPath, pieces: Vec<Piece>) -> NewFile {
+        let hash = self.name.hash.filter(|_| self.is_whole());
         let record = FileRecord {
             size: pieces.iter().map(|piece| u64::from(piece.len)).sum(),
             crc: crc32c_joined(pieces.iter().map(|piece| (piece.crc, piece.len))),
             attributes: self.name.attributes,
             written: self.name.written,
-            content: Content::Piled { pieces, group: self.group.clone() },
+            content: Content::Piled { pieces, group: self.group.clone(), hash },
         };
         NewFile { path, record, condition: Condition::Newer }
     }
@@ -207,6 +208,7 @@ impl Recovery<'_> {
         for mut found in later.into_iter().flatten() {
             if let Some((_, known)) = self.waiting.remove(&found.name.file) {
                 found.name.file_size = found.name.file_size.or(known.name.file_size);
+                found.name.hash = found.name.hash.or(known.name.hash);
                 found.pieces.extend(known.pieces);
                 found.group = 0..1;
             }

@@ -53,7 +53,7 @@ impl StoredFile {
             // Compaction may have moved the same file to other piles.
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 let moved = Arc::new(client.file(path).await?);
-                if (moved.size, moved.crc) != (record.size, record.crc) {
+                if !moved.has_same_contents(&record) {
                     return Err(error);
                 }
                 *self.record.lock() = moved.clone();

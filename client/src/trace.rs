@@ -24,7 +24,7 @@ use std::{
 };
 
 use parking_lot::{Condvar, Mutex};
-use phdfs_common::{ids::random_u64, limits::MAX_PATH_BYTES, path::Tree};
+use phdfs_common::{durable, ids::random_u64, limits::MAX_PATH_BYTES, path::Tree};
 
 use crate::{Client, Error, Result};
 
@@ -95,7 +95,7 @@ impl Recorder {
             let hint = format!("cannot record a trace there ({cause})");
             Error::local(&path, io::Error::new(cause.kind(), hint))
         };
-        let file = File::options().create(true).append(true).open(&path).map_err(failed)?;
+        let file = durable::private_file().create(true).append(true).open(&path).map_err(failed)?;
         let log = Arc::new(Log {
             path: path.clone(),
             heading: format!("\n{HEADING}{VERSION} {:016x}\n", random_u64()),

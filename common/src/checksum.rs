@@ -1,4 +1,5 @@
-//! CRC32C, the one checksum of every format.
+//! CRC32C, the checksum with which every format finds damage. It cannot tell whether two files are
+//! the same: that takes a [content hash](crate::content_hash).
 
 use crc_fast::{CrcAlgorithm, Digest};
 

@@ -1,8 +1,7 @@
 //! The encoding of messages and namenode records: one version byte, then bincode.
 //!
-//! bincode does not describe itself. So within a version, a struct never changes and an enum only
-//! gains variants at its end. Anything else needs a new version byte. `docs/formats.md` says how
-//! to extend a message or record without one.
+//! bincode does not describe itself. So a struct that a release has stored never changes, and such
+//! an enum only gains variants at its end. `docs/formats.md` says how to extend them.
 
 use bincode::config::standard;
 use serde::{Serialize, de::DeserializeOwned};

@@ -1,8 +1,9 @@
 //! Files that survive a power cut, and directories that one process owns.
 
 use std::{
-    fs::{self, File, TryLockError},
+    fs::{self, File, OpenOptions, Permissions, TryLockError},
     io::{self, Write},
+    os::unix::fs::{OpenOptionsExt, PermissionsExt},
     path::Path,
 };
 
@@ -20,6 +21,13 @@ pub fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
     publish(draft.as_file(), draft.path(), path)
 }
 
+/// Options with which a new file is readable by its owner only.
+pub fn private_file() -> OpenOptions {
+    let mut options = File::options();
+    options.mode(0o600);
+    options
+}
+
 /// Creates `dir` and any missing parents.
 pub fn create_dir_all(dir: &Path) -> io::Result<()> {
     if dir.is_dir() {
@@ -28,6 +36,15 @@ pub fn create_dir_all(dir: &Path) -> io::Result<()> {
     create_dir_all(parent(dir))?;
     fs::create_dir_all(dir)?;
     sync_parent(dir)
+}
+
+/// Creates `dir` if it is missing, and closes it to other users.
+pub fn create_private_dir(dir: &Path) -> io::Result<()> {
+    create_dir_all(dir)?;
+    if dir.metadata()?.permissions().mode() & 0o077 != 0 {
+        fs::set_permissions(dir, Permissions::from_mode(0o700))?;
+    }
+    Ok(())
 }
 
 /// Makes the creation or removal of `path` durable.

@@ -7,10 +7,12 @@ pub mod checksum;
 pub mod clock;
 pub mod codec;
 pub mod config;
+pub mod content_hash;
 pub mod durable;
 pub mod format;
 pub mod ids;
 pub mod limits;
+pub mod local_path;
 #[cfg(feature = "monitor")]
 pub mod monitor;
 pub mod path;

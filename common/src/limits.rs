@@ -1,6 +1,6 @@
 //! The limits that clients and nodes both enforce. `docs/semantics.md` lists them for users.
-//!
-//! Older builds go on enforcing theirs, so raising one is a change of format. See `docs/formats.md`.
+
+use std::time::Duration;
 
 /// The longest path, in bytes of UTF-8.
 pub const MAX_PATH_BYTES: usize = 4096;
@@ -40,3 +40,8 @@ pub const MAX_FRAME_BYTES: usize = 32 << 20;
 pub const MAX_REQUEST_ITEMS: usize = 65_536;
 /// The most file bytes that one read request can ask for.
 pub const MAX_READ_BYTES: usize = 8 << 20;
+
+/// The largest config, certificate or key file.
+pub const MAX_CONFIG_BYTES: u64 = 1 << 20;
+/// The longest duration of any setting: 100 years.
+pub const MAX_DURATION: Duration = Duration::from_hours(36_525 * 24);

@@ -11,6 +11,7 @@ use phdfs_common::{
     checksum::crc32c,
     clock::Timestamp,
     codec::{self, DecodeError},
+    content_hash::ContentHash,
     format::{Block, BlockHeader, BlockTail, EntryName, FormatError, PileBuilder},
     ids::*,
     wire::{change::*, datanode, heartbeat::HeartbeatReply, namenode::*, *},
@@ -50,6 +51,7 @@ const ATTRIBUTES: Attributes = Attributes { mtime: Timestamp(5), mode: 0o644 };
 fn block(piles: &[Vec<Vec<u8>>]) -> Vec<u8> {
     let dataset_name = "ds".to_owned().try_into().unwrap();
     let header = BlockHeader {
+        format: BlockHeader::FORMAT,
         cluster: ClusterId(1),
         dataset: DatasetId(2),
         dataset_name,
@@ -67,6 +69,7 @@ fn block(piles: &[Vec<Vec<u8>>]) -> Vec<u8> {
                 group: 0,
                 piece_offset: 0,
                 file_size: Some(file.len() as u64),
+                hash: Some(ContentHash::of(file)),
             };
             pile.push(&name, file);
         }
@@ -98,7 +101,7 @@ fn piles() -> impl Strategy<Value = Vec<Vec<Vec<u8>>>> {
 
 fn commit() -> Request {
     let pieces = vec![Piece { pile: PileId(4), entry: 1, len: 300, crc: 6 }];
-    let content = Content::Piled { pieces, group: 0..2 };
+    let content = Content::Piled { pieces, group: 0..2, hash: Some(ContentHash::of(b"")) };
     let record =
         FileRecord { size: 300, crc: 6, attributes: ATTRIBUTES, written: Timestamp(7), content };
     let file = NewFile {

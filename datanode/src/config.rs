@@ -37,10 +37,10 @@ pub struct Config {
     #[serde(default = "default_index_cache_size")]
     pub index_cache_size: ByteSize,
     /// How long a deleted block waits in the trash.
-    #[serde(default = "default_trash_retention", with = "humantime_serde")]
+    #[serde(default = "default_trash_retention", with = "config::duration")]
     pub trash_retention: Duration,
     /// How often every replica is read and checked in the background.
-    #[serde(default = "default_scrub_interval", with = "humantime_serde")]
+    #[serde(default = "default_scrub_interval", with = "config::duration")]
     pub scrub_interval: Duration,
     /// The datanode's certificate.
     pub tls: TlsFiles,
@@ -96,9 +96,9 @@ impl Config {
 
     /// Reads a config file. Relative paths in it start from its directory.
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
-        let (mut config, dir) = config::load::<Self>(path)?;
-        config.disks.iter_mut().for_each(|disk| *disk = dir.join(&disk));
-        config.tls.anchor(&dir);
+        let (mut config, location) = config::load::<Self>(path)?;
+        location.resolve(&mut config.disks)?;
+        location.resolve(config.tls.paths_mut())?;
         Ok(config)
     }
 }

@@ -49,7 +49,7 @@ impl Disk {
     pub fn open(dir: &Path) -> io::Result<Self> {
         let disk = Self { _lock: durable::lock_dir(dir)?, dir: dir.to_owned() };
         for part in ["incoming", "blocks", "damaged", "trash"] {
-            durable::create_dir_all(&dir.join(part))?;
+            durable::create_private_dir(&dir.join(part))?;
         }
         for draft in fs::read_dir(dir.join("incoming"))? {
             fs::remove_file(draft?.path())?;

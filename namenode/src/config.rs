@@ -60,28 +60,28 @@ pub struct Member {
 #[serde(deny_unknown_fields, default)]
 pub struct Timing {
     /// How often datanodes report.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "config::duration")]
     pub heartbeat: Duration,
     /// A datanode that is silent for this long gets no new blocks, and its replicas do not count.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "config::duration")]
     pub dead_after: Duration,
     /// Its blocks are copied elsewhere after this long, which leaves it time for a restart.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "config::duration")]
     pub repair_after: Duration,
     /// A writer that is silent for this long loses its uncommitted blocks.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "config::duration")]
     pub lease: Duration,
     /// A pin that no reader has renewed for this long is idle.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "config::duration")]
     pub pin_idle_after: Duration,
     /// How long a pin outlives its readers, so that a requeued job resumes on the same version.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "config::duration")]
     pub pin_retention: Duration,
     /// A dataset that has not changed for this long is compacted, if that is worth it.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "config::duration")]
     pub compact_after: Duration,
     /// How long datanodes honour a user's grant, and so how long a revocation takes to reach them.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "config::duration")]
     pub grant: Duration,
 }
 
@@ -133,9 +133,9 @@ impl Config {
 
     /// Reads a config file. Relative paths in it start from its directory.
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
-        let (mut config, dir) = config::load::<Self>(path)?;
-        config.data_dir = dir.join(&config.data_dir);
-        config.tls.anchor(&dir);
+        let (mut config, location) = config::load::<Self>(path)?;
+        location.resolve([&mut config.data_dir])?;
+        location.resolve(config.tls.paths_mut())?;
         Ok(config)
     }
 }

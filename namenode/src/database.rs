@@ -31,6 +31,7 @@ pub(crate) struct Database {
 impl Database {
     pub fn open(dir: &Path, cache_bytes: usize) -> Result<Self> {
         let lock = durable::lock_dir(dir).map_err(storage)?;
+        durable::create_private_dir(&dir.join(DATABASE_DIR)).map_err(storage)?;
         let cache = Cache::new_lru_cache(cache_bytes);
         let mut tables = BlockBasedOptions::default();
         tables.set_block_cache(&cache);

@@ -44,6 +44,7 @@ fn as_json(entry: &Entry) -> Value {
         "mtime": output::time(entry.mtime).to_string(),
         "mode": format!("{:04o}", entry.mode),
         "crc32c": checksum(entry),
+        "blake3": entry.hash.map(|hash| hash.to_string()),
     })
 }
 
@@ -116,6 +117,9 @@ impl Stat {
             out.text(format_args!("  mode    {:04o} ({})", entry.mode, permissions(&entry)))?;
             if let Some(crc) = checksum(&entry) {
                 out.text(format_args!("  crc32c  {crc}"))?;
+            }
+            if let Some(hash) = entry.hash {
+                out.text(format_args!("  blake3  {hash}"))?;
             }
         }
         Ok(())

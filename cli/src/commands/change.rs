@@ -9,6 +9,7 @@ use crate::{
     context::Context,
     output::{count, note},
     progress::Bar,
+    wildcards,
 };
 
 /// Make directories, or at the top datasets
@@ -87,7 +88,17 @@ impl Rm {
                 false => client.remove(path).await,
             };
             match removed {
-                Err(error) if error.kind() == ErrorKind::NotFound && self.force => {}
+                Err(error) if error.kind() == ErrorKind::NotFound => {
+                    match &wildcards::matches(&client, path).await?[..] {
+                        [] if self.force => {}
+                        [] => cx.out.fail(error),
+                        matches @ [first, ..] => cx.out.fail(format_args!(
+                            "{error}, and `rm` does not expand wildcards; name the {} that it \
+                             matches, such as {first}",
+                            count(matches.len() as u64, "path")
+                        )),
+                    }
+                }
                 Err(error) if error.kind() == ErrorKind::IsDirectory => {
                     cx.out.fail(format_args!("{error}; `rm -r` deletes it with all that is in it"));
                 }

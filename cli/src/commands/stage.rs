@@ -66,7 +66,7 @@ impl Stage {
                 None => Partition::new(self.rank_nodes, node)?,
             });
         }
-        let (options, dir) = (options.progress(progress.clone()), directory(&self.dir));
+        let (options, dir) = (options.progress(progress.clone()), &self.dir);
         let bar = Bar::follow("Staging", &progress);
         let staged = match self.dataset.starts_with(SCHEME) {
             true => staging::stage(&self.dataset, dir, options).await?,
@@ -96,7 +96,7 @@ pub struct Pack {
 
 impl Pack {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let (progress, start, dir) = (Progress::default(), Instant::now(), directory(&self.dir));
+        let (progress, start, dir) = (Progress::default(), Instant::now(), &self.dir);
         ensure!(!dir.is_file(), "{dir:?} is a file; the last argument is the directory to make");
         let options = self.packing.options("/packed")?.progress(progress.clone());
         let sources = super::archive::archives(&self.sources)?;
@@ -105,11 +105,6 @@ impl Pack {
         drop(bar);
         report(cx, "Packed", &staged, dir, start)
     }
-}
-
-/// The directory may be written as it will be opened.
-fn directory(typed: &Path) -> &Path {
-    typed.to_str().and_then(|text| text.strip_prefix(SCHEME)).map_or(typed, Path::new)
 }
 
 fn report(cx: &Context, verb: &str, staged: &Staged, dir: &Path, start: Instant) -> Result<()> {

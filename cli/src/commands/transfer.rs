@@ -1,10 +1,11 @@
 //! `put` and `get`.
 
-use std::{path::PathBuf, time::Instant};
+use std::{ffi::OsString, path::PathBuf, time::Instant};
 
 use anyhow::Result;
-use clap::Args;
+use clap::{Args, ValueHint};
 use phdfs_client::{GetOptions, Progress};
+use phdfs_common::local_path::split_url;
 
 use super::packing::Packing;
 use crate::{context::Context, progress::Bar};
@@ -16,7 +17,8 @@ use crate::{context::Context, progress::Bar};
 #[derive(Args)]
 pub struct Put {
     /// A directory or file on this machine, or an s3://, hdfs:// or file:// URL of one
-    source: PathBuf,
+    #[arg(value_hint = ValueHint::AnyPath)]
+    source: OsString,
     /// /dataset or /dataset/dir, which is created
     target: String,
     #[command(flatten)]
@@ -29,17 +31,13 @@ impl Put {
         let options = self.packing.options(&self.target)?.progress(progress.clone());
         let client = cx.client().await?;
         let bar = Bar::follow("Storing", &progress);
-        let report = match self.source.to_str().filter(|source| is_url(source)) {
+        let report = match self.source.to_str().filter(|source| split_url(source).is_some()) {
             Some(url) => client.put_url(url, &self.target, options).await?,
             None => client.put(&self.source, &self.target, options).await?,
         };
         drop(bar);
         cx.out.report("Stored", &report, start.elapsed())
     }
-}
-
-fn is_url(source: &str) -> bool {
-    source.split_once("://").is_some_and(|(scheme, _)| scheme.chars().all(char::is_alphanumeric))
 }
 
 /// Copy a stored directory's contents, or one file, to this machine

@@ -16,6 +16,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use phdfs_common::checksum::crc32c;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -225,6 +226,21 @@ pub fn contents(seed: u64, len: usize) -> Vec<u8> {
     let (first, rest) = bytes.split_at_mut(period);
     rest.chunks_mut(period.max(1)).for_each(|part| part.copy_from_slice(&first[..part.len()]));
     bytes
+}
+
+/// Other bytes with the same length and the same CRC32C: `bytes` plus the CRC's polynomial.
+pub fn with_same_crc(bytes: &[u8]) -> Vec<u8> {
+    let mut twin = bytes.to_vec();
+    twin.iter_mut().zip(0x1_05EC_76F1_u64.to_le_bytes()).for_each(|(byte, flip)| *byte ^= flip);
+    assert!(twin != bytes && crc32c(&twin) == crc32c(bytes));
+    twin
+}
+
+/// Replaces a file by [`with_same_crc`] of it, and keeps its mtime too.
+pub fn change_unnoticeably(path: &Path) {
+    let mtime = path.metadata().unwrap().modified().unwrap();
+    fs::write(path, with_same_crc(&fs::read(path).unwrap())).unwrap();
+    File::open(path).unwrap().set_modified(mtime).unwrap();
 }
 
 /// Writes files below `root`. A path that ends in `/` is a directory.

@@ -37,6 +37,7 @@ fn ls_stat_and_cat_describe_what_is_stored() {
     let row = json!({
         "path": "/pets/cat.txt", "type": "file", "size": 9, "mode": "0640",
         "mtime": "2001-09-09T01:46:40Z", "crc32c": "e3069283",
+        "blake3": "b7d65b48420d1033cb2595293263b6f7",
     });
     assert_eq!(listed.rows()[0], row);
     assert_eq!(dev.run(&["stat", "/pets/cat.txt", "--json"]).ok().json(), row);
@@ -141,4 +142,15 @@ fn a_trailing_slash_deletes_only_a_directory() {
     }
     dev.run(&["rm", "-r", "/pets/cat/", "/pets/dog/."]).ok();
     assert_eq!(paths(&dev, "/pets"), ["/pets/cat.txt"]);
+}
+
+#[test]
+fn rm_does_not_pass_over_a_wildcard_that_matches() {
+    let dev = pets(1);
+    let before = paths(&dev, "/");
+    for pattern in ["/pets/*.txt", "/pets/*/[12]", "/pe?s/cat/big/2", "/pets/{cat,emu}"] {
+        dev.run(&["rm", "-rf", pattern]).fails_with("does not expand wildcards");
+    }
+    dev.run(&["rm", "-f", "/pets/*.png", "/pets/take[1].wav", "/pets/cat.txt/*", "/none/*"]).ok();
+    assert_eq!(paths(&dev, "/"), before);
 }

@@ -65,6 +65,7 @@ pub(super) async fn from_source(
             Err(refusal) => return Err(refusal.into()),
         };
         let name = EntryName {
+            hash: None,
             file: FileId(pile.id.0.wrapping_add(builder.entries().into())),
             written: Timestamp::default(),
             attributes: origin.attributes,
@@ -83,6 +84,7 @@ pub(super) async fn from_source(
     present.bytes = builder.data_len() as u64;
     let (shape, bytes) = builder.finish();
     let header = BlockHeader {
+        format: BlockHeader::FORMAT,
         cluster: sources.client.0.cluster,
         dataset: duty.dataset,
         dataset_name: duty.dataset_name.clone(),

@@ -17,6 +17,7 @@ pub use open::OpenOptions;
 use partition::Share;
 use phdfs_common::{
     checksum::crc32c,
+    content_hash::{ContentHash, ContentHasher},
     path::InnerPath,
     wire::{Refusal, Version},
 };
@@ -78,6 +79,8 @@ pub struct FileInfo<'a> {
     pub mode: u32,
     /// The CRC32C of its contents, unless that is not known, as for an outside source.
     pub crc32c: Option<u32>,
+    /// The hash of its contents, unless they lie in an outside source or were stored by 0.1.0.
+    pub hash: Option<ContentHash>,
 }
 
 /// A directory of an open dataset.
@@ -161,6 +164,7 @@ impl Dataset {
             mtime: record.attributes.mtime.into(),
             mode: record.attributes.mode,
             crc32c: (record.crc != 0 || record.size == 0).then_some(record.crc),
+            hash: self.view.manifest.hash(file),
         }
     }
 
@@ -205,7 +209,8 @@ impl Dataset {
     }
 
     /// A digest of the samples in order: their paths, sizes and checksums. Datasets that give the
-    /// same samples have the same one, whatever their versions and layouts.
+    /// same samples have the same one, whatever their versions and layouts. Checksums miss some
+    /// changes of contents, which [`Dataset::content_hash`] shows.
     pub fn fingerprint(&self) -> u64 {
         let text = |text: &str| u64::from(crc32c(text.as_bytes()));
         (0..self.len()).fold(0, |digest, sample| {
@@ -215,6 +220,16 @@ impl Dataset {
                 derive(derive(digest, text(path) << 32 | u64::from(crc32c.unwrap_or(0))), size)
             })
         })
+    }
+
+    /// A hash of the contents of the samples in order, if all their files have a
+    /// [hash](FileInfo::hash).
+    pub fn content_hash(&self) -> Option<ContentHash> {
+        let mut hasher = ContentHasher::default();
+        for (_, file) in (0..self.len()).flat_map(|sample| self.sample_files(sample)) {
+            hasher.update(&ContentHash::to_stored(Some(self.view.manifest.hash(file)?)));
+        }
+        Some(hasher.finish())
     }
 
     /// The bytes that one epoch may hold, by the client's config.

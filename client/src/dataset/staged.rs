@@ -91,7 +91,8 @@ fn narrow(
     let mut files = first.map_or(0..0, |first| first..first);
     while first.is_some() && files.end < whole.len() && is_inside(whole.path(files.end)) {
         let record = whole.file(files.end);
-        let content = Content::Piled { pieces: whole.pieces(&record).collect(), group: 0..1 };
+        let (pieces, hash) = (whole.pieces(&record).collect(), whole.hash(files.end));
+        let content = Content::Piled { pieces, group: 0..1, hash };
         let (size, crc, attributes) = (record.size, record.crc, record.attributes);
         let file = FileRecord { size, crc, attributes, written: Timestamp(0), content };
         builder.extend("", &[(whole.path(files.end).to_owned(), Node::File(file))])?;

@@ -10,11 +10,12 @@ use std::{
 use bytes::BufMut;
 use phdfs_common::{
     checksum::{Crc32c, crc32c},
+    content_hash::ContentHash,
     ids::PileId,
     wire::{Attributes, FileRecord, Node},
 };
 
-use super::{MAGIC_AND_FORMAT, MANY_PIECES, PIECE_BYTES, RECORD_BYTES, SECTIONS, Section};
+use super::{MAGIC, MANY_PIECES, PIECE_BYTES, RECORD_BYTES, SECTIONS, Section};
 
 const SPILL_BYTES: usize = 1 << 20;
 
@@ -43,6 +44,7 @@ impl Spool {
 pub(crate) struct Builder {
     spools: Vec<Spool>,
     piles: HashMap<PileId, u32>,
+    has_hashes: bool,
 }
 
 impl Builder {
@@ -52,7 +54,7 @@ impl Builder {
             Ok(Spool { file, spilled: 0, crc: Crc32c::default(), tail: Vec::new() })
         };
         let spools = (0..SECTIONS).map(spool).collect::<io::Result<_>>()?;
-        Ok(Self { spools, piles: HashMap::new() })
+        Ok(Self { spools, piles: HashMap::new(), has_hashes: false })
     }
 
     fn spool(&mut self, section: Section) -> &mut Spool {
@@ -100,6 +102,8 @@ impl Builder {
                 (start as u32, MANY_PIECES)
             }
         };
+        self.has_hashes |= file.hash().is_some();
+        self.spool(Section::Hashes).tail.extend(ContentHash::to_stored(file.hash()));
         let sections = (Section::Files, Section::FilePaths);
         self.push(sections, path, file.size, &file.attributes, [file.crc, pile, entry], flags);
     }
@@ -126,7 +130,13 @@ impl Builder {
     }
 
     pub fn finish(mut self, output: &mut File) -> io::Result<()> {
-        let mut header = MAGIC_AND_FORMAT.to_vec();
+        let mut header = MAGIC.to_vec();
+        if self.has_hashes {
+            header.put_u32_le(2);
+        } else {
+            header.put_u32_le(1);
+            self.spools.truncate(Section::Hashes as usize);
+        }
         for spool in &mut self.spools {
             spool.spill()?;
             header.put_u64_le(spool.len());

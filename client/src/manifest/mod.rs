@@ -1,13 +1,17 @@
 //! A version's files in bytewise order of path, in one file that is mapped into memory.
 //!
 //! ```text
-//! manifest: header | files | file paths | directories | directory paths | pieces | piles
+//! manifest: header | files | file paths | directories | directory paths | pieces | piles | hashes
 //! header:   "PHDFSMAN", format u32, (length u64, crc u32) of each section, crc of the header u32
 //! file:     end of its path u64, size u64, mtime i64, crc u32, pile u32, entry u32, mode u16,
 //!           flags u16. With the flag MANY_PIECES, "entry" is where its list of pieces starts.
 //! piece:    pile u32, entry u32, length u32, crc u32
 //! pile:     id u64. Files and pieces name a pile by its position here.
+//! hash:     16 bytes for each file: its content hash, or zeros if that is not known
 //! ```
+//!
+//! Format 1 lacks the last section. It is still written where no file has a hash, so that the
+//! manifest of such a dataset stays that of the copies that were staged from it.
 //!
 //! Integers are little-endian. A directory is a file record that uses only path, mtime and mode.
 
@@ -23,13 +27,14 @@ use memmap2::Mmap;
 use phdfs_common::{
     checksum::{crc32c, crc32c_joined},
     clock::Timestamp,
+    content_hash::ContentHash,
     ids::PileId,
     wire::{Attributes, Piece},
 };
 
-const MAGIC_AND_FORMAT: &[u8; 12] = b"PHDFSMAN\x01\0\0\0";
-const SECTIONS: usize = 6;
-const HEADER_BYTES: usize = MAGIC_AND_FORMAT.len() + SECTIONS * 12 + 4;
+const MAGIC: &[u8; 8] = b"PHDFSMAN";
+/// The sections of the latest format.
+const SECTIONS: usize = 7;
 const RECORD_BYTES: usize = 40;
 const PIECE_BYTES: usize = 16;
 const MANY_PIECES: u16 = 1;
@@ -45,6 +50,16 @@ enum Section {
     DirPaths,
     Pieces,
     Piles,
+    Hashes,
+}
+
+/// How many sections a manifest of `format` has, if this build knows that format.
+fn section_count(format: u32) -> Option<usize> {
+    match format {
+        1 => Some(SECTIONS - 1),
+        2 => Some(SECTIONS),
+        _ => None,
+    }
 }
 
 pub(crate) struct Manifest {
@@ -70,23 +85,23 @@ impl Manifest {
         // SAFETY: a manifest is never written again once it has a name. Eviction unlinks it, which
         // leaves the mapping intact.
         let map = unsafe { Mmap::map(file)? };
-        let (magic, format) = MAGIC_AND_FORMAT.split_at(8);
-        if let Some(other) = map.strip_prefix(magic).and_then(<[u8]>::first_chunk::<4>)
-            && other != format
-        {
-            return Err(unknown_format(u32::from_le_bytes(*other).into()));
-        }
-        let sections = Self::check(&map).ok_or_else(|| io::Error::other("it is damaged"))?;
+        let damaged = || io::Error::other("it is damaged");
+        let format = map.strip_prefix(MAGIC).and_then(<[u8]>::first_chunk).ok_or_else(damaged)?;
+        let format = u32::from_le_bytes(*format);
+        let count = section_count(format).ok_or_else(|| unknown_format(format.into()))?;
+        let sections = Self::check(&map, count).ok_or_else(damaged)?;
         Ok(Self { map, sections })
     }
 
-    fn check(bytes: &[u8]) -> Option<[Range<usize>; SECTIONS]> {
-        let (header, crc) = bytes.get(..HEADER_BYTES)?.split_last_chunk()?;
-        let mut fields = header.strip_prefix(MAGIC_AND_FORMAT)?;
+    /// Where each of the `count` sections lies, if all are sound.
+    fn check(bytes: &[u8], count: usize) -> Option<[Range<usize>; SECTIONS]> {
+        let header_bytes = MAGIC.len() + 4 + count * 12 + 4;
+        let (header, crc) = bytes.get(..header_bytes)?.split_last_chunk()?;
+        let mut fields = &header[MAGIC.len() + 4..];
         (crc32c(header) == u32::from_le_bytes(*crc)).then_some(())?;
         let mut sections: [Range<usize>; SECTIONS] = Default::default();
-        let mut start = HEADER_BYTES;
-        for section in &mut sections {
+        let mut start = header_bytes;
+        for section in &mut sections[..count] {
             *section = start..start.checked_add(fields.get_u64_le() as usize)?;
             (checksum(bytes.get(section.clone())?, CHECKED_PART_BYTES)? == fields.get_u32_le())
                 .then_some(())?;
@@ -134,6 +149,12 @@ impl Manifest {
 
     pub fn file(&self, file: usize) -> Record {
         self.record(Section::Files, file)
+    }
+
+    /// The hash of a file's contents, if it is known.
+    pub fn hash(&self, file: usize) -> Option<ContentHash> {
+        let (hashes, _) = self.section(Section::Hashes).as_chunks();
+        ContentHash::from_stored(*hashes.get(file)?)
     }
 
     pub fn find(&self, path: &str) -> Option<usize> {

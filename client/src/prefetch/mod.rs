@@ -29,13 +29,18 @@ use futures::{
     future::{BoxFuture, Shared},
 };
 pub(crate) use held::{Found, Held, HeldFile};
-use phdfs_common::{path::Tree, wire::Piece};
+use phdfs_common::{
+    content_hash::{ContentHash, ContentHasher},
+    path::Tree,
+    wire::Piece,
+};
 pub use reader::Reader;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Error, Result,
+    error::Detail,
     source::{PileSource, Want},
     stats::Counters,
     trace::Recorder,
@@ -261,6 +266,18 @@ impl Chunks {
             self.spent_bytes += cost;
             self.window_bytes = (self.window_bytes * 4).min(self.max_window_bytes);
             self.in_flight.push_back(Window { parts, cost, fetch: self.fetcher.spawn(wants) });
+        }
+    }
+
+    /// Reads the next file to its end, and gives the hash of its contents.
+    pub(crate) async fn hash_next_file(&mut self) -> Result<ContentHash> {
+        let mut hasher = ContentHasher::default();
+        loop {
+            let chunk = self.next().await.ok_or(Detail::Cancelled)??;
+            hasher.update(&chunk.data);
+            if chunk.bytes_after == 0 {
+                return Ok(hasher.finish());
+            }
         }
     }
 

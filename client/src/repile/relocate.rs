@@ -74,7 +74,7 @@ async fn copy(
 ) -> Result<Option<Error>> {
     let mut chunk = match next(chunks, progress).await {
         Ok(whole @ Chunk { bytes_after: 0, .. }) => {
-            return writer.add_incoming(file, &whole.data).await.map(|()| None);
+            return writer.add_incoming(file, &whole.data, None).await.map(|()| None);
         }
         Ok(first) => first,
         Err(error) => return Ok(Some(error)),

@@ -160,7 +160,9 @@ impl ClusterSource {
             if !is_first_round {
                 pending.retain(|&at| !fetch.is_hopeless(at));
             }
-            if pending.is_empty() || !retry.again().await {
+            let Some(&first) = pending.first() else { return fetch.outcomes };
+            let cause = fetch.outcomes[first].clone().err().unwrap_or(Detail::NoReplica.into());
+            if !retry.again(&cause).await {
                 return fetch.outcomes;
             }
             // Without a namenode the known places are still worth another try.

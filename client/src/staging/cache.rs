@@ -24,7 +24,7 @@ use bytes::Bytes;
 use bytesize::ByteSize;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use phdfs_common::wire::Piece;
+use phdfs_common::{durable, wire::Piece};
 use tokio::task::spawn_blocking;
 
 use super::{
@@ -92,8 +92,8 @@ impl<'a> Locked<'a> {
 
     /// Only its owner may read a file, as other users may have no right to the dataset.
     fn open(&self, shelf: u64, part: &str, is_new: bool) -> io::Result<File> {
-        let mut options = File::options();
-        options.custom_flags(rustix::fs::OFlags::NOFOLLOW.bits() as i32).mode(0o600);
+        let mut options = durable::private_file();
+        options.custom_flags(rustix::fs::OFlags::NOFOLLOW.bits() as i32);
         options.read(true).write(true).create_new(is_new).open(self.path(shelf, part))
     }
 

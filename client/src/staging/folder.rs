@@ -10,6 +10,8 @@
 //! phdfs.packing   the same for the data of a pack
 //! ```
 //!
+//! Only their owner may read these, since other users may have no right to the dataset.
+//!
 //! Nothing else in the directory is touched. The label says "complete" only once the rest is on
 //! disk, and stops saying so before the copy is replaced. Files are replaced by unlinking them, so
 //! a reader keeps the copy that it opened. Its shared lock on the data only tells a writer that
@@ -28,7 +30,7 @@ use bytes::Bytes;
 use bytesize::ByteSize;
 use futures::future::BoxFuture;
 use phdfs_common::{
-    durable,
+    config, durable,
     path::{InnerPath, StorePath},
     wire::{Piece, Version},
 };
@@ -42,6 +44,7 @@ use crate::{
     manifest::Manifest,
     order::derive,
     source::{PileSource, Want},
+    transfer::resolve,
 };
 
 const FORMAT: u64 = 1;
@@ -98,12 +101,13 @@ impl Label {
 
     fn read(dir: &Path) -> Result<Option<Self>> {
         let path = dir.join(LABEL);
-        let text = match fs::read(&path) {
+        let text = match config::read_small_file(&path) {
             Err(cause) if is_absent(&cause) => return Ok(None),
+            Err(cause) if cause.raw_os_error().is_none() => return Err(damaged(&path, cause)),
             text => text.map_err(|cause| Error::local(&path, cause))?,
         };
         let damaged = |cause| damaged(&path, cause);
-        let label: serde_json::Value = serde_json::from_slice(&text).map_err(damaged)?;
+        let label: serde_json::Value = serde_json::from_str(&text).map_err(damaged)?;
         if let Some(other) = label["format"].as_u64().filter(|&format| format != FORMAT) {
             let why = format!("it has format {other}, and this build of phdfs reads {FORMAT}");
             return Err(Error::invalid(format!("staged copy {dir:?}"), why));
@@ -161,12 +165,23 @@ pub(crate) struct Copy {
 impl Copy {
     /// Opens the copy that `path` names or lies in, and gives the rest of `path`.
     pub fn find(path: &Path) -> Result<(Self, InnerPath)> {
-        let path = std::path::absolute(path).map_err(|cause| Error::local(path, cause))?;
+        let path =
+            std::path::absolute(resolve(path)?).map_err(|cause| Error::local(path, cause))?;
         // A directory that really exists is not one of a copy's own.
         let dir = path.ancestors().find(|dir| dir.exists()).unwrap_or(&path);
         let label = Label::read(dir)?.ok_or_else(|| Detail::NotStaged(path.clone()))?;
         let below = path.strip_prefix(dir).unwrap_or(&path).to_string_lossy().into_owned();
         Ok((Self::open(dir, label)?, below.try_into()?))
+    }
+
+    /// Fails if `dir` is a copy, whose own four files nobody means to store or pack.
+    pub fn refuse_as_folder(dir: &Path) -> Result<()> {
+        if !(dir.join(LABEL).is_file() && dir.join(DATA).is_file()) {
+            return Ok(());
+        }
+        let why = "it is a staged copy, and not a folder of files; `phdfs mount file://DIR` shows \
+                   its files as a folder, and `phdfs stage file://DIR` copies it";
+        Err(Error::invalid(format!("source {dir:?}"), why))
     }
 
     fn open(dir: &Path, label: Label) -> Result<Self> {
@@ -245,7 +260,7 @@ impl Folder {
         let own = dir.to_owned();
         let lock = spawn_blocking(move || {
             durable::create_dir_all(&own)?;
-            File::options().append(true).create(true).open(own.join(LOCK))
+            durable::private_file().append(true).create(true).open(own.join(LOCK))
         });
         let lock = lock.await?.map_err(|cause| Error::local(dir, cause))?;
         let status = async |name| tokio::fs::metadata(dir.join(name)).await.ok();
@@ -348,7 +363,7 @@ impl Folder {
 
     fn create(&self, name: &str) -> io::Result<File> {
         self.remove(name)?;
-        File::create_new(self.dir.join(name))
+        durable::private_file().read(true).write(true).create_new(true).open(self.dir.join(name))
     }
 
     /// A new, empty file for [`Folder::publish_data`].
@@ -392,7 +407,7 @@ impl Folder {
 
     /// The data file as it is, or a new one.
     pub(super) fn open_data(&self) -> io::Result<File> {
-        File::options()
+        durable::private_file()
             .read(true)
             .write(true)
             .create(true)

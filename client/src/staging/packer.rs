@@ -13,6 +13,7 @@ use std::{
 use phdfs_common::{
     checksum::{crc32c, crc32c_joined},
     clock::Timestamp,
+    content_hash::ContentHash,
     ids::{DatasetId, PileId},
     limits::MAX_PILE_ENTRIES,
     path::split_name,
@@ -120,6 +121,7 @@ impl Packer {
         path: &str,
         attributes: Attributes,
         pieces: Vec<Piece>,
+        hash: Option<ContentHash>,
     ) -> Result<(), &'static str> {
         if self.tree.contains_key(&format!("{path}/")) {
             return Err("a directory has the same name");
@@ -127,7 +129,7 @@ impl Packer {
         self.add_dir(split_name(path).0, None)?;
         let size = pieces.iter().map(|piece| u64::from(piece.len)).sum();
         let crc = crc32c_joined(pieces.iter().map(|piece| (piece.crc, piece.len)));
-        let (content, written) = (Content::Piled { pieces, group: 0..1 }, Timestamp(0));
+        let (content, written) = (Content::Piled { pieces, group: 0..1, hash }, Timestamp(0));
         let file = FileRecord { size, crc, attributes, written, content };
         self.tree.insert(path.to_owned(), Node::File(file));
         Ok(())

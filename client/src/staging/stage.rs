@@ -33,6 +33,7 @@ use crate::{
     Chunks, Client, Dataset, Error, Fields, OpenOptions, Progress, Report, Result,
     error::Detail,
     prefetch::{Locality, Step},
+    transfer::resolve,
 };
 
 const WRITE_BYTES: u64 = 2 << 20;
@@ -141,7 +142,7 @@ async fn stage_from(
     dir: &Path,
     options: StageOptions,
 ) -> Result<Staged> {
-    let folder = Folder::claim(dir).await?;
+    let folder = Folder::claim(&resolve(dir)?).await?;
     let (made, folder, path, options) = spawn_blocking(move || {
         // So the ranks of a node get one version, even of a dataset that is being written. And a
         // job that names its version needs no cluster once it has its copy.

@@ -19,7 +19,7 @@ use tar::{Builder, EntryType, Header};
 use tempfile::TempPath;
 use tokio::task::spawn_blocking;
 
-use super::{Progress, Report, scan::below};
+use super::{Progress, Report, local::resolve, scan::below};
 use crate::{Chunk, Client, Dataset, Error, Fields, OpenOptions, Result, manifest::Manifest};
 
 const BLOCK_BYTES: u64 = 512;
@@ -50,7 +50,7 @@ impl Client {
         target: impl AsRef<Path>,
         options: ExportOptions,
     ) -> Result<Report> {
-        let target = target.as_ref().to_owned();
+        let target = resolve(target.as_ref())?;
         if OTHER_FORMATS.iter().any(|&format| target.extension().is_some_and(|own| own == format)) {
             let why = "an export is a plain tar; name it .tar, or pipe it through a compressor";
             return Err(Error::invalid(format!("name {target:?}"), why));

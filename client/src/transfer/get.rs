@@ -1,7 +1,7 @@
 //! Copying a stored tree to this machine.
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io,
     path::{Path, PathBuf},
     sync::Arc,
@@ -14,7 +14,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 
 use super::{
     Progress, Report,
-    local::{Draft, Source, parent, restore_attributes},
+    local::{Draft, Filesystems, Source, parent, resolve, restore_attributes},
 };
 use crate::{Chunk, Chunks, Client, Dataset, Error, ErrorKind, OpenOptions, Result};
 
@@ -77,63 +77,67 @@ impl Target {
     }
 
     /// Makes the directories, and gives the files that are to be fetched, in pile order.
-    fn prepare(&self, report: &mut Report) -> Result<Vec<u32>> {
+    fn prepare(&self, filesystems: &mut Filesystems, report: &mut Report) -> Result<Vec<u32>> {
         let manifest = self.dataset.manifest();
         let is_file = manifest.dirs().next().is_none();
         let top = if is_file { parent(&self.root) } else { &self.root };
-        fs::create_dir_all(top).map_err(|cause| Error::local(&self.root, cause))?;
+        filesystems.create_dir_all(top).map_err(|cause| Error::local(&self.root, cause))?;
         if is_file {
             Draft::remove_abandoned(top);
         }
         for dir in manifest.dirs().map(|(path, _)| self.local(path)) {
-            match fs::create_dir_all(&dir) {
+            match filesystems.create_dir_all(&dir) {
                 Ok(()) if self.was_there => Draft::remove_abandoned(&dir),
                 Ok(()) => {}
                 Err(cause) => report.failures.push(Error::local(dir, cause)),
             }
         }
         let mut files = manifest.in_pile_order();
-        files.retain(|&file| {
-            match self.is_needed(file as usize) {
-                Ok(true) => {
-                    self.options.progress.found(1, manifest.file(file as usize).size);
-                    return true;
-                }
-                Ok(false) => report.already_there += 1,
-                Err(cause) => {
-                    report.failures.push(Error::local(self.local_file(file as usize), cause))
-                }
-            }
-            false
+        let (taken, free): (Vec<_>, Vec<_>) = files.iter().partition(|&&file| {
+            self.was_there && self.local_file(file as usize).symlink_metadata().is_ok()
         });
+        let mut needed = vec![false; manifest.len()];
+        free.into_iter().for_each(|file: u32| needed[file as usize] = true);
+        for (file, is_same) in self.compare(taken) {
+            match is_same {
+                Ok(true) => report.already_there += 1,
+                Ok(false) if self.options.overwrite => needed[file] = true,
+                Ok(false) => report.failures.push(Error::local(self.local_file(file), differs())),
+                Err(error) => report.failures.push(error),
+            }
+        }
+        files.retain(|&file| needed[file as usize]);
+        let bytes = files.iter().map(|&file| manifest.file(file as usize).size).sum();
+        self.options.progress.found(files.len() as u64, bytes);
         Ok(files)
     }
 
-    fn is_needed(&self, file: usize) -> io::Result<bool> {
-        if !self.was_there || self.local_file(file).symlink_metadata().is_err() {
-            return Ok(true);
-        }
-        match self.is_same(file) {
-            true => Ok(false),
-            false if self.options.overwrite => Ok(true),
-            false => Err(differs()),
-        }
-    }
-
-    fn is_same(&self, file: usize) -> bool {
-        let stored = self.dataset.manifest().file(file);
-        Source::open(&self.local_file(file)).is_ok_and(|local| {
-            // A file in an outside source has no checksum, and an earlier run left it its mtime.
-            let is_twin = stored.crc == 0 && local.attributes().mtime == stored.attributes.mtime;
-            local.size() == stored.size && (is_twin || local.crc().ok() == Some(stored.crc))
-        })
+    /// Says of each file whether the local one has its contents. A stored file that has no hash on
+    /// record is read, unless the sizes settle it.
+    fn compare(&self, files: Vec<u32>) -> impl Iterator<Item = (usize, Result<bool>)> {
+        let manifest = self.dataset.manifest();
+        let (same_size, other_size): (Vec<_>, Vec<_>) =
+            files.into_iter().map(|file| file as usize).partition(|&file| {
+                let local = self.local_file(file).metadata();
+                local.is_ok_and(|local| local.is_file() && local.len() == manifest.file(file).size)
+            });
+        let unhashed = same_size.iter().copied().filter(|&file| manifest.hash(file).is_none());
+        let mut unhashed = self.dataset.stream_files(unhashed.collect::<Vec<_>>());
+        let compared = same_size.into_iter().map(move |file| {
+            let read = || self.dataset.fetcher().runtime.block_on(unhashed.hash_next_file());
+            let stored = manifest.hash(file).map_or_else(read, Ok);
+            (file, stored.map(|stored| Source::hash(&self.local_file(file)).ok() == Some(stored)))
+        });
+        other_size.into_iter().map(|file| (file, Ok(false))).chain(compared)
     }
 
     fn publish(&self, file: usize, draft: Draft) -> io::Result<()> {
         match draft.publish(self.dataset.manifest().file(file).attributes, self.options.overwrite) {
             // Another run into the same directory may have got there first.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                self.is_same(file).then_some(()).ok_or_else(differs)
+                let is_same =
+                    self.compare(vec![file as u32]).all(|(_, same)| same.unwrap_or(false));
+                is_same.then_some(()).ok_or_else(differs)
             }
             outcome => outcome,
         }
@@ -183,7 +187,8 @@ impl Target {
 
 impl Client {
     /// Copies the contents of the stored directory `source` into `target`, which is created. A
-    /// single file lands where `cp` would put it. All files come from one version.
+    /// single file lands where `cp` would put it. All files come from one version, and are on
+    /// disk when this returns.
     ///
     /// Local files that already have the same contents are skipped. A file that cannot be copied
     /// is named in the report, and does not stop the others, unless the whole cluster is down.
@@ -193,22 +198,24 @@ impl Client {
         target: impl AsRef<Path>,
         options: GetOptions,
     ) -> Result<Report> {
+        let root = resolve(target.as_ref())?;
         let dataset =
             self.open_with(source, OpenOptions::default().without_fields().brief(true)).await?;
-        let (source, root): (StorePath, _) = (source.parse()?, target.as_ref().to_owned());
+        let source: StorePath = source.parse()?;
         let prepared = spawn_blocking(move || {
             let target = Target::new(dataset, source.inner.as_str(), root, options);
-            let mut report = Report::default();
-            target.prepare(&mut report).map(|files| (Arc::new(target), files, report))
+            let (mut filesystems, mut report) = Default::default();
+            let files = target.prepare(&mut filesystems, &mut report)?;
+            Result::<_>::Ok((Arc::new(target), files, filesystems, report))
         });
-        let (target, files, mut report) = prepared.await??;
+        let (target, files, filesystems, mut report) = prepared.await??;
         let chunks = target.dataset.stream_files(files.into_iter().map(|file| file as usize));
         write_files(self, &target, chunks, &mut report).await?;
         let finished = spawn_blocking(move || {
             target.finish(&mut report);
-            report
+            filesystems.sync().map(|()| report)
         });
-        Ok(finished.await?)
+        finished.await?
     }
 }
 

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use phdfs_common::{
-    checksum::crc32c,
+    content_hash::ContentHash,
     path::{InnerPath, StorePath, Tree},
     wire::{Attributes, FileRecord, Node, Refusal, Schema, change::Change, namenode::Scope},
 };
@@ -41,6 +41,7 @@ pub(super) struct Loaded {
     pub path: InnerPath,
     pub attributes: Attributes,
     pub contents: Bytes,
+    pub hash: ContentHash,
     pub hints: Hints,
 }
 
@@ -112,22 +113,33 @@ impl Ingest {
         Ok(())
     }
 
-    /// What is stored at each path.
-    pub async fn stored(&self, paths: Vec<InnerPath>) -> Result<Vec<Option<Node>>> {
+    /// What is stored at each path. A file comes with its hash wherever `needs_hash` says so of
+    /// its position and record.
+    pub async fn stored(
+        &self,
+        paths: &[InnerPath],
+        needs_hash: impl Fn(usize, &FileRecord) -> bool,
+    ) -> Result<Vec<Option<Node>>> {
         if self.is_fresh {
             return Ok(vec![None; paths.len()]);
         }
-        self.client.0.namenodes.lookup(&Scope::Named(self.tree.clone()), &paths).await
+        let needs_hash = |at, file: &FileRecord| !self.replaces_all && needs_hash(at, file);
+        self.client.look_up_with_hashes(&self.tree, paths, needs_hash).await
     }
 
-    /// Decides whether a file is to be sent, and accounts for it if not. `is_same` says whether it
-    /// has a stored file's contents.
-    pub fn admit(
+    /// Whether it takes the contents to tell if a source's file is to replace `stored`.
+    fn compares_contents(&self, stored: &FileRecord, size: u64, attributes: Attributes) -> bool {
+        stored.size == size && (!self.overwrite || stored.attributes == attributes)
+    }
+
+    /// Decides whether a file is to be sent, and accounts for it if not. The file's `hash` is needed
+    /// only if [`Ingest::compares_contents`].
+    fn admit(
         &mut self,
         path: &InnerPath,
         attributes: Attributes,
         stored: Option<&Node>,
-        is_same: impl FnOnce(&FileRecord) -> bool,
+        hash: Option<ContentHash>,
     ) -> bool {
         let refusal = match stored {
             None => return true,
@@ -136,7 +148,7 @@ impl Ingest {
             Some(Node::File(file)) if self.overwrite && file.attributes != attributes => {
                 return true;
             }
-            Some(Node::File(file)) if is_same(file) => {
+            Some(Node::File(file)) if hash.is_some() && file.hash() == hash => {
                 self.report.already_there += 1;
                 return false;
             }
@@ -152,19 +164,41 @@ impl Ingest {
     }
 
     pub async fn store(&mut self, batch: Vec<Loaded>) -> Result<()> {
-        let stored = self.stored(batch.iter().map(|file| file.path.clone()).collect()).await?;
-        for (Loaded { path, attributes, contents, hints }, stored) in batch.into_iter().zip(stored)
-        {
+        let paths: Vec<_> = batch.iter().map(|file| file.path.clone()).collect();
+        let stored = self.stored(&paths, |at, stored| {
+            self.compares_contents(stored, batch[at].contents.len() as u64, batch[at].attributes)
+        });
+        let stored = stored.await?;
+        for (file, stored) in batch.into_iter().zip(stored) {
+            let Loaded { path, attributes, contents, hash, hints } = file;
             let size = contents.len() as u64;
-            let is_same = |file: &FileRecord| file.size == size && file.crc == crc32c(&contents);
-            if self.admit(&path, attributes, stored.as_ref(), is_same) {
+            if self.admit(&path, attributes, stored.as_ref(), Some(hash)) {
                 hints.apply(&mut self.writer);
                 let file = self.writer.incoming(path, attributes);
-                self.writer.add_incoming(file, &contents).await?;
+                self.writer.add_incoming(file, &contents, Some(hash)).await?;
             }
             self.progress.done(1, size);
         }
         Ok(())
+    }
+
+    /// Does what [`Ingest::admit`] does for a file that is too large to hold. `hash` reads all of
+    /// it, and is awaited only if that is the one way to tell.
+    pub async fn admit_large(
+        &mut self,
+        path: &InnerPath,
+        size: u64,
+        attributes: Attributes,
+        hash: impl Future<Output = Result<ContentHash>>,
+    ) -> Result<bool> {
+        let compares = |stored: &FileRecord| self.compares_contents(stored, size, attributes);
+        let stored = self.stored(std::slice::from_ref(path), |_, stored| compares(stored));
+        let stored = stored.await?.pop().flatten();
+        let hash = match &stored {
+            Some(Node::File(stored)) if compares(stored) => Some(hash.await?),
+            _ => None,
+        };
+        Ok(self.admit(path, attributes, stored.as_ref(), hash))
     }
 
     pub async fn finish(self) -> Result<Report> {

@@ -1,18 +1,57 @@
 //! Reading and writing single files on this machine. Everything here blocks.
 
 use std::{
+    collections::{HashMap, hash_map::Entry},
     fs::{self, File, Permissions, TryLockError},
     io::{self, Read, Write},
     os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
-use phdfs_common::{checksum::Crc32c, clock::Timestamp, wire::Attributes};
+use phdfs_common::{
+    clock::Timestamp,
+    content_hash::{ContentHash, ContentHasher},
+    local_path,
+    wire::Attributes,
+};
 use rustix::fs::OFlags;
 use tempfile::NamedTempFile;
 
+use crate::{Error, Result};
+
 const DRAFT_PREFIX: &str = ".phdfs-draft-";
 const DRAFT_ATTEMPTS: usize = 8;
+
+/// The path that a caller means by `typed`. See [`local_path`].
+pub(crate) fn resolve(typed: &Path) -> Result<PathBuf> {
+    local_path::resolve(typed).map_err(|why| Error::invalid(format!("path {typed:?}"), why))
+}
+
+/// Makes what is written below some directories durable, with one `syncfs` for each filesystem.
+/// An `fsync` of each small file would take far longer than the writing.
+#[derive(Default)]
+pub(crate) struct Filesystems {
+    /// A directory of each, by device.
+    open: HashMap<u64, (PathBuf, File)>,
+}
+
+impl Filesystems {
+    /// Creates `dir` and its parents. The kernel reports only the write errors that come after this.
+    pub fn create_dir_all(&mut self, dir: &Path) -> io::Result<()> {
+        fs::create_dir_all(dir)?;
+        if let Entry::Vacant(new) = self.open.entry(dir.metadata()?.dev()) {
+            new.insert((dir.to_owned(), File::open(dir)?));
+        }
+        Ok(())
+    }
+
+    /// Returns once all that was written is on disk.
+    pub fn sync(self) -> Result<()> {
+        self.open.into_values().try_for_each(|(path, dir)| {
+            rustix::fs::syncfs(dir).map_err(|cause| Error::local(path, cause.into()))
+        })
+    }
+}
 
 /// The directory that holds `path`.
 pub(super) fn parent(path: &Path) -> &Path {
@@ -125,13 +164,13 @@ impl Source {
         if has_changed { Err(changed()) } else { Ok(bytes) }
     }
 
-    /// The checksum of the rest of the file.
-    pub fn crc(mut self) -> io::Result<u32> {
-        let mut crc = Crc32c::default();
-        while !self.is_finished() {
-            crc.update(&self.read(1 << 20)?);
+    /// The hash of the file at `path`.
+    pub fn hash(path: &Path) -> io::Result<ContentHash> {
+        let (mut source, mut hasher) = (Self::open(path)?, ContentHasher::default());
+        while !source.is_finished() {
+            hasher.update(&source.read(1 << 20)?);
         }
-        Ok(crc.value())
+        Ok(hasher.finish())
     }
 }
 

@@ -24,7 +24,7 @@ pub use archive::Archive;
 pub use export::ExportOptions;
 pub use get::GetOptions;
 pub(crate) use ingest::Hints;
-pub(crate) use local::{Draft, attributes};
+pub(crate) use local::{Draft, Filesystems, attributes, resolve};
 pub use pack::pack;
 pub use put::PutOptions;
 pub(crate) use scan::Scan;

@@ -8,18 +8,19 @@ use std::{
 };
 
 use futures::StreamExt;
-use phdfs_common::{path::InnerPath, wire::Node};
+use phdfs_common::{content_hash::ContentHash, path::InnerPath};
 use tokio::task::spawn_blocking;
 
 use super::{
     Progress, Report,
     ingest::{Hints, Ingest, Loaded},
-    local::Source,
+    local::{Source, resolve},
     plan::Plan,
     scan::Scan,
 };
 use crate::{
     Client, Error, ErrorKind, Fields, Filter, Layout, Result, WriteOptions, layout::Placed,
+    staging::Copy,
 };
 
 /// Small files are read in batches, several at once, which hides a slow source's latency.
@@ -109,11 +110,18 @@ impl Job {
         let local = self.scan.local_path(&path);
         let load = || {
             let mut source = Source::open(&local)?;
-            let contents = source.read(MAX_LOADED_BYTES as usize)?.into();
+            let contents = source.read(MAX_LOADED_BYTES as usize)?;
             if !source.is_finished() {
                 return Err(io::Error::other("it grew while the tree was being read"));
             }
-            Ok(Loaded { path, attributes: source.attributes(), contents, hints: self.hints(turn) })
+            let (attributes, hash) = (source.attributes(), ContentHash::of(&contents));
+            Ok(Loaded {
+                path,
+                attributes,
+                contents: contents.into(),
+                hash,
+                hints: self.hints(turn),
+            })
         };
         load().map_err(|cause| Error::local(&local, cause))
     }
@@ -132,7 +140,9 @@ impl Client {
         target: &str,
         options: PutOptions,
     ) -> Result<Report> {
-        let source = source.as_ref().to_owned();
+        let source = resolve(source.as_ref())?;
+        let own = source.clone();
+        spawn_blocking(move || Copy::refuse_as_folder(&own)).await??;
         let is_dir = on_file(&source, |source| Ok(source.metadata()?.is_dir())).await?;
         let target = self.landing(&source, is_dir, target).await?;
         let (inner, PutOptions { filter, progress, .. }) = (target.inner.clone(), options.clone());
@@ -202,12 +212,7 @@ async fn store_large(
 ) -> Result<()> {
     let mut source = on_file(&local, Source::open).await?;
     let (size, attributes) = (source.size(), source.attributes());
-    let stored = ingest.stored(vec![path.clone()]).await?.pop().flatten();
-    let mut crc = None;
-    if matches!(&stored, Some(Node::File(file)) if file.size == size) {
-        crc = Some(on_file(&local, |local| Source::open(local)?.crc()).await?);
-    }
-    if !ingest.admit(&path, attributes, stored.as_ref(), |file| Some(file.crc) == crc) {
+    if !ingest.admit_large(&path, size, attributes, on_file(&local, Source::hash)).await? {
         return Ok(());
     }
     hints.apply(&mut ingest.writer);

@@ -5,10 +5,10 @@ use std::path::Path;
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 use phdfs_common::{
-    checksum::Crc32c,
+    content_hash::{ContentHash, ContentHasher},
     limits::MAX_PILE_DATA_BYTES,
     path::{InnerPath, split_name},
-    wire::{Attributes, Node, Refusal, slots::SourceFault},
+    wire::{Attributes, Refusal, slots::SourceFault},
 };
 use tokio_util::task::AbortOnDropHandle;
 
@@ -114,9 +114,10 @@ impl Client {
             batch_bytes += object.size;
             let (path, attributes) = (path.clone(), object.attributes);
             let outcome = match small {
-                Some(small) => {
-                    small.map(|contents| batch.push(Loaded { path, attributes, contents, hints }))
-                }
+                Some(small) => small.map(|contents| {
+                    let hash = ContentHash::of(&contents);
+                    batch.push(Loaded { path, attributes, contents, hash, hints });
+                }),
                 None => store_large(&mut ingest, source, path, object, hints).await,
             };
             match outcome {
@@ -140,16 +141,14 @@ async fn store_large(
         let starts = stream::iter((0..object.size).step_by(PART_BYTES as usize));
         starts.map(|start| fetch(source, object, start)).buffered(PARTS_AT_ONCE).boxed()
     };
-    let stored = ingest.stored(vec![path.clone()]).await?.pop().flatten();
-    let mut crc = None;
-    if matches!(&stored, Some(Node::File(file)) if file.size == object.size) {
-        let (mut sum, mut parts) = (Crc32c::default(), parts());
+    let hash = async {
+        let (mut hasher, mut parts) = (ContentHasher::default(), parts());
         while let Some(part) = parts.next().await {
-            sum.update(&part?);
+            hasher.update(&part?);
         }
-        crc = Some(sum.value());
-    }
-    if !ingest.admit(&path, object.attributes, stored.as_ref(), |file| Some(file.crc) == crc) {
+        Ok(hasher.finish())
+    };
+    if !ingest.admit_large(&path, object.size, object.attributes, hash).await? {
         ingest.progress.done(1, object.size);
         return Ok(());
     }

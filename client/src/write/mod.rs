@@ -13,8 +13,8 @@ use std::{collections::VecDeque, sync::Arc, time::SystemTime};
 pub(crate) use packer::Incoming;
 use packer::{Packer, Pieces};
 use phdfs_common::{
-    checksum::Crc32c,
     clock::Timestamp,
+    content_hash::{ContentHash, ContentHasher},
     limits::{BLOCK_DATA_BYTES, MAX_FILE_BYTES, MAX_PILE_DATA_BYTES},
     path::{InnerPath, StorePath},
     wire::{
@@ -229,16 +229,22 @@ impl Writer {
         contents: impl AsRef<[u8]>,
     ) -> Result<()> {
         let file = self.describe(path, metadata)?;
-        self.add_incoming(file, contents.as_ref()).await
+        self.add_incoming(file, contents.as_ref(), None).await
     }
 
-    pub(crate) async fn add_incoming(&mut self, file: Incoming, contents: &[u8]) -> Result<()> {
+    /// Adds a whole file. A caller that has the `hash` of its contents saves the writer that work.
+    pub(crate) async fn add_incoming(
+        &mut self,
+        file: Incoming,
+        contents: &[u8],
+        hash: Option<ContentHash>,
+    ) -> Result<()> {
         if contents.len() > self.packer.pile_bytes() {
             let mut writer = self.create_incoming(file);
             writer.write(contents).await?;
             return writer.finish().await;
         }
-        self.packer.add_file(file, contents);
+        self.packer.add_file(file, contents, hash.unwrap_or_else(|| ContentHash::of(contents)));
         self.send_full(false).await
     }
 
@@ -250,7 +256,13 @@ impl Writer {
 
     pub(crate) fn create_incoming(&mut self, file: Incoming) -> FileWriter<'_> {
         let pieces = self.packer.start_pieces();
-        FileWriter { writer: self, file, pieces, crc: Crc32c::default(), held: Vec::new() }
+        FileWriter {
+            writer: self,
+            file,
+            pieces,
+            hasher: ContentHasher::default(),
+            held: Vec::new(),
+        }
     }
 
     /// Adds a directory, which may stay empty, or sets the metadata of one that exists.
@@ -344,7 +356,7 @@ pub struct FileWriter<'a> {
     writer: &'a mut Writer,
     file: Incoming,
     pieces: Pieces,
-    crc: Crc32c,
+    hasher: ContentHasher,
     /// The next piece. It is packed only once more bytes show that it is not the last.
     held: Vec<u8>,
 }
@@ -368,7 +380,7 @@ impl FileWriter<'_> {
             }
             let (part, rest) = bytes.split_at(bytes.len().min(pile_bytes - self.held.len()));
             self.held.extend_from_slice(part);
-            self.crc.update(part);
+            self.hasher.update(part);
             bytes = rest;
         }
         Ok(())
@@ -376,10 +388,10 @@ impl FileWriter<'_> {
 
     /// Ends the file. It appears when the [`Writer`] commits its last piece.
     pub async fn finish(self) -> Result<()> {
-        let Self { writer, file, pieces, crc, held } = self;
+        let Self { writer, file, pieces, hasher, held } = self;
         match pieces.bytes {
-            0 => writer.packer.add_file(file, &held),
-            _ => writer.packer.add_last_piece(file, pieces, &held, crc.value()),
+            0 => writer.packer.add_file(file, &held, hasher.finish()),
+            _ => writer.packer.add_last_piece(file, pieces, &held, hasher.finish()),
         }
         writer.send_full(false).await
     }

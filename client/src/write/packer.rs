@@ -2,7 +2,9 @@
 
 use bytes::Bytes;
 use phdfs_common::{
+    checksum::crc32c_joined,
     clock::Timestamp,
+    content_hash::ContentHash,
     format::{BlockTail, EntryName, PileBuilder},
     ids::{FileId, PileId, random_u64},
     limits::{BLOCK_ENTRIES, MAX_BLOCK_PILES},
@@ -108,9 +110,9 @@ impl Packer {
     pub fn start_group(&mut self) {
         let (first_entry, first_file) = self.group_start;
         for file in &mut self.block.files[first_file..] {
-            let (Content::Piled { group, .. } | Content::Outside { group, .. }) =
-                &mut file.record.content;
-            *group = first_entry..self.pile.entries();
+            if let Content::Piled { group, .. } = &mut file.record.content {
+                *group = first_entry..self.pile.entries();
+            }
         }
         self.group_start = (self.pile.entries(), self.block.files.len());
     }
@@ -124,11 +126,11 @@ impl Packer {
     }
 
     /// Adds a file that fits in a pile.
-    pub fn add_file(&mut self, file: Incoming, data: &[u8]) {
+    pub fn add_file(&mut self, file: Incoming, data: &[u8], hash: ContentHash) {
         self.keep_together(1, data.len() as u64, file.path.as_str().len());
         let mut pieces = self.start_pieces();
-        let crc = self.push(&file, &mut pieces, data, true).crc;
-        self.record(file, pieces, crc);
+        self.push(&file, &mut pieces, data, Some(hash));
+        self.record(file, pieces, hash);
     }
 
     pub fn start_pieces(&mut self) -> Pieces {
@@ -139,21 +141,34 @@ impl Packer {
     /// Adds a piece that is not its file's last. It gets a pile to itself.
     pub fn add_piece(&mut self, file: &Incoming, pieces: &mut Pieces, data: &[u8]) {
         self.close_pile(false);
-        self.push(file, pieces, data, false);
+        self.push(file, pieces, data, None);
         self.close_pile(true);
     }
 
     /// Adds the piece that ends a file whose other pieces have just been added.
-    pub fn add_last_piece(&mut self, file: Incoming, mut pieces: Pieces, data: &[u8], crc: u32) {
+    pub fn add_last_piece(
+        &mut self,
+        file: Incoming,
+        mut pieces: Pieces,
+        data: &[u8],
+        hash: ContentHash,
+    ) {
         let earlier = self.block.piles.iter_mut().rev().take(pieces.pieces.len());
         earlier.for_each(|pile| pile.is_awaited = false);
-        self.push(&file, &mut pieces, data, true);
-        self.record(file, pieces, crc);
+        self.push(&file, &mut pieces, data, Some(hash));
+        self.record(file, pieces, hash);
         // Its group is in its first pile, where it is alone.
         self.group_start = (self.pile.entries(), self.block.files.len());
     }
 
-    fn push(&mut self, file: &Incoming, pieces: &mut Pieces, data: &[u8], is_last: bool) -> Piece {
+    /// Adds a piece to the open pile. The file's last piece comes with the `hash` of the whole.
+    fn push(
+        &mut self,
+        file: &Incoming,
+        pieces: &mut Pieces,
+        data: &[u8],
+        hash: Option<ContentHash>,
+    ) {
         let end = pieces.bytes + data.len() as u64;
         let name = EntryName {
             path: file.path.clone(),
@@ -162,17 +177,22 @@ impl Packer {
             attributes: file.attributes,
             group: self.group_start.0,
             piece_offset: pieces.bytes,
-            file_size: is_last.then_some(end),
+            file_size: hash.map(|_| end),
+            hash,
         };
-        let piece = self.pile.push(&name, data);
-        pieces.pieces.push(piece);
+        pieces.pieces.push(self.pile.push(&name, data));
         pieces.bytes = end;
-        piece
     }
 
-    fn record(&mut self, file: Incoming, Pieces { pieces, bytes: size, .. }: Pieces, crc: u32) {
+    fn record(
+        &mut self,
+        file: Incoming,
+        Pieces { pieces, bytes: size, .. }: Pieces,
+        hash: ContentHash,
+    ) {
         let Incoming { path, attributes, written, condition } = file;
-        let content = Content::Piled { pieces, group: 0..1 };
+        let crc = crc32c_joined(pieces.iter().map(|piece| (piece.crc, piece.len)));
+        let content = Content::Piled { pieces, group: 0..1, hash: Some(hash) };
         self.block.path_bytes += path.as_str().len();
         let record = FileRecord { size, crc, attributes, written, content };
         self.block.files.push(NewFile { path, record, condition });
@@ -228,7 +248,8 @@ mod tests {
             written: Timestamp(0),
             condition: Condition::Absent,
         };
-        packer.add_file(file, &vec![0; len]);
+        let data = vec![0; len];
+        packer.add_file(file, &data, ContentHash::of(&data));
     }
 
     #[test]

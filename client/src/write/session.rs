@@ -1,16 +1,22 @@
 //! A writer's dealings with the cluster: its lease, and storing and committing one block.
 
-use std::{collections::HashMap, sync::Once, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Once,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 use phdfs_common::{
+    content_hash::ContentHash,
     format::BlockHeader,
     ids::{BlockId, LeaseId, NodeId},
+    path::StorePath,
     transport::Upload,
     wire::{
-        DatasetRecord, Refusal,
-        change::{Allocated, Change, Commit, Outcome, StoredBlock, min_replicas},
+        DatasetRecord, FileRecord, Node, Refusal,
+        change::{self, Allocated, Change, Commit, Outcome, StoredBlock, min_replicas},
     },
 };
 use tokio::{sync::oneshot, time::Instant};
@@ -78,26 +84,61 @@ impl Session {
             before.await.map_err(|_| Detail::Cancelled)?;
         }
         let ends_lease = turn.is_last && stored.is_some();
-        let sizes: Vec<_> = files.iter().map(|file| file.record.size).collect();
+        let sent: Vec<_> =
+            files.iter().map(|file| (file.record.size, file.record.hash())).collect();
         let commit = Commit { dataset: self.dataset.current.dataset, block: stored, dirs, files };
         let outcome = self.client.change(&self.dataset.name, Change::Commit(commit)).await?;
-        let Outcome::Committed(committed) = outcome else { return Err(Detail::Unexpected.into()) };
+        let Outcome::Committed(mut committed) = outcome else {
+            return Err(Detail::Unexpected.into());
+        };
         let _ = turn.done.send(());
         if ends_lease {
             self.renewal.lock().await.take();
         }
 
+        self.recheck_conflicts(&sent, &mut committed).await?;
         let mut report = Report::default();
-        (report.files, report.bytes) = (sizes.len() as u64, sizes.iter().sum());
+        (report.files, report.bytes) = (sent.len() as u64, sent.iter().map(|file| file.0).sum());
         report.already_there = committed.already_stored.len() as u64;
         let refused = committed.refused_files.iter().map(|(position, _)| position);
         for &position in refused.chain(&committed.already_stored) {
             report.files -= 1;
-            report.bytes -= sizes.get(position as usize).ok_or(Detail::Unexpected)?;
+            report.bytes -= sent.get(position as usize).ok_or(Detail::Unexpected)?.0;
         }
         let refusals = committed.refused_dirs.into_iter().chain(committed.refused_files);
         report.failures.extend(refusals.map(|(_, refusal)| Error::from(refusal)));
         Ok(Committed { report, piles: bytes })
+    }
+
+    /// The namenode cannot compare a file with a stored one that has no hash, and refuses it as
+    /// different. This reads such stored files, and counts those that match as already stored.
+    /// `sent` has the size and hash of each file of the commit.
+    async fn recheck_conflicts(
+        &self,
+        sent: &[(u64, Option<ContentHash>)],
+        committed: &mut change::Committed,
+    ) -> Result<()> {
+        let (mut positions, mut paths) = (Vec::new(), Vec::new());
+        for (position, refusal) in &committed.refused_files {
+            if let Refusal::Differs(path) = refusal {
+                let &(size, hash) = sent.get(*position as usize).ok_or(Detail::Unexpected)?;
+                positions.push((*position, size, hash));
+                paths.push(path.parse::<StorePath>()?.inner);
+            }
+        }
+        let tree = self.dataset.name.clone().into();
+        let is_comparable = |at: usize, stored: &FileRecord| stored.size == positions[at].1;
+        // The commit has happened, so a failure here only leaves the refusals as they are.
+        let stored = self.client.look_up_with_hashes(&tree, &paths, is_comparable).await;
+        let mut same = HashSet::new();
+        for (&(position, _, hash), stored) in positions.iter().zip(stored.unwrap_or_default()) {
+            if matches!(stored, Some(Node::File(file)) if file.hash() == hash) {
+                same.insert(position);
+            }
+        }
+        committed.refused_files.retain(|(position, _)| !same.contains(position));
+        committed.already_stored.extend(same);
+        Ok(())
     }
 
     /// Removes a new dataset that is still empty, if `error` says that its replication cannot be
@@ -127,7 +168,7 @@ impl Session {
                 }
                 Err(error) => return Err(error),
             };
-            if !retry.again().await {
+            if !retry.again(&error).await {
                 return Err(error);
             }
         }
@@ -158,6 +199,7 @@ impl Session {
             return Err(Refusal::TooFewDatanodes { needed, usable: pipeline.len() as u8 }.into());
         }
         let header = BlockHeader {
+            format: BlockHeader::FORMAT,
             cluster: self.client.0.cluster,
             dataset: self.dataset.current.dataset,
             dataset_name: self.dataset.name.clone(),

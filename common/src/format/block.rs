@@ -22,7 +22,6 @@ use crate::{
 
 const MAGIC: [u8; 8] = *b"PHDFSBLK";
 const END_MAGIC: [u8; 8] = *b"PHDFSEND";
-const FORMAT: u32 = 1;
 const HEADER_BYTES: usize = 512;
 const FOOTER_BYTES: usize = 16;
 
@@ -30,6 +29,8 @@ const FOOTER_BYTES: usize = 16;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct BlockHeader {
+    /// [`BlockHeader::FORMAT`] in a new block. A repaired replica keeps the one that it had.
+    pub format: u32,
     pub cluster: ClusterId,
     pub dataset: DatasetId,
     /// The dataset's name when the block was written.
@@ -38,10 +39,13 @@ pub struct BlockHeader {
 }
 
 impl BlockHeader {
+    /// The format in which blocks are written. All from 1 up to this are read.
+    pub const FORMAT: u32 = 2;
+
     /// The bytes that start the block.
     pub fn encode(&self) -> Bytes {
         let mut bytes = Vec::from(MAGIC);
-        bytes.put_u32_le(FORMAT);
+        bytes.put_u32_le(self.format);
         for id in [self.cluster.0, self.dataset.0, self.block.0] {
             bytes.put_u64_le(id);
         }
@@ -57,13 +61,14 @@ impl BlockHeader {
         if start.array().ok() != Some(MAGIC) {
             return Err(FormatError::NotABlock);
         }
-        match start.u32()? {
-            FORMAT => {}
-            other => return Err(FormatError::UnknownVersion(other)),
+        let format = start.u32()?;
+        if !(1..=Self::FORMAT).contains(&format) {
+            return Err(FormatError::UnknownVersion(format));
         }
         let mut fields = Fields::sealed(bytes, "header")?;
         fields.array::<12>()?;
         Ok(Self {
+            format,
             cluster: ClusterId(fields.u64()?),
             dataset: DatasetId(fields.u64()?),
             block: BlockId(fields.u64()?),

@@ -5,12 +5,15 @@
 //! table:   for each entry: offset u32, length u32, crc u32, first chunk sum u32
 //!          then the chunk sums: a u32 for each 64 KiB of each entry longer than that
 //! names:   for each entry: file id u64, write order i64, mtime i64, mode u32, group u32,
-//!          piece offset u64, file size u64 (all ones except in the last piece), path (u16, UTF-8)
-//! shape:   "PIL1", pile id u64, file bytes u32, entries u32, chunk sums u32, table crc u32,
+//!          piece offset u64, file size u64 (all ones except in the last piece),
+//!          content hash (16 bytes, zeros except in the last piece), path (u16, UTF-8)
+//! shape:   "PIL2", pile id u64, file bytes u32, entries u32, chunk sums u32, table crc u32,
 //!          names bytes u32, names crc u32, crc of the shape u32
 //! ```
 //!
 //! Reads need only the table. The names serve recovery and extraction; a rename outdates them.
+//!
+//! A pile of format 1 has "PIL1" in its shape, and no content hash in its names.
 
 use std::ops::Range;
 
@@ -20,15 +23,17 @@ use super::{Fields, FormatError, put_text, seal};
 use crate::{
     checksum::{CHUNK_BYTES, crc32c},
     clock::Timestamp,
+    content_hash::ContentHash,
     ids::{FileId, PileId},
     limits::{MAX_PATH_BYTES, MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES, MAX_PILE_NAMES_BYTES},
     path::InnerPath,
     wire::{Attributes, Piece},
 };
 
-const MAGIC: [u8; 4] = *b"PIL1";
+const MAGIC: [u8; 4] = *b"PIL2";
+const MAGIC_V1: [u8; 4] = *b"PIL1";
 const TABLE_ENTRY_BYTES: usize = 16;
-const NAME_FIXED_BYTES: usize = 50;
+const NAME_FIXED_BYTES: usize = 66;
 const NOT_LAST_PIECE: u64 = u64::MAX;
 
 /// The sizes and checksums of a pile's sections.
@@ -44,6 +49,7 @@ pub struct PileShape {
     table_crc: u32,
     names_len: u32,
     names_crc: u32,
+    magic: [u8; 4],
 }
 
 impl PileShape {
@@ -86,7 +92,7 @@ impl PileShape {
 
     pub(super) fn encode(&self, bytes: &mut Vec<u8>) {
         let start = bytes.len();
-        bytes.extend(MAGIC);
+        bytes.extend(self.magic);
         bytes.put_u64_le(self.id.0);
         let Self { data_len, entries, chunk_sums, table_crc, names_len, names_crc, .. } = *self;
         for field in [data_len, entries, chunk_sums, table_crc, names_len, names_crc] {
@@ -106,9 +112,10 @@ impl PileShape {
             table_crc: fields.u32()?,
             names_len: fields.u32()?,
             names_crc: fields.u32()?,
+            magic,
         };
         fields.ensure(
-            magic == MAGIC
+            [MAGIC, MAGIC_V1].contains(&magic)
                 && shape.data_len <= MAX_PILE_DATA_BYTES
                 && shape.entries <= MAX_PILE_ENTRIES
                 && shape.chunk_sums <= 2 * MAX_PILE_DATA_BYTES / CHUNK_BYTES
@@ -219,6 +226,8 @@ pub struct EntryName {
     pub piece_offset: u64,
     /// The file's size, which a streaming writer knows only at the last piece.
     pub file_size: Option<u64>,
+    /// The hash of the whole file, which likewise only the last piece has.
+    pub hash: Option<ContentHash>,
 }
 
 impl EntryName {
@@ -235,6 +244,10 @@ impl EntryName {
                 group: fields.u32()?,
                 piece_offset: fields.u64()?,
                 file_size: Some(fields.u64()?).filter(|&size| size != NOT_LAST_PIECE),
+                hash: match shape.magic {
+                    MAGIC_V1 => None,
+                    _ => ContentHash::from_stored(fields.array()?),
+                },
                 path: fields.text()?,
             })
         };
@@ -249,6 +262,7 @@ impl EntryName {
         bytes.put_u32_le(self.group);
         bytes.put_u64_le(self.piece_offset);
         bytes.put_u64_le(self.file_size.unwrap_or(NOT_LAST_PIECE));
+        bytes.extend(ContentHash::to_stored(self.hash));
         put_text(bytes, self.path.as_str());
     }
 }
@@ -337,6 +351,7 @@ impl PileBuilder {
             table_crc: crc32c(&bytes[data_len..]),
             names_len: names.len() as u32,
             names_crc: crc32c(&names),
+            magic: MAGIC,
         };
         bytes.extend(names);
         shape.encode(&mut bytes);

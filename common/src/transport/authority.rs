@@ -47,7 +47,7 @@ impl CertificateAuthority {
     /// Opens the authority in `dir`.
     pub fn open(dir: &Path) -> Result<Self, CredentialsError> {
         let (certificate_path, key_path) = (dir.join("ca.pem"), dir.join("ca-key.pem"));
-        let read = |path: &Path| std::fs::read_to_string(path).map_err(file_error(path));
+        let read = |path: &Path| crate::config::read_small_file(path).map_err(file_error(path));
         let certificate_pem = read(&certificate_path)?;
         let key = KeyPair::from_pem(&read(&key_path)?)?;
         Ok(Self {

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use x509_parser::{parse_x509_certificate, x509::AttributeTypeAndValue};
 
 use super::{PROTOCOLS, certificate::OwnCertificate};
-use crate::{ids::ClusterId, wire::access::Fingerprint};
+use crate::{config, ids::ClusterId, wire::access::Fingerprint};
 
 /// Why certificates could not be made or used.
 #[derive(Debug, thiserror::Error)]
@@ -80,6 +80,12 @@ fn first<'a>(mut values: impl Iterator<Item = &'a AttributeTypeAndValue<'a>>) ->
     values.next()?.as_str().ok()
 }
 
+/// Reads the first certificate or key of a PEM file.
+pub(super) fn read_pem<T: PemObject>(path: &Path) -> Result<T, CredentialsError> {
+    let text = config::read_small_file(path).map_err(file_error(path))?;
+    T::from_pem_slice(text.as_bytes()).map_err(file_error(path))
+}
+
 const NOT_OURS: &str = "it is not a certificate that phdfs made";
 
 impl Identity {
@@ -97,7 +103,7 @@ impl Identity {
     }
 
     pub(super) fn cluster_of_authority(path: &Path) -> Result<ClusterId, CredentialsError> {
-        let der = CertificateDer::from_pem_file(path).map_err(file_error(path))?;
+        let der = read_pem::<CertificateDer>(path)?;
         let (_, certificate) = parse_x509_certificate(&der).map_err(file_error(path))?;
         let cluster = first(certificate.subject().iter_organization());
         cluster.and_then(|id| id.parse().ok()).ok_or(NOT_OURS).map_err(file_error(path))
@@ -126,11 +132,9 @@ impl TlsFiles {
         }
     }
 
-    /// Makes relative paths start from `dir`.
-    pub fn anchor(&mut self, dir: &Path) {
-        for path in [&mut self.authority, &mut self.certificate, &mut self.key] {
-            *path = dir.join(&path);
-        }
+    /// The three paths, for [resolving](crate::config::Location::resolve).
+    pub fn paths_mut(&mut self) -> [&mut PathBuf; 3] {
+        [&mut self.authority, &mut self.certificate, &mut self.key]
     }
 }
 
@@ -153,9 +157,9 @@ impl Credentials {
 
     /// Reads the files, for a peer that offers these protocol versions.
     pub fn load_speaking(files: &TlsFiles, protocols: &[&[u8]]) -> Result<Self, CredentialsError> {
-        let read = |path: &Path| CertificateDer::from_pem_file(path).map_err(file_error(path));
+        let read = read_pem::<CertificateDer>;
         let (authority, certificate) = (read(&files.authority)?, read(&files.certificate)?);
-        let key = PrivateKeyDer::from_pem_file(&files.key).map_err(file_error(&files.key))?;
+        let key = read_pem::<PrivateKeyDer>(&files.key)?;
         let identity =
             Identity::of(&certificate).ok_or(NOT_OURS).map_err(file_error(&files.certificate))?;
         let mut roots = RootCertStore::empty();

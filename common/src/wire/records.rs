@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     clock::Timestamp,
+    content_hash::ContentHash,
     ids::{DatasetId, NodeId, PileId},
     path::Label,
 };
@@ -30,12 +31,9 @@ pub struct Piece {
 /// Where a file's bytes are.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Content {
-    Piled {
-        /// In order. Even an empty file has one, so that its block names it.
-        pieces: Vec<Piece>,
-        /// The entries of the first piece's pile that are likely to be read with this file.
-        group: Range<u32>,
-    },
+    /// [`Content::Piled`] as format 1 stored it, with no hash.
+    #[serde(rename = "Piled")]
+    PiledV1 { pieces: Vec<Piece>, group: Range<u32> },
     /// In piles that no block holds. The file is listed before it is read, so its checksum and
     /// those of its pieces are unknown, and 0.
     Outside {
@@ -43,6 +41,16 @@ pub enum Content {
         group: Range<u32>,
         /// Changes when the object does.
         tag: String,
+    },
+    /// In the cluster's own blocks.
+    #[serde(rename = "PiledV2")]
+    Piled {
+        /// In order. Even an empty file has one, so that its block names it.
+        pieces: Vec<Piece>,
+        /// The entries of the first piece's pile that are likely to be read with this file.
+        group: Range<u32>,
+        /// Absent for a file that was recovered from a block of format 1.
+        hash: Option<ContentHash>,
     },
 }
 
@@ -60,18 +68,40 @@ pub struct FileRecord {
 
 impl FileRecord {
     pub fn pieces(&self) -> &[Piece] {
-        let (Content::Piled { pieces, .. } | Content::Outside { pieces, .. }) = &self.content;
+        let (Content::Piled { pieces, .. }
+        | Content::PiledV1 { pieces, .. }
+        | Content::Outside { pieces, .. }) = &self.content;
         pieces
     }
 
     pub fn group(&self) -> Range<u32> {
-        let (Content::Piled { group, .. } | Content::Outside { group, .. }) = &self.content;
+        let (Content::Piled { group, .. }
+        | Content::PiledV1 { group, .. }
+        | Content::Outside { group, .. }) = &self.content;
         group.clone()
     }
 
     /// The checksum, if it is known.
     pub fn checksum(&self) -> Option<u32> {
-        matches!(self.content, Content::Piled { .. }).then_some(self.crc)
+        (!matches!(self.content, Content::Outside { .. })).then_some(self.crc)
+    }
+
+    /// The hash of the contents, if it is known. Otherwise only the bytes can tell what they are.
+    pub fn hash(&self) -> Option<ContentHash> {
+        match self.content {
+            Content::Piled { hash, .. } => hash,
+            Content::PiledV1 { .. } | Content::Outside { .. } => None,
+        }
+    }
+
+    /// Whether the two records alone prove that the contents are the same: by their hashes, or
+    /// because one is the other after a move to another pile.
+    pub fn has_same_contents(&self, other: &Self) -> bool {
+        if let (Some(own), Some(other)) = (self.hash(), other.hash()) {
+            return own == other;
+        }
+        let write = |file: &Self| Some((file.written, file.size, file.checksum()?));
+        write(self).is_some_and(|own| Some(own) == write(other))
     }
 }
 

@@ -9,7 +9,7 @@ use phdfs_common::{
     limits::{MAX_BLOCK_PILES, MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES, MAX_REQUEST_ITEMS},
     path::InnerPath,
     wire::{
-        Attributes, FileRecord, Refusal,
+        Attributes, Content, FileRecord, Refusal,
         change::{Commit, Committed, Condition, NewFile, NewPile, StoredBlock},
     },
 };
@@ -118,6 +118,16 @@ pub fn add_piles(edit: &mut Edit, block: BlockId, lease: LeaseId, piles: &[NewPi
     Ok(())
 }
 
+/// Whether `new` is known to have the contents of `old`. Where `old` has no hash, the writer is told
+/// that the two differ, and compares the bytes itself.
+fn is_same(old: &FileRecord, new: &FileRecord) -> bool {
+    match new.content {
+        // A log entry of format 1 must replay as it was first applied.
+        Content::PiledV1 { .. } => (old.size, old.crc) == (new.size, new.crc),
+        _ => old.has_same_contents(new),
+    }
+}
+
 enum Added {
     New,
     AlreadyStored,
@@ -183,7 +193,7 @@ impl<'c> Linker<'_, '_, 'c> {
         let old = self.edit.tree().child(parent, name)?;
         let mut added = Added::New;
         if let (Some(Row { body: Body::File(old), .. }), Condition::Newer) = (&old, condition)
-            && (old.size, old.crc) != (record.size, record.crc)
+            && !is_same(old, record)
         {
             let is_stale = old.written >= record.written;
             self.set_aside(path, if is_stale { record } else { old })?;
@@ -205,7 +215,7 @@ impl<'c> Linker<'_, '_, 'c> {
                     return Ok(Added::AlreadyStored);
                 }
                 (None, _) | (_, Condition::Overwrite | Condition::Newer) => None,
-                (Some(Body::File(old)), _) if (old.size, old.crc) == (record.size, record.crc) => {
+                (Some(Body::File(old)), _) if is_same(old, record) => {
                     return Ok(Added::AlreadyStored);
                 }
                 (Some(Body::File(_)), Condition::Absent) => Some(Refusal::Differs),

@@ -6,6 +6,7 @@ use std::{collections::BTreeMap, time::Duration};
 use fastrand::Rng;
 use phdfs_common::{
     clock::Timestamp,
+    content_hash::ContentHash,
     ids::*,
     path::{InnerPath, Label, StorePath},
     wire::{change::*, *},
@@ -108,6 +109,7 @@ impl World {
             for entry in 0..3 {
                 let (crc, written) = (self.random.u32(..2), self.now);
                 let content = Content::Piled {
+                    hash: Some(ContentHash::of(&crc.to_le_bytes())),
                     pieces: vec![Piece { pile, entry, len: 10, crc }],
                     group: 0..3,
                 };

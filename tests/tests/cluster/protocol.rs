@@ -121,6 +121,7 @@ async fn only_an_upload_that_is_ended_and_is_the_block_it_claims_to_be_is_stored
     let cluster = Cluster::start(1).await;
     let credentials = Credentials::load(&files(&cluster, "admin")).unwrap();
     let header = BlockHeader {
+        format: BlockHeader::FORMAT,
         cluster: credentials.identity().cluster,
         dataset: DatasetId(1),
         dataset_name: "ds".to_owned().try_into().unwrap(),

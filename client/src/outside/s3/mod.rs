@@ -165,7 +165,7 @@ impl Bucket {
         let mut retry = Retry::new(RETRY_FOR);
         loop {
             match self.get_once(target, headers).await {
-                Err(Failure(SourceFault::Unreachable, _)) if retry.again().await => {}
+                Err(Failure(SourceFault::Unreachable, why)) if retry.again(&why).await => {}
                 outcome => return outcome,
             }
         }

@@ -7,19 +7,20 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use phdfs_common::{path::InnerPath, wire::Attributes};
+use phdfs_common::{content_hash::ContentHash, path::InnerPath, wire::Attributes};
 
 /// Enough to tell one file from another.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Summary {
     pub size: u64,
-    pub crc: u32,
+    /// Absent for a stored file whose contents are not known.
+    pub hash: Option<ContentHash>,
     pub attributes: Attributes,
 }
 
 impl Summary {
     pub fn has_contents_of(&self, other: &Self) -> bool {
-        (self.size, self.crc) == (other.size, other.crc)
+        self.hash.is_some() && self.hash == other.hash
     }
 }
 

@@ -4,10 +4,10 @@ use std::{collections::HashSet, path::PathBuf};
 
 use bytes::Bytes;
 use phdfs_common::{
-    checksum::{Crc32c, crc32c},
+    content_hash::{ContentHash, ContentHasher},
     limits::{MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES},
     path::{InnerPath, StorePath, split_name},
-    wire::{Attributes, Node, Refusal, change::Condition, namenode::Scope},
+    wire::{Attributes, Node, Refusal, change::Condition},
 };
 
 use super::{
@@ -84,7 +84,7 @@ fn dir_of(path: &InnerPath) -> &str {
 
 fn summary(node: Option<Node>) -> Option<Summary> {
     let Some(Node::File(file)) = node else { return None };
-    Some(Summary { size: file.size, crc: file.crc, attributes: file.attributes })
+    Some(Summary { size: file.size, hash: file.hash(), attributes: file.attributes })
 }
 
 /// What the files that stay side by side have in common, and whether they are a sample.
@@ -104,7 +104,8 @@ impl Store {
                         self.hold(Small { path, attributes, contents: first }).await?;
                     } else {
                         self.pack_pending().await?;
-                        let stored = self.ingest.stored(vec![path.clone()]).await?.pop().flatten();
+                        let stored = self.ingest.stored(std::slice::from_ref(&path), |_, _| true);
+                        let stored = stored.await?.pop().flatten();
                         let place = self.ledger.place(self.pending.archive, &path, summary(stored));
                         let rest = Rest::Archive(&mut feed);
                         self.store_parts(path, place, attributes, size, first, rest).await?;
@@ -171,8 +172,8 @@ impl Store {
     async fn pack_pending(&mut self) -> Result<()> {
         let (files, fields) = (std::mem::take(&mut self.pending.files), self.fields.clone());
         self.pending.bytes = 0;
-        let paths = files.iter().map(|file| file.path.clone()).collect();
-        let mut stored = self.ingest.stored(paths).await?.into_iter();
+        let paths: Vec<_> = files.iter().map(|file| file.path.clone()).collect();
+        let mut stored = self.ingest.stored(&paths, |_, _| true).await?.into_iter();
         let unit_of = |file| unit(fields.as_ref(), file);
         let units: Vec<_> = files.iter().map(|file| (file, unit_of(&file.path))).collect();
         let units: Vec<_> = units.chunk_by(|a, b| a.1 == b.1).collect();
@@ -213,18 +214,19 @@ impl Store {
 
     async fn store_small(&mut self, file: &Small, stored: Option<Summary>) -> Result<()> {
         let Small { ref path, attributes, ref contents } = *file;
-        let member = Summary { size: contents.len() as u64, crc: crc32c(contents), attributes };
+        let (size, hash) = (contents.len() as u64, Some(ContentHash::of(contents)));
+        let member = Summary { size, hash, attributes };
         let place = self.ledger.place(self.pending.archive, path, stored);
         if place.needs(&member) {
             let file = self.incoming(path.clone(), place, attributes);
-            self.ingest.writer.add_incoming(file, contents).await?;
+            self.ingest.writer.add_incoming(file, contents, hash).await?;
         }
         self.record(path.clone(), place, member, place.needs(&member));
         self.ingest.progress.done(1, member.size);
         Ok(())
     }
 
-    /// Its checksum is known only afterwards, so it is sent wherever it could be needed.
+    /// Its hash is known only afterwards, so it is sent wherever it could be needed.
     async fn store_parts(
         &mut self,
         path: InnerPath,
@@ -236,9 +238,9 @@ impl Store {
     ) -> Result<()> {
         let file = self.incoming(path.clone(), place, attributes);
         let mut file = place.is_open().then(|| self.ingest.writer.create_incoming(file));
-        let (mut crc, mut unread) = (Crc32c::default(), size);
+        let (mut hasher, mut unread) = (ContentHasher::default(), size);
         loop {
-            crc.update(&part);
+            hasher.update(&part);
             if let Some(file) = &mut file {
                 file.write(&part).await?;
             }
@@ -259,7 +261,8 @@ impl Store {
         if let Some(file) = file {
             file.finish().await?;
         }
-        self.record(path, place, Summary { size, crc: crc.value(), attributes }, place.is_open());
+        let member = Summary { size, hash: Some(hasher.finish()), attributes };
+        self.record(path, place, member, place.is_open());
         Ok(())
     }
 
@@ -308,8 +311,9 @@ impl Store {
 
     async fn copy(&mut self, copies: &[(InnerPath, InnerPath, Summary)]) -> Result<()> {
         let both = copies.iter().flat_map(|(path, source, _)| [path.clone(), source.clone()]);
-        let (scope, both) = (Scope::Named(self.target.tree.clone()), both.collect::<Vec<_>>());
-        let mut stored = self.client.0.namenodes.lookup(&scope, &both).await?.into_iter();
+        let (tree, both) = (&self.target.tree, both.collect::<Vec<_>>());
+        let mut stored =
+            self.client.look_up_with_hashes(tree, &both, |_, _| true).await?.into_iter();
         let (mut needed, mut sources) = (Vec::new(), Vec::new());
         for (path, source, member) in copies {
             let [at_path, at_source] = [(); 2].map(|()| summary(stored.next().flatten()));

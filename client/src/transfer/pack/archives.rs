@@ -6,8 +6,8 @@
 use std::{collections::HashMap, io, path::PathBuf};
 
 use phdfs_common::{
+    content_hash::ContentHasher,
     path::{InnerPath, split_name},
-    wire::Piece,
 };
 
 use super::{Job, keep_runs_together, text_digest, with_file};
@@ -75,7 +75,7 @@ impl Job {
                 self.check_stop()?;
                 old.read(piece).and_then(|bytes| new.write(&bytes, &mut pieces)).map_err(failed)?;
             }
-            new.add_file(path, file.attributes, pieces)
+            new.add_file(path, file.attributes, pieces, file.hash())
                 .map_err(io::Error::other)
                 .map_err(failed)?;
         }
@@ -104,7 +104,9 @@ impl Members<'_> {
                 Item::File { path, attributes, size, first } => {
                     let (mut part, mut unread, mut pieces) = (first, size, Vec::with_capacity(1));
                     self.job.options.progress.found(1, size);
+                    let mut hasher = ContentHasher::default();
                     loop {
+                        hasher.update(&part);
                         let written = self.packer.write(&part, &mut pieces);
                         written.map_err(|cause| self.job.folder.failed(cause))?;
                         unread = unread.saturating_sub(part.len() as u64);
@@ -117,12 +119,12 @@ impl Members<'_> {
                         };
                         part = next;
                     }
-                    let is_same = self.packer.file(path.as_str()).is_some_and(|old| {
-                        let sums = |p: &Piece| (p.len, p.crc);
-                        old.pieces().iter().map(sums).eq(pieces.iter().map(sums))
-                    });
+                    let hash = Some(hasher.finish());
+                    let is_same =
+                        self.packer.file(path.as_str()).is_some_and(|old| old.hash() == hash);
                     if self.make_way(&path, is_same)
-                        && let Err(why) = self.packer.add_file(path.as_str(), attributes, pieces)
+                        && let Err(why) =
+                            self.packer.add_file(path.as_str(), attributes, pieces, hash)
                     {
                         self.fail(self.archive, &path, why);
                     }
@@ -184,7 +186,8 @@ impl Members<'_> {
             let added =
                 file.map_err(|why| format!("it is a link to {:?}, which {why}", link.target));
             let added = added.and_then(|file| {
-                Ok(self.packer.add_file(path.as_str(), file.attributes, file.pieces().to_vec())?)
+                let (pieces, hash) = (file.pieces().to_vec(), file.hash());
+                Ok(self.packer.add_file(path.as_str(), file.attributes, pieces, hash)?)
             });
             match added {
                 Ok(()) => self.links.remove(&path),

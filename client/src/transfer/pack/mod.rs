@@ -9,7 +9,7 @@ use phdfs_common::{checksum::crc32c, codec, path::InnerPath, wire::Schema};
 use tokio::{runtime::Handle, task::spawn_blocking};
 use tokio_util::sync::CancellationToken;
 
-use super::{Archive, PutOptions, Report, plan::check_groups, scan::Scan};
+use super::{Archive, PutOptions, Report, local::resolve, plan::check_groups, scan::Scan};
 use crate::{
     Error, Fields, Layout, Result,
     error::Detail,
@@ -38,7 +38,8 @@ pub async fn pack(
         return Err(Error::invalid("replication", "a packed copy has no replicas"));
     }
     options.fields = options.fields.map(|own| own.declared_in("", Vec::new())).transpose()?;
-    let (sources, dir): (Vec<_>, _) = (sources.into_iter().map(Into::into).collect(), dir.as_ref());
+    let sources: Vec<_> = sources.into_iter().map(Into::into).collect();
+    let dir = &resolve(dir.as_ref())?;
     let target = dir.to_owned();
     let (is_tree, sources) = spawn_blocking(move || (is_tree(&sources, &target), sources)).await?;
     let (is_tree, folder) = (is_tree?, Folder::claim(dir).await?);
@@ -58,6 +59,7 @@ fn is_tree(sources: &[Archive], target: &Path) -> Result<bool> {
         if !source.metadata().map_err(failed)?.is_dir() {
             continue;
         }
+        Copy::refuse_as_folder(source)?;
         let target = std::path::absolute(target).map_err(|cause| Error::local(target, cause))?;
         let (real, nearest) = (source.canonicalize(), target.ancestors().find(|dir| dir.exists()));
         let (real, nearest) = (real.map_err(failed)?, nearest.and_then(|d| d.canonicalize().ok()));

@@ -2,7 +2,7 @@
 
 use std::{io, ops::Range, sync::mpsc, thread};
 
-use phdfs_common::{limits::MAX_PILE_DATA_BYTES, wire::Attributes};
+use phdfs_common::{content_hash::ContentHasher, limits::MAX_PILE_DATA_BYTES, wire::Attributes};
 
 use super::{Job, keep_runs_together, text_digest, with_file};
 use crate::{
@@ -20,7 +20,7 @@ const BATCH_BYTES: u64 = 2 << 20;
 /// A file is read in parts of this size.
 const PART_BYTES: usize = MAX_PILE_DATA_BYTES as usize;
 /// What the manifest and the index take for a file, beside its path.
-const TABLE_BYTES: u64 = 64;
+const TABLE_BYTES: u64 = 80;
 
 /// A file's attributes and first bytes, and the file if it has more.
 type Opened = (Attributes, Vec<u8>, Option<Source>);
@@ -106,16 +106,18 @@ impl Job {
             Ok(opened) => opened,
             Err(cause) => return Ok(Err(cause)),
         };
-        let mut pieces = Vec::with_capacity(1);
+        let (mut pieces, mut hasher) = (Vec::with_capacity(1), ContentHasher::default());
         loop {
             self.check_stop()?;
+            hasher.update(&part);
             packer.write(&part, &mut pieces).map_err(|cause| self.folder.failed(cause))?;
             self.options.progress.done(0, part.len() as u64);
             match rest.as_mut().filter(|rest| !rest.is_finished()).map(|r| r.read(PART_BYTES)) {
                 Some(Ok(next)) => part = next,
                 Some(Err(cause)) => return Ok(Err(cause)),
                 None => {
-                    return Ok(packer.add_file(path, attributes, pieces).map_err(io::Error::other));
+                    let added = packer.add_file(path, attributes, pieces, Some(hasher.finish()));
+                    return Ok(added.map_err(io::Error::other));
                 }
             }
         }

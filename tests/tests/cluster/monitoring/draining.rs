@@ -42,7 +42,10 @@ async fn a_draining_datanode_finishes_its_block_and_is_given_no_other() {
         let (dataset, dataset_name) = (DatasetId(1), "ds".to_owned().try_into().unwrap());
         let pipeline = [Peer { node: NodeId(0), address: address.to_string() }];
         let mut upload = Upload::start(&dialer, block, &pipeline).await;
-        upload.send(BlockHeader { cluster: id, dataset, dataset_name, block }.encode()).await;
+        let format = BlockHeader::FORMAT;
+        upload
+            .send(BlockHeader { format, cluster: id, dataset, dataset_name, block }.encode())
+            .await;
         upload
     };
     let finish = async |mut upload: Upload| {

@@ -362,7 +362,13 @@ async fn a_grant_to_write_is_for_one_block_of_one_dataset_on_the_chosen_datanode
         presented.await.unwrap().unwrap();
 
         let cluster = stranger.credentials.identity().cluster;
-        let mut header = BlockHeader { cluster, dataset: own, dataset_name: label("own"), block };
+        let mut header = BlockHeader {
+            format: BlockHeader::FORMAT,
+            cluster,
+            dataset: own,
+            dataset_name: label("own"),
+            block,
+        };
         match flaw {
             "block" => header.block = BlockId(1),
             "pipeline" => pipeline[1].node = NodeId(1),
