@@ -21,7 +21,7 @@ pub struct Config {
     pub(crate) memory_budget: ByteSize,
     #[serde(default = "default_guess_cache_size")]
     pub(crate) guess_cache_size: ByteSize,
-    #[serde(default = "default_max_staleness", with = "config::duration")]
+    #[serde(default, with = "config::duration")]
     pub(crate) max_staleness: Duration,
     #[serde(default = "default_timeout", with = "config::duration")]
     pub(crate) timeout: Duration,
@@ -47,10 +47,6 @@ pub(crate) fn default_memory_budget() -> ByteSize {
 
 fn default_guess_cache_size() -> ByteSize {
     ByteSize::mib(128)
-}
-
-fn default_max_staleness() -> Duration {
-    Duration::from_secs(5)
 }
 
 fn default_timeout() -> Duration {
@@ -140,7 +136,7 @@ impl Config {
     }
 
     /// How long [`Client::read`](crate::Client::read) may go on serving a file that another client
-    /// has changed. The default is 5 seconds.
+    /// has changed, which saves lookups while a dataset is being written. By default it never does.
     pub fn max_staleness(self, max_staleness: Duration) -> Self {
         Self { max_staleness: max_staleness.min(MAX_DURATION), ..self }
     }

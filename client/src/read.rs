@@ -114,9 +114,9 @@ impl Client {
 
     /// Reads a whole file.
     ///
-    /// The client watches which files are read together, and fetches those it expects next. So
-    /// this may give a file that another client replaced within the last
-    /// [`max_staleness`](crate::Config::max_staleness), but never one that this client replaced.
+    /// The client watches which files are read together, and fetches those it expects next. It
+    /// never gives a file that has been replaced, unless
+    /// [`max_staleness`](crate::Config::max_staleness) allows that.
     pub async fn read(&self, path: &str) -> Result<Bytes> {
         let path = self.traced(path)?;
         if let Some(bytes) = self.0.guesses.by_path(&path).await {

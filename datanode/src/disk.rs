@@ -48,7 +48,7 @@ pub(crate) struct Disk {
 impl Disk {
     pub fn open(dir: &Path) -> io::Result<Self> {
         let disk = Self { _lock: durable::lock_dir(dir)?, dir: dir.to_owned() };
-        for part in ["incoming", "blocks", "damaged", "trash"] {
+        for part in ["incoming", "blocks", "damaged", "trash", "slots"] {
             durable::create_private_dir(&dir.join(part))?;
         }
         for draft in fs::read_dir(dir.join("incoming"))? {

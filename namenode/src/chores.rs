@@ -52,7 +52,8 @@ async fn keep_house(service: &Service) {
             *service.jobs.lock() = Default::default();
             led = term.map(|term| (term, Instant::now() + renewal_grace));
         }
-        let Some((_, expire_at)) = &mut led else { continue };
+        let Some((term, expire_at)) = &mut led else { continue };
+        service.read_leases.lock().enter_term(*term, Instant::now());
         let is_expiry_due = *expire_at <= Instant::now();
         if is_expiry_due {
             *expire_at = Instant::now() + expire_every;

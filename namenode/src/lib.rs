@@ -18,6 +18,7 @@ mod jobs;
 mod monitor;
 mod node;
 mod pile_manager;
+mod read_leases;
 mod service;
 mod slots;
 mod state;

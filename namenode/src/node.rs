@@ -122,6 +122,7 @@ impl Namenode {
             consensus,
             jobs: Default::default(),
             lookup_luck: Default::default(),
+            read_leases: Default::default(),
             runtime: tokio::runtime::Handle::current(),
         });
 

@@ -16,8 +16,8 @@ use phdfs_common::{
         heartbeat::{Authority, BlockEvent, GroupNews, Heartbeat, HeartbeatReply},
         job::{Assignment, NextJob},
         namenode::{
-            BlockLocation, Call, Check, ClusterStatus, Health, Locate, Lookup, Page, Rebalance,
-            Regroup, Request, Strays, Submit,
+            BlockLocation, Call, Check, ClusterStatus, Health, Locate, Lookup, Members, Page,
+            PileMembers, Rebalance, Regroup, Request, Strays, Submit,
         },
         slots::{KeepSlots, ListSlots},
     },
@@ -33,6 +33,7 @@ use crate::{
     database::Database,
     jobs::Jobs,
     pile_manager::{Liveness, SharedPileManager},
+    read_leases::ReadLeases,
     state::{self, Action, Command, Policy, Result, View, keys, listing, queries, slots, users},
 };
 
@@ -44,6 +45,7 @@ pub(crate) struct Service {
     pub started: Instant,
     pub database: Arc<Database>,
     pub lookup_luck: CacheLuck,
+    pub read_leases: Mutex<ReadLeases>,
     pub piles: SharedPileManager,
     pub consensus: Consensus,
     pub jobs: Mutex<Jobs>,
@@ -112,7 +114,9 @@ impl Service {
             }
             Request::Lookup(call) => self.query(caller, stream, call, queries::lookup).await,
             Request::Walk(call) => self.query(caller, stream, call, queries::walk).await,
-            Request::Members(call) => self.query(caller, stream, call, queries::members).await,
+            Request::Members(call) => {
+                reply::<Members>(stream, self.members(caller, call).await).await
+            }
             Request::ListDatasets(call) => {
                 let own = caller.clone();
                 self.query(caller, stream, call, move |view, call| own.list_datasets(view, call))
@@ -250,6 +254,7 @@ impl Service {
             self.consensus.catch_up().await?;
             self.piles.lock().can_spare(node, self.liveness())?;
         }
+        let _no_read_leases = self.wait_out_read_leases(&change).await?;
         let action = if caller.role() == Role::User { Action::User } else { Action::Client };
         let command = self.command(caller.name(), id, action(change));
         let mut outcome = self.consensus.propose(command).await?;
@@ -262,6 +267,14 @@ impl Service {
             }
         }
         Ok(outcome)
+    }
+
+    async fn members(&self, caller: Caller, call: Members) -> Result<PileMembers> {
+        self.consensus.catch_up().await?;
+        let lease = self.grant_read_lease(&call.tree.dataset);
+        let found =
+            self.read(move |view| caller.check(view).and_then(|()| queries::members(view, call)));
+        Ok(PileMembers { lease, ..found.await? })
     }
 
     async fn locate(&self, Locate { piles }: Locate) -> Result<Vec<BlockLocation>> {

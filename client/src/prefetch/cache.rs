@@ -1,13 +1,17 @@
 //! The files that were fetched on a guess, and reads by path that go through them.
 //!
 //! Bytes are cached by pile and entry, which never change, so they cannot be stale. What can be
-//! stale is the belief that a path still names an entry. That belief saves the call to the namenode,
-//! and is dropped after `max_staleness`, or at once when this client changes the dataset. A read
-//! then looks its path up again, and is still served from the cache if the entry is the same. After
-//! a few such reads, one call confirms the paths of the whole guess.
+//! stale is the belief that a path still names an entry, which saves the call to the namenode. That
+//! belief is trusted only under a read lease, which writers wait out. Without one, a read looks its
+//! path up again, and is still served from the cache if the entry is the same. After a few such
+//! reads, one call confirms the paths of the whole guess.
+//!
+//! A config's `max_staleness` has paths trusted for that long with no lease, unless this client
+//! itself changes the dataset.
 
 use std::{
     collections::HashMap,
+    num::NonZeroUsize,
     ops::Range,
     sync::{
         Arc,
@@ -21,6 +25,7 @@ use futures::{
     FutureExt,
     future::{BoxFuture, Shared},
 };
+use lru::LruCache;
 use parking_lot::Mutex;
 use phdfs_common::{
     checksum::crc32c,
@@ -40,6 +45,9 @@ use crate::{Config, Result, namenodes::Namenodes};
 const CHANGE_COUNTERS: usize = 64;
 /// Listing a guess's paths costs about as much as one lookup for every this many of them.
 const PATHS_PER_LOOKUP: usize = 64;
+const MAX_LEASES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+/// How soon a lease is asked for again, when it was refused or the answer has yet to come.
+const ASK_AGAIN_AFTER: Duration = Duration::from_millis(500);
 
 pub(crate) struct GuessCache {
     namenodes: Arc<Namenodes>,
@@ -54,10 +62,33 @@ struct State {
     by_path: HashMap<Arc<str>, (Slot, Listed)>,
     /// Wishes whose files the namenode has yet to name. A reader of one waits, and wishes no more.
     pending: HashMap<PileId, Vec<(Range<u32>, Pending)>>,
+    leases: LruCache<Label, Lease>,
 }
 
-/// The time and the dataset's counter of changes, both taken before the namenode was asked.
-type Listed = (Instant, u64);
+/// What the namenode last said of a dataset's read lease.
+struct Lease {
+    /// Its generation and end, unless none was granted.
+    granted: Option<(u64, Instant)>,
+    renew_at: Instant,
+}
+
+impl Lease {
+    /// The generation whose paths can be trusted now.
+    fn generation(&self) -> Option<u64> {
+        self.granted.filter(|(_, expires)| Instant::now() < *expires).map(|lease| lease.0)
+    }
+}
+
+/// How things stood when the namenode listed a path.
+#[derive(Clone, Copy)]
+struct Listed {
+    /// This and the dataset's counter of changes were both taken before it was asked.
+    at: Instant,
+    changes: u64,
+    /// That of the read lease that came with the answer.
+    generation: Option<u64>,
+}
+
 type Pending = Shared<BoxFuture<'static, ()>>;
 
 struct Fetch {
@@ -115,7 +146,12 @@ impl GuessCache {
             fetcher: Fetcher { trace: None, ..fetcher },
             max_staleness: config.max_staleness,
             changes: std::array::from_fn(|_| AtomicU64::new(0)),
-            state: Mutex::new(State { held, by_path: HashMap::new(), pending: HashMap::new() }),
+            state: Mutex::new(State {
+                held,
+                by_path: HashMap::new(),
+                pending: HashMap::new(),
+                leases: LruCache::sparse(MAX_LEASES),
+            }),
         })
     }
 
@@ -132,12 +168,28 @@ impl GuessCache {
         let text = path.to_string();
         let ticket = {
             let mut state = self.state.lock();
-            let (slot, (listed_at, changes)) = *state.by_path.get(text.as_str())?;
-            let is_fresh = listed_at.elapsed() < self.max_staleness
-                && changes == self.changes_of(&path.tree.dataset).load(SeqCst);
+            let (slot, listed) = *state.by_path.get(text.as_str())?;
+            let may_be_stale = listed.at.elapsed() < self.max_staleness
+                && listed.changes == self.changes_of(&path.tree.dataset).load(SeqCst);
+            let is_fresh = may_be_stale
+                || self.lease(&mut state, &path.tree).is_some_and(|g| listed.generation == Some(g));
             is_fresh.then(|| self.take(&mut state, &path.tree, slot))??
         };
         self.redeem(ticket).await.inspect(|_| self.fetcher.counters.hits.add(1))
+    }
+
+    /// The generation of the lease on `tree`, if there is one now. It is renewed in the background
+    /// for as long as it is asked about.
+    fn lease(self: &Arc<Self>, state: &mut State, tree: &Tree) -> Option<u64> {
+        let lease = state.leases.get_mut(&tree.dataset)?;
+        if lease.renew_at <= Instant::now() {
+            lease.renew_at = Instant::now() + ASK_AGAIN_AFTER;
+            let (cache, tree) = (self.clone(), tree.clone());
+            self.fetcher
+                .runtime
+                .spawn(async move { cache.list(tree, PileId(0), 0..0).await.map(drop) });
+        }
+        lease.generation()
     }
 
     /// The file that is this one piece, if a guess holds it or is worth making for it.
@@ -195,9 +247,10 @@ impl GuessCache {
 
     /// Has a guess's paths listed again once lookups have cost as much as that will.
     fn count_lookup(self: &Arc<Self>, state: &mut State, tree: &Tree, id: GuessId) {
+        let would_be_trusted = !self.max_staleness.is_zero() || self.lease(state, tree).is_some();
         let Some(Guess { files, fetch, .. }) = state.held.guess(id) else { return };
         fetch.lookups += 1;
-        if fetch.lookups < 3 + files.len() / PATHS_PER_LOOKUP || self.max_staleness.is_zero() {
+        if fetch.lookups < 3 + files.len() / PATHS_PER_LOOKUP || !would_be_trusted {
             return;
         }
         fetch.lookups = 0;
@@ -230,12 +283,18 @@ impl GuessCache {
         pile: PileId,
         entries: Range<u32>,
     ) -> Option<(Found<Arc<str>>, Listed)> {
-        let listed = (Instant::now(), self.changes_of(&tree.dataset).load(SeqCst));
+        let (at, changes) = (Instant::now(), self.changes_of(&tree.dataset).load(SeqCst));
         let found =
             self.namenodes.call(Members { tree: tree.clone(), pile, entries }).await.ok()?;
         let files = found.files.iter().map(|(path, piece)| (tree.path_of(path).into(), *piece));
         let files: Vec<_> = files.collect();
-        self.state.lock().confirm(&files, listed);
+        let listed = Listed { at, changes, generation: found.lease.map(|lease| lease.generation) };
+        // A tenth is given up, since the two machines' clocks may run at different rates.
+        let granted = found.lease.map(|lease| (lease.generation, at + lease.lasts * 9 / 10));
+        let renew_at = at + found.lease.map_or(ASK_AGAIN_AFTER, |lease| lease.lasts / 2);
+        let mut state = self.state.lock();
+        state.leases.put(tree.dataset, Lease { granted, renew_at });
+        state.confirm(&files, listed);
         Some((Found { files, entries: found.entries, next: found.next }, listed))
     }
 

@@ -1,6 +1,6 @@
 //! Requests to a namenode, each paired with the type of its reply.
 
-use std::ops::Range;
+use std::{ops::Range, time::Duration};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -121,7 +121,8 @@ pub struct Walk {
     pub max_rows: u32,
 }
 
-/// Asks what else is in a pile: the current, whole files among some of its entries.
+/// Asks what else is in a pile: the current, whole files among some of its entries. With no
+/// entries, it only renews the read lease.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Members {
     pub tree: Tree,
@@ -137,6 +138,17 @@ pub struct PileMembers {
     pub entries: u32,
     /// The pile that was written next, if it is still there.
     pub next: Option<PileId>,
+    /// Covers `files`. There is none while the dataset is being changed.
+    pub lease: Option<ReadLease>,
+}
+
+/// A promise that no path of a dataset stops naming the bytes that it names now.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ReadLease {
+    /// The lease also covers the paths that came with earlier leases of the same generation.
+    pub generation: u64,
+    /// From when the request was sent.
+    pub lasts: Duration,
 }
 
 /// Finds the blocks of these piles. Piles that have been freed are left out.

@@ -113,7 +113,7 @@ pub fn members(view: &dyn View, Members { tree, pile, entries }: Members) -> Res
     let row = view.get::<PileRow>(&keys::pile(pile))?.filter(|row| row.dataset == tree.dataset);
     let Some(row) = row else { return Ok(PileMembers::default()) };
     let next = view.get_raw(&keys::pile(row.next))?.map(|_| row.next);
-    let mut found = PileMembers { files: Vec::new(), entries: row.entries, next };
+    let mut found = PileMembers { files: Vec::new(), entries: row.entries, next, lease: None };
     let mut dirs = HashMap::new();
     let first = entries.start - entries.start % keys::MEMBERS_PER_ROW;
     let mut bytes = 0;

@@ -1,4 +1,4 @@
-//! Reads by path: what is guessed, what it costs, and that it is never stale for long.
+//! Reads by path: what is guessed, what it costs, and that it is never stale.
 
 use std::time::Duration;
 
@@ -205,4 +205,32 @@ async fn another_clients_change_shows_within_the_staleness_bound() {
     .await;
     // This is what the bound is for.
     tree.read(&patient, [7]).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn by_default_a_read_needs_no_lookup_and_still_sees_every_change_of_another_client() {
+    let mut tree = Tree::store(2, 40).await;
+    let (reader, writer) = tokio::join!(tree.cluster.client(), tree.cluster.client());
+    let is_gone = async |path| reader.read(path).await.unwrap_err().kind() == ErrorKind::NotFound;
+
+    tree.warm(&reader).await;
+    writer.write("/d/0/1", "new").await.unwrap();
+    assert_eq!(reader.read("/d/0/1").await.unwrap(), "new");
+
+    // Each restart ends the pause in which no leases are granted, and forgets those that were.
+    let restart = async |tree: &mut Tree| {
+        tree.cluster.stop_namenode(0).await;
+        tree.cluster.start_namenode(0).await;
+    };
+    restart(&mut tree).await;
+    tree.warm(&reader).await;
+    assert_eq!(reader.read("/d/0/1").await.unwrap(), "new");
+    writer.rename("/d/0/3", "/d/0/moved").await.unwrap();
+    assert!(is_gone("/d/0/3").await);
+
+    restart(&mut tree).await;
+    tree.warm(&reader).await;
+    restart(&mut tree).await;
+    writer.remove_all("/d").await.unwrap();
+    assert!(is_gone("/d/0/20").await);
 }
