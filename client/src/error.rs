@@ -239,6 +239,8 @@ fn kind_of(refusal: &Refusal) -> ErrorKind {
         | NotLeader { .. }
         | TooFewDatanodes { .. }
         | DisksFull
+        | DatanodesFull { .. }
+        | AwaitsRepair(_)
         | Busy
         | TooSlow
         | NoSuchBlock(_)

@@ -134,7 +134,7 @@ impl Orders {
                 Order::Verify(block) => {
                     own.verify(block).await.map(|()| own.store.announce_verified(block))
                 }
-                Order::Mend { block, from } => {
+                Order::Mend { block, from, .. } => {
                     let (store, dialer) = (own.store.clone(), own.dialer.clone());
                     let mended = spawn_blocking(move || mend(&store, &dialer, block, &from));
                     mended.await.unwrap_or(Err(Refusal::Stopping))

@@ -3,7 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Peer, namenode::NamenodeStatus};
-use crate::ids::{BlockId, ClusterId};
+use crate::{
+    ids::{BlockId, ClusterId, DatasetId, PileId},
+    path::Label,
+};
 
 /// A sign of life that carries the block report.
 ///
@@ -41,6 +44,8 @@ pub enum BlockEvent {
     /// It stays so until it is `Mended` or `Removed`.
     Damaged,
     Mended,
+    /// An [`Order::Mend`] took all that is sound from the other replicas, and damage remains.
+    Salvaged,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -76,6 +81,17 @@ pub enum Order {
     Copy { block: BlockId, to: Vec<Peer> },
     /// Read the whole block and check it.
     Verify(BlockId),
-    /// Rebuild the damaged replica, with what is sound in those of `from`.
-    Mend { block: BlockId, from: Vec<Peer> },
+    /// Rebuild the damaged replica, or make a new one, with what is sound in those of `from`.
+    Mend { block: BlockId, from: Vec<Peer>, description: BlockDescription },
+}
+
+/// What the namenode knows of a block: enough to replace a header or directory that no replica has.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BlockDescription {
+    pub dataset: DatasetId,
+    pub dataset_name: Label,
+    /// The piles that have not been freed, in the order in which they lie in the block.
+    pub piles: Vec<PileId>,
+    /// The file bytes in all its piles, including the freed ones.
+    pub data_bytes: u64,
 }

@@ -116,6 +116,15 @@ pub enum Refusal {
          which is more than its capacity of {capacity_bytes}"
     )]
     Overbooked { accelerator: String, capacity_bytes: u64, slot_bytes: u64 },
+    #[error(
+        "the disks of {full} datanodes are full, which leaves {usable} of the {needed} that the \
+         write needs; delete data, or add disks or datanodes"
+    )]
+    DatanodesFull { needed: u8, usable: u8, full: u64 },
+    #[error(
+        "the index of block {0} is damaged, and is waiting for the namenode to have it repaired"
+    )]
+    AwaitsRepair(BlockId),
 }
 
 impl Refusal {

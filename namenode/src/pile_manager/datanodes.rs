@@ -178,6 +178,7 @@ impl Datanodes {
                 BlockEvent::Removed => self.remove_replica(block, id),
                 BlockEvent::Damaged => self.set_damaged(block, id, true),
                 BlockEvent::Mended => self.set_damaged(block, id, false),
+                BlockEvent::Salvaged => {}
                 BlockEvent::Verified if is_repeat => {}
                 BlockEvent::Verified => {
                     if let Some(node) = self.get_mut(id) {

@@ -14,7 +14,7 @@ use std::{
 
 use phdfs_common::{
     ids::{BlockId, NodeId},
-    wire::heartbeat::Order,
+    wire::heartbeat::{BlockDescription, Order},
 };
 
 use super::{Liveness, PileManager, balance::Move, datanodes::Datanode, placement};
@@ -70,6 +70,8 @@ struct Holders<'a> {
     expected: Vec<&'a Datanode>,
     /// Those on live datanodes that are decommissioned. They are none of the above.
     leaving: Vec<&'a Datanode>,
+    /// What the namenode knows of the block, for a datanode that is to mend it.
+    describe: &'a dyn Fn() -> BlockDescription,
 }
 
 /// Decisions for the log: the datanode that is to drop a replica, or `None` once it has.
@@ -205,7 +207,9 @@ impl PileManager {
         random: &mut fastrand::Rng,
     ) -> Step {
         let Some(row) = self.blocks.get(&block) else { return Step::Settled };
-        let Some(wanted) = self.wanted(row.dataset) else { return Step::Settled };
+        let dataset = self.datasets.get(&row.dataset).or_else(|| self.deleted.get(&row.dataset));
+        let Some((dataset_name, replication)) = dataset else { return Step::Settled };
+        let wanted = usize::from(*replication);
         if self.repairs.jobs.contains_key(&block) {
             return Step::Wait;
         }
@@ -216,7 +220,13 @@ impl PileManager {
         let (damaged, sound) = live.partition(|node| node.is_damaged(block));
         let awaited = all.filter(|node| node.is_live(patience));
         let expected = awaited.clone().filter(|node| !node.is_damaged(block)).collect();
-        let holders = Holders { sound, damaged, expected, leaving };
+        let describe = &|| BlockDescription {
+            dataset: row.dataset,
+            dataset_name: dataset_name.clone(),
+            piles: row.piles.clone(),
+            data_bytes: row.data_bytes,
+        };
+        let holders = Holders { sound, damaged, expected, leaving, describe };
 
         // A trim is called off only for a datanode that is given up. Should that one return, it can
         // count as a keeper only after a check, whose order outranks any older one to delete.
@@ -279,7 +289,8 @@ impl<'a> Holders<'a> {
         if from.is_empty() {
             return Step::Wait;
         }
-        Step::Start(JobKind::Mend, vec![patient], vec![(patient, Order::Mend { block, from })])
+        let order = Order::Mend { block, from, description: (self.describe)() };
+        Step::Start(JobKind::Mend, vec![patient], vec![(patient, order)])
     }
 
     fn reduce(

@@ -213,7 +213,7 @@ impl World {
                 self.note(format!("datanode {node} copies {block} to {to:?}"));
                 to.iter().for_each(|peer| self.datanodes[peer.node.0 as usize].receive(block));
             }
-            Some(Order::Mend { block, from }) => {
+            Some(Order::Mend { block, from, .. }) => {
                 let mut sources = from.iter().map(|peer| &self.datanodes[peer.node.0 as usize]);
                 if sources.any(|source| source.replicas.get(&block) == Some(&Replica::Sound)) {
                     self.datanodes[node].mend(block);
