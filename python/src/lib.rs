@@ -23,7 +23,7 @@ mod _native {
     /// Prints the client's warnings on stderr, such as what a stalled call is waiting for.
     /// `PHDFS_LOG` chooses others, as it does for the command.
     #[pymodule_init]
-    fn start_logs(_: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+    fn start_logs(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
         use tracing_subscriber::EnvFilter;
         let filter = EnvFilter::try_from_env("PHDFS_LOG").unwrap_or_else(|_| "phdfs=warn".into());
         let logs = tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false);
