@@ -33,8 +33,9 @@ impl Planner {
             "pad" => Tail::Pad,
             "drop" => Tail::Drop,
             "exact" => Tail::Exact,
+            "even" => Tail::Even,
             _ => {
-                let message = format!("invalid tail {tail:?}: use pad, drop or exact");
+                let message = format!("invalid tail {tail:?}: use pad, drop or exact, or even");
                 return Err(PyValueError::new_err(message));
             }
         };

@@ -18,6 +18,9 @@ use super::{
 };
 use crate::{Error, Result};
 
+/// The whole queue is fetched at once, and held in memory.
+const MAX_DEPTH: usize = 1 << 16;
+
 type Fetch = Shared<BoxFuture<'static, Result<Arc<[Answer]>>>>;
 
 struct Queue {
@@ -66,8 +69,9 @@ impl Join {
         depth: usize,
         wants: impl IntoIterator<Item: IntoIterator<Item: AsRef<str>>>,
     ) -> Result<Vec<Consumer>> {
-        if depth == 0 {
-            return Err(Error::invalid("depth 0", "at least one batch must be held"));
+        if !(1..=MAX_DEPTH).contains(&depth) {
+            let why = format!("at least one batch must be held, and at most {MAX_DEPTH}");
+            return Err(Error::invalid(format!("depth {depth}"), why));
         }
         let wants = wants.into_iter().map(|names| self.find_items(names));
         let wants = wants.collect::<Result<Vec<_>>>()?;

@@ -46,9 +46,9 @@ impl Node {
         match tail {
             _ if is_nearest => refusal("balance", "`nearest` draws from all nodes; use `regroup`"),
             Tail::Exact => {
-                refusal("tail", "`exact` gives nodes unequal steps; use `pad` or `drop`")
+                refusal("tail", "`exact` gives nodes unequal steps; use `even`, `pad` or `drop`")
             }
-            Tail::Pad => Ok(self.padded_samples()),
+            Tail::Pad | Tail::Even => Ok(self.padded_samples()),
             Tail::Drop => Ok(self.fewest * self.ranks),
         }
     }

@@ -17,6 +17,10 @@ use crate::{
     order::{PileSamples, derive},
 };
 
+/// Planning a step takes memory for each rank and for each of the step's samples.
+const MAX_WORLD_SIZE: usize = 1 << 20;
+const MAX_STEP_SAMPLES: usize = 1 << 24;
+
 /// What becomes of the samples that do not fill a last step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -29,6 +33,10 @@ pub enum Tail {
     /// Nothing is repeated or left out. If fewer samples than ranks are left, the step before
     /// gives up some. Only where it cannot do some ranks take one step less.
     Exact,
+    /// As [`Tail::Exact`], but all ranks take the same steps, so that none is missing from a
+    /// collective. With a batch size of 1, the samples left over join the last step, where some
+    /// ranks then have two. A rank for which no sample is left gets an empty batch.
+    Even,
 }
 
 /// How to give ranks equal work when samples differ in cost.
@@ -139,6 +147,7 @@ impl Planner {
     /// Plans for `dataset` as a [partition](Dataset::partition), if it is one. Each rank then takes
     /// its node's samples, and as many as every other rank of the job: [`Tail::Pad`] repeats some
     /// on the nodes that have fewer, and [`Tail::Drop`] leaves some out on those that have more.
+    /// [`Tail::Even`] takes the steps of [`Tail::Pad`] without the repeats.
     pub fn partition(self, dataset: &Dataset) -> Result<Self> {
         Ok(Self { node: Node::of(dataset, self.samples)?.map(Arc::new), ..self })
     }
@@ -166,9 +175,12 @@ impl Planner {
         let total = match self.tail {
             Tail::Pad => left.next_multiple_of(world_size),
             Tail::Drop => left - left % step_samples,
-            Tail::Exact => left,
+            Tail::Exact | Tail::Even => left,
         };
-        let count = total.div_ceil(step_samples);
+        let mut count = total.div_ceil(step_samples);
+        if self.tail == Tail::Even && self.batch_size == 1 && total > world_size {
+            count = total / world_size;
+        }
         let mut last_samples = total - count.saturating_sub(1) * step_samples;
         if count > 1 && self.batch_size > 1 {
             last_samples = last_samples.max(world_size);
@@ -200,6 +212,10 @@ impl Planner {
     /// Gives the samples in a full step.
     fn check(&self, epoch: &Epoch, cursor: &Cursor) -> Result<usize> {
         let Epoch { rank, world_size, shuffle, .. } = *epoch;
+        if world_size > MAX_WORLD_SIZE {
+            let why = format!("a job can have at most {MAX_WORLD_SIZE} ranks");
+            return Err(Error::invalid(format!("world size {world_size}"), why));
+        }
         if rank >= world_size {
             let why = format!("it must be below the world size, which is {world_size}");
             return Err(Error::invalid(format!("rank {rank}"), why));
@@ -215,7 +231,7 @@ impl Planner {
         let mut drawn = 0;
         for Phase { end, batch_size, speeds } in &cursor.phases {
             check_speeds(speeds, speeds.len().max(1))?;
-            step_samples(*batch_size, speeds.len())?;
+            self.step_samples(*batch_size, speeds.len())?;
             drawn = if *end >= drawn { *end } else { usize::MAX };
         }
         let expected = if self.is_nearest() { cursor.position } else { 0 };
@@ -223,7 +239,16 @@ impl Planner {
             let why = "it was reached with other samples or another kind of balance";
             return Err(Error::invalid(format!("position {}", cursor.position), why));
         }
-        step_samples(self.batch_size, world_size)
+        self.step_samples(self.batch_size, world_size)
+    }
+
+    /// A batch size beyond the number of samples is allowed: it asks for all of them in one step.
+    fn step_samples(&self, batch_size: usize, world_size: usize) -> Result<usize> {
+        let fits = |&step: &usize| step > 0 && step.min(self.samples) <= MAX_STEP_SAMPLES;
+        batch_size.checked_mul(world_size).filter(fits).ok_or_else(|| {
+            let why = format!("a step of all ranks must hold 1 to {MAX_STEP_SAMPLES} samples");
+            Error::invalid(format!("batch size {batch_size}"), why)
+        })
     }
 
     fn last_position(&self) -> usize {
@@ -240,15 +265,14 @@ impl Planner {
     }
 }
 
-fn step_samples(batch_size: usize, world_size: usize) -> Result<usize> {
-    let samples = batch_size.checked_mul(world_size).filter(|&samples| samples > 0);
-    samples.ok_or_else(|| Error::invalid(format!("batch size {batch_size}"), "it is out of range"))
-}
-
 fn check_speeds(speeds: &[f64], ranks: usize) -> Result<&[f64]> {
     if speeds.len() != ranks || !speeds.iter().all(|speed| speed.is_finite() && *speed > 0.0) {
         let why = format!("give a positive number for each of the {ranks} ranks");
-        return Err(Error::invalid(format!("speeds {speeds:?}"), why));
+        let what = match speeds.len() {
+            ..=16 => format!("speeds {speeds:?}"),
+            count => format!("list of {count} speeds"),
+        };
+        return Err(Error::invalid(what, why));
     }
     Ok(speeds)
 }
@@ -329,7 +353,8 @@ impl Steps {
             let sample = self.order.get(position % samples);
             Slot { sample, position, size: sizes.map_or(0.0, |sizes| sizes[sample]) }
         };
-        let deals_runs = self.planner.is_padding_last && end > samples;
+        let deals_runs =
+            self.planner.is_padding_last && self.planner.tail == Tail::Pad && end > samples;
         if sizes.is_none() && !deals_runs {
             return positions.skip(self.rank).step_by(world).map(slot).collect();
         }
@@ -357,14 +382,19 @@ impl Iterator for Steps {
             return None;
         }
         self.step += 1;
-        let slots = self.deal(self.edge(self.step - 1)..self.edge(self.step));
+        let mut slots = self.deal(self.edge(self.step - 1)..self.edge(self.step));
+        if self.planner.tail == Tail::Even {
+            // A node whose partition is smaller than another's is planned with padding.
+            slots.retain(|slot| slot.position < self.planner.samples);
+        }
         let in_job = |at| self.planner.node.as_ref().map_or(at, |node| node.position_in_job(at));
         let (samples, positions) = slots.iter().map(|s| (s.sample, in_job(s.position))).unzip();
         Some(Batch { samples, positions })
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
-        let own = self.count.saturating_sub(usize::from(self.last.len() <= self.rank));
+        let skips_last = self.planner.tail != Tail::Even && self.last.len() <= self.rank;
+        let own = self.count.saturating_sub(usize::from(skips_last));
         (own - self.step, Some(own - self.step))
     }
 }

@@ -45,6 +45,13 @@ fn each_tail_keeps_its_promise_for_any_shape_and_balance() {
             assert!(exact.concat().iter().all(|own| (1..=batch).contains(&own.len())));
             assert!(batch == 1 || samples < world || exact.iter().all(|step| step.len() == world));
 
+            let even = run(Tail::Even);
+            assert!(sorted(&even).into_iter().eq(0..samples));
+            assert!(even.iter().all(|step| step.len() == world));
+            let sizes = usize::from(samples >= world)..=batch.max(2);
+            assert!(even.concat().iter().all(|own| sizes.contains(&own.len())));
+            assert!(batch == 1 || samples < world || even == exact);
+
             let padded = run(Tail::Pad);
             assert!(padded.iter().all(|step| step.len() == world));
             assert!(padded.iter().all(|step| step.iter().all(|own| own.len() == step[0].len())));
@@ -149,4 +156,16 @@ fn bad_settings_are_named() {
         assert!(message.starts_with(start), "{message}");
     }
     assert!(Sizes::new([f64::NAN]).is_err() && Sizes::new([-1.0]).is_err());
+}
+
+#[test]
+fn absurd_sizes_are_refused_before_anything_is_allocated() {
+    let refusal = |samples, batch, world| {
+        let steps = Planner::new(samples, batch).steps(&Epoch::new(0).rank(0, world));
+        steps.err().map(|error| error.to_string())
+    };
+    assert!(refusal(10, 1 << 31, 1 << 31).unwrap().contains("at most 1048576 ranks"));
+    assert!(refusal(1 << 60, 1 << 40, 1).unwrap().contains("1 to 16777216 samples"));
+    assert!(refusal(10, usize::MAX, 2).unwrap().contains("batch size"));
+    assert_eq!(refusal(10, 1 << 40, MAX_WORLD_SIZE), None);
 }
