@@ -1,6 +1,6 @@
 """Drawing samples by size, for those who build their own steps."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from numbers import Integral
 
 from . import _native
@@ -8,11 +8,19 @@ from ._source import Source
 
 Sizes = Source | Iterable[float]
 
+MAX_RANKS = 1 << 20
+# A scheduler holds every sample's size in memory.
+MAX_SAMPLES = 1 << 30
+
 
 class Scheduler:
     """Hands out each sample once an epoch. The same calls give the same samples in any process."""
 
     def __init__(self, sizes: Sizes, groups: Sequence[int], seed: int, partition: bool) -> None:
+        if len(groups) > MAX_RANKS:
+            raise ValueError(f"invalid groups: a job can have at most {MAX_RANKS} ranks")
+        if isinstance(sizes, Sized) and len(sizes) > MAX_SAMPLES:
+            raise ValueError(f"invalid sizes: a scheduler holds at most {MAX_SAMPLES} samples")
         listed = list(sizes.sizes if isinstance(sizes, Source) else sizes)
         self._are_whole = all(issubclass(kind, Integral) for kind in set(map(type, listed)))
         self._staged = staged = sizes.staged_partition if isinstance(sizes, Source) else None

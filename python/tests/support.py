@@ -4,12 +4,16 @@ import contextlib
 import os
 import random
 import signal
+import sys
 import time
+from pathlib import Path
 
 import numpy
 import torch
 
 import phdfs
+
+JOBS = Path(__file__).parent / "jobs"
 
 
 def key_of(index):
@@ -41,6 +45,21 @@ def listed(batches):
 
 def flat(lists):
     return [item for one in lists for item in one]
+
+
+def steps(ranks):
+    """From each rank's batches, the samples of each step."""
+    return [sorted(flat(step)) for step in zip(*ranks, strict=True)]
+
+
+def job_environment():
+    return os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join([str(JOBS.parent), *sys.path]),
+    }
 
 
 def wait_until(what, condition):

@@ -47,7 +47,7 @@ def test_consumers_take_their_fields_in_one_order_from_one_fetch(pairs, fetched)
     with ThreadPoolExecutor() as threads:
         images, both = threads.map(flat, consumers)
     assert fetched() == 40 * (7 + 4)
-    keys = flat(batch["key"] for batch in DataLoader(pairs, 3, True))
+    keys = flat(batch["key"] for batch in DataLoader(pairs, 3, True, seed=0))
     assert images == [{"key": key, "image": b"image" + key.encode()} for key in keys]
     assert both == [sample | {"text.en": b"en" + sample["key"].encode()} for sample in images]
 

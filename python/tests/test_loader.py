@@ -44,7 +44,7 @@ def test_the_order_is_that_of_the_command_line(hundred, shuffle):
 def test_the_tail_is_padded_as_by_the_distributed_sampler(hundred, world):
     dataset = indexed(hundred)
     for rank in (0, world - 2, world - 1):
-        loader = DataLoader(dataset, 4, rank=rank, world_size=world)
+        loader = DataLoader(dataset, 4, rank=rank, world_size=world, tail="pad")
         expected = list(DistributedSampler(dataset, world, rank, shuffle=False))
         assert flat(listed(loader)) == list(loader.sampler) == expected
 
@@ -52,7 +52,7 @@ def test_the_tail_is_padded_as_by_the_distributed_sampler(hundred, world):
 def test_orders_and_transforms_differ_by_epoch_and_not_by_workers_or_run(hundred):
     def epochs(**options):
         dataset = phdfs.Dataset(hundred, transform=with_noise)
-        loader = DataLoader(dataset, 8, True, collate_fn=list, **options)
+        loader = DataLoader(dataset, 8, True, collate_fn=list, **{"seed": 0} | options)
         return [list(loader), list(loader)]
 
     alone = epochs()
@@ -70,9 +70,11 @@ def test_select_is_seeded_like_the_transforms(store):
     dataset = phdfs.Dataset(
         path, fields="f={}/*", select=lambda _, names, rng: rng.sample(names, 5)
     )
-    loader = DataLoader(dataset, collate_fn=list)
+    loader = DataLoader(dataset, collate_fn=list, seed=0)
     first = list(loader)
-    assert first == list(DataLoader(dataset, collate_fn=list, num_workers=2)) != list(loader)
+    assert (
+        first == list(DataLoader(dataset, collate_fn=list, seed=0, num_workers=2)) != list(loader)
+    )
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -89,8 +91,8 @@ def test_the_generators_of_the_training_process_are_left_alone(hundred, workers)
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
 def test_a_stray_look_at_one_batch_does_no_harm(hundred, options):
     quiet, loader = (
-        DataLoader(indexed(hundred), 10, True),
-        DataLoader(indexed(hundred), 10, True, **options),
+        DataLoader(indexed(hundred), 10, True, seed=0),
+        DataLoader(indexed(hundred), 10, True, seed=0, **options),
     )
     for epoch in range(2):
         next(iter(loader))
@@ -238,11 +240,6 @@ def test_views_leave_a_worker_as_bytes(hundred, method):
     assert list(next(iter(loader))["data"]) == [dataset.read(key) for key in dataset.keys[:2]]
 
 
-def test_a_generator_in_place_of_a_seed_is_warned_of(hundred):
-    with pytest.warns(UserWarning, match="give `seed`"):
-        DataLoader(indexed(hundred), shuffle=True, generator=torch.Generator())
-
-
 def test_an_absent_field_is_collated_wherever_it_comes_in_its_batch(store):
     path = store({"a.jpg": b"A", "b.jpg": b"B", "b.txt": b"b", "c.jpg": b"C", "c.txt": b"c"})
     for keys in (["a", "b", "c"], ["b", "a", "c"]):
@@ -270,7 +267,7 @@ def test_a_memory_budget_with_a_unit_is_refused_by_name(hundred):
 
 
 def test_arguments_of_the_wrong_type_are_named(hundred):
-    for options in [{"seed": None}, {"rank": "0", "world_size": 2}, {"world_size": "2", "rank": 0}]:
+    for options in [{"seed": "1"}, {"rank": "0", "world_size": 2}, {"world_size": "2", "rank": 0}]:
         with pytest.raises(TypeError, match=f"`{next(iter(options))}` must be a whole number"):
             DataLoader(indexed(hundred), **options)
     with pytest.raises(TypeError, match="needs a dataset"):

@@ -1,19 +1,16 @@
 """Real jobs under torchrun. Importing torch is slow, so each launch checks many things."""
 
 import json
-import os
 import socket
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-from support import flat, indexed, listed
+import torch
+from support import JOBS, flat, indexed, job_environment, listed, steps
 
 import phdfs
 from phdfs.torch import DataLoader
 
-HERE = Path(__file__).parent
 # One more than 4, 3 and 2 ranks can take in batches of 4.
 COUNT = 97
 
@@ -25,15 +22,8 @@ def torchrun(tmp_path_factory):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         launch = f"--nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}".split()
-        env = os.environ | {
-            "GLOO_SOCKET_IFNAME": "lo",
-            "HF_HUB_OFFLINE": "1",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "OMP_NUM_THREADS": "1",
-            "PYTHONPATH": os.pathsep.join([str(HERE), *sys.path]),
-        }
-        command = ["timeout", "150", "torchrun", *launch, HERE / "jobs" / job, out]
-        subprocess.run([*command, json.dumps(argument)], env=env, cwd=out, check=True)
+        command = ["timeout", "150", "torchrun", *launch, JOBS / job, out]
+        subprocess.run([*command, json.dumps(argument)], env=job_environment(), cwd=out, check=True)
         seen = [json.loads((out / f"{rank}.json").read_text()) for rank in range(ranks)]
         return {name: [own[name] for own in seen] for name in seen[0]}
 
@@ -55,10 +45,6 @@ def paths(numbered, fs, tmp_path_factory):
 def jobs(torchrun, paths):
     """What each rank saw, by world size. The first job stops, and the others resume it."""
     return {world: torchrun("ranks.py", world, paths) for world in (4, 3, 2)}
-
-
-def steps(ranks):
-    return [sorted(flat(step)) for step in zip(*ranks, strict=True)]
 
 
 def test_each_sample_comes_once_whatever_the_ranks_and_workers(jobs):
@@ -86,37 +72,47 @@ def test_a_job_stopped_on_four_ranks_goes_on_with_the_same_steps(jobs, paths, wo
     assert sorted(flat(taken[-2:])) == sorted(flat(whole[-2:]))
 
 
-@pytest.mark.parametrize("flaw", ["versions", "seeds", "states"])
+@pytest.mark.parametrize("flaw", ["versions", "seeds", "states", "epochs", "extra loader"])
 def test_ranks_that_differ_are_noticed(jobs, flaw):
     first, *others = jobs[3][flaw]
     assert first is None
     assert all("The ranks' loaders differ" in error for error in others)
 
 
-@pytest.fixture(scope="module")
-def frameworks(torchrun, hundred):
-    return torchrun("frameworks.py", 2, hundred)
+def test_rank_0_draws_the_seed_for_all(jobs):
+    torch.manual_seed(100)
+    expected = DataLoader(range(4), shuffle=True).seed
+    for world, seen in jobs.items():
+        assert seen["seed"] == [expected] * world
 
 
-@pytest.mark.parametrize("name", ["lightning", "accelerate"])
-def test_a_framework_trains_on_the_loaders_own_steps(frameworks, hundred, name):
-    loader = DataLoader(indexed(hundred), 20, True)
-    assert steps(frameworks[name]) == steps([listed(loader) + listed(loader)])
+def test_an_unshuffled_loader_repeats_nothing_and_hangs_no_rank(jobs):
+    for seen in jobs.values():
+        for name, count in [("by 4", COUNT), ("by 1", COUNT), ("one sample", 1)]:
+            assert flat(steps(seen[name])) == list(range(count))
 
 
-@pytest.mark.parametrize("name", ["validated", "predicted", "own", "split"])
-def test_no_framework_splits_twice(frameworks, name):
-    assert sorted(flat(steps(frameworks[name]))) == list(range(100))
+def test_ranks_that_leave_epochs_early_stay_in_step_after_a_look(jobs, paths):
+    for world, seen in jobs.items():
+        alone = DataLoader(indexed(paths["many"]), 4 * world, True, seed=seen["early seed"][0])
+        assert steps(seen["early"]) == steps([flat(listed(alone)[:2] for _ in range(3))])
 
 
 @pytest.mark.parametrize(
-    ("name", "step"), [("lightning", 3), ("lightning", 5), ("lightning", 7), ("accelerate", 7)]
+    "name", ["weighted", "generated", "listed", "batched", "own list", "own subset"]
 )
-def test_a_frameworks_checkpoint_resumes_the_loader(frameworks, name, step):
-    assert steps(frameworks[f"{name} from {step}"]) == steps(frameworks[name])[step:]
+def test_a_sampler_is_shared_out_exactly_once(jobs, name):
+    for seen in jobs.values():
+        assert sorted(flat(steps(seen[name]))) == list(range(96))
 
 
-def test_accelerate_still_knows_the_last_batch_and_its_padding(frameworks):
-    assert frameworks["synced"][0] == [False, False, False, True, True] * 2
-    assert sorted(flat(frameworks["gathered"][0])) == list(range(25))
-    assert "one rank's share already" in frameworks["wrapped"][0]
+def test_a_shared_out_sampler_resumes(jobs):
+    for seen in jobs.values():
+        assert seen["weighted from 2"] == [batches[2:] for batches in seen["weighted"]]
+
+
+@pytest.mark.parametrize("name", ["group", "mesh"])
+def test_only_the_ranks_of_a_group_share_out_the_data(jobs, name):
+    first, peer_of_first, second, peer_of_second = jobs[4][name]
+    assert (first, second) == (peer_of_first, peer_of_second)
+    assert sorted(flat(first + second)) == list(range(96))

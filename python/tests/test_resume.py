@@ -52,7 +52,7 @@ def test_nothing_consumed_is_read_again(hundred, fetched):
 
 def test_saving_at_either_end_leaves_the_next_epoch_whole(hundred):
     def new(state=None):
-        loader = DataLoader(indexed(hundred), 10, True)
+        loader = DataLoader(indexed(hundred), 10, True, seed=0)
         if state:
             loader.load_state_dict(state)
         return loader
@@ -76,8 +76,8 @@ def test_saving_at_either_end_leaves_the_next_epoch_whole(hundred):
 @pytest.mark.parametrize("shuffle", ["global", "piles"])
 def test_a_job_resumes_on_its_version_after_writes_and_compaction(numbered, fs, shuffle):
     path = numbered(40)
-    whole = listed(DataLoader(indexed(path), 4, shuffle))
-    head, state = after(3, DataLoader(indexed(path), 4, shuffle))
+    whole = listed(DataLoader(indexed(path), 4, shuffle, seed=0))
+    head, state = after(3, DataLoader(indexed(path), 4, shuffle, seed=0))
     fs.pipe({f"{path}/{key_of(index)}": b"other" for index in range(10, 50)})
     fs.rm(f"{path}/{key_of(0)}")
     subprocess.run(["phdfs", "compact", path], check=True)
@@ -126,7 +126,7 @@ def test_a_sampler_resumes_at_its_batch(hundred):
 
 def test_nearest_size_steps_resume_with_their_speeds_and_on_other_ranks(hundred):
     def job(world, state=None, **options):
-        options |= dict(balance="nearest", tail="exact", world_size=world)
+        options |= dict(balance="nearest", tail="exact", world_size=world, seed=0)
         loaders = [DataLoader(indexed(hundred), 4, True, rank=r, **options) for r in range(world)]
         for loader in loaders if state else []:
             loader.load_state_dict(state)
@@ -152,7 +152,7 @@ def test_a_sampler_resumes_in_its_own_epoch_and_a_random_one_is_warned_of(hundre
     resumed.load_state_dict(state)
     assert flat(listed(head) + listed(resumed)) == list(stopped.sampler)
 
-    loader = DataLoader(dataset, 8, sampler=RandomSampler(dataset))
+    loader = DataLoader(dataset, 8, sampler=RandomSampler(dataset, generator=torch.Generator()))
     with pytest.warns(UserWarning, match="draws anew"):
         loader.load_state_dict(after(2, loader)[1])
 
@@ -161,7 +161,7 @@ def test_a_concatenation_resumes_after_a_part_has_grown(numbered, fs):
     path = numbered(20)
 
     def new():
-        return DataLoader(indexed(path) + indexed(path, keys="0003"), 4, True)
+        return DataLoader(indexed(path) + indexed(path, keys="0003"), 4, True, seed=0)
 
     whole = listed(new())
     head, state = after(2, new())

@@ -33,7 +33,8 @@ def test_a_rank_draws_only_from_its_nodes_share_of_a_dataset(hundred):
 
 def steps(dataset, world, **options):
     loaders = [
-        DataLoader(dataset, 5, True, rank=r, world_size=world, **options) for r in range(world)
+        DataLoader(dataset, 5, True, seed=0, rank=r, world_size=world, **options)
+        for r in range(world)
     ]
     return list(zip(*map(listed, loaders), strict=True))
 
@@ -56,7 +57,7 @@ def test_nearest_size_steps_give_a_faster_rank_more_of_the_callers_sizes():
 
 def test_sizes_may_be_a_tensor(hundred):
     def batches(sizes):
-        options = dict(balance="nearest", sizes=sizes, rank=0, world_size=2)
+        options = dict(balance="nearest", sizes=sizes, seed=0, rank=0, world_size=2)
         return listed(DataLoader(indexed(hundred), 4, True, **options))
 
     assert batches(torch.arange(100)) == batches(range(100))

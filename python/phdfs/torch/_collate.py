@@ -1,6 +1,6 @@
-"""Torch's default collation, taught about views and absent fields."""
+"""Torch's default collation, taught about views, absent fields and empty batches."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.utils.data import default_collate
@@ -26,3 +26,22 @@ def with_absent_fields(samples: list[Any]) -> Any:
     if samples[0] is None:  # No field but a whole sample, as from a transform with no `return`.
         return default_collate(samples)
     return collate(samples, collate_fn_map={type(None): _after_absent, **default_collate_fn_map})
+
+
+def emptied(batch: Any, is_default: bool) -> Any:
+    """A collated batch of one sample, without the sample. Collation itself needs at least one.
+
+    Torch's default collation turns a sample's own sequences into lists of columns. In the result
+    of another, a list of one item is taken for a list of samples.
+    """
+    if getattr(batch, "ndim", 0):
+        return batch[:0]
+    if isinstance(batch, Mapping):
+        return {name: emptied(column, is_default) for name, column in batch.items()}
+    if not isinstance(batch, list | tuple):
+        return batch
+    if len(batch) == 1 and (
+        not is_default or isinstance(batch[0], str | bytes | memoryview | None)
+    ):
+        return batch[:0]
+    return getattr(batch, "_make", type(batch))(emptied(column, is_default) for column in batch)

@@ -16,8 +16,11 @@ from torch.utils import data
 from .. import _native
 from .._source import order_name, whole
 from . import _frameworks, _tree, _worker
+from ._progress import Pass
 from ._ranks import Ranks
-from ._schedule import GIVEN, Run, Schedule
+from ._samplers import Sampler
+from ._schedule import GIVEN, Batch, Schedule
+from ._seed import Seed
 
 T = TypeVar("T")
 
@@ -25,6 +28,9 @@ T = TypeVar("T")
 MAX_ANNOUNCED_SAMPLES = 32_768
 MIN_ANNOUNCED_BATCHES = 4
 MEASURED_SAMPLES = 256
+# Torch starts all workers, and queues all their tasks, before the first batch.
+MAX_WORKERS = 1024
+MAX_PREFETCH_FACTOR = 65_536
 
 _runs = itertools.count()
 
@@ -43,12 +49,15 @@ class DataLoader(data.DataLoader[T]):
 
     Args:
         shuffle: `False` for index order, `True` for `"global"`, or an order's name.
-        seed: With the epoch, decides the order and seeds the transforms. Give all ranks the same.
-        tail: `"pad"`, `"exact"`, or `"drop"`, which is what `drop_last` means.
+        seed: With the epoch, decides the order and seeds the transforms. By default it is drawn
+            from `generator` or torch's own, and agreed between ranks.
+        tail: `"pad"`, `"even"`, `"exact"`, or `"drop"`, which is what `drop_last` means. By
+            default a shuffled loader pads, and an unshuffled one is `"even"` and repeats nothing.
         balance: `"regroup"` or `"nearest"`, to give the ranks of a step equal work.
         sizes: What each sample costs, for `balance`. By default, its bytes.
         speeds: Each rank's speed, for `balance="nearest"`.
         rank: With `world_size`, in place of those of `torch.distributed`.
+        group: The process group, or dimension of a device mesh, that shares out the data.
         memory_budget: The bytes that all workers together may fetch ahead.
     """
 
@@ -65,13 +74,14 @@ class DataLoader(data.DataLoader[T]):
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[list[Any]] | None = None,
         *args: Any,
-        seed: int = 0,
+        seed: int | None = None,
         tail: str | None = None,
         balance: str | None = None,
         sizes: Sequence[float] | None = None,
         speeds: Iterable[float] | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        group: Any = None,
         memory_budget: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -91,48 +101,70 @@ class DataLoader(data.DataLoader[T]):
             raise ValueError("`sizes` needs `balance`")
         if self.drop_last and tail not in (None, "drop"):
             raise ValueError(f"`drop_last` contradicts tail={tail!r}")
-        if not 0 <= whole("seed", seed) < 1 << 64:
+        if tail == "even" and self.batch_size is None and not is_given:
+            raise ValueError('tail="even" needs a `batch_size`')
+        if seed is not None and not 0 <= (seed := whole("seed", seed)) < 1 << 64:
             raise ValueError(f"invalid seed {seed}: it must fit 64 bits and not be negative")
-        if isinstance(memory_budget, str) or (memory_budget is not None and memory_budget <= 0):
-            raise ValueError(
-                f"invalid memory_budget {memory_budget!r}: it must be positive, in bytes"
-            )
-        samplers = [self.sampler, self.batch_sampler, getattr(batch_sampler, "sampler", None)]
+        self._check_sizes(memory_budget)
         # To predict, Lightning makes the loader again around its own sampler.
-        is_remade = any(isinstance(one, _frameworks.RankSampler) for one in samplers)
+        is_remade = isinstance(getattr(batch_sampler, "sampler", sampler), _frameworks.RankSampler)
         if is_given and (tail or balance) and not is_remade:
             raise ValueError("a sampler is taken as given, so `tail` and `balance` cannot apply")
 
-        if self.generator is not None and order != "none" and not seed:
-            warnings.warn("`generator` has no effect on the order: give `seed`.", stacklevel=2)
-
-        order, tail = GIVEN if is_given else order, tail or ("drop" if self.drop_last else "pad")
-        _native.Planner(0, 1, tail, False)
+        order, tail = GIVEN if is_given else order, tail or ("drop" if self.drop_last else None)
         # These are the same on all nodes, wherever each has staged its copy.
         opened = [path for source in _tree.sources(dataset) for path, _ in source._table.opened()]
         paths = [re.sub("^(/[^/@]*)@[^/]*", r"\1", path) for path in opened]
-        ranks = Ranks(rank, world_size, f"{paths}/{self.batch_size}/{order}/{tail}/{balance}")
-        size = self.batch_size or 1
-        self._schedule = Schedule(dataset, ranks, size, order, int(seed), tail, balance, sizes, [])
+        ranks = Ranks(
+            rank, world_size, group, f"{paths}/{self.batch_size}/{order}/{tail}/{balance}"
+        )
+        ranks.has_partition = any(source.staged_partition for source in _tree.sources(dataset))
+        # Planning no samples checks the tail, the batch size and the ranks.
+        planner = _native.Planner(0, self.batch_size or 1, tail or "pad", False)
+        planner.steps("none", 0, 0, ranks.get(required=False), (0, []))
+        self._schedule = Schedule(
+            dataset=dataset,
+            ranks=ranks,
+            batch_size=self.batch_size,
+            asked_shuffle=order,
+            seed=Seed(seed, self.generator, ranks),
+            tail=tail,
+            balance=balance,
+            sizes=sizes,
+            sampler=Sampler(self, ranks) if is_given else None,
+        )
         self._schedule.set_speeds(() if speeds is None else speeds)
-        if is_given:
-            self._schedule.samplers = samplers
-            is_batched = self.batch_sampler is not None
-            self._schedule.given = self.batch_sampler if is_batched else _Singly(self.sampler)
-        else:
+        if not is_given:
             self._show_own_samplers()
-        self._memory_budget = memory_budget
+        # Lightning makes a loader again from the public entries of its `__dict__`.
+        vars(self)["seed"], self.memory_budget = seed, memory_budget
         self._waits = Waits()
-        self._is_under_accelerate = False
+        # Set once Accelerate has prepared the loader: where batches go, or `False` for nowhere.
+        self._device: Any = None
         self._idle_engines: list[Engine] = []
         self._warn_of_hidden_sources()
+
+    def _check_sizes(self, memory_budget: int | None) -> None:
+        if memory_budget is not None and (
+            isinstance(memory_budget, str) or not 0 < memory_budget <= sys.maxsize
+        ):
+            raise ValueError(
+                f"invalid memory_budget {memory_budget!r}: it must be positive, in bytes, and fit "
+                "63 bits"
+            )
+        for name, limit in [
+            ("batch_size", sys.maxsize),
+            ("num_workers", MAX_WORKERS),
+            ("prefetch_factor", MAX_PREFETCH_FACTOR),
+        ]:
+            if (getattr(self, name) or 0) > limit:
+                raise ValueError(f"invalid {name} {getattr(self, name)}: the limit is {limit}")
 
     def _show_own_samplers(self) -> None:
         # Torch forbids setting these once it has made its own.
         sampler = vars(self)["sampler"] = _frameworks.RankSampler(self._schedule)
         if self.batch_size is not None:
             batches = _frameworks.RankBatchSampler(sampler, self.batch_size, self.drop_last)
-            batches.is_in_loader = True
             vars(self)["batch_sampler"] = batches
 
     def _warn_of_hidden_sources(self) -> None:
@@ -147,13 +179,15 @@ class DataLoader(data.DataLoader[T]):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_idle_engines": []}
 
+    def __getattribute__(self, name: str) -> Any:
+        if name in _frameworks.WATCHED:
+            return _frameworks.attribute(self, name, sys._getframe(1))
+        return super().__getattribute__(name)
+
     @property
     def _is_accelerate_prepared(self) -> bool:
         """`Accelerator.prepare` asks this, and would otherwise build a loader of torch's."""
-        schedule = self._schedule
-        keeps = schedule.given is None or _frameworks.is_shared_out(schedule.samplers)
-        self._is_under_accelerate = schedule.is_padding_last = keeps and "accelerate" in sys.modules
-        return keeps
+        return _frameworks.claim_from_accelerate(self)
 
     @_is_accelerate_prepared.setter
     def _is_accelerate_prepared(self, _: bool) -> None:
@@ -162,12 +196,12 @@ class DataLoader(data.DataLoader[T]):
     @property
     def seed(self) -> int:
         """The seed, which `load_state_dict` restores."""
-        return self._schedule.seed
+        return self._schedule.seed.get()
 
     @property
     def epoch(self) -> int:
-        """The epoch under way. It advances when its last batch is handed over."""
-        return self._schedule.start.epoch
+        """The epoch under way. It advances at its last batch, or when a pass is left early."""
+        return self._schedule.progress.epoch
 
     @property
     def speeds(self) -> list[float]:
@@ -203,22 +237,13 @@ class DataLoader(data.DataLoader[T]):
 
     def __len__(self) -> int:
         """The steps that this rank takes in a whole epoch."""
-        return len(self._schedule) if self._schedule.given is None else super().__len__()
+        _frameworks.notice_trainer(self, sys._getframe(1))
+        return self._schedule.count_steps()
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._schedule.check()
         batches = Batches(self)
-        if self._is_under_accelerate:
-            return _frameworks.under_accelerate(self, batches)
-        return batches
-
-
-class _Singly:
-    def __init__(self, sampler: Iterable[Any]) -> None:
-        self._sampler = sampler
-
-    def __iter__(self) -> Iterator[list[Any]]:
-        return ([index] for index in self._sampler)
+        return batches if self._device is None else _frameworks.under_accelerate(self, batches)
 
 
 class _Tasks:
@@ -234,7 +259,7 @@ class Engine:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.tables = tables = [source._table for source in _tree.sources(loader.dataset)]
         self._workers = max(loader.num_workers, 1)
-        budget = loader._memory_budget or max((t.memory_budget() for t in tables), default=0)
+        budget = loader.memory_budget or max((t.memory_budget() for t in tables), default=0)
         budget = int(budget) // self._workers
 
         sizes = [
@@ -251,7 +276,7 @@ class Engine:
         is_batched = loader.batch_sampler is not None
         init = loader.worker_init_fn
         maker = _worker.Maker(loader.dataset, loader.collate_fn, is_batched, budget, init)
-        self._sampler = _Tasks()
+        self._sampler, self._generator = _Tasks(), torch.Generator()
         self._loader = data.DataLoader(
             maker,
             batch_size=None,
@@ -259,7 +284,7 @@ class Engine:
             collate_fn=_worker.unchanged,
             worker_init_fn=maker.start_worker,
             # Torch draws the workers' seeds from this, and otherwise from the caller's generator.
-            generator=loader.generator or torch.Generator().manual_seed(loader.seed),
+            generator=self._generator,
             num_workers=loader.num_workers,
             multiprocessing_context=loader.multiprocessing_context,
             persistent_workers=loader.persistent_workers,
@@ -268,9 +293,12 @@ class Engine:
             timeout=loader.timeout,
         )
 
-    def start(self, run: Run, seed: int) -> Iterator[Any]:
+    def start(
+        self, batches: Iterator[Batch], seed: int, epoch: int, workers_seed: int
+    ) -> Iterator[Any]:
+        self._generator.manual_seed(workers_seed)
         self._sampler.tasks = _worker.tasks(
-            run.batches, next(_runs), seed, run.start.epoch, self._workers, self._depth
+            batches, next(_runs), seed, epoch, self._workers, self._depth
         )
         return iter(self._loader)
 
@@ -279,11 +307,12 @@ class Batches(Iterator[Any]):
     """One pass. It starts at the first `next`, since Lightning sets the epoch after `iter`."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self.is_done = False
+        self.is_last = self._is_done = False
         self._loader = loader
         self._schedule = loader._schedule
-        self._run: Run | None = None
-        self._interrupted = self._schedule.run
+        self._progress = loader._schedule.progress
+        self._pass: Pass | None = None
+        self._outer = self._progress.latest
         self._engine: Engine | None = None
         self._results: Iterator[Any] = iter(())
         self._waits = Waits()
@@ -291,38 +320,51 @@ class Batches(Iterator[Any]):
     def __len__(self) -> int:
         return len(self._loader)
 
-    def _begin(self) -> Run:
-        run, idle = self._schedule.begin(), self._loader._idle_engines
-        if not run.start.is_over:
+    def _begin(self) -> Pass:
+        _frameworks.restore_lightning_states()
+        one, batches, seed = self._schedule.begin(self._outer)
+        self._is_nested = bool(one.twin or (self._outer and self._outer.is_open))
+        if not one.start.is_over:
+            idle = self._loader._idle_engines
             tables = [source._table for source in _tree.sources(self._loader.dataset)]
             idle[:] = [engine for engine in idle if engine.tables == tables]
             self._engine = idle.pop() if idle else Engine(self._loader)
-            self._results = self._engine.start(run, self._schedule.seed)
-        return run
+            workers_seed = self._schedule.workers_seed(one, seed)
+            self._results = self._engine.start(batches, seed, one.start.epoch, workers_seed)
+        return one
 
     def __next__(self) -> Any:
-        if self.is_done:
+        if self._is_done:
             raise StopIteration
         asked = time.perf_counter()
-        if self._run is None:
-            self._began, self._run = asked, self._begin()
-        run, waits = self._run, self._waits
+        if self._pass is None:
+            self._began, self._pass = asked, self._begin()
+        one, waits = self._pass, self._waits
         try:
             step, is_last, for_storage, batch = next(self._results)
         except StopIteration:
-            self._finish(run)
+            self._finish(one)
+            raise
+        except RuntimeError as error:
+            if self._schedule.has_doubled_batch(one):
+                error.add_note(
+                    "For all ranks to take the same steps, some have two samples in the last. "
+                    'If samples cannot share a batch, give the loader tail="exact" or tail="pad".'
+                )
             raise
         if step == 1:
-            # This is no stray look at one batch, so all ranks must have loaded the same state.
-            self._schedule.ranks.agree("running", self._schedule.describe)
-        # Only the end of a pass is surely no look. A rank may take one step less than the job.
-        if is_last and run.steps is not None and run.steps.global_len() > 2:
-            began = f"began in epoch {run.start.epoch} at sample {run.start.position}"
-            self._schedule.ranks.agree("first pass", lambda: began)
-        self._schedule.handed_over(run, step + 1)
-        # A rank that has no sample in the job's last step must not call the epoch over before it.
-        if is_last and (run.steps is None or step + 1 == run.steps.global_len()):
-            self._finish(run)
+            self._schedule.check_running()
+        if one.steps is not None:
+            # A rank may take one step less than the job, and a single step may be a look.
+            if is_last and one.steps.global_len() > 2 and not self._is_nested:
+                self._schedule.check_whole_pass(one.start)
+            # Such a rank must not call the epoch over before the others have taken the last step.
+            is_last = (step or one.first_step) + 1 == one.steps.global_len()
+        self.is_last = is_last
+        self._progress.handed_over(one, step + 1, is_last)
+        # A pass of one batch may be a look, unless the caller comes back for more.
+        if is_last and step:
+            self._finish(one)
 
         now = time.perf_counter()
         waits.seconds = now - self._began
@@ -333,24 +375,20 @@ class Batches(Iterator[Any]):
 
     def last_samples(self) -> int:
         """The samples in the job's last step, padding aside, or -1 if that is unknown."""
-        steps = self._run.steps if self._run else None
+        steps = self._pass.steps if self._pass else None
         return -1 if steps is None else steps.last_samples()
 
-    def _finish(self, run: Run) -> None:
-        self.is_done = True
-        self._schedule.finish(run)
+    def _finish(self, one: Pass) -> None:
+        self._is_done = True
+        self._progress.finish(one)
         self._release()
 
     def _release(self) -> None:
-        if self._run:
-            self._run.is_open = False
+        if self._pass:
+            self._progress.close(self._pass, self._outer)
         if self._engine and self._loader.persistent_workers:
             self._loader._idle_engines.append(self._engine)
         self._engine, self._results = None, iter(())
 
     def __del__(self) -> None:
         self._release()
-        # After a look at one batch in the middle of a pass, that pass says where the job stands.
-        run, other = self._run, self._interrupted
-        if run and run.handed == 1 and self._schedule.run is run and other and other.is_open:
-            self._schedule.handed_over(other, other.handed)

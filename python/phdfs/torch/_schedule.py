@@ -1,83 +1,73 @@
-"""Which batches a rank takes, and how far it has come."""
+"""Which batches a rank takes, and the state that resumes them."""
 
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import Any
 
-from torch.utils.data import RandomSampler, Subset, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import Subset
 
 from .. import _native
+from .._scheduler import MAX_RANKS
 from . import _tree
-from ._ranks import Ranks
+from ._progress import Pass, Place, Progress
+from ._ranks import Ranks, awaits_framework
+from ._samplers import Sampler
+from ._seed import Seed
 
 STATE_FORMAT = 1
 # Stands for the order when the caller's sampler makes it.
 GIVEN = "sampler"
-# These draw from a generator, and not from the epoch.
-UNREPEATABLE = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+# Seeds for other uses than a sample's are derived from positions that no sample has.
+SAMPLER_POSITION, VARIANT_POSITION, WORKERS_POSITION = (1 << 64) - 1, (1 << 64) - 2, 1 << 63
 
 # Indices, and the positions that seed what is random about them.
 Batch = tuple[Sequence[Any], Sequence[int]]
-
-
-@dataclass(frozen=True)
-class Place:
-    """A point between two steps."""
-
-    epoch: int
-    # The samples that all ranks have consumed, or the batches taken from the caller's sampler.
-    position: int = 0
-    phases: list[tuple[int, int, list[float]]] = field(default_factory=list)
-    # The epoch before has just ended, and the caller may not have moved on from it.
-    follows_last_step: bool = False
-    is_over: bool = False
-
-
-@dataclass
-class Run:
-    """One pass over the batches from `start` on."""
-
-    start: Place
-    batches: Iterator[Batch]
-    steps: _native.Steps | None = None
-    handed: int = 0
-    is_open: bool = True
-
-    def place(self) -> Place:
-        if self.steps is None:
-            return Place(self.start.epoch, self.start.position + self.handed)
-        return Place(self.start.epoch, *self.steps.cursor_after(self.handed))
 
 
 @dataclass
 class Schedule:
     dataset: Any
     ranks: Ranks
-    batch_size: int
-    shuffle: str
-    seed: int
-    tail: str
+    # One rank's. It is `None` if samples are handed over singly.
+    batch_size: int | None
+    asked_shuffle: str
+    seed: Seed
+    # Absent if the caller has not chosen one.
+    tail: str | None
     balance: str | None
     sizes: Sequence[float] | None
-    speeds: list[float]
-    # The caller's own batches, and the samplers that they come from.
-    given: Iterable[Sequence[Any]] | None = None
-    samplers: Sequence[Any] = ()
-    is_padding_last: bool = False
+    sampler: Sampler | None
+    speeds: list[float] = field(default_factory=list)
+    progress: Progress = field(default_factory=Progress)
 
-    # Where a new pass starts.
-    start: Place = field(default_factory=lambda: Place(0))
-    # The pass that handed over a batch last.
-    run: Run | None = None
-    _loaded: Place | None = None
+    # What a framework has asked for.
+    default_tail: str | None = None
+    is_padding_last: bool = False
+    must_shuffle: bool = False
+    sets_sampler_epoch: bool = False
+
+    # The epoch that the caller chose last, and the passes that have run out since.
+    _chosen_epoch: int | None = None
+    _whole_passes: int = 0
+    _loaded_sampler_epoch: int | None = None
     _are_speeds_loaded: bool = False
     _fingerprint: tuple[object, str] | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "run": None}
+    @property
+    def shuffle(self) -> str:
+        is_overruled = self.must_shuffle and self.asked_shuffle == "none"
+        return "global" if is_overruled else self.asked_shuffle
+
+    @property
+    def _is_shuffled(self) -> bool:
+        return self.shuffle not in ("none", GIVEN)
+
+    def _tail(self) -> str:
+        # Padding would count some samples twice in a metric. A single sample cannot be left empty.
+        usual = "even" if self.shuffle == "none" and self.batch_size else "pad"
+        return self.tail or self.default_tail or usual
 
     def _versions(self) -> list[list[tuple[str, int]]]:
         return [source._table.opened() for source in _tree.sources(self.dataset)]
@@ -86,6 +76,10 @@ class Schedule:
         sizes = self.sizes
         if sizes is None:
             return _tree.column(self.dataset, "sizes")
+        if len(sizes) != len(self.dataset):
+            raise ValueError(
+                f"invalid sizes: there are {len(sizes)} for {len(self.dataset)} samples"
+            )
         return getattr(sizes, "tolist", lambda: sizes)()
 
     def fingerprint(self) -> str:
@@ -100,111 +94,164 @@ class Schedule:
 
     def _planner(self) -> _native.Planner:
         count, own = len(self.dataset), _tree.partitioned(self.dataset)
-        planner = _native.Planner(count, self.batch_size, self.tail, self.is_padding_last)
+        planner = _native.Planner(count, self.batch_size or 1, self._tail(), self.is_padding_last)
         return planner if own is None else planner.with_partition(own._table)
 
     def _node_layout(self) -> dict[str, list[int]]:
         partitions = (source.staged_partition for source in _tree.sources(self.dataset))
         return next(({"rank_nodes": own.rank_nodes} for own in partitions if own), {})
 
-    def __len__(self) -> int:
-        return len(self._planner().steps("none", 0, 0, self.ranks.get(), (0, [])))
+    def count_steps(self) -> int:
+        """The steps that this rank takes in a whole epoch."""
+        if self.sampler is not None:
+            return self.sampler.steps()
+        ranks = self.ranks.get(required=not awaits_framework())
+        steps = len(self._planner().steps("none", 0, 0, ranks, (0, [])))
+        return steps * ranks[1] if self.ranks.is_unprepared() else steps
 
-    def steps(self, start: Place) -> _native.Steps:
-        planner, ranks = self._planner(), self.ranks.get()
+    def has_doubled_batch(self, one: Pass) -> bool:
+        """Whether the pass's next batch is the last, and may hold two samples in place of one."""
+        is_next_last = one.steps is not None and one.handed + 1 == one.steps.global_len()
+        is_doubling = self.batch_size == 1 and self._tail() == "even"
+        return is_next_last and is_doubling and len(self.dataset) % self.ranks.get()[1] > 0
+
+    def _steps(self, start: Place, seed: int) -> _native.Steps:
+        planner, ranks = self._planner(), self.ranks.get(required=not awaits_framework())
         if self.shuffle.startswith("piles"):
             planner = planner.with_piles(_tree.column(self.dataset, "piles"))
         if self.balance:
             planner = planner.with_balance(self._sizes(), self.balance == "nearest", self.speeds)
         cursor = start.position, start.phases
-        return planner.steps(self.shuffle, self.seed, start.epoch, ranks, cursor)
+        return planner.steps(self.shuffle, seed, start.epoch, ranks, cursor)
 
-    def _given_batches(self, given: Iterable[Sequence[Any]]) -> Iterator[Batch]:
+    def whole_epoch(self) -> Iterator[list[int]]:
+        """The indices in each of the present epoch's batches, for a loader other than ours."""
+        steps = self._steps(Place(self.progress.epoch), self.seed.get(is_shared_out=True))
+        return (indices for indices, _ in steps)
+
+    def _sampled_batches(self, sampler: Sampler, epoch: int, seed: int) -> Iterator[Batch]:
         (rank, world), taken = self.ranks.get(required=False), 0
-        for indices in map(list, given):
+        for indices in sampler.batches(_native.sample_seed(seed, epoch, SAMPLER_POSITION)):
             yield indices, range(taken * world + rank, (taken + len(indices)) * world, world)
             taken += len(indices)
 
-    def begin(self) -> Run:
-        start = self.start
+    def begin(self, latest_at_iter: Pass | None) -> tuple[Pass, Iterator[Batch], int]:
+        """A new pass, its batches, and the seed of what is random in it."""
+        progress, sampler, seed = self.progress, self.sampler, self.seed.get()
+        if sampler is not None:
+            self._follow_sampler_epoch(sampler)
+        one = progress.begin(latest_at_iter)
+        start = one.start
         if start.is_over:
-            return Run(start, iter(()))
-        if self.given is not None:
-            batches = self._given_batches(self.given)
-            return Run(start, itertools.islice(batches, start.position, None))
-        steps = self.steps(start)
-        return Run(start, steps, steps)
+            return one, iter(()), seed
+        # Only a shuffled order can give a look another batch. Others get other random numbers.
+        if variant := one.twin << 32 | (0 if self._is_shuffled else one.turn):
+            seed = _native.sample_seed(seed, variant, VARIANT_POSITION)
+        if sampler is not None:
+            batches = self._sampled_batches(sampler, start.epoch, seed)
+            return one, itertools.islice(batches, start.position, None), seed
+
+        one.steps = steps = self._steps(start, seed)
+        one.first_step = one.turn % len(steps) if self._is_shuffled and len(steps) else 0
+        if not one.first_step:
+            return one, steps, seed
+        first = next(self._steps(Place(start.epoch, *steps.cursor_after(one.first_step)), seed))
+        others = (batch for step, batch in enumerate(steps) if step != one.first_step)
+        return one, itertools.chain([first], others), seed
+
+    def _follow_sampler_epoch(self, sampler: Sampler) -> None:
+        loaded, start = self._loaded_sampler_epoch, self.progress.start
+        if self.sets_sampler_epoch:
+            sampler.set_epoch(self.progress.epoch)
+        elif start.position and loaded is not None and sampler.epoch not in (None, loaded):
+            # A loaded position means nothing in another of the sampler's epochs.
+            self.progress.move_to(Place(start.epoch + 1))
+        self._loaded_sampler_epoch = None
+
+    def workers_seed(self, one: Pass, seed: int) -> int:
+        """What torch derives the workers' seeds from. Each epoch and rank has its own."""
+        rank = self.ranks.get(required=False)[0]
+        return _native.sample_seed(seed, one.start.epoch, WORKERS_POSITION + rank) ^ one.first_step
+
+    def skip_to(self, step: int) -> None:
+        """Makes the next pass start after `step` steps of the present epoch."""
+        start = Place(self.progress.epoch)
+        if step and self.sampler is not None:
+            self.progress.move_to(Place(start.epoch, step))
+        elif step:
+            cursor = self._steps(start, self.seed.get()).cursor_after(step)
+            self.progress.move_to(Place(start.epoch, *cursor))
 
     def check(self) -> None:
         """What can be said against a pass before it starts."""
         # A `Subset`'s indices may have been changed since the last pass.
         self._fingerprint = None
-        world = self.ranks.get(required=self.given is None)[1]
+        world = self.ranks.get(required=self.sampler is None and not awaits_framework())[1]
         if self._are_speeds_loaded and len(self.speeds) != world:
             self.speeds = []
         self.ranks.agree(f"change {Ranks.changes}", self.describe)
+        if self._is_shuffled:
+            self.seed.warn_if_not_agreed()
         if self.shuffle.startswith("piles"):
+            step_samples = min((self.batch_size or 1) * world, len(self.dataset))
             for source in _tree.sources(self.dataset):
-                if warning := source._table.mix_warning(self.shuffle, self.batch_size * world):
+                if warning := source._table.mix_warning(self.shuffle, step_samples):
                     warnings.warn(warning, stacklevel=3)
+
+    def check_running(self) -> None:
+        """A pass has gone past its first batch, so it is no look by one rank alone."""
+        self.ranks.get(required=self.sampler is None)
+        self.ranks.agree("running", self.describe)
+        if self._is_shuffled and not self.seed.is_given:
+            self.ranks.agree_on_name()
+
+    def check_whole_pass(self, start: Place) -> None:
+        """Raises if the ranks have just gone through different epochs, or parts of one."""
+        self._whole_passes += 1
+        epoch = f" of epoch {start.epoch}" if self._is_shuffled else ""
+        occasion = f"pass {self._whole_passes} after set_epoch({self._chosen_epoch})"
+        self.ranks.agree(occasion, lambda: f"began at sample {start.position}{epoch}")
 
     def describe(self) -> str:
         """The last line is what ranks must have in common."""
         settings = self._identity()
-        if self.given is None:
-            settings += f", seed {self.seed}, speeds {self.speeds} {self._node_layout() or ''}"
+        if self.sampler is None:
+            settings += (
+                f", seed {self.seed.get()}, speeds {self.speeds} {self._node_layout() or ''}"
+            )
         return f"paths and versions {self._versions()}\nsamples {settings}"
 
-    def handed_over(self, run: Run, count: int) -> None:
-        run.handed = count
-        if run.start is self.start:
-            self.run = run
-
-    def finish(self, run: Run) -> None:
-        if run.start is self.start:
-            self.start = Place(run.start.epoch + 1, follows_last_step=True)
-            self.run = self._loaded = None
-
-    def _set_sampler_epoch(self, epoch: int) -> None:
-        for sampler in self.samplers:
-            if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(epoch)
-
-    def _sampler_epoch(self, otherwise: int) -> int:
-        """It is not the loader's if the caller numbers epochs another way, or never sets them."""
-        epochs = (getattr(sampler, "epoch", None) for sampler in self.samplers)
-        return next((int(epoch) for epoch in epochs if isinstance(epoch, Integral)), otherwise)
-
     def set_epoch(self, epoch: int) -> None:
-        self._set_sampler_epoch(epoch)
-        if epoch != self.start.epoch:
-            loaded = self._loaded
-            self.start = loaded if loaded and loaded.epoch == epoch else Place(epoch)
-            self.run = None
+        if not 0 <= epoch < 1 << 63:
+            raise ValueError(f"invalid epoch {epoch}: it must fit 63 bits and not be negative")
+        if self.sampler is not None:
+            self.sampler.set_epoch(epoch)
+        self.progress.set_epoch(epoch)
+        self._chosen_epoch, self._whole_passes = epoch, 0
 
     def _settings(self) -> dict[str, Any]:
         """What a position means nothing without."""
         settings: dict[str, Any] = {"shuffle": self.shuffle, "nearest": self.balance == "nearest"}
-        if self.given is not None:
-            settings["sampler"] = [self.batch_size, self.ranks.get(required=False)[1]]
+        if self.sampler is not None:
+            settings["sampler"] = [self.batch_size or 1, self.ranks.get(required=False)[1]]
         return settings | self._node_layout()
 
     def _identity(self) -> str:
         # Under the caller's sampler, each rank may have a `Subset` of its own.
-        return self.fingerprint() if self.given is None else str(_tree.contents(self.dataset))
+        return self.fingerprint() if self.sampler is None else str(_tree.contents(self.dataset))
 
     def state_dict(self) -> dict[str, Any]:
-        place = self.run.place() if self.run else self.start
-        if place.is_over:
-            place = Place(place.epoch + 1, follows_last_step=True)
+        place, sampler = self.progress.place(), self.sampler
         return {
             "format": STATE_FORMAT,
             "epoch": place.epoch,
             "position": place.position,
             "phases": [[end, size, list(speeds)] for end, size, speeds in place.phases],
             "follows_last_step": place.follows_last_step,
-            "sampler_epoch": self._sampler_epoch(place.epoch),
-            "seed": self.seed,
+            "is_stepping": self.progress.is_stepping,
+            "sampler_epoch": place.epoch if not sampler or sampler.epoch is None else sampler.epoch,
+            "is_sampler_split": sampler is not None and sampler.is_split,
+            "seed": self.seed.get(),
             "speeds": list(self.speeds),
             "settings": self._settings(),
             "versions": [[list(opened) for opened in source] for source in self._versions()],
@@ -214,6 +261,9 @@ class Schedule:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or state.get("format") != STATE_FORMAT:
             raise ValueError(f"this is not a phdfs loader's state of format {STATE_FORMAT}")
+        if state["position"] and state["settings"]["shuffle"] == self.asked_shuffle:
+            # The epoch was begun where no framework overruled `shuffle`, and must end in its order.
+            self.must_shuffle = False
         if state["position"] and state["settings"] != self._settings():
             raise ValueError(
                 f"the state was saved in mid-epoch with {state['settings']}, and this loader has "
@@ -222,22 +272,33 @@ class Schedule:
         self._reach_data_of(state)
         phases = [(end, size, list(speeds)) for end, size, speeds in state["phases"]]
         place = Place(state["epoch"], state["position"], phases, state["follows_last_step"])
-        self._loaded = Place(place.epoch - 1, is_over=True) if place.follows_last_step else place
-        self.start, self.run, self.seed = place, None, state["seed"]
+        self.progress.load(place, state.get("is_stepping", False))
+        self.seed.set(state["seed"])
         Ranks.changes += 1
-        self._set_sampler_epoch(state["sampler_epoch"])
-        if place.position and any(isinstance(one, UNREPEATABLE) for one in self.samplers):
-            warnings.warn(
-                "Unless its generator is as it was when the epoch began, a random sampler draws "
-                "anew, and the rest of this epoch repeats and misses samples. `shuffle=True` "
-                "resumes exactly.",
-                stacklevel=3,
-            )
+        if self.sampler is not None:
+            self._resume_sampler(self.sampler, state)
         if self.balance == "nearest" and len(self.speeds) in (0, len(state["speeds"])):
             self.speeds, self._are_speeds_loaded = list(state["speeds"]), True
 
+    def _resume_sampler(self, sampler: Sampler, state: Mapping[str, Any]) -> None:
+        sampler.set_epoch(state["sampler_epoch"])
+        self._loaded_sampler_epoch = state["sampler_epoch"]
+        if not state["position"]:
+            return
+        # The position counts batches, and so holds only if they are shared out as they were.
+        sampler.is_split = state.get("is_sampler_split", False)
+        if not sampler.repeats_itself():
+            warnings.warn(
+                "Unless its generator is as it was when the epoch began, this random sampler draws "
+                "anew, and the rest of this epoch repeats and misses samples. `shuffle=True` "
+                "resumes exactly.",
+                stacklevel=4,
+            )
+
     def set_speeds(self, speeds: Iterable[float]) -> None:
-        listed = [float(speed) for speed in speeds]
+        listed = [float(speed) for speed in itertools.islice(speeds, MAX_RANKS + 1)]
+        if len(listed) > MAX_RANKS:
+            raise ValueError(f"invalid speeds: a job can have at most {MAX_RANKS} ranks")
         if listed and self.balance != "nearest":
             raise ValueError('`speeds` needs balance="nearest"')
         self.speeds, self._are_speeds_loaded = listed, False
@@ -266,7 +327,7 @@ class Schedule:
             if self._identity() != state["fingerprint"]:
                 raise refusal
             is_split = any(isinstance(node, Subset) for node in _tree.all_nodes(self.dataset))
-            if self.given is not None and (is_split or len(self.dataset) != count):
+            if self.sampler is not None and (is_split or len(self.dataset) != count):
                 stale.append("the sampler")
             if stale:
                 raise ValueError(

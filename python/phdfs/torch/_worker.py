@@ -7,7 +7,6 @@ ahead, straight from the datanodes, within its share of the memory budget.
 
 import contextlib
 import itertools
-import random
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -19,13 +18,9 @@ from torch.utils.data import default_collate, default_convert, get_worker_info
 from .. import _native
 from .._source import READY, Source, ready
 from . import _tree
-from ._collate import with_absent_fields
+from ._collate import emptied, with_absent_fields
 from ._schedule import Batch
-
-try:
-    import numpy
-except ImportError:
-    numpy = None  # type: ignore[assignment]
+from ._seed import generators_kept, seed_generators
 
 # Announcements start few and grow by this, so that the first batch does not wait for many others.
 # Meanwhile a job fetches 1 + this times what it uses. More would starve some of the ranks that
@@ -57,24 +52,6 @@ def tasks(
             return
         announced, news[step % workers] = news[step % workers], []
         yield Task(run, seed, epoch, step, step + 1 == known, announced)
-
-
-def seed_generators(seed: int) -> None:
-    random.seed(seed)
-    # The CPU's only. It takes the seed's low half, and would otherwise repeat NumPy's numbers.
-    torch.default_generator.manual_seed(seed)
-    if numpy is not None:
-        numpy.random.seed(seed >> 32)
-
-
-@contextlib.contextmanager
-def generators_kept() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        if numpy is not None:
-            stack.callback(numpy.random.set_state, numpy.random.get_state())
-        yield
 
 
 def unchanged(result: Any) -> Any:
@@ -121,6 +98,8 @@ class Maker(torch.utils.data.Dataset[Any]):
         samples = self._lookahead.pop()
         waited = time.perf_counter() - began
         batch, places = self._announced.popleft()
+        if not batch[0]:
+            return task.step, task.is_last, waited, self._empty_batch()
         is_whole = self._is_plain and len(samples) == len(batch[0])
         if is_whole and self._collate in (with_absent_fields, default_convert):
             return task.step, task.is_last, waited, self._finish(self._checked(samples))
@@ -166,6 +145,11 @@ class Maker(torch.utils.data.Dataset[Any]):
                 READY.set(one)
                 made.append(self._dataset[index])
         return made
+
+    def _empty_batch(self) -> Any:
+        """For a rank that has no sample in a step, but must take part in it."""
+        with generators_kept():
+            return emptied(self._finish([self._dataset[0]]), self._collate is with_absent_fields)
 
     def _finish(self, samples: Any) -> Any:
         return self._collate(samples if self._is_batched else samples[0])

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from support import indexed, listed
+from torch.utils.data import RandomSampler, Subset, WeightedRandomSampler
 
 from phdfs.torch import DataLoader
 
@@ -38,12 +39,49 @@ def error_of(loader, use=iter):
     return error
 
 
+torch.manual_seed(100 + rank)
+seen["seed"] = DataLoader(range(4), shuffle=True).seed
 if rank == 0:
     next(iter(tiny))
 seen["eight"] = in_step(tiny)
 seen["pad"] = in_step(DataLoader(dataset, 4, True, num_workers=2))
 seen["drop"] = in_step(DataLoader(dataset, 4, True, drop_last=True))
 seen["exact"] = in_step(DataLoader(dataset, 4, tail="exact"))
+seen["by 4"], seen["by 1"] = in_step(DataLoader(dataset, 4)), in_step(DataLoader(dataset))
+seen["one sample"] = in_step(DataLoader(Subset(dataset, [0]), 4))
+
+loader = DataLoader(dataset, 4, True)
+seen["early seed"] = loader.seed
+if rank == world - 1:
+    next(iter(loader))
+seen["early"] = [batch.tolist() for _ in range(3) for batch in itertools.islice(loader, 2)]
+
+most, own = Subset(dataset, range(96)), range(rank, 96, world)
+weighted = WeightedRandomSampler([1] * 96, 96, replacement=False)
+for name, options in {
+    "weighted": dict(batch_size=4, sampler=weighted, seed=2),
+    "generated": dict(sampler=RandomSampler(most, generator=torch.Generator().manual_seed(1))),
+    "listed": dict(batch_size=5, sampler=list(range(96))),
+    "batched": dict(
+        batch_sampler=[range(start, min(start + 20, 96)) for start in range(0, 96, 20)]
+    ),
+    "own list": dict(batch_size=4, sampler=list(own)),
+    "own subset": dict(dataset=Subset(dataset, own), batch_size=4, sampler=RandomSampler(own)),
+}.items():
+    loader = DataLoader(**{"dataset": most} | options)
+    if rank == 0:
+        next(iter(loader))
+    dist.barrier()
+    seen[name] = in_step(loader)
+stopped, loader = (DataLoader(most, 4, sampler=weighted, seed=2) for _ in range(2))
+list(itertools.islice(stopped, 2))
+loader.load_state_dict(stopped.state_dict())
+seen["weighted from 2"] = listed(loader)
+
+if world == 4:
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    for name, group in [("mesh", mesh["dp"]), ("group", mesh.get_group("dp"))]:
+        seen[name] = in_step(DataLoader(most, 4, True, group=group))
 
 loader = DataLoader(dataset, 12 // world, True, num_workers=2, seed=3, tail="exact")
 if world == 4:
@@ -67,6 +105,13 @@ if rank == 0:
 version = paths["versions"][rank > 0]
 seen["versions"] = error_of(DataLoader(indexed(paths["changed"], version=version)))
 seen["seeds"] = error_of(DataLoader(dataset, 5, True, seed=rank))
+loader = DataLoader(dataset, 7, True)
+if rank == 0:
+    list(itertools.islice(loader, 2))
+seen["epochs"] = error_of(loader, list)
+if rank == 0:
+    next(iter(DataLoader(dataset, 8, True)))
+seen["extra loader"] = error_of(DataLoader(dataset, 8, True), list)
 loader = DataLoader(dataset, 6, True)
 if rank == 0:
     loader.load_state_dict(loader.state_dict() | {"epoch": 3})
