@@ -1,10 +1,11 @@
 //! The one error type. Callers act on its kind; the detail is for people.
 
-use std::{fmt, io, path::PathBuf, sync::Arc};
+use std::{borrow::Cow, fmt, io, path::PathBuf, sync::Arc};
 
 use phdfs_common::{
     config::ConfigError,
     format::FormatError,
+    limits::MAX_PATH_BYTES,
     path::PathError,
     transport::{CredentialsError, TransportError},
     wire::{Refusal, slots::SourceFault},
@@ -63,7 +64,7 @@ pub(crate) enum Detail {
     Credentials(#[from] CredentialsError),
     #[error("no config was named; set PHDFS_CONFIG to the path of a client.toml")]
     NoConfig,
-    #[error("invalid {what}: {why}")]
+    #[error("invalid {}: {}", shortened(.what), shortened(.why))]
     Invalid { what: String, why: String },
     #[error("cannot reach the namenode at {address}: {cause}")]
     Namenode { address: String, cause: TransportError },
@@ -89,11 +90,12 @@ pub(crate) enum Detail {
     Unexpected,
     #[error("the work was cancelled, because its runtime stopped or an earlier step failed")]
     Cancelled,
-    #[error("cannot read {path}: {cause}")]
+    #[error("cannot read {}: {cause}", shortened(.path))]
     Reading { path: String, cause: Error },
     #[error("{path:?}: {cause}")]
     Local { path: PathBuf, cause: io::Error },
-    #[error("{member:?} in {archive:?}: {why}")]
+    /// `member` is an [`Excerpt`].
+    #[error("{member} in {archive:?}: {why}")]
     Member { archive: PathBuf, member: String, why: String },
     #[error("{archive:?}: {cause}")]
     Importing { archive: PathBuf, cause: Error },
@@ -113,14 +115,41 @@ pub(crate) enum Detail {
         "sample {key:?} has no file for its field {field:?}; add it or make the field optional"
     )]
     MissingField { key: String, field: String },
-    #[error("{dataset} has no sample with the key {key:?}; keys start below the dataset's name")]
+    #[error(
+        "{dataset} has no sample with the key {}; keys start below the dataset's name",
+        Excerpt(.key)
+    )]
     NoSuchKey { dataset: String, key: String },
-    #[error("{path} is outside {opened}, which was opened; paths start below the dataset's name")]
+    #[error(
+        "{} is outside {opened}, which was opened; paths start below the dataset's name",
+        shortened(.path)
+    )]
     NotOpened { path: String, opened: String },
     #[error("{path} is kept in {kept_in}, because {why}")]
     Displaced { path: String, kept_in: String, why: String },
     #[error("{first} (and {others} more)")]
     Several { first: Error, others: u64 },
+}
+
+/// A user's text in quotes, for a message. Only the start of a long one is shown.
+pub(crate) struct Excerpt<'a>(pub &'a str);
+
+impl fmt::Display for Excerpt<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.char_indices().nth(300) {
+            Some((cut, _)) => write!(f, "{:?}…", &self.0[..cut]),
+            None => write!(f, "{:?}", self.0),
+        }
+    }
+}
+
+/// A part of a message, without its middle if it quotes more than any path can hold.
+fn shortened(text: &str) -> Cow<'_, str> {
+    if text.len() <= 2 * MAX_PATH_BYTES {
+        return text.into();
+    }
+    let (start, end) = (text.floor_char_boundary(300), text.floor_char_boundary(text.len() - 300));
+    format!("{}…{}", &text[..start], &text[end..]).into()
 }
 
 impl Error {
@@ -292,3 +321,22 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_huge_key_or_path_is_not_echoed_whole() {
+        let huge = "é".repeat(1 << 20);
+        for (error, ending) in [
+            (Detail::NoSuchKey { dataset: "/ds".into(), key: huge.clone() }.into(), "name"),
+            (Detail::NotOpened { path: huge.clone(), opened: "/ds".into() }.into(), "name"),
+            (Error::invalid(&huge, format!("{huge} is wrong")), "is wrong"),
+            (Error::from(Detail::Freed).reading(&huge), "being read"),
+        ] {
+            let message = Error::to_string(&error);
+            assert!(message.len() < 2000 && message.contains("éé") && message.ends_with(ending));
+        }
+    }
+}

@@ -2,7 +2,9 @@
 
 use std::{
     collections::{HashMap, hash_map::Entry},
-    fmt, fs,
+    fmt,
+    fs::File,
+    io::{self, Read},
     path::{Path, PathBuf},
 };
 
@@ -14,6 +16,10 @@ use crate::{Error, Grouping, Result};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 const COLUMNS: [&str; 2] = ["path", "group"];
+/// Room for the longest path, and for many other columns.
+const MAX_ROW_BYTES: u64 = 1 << 20;
+/// How far down the header is looked for.
+const MAX_HEADER_ROW: usize = 10_000;
 
 /// Which files belong together, from a CSV file with the columns `path` and `group`.
 ///
@@ -46,10 +52,25 @@ impl Groups {
     /// rows above the header are ignored, and `\` in a path stands for `/`.
     pub fn load(file: impl AsRef<Path>, dir: &str) -> Result<Self> {
         let file = file.as_ref().to_owned();
-        let bytes = fs::read(&file).map_err(|cause| Error::local(&file, cause))?;
+        let bytes =
+            File::open(&file).and_then(read_lines).map_err(|cause| Error::local(&file, cause))?;
         match parse(&bytes, &dir.parse()?) {
             Ok(rows) => Ok(Self { file, rows }),
             Err(why) => Err(invalid(&file, why)),
+        }
+    }
+}
+
+/// Reads all of `input`, but stops inside a line that is too long for a row and may never end.
+fn read_lines(mut input: impl Read) -> io::Result<Vec<u8>> {
+    // Twice a row's limit, since UTF-16 takes up to twice the bytes.
+    let step = 2 * MAX_ROW_BYTES + 2;
+    let mut bytes = Vec::new();
+    loop {
+        let start = bytes.len();
+        let len = input.by_ref().take(step).read_to_end(&mut bytes)?;
+        if len < step as usize || !bytes[start..].iter().any(|byte| b"\n\r".contains(byte)) {
+            return Ok(bytes);
         }
     }
 }
@@ -103,19 +124,30 @@ fn invalid(file: &Path, why: String) -> Error {
     Error::invalid(format!("groups file {file:?}"), why)
 }
 
-/// The rows of `text` that are not empty, each with its number.
-fn records(text: &str, separator: u8) -> impl Iterator<Item = (usize, StringRecord)> {
-    let mut reader = ReaderBuilder::new();
-    reader.delimiter(separator).has_headers(false).flexible(true);
-    // Text in memory, read flexibly, gives no errors.
-    let records = reader.from_reader(text.as_bytes()).into_records().map_while(Result::ok);
-    let numbered = records.scan(0, |number, record| {
+/// The rows of `text`, each with its number. A row that is too long is the last, as an error.
+fn records(
+    text: &str,
+    separator: u8,
+) -> impl Iterator<Item = Result<(usize, StringRecord), String>> {
+    let mut builder = ReaderBuilder::new();
+    builder.delimiter(separator).has_headers(false).flexible(true);
+    let (mut reader, mut number) = (builder.from_reader(text.as_bytes().take(0)), 0);
+    std::iter::from_fn(move || {
+        // A record takes eight bytes for each cell, so the reader is given only so much for one.
+        reader.get_mut().set_limit(2 * MAX_ROW_BYTES);
+        let (start, mut record) = (reader.position().byte(), StringRecord::new());
+        // Text in memory, read flexibly, gives an error only where the limit cuts a character.
+        let has_ended = matches!(reader.read_record(&mut record), Ok(false));
         // The reader passes over empty lines, which a spreadsheet shows as rows.
-        let rest = &text.as_bytes()[record.position()?.byte() as usize..];
-        *number += 1 + rest.iter().take_while(|&&byte| byte == b'\n').count();
-        Some((*number, record))
-    });
-    numbered.filter(|(_, record)| record.iter().any(|text| !cell(text).is_empty()))
+        let rest = text.as_bytes()[start as usize..].iter().take(MAX_ROW_BYTES as usize);
+        number += 1 + rest.take_while(|&&byte| byte == b'\n').count();
+        if reader.position().byte() - start > MAX_ROW_BYTES {
+            return Some(Err(format!(
+                "row {number} is longer than 1 MiB; a quote may not be closed"
+            )));
+        }
+        (!has_ended).then_some(Ok((number, record)))
+    })
 }
 
 /// The reader leaves the quotes of a cell that starts with a space.
@@ -137,24 +169,32 @@ fn parse(bytes: &[u8], dir: &StorePath) -> Result<HashMap<String, Row>, String> 
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     // The last newline makes a quote that is never closed show in its cell.
     let text = text.replace("\r\n", "\n").replace('\r', "\n") + "\n";
+    if let Some(at) = text.lines().position(|line| line.len() as u64 > MAX_ROW_BYTES) {
+        return Err(format!("row {} is longer than 1 MiB", at + 1));
+    }
     if is_malformed {
         let row = text.lines().take_while(|line| !line.contains('\u{fffd}')).count() + 1;
         return Err(format!("row {row} is not UTF-8 text; save the file as \"CSV UTF-8\""));
     }
     let find_header = |&separator: &u8| {
         let mut records = records(&text, separator);
-        records.find(|(_, record)| is_header(record)).map(|header| (header, records))
+        let top = records.by_ref().map_while(Result::ok).take_while(|row| row.0 <= MAX_HEADER_ROW);
+        let header = { top }.find(|(_, record)| is_header(record))?;
+        Some((header, records))
     };
     let Some(((header_row, mut header), records)) = SEPARATORS.iter().find_map(find_header) else {
         let first = text.lines().zip(1..).find(|(line, _)| !line.trim().is_empty());
         let (line, row) = first.ok_or("it is empty")?;
-        return Err(format!(
-            "no row names the columns `path` and `group`; row {row} is {line:.80?}"
-        ));
+        let line: String = line.chars().take(80).collect();
+        return Err(format!("no row names the columns `path` and `group`; row {row} is {line:?}"));
     };
     let mut columns = find_columns(&header, header_row)?;
     let (mut rows, mut last) = (HashMap::new(), None);
-    for (number, record) in records {
+    for numbered in records {
+        let (number, record) = numbered?;
+        if record.iter().all(|text| cell(text).is_empty()) {
+            continue;
+        }
         // Tables that were joined repeat their header.
         if is_header(&record) {
             (columns, header) = (find_columns(&record, number)?, record);
@@ -270,6 +310,18 @@ mod tests {
             }
             assert!(groups.check(&|path| path == "e").is_err());
         }
+    }
+
+    #[test]
+    fn a_row_that_is_too_long_is_refused_even_if_it_never_ends() {
+        let endless = read_lines(b"path,group\na,1\n".chain(io::repeat(b','))).unwrap();
+        let over_many_lines = format!("path,group\na,1\n{}\nb,2\n", "\"é\n\",".repeat(1 << 20));
+        for bytes in [endless, over_many_lines.into()] {
+            assert!(read(bytes).unwrap_err().starts_with("row 3 is longer than 1 MiB"));
+        }
+        let wide = ",".repeat(MAX_ROW_BYTES as usize - 10);
+        let table = format!("path,group\na,1{wide}\nb,2{wide}\nc,3{wide}\n");
+        assert_eq!(read(read_lines(table.as_bytes()).unwrap()).unwrap(), "in/a=1 in/b=2 in/c=3");
     }
 
     #[test]

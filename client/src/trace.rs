@@ -34,6 +34,7 @@ const VERSION: &str = "1";
 const LINGER: Duration = Duration::from_millis(50);
 /// Reads are left out of the trace, and never held up, when its disk falls this far behind.
 const MAX_UNWRITTEN_BYTES: usize = 64 << 20;
+/// More than the longest path needs, with its dataset and with every character escaped.
 const MAX_LINE_BYTES: u64 = 4 * MAX_PATH_BYTES as u64;
 
 /// Records a client's reads. A thread of its own does the writing.
@@ -192,8 +193,16 @@ impl Reads {
         // The first is for a plain list of paths, with no heading.
         let mut clients = vec![Vec::new()];
         let (mut by_name, mut client) = (HashMap::new(), 0);
-        let mut bytes = Vec::new();
+        let (mut bytes, mut line_number) = (Vec::new(), 0u64);
         while input.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes)? > 0 {
+            line_number += 1;
+            if bytes.len() as u64 == MAX_LINE_BYTES && !bytes.ends_with(b"\n") {
+                let why = format!(
+                    "line {line_number} is longer than {MAX_LINE_BYTES} bytes; a trace is text \
+                     with one path on each line"
+                );
+                return Err(io::Error::new(io::ErrorKind::InvalidData, why));
+            }
             let line = String::from_utf8_lossy(&bytes);
             let line = line.trim_start_matches('\u{feff}').trim_end_matches(['\n', '\r']);
             if let Some((version, name)) =
@@ -276,6 +285,16 @@ mod tests {
             assert!(before.unknown <= 1 && before.files.len() + 1 >= cut * 8 / whole.len());
             record_two_clients(trace.path());
             assert_eq!(load(trace.path()).unwrap().files.len(), before.files.len() + 8);
+        }
+    }
+
+    #[test]
+    fn a_line_too_long_for_a_path_is_refused_even_if_it_never_ends() {
+        let trace = tempfile::NamedTempFile::new().unwrap();
+        let long = "x".repeat(MAX_LINE_BYTES as usize);
+        std::fs::write(trace.path(), format!("/d/plain\n{long}/d/plain\n")).unwrap();
+        for (path, expected) in [(trace.path(), "line 2 is"), ("/dev/zero".as_ref(), "line 1 is")] {
+            assert!(load(path).unwrap_err().to_string().contains(expected));
         }
     }
 
