@@ -18,6 +18,7 @@ mod local_paths;
 mod mount;
 mod namespace;
 mod printing;
+mod s3_faults;
 mod same_checksum;
 mod slots;
 mod staging;

@@ -22,7 +22,7 @@ use tokio::sync::{OnceCell, Semaphore};
 
 use crate::{
     Client, Result,
-    outside::{Object, Source},
+    outside::{Object, OnOutage, Source},
 };
 
 /// The requests that one worker has open at sources: for loading, and for readers who wait.
@@ -67,7 +67,7 @@ impl Sources {
         };
         let connect = || async {
             let address = url.parse().map_err(|error| Refusal::Malformed(format!("{error}")))?;
-            Source::connect(address).await.map(Arc::new)
+            Source::connect(address, OnOutage::Fail).await.map(Arc::new)
         };
         let outcome = match connection.get_or_init(connect).await.clone() {
             Ok(source) => work(source).await,

@@ -20,8 +20,17 @@ use futures::future::BoxFuture;
 use phdfs_common::wire::{Refusal, slots::SourceFault};
 use tokio::task::spawn_blocking;
 
-/// For one piece of an object, or one page of a listing.
+/// For one attempt at a piece of an object, or at a page of a listing.
 const PATIENCE: Duration = Duration::from_secs(60);
+
+/// What a read does when an S3 source that has worked is throttling or down.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum OnOutage {
+    /// Fails within a second or so, for a caller that tries again by itself.
+    Fail,
+    /// Keeps trying for some minutes, for a caller that would have to start over.
+    Wait,
+}
 
 /// What went wrong, in words that hold no credential.
 struct Failure(SourceFault, String);
@@ -64,12 +73,16 @@ pub(crate) struct Source {
 
 impl Source {
     /// Looks for credentials. The source is contacted when it is first needed.
-    pub async fn connect(address: Address) -> Result<Self, Refusal> {
+    pub async fn connect(address: Address, on_outage: OnOutage) -> Result<Self, Refusal> {
+        #[cfg(not(feature = "sources"))]
+        let _ = on_outage;
         let connect = move || {
             let backend: Result<Box<dyn Backend>, Failure> = match address.scheme {
                 Scheme::File => Ok(Box::new(folder::Folder::new(&address))),
                 #[cfg(feature = "sources")]
-                Scheme::S3 => s3::Bucket::new(&address).map(|bucket| Box::new(bucket) as _),
+                Scheme::S3 => {
+                    s3::Bucket::new(&address, on_outage).map(|bucket| Box::new(bucket) as _)
+                }
                 #[cfg(feature = "sources")]
                 Scheme::Hdfs => hdfs::Hdfs::new(&address).map(|hdfs| Box::new(hdfs) as _),
                 #[cfg(not(feature = "sources"))]
@@ -104,7 +117,9 @@ impl Source {
             return Ok(Bytes::new());
         }
         let len = span.end - span.start;
-        let read = in_time(self.backend.read(object, span)).await;
+        let read = self.backend.read(object, span);
+        // S3 sets a deadline for each of its attempts.
+        let read = if self.address.scheme == Scheme::S3 { read.await } else { in_time(read).await };
         let read = read.and_then(|bytes| match bytes.len() as u64 {
             got if got == len => Ok(bytes),
             got => Err(Failure::unreachable(format!("it sent {got} bytes in place of {len}"))),

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     Client, Error, Filter, Result,
-    outside::{Address, Contents, Object, Scheme, Source},
+    outside::{Address, Contents, Object, OnOutage, Scheme, Source},
 };
 
 /// A larger object is streamed, in parts of this size.
@@ -66,7 +66,7 @@ impl Client {
         if address.scheme == Scheme::File {
             return self.put(format!("/{}", address.path), target, options).await;
         }
-        let source = SharedSource::new(Source::connect(address.clone()).await?);
+        let source = SharedSource::new(Source::connect(address.clone(), OnOutage::Wait).await?);
         let mut contents = source.list().await?;
         let is_dir = !contents.is_single();
         let target = self.landing(Path::new(&address.path), is_dir, target).await?;

@@ -4,30 +4,39 @@
 //! fails as a whole on one key with `//` or a control character, cannot tell a folder marker from an
 //! empty file, and quotes error bodies, which may hold the key id and session token.
 
+mod credentials;
 mod settings;
 
-use std::{error::Error, ops::Range, time::Duration};
+use std::{
+    error::Error,
+    ops::Range,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
 use bytes::Bytes;
+use credentials::no_credentials;
 use futures::future::BoxFuture;
 use object_store::{
-    aws::AwsAuthorizer,
+    aws::{AwsAuthorizer, AwsCredential},
     client::{HttpClient, HttpRequest, HttpRequestBody},
 };
 use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use phdfs_common::wire::{Attributes, slots::SourceFault};
 use serde::Deserialize;
-use settings::{Settings, no_credentials};
+use settings::Settings;
 
-use super::{Address, Backend, Contents, Failure, Object, in_time};
+use super::{Address, Backend, Contents, Failure, Object, OnOutage, in_time};
 use crate::retry::Retry;
 
 /// What a signature leaves unescaped.
 const IN_QUERY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const IN_PATH: &AsciiSet = &IN_QUERY.remove(b'/');
-/// Long enough for a dropped connection or a "slow down". Longer outages are the caller's.
-const RETRY_FOR: Duration = Duration::from_secs(1);
+/// Long enough for a dropped connection.
+const RETRY_BRIEFLY: Duration = Duration::from_secs(1);
+/// Long enough for S3 to scale up, for a server to restart, or for keys to be renewed.
+const WAIT_OUT: Duration = Duration::from_secs(300);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How Hadoop's older connectors and EMR end the key of a folder marker.
 const HADOOP_MARKER: &str = "_$folder$";
@@ -38,6 +47,20 @@ pub(super) struct Bucket {
     settings: Settings,
     /// That of the settings, until the server names another.
     region: Mutex<String>,
+    on_outage: OnOutage,
+    /// Until a request has succeeded, a failure more likely comes from a wrong setting than an outage.
+    has_worked: AtomicBool,
+}
+
+/// Why an attempt failed, and whether another may succeed.
+enum Setback {
+    /// The server asks for patience.
+    Throttled(Failure),
+    /// The server, or the supplier of a role's keys, did not answer as it should.
+    Outage(Failure),
+    /// The server does not know the keys, or they have expired.
+    StaleKeys(Failure),
+    Final(Failure),
 }
 
 #[derive(Deserialize)]
@@ -72,21 +95,26 @@ fn root_cause(error: impl Error) -> Failure {
     Failure::unreachable(causes.last().map_or_else(|| error.to_string(), ToString::to_string))
 }
 
-fn refused(status: u16, body: &[u8]) -> Failure {
+fn refused(status: u16, body: &[u8]) -> Setback {
+    use SourceFault::{Denied, Missing, Unreachable};
     let Complaint { code } = quick_xml::de::from_reader(body).unwrap_or_default();
-    let fault = match (status, code.as_str()) {
-        (404, "NoSuchKey") | (412 | 416, _) => return Failure::changed(),
-        (404, _) => SourceFault::Missing,
-        (401 | 403, _) | (_, "ExpiredToken" | "InvalidToken" | "InvalidTokenId") => {
-            SourceFault::Denied
-        }
-        _ => SourceFault::Unreachable,
+    let because = |fault| {
+        Failure(fault, format!("the server answered {status} {code:.64}").trim_end().into())
     };
-    Failure(fault, format!("the server answered {status} {code:.64}").trim_end().into())
+    match (status, code.as_str()) {
+        (404, "NoSuchKey") | (412 | 416, _) => Setback::Final(Failure::changed()),
+        (404, _) => Setback::Final(because(Missing)),
+        (_, "ExpiredToken" | "TokenRefreshRequired" | "InvalidToken" | "InvalidTokenId")
+        | (_, "InvalidAccessKeyId") => Setback::StaleKeys(because(Denied)),
+        (429 | 503, _) => Setback::Throttled(because(Unreachable)),
+        (401 | 403, _) => Setback::Final(because(Denied)),
+        (408 | 500 | 502 | 504, _) | (_, "RequestTimeout") => Setback::Outage(because(Unreachable)),
+        _ => Setback::Final(because(Unreachable)),
+    }
 }
 
 impl Bucket {
-    pub fn new(address: &Address) -> Result<Self, Failure> {
+    pub fn new(address: &Address, on_outage: OnOutage) -> Result<Self, Failure> {
         // It fails only if the program has chosen a provider already.
         #[expect(deprecated, reason = "it lacks post-quantum key exchange, but is the one linked")]
         let _ = rustls::crypto::ring::default_provider().install_default();
@@ -98,14 +126,16 @@ impl Bucket {
             .build();
         let http = HttpClient::new(http.map_err(root_cause)?);
         let region = Mutex::new(settings.region.clone());
-        Ok(Self { address: address.clone(), http, settings, region })
+        let has_worked = AtomicBool::new(false);
+        Ok(Self { address: address.clone(), http, settings, region, on_outage, has_worked })
     }
 
-    async fn request(
+    fn request(
         &self,
         target: &str,
         headers: &[(&'static str, String)],
         region: &str,
+        keys: Option<&AwsCredential>,
     ) -> Result<HttpRequest, Failure> {
         let bucket = &self.address.host;
         let base = match &self.settings.endpoint {
@@ -125,9 +155,8 @@ impl Bucket {
         for (name, value) in headers {
             request.headers_mut().insert(*name, value.parse().map_err(root_cause)?);
         }
-        if let Some(provider) = &self.settings.credentials {
-            let keys = provider.get_credential().await.map_err(|_| no_credentials())?;
-            let signer = AwsAuthorizer::new(&keys, "s3", region);
+        if let Some(keys) = keys {
+            let signer = AwsAuthorizer::new(keys, "s3", region);
             signer.try_authorize(&mut request, None).map_err(|_| no_credentials())?;
         }
         Ok(request)
@@ -138,13 +167,19 @@ impl Bucket {
         &self,
         target: &str,
         headers: &[(&'static str, String)],
-    ) -> Result<(Bytes, Option<String>), Failure> {
+    ) -> Result<(Bytes, Option<String>), Setback> {
         let region = self.region.lock().clone();
-        let request = self.request(target, headers, &region).await?;
-        let (head, body) = self.http.execute(request).await.map_err(root_cause)?.into_parts();
-        let body = body.bytes().await.map_err(root_cause)?;
+        let keys = self.settings.credentials.keys().await.map_err(Setback::Outage)?;
+        let request =
+            self.request(target, headers, &region, keys.as_deref()).map_err(Setback::Final)?;
+        let exchange = async {
+            let (head, body) = self.http.execute(request).await.map_err(root_cause)?.into_parts();
+            Ok((head, body.bytes().await.map_err(root_cause)?))
+        };
+        let (head, body) = in_time(exchange).await.map_err(Setback::Outage)?;
         let header = |name| Some(head.headers.get(name)?.to_str().ok()?.to_owned());
         if head.status.is_success() {
+            self.has_worked.store(true, Relaxed);
             return Ok((body, header("etag")));
         }
         let is_name = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
@@ -152,7 +187,8 @@ impl Bucket {
             header("x-amz-bucket-region").filter(|own| *own != region && is_name(own))
         {
             self.region.lock().clone_from(&own);
-            return Err(Failure::unreachable(format!("the bucket is in the region {own}")));
+            let moved = Failure::unreachable(format!("the bucket is in the region {own}"));
+            return Err(Setback::Outage(moved));
         }
         Err(refused(head.status.as_u16(), &body))
     }
@@ -161,23 +197,44 @@ impl Bucket {
         &self,
         target: &str,
         headers: &[(&'static str, String)],
+        on_outage: OnOutage,
     ) -> Result<(Bytes, Option<String>), Failure> {
-        let mut retry = Retry::new(RETRY_FOR);
+        let (mut briefly, mut at_length) = (Retry::new(RETRY_BRIEFLY), Retry::new(WAIT_OUT));
         loop {
-            match self.get_once(target, headers).await {
-                Err(Failure(SourceFault::Unreachable, why)) if retry.again(&why).await => {}
-                outcome => return outcome,
+            let has_worked = self.has_worked.load(Relaxed);
+            let (failure, may_pass) = match self.get_once(target, headers).await {
+                Ok(answer) => return Ok(answer),
+                Err(Setback::Throttled(failure)) => (failure, true),
+                Err(Setback::Outage(failure)) => (failure, has_worked),
+                Err(Setback::StaleKeys(failure)) if self.settings.credentials.renew().await => {
+                    (failure, has_worked)
+                }
+                Err(Setback::StaleKeys(failure) | Setback::Final(failure)) => {
+                    return Err(failure);
+                }
+            };
+            let cause = format!("{}: {}", self.address, failure.1);
+            if !may_pass || on_outage == OnOutage::Fail {
+                if !briefly.again(&cause).await {
+                    return Err(failure);
+                }
+            } else if !at_length.again(&cause).await {
+                // Whatever the cause, the source as a whole has failed, and not one object.
+                let minutes = WAIT_OUT.as_secs() / 60;
+                return Err(Failure::unreachable(format!("{}, for {minutes} minutes", failure.1)));
             }
         }
     }
 
     /// A page of the keys that start with `prefix`. They come escaped, since XML cannot hold all.
     async fn page(&self, prefix: &str, token: Option<&str>) -> Result<Page, Failure> {
+        // A listing that fails halfway has to start over, whoever asked for it.
+        let on_outage = if token.is_some() { OnOutage::Wait } else { self.on_outage };
         let escaped = |text| utf8_percent_encode(text, IN_QUERY);
         let token = token.map(|token| format!("continuation-token={}&", escaped(token)));
         let (token, prefix) = (token.unwrap_or_default(), escaped(prefix));
         let target = format!("?{token}encoding-type=url&list-type=2&prefix={prefix}");
-        let (body, _) = in_time(self.get(&target, &[])).await?;
+        let (body, _) = self.get(&target, &[], on_outage).await?;
         let unreadable = |_| Failure::unreachable("the server's answer is not an S3 listing");
         let mut page: Page = quick_xml::de::from_reader(&body[..]).map_err(unreadable)?;
         if page.encoding_type.as_deref() == Some("url") {
@@ -218,8 +275,9 @@ impl Bucket {
         if span != (0..object.size) {
             headers.push(("range", format!("bytes={}-{}", span.start, span.end - 1)));
         }
-        let (bytes, tag) =
-            self.get(&utf8_percent_encode(&key, IN_PATH).to_string(), &headers).await?;
+        let (bytes, tag) = self
+            .get(&utf8_percent_encode(&key, IN_PATH).to_string(), &headers, self.on_outage)
+            .await?;
         // Not every server heeds the condition.
         match tag.is_some_and(|tag| tag.trim_matches('"') != object.tag.trim_matches('"')) {
             true => Err(Failure::changed()),

@@ -1,104 +1,92 @@
-//! Finding S3's credentials, region and endpoint where AWS's own tools do: in the environment,
-//! then in `~/.aws/credentials` and `~/.aws/config`, then in the role of the pod or machine.
+//! Finding S3's settings where AWS's own tools do: in the environment, and then in a profile of
+//! `~/.aws/credentials` and `~/.aws/config`.
 
-use std::{collections::HashMap, env, fs, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::HashMap, env, io, path::Path};
 
-use object_store::{
-    RetryConfig, StaticCredentialProvider,
-    aws::{AmazonS3Builder, AwsCredential, AwsCredentialProvider},
-};
-use phdfs_common::wire::slots::SourceFault;
+use phdfs_common::{config::read_small_file, local_path, wire::slots::SourceFault};
 
-use super::Failure;
-
-const ROLE_VARIABLES: [&str; 3] = [
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-];
+use super::{Failure, credentials::Credentials};
 
 pub(super) struct Settings {
-    /// Absent for a public bucket.
-    pub credentials: Option<AwsCredentialProvider>,
+    pub credentials: Credentials,
     pub region: String,
     /// Absent for AWS itself.
     pub endpoint: Option<String>,
 }
 
-/// The libraries' own errors are not passed on, since they may quote a token.
-pub(super) fn no_credentials() -> Failure {
-    let hint = "no credentials were found; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, fill in \
-                ~/.aws/credentials, or for a public bucket set AWS_SKIP_SIGNATURE=true";
-    Failure(SourceFault::Denied, hint.into())
+pub(super) fn denied(why: impl Into<String>) -> Failure {
+    Failure(SourceFault::Denied, why.into())
 }
 
-fn variable(name: &str) -> Option<String> {
+pub(super) fn variable(name: &str) -> Option<String> {
     env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-fn is_set(name: &str) -> bool {
-    variable(name).is_some_and(|value| value.eq_ignore_ascii_case("true") || value == "1")
-}
-
-/// The settings of one profile in a file of AWS's.
-fn section(text: &str, profile: &str) -> HashMap<String, String> {
-    let (mut settings, mut is_inside) = (HashMap::new(), false);
+/// The settings of one profile in a file of AWS's, if it has that profile.
+fn section(text: &str, profile: &str) -> Option<HashMap<String, String>> {
+    let (mut settings, mut is_inside, mut exists) = (HashMap::new(), false, false);
     for line in text.trim_start_matches('\u{feff}').lines().map(str::trim) {
         if let Some((header, _)) = line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
-            is_inside = header.trim().trim_start_matches("profile ").trim() == profile;
+            let name = header.trim().trim_start_matches("profile ").trim();
+            is_inside = name.trim_matches(['"', '\'']) == profile;
+            exists |= is_inside;
         } else if let Some((key, value)) = line.split_once('=').filter(|_| is_inside) {
             settings.insert(key.trim().to_ascii_lowercase(), value.trim().to_owned());
         }
     }
-    settings
+    exists.then_some(settings)
 }
 
-fn profile() -> HashMap<String, String> {
-    let name = variable("AWS_PROFILE").unwrap_or_else(|| "default".into());
-    let files = [("AWS_CONFIG_FILE", "config"), ("AWS_SHARED_CREDENTIALS_FILE", "credentials")];
-    let texts = files.into_iter().filter_map(|(named_by, usual)| {
-        let usual = || Some(env::home_dir()?.join(".aws").join(usual));
-        fs::read_to_string(variable(named_by).map(PathBuf::from).or_else(usual)?).ok()
-    });
-    texts.flat_map(|text| section(&text, &name)).collect()
-}
-
-fn keys(get: impl Fn(&str) -> Option<String>) -> Option<AwsCredential> {
-    let (key_id, secret_key) = (get("AWS_ACCESS_KEY_ID")?, get("AWS_SECRET_ACCESS_KEY")?);
-    Some(AwsCredential { key_id, secret_key, token: get("AWS_SESSION_TOKEN") })
-}
-
-fn role(bucket: &str) -> Result<AwsCredentialProvider, Failure> {
-    let is_named = ROLE_VARIABLES.iter().any(|name| variable(name).is_some());
-    if !is_named && is_set("AWS_EC2_METADATA_DISABLED") {
-        return Err(no_credentials());
+/// The text of one of AWS's two files, which is empty if there is no such file.
+fn read_file(named_by: &str, usual_name: &str) -> Result<String, Failure> {
+    let named = variable(named_by);
+    let typed = named.clone().unwrap_or_else(|| format!("~/.aws/{usual_name}"));
+    let path = local_path::resolve(Path::new(&typed));
+    // A service may have no home directory, or be kept out of it.
+    if named.is_none() && !path.as_ref().is_ok_and(|path| path.exists()) {
+        return Ok(String::new());
     }
-    let retry_timeout = Duration::from_secs(5);
-    let retry = RetryConfig { max_retries: 2, retry_timeout, ..RetryConfig::default() };
-    let store = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry).build();
-    Ok(store.map_err(|_| no_credentials())?.credentials().clone())
+    match path.and_then(|path| read_small_file(&path)) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(String::new()),
+        text => text.map_err(|cause| denied(format!("cannot read {typed:?}: {cause}"))),
+    }
+}
+
+/// The profile that the environment chooses.
+pub(super) struct Profile {
+    pub name: String,
+    settings: HashMap<String, String>,
+}
+
+impl Profile {
+    /// Fails if a profile is named and does not exist. This blocks.
+    pub fn load() -> Result<Self, Failure> {
+        let named = variable("AWS_PROFILE").or_else(|| variable("AWS_DEFAULT_PROFILE"));
+        let name = named.unwrap_or_else(|| "default".into());
+        let config = read_file("AWS_CONFIG_FILE", "config")?;
+        let credentials = read_file("AWS_SHARED_CREDENTIALS_FILE", "credentials")?;
+        let sections = [config, credentials].map(|text| section(&text, &name));
+        if name != "default" && sections.iter().all(Option::is_none) {
+            return Err(denied(format!(
+                "neither AWS's config file nor its credentials file has the profile {name:?}; \
+                 correct or unset AWS_PROFILE"
+            )));
+        }
+        Ok(Self { name, settings: sections.into_iter().flatten().flatten().collect() })
+    }
+
+    pub fn get(&self, key: &str) -> Option<String> {
+        self.settings.get(&key.to_ascii_lowercase()).filter(|value| !value.is_empty()).cloned()
+    }
 }
 
 impl Settings {
     /// This blocks.
     pub fn find(bucket: &str) -> Result<Self, Failure> {
-        let profile = profile();
-        let of_profile = |key: &str| profile.get(&key.to_ascii_lowercase()).cloned();
-        let credentials = match keys(variable).or_else(|| keys(of_profile)) {
-            _ if is_set("AWS_SKIP_SIGNATURE") => None,
-            Some(keys) => {
-                let sent = [keys.key_id.as_str(), keys.token.as_deref().unwrap_or_default()];
-                if !sent.iter().all(|text| text.bytes().all(|byte| byte.is_ascii_graphic())) {
-                    let why =
-                        "the access key id or session token holds a space or a stray character";
-                    return Err(Failure(SourceFault::Denied, why.into()));
-                }
-                Some(Arc::new(StaticCredentialProvider::new(keys)) as AwsCredentialProvider)
-            }
-            None => Some(role(bucket)?),
-        };
+        let profile = Profile::load()?;
+        let credentials = Credentials::find(&profile, bucket)?;
         let first = |variables: &[&str], key| {
-            variables.iter().find_map(|name| variable(name)).or_else(|| of_profile(key))
+            variables.iter().find_map(|name| variable(name)).or_else(|| profile.get(key))
         };
         let region = first(&["AWS_REGION", "AWS_DEFAULT_REGION"], "region");
         let endpoint =
@@ -114,8 +102,8 @@ mod tests {
     #[test]
     fn a_profile_is_found_however_the_file_was_saved() {
         let text = "\u{feff}[default]\r\nregion=a\r\n\r\n[ profile lab ] # ours\r\n# region = b\r\n  Region = c\r\nkey = x=y\r\n[other]\r\nregion = d";
-        assert_eq!(section(text, "default")["region"], "a");
-        let lab = section(text, "lab");
+        assert_eq!(section(text, "default").unwrap()["region"], "a");
+        let lab = section(text, "lab").unwrap();
         assert_eq!((lab["region"].as_str(), lab["key"].as_str()), ("c", "x=y"));
     }
 }
