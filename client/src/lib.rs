@@ -131,7 +131,9 @@ pub use recover::Recovered;
 pub use repile::{CompactOptions, Emptied, Lesson, RepileOptions, Repiled};
 pub use stats::Stats;
 pub use stored_file::StoredFile;
-pub use transfer::{Archive, Checked, ExportOptions, GetOptions, Progress, PutOptions, Report};
+pub use transfer::{
+    Archive, Checked, ExportOptions, GetOptions, NameEncoding, Progress, PutOptions, Report,
+};
 pub use users::{NewUser, User};
 pub use verify::{Replica, Verification};
 pub use write::{FileWriter, Metadata, WriteOptions, Writer};

@@ -8,8 +8,9 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use bytesize::ByteSize;
 use clap::Args;
-use phdfs_client::{Archive, ExportOptions, Progress};
+use phdfs_client::{Archive, ExportOptions, NameEncoding, Progress};
 
 use super::packing::Packing;
 use crate::{
@@ -22,16 +23,48 @@ fn is_dash(path: &Path) -> bool {
     path.as_os_str() == "-"
 }
 
-/// The archives that these arguments name.
-pub fn archives(typed: &[PathBuf]) -> Result<Vec<Archive>> {
-    let dashes = typed.iter().filter(|path| is_dash(path)).count();
-    ensure!(dashes <= 1, "stdin can be read only once");
-    ensure!(dashes == 0 || !io::stdin().is_terminal(), "stdin is a terminal; pipe an archive in");
-    let archive = |path: &PathBuf| match is_dash(path) {
-        true => Archive::stream("stdin", io::stdin()),
-        false => path.into(),
-    };
-    Ok(typed.iter().map(archive).collect())
+/// The options of every command that reads archives.
+#[derive(Args)]
+pub struct Unpacking {
+    /// The encoding of names that do not state their own, such as gbk, shift_jis, cp437 or utf-8
+    #[arg(long, value_name = "ENCODING", help_heading = "Archives")]
+    name_encoding: Option<NameEncoding>,
+    /// The most that each archive may unpack to [default: 512MiB plus 100 times its size]
+    #[arg(long, value_name = "SIZE", help_heading = "Archives")]
+    max_unpacked: Option<ByteSize>,
+    /// The largest window of zstd, xz or LZMA, which takes as much memory [default: 512MiB]
+    #[arg(long, value_name = "SIZE", help_heading = "Archives")]
+    max_window: Option<ByteSize>,
+}
+
+impl Unpacking {
+    /// The archives that these arguments name.
+    pub fn archives(&self, typed: &[PathBuf]) -> Result<Vec<Archive>> {
+        let dashes = typed.iter().filter(|path| is_dash(path)).count();
+        ensure!(dashes <= 1, "stdin can be read only once");
+        ensure!(
+            dashes == 0 || !io::stdin().is_terminal(),
+            "stdin is a terminal; pipe an archive in"
+        );
+        Ok(typed.iter().map(|path| self.archive(path)).collect())
+    }
+
+    fn archive(&self, path: &Path) -> Archive {
+        let mut archive = match is_dash(path) {
+            true => Archive::stream("stdin", io::stdin()),
+            false => path.into(),
+        };
+        if let Some(encoding) = self.name_encoding {
+            archive = archive.name_encoding(encoding);
+        }
+        if let Some(size) = self.max_unpacked {
+            archive = archive.max_unpacked_bytes(size.as_u64());
+        }
+        if let Some(size) = self.max_window {
+            archive = archive.max_window_bytes(size.as_u64());
+        }
+        archive
+    }
 }
 
 /// Store the files of tar or zip archives, without unpacking them to disk
@@ -47,11 +80,13 @@ pub struct Import {
     target: String,
     #[command(flatten)]
     packing: Packing,
+    #[command(flatten)]
+    unpacking: Unpacking,
 }
 
 impl Import {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let archives = archives(&self.archives)?;
+        let archives = self.unpacking.archives(&self.archives)?;
         // A forgotten target would otherwise make a dataset of the last shard's path.
         ensure!(
             !Path::new(&self.target).is_file(),

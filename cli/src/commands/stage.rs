@@ -12,7 +12,10 @@ use phdfs_client::{
     staging::{self, Partition, SCHEME, StageOptions, Staged},
 };
 
-use super::packing::{self, Packing};
+use super::{
+    archive::Unpacking,
+    packing::{self, Packing},
+};
 use crate::{context::Context, progress::Bar};
 
 /// Copy a dataset to this machine as a few large files, which open as file://DIR
@@ -92,6 +95,8 @@ pub struct Pack {
     dir: PathBuf,
     #[command(flatten)]
     packing: Packing,
+    #[command(flatten)]
+    unpacking: Unpacking,
 }
 
 impl Pack {
@@ -99,7 +104,7 @@ impl Pack {
         let (progress, start, dir) = (Progress::default(), Instant::now(), &self.dir);
         ensure!(!dir.is_file(), "{dir:?} is a file; the last argument is the directory to make");
         let options = self.packing.options("/packed")?.progress(progress.clone());
-        let sources = super::archive::archives(&self.sources)?;
+        let sources = self.unpacking.archives(&self.sources)?;
         let bar = Bar::follow("Packing", &progress);
         let staged = staging::pack(sources, dir, options).await?;
         drop(bar);

@@ -24,6 +24,22 @@ fn a_dataset_goes_through_stdout_and_stdin_unchanged() {
 }
 
 #[test]
+fn import_and_pack_take_an_encoding_and_limits() {
+    let dev = Dev::start(1);
+    let script = r"echo text > $'caf\xe9'; tar -c caf* | zstd --long=30 > a.tzst";
+    run(Command::new("bash").args(["-c", script]).current_dir(dev.path(""))).ok();
+    for args in [["import", "a.tzst", "/ds"], ["pack", "a.tzst", "copy"]] {
+        let with = |options: &[&str]| dev.run(&[&args[..], options].concat());
+        with(&[]).fails_with("--max-window");
+        with(&["--max-window=1GiB"]).fails_with("--name-encoding");
+        with(&["--name-encoding=latin"]).fails_with("invalid encoding");
+        with(&["--max-window=1GiB", "--max-unpacked=4"]).fails_with("the limit is 4 B");
+        with(&["--max-window=1GiB", "--max-unpacked=1MB", "--name-encoding=cp1252"]).ok();
+    }
+    assert_eq!(dev.run(&["cat", "/ds/café"]).ok().text(), "text\n");
+}
+
+#[test]
 fn put_and_import_take_filters_and_groups() {
     let dev = Dev::start(1);
     write_tree(&dev.path("src"), ["1.jpg", "2.jpg", "3.txt", ".DS_Store"].map(|name| (name, "x")));

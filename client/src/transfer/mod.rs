@@ -20,7 +20,7 @@ use std::{
     },
 };
 
-pub use archive::Archive;
+pub use archive::{Archive, NameEncoding};
 pub use export::ExportOptions;
 pub use get::GetOptions;
 pub(crate) use ingest::Hints;

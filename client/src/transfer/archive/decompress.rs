@@ -1,16 +1,89 @@
 //! Decompressing on a thread of its own, so that the slowest step of an import never waits.
 
 use std::{
+    cell::Cell,
     io::{self, BufRead, BufReader, Read},
     sync::mpsc::{self, Receiver, Sender, SyncSender},
     thread,
 };
 
+use liblzma::{bufread::XzDecoder, stream::Stream};
+
+use super::expansion::{Expansion, past_limit};
+
 const CHUNK_BYTES: usize = 256 << 10;
 /// Enough to go on through a pause of the packing, such as a block's fsync.
 const CHUNKS_AHEAD: usize = 128;
-/// The largest window that `zstd --long` writes: 2 GiB.
-const ZSTD_WINDOW_LOG: u32 = 31;
+/// Enough to tell any of the formats.
+const MAGIC_BYTES: usize = 6;
+
+/// The largest window that a decoder may keep in memory, in bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Window(pub u64);
+
+impl Default for Window {
+    /// `xz -9` uses 64 MiB, and `zstd --long` 128 MiB.
+    fn default() -> Self {
+        Self(512 << 20)
+    }
+}
+
+impl Window {
+    /// liblzma's limit is on its window and its state together.
+    pub fn lzma_memory(self) -> u64 {
+        self.0.saturating_add(1 << 20)
+    }
+
+    /// Reads all the frames in `input`.
+    pub fn zstd_decoder<R: BufRead>(self, input: R) -> io::Result<zstd::Decoder<'static, R>> {
+        let mut decoder = zstd::Decoder::with_buffer(input)?;
+        // The range that zstd accepts.
+        decoder.window_log_max(self.0.max(1).ilog2().clamp(10, 31))?;
+        Ok(decoder)
+    }
+
+    /// Puts a decoder's refusal of a window in the user's words, and leaves other errors alone.
+    pub fn explain(cause: io::Error) -> io::Error {
+        let of_lzma = cause.get_ref().and_then(|inner| inner.downcast_ref());
+        // The zstd crate passes on only the text of its errors.
+        if of_lzma != Some(&liblzma::stream::Error::MemLimit)
+            && !cause.to_string().contains("Frame requires too much memory")
+        {
+            return cause;
+        }
+        past_limit(
+            "it was compressed with a window larger than the limit, by default 512 MiB; if you \
+             have the memory, raise it as in --max-window 2GiB",
+        )
+    }
+}
+
+/// Unpacked bytes, and how many of the archive's own bytes they took.
+#[derive(Default)]
+struct Chunk {
+    bytes: Vec<u8>,
+    compressed_len: u64,
+}
+
+/// Counts what a decoder consumes, which is less than what has been read ahead for it.
+struct Consumed<'a, R>(R, &'a Cell<u64>);
+
+impl<R: Read> Read for Consumed<'_, R> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.0.read(into).inspect(|&len| self.1.update(|sum| sum + len as u64))
+    }
+}
+
+impl<R: BufRead> BufRead for Consumed<'_, R> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        self.0.fill_buf()
+    }
+
+    fn consume(&mut self, len: usize) {
+        self.1.update(|sum| sum + len as u64);
+        self.0.consume(len);
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(super) enum Compression {
@@ -32,44 +105,70 @@ impl Compression {
         }
     }
 
-    /// Everything up to an error is delivered before the error is.
-    pub fn decompress(self, input: impl Read + Send + 'static) -> io::Result<impl Read> {
+    /// Everything up to an error is delivered before the error is. What it was unpacked from is
+    /// noted in `expansion` as it is delivered.
+    pub fn decompress(
+        self,
+        input: impl Read + Send + 'static,
+        window: Window,
+        expansion: Expansion,
+    ) -> io::Result<impl Read> {
         let (sender, chunks) = mpsc::sync_channel(CHUNKS_AHEAD);
         let (spent, spare) = mpsc::channel();
         thread::Builder::new().name("phdfs-decompress".into()).spawn(move || {
-            let end = self.run(BufReader::with_capacity(CHUNK_BYTES, input), &sender, &spare);
+            let input = BufReader::with_capacity(CHUNK_BYTES, input);
+            let end = self.run(input, window, &sender, &spare);
             let _ = sender.send(end.map(|()| None));
         })?;
-        Ok(Decompressed { chunks, spent, chunk: Vec::new(), position: 0, is_finished: false })
+        Ok(Decompressed {
+            chunks,
+            spent,
+            expansion,
+            chunk: Vec::new(),
+            position: 0,
+            is_finished: false,
+        })
     }
 
     /// Reads one stream, and nothing that follows it.
-    fn decoder<'a>(self, input: &'a mut impl BufRead) -> io::Result<Box<dyn Read + 'a>> {
+    pub fn decoder<'a>(
+        self,
+        input: impl BufRead + 'a,
+        window: Window,
+    ) -> io::Result<Box<dyn Read + 'a>> {
         Ok(match self {
             Self::Gzip => Box::new(flate2::bufread::GzDecoder::new(input)),
-            Self::Xz => Box::new(liblzma::bufread::XzDecoder::new(input)),
-            Self::Bzip2 => Box::new(bzip2::bufread::BzDecoder::new(input)),
-            Self::Zstd => {
-                let mut decoder = zstd::Decoder::with_buffer(input)?.single_frame();
-                decoder.window_log_max(ZSTD_WINDOW_LOG)?;
-                Box::new(decoder)
+            Self::Xz => {
+                let stream = Stream::new_stream_decoder(window.lzma_memory(), 0)?;
+                Box::new(XzDecoder::new_stream(input, stream))
             }
+            Self::Bzip2 => Box::new(bzip2::bufread::BzDecoder::new(input)),
+            Self::Zstd => Box::new(window.zstd_decoder(input)?.single_frame()),
         })
     }
 
     fn run(
         self,
-        mut input: impl BufRead,
-        sender: &SyncSender<io::Result<Option<Vec<u8>>>>,
+        input: impl BufRead,
+        window: Window,
+        sender: &SyncSender<io::Result<Option<Chunk>>>,
         spare: &Receiver<Vec<u8>>,
     ) -> io::Result<()> {
+        let consumed = Cell::new(0);
+        let mut input = Consumed(input, &consumed);
         while skip_padding(&mut input)? {
-            let mut decoder = self.decoder(&mut input)?;
+            // This is no damage to the streams before, whose checksums were right.
+            if input.fill_buf()?.get(..MAGIC_BYTES).is_some_and(|head| Self::of(head).is_none()) {
+                let why = "other bytes follow its compressed data; they were not read";
+                return Err(io::Error::new(io::ErrorKind::Unsupported, why));
+            }
+            let mut decoder = self.decoder(&mut input, window)?;
             loop {
                 let mut chunk = spare.try_recv().unwrap_or_default();
                 chunk.resize(CHUNK_BYTES, 0);
                 let (len, outcome) = fill(&mut decoder, &mut chunk);
                 chunk.truncate(len);
+                let chunk = Chunk { bytes: chunk, compressed_len: consumed.take() };
                 sender.send(Ok(Some(chunk))).map_err(|_| io::ErrorKind::BrokenPipe)?;
                 outcome?;
                 if len < CHUNK_BYTES {
@@ -108,9 +207,10 @@ fn skip_padding(input: &mut impl BufRead) -> io::Result<bool> {
 
 struct Decompressed {
     /// `None` is the end, so that a thread that died is not taken for one that finished.
-    chunks: Receiver<io::Result<Option<Vec<u8>>>>,
+    chunks: Receiver<io::Result<Option<Chunk>>>,
     /// Takes chunks back, which spares the allocator a page fault for every page.
     spent: Sender<Vec<u8>>,
+    expansion: Expansion,
     chunk: Vec<u8>,
     position: usize,
     is_finished: bool,
@@ -121,7 +221,9 @@ impl Read for Decompressed {
         while self.position == self.chunk.len() && !self.is_finished {
             let next = self.chunks.recv().map_err(|_| io::ErrorKind::UnexpectedEof)??;
             (self.position, self.is_finished) = (0, next.is_none());
-            let _ = self.spent.send(std::mem::replace(&mut self.chunk, next.unwrap_or_default()));
+            let Chunk { bytes, compressed_len } = next.unwrap_or_default();
+            self.expansion.add_read(compressed_len);
+            let _ = self.spent.send(std::mem::replace(&mut self.chunk, bytes));
         }
         let len = (&self.chunk[self.position..]).read(into)?;
         self.position += len;

@@ -1,6 +1,8 @@
 //! Reading the members of tar and zip archives, in order. Everything here blocks.
 
 mod decompress;
+mod expansion;
+mod names;
 mod pax;
 mod sparse;
 mod tar;
@@ -9,30 +11,57 @@ mod zip;
 use std::{
     fmt,
     fs::File,
-    io::{self, Cursor, Read, Seek},
+    io::{self, Cursor, Read},
     path::{Path, PathBuf},
 };
 
-use phdfs_common::wire::Attributes;
+use phdfs_common::{limits::MAX_PATH_BYTES, wire::Attributes};
 
-use self::decompress::Compression;
+pub(super) use self::expansion::LinkBudget;
+pub use self::names::NameEncoding;
+use self::{
+    decompress::{Compression, Window},
+    expansion::{Expansion, is_past_limit},
+    names::TarNames,
+};
 
 /// Enough to hold a tar header.
 const HEAD_BYTES: u64 = 512;
+/// How much of a tar is searched for a name that is not UTF-8, before others are taken for it.
+const LOOK_AHEAD_BYTES: u64 = 256 << 20;
 
 /// A tar or zip archive to import. A path converts into one.
 ///
 /// The format is told from the first bytes, never from the name. A tar may be compressed with gzip,
 /// zstd, xz or bzip2, and several may follow each other.
+///
+/// ```no_run
+/// use phdfs_client::Archive;
+///
+/// let archive = Archive::from("pets.zip").name_encoding("gbk".parse()?);
+/// # Ok::<(), phdfs_client::Error>(())
+/// ```
 pub struct Archive {
     name: PathBuf,
     /// Absent when `name` is a path to open.
     stream: Option<Box<dyn Read + Send>>,
+    encoding: Option<NameEncoding>,
+    window: Window,
+    expansion: Expansion,
+    is_verified_first: bool,
 }
 
 impl<P: AsRef<Path>> From<P> for Archive {
     fn from(path: P) -> Self {
-        Self { name: path.as_ref().to_owned(), stream: None }
+        let (window, expansion) = Default::default();
+        Self {
+            name: path.as_ref().to_owned(),
+            stream: None,
+            encoding: None,
+            window,
+            expansion,
+            is_verified_first: false,
+        }
     }
 }
 
@@ -48,18 +77,49 @@ pub(super) enum Kind {
     },
     Dir,
     /// To a path that starts from the link's directory.
-    Symlink(Vec<u8>),
+    Symlink(String),
     /// To a path that starts from the top of the archive.
-    HardLink(Vec<u8>),
+    HardLink(String),
     /// Cannot be stored, for this reason. The members after it can.
     Unusable(String),
 }
 
+impl Kind {
+    /// A member that is named as a directory, and has `size` bytes of contents.
+    fn dir(size: u64) -> Self {
+        match size {
+            0 => Self::Dir,
+            _ => Self::Unusable("it is named as a directory, but has contents".into()),
+        }
+    }
+
+    fn link(kind: fn(String) -> Self, target: Result<String, String>) -> Self {
+        target.map_or_else(|why| Self::Unusable(format!("its link's target {why}")), kind)
+    }
+}
+
 pub(super) struct Member {
-    /// As the archive spells it.
-    pub name: Vec<u8>,
+    /// As the archive spells it. If it has a flaw, it is good only for filters and messages.
+    pub name: String,
+    pub name_flaw: Option<String>,
     pub kind: Kind,
     pub attributes: Attributes,
+    /// It is the first of a tar that was joined to the one before.
+    pub starts_next_tar: bool,
+}
+
+impl Member {
+    fn new(raw: &[u8], name: Result<String, String>, kind: Kind, attributes: Attributes) -> Self {
+        let name_flaw = name.as_ref().err().map(|why| format!("its name {why}"));
+        let lossy = |_| String::from_utf8_lossy(&raw[..raw.len().min(MAX_PATH_BYTES)]).into();
+        let name = name.unwrap_or_else(lossy);
+        Self { name, name_flaw, kind, attributes, starts_next_tar: false }
+    }
+}
+
+/// A member's name as a path below the top of its archive: `a/b` for `/a//b/` and `./a/b`.
+pub(super) fn plain_path(name: &str) -> String {
+    name.split('/').filter(|name| !["", "."].contains(name)).collect::<Vec<_>>().join("/")
 }
 
 /// Takes a member, and reads as much of its contents as it wants. An error ends the archive.
@@ -68,7 +128,36 @@ pub(super) type Visit<'a> = &'a mut dyn FnMut(Member, &mut dyn Read) -> io::Resu
 impl Archive {
     /// An archive that can be read only once, such as standard input. Messages call it `name`.
     pub fn stream(name: &str, stream: impl Read + Send + 'static) -> Self {
-        Self { name: name.into(), stream: Some(Box::new(stream)) }
+        Self { stream: Some(Box::new(stream)), ..Self::from(name) }
+    }
+
+    /// Sets the encoding of those names that do not state their own. Without it, a name that may
+    /// be in a code page is refused.
+    pub fn name_encoding(self, encoding: NameEncoding) -> Self {
+        Self { encoding: Some(encoding), ..self }
+    }
+
+    /// Sets how many bytes the archive may unpack to. By default that is 512 MiB plus 100 times
+    /// its own size.
+    pub fn max_unpacked_bytes(mut self, bytes: u64) -> Self {
+        self.expansion.limit = Some(bytes);
+        self
+    }
+
+    /// Sets the largest window of zstd, xz or LZMA that is accepted, by default 512 MiB. Unpacking
+    /// takes up to that much memory.
+    pub fn max_window_bytes(self, bytes: u64) -> Self {
+        Self { window: Window(bytes), ..self }
+    }
+
+    /// Has a compressed tar's file read to its end, and its checksums checked, before its first
+    /// member is given.
+    pub(super) fn verified_first(self, is_verified_first: bool) -> Self {
+        Self { is_verified_first, ..self }
+    }
+
+    pub(super) fn encoding(&self) -> Option<NameEncoding> {
+        self.encoding
     }
 
     pub(super) fn name(&self) -> &Path {
@@ -86,45 +175,123 @@ impl Archive {
         }
         match self.name.metadata()? {
             dir if dir.is_dir() => Err(io::Error::other("it is a directory; store it with `put`")),
-            other => Ok(other.is_file().then(|| Self::from(&self.name))),
+            other => Ok(other.is_file().then(|| Self {
+                encoding: self.encoding,
+                window: self.window,
+                expansion: self.expansion.restarted(),
+                ..Self::from(&self.name)
+            })),
         }
     }
 
-    pub(super) fn read(self, visit: Visit) -> io::Result<()> {
-        let is_seekable = self.second_copy()?.is_some();
-        let input: Box<dyn Read + Send> = match self.stream {
+    pub(super) fn read(mut self, visit: Visit) -> io::Result<()> {
+        let copy = self.second_copy()?;
+        let input: Box<dyn Read + Send> = match self.stream.take() {
             Some(stream) => stream,
             None => Box::new(File::open(&self.name)?),
         };
-        let (head, mut input) = peek(input)?;
-        if tar::starts(&head) {
-            return tar::read(io::BufReader::with_capacity(1 << 20, input), visit);
+        let (head, input) = peek(input, HEAD_BYTES)?;
+        if !tar::starts(&head) && Compression::of(&head).is_none() {
+            return self.read_zip(&head, input, copy.is_some(), visit);
         }
-        if zip::starts(&head) && is_seekable {
-            return zip::read(File::open(&self.name)?, visit);
+        if let Some(copy) = &copy {
+            self.expansion.set_size(self.name.metadata()?.len());
+            copy.probe(self.is_verified_first && !tar::starts(&head))?;
         }
-        if zip::starts(&head) {
-            // A zip's index is at its end.
-            let mut spool = tempfile::tempfile()?;
-            io::copy(&mut input, &mut spool)?;
-            spool.rewind()?;
-            return zip::read(spool, visit);
+        let look_ahead = || copy.is_some_and(|copy| copy.has_code_page());
+        self.read_tar(input, &self.expansion, &mut TarNames::new(self.encoding, look_ahead), visit)
+    }
+
+    fn read_zip(
+        &self,
+        head: &[u8],
+        input: impl Read,
+        is_file: bool,
+        visit: Visit,
+    ) -> io::Result<()> {
+        let has_stub = !zip::starts(head);
+        let (head, mut input) = peek(input, if has_stub { zip::MAX_STUB_BYTES } else { 0 })?;
+        let first =
+            if has_stub { zip::first_member(&head).ok_or_else(|| unknown(&head))? } else { 0 };
+        if is_file {
+            return zip::read(&File::open(&self.name)?, first, self, visit);
         }
-        let compression = Compression::of(&head).ok_or_else(|| unknown(&head))?;
-        let (head, input) = peek(compression.decompress(input)?).map_err(explain)?;
+        // A zip's index is at its end.
+        let mut spool = tempfile::tempfile()?;
+        io::copy(&mut input, &mut spool)?;
+        zip::read(&spool, first, self, visit)
+    }
+
+    fn read_tar(
+        &self,
+        input: impl Read + Send + 'static,
+        expansion: &Expansion,
+        names: &mut TarNames,
+        visit: Visit,
+    ) -> io::Result<()> {
+        let (head, input) = peek(input, HEAD_BYTES)?;
+        let Some(compression) = Compression::of(&head).filter(|_| !tar::starts(&head)) else {
+            let input = expansion.counting(io::BufReader::with_capacity(1 << 20, input));
+            return tar::read(input, expansion, names, visit);
+        };
+        let input = compression.decompress(input, self.window, expansion.clone())?;
+        let (head, input) = peek(input, HEAD_BYTES).map_err(explain)?;
         if !tar::starts(&head) {
             return Err(io::Error::other(
                 "it is compressed, but what it holds is not a tar archive",
             ));
         }
-        tar::read(input, visit)
+        tar::read(input, expansion, names, visit).map_err(|cause| match cause.kind() {
+            io::ErrorKind::InvalidData => io::Error::other(DamagedStream(cause)),
+            _ => cause,
+        })
+    }
+
+    /// Reads a tar's file for as long as it expands as a bomb does, so that a bomb is refused
+    /// before any of it is stored, or else `to_end`, so that damage is found too. Other errors are
+    /// left for the real reading to report.
+    fn probe(&self, to_end: bool) -> io::Result<()> {
+        let file = File::open(&self.name)?;
+        let expansion = if to_end { self.expansion.restarted() } else { self.expansion.probe() };
+        expansion.set_size(file.metadata()?.len());
+        match self.read_tar(file, &expansion, &mut TarNames::default(), &mut |_, _| Ok(())) {
+            Err(error) if is_past_limit(&error) || (to_end && discredits_members(&error)) => {
+                Err(error)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether a name near the start of a tar's file is not UTF-8.
+    fn has_code_page(&self) -> bool {
+        let (mut names, mut bytes) = (TarNames::default(), 0);
+        let mut visit = |member: Member, _: &mut dyn Read| {
+            let size = if let Kind::File { size } = member.kind { size } else { 0 };
+            bytes = size.saturating_add(bytes + tar::BLOCK_BYTES);
+            if bytes > LOOK_AHEAD_BYTES { Err(io::ErrorKind::Other.into()) } else { Ok(()) }
+        };
+        // An error is left for the real reading to report.
+        let _ = File::open(&self.name)
+            .and_then(|file| self.read_tar(file, &self.expansion, &mut names, &mut visit));
+        names.has_code_page
     }
 }
 
+/// Damage to a compressed tar. A compressor's checksum comes after the bytes that it covers, so any
+/// member before it may have been given with wrong contents.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+struct DamagedStream(io::Error);
+
+/// Whether the error that ended an archive leaves none of its members to be trusted.
+pub(super) fn discredits_members(error: &io::Error) -> bool {
+    error.get_ref().is_some_and(|inner| inner.is::<DamagedStream>())
+}
+
 /// The first bytes, and a reader that still gives them.
-fn peek<R: Read>(mut input: R) -> io::Result<(Vec<u8>, impl Read + use<R>)> {
+fn peek<R: Read>(mut input: R, bytes: u64) -> io::Result<(Vec<u8>, impl Read + use<R>)> {
     let mut head = Vec::new();
-    (&mut input).take(HEAD_BYTES).read_to_end(&mut head)?;
+    (&mut input).take(bytes).read_to_end(&mut head)?;
     Ok((head.clone(), Cursor::new(head).chain(input)))
 }
 
@@ -135,18 +302,21 @@ fn unknown(head: &[u8]) -> io::Error {
     })
 }
 
-/// Says what to do about an archive that could not be read to its end.
+/// Says what to do about an archive that could not be read to its end. Damage is of the kind
+/// `InvalidData`.
 fn explain(cause: io::Error) -> io::Error {
+    let cause = Window::explain(cause);
     match cause.kind() {
-        _ if cause.raw_os_error().is_some() => cause,
+        _ if cause.raw_os_error().is_some() || is_past_limit(&cause) => cause,
         io::ErrorKind::UnexpectedEof => {
             io::Error::other("the archive is truncated; run this again on a whole copy")
         }
-        // A compressor's checksum comes after the bytes that it covers.
-        _ => io::Error::other(format!(
-            "the archive is damaged ({}), and so may be files already taken from it; run \
-             this again on a sound copy, with --overwrite",
-            cause.to_string().escape_debug()
-        )),
+        io::ErrorKind::Unsupported => cause,
+        _ => {
+            let cause = cause.to_string().escape_debug().to_string();
+            let why =
+                format!("the archive is damaged ({cause:.300}); run this again on a sound copy");
+            io::Error::new(io::ErrorKind::InvalidData, why)
+        }
     }
 }

@@ -39,6 +39,9 @@ impl Sparse {
             b"major" => self.has_map_in_contents = number(value)? > 0,
             b"offset" | b"numbytes" | b"map" => {
                 for digits in value.split(|&byte| byte == b',') {
+                    if self.map.len() as u64 >= 2 * MAX_PARTS {
+                        return Err(bad_map());
+                    }
                     self.map.push(number(digits)?);
                 }
             }

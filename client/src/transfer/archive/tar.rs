@@ -8,15 +8,28 @@ use std::{
     io::{self, Read},
 };
 
-use phdfs_common::{clock::Timestamp, wire::Attributes};
+use phdfs_common::{clock::Timestamp, limits::MAX_FILE_BYTES, wire::Attributes};
 use tar::{Entry, EntryType, Header};
 
-use super::{Kind, Member, Visit, explain, pax::Pax, peek};
+use super::{
+    Kind, Member, Visit,
+    expansion::{Expansion, is_past_limit, past_limit},
+    explain,
+    names::TarNames,
+    pax::Pax,
+    peek,
+};
 
 pub(super) const BLOCK_BYTES: u64 = 512;
 const TYPE_OFFSET: usize = 156;
 /// The most that may lie between two members' contents. Long names and PAX records are held whole.
 const MAX_HEADER_BYTES: u64 = 64 << 20;
+/// Headers up to this size are usual, and do not count as expansion.
+const USUAL_HEADER_BYTES: u64 = 4096;
+/// A longer name ends the archive. One that is merely too long for a path fails only its member.
+const MAX_NAME_BYTES: usize = 64 << 10;
+/// About 86,000 parts. The time that the crate takes to read them grows with their square.
+const MAX_GNU_SPARSE_MAP_BYTES: u64 = 2 << 20;
 const NANOS: i64 = 1_000_000_000;
 
 pub(super) fn starts(head: &[u8]) -> bool {
@@ -34,24 +47,29 @@ pub(super) fn starts(head: &[u8]) -> bool {
 #[derive(Default)]
 struct Gauge {
     position: Cell<u64>,
-    /// Reading beyond this is an error.
-    limit: Cell<u64>,
+    /// Where the last member's contents end, with their padding.
+    contents_end: Cell<u64>,
     has_ended: Cell<bool>,
-    /// What has been read under a limit, which is all but the contents of members.
+    /// What has been read since `contents_end`.
     headers: RefCell<Vec<u8>>,
 }
 
-struct Gauged<'a, R>(R, &'a Gauge);
+struct Gauged<'a, R>(R, &'a Gauge, &'a Expansion);
 
 impl<R: Read> Read for Gauged<'_, R> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let Self(input, Gauge { position, limit, has_ended, headers }) = self;
-        if position.get() > limit.get() {
-            return Err(io::Error::other("a member's headers are longer than 64 MiB"));
-        }
+        let Self(input, Gauge { position, contents_end, has_ended, headers }, expansion) = self;
         let len = input.read(into)?;
-        if limit.get() != u64::MAX {
-            headers.borrow_mut().extend_from_slice(&into[..len]);
+        // The crate never reads across the end of a member.
+        match position.get().checked_sub(contents_end.get()) {
+            None => expansion.add(len as u64)?,
+            Some(MAX_HEADER_BYTES..) => {
+                return Err(past_limit(
+                    "over 64 MiB of headers or zeros follow each other in it, as in a download \
+                     that never finished; run this again on a sound copy",
+                ));
+            }
+            Some(_) => headers.borrow_mut().extend_from_slice(&into[..len]),
         }
         position.set(position.get() + len as u64);
         has_ended.set(has_ended.get() || (len == 0 && !into.is_empty()));
@@ -59,85 +77,132 @@ impl<R: Read> Read for Gauged<'_, R> {
     }
 }
 
-pub(super) fn read(input: impl Read, visit: Visit) -> io::Result<()> {
-    let (head, mut input) = peek(input).map_err(explain)?;
+pub(super) fn read(
+    input: impl Read,
+    expansion: &Expansion,
+    names: &mut TarNames,
+    visit: Visit,
+) -> io::Result<()> {
+    let (head, mut input) = peek(input, BLOCK_BYTES).map_err(explain)?;
     // A volume label has no size, without which the crate takes its header for a broken one.
     if head.get(TYPE_OFFSET) == Some(&b'V') {
         input.read_exact(&mut [0; BLOCK_BYTES as usize]).map_err(explain)?;
     }
     let gauge = Gauge::default();
-    read_members(Gauged(input, &gauge), &gauge, visit).map_err(|cause| {
-        explain(if gauge.has_ended.get() { io::ErrorKind::UnexpectedEof.into() } else { cause })
+    let input = Gauged(input, &gauge, expansion);
+    read_members(input, &gauge, expansion, names, visit).map_err(|cause| {
+        let is_cut = gauge.has_ended.get() && !is_past_limit(&cause);
+        explain(if is_cut { io::ErrorKind::UnexpectedEof.into() } else { cause })
     })
 }
 
-fn read_members(input: impl Read, gauge: &Gauge, visit: Visit) -> io::Result<()> {
+fn read_members(
+    input: impl Read,
+    gauge: &Gauge,
+    expansion: &Expansion,
+    names: &mut TarNames,
+    visit: Visit,
+) -> io::Result<()> {
     let mut archive = tar::Archive::new(input);
     // Reads on into archives that were joined with `cat`, and so to the compressor's checksum.
     archive.set_ignore_zeros(true);
-    let mut last_end = 0;
-    let mut global_mtime = None;
-    gauge.limit.set(MAX_HEADER_BYTES);
+    let (mut global_mtime, mut starts_next_tar, mut name_before) = (None, false, Vec::new());
     for entry in archive.entries()? {
         let mut entry = entry?;
+        if follows_end_marker(&gauge.headers.borrow())? {
+            (global_mtime, starts_next_tar) = (None, true);
+        }
         if entry.header().entry_type() == EntryType::XGlobalHeader {
             let mut records = Vec::new();
             entry.read_to_end(&mut records)?;
             global_mtime = Pax::parse(&records)?.mtime.or(global_mtime);
-        } else {
-            let headers = gauge.headers.borrow();
-            // They start with the padding of the member before.
-            let pax = Pax::among(&headers[headers.len() % BLOCK_BYTES as usize..])?;
-            drop(headers);
-            gauge.limit.set(u64::MAX);
-            // The crate misses a size after a newline, and would take the contents for headers.
-            if pax.size.is_some_and(|size| size != entry.size()) {
-                return Err(io::Error::other("a member's PAX size cannot be followed"));
-            }
-            let mut member = describe(&entry, &pax, global_mtime);
-            match pax.sparse.real_size() {
-                Some(size) => {
-                    member.kind = Kind::File { size };
-                    member.name = pax.sparse.name().unwrap_or(member.name);
-                    visit(member, &mut pax.sparse.expand(&mut entry)?)?;
-                }
-                None => visit(member, &mut entry)?,
-            }
+            expansion.add(gauge.headers.take().len() as u64)?;
+            gauge.contents_end.set(gauge.position.get().next_multiple_of(BLOCK_BYTES));
+            continue;
         }
-        gauge.headers.borrow_mut().clear();
-        io::copy(&mut entry, &mut io::sink())?;
-        last_end = gauge.position.get().next_multiple_of(BLOCK_BYTES);
-        gauge.limit.set(last_end + MAX_HEADER_BYTES);
+        let headers = gauge.headers.take();
+        expansion.add((headers.len() as u64).saturating_sub(USUAL_HEADER_BYTES))?;
+        let pax = Pax::among(&headers)?;
+        let is_gnu_sparse = entry.header().entry_type().is_gnu_sparse();
+        let data_bytes = if is_gnu_sparse { entry.header().entry_size()? } else { entry.size() };
+        // The crate misses a size after a newline, and would take the contents for headers.
+        if pax.size.is_some_and(|size| size != data_bytes) {
+            return Err(io::Error::other("a member's PAX size cannot be followed"));
+        }
+        // The crate has checked that this does not overflow. It skips what `visit` leaves unread.
+        gauge.contents_end.set(gauge.position.get() + data_bytes.next_multiple_of(BLOCK_BYTES));
+
+        let pax_name = pax.sparse.name().or_else(|| pax.name.clone());
+        let is_from_pax = pax_name.is_some();
+        let name = pax_name.unwrap_or_else(|| entry.path_bytes().into_owned());
+        if name.len() > MAX_NAME_BYTES {
+            let (len, start) = (name.len(), name[..40].escape_ascii());
+            return Err(past_limit(format!(
+                "the name that starts \"{start}\" has {len} bytes, and a path has 4096 at most"
+            )));
+        }
+        expansion.add_member(&name, &name_before)?;
+        let size = pax.sparse.real_size().unwrap_or(entry.size());
+        // A file that is too large is refused by name, and its holes are never read.
+        if size > MAX_FILE_BYTES {
+            expansion.expect(data_bytes)?;
+        } else {
+            expansion.expect(size)?;
+            expansion.add_holes(size, data_bytes)?;
+        }
+
+        let kind = if is_gnu_sparse && headers.len() as u64 > MAX_GNU_SPARSE_MAP_BYTES {
+            Kind::Unusable("it has too many holes for GNU's format; use tar --format=pax".into())
+        } else {
+            kind(&entry, &pax, &name, size, names)
+        };
+        let attributes = attributes(entry.header(), pax.mtime.or(global_mtime));
+        let mut member = Member::new(&name, names.decode(&name, is_from_pax), kind, attributes);
+        member.starts_next_tar = std::mem::take(&mut starts_next_tar);
+        match pax.sparse.real_size() {
+            Some(_) => visit(member, &mut pax.sparse.expand(&mut entry)?)?,
+            None => visit(member, &mut entry)?,
+        }
+        name_before = name;
     }
-    if gauge.position.get() < last_end + 2 * BLOCK_BYTES {
+    if gauge.position.get().saturating_sub(gauge.contents_end.get()) < 2 * BLOCK_BYTES {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
     Ok(())
 }
 
-fn describe(entry: &Entry<impl Read>, pax: &Pax, global_mtime: Option<Timestamp>) -> Member {
-    let header = entry.header();
-    let name = pax.name.clone().unwrap_or_else(|| entry.path_bytes().into_owned());
-    let plain_target = || entry.link_name_bytes().unwrap_or_default().into_owned();
-    let target = || pax.link_target.clone().unwrap_or_else(plain_target);
-    let kind = match header.entry_type() {
+/// Whether a member's `headers` start with the blocks of zeros that end the tar before.
+fn follows_end_marker(headers: &[u8]) -> io::Result<bool> {
+    let blocks = headers.chunks(BLOCK_BYTES as usize).take(2);
+    match blocks.take_while(|block| block.iter().all(|&byte| byte == 0)).count() {
+        1 => Err(io::Error::other("a member's header has been wiped")),
+        zeros => Ok(zeros == 2),
+    }
+}
+
+fn kind(entry: &Entry<impl Read>, pax: &Pax, name: &[u8], size: u64, names: &mut TarNames) -> Kind {
+    let mut target = || match &pax.link_target {
+        Some(target) => names.decode(target, true),
+        None => names.decode(&entry.link_name_bytes().unwrap_or_default(), false),
+    };
+    match entry.header().entry_type() {
         EntryType::Directory => Kind::Dir,
         // How the oldest tars, and incremental ones, write a directory.
-        EntryType::Regular if name.ends_with(b"/") => Kind::Dir,
+        EntryType::Regular if name.ends_with(b"/") => Kind::dir(size),
         other if other.as_byte() == b'D' => Kind::Dir,
-        EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-            Kind::File { size: entry.size() }
-        }
-        EntryType::Symlink => Kind::Symlink(target()),
-        EntryType::Link => Kind::HardLink(target()),
+        EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => Kind::File { size },
+        EntryType::Symlink => Kind::link(Kind::Symlink, target()),
+        EntryType::Link => Kind::link(Kind::HardLink, target()),
         EntryType::Char | EntryType::Block | EntryType::Fifo => {
             Kind::Unusable("it is a device or pipe, not a regular file".into())
         }
         other => Kind::Unusable(format!("its type {:?} is unknown", other.as_byte() as char)),
-    };
+    }
+}
+
+fn attributes(header: &Header, pax_mtime: Option<Timestamp>) -> Attributes {
     // A time before 1970 is in two's complement.
     let seconds = header.mtime().unwrap_or(0) as i64;
-    let mtime = pax.mtime.or(global_mtime).unwrap_or(Timestamp(seconds.saturating_mul(NANOS)));
-    let mode = header.mode().unwrap_or(0o644) & 0o777;
-    Member { name, kind, attributes: Attributes { mtime, mode } }
+    let mtime = pax_mtime.unwrap_or(Timestamp(seconds.saturating_mul(NANOS)));
+    Attributes { mtime, mode: header.mode().unwrap_or(0o644) & 0o777 }
 }

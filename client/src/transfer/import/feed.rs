@@ -8,17 +8,15 @@ use std::{
 };
 
 use bytes::Bytes;
-use phdfs_common::{path::InnerPath, wire::Attributes};
+use bytesize::ByteSize;
+use phdfs_common::{limits::MAX_FILE_BYTES, path::InnerPath, wire::Attributes};
 use tokio::sync::mpsc;
 
 use super::links::Link;
 use crate::{
     Error, Filter, Result,
-    error::Detail,
-    transfer::{
-        archive::{Archive, Kind, Member},
-        scan::check_size,
-    },
+    error::{Detail, Excerpt},
+    transfer::archive::{Archive, Kind, Member, discredits_members, plain_path},
 };
 
 /// A larger file comes in parts of this size.
@@ -29,7 +27,7 @@ const BATCHES_AHEAD: usize = 8;
 
 /// Paths start below the dataset.
 pub(in crate::transfer) enum Item {
-    /// A file and its first part. If there is more, it follows as `Part`s or ends with `Failed`.
+    /// A file and its first part. If there is more, it follows as `Part`s or ends with `Abandoned`.
     File {
         path: InnerPath,
         attributes: Attributes,
@@ -37,12 +35,19 @@ pub(in crate::transfer) enum Item {
         first: Bytes,
     },
     Part(Bytes),
+    /// The file whose parts were coming has broken off. It comes again, or `Failed` says why.
+    Abandoned,
     Dir(InnerPath, Attributes),
     Link(InnerPath, Link),
     Excluded,
     Litter,
     /// A member, or the rest of an archive, cannot be stored.
     Failed(Error),
+    /// The archive's members so far may have wrong contents. `Failed` follows, and says why.
+    Retracted,
+    /// The members from here on are those of a further tar in the same file. It counts as an
+    /// archive of its own, so that it replaces no file of the one before unasked.
+    NextTar,
     EndOfArchive,
 }
 
@@ -57,8 +62,9 @@ impl Feed {
     pub fn start(archives: Vec<Archive>, target: InnerPath, filter: Filter) -> Result<Self> {
         let (sender, batches) = mpsc::channel(BATCHES_AHEAD);
         let archives_left = archives.len();
-        let mut reader = Reader { target, filter, sender, batch: Vec::new(), batch_bytes: 0 };
-        let read = move || archives.into_iter().enumerate().try_for_each(|a| reader.read(a.0, a.1));
+        let mut reader =
+            Reader { target, filter, sender, archive: 0, batch: Vec::new(), batch_bytes: 0 };
+        let read = move || archives.into_iter().try_for_each(|archive| reader.read(archive));
         let thread = thread::Builder::new().name("phdfs-import".into()).spawn(read);
         thread.map_err(|cause| Error::local("the import's thread", cause))?;
         Ok(Self { batches, ready: VecDeque::new(), archives_left })
@@ -84,6 +90,8 @@ struct Reader {
     target: InnerPath,
     filter: Filter,
     sender: mpsc::Sender<Vec<Item>>,
+    /// The number of the archive being read.
+    archive: usize,
     batch: Vec<Item>,
     batch_bytes: usize,
 }
@@ -95,6 +103,7 @@ impl Reader {
             self.batch_bytes += bytes.len();
         }
         let is_end = matches!(item, Item::EndOfArchive);
+        self.archive += usize::from(is_end || matches!(item, Item::NextTar));
         self.batch.push(item);
         if is_end || self.batch_bytes >= BATCH_BYTES || self.batch.len() >= BATCH_ITEMS {
             self.batch_bytes = 0;
@@ -104,11 +113,17 @@ impl Reader {
         if self.sender.is_closed() { Err(io::ErrorKind::BrokenPipe.into()) } else { Ok(()) }
     }
 
-    fn read(&mut self, number: usize, archive: Archive) -> io::Result<()> {
+    fn read(&mut self, archive: Archive) -> io::Result<()> {
         let name = archive.name().to_owned();
-        let mut visit =
-            |member, contents: &mut dyn Read| self.take((number, &name), member, contents);
+        let mut has_members = false;
+        let mut visit = |member, contents: &mut dyn Read| {
+            has_members = true;
+            self.take(&name, member, contents)
+        };
         if let Err(cause) = archive.read(&mut visit) {
+            if has_members && discredits_members(&cause) {
+                self.send(Item::Retracted)?;
+            }
             self.send(Item::Failed(Error::local(name, cause)))?;
         }
         self.send(Item::EndOfArchive)
@@ -116,13 +131,15 @@ impl Reader {
 
     fn take(
         &mut self,
-        (archive, archive_name): (usize, &Path),
-        Member { name, kind, attributes }: Member,
+        archive_name: &Path,
+        Member { name, name_flaw, kind, attributes, starts_next_tar }: Member,
         contents: &mut dyn Read,
     ) -> io::Result<()> {
-        let shown = String::from_utf8_lossy(&name);
-        let names: Vec<_> = shown.split('/').filter(|name| !["", "."].contains(name)).collect();
-        let relative = names.join("/");
+        if starts_next_tar {
+            self.send(Item::NextTar)?;
+        }
+        let relative = plain_path(&name);
+        let names: Vec<_> = relative.split_terminator('/').collect();
         let is_dir = matches!(kind, Kind::Dir);
         let is_litter = names.contains(&"__MACOSX")
             || names.last().is_some_and(|&n| !is_dir && (n.starts_with("._") || n == ".DS_Store"));
@@ -136,27 +153,26 @@ impl Reader {
         if !is_wanted {
             self.send(Item::Excluded)?;
         }
-        let path = match str::from_utf8(&name) {
-            Err(_) => Err("its name is not UTF-8".to_owned()),
-            Ok(_) if names.is_empty() && !is_dir => Err("it has no name".to_owned()),
-            Ok(_) => self.target.join(&relative).map_err(|cause| cause.to_string()),
+        let path = match name_flaw {
+            Some(why) => Err(why),
+            None if names.is_empty() && !is_dir => Err("it has no name".to_owned()),
+            None => self.target.join(&relative).map_err(|cause| cause.to_string()),
         };
-        let link = |target: &[u8], is_hard| {
-            let target = String::from_utf8_lossy(target).into_owned();
-            Link { target, is_hard, is_wanted, archive }
-        };
-        let failed = |why| Item::Failed(member_error(archive_name.to_owned(), &shown, why));
+        let link = |target, is_hard| Link { target, is_hard, is_wanted, archive: self.archive };
+        let failed = |why| Item::Failed(member_error(archive_name.to_owned(), &name, why));
         let item = match (path, kind) {
             // A link that is not wanted may still lie on the way from one that is.
-            (Ok(path), Kind::Symlink(target)) => Item::Link(path, link(&target, false)),
-            (Ok(path), Kind::HardLink(target)) => Item::Link(path, link(&target, true)),
+            (Ok(path), Kind::Symlink(target)) => Item::Link(path, link(target, false)),
+            (Ok(path), Kind::HardLink(target)) => Item::Link(path, link(target, true)),
             _ if !is_wanted => return Ok(()),
             (Err(why), _) | (_, Kind::Unusable(why)) => failed(why),
             (Ok(path), Kind::Dir) => Item::Dir(path, attributes),
-            (Ok(path), Kind::File { size }) => match check_size(size) {
-                Ok(()) => return self.send_file(path, attributes, size, contents),
-                Err(cause) => failed(cause.to_string()),
-            },
+            (Ok(_), Kind::File { size }) if size > MAX_FILE_BYTES => {
+                failed(format!("it has {}, and a file has 1 TiB at most", ByteSize(size)))
+            }
+            (Ok(path), Kind::File { size }) => {
+                return self.send_file(path, attributes, size, contents);
+            }
         };
         self.send(item)
     }
@@ -172,8 +188,10 @@ impl Reader {
         let first = read_part(contents, &mut unread)?;
         self.send(Item::File { path, attributes, size, first })?;
         while unread > 0 {
-            let part = read_part(contents, &mut unread)?;
-            self.send(Item::Part(part))?;
+            match read_part(contents, &mut unread) {
+                Ok(part) => self.send(Item::Part(part))?,
+                Err(cause) => return self.send(Item::Abandoned).and(Err(cause)),
+            }
         }
         Ok(())
     }
@@ -191,5 +209,5 @@ fn read_part(contents: &mut dyn Read, unread: &mut u64) -> io::Result<Bytes> {
 }
 
 pub(in crate::transfer) fn member_error(archive: PathBuf, member: &str, why: String) -> Error {
-    Detail::Member { archive, member: member.to_owned(), why }.into()
+    Detail::Member { archive, member: Excerpt(member).to_string(), why }.into()
 }

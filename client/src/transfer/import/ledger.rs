@@ -48,6 +48,8 @@ struct Known {
     holds: Option<Summary>,
     owner: Option<usize>,
     last_member: Summary,
+    /// The last archive to have put other contents there.
+    changed_by: Option<usize>,
 }
 
 #[derive(Default)]
@@ -79,8 +81,21 @@ impl Ledger {
             self.conflicts.remove(&(place.archive, path.clone()));
         }
         let owner = is_there.then_some(place.archive);
-        self.known.insert(path, Known { holds, owner, last_member: member });
+        let changed_by = match sent && !place.holds.is_some_and(|old| old.has_contents_of(&member))
+        {
+            true => Some(place.archive),
+            false => self.known.get(&path).and_then(|known| known.changed_by),
+        };
+        self.known.insert(path, Known { holds, owner, last_member: member, changed_by });
         is_there && !sent
+    }
+
+    /// Forgets the files whose contents came from the archive `first` or a later one, and gives
+    /// each with its size.
+    pub fn retract_from(&mut self, first: usize) -> Vec<(InnerPath, u64)> {
+        self.conflicts.retain(|(archive, _)| *archive < first);
+        let retracted = self.known.extract_if(|_, known| known.changed_by >= Some(first));
+        retracted.map(|(path, known)| (path, known.last_member.size)).collect()
     }
 
     /// The last file at `path` in the archives so far.

@@ -68,6 +68,11 @@ impl Links {
         self.links.remove(path);
     }
 
+    /// Forgets the links of the archive `first` and of later ones.
+    pub fn retract_from(&mut self, first: usize) {
+        self.links.retain(|_, link| link.archive < first);
+    }
+
     pub fn has_hard_links_to(&self, target: &InnerPath) -> bool {
         self.hard_links_by_target.contains_key(target)
     }

@@ -25,17 +25,18 @@ use self::{
     links::Links,
     store::Store,
 };
-use super::{Archive, PutOptions, Report, ingest::Ingest, plan::check_groups};
+use super::{Archive, PutOptions, Report, archive::LinkBudget, ingest::Ingest, plan::check_groups};
 use crate::{Client, Error, ErrorKind, Filter, Layout, OpenOptions, RepileOptions, Result};
 
 impl Client {
     /// Stores the members of `archives` below `target`, which is created.
     ///
-    /// A link to a file in the archives is stored as a copy of it. Of an archive's members with one
+    /// A link to a file in the archives is stored as a copy of it. Of a tar's members with one
     /// name the last wins, but one archive replaces another's file only when told to overwrite.
     /// Files that are already stored with the same contents are skipped, so running this again
     /// finishes an interrupted run. A member that cannot be stored, or an archive that is truncated
-    /// or damaged, is named in the report and does not stop the others.
+    /// or damaged, is named in the report and does not stop the others. Nothing is kept of a
+    /// compressed tar that is damaged.
     ///
     /// ```no_run
     /// # async fn example(client: phdfs_client::Client) -> phdfs_client::Result<()> {
@@ -70,6 +71,10 @@ impl Client {
         if let (Layout::Groups(_), Some(copies)) = (&layout, copies) {
             check_groups_early(copies, &target.inner, &filter, &layout).await?;
         }
+        // What a damaged archive has stored can be taken back, but not what it has replaced.
+        let archives: Vec<_> =
+            archives.into_iter().map(|archive| archive.verified_first(write.overwrite)).collect();
+        let link_budget = LinkBudget::new(&archives);
         let mut feed = Feed::start(archives, target.inner.clone(), filter.clone())?;
         // Naming something that is no archive leaves no empty dataset behind.
         if let ([_], [Item::Failed(error), Item::EndOfArchive]) = (&names[..], feed.peek().await?) {
@@ -91,6 +96,7 @@ impl Client {
             archives: names,
             ledger: Ledger::new(write.overwrite),
             links: Links::new(target.inner.clone()),
+            link_budget,
             pending: Default::default(),
         };
         store.store_all(feed).await?;

@@ -3,6 +3,7 @@
 use std::{collections::HashSet, path::PathBuf};
 
 use bytes::Bytes;
+use futures::{StreamExt, stream};
 use phdfs_common::{
     content_hash::{ContentHash, ContentHasher},
     limits::{MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES},
@@ -16,10 +17,10 @@ use super::{
     links::Links,
 };
 use crate::{
-    Chunks, Client, Error, Fields, Filter, Report, Result,
+    Chunks, Client, Error, ErrorKind, Fields, Filter, Report, Result,
     error::Detail,
     layout::stem,
-    transfer::{ingest::Ingest, scan::below},
+    transfer::{archive::LinkBudget, ingest::Ingest, scan::below},
     write::Incoming,
 };
 
@@ -27,6 +28,7 @@ use crate::{
 const PENDING_BYTES: usize = MAX_PILE_DATA_BYTES as usize;
 const PENDING_FILES: usize = MAX_PILE_ENTRIES as usize;
 const LINKS_AT_ONCE: usize = 4096;
+const REMOVALS_AT_ONCE: usize = 32;
 
 struct Small {
     path: InnerPath,
@@ -41,16 +43,16 @@ enum Rest<'a> {
 }
 
 impl Rest<'_> {
-    /// The inner error ends only this file.
-    async fn next(&mut self) -> Result<Result<Bytes>> {
+    /// Nothing if the archive has abandoned the file. The inner error ends only this file.
+    async fn next(&mut self) -> Result<Option<Result<Bytes>>> {
         match self {
             Self::Archive(feed) => match feed.next().await? {
-                Some(Item::Part(part)) => Ok(Ok(part)),
-                Some(Item::Failed(error)) => Ok(Err(error)),
+                Some(Item::Part(part)) => Ok(Some(Ok(part))),
+                Some(Item::Abandoned) => Ok(None),
                 _ => Err(Detail::Cancelled.into()),
             },
             Self::Cluster(chunks) => {
-                Ok(chunks.next().await.ok_or(Detail::Cancelled)?.map(|chunk| chunk.data))
+                Ok(Some(chunks.next().await.ok_or(Detail::Cancelled)?.map(|chunk| chunk.data)))
             }
         }
     }
@@ -65,6 +67,7 @@ pub(super) struct Store {
     pub archives: Vec<PathBuf>,
     pub ledger: Ledger,
     pub links: Links,
+    pub link_budget: LinkBudget,
     pub pending: Pending,
 }
 
@@ -72,6 +75,8 @@ pub(super) struct Store {
 pub(super) struct Pending {
     /// The number of the archive being read.
     archive: usize,
+    /// That of the first tar in the same file.
+    first_in_file: usize,
     files: Vec<Small>,
     bytes: usize,
     /// The directory of the last file that was packed.
@@ -123,14 +128,60 @@ impl Store {
                 Item::Excluded => self.ingest.report.excluded += 1,
                 Item::Litter => self.ingest.report.litter += 1,
                 Item::Failed(error) => self.ingest.fail(error),
+                Item::NextTar => {
+                    self.pack_pending().await?;
+                    let current = self.pending.archive;
+                    self.archives.insert(current, self.archives[current].clone());
+                    self.pending.archive += 1;
+                }
+                Item::Retracted => self.retract().await?,
                 Item::EndOfArchive => {
                     self.pack_pending().await?;
                     self.pending.archive += 1;
+                    self.pending.first_in_file = self.pending.archive;
                 }
-                Item::Part(_) => return Err(Detail::Cancelled.into()),
+                Item::Part(_) | Item::Abandoned => return Err(Detail::Cancelled.into()),
             }
         }
         self.copy_links(self.links.wanted()).await
+    }
+
+    /// Removes what the archive being read has stored. A file that it left as it was stays.
+    async fn retract(&mut self) -> Result<()> {
+        (self.pending.files, self.pending.bytes) = (Vec::new(), 0);
+        self.links.retract_from(self.pending.first_in_file);
+        self.flush().await?;
+        let (client, tree) = (&self.client, &self.target.tree);
+        let remove = |(path, size): (InnerPath, u64)| async move {
+            client.remove(&tree.path_of(path.as_str())).await.map(|()| size)
+        };
+        let files = stream::iter(self.ledger.retract_from(self.pending.first_in_file));
+        let mut removals = files.map(remove).buffer_unordered(REMOVALS_AT_ONCE).boxed();
+        while let Some(removal) = removals.next().await {
+            let report = &mut self.ingest.report;
+            match removal.map_err(|error| (error.kind(), error)) {
+                Ok(size) => {
+                    report.files = report.files.saturating_sub(1);
+                    report.bytes = report.bytes.saturating_sub(size);
+                }
+                // It was refused its path in the first place.
+                Err((
+                    ErrorKind::NotFound | ErrorKind::IsDirectory | ErrorKind::NotDirectory,
+                    _,
+                )) => {}
+                Err((_, error)) => {
+                    let why = format!(
+                        "it is damaged, and the files stored from it, which may be wrong, could not \
+                         all be removed ({error}); import a sound copy with --overwrite"
+                    );
+                    return Err(Error::local(
+                        &self.archives[self.pending.archive],
+                        std::io::Error::other(why),
+                    ));
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Prepares for a member at `path`. Hard links to an earlier one keep the earlier contents.
@@ -250,10 +301,12 @@ impl Store {
                 break;
             }
             match rest.next().await? {
-                Ok(next) => part = next,
-                Err(error) => {
+                Some(Ok(next)) => part = next,
+                broken => {
                     self.ingest.progress.done(1, unread);
-                    self.ingest.fail(error);
+                    if let Some(Err(error)) = broken {
+                        self.ingest.fail(error);
+                    }
                     return Ok(());
                 }
             }
@@ -300,6 +353,11 @@ impl Store {
                 Err(why) => self.fail_link(&path, why),
             }
         }
+        if let Err(cause) = self.link_budget.spend(copies.iter().map(|copy| copy.2.size)) {
+            let archive = self.links.get(&copies[0].0).map_or(0, |link| link.archive);
+            self.ingest.fail(Error::local(&self.archives[archive], cause));
+            copies.drain(..).for_each(|(path, ..)| self.links.remove(&path));
+        }
         if !copies.is_empty() {
             self.flush().await?;
         }
@@ -338,7 +396,7 @@ impl Store {
                 self.ingest.writer.start_group();
             }
             let mut rest = Rest::Cluster(&mut chunks);
-            let first = rest.next().await??;
+            let first = rest.next().await?.ok_or(Detail::Cancelled)??;
             self.store_parts(path, place, attributes, size, first, rest).await?;
         }
         Ok(())

@@ -5,20 +5,25 @@
 
 use std::{collections::HashMap, io, path::PathBuf};
 
+use bytes::Bytes;
 use phdfs_common::{
     content_hash::ContentHasher,
     path::{InnerPath, split_name},
+    wire::Piece,
 };
 
 use super::{Job, keep_runs_together, text_digest, with_file};
 use crate::{
-    Archive, ErrorKind, Layout, PutOptions, Result,
+    Archive, Error, ErrorKind, Layout, PutOptions, Result,
     error::Detail,
     order::derive,
     staging::Packer,
-    transfer::import::{
-        feed::{Feed, Item, member_error},
-        links::Links,
+    transfer::{
+        archive::LinkBudget,
+        import::{
+            feed::{Feed, Item, member_error},
+            links::Links,
+        },
     },
 };
 
@@ -32,6 +37,8 @@ pub(super) fn digest(settings: u64, archives: &[Archive], options: &PutOptions) 
     let settings = derive(derive(settings, seed), text_digest(&options.filter.describe()));
     archives.iter().try_fold(settings, |digest, archive| {
         let name = archive.name().file_name().filter(|_| !archive.is_stream())?;
+        let encoding = archive.encoding().map(|encoding| text_digest(&encoding.to_string()));
+        let digest = encoding.into_iter().fold(digest, derive);
         with_file(derive(digest, text_digest(&name.to_string_lossy())), archive.name())
     })
 }
@@ -46,16 +53,19 @@ struct Members<'a> {
     /// The archive that each file came from, if there are several.
     sources: HashMap<InnerPath, usize>,
     links: Links,
+    link_budget: LinkBudget,
 }
 
 impl Job {
     pub(super) fn pack_archives(&mut self, packer: Packer, all: Vec<Archive>) -> Result<Packer> {
         let (names, top) =
             (all.iter().map(|one| one.name().into()).collect(), InnerPath::default());
+        let link_budget = LinkBudget::new(&all);
         let feed = Feed::start(all, top.clone(), self.options.filter.clone())?;
         let (sources, links) = (HashMap::new(), Links::new(top));
         let packer =
-            Members { job: self, packer, feed, names, archive: 0, sources, links }.pack()?;
+            Members { job: self, packer, feed, names, archive: 0, sources, links, link_budget }
+                .pack()?;
         match (&self.options.layout, &self.options.fields) {
             (Layout::Dir, None) => Ok(packer),
             _ => self.rearrange(packer),
@@ -98,31 +108,58 @@ impl Members<'_> {
         self.job.report.failures.push(error);
     }
 
+    /// Writes a file that starts with `part`. Gives nothing if the archive abandons it.
+    fn write(
+        &mut self,
+        mut part: Bytes,
+        size: u64,
+        hasher: &mut ContentHasher,
+    ) -> Result<Option<Vec<Piece>>> {
+        let (mut unread, mut pieces) = (size, Vec::with_capacity(1));
+        self.job.options.progress.found(1, size);
+        loop {
+            hasher.update(&part);
+            let written = self.packer.write(&part, &mut pieces);
+            written.map_err(|cause| self.job.folder.failed(cause))?;
+            unread = unread.saturating_sub(part.len() as u64);
+            self.job.options.progress.done((unread == 0).into(), part.len() as u64);
+            if unread == 0 {
+                return Ok(Some(pieces));
+            }
+            match self.next()? {
+                Some(Item::Part(next)) => part = next,
+                Some(Item::Abandoned) => {
+                    self.job.options.progress.done(1, unread);
+                    return Ok(None);
+                }
+                _ => return Err(Detail::Cancelled.into()),
+            }
+        }
+    }
+
+    /// Goes on to a further tar in the same file, as an archive of its own.
+    fn start_next_tar(&mut self) -> Result<()> {
+        if self.names.len() == 1 {
+            let files = self.packer.files().map(|(path, _)| InnerPath::try_from(path.to_owned()));
+            for path in files.chain(self.links.wanted().into_iter().map(Ok)) {
+                self.sources.insert(path?, 0);
+            }
+        }
+        self.names.insert(self.archive, self.names[self.archive].clone());
+        self.archive += 1;
+        Ok(())
+    }
+
     fn pack(mut self) -> Result<Packer> {
         while let Some(item) = self.next()? {
             match item {
                 Item::File { path, attributes, size, first } => {
-                    let (mut part, mut unread, mut pieces) = (first, size, Vec::with_capacity(1));
-                    self.job.options.progress.found(1, size);
                     let mut hasher = ContentHasher::default();
-                    loop {
-                        hasher.update(&part);
-                        let written = self.packer.write(&part, &mut pieces);
-                        written.map_err(|cause| self.job.folder.failed(cause))?;
-                        unread = unread.saturating_sub(part.len() as u64);
-                        self.job.options.progress.done((unread == 0).into(), part.len() as u64);
-                        if unread == 0 {
-                            break;
-                        }
-                        let Some(Item::Part(next)) = self.next()? else {
-                            return Err(Detail::Cancelled.into());
-                        };
-                        part = next;
-                    }
+                    let Some(pieces) = self.write(first, size, &mut hasher)? else { continue };
                     let hash = Some(hasher.finish());
                     let is_same =
                         self.packer.file(path.as_str()).is_some_and(|old| old.hash() == hash);
-                    if self.make_way(&path, is_same)
+                    if self.make_way(&path, is_same)?
                         && let Err(why) =
                             self.packer.add_file(path.as_str(), attributes, pieces, hash)
                     {
@@ -137,7 +174,7 @@ impl Members<'_> {
                 }
                 Item::Link(path, link) if self.links.is_to_itself(&path, &link) => {}
                 Item::Link(path, link) => {
-                    if self.make_way(&path, self.packer.file(path.as_str()).is_none()) {
+                    if self.make_way(&path, self.packer.file(path.as_str()).is_none())? {
                         self.packer.remove_file(path.as_str());
                         self.links.insert(path, link);
                     }
@@ -145,36 +182,46 @@ impl Members<'_> {
                 Item::Excluded => self.job.report.excluded += 1,
                 Item::Litter => self.job.report.litter += 1,
                 Item::Failed(error) => self.job.report.failures.push(error),
+                // The failure that follows ends the packing.
+                Item::Retracted => {}
+                Item::NextTar => self.start_next_tar()?,
                 Item::EndOfArchive => self.archive += 1,
-                Item::Part(_) => return Err(Detail::Cancelled.into()),
+                Item::Part(_) | Item::Abandoned => return Err(Detail::Cancelled.into()),
             }
         }
-        self.follow(self.links.wanted());
+        self.follow(self.links.wanted())?;
         Ok(self.packer)
     }
 
     /// Prepares for a member at `path`, and says whether it may go there: of one archive's members
     /// the last wins, but another archive's stays. Hard links keep the earlier contents.
-    fn make_way(&mut self, path: &InnerPath, is_same: bool) -> bool {
+    fn make_way(&mut self, path: &InnerPath, is_same: bool) -> Result<bool> {
         if self.names.len() > 1 {
             let first = *self.sources.entry(path.clone()).or_insert(self.archive);
             if first != self.archive && !is_same {
                 self.fail(self.archive, path, format!("{:?} has it too", self.names[first]));
-                return false;
+                return Ok(false);
             }
         }
         let is_taken = self.packer.file(path.as_str()).is_some() || self.links.get(path).is_some();
         if is_taken && self.links.has_hard_links_to(path) {
             let links = self.links.take_hard_links_to(path);
-            self.follow(links);
+            self.follow(links)?;
         }
         self.links.remove(path);
         self.links.note_dir(split_name(path.as_str()).0);
-        true
+        Ok(true)
     }
 
     /// Makes each of these links a file.
-    fn follow(&mut self, links: Vec<InnerPath>) {
+    fn follow(&mut self, links: Vec<InnerPath>) -> Result<()> {
+        // They share their files' bytes here, but not once they are rearranged, staged or read.
+        let sources = links.iter().filter_map(|path| self.links.resolve(path).ok());
+        let sizes = sources.filter_map(|source| Some(self.packer.file(source.as_str())?.size));
+        self.link_budget.spend(sizes).map_err(|cause| {
+            let archive = self.links.get(&links[0]).map_or(0, |link| link.archive);
+            Error::local(&self.names[archive], cause)
+        })?;
         for path in links {
             let Some(link) = self.links.get(&path).cloned() else { continue };
             let file = self.links.resolve(&path).and_then(|source| {
@@ -194,5 +241,6 @@ impl Members<'_> {
                 Err(why) => self.fail(link.archive, &path, why),
             }
         }
+        Ok(())
     }
 }

@@ -1,7 +1,5 @@
 //! Archives that are truncated, damaged, or no archives.
 
-use phdfs_client::ErrorKind;
-
 use super::*;
 
 /// The messages of an import that must not succeed.
@@ -65,14 +63,35 @@ async fn a_bad_member_of_a_zip_is_named_and_the_others_are_stored() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn damage_says_that_files_already_taken_may_be_wrong() {
+async fn nothing_is_kept_of_a_compressed_tar_that_fails_its_checksum() {
     let desk = Desk::new().await;
-    desk.sh("echo a > a; tar -czf a.tgz a");
-    let mut bytes = fs::read(desk.path("a.tgz")).unwrap();
-    *bytes.iter_mut().nth_back(6).unwrap() ^= 1;
-    desk.write("a.tgz", bytes);
-    let report = desk.import(&["a.tgz"], "/ds", options()).await;
-    assert_failures(&report, &["and so may be files already taken"]);
+    desk.write("large", contents(1, LARGE));
+    desk.sh("echo intact > a; echo s > same; echo o > other; ln -s same link
+             tar -cf other.tar other same; tar -cf a.tar a large same link");
+    // Without compression, a changed byte harms nothing but its file and the checksum.
+    desk.python(
+        "good = gzip.compress(open('a.tar', 'rb').read(), 0)
+write('bad', good.replace(b'intact', b'broken'))
+write('trailed', good, b'something else')",
+    );
+    let report = desk.import(&["other.tar", "bad"], "/ds", options()).await;
+    assert_failures(&report, &["the archive is damaged"]);
+    assert_eq!((report.files, desk.listing("/ds").await.as_str()), (2, "other=o same=s"));
+
+    // What follows sound data takes nothing from it.
+    assert_failures(&desk.import(&["trailed"], "/ds", options()).await, &["other bytes follow"]);
+    let whole = desk.stored("/ds").await;
+    assert!(whole.keys().eq(["a", "large", "link", "other", "same"]) && whole["a"] == b"intact\n");
+
+    let replacing = desk.client.import([desk.path("bad")], "/ds", overwriting()).await;
+    assert!(replacing.unwrap_err().to_string().contains("the archive is damaged"));
+    assert!(desk.stored("/ds").await == whole);
+
+    // A pipe cannot be checked first, so the file that it replaced is missing, and never wrong.
+    let pipe = Archive::stream("pipe", fs::File::open(desk.path("bad")).unwrap());
+    let report = desk.client.import([pipe], "/ds", overwriting()).await.unwrap();
+    assert_failures(&report, &["the archive is damaged"]);
+    assert!(desk.stored("/ds").await.keys().eq(["large", "link", "other", "same"]));
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -2,8 +2,6 @@
 
 use std::{fs::File, time::UNIX_EPOCH};
 
-use phdfs_client::{Archive, Filter};
-
 use super::*;
 
 #[tokio::test(flavor = "multi_thread")]
@@ -190,7 +188,7 @@ async fn deflate64_is_read_and_an_unknown_method_is_not_called_damage() {
     let mut zip = fs::read(desk.path("a.zip")).unwrap();
     let index = zip.windows(4).rposition(|bytes| bytes == b"PK\x01\x02").unwrap();
     assert_eq!((zip[8], zip[index + 10]), (8, 8));
-    for (method, expected) in [(9, &[][..]), (14, &["cannot be unpacked"])] {
+    for (method, expected) in [(9, &[][..]), (98, &["cannot be unpacked"])] {
         (zip[8], zip[index + 10]) = (method, method);
         desk.write("a.zip", &zip);
         let report = desk.import(&["a.zip", "a.zip"], "/ds", options()).await;

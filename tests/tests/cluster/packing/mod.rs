@@ -4,6 +4,9 @@ mod damage;
 mod export;
 mod import;
 mod layouts;
+mod limits;
+mod names;
+mod zips;
 
 use std::{
     collections::BTreeMap,
@@ -12,7 +15,10 @@ use std::{
     process::Command,
 };
 
-use phdfs_client::{BlockFile, Client, PutOptions, Report, WriteOptions};
+use phdfs_client::{
+    Archive, BlockFile, Client, Dataset, ErrorKind, Filter, PutOptions, Report, WriteOptions,
+    staging::pack,
+};
 use phdfs_tests::{Cluster, contents};
 use tempfile::TempDir;
 
@@ -51,6 +57,16 @@ fn assert_failures(report: &Report, messages: &[&str]) {
     }
 }
 
+/// Each file's path, with its text after a `=`.
+async fn files(dataset: &Dataset) -> String {
+    let mut files = Vec::new();
+    for path in (0..dataset.len()).map(|sample| dataset.key(sample)) {
+        let text = String::from_utf8_lossy(&dataset.read(path).await.unwrap()).trim().to_owned();
+        files.push(if text.is_empty() { path.to_owned() } else { format!("{path}={text}") });
+    }
+    files.join(" ")
+}
+
 /// Everything below `dir`, through symlinks.
 fn walk(dir: &Path) -> Vec<PathBuf> {
     let paths = fs::read_dir(dir).into_iter().flatten().map(|entry| entry.unwrap().path());
@@ -80,6 +96,55 @@ impl Desk {
         let output = bash.env("LC_ALL", "C.UTF-8").output().unwrap();
         assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8(output.stdout).unwrap()
+    }
+
+    /// Runs `script` with the functions of `makers.py`.
+    #[track_caller]
+    fn python(&self, script: &str) {
+        self.write("script.py", [include_str!("makers.py"), script].join("\n"));
+        self.sh("python3 script.py");
+    }
+
+    /// Imports an archive and packs it, and expects the same of both. Gives the import's report
+    /// and each file as `path=text`, or the message of a refusal, after which nothing may be left.
+    async fn unpack(
+        &self,
+        archive: impl Fn() -> Archive,
+        options: PutOptions,
+    ) -> Result<(Report, String), String> {
+        let name = format!("ds{}", fastrand::u64(..));
+        let (target, dir) = (format!("/{name}"), self.path(&name));
+        let url = format!("file://{}", dir.display());
+        let imported = self.client.import([archive()], &target, options.clone()).await;
+        let packed = pack([archive()], &dir, options.write(WriteOptions::default())).await;
+        let copy = Dataset::open_staged(&url, Default::default()).await;
+        let report = match imported {
+            Ok(report) => report,
+            Err(refusal) => {
+                assert_eq!(packed.unwrap_err().to_string(), refusal.to_string());
+                assert_eq!(
+                    self.client.stat(&target).await.unwrap_err().kind(),
+                    ErrorKind::NotFound
+                );
+                assert!(copy.is_err());
+                return Err(refusal.to_string());
+            }
+        };
+        assert_eq!(packed.unwrap().report.failures.len(), report.failures.len());
+        let listing = files(&self.client.open(&target).await.unwrap()).await;
+        assert_eq!(files(&copy.unwrap()).await, listing);
+        Ok((report, listing))
+    }
+
+    /// The files of an archive that must be stored whole.
+    async fn listing_of(&self, archive: &str) -> String {
+        let (report, listing) = self.unpack(|| self.path(archive).into(), options()).await.unwrap();
+        assert_failures(&report, &[]);
+        listing
+    }
+
+    async fn refusal(&self, archive: &str) -> String {
+        self.unpack(|| self.path(archive).into(), options()).await.expect_err(archive)
     }
 
     /// Fills `src` with awkward names and sizes.
