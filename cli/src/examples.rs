@@ -79,6 +79,9 @@ phdfs status --json
 phdfs admin user add alice --dir users/alice
 phdfs admin user list
 phdfs admin user revoke alice
+phdfs admin certificate issue admin admin --dir new-tls
+phdfs admin certificate revoke datanode-2/tls/certificate.pem
+phdfs admin certificate revoked
 phdfs admin renew datanode-1/tls/certificate.pem
 phdfs admin decommission datanode-4
 phdfs admin decommission datanode-4 --cancel

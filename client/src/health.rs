@@ -20,7 +20,7 @@ pub struct ClusterStatus {
     pub blocks: u64,
     /// The piles in them.
     pub piles: u64,
-    /// It was restored from a backup, and deletes no block until [`Client::recover`] has run.
+    /// The namespace was restored from a backup or lost, and [`Client::recover`] has not finished.
     pub awaits_recovery: bool,
     /// Datanodes hold blocks that the namenodes do not know, for [`Client::recover`] to take in.
     pub has_unknown_blocks: bool,
@@ -60,7 +60,7 @@ pub struct DatanodeStatus {
     pub blocks_to_copy: Option<u64>,
 }
 
-/// How many blocks lack replicas.
+/// How many blocks lack replicas, and for `/` whether the namespace accounts for all blocks.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Health {
@@ -72,12 +72,23 @@ pub struct Health {
     pub missing: u64,
     /// The worst of them, up to 1,000.
     pub problems: Vec<BlockProblem>,
+    /// The namespace was lost or restored, and lacks files that [`Client::recover`] can put back.
+    pub lacks_files: bool,
+    /// Up to 1,000 of the blocks that datanodes hold and the namenodes do not know.
+    pub unknown_blocks: Vec<String>,
+    /// No datanode is up, so nothing can tell whether the namespace is whole.
+    pub has_no_live_datanode: bool,
 }
 
 impl Health {
-    /// Whether every block has all its replicas.
+    /// Whether every block has all its replicas, and the namespace is whole.
     pub fn is_healthy(&self) -> bool {
-        self.under_replicated == 0 && self.missing == 0
+        self.under_replicated == 0 && self.missing == 0 && self.is_namespace_whole()
+    }
+
+    /// Whether datanodes are up, and hold nothing that the namespace lacks.
+    pub fn is_namespace_whole(&self) -> bool {
+        !self.lacks_files && self.unknown_blocks.is_empty() && !self.has_no_live_datanode
     }
 }
 
@@ -123,7 +134,7 @@ impl Client {
             datanodes: datanodes.collect(),
             blocks: status.blocks,
             piles: status.piles,
-            awaits_recovery: status.is_restored,
+            awaits_recovery: status.is_restored || status.lacks_files,
             has_unknown_blocks: status.has_strays,
         })
     }
@@ -144,6 +155,9 @@ impl Client {
             under_replicated: health.under_replicated,
             missing: health.missing,
             problems: problems.collect(),
+            lacks_files: health.lacks_files,
+            unknown_blocks: health.unknown_blocks.iter().map(ToString::to_string).collect(),
+            has_no_live_datanode: health.has_no_live_datanode,
         })
     }
 }

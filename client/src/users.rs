@@ -1,4 +1,4 @@
-//! Adding and revoking users, and acting for one.
+//! Adding and revoking users, acting for one, and revoking certificates.
 
 use std::{
     fs, io,
@@ -9,12 +9,14 @@ use std::{
 };
 
 use phdfs_common::{
+    clock::Timestamp,
     config, durable,
-    transport::{CertificateAuthority, Credentials, Role, TlsFiles},
+    transport::{CertificateAuthority, Credentials, Identity, Role, TlsFiles},
     wire::{
         Refusal,
         access::{ListUsers, Token, UserChange, WhoAmI, check_user_name},
         change::Change,
+        revocation::{ListRevocations, Revocation},
     },
 };
 use serde::Serialize;
@@ -57,6 +59,24 @@ pub struct User {
     pub added: SystemTime,
     /// When they were revoked, if they are.
     pub revoked: Option<SystemTime>,
+}
+
+/// A key that no node accepts, whichever certificate it comes with.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RevokedCertificate {
+    /// The name in the certificate.
+    pub name: String,
+    /// The SHA-256 of its public key, in hex.
+    pub key: String,
+    /// When it was revoked.
+    pub revoked: SystemTime,
+}
+
+impl From<Revocation> for RevokedCertificate {
+    fn from(Revocation { key, name, time }: Revocation) -> Self {
+        Self { name, key: key.to_string(), revoked: time.into() }
+    }
 }
 
 #[derive(Serialize)]
@@ -123,11 +143,33 @@ impl Client {
         }
     }
 
-    /// Ends a user's certificate and token: at once at the namenodes, and at the datanodes when
-    /// their last grant expires. Their datasets stay.
+    /// Ends a user's certificate and token, at the namenodes and at all datanodes that are up. Their
+    /// datasets stay.
     pub async fn revoke_user(&self, name: &str) -> Result<()> {
         let change = Change::User(UserChange::Revoke { name: name.to_owned() });
         self.0.namenodes.submit(change).await.map(drop)
+    }
+
+    /// Revokes the certificate in a PEM file, and all others for its key, for good. It may be an
+    /// admin's, a node's or a user's, but not this client's own or that of the leading namenode.
+    pub async fn revoke_certificate(&self, file: impl AsRef<Path>) -> Result<RevokedCertificate> {
+        let path = file.as_ref().to_owned();
+        let Identity { cluster, name, key, .. } =
+            spawn_blocking(move || Identity::read(&path)).await??;
+        if cluster != self.0.cluster {
+            let what = format!("certificate {:?}", file.as_ref());
+            return Err(Error::invalid(what, "it is another cluster's"));
+        }
+        let revocation = Revocation { key, name, time: Timestamp::now() };
+        self.0.namenodes.submit(Change::Revoke(vec![revocation.clone()])).await?;
+        Ok(revocation.into())
+    }
+
+    /// All revoked certificates, those of users too, oldest first.
+    pub async fn revoked_certificates(&self) -> Result<Vec<RevokedCertificate>> {
+        let mut revocations = self.0.namenodes.call(ListRevocations).await?;
+        revocations.sort_by_key(|revocation| revocation.time);
+        Ok(revocations.into_iter().map(Into::into).collect())
     }
 
     /// All users, revoked ones too, by name.

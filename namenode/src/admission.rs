@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use phdfs_common::{
-    transport::{Identity, Role},
+    transport::{Identity, Revocations, Role},
     wire::{
         DatasetRecord, Refusal,
         access::{Fingerprint, GrantRead, Granted, Permit, Right, Token, UserRecord},
@@ -25,6 +25,8 @@ pub(crate) struct Caller {
     /// A gateway, which is an admin, asks for the user of this token.
     token: Option<Token>,
     need: Need,
+    /// After a restore, these include users whose rows are still those of the backup.
+    revoked: Revocations,
 }
 
 const CLIENTS: &[Role] = &[Role::Admin, Role::User];
@@ -44,6 +46,7 @@ fn rule(request: &Request) -> (&'static [Role], Need) {
     match request {
         Request::Consensus(_) => (&[Role::Namenode], Need::Admin),
         Request::Heartbeat(_)
+        | Request::SyncRevocations(_)
         | Request::NextJob(_)
         | Request::KeepSlots(_)
         | Request::SlotPiles(_)
@@ -53,6 +56,7 @@ fn rule(request: &Request) -> (&'static [Role], Need) {
         | Request::Regroup(_)
         | Request::Rebalance(_)
         | Request::ListUsers(_)
+        | Request::ListRevocations(_)
         | Request::Check(Check { dataset: None }) => (CLIENTS, Need::Admin),
         Request::AsUser(_) => (&[], Need::Admin),
         Request::Status(_)
@@ -100,7 +104,8 @@ impl Caller {
     }
 
     fn user(&self, view: &dyn View) -> Result<UserRecord> {
-        let user = users::active(view, self.name())?;
+        let user =
+            users::active(view, self.name())?.filter(|user| !self.revoked.contains(user.key));
         match &self.token {
             Some(token) => user.filter(|u| u.token == token.fingerprint()).ok_or(Refusal::BadToken),
             None => user
@@ -144,7 +149,8 @@ impl Service {
     ) -> Result<Caller> {
         let (roles, need) = rule(request);
         let may_stand_in = token.is_none() || identity.role == Role::Admin;
-        let caller = Caller { identity, token: token.filter(|_| may_stand_in), need };
+        let revoked = self.credentials.revocations().clone();
+        let caller = Caller { identity, token: token.filter(|_| may_stand_in), need, revoked };
         let admitted = match may_stand_in && roles.contains(&caller.role()) {
             true => self.vet(&caller).await,
             false => Err(Refusal::Forbidden { role: caller.role().as_str().into() }),
@@ -163,6 +169,7 @@ impl Service {
     /// A refusal is always by the newest state. A pass may not be, so whatever reads or changes a
     /// dataset checks again.
     async fn vet(&self, caller: &Caller) -> Result<()> {
+        self.await_lost_revocations(caller).await?;
         let check = || {
             let caller = caller.clone();
             self.read_little(move |view| caller.check(view))

@@ -63,6 +63,10 @@ pub(crate) fn action(change: &Change) -> Option<String> {
         }
         Change::User(UserChange::Add { name, .. }) => format!("add user {name:.80}"),
         Change::User(UserChange::Revoke { name }) => format!("revoke user {name:.80}"),
+        Change::Revoke(revocations) => {
+            let each = revocations.iter().map(|one| format!("{:.80} ({})", one.name, one.key));
+            format!("revoke the certificate of {}", each.collect::<Vec<_>>().join(", "))
+        }
         Change::SetAccess { dataset, change } => match change {
             AccessChange::Owner(owner) => {
                 format!("set the owner of /{dataset} to {:.80}", owner.as_deref().unwrap_or("none"))

@@ -5,8 +5,9 @@
 
 use std::{
     fs::{self, File},
-    io::BufReader,
-    path::Path,
+    io::{self, BufReader},
+    os::unix::fs::{MetadataExt, lchown},
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -33,6 +34,7 @@ use crate::{
         rows::{Claim, Lineage},
         storage,
     },
+    wal,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -81,7 +83,8 @@ fn cause_of(refusal: Refusal) -> String {
 }
 
 /// Makes a backup from the disk of a stopped namenode, for when its group has lost its majority.
-/// It lacks whatever that member had not applied. This blocks.
+/// It lacks whatever that member had not applied, and all that follows damage in its write-ahead
+/// log. The member's own files stay as they are. This blocks.
 pub fn salvage(config: &Config, backup: &Path) -> Result<(), StartError> {
     let cluster = Credentials::load_as(Role::Namenode, &config.tls)?.identity().cluster;
     let dir = &config.data_dir;
@@ -89,9 +92,13 @@ pub fn salvage(config: &Config, backup: &Path) -> Result<(), StartError> {
         if !dir.join(DATABASE_DIR).exists() {
             return Err(storage("it holds no namespace"));
         }
-        let database = Database::open(dir, config.cache_size.as_u64() as usize)?;
+        let _lock = durable::lock_dir(dir).map_err(storage)?;
+        give_to(service_account(config), &[dir.join("lock")]).map_err(storage)?;
+        let copy = tempfile::tempdir_in(dir).map_err(storage)?;
+        copy_what_is_sound(dir, copy.path()).map_err(storage)?;
+        let database = Database::open(copy.path(), config.cache_size.as_u64() as usize)?;
         database.claim(cluster, config.id, 0)?;
-        consensus::install_spooled(&database, dir)?;
+        consensus::install_spooled(&database, copy.path())?;
         let unwritable = |cause| storage(format!("cannot write {backup:?}: {cause}"));
         let draft = NamedTempFile::with_prefix_in(".phdfs-", backup.parent().unwrap_or(backup));
         let mut writer = draft.and_then(BackupWriter::start).map_err(unwritable)?;
@@ -108,8 +115,65 @@ pub fn salvage(config: &Config, backup: &Path) -> Result<(), StartError> {
     save().map_err(|refusal| StartError::Data { dir: dir.clone(), cause: cause_of(refusal) })
 }
 
+/// Copies a data directory, since opening a database changes it, and ends the copy's write-ahead
+/// logs at their first damage. Files that never change are only linked.
+fn copy_what_is_sound(from: &Path, to: &Path) -> io::Result<()> {
+    let spool = from.join(consensus::SPOOL_NAME);
+    if spool.exists() {
+        fs::hard_link(spool, to.join(consensus::SPOOL_NAME))?;
+    }
+    let database = to.join(DATABASE_DIR);
+    fs::create_dir(&database)?;
+    for entry in fs::read_dir(from.join(DATABASE_DIR))? {
+        let entry = entry?;
+        let (original, copy) = (entry.path(), database.join(entry.file_name()));
+        if has_extension(&original, "sst") {
+            fs::hard_link(original, copy)?;
+        } else if original.is_file() {
+            fs::copy(original, copy)?;
+        }
+    }
+    let mut logs = wal::files(&database)?.into_iter().filter(|path| has_extension(path, "log"));
+    for log in logs.by_ref() {
+        if let Some(wal::BadRecord { offset, is_damage: true }) = wal::first_bad_record(&log)? {
+            tracing::warn!(
+                "the write-ahead log is damaged, so the backup lacks the changes that came after; \
+                 `phdfs admin recover` will put their files in /lost+found"
+            );
+            wal::truncate(&log, offset)?;
+            break;
+        }
+    }
+    // Later changes make no sense without those that are lost.
+    logs.try_for_each(fs::remove_file)
+}
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|own| own == extension)
+}
+
+/// The user and group that the namenode runs as, unless that is root: whoever owns its data
+/// directory, or else its key, or else the directory above its data.
+fn service_account(config: &Config) -> Option<(u32, u32)> {
+    let paths = [Some(&*config.data_dir), Some(&*config.tls.key), config.data_dir.parent()];
+    let mut found = paths.into_iter().flatten().filter_map(|path| path.metadata().ok());
+    found.find(|owned| owned.uid() != 0).map(|owned| (owned.uid(), owned.gid()))
+}
+
+/// Hands over those of `paths` that root has made.
+fn give_to(account: Option<(u32, u32)>, paths: &[PathBuf]) -> io::Result<()> {
+    let Some((user, group)) = account else { return Ok(()) };
+    for path in paths {
+        if path.symlink_metadata()?.uid() == 0 {
+            lchown(path, Some(user), Some(group))?;
+        }
+    }
+    Ok(())
+}
+
 /// Fills a stopped namenode's data directory, which must be missing or empty, from a backup.
-/// Every member of a group must be restored from the same one. This blocks.
+/// Every member of a group must be restored from the same one. Run as root, it leaves the files to
+/// the account that owns the directory or the namenode's key. This blocks.
 pub fn restore(config: &Config, backup: &Path) -> Result<(), StartError> {
     let cluster = Credentials::load_as(Role::Namenode, &config.tls)?.identity().cluster;
     let dir = &config.data_dir;
@@ -119,6 +183,11 @@ pub fn restore(config: &Config, backup: &Path) -> Result<(), StartError> {
     if entries.any(|entry| entry.file_name() != "lost+found") {
         return Err(unusable("it is not empty; stop the namenode and move it aside".into()));
     }
+    let account = service_account(config);
+    let is_missing = |above: &&Path| !above.as_os_str().is_empty() && !above.exists();
+    let mut new_dirs: Vec<_> =
+        dir.ancestors().skip(1).take_while(is_missing).map(Into::into).collect();
+    new_dirs.push(dir.clone());
     // Filled under another name, so that a namenode never starts on half a backup.
     let draft = durable::create_dir_all(dir).and_then(|()| tempfile::tempdir_in(dir));
     let draft = draft.map_err(|cause| unusable(cause.to_string()))?;
@@ -127,8 +196,15 @@ pub fn restore(config: &Config, backup: &Path) -> Result<(), StartError> {
         cause: cause_of(refusal),
     })?;
     let (filled, place) = (draft.path().join(DATABASE_DIR), dir.join(DATABASE_DIR));
-    (fs::rename(filled, &place).and_then(|()| durable::sync_parent(&place)))
-        .map_err(|cause| unusable(cause.to_string()))
+    let publish = || {
+        let files = fs::read_dir(&filled)?.map(|entry| Ok(entry?.path()));
+        give_to(account, &files.collect::<io::Result<Vec<_>>>()?)?;
+        give_to(account, std::slice::from_ref(&filled))?;
+        fs::rename(&filled, &place)?;
+        give_to(account, &new_dirs)?;
+        durable::sync_parent(&place)
+    };
+    publish().map_err(|cause| unusable(cause.to_string()))
 }
 
 fn load(config: &Config, cluster: ClusterId, backup: &Path, dir: &Path) -> Result<()> {

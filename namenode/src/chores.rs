@@ -19,7 +19,28 @@ fn command(service: &Service, action: Action) -> Command {
 }
 
 pub(crate) async fn run(service: Arc<Service>) {
-    tokio::join!(service.consensus.form(), keep_house(&service), find_waste(&service));
+    let consensus = &service.consensus;
+    tokio::join!(
+        consensus.form(),
+        consensus.purge_log(),
+        keep_house(&service),
+        log_revocations(&service),
+        find_waste(&service)
+    );
+}
+
+async fn log_revocations(service: &Service) {
+    let mut logged = None;
+    loop {
+        sleep(service.config.timing.heartbeat).await;
+        let known = Some(service.credentials.revocations().digest());
+        if known != logged
+            && service.consensus.leadership().is_some()
+            && service.log_revocations().await.is_ok()
+        {
+            logged = known;
+        }
+    }
 }
 
 async fn find_waste(service: &Service) {

@@ -3,9 +3,9 @@
 //! They share one write-ahead log, so after a power cut both have lost only their newest writes.
 //! That is why the state needs no fsync of its own: what it loses is applied again from the log.
 
-use std::{fs::File, path::Path};
+use std::{fmt::Display, fs::File, path::Path};
 
-use phdfs_common::{codec, durable, ids::ClusterId};
+use phdfs_common::{codec, durable, ids::ClusterId, wire::Refusal};
 use rocksdb::{
     BlockBasedOptions, Cache, ColumnFamily, DB, DBCompressionType, Options, ReadOptions, ReadTier,
     SnapshotWithThreadMode, WriteBatch, WriteBufferManager,
@@ -13,7 +13,10 @@ use rocksdb::{
 
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use crate::state::{Result, View, Visit, Writes, decode, storage};
+use crate::{
+    state::{Result, View, Visit, Writes, decode, storage},
+    wal,
+};
 
 pub(crate) const DATABASE_DIR: &str = "rocksdb";
 const LOG: &str = "log";
@@ -28,10 +31,39 @@ pub(crate) struct Database {
     pub _running: Option<TaskTrackerToken>,
 }
 
+/// Refuses damage in what RocksDB is about to replay, and drops what a crash left half written.
+fn check_logs(dir: &Path) -> Result<()> {
+    for path in wal::files(dir).map_err(storage)? {
+        let unusable = |cause| storage(format!("{path:?}: {cause}"));
+        match wal::first_bad_record(&path).map_err(unusable)? {
+            None => {}
+            Some(wal::BadRecord { offset, is_damage: true }) => {
+                return Err(damaged(format_args!("{path:?} has a bad record at byte {offset}")));
+            }
+            Some(wal::BadRecord { offset, is_damage: false }) => {
+                tracing::warn!("dropping the unfinished write at byte {offset} of {path:?}");
+                wal::truncate(&path, offset).map_err(unusable)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn damaged(cause: impl Display) -> Refusal {
+    storage(format!(
+        "its database is damaged, and a start would lose changes that were acknowledged: {cause}. \
+         If most namenodes are sound, remove this one with `phdfs admin namenode remove`, and add \
+         it again with an empty data directory and a new id. Otherwise save what can be read with \
+         `phdfs admin backup FILE --namenode-config CONFIG`, then run `phdfs admin restore` and \
+         `phdfs admin recover`, as docs/recovery.md describes"
+    ))
+}
+
 impl Database {
     pub fn open(dir: &Path, cache_bytes: usize) -> Result<Self> {
         let lock = durable::lock_dir(dir).map_err(storage)?;
         durable::create_private_dir(&dir.join(DATABASE_DIR)).map_err(storage)?;
+        check_logs(&dir.join(DATABASE_DIR))?;
         let cache = Cache::new_lru_cache(cache_bytes);
         let mut tables = BlockBasedOptions::default();
         tables.set_block_cache(&cache);
@@ -60,7 +92,12 @@ impl Database {
 
         let families = [("default", options.clone()), (LOG, options.clone())];
         let db =
-            DB::open_cf_with_opts(&options, dir.join(DATABASE_DIR), families).map_err(storage)?;
+            DB::open_cf_with_opts(&options, dir.join(DATABASE_DIR), families).map_err(|error| {
+                match error.kind() {
+                    rocksdb::ErrorKind::Corruption => damaged(error),
+                    _ => storage(error),
+                }
+            })?;
         durable::sync_parent(&dir.join(DATABASE_DIR)).map_err(storage)?;
         Ok(Self { db, _lock: lock, _running: None })
     }

@@ -14,14 +14,18 @@ mod consensus;
 mod database;
 #[cfg(test)]
 mod encodings;
+mod health;
 mod jobs;
 mod monitor;
 mod node;
 mod pile_manager;
 mod read_leases;
+mod revocations;
 mod service;
 mod slots;
 mod state;
+mod submit;
+mod wal;
 
 pub use backup::{restore, salvage};
 pub use config::{Config, Member, Timing};

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, io, net::SocketAddr, path::PathBuf, sync::Arc, 
 use phdfs_common::{
     limits::MAX_REPLICATION,
     monitor::{AuditLog, HttpServer, Monitor},
-    transport::{Credentials, CredentialsError, Dialer, Listener, Role},
+    transport::{Credentials, CredentialsError, Listener, Role},
     wire::Refusal,
 };
 use tokio::task::spawn_blocking;
@@ -93,7 +93,7 @@ impl Namenode {
         });
         let (credentials, origin, database) =
             opened.await.unwrap_or(Err(StartError::Interrupted))?;
-        let (address, listener) = Listener::bind(config.listen, &credentials)
+        let (address, mut listener) = Listener::bind(config.listen, &credentials)
             .and_then(|listener| Ok((listener.local_addr()?, listener)))
             .map_err(|cause| StartError::Listen { address: config.listen, cause })?;
         let http = HttpServer::bind(config.http_listen, address)
@@ -102,13 +102,8 @@ impl Namenode {
         let monitor = Monitor::new(credentials.identity(), &config.tls);
         let cluster = credentials.identity().cluster;
         let piles = SharedPileManager::default();
-        let consensus = Consensus::start(
-            &config,
-            origin,
-            database.clone(),
-            piles.clone(),
-            Dialer::new(credentials.clone()),
-        );
+        let consensus =
+            Consensus::start(&config, origin, database.clone(), piles.clone(), &credentials);
         let consensus = consensus.await.map_err(unusable)?;
         let started = Instant::now();
         let service = Arc::new(Service {
@@ -121,6 +116,7 @@ impl Namenode {
             piles,
             consensus,
             jobs: Default::default(),
+            datanode_lists: Default::default(),
             lookup_luck: Default::default(),
             read_leases: Default::default(),
             runtime: tokio::runtime::Handle::current(),
@@ -131,6 +127,13 @@ impl Namenode {
         tasks.spawn(async move {
             chores.await;
             own.consensus.stop().await;
+        });
+        let (own, audits) = (service.clone(), tasks.clone());
+        listener.on_revoked(move |caller, refusal| {
+            let (own, caller, refusal) = (own.clone(), caller.clone(), refusal.clone());
+            audits.spawn(async move {
+                own.audit.refusal((caller.role, &caller.name), &refusal).await;
+            });
         });
         let own = service.clone();
         let handler = move |caller, stream| own.clone().serve(caller, stream);

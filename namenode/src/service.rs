@@ -11,14 +11,14 @@ use phdfs_common::{
     transport::{Credentials, Identity, Role, Stream, TransportError},
     wire::{
         Refusal,
-        access::{AsUser, Permit},
-        change::{Change, Outcome},
+        access::AsUser,
         heartbeat::{Authority, BlockEvent, GroupNews, Heartbeat, HeartbeatReply},
         job::{Assignment, NextJob},
         namenode::{
-            BlockLocation, Call, Check, ClusterStatus, Health, Locate, Lookup, Members, Page,
-            PileMembers, Rebalance, Regroup, Request, Strays, Submit,
+            BlockLocation, Call, Check, Locate, Lookup, Members, Page, PileMembers, Rebalance,
+            Regroup, Request, Strays, Submit,
         },
+        revocation::SyncRevocations,
         slots::{KeepSlots, ListSlots},
     },
 };
@@ -34,6 +34,7 @@ use crate::{
     jobs::Jobs,
     pile_manager::{Liveness, SharedPileManager},
     read_leases::ReadLeases,
+    revocations::DatanodeLists,
     state::{self, Action, Command, Policy, Result, View, keys, listing, queries, slots, users},
 };
 
@@ -49,6 +50,7 @@ pub(crate) struct Service {
     pub piles: SharedPileManager,
     pub consensus: Consensus,
     pub jobs: Mutex<Jobs>,
+    pub datanode_lists: Mutex<DatanodeLists>,
     pub runtime: Handle,
 }
 
@@ -150,6 +152,14 @@ impl Service {
             Request::SlotPiles(call) => self.query(caller, stream, call, slots::piles).await,
             Request::Origins(call) => self.query(caller, stream, call, listing::origins).await,
             Request::ListUsers(call) => self.query(caller, stream, call, users::list).await,
+            Request::ListRevocations(call) => {
+                let revoked = self.credentials.revocations().clone();
+                self.query(caller, stream, call, move |_, _| Ok(revoked.to_vec())).await
+            }
+            Request::SyncRevocations(call) => {
+                let update = self.sync_revocations(&caller.identity, call);
+                reply::<SyncRevocations>(stream, update).await
+            }
             Request::WhoAmI(call) => {
                 let name = caller.name().to_owned();
                 self.query(caller, stream, call, |_, _| Ok(name)).await
@@ -179,7 +189,7 @@ impl Service {
         self.started.elapsed() >= self.config.timing.dead_after
     }
 
-    async fn hear_all(&self) {
+    pub async fn hear_all(&self) {
         let patience = self.config.timing.dead_after;
         tokio::time::sleep(patience.saturating_sub(self.started.elapsed())).await;
     }
@@ -242,33 +252,6 @@ impl Service {
         reply::<C>(stream, answer.await).await
     }
 
-    async fn submit(&self, caller: &Caller, Submit { id, change }: Submit) -> Result<Outcome> {
-        let mut placed = None;
-        if let Change::Allocate { dataset, avoid, .. } = &change {
-            self.consensus.catch_up().await?;
-            let random = &mut fastrand::Rng::new();
-            let pipeline = self.piles.lock().pipeline(*dataset, avoid, self.liveness(), random)?;
-            placed = Some((*dataset, pipeline));
-        }
-        if let Change::SetLeaving { node, is_leaving: true } = change {
-            self.consensus.catch_up().await?;
-            self.piles.lock().can_spare(node, self.liveness())?;
-        }
-        let _no_read_leases = self.wait_out_read_leases(&change).await?;
-        let action = if caller.role() == Role::User { Action::User } else { Action::Client };
-        let command = self.command(caller.name(), id, action(change));
-        let mut outcome = self.consensus.propose(command).await?;
-        if let (Outcome::Allocated(allocated), Some((dataset, pipeline))) = (&mut outcome, placed) {
-            allocated.pipeline = pipeline.clone();
-            if let Some(holder) = caller.grant_holder() {
-                let permit = Permit::Write { dataset, block: allocated.block, pipeline };
-                allocated.grant =
-                    Some(self.credentials.grant(holder, permit, self.config.timing.grant)?.into());
-            }
-        }
-        Ok(outcome)
-    }
-
     async fn members(&self, caller: Caller, call: Members) -> Result<PileMembers> {
         self.consensus.catch_up().await?;
         let lease = self.grant_read_lease(&call.tree.dataset);
@@ -294,36 +277,6 @@ impl Service {
         let piles = self.piles.lock();
         let rows = strays.iter().map(|&block| piles.sightings(block)).collect();
         Ok(Page { rows, is_last: strays.len() < PER_PAGE })
-    }
-
-    async fn status(&self) -> Result<ClusterStatus> {
-        let unknown = self.piles.lock().unknown_blocks();
-        self.consensus.catch_up().await?;
-        let has_strays = !self.read(|view| state::strays(view, unknown, 1)).await?.is_empty();
-        let manager = self.piles.lock();
-        let (blocks, piles) = manager.counts();
-        Ok(ClusterStatus {
-            cluster: self.cluster,
-            leader: self.consensus.leader().unwrap_or_default(),
-            namenodes: self.consensus.members(),
-            datanodes: manager.status(self.liveness()),
-            blocks,
-            piles,
-            is_restored: manager.lineage.is_restored,
-            has_strays,
-        })
-    }
-
-    /// Just after a start, replicas that have not been reported yet are not called missing.
-    async fn check(&self, Check { dataset }: Check) -> Result<Health> {
-        self.consensus.catch_up().await?;
-        loop {
-            let health = self.piles.lock().check(dataset.as_ref(), self.liveness())?;
-            if health.problems.is_empty() || self.has_heard_all() {
-                return Ok(health);
-            }
-            tokio::time::sleep(self.config.timing.heartbeat / 4).await;
-        }
     }
 
     async fn rebalance(&self, Rebalance { tolerance_percent }: Rebalance) -> Result<u64> {

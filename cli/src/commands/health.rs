@@ -15,7 +15,7 @@ use crate::{
     progress::Bar,
 };
 
-/// Count the replicas of every block; the status is 0 only when none is lacking
+/// Count the replicas of every block; the status is 0 only when none is lacking or unknown
 #[derive(Args)]
 pub struct Fsck {
     /// /dataset, or / for all
@@ -34,7 +34,8 @@ impl Fsck {
         let health = cx.client().await?.check(&self.dataset).await?;
         let Health { blocks, under_replicated, missing, problems, .. } = &health;
         // First, so that a closed pipe cannot turn the verdict into a success.
-        if !health.is_healthy() {
+        report_namespace_faults(cx, &health);
+        if under_replicated + missing > 0 {
             let path = &self.dataset;
             cx.out.fail(format_args!("{path} lacks replicas; `phdfs status` shows the datanodes"));
         }
@@ -44,6 +45,8 @@ impl Fsck {
                 "blocks": blocks,
                 "under_replicated": under_replicated,
                 "missing": missing,
+                "lacks_files": health.lacks_files,
+                "unknown_blocks": health.unknown_blocks,
                 "problems": problems.iter().map(problem_as_json).collect::<Value>(),
             })
         })?;
@@ -56,11 +59,25 @@ impl Fsck {
         if let unlisted @ 1.. = (under_replicated + missing).saturating_sub(problems.len() as u64) {
             cx.out.text(format_args!("and {unlisted} more"))?;
         }
+        for block in health.unknown_blocks.iter().filter(|_| !health.lacks_files) {
+            cx.out.text(format_args!("block {block}: unknown to the namenodes"))?;
+        }
         let verdict = if health.is_healthy() { "Healthy" } else { "Not healthy" };
         let blocks = count(*blocks, "block");
         cx.out.text(format_args!(
             "{verdict}: {blocks}, {under_replicated} under-replicated, {missing} missing"
         ))
+    }
+}
+
+/// Fails the command if the namespace may lack files, which no count of its own blocks shows.
+fn report_namespace_faults(cx: &Context, health: &Health) {
+    if health.lacks_files {
+        cx.out.fail("the namespace was lost or restored, and lacks files that the datanodes hold; run `phdfs admin recover`");
+    } else if !health.unknown_blocks.is_empty() {
+        cx.out.fail("datanodes hold blocks that the namenodes do not know; `phdfs admin recover` takes them in");
+    } else if health.has_no_live_datanode {
+        cx.out.fail("no datanode is up; `phdfs status` shows those that have been");
     }
 }
 
@@ -72,8 +89,12 @@ fn problem_as_json(problem: &BlockProblem) -> Value {
 async fn verify(cx: &Context, dataset: &str) -> Result<()> {
     let progress = Progress::default();
     let bar = Bar::follow("Verifying", &progress);
-    let found = cx.client().await?.verify(dataset, progress).await?;
+    let client = cx.client().await?;
+    let found = client.verify(dataset, progress).await?;
+    let health = client.check(dataset).await?;
     drop(bar);
+    report_namespace_faults(cx, &health);
+    let is_healthy = found.is_sound() && health.is_namespace_whole();
     let Verification { replicas, damaged_replicas, at_risk, lost, .. } = &found;
     if !found.is_sound() {
         cx.out.fail(format_args!("{dataset} has replicas that are damaged or lacking"));
@@ -82,7 +103,7 @@ async fn verify(cx: &Context, dataset: &str) -> Result<()> {
         let bad =
             damaged_replicas.iter().map(|r| json!({ "block": r.block, "datanode": r.datanode }));
         json!({
-            "healthy": found.is_sound(), "replicas": replicas,
+            "healthy": is_healthy, "replicas": replicas,
             "damaged_replicas": bad.collect::<Value>(), "at_risk": at_risk, "lost": lost,
         })
     })?;
@@ -96,7 +117,7 @@ async fn verify(cx: &Context, dataset: &str) -> Result<()> {
             "Note: store the lost files again or remove them, then `phdfs repile` their dataset. Until then the other files of their blocks are not copied.",
         );
     }
-    let verdict = if found.is_sound() { "Healthy" } else { "Not healthy" };
+    let verdict = if is_healthy { "Healthy" } else { "Not healthy" };
     let (read, bad) = (count(*replicas, "replica"), damaged_replicas.len());
     let (at_risk, lost) = (count(at_risk.len() as u64, "file"), lost.len());
     cx.out.text(format_args!("{verdict}: {read} read, {bad} bad; {at_risk} at risk, {lost} lost"))
@@ -134,8 +155,9 @@ impl Status {
         let (blocks, piles) = (count(blocks, "block"), count(piles, "pile"));
         cx.out.row(json, format_args!("Cluster {cluster}: {piles} in {blocks}"))?;
         if awaits_recovery {
-            cx.out
-                .text("Restored from a backup: nothing is deleted until `phdfs admin recover`")?;
+            cx.out.text(
+                "The namespace was restored from a backup or lost: run `phdfs admin recover`",
+            )?;
         } else if has_unknown_blocks {
             cx.out.text("Datanodes hold unknown blocks: `phdfs admin recover` takes them in")?;
         }

@@ -61,3 +61,38 @@ fn a_datanode_is_decommissioned_taken_back_and_rebalanced() {
     dev.run(&["admin", "namenode", "remove", "1"]).fails_with("the only one");
     assert_eq!(dev.run(&["cat", "/ds/a"]).ok().text(), "one");
 }
+
+#[test]
+fn an_admin_replaces_their_own_certificate() {
+    let dev = Dev::start(1);
+    let old = "cluster/tls/certificate.pem";
+    let issue = ["admin", "certificate", "issue", "admin", "admin", "--dir", "cluster/new"];
+    dev.run(&issue).ok();
+    dev.run(&issue).fails_with("never overwritten");
+    dev.run(&["admin", "certificate", "revoke", old]).fails_with("their own certificate");
+
+    let config = std::fs::read_to_string(dev.path("cluster/client.toml")).unwrap();
+    write_tree(&dev.path("cluster"), [("new.toml", config.replace("tls/", "new/"))]);
+    let run_anew = |args: &[&str]| dev.run(&[&["--config", "cluster/new.toml"], args].concat());
+    run_anew(&["admin", "certificate", "revoke", old]).ok();
+    dev.run(&["ls", "/"]).fails_with("revoked");
+    assert_eq!(
+        run_anew(&["admin", "certificate", "revoked", "--json"]).ok().json()["name"],
+        "admin"
+    );
+}
+
+#[test]
+fn fsck_fails_on_a_wiped_namenode_until_it_is_recovered() {
+    let mut dev = Dev::start(1);
+    write_tree(&dev.path("src"), [("a", "one")]);
+    dev.run(&["put", "src", "/ds"]).ok();
+    assert!(dev.process.end(rustix::process::Signal::TERM).success());
+    std::fs::remove_dir_all(dev.path("cluster/namenode-1/data")).unwrap();
+    dev.reopen(&[]);
+    for fsck in [&["fsck"][..], &["fsck", "--verify"]] {
+        assert!(dev.run(fsck).fails_with("phdfs admin recover").text().contains("Not healthy"));
+    }
+    dev.run(&["admin", "recover"]).ok();
+    assert!(dev.run(&["fsck"]).ok().text().starts_with("Healthy"));
+}

@@ -19,7 +19,7 @@ use rustls::{
 use serde::{Deserialize, Serialize};
 use x509_parser::{parse_x509_certificate, x509::AttributeTypeAndValue};
 
-use super::{PROTOCOLS, certificate::OwnCertificate};
+use super::{PROTOCOLS, Revocations, TransportError, certificate::OwnCertificate};
 use crate::{config, ids::ClusterId, wire::access::Fingerprint};
 
 /// Why certificates could not be made or used.
@@ -102,6 +102,21 @@ impl Identity {
         })
     }
 
+    /// The holder of the certificate in the PEM file at `path`. Its signature is not checked.
+    pub fn read(path: &Path) -> Result<Self, CredentialsError> {
+        let certificate = read_pem::<CertificateDer>(path)?;
+        Self::of(&certificate).ok_or(NOT_OURS).map_err(file_error(path))
+    }
+
+    /// Who is at the other end of a connection.
+    pub(super) fn of_peer(connection: &quinn::Connection) -> Result<Self, TransportError> {
+        connection
+            .peer_identity()
+            .and_then(|chain| chain.downcast::<Vec<CertificateDer<'static>>>().ok())
+            .and_then(|chain| Self::of(chain.first()?))
+            .ok_or_else(|| TransportError::Untrusted("its certificate has no known role".into()))
+    }
+
     pub(super) fn cluster_of_authority(path: &Path) -> Result<ClusterId, CredentialsError> {
         let der = read_pem::<CertificateDer>(path)?;
         let (_, certificate) = parse_x509_certificate(&der).map_err(file_error(path))?;
@@ -142,6 +157,7 @@ impl TlsFiles {
 #[derive(Clone)]
 pub struct Credentials {
     identity: Identity,
+    revocations: Revocations,
     pub(super) client: Arc<QuicClientConfig>,
     pub(super) server: Arc<QuicServerConfig>,
     pub(super) key: Arc<PrivateKeyDer<'static>>,
@@ -174,7 +190,15 @@ impl Credentials {
         let (client, server) =
             tls_configs(provider, roots, &own, protocols).map_err(file_error(&files.key))?;
         let (client, server, key) = (client.into(), server.into(), key.into());
-        Ok(Self { identity, client, server, key, own, servers })
+        Ok(Self {
+            identity,
+            revocations: Revocations::default(),
+            client,
+            server,
+            key,
+            own,
+            servers,
+        })
     }
 
     /// Reads the files, which must be those of a node with this role.
@@ -191,6 +215,11 @@ impl Credentials {
     /// The holder.
     pub fn identity(&self) -> &Identity {
         &self.identity
+    }
+
+    /// The keys that are refused by all listeners and dialers that have these credentials.
+    pub fn revocations(&self) -> &Revocations {
+        &self.revocations
     }
 }
 

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use quinn::{ClientConfig, Connection, Endpoint, EndpointConfig, TokioRuntime};
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{Credentials, Role, Stream, TransportError, in_time, socket::Socket, tuning};
+use super::{Credentials, Identity, Role, Stream, TransportError, in_time, socket::Socket, tuning};
 use crate::wire::Refusal;
 
 /// Opens streams to nodes.
@@ -26,7 +26,7 @@ type Link = tokio::sync::Mutex<LinkState>;
 
 #[derive(Default)]
 struct LinkState {
-    open: Option<(Role, Connection)>,
+    open: Option<(Identity, Connection)>,
     silent_at: Option<Instant>,
 }
 
@@ -67,8 +67,9 @@ impl Dialer {
         let link =
             known.unwrap_or_else(|| self.links.lock().entry(address.into()).or_default().clone());
         let mut link = link.lock().await;
-        if let Some((proven, connection)) = &link.open
-            && *proven == role
+        if let Some((peer, connection)) = &link.open
+            && peer.role == role
+            && !self.credentials.revocations().contains(peer.key)
             && connection.close_reason().is_none()
         {
             return Ok(connection.clone());
@@ -78,9 +79,15 @@ impl Dialer {
             return Err(TransportError::Silent);
         }
         let connected = self.connect(role, address).await;
-        link.open = connected.as_ref().ok().map(|connection| (role, connection.clone()));
+        link.open = None;
         link.silent_at = matches!(connected, Err(TransportError::Silent)).then(Instant::now);
-        connected
+        let connection = connected?;
+        let peer = Identity::of_peer(&connection)?;
+        if self.credentials.revocations().contains(peer.key) {
+            return Err(TransportError::Untrusted(format!("that of {} is revoked", peer.name)));
+        }
+        link.open = Some((peer, connection.clone()));
+        Ok(connection)
     }
 
     async fn connect(&self, role: Role, address: &str) -> Result<Connection, TransportError> {

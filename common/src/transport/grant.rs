@@ -12,7 +12,7 @@ use rustls::{
     pki_types::{CertificateDer, ServerName, UnixTime},
 };
 
-use super::{Credentials, Role, certificate::is_signed_by};
+use super::{Credentials, Identity, Role, certificate::is_signed_by};
 use crate::{
     clock::Timestamp,
     codec,
@@ -24,6 +24,7 @@ use crate::{
 
 /// Nothing that TLS signs starts like this.
 const CONTEXT: &[u8] = b"phdfs grant\0";
+const NOT_A_NAMENODES: &str = "no namenode of this cluster signed it";
 
 fn message(terms: &Terms) -> Vec<u8> {
     [CONTEXT, &codec::encode(terms)].concat()
@@ -31,6 +32,14 @@ fn message(terms: &Terms) -> Vec<u8> {
 
 fn bad(cause: impl ToString) -> Refusal {
     Refusal::BadGrant(cause.to_string())
+}
+
+impl Grant {
+    /// The key that signed it. Whoever remembers a grant must drop it when this is revoked.
+    pub fn signer_key(&self) -> Result<Fingerprint, Refusal> {
+        let signer = Identity::of(&CertificateDer::from(&self.signer[..]));
+        signer.map(|signer| signer.key).ok_or_else(|| bad(NOT_A_NAMENODES))
+    }
 }
 
 impl Credentials {
@@ -42,21 +51,43 @@ impl Credentials {
         lasts: Duration,
     ) -> Result<Grant, Refusal> {
         let terms = Terms { holder, permit, expires: Timestamp::now().after(lasts) };
+        let (signer, signature) = self.sign(&message(&terms))?;
+        Ok(Grant { terms, signer, signature })
+    }
+
+    /// Gives the holder's certificate, and its signature of `message`.
+    pub(super) fn sign(&self, message: &[u8]) -> Result<(Bytes, Bytes), Refusal> {
         let own = self.own.current();
         let signer = own.key.choose_scheme(&[SignatureScheme::ECDSA_NISTP256_SHA256]);
         let signer = signer.ok_or_else(|| bad("the namenode's key is not one that phdfs made"))?;
-        let signature = signer.sign(&message(&terms)).map_err(bad)?.into();
-        Ok(Grant { terms, signer: Bytes::copy_from_slice(&own.cert[0]), signature })
+        Ok((Bytes::copy_from_slice(&own.cert[0]), signer.sign(message).map_err(bad)?.into()))
+    }
+
+    /// Whether `signer` was the certificate of a namenode of this cluster at `time`, and its key made
+    /// `signature`.
+    pub(super) fn is_signed_by_namenode(
+        &self,
+        signer: &[u8],
+        message: &[u8],
+        signature: &[u8],
+        time: Timestamp,
+    ) -> bool {
+        let signer = CertificateDer::from(signer);
+        let time = UnixTime::since_unix_epoch(Duration::from_nanos(time.0.max(0) as u64));
+        let is_trusted = ServerName::try_from(Role::Namenode.server_name()).is_ok_and(|role| {
+            self.servers.verify_server_cert(&signer, &[], &role, &[], time).is_ok()
+        });
+        is_trusted && is_signed_by(&signer, message, signature)
     }
 
     /// Gives the terms, if a namenode of this cluster signed them for `holder` and they still hold.
     pub fn check_grant(&self, grant: Grant, holder: Fingerprint) -> Result<Terms, Refusal> {
+        let signer_key = grant.signer_key()?;
         let Grant { terms, signer, signature } = grant;
-        let signer = CertificateDer::from(&signer[..]);
-        let role = ServerName::try_from(Role::Namenode.server_name()).map_err(bad)?;
-        let trusted = self.servers.verify_server_cert(&signer, &[], &role, &[], UnixTime::now());
-        if trusted.is_err() || !is_signed_by(&signer, &message(&terms), &signature) {
-            Err(bad("no namenode of this cluster signed it"))
+        if !self.is_signed_by_namenode(&signer, &message(&terms), &signature, Timestamp::now()) {
+            Err(bad(NOT_A_NAMENODES))
+        } else if self.revocations().contains(signer_key) {
+            Err(bad("the certificate of the namenode that signed it is revoked"))
         } else if terms.holder != holder {
             Err(bad("it was given to someone else"))
         } else if terms.expires <= Timestamp::now() {

@@ -1,28 +1,54 @@
 //! The serving side.
 
-use std::{io, net::SocketAddr, sync::Arc};
+use std::{io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
-use quinn::{Endpoint, EndpointConfig, Incoming, ServerConfig, TokioRuntime};
+use quinn::{Connection, Endpoint, EndpointConfig, Incoming, ServerConfig, TokioRuntime};
 use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
-use rustls::pki_types::CertificateDer;
+use tokio::time::timeout;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
-    Credentials, Identity, Role, Stream, TransportError, in_time,
+    Credentials, Identity, Revocations, Role, Stream, TransportError, in_time,
     lane::{self, Lane, NodeLanes},
     room::{Room, Share},
     socket::Socket,
     tuning,
 };
+use crate::wire::Refusal;
 
 const MAX_CONNECTIONS: usize = 16_384;
+/// How long a connection with a revoked certificate stays open, to tell its holder so.
+const REFUSE_FOR: Duration = Duration::from_secs(5);
+
+type OnRefusal = dyn Fn(&Identity, &Refusal) + Send + Sync;
+
+/// Keeps the holders of revoked certificates from a node's request handler.
+#[derive(Clone)]
+struct RevocationGuard {
+    revocations: Revocations,
+    on_refusal: Arc<OnRefusal>,
+}
+
+impl RevocationGuard {
+    async fn refuse_all(&self, connection: &Connection, peer: &Identity) {
+        let refusal = Refusal::Revoked(peer.name.clone());
+        while let Ok(halves) = connection.accept_bi().await {
+            (self.on_refusal)(peer, &refusal);
+            let mut stream = Stream::from(halves);
+            // The request is read and dropped, since a caller listens only once it has sent it.
+            let _ = stream.refuse(refusal.clone()).await;
+            stream.discard_rest().await;
+        }
+    }
+}
 
 /// A bound address that accepts connections from the cluster's members, on a lane for each core.
 pub struct Listener {
     endpoints: Vec<Endpoint>,
     lanes: NodeLanes,
     config: ServerConfig,
+    guard: RevocationGuard,
 }
 
 impl Listener {
@@ -52,7 +78,14 @@ impl Listener {
             drop(on_lane);
             lanes.push(lane);
         }
-        Ok(Self { endpoints, lanes: NodeLanes(lanes), config })
+        let revocations = credentials.revocations().clone();
+        let guard = RevocationGuard { revocations, on_refusal: Arc::new(|_, _| {}) };
+        Ok(Self { endpoints, lanes: NodeLanes(lanes), config, guard })
+    }
+
+    /// Has `note` called for each request that is refused because its certificate is revoked.
+    pub fn on_revoked(&mut self, note: impl Fn(&Identity, &Refusal) + Send + Sync + 'static) {
+        self.guard.on_refusal = Arc::new(note);
     }
 
     /// The bound address, with the port that the system chose for port 0.
@@ -71,7 +104,7 @@ impl Listener {
         let most = MAX_CONNECTIONS / self.lanes.0.len();
         for (endpoint, lane) in self.endpoints.into_iter().zip(&self.lanes.0) {
             let (config, room, stop) = (self.config.clone(), room.clone(), stop.clone());
-            let (spawner, handler) = (tasks.clone(), handler.clone());
+            let (spawner, guard, handler) = (tasks.clone(), self.guard.clone(), handler.clone());
             let accept = async move {
                 while let Some(Some(incoming)) = stop.run_until_cancelled(endpoint.accept()).await {
                     if endpoint.open_connections() >= most {
@@ -79,8 +112,14 @@ impl Listener {
                         continue;
                     }
                     let (peer, tasks) = (incoming.remote_address(), spawner.clone());
-                    let served =
-                        connection(incoming, config.clone(), room.share(), tasks, handler.clone());
+                    let served = connection(
+                        incoming,
+                        config.clone(),
+                        room.share(),
+                        guard.clone(),
+                        tasks,
+                        handler.clone(),
+                    );
                     spawner.spawn(async move {
                         if let Err(error) = served.await
                             && !error.is_transient()
@@ -105,6 +144,7 @@ async fn connection<H, F>(
     incoming: Incoming,
     mut config: ServerConfig,
     share: Share,
+    guard: RevocationGuard,
     tasks: TaskTracker,
     handler: H,
 ) -> Result<(), TransportError>
@@ -115,21 +155,29 @@ where
     let peer = incoming.remote_address();
     config.transport_config(tuning::connection(peer));
     let connection = in_time(incoming.accept_with(Arc::new(config))?).await?;
-    let identity = connection
-        .peer_identity()
-        .and_then(|chain| chain.downcast::<Vec<CertificateDer<'static>>>().ok())
-        .and_then(|chain| Identity::of(chain.first()?))
-        .map(Arc::new)
-        .ok_or_else(|| TransportError::Untrusted("its certificate has no known role".into()))?;
+    let identity = Arc::new(Identity::of_peer(&connection)?);
+    if guard.revocations.contains(identity.key) {
+        tracing::warn!("refused {peer}: the certificate of {} is revoked", identity.name);
+        let _ = timeout(REFUSE_FOR, guard.refuse_all(&connection, &identity)).await;
+        return Ok(());
+    }
     // Consensus never waits for clients.
     let share = (identity.role != Role::Namenode).then_some(share);
+    let mut revoked = pin!(guard.revocations.wait_for(identity.key));
     loop {
-        let stream = Stream::served(connection.accept_bi().await?, share.clone());
-        let exchange = handler(identity.clone(), stream);
+        let halves = tokio::select! {
+            biased;
+            () = &mut revoked => break,
+            halves = connection.accept_bi() => halves?,
+        };
+        let exchange = handler(identity.clone(), Stream::served(halves, share.clone()));
         tasks.spawn(async move {
             if let Err(error) = exchange.await {
                 tracing::debug!("a request from {peer} failed: {error}");
             }
         });
     }
+    // This also cuts off the requests in flight. The peer connects again, and is then told why.
+    connection.close(0u32.into(), b"the certificate has been revoked");
+    Ok(())
 }

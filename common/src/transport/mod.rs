@@ -14,6 +14,7 @@ mod lane;
 mod listener;
 mod meter;
 mod remote_block;
+mod revocations;
 mod room;
 mod socket;
 mod stream;
@@ -29,6 +30,7 @@ pub use dialer::Dialer;
 pub use listener::Listener;
 pub use meter::{ByteCounts, Meter};
 pub use remote_block::RemoteBlock;
+pub use revocations::{RevocationFile, Revocations};
 pub use stream::Stream;
 pub use upload::Upload;
 

@@ -194,6 +194,11 @@ impl Stream {
         Ok(())
     }
 
+    /// Drops all that the peer sends, until it ends its direction or falls silent.
+    pub(super) async fn discard_rest(&mut self) {
+        while let Ok(Some(_)) = in_time(self.recv.read_chunk(usize::MAX, true)).await {}
+    }
+
     /// Waits for the peer to end its direction. Dropping a stream before that costs a packet.
     pub async fn receive_end(&mut self) -> Result<(), TransportError> {
         step(&self.reservation, self.recv.read_chunk(1, true)).await.map(drop)

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Attributes, DatasetRecord, FileRecord, Peer, Refusal, Schema, Version,
     access::{AccessChange, Grant, UserChange},
+    revocation::Revocation,
     slots,
 };
 use crate::{
@@ -104,6 +105,8 @@ pub enum Change {
     },
     Slots(slots::SlotChange),
     Listing(slots::Listing),
+    /// Revokes keys, and the users who hold them. Doing so twice is harmless.
+    Revoke(Vec<Revocation>),
 }
 
 /// Makes a block's files appear.

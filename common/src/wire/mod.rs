@@ -14,6 +14,7 @@ pub mod job;
 pub mod namenode;
 mod records;
 mod refusal;
+pub mod revocation;
 mod rows;
 pub mod slot_states;
 pub mod slots;

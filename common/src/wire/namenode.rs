@@ -11,6 +11,7 @@ use super::{
     change::{Change, Outcome},
     heartbeat::{Heartbeat, HeartbeatReply},
     job::{Assignment, NextJob},
+    revocation::{ListRevocations, Revocation, RevocationUpdate, SyncRevocations},
     slots::{
         Accelerators, Duties, FoundOrigins, KeepSlots, ListSlots, Origins, PileLoad, SlotPiles,
         SlotRoute,
@@ -74,6 +75,8 @@ calls! {
     KeepSlots -> Duties,
     SlotPiles -> Page<PileLoad>,
     Origins -> FoundOrigins,
+    ListRevocations -> Vec<Revocation>,
+    SyncRevocations -> RevocationUpdate,
 }
 
 /// Part of a listing. To go on, ask for what comes after its last row.
@@ -234,6 +237,8 @@ pub struct ClusterStatus {
     pub piles: u64,
     /// It was restored from a backup, and deletes nothing until it is reconciled.
     pub is_restored: bool,
+    /// See [`Health::lacks_files`].
+    pub lacks_files: bool,
     /// Datanodes hold blocks that nothing accounts for.
     pub has_strays: bool,
 }
@@ -289,6 +294,13 @@ pub struct Health {
     pub missing: u64,
     /// The worst of those blocks.
     pub problems: Vec<BlockProblem>,
+    /// The namespace was lost or restored, and datanodes hold files that no finished recovery has
+    /// put back in it. This and what follows are given only for the whole cluster.
+    pub lacks_files: bool,
+    /// The first few of the blocks that datanodes hold and nothing accounts for.
+    pub unknown_blocks: Vec<BlockId>,
+    /// So nothing can tell whether the namespace is whole.
+    pub has_no_live_datanode: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

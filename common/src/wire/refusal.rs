@@ -83,7 +83,7 @@ pub enum Refusal {
     BadUserName(String),
     #[error("the user {user} may not {what}")]
     Denied { user: String, what: String },
-    #[error("this certificate of the user {0} is revoked or unknown; ask an admin for a new one")]
+    #[error("this certificate of {0} is revoked or unknown; ask an admin for a new one")]
     Revoked(String),
     #[error("the token is not valid, or has been revoked")]
     BadToken,
@@ -93,7 +93,11 @@ pub enum Refusal {
     BadGrant(String),
     #[error("{dataset} would have {would_have} {unit}, and its quota is {quota}{}", if unit == "bytes" { DEAD_BYTES } else { "" })]
     OverQuota { dataset: String, unit: String, would_have: u64, quota: u64 },
-    #[error("{dataset} is a read-only view of {url}; change that, and run `phdfs slot reload`")]
+    #[error(
+        "{dataset} is a read-only view of {url}, and keeps no bytes of its own; to update it, change \
+         the source and run `phdfs slot reload`, or use `phdfs put` for a copy that can be changed \
+         and given snapshots"
+    )]
     Outside { dataset: String, url: String },
     #[error("the source of {0} has not been listed yet; `phdfs slot list` shows how that is going")]
     NotListed(String),

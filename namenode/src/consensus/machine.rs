@@ -1,4 +1,4 @@
-//! Applying the log to the state, and keeping layer 1 in step with it.
+//! Applying the log to the state, and keeping layer 1 and the revoked keys in step with it.
 
 use std::{io, path::Path, sync::Arc};
 
@@ -10,6 +10,7 @@ use openraft::{
 };
 use phdfs_common::{
     codec,
+    transport::Revocations,
     wire::{
         Refusal,
         change::{Change, Commit, Outcome},
@@ -23,7 +24,7 @@ use super::{
 use crate::{
     database::Database,
     pile_manager::SharedPileManager,
-    state::{self, Action, Command, Result, View, Writes, keys},
+    state::{self, Action, Command, Result, View, Writes, keys, users},
 };
 
 pub(super) type Applied = (Option<LogIdOf<Types>>, StoredMembershipOf<Types>);
@@ -36,6 +37,7 @@ pub(super) fn applied(view: &dyn View) -> Result<Applied> {
 pub(crate) struct Machine {
     database: Arc<Database>,
     piles: SharedPileManager,
+    revoked: Revocations,
     spool_dir: Arc<Path>,
 }
 
@@ -43,20 +45,22 @@ impl Machine {
     pub async fn open(
         database: Arc<Database>,
         piles: SharedPileManager,
+        revoked: Revocations,
         dir: &Path,
     ) -> io::Result<Self> {
         let spool_dir = dir.to_owned();
         tokio::task::spawn_blocking(move || Spool::remove_abandoned(&spool_dir)).await??;
-        let machine = Self { database, piles, spool_dir: dir.into() };
+        let machine = Self { database, piles, revoked, spool_dir: dir.into() };
         machine.load().await?;
         Ok(machine)
     }
 
     /// Finishes installing a snapshot, if one is waiting, and builds layer 1 from the state.
     async fn load(&self) -> io::Result<()> {
-        let Self { piles, spool_dir, .. } = self.clone();
+        let Self { piles, revoked, spool_dir, .. } = self.clone();
         on_database(&self.database, move |database| {
             snapshot::install_spooled(database, &spool_dir)?;
+            revoked.extend(users::revocations(&database.view())?);
             piles.lock().load(&database.view())
         })
         .await
@@ -81,6 +85,7 @@ impl Machine {
         let position: Applied = (Some(entry.log_id), membership);
         writes.insert(keys::APPLIED.to_vec(), Some(codec::encode(&position)));
         self.database.write(&writes)?;
+        self.revoked.extend(users::revocations_in(&writes)?);
 
         let mut piles = self.piles.lock();
         // So that a block can be read before its datanodes' next heartbeats. Only the member that
@@ -177,7 +182,10 @@ mod tests {
         for (is_own, replicas) in [(true, 1), (false, 0)] {
             let dir = tempfile::tempdir().unwrap();
             let database = Arc::new(Database::open(dir.path(), 8 << 20).unwrap());
-            let machine = Machine::open(database, Default::default(), dir.path()).await.unwrap();
+            let machine =
+                Machine::open(database, Default::default(), Default::default(), dir.path())
+                    .await
+                    .unwrap();
             let (node, lease, pile, long) =
                 (NodeId(1), LeaseId(1), PileId(1), Duration::from_secs(60));
             let holds_nothing = Heartbeat {

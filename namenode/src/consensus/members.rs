@@ -143,7 +143,7 @@ impl Consensus {
             },
         };
         // The caller asks again, and so learns of a lost leadership or an earlier change.
-        if let Err(error) = self.raft.change_membership(step, false).await {
+        if let Err(error) = self.with_deadline(self.raft.change_membership(step, false)).await? {
             tracing::warn!("the change of members was interrupted: {error}");
         }
         Ok(false)

@@ -4,6 +4,7 @@ mod log;
 mod machine;
 mod members;
 mod network;
+mod purge;
 mod roll;
 mod snapshot;
 mod standing;
@@ -18,6 +19,7 @@ use std::{
             Ordering::{Acquire, Release},
         },
     },
+    time::Duration,
 };
 
 pub(crate) use network::serve_peer;
@@ -28,12 +30,15 @@ use openraft::{
 };
 use phdfs_common::{
     codec,
-    transport::Dialer,
+    transport::{Credentials, Dialer},
     wire::{Refusal, change::Outcome},
 };
-pub(crate) use snapshot::{each_part, install_spooled};
+pub(crate) use snapshot::{SPOOL_NAME, each_part, install_spooled};
 pub(crate) use standing::{MemberRole, Standing};
-use tokio::sync::{Mutex, RwLock, watch};
+use tokio::{
+    sync::{Mutex, RwLock, watch},
+    time::sleep,
+};
 
 use crate::{
     Config,
@@ -49,8 +54,10 @@ openraft::declare_raft_types!(
 
 type Raft = openraft::Raft<Types, machine::Machine>;
 
-/// A commit is a megabyte or so, which makes this a modest log.
-const LOG_ENTRIES_KEPT: u64 = 256;
+/// A request that has waited this long for the group has the leader check that it has a majority.
+const MAJORITY_CHECK_EVERY: Duration = Duration::from_secs(1);
+/// The longest wait for a group that has its majority. It is less than a client waits for a reply.
+const GROUP_TIMEOUT: Duration = Duration::from_secs(50);
 const NO_TERM: u64 = u64::MAX;
 
 pub(crate) struct Consensus {
@@ -81,7 +88,7 @@ impl Consensus {
         origin: u64,
         database: Arc<Database>,
         piles: SharedPileManager,
-        dialer: Dialer,
+        credentials: &Credentials,
     ) -> Result<Self> {
         let settings = openraft::Config {
             cluster_name: "phdfs".into(),
@@ -89,8 +96,9 @@ impl Consensus {
             election_timeout_min: 600,
             election_timeout_max: 1000,
             install_snapshot_timeout: 24 * 3600 * 1000,
-            snapshot_policy: SnapshotPolicy::LogsSinceLast(LOG_ENTRIES_KEPT),
-            max_in_snapshot_log_to_keep: LOG_ENTRIES_KEPT,
+            snapshot_policy: SnapshotPolicy::LogsSinceLast(purge::LOG_ENTRIES_KEPT),
+            // The log is purged only by `purge_log`.
+            max_in_snapshot_log_to_keep: u64::MAX,
             enable_pre_vote: Some(true),
             // The commit index is not saved, so only a new term's first entry makes reads safe.
             enable_leader_restore: Some(false),
@@ -99,11 +107,14 @@ impl Consensus {
         let settings = Arc::new(settings.validate().map_err(storage)?);
         let configured = config.members.iter().map(|member| (member.id, member.address.clone()));
         let network = network::Network {
-            dialer: Arc::new(dialer),
+            dialer: Arc::new(Dialer::new(credentials.clone())),
             roll: Arc::new(roll::Roll::open(database.clone(), config.id, origin).await?),
             configured: Arc::new(configured.collect()),
+            transfers: Arc::default(),
         };
-        let machine = machine::Machine::open(database.clone(), piles, &config.data_dir).await;
+        let revoked = credentials.revocations().clone();
+        let machine =
+            machine::Machine::open(database.clone(), piles, revoked, &config.data_dir).await;
         let log = log::Log::new(database);
         let raft = Raft::new(config.id, settings, network.clone(), log, machine.map_err(storage)?);
         let consensus = Self {
@@ -166,16 +177,32 @@ impl Consensus {
     async fn write(&self, command: Command) -> Result<Outcome> {
         let bytes = codec::encode(&command).len();
         Refusal::check_range("a change's bytes", bytes, 0..=log::MAX_COMMAND_BYTES)?;
-        match self.raft.client_write(command).await {
+        match self.with_deadline(self.raft.client_write(command)).await? {
             Ok(applied) => applied.data,
             Err(RaftError::APIError::<_, ClientWriteError<Types>>(_)) => Err(self.not_leader()),
             Err(RaftError::Fatal(_)) => Err(Refusal::Stopping),
         }
     }
 
+    /// Stops waiting for `work` once the majority is lost. openraft refuses new proposals then, but
+    /// holds those that it has taken for as long as the outage lasts. They may still apply later.
+    async fn with_deadline<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        let majority_is_lost = async {
+            sleep(MAJORITY_CHECK_EVERY).await;
+            while self.raft.get_read_linearizer(ReadPolicy::ReadIndex).await.is_ok() {
+                sleep(MAJORITY_CHECK_EVERY).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            outcome = tokio::time::timeout(GROUP_TIMEOUT, work) => outcome.or(Err(Refusal::Busy)),
+            () = majority_is_lost => Err(Refusal::NotLeader { leader: None }),
+        }
+    }
+
     /// Returns once this member is sure that it leads, and has applied all that was acknowledged.
     pub async fn catch_up(&self) -> Result<()> {
-        match self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await {
+        match self.with_deadline(self.raft.ensure_linearizable(ReadPolicy::ReadIndex)).await? {
             Ok(_) => Ok(()),
             Err(RaftError::APIError::<_, LinearizableReadError<Types>>(_)) => {
                 Err(self.not_leader())
@@ -250,7 +277,9 @@ mod tests {
         async fn build(&self) -> std::result::Result<(TempDir, Log, Machine), StorageError<Types>> {
             let dir = TempDir::new().unwrap();
             let database = Arc::new(Database::open(dir.path(), 8 << 20).unwrap());
-            let machine = Machine::open(database.clone(), Default::default(), dir.path()).await;
+            let machine =
+                Machine::open(database.clone(), Default::default(), Default::default(), dir.path())
+                    .await;
             Ok((dir, Log::new(database), machine.unwrap()))
         }
     }
@@ -263,7 +292,7 @@ mod tests {
         let before = files();
         std::mem::forget(snapshot::Spool::new(dir.path()).unwrap());
         assert_eq!(files(), before + 1);
-        Machine::open(database, Default::default(), dir.path()).await.unwrap();
+        Machine::open(database, Default::default(), Default::default(), dir.path()).await.unwrap();
         assert_eq!(files(), before);
     }
 

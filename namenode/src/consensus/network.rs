@@ -1,6 +1,6 @@
 //! openraft's messages, over the cluster's transport.
 
-use std::{collections::BTreeMap, io, sync::Arc};
+use std::{collections::BTreeMap, io, pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use openraft::{
@@ -19,22 +19,26 @@ use phdfs_common::{
     wire::{Refusal, namenode},
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use tokio::task::spawn_blocking;
+use tokio::{task::spawn_blocking, time::interval};
 
 use super::{
     Consensus, Types,
     members::Stage,
+    purge::Transfers,
     roll::{Addressee, Card, Rejection, Roll},
-    snapshot::{Dump, Spool},
+    snapshot::{Dump, Parts, Spool},
 };
 use crate::state::storage;
+
+/// How often a member that installs a snapshot tells the leader that it is still at it.
+const KEEP_ALIVE_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 enum Message {
     Append(AppendEntriesRequest<Types>),
     Vote(VoteRequest<Types>),
     PreVote(VoteRequest<Types>),
-    /// The parts of a [`Dump`] follow.
+    /// The parts of a [`Dump`] follow. Empty answers come before the real one, as keep-alives.
     Snapshot(VoteOf<Types>, SnapshotMetaOf<Types>),
     /// Answered with a [`Stage`].
     Greeting,
@@ -52,6 +56,7 @@ pub(super) struct Network {
     pub roll: Arc<Roll>,
     /// The config's members and their addresses.
     pub configured: Arc<BTreeMap<u64, String>>,
+    pub transfers: Arc<Transfers>,
 }
 
 impl Network {
@@ -95,20 +100,20 @@ impl Link {
     async fn ask<R: DeserializeOwned>(
         &self,
         message: Message,
-        mut dump: Option<Dump>,
+        dump: Option<Dump>,
     ) -> Result<R, Rejection> {
-        let Network { dialer, roll, .. } = &self.network;
+        let Network { dialer, roll, transfers, .. } = &self.network;
         let mut stream = dialer.open(Role::Namenode, &self.address).await.map_err(failed)?;
         let envelope: Envelope = (roll.card().await, roll.addressee(self.id).await, message);
         let request = namenode::Request::from(namenode::Consensus(codec::encode(&envelope).into()));
         stream.send(&request).await.map_err(failed)?;
-        if let Some(Dump::Streamed(parts)) = &mut dump {
-            while let Some(part) = parts.recv().await {
-                stream.send(&part.map_err(failed)?).await.map_err(failed)?;
+        let answer = match dump {
+            Some(Dump::Streamed(parts)) => {
+                transfers.track(self.id, send_dump(&mut stream, parts)).await?
             }
-        }
-        let answer: Result<Bytes, Refusal> = stream.receive().await.map_err(failed)?;
-        let (card, reply) = codec::decode::<Answer>(&answer.map_err(failed)?).map_err(failed)??;
+            _ => receive_answer(&mut stream).await?,
+        };
+        let (card, reply) = codec::decode::<Answer>(&answer).map_err(failed)??;
         roll.recognise(card).await?;
         codec::decode(&reply).map_err(failed)
     }
@@ -120,6 +125,23 @@ impl Link {
     ) -> Result<R, Unreachable<Types>> {
         self.ask(message, dump).await.map_err(|rejection| Unreachable::new(&rejection))
     }
+}
+
+/// Each step has the stream's deadline, and the whole has none, however large the state is.
+async fn send_dump(stream: &mut Stream, mut parts: Parts) -> Result<Bytes, Rejection> {
+    while let Some(part) = parts.recv().await {
+        stream.send(&part.map_err(failed)?).await.map_err(failed)?;
+    }
+    loop {
+        let answer = receive_answer(stream).await?;
+        if !answer.is_empty() {
+            return Ok(answer);
+        }
+    }
+}
+
+async fn receive_answer(stream: &mut Stream) -> Result<Bytes, Rejection> {
+    stream.receive::<Result<Bytes, Refusal>>().await.map_err(failed)?.map_err(failed)
 }
 
 impl RaftNetworkV2<Types> for Link {
@@ -206,12 +228,26 @@ async fn answer(consensus: &Consensus, envelope: Envelope, stream: &mut Stream) 
         Message::Snapshot(vote, meta) => {
             let snapshot =
                 receive_dump(consensus, stream).await.map_err(storage).map_err(failed)?;
-            encoded(raft.install_full_snapshot(vote, Snapshot { meta, snapshot }).await)
+            let install = raft.install_full_snapshot(vote, Snapshot { meta, snapshot });
+            encoded(with_keep_alives(stream, install).await)
         }
         Message::TakeOver(request) => encoded(raft.handle_transfer_leader(request).await),
         Message::Greeting | Message::Invitation => encoded(consensus.stage().await),
     };
     Ok((roll.card().await, reply?))
+}
+
+/// Sends empty answers while `work` runs, so that the caller goes on waiting for the real one.
+async fn with_keep_alives<T>(stream: &mut Stream, work: impl Future<Output = T>) -> T {
+    let (mut work, mut ticks) = (pin!(work), interval(KEEP_ALIVE_EVERY));
+    loop {
+        tokio::select! {
+            biased;
+            // If the caller has gone, the work is still worth finishing.
+            _ = ticks.tick() => drop(stream.send(&Ok::<_, Refusal>(Bytes::new())).await),
+            outcome = &mut work => return outcome,
+        }
+    }
 }
 
 async fn receive_dump(consensus: &Consensus, stream: &mut Stream) -> io::Result<Dump> {

@@ -27,7 +27,7 @@ use crate::{
 
 const PART_BYTES: usize = 1 << 20;
 const DRAFT_PREFIX: &str = "snapshot-arriving-";
-const SPOOL_NAME: &str = "snapshot-to-install";
+pub(crate) const SPOOL_NAME: &str = "snapshot-to-install";
 
 /// The whole state, as parts that each decode to [`Writes`], ended by an empty part.
 pub(crate) type Parts = mpsc::Receiver<Result<Bytes>>;

@@ -37,13 +37,13 @@ pub(crate) enum MemberRole {
 }
 
 /// Whether the leader has lately had an answer from `member`.
-fn answers(metrics: &RaftMetrics<Types>, member: u64) -> bool {
+pub(super) fn answers(metrics: &RaftMetrics<Types>, member: u64) -> bool {
     let heard = metrics.heartbeat.as_ref().and_then(|heard| *heard.get(&member)?);
     heard.is_some_and(|at| at.into_inner().elapsed() < SILENCE)
 }
 
 impl Consensus {
-    fn metrics(&self) -> RaftMetrics<Types> {
+    pub(super) fn metrics(&self) -> RaftMetrics<Types> {
         self.raft.metrics().borrow_watched().clone()
     }
 

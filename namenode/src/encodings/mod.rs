@@ -4,7 +4,7 @@
 //! encoding in hex, and its value as JSON. A field or variant that is renamed in Rust keeps its
 //! name there with `#[serde(rename)]`.
 
-mod specimen;
+pub(crate) mod specimen;
 
 use std::{collections::HashMap, fs, path::Path};
 
@@ -14,6 +14,7 @@ use phdfs_common::{
         access::UserRecord,
         heartbeat::Authority,
         namenode::SnapshotRecord,
+        revocation::{Revocation, RevocationList},
         slots::{AcceleratorRecord, Origin, SlotRecord},
     },
 };
@@ -93,5 +94,7 @@ fn records_keep_their_bytes() {
         .with::<SlotRecord>("slot")
         .with::<Origin>("origin")
         .with::<Authority>("authority")
+        .with::<Revocation>("revocation")
+        .with::<RevocationList>("revocation-list")
         .check("records");
 }

@@ -83,7 +83,7 @@ async fn status_page(
 
 impl Probe for Vitals {
     async fn readiness(&self) -> Result<(), &'static str> {
-        self.service.consensus.readiness().await
+        self.service.readiness().await
     }
 
     /// Metrics may be open to a network that the page is not, so they name no dataset.

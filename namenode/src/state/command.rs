@@ -133,6 +133,7 @@ fn apply(txn: &mut Txn, change: &Change) -> Result<Outcome> {
         Change::SetLeaving { node, is_leaving: true } => txn.put(keys::leaving(*node), &()),
         Change::SetLeaving { node, is_leaving: false } => txn.delete(keys::leaving(*node)),
         Change::User(change) => users::apply(txn, change)?,
+        Change::Revoke(revocations) => users::revoke_keys(txn, revocations)?,
         Change::SetAccess { dataset, change } => users::set_access(txn, dataset, change)?,
         Change::Mkdir { path, parents } => namespace::mkdir(txn, path, *parents)?,
         Change::Rename { from, to } => namespace::rename(txn, from, to)?,

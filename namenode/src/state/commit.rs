@@ -97,7 +97,10 @@ pub fn add_piles(edit: &mut Edit, block: BlockId, lease: LeaseId, piles: &[NewPi
         let is_in_limits = new.entries <= MAX_PILE_ENTRIES && new.data_len <= MAX_PILE_DATA_BYTES;
         ensure(is_in_limits, "a pile is too large")?;
         if new.is_awaited {
-            edit.txn.put(keys::claim(lease, new.id.0), &Claim::Pile { dataset });
+            // A lease's claims on blocks and on piles share one space of ids.
+            let claim = keys::claim(lease, new.id.0);
+            ensure(edit.txn.view().get_raw(&claim)?.is_none(), "a pile's id is already in use")?;
+            edit.txn.put(claim, &Claim::Pile { dataset });
         }
         let pile = PileRow {
             dataset,

@@ -123,6 +123,11 @@ impl<'t, 'a> Edit<'t, 'a> {
     pub fn link_file(&mut self, parent: DirId, name: &str, file: FileRecord) -> Result<()> {
         for (number, piece) in file.pieces().iter().enumerate() {
             let pile = self.pile(piece.pile)?;
+            // Retiring a row moves its references from one count to the other, so their sum must fit.
+            if pile.live_refs.saturating_add(pile.history_refs) == u32::MAX {
+                let why = format!("too many pieces refer to pile {}", piece.pile);
+                return Err(Refusal::Malformed(why));
+            }
             pile.live_refs += 1;
             pile.live_files += u32::from(number == 0);
             pile.live_bytes = pile.live_bytes.wrapping_add(piece.len);

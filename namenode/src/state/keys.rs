@@ -4,6 +4,7 @@ use phdfs_common::{
     clock::Timestamp,
     ids::{BlockId, DatasetId, LeaseId, NodeId, PileId, RequestId},
     path::Label,
+    wire::access::Fingerprint,
 };
 
 use super::rows::DirId;
@@ -22,6 +23,8 @@ pub const DATASETS: u8 = b'D';
 pub const LEAVING: u8 = b'E';
 /// Dataset, until, since, and the rest of a history row's key. It orders history for pruning.
 pub const HISTORY: u8 = b'H';
+/// A public key's fingerprint to `Revocation`.
+pub const REVOKED: u8 = b'K';
 /// Lease to the time it runs out.
 pub const LEASES: u8 = b'L';
 /// Lease and block or pile to `Claim`.
@@ -125,6 +128,10 @@ pub fn name(name: &Label) -> Vec<u8> {
 
 pub fn user(name: &str) -> Vec<u8> {
     with_text(vec![USERS], name)
+}
+
+pub fn revoked(key: Fingerprint) -> Vec<u8> {
+    with_text(vec![REVOKED], &key.to_string())
 }
 
 pub fn parent(dataset: DatasetId, dir: DirId) -> Vec<u8> {

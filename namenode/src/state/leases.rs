@@ -13,7 +13,7 @@ use phdfs_common::{
 };
 
 use super::{
-    Policy, Result, datasets, keys,
+    Policy, Result, View, datasets, keys,
     rows::{Claim, Task},
     txn::Txn,
 };
@@ -56,6 +56,18 @@ pub fn allocate(
         grant: None,
         renew_every_ms,
     }))
+}
+
+/// Refuses unless `block` is allocated under `lease` and still waits for its commit.
+pub fn check_unwritten(view: &dyn View, lease: LeaseId, block: BlockId) -> Result<()> {
+    let is_claimed = matches!(view.get(&keys::claim(lease, block.0))?, Some(Claim::Block { .. }));
+    if view.get_raw(&keys::block(block))?.is_some() {
+        Err(Refusal::Exists(format!("block {block}")))
+    } else if is_claimed && view.get_raw(&keys::lease(lease))?.is_some() {
+        Ok(())
+    } else {
+        Err(Refusal::LeaseEnded)
+    }
 }
 
 pub fn end(txn: &mut Txn, lease: LeaseId) {

@@ -10,7 +10,7 @@ use std::collections::{HashMap, hash_map::Entry};
 use phdfs_common::{
     ids::PileId,
     limits::{MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES, MAX_REQUEST_ITEMS},
-    path::{InnerPath, StorePath},
+    path::{InnerPath, Label, StorePath},
     wire::{
         Content, Refusal,
         change::{Change, NewFile, NewPile},
@@ -47,6 +47,15 @@ pub fn check_writable(view: &dyn View, change: &Change) -> Result<()> {
         }
         _ => None,
     };
+    refuse_view(dataset)
+}
+
+/// Refuses a snapshot of a dataset that has a source. It could keep the listing, but not the bytes.
+pub fn check_keeps_bytes(view: &dyn View, dataset: &Label) -> Result<()> {
+    refuse_view(datasets::find(view, dataset)?)
+}
+
+fn refuse_view(dataset: Option<DatasetRow>) -> Result<()> {
     match dataset {
         Some(DatasetRow { record, source: Some(source), .. }) => {
             Err(Refusal::Outside { dataset: format!("/{}", record.name), url: source.url })

@@ -22,6 +22,7 @@
 //!
 //! Members that run two releases apply one log, and must come to the same rows. So what a released
 //! command writes or refuses never changes, and neither do the limits and batch sizes that decide it.
+//! The one exception is a command that no released client sends, and that would corrupt the state.
 
 mod command;
 mod commit;
@@ -29,7 +30,7 @@ mod datasets;
 mod edit;
 mod holds;
 pub(crate) mod keys;
-mod leases;
+pub(crate) mod leases;
 pub(crate) mod listing;
 mod namespace;
 pub(crate) mod queries;
@@ -46,7 +47,7 @@ mod txn;
 pub(crate) mod users;
 
 pub(crate) use command::{Action, Command, Policy, execute};
-pub(crate) use recovery::{RECOVERY_LEASE, lineage, strays};
+pub(crate) use recovery::{RECOVERY_LEASE, lacks_files, lineage, strays};
 pub(crate) use sweep::has_chores;
 pub(crate) use txn::{View, Visit, Writes, decode, storage};
 

@@ -12,11 +12,12 @@ use phdfs_common::{
     wire::{
         Refusal,
         change::{Adoption, Outcome},
+        slots::NO_BLOCK,
     },
 };
 
 use super::{
-    Result, View, commit, datasets,
+    Result, View, commit, datasets, decode,
     edit::Edit,
     keys, leases,
     rows::{BlockRow, Claim, DatasetRow, Lineage},
@@ -30,14 +31,37 @@ pub fn lineage(view: &dyn View) -> Result<Lineage> {
     Ok(view.get(keys::LINEAGE)?.unwrap_or_default())
 }
 
+/// Whether the state started over, empty or from a backup, and a recovery has yet to take in `strays`
+/// or to finish. A cluster that never lost its state has neither strays nor a recovery's claims.
+pub fn lacks_files(view: &dyn View, strays: &[BlockId]) -> Result<bool> {
+    let Lineage { number, is_restored } = lineage(view)?;
+    let claims = view.list::<Claim>(&keys::key(keys::CLAIMS, &[RECOVERY_LEASE.0]), &[], 1)?;
+    Ok((is_restored || number == 0) && !(strays.is_empty() && claims.is_empty()))
+}
+
+/// The blocks that are allocated and not committed.
+fn being_written(view: &dyn View) -> Result<HashSet<u64>> {
+    let mut blocks = HashSet::new();
+    // The recovery's own claims, one for each pile that it has taken in, come first and are skipped.
+    let from = keys::key(keys::CLAIMS, &[RECOVERY_LEASE.0 + 1]);
+    view.scan(&[keys::CLAIMS], &from, &mut |key, value| {
+        if let Claim::Block { .. } = decode(value)? {
+            blocks.insert(keys::number(key, 1));
+        }
+        Ok(true)
+    })?;
+    Ok(blocks)
+}
+
 /// Those of `blocks` that a recovery has to look at: what nothing accounts for, what an unfinished
 /// recovery has taken in, and the starts of files that were half written when a backup was taken.
 pub fn strays(view: &dyn View, blocks: Vec<BlockId>, most: usize) -> Result<Vec<BlockId>> {
-    let claims = view.list_all::<Claim>(&[keys::CLAIMS])?;
-    let being_written = claims.iter().filter(|(_, claim)| matches!(claim, Claim::Block { .. }));
-    let being_written: HashSet<_> = being_written.map(|(key, _)| keys::number(key, 1)).collect();
-    let recovering = claims.iter().filter(|(key, _)| keys::number(key, 0) == RECOVERY_LEASE.0);
-    let recovering: HashSet<_> = recovering.map(|(key, _)| keys::number(key, 1)).collect();
+    if blocks.is_empty() {
+        return Ok(blocks);
+    }
+    let being_written = being_written(view)?;
+    let recovering = view.list_all::<Claim>(&keys::key(keys::CLAIMS, &[RECOVERY_LEASE.0]))?;
+    let recovering: HashSet<_> = recovering.iter().map(|(key, _)| keys::number(key, 1)).collect();
     let mut strays = Vec::new();
     for block in blocks {
         let is_stray = match view.get::<BlockRow>(&keys::block(block))? {
@@ -76,6 +100,11 @@ pub fn home(txn: &mut Txn, id: DatasetId, name: &Label) -> Result<Outcome> {
             let is_taken = datasets::find(txn.view(), name)?.is_some();
             let name =
                 if is_taken { label(format!("{:.50}-{id}", name.as_str()))? } else { name.clone() };
+            if is_made_here || datasets::find(txn.view(), &name)?.is_some() {
+                return Err(Refusal::Exists(format!(
+                    "/{name}, or something else with the id {id},"
+                )));
+            }
             txn.put(made_here, &Claim::Dataset);
             datasets::create_as(txn, id, &name, None)?.record
         }
@@ -87,13 +116,18 @@ pub fn adopt(txn: &mut Txn, adoption: &Adoption) -> Result<Outcome> {
     let Adoption { dataset, block, piles, replicas, files } = adoption;
     let dataset = datasets::by_id(txn.view(), *dataset)?;
     let mut edit = Edit::new(txn, dataset);
-    if edit.txn.view().get_raw(&keys::doomed(*block))?.is_some() {
+    if *block == NO_BLOCK || edit.txn.view().get_raw(&keys::doomed(*block))?.is_some() {
         return Err(Refusal::NotFound(format!("block {block}")));
     }
     let known = edit.txn.view().get::<BlockRow>(&keys::block(*block))?;
     if known.as_ref().is_some_and(|known| known.dataset != edit.id()) {
         return Err(Refusal::Moved(format!("block {block}")));
     } else if known.is_none() {
+        // Its writer would commit it a second time, or the end of its lease would have it deleted.
+        let is_claimed = edit.txn.view().get_raw(&keys::claim(RECOVERY_LEASE, block.0))?.is_some();
+        if is_claimed || being_written(edit.txn.view())?.contains(&block.0) {
+            return Err(Refusal::Exists(format!("block {block}")));
+        }
         for pile in piles {
             // A writer that was sent to other datanodes stores the same piles in a second block.
             if edit.txn.view().get_raw(&keys::pile(pile.id))?.is_some() {

@@ -90,6 +90,7 @@ impl Need {
             }
             Change::SetAccess { .. }
             | Change::User(_)
+            | Change::Revoke(_)
             | Change::SetLeaving { .. }
             | Change::RecoverDataset { .. }
             | Change::Adopt(_)

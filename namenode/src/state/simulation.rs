@@ -1,6 +1,8 @@
 //! Random commands in virtual time, against a key space in memory. After each one, every count is
 //! worked out again from the rows, and every held version is compared with what it was.
 
+mod arbitrary;
+
 use std::{collections::BTreeMap, time::Duration};
 
 use fastrand::Rng;
@@ -46,12 +48,30 @@ fn label(name: &str) -> Label {
     name.to_owned().try_into().unwrap()
 }
 
+/// `PHDFS_SEEDS=10000` runs more than `usual`, and `PHDFS_FIRST_SEED` others.
+fn seeds(usual: u64) -> impl Iterator<Item = u64> {
+    let setting = |name, usual| std::env::var(name).map_or(usual, |text| text.parse().unwrap());
+    (setting("PHDFS_FIRST_SEED", 0)..).take(setting("PHDFS_SEEDS", usual) as usize)
+}
+
 impl World {
+    fn new(seed: u64) -> Self {
+        let (memory, now, uploads, held) = Default::default();
+        Self { memory, random: Rng::with_seed(seed), now, uploads, held }
+    }
+
     fn rows<T: serde::de::DeserializeOwned>(&self, table: u8) -> Vec<(Vec<u8>, T)> {
         (&self.memory as &dyn View).list_all(&[table]).unwrap()
     }
 
+    /// Applies a command that is well formed.
     fn run(&mut self, action: Action) -> Result<Outcome> {
+        let outcome = self.run_any(action);
+        assert!(!matches!(outcome, Err(Refusal::Malformed(_))), "{outcome:?}");
+        outcome
+    }
+
+    fn run_any(&mut self, action: Action) -> Result<Outcome> {
         let seconds = Duration::from_secs;
         self.now = self.now.after(seconds(self.random.u64(..3)));
         let (lease, pin_idle_after, pin_retention) = (seconds(10), seconds(10), seconds(30));
@@ -59,10 +79,7 @@ impl World {
         let (id, fresh) = (RequestId(self.random.u64(..)), self.random.u64(..));
         let command = Command { caller: String::new(), id, now: self.now, fresh, policy, action };
         let executed = execute(&self.memory, &command);
-        assert!(
-            !matches!(executed, Err(Refusal::Storage(_) | Refusal::Malformed(_))),
-            "{executed:?}"
-        );
+        assert!(!matches!(executed, Err(Refusal::Storage(_))), "{executed:?} from {command:?}");
         let (outcome, writes) = executed?;
         for (key, value) in writes {
             match value {
@@ -100,8 +117,8 @@ impl World {
         Ok(Outcome::Done)
     }
 
-    fn commit(&mut self) -> Result<Outcome> {
-        let (dataset, lease, id) = self.uploads.pop().ok_or(Refusal::Stopping)?;
+    /// The piles of a block, and files that fill them.
+    fn new_piles(&mut self) -> (Vec<NewPile>, Vec<NewFile>) {
         let (mut piles, mut files) = (Vec::new(), Vec::new());
         for _ in 0..2 {
             let (pile, is_awaited) = (PileId(self.random.u64(..)), self.random.u8(..4) == 0);
@@ -119,6 +136,12 @@ impl World {
                 files.push(NewFile { path: self.inner_path(), record, condition });
             }
         }
+        (piles, files)
+    }
+
+    fn commit(&mut self) -> Result<Outcome> {
+        let (dataset, lease, id) = self.uploads.pop().ok_or(Refusal::Stopping)?;
+        let (piles, files) = self.new_piles();
         let dirs = vec![(self.inner_path(), files[0].record.attributes)];
         let block = StoredBlock {
             id,
@@ -171,17 +194,45 @@ impl World {
         }
     }
 
+    /// Lets every lease and pin run out, and sweeps up.
+    fn finish_chores(&mut self) {
+        self.now = self.now.after(Duration::from_secs(7200));
+        self.run(Action::Expire).unwrap();
+        while has_chores(&self.memory).unwrap() {
+            self.run(Action::Sweep).unwrap();
+        }
+    }
+
     fn check(&mut self) {
+        self.check_held_versions();
+        self.check_references();
+        self.check_blocks();
+        self.check_datasets();
+    }
+
+    fn check_held_versions(&mut self) {
         for (_, Hold { version: Version { dataset, number, .. }, .. }) in self.rows(keys::HOLDS) {
+            let row: DatasetRow =
+                (&self.memory as &dyn View).require(&keys::dataset(dataset)).unwrap();
+            // The version that a deletion makes has no files, only rows that wait for the sweep.
+            if row.is_deleted && number == row.record.current.number {
+                continue;
+            }
             let page = self.random.usize(1..20);
             let rows = self.list(dataset, number, page);
             assert_eq!(self.held.entry((dataset, number)).or_insert_with(|| rows.clone()), &rows);
         }
-        let mut refs = BTreeMap::<u64, (u32, u32)>::new();
+    }
+
+    /// Each pile counts exactly its live references, those of history, and the files that start in it.
+    fn check_references(&self) {
+        let mut refs = BTreeMap::<u64, (u32, u32, u32)>::new();
         for (_, row) in self.rows::<Row>(keys::ROWS) {
-            if let Body::File(file) = row.body {
-                let (live, history) = refs.entry(file.pieces()[0].pile.0).or_default();
+            let Body::File(file) = row.body else { continue };
+            for (number, piece) in file.pieces().iter().enumerate() {
+                let (live, history, files) = refs.entry(piece.pile.0).or_default();
                 *(if row.until.is_none() { live } else { history }) += 1;
+                *files += u32::from(row.until.is_none() && number == 0);
             }
         }
         for (key, claim) in self.rows(keys::CLAIMS) {
@@ -189,30 +240,55 @@ impl World {
                 refs.entry(keys::number(&key, 1)).or_default().0 += 1;
             }
         }
-        let piles = self.rows::<PileRow>(keys::PILES);
-        let counted =
-            piles.iter().map(|(key, p)| (keys::number(key, 0), (p.live_refs, p.history_refs)));
+        let piles = self.rows::<PileRow>(keys::PILES).into_iter();
+        let counted = piles
+            .map(|(key, p)| (keys::number(&key, 0), (p.live_refs, p.history_refs, p.live_files)));
         assert_eq!(counted.collect::<BTreeMap<_, _>>(), refs);
-        for (_, pile) in &piles {
-            assert!(self.memory.contains_key(&keys::block(pile.block)));
-            assert!(!self.memory.contains_key(&keys::doomed(pile.block)));
+    }
+
+    /// Blocks and piles name each other, and no block that is in use is doomed or could become so.
+    fn check_blocks(&self) {
+        let mut listed = BTreeMap::new();
+        for (key, block) in self.rows::<BlockRow>(keys::BLOCKS) {
+            let id = BlockId(keys::number(&key, 0));
+            assert!(!block.piles.is_empty() && !self.memory.contains_key(&keys::doomed(id)));
+            listed.extend(block.piles.iter().map(|pile| (pile.0, (id, block.dataset))));
         }
-        let spaces: Vec<_> =
-            self.rows::<DatasetRow>(keys::DATASETS).iter().map(|d| d.1.record.space).collect();
-        let held = piles.iter().filter(|(_, pile)| pile.live_refs == 0).count() as u64;
-        assert_eq!(spaces.iter().map(|space| space.piles).sum::<u64>(), piles.len() as u64);
-        assert_eq!(spaces.iter().map(|space| space.held_bytes).sum::<u64>(), 30 * held);
+        let piles = self.rows::<PileRow>(keys::PILES).into_iter();
+        let stored = piles.filter(|(_, pile)| pile.block != phdfs_common::wire::slots::NO_BLOCK);
+        let named = stored.map(|(key, pile)| (keys::number(&key, 0), (pile.block, pile.dataset)));
+        assert_eq!(named.collect::<BTreeMap<_, _>>(), listed);
+        for (key, claim) in self.rows(keys::CLAIMS) {
+            let is_committed =
+                self.memory.contains_key(&keys::block(BlockId(keys::number(&key, 1))));
+            assert!(!(is_committed && matches!(claim, Claim::Block { .. })));
+        }
+    }
+
+    /// Each dataset has its name to itself, and counts exactly the space of its piles.
+    fn check_datasets(&self) {
+        let piles = self.rows::<PileRow>(keys::PILES);
+        for (_, DatasetRow { record, is_deleted, .. }) in self.rows(keys::DATASETS) {
+            let id = record.current.dataset;
+            let named = (&self.memory as &dyn View).get(&keys::name(&record.name)).unwrap();
+            assert_eq!(named == Some(id), !is_deleted);
+            let mut space = Space::default();
+            for (_, pile) in piles.iter().filter(|(_, pile)| pile.dataset == id) {
+                space.piles += 1;
+                space.files += u64::from(pile.live_files);
+                space.pile_bytes += u64::from(pile.data_len);
+                space.held_bytes += if pile.live_refs == 0 { pile.data_len.into() } else { 0 };
+            }
+            assert_eq!(record.space, space);
+        }
     }
 }
 
-/// `PHDFS_SEEDS=10000` runs more, and `PHDFS_FIRST_SEED` others.
 #[test]
 fn held_versions_never_change_counts_stay_true_and_nothing_is_left_behind() {
-    let setting = |name, usual| std::env::var(name).map_or(usual, |text| text.parse().unwrap());
-    for seed in (setting("PHDFS_FIRST_SEED", 0)..).take(setting("PHDFS_SEEDS", 60) as usize) {
+    for seed in seeds(60) {
         println!("seed {seed}");
-        let (memory, now, uploads, held) = Default::default();
-        let mut world = World { memory, random: Rng::with_seed(seed), now, uploads, held };
+        let mut world = World::new(seed);
         for _ in 0..100 {
             let _ = world.step();
             world.check();
@@ -222,11 +298,7 @@ fn held_versions_never_change_counts_stay_true_and_nothing_is_left_behind() {
                 world.change(Change::DeleteSnapshot { dataset: label("ds"), name: label(name) });
         }
         let _ = world.change(Change::Delete { path: "/ds".parse().unwrap(), recursive: true });
-        world.now = world.now.after(Duration::from_secs(7200));
-        world.run(Action::Expire).unwrap();
-        while has_chores(&world.memory).unwrap() {
-            world.run(Action::Sweep).unwrap();
-        }
+        world.finish_chores();
         let left =
             world.memory.keys().find(|key| ![keys::DATASETS, keys::DOOMED].contains(&key[0]));
         assert_eq!(left.map(|key| key.escape_ascii().to_string()), None);
@@ -235,8 +307,7 @@ fn held_versions_never_change_counts_stay_true_and_nothing_is_left_behind() {
 
 #[test]
 fn a_snapshot_a_rename_and_a_removal_write_a_few_rows_however_many_files_there_are() {
-    let (memory, now, uploads, held) = Default::default();
-    let mut world = World { memory, random: Rng::with_seed(0), now, uploads, held };
+    let mut world = World::new(0);
     for n in 0..500 {
         let path = format!("/ds/top/{n}").parse().unwrap();
         world.change(Change::Mkdir { path, parents: true }).unwrap();

@@ -1,4 +1,4 @@
-//! The users, and which of them may use which dataset.
+//! The users, which of them may use which dataset, and the keys that are revoked.
 
 use phdfs_common::{
     limits::MAX_RIGHTS,
@@ -9,10 +9,11 @@ use phdfs_common::{
             AccessChange, EVERYONE, ListUsers, Right, UserChange, UserRecord, check_user_name,
         },
         namenode::Page,
+        revocation::Revocation,
     },
 };
 
-use super::{Result, View, datasets, edit::Edit, keys, txn::Txn};
+use super::{Result, View, Writes, datasets, decode, edit::Edit, keys, txn::Txn};
 
 const USERS_PER_PAGE: usize = 1024;
 
@@ -51,6 +52,62 @@ pub fn apply(txn: &mut Txn, change: &UserChange) -> Result<()> {
     };
     txn.put(keys::user(&user.name), &user);
     Ok(())
+}
+
+pub fn revoke_keys(txn: &mut Txn, revocations: &[Revocation]) -> Result<()> {
+    for revocation in without_rows(txn.view(), revocations.to_vec())? {
+        let holder = active(txn.view(), &revocation.name)?;
+        if let Some(user) = holder.filter(|user| user.key == revocation.key) {
+            txn.put(keys::user(&user.name), &UserRecord { revoked: Some(revocation.time), ..user });
+        }
+        txn.put(keys::revoked(revocation.key), &revocation);
+    }
+    Ok(())
+}
+
+/// Those of `revocations` that are not in [`keys::REVOKED`].
+pub fn without_rows(view: &dyn View, revocations: Vec<Revocation>) -> Result<Vec<Revocation>> {
+    let mut missing = Vec::new();
+    for revocation in revocations {
+        if view.get_raw(&keys::revoked(revocation.key))?.is_none() {
+            missing.push(revocation);
+        }
+    }
+    Ok(missing)
+}
+
+/// The revocation that a row of [`keys::REVOKED`] or [`keys::USERS`] stands for, if any.
+fn revocation_of(row_key: &[u8], value: &[u8]) -> Result<Option<Revocation>> {
+    if row_key[0] == keys::REVOKED {
+        return decode(value).map(Some);
+    }
+    let UserRecord { name, key, revoked, .. } = decode(value)?;
+    Ok(revoked.map(|time| Revocation { key, name, time }))
+}
+
+/// All that the state knows to be revoked. A key may come twice.
+pub fn revocations(view: &dyn View) -> Result<Vec<Revocation>> {
+    let mut found = Vec::new();
+    for table in [keys::REVOKED, keys::USERS] {
+        view.scan(&[table], &[], &mut |key, value| {
+            found.extend(revocation_of(key, value)?);
+            Ok(true)
+        })?;
+    }
+    Ok(found)
+}
+
+/// The same of one command's writes.
+pub fn revocations_in(writes: &Writes) -> Result<Vec<Revocation>> {
+    let mut found = Vec::new();
+    for table in [keys::REVOKED, keys::USERS] {
+        for (key, value) in writes.range(vec![table]..vec![table + 1]) {
+            if let Some(value) = value {
+                found.extend(revocation_of(key, value)?);
+            }
+        }
+    }
+    Ok(found)
 }
 
 pub fn set_access(txn: &mut Txn, name: &Label, change: &AccessChange) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Getting the namespace back from a backup, or from the blocks alone.
 
+mod namenode_faults;
+
 use std::{fs, time::Duration};
 
 use phdfs_client::{Client, Entry, Epoch, Metadata, Progress, WriteOptions};

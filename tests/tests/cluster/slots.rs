@@ -386,7 +386,9 @@ async fn half_a_listing_is_never_seen_and_the_next_lister_goes_on_from_it() {
     take(ListingStep::Begin).await.unwrap();
     let paths = ["0", "1/1.jpg"].map(|path| path.to_owned().try_into().unwrap());
     take(ListingStep::Remove(paths.into())).await.unwrap();
-    client.create_snapshot("/ds", "meanwhile").await.unwrap();
+    let meanwhile = client.open("/ds").await.unwrap();
+    let error = client.create_snapshot("/ds", "v1").await.unwrap_err().to_string();
+    assert!(error.contains("keeps no bytes") && error.contains("phdfs put"), "{error}");
     assert_eq!(client.usage("/ds").await.unwrap().files, 20);
     assert_eq!(client.stat("/ds/1/1.jpg").await.unwrap().size, 4096);
 
@@ -394,5 +396,5 @@ async fn half_a_listing_is_never_seen_and_the_next_lister_goes_on_from_it() {
     slot_in(&client, SlotState::Loaded).await;
     assert_eq!(take(ListingStep::Publish(LeftOut::default())).await, Err(Refusal::Superseded));
     assert!(read_all(&client).await == files);
-    assert!(epoch(&client.open("/ds@meanwhile").await.unwrap(), 0).await == files);
+    assert!(epoch(&meanwhile, 0).await == files);
 }

@@ -1,11 +1,11 @@
 //! Users and certificates.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::SystemTime};
 
-use anyhow::Result;
-use clap::{Args, Subcommand};
+use anyhow::{Result, ensure};
+use clap::{Args, Subcommand, ValueEnum};
 use phdfs_client::{NewUser, User};
-use phdfs_common::transport::CertificateAuthority;
+use phdfs_common::transport::{CertificateAuthority, Role, TlsFiles};
 use serde_json::json;
 
 use crate::{context::Context, output::time};
@@ -15,6 +15,9 @@ pub enum Action {
     /// Add, list and revoke users
     #[command(subcommand)]
     User(UserAction),
+    /// Issue, revoke and list the certificates of admins and nodes
+    #[command(subcommand)]
+    Certificate(CertificateAction),
     /// Give certificates new dates, in place; nodes and clients take them up while they run
     Renew {
         /// Each a certificate.pem. Its key is not needed, and stays the same
@@ -51,6 +54,78 @@ pub enum UserAction {
     Revoke { name: String },
 }
 
+#[derive(Subcommand)]
+pub enum CertificateAction {
+    /// Write a new key and its certificate, for a further admin or in place of a leaked one
+    Issue {
+        #[arg(value_enum)]
+        role: Holder,
+        /// The name that `status` and the audit log show, such as datanode-2
+        name: String,
+        /// Gets ca.pem, certificate.pem and key.pem. It must not exist
+        #[arg(long)]
+        dir: PathBuf,
+        #[command(flatten)]
+        authority: Authority,
+    },
+    /// Have every node refuse these certificates and their keys, for good
+    Revoke {
+        /// Each a certificate.pem. Its key is not needed
+        #[arg(required = true)]
+        certificates: Vec<PathBuf>,
+    },
+    /// List the revoked certificates, those of users too
+    Revoked,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Holder {
+    Admin,
+    Namenode,
+    Datanode,
+}
+
+impl CertificateAction {
+    async fn run(self, cx: &Context) -> Result<()> {
+        match self {
+            Self::Issue { role, name, dir, authority } => {
+                let role = match role {
+                    Holder::Admin => Role::Admin,
+                    Holder::Namenode => Role::Namenode,
+                    Holder::Datanode => Role::Datanode,
+                };
+                ensure!((1..=64).contains(&name.len()), "a certificate's name has 1 to 64 bytes");
+                ensure!(!dir.exists(), "{dir:?} exists, and is never overwritten; name a new one");
+                let authority = CertificateAuthority::open(&authority.dir(cx)?)?;
+                authority.issue(role, &name, &TlsFiles::in_dir(&dir))?;
+                let role = role.as_str();
+                let text = format_args!("Wrote the key of the {role} {name} to {dir:?}");
+                cx.out.row(|| json!({ "role": role, "name": name }), text)
+            }
+            Self::Revoke { certificates } => {
+                let client = cx.client().await?;
+                for path in certificates {
+                    match client.revoke_certificate(&path).await {
+                        Ok(done) => print_revoked(cx, &done.name, &done.key, done.revoked)?,
+                        Err(error) => cx.out.fail(format_args!("{path:?}: {error}")),
+                    }
+                }
+                Ok(())
+            }
+            Self::Revoked => {
+                let all = cx.client().await?.revoked_certificates().await?;
+                all.iter().try_for_each(|one| print_revoked(cx, &one.name, &one.key, one.revoked))
+            }
+        }
+    }
+}
+
+fn print_revoked(cx: &Context, name: &str, key: &str, revoked: SystemTime) -> Result<()> {
+    let revoked = time(revoked).to_string();
+    let text = format_args!("{name:16}  revoked {revoked}, key {key:.16}");
+    cx.out.row(|| json!({ "name": name, "key": key, "revoked": revoked }), text)
+}
+
 #[derive(Args)]
 pub struct Authority {
     /// The directory with the cluster's ca-key.pem [default: authority/ beside the config]
@@ -67,6 +142,7 @@ impl Authority {
 impl Action {
     pub async fn run(self, cx: &Context) -> Result<()> {
         match self {
+            Self::Certificate(action) => action.run(cx).await,
             Self::Renew { certificates, days, authority } => {
                 let authority = CertificateAuthority::open(&authority.dir(cx)?)?;
                 for path in certificates {

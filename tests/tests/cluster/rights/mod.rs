@@ -1,6 +1,8 @@
 //! Users, their rights and quotas, and certificates.
 
+mod revocation;
 mod table;
+mod writes;
 
 use std::{fs, os::unix::fs::PermissionsExt, time::Duration};
 

@@ -21,6 +21,7 @@ use phdfs_common::{
         heartbeat::Heartbeat,
         job::NextJob,
         namenode::*,
+        revocation::*,
         slots::*,
     },
 };
@@ -31,15 +32,15 @@ use super::add;
 
 /// One certificate's way to the nodes.
 pub struct Holder {
-    credentials: Credentials,
-    dialer: Dialer,
+    pub credentials: Credentials,
+    pub dialer: Dialer,
 }
 
 fn label(name: &str) -> Label {
     name.to_owned().try_into().unwrap()
 }
 
-fn path(text: &str) -> StorePath {
+pub fn path(text: &str) -> StorePath {
     text.parse().unwrap()
 }
 
@@ -56,12 +57,12 @@ impl Holder {
         Self { dialer: Dialer::new(credentials.clone()), credentials }
     }
 
-    async fn call<C: Call>(&self, cluster: &Cluster, call: C) -> Result<C::Reply, Refusal> {
+    pub async fn call<C: Call>(&self, cluster: &Cluster, call: C) -> Result<C::Reply, Refusal> {
         let (address, request) = (address(cluster, Role::Namenode), call.into());
         self.dialer.call::<Request, _>(Role::Namenode, &address, &request).await.unwrap()
     }
 
-    async fn dataset(&self, cluster: &Cluster, name: &str) -> DatasetId {
+    pub async fn dataset(&self, cluster: &Cluster, name: &str) -> DatasetId {
         let describe = Describe { dataset: path(name).tree.dataset };
         self.call(cluster, describe).await.unwrap().record.current.dataset
     }
@@ -70,7 +71,7 @@ impl Holder {
         self.call(cluster, GrantRead(self.dataset(cluster, name).await)).await.unwrap().grant
     }
 
-    async fn present(&self, cluster: &Cluster, grant: Grant) -> Result<(), Refusal> {
+    pub async fn present(&self, cluster: &Cluster, grant: Grant) -> Result<(), Refusal> {
         let request = datanode::Request::Present(grant.into());
         self.dialer.call(Role::Datanode, &address(cluster, Role::Datanode), &request).await.unwrap()
     }
@@ -196,6 +197,7 @@ fn changes(dataset: DatasetId) -> Vec<(&'static str, Change)> {
         ("A", access(AccessChange::Owner(Some("none".into())))),
         ("A", access(AccessChange::QuotaBytes(None))),
         ("A", access(AccessChange::QuotaFiles(None))),
+        ("A", Change::Revoke(vec![])),
         ("A", Change::Slots(SlotChange::Stop(label("none")))),
         ("D", Change::Listing(Listing { dataset, lister: 1, number: 1, step: ListingStep::Begin })),
     ]
@@ -243,6 +245,8 @@ fn queries(dataset: DatasetId, pile: PileId) -> Vec<(&'static str, Request)> {
         ("A", Regroup::Remove { id: 9 }.into()),
         ("A", Rebalance { tolerance_percent: 255 }.into()),
         ("A", ListUsers { after: None }.into()),
+        ("A", ListRevocations.into()),
+        ("D", SyncRevocations { digest: Fingerprint::of(b""), list: None }.into()),
         ("D", heartbeat.into()),
         ("D", NextJob { running: vec![] }.into()),
         ("D", KeepSlots { node: NodeId(1), reports: vec![] }.into()),

@@ -1,0 +1,119 @@
+//! The leader's part in a client's change: what it checks before the change enters the log, and
+//! what it adds to the outcome.
+//!
+//! A command in the log must always apply as it did in the release that wrote it. So a new reason to
+//! refuse a change belongs here, unless applying that change would corrupt the state.
+
+use std::collections::HashSet;
+
+use phdfs_common::{
+    codec,
+    ids::RequestId,
+    limits::{MAX_FILE_BYTES, MAX_PILE_DATA_BYTES},
+    transport::Role,
+    wire::{
+        Content, FileRecord, Refusal,
+        access::{Fingerprint, Permit, UserChange},
+        change::{Adoption, Change, Commit, Outcome},
+        namenode::Submit,
+        slots::{Listing, ListingStep},
+    },
+};
+
+use crate::{
+    admission::Caller,
+    service::Service,
+    state::{Action, Result, leases, listing},
+};
+
+impl Service {
+    pub async fn submit(&self, caller: &Caller, Submit { id, change }: Submit) -> Result<Outcome> {
+        self.check_change(caller, &change).await?;
+        let mut allocation = None;
+        if let Change::Allocate { dataset, lease, ref avoid, .. } = change {
+            self.consensus.catch_up().await?;
+            let random = &mut fastrand::Rng::new();
+            let pipeline = self.piles.lock().pipeline(dataset, avoid, self.liveness(), random)?;
+            allocation = Some((dataset, lease, pipeline));
+        }
+        let revokes = matches!(change, Change::Revoke(_) | Change::User(UserChange::Revoke { .. }));
+        let id = logged_id(caller, id, &change);
+        let no_read_leases = self.wait_out_read_leases(&change).await?;
+        let action = if caller.role() == Role::User { Action::User } else { Action::Client };
+        let command = self.command(caller.name(), id, action(change));
+        let mut outcome = self.consensus.propose(command).await?;
+        drop(no_read_leases);
+        if revokes {
+            self.wait_until_datanodes_know_revocations().await;
+        }
+        if let (Outcome::Allocated(allocated), Some((dataset, lease, pipeline))) =
+            (&mut outcome, allocation)
+        {
+            // A repeated request gets the remembered block, which may have been committed since.
+            let block = allocated.block;
+            self.read_little(move |view| leases::check_unwritten(view, lease, block)).await?;
+            allocated.pipeline = pipeline.clone();
+            if let Some(holder) = caller.grant_holder() {
+                let permit = Permit::Write { dataset, block, pipeline };
+                allocated.grant =
+                    Some(self.credentials.grant(holder, permit, self.config.timing.grant)?.into());
+            }
+        }
+        Ok(outcome)
+    }
+
+    async fn check_change(&self, caller: &Caller, change: &Change) -> Result<()> {
+        match change {
+            Change::Commit(Commit { files, .. }) | Change::Adopt(Adoption { files, .. }) => {
+                files.iter().try_for_each(|file| match file.record.content {
+                    Content::Outside { .. } => malformed("a stored file claims to be in a source"),
+                    _ => check_pieces(&file.record),
+                })
+            }
+            Change::Listing(Listing { step: ListingStep::Add { files, .. }, .. }) => {
+                files.iter().try_for_each(|file| check_pieces(&file.record))
+            }
+            Change::SetLeaving { node, is_leaving: true } => {
+                self.consensus.catch_up().await?;
+                self.piles.lock().can_spare(*node, self.liveness())
+            }
+            Change::CreateSnapshot { dataset, .. } => {
+                self.consensus.catch_up().await?;
+                let dataset = dataset.clone();
+                self.read(move |view| listing::check_keeps_bytes(view, &dataset)).await
+            }
+            Change::Revoke(revocations) => {
+                self.consensus.catch_up().await?;
+                self.check_revocable(caller, revocations)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn malformed(why: &str) -> Result<()> {
+    Err(Refusal::Malformed(why.into()))
+}
+
+/// Refuses a list of pieces that no writer makes, and that could be very long at no cost in space.
+fn check_pieces(file: &FileRecord) -> Result<()> {
+    Refusal::check_range("a file's bytes", file.size as usize, 0..=MAX_FILE_BYTES as usize)?;
+    let pieces = file.pieces();
+    let mut entries = HashSet::new();
+    if pieces.iter().any(|piece| piece.len > MAX_PILE_DATA_BYTES) {
+        malformed("a piece is larger than a pile")
+    } else if pieces.iter().rev().skip(1).any(|piece| piece.len == 0) {
+        malformed("a piece is empty, and is not its file's last")
+    } else if pieces.len() > 1 && !pieces.iter().all(|p| entries.insert((p.pile, p.entry))) {
+        malformed("a file has the same piece twice")
+    } else {
+        Ok(())
+    }
+}
+
+/// The id under which a change's outcome is remembered. The caller chooses `id`, so on its own that
+/// could name the outcome of another caller's change, or of another change of the same caller.
+fn logged_id(caller: &Caller, id: RequestId, change: &Change) -> RequestId {
+    let request = codec::encode(&(caller.identity.key, caller.name(), id, change));
+    RequestId(Fingerprint::of(&request).short())
+}
