@@ -1,6 +1,7 @@
 import random
 import subprocess
 
+import fsspec
 import hdfs
 import pytest
 
@@ -39,8 +40,9 @@ def test_hadoop_fs(gateway, java, tmp_path):
     assert (rows[0][0], rows[0][4], rows[0][7]) == ("-rw-r--r--", "10", f"/shell/source/{ODD_NAME}")
     assert len(rows) == 5
     assert fs("-count", "/shell").split()[:3] == ["5", "3", str((5 << 20) + 11)]
-    appending = fs("-appendToFile", source / "empty", "/shell/source/empty", status=255)
-    assert "phdfs does not support POST APPEND" in appending
+    (tmp_path / "more").write_text("more")
+    fs("-appendToFile", tmp_path / "more", tmp_path / "more", "/shell/source/empty")
+    assert fs("-cat", "/shell/source/empty") == "moremore"
     fs("-rm", "-r", "/shell/source")
     assert "No such file or directory" in fs("-cat", "/shell/source/empty", status=1)
 
@@ -63,9 +65,21 @@ def test_the_hdfs_package(gateway, tmp_path):
     with client.read("/package/note", offset=2, length=3) as reader:
         assert reader.read() == b"234"
     assert client.status("/package/note")["permission"] == "600"
-    with pytest.raises(hdfs.HdfsError, match="does not support"):
-        client.write("/package/note", b"more", append=True)
+    client.write("/package/note", b"89", append=True)
+    with client.read("/package/note") as reader:
+        assert reader.read() == b"0123456789"
     with pytest.raises(hdfs.HdfsError, match="not empty"):
         client.delete("/package")
     assert client.delete("/package", recursive=True)
     assert client.status("/package", strict=False) is None
+
+
+@pytest.mark.parametrize("size", [0, 5, 4 << 20, (9 << 20) + 1])
+def test_fsspec_stores_and_reads_the_right_bytes(gateway, size):
+    data = random.Random(size).randbytes(size)
+    with fsspec.open(f"{gateway}/fsspec/file", "wb") as file:
+        for start in range(0, size, 1 << 20):
+            file.write(data[start : start + (1 << 20)])
+    assert subprocess.check_output(["phdfs", "cat", "/fsspec/file"]) == data
+    with fsspec.open(f"{gateway}/fsspec/file", "rb") as file:
+        assert file.read() == data

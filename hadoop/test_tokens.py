@@ -97,3 +97,16 @@ def test_curl_follows_the_redirect_with_a_large_file(
     curl = ["curl", "-fsSL", "--cacert", certificate, "-H", bearer, "-T", tmp_path / "large", url]
     subprocess.run(curl, check=True)
     assert phdfs("cat", "/daves/large") == "x" * 3_000_000
+
+
+def test_hadoop_fs_carries_a_token_to_a_gateway_without_tls(gateway, add_user, java, tmp_path):
+    address, tokens = gateway.split("/")[2], tmp_path / "tokens"
+    url = f"http://{address}/webhdfs/v1/?op=GETDELEGATIONTOKEN&service={address}"
+    answer = requests.get(url, headers={"Authorization": f"Bearer {add_user('erin')}"})
+    dtutil = "org.apache.hadoop.security.token.DtUtilShell"
+    assert java(dtutil, "import", answer.json()["Token"]["urlString"], tokens).returncode == 0
+
+    mkdir = ["org.apache.hadoop.fs.FsShell", "-mkdir", f"{gateway}/erins"]
+    said = java(*mkdir, HADOOP_TOKEN_FILE_LOCATION=str(tokens))
+    assert said.returncode == 0, said.stderr
+    assert hdfs.InsecureClient(f"http://{address}").status("/erins")["owner"] == "erin"

@@ -33,6 +33,10 @@ impl StoredFile {
         self.record.lock().size
     }
 
+    pub(crate) fn record(&self) -> Arc<FileRecord> {
+        self.record.lock().clone()
+    }
+
     /// Reads the part of the file that lies within `range`. Reading a small file whole fetches
     /// those that are likely to follow, as [`Client::read`] does.
     pub async fn read_range(&self, range: impl RangeBounds<u64>) -> Result<Bytes> {

@@ -12,7 +12,7 @@ use crate::{context::Context, signals::Interrupts};
 /// Serve the cluster over WebHDFS, for Hadoop, Spark and HTTP clients, until Ctrl-C
 #[derive(Args)]
 pub struct Gateway {
-    /// Without TLS it must be loopback, and every local program gets the rights of the config
+    /// Without TLS it must be loopback, and other accounts than this one need a user's token
     #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:9870")]
     listen: SocketAddr,
     /// Serve TLS with this PEM certificate chain, and ask every request for a user's token

@@ -3,7 +3,10 @@
 use std::{
     fs::{self, File, Permissions},
     io::{self, BufRead, BufReader, ErrorKind, Read},
-    os::unix::fs::{FileExt, MetadataExt, PermissionsExt},
+    os::unix::{
+        fs::{FileExt, MetadataExt, PermissionsExt},
+        process::CommandExt,
+    },
     path::{Path, PathBuf},
     process::{Command, Stdio},
     time::{Duration, SystemTime},
@@ -259,4 +262,23 @@ fn a_slot_of_an_outside_source_mounts_at_its_target() {
     dev.run(&[&["slot", "create", "plain", "/other"][..], &room].concat()).ok();
     dev.run(&["mount", "--slot", "plain"]).fails_with("has no mount target");
     dev.run(&["mount", "--slot", "none"]).fails_with("none");
+}
+
+#[test]
+fn another_account_reads_a_mount_only_if_that_was_asked_for() {
+    let dev = Dev::start(1);
+    write_tree(&dev.path("src"), [("file", "secret")]);
+    dev.run(&["put", "src", "/ds"]).ok();
+    fs::set_permissions(dev.path(""), Permissions::from_mode(0o755)).unwrap();
+    for (dir, options) in [("own", &[][..]), ("shared", &["--allow-other"])] {
+        let command = dev.command(&[&["mount", "/ds", dir], options].concat());
+        let mounted = Mounted::start(command, dev.path(dir));
+        // The kernel then has the file in its cache, and need not ask the mount.
+        assert_eq!(fs::read(mounted.dir.join("file")).unwrap(), b"secret");
+        let other = run(Command::new("cat").arg(mounted.dir.join("file")).uid(65_534).gid(65_534));
+        match options {
+            [] => assert!(other.stderr.contains("Permission denied") && other.stdout.is_empty()),
+            _ => assert_eq!(other.ok().text(), "secret"),
+        }
+    }
 }

@@ -5,6 +5,7 @@
 //! sent to other datanodes if those fail. Then one command commits all its files. Commits go in
 //! order, and none follows a failed one.
 
+mod gateway;
 mod packer;
 mod session;
 
@@ -139,6 +140,8 @@ pub struct Writer {
     in_flight: VecDeque<AbortOnDropHandle<Result<Committed>>>,
     last_turn: Option<oneshot::Receiver<()>>,
     report: Report,
+    /// What became of each file that has been committed, if that is being tracked.
+    outcomes: Option<Vec<Result<bool>>>,
     failure: Option<Error>,
     pub(crate) created_dataset: bool,
 }
@@ -192,6 +195,7 @@ impl Writer {
             in_flight: VecDeque::new(),
             last_turn: None,
             report: Report::default(),
+            outcomes: None,
             failure: None,
             created_dataset: false,
         }
@@ -309,8 +313,11 @@ impl Writer {
             let outcome = (&mut self.in_flight[0]).await;
             self.in_flight.pop_front();
             match outcome.map_err(Error::from).flatten() {
-                Ok(Committed { report, piles }) => {
+                Ok(Committed { report, outcomes, piles }) => {
                     self.report.merge(report);
+                    if let Some(tracked) = &mut self.outcomes {
+                        tracked.extend(outcomes);
+                    }
                     // Only one block's worth, so that the writer stays within its budget.
                     let unshared = piles.into_iter().filter_map(|pile| pile.try_into_mut().ok());
                     self.packer.spare = unshared.map(Vec::from).collect();

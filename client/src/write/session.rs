@@ -12,6 +12,7 @@ use phdfs_common::{
     content_hash::ContentHash,
     format::BlockHeader,
     ids::{BlockId, LeaseId, NodeId},
+    limits::MAX_BLOCK_BYTES,
     path::StorePath,
     transport::Upload,
     wire::{
@@ -53,7 +54,13 @@ pub(super) struct Turn {
 /// What became of a block's files, and its piles, whose memory can now be used again.
 pub(super) struct Committed {
     pub report: Report,
+    /// For each file: whether it was stored, as against already there.
+    pub outcomes: Vec<Result<bool>>,
     pub piles: Vec<Bytes>,
+}
+
+fn lacks_datanodes(error: &Error) -> bool {
+    matches!(error.refusal(), Some(Refusal::TooFewDatanodes { .. } | Refusal::DatanodesFull { .. }))
 }
 
 impl Session {
@@ -105,9 +112,14 @@ impl Session {
             report.files -= 1;
             report.bytes -= sent.get(position as usize).ok_or(Detail::Unexpected)?.0;
         }
+        let mut outcomes = vec![Ok(true); sent.len()];
+        committed.already_stored.iter().for_each(|&at| outcomes[at as usize] = Ok(false));
+        for (at, refusal) in &committed.refused_files {
+            outcomes[*at as usize] = Err(refusal.clone().into());
+        }
         let refusals = committed.refused_dirs.into_iter().chain(committed.refused_files);
         report.failures.extend(refusals.map(|(_, refusal)| Error::from(refusal)));
-        Ok(Committed { report, piles: bytes })
+        Ok(Committed { report, outcomes, piles: bytes })
     }
 
     /// The namenode cannot compare a file with a stored one that has no hash, and refuses it as
@@ -145,7 +157,7 @@ impl Session {
     /// had. It would refuse the next attempt with a lower one. After any other error it stays, since
     /// other writers may be filling it.
     pub async fn take_back_dataset(&self, error: &Error) {
-        if matches!(error.refusal(), Some(Refusal::TooFewDatanodes { .. })) {
+        if lacks_datanodes(error) {
             let _ = self.client.remove_dir(&format!("/{}", self.dataset.name)).await;
         }
     }
@@ -161,7 +173,7 @@ impl Session {
                     Ok(replicas) => return Ok((allocated.block, replicas)),
                     Err(error) => failure.insert(error).clone(),
                 },
-                Err(error) if matches!(error.refusal(), Some(Refusal::TooFewDatanodes { .. })) => {
+                Err(error) if lacks_datanodes(&error) => {
                     self.shunned.lock().clear();
                     // What the datanodes said tells more than that there are too few of them.
                     failure.clone().unwrap_or(error)
@@ -196,7 +208,11 @@ impl Session {
         let Allocated { block, replication, ref pipeline, .. } = *allocated;
         let needed = if self.needs_all_replicas { replication } else { min_replicas(replication) };
         if pipeline.len() < needed.into() {
-            return Err(Refusal::TooFewDatanodes { needed, usable: pipeline.len() as u8 }.into());
+            let usable = pipeline.len() as u8;
+            return Err(match self.full_datanodes().await.len() as u64 {
+                0 => Refusal::TooFewDatanodes { needed, usable }.into(),
+                full => Refusal::DatanodesFull { needed, usable, full }.into(),
+            });
         }
         let header = BlockHeader {
             format: BlockHeader::FORMAT,
@@ -228,14 +244,30 @@ impl Session {
         if stored < needed.into() {
             return Err(Detail::Unreplicated { stored, needed, causes }.into());
         }
-        if stored < replication.into() {
-            let causes = if causes.is_empty() { "too few datanodes are live" } else { &causes };
+        if stored < replication.into() && !self.warned.is_completed() {
+            let causes = match causes.is_empty() {
+                true => match &self.full_datanodes().await[..] {
+                    [] => "too few datanodes are live and have a working disk".to_owned(),
+                    full => format!("the disks of {} are full", full.join(", ")),
+                },
+                false => causes,
+            };
             self.warned.call_once(|| {
                 let dataset = &self.dataset.name;
                 tracing::warn!("new blocks of /{dataset} have {stored} of {replication} replicas for now: {causes}");
             });
         }
         Ok(written.stored)
+    }
+
+    /// The names of the datanodes that would take blocks if they had room. It only serves to word a
+    /// message, so there are none if the namenode does not tell.
+    async fn full_datanodes(&self) -> Vec<String> {
+        let datanodes = self.client.status().await.into_iter().flat_map(|status| status.datanodes);
+        let in_use = datanodes.filter(|node| node.is_live && node.blocks_to_copy.is_none());
+        let full =
+            in_use.filter(|node| node.capacity_bytes > 0 && node.free_bytes < MAX_BLOCK_BYTES);
+        full.map(|node| node.name).collect()
     }
 
     /// Ends the lease, unless the last commit did.

@@ -1,7 +1,7 @@
 //! Who may ask, and with whose rights.
 
 use std::{
-    net::IpAddr,
+    net::{IpAddr, SocketAddr},
     num::NonZeroUsize,
     sync::Arc,
     time::{Duration, Instant},
@@ -10,7 +10,7 @@ use std::{
 use axum::http::{header, request::Parts};
 use lru::LruCache;
 use parking_lot::Mutex;
-use phdfs_client::{Client, DatasetInfo};
+use phdfs_client::{Client, DatasetInfo, ErrorKind};
 use serde_json::{Value, json};
 
 use super::{
@@ -19,18 +19,28 @@ use super::{
     delegation,
     exception::{Exception, Result},
     path::split_dataset,
+    peer_uid::peer_uid,
 };
 
 /// A dataset's settings go into every status, and are asked for again after this long.
 const SETTINGS_LIFETIME: Duration = Duration::from_secs(5);
 const MAX_DATASETS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 const MAX_USERS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+const GIVE_A_TOKEN: &str = "give a user's token as `Authorization: Bearer` or as `delegation=`";
 
-pub(super) enum Access {
-    /// Every program of this machine acts as the gateway's own client.
-    Local(Arc<User>),
+pub(super) struct Access {
+    gateway: Client,
+    /// Present if the gateway listens on loopback with no TLS.
+    local: Option<Local>,
     /// The namenode checks a user's token with each call, so keeping a user delays no revocation.
-    ByToken { gateway: Client, users: Mutex<LruCache<String, Arc<User>>> },
+    by_token: Mutex<LruCache<String, Arc<User>>>,
+}
+
+struct Local {
+    address: SocketAddr,
+    /// Programs of the account that runs the gateway act as its own client. They could read its
+    /// config anyway.
+    owner: Arc<User>,
 }
 
 /// What the requests of one user share.
@@ -42,38 +52,53 @@ pub(super) struct User {
 }
 
 impl Access {
-    pub fn local(client: Client) -> Self {
-        Self::Local(User::new(client, None))
+    /// For a gateway that listens on the loopback `address`.
+    pub fn local(gateway: Client, address: SocketAddr) -> Self {
+        let local = Some(Local { address, owner: User::new(gateway.clone(), None) });
+        Self { local, ..Self::by_token(gateway) }
     }
 
     pub fn by_token(gateway: Client) -> Self {
-        Self::ByToken { gateway, users: Mutex::new(LruCache::new(MAX_USERS)) }
+        Self { gateway, local: None, by_token: Mutex::new(LruCache::new(MAX_USERS)) }
     }
 
     pub fn scheme(&self) -> &'static str {
-        if matches!(self, Self::Local(_)) { "http" } else { "https" }
+        if self.local.is_some() { "http" } else { "https" }
     }
 
-    pub async fn admit(&self, head: &Parts, call: &Call) -> Result<Arc<User>> {
-        let (gateway, users) = match self {
-            Self::Local(user) => return refuse_web_pages(head, call).map(|()| user.clone()),
-            Self::ByToken { gateway, users } => (gateway, users),
+    pub async fn admit(&self, head: &Parts, call: &Call, peer: SocketAddr) -> Result<Arc<User>> {
+        if self.local.is_some() {
+            refuse_web_pages(head, call)?;
+        }
+        let token = match (token(head, call), &self.local) {
+            (Some(token), _) => token,
+            (None, Some(local)) => return local.admit(peer),
+            (None, None) => return Err(Exception::Security(GIVE_A_TOKEN.into())),
         };
-        let token = token(head, call).ok_or_else(|| {
-            let why = "give a user's token as `Authorization: Bearer` or as `delegation=`";
-            Exception::Security(why.into())
-        })?;
-        if let Some(user) = users.lock().get(&token) {
+        if let Some(user) = self.by_token.lock().get(&token) {
             return Ok(user.clone());
         }
-        let user = User::new(gateway.as_user(&token).await?, Some(token.clone()));
-        Ok(users.lock().get_or_insert(token, || user).clone())
+        let client = self.gateway.as_user(&token).await.map_err(|error| match error.kind() {
+            ErrorKind::PermissionDenied if self.local.is_some() => Exception::AccessControl(
+                format!("{error} (a gateway takes tokens only if it runs with an admin's config)"),
+            ),
+            _ => error.into(),
+        })?;
+        let user = User::new(client, Some(token.clone()));
+        Ok(self.by_token.lock().get_or_insert(token, || user).clone())
     }
+}
 
-    /// Where Hadoop's clients start relative paths.
-    pub fn home(&self, user: &User, call: &Call) -> String {
-        let claimed = call.text("user.name").filter(|_| matches!(self, Self::Local(_)));
-        format!("/user/{}", claimed.unwrap_or(user.client.user()))
+impl Local {
+    /// Lets in a caller that has no token, if it is of the gateway's own account.
+    fn admit(&self, peer: SocketAddr) -> Result<Arc<User>> {
+        let own = rustix::process::geteuid().as_raw();
+        let why = match peer_uid(peer, self.address) {
+            Ok(uid) if uid == own => return Ok(self.owner.clone()),
+            Ok(uid) => format!("the gateway runs as uid {own}, and the caller as uid {uid}"),
+            Err(cause) => format!("the kernel does not tell which account is calling ({cause})"),
+        };
+        Err(Exception::Security(format!("{why}, so {GIVE_A_TOKEN}")))
     }
 }
 
@@ -118,10 +143,17 @@ impl User {
         Arc::new(Self { client, batches: Arc::new(batches), token, datasets: Mutex::new(datasets) })
     }
 
+    /// Where Hadoop's clients start relative paths.
+    pub fn home(&self, call: &Call) -> String {
+        let claimed = call.text("user.name").filter(|_| self.token.is_none());
+        format!("/user/{}", claimed.unwrap_or(self.client.user()))
+    }
+
     /// The user's token in Hadoop's form. Without one there is none, as in HDFS without security.
     pub fn delegation(&self, call: &Call) -> Option<Value> {
         let service = call.text("service").unwrap_or(call.host.as_str());
-        let wrapped = delegation::wrap(self.client.user(), self.token.as_ref()?, service);
+        let (token, has_tls) = (self.token.as_ref()?, call.scheme == "https");
+        let wrapped = delegation::wrap(self.client.user(), token, service, has_tls);
         Some(json!({ "urlString": wrapped }))
     }
 

@@ -7,7 +7,6 @@
 use std::{
     collections::{HashMap, hash_map::Entry},
     sync::Arc,
-    time::{Duration, SystemTime},
 };
 
 use parking_lot::Mutex;
@@ -18,7 +17,6 @@ use super::{
     create::Target,
     exception::{Exception, Result},
     path::{split, split_dataset},
-    status::find,
 };
 
 pub(super) struct SmallFile {
@@ -30,16 +28,16 @@ pub(super) struct SmallFile {
 
 pub(super) enum Verdict {
     Stored,
-    /// Storing the file alone will tell why.
-    Refused,
+    /// It was left as it is, with the same contents.
+    AlreadyThere,
+    /// The batch was refused for its size, and the file may fit by itself.
+    BatchOverQuota,
 }
 
-/// Whether the batch stored every one of its files.
-type Outcome = phdfs_client::Result<bool>;
+type Outcome = phdfs_client::Result<Verdict>;
 
 struct Waiting {
     file: Arc<SmallFile>,
-    mtime: SystemTime,
     done: oneshot::Sender<Outcome>,
 }
 
@@ -50,18 +48,17 @@ pub(super) struct Batches {
     client: Client,
     /// A lane is here while its task runs.
     lanes: Mutex<HashMap<Lane, Vec<Waiting>>>,
-    last_mtime: Mutex<SystemTime>,
 }
 
 impl Batches {
     pub fn new(client: Client) -> Self {
-        Self { client, lanes: Mutex::default(), last_mtime: Mutex::new(SystemTime::UNIX_EPOCH) }
+        Self { client, lanes: Mutex::default() }
     }
 
     pub async fn store(self: &Arc<Self>, file: Arc<SmallFile>) -> Result<Verdict> {
-        let ((done, outcome), mtime) = (oneshot::channel(), self.unique_mtime());
+        let (done, outcome) = oneshot::channel();
         let Target { path, overwrite, .. } = &file.target;
-        let waiting = Waiting { file: file.clone(), mtime, done };
+        let waiting = Waiting { file: file.clone(), done };
         match self.lanes.lock().entry((split_dataset(path).0.into(), *overwrite)) {
             Entry::Occupied(lane) => lane.into_mut().push(waiting),
             Entry::Vacant(lane) => {
@@ -70,17 +67,7 @@ impl Batches {
             }
         }
         let stopping = |_| Exception::Retriable("the gateway is stopping".into());
-        // A batch's report counts the files that it stored. If some are missing, the mtime tells
-        // whether the one at this path is this request's.
-        let is_stored = outcome.await.map_err(stopping)??
-            || find(&self.client, path).await?.is_some_and(|entry| entry.mtime == mtime);
-        Ok(if is_stored { Verdict::Stored } else { Verdict::Refused })
-    }
-
-    fn unique_mtime(&self) -> SystemTime {
-        let mut last = self.last_mtime.lock();
-        *last = SystemTime::now().max(*last + Duration::from_nanos(1));
-        *last
+        Ok(outcome.await.map_err(stopping)??)
     }
 
     async fn drain(self: Arc<Self>, lane: Lane) {
@@ -90,9 +77,12 @@ impl Batches {
             let mut batch =
                 self.lanes.lock().get_mut(&lane).map(std::mem::take).unwrap_or_default();
             batch.sort_by(|a, b| a.file.target.path.cmp(&b.file.target.path));
-            let outcome = async { write(writer?, &batch).await }.await;
-            for waiting in batch {
-                let _ = waiting.done.send(outcome.clone());
+            let outcomes = match writer {
+                Ok(writer) => write(writer, &batch).await,
+                Err(error) => batch.iter().map(|_| Err(error.clone())).collect(),
+            };
+            for (waiting, outcome) in batch.into_iter().zip(outcomes) {
+                let _ = waiting.done.send(outcome);
             }
             let mut lanes = self.lanes.lock();
             if lanes.get(&lane).is_none_or(Vec::is_empty) {
@@ -103,21 +93,28 @@ impl Batches {
     }
 }
 
-async fn write(mut writer: Writer, batch: &[Waiting]) -> Outcome {
-    let mut last_dir = "";
-    for Waiting { file, mtime, .. } in batch {
+/// Gives the outcome of each file of the batch.
+async fn write(mut writer: Writer, batch: &[Waiting]) -> Vec<Outcome> {
+    writer.track_each_file();
+    let (mut last_dir, mut added) = ("", Vec::new());
+    for Waiting { file, .. } in batch {
         let Target { path, metadata, .. } = &file.target;
         let (dir, _) = split(path);
         if std::mem::replace(&mut last_dir, dir) != dir {
             writer.start_group();
         }
-        // A bad path fails only its own file. Any other failure comes again from `finish`.
-        let _ =
-            writer.add_with(split_dataset(path).1, metadata.mtime(*mtime), &file.contents).await;
+        // A bad path fails only its own file. After any other failure, nothing more is committed.
+        added.push(writer.add_with(split_dataset(path).1, *metadata, &file.contents).await);
     }
-    match writer.finish().await {
-        // Some of the files may fit by themselves.
-        Err(error) if error.kind() == ErrorKind::QuotaExceeded => Ok(false),
-        outcome => Ok(outcome?.files == batch.len() as u64),
-    }
+    let mut committed = writer.finish_each().await;
+    let outcome = |added: phdfs_client::Result<()>| match added.map(|()| committed.next()) {
+        Ok(Some(Ok(true))) => Ok(Verdict::Stored),
+        Ok(Some(Ok(false))) => Ok(Verdict::AlreadyThere),
+        Ok(None) => unreachable!("every file that was added has an outcome"),
+        Ok(Some(Err(error))) | Err(error) => match error.kind() {
+            ErrorKind::QuotaExceeded => Ok(Verdict::BatchOverQuota),
+            _ => Err(error),
+        },
+    };
+    added.into_iter().map(outcome).collect()
 }

@@ -24,7 +24,9 @@ pub(super) struct Call {
     pub path: String,
     /// The gateway, as the caller named it.
     pub host: Authority,
-    scheme: &'static str,
+    /// The `User-Agent` header.
+    pub agent: String,
+    pub scheme: &'static str,
     uri: Uri,
     /// By name in lower case. An empty value counts as none.
     parameters: HashMap<String, String>,
@@ -49,7 +51,16 @@ impl Call {
             .map_err(|rejection| illegal(&rejection.body_text()))?;
         let parameters = pairs.into_iter().filter(|(_, value)| !value.is_empty());
         let parameters = parameters.map(|(name, value)| (name.to_lowercase(), value)).collect();
-        Ok(Self { path: normal(&decode(path)?), host, scheme, uri: head.uri.clone(), parameters })
+        let agent = head.headers.get(header::USER_AGENT).and_then(|agent| agent.to_str().ok());
+        let agent = agent.unwrap_or_default().to_owned();
+        Ok(Self {
+            path: normal(&decode(path)?),
+            host,
+            agent,
+            scheme,
+            uri: head.uri.clone(),
+            parameters,
+        })
     }
 
     pub fn text(&self, name: &str) -> Option<&str> {
@@ -91,7 +102,7 @@ impl Call {
         words.any(|listed| listed.trim().eq_ignore_ascii_case(word))
     }
 
-    /// Whether this is the second step of an open or create.
+    /// Whether this is the second step of an open, create or append.
     pub fn is_redirected(&self) -> Result<bool> {
         self.flag("data", false)
     }

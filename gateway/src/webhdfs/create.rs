@@ -24,7 +24,7 @@ use super::{
 /// Up to this size, a file is gathered in memory and shares a block with others.
 const MAX_SMALL_FILE_BYTES: usize = 1 << 20;
 /// An upload holds three blocks, so these are smaller than usual.
-const BLOCK_BYTES: usize = 16 << 20;
+pub(super) const BLOCK_BYTES: usize = 16 << 20;
 /// A job may hold its output open while it computes.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 
@@ -42,7 +42,7 @@ fn exists(path: &str) -> Exception {
 impl Target {
     fn of(call: &Call) -> Result<Self> {
         if call.lists("createflag", "append") {
-            return Err(Exception::Unsupported("phdfs does not support appending".into()));
+            return Err(Exception::Unsupported("append with op=APPEND, not createflag".into()));
         }
         let octal = |text: &str| u32::from_str_radix(text, 8).ok().filter(|&mode| mode <= 0o1777);
         let mode = call.parsed("permission", "an octal mode up to 1777", octal)?;
@@ -91,10 +91,15 @@ impl Target {
     }
 }
 
-struct Upload(futures::stream::Fuse<BodyDataStream>);
+/// A request's body.
+pub(super) struct Upload(futures::stream::Fuse<BodyDataStream>);
 
 impl Upload {
-    async fn next(&mut self) -> Result<Option<Bytes>> {
+    pub fn new(body: Body) -> Self {
+        Self(body.into_data_stream().fuse())
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Bytes>> {
         let next = tokio::time::timeout(IDLE_TIMEOUT, self.0.next()).await;
         let next = next.map_err(|_| Exception::Io("the upload was idle for an hour".into()))?;
         next.transpose().map_err(|cause| Exception::Io(format!("the upload broke off: {cause}")))
@@ -126,7 +131,7 @@ pub(super) async fn create(
         target.check(client, false).await?;
     }
     let permit = shared.transfers.enter()?;
-    let (mut body, mut start) = (Upload(body.into_data_stream().fuse()), Vec::new());
+    let (mut body, mut start) = (Upload::new(body), Vec::new());
     while start.len() <= MAX_SMALL_FILE_BYTES
         && let Some(bytes) = body.next().await?
     {
@@ -137,8 +142,12 @@ pub(super) async fn create(
         target.store_alone(client, &start, &mut body).await?;
     } else {
         let file = Arc::new(SmallFile { target, contents: start, _permit: permit });
-        if let Verdict::Refused = user.batches.store(file.clone()).await? {
-            file.target.store_alone(client, &file.contents, &mut body).await?;
+        match user.batches.store(file.clone()).await? {
+            Verdict::Stored => {}
+            Verdict::AlreadyThere => return Err(exists(&file.target.path)),
+            Verdict::BatchOverQuota => {
+                file.target.store_alone(client, &file.contents, &mut body).await?;
+            }
         }
     }
     Ok((StatusCode::CREATED, [(header::LOCATION, call.hadoop_url())]).into_response())

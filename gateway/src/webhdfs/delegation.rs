@@ -10,7 +10,9 @@
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 
-const KIND: &str = "SWEBHDFS delegation";
+/// Hadoop sends a token only to the URLs that its kind is for.
+const TLS_KIND: &str = "SWEBHDFS delegation";
+const PLAIN_KIND: &str = "WEBHDFS delegation";
 /// A number above 127 starts with this, less the count of the big-endian bytes that follow.
 const LONG: u8 = 0x90;
 
@@ -40,12 +42,13 @@ fn take_bytes<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
     input.split_off(..len)
 }
 
-pub(super) fn wrap(user: &str, token: &str, service: &str) -> String {
+pub(super) fn wrap(user: &str, token: &str, service: &str, has_tls: bool) -> String {
+    let kind = if has_tls { TLS_KIND } else { PLAIN_KIND };
     let (mut identifier, mut whole) = (vec![0], Vec::new());
     [user, "", ""].iter().for_each(|text| put_bytes(&mut identifier, text.as_bytes()));
     [0, i64::MAX as u64, 0, 0].into_iter().for_each(|number| put_number(&mut identifier, number));
     put_bytes(&mut whole, &identifier);
-    [token, KIND, service].iter().for_each(|text| put_bytes(&mut whole, text.as_bytes()));
+    [token, kind, service].iter().for_each(|text| put_bytes(&mut whole, text.as_bytes()));
     URL_SAFE_NO_PAD.encode(whole)
 }
 
@@ -54,7 +57,8 @@ pub(super) fn unwrap(delegation: &str) -> Option<String> {
     let whole = URL_SAFE_NO_PAD.decode(delegation).ok()?;
     let input = &mut &whole[..];
     let (_identifier, token, kind) = (take_bytes(input)?, take_bytes(input)?, take_bytes(input)?);
-    String::from_utf8(token.to_vec()).ok().filter(|_| kind == KIND.as_bytes())
+    let is_delegation = [TLS_KIND, PLAIN_KIND].map(str::as_bytes).contains(&kind);
+    String::from_utf8(token.to_vec()).ok().filter(|_| is_delegation)
 }
 
 #[cfg(test)]
@@ -65,7 +69,7 @@ mod tests {
     fn a_token_of_any_length_comes_back_and_a_cut_one_does_not() {
         for len in [1, 127, 128, 255, 256, 70_000] {
             let token = "t".repeat(len);
-            let delegation = wrap(&"u".repeat(len), &token, "");
+            let delegation = wrap(&"u".repeat(len), &token, "", len % 2 == 0);
             assert_eq!(unwrap(&delegation), Some(token));
             assert_eq!(unwrap(&delegation[..delegation.len() / 8 * 4]), None);
         }

@@ -5,6 +5,7 @@
 //! requests that matters, so several gateways can serve one cluster.
 
 mod access;
+mod append;
 mod batches;
 mod blocks;
 mod call;
@@ -14,6 +15,7 @@ mod delegation;
 mod exception;
 mod open;
 mod path;
+mod peer_uid;
 mod status;
 
 use std::{
@@ -28,7 +30,7 @@ use std::{
 use access::Access;
 use axum::{
     Json, Router,
-    extract::{Request, State},
+    extract::{ConnectInfo, Request, State},
     http::{HeaderValue, header},
     response::{IntoResponse, Response},
 };
@@ -48,6 +50,8 @@ const MAX_TRANSFERS: usize = 1024;
 /// Uploads that are too large to share a block, each of which holds its own.
 const MAX_LARGE_UPLOADS: usize = 64;
 const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+/// A job may hold its input open while it computes. Hadoop's client then opens it again by itself.
+const STALL_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 const KEEPALIVE_AFTER: Duration = Duration::from_secs(60);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -102,12 +106,13 @@ impl Limit {
 }
 
 impl Gateway {
-    /// Listens on a loopback address. Every request has the rights of `client`.
+    /// Listens on a loopback address. Requests from this process's own account have the rights of
+    /// `client`. Any other must carry a user's token, which works only if `client` is an admin's.
     pub fn bind(client: Client, address: SocketAddr) -> Result<Self, GatewayError> {
         if !address.ip().to_canonical().is_loopback() {
             return Err(GatewayError::NeedsTls(address));
         }
-        Self::listen(Access::local(client), address, None)
+        Self::listen(|bound| Access::local(client, bound), address, None)
     }
 
     /// Listens with TLS, on any address. Every request must carry a user's token, and has only that
@@ -124,22 +129,34 @@ impl Gateway {
         let mut tls = (*tls.get_inner()).clone();
         tls.alpn_protocols = vec![b"http/1.1".to_vec()];
         let tls = RustlsConfig::from_config(Arc::new(tls));
-        Self::listen(Access::by_token(client), address, Some(tls))
+        Self::listen(|_| Access::by_token(client), address, Some(tls))
     }
 
     fn listen(
-        access: Access,
+        access: impl FnOnce(SocketAddr) -> Access,
         address: SocketAddr,
         tls: Option<RustlsConfig>,
     ) -> Result<Self, GatewayError> {
         let failed = |cause| GatewayError::Listen(address, cause);
         let listener = TcpListener::bind(address).map_err(failed)?;
+        let address = listener.local_addr().map_err(failed)?;
         let shared = Arc::new(Shared {
-            access,
+            access: access(address),
             transfers: Limit::new("transfers", MAX_TRANSFERS),
             large_uploads: Limit::new("large uploads", MAX_LARGE_UPLOADS),
         });
-        Ok(Self { address: listener.local_addr().map_err(failed)?, listener, tls, shared })
+        Self { address, listener, tls, shared }.stall_timeout(STALL_TIMEOUT)
+    }
+
+    /// Sets how long a caller may take none of a response before it is cut off, which frees its
+    /// place among the transfers. The default is 10 minutes.
+    pub fn stall_timeout(self, timeout: Duration) -> Result<Self, GatewayError> {
+        // Each connection inherits this from the listener.
+        let millis = timeout.as_millis().clamp(1, i32::MAX as u128) as u32;
+        match rustix::net::sockopt::set_tcp_user_timeout(&self.listener, millis) {
+            Ok(()) => Ok(self),
+            Err(cause) => Err(GatewayError::Listen(self.address, cause.into())),
+        }
     }
 
     /// Where it listens.
@@ -150,7 +167,8 @@ impl Gateway {
     /// Serves until `stop` is ready, then gives the requests in progress 30 seconds to finish.
     pub async fn serve(self, stop: impl Future<Output = ()>) -> Result<(), GatewayError> {
         let Self { listener, address, tls, shared } = self;
-        let service = Router::new().fallback(respond).with_state(shared).into_make_service();
+        let router = Router::new().fallback(respond).with_state(shared);
+        let service = router.into_make_service_with_connect_info::<SocketAddr>();
         let keepalive = TcpKeepaliveConfig::new().time(KEEPALIVE_AFTER);
         let tcp = TcpConfigAcceptor::new(TcpSocketConfig::new().nodelay(true).keepalive(keepalive));
         let handle = Handle::new();
@@ -175,9 +193,13 @@ impl Gateway {
     }
 }
 
-async fn respond(State(shared): State<Arc<Shared>>, request: Request) -> Response {
+async fn respond(
+    State(shared): State<Arc<Shared>>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    request: Request,
+) -> Response {
     let is_hadoop = request.headers().contains_key("x-hadoop-accept-ez");
-    let mut response = dispatch(&shared, request).await.into_response();
+    let mut response = dispatch(&shared, peer, request).await.into_response();
     if is_hadoop {
         // Its client needs no type, and the 3.5.0 build in Spark lacks the class that parses one.
         response.headers_mut().remove(header::CONTENT_TYPE);
@@ -188,10 +210,10 @@ async fn respond(State(shared): State<Arc<Shared>>, request: Request) -> Respons
     response
 }
 
-async fn dispatch(shared: &Shared, request: Request) -> Result<Response> {
+async fn dispatch(shared: &Shared, peer: SocketAddr, request: Request) -> Result<Response> {
     let (head, body) = request.into_parts();
     let call = Call::parse(&head, shared.access.scheme())?;
-    let user = shared.access.admit(&head, &call).await?;
+    let user = shared.access.admit(&head, &call, peer).await?;
     let op = call.required("op")?.to_ascii_uppercase();
     let json = |value: Value| Json(value).into_response();
     Ok(match (head.method.as_str(), op.as_str()) {
@@ -203,9 +225,10 @@ async fn dispatch(shared: &Shared, request: Request) -> Result<Response> {
         ("GET", "GETFILEBLOCKLOCATIONS") => json(blocks::block_locations(&user, &call).await?),
         ("GET", "GET_BLOCK_LOCATIONS") => json(blocks::located_blocks(&user, &call).await?),
         ("GET", "GETSERVERDEFAULTS") => json(status::server_defaults()),
-        ("GET", "GETHOMEDIRECTORY") => json(json!({ "Path": shared.access.home(&user, &call) })),
+        ("GET", "GETHOMEDIRECTORY") => json(json!({ "Path": user.home(&call) })),
         ("GET", "GETDELEGATIONTOKEN") => json(json!({ "Token": user.delegation(&call) })),
         ("PUT", "CREATE") => create::create(shared, &user, &call, body).await?,
+        ("POST", "APPEND") => append::append(shared, &user, &call, body).await?,
         ("PUT", "MKDIRS") => change::mkdirs(&user.client, &call).await?,
         ("PUT", "RENAME") => change::rename(&user.client, &call).await?,
         ("DELETE", "DELETE") => change::delete(&user.client, &call).await?,

@@ -44,11 +44,20 @@ fn parts(Range { mut start, end }: Range<u64>) -> impl Iterator<Item = Range<u64
     })
 }
 
+/// fsspec checks the status of its first request only, and takes whatever comes after a redirect
+/// for the file's bytes, even an error's text. It reads by length, through Python's `requests`, and
+/// is content with an answer that needs no redirect.
+fn ignores_errors_after_redirect(call: &Call) -> Result<bool> {
+    let is_like_fsspec =
+        call.agent.starts_with("python-requests/") && call.text("length").is_some();
+    Ok(is_like_fsspec && !call.flag("noredirect", false)?)
+}
+
 pub(super) async fn open(shared: &Shared, user: &User, call: &Call) -> Result<Response> {
     let (start, length) = (call.bytes("offset")?.unwrap_or(0), call.bytes("length")?);
     let file = find_file(&user.client, &call.path).await?;
     let size = file.size();
-    if !call.is_redirected()? {
+    if !call.is_redirected()? && !ignores_errors_after_redirect(call)? {
         return call.redirect();
     }
     // Past the end there is nothing. After an error, Hadoop's client takes the file for empty.

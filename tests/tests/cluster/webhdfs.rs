@@ -1,5 +1,8 @@
 //! The gateway over plain HTTP: what Hadoop's own clients, in `hadoop/`, do not reach.
 
+mod callers;
+mod writing;
+
 use std::{net::SocketAddr, time::Duration};
 
 use futures::future::{join_all, select_all};
@@ -98,7 +101,8 @@ async fn each_request_gets_the_answer_that_hdfs_gives() {
         ("GET /ds/..%2Fds?op=GETFILESTATUS", "403 IOException"),
         ("GET /ds", illegal),
         ("GET /ds/other?op=DELETE", unsupported),
-        ("POST /ds/other?op=APPEND", unsupported),
+        ("POST /ds/none?op=APPEND", missing),
+        ("POST /ds/other?op=TRUNCATE", unsupported),
         ("PUT /ds/other?op=SETPERMISSION", unsupported),
         ("PUT /ds/other?op=CREATE", exists),
         ("PUT /ds/other?op=CREATE&createflag=create,append", unsupported),

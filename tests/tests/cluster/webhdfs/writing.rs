@@ -1,0 +1,75 @@
+//! Appends, and creates that race with other changes.
+
+use std::time::Duration;
+
+use futures::future::join_all;
+use phdfs_client::Client;
+use phdfs_gateway::Gateway;
+use phdfs_tests::contents;
+
+use super::{Served, outcome};
+
+async fn append(served: &Served, bytes: Vec<u8>) -> String {
+    outcome(served.request("POST /ds/file?op=APPEND").body(bytes)).await
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_empty_create_and_appends_store_the_parts_in_order_within_the_quota() {
+    let served = Served::start().await;
+    assert_eq!(served.create("/ds/file", "&permission=600", "").await, "201");
+    let parts = [contents(1, 4 << 20), contents(2, (4 << 20) + 1), Vec::new(), contents(3, 7)];
+    for part in &parts {
+        assert_eq!(append(&served, part.clone()).await, "200");
+    }
+    served.client.set_quota_bytes("/ds", Some(9 << 20)).await.unwrap();
+    assert_eq!(append(&served, vec![0; 1 << 20]).await, "403 QuotaExceededException");
+    assert!(served.client.read("/ds/file").await.unwrap() == parts.concat());
+    assert_eq!(served.client.stat("/ds/file").await.unwrap().mode, 0o600);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn of_appends_that_race_each_is_either_kept_or_refused() {
+    let served = Served::start().await;
+    assert_eq!(served.create("/ds/file", "", "").await, "201");
+    let answers = join_all((0..8).map(|n| append(&served, vec![n]))).await;
+    let accepted: Vec<u8> = (0..8).filter(|&n| answers[usize::from(n)] == "200").collect();
+    let mut stored = served.client.read("/ds/file").await.unwrap().to_vec();
+    stored.sort_unstable();
+    assert!(!stored.is_empty() && stored == accepted, "{stored:?} after {answers:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_small_create_applies_once_though_its_batch_has_a_refusal_and_its_path_changes() {
+    let served = Served::start().await;
+    served.store([("taken".into(), b"old".to_vec())]).await;
+    let before = served.client.dataset_info("/ds").await.unwrap().version;
+    // Each round's creates replace one another, so that only the last is there to be seen.
+    let create = |n| {
+        served.create(
+            if n % 2 == 0 { "/ds/same" } else { "/ds/taken/below" },
+            "&overwrite=true",
+            "new",
+        )
+    };
+    let answers = join_all((0..100).map(create)).await;
+    assert!(answers.chunks(2).all(|pair| pair == ["201", "403 ParentNotDirectoryException"]));
+    // Stored a second time, each would have had a commit of its own.
+    let commits = served.client.dataset_info("/ds").await.unwrap().version - before;
+    assert!(commits < 40, "{commits} commits");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn fsspec_is_told_of_a_failed_read_in_the_one_answer_whose_status_it_checks() {
+    let mut served = Served::start().await;
+    served.store([("file".into(), b"bytes".to_vec())]).await;
+    let impatient = served.cluster.config().timeout(Duration::from_secs(1));
+    let client = Client::connect(impatient).await.unwrap();
+    let gateway = Gateway::bind(client, "127.0.0.1:0".parse().unwrap()).unwrap();
+    served.address = gateway.address();
+    tokio::spawn(gateway.serve(std::future::pending()));
+    let http = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+    served.http = http.user_agent("python-requests/2.32").build().unwrap();
+    served.cluster.stop_datanode(0).await;
+    let read = served.request("GET /ds/file?op=OPEN&offset=0&length=5");
+    assert_eq!(outcome(read).await, "403 RetriableException");
+}
