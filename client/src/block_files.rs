@@ -10,8 +10,9 @@ use std::{
 
 use bytes::Bytes;
 use phdfs_common::{
-    format::{Block, Directory, EntryName, FormatError, PlacedPile},
-    ids::FileId,
+    checksum::crc32c,
+    format::{Block, BlockHeader, EntryName, FormatError, ReadAt, Salvage},
+    ids::{BlockId, FileId},
 };
 
 use crate::{
@@ -24,7 +25,7 @@ use crate::{
 pub struct BlockFile {
     path: PathBuf,
     file: File,
-    directory: Directory,
+    salvage: Salvage,
 }
 
 /// A file, or a piece of a large one, as its block describes it.
@@ -49,50 +50,66 @@ pub struct BlockEntry {
     pub is_sound: bool,
 }
 
-type Entries = Vec<(EntryName, Result<Bytes, FormatError>)>;
+fn unreadable(path: &Path, cause: impl Into<FormatError>) -> Error {
+    Detail::BlockFile { path: path.to_owned(), cause: cause.into() }.into()
+}
+
+/// Opens a block file. Where its header is damaged, its name tells which block it is.
+fn open_block(path: &Path) -> Result<(File, BlockId)> {
+    let file = File::open(path).map_err(|cause| unreadable(path, cause))?;
+    let named = || path.file_stem()?.to_str()?.parse().ok();
+    let id = Block(&file).header().ok().map(|header| header.block).or_else(named);
+    Ok((file, id.unwrap_or_else(BlockId::random)))
+}
+
+/// What is wrong with the header or directory of the block at `path`, and what that costs.
+fn damage(path: &Path, salvage: &Salvage) -> Option<Error> {
+    let why = match salvage.damage.as_ref()? {
+        _ if !salvage.has_sound_header => "its header is damaged".to_owned(),
+        cause => format!("{cause}, so files at its end may be lost, or named lost+found/..."),
+    };
+    Some(unreadable(path, FormatError::Partial(why)))
+}
 
 impl BlockFile {
-    /// Reads the block's header and directory.
+    /// Reads the block's header and directory. If they are damaged, it finds the piles that it can
+    /// without them, and [`BlockFile::damage`] says so.
     pub fn open(path: impl Into<PathBuf>) -> Result<Self> {
         let path = path.into();
-        let opened = File::open(&path).map_err(FormatError::from);
-        match opened.and_then(|file| Ok((Block(&file).directory()?, file))) {
-            Ok((directory, file)) => Ok(Self { path, file, directory }),
-            Err(cause) => Err(Detail::BlockFile { path, cause }.into()),
-        }
+        let (file, id) = open_block(&path)?;
+        let salvage = Salvage::of(&[&file], id).map_err(|cause| unreadable(&path, cause))?;
+        Ok(Self { path, file, salvage })
+    }
+
+    /// What is wrong with its header or directory, if anything.
+    pub fn damage(&self) -> Option<Error> {
+        damage(&self.path, &self.salvage)
     }
 
     /// The block's id.
     pub fn id(&self) -> String {
-        self.directory.header.block.to_string()
+        self.salvage.directory.header.block.to_string()
     }
 
     /// Its cluster's id.
     pub fn cluster(&self) -> String {
-        self.directory.header.cluster.to_string()
+        self.salvage.directory.header.cluster.to_string()
     }
 
-    /// Its dataset's path when it was written.
+    /// Its dataset's path when it was written. It is `/lost+found` if the header has lost it.
     pub fn dataset(&self) -> String {
-        format!("/{}", self.directory.header.dataset_name)
-    }
-
-    fn error(&self, cause: FormatError) -> Error {
-        Detail::BlockFile { path: self.path.clone(), cause }.into()
-    }
-
-    fn read(&self, pile: &PlacedPile) -> Result<Entries> {
-        let block = Block(&self.file);
-        let entries =
-            block.names(pile).and_then(|names| Ok(names.into_iter().zip(block.entries(pile)?)));
-        entries.map(Iterator::collect).map_err(|cause| self.error(cause))
+        format!("/{}", self.salvage.directory.header.dataset_name)
     }
 
     /// Reads and checks each pile in turn, and gives its entries.
     pub fn piles(&self) -> impl ExactSizeIterator<Item = Result<Vec<BlockEntry>>> {
-        self.directory.piles.iter().map(|pile| {
-            let table = Block(&self.file).table(pile).map_err(|cause| self.error(cause))?;
-            let entries = self.read(pile)?.into_iter().zip(table.entries()).zip(0..);
+        self.salvage.directory.piles.iter().map(|pile| {
+            let (block, failed) = (Block(&self.file), |cause| unreadable(&self.path, cause));
+            let table = block.table(pile).map_err(failed)?;
+            let (names, damage) = self.salvage.names(&[&self.file], pile, &table);
+            damage.map_or(Ok(()), Err).map_err(failed)?;
+            let contents = block.entries(pile).map_err(failed)?;
+            let entries = names.into_iter().zip(contents).zip(table.entries()).zip(0..);
             let describe = entries.map(|(((name, bytes), placed), entry)| BlockEntry {
                 pile: pile.shape.id.to_string(),
                 entry,
@@ -115,10 +132,10 @@ pub fn find_blocks(path: &Path) -> Result<Vec<PathBuf>> {
     }
     let (mut blocks, mut pending) = (Vec::new(), vec![path.to_owned()]);
     while let Some(dir) = pending.pop() {
-        let unreadable = |cause| Error::local(&dir, cause);
-        for entry in fs::read_dir(&dir).map_err(unreadable)? {
-            let entry = entry.map_err(unreadable)?;
-            if entry.file_type().map_err(unreadable)?.is_dir() {
+        let failed = |cause| Error::local(&dir, cause);
+        for entry in fs::read_dir(&dir).map_err(failed)? {
+            let entry = entry.map_err(failed)?;
+            if entry.file_type().map_err(failed)?.is_dir() {
                 pending.push(entry.path());
             } else if entry.path().extension().is_some_and(|extension| extension == "blk") {
                 blocks.push(entry.path());
@@ -132,8 +149,15 @@ pub fn find_blocks(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(blocks)
 }
 
-/// Where a piece is: its block file, pile and entry, by position.
-type Spot = (usize, usize, usize);
+/// Where a piece lies in one replica.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Spot {
+    /// The position of the block file among those given.
+    replica: usize,
+    offset: u64,
+    len: u32,
+    crc: u32,
+}
 
 /// One writing of one path, and the replicas of its pieces by offset.
 struct Found {
@@ -141,45 +165,87 @@ struct Found {
     pieces: BTreeMap<u64, Vec<Spot>>,
 }
 
+/// The files that some block files hold, by their indexes.
+struct Inventory<'a> {
+    blocks: &'a [PathBuf],
+    files: HashMap<FileId, Found>,
+    /// The first sound header, which tells the dataset.
+    header: Option<BlockHeader>,
+    failures: Vec<Error>,
+}
+
+impl Inventory<'_> {
+    /// Adds a block. `numbers` are the positions of its replicas among the block files.
+    fn add(&mut self, id: BlockId, numbers: &[usize]) -> Result<()> {
+        let path = &self.blocks[numbers[0]];
+        let files: io::Result<Vec<_>> =
+            numbers.iter().map(|&n| File::open(&self.blocks[n])).collect();
+        let files = files.map_err(|cause| unreadable(path, cause))?;
+        let replicas: Vec<_> = files.iter().map(|file| file as &dyn ReadAt).collect();
+        let salvage = match Salvage::of(&replicas, id) {
+            Ok(salvage) => salvage,
+            Err(cause) => {
+                self.failures.push(unreadable(path, cause));
+                return Ok(());
+            }
+        };
+        self.failures.extend(damage(path, &salvage));
+        if salvage.has_sound_header {
+            self.check_dataset(&salvage.directory.header)?;
+        }
+        for pile in &salvage.directory.piles {
+            let table = salvage.table(&replicas, pile);
+            let Ok(table) = table.map_err(|cause| self.failures.push(unreadable(path, cause)))
+            else {
+                continue;
+            };
+            let (names, damage) = salvage.names(&replicas, pile, &table);
+            let unnamed =
+                |cause| format!("{cause}, so some files are in lost+found/{}", pile.shape.id);
+            let damage = damage.map(|cause| FormatError::Partial(unnamed(cause)));
+            self.failures.extend(damage.map(|cause| unreadable(path, cause)));
+            for (name, entry) in names.into_iter().zip(table.entries()) {
+                let new = || Found { name: name.clone(), pieces: BTreeMap::new() };
+                let found = self.files.entry(name.file).or_insert_with(new);
+                found.name.file_size = found.name.file_size.or(name.file_size);
+                let (offset, len, crc) =
+                    (pile.offset + u64::from(entry.offset), entry.len, entry.crc);
+                let spots = numbers.iter().map(|&replica| Spot { replica, offset, len, crc });
+                found.pieces.entry(name.piece_offset).or_default().extend(spots);
+            }
+        }
+        Ok(())
+    }
+
+    fn check_dataset(&mut self, header: &BlockHeader) -> Result<()> {
+        let first = self.header.get_or_insert_with(|| header.clone());
+        if first.dataset == header.dataset {
+            return Ok(());
+        }
+        let (first, other) = (&first.dataset_name, &header.dataset_name);
+        Err(Error::invalid("blocks", format!("they belong to both /{first} and /{other}")))
+    }
+}
+
 /// Unpacks block files of one dataset into `target`, under the paths the files were written with.
 ///
 /// A large file is put together from all the blocks given, and where one replica is damaged
-/// another is used. Of several files with one path, the
-/// last written is taken. What is damaged, incomplete or already in `target` is named in the
-/// report, and does not stop the rest.
+/// another is used. A file whose name is damaged on every replica goes to `lost+found/`. Of several
+/// files with one path, the last written is taken. What is damaged, incomplete or already in
+/// `target` is named in the report, and does not stop the rest.
 pub fn extract_blocks(blocks: &[PathBuf], target: &Path) -> Result<Report> {
-    let mut report = Report::default();
-    let mut files = HashMap::<FileId, Found>::new();
-    let mut first: Option<BlockFile> = None;
+    let mut inventory =
+        Inventory { blocks, files: HashMap::new(), header: None, failures: Vec::new() };
+    let mut replicas = BTreeMap::<BlockId, Vec<usize>>::new();
     for (number, path) in blocks.iter().enumerate() {
-        let block = match BlockFile::open(path) {
-            Ok(block) => block,
-            Err(error) => {
-                report.failures.push(error);
-                continue;
-            }
-        };
-        let dataset = |block: &BlockFile| block.directory.header.dataset;
-        if let Some(other) = first.as_ref().filter(|other| dataset(other) != dataset(&block)) {
-            let why = format!("they belong to both {} and {}", other.dataset(), block.dataset());
-            return Err(Error::invalid("blocks", why));
+        match open_block(path) {
+            Ok((_, id)) => replicas.entry(id).or_default().push(number),
+            Err(error) => inventory.failures.push(error),
         }
-        for (pile_number, pile) in block.directory.piles.iter().enumerate() {
-            let names = Block(&block.file).names(pile);
-            let names = names.map_err(|cause| report.failures.push(block.error(cause)));
-            for (entry, name) in names.into_iter().flatten().enumerate() {
-                let new = || Found { name: name.clone(), pieces: BTreeMap::new() };
-                let found = files.entry(name.file).or_insert_with(new);
-                found.name.file_size = found.name.file_size.or(name.file_size);
-                found.pieces.entry(name.piece_offset).or_default().push((
-                    number,
-                    pile_number,
-                    entry,
-                ));
-            }
-        }
-        first.get_or_insert(block);
     }
+    replicas.iter().try_for_each(|(&id, numbers)| inventory.add(id, numbers))?;
+    let Inventory { files, failures, .. } = inventory;
+    let mut report = Report { failures, ..Report::default() };
 
     let mut files: Vec<Found> = files.into_values().collect();
     // A write that never reached its last piece replaced nothing.
@@ -187,7 +253,7 @@ pub fn extract_blocks(blocks: &[PathBuf], target: &Path) -> Result<Report> {
     files.sort_by(|a, b| a.name.path.cmp(&b.name.path).then(rank(b).cmp(&rank(a))));
     files.dedup_by(|older, newer| older.name.path == newer.name.path);
     files.sort_by_key(|found| found.pieces.values().next().map(|replicas| replicas[0]));
-    let mut reader = PieceReader { blocks, loaded: None };
+    let mut reader = PieceReader { blocks, open: None };
     let mut filesystems = Filesystems::default();
     for found in files {
         let path = target.join(found.name.path.as_str());
@@ -199,23 +265,27 @@ pub fn extract_blocks(blocks: &[PathBuf], target: &Path) -> Result<Report> {
     filesystems.sync().map(|()| report)
 }
 
-/// Reads pieces, a pile at a time.
+/// Reads pieces, and keeps the last block file open.
 struct PieceReader<'a> {
     blocks: &'a [PathBuf],
-    loaded: Option<((usize, usize), Entries)>,
+    open: Option<(usize, File)>,
 }
 
 impl PieceReader<'_> {
-    fn piece(&mut self, (block, pile, entry): Spot) -> io::Result<Bytes> {
-        let (_, entries) = match self.loaded.take_if(|(at, _)| *at == (block, pile)) {
-            Some(loaded) => self.loaded.insert(loaded),
-            None => {
-                let file = BlockFile::open(&self.blocks[block]);
-                let entries = file.and_then(|file| file.read(&file.directory.piles[pile]));
-                self.loaded.insert(((block, pile), entries.map_err(io::Error::other)?))
-            }
+    fn piece(&mut self, Spot { replica, offset, len, crc }: Spot) -> io::Result<Bytes> {
+        let path = &self.blocks[replica];
+        let (_, file) = match self.open.take_if(|(number, _)| *number == replica) {
+            Some(open) => self.open.insert(open),
+            None => self.open.insert((replica, File::open(path)?)),
         };
-        entries[entry].1.as_ref().cloned().map_err(|cause| io::Error::other(cause.to_string()))
+        let mut bytes = vec![0; len as usize];
+        file.read_into(&mut bytes, offset)?;
+        match crc32c(&bytes) == crc {
+            true => Ok(bytes.into()),
+            false => {
+                Err(io::Error::other(format!("its bytes in {path:?} do not match their checksum")))
+            }
+        }
     }
 
     fn sound_piece(&mut self, replicas: &[Spot]) -> io::Result<Bytes> {

@@ -57,8 +57,15 @@ impl Block {
                 let (start, mut blocks) = (Instant::now(), find_blocks(&file)?);
                 if let Some(dataset) = dataset {
                     let name = format!("/{}", dataset.trim_matches('/'));
-                    // One that cannot be opened stays, to be named as a failure.
-                    blocks.retain(|path| !BlockFile::open(path).is_ok_and(|b| b.dataset() != name));
+                    blocks.retain(|path| match BlockFile::open(path) {
+                        Ok(block) if block.dataset() != name => {
+                            // A damaged header may hide that it is one of those wanted.
+                            block.damage().into_iter().for_each(|error| cx.out.fail(error));
+                            false
+                        }
+                        // One that cannot be opened stays, to be named as a failure.
+                        _ => true,
+                    });
                     anyhow::ensure!(!blocks.is_empty(), "{file:?} holds no block of {name}");
                 }
                 let report = extract_blocks(&blocks, &dest)?;
@@ -71,6 +78,7 @@ impl Block {
 fn inspect(out: &Output, block: &BlockFile) -> Result<()> {
     let (id, dataset, cluster) = (block.id(), block.dataset(), block.cluster());
     out.text(format_args!("Block {id} of cluster {cluster}, dataset {dataset}"))?;
+    block.damage().into_iter().for_each(|error| out.fail(error));
     for pile in block.piles() {
         let Some(entries) = out.attempt(pile)? else { continue };
         if let Some(BlockEntry { pile, .. }) = entries.first() {

@@ -86,3 +86,30 @@ fn extract_takes_each_file_from_a_replica_on_which_it_is_sound() {
     offline(&dev, &["extract", "cluster", "out"]).ok();
     assert_same_tree(&dev.path("src"), &dev.path("out"));
 }
+
+#[test]
+fn a_block_that_has_lost_its_last_bytes_or_its_header_still_yields_its_files() {
+    let mut dev = Dev::start(1);
+    write_tree(&dev.path("src"), [("a", "first"), ("b", ""), ("the-last-name", "last")]);
+    dev.run(&["put", "src", "/ds"]).ok();
+    assert!(dev.process.end(Signal::TERM).success());
+    let [block] = blocks(&dev).try_into().unwrap();
+    let sound = fs::read(&block).unwrap();
+
+    fs::write(&block, [&[0; 512], &sound[512..]].concat()).unwrap();
+    offline(&dev, &["extract", "cluster", "headless"]).fails_with("its header is damaged");
+    assert_same_tree(&dev.path("src"), &dev.path("headless"));
+
+    fs::write(&block, &sound[..sound.len() - 100]).unwrap();
+    assert!(offline(&dev, &["inspect", "cluster"]).fails_with("cut short").text().contains(" a\n"));
+    offline(&dev, &["extract", "cluster", "cut"]).fails_with("cut short");
+    assert_eq!(fs::read(dev.path("cut/a")).unwrap(), b"first");
+    assert_eq!(fs::read(dev.path("cut/b")).unwrap(), b"");
+    let unnamed = dev.path("cut/lost+found").read_dir().unwrap().next().unwrap().unwrap().path();
+    assert_eq!(fs::read(unnamed.join("2")).unwrap(), b"last");
+
+    // Another replica has what this one lacks.
+    fs::write(dev.path("cluster/copy.blk"), &sound).unwrap();
+    offline(&dev, &["extract", "cluster", "both"]).ok();
+    assert_same_tree(&dev.path("src"), &dev.path("both"));
+}

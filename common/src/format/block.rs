@@ -8,7 +8,7 @@
 //! footer:     piles u32, "PHDFSEND", crc of the directory and footer u32
 //! ```
 
-use std::{fs::File, io, os::unix::fs::FileExt};
+use std::{fs::File, io, ops::Range, os::unix::fs::FileExt};
 
 use bytes::{BufMut, Bytes};
 
@@ -16,14 +16,16 @@ use super::{EntryName, Fields, FormatError, PileShape, Table, put_text, seal};
 use crate::{
     checksum::crc32c,
     ids::{BlockId, ClusterId, DatasetId, PileId},
-    limits::MAX_BLOCK_PILES,
+    limits::{MAX_BLOCK_BYTES, MAX_BLOCK_PILES},
     path::Label,
 };
 
 const MAGIC: [u8; 8] = *b"PHDFSBLK";
 const END_MAGIC: [u8; 8] = *b"PHDFSEND";
-const HEADER_BYTES: usize = 512;
+pub(super) const HEADER_BYTES: usize = 512;
 const FOOTER_BYTES: usize = 16;
+/// Where a read fails, it is tried again in parts that are 16 times smaller, down to this size.
+const SECTOR_BYTES: usize = 4 << 10;
 
 /// Whose block this is.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -125,6 +127,21 @@ impl ReadAt for [u8] {
     }
 }
 
+impl ReadAt for Vec<u8> {
+    fn size(&self) -> io::Result<u64> {
+        self[..].size()
+    }
+
+    fn read_into(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self[..].read_into(buffer, offset)
+    }
+}
+
+/// The id by which the pile at `offset` goes if its own is lost.
+pub(super) fn stand_in_id(block: BlockId, offset: u64) -> PileId {
+    PileId(block.0 ^ offset)
+}
+
 /// A pile and where it starts in its block.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
@@ -142,9 +159,11 @@ pub struct Directory {
 }
 
 impl Directory {
-    /// Finds a pile by id.
+    /// Finds a pile by its id, or by the stand-in that a recovery gave it because the id was lost
+    /// on the replicas that were up.
     pub fn pile(&self, id: PileId) -> Option<&PlacedPile> {
-        self.piles.iter().find(|pile| pile.shape.id == id)
+        let stand_in = |pile: &PlacedPile| stand_in_id(self.header.block, pile.offset);
+        self.piles.iter().find(|pile| pile.shape.id == id || stand_in(pile) == id)
     }
 }
 
@@ -163,10 +182,52 @@ impl<R: ReadAt + ?Sized> Block<'_, R> {
         BlockHeader::decode(&self.read(0, HEADER_BYTES.min(self.0.size()? as usize))?)
     }
 
+    /// What a header that fails its checks says, for the block that is known to be `block`.
+    pub(super) fn damaged_header(&self, block: BlockId) -> Result<BlockHeader, FormatError> {
+        let (bytes, _) = self.read_leniently(0..HEADER_BYTES as u64);
+        let mut fields = Fields { rest: &bytes[MAGIC.len()..], part: "header" };
+        let format = fields.u32()?;
+        if Fields::sealed(&bytes, "header").is_ok() {
+            return Err(FormatError::UnknownVersion(format));
+        }
+        let (cluster, dataset) = (ClusterId(fields.u64()?), DatasetId(fields.u64()?));
+        fields.u64()?;
+        let unnamed = |_| Label::try_from("lost+found".to_owned());
+        let dataset_name = fields.text().or_else(unnamed).map_err(|_| FormatError::NotABlock)?;
+        let is_known = (1..=BlockHeader::FORMAT).contains(&format);
+        let format = if is_known { format } else { BlockHeader::FORMAT };
+        Ok(BlockHeader { format, cluster, dataset, dataset_name, block })
+    }
+
+    /// Reads a span, with zeros for what cannot be read, and says whether all of it could.
+    pub fn read_leniently(&self, span: Range<u64>) -> (Vec<u8>, bool) {
+        let end = span.end.min(MAX_BLOCK_BYTES);
+        let mut bytes = vec![0; end.saturating_sub(span.start) as usize];
+        let held = self.0.size().unwrap_or(0).saturating_sub(span.start).min(bytes.len() as u64);
+        let is_read = self.read_parts(&mut bytes[..held as usize], span.start, SECTOR_BYTES << 8);
+        (bytes, is_read && span.start + held >= span.end)
+    }
+
+    fn read_parts(&self, buffer: &mut [u8], offset: u64, part_bytes: usize) -> bool {
+        let mut is_read = true;
+        for (part, offset) in buffer.chunks_mut(part_bytes).zip((offset..).step_by(part_bytes)) {
+            if self.0.read_into(part, offset).is_err() {
+                part.fill(0);
+                is_read &=
+                    part_bytes > SECTOR_BYTES && self.read_parts(part, offset, part_bytes / 16);
+            }
+        }
+        is_read
+    }
+
     /// Reads the header and the directory, and checks that they account for every byte.
     pub fn directory(&self) -> Result<Directory, FormatError> {
+        Ok(Directory { header: self.header()?, piles: self.piles()? })
+    }
+
+    /// Reads the directory alone.
+    pub(super) fn piles(&self) -> Result<Vec<PlacedPile>, FormatError> {
         let size = self.0.size()?;
-        let header = self.header()?;
         let from_end = |len: usize| {
             let offset = size.checked_sub(len as u64).ok_or(FormatError::Damaged("directory"))?;
             self.read(offset, len)
@@ -186,7 +247,7 @@ impl<R: ReadAt + ?Sized> Block<'_, R> {
             offset += shape.pile_len() as u64;
         }
         fields.ensure(offset + tail.len() as u64 == size)?;
-        Ok(Directory { header, piles })
+        Ok(piles)
     }
 
     /// Reads a pile's table.

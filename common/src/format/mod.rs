@@ -7,12 +7,14 @@
 mod backup;
 mod block;
 mod pile;
+mod salvage;
 
 use std::io;
 
 pub use backup::{BackupReader, BackupWriter};
 pub use block::{Block, BlockHeader, BlockTail, Directory, PlacedPile, ReadAt};
 pub use pile::{EntryName, Flaw, FlawKind, PileBuilder, PileShape, Table, TableEntry};
+pub use salvage::Salvage;
 
 use crate::{checksum::crc32c, ids::PileId};
 
@@ -28,6 +30,11 @@ pub enum FormatError {
     UnknownVersion(u32),
     #[error("its {0} is damaged or cut short")]
     Damaged(&'static str),
+    /// Only some of it could be read. The text says which, and why.
+    #[error("{0}")]
+    Partial(String),
+    #[error("it has no replica")]
+    NoReplica,
     #[error("entry {entry} of pile {pile} does not match its checksum")]
     BadEntry { pile: PileId, entry: u32 },
     #[error("{0}")]

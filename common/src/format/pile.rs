@@ -15,9 +15,12 @@
 //!
 //! A pile of format 1 has "PIL1" in its shape, and no content hash in its names.
 
+mod rebuild;
+
 use std::ops::Range;
 
 use bytes::{BufMut, Bytes};
+pub(super) use rebuild::RebuiltPile;
 
 use super::{Fields, FormatError, put_text, seal};
 use crate::{
@@ -88,6 +91,13 @@ impl PileShape {
 
     pub(super) fn names_len(&self) -> usize {
         self.names_len as usize
+    }
+
+    /// The bytes that end the pile.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(Self::BYTES);
+        self.encode(&mut bytes);
+        bytes
     }
 
     pub(super) fn encode(&self, bytes: &mut Vec<u8>) {
@@ -233,25 +243,23 @@ pub struct EntryName {
 impl EntryName {
     pub(super) fn decode_all(bytes: &[u8], shape: &PileShape) -> Result<Vec<Self>, FormatError> {
         let mut fields = Fields::checked(bytes, shape.names_crc, "list of names")?;
-        let decode = |_| {
-            Ok(Self {
-                file: FileId(fields.u64()?),
-                written: Timestamp(fields.u64()? as i64),
-                attributes: Attributes {
-                    mtime: Timestamp(fields.u64()? as i64),
-                    mode: fields.u32()?,
-                },
-                group: fields.u32()?,
-                piece_offset: fields.u64()?,
-                file_size: Some(fields.u64()?).filter(|&size| size != NOT_LAST_PIECE),
-                hash: match shape.magic {
-                    MAGIC_V1 => None,
-                    _ => ContentHash::from_stored(fields.array()?),
-                },
-                path: fields.text()?,
-            })
-        };
-        (0..shape.entries).map(decode).collect()
+        (0..shape.entries).map(|_| Self::decode(&mut fields, shape.magic)).collect()
+    }
+
+    fn decode(fields: &mut Fields, magic: [u8; 4]) -> Result<Self, FormatError> {
+        Ok(Self {
+            file: FileId(fields.u64()?),
+            written: Timestamp(fields.u64()? as i64),
+            attributes: Attributes { mtime: Timestamp(fields.u64()? as i64), mode: fields.u32()? },
+            group: fields.u32()?,
+            piece_offset: fields.u64()?,
+            file_size: Some(fields.u64()?).filter(|&size| size != NOT_LAST_PIECE),
+            hash: match magic {
+                MAGIC_V1 => None,
+                _ => ContentHash::from_stored(fields.array()?),
+            },
+            path: fields.text()?,
+        })
     }
 
     fn encode(&self, bytes: &mut Vec<u8>) {
