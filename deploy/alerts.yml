@@ -43,7 +43,7 @@ groups:
         for: 1m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.disk }} on {{ $labels.instance }} is gone or read-only."
+          summary: "{{ $labels.disk }} on {{ $labels.instance }} is not in use, or is read-only. The datanode's log says why."
       - alert: PhdfsNearlyFull
         expr: phdfs_free_bytes / phdfs_capacity_bytes < 0.1 and phdfs_leader == 1
         for: 15m

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use phdfs_common::{
     checksum::crc32c_joined,
-    format::{Block, BlockHeader, EntryName, FormatError, PlacedPile},
+    format::{BlockHeader, EntryName, PlacedPile, ReadAt, Salvage},
     ids::{BlockId, DatasetId, FileId, PileId},
     path::{InnerPath, Label, split_name},
     transport::{Dialer, RemoteBlock},
@@ -49,6 +49,7 @@ pub struct Recovered {
 /// What a block says of itself.
 struct Index {
     header: BlockHeader,
+    has_sound_header: bool,
     piles: Vec<(NewPile, Vec<(EntryName, Piece)>)>,
     failures: Vec<Error>,
 }
@@ -57,37 +58,45 @@ struct Index {
 fn read_index(
     dialer: &Dialer,
     BlockLocation { block, replicas, .. }: &BlockLocation,
+    is_forced: bool,
 ) -> Result<Index> {
-    let replicas: Vec<_> =
-        replicas.iter().map(|peer| RemoteBlock { dialer, peer, block: *block }).collect();
+    let remotes: Vec<_> =
+        replicas.iter().map(|peer| RemoteBlock::new(dialer, peer, *block)).collect();
+    let replicas: Vec<_> = remotes.iter().map(|replica| replica as &dyn ReadAt).collect();
     let bad = |cause: String| Error::from(Refusal::BadBlock { block: *block, cause });
-    fn first<T>(
-        replicas: &[RemoteBlock],
-        read: impl Fn(Block<RemoteBlock>) -> Result<T, FormatError>,
-    ) -> Result<T, String> {
-        let none = Err("it has no replica".to_owned());
-        replicas
-            .iter()
-            .fold(none, |found, r| found.or_else(|_| read(Block(r)).map_err(|e| e.to_string())))
-    }
-    let directory = first(&replicas, |block| block.directory()).map_err(bad)?;
-    let mut index = Index { header: directory.header, piles: Vec::new(), failures: Vec::new() };
-    for (number, placed @ PlacedPile { shape, .. }) in directory.piles.iter().enumerate() {
-        let table = first(&replicas, |block| block.table(placed));
-        match table.and_then(|table| Ok((table, first(&replicas, |block| block.names(placed))?))) {
-            Ok((table, names)) => {
-                let next = directory.piles.get(number + 1).map_or(PileId(0), |next| next.shape.id);
-                let (id, data_len, entries) = (shape.id, shape.data_len, shape.entries);
-                let pieces = table.entries().iter().zip(0..);
-                let pieces =
-                    pieces.map(|(e, entry)| Piece { pile: id, entry, len: e.len, crc: e.crc });
-                let pile = NewPile { id, data_len, entries, next, is_awaited: true };
-                index.piles.push((pile, names.into_iter().zip(pieces).collect()));
-            }
-            Err(cause) => index.failures.push(bad(format!("pile {}: {cause}", shape.id))),
+    let salvage = Salvage::of(&replicas, *block).map_err(|cause| bad(cause.to_string()))?;
+    let (directory, mut piles, mut failures) = (&salvage.directory, Vec::new(), Vec::new());
+    if let Some(damage) = &salvage.damage {
+        if directory.piles.is_empty() {
+            return Err(bad(damage.to_string()));
         }
+        failures.push(bad(format!("{damage}, so some of its files may be lost or in {SPARE_DIR}")));
     }
-    Ok(index)
+    for (number, placed @ PlacedPile { shape, .. }) in directory.piles.iter().enumerate() {
+        let table = match salvage.table(&replicas, placed) {
+            Ok(table) => table,
+            Err(cause) => {
+                failures.push(bad(format!("pile {}: {cause}", shape.id)));
+                continue;
+            }
+        };
+        let (id, data_len, entries) = (shape.id, shape.data_len, shape.entries);
+        let (names, damage) = salvage.names(&replicas, placed, &table);
+        let unnamed = |cause| bad(format!("pile {id}: {cause}; its files are in {SPARE_DIR}/{id}"));
+        failures.extend(damage.map(unnamed));
+        let next = directory.piles.get(number + 1).map_or(PileId(0), |next| next.shape.id);
+        let pieces = table.entries().iter().zip(0..);
+        let pieces = pieces.map(|(e, entry)| Piece { pile: id, entry, len: e.len, crc: e.crc });
+        let pile = NewPile { id, data_len, entries, next, is_awaited: true };
+        piles.push((pile, names.into_iter().zip(pieces).collect()));
+    }
+    // A block is taken in only once, and a datanode that did not answer may have what is missing.
+    let outage = remotes.iter().find_map(RemoteBlock::outage);
+    if let Some(outage) = outage.filter(|_| !failures.is_empty() && !is_forced) {
+        return Err(bad(outage.to_owned()));
+    }
+    let (header, has_sound_header) = (directory.header.clone(), salvage.has_sound_header);
+    Ok(Index { header, has_sound_header, piles, failures })
 }
 
 /// Where the files of one original dataset go.
@@ -313,14 +322,16 @@ impl Client {
     async fn take_in_strays(&self, progress: Progress, is_forced: bool) -> Result<Recovered> {
         let (homes, waiting, starts, recovered) = Default::default();
         let mut recovery = Recovery { client: self, homes, waiting, starts, recovered };
-        let (mut after, mut unread_blocks) = (None, 0);
+        let (mut after, mut unread_blocks, mut doubtful) = (None, 0, Vec::new());
         loop {
             let page = self.0.namenodes.call(Strays { after }).await?;
             progress.found(page.rows.len() as u64, 0);
             for location in page.rows {
                 let (block, replicas) = (location.block, location.replicas.len() as u8);
                 let dialer = self.0.dialer.clone();
-                match tokio::task::spawn_blocking(move || read_index(&dialer, &location)).await? {
+                let read = move || read_index(&dialer, &location, is_forced);
+                match tokio::task::spawn_blocking(read).await? {
+                    Ok(index) if !index.has_sound_header => doubtful.push((block, replicas, index)),
                     Ok(index) => recovery.adopt(block, replicas, index).await?,
                     Err(error) => {
                         unread_blocks += 1;
@@ -333,6 +344,10 @@ impl Client {
             if page.is_last {
                 break;
             }
+        }
+        // Last, so that a dataset is never named by a damaged header if a sound one names it.
+        for (block, replicas, index) in doubtful {
+            recovery.adopt(block, replicas, index).await?;
         }
         if !is_forced && let unfinished @ Some(_) = self.doubt(unread_blocks).await? {
             return Ok(Recovered { unfinished, ..recovery.recovered });

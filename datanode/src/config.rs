@@ -27,6 +27,9 @@ pub struct Config {
     pub namenodes: Vec<String>,
     /// One directory on each disk.
     pub disks: Vec<PathBuf>,
+    /// Where it notes which disks it has formatted. It must be on none of them. By default it is the
+    /// directory of the config file or, where there is no file, of the certificate.
+    pub state_dir: Option<PathBuf>,
     /// Replicas are spread over racks.
     #[serde(default = "default_rack")]
     pub rack: String,
@@ -80,6 +83,7 @@ impl Config {
             http_listen: None,
             namenodes,
             disks,
+            state_dir: None,
             rack: default_rack(),
             reserve: default_reserve(),
             index_cache_size: default_index_cache_size(),
@@ -89,9 +93,8 @@ impl Config {
         }
     }
 
-    /// Where the worker beside the datanode keeps its scratch files.
-    pub fn worker_dir(&self) -> PathBuf {
-        self.disks.first().map(|disk| disk.join("worker")).unwrap_or_default()
+    pub(crate) fn state_dir(&self) -> &Path {
+        self.state_dir.as_deref().or(self.tls.certificate.parent()).unwrap_or(Path::new("."))
     }
 
     /// Reads a config file. Relative paths in it start from its directory.
@@ -99,6 +102,7 @@ impl Config {
         let (mut config, location) = config::load::<Self>(path)?;
         location.resolve(&mut config.disks)?;
         location.resolve(config.tls.paths_mut())?;
+        location.resolve([config.state_dir.get_or_insert_with(|| ".".into())])?;
         Ok(config)
     }
 }

@@ -65,7 +65,7 @@ fn roles(request: &Request) -> &'static [Role] {
 
 impl Gate {
     pub fn new(store: Arc<Store>, credentials: Credentials) -> Self {
-        let audit = AuditLog::new(store.disks[0].dir());
+        let audit = AuditLog::new(store.first_disk().dir());
         let grants = Mutex::new(LruCache::sparse(REMEMBERED));
         let datasets = Mutex::new(LruCache::sparse(REMEMBERED));
         Self { store, credentials, audit, grants, datasets }
@@ -161,7 +161,15 @@ impl Gate {
             return Ok(dataset);
         }
         let store = self.store.clone();
-        let read = move || Block(&*store.file(block)?).header().map_err(|e| bad_block(block)(&e));
+        let read = move || match Block(&*store.file(block)?).header() {
+            Ok(header) => Ok(header),
+            // Mending writes the header again, from what the namenode knows.
+            Err(_) if !store.is_salvaged(block) => {
+                store.set_damaged(block, true);
+                Err(Refusal::AwaitsRepair(block))
+            }
+            Err(cause) => Err(bad_block(block)(&cause)),
+        };
         let header = tokio::task::spawn_blocking(read).await.unwrap_or(Err(Refusal::Stopping))?;
         self.datasets.lock().put(block, header.dataset);
         Ok(header.dataset)

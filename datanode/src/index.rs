@@ -10,10 +10,12 @@ use std::{
 use lru::LruCache;
 use parking_lot::Mutex;
 use phdfs_common::{
-    format::{Block, FormatError, Table},
+    format::{Block, PlacedPile, Table},
     ids::{BlockId, PileId},
-    wire::datanode::EntryRead,
+    wire::{Refusal, datanode::EntryRead},
 };
+
+use crate::store::bad_block;
 
 /// What the cache itself spends on a table.
 const OVERHEAD_BYTES: usize = 176;
@@ -90,21 +92,21 @@ impl IndexCache {
         self.cached.lock().tables.get(&(block, pile)).cloned()
     }
 
-    /// A pile's index, read from `file` if need be, or `None` if the block has no such pile.
+    /// A pile's index, read from `file` if need be, or `None` if `find` finds no such pile there.
     pub fn get(
         &self,
         file: &File,
         block: BlockId,
         pile: PileId,
-    ) -> Result<Option<Arc<PileIndex>>, FormatError> {
+        find: impl FnOnce() -> Result<Option<PlacedPile>, Refusal>,
+    ) -> Result<Option<Arc<PileIndex>>, Refusal> {
         if let Some(index) = self.cached(block, pile) {
             return Ok(Some(index));
         }
-        let directory = Block(file).directory()?;
-        let Some(placed) = directory.pile(pile) else { return Ok(None) };
+        let Some(placed) = find()? else { return Ok(None) };
         let index = Arc::new(PileIndex {
             offset: placed.offset,
-            table: Block(file).table(placed)?,
+            table: Block(file).table(&placed).map_err(|cause| bad_block(block)(&cause))?,
             read_ahead_at: Mutex::default(),
         });
 

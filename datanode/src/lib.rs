@@ -1,7 +1,10 @@
 //! The phdfs datanode: it stores blocks, serves their entries, and passes blocks down pipelines.
 
 mod config;
+mod directories;
 mod disk;
+mod disk_list;
+mod false_alarms;
 mod gate;
 mod heartbeat;
 mod index;

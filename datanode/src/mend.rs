@@ -1,65 +1,155 @@
-//! Rebuilding a damaged replica from the sound parts of all replicas.
+//! Building the best replica that can be had from the sound parts of all replicas.
 //!
 //! Each entry and each index has its own checksum, so a block can be made whole even if every
-//! replica is damaged, as long as they are damaged in different places. Only the flawed parts cross
-//! the network, and the old replica is replaced only by one that has no flaw.
-
-use std::io::Write;
+//! replica is damaged, as long as they are damaged in different places. If some part is sound
+//! nowhere, the result still has all the other parts, and is marked as damaged. That is how the
+//! sound files of such a block keep their replication. A part is only ever replaced by one that
+//! matches its checksum, and a datanode that has a replica fetches only the parts that it lacks.
 
 use phdfs_common::{
-    format::{Block, BlockTail, PlacedPile, ReadAt},
+    format::{Block, BlockHeader, BlockTail, Flaw, FlawKind, PlacedPile, ReadAt, Salvage},
     ids::BlockId,
     transport::{Dialer, RemoteBlock},
-    wire::{Peer, Refusal},
+    wire::{Peer, Refusal, heartbeat::BlockDescription},
 };
 
 use crate::store::{Store, bad_block};
 
-/// Blocks, on a thread of the runtime.
+/// Rebuilds this datanode's replica, or makes one. Blocks, on a thread of the runtime.
 pub(crate) fn mend(
     store: &Store,
     dialer: &Dialer,
     block: BlockId,
     peers: &[Peer],
+    description: &BlockDescription,
 ) -> Result<(), Refusal> {
     let bad = bad_block(block);
-    let own = store.reopen(block).ok();
-    let remotes: Vec<_> = peers.iter().map(|peer| RemoteBlock { dialer, peer, block }).collect();
+    let is_this_block =
+        |replica: &dyn ReadAt| !Block(replica).header().is_ok_and(|header| header.block != block);
+    let own = store.reopen(block).ok().filter(|own| is_this_block(&**own));
+    let sources: Vec<_> = peers.iter().map(|peer| RemoteBlock::new(dialer, peer, block)).collect();
     let mut replicas: Vec<&dyn ReadAt> = own.iter().map(|own| &**own as &dyn ReadAt).collect();
-    replicas.extend(remotes.iter().map(|remote| remote as &dyn ReadAt));
+    let others = sources.iter().map(|source| source as &dyn ReadAt);
+    replicas.extend(others.filter(|&replica| is_this_block(replica)));
 
-    let directories = replicas.iter().filter_map(|&replica| Block(replica).directory().ok());
-    let directory = { directories }.find(|directory| directory.header.block == block);
-    let directory = directory.ok_or_else(|| bad(&"no replica has a sound header and directory"))?;
-    let mut draft = store.draft_replacement(block)?;
-    let mut write = |bytes: &[u8]| draft.file.write_all(bytes).map_err(|cause| bad(&cause));
-    write(&directory.header.encode())?;
-    let mut tail = BlockTail::default();
-    for pile in &directory.piles {
-        let lost = || bad(&format!("a part of pile {} is damaged on every replica", pile.shape.id));
-        write(&sound_pile(pile, &replicas).ok_or_else(lost)?)?;
-        tail.push(&pile.shape);
+    if replicas.is_empty() {
+        store.announce_salvaged(block);
+        return Err(bad(&"no replica can be opened"));
     }
-    write(&tail.finish())?;
-    store.publish(draft).map_err(|cause| bad(&cause))?;
-    tracing::info!("mended block {block}");
+    let mut bytes = overlay(&replicas);
+    // Where nothing can be made of the bytes, they are kept and copied as they are.
+    let salvage = Salvage::of(&replicas, block).ok();
+    let has_sound_index = salvage.as_ref().is_some_and(|salvage| salvage.damage.is_none());
+    let is_sound = salvage.is_some_and(|mut salvage| {
+        if !salvage.has_sound_header {
+            salvage.directory.header = BlockHeader {
+                cluster: store.identity.cluster,
+                dataset: description.dataset,
+                dataset_name: description.dataset_name.clone(),
+                ..salvage.directory.header
+            };
+        }
+        rebuild(&mut bytes, salvage, &replicas, description)
+    });
+    // What a datanode that did not answer holds may be the very part that is missing.
+    if !is_sound && let Some(outage) = sources.iter().find_map(RemoteBlock::outage) {
+        return Err(bad(&outage));
+    }
+
+    let is_unchanged = own.is_some_and(|own| {
+        let (old, is_readable) = Block(&*own).read_leniently(0..own.size().unwrap_or(0));
+        // Bytes that the disk fails to give may come back, so they are given up only for a gain.
+        old == bytes && (is_readable || !is_sound)
+    });
+    if is_unchanged {
+        store.set_damaged(block, !is_sound);
+    } else {
+        let mut draft = store.draft_replacement(block)?;
+        draft.write(&bytes)?;
+        if !has_sound_index || !is_sound {
+            store.keep_in_trash(block);
+        }
+        store.publish(draft, is_sound)?;
+    }
+    if is_sound {
+        tracing::info!("mended block {block}");
+    } else {
+        tracing::warn!("a part of block {block} is damaged on every replica; the rest is kept");
+        store.announce_salvaged(block);
+    }
     Ok(())
 }
 
-/// Goes round the replicas twice, since entries can be checked only once the table is sound.
-fn sound_pile(pile: &PlacedPile, replicas: &[&dyn ReadAt]) -> Option<Vec<u8>> {
-    let mut bytes = replicas.iter().find_map(|&replica| Block(replica).pile(pile).ok())?;
-    for replica in replicas.iter().cycle().skip(1).take(2 * replicas.len()) {
-        let flaws = pile.shape.flaws(&bytes);
+/// The bytes of the first replica, and then those of longer ones where it is cut short.
+fn overlay(replicas: &[&dyn ReadAt]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for &replica in replicas {
+        let rest = bytes.len() as u64..replica.size().unwrap_or(0);
+        bytes.extend(Block(replica).read_leniently(rest).0);
+    }
+    bytes
+}
+
+/// Replaces what it can of the flawed parts of a block, and says whether it is then all sound.
+fn rebuild(
+    bytes: &mut Vec<u8>,
+    mut salvage: Salvage,
+    replicas: &[&dyn ReadAt],
+    description: &BlockDescription,
+) -> bool {
+    overwrite(bytes, 0, &salvage.directory.header.encode());
+    let is_complete = salvage.complete(description, bytes);
+    let (mut tail, mut is_sound) = (BlockTail::default(), is_complete);
+    let mut end = salvage.directory.header.encode().len();
+    for pile in &salvage.directory.piles {
+        // The names and shape of a pile whose id is lost have no checksum to go by.
+        let has_id = salvage.has_id(pile);
+        let start = pile.offset as usize;
+        end = start + pile.shape.pile_len();
+        if has_id {
+            let shape = pile.shape.to_bytes();
+            overwrite(bytes, end - shape.len(), &shape);
+        }
+        is_sound &= mend_pile(pile, bytes.get_mut(start..).unwrap_or_default(), replicas, has_id);
+        tail.push(&pile.shape);
+    }
+    if is_complete {
+        bytes.truncate(end);
+        bytes.extend(tail.finish());
+    }
+    is_sound
+}
+
+fn overwrite(bytes: &mut Vec<u8>, offset: usize, part: &[u8]) {
+    bytes.resize(bytes.len().max(offset + part.len()), 0);
+    bytes[offset..][..part.len()].copy_from_slice(part);
+}
+
+/// Replaces the flawed parts of the pile at the start of `bytes`, and says whether it is then sound.
+fn mend_pile(pile: &PlacedPile, bytes: &mut [u8], replicas: &[&dyn ReadAt], has_id: bool) -> bool {
+    let flaws_in = |bytes: &[u8]| -> Vec<Flaw> {
+        let can_check =
+            |flaw: &Flaw| has_id || !matches!(flaw.kind, FlawKind::Names | FlawKind::Shape);
+        pile.shape.flaws(bytes).into_iter().filter(can_check).collect()
+    };
+    let mut flaws = flaws_in(bytes);
+    // Twice round, since entries can be checked only once the table is sound.
+    for replica in replicas.iter().chain(replicas) {
         if flaws.is_empty() {
             break;
         }
-        for flaw in flaws {
-            let offset = pile.offset + flaw.bytes.start as u64;
-            if replica.read_into(&mut bytes[flaw.bytes], offset).is_err() {
-                break;
+        let mut trial = bytes[..bytes.len().min(pile.shape.pile_len())].to_vec();
+        for flaw in &flaws {
+            if let Some(part) = trial.get_mut(flaw.bytes.clone()) {
+                // A part that cannot be read fails its checksum below.
+                let _ = replica.read_into(part, pile.offset + flaw.bytes.start as u64);
             }
         }
+        let left = flaws_in(&trial);
+        for mended in flaws.into_iter().filter(|flaw| !left.contains(flaw)) {
+            bytes[mended.bytes.clone()].copy_from_slice(&trial[mended.bytes]);
+        }
+        flaws = left;
     }
-    pile.shape.flaws(&bytes).is_empty().then_some(bytes)
+    flaws.is_empty()
 }

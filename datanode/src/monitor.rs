@@ -1,7 +1,7 @@
 //! A datanode's readiness and metrics, and what its heartbeats say of its load.
 
 use std::{
-    sync::{Arc, Weak},
+    sync::{Arc, Weak, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -87,6 +87,7 @@ impl Probe for Vitals {
     fn measure(&self, sheet: &mut Sheet) {
         let Some(store) = self.store.upgrade() else { return };
         sheet.gauge("replicas", "The blocks on this datanode", store.len() as u64);
+        sheet.counter("scrubs", "Replicas read in full to check them", store.scrubs.load(Relaxed));
         let disks = store.disks.iter();
         let disks: Vec<_> =
             disks.map(|disk| (disk.dir().to_string_lossy(), disk.space())).collect();

@@ -1,6 +1,12 @@
 //! Starting and stopping a datanode.
 
-use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    io,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use phdfs_common::{
     monitor::HttpServer,
@@ -28,6 +34,8 @@ pub enum StartError {
     Credentials(#[from] CredentialsError),
     #[error("cannot use the disk {}: {cause}", dir.display())]
     Disk { dir: PathBuf, cause: io::Error },
+    #[error("no disk can be used: {}", .0.join("; "))]
+    NoDisk(Vec<String>),
     #[error("cannot listen on {address}: {cause}")]
     Listen { address: SocketAddr, cause: io::Error },
     #[error("the config is not valid: {0}")]
@@ -41,6 +49,7 @@ pub struct Datanode {
     address: SocketAddr,
     vitals: Arc<Vitals>,
     shelf: Arc<DiskShelf>,
+    worker_dir: PathBuf,
     tasks: TaskTracker,
     stop: DropGuard,
 }
@@ -62,8 +71,9 @@ impl Datanode {
         }
         let credentials = Credentials::load_as(Role::Datanode, &config.tls)?;
         let (tasks, stop) = (TaskTracker::new(), CancellationToken::new());
-        let store = Arc::new(Store::open(&config, credentials.identity().cluster, tasks.token())?);
-        let shelf = Arc::new(DiskShelf::open(&config, store.identity.node));
+        let store = Arc::new(Store::open(&config, credentials.identity(), tasks.token())?);
+        let shelf = Arc::new(DiskShelf::open(&config, &store));
+        let worker_dir = store.first_disk().dir().join("worker");
         let (address, listener) = Listener::bind(config.listen, &credentials)
             .and_then(|listener| Ok((listener.local_addr()?, listener)))
             .map_err(|cause| StartError::Listen { address: config.listen, cause })?;
@@ -78,8 +88,7 @@ impl Datanode {
             scrubber.clone(),
             tasks.clone(),
             stop.clone(),
-        )
-        .map_err(|cause| StartError::Disk { dir: config.disks[0].clone(), cause })?;
+        );
         let orders = Arc::new(orders);
 
         let advertised = config.advertise.unwrap_or_else(|| address.to_string());
@@ -112,12 +121,17 @@ impl Datanode {
         tasks.spawn(vitals.monitor.clone().serve(listener, stop.clone(), handler));
         tasks.spawn(http.serve(vitals.monitor.routes(vitals.clone()), stop.clone()));
         tracing::info!("the datanode is listening on {address}");
-        Ok(Self { address, vitals, shelf, tasks, stop: stop.drop_guard() })
+        Ok(Self { address, vitals, shelf, worker_dir, tasks, stop: stop.drop_guard() })
     }
 
     /// The bound address.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Where its worker keeps scratch files.
+    pub fn worker_dir(&self) -> &Path {
+        &self.worker_dir
     }
 
     /// What its worker fills.

@@ -35,6 +35,9 @@ const MAX_WAITING_JOBS: usize = 256;
 const COPY_PART_BYTES: u64 = 1 << 20;
 /// A log position that nothing was deleted under is written down at most this often.
 const SAVE_EVERY: Duration = Duration::from_secs(10);
+const AUTHORITY: &str = "authority";
+/// It is written to this many disks, so that it outlasts the loss of one.
+const AUTHORITY_COPIES: usize = 2;
 
 pub(crate) struct Orders {
     store: Arc<Store>,
@@ -63,12 +66,17 @@ impl Orders {
         scrubber: Arc<Scrubber>,
         jobs: TaskTracker,
         stop: CancellationToken,
-    ) -> io::Result<Self> {
+    ) -> Self {
         let none =
             Authority { cluster: store.identity.cluster, lineage: 0, term: 0, applied_index: 0 };
-        let newest = Mutex::new((store.disks[0].load("authority")?.unwrap_or(none), None));
+        let noted = store.disks.iter().filter(|disk| disk.is_up()).filter_map(|disk| {
+            let unreadable = |error: &io::Error| tracing::warn!("cannot read {error}");
+            disk.load::<Authority>(AUTHORITY).inspect_err(unreadable).ok()?
+        });
+        let newest = noted.max_by_key(|noted| (noted.lineage, noted.term, noted.applied_index));
+        let newest = Mutex::new((newest.unwrap_or(none), None));
         let places = Arc::new(Semaphore::new(MAX_WAITING_JOBS));
-        Ok(Self {
+        Self {
             store,
             dialer,
             newest,
@@ -77,7 +85,7 @@ impl Orders {
             turns: Semaphore::new(JOBS_AT_ONCE),
             jobs,
             stop,
-        })
+        }
     }
 
     /// Says whether `authority` is to be believed.
@@ -106,8 +114,10 @@ impl Orders {
         let is_overdue = newest.1.is_none_or(|saved| saved.elapsed() >= SAVE_EVERY);
         if !orders.is_empty() || (is_overdue && authority != newest.0) {
             // On a full disk this fails, and deleting is then the only way to make room.
-            if let Err(error) = self.store.disks[0].save("authority", &authority) {
-                tracing::warn!("cannot note the namenode's log position: {error}");
+            for disk in self.store.writable_disks().take(AUTHORITY_COPIES) {
+                if let Err(error) = disk.save(AUTHORITY, &authority) {
+                    tracing::warn!("cannot note the namenode's log position: {error}");
+                }
             }
             newest.1 = Some(Instant::now());
         }
@@ -134,9 +144,10 @@ impl Orders {
                 Order::Verify(block) => {
                     own.verify(block).await.map(|()| own.store.announce_verified(block))
                 }
-                Order::Mend { block, from, .. } => {
+                Order::Mend { block, from, description } => {
                     let (store, dialer) = (own.store.clone(), own.dialer.clone());
-                    let mended = spawn_blocking(move || mend(&store, &dialer, block, &from));
+                    let mended =
+                        spawn_blocking(move || mend(&store, &dialer, block, &from, &description));
                     mended.await.unwrap_or(Err(Refusal::Stopping))
                 }
                 Order::Delete(_) => Ok(()),

@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use phdfs_common::{
-    format::{Block, BlockTail, FormatError, ReadAt},
+    format::{Block, BlockTail, ReadAt},
     ids::{BlockId, PileId},
     limits::{MAX_PILE_DATA_BYTES, MAX_READ_BYTES},
     transport::{Stream, TransportError},
@@ -12,7 +12,10 @@ use phdfs_common::{
 };
 use tokio::task::spawn_blocking;
 
-use crate::store::{Store, bad_block};
+use crate::{
+    read::Reader,
+    store::{Store, bad_block},
+};
 
 /// Answers a `ReadRaw` request.
 pub(crate) async fn serve_raw(
@@ -43,6 +46,7 @@ pub(crate) async fn serve_raw(
 /// Sends one pile of a replica as a block of its own: its length, and then its bytes.
 pub(crate) async fn serve_copy(
     store: Arc<Store>,
+    reader: Arc<Reader>,
     block: BlockId,
     pile: PileId,
     mut stream: Stream,
@@ -52,15 +56,12 @@ pub(crate) async fn serve_copy(
     }
     let copy = move || {
         let file = store.file(block)?;
-        let read = || {
-            let directory = Block(&*file).directory()?;
-            let placed = directory.pile(pile).ok_or(FormatError::Damaged("directory"))?;
-            let mut tail = BlockTail::default();
-            tail.push(&placed.shape);
-            let bytes = Block(&*file).pile(placed)?.into();
-            Ok::<_, FormatError>([directory.header.encode(), bytes, tail.finish()])
-        };
-        read().map_err(|cause| bad_block(block)(&cause))
+        let found = reader.directories.find(&file, block, pile)?;
+        let (header, placed) = found.ok_or(Refusal::NoSuchEntry { block, pile, entry: 0 })?;
+        let mut tail = BlockTail::default();
+        tail.push(&placed.shape);
+        let bytes = Block(&*file).pile(&placed).map_err(|cause| bad_block(block)(&cause))?;
+        Ok([header.encode(), bytes.into(), tail.finish()])
     };
     let parts = match spawn_blocking(copy).await.unwrap_or(Err(Refusal::Stopping)) {
         Ok(parts) => parts,

@@ -25,6 +25,7 @@ use spans::{is_near, read_spans};
 use tokio::task::spawn_blocking;
 
 use crate::{
+    directories::Directories,
     index::{IndexCache, PileIndex},
     scrub::Scrubber,
     shelf::DiskShelf,
@@ -50,6 +51,7 @@ pub(crate) struct Reader {
     store: Arc<Store>,
     shelf: Arc<DiskShelf>,
     scrubber: Arc<Scrubber>,
+    pub directories: Directories,
     indexes: IndexCache,
     buffers: BufferPool,
 }
@@ -104,6 +106,7 @@ impl Reader {
         index_cache_bytes: usize,
     ) -> Self {
         Self {
+            directories: Directories::new(store.clone()),
             store,
             shelf,
             scrubber,

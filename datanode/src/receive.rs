@@ -4,7 +4,7 @@
 //! length and checksum match, and the draft reads as the block it claims to be, is it synced and
 //! given its name. Only then is the writer answered.
 
-use std::{fs::File, io::Write, ops::Range, sync::Arc};
+use std::{fs::File, ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use phdfs_common::{
@@ -154,7 +154,7 @@ fn write_to_disk(
     let mut draft = store.draft(block)?;
     let (mut written, mut started) = (0, 0);
     while let ToDisk::Bytes(bytes) = parts.blocking_recv().ok_or(Refusal::Stopping)? {
-        draft.file.write_all(&bytes).map_err(|cause| bad(&cause))?;
+        draft.write(&bytes)?;
         written += bytes.len();
         if written - started >= WRITEBACK_BYTES {
             let end = written - written % WRITEBACK_BYTES;
@@ -166,7 +166,7 @@ fn write_to_disk(
     if (header.cluster, header.block) != (store.identity.cluster, block) {
         return Err(bad(&"its header names another cluster or block"));
     }
-    store.publish(draft).map_err(|cause| bad(&cause))
+    store.publish(draft, true)
 }
 
 /// Only a hint. It does not wait, so any error of the disk is left for the fsync to report.

@@ -3,24 +3,26 @@
 //! A replica is read in full when its turn in the background comes, when a read of it fails, when
 //! it is about to be copied, and when asked. One that is damaged is reported, and goes on serving
 //! its sound entries until the namenode has it mended or replaced.
+//!
+//! A reader's report of damage is checked too, unless that reader has raised too many false alarms.
 
 use std::{
-    collections::HashSet,
+    collections::HashMap,
     fs::File,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
 use phdfs_common::{
-    format::{Block, FlawKind},
+    format::{Block, FlawKind, Salvage},
     ids::BlockId,
     wire::{Refusal, datanode::Inspection},
 };
 use rustix::fs::{Advice, fadvise};
 use tokio::{sync::Semaphore, task::spawn_blocking, time::sleep};
 
-use crate::store::Store;
+use crate::{false_alarms::FalseAlarms, store::Store};
 
 /// So that inspections leave the disks to readers.
 const INSPECTIONS_AT_ONCE: usize = 2;
@@ -34,18 +36,24 @@ const LISTING_SHARE: u32 = 200;
 pub(crate) struct Scrubber {
     store: Arc<Store>,
     turns: Semaphore,
-    suspects: Mutex<HashSet<BlockId>>,
+    /// Each with the caller who reported it, unless the datanode has its own reason.
+    suspects: Mutex<HashMap<BlockId, Option<String>>>,
+    pub false_alarms: FalseAlarms,
 }
 
 /// Reads every byte of a replica from the disk itself. Blocks.
 fn examine(file: &File, block: BlockId) -> Inspection {
     let _ = fadvise(file, 0, None, Advice::DontNeed);
-    let directory = Block(file).directory().ok().filter(|found| found.header.block == block);
-    let mut inspection = Inspection { is_sound: directory.is_some(), piles: Vec::new() };
-    for pile in directory.into_iter().flat_map(|directory| directory.piles) {
-        let flaws = Block(file).pile(&pile).map(|bytes| pile.shape.flaws(&bytes));
-        inspection.is_sound &= flaws.as_ref().is_ok_and(Vec::is_empty);
-        let Ok(flaws) = flaws else { continue };
+    let salvage = Salvage::of(&[file], block).ok();
+    let Some(salvage) = salvage.filter(|found| found.directory.header.block == block) else {
+        return Inspection::default();
+    };
+    let mut inspection = Inspection { is_sound: salvage.damage.is_none(), piles: Vec::new() };
+    for pile in salvage.directory.piles {
+        let span = pile.offset..pile.offset + pile.shape.pile_len() as u64;
+        let (bytes, is_readable) = Block(file).read_leniently(span);
+        let flaws = pile.shape.flaws(&bytes);
+        inspection.is_sound &= is_readable && flaws.is_empty();
         if flaws.iter().all(|flaw| flaw.kind != FlawKind::Table) {
             let entries = flaws.iter().filter_map(|flaw| match flaw.kind {
                 FlawKind::Entry(entry) => Some(entry),
@@ -59,7 +67,8 @@ fn examine(file: &File, block: BlockId) -> Inspection {
 
 impl Scrubber {
     pub fn new(store: Arc<Store>) -> Self {
-        Self { store, turns: Semaphore::new(INSPECTIONS_AT_ONCE), suspects: Mutex::default() }
+        let (suspects, false_alarms) = Default::default();
+        Self { store, turns: Semaphore::new(INSPECTIONS_AT_ONCE), suspects, false_alarms }
     }
 
     /// Checks a replica now, and tells the namenodes if that changes what they know.
@@ -68,17 +77,35 @@ impl Scrubber {
         let store = self.store.clone();
         let inspected = spawn_blocking(move || {
             let inspection = examine(&*store.reopen(block)?, block);
-            store.set_damaged(block, !inspection.is_sound);
+            store.scrubs.fetch_add(1, Relaxed);
+            match store.is_damaged(block) && !inspection.is_sound {
+                true => store.announce_damaged(block),
+                false => store.set_damaged(block, !inspection.is_sound),
+            }
             Ok(inspection)
         });
         inspected.await.unwrap_or(Err(Refusal::Stopping))
     }
 
-    /// Has a replica checked soon, unless it is already known to be damaged.
-    pub fn suspect(&self, block: BlockId) {
+    /// Has a replica checked soon, unless it is already known to be damaged. `reporter` is the
+    /// caller who says that it is, or `None` if the datanode has its own reason.
+    pub fn suspect(&self, block: BlockId, reporter: Option<&str>) {
         let mut suspects = self.suspects.lock();
-        if suspects.len() < MAX_SUSPECTS && !self.store.is_damaged(block) {
-            suspects.insert(block);
+        if suspects.len() < MAX_SUSPECTS && self.is_worth_a_check(block, reporter) {
+            suspects.entry(block).or_insert_with(|| reporter.map(str::to_owned));
+        }
+    }
+
+    fn is_worth_a_check(&self, block: BlockId, reporter: Option<&str>) -> bool {
+        !self.store.is_damaged(block)
+            && reporter.is_none_or(|reporter| self.false_alarms.is_believed(reporter))
+    }
+
+    async fn scrub(&self, block: BlockId, reporter: Option<&str>) {
+        match (self.inspect(block).await, reporter) {
+            (Ok(found), Some(reporter)) if found.is_sound => self.false_alarms.count(reporter),
+            (Ok(_), _) => {}
+            (Err(refusal), _) => tracing::debug!("did not scrub: {refusal}"),
         }
     }
 
@@ -97,17 +124,17 @@ impl Scrubber {
                 list_at =
                     Instant::now() + (start.elapsed() * LISTING_SHARE).min(60 * LONGEST_ROUND);
             }
-            let mut due = std::mem::take(&mut *self.suspects.lock());
+            let suspects = std::mem::take(&mut *self.suspects.lock());
+            for (block, reporter) in suspects {
+                if self.is_worth_a_check(block, reporter.as_deref()) {
+                    self.scrub(block, reporter.as_deref()).await;
+                }
+            }
             if scrubbed_at.elapsed() >= turn
                 && let Some(next) = self.store.block_after(last)
             {
                 (last, scrubbed_at) = (next, Instant::now());
-                due.insert(next);
-            }
-            for block in due {
-                if let Err(refusal) = self.inspect(block).await {
-                    tracing::debug!("did not scrub: {refusal}");
-                }
+                self.scrub(next, None).await;
             }
         }
     }

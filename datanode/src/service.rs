@@ -48,21 +48,27 @@ impl Service {
             Request::ReadSlot(read) => self.reader.clone().serve_slot(read, stream).await,
             Request::SuspectCopy { dataset, pile } => {
                 // Answered once a damaged copy is gone, so that the next try does not meet it.
-                let checked = spawn_blocking(move || self.shelf.check((dataset, pile))).await;
+                let check = move || {
+                    let false_alarms = &self.scrubber.false_alarms;
+                    if false_alarms.is_believed(&caller.name) && self.shelf.check((dataset, pile)) {
+                        false_alarms.count(&caller.name);
+                    }
+                };
+                let checked = spawn_blocking(check).await;
                 stream.send_last(&checked.map_err(|_| Refusal::Stopping)).await
             }
             Request::CopyPile { block, pile } => {
-                serve_copy(self.store.clone(), block, pile, stream).await
+                serve_copy(self.store.clone(), self.reader.clone(), block, pile, stream).await
             }
             Request::Inspect(block) => stream.send_last(&self.scrubber.inspect(block).await).await,
             Request::Suspect(block) => {
-                self.scrubber.suspect(block);
+                self.scrubber.suspect(block, Some(&caller.name));
                 stream.send_last(&Ok::<_, Refusal>(())).await
             }
             Request::ReadRaw { block, offset, len } => {
-                if caller.role == Role::Datanode {
-                    // Its replica is damaged, so this one matters more than it did.
-                    self.scrubber.suspect(block);
+                if caller.role == Role::Datanode && offset == 0 {
+                    // It has begun to mend its replica, so this one matters more than it did.
+                    self.scrubber.suspect(block, None);
                 }
                 let span = offset..offset.saturating_add(len.into());
                 serve_raw(self.store.clone(), block, span, stream).await

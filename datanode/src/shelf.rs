@@ -13,7 +13,7 @@ use std::{
     fs::{self, File},
     io::{self, Write},
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, Weak},
 };
 
 use bytes::Bytes;
@@ -28,6 +28,7 @@ use phdfs_common::{
 use crate::{
     Config,
     open_files::{OpenFiles, open_files},
+    store::Store,
 };
 
 const MAX_OPEN_PILES: u64 = 65_536;
@@ -49,6 +50,8 @@ struct Share {
 
 pub(crate) struct DiskShelf {
     node: NodeId,
+    /// Weak, because a stop waits until the disks are let go.
+    store: Weak<Store>,
     dirs: Vec<PathBuf>,
     reserve_bytes: u64,
     shares: Mutex<HashMap<DatasetId, Share>>,
@@ -69,10 +72,10 @@ fn named<T: std::str::FromStr>(dir: &Path) -> impl Iterator<Item = (T, PathBuf)>
 
 impl DiskShelf {
     /// Finds what earlier runs cached. What cannot be listed is loaded again.
-    pub fn open(config: &Config, node: NodeId) -> Self {
+    pub fn open(config: &Config, store: &Arc<Store>) -> Self {
         let dirs: Vec<_> = config.disks.iter().map(|disk| disk.join("slots")).collect();
         let mut shares = HashMap::<DatasetId, Share>::new();
-        for (disk, dir) in dirs.iter().enumerate() {
+        for (disk, dir) in dirs.iter().enumerate().filter(|(disk, _)| store.disks[*disk].is_up()) {
             for (dataset, dir) in named(dir) {
                 let piles = &mut shares.entry(dataset).or_default().piles;
                 for (pile, path) in named(&dir) {
@@ -87,7 +90,8 @@ impl DiskShelf {
             }
         }
         Self {
-            node,
+            node: store.identity.node,
+            store: Arc::downgrade(store),
             dirs,
             reserve_bytes: config.reserve.as_u64(),
             shares: Mutex::new(shares),
@@ -132,30 +136,33 @@ impl DiskShelf {
         self.supplier.lock().clone()
     }
 
-    /// Reads all of a pile, and drops it unless it is sound. This blocks.
-    pub fn check(&self, at: (DatasetId, PileId)) {
-        let Some(cached) = self.find(at) else { return };
+    /// Reads all of a pile, and drops it unless it is sound. Says whether it was. This blocks.
+    pub fn check(&self, at: (DatasetId, PileId)) -> bool {
+        let Some(cached) = self.find(at) else { return false };
         let is_sound = || {
             let file = self.file(at, cached)?;
             let directory = Block(&*file).directory()?;
             let placed = directory.pile(at.1).ok_or(FormatError::Damaged("directory"))?;
             Ok::<_, FormatError>(placed.shape.flaws(&Block(&*file).pile(placed)?).is_empty())
         };
-        if !is_sound().unwrap_or(false) && self.find(at).is_some() {
+        let is_sound = is_sound().unwrap_or(false);
+        if !is_sound && self.find(at).is_some() {
             tracing::warn!("the cached pile {:?} is damaged, and dropped", self.path(at, cached));
             let _ = self.remove(at);
             self.count(at.0, |traffic| traffic.losses += 1);
         }
+        is_sound
+    }
+
+    /// The free bytes of a disk, if it can be written to.
+    fn free_bytes(&self, disk: usize) -> Option<u64> {
+        Some(self.store.upgrade()?.disks[disk].space().ok()?.free)
     }
 
     /// A disk with room, which is never the last room for a replica.
     fn choose_disk(&self, pile: PileId) -> io::Result<usize> {
-        let has_room = |&disk: &usize| {
-            let dir = &self.dirs[disk];
-            let stats = fs::create_dir_all(dir).ok().and_then(|()| rustix::fs::statvfs(dir).ok());
-            let needed = self.reserve_bytes.saturating_add(2 * MAX_BLOCK_BYTES);
-            stats.is_some_and(|stats| stats.f_bavail * stats.f_frsize >= needed)
-        };
+        let needed = self.reserve_bytes.saturating_add(2 * MAX_BLOCK_BYTES);
+        let has_room = |&disk: &usize| self.free_bytes(disk).is_some_and(|free| free >= needed);
         let (disks, first) = (self.dirs.len(), (pile.0 >> 32) as usize);
         let found = (first..first + disks).map(|turn| turn % disks).find(has_room);
         found.ok_or_else(|| io::Error::new(io::ErrorKind::StorageFull, "no disk has room"))
@@ -177,7 +184,8 @@ impl Shelf for DiskShelf {
         let mut outcome = Ok(());
         for (dataset, share) in dropped {
             share.piles.values().for_each(|cached| drop(self.open.lock().pop(&cached.id)));
-            for dir in &self.dirs {
+            let dirs = self.dirs.iter().enumerate();
+            for (_, dir) in dirs.filter(|(disk, _)| self.free_bytes(*disk).is_some()) {
                 let removed = unless_gone(fs::remove_dir_all(dir.join(dataset.to_string())));
                 outcome = outcome.and(removed);
             }

@@ -3,19 +3,20 @@
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     fs::{self, File},
-    io,
+    io::{self, Write},
     path::PathBuf,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
 
 use parking_lot::Mutex;
 use phdfs_common::{
-    ids::{BlockId, ClusterId, NodeId},
+    ids::BlockId,
     limits::MAX_BLOCK_BYTES,
+    transport::Identity,
     wire::{Refusal, heartbeat::BlockEvent},
 };
 use rustix::io::Errno;
@@ -24,7 +25,8 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::{
     Config, StartError,
-    disk::{Disk, DiskIdentity},
+    disk::{Contents, Disk, DiskIdentity},
+    disk_list::DiskList,
     open_files::{OpenFiles, open_files},
 };
 
@@ -38,6 +40,11 @@ pub(crate) type Event = (BlockId, BlockEvent);
 pub(crate) struct Store {
     pub identity: DiskIdentity,
     pub disks: Vec<Disk>,
+    /// How many times a replica has been read in full to check it.
+    pub scrubs: AtomicU64,
+    disk_list: Mutex<DiskList>,
+    /// Why each disk is down, as it was last logged.
+    complaints: Mutex<HashMap<usize, String>>,
     reserve_bytes: u64,
     next_disk: AtomicUsize,
     replicas: Mutex<Replicas>,
@@ -50,6 +57,8 @@ pub(crate) struct Store {
 struct Replicas {
     disk_of: BTreeMap<BlockId, usize>,
     damaged: HashSet<BlockId>,
+    /// The damaged ones that have all that could be had from the other replicas.
+    salvaged: HashSet<BlockId>,
     listeners: Vec<mpsc::Sender<Event>>,
 }
 
@@ -62,7 +71,16 @@ impl Replicas {
     fn remove(&mut self, block: BlockId) {
         self.disk_of.remove(&block);
         self.damaged.remove(&block);
+        self.salvaged.remove(&block);
         self.announce((block, BlockEvent::Removed));
+    }
+
+    /// Adds a replica that is known to be damaged. That is announced first, so that no namenode
+    /// counts on it for even a moment.
+    fn add_damaged(&mut self, block: BlockId, disk: usize) {
+        self.damaged.insert(block);
+        self.announce((block, BlockEvent::Damaged));
+        self.add(block, disk);
     }
 
     fn announce(&mut self, event: Event) {
@@ -78,6 +96,20 @@ pub(crate) struct Draft {
     path: PathBuf,
 }
 
+impl Draft {
+    /// Appends bytes. A disk that runs out of room is refused as full.
+    pub fn write(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
+        self.file.write_all(bytes).map_err(write_failure(self.block))
+    }
+}
+
+fn write_failure(block: BlockId) -> impl Fn(io::Error) -> Refusal {
+    move |cause| match cause.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Refusal::DisksFull,
+        _ => bad_block(block)(&cause),
+    }
+}
+
 impl Drop for Draft {
     fn drop(&mut self) {
         // What cannot be removed now is removed at the next start.
@@ -90,53 +122,87 @@ pub(crate) fn bad_block(block: BlockId) -> impl Fn(&dyn std::fmt::Display) -> Re
 }
 
 impl Store {
+    /// Attaches the disks that can be used. It fails only if none can, or another process has one.
     pub fn open(
         config: &Config,
-        cluster: ClusterId,
+        certified: &Identity,
         running: TaskTrackerToken,
     ) -> Result<Self, StartError> {
-        let on = |dir: &std::path::Path| {
-            let dir = dir.to_owned();
-            move |cause| StartError::Disk { dir, cause }
-        };
-        let mut disks = Vec::new();
-        let mut owners = Vec::new();
-        for dir in &config.disks {
-            let disk = Disk::open(dir).map_err(on(dir))?;
-            owners.push(disk.load::<DiskIdentity>("identity").map_err(on(dir))?);
-            disks.push(disk);
-        }
-        let node = owners.iter().flatten().next().map_or_else(NodeId::random, |owner| owner.node);
-        let identity = DiskIdentity { cluster, node };
-        for (disk, owner) in disks.iter().zip(&owners) {
-            let why = match owner {
-                Some(owner) if owner.cluster != cluster => {
-                    format!("it belongs to cluster {}, not {cluster}", owner.cluster)
-                }
-                Some(owner) if owner.node != node => "it belongs to another datanode".into(),
-                _ => continue,
-            };
-            return Err(on(disk.dir())(io::Error::other(why)));
-        }
-        let mut replicas = Replicas::default();
-        for (number, (disk, owner)) in disks.iter().zip(owners).enumerate() {
-            if owner.is_none() {
-                disk.save("identity", &identity).map_err(on(disk.dir()))?;
-            }
-            let blocks = disk.blocks().map_err(on(disk.dir()))?;
-            replicas.disk_of.extend(blocks.into_iter().map(|block| (block, number)));
-            let damaged = disk.damaged_blocks().map_err(on(disk.dir()))?.into_iter();
-            replicas.damaged.extend(damaged.filter(|b| replicas.disk_of.get(b) == Some(&number)));
-        }
-        Ok(Self {
-            identity,
+        let disks: Vec<_> = config.disks.iter().map(|dir| Disk::new(dir)).collect();
+        let disk_list = DiskList::open(config, certified, &disks);
+        let store = Self {
+            identity: disk_list.identity,
             disks,
+            scrubs: AtomicU64::new(0),
+            disk_list: Mutex::new(disk_list),
+            complaints: Mutex::default(),
             reserve_bytes: config.reserve.as_u64(),
             next_disk: AtomicUsize::new(0),
-            replicas: Mutex::new(replicas),
+            replicas: Mutex::default(),
             open: open_files(MAX_OPEN_BLOCKS),
             _running: running,
-        })
+        };
+        let mut failures = Vec::new();
+        for (number, disk) in store.disks.iter().enumerate() {
+            match store.attach(number) {
+                Ok(()) => {}
+                Err(cause) if cause.kind() == io::ErrorKind::ResourceBusy => {
+                    return Err(StartError::Disk { dir: disk.dir().to_owned(), cause });
+                }
+                Err(cause) => failures.push((number, cause)),
+            }
+        }
+        if failures.len() == store.disks.len() {
+            let describe = |(number, cause): &(usize, io::Error)| {
+                format!("{}: {cause}", store.disks[*number].dir().display())
+            };
+            return Err(StartError::NoDisk(failures.iter().map(describe).collect()));
+        }
+        failures.iter().for_each(|(number, cause)| store.complain(*number, cause));
+        Ok(store)
+    }
+
+    /// Takes a disk into use, with its replicas.
+    fn attach(&self, number: usize) -> io::Result<()> {
+        let (disk, mut list) = (&self.disks[number], self.disk_list.lock());
+        // A disk that could not be put on the list would be formatted again whenever it is missing.
+        let may_format = || Ok(list.is_new(disk.dir()) && list.save().map(|()| true)?);
+        let Contents { blocks, damaged } = disk.attach(self.identity, may_format)?;
+        list.note_formatted(disk.dir());
+        if !list.is_saved()
+            && let Err(error) = list.save()
+        {
+            tracing::warn!("{error}");
+        }
+
+        let (damaged, mut replicas) = (HashSet::<_>::from_iter(damaged), self.replicas.lock());
+        for block in blocks {
+            match replicas.disk_of.contains_key(&block) {
+                // It was made again on another disk while this one was down.
+                true => {}
+                false if damaged.contains(&block) => replicas.add_damaged(block, number),
+                false => replicas.add(block, number),
+            }
+        }
+        Ok(())
+    }
+
+    fn complain(&self, number: usize, cause: &io::Error) {
+        let cause = cause.to_string();
+        if self.complaints.lock().insert(number, cause.clone()).as_ref() != Some(&cause) {
+            tracing::error!("going on without the disk {:?}: {cause}", self.disks[number].dir());
+        }
+    }
+
+    /// The disks that can be written to, in the order of the config.
+    pub fn writable_disks(&self) -> impl Iterator<Item = &Disk> {
+        self.disks.iter().filter(|disk| disk.space().is_ok())
+    }
+
+    /// The disk for the datanode's files other than blocks.
+    pub fn first_disk(&self) -> &Disk {
+        let readable = || self.disks.iter().find(|disk| disk.is_up());
+        self.writable_disks().next().or_else(readable).unwrap_or(&self.disks[0])
     }
 
     /// Every replica now, and the changes from here on. The channel closes if it overflows.
@@ -169,6 +235,10 @@ impl Store {
         self.replicas.lock().damaged.contains(&block)
     }
 
+    pub fn is_salvaged(&self, block: BlockId) -> bool {
+        self.replicas.lock().salvaged.contains(&block)
+    }
+
     pub fn set_damaged(&self, block: BlockId, is_damaged: bool) {
         let mut replicas = self.replicas.lock();
         let Some(&disk) = replicas.disk_of.get(&block) else { return };
@@ -180,15 +250,40 @@ impl Store {
             tracing::warn!("block {block} in {:?} is damaged", self.disks[disk].dir());
             let _ = File::create(mark);
         } else if !is_damaged && replicas.damaged.remove(&block) {
+            replicas.salvaged.remove(&block);
             replicas.announce((block, BlockEvent::Mended));
             drop(replicas);
             let _ = fs::remove_file(mark);
         }
     }
 
+    /// Forgets the replicas on a disk that has gone, and attaches it again if it is back.
+    fn reattach(&self, number: usize) {
+        let disk = &self.disks[number];
+        if disk.detach() {
+            let mut replicas = self.replicas.lock();
+            let lost = replicas.disk_of.iter().filter(|(_, home)| **home == number);
+            for block in lost.map(|(block, _)| *block).collect::<Vec<_>>() {
+                replicas.remove(block);
+                self.open.lock().pop(&block);
+            }
+        }
+        match self.attach(number) {
+            Ok(()) => {
+                self.complaints.lock().remove(&number);
+                tracing::info!("the disk {:?} is in use", disk.dir());
+            }
+            Err(cause) => self.complain(number, &cause),
+        }
+    }
+
     /// Brings the list of replicas into line with the disks. A disk that fails to list has none.
     pub fn reconcile(&self) {
         for (number, disk) in self.disks.iter().enumerate() {
+            if !disk.is_up() {
+                self.reattach(number);
+                continue;
+            }
             let present: HashSet<_> = disk.blocks().unwrap_or_default().into_iter().collect();
             let replicas = self.replicas.lock();
             let expected = replicas.disk_of.iter().filter(|(_, home)| **home == number);
@@ -216,9 +311,25 @@ impl Store {
         self.replicas.lock().announce((block, BlockEvent::Verified));
     }
 
+    /// Says again that a replica is damaged. The damage may have grown since it was last mended.
+    pub fn announce_damaged(&self, block: BlockId) {
+        let mut replicas = self.replicas.lock();
+        if replicas.damaged.contains(&block) {
+            replicas.announce((block, BlockEvent::Damaged));
+        }
+    }
+
+    pub fn announce_salvaged(&self, block: BlockId) {
+        let mut replicas = self.replicas.lock();
+        if replicas.damaged.contains(&block) {
+            replicas.salvaged.insert(block);
+            replicas.announce((block, BlockEvent::Salvaged));
+        }
+    }
+
     /// Empties the trash of what is old, and of more where a disk has no room for new blocks.
     pub fn empty_trash(&self, retention: Duration) {
-        for disk in &self.disks {
+        for disk in self.writable_disks() {
             let wanted_bytes = self.reserve_bytes.saturating_add(TRASH_HEADROOM_BYTES);
             if let Err(error) = disk.empty_trash(retention, wanted_bytes) {
                 tracing::warn!("cannot empty the trash in {:?}: {error}", disk.dir());
@@ -231,6 +342,8 @@ impl Store {
         let spaces = self.disks.iter().filter_map(|disk| disk.space().ok());
         let spaces: HashMap<_, _> = spaces.map(|space| (space.filesystem, space)).collect();
         let room = spaces.values().map(|space| space.free.saturating_sub(self.reserve_bytes));
+        // Several disks that each lack room for a block do not add up to one that has it.
+        let room = room.filter(|&bytes| bytes >= MAX_BLOCK_BYTES);
         (spaces.values().map(|space| space.capacity).sum(), room.sum())
     }
 
@@ -270,39 +383,75 @@ impl Store {
             return Err(Refusal::Exists(format!("block {block}")));
         }
         let first = self.next_disk.fetch_add(1, Relaxed);
-        let on_turn = |turn| self.draft_on((first + turn) % self.disks.len(), block);
-        (1..self.disks.len()).fold(on_turn(0), |draft, turn| draft.or_else(|_| on_turn(turn)))
+        let mut refusal = bad_block(block)(&"none of the datanode's disks is there and writable");
+        for disk in (0..self.disks.len()).map(|turn| (first + turn) % self.disks.len()) {
+            match self.draft_on(disk, block) {
+                Ok(draft) => return Ok(draft),
+                // That the working disks are full says more than that another is down.
+                Err(_) if refusal == Refusal::DisksFull => {}
+                Err(other) => refusal = other,
+            }
+        }
+        Err(refusal)
     }
 
-    /// Starts a block that will take the place of a replica.
+    /// Starts a block that will take the place of a replica, if there is one.
     pub fn draft_replacement(&self, block: BlockId) -> Result<Draft, Refusal> {
-        self.draft_on(self.disk_of(block)?, block)
+        self.disk_of(block).map_or_else(|_| self.draft(block), |disk| self.draft_on(disk, block))
     }
 
     fn draft_on(&self, disk: usize, block: BlockId) -> Result<Draft, Refusal> {
-        let bad = |cause: io::Error| bad_block(block)(&cause);
-        if self.disks[disk].space().map_err(bad)?.free < self.reserve_bytes + MAX_BLOCK_BYTES {
+        let free = self.disks[disk].space().map_err(write_failure(block))?.free;
+        if free < self.reserve_bytes.saturating_add(MAX_BLOCK_BYTES) {
             return Err(Refusal::DisksFull);
         }
         let path = self.disks[disk].draft_path(block);
-        Ok(Draft { file: File::create_new(&path).map_err(bad)?, block, disk, path })
+        let file = File::create_new(&path).map_err(write_failure(block))?;
+        Ok(Draft { file, block, disk, path })
     }
 
     /// Syncs the draft and makes it a replica.
-    pub fn publish(&self, draft: Draft) -> io::Result<()> {
-        self.disks[draft.disk].publish(draft.block, &draft.file)?;
-        self.open.lock().pop(&draft.block);
-        self.replicas.lock().add(draft.block, draft.disk);
-        self.set_damaged(draft.block, false);
+    pub fn publish(&self, draft: Draft, is_sound: bool) -> Result<(), Refusal> {
+        let (block, disk) = (draft.block, &self.disks[draft.disk]);
+        if !is_sound {
+            File::create(disk.damage_mark(block)).map_err(write_failure(block))?;
+        }
+        disk.publish(block, &draft.file).map_err(write_failure(block))?;
+        self.open.lock().pop(&block);
+        if is_sound {
+            self.replicas.lock().add(block, draft.disk);
+            self.set_damaged(block, false);
+        } else {
+            self.replicas.lock().add_damaged(block, draft.disk);
+        }
         Ok(())
     }
 
-    pub fn move_to_trash(&self, block: BlockId) -> io::Result<()> {
-        match self.disk_of(block).map_or(Ok(()), |disk| self.disks[disk].move_to_trash(block)) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-            _ => self.replicas.lock().remove(block),
+    /// Keeps a replica that is about to be replaced, if it can, as long as a deleted one is kept.
+    pub fn keep_in_trash(&self, block: BlockId) {
+        if let Ok(disk) = self.disk_of(block) {
+            let _ = self.disks[disk].keep_in_trash(block);
         }
+    }
+
+    pub fn move_to_trash(&self, block: BlockId) -> io::Result<()> {
+        // A disk that was down for a while may have a second copy.
+        for disk in self.disks.iter().filter(|disk| disk.is_up()) {
+            match disk.move_to_trash(block) {
+                Err(error)
+                    if error.kind() != io::ErrorKind::NotFound && self.is_on(block, disk) =>
+                {
+                    return Err(error);
+                }
+                _ => {}
+            }
+        }
+        self.replicas.lock().remove(block);
         self.open.lock().pop(&block);
         Ok(())
+    }
+
+    fn is_on(&self, block: BlockId, disk: &Disk) -> bool {
+        self.disk_of(block).is_ok_and(|home| self.disks[home].dir() == disk.dir())
     }
 }

@@ -161,7 +161,7 @@ impl Cluster {
             let worker = Worker::start(
                 &config.namenodes,
                 &config.tls,
-                &config.worker_dir(),
+                datanode.worker_dir(),
                 datanode.shelf(),
             )
             .await;

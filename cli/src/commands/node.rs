@@ -89,7 +89,7 @@ impl Datanode {
         if let Some(node) = interrupts.unless(starting).await {
             let node = node?;
             let worker =
-                Worker::start(&config.namenodes, &config.tls, &config.worker_dir(), node.shelf())
+                Worker::start(&config.namenodes, &config.tls, node.worker_dir(), node.shelf())
                     .await?;
             interrupts.next().await;
             drop(worker);

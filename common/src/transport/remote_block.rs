@@ -1,6 +1,6 @@
 //! Reading another node's replica as if it were a file.
 
-use std::io;
+use std::{cell::OnceCell, io};
 
 use tokio::runtime::Handle;
 
@@ -12,16 +12,30 @@ use crate::{
 };
 
 /// A replica on a datanode. Reading it blocks, and must be done on a blocking thread of the runtime.
-#[allow(missing_docs)]
 pub struct RemoteBlock<'a> {
-    pub dialer: &'a Dialer,
-    pub peer: &'a Peer,
-    pub block: BlockId,
+    dialer: &'a Dialer,
+    peer: &'a Peer,
+    block: BlockId,
+    outage: OnceCell<String>,
 }
 
-impl RemoteBlock<'_> {
+impl<'a> RemoteBlock<'a> {
+    /// The replica of `block` on `peer`.
+    pub fn new(dialer: &'a Dialer, peer: &'a Peer, block: BlockId) -> Self {
+        Self { dialer, peer, block, outage: OnceCell::new() }
+    }
+
+    /// Why the datanode failed to answer, if it ever did. It is asked nothing after that, and what
+    /// could not be read from it may well be sound.
+    pub fn outage(&self) -> Option<&str> {
+        self.outage.get().map(String::as_str)
+    }
+
     /// Fills `buffer`, and gives the replica's size.
     fn fetch(&self, buffer: &mut [u8], offset: u64) -> io::Result<u64> {
+        if let Some(outage) = self.outage() {
+            return Err(io::Error::other(outage));
+        }
         let request = Request::ReadRaw { block: self.block, offset, len: buffer.len() as u32 };
         let exchange = async {
             let mut stream = self.dialer.open(Role::Datanode, &self.peer.address).await?;
@@ -32,7 +46,16 @@ impl RemoteBlock<'_> {
             }
             Ok::<_, TransportError>(size)
         };
-        Handle::current().block_on(exchange).map_err(io::Error::other)?.map_err(io::Error::other)
+        let cause = match Handle::current().block_on(exchange) {
+            Ok(Ok(size)) => return Ok(size),
+            Ok(Err(damage @ (Refusal::BadBlock { .. } | Refusal::NoSuchBlock(_)))) => {
+                return Err(io::Error::other(damage));
+            }
+            Ok(Err(refusal)) => refusal.to_string(),
+            Err(error) => error.to_string(),
+        };
+        let outage = format!("the datanode at {} does not answer: {cause}", self.peer.address);
+        Err(io::Error::other(self.outage.get_or_init(|| outage).clone()))
     }
 }
 

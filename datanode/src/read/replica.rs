@@ -11,7 +11,7 @@ use phdfs_common::{
 };
 
 use super::{OpenPile, Reach, Reader, Source, wanted_bytes};
-use crate::{gate::Barred, index::PileIndex, store::bad_block};
+use crate::{gate::Barred, index::PileIndex};
 
 struct FromReplicas {
     barred: Barred,
@@ -32,8 +32,8 @@ impl Source for FromReplicas {
             }
             Reach::Disk => {
                 let file = reader.store.file(block)?;
-                let index = reader.indexes.get(&file, block, pile);
-                index.map_err(|cause| bad_block(block)(&cause))?.map(|index| (file, index))
+                let find = || Ok(reader.directories.find(&file, block, pile)?.map(|found| found.1));
+                reader.indexes.get(&file, block, pile, find)?.map(|index| (file, index))
             }
         };
         let no_entry = |entry| Refusal::NoSuchEntry { block, pile, entry };
@@ -59,7 +59,10 @@ impl Source for FromReplicas {
         refusal: Refusal,
         _: usize,
     ) -> usize {
-        reader.scrubber.suspect(pile.block);
+        // Asking for what the block never held is no sign of damage, and anyone can do it.
+        if matches!(refusal, Refusal::BadBlock { .. }) {
+            reader.scrubber.suspect(pile.block, None);
+        }
         self.reply.failures.push((self.piles, refusal));
         self.piles += 1;
         wanted_bytes(pile)

@@ -8,6 +8,7 @@ use std::{iter, sync::Arc};
 use bytes::Bytes;
 use phdfs_common::{
     checksum::{CHUNK_BYTES, crc32c},
+    format::Block,
     ids::DatasetId,
     shelf::Miss,
     transport::{Stream, TransportError},
@@ -50,8 +51,11 @@ impl Source for FromShelf {
             }
             Reach::Disk => {
                 let file = reader.shelf.file(at, cached).map_err(|cause| bad(&cause))?;
-                let index = reader.indexes.get(&file, cached.id, read.pile);
-                index.map_err(|cause| bad(&cause))?.map(|index| (file, index))
+                let find = || {
+                    let directory = Block(&*file).directory().map_err(|cause| bad(&cause))?;
+                    Ok(directory.pile(read.pile).copied())
+                };
+                reader.indexes.get(&file, cached.id, read.pile, find)?.map(|index| (file, index))
             }
         };
         found.ok_or_else(|| bad(&"its copy lacks the pile"))

@@ -7,6 +7,7 @@ use std::{
 
 use phdfs_common::{
     ids::{BlockId, NodeId},
+    limits::MAX_BLOCK_BYTES,
     wire::{
         Peer,
         heartbeat::{BlockEvent, Heartbeat, Order},
@@ -14,7 +15,7 @@ use phdfs_common::{
     },
 };
 
-use super::{Liveness, throughput::Throughput};
+use super::{Liveness, salvage::Salvages, throughput::Throughput};
 
 const DELETES_PER_HEARTBEAT: usize = 1024;
 
@@ -49,6 +50,11 @@ impl Datanode {
         liveness.now.saturating_duration_since(self.heard_at) < liveness.dead_after
     }
 
+    /// Whether it has working disks, and no room for a block on any.
+    pub fn is_full(&self) -> bool {
+        self.capacity_bytes > 0 && self.free_bytes < MAX_BLOCK_BYTES
+    }
+
     pub fn is_damaged(&self, block: BlockId) -> bool {
         self.damaged.contains(&block)
     }
@@ -67,6 +73,7 @@ pub(crate) struct Datanodes {
     pub(super) unsettled: HashSet<BlockId>,
     /// Every reported block that the state does not know is among these.
     unexamined: HashSet<BlockId>,
+    pub(super) salvages: Salvages,
     pub throughput: Throughput,
 }
 
@@ -173,6 +180,7 @@ impl Datanodes {
             _ => return false,
         }
         for &(block, event) in &heartbeat.events {
+            self.salvages.note(block, id, event);
             match event {
                 BlockEvent::Added => self.add_replica(block, id),
                 BlockEvent::Removed => self.remove_replica(block, id),

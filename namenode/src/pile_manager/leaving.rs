@@ -49,8 +49,12 @@ impl PileManager {
     }
 
     fn lacks_replicas(&self, block: BlockId, liveness: Liveness) -> bool {
+        // Where no replica is sound, one that has the sound parts of all is the best there can be.
+        let live = self.datanodes.holders(block).filter(|node| node.is_live(liveness));
+        let is_salvaged = self.datanodes.salvages.is_done(block, live);
         let counts = |node: &&Datanode| {
-            node.is_live(liveness) && !node.is_damaged(block) && !self.is_leaving(node)
+            let is_good = is_salvaged || !node.is_damaged(block);
+            node.is_live(liveness) && is_good && !self.is_leaving(node)
         };
         // One replica will do for a deleted dataset, and for a block that awaits a recovery.
         let dataset = self.blocks.get(&block).and_then(|row| self.datasets.get(&row.dataset));

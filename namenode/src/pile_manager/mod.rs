@@ -8,6 +8,7 @@ mod datanodes;
 mod leaving;
 mod placement;
 mod repair;
+mod salvage;
 #[cfg(test)]
 mod simulation;
 mod throughput;
@@ -128,6 +129,7 @@ impl PileManager {
             self.datanodes.unsettled.insert(id);
         } else {
             self.datanodes.disown(id);
+            self.datanodes.salvages.forget(id);
         }
     }
 
@@ -200,7 +202,13 @@ impl PileManager {
         let usable = self.staying(liveness).filter(|node| !avoid.contains(&node.peer.node));
         let chosen = placement::choose(usable.collect(), Vec::new(), replication.into(), random);
         let (needed, usable) = (min_replicas(replication), chosen.len() as u8);
-        if usable < needed { Err(Refusal::TooFewDatanodes { needed, usable }) } else { Ok(chosen) }
+        if usable >= needed {
+            return Ok(chosen);
+        }
+        match self.staying(liveness).filter(|node| node.is_full()).count() as u64 {
+            0 => Err(Refusal::TooFewDatanodes { needed, usable }),
+            full => Err(Refusal::DatanodesFull { needed, usable, full }),
+        }
     }
 
     pub fn check(&self, only: Option<&Label>, liveness: Liveness) -> Result<Health> {

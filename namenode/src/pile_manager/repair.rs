@@ -5,7 +5,8 @@
 //! which one goes, and only then is that datanode told to delete it.
 //!
 //! A damaged replica does not count. It is replaced by a copy on another datanode, since its disk
-//! may be failing, and where that cannot be done it is mended from the others.
+//! may be failing, and where that cannot be done it is mended from the others. A block with no
+//! sound replica is [salvaged](super::salvage).
 
 use std::{
     collections::{HashMap, HashSet},
@@ -44,13 +45,14 @@ enum JobKind {
     ReceiveFrom(NodeId),
     Verify,
     Mend,
+    Salvage,
 }
 
 impl Job {
     fn source(&self) -> Option<NodeId> {
         match self.kind {
             JobKind::ReceiveFrom(source) => Some(source),
-            JobKind::Verify | JobKind::Mend => None,
+            JobKind::Verify | JobKind::Mend | JobKind::Salvage => None,
         }
     }
 
@@ -70,6 +72,10 @@ struct Holders<'a> {
     expected: Vec<&'a Datanode>,
     /// Those on live datanodes that are decommissioned. They are none of the above.
     leaving: Vec<&'a Datanode>,
+    /// How many there are on the datanodes that are live or may yet come back, damaged or not.
+    awaited: usize,
+    /// Each of the damaged ones has the sound parts of all.
+    is_salvaged: bool,
     /// What the namenode knows of the block, for a datanode that is to mend it.
     describe: &'a dyn Fn() -> BlockDescription,
 }
@@ -90,6 +96,7 @@ impl PileManager {
     pub fn step_down(&mut self) {
         self.repairs.jobs.clear();
         self.repairs.moves.clear();
+        self.datanodes.salvages = Default::default();
         self.datanodes.withdraw_orders(|_| true);
         // Every member hears of checks, and they vouched for the trims of the one that asked.
         self.datanodes.forget_checks();
@@ -134,10 +141,16 @@ impl PileManager {
                 Step::Settled => {
                     self.datanodes.unsettled.remove(&block);
                     self.repairs.moves.remove(&block);
+                    self.datanodes.salvages.forget(block);
                 }
                 Step::Decide(node) => trims.push((block, node)),
                 Step::Delete(node) => self.order(node, Order::Delete(block)),
                 Step::Start(kind, targets, orders) => {
+                    if let JobKind::Salvage = kind {
+                        let live = self.datanodes.holders(block).filter(|n| n.is_live(liveness));
+                        let sources = live.map(|node| node.peer.node).collect();
+                        self.datanodes.salvages.start(block, sources, &targets);
+                    }
                     let job = Job { started: liveness.now, kind, targets };
                     job.add_to(&mut load);
                     orders.into_iter().for_each(|(node, order)| self.order(node, order));
@@ -184,6 +197,7 @@ impl PileManager {
                 JobKind::ReceiveFrom(_) => !node.holds(block),
                 JobKind::Verify => !node.verified.contains(&block) && !node.is_damaged(block),
                 JobKind::Mend => node.is_damaged(block),
+                JobKind::Salvage => self.datanodes.salvages.awaits(block, node.peer.node),
             };
             let can_send = |node: &Datanode| node.holds(block) && !node.is_damaged(block);
             let is_running = liveness.now.saturating_duration_since(job.started)
@@ -226,7 +240,10 @@ impl PileManager {
             piles: row.piles.clone(),
             data_bytes: row.data_bytes,
         };
-        let holders = Holders { sound, damaged, expected, leaving, describe };
+        let answering = self.datanodes.holders(block).filter(|node| node.is_live(liveness));
+        let is_salvaged = self.datanodes.salvages.is_done(block, answering);
+        let awaited = awaited.count();
+        let holders = Holders { sound, damaged, expected, leaving, awaited, is_salvaged, describe };
 
         // A trim is called off only for a datanode that is given up. Should that one return, it can
         // count as a keeper only after a check, whose order outranks any older one to delete.
@@ -248,7 +265,7 @@ impl PileManager {
         } else if row.trim.is_some() {
             // The trim is waiting for keepers, and mending is the one way to more that adds no replica.
             holders.replenish(block, holders.expected.len(), Vec::new(), &is_free, random)
-        } else if awaited.count() == wanted {
+        } else if awaited == wanted {
             Step::Settled
         } else {
             let moved_from = self.repairs.moves.get(&block).map(|step| step.from);
@@ -266,14 +283,17 @@ impl<'a> Holders<'a> {
         is_free: impl Fn(&Datanode) -> bool,
         random: &mut fastrand::Rng,
     ) -> Step {
+        let can_send = self.leaving.iter().filter(|node| !node.is_damaged(block));
+        let sources: Vec<_> = self.sound.iter().chain(can_send).copied().collect();
+        if sources.is_empty() {
+            return self.salvage(block, wanted, spare, is_free, random);
+        }
         let racks = self.expected.iter().map(|node| node.rack.as_str()).collect();
         let to = placement::choose(spare, racks, wanted - self.expected.len(), random);
         let mut any_free = |nodes: &[&Datanode]| {
             let free: Vec<_> = nodes.iter().filter(|node| is_free(node)).collect();
             random.choice(free).map(|node| node.peer.node)
         };
-        let can_send = self.leaving.iter().filter(|node| !node.is_damaged(block));
-        let sources: Vec<_> = self.sound.iter().chain(can_send).copied().collect();
         if let Some(source) = any_free(&sources).filter(|_| !to.is_empty()) {
             let targets = to.iter().map(|peer| peer.node).collect();
             return Step::Start(
@@ -283,14 +303,38 @@ impl<'a> Holders<'a> {
             );
         }
         let Some(patient) = any_free(&self.damaged) else { return Step::Wait };
-        let all = self.sound.iter().chain(&self.damaged).chain(&self.leaving);
-        let from: Vec<_> =
-            all.filter(|node| node.peer.node != patient).map(|node| node.peer.clone()).collect();
-        if from.is_empty() {
+        Step::Start(JobKind::Mend, vec![patient], vec![self.mend_order(block, patient)])
+    }
+
+    /// Has every damaged replica take in the sound parts of the others, and makes more such
+    /// replicas until there are `wanted`.
+    fn salvage(
+        &self,
+        block: BlockId,
+        wanted: usize,
+        spare: Vec<&'a Datanode>,
+        is_free: impl Fn(&Datanode) -> bool,
+        random: &mut fastrand::Rng,
+    ) -> Step {
+        let has_source = !self.damaged.is_empty() || !self.leaving.is_empty();
+        if !has_source || !self.damaged.iter().all(|node| is_free(node)) {
             return Step::Wait;
         }
-        let order = Order::Mend { block, from, description: (self.describe)() };
-        Step::Start(JobKind::Mend, vec![patient], vec![(patient, order)])
+        let racks = self.damaged.iter().map(|node| node.rack.as_str()).collect();
+        let new = placement::choose(spare, racks, wanted.saturating_sub(self.awaited), random);
+        if new.is_empty() && (self.is_salvaged || self.damaged.is_empty()) {
+            return Step::Wait;
+        }
+        let peers = self.damaged.iter().map(|node| &node.peer).chain(&new);
+        let targets: Vec<_> = peers.map(|peer| peer.node).collect();
+        let orders = targets.iter().map(|&node| self.mend_order(block, node)).collect();
+        Step::Start(JobKind::Salvage, targets, orders)
+    }
+
+    fn mend_order(&self, block: BlockId, target: NodeId) -> (NodeId, Order) {
+        let all = self.sound.iter().chain(&self.damaged).chain(&self.leaving);
+        let from = all.filter(|node| node.peer.node != target).map(|node| node.peer.clone());
+        (target, Order::Mend { block, from: from.collect(), description: (self.describe)() })
     }
 
     fn reduce(

@@ -215,9 +215,8 @@ impl World {
             }
             Some(Order::Mend { block, from, .. }) => {
                 let mut sources = from.iter().map(|peer| &self.datanodes[peer.node.0 as usize]);
-                if sources.any(|source| source.replicas.get(&block) == Some(&Replica::Sound)) {
-                    self.datanodes[node].mend(block);
-                }
+                let is_sound = sources.any(|s| s.replicas.get(&block) == Some(&Replica::Sound));
+                self.datanodes[node].mend(block, is_sound);
             }
             _ => {}
         }

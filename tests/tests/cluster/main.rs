@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod disks;
 mod epochs;
 mod faults;
 mod files;
@@ -17,6 +18,7 @@ mod protocol;
 mod recovery;
 mod repiling;
 mod rights;
+mod salvage;
 mod scrubbing;
 mod slots;
 mod staging;

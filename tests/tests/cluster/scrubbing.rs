@@ -36,7 +36,7 @@ async fn a_block_that_is_damaged_on_every_replica_is_rebuilt_once_a_reader_meets
     for (datanode, n) in [(0, 1), (0, 2), (1, 0), (1, 2), (2, 0), (2, 1)] {
         damage(&only_block(&cluster, datanode), &contents(n, 1000));
     }
-    damage(&only_block(&cluster, 0), b"PIL1");
+    damage(&only_block(&cluster, 0), b"PIL2");
     damage(&only_block(&cluster, 1), b"5/33");
     assert_eq!(read_epoch(&client.open("/ds").await.unwrap(), Epoch::new(0)).await.len(), 40);
     wait_until_all_are(&cluster, 3, &sound).await;

@@ -1,9 +1,11 @@
-//! Disks with no free byte.
+//! Disks with no free byte, or that take no more writes.
 
 use anyhow::ensure;
 use phdfs_client::ErrorKind;
+use rustix::mount::{MountFlags, mount_remount};
 
 use super::{eventually, has_healed, leader, on_site, site::DATANODES};
+use crate::harness::{phdfs, run};
 
 #[test]
 fn full_datanodes_are_passed_over_serve_reads_and_are_named_when_too_few_are_left() {
@@ -19,10 +21,7 @@ fn full_datanodes_are_passed_over_serve_reads_and_are_named_when_too_few_are_lef
             let error = client.write("/ds/refused", "").await.unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Unavailable);
             let said = error.to_string();
-            assert!(
-                said.contains("with free space") || said.contains("no disk has room"),
-                "{said}"
-            );
+            assert!(said.contains("are full") || said.contains("no disk has room"), "{said}");
             assert_eq!(client.stat("/ds/refused").await.unwrap_err().kind(), ErrorKind::NotFound);
             for node in DATANODES {
                 site.kill(node);
@@ -75,6 +74,33 @@ fn a_full_namenode_stops_and_says_why_while_the_others_go_on() {
             site.kill(eventually(async || leader(&client).await).await);
             eventually(async || Ok(client.write("/ds/last", "").await?)).await;
             assert_eq!(eventually(async || Ok(client.usage("/ds").await?)).await.files, files + 1);
+        });
+    });
+}
+
+#[test]
+fn a_write_with_too_few_replicas_names_the_full_datanodes_and_read_only_disks_still_serve() {
+    on_site("a warning of full disks", |site, runtime| {
+        runtime.block_on(async {
+            let client = site.client().await;
+            DATANODES.take(2).for_each(|node| site.fill_disk(node));
+            eventually(async || {
+                ensure!(client.status().await?.datanodes[..2].iter().all(|n| n.free_bytes == 0));
+                Ok(())
+            })
+            .await;
+            let config = site.path(DATANODES.start, "../client.toml");
+            let mut put = phdfs(&["put", "--config"]);
+            let said = run(put.args([&config, &config]).arg("/ds/")).ok().stderr.clone();
+            assert!(said.contains("the disks of datanode-1, datanode-2 are full"), "{said}");
+
+            for node in DATANODES {
+                site.kill(node);
+                mount_remount(site.path(node, "data"), MountFlags::RDONLY, "").unwrap();
+                site.revive(node);
+            }
+            let read = eventually(async || Ok(client.read("/ds/client.toml").await?)).await;
+            assert_eq!(read, std::fs::read(config).unwrap());
         });
     });
 }

@@ -88,7 +88,7 @@ impl Site {
         site
     }
 
-    fn path(&self, node: usize, file: &str) -> PathBuf {
+    pub fn path(&self, node: usize, file: &str) -> PathBuf {
         self.dir.join(name(node)).join(file)
     }
 

@@ -144,11 +144,16 @@ impl Datanode {
         }
     }
 
-    pub fn mend(&mut self, block: BlockId) {
-        if let Some(state) = self.replicas.get_mut(&block) {
-            *state = Replica::Sound;
-            self.announce(block, BlockEvent::Mended);
-        }
+    /// Rebuilds its replica, or makes one. Without a sound source, one that is damaged stays so.
+    pub fn mend(&mut self, block: BlockId, has_sound_source: bool) {
+        use BlockEvent::{Added, Damaged, Mended, Salvaged};
+        let is_sound = has_sound_source || self.replicas.get(&block) == Some(&Replica::Sound);
+        let (state, events) = match is_sound {
+            true => (Replica::Sound, &[Added, Mended][..]),
+            false => (Replica::Damaged, &[Damaged, Added, Salvaged][..]),
+        };
+        self.replicas.insert(block, state);
+        events.iter().for_each(|&event| self.announce(block, event));
     }
 
     /// Loses or silently damages a replica, if it is sound.
