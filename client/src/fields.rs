@@ -1,20 +1,23 @@
 //! Fields: the patterns that join files into samples.
 
-use std::{cmp::Ordering, fmt, sync::Arc};
+mod pattern;
 
+use std::{cmp::Ordering, collections::BTreeSet, fmt, sync::Arc};
+
+use pattern::{Pattern, in_root};
 use phdfs_common::{
     codec,
     limits::MAX_SCHEMA_BYTES,
     wire::{FieldRecord, Refusal},
 };
-use regex::Regex;
 
-use crate::{Error, Result, error::Detail, layout::natural_order};
+use crate::{Error, Result, error::Detail, layout::natural_order, manifest::is_within};
 
 /// One of the files that make up a sample, such as its image.
 ///
 /// In a pattern, `{}` stands for the sample's key and may span `/`. A `*` stands for any part of
-/// one name, and makes the field a list, in natural order. Everything else stands for itself.
+/// one name, and makes the field a list, in natural order. Everything else stands for itself,
+/// but an extension matches in any letter case.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Field(FieldRecord);
 
@@ -66,59 +69,11 @@ impl fmt::Display for Field {
     }
 }
 
-#[derive(Debug)]
-struct Pattern {
-    field: usize,
-    /// The literal text before the first wildcard and after the last.
-    prefix: String,
-    suffix: String,
-    /// What lies between, if it is more than `{}`.
-    middle: Option<Regex>,
-    literal_bytes: usize,
-}
-
-impl Pattern {
-    fn new(number: usize, field: &Field, text: &str) -> Result<Self> {
-        let text = text.trim_start_matches("./");
-        let Some((before, after)) = text.split_once("{}").filter(|p| !p.1.contains("{}")) else {
-            return Err(field.invalid("a pattern needs exactly one `{}`, for the sample's key"));
-        };
-        let mut braced = text.split('{').skip(1).filter_map(|rest| rest.split_once('}'));
-        if braced.any(|(inside, _)| inside.contains(',')) {
-            return Err(field.invalid("write alternatives as whole patterns: {}.jpg|{}.png"));
-        }
-        if text.starts_with('/') {
-            return Err(field.invalid("a pattern is relative, and cannot start with `/`"));
-        }
-        let (prefix, before) = before.split_at(before.find('*').unwrap_or(before.len()));
-        let (after, suffix) = after.split_at(after.rfind('*').map_or(0, |star| star + 1));
-        let stars = |text: &str| regex::escape(text).replace(r"\*", "[^/]*");
-        let middle = (text.contains('*'))
-            .then(|| Regex::new(&format!("(?s)^{}(.+){}$", stars(before), stars(after))))
-            .transpose()
-            .map_err(|cause| field.invalid(cause))?;
-        let prefix = in_root(&field.0.root, prefix);
-        let literal_bytes = field.0.root.len() + text.replace('*', "").len();
-        Ok(Self { field: number, prefix, suffix: suffix.to_owned(), middle, literal_bytes })
-    }
-
-    fn key<'a>(&self, path: &'a str) -> Option<&'a str> {
-        let middle = path.strip_prefix(&self.prefix)?.strip_suffix(&self.suffix)?;
-        match &self.middle {
-            None => Some(middle).filter(|key| !key.is_empty()),
-            Some(regex) => Some(regex.captures(middle)?.get(1)?.as_str()),
-        }
-    }
-}
-
-fn in_root(root: &str, path: &str) -> String {
-    if root.is_empty() { path.to_owned() } else { format!("{root}/{path}") }
-}
-
 /// The fields of a dataset's samples. A file that matches none belongs to no sample.
 ///
 /// A file that matches several patterns goes to the one that spells out most of its path, so
-/// `{}.seg.png` wins over `{}.png`, and among equals to the first.
+/// `{}.seg.png` wins over `{}.png`. Among equals it goes to one that has its extension in the
+/// same letter case, and then to the first.
 ///
 /// ```
 /// let fields = phdfs_client::Fields::parse([
@@ -134,6 +89,7 @@ pub struct Fields {
     fields: Arc<[Field]>,
     /// The most specific first.
     patterns: Arc<[Pattern]>,
+    is_case_sensitive: bool,
 }
 
 impl Fields {
@@ -167,7 +123,8 @@ impl Fields {
             }
         }
         patterns.sort_by_key(|pattern| std::cmp::Reverse(pattern.literal_bytes));
-        let fields = Self { fields: merged.into(), patterns: patterns.into() };
+        let fields =
+            Self { fields: merged.into(), patterns: patterns.into(), is_case_sensitive: false };
         let bytes = codec::encode(&fields.records()).len();
         Refusal::check_range("the bytes of all field patterns", bytes, 0..=MAX_SCHEMA_BYTES)?;
         Ok(fields)
@@ -195,6 +152,11 @@ impl Fields {
         self.fields.iter()
     }
 
+    /// The same fields, with extensions that match only in their own letter case if so asked.
+    pub(crate) fn case_sensitive(self, is_case_sensitive: bool) -> Self {
+        Self { is_case_sensitive, ..self }
+    }
+
     pub(crate) fn get(&self, number: usize) -> &Field {
         &self.fields[number]
     }
@@ -210,6 +172,10 @@ impl Fields {
     /// These fields with patterns that start from the directory `root`, in place of any of `known`
     /// that start there. Keys begin with `root`, so `train/0001` and `val/0001` stay apart.
     pub(crate) fn declared_in(&self, root: &str, mut known: Vec<FieldRecord>) -> Result<Self> {
+        let goes_up = |pattern: &String| pattern.split('/').any(|name| name == "..");
+        if let Some(field) = self.iter().find(|field| field.0.patterns.iter().any(goes_up)) {
+            return Err(field.invalid("`..` matches nothing; declare fields in a directory above"));
+        }
         let place = known.iter().position(|field| field.root == root).unwrap_or(known.len());
         known.retain(|field| field.root != root);
         let own = self.iter().map(|field| FieldRecord { root: root.to_owned(), ..field.0.clone() });
@@ -219,12 +185,48 @@ impl Fields {
 
     /// The directory that declared the sample of the file at `path`, and its key from there.
     pub(crate) fn key<'a>(&'a self, path: &'a str) -> Option<(&'a str, &'a str)> {
-        self.patterns.iter().find_map(|p| Some((&*self.get(p.field).0.root, p.key(path)?)))
+        self.matching(path).map(|(key, field)| (&*self.get(field).0.root, key))
+    }
+
+    /// The key of the file at `path`, and the number of its field.
+    fn matching<'a>(&self, path: &'a str) -> Option<(&'a str, usize)> {
+        let mut in_other_case: Option<(&str, &Pattern)> = None;
+        for pattern in self.patterns.iter() {
+            if in_other_case.is_some_and(|(_, best)| best.literal_bytes > pattern.literal_bytes) {
+                break;
+            }
+            let Some(key) = pattern.key(path) else { continue };
+            if pattern.has_case_of(path) {
+                return Some((key, pattern.field));
+            }
+            if !self.is_case_sensitive {
+                in_other_case.get_or_insert((key, pattern));
+            }
+        }
+        in_other_case.map(|(key, pattern)| (key, pattern.field))
+    }
+
+    /// Whether any was declared in the directory `top` or below it.
+    pub(crate) fn are_declared_within(&self, top: &str) -> bool {
+        self.iter().any(|field| is_within(&field.0.root, top))
+    }
+
+    /// Directories that hold all the files outside `top` which can share a sample with one inside.
+    /// They need not exist, and may contain `top` or each other.
+    pub(crate) fn dirs_beside(&self, top: &str) -> Vec<String> {
+        if top.is_empty() {
+            return Vec::new();
+        }
+        let mut dirs = BTreeSet::new();
+        for keys in self.patterns.iter().flat_map(|pattern| pattern.keys_within(top)) {
+            dirs.extend(self.patterns.iter().filter_map(|pattern| pattern.dir_of(&keys)));
+        }
+        dirs.into_iter().filter(|dir| !is_within(dir, top)).collect()
     }
 
     /// The number of the field that the file at `path` is in.
     fn field_of(&self, path: &str) -> Option<usize> {
-        self.patterns.iter().find(|p| p.key(path).is_some()).map(|p| p.field)
+        self.matching(path).map(|(_, field)| field)
     }
 
     /// Names the fields just declared in `root` that match none of `paths`, which is how a typo
@@ -268,10 +270,18 @@ impl Fields {
         path: impl Fn(usize) -> &'a str,
     ) -> Result<SampleTable> {
         let table = self.unchecked_samples(files, &path);
-        for (key, members) in (0..table.len()).map(|sample| table.get(sample)) {
-            self.check_rivals(key, members, &path)?;
-        }
+        self.check_all_rivals(&table, path)?;
         Ok(table)
+    }
+
+    /// [`Fields::check_rivals`] for each sample of `table`.
+    pub(crate) fn check_all_rivals<'a>(
+        &self,
+        table: &SampleTable,
+        path: impl Fn(usize) -> &'a str,
+    ) -> Result<(), Detail> {
+        let mut samples = (0..table.len()).map(|sample| table.get(sample));
+        samples.try_for_each(|(key, members)| self.check_rivals(key, members, &path))
     }
 
     /// Fails if a sample has two files in a field that is no list.
@@ -300,9 +310,7 @@ impl Fields {
     ) -> SampleTable {
         let mut matches: Vec<(&str, Member)> = (0..files)
             .filter_map(|file| {
-                let path = path(file);
-                let (key, field) =
-                    self.patterns.iter().find_map(|p| Some((p.key(path)?, p.field)))?;
+                let (key, field) = self.matching(path(file))?;
                 Some((key, Member { field: field as u32, file: file as u32 }))
             })
             .collect();
@@ -359,6 +367,17 @@ impl SampleTable {
         self.ends.push((self.keys.len(), self.members.len()));
     }
 
+    /// The samples that have a file which `is_wanted`.
+    pub fn having(&self, is_wanted: impl Fn(usize) -> bool) -> Self {
+        let mut kept = Self::default();
+        for (key, members) in (0..self.len()).map(|sample| self.get(sample)) {
+            if members.iter().any(|member| is_wanted(member.file as usize)) {
+                kept.push(key, members.iter().copied());
+            }
+        }
+        kept
+    }
+
     pub fn len(&self) -> usize {
         self.ends.len()
     }
@@ -393,6 +412,52 @@ mod tests {
             samples(&fields, &paths).unwrap(),
             ["2.0: i/2.0.png", "v1.0/a: i/v1.0/a.png i/v1.0/a.seg.png l/v1.0/a.txt"]
         );
+    }
+
+    #[test]
+    fn an_extension_matches_in_any_case_and_its_own_case_breaks_a_tie() {
+        let fields =
+            Fields::parse(["image=i/{}.jpg", "c={}.c", "cpp={}.C", "v={}/*.nii.gz"]).unwrap();
+        let paths = ["i/a.JPG", "i/b.jpg", "I/c.jpg", "i/éé", "x.C", "x.c", "y/1.NII.gz"];
+        assert_eq!(
+            samples(&fields, &paths).unwrap(),
+            ["a: i/a.JPG", "b: i/b.jpg", "x: x.c x.C", "y: y/1.NII.gz"]
+        );
+        let message = samples(&fields, &["i/a.JPG", "i/a.jpg"]).unwrap_err().to_string();
+        assert!(message.contains("i/a.JPG") && message.contains("i/a.jpg"), "{message}");
+        let exact = fields.case_sensitive(true);
+        assert_eq!(samples(&exact, &paths).unwrap(), ["b: i/b.jpg", "x: x.c x.C"]);
+    }
+
+    #[test]
+    fn the_directories_beside_a_path_hold_the_rest_of_its_samples() {
+        let patterns =
+            ["a/{}.x", "b/{}.y", "{}.z", "a/{}/*.w", "c*/{}.v", "{}_l/m/n.u", "b/p{}*q/r"];
+        let mut fields =
+            Fields::parse(patterns.map(|text| format!("{}={text}", text.len()))).unwrap();
+        fields = Fields::parse(["own={}.t"]).unwrap().declared_in("d", fields.records()).unwrap();
+        let mut paths = vec!["d/k.t".to_owned(), "d/e/k.t".to_owned()];
+        for key in ["k", "d", "d/k", "d/e/k", "a/k"] {
+            paths.extend(patterns.map(|text| text.replace("{}", key).replace('*', "1")));
+        }
+        let table = fields.unchecked_samples(paths.len(), |file| &paths[file]);
+        for (_, members) in (0..table.len()).map(|sample| table.get(sample)) {
+            let files: Vec<_> = members.iter().map(|m| paths[m.file as usize].as_str()).collect();
+            for file in &files {
+                for top in file.match_indices('/').map(|(end, _)| &file[..end]).chain([*file]) {
+                    let dirs = fields.dirs_beside(top);
+                    let is_found =
+                        |path| is_within(path, top) || dirs.iter().any(|dir| is_within(path, dir));
+                    assert!(files.iter().copied().all(is_found), "{files:?} from {top}: {dirs:?}");
+                }
+            }
+        }
+
+        let parallel = Fields::parse(["image=images/{}.jpg", "label=labels/{}.txt"]).unwrap();
+        assert_eq!(parallel.dirs_beside("images/train"), ["labels/train"]);
+        for together in [["image={}.jpg", "label={}.txt"], ["frames={}/*.jpg", "label={}/l.txt"]] {
+            assert_eq!(Fields::parse(together).unwrap().dirs_beside("train"), [""; 0]);
+        }
     }
 
     #[test]

@@ -7,23 +7,19 @@ from typing import Any
 
 from . import _native
 from ._config import STAGED, ConfigPath, config_path, store_path
-from ._source import READY, Sample, Select, Source, Spec, whole
+from ._source import READY, Sample, Select, Source, Spec, bounded, listed, whole
 
 Texts = str | Iterable[str]
 
 
-def _listed(texts: Texts) -> list[str]:
-    return [texts] if isinstance(texts, str) else list(texts)
-
-
 def _field_texts(fields: Mapping[str, Texts] | Texts) -> list[str]:
     if isinstance(fields, Mapping):
-        return [f"{name}={pattern}" for name in fields for pattern in _listed(fields[name])]
-    return _listed(fields)
+        return [f"{name}={pattern}" for name in listed(fields) for pattern in listed(fields[name])]
+    return listed(fields)
 
 
 def _joined_keys(keys: Texts) -> str:
-    keys = _listed(keys)
+    keys = listed(keys)
     joined = "\0".join([*keys, ""])
     if joined.count("\0") != len(keys):
         raise ValueError("a key cannot hold a NUL character")
@@ -67,7 +63,7 @@ class Dataset(Source):
         version: int | None = None,
         config: ConfigPath = None,
     ) -> None:
-        path = store_path(path)
+        path = store_path(bounded(os.fspath(path)))
         if version is not None and whole("version", version) < 0:
             raise ValueError(f"invalid version {version}: it cannot be negative")
         spec = Spec(
@@ -75,14 +71,14 @@ class Dataset(Source):
             path=path,
             version=version,
             fields=None if fields is None else _field_texts(fields),
-            include=_listed(include),
-            exclude=_listed(exclude),
+            include=listed(include),
+            exclude=listed(exclude),
             keys=None if keys is None else _joined_keys(keys),
             drop_incomplete=drop_incomplete,
         )
         super().__init__([spec], transform, select, views)
         try:
-            table = self._adopt(self._open())
+            table = self._reopen()
         except FileNotFoundError as error:
             if os.path.isdir(path):
                 error.add_note(f"{path} was looked for in the cluster. `phdfs put` stores it.")
@@ -101,18 +97,18 @@ class Dataset(Source):
     @property
     def version(self) -> int:
         """The version that is being read."""
-        return self._table.opened()[0][1]
+        return self._rows.opened()[0][1]
 
     def read(self, path: str) -> Any:
         """The contents of the file at `path`, below the dataset. It need not be in a sample."""
-        index = None if self._table.has_fields() else self._table.find(path)
-        if index is not None and (id(self), index) in READY.get():
-            return self._sample(index)["data"]
+        row = None if self._rows.has_fields() else self._rows.find(path)
+        if row is not None and (id(self), row) in READY.get():
+            return self._sample_in_row(row)["data"]
         return self.read_many([path])[0]
 
     def read_many(self, paths: Iterable[str]) -> list[Any]:
         """The contents of many files, far faster than one at a time."""
-        return self._table.read_many(_listed(paths))
+        return self._rows.read_many(listed(paths))
 
     def __repr__(self) -> str:
         spec = self._specs[0]
@@ -143,7 +139,7 @@ class Join(Source):
                 raise TypeError(f"the source {name!r} is not a phdfs.Dataset")
             source._check_is_plain("a join")
         super().__init__([s._specs[0] for s in sources.values()], transform, select, views)
-        self._names = list(sources)
+        self._names = listed(sources)
         self._drop_incomplete = drop_incomplete
         self._adopt(self._join(source._table for source in sources.values()))
 

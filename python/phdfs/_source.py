@@ -7,6 +7,7 @@ fetched it ahead leaves it in `READY` for the length of that call.
 import contextlib
 import operator
 import random
+import reprlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -20,8 +21,11 @@ from . import _native
 Sample = dict[str, Any]
 Select = Callable[[str, list[str], random.Random], Iterable[str]]
 Wanted = tuple[_native.Table, int, Callable[[list[str]], list[str]] | None]
-# By the `id` of the source, and the index.
+# By the `id` of the source, and the sample's row.
 Fetched = Mapping[tuple[int, int], Sample | BaseException]
+
+# Far above the longest path, which bounds what a key, a name or a pattern can usefully be.
+MAX_TEXT_CHARACTERS = 1 << 16
 
 READY: ContextVar[Fetched] = ContextVar("READY", default=MappingProxyType({}))
 
@@ -35,16 +39,37 @@ def ready(samples: Fetched) -> Iterator[None]:
         READY.reset(token)
 
 
+def brief(value: object) -> str:
+    """A `repr` that is fit for a message, however large the value."""
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 300
+    return shortener.repr(value)
+
+
+def bounded(text: str) -> str:
+    """Refuses an absurd path, key, name or pattern before any work is done on it."""
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise ValueError(
+            f"invalid argument {brief(text)}: it has {len(text)} characters, and a path, key, "
+            f"name or pattern may have {MAX_TEXT_CHARACTERS}"
+        )
+    return text
+
+
+def listed(texts: str | Iterable[str]) -> list[str]:
+    return list(map(bounded, [texts] if isinstance(texts, str) else texts))
+
+
 def whole(name: str, number: Any) -> int:
     try:
         return operator.index(number)
     except TypeError:
-        raise TypeError(f"`{name}` must be a whole number, and is {number!r}") from None
+        raise TypeError(f"`{name}` must be a whole number, and is {brief(number)}") from None
 
 
 def order_name(shuffle: bool | str | None) -> str:
     if isinstance(shuffle, str):
-        return _native.shuffle_name(shuffle)
+        return _native.shuffle_name(bounded(shuffle))
     return "global" if shuffle else "none"
 
 
@@ -62,6 +87,8 @@ class Spec:
     # Each ends in a NUL. A forked worker would copy the pages of a list by counting references.
     keys: str | None = field(repr=False)
     drop_incomplete: bool
+    # Set in a pickle, so that the process which loads it needs no namenode.
+    handover: bytes | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +100,8 @@ class Partition:
     node: int
     # The samples of all nodes together.
     total: int
+    # Whether they were dealt evenly. In a copy that phdfs 0.1.0 staged, a node has one run of keys.
+    is_dealt: bool = True
 
 
 class Keys(Sequence[str]):
@@ -82,18 +111,18 @@ class Keys(Sequence[str]):
         self._source = source
 
     def __len__(self) -> int:
-        return len(self._source._table)
+        return self._source._count()
 
     @overload
     def __getitem__(self, index: int) -> str: ...
     @overload
     def __getitem__(self, index: slice) -> list[str]: ...
     def __getitem__(self, index: int | slice) -> str | list[str]:
-        key, found = self._source._table.key, range(len(self))[index]
+        key, found = self._source._key, range(len(self))[index]
         return key(found) if isinstance(found, int) else list(map(key, found))
 
     def __iter__(self) -> Iterator[str]:
-        return map(self._source._table.key, range(len(self)))
+        return map(self._source._key, range(len(self)))
 
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and self._source._table.find(key) is not None
@@ -101,7 +130,7 @@ class Keys(Sequence[str]):
     def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
         found = self._source._table.find(value)
         if found is None:
-            raise ValueError(f"there is no sample with the key {value!r}")
+            raise ValueError(f"there is no sample with the key {brief(value)}")
         if found in range(len(self))[start:stop]:
             return found
         return super().index(value, start, len(self) if stop is None else stop)
@@ -111,7 +140,11 @@ class Keys(Sequence[str]):
 
 
 class Source:
-    """Samples by index, at versions that do not change."""
+    """Samples by index, at versions that do not change.
+
+    `_table` has the samples in index order, for whatever concerns them all. One sample is fetched
+    as a *row* of `_rows`. The two differ only where a script can change what an index stands for.
+    """
 
     def __init__(
         self,
@@ -130,13 +163,17 @@ class Source:
     def _open(self) -> _native.Table:
         raise NotImplementedError
 
+    def _reopen(self) -> _native.Table:
+        self._derived = {}
+        return self._adopt(self._open())
+
     def _adopt(self, table: _native.Table) -> _native.Table:
         opened = zip(self._specs, table.opened(), strict=True)
         self._specs = [
-            replace(spec, path=path if spec.config else spec.path, version=at)
+            replace(spec, path=path if spec.config else spec.path, version=at, handover=None)
             for spec, (path, at) in opened
         ]
-        self._opened, self._derived = table, {}
+        self._opened = table
         if self._views:
             # A worker drops a batch that it cannot pickle, and its loader then waits for ever.
             ForkingPickler.register(memoryview, lambda view: (bytes, (view.tobytes(),)))
@@ -144,13 +181,26 @@ class Source:
 
     @property
     def _table(self) -> _native.Table:
-        return self._adopt(self._open()) if self._opened is None else self._opened
+        return self._reopen() if self._opened is None else self._opened
+
+    @property
+    def _rows(self) -> _native.Table:
+        return self._table
+
+    def _count(self) -> int:
+        return len(self._table)
+
+    def _row(self, index: int) -> int:
+        return index
+
+    def _key(self, index: int) -> str:
+        return self._rows.key(self._row(index))
 
     def _move_to(self, versions: Iterable[int]) -> None:
         specs = [replace(s, version=at) for s, at in zip(self._specs, versions, strict=True)]
         if specs != self._specs:
             self._specs = specs
-            self._adopt(self._open())
+            self._reopen()
 
     def _derive(self, name: str, make: Callable[[], Any]) -> Any:
         """Keeps a value until the version changes, and out of pickles."""
@@ -160,10 +210,14 @@ class Source:
         return self._derived[name]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_opened": None, "_derived": {}}
+        specs = self._specs
+        if self._opened is not None:
+            handovers = zip(specs, self._opened.handovers(), strict=True)
+            specs = [replace(spec, handover=handover) for spec, handover in handovers]
+        return {**vars(self), "_specs": specs, "_opened": None, "_derived": {}}
 
     def __len__(self) -> int:
-        return len(self._table)
+        return self._count()
 
     def __add__(self, other: Any) -> Any:
         """A `ConcatDataset`, as with torch's own datasets."""
@@ -180,7 +234,8 @@ class Source:
     @property
     def sizes(self) -> Sequence[int]:
         """The bytes in each sample's files, in index order."""
-        sizes: Sequence[int] = self._derive("sizes", lambda: array("Q", self._table.sizes()))
+        table = self._table
+        sizes: Sequence[int] = self._derive("sizes", lambda: array("Q", table.sizes()))
         return sizes
 
     @property
@@ -192,53 +247,83 @@ class Source:
     def staged_partition(self) -> Partition | None:
         """The node layout, if these are only one node's samples."""
         found = self._table.partition()
-        return found and Partition(rank_nodes=found[0], node=found[1], total=found[2])
+        if found is None:
+            return None
+        return Partition(rank_nodes=found[0], node=found[1], total=found[2], is_dealt=found[3])
 
-    def _want(self, index: int, seed: int | None = None) -> Wanted:
-        table, select = self._table, self._select
+    def _name_sample(self, error: Exception, key: str) -> None:
+        """Says which sample the caller's code failed on. Torch passes notes on from its workers."""
+        note = f"in the sample {key!r} of {self!r}"
+        if note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+
+    def _item(self, index: Any) -> Any:
+        """`self[index]`, with the sample named if a subclass's `__getitem__` fails."""
+        try:
+            return self[index]
+        except Exception as error:
+            if (row := self._own_index(index)) is not None:
+                self._name_sample(error, self._rows.key(row))
+            raise
+
+    def _want(self, row: int, seed: int | None = None) -> Wanted:
+        table, select = self._rows, self._select
         if select is None:
-            return table, index, None
+            return table, row, None
         # Each list of a sample gets the same random numbers, so that frames and masks stay in step.
         seed = random.getrandbits(64) if seed is None else seed
-        return (
-            table,
-            index,
-            lambda names: list(select(table.key(index), names, random.Random(seed))),
-        )
 
-    def _fetch(self, indices: Sequence[int]) -> Fetched:
+        def pick(names: list[str]) -> list[str]:
+            try:
+                return list(select(table.key(row), names, random.Random(seed)))
+            except Exception as error:
+                self._name_sample(error, table.key(row))
+                raise
+
+        return table, row, pick
+
+    def _fetch(self, rows: Sequence[int]) -> Fetched:
         batch = _native.Lookahead(0)
-        batch.push([self._want(index) for index in indices])
-        return dict(zip([(id(self), index) for index in indices], batch.pop(), strict=True))
+        batch.push([self._want(row) for row in rows])
+        return dict(zip([(id(self), row) for row in rows], batch.pop(), strict=True))
 
     def _sample(self, index: int) -> Sample:
-        index, count = operator.index(index), len(self._table)
+        index, count = operator.index(index), self._count()
         if not -count <= index < count:
             raise IndexError(f"there is no sample {index} among {count}")
-        index %= count
-        sample = READY.get().get((id(self), index)) or self._fetch([index])[id(self), index]
+        return self._sample_in_row(self._row(index % count))
+
+    def _sample_in_row(self, row: int) -> Sample:
+        sample = READY.get().get((id(self), row)) or self._fetch([row])[id(self), row]
         if isinstance(sample, BaseException):
             raise sample
         return dict(sample)
 
     def __getitem__(self, index: int) -> Any:
         sample = self._sample(index)
-        return sample if self.transform is None else self.transform(sample)
+        if self.transform is None:
+            return sample
+        key = sample["key"]
+        try:
+            return self.transform(sample)
+        except Exception as error:
+            self._name_sample(error, key)
+            raise
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """`[self[index] for index in indices]`, with one fetch for all."""
         known = READY.get()
         wanted = {own for own in map(self._own_index, indices) if own is not None}
-        missing = [index for index in sorted(wanted) if (id(self), index) not in known]
+        missing = [row for row in sorted(wanted) if (id(self), row) not in known]
         with ready({**known, **self._fetch(missing)}):
-            return [self[index] for index in indices]
+            return [self._item(index) for index in indices]
 
     def _own_index(self, index: Any) -> int | None:
-        """The sample that `self[index]` will read, unless a subclass numbers them its own way."""
-        count = len(self._table)
+        """The row that `self[index]` will read, unless a subclass numbers samples its own way."""
+        count = self._count()
         try:
-            return range(count)[operator.index(index)] if len(self) == count else None
-        except (TypeError, IndexError):
+            return self._row(range(count)[operator.index(index)]) if len(self) == count else None
+        except (TypeError, IndexError, FileNotFoundError):
             return None
 
     def consumers(
@@ -251,7 +336,7 @@ class Source:
         epoch: int = 0,
         rank: int = 0,
         world_size: int = 1,
-        tail: str = "pad",
+        tail: str | None = None,
         timeout: float = 600.0,
     ) -> list[_native.Consumer]:
         """Fetches an epoch once for several consumers, one for each argument in `fields`.
@@ -262,11 +347,13 @@ class Source:
         """
         self._check_is_plain("consumers")
         shuffle = order_name(shuffle)
-        planner = _native.Planner(len(self), batch_size, tail, False).with_partition(self._table)
+        tail = tail or ("even" if shuffle == "none" else "pad")
+        planner = _native.Planner(len(self), batch_size, bounded(tail), False)
+        planner = planner.with_partition(self._table)
         if shuffle.startswith("piles"):
             planner = planner.with_piles(array("Q", self._table.piles()))
         steps = planner.steps(shuffle, seed, epoch, (rank, world_size), (0, []))
-        wants = [[names] if isinstance(names, str) else list(names) for names in fields]
+        wants = list(map(listed, fields))
         return _native.Consumer._start(self._table, steps, depth, wants, timeout)
 
     def _is_plain(self) -> bool:

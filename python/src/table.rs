@@ -32,9 +32,12 @@ impl Table {
         if self.opened.is_own() {
             return Ok(self.names().clone());
         }
-        if let Some(forked) = self.forked.lock().as_ref().filter(|forked| forked.is_own()) {
-            return Ok(forked.inherited().clone());
-        }
+        // The nearest ancestor that has read it has the newest grants.
+        let inherited = match self.forked.lock().as_ref() {
+            Some(forked) if forked.is_own() => return Ok(forked.inherited().clone()),
+            Some(forked) => forked.inherited().clone(),
+            None => self.names().clone(),
+        };
         let own = |(source, config): (&Dataset, &Option<PathBuf>)| match config {
             Some(config) => Ok(source.through(&client(py, config)?)),
             None => {
@@ -42,7 +45,7 @@ impl Table {
                 Ok(source.on_current_runtime())
             }
         };
-        let sources = self.names().sources().iter().zip(&self.configs).map(own);
+        let sources = inherited.sources().iter().zip(&self.configs).map(own);
         let join = self.names().with_sources(sources.collect::<PyResult<_>>()?);
         *self.forked.lock() = Some(Local::new(join.clone()));
         Ok(join)
@@ -96,13 +99,18 @@ struct Spec {
     /// Each ends in a NUL.
     keys: Option<String>,
     drop_incomplete: bool,
+    handover: Option<Vec<u8>>,
 }
 
 impl Spec {
     fn options(&self) -> phdfs_client::Result<OpenOptions> {
-        let mut options = OpenOptions::default().drop_incomplete(self.drop_incomplete);
+        let mut options =
+            OpenOptions::default().require_samples(true).drop_incomplete(self.drop_incomplete);
         if let Some(version) = self.version {
             options = options.version(version);
+        }
+        if let Some(handover) = &self.handover {
+            options = options.handover(handover);
         }
         if let Some(keys) = &self.keys {
             options = options.keys(keys.split_terminator('\0'));
@@ -146,6 +154,23 @@ impl Table {
         Ok(Self::new(py, join, configs, views))
     }
 
+    /// Which of `paths` the globs take.
+    #[staticmethod]
+    fn accepts(
+        include: Vec<String>,
+        exclude: Vec<String>,
+        paths: Vec<String>,
+    ) -> PyResult<Vec<bool>> {
+        let filter = Filter::new(include, exclude).map_err(exception)?;
+        Ok(paths.iter().map(|path| filter.accepts(path)).collect())
+    }
+
+    /// For each source, what lets another process open it with no namenode.
+    fn handovers(&self, py: Python<'_>) -> PyResult<Vec<Option<Vec<u8>>>> {
+        let join = self.live(py)?;
+        Ok(py.detach(|| join.sources().iter().map(Dataset::handover).collect()))
+    }
+
     fn subset(&self, py: Python<'_>, samples: Vec<usize>) -> PyResult<Self> {
         samples.iter().try_for_each(|&sample| self.check(sample).map(drop))?;
         self.derive(py, |dataset| Ok(dataset.subset(samples)))
@@ -159,11 +184,12 @@ impl Table {
         self.derive(py, Dataset::of_own_node)
     }
 
-    /// Each rank's node, this node, and the samples of all nodes.
-    fn partition(&self) -> Option<(Vec<usize>, usize, usize)> {
+    /// Each rank's node, this node, the samples of all nodes, and whether they were dealt.
+    fn partition(&self) -> Option<(Vec<usize>, usize, usize, bool)> {
         let source = self.partitioned()?;
         let partition = source.partition()?;
-        Some((partition.rank_nodes().to_vec(), partition.node(), source.of_all_nodes().len()))
+        let total = source.of_all_nodes().len();
+        Some((partition.rank_nodes().to_vec(), partition.node(), total, partition.is_dealt()))
     }
 
     fn __len__(&self) -> usize {

@@ -2,6 +2,7 @@ import pickle
 import random
 import subprocess
 import sys
+import traceback
 
 import pytest
 import torch
@@ -149,3 +150,81 @@ def test_usual_slips_are_named(hundred, tmp_path):
         phdfs.Dataset(hundred, fields={"image": "{}.typo"})
     with pytest.raises(TypeError, match="named sources"):
         phdfs.Join([phdfs.Dataset(hundred)])
+
+
+def test_an_extension_matches_in_any_case(store):
+    path = store({"a.jpg": b"a", "b.JPG": b"b", "b.Txt": b"label"})
+    dataset = phdfs.Dataset(path, fields={"image": "{}.jpg", "label?": "{}.txt"})
+    assert list(dataset.keys) == ["a", "b"]
+    assert dataset[1] == {"key": "b", "image": b"b", "label": b"label"}
+
+
+def test_remembered_fields_that_match_nothing_are_named(tmp_path):
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes/a.txt").touch()
+    subprocess.run(["phdfs", "put", tmp_path, "/unmatched", "--field", "image={}.jpg"], check=True)
+    for path in ["/unmatched", "/unmatched/notes"]:
+        with pytest.raises(ValueError, match=r"image=\{\}\.jpg: they match none"):
+            phdfs.Dataset(path)
+    assert subprocess.run(["phdfs", "epoch", "/unmatched"]).returncode == 1
+    assert len(phdfs.Dataset("/unmatched", fields={})) == 1
+
+
+def inverse(sample):
+    return 1 / int(sample.pop("data"))
+
+
+@pytest.mark.parametrize("loader", [DataLoader, phdfs.torch.DataLoader])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_failing_transform_or_select_names_its_sample(store, loader, workers):
+    path = store({"one/1": b"1", "zero/1": b"0"})
+    with pytest.raises(ZeroDivisionError, match=f"sample 'zero/1' of Dataset\\('{path}'") as one:
+        list(loader(phdfs.Dataset(path, transform=inverse), 2, num_workers=workers))
+    clips = phdfs.Dataset(path, fields="frames={}/*", select=lambda _, names, rng: [names[1]])
+    with pytest.raises(IndexError, match="sample 'one'") as other:
+        list(loader(clips, 2, num_workers=workers))
+    # Workers that are left to the cycle collector take seconds to stop.
+    for caught in (one, other):
+        traceback.clear_frames(caught.tb)
+
+
+def test_a_failing_subclass_names_its_sample(store):
+    with pytest.raises(ValueError, match="sample 'no number'"):
+        list(DataLoader(Doubled(store({"no number": b""})), 2))
+
+
+def test_unshuffled_consumers_repeat_nothing(hundred):
+    dataset = phdfs.Dataset(hundred)
+    ranks = [dataset.consumers("data", batch_size=8, rank=at, world_size=3)[0] for at in range(3)]
+    assert sorted(map(index_of, flat(flat(ranks)))) == list(range(100))
+
+
+def test_a_huge_timeout_is_as_good_as_none(hundred):
+    dataset = phdfs.Dataset(hundred)
+    for timeout in [1e9, sys.maxsize, 1e19]:
+        (batches,) = dataset.consumers("data", batch_size=100, timeout=timeout)
+        assert len(next(batches)) == 100
+    with pytest.raises(ValueError, match="invalid timeout"):
+        dataset.consumers("data", timeout=1e300)
+
+
+def test_a_huge_argument_is_refused_and_not_repeated(hundred, fs):
+    huge, dataset = "k/" * 100_000_000, phdfs.Dataset(hundred)
+    for call in [
+        phdfs.Dataset,
+        *(
+            lambda text, name=name: phdfs.Dataset(hundred, **{name: text})
+            for name in ["keys", "fields", "include", "exclude", "version"]
+        ),
+        dataset.read,
+        dataset.keys.index,
+        dataset.consumers,
+        fs.cat,
+        fs.glob,
+        fs.open,
+        fs.exists,
+    ]:
+        with pytest.raises((ValueError, TypeError)) as refused:
+            call(huge)
+        assert "k/k/" in str(refused.value)
+        assert len(str(refused.value)) < 1000

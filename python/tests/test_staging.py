@@ -47,15 +47,14 @@ def test_partitions_take_equal_steps_and_share_one_state(hundred, tmp_path):
 
     def loaders(**options):
         return [
-            DataLoader(indexed(url), 11, True, rank=rank, world_size=3, **options)
+            DataLoader(indexed(url), 11, True, seed=0, rank=rank, world_size=3, **options)
             for rank, url in enumerate(urls)
         ]
 
     seen = list(map(listed, loaders()))
     assert [list(map(len, batches)) for batches in seen] == [[11, 11, 11, 1]] * 3
-    scheduler = phdfs.PartitionedDataset(phdfs.Dataset(hundred), GROUPS)
-    assert set(flat(seen[0] + seen[1])) == set(scheduler.share(0))
-    assert set(flat(seen[2])) == set(scheduler.share(2))
+    large, small = set(flat(seen[0] + seen[1])), set(flat(seen[2]))
+    assert (len(large), len(small), large | small) == (66, 34, set(range(100)))
 
     first = loaders()
     for loader in first:
@@ -81,19 +80,19 @@ def test_a_partition_refuses_whatever_would_make_steps_unequal(hundred, tmp_path
         list(DataLoader(torch.utils.data.Subset(own, [1, 2]), rank=2, world_size=3))
 
     scheduler = phdfs.PartitionedDataset(own, GROUPS)
-    assert index_of(own[scheduler.getitem(2, 0)[0]]) == 66
+    assert index_of(own[scheduler.getitem(2, 0)[0]]) == min(map(index_of, own))
     with pytest.raises(ValueError, match="not on node 1"):
         scheduler.rand(0)
     with pytest.raises(ValueError, match="groups="):
         phdfs.PartitionedDataset(own, [0, 1])
 
 
-def test_image_folder_has_all_classes_on_every_node(tmp_path):
+def test_image_folder_has_a_share_of_each_class_on_every_node(tmp_path):
     for number in range(9):
         folder = tmp_path / f"tree/train/{'abc'[number // 3]}"
         folder.mkdir(parents=True, exist_ok=True)
         Image.new("L", (1, 1), number).save(folder / f"{number}.png")
-    (tmp_path / "tree/train/c/notes.txt").write_text("not an image")
+    (tmp_path / "tree/train/notes.txt").write_text("not an image")
     subprocess.run(["phdfs", "pack", tmp_path / "tree", tmp_path / "packed"], check=True)
     assert ImageFolder(f"file://{tmp_path}/packed/train").targets == [0, 0, 0, 1, 1, 1, 2, 2, 2]
 
@@ -105,7 +104,11 @@ def test_image_folder_has_all_classes_on_every_node(tmp_path):
         ((pixels, classes),) = DataLoader(images, 9, rank=rank, world_size=3)
         assert (pixels // 3).tolist() == classes.tolist()
         targets.append(classes.tolist())
-    assert targets == [[0, 0, 1], [0, 1, 1], [2, 2, 2]]
+    assert sorted(targets[0] + targets[1]) == [0, 0, 1, 1, 2, 2]
+    assert targets[2] == [0, 1, 2]
+    del images.samples[0]
+    with pytest.raises(ValueError, match="other nodes cannot count"):
+        list(DataLoader(images, 9, rank=2, world_size=3))
 
 
 FILL_IN_A_FORKED_CHILD = """

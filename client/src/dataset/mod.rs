@@ -1,6 +1,8 @@
 //! An open dataset: one pinned version and its manifest.
 
 mod class_mix;
+mod extent;
+mod handover;
 mod open;
 mod partition;
 mod samples;
@@ -13,6 +15,7 @@ use std::{fmt, ops::RangeBounds, sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
 pub use class_mix::ClassMix;
+use handover::Opened;
 pub use open::OpenOptions;
 use partition::Share;
 use phdfs_common::{
@@ -24,7 +27,6 @@ use phdfs_common::{
 pub use samples::{Sample, Samples};
 pub use survey::{SizeClass, Survey};
 use tokio::runtime::Handle;
-use tokio_util::task::AbortOnDropHandle;
 use view::View;
 
 use crate::{
@@ -33,6 +35,7 @@ use crate::{
     manifest::Manifest,
     order::{PileSamples, derive},
     prefetch::{Fetcher, Locality, Step},
+    source::Locations,
     staging::{CachedSource, Owners},
 };
 
@@ -41,8 +44,9 @@ use crate::{
 ///
 /// *Files* are numbered in bytewise order of their paths, and *samples* in bytewise order of their
 /// keys or in the order of a key list. Without fields, filter or key list the two are the same.
-/// Paths and keys start below the dataset, also when only a directory was opened. Methods panic on
-/// a number that is out of range, as slices do.
+/// Paths and keys start below the dataset, also when only a directory was opened. A directory's
+/// samples are whole: those of their files that lie outside it are among the dataset's files too.
+/// Methods panic on a number that is out of range, as slices do.
 #[derive(Clone)]
 pub struct Dataset {
     view: Arc<View>,
@@ -55,7 +59,9 @@ pub struct Dataset {
 #[derive(Clone)]
 enum Origin {
     Cluster {
-        _pin_renewal: Arc<AbortOnDropHandle<()>>,
+        client: Client,
+        opened: Arc<Opened>,
+        locations: Locations,
         cache: Option<Arc<CachedSource>>,
     },
     Staged {
@@ -236,22 +242,6 @@ impl Dataset {
     #[doc(hidden)]
     pub fn memory_budget(&self) -> usize {
         self.fetcher.budget_bytes
-    }
-
-    /// The same dataset, read through another client of the same cluster. A forked process, which
-    /// cannot use its parent's client, shares the parent's tables this way.
-    #[doc(hidden)]
-    pub fn through(&self, client: &Client) -> Self {
-        let mut own = Self { fetcher: client.0.fetcher.clone(), ..self.clone() };
-        match &mut own.origin {
-            Origin::Staged { .. } => return self.on(own.fetcher.runtime),
-            Origin::Cluster { cache: Some(cache), .. } => {
-                *cache = cache.in_front_of(&own.fetcher);
-                own.fetcher.source = cache.clone();
-            }
-            Origin::Cluster { cache: None, .. } => {}
-        }
-        own
     }
 
     /// The same dataset, with its reads run by the caller's tokio runtime. A forked process reads a

@@ -5,10 +5,16 @@ use std::sync::Arc;
 use phdfs_common::{
     path::StorePath,
     transport::Role,
-    wire::change::{Change, Outcome},
+    wire::{
+        Refusal, Version,
+        change::{Change, Outcome},
+    },
 };
 
-use super::{Dataset, Origin, View};
+use super::{
+    Dataset, Origin, View, extent,
+    handover::{Handover, Opened},
+};
 use crate::{
     Client, Fields, Filter, Result,
     error::Detail,
@@ -26,6 +32,12 @@ pub struct OpenOptions {
     pub(super) drop_incomplete: bool,
     /// Samples with two files for one field count as incomplete.
     pub(super) drop_ambiguous: bool,
+    pub(super) requires_samples: bool,
+    /// Extensions match only in their own letter case.
+    pub(super) is_case_sensitive: bool,
+    /// Without fields, a directory still brings the files that the remembered fields would.
+    keeps_samples_whole: bool,
+    handover: Option<Arc<[u8]>>,
     is_brief: bool,
     is_uncached: bool,
 }
@@ -64,6 +76,12 @@ impl OpenOptions {
         Self { drop_incomplete, ..self }
     }
 
+    /// Fails if there are files and the fields match none. By default that is an error only at or
+    /// above a directory that declared fields, and any other opens as empty.
+    pub fn require_samples(self, requires_samples: bool) -> Self {
+        Self { requires_samples, ..self }
+    }
+
     /// For a reader that will not want this version again. The pin ends minutes after the dataset
     /// is dropped, where it would last for days, and neither manifest nor files are cached.
     pub fn brief(self, is_brief: bool) -> Self {
@@ -73,6 +91,28 @@ impl OpenOptions {
     /// Passes by the node cache.
     pub fn uncached(self, is_uncached: bool) -> Self {
         Self { is_uncached, ..self }
+    }
+
+    /// Opens the [version](OpenOptions::version) that another process of this machine has open,
+    /// from its [`Dataset::handover`], and so waits for no namenode. A handover that is old, or is
+    /// of something else, is ignored.
+    #[doc(hidden)]
+    pub fn handover(self, handover: &[u8]) -> Self {
+        Self { handover: Some(handover.into()), ..self }
+    }
+
+    pub(crate) fn keep_samples_whole(self, keeps_samples_whole: bool) -> Self {
+        Self { keeps_samples_whole, ..self }
+    }
+
+    /// The fields by which a directory of `version` brings files that lie outside it. A caller's own
+    /// fields start from that directory, and so bring none.
+    pub(super) fn fields_to_follow(&self, version: &Version) -> Result<Option<Fields>> {
+        if self.fields.is_some() && !self.keeps_samples_whole {
+            return Ok(None);
+        }
+        let fields = Fields::from_records(version.schema.fields.clone())?;
+        Ok(fields.map(|fields| fields.case_sensitive(self.is_case_sensitive)))
     }
 }
 
@@ -89,22 +129,49 @@ impl Client {
         }
         let path: StorePath = path.parse()?;
         let resumable = !options.is_brief;
-        let pin = Change::Pin { tree: path.tree.clone(), version: options.version, resumable };
-        let Outcome::Version { version, renew_every_ms } = self.0.namenodes.submit(pin).await?
-        else {
-            return Err(Detail::Unexpected.into());
+        let handover = (options.handover.as_deref().zip(options.version))
+            .and_then(|(bytes, version)| Handover::accept(bytes, self, &path, version));
+        let (version, renew_every_ms, routes) = match handover {
+            Some(Handover { version, renew_every_ms, routes, .. }) => {
+                (version, renew_every_ms, Some(routes))
+            }
+            None => {
+                let (tree, version) = (path.tree.clone(), options.version);
+                match self.0.namenodes.submit(Change::Pin { tree, version, resumable }).await? {
+                    Outcome::Version { version, renew_every_ms } => (version, renew_every_ms, None),
+                    _ => return Err(Detail::Unexpected.into()),
+                }
+            }
         };
-        let renew =
-            Change::RenewPin { dataset: version.dataset, version: version.number, resumable };
-        let pin_renewal = Arc::new(self.0.namenodes.keep_renewing(renew, renew_every_ms));
-
+        let dataset = version.dataset;
+        let renew = Change::RenewPin { dataset, version: version.number, resumable };
+        let _pin_renewal = self.0.namenodes.keep_renewing(renew, renew_every_ms);
+        let handed_over = routes.map(|routes| self.0.source.adopt(dataset, routes));
         if self.0.role == Role::User {
-            self.0.source.grants.get(version.dataset).await?;
+            self.0.source.grants.get(dataset).await?;
         }
-        let manifest = manifest::load(self, &path, &version, resumable).await?;
-        self.0.source.preload(&manifest.piles().collect::<Vec<_>>()).await?;
+
+        let fields = options.fields_to_follow(&version)?;
+        let beside = fields.as_ref().map(|fields| fields.dirs_beside(path.inner.as_str()));
+        let beside = beside.unwrap_or_default();
+        let is_wider = !beside.is_empty();
+        let (loaded, place) = manifest::load(self, &path, beside, &version, resumable).await?;
+        let cached = (Arc::new(loaded), place);
+        let mut manifest = cached.0.clone();
+        if is_wider {
+            let top = path.inner.clone();
+            let narrow = move || extent::narrow(&manifest, top.as_str(), fields.as_ref());
+            let narrowed = tokio::task::spawn_blocking(narrow).await??;
+            manifest = Arc::new(narrowed.ok_or_else(|| Refusal::NotFound(path.to_string()))?.0);
+        }
+        let locations = match handed_over {
+            Some(locations) => locations,
+            None => self.0.source.preload(&manifest.piles().collect::<Vec<_>>()).await?,
+        };
+        let opened = Arc::new(Opened { _pin_renewal, renew_every_ms, cached });
+
         let config = self.0.config.cache().filter(|_| resumable && !options.is_uncached);
-        let mut fetcher = self.0.fetcher.clone();
+        let (client, mut fetcher) = (self.clone(), self.0.fetcher.clone());
         tokio::task::spawn_blocking(move || {
             let view = Arc::new(View::of_files(path, version, manifest).choose(&options)?);
             let cache = config.map(|config| CachedSource::open(config, &view.manifest, &fetcher));
@@ -112,7 +179,7 @@ impl Client {
             if let Some(cache) = &cache {
                 fetcher.source = cache.clone();
             }
-            let origin = Origin::Cluster { _pin_renewal: pin_renewal, cache };
+            let origin = Origin::Cluster { client, opened, locations, cache };
             Ok(Dataset { view, fetcher, origin, share: None })
         })
         .await?

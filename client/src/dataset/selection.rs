@@ -5,7 +5,11 @@ use std::sync::{Arc, OnceLock};
 use phdfs_common::{path::StorePath, wire::Version};
 
 use super::{Dataset, OpenOptions, View};
-use crate::{Error, Fields, Result, error::Detail, manifest::Manifest};
+use crate::{
+    Error, Fields, Result,
+    error::Detail,
+    manifest::{Manifest, is_within},
+};
 
 /// Four bytes a sample, in one array that forked workers can share.
 pub(super) struct Selection {
@@ -33,8 +37,8 @@ impl Selection {
 
 impl View {
     /// Each file is a sample.
-    pub(super) fn of_files(path: StorePath, version: Version, manifest: Manifest) -> Self {
-        let (manifest, by_pile) = (Arc::new(manifest), OnceLock::new());
+    pub(super) fn of_files(path: StorePath, version: Version, manifest: Arc<Manifest>) -> Self {
+        let by_pile = OnceLock::new();
         let (samples, selection, dropped_samples) = (None, None, 0);
         Self { path, version, manifest, samples, selection, dropped_samples, by_pile }
     }
@@ -47,31 +51,47 @@ impl View {
                 .transpose()?,
             None => Fields::from_records(self.version.schema.fields.clone())?,
         };
+        let fields = fields.map(|fields| fields.case_sensitive(options.is_case_sensitive));
         let manifest = self.manifest.clone();
         let root = self.path.inner.as_str();
         let below_root = |file| manifest.path(file)[root.len()..].trim_start_matches('/');
+        // A filter chooses among the files inside. Those outside go where their samples go.
+        let is_inside = |file: usize| is_within(manifest.path(file), root);
         let accepted = options.filter.as_ref().map(|filter| {
-            (0..manifest.len()).map(|file| filter.accepts(below_root(file))).collect::<Vec<_>>()
+            let accepts = |file| !is_inside(file) || filter.accepts(below_root(file));
+            (0..manifest.len()).map(accepts).collect::<Vec<_>>()
         });
         let is_accepted = |file: usize| accepted.as_ref().is_none_or(|accepted| accepted[file]);
-        if manifest.len() > 0 && !(0..manifest.len()).any(is_accepted) {
-            let why =
-                format!("it takes none of the files of {}, such as {:?}", self.path, below_root(0));
+        let inside = (0..manifest.len()).filter(|&file| is_inside(file));
+        let stray = inside.clone().find(|&file| is_accepted(file));
+        if let Some(first) = inside.clone().next().filter(|_| stray.is_none()) {
+            let (opened, first) = (&self.path, below_root(first));
+            let why = format!("it takes none of the files of {opened}, such as {first:?}");
             return Err(Error::invalid("filter", why));
         }
         if let Some(fields) = fields {
             // No pattern matches the empty path.
             let path = |file| if is_accepted(file) { manifest.path(file) } else { "" };
-            let table = match options.drop_ambiguous {
-                true => fields.unchecked_samples(manifest.len(), path),
-                false => fields.samples(manifest.len(), path)?,
-            };
-            let stray = (0..manifest.len()).find(|&file| is_accepted(file));
-            let is_wanted = options.fields.is_some() && fields.iter().any(|f| !f.is_optional());
+            let mut table = fields.unchecked_samples(manifest.len(), path);
+            if accepted.is_some() {
+                table = table.having(is_inside);
+            }
+            if !options.drop_ambiguous {
+                fields.check_all_rivals(&table, path)?;
+            }
+            // A directory below the one that declared the fields may be meant to have no samples.
+            // A survey describes whatever is there.
+            let is_wanted = (options.requires_samples || fields.are_declared_within(root))
+                && !options.drop_ambiguous
+                && fields.iter().any(|field| !field.is_optional());
             if let Some(stray) = stray.filter(|_| is_wanted && table.len() == 0) {
                 let (opened, stray) = (&self.path, below_root(stray));
-                let why = format!("they match none of the files of {opened}, such as {stray:?}");
-                return Err(Error::invalid("fields", why));
+                let names: Vec<_> = fields.iter().map(ToString::to_string).collect();
+                let why = format!(
+                    "they match none of the files of {opened}, such as {stray:?}; open it with \
+                     other fields, or with none"
+                );
+                return Err(Error::invalid(format!("fields {}", names.join(", ")), why));
             }
             self.samples = Some(Arc::new((fields, table)));
         } else if accepted.is_none() && options.keys.is_none() {

@@ -5,13 +5,14 @@
 
 use std::{
     fs::{self, File},
-    io,
-    path::Path,
+    io::{self, Write},
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
     time::SystemTime,
 };
 
 use phdfs_common::{
-    path::StorePath,
+    path::{InnerPath, StorePath},
     wire::{Node, Refusal, Rows, Version, namenode::Scope},
 };
 use tokio::task::spawn_blocking;
@@ -24,40 +25,52 @@ const MAX_CACHED_BYTES: u64 = 4 << 30;
 const MAX_CACHED_FILES: usize = 256;
 const EXTENSION: &str = "manifest";
 
-/// The manifest of `path`, a directory or file, in a pinned `version`. Without `keep`, one that
-/// has to be fetched is not left in the cache.
+/// The manifest of `path`, a directory or file, and of those of the directories `beside` it that
+/// exist, in a pinned `version`. It comes with its place in the cache. Without `keep`, one that has
+/// to be fetched is not left there.
 pub(crate) async fn load(
     client: &Client,
     path: &StorePath,
+    beside: Vec<String>,
     version: &Version,
     keep: bool,
-) -> Result<Manifest> {
+) -> Result<(Manifest, PathBuf)> {
     let dir = client.0.config.manifest_dir.clone();
-    let root = path.inner.as_str().bytes().fold(0, |key, byte| derive(key, byte.into()));
+    // A directory that no valid path can name holds nothing.
+    let mut tops = vec![path.inner.clone()];
+    tops.extend(beside.into_iter().filter_map(|dir| InnerPath::try_from(dir).ok()));
+    let names = tops.iter().map(InnerPath::as_str).collect::<Vec<_>>().join("\0");
+    let root = names.bytes().fold(0, |key, byte| derive(key, byte.into()));
     let Version { dataset, number, stamp, .. } = *version;
-    let cached = dir.join(format!("{dataset}-{number}-{stamp:016x}-{root:016x}.{EXTENSION}"));
-    let found = cached.clone();
+    let place = dir.join(format!("{dataset}-{number}-{stamp:016x}-{root:016x}.{EXTENSION}"));
+    let (found, cached) = (place.clone(), place.clone());
     if let Ok(manifest) = spawn_blocking(move || reopen(&found)).await? {
-        return Ok(manifest);
+        return Ok((manifest, place));
     }
 
     let scope = Scope::Pinned { dataset, version: number };
-    let node = client.0.namenodes.find(&scope, &path.inner).await?;
-    let node = node.ok_or_else(|| Refusal::NotFound(path.to_string()))?;
-    let mut pages =
-        matches!(node, Node::Dir(_)).then(|| Pages::new(scope, path.inner.clone(), true));
-    let root = path.inner.as_str().to_owned();
-    let prefix = if root.is_empty() { String::new() } else { format!("{root}/") };
+    let nodes = client.0.namenodes.lookup(&scope, &tops).await?;
+    if nodes[0].is_none() {
+        return Err(Refusal::NotFound(path.to_string()).into());
+    }
+    let tops = outermost(tops.into_iter().zip(nodes).filter_map(|(top, node)| Some((top, node?))));
 
     // One page is decoded and written while the next is fetched.
-    let (sender, mut receiver) = tokio::sync::mpsc::channel::<Option<Rows>>(1);
+    let (sender, mut receiver) = tokio::sync::mpsc::channel::<Option<Part>>(1);
     let scratch = dir.clone();
     let writing = spawn_blocking(move || {
         fs::create_dir_all(&scratch)?;
-        let mut builder = Builder::new(&scratch)?;
-        builder.extend("", &[(root, node)])?;
-        while let Some(rows) = receiver.blocking_recv().ok_or(io::ErrorKind::Interrupted)? {
-            builder.extend(&prefix, &rows.decode().map_err(io::Error::other)?)?;
+        let (mut builder, mut prefix) = (Builder::new(&scratch)?, String::new());
+        while let Some(part) = receiver.blocking_recv().ok_or(io::ErrorKind::Interrupted)? {
+            match part {
+                Part::Top(top, node) => {
+                    prefix = prefix_of(&top);
+                    builder.extend("", &[(top.as_str().to_owned(), node)])?;
+                }
+                Part::Page(rows) => {
+                    builder.extend(&prefix, &rows.decode().map_err(io::Error::other)?)?;
+                }
+            }
         }
         let mut draft = tempfile::NamedTempFile::with_suffix_in(format!(".{EXTENSION}"), &scratch)?;
         builder.finish(draft.as_file_mut())?;
@@ -68,21 +81,61 @@ pub(crate) async fn load(
         }
         Ok(manifest)
     });
-    loop {
-        let rows = match &mut pages {
-            Some(pages) => pages.next_packed(client).await?,
-            None => None,
-        };
-        let is_end = rows.is_none();
-        if sender.send(rows).await.is_err() || is_end {
-            break;
+    // A send fails only once the writer has, and that says why.
+    'walks: for (top, node) in tops {
+        let mut pages =
+            matches!(node, Node::Dir(_)).then(|| Pages::new(scope.clone(), top.clone(), true));
+        let mut next = Some(Part::Top(top, node));
+        while next.is_some() {
+            if sender.send(next).await.is_err() {
+                break 'walks;
+            }
+            next = match &mut pages {
+                Some(pages) => pages.next_packed(client).await?.map(Part::Page),
+                None => None,
+            };
         }
     }
-    writing.await?.map_err(|cause: io::Error| {
+    let _ = sender.send(None).await;
+    let manifest = writing.await?.map_err(|cause: io::Error| {
         let hint =
             format!("cannot keep a manifest there ({cause}); set `manifest_dir` in the config");
         Error::local(dir, io::Error::new(cause.kind(), hint))
-    })
+    })?;
+    Ok((manifest, place))
+}
+
+/// What a manifest is written from: a path that was asked for, and then the pages of its walk.
+enum Part {
+    Top(InnerPath, Node),
+    Page(Rows),
+}
+
+/// What the paths below `dir` start with.
+fn prefix_of(dir: &InnerPath) -> String {
+    if dir.is_root() { String::new() } else { format!("{}/", dir.as_str()) }
+}
+
+/// Those of `tops` that lie in no other, in the bytewise order of their files.
+fn outermost(tops: impl Iterator<Item = (InnerPath, Node)>) -> Vec<(InnerPath, Node)> {
+    let mut tops: Vec<_> = tops.collect();
+    tops.sort_by_cached_key(|(top, node)| match node {
+        Node::Dir(_) => prefix_of(top),
+        Node::File(_) => top.as_str().to_owned(),
+    });
+    tops.dedup_by(|later, earlier| later.0.starts_with(&earlier.0));
+    tops
+}
+
+/// Puts a manifest that is in use back at its `place` in the cache, if it is no longer there. It
+/// evicts nothing, so a job may have more in use than the cache would keep.
+pub(crate) fn restore(manifest: &Manifest, place: &Path) -> io::Result<()> {
+    let Some(dir) = place.parent().filter(|_| !place.exists()) else { return Ok(()) };
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+    let mut draft = tempfile::NamedTempFile::with_suffix_in(format!(".{EXTENSION}"), dir)?;
+    draft.write_all(manifest.bytes())?;
+    draft.persist(place)?;
+    Ok(())
 }
 
 fn reopen(path: &Path) -> io::Result<Manifest> {

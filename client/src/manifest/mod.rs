@@ -22,7 +22,7 @@ use std::{fs::File, io, ops::Range, thread};
 
 pub(crate) use build::Builder;
 use bytes::Buf;
-pub(crate) use cache::load;
+pub(crate) use cache::{load, restore};
 use memmap2::Mmap;
 use phdfs_common::{
     checksum::{crc32c, crc32c_joined},
@@ -228,6 +228,12 @@ fn checksum<'a>(bytes: &'a [u8], part_bytes: usize) -> Option<u32> {
         })?;
     }
     Some(crc32c_joined(sums.into_iter()))
+}
+
+/// Whether `path` is `top` or lies below it. The dataset itself has the empty path.
+pub(crate) fn is_within(path: &str, top: &str) -> bool {
+    let is_whole_name = |rest: &str| rest.is_empty() || rest.starts_with('/');
+    top.is_empty() || path.strip_prefix(top).is_some_and(is_whole_name)
 }
 
 /// Finds `wanted` among `len` texts that are in bytewise order.

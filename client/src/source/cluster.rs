@@ -24,10 +24,11 @@ use bytes::Bytes;
 use futures::future::BoxFuture;
 use phdfs_common::{
     buffers::BufferPool,
-    ids::{NodeId, PileId},
+    ids::{DatasetId, NodeId, PileId},
     transport::{BulkDialers, Dialer, TransportError},
-    wire::{Peer, slots::SlotOf},
+    wire::{Peer, access::Granted, namenode::BlockLocation, slots::SlotOf},
 };
+use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -36,7 +37,7 @@ use super::{
     datanodes::Datanodes,
     grants::{Grants, present},
     hedge::Pace,
-    locator::{Locator, Place},
+    locator::{Locations, Locator, Place},
     request::ReadRequest,
 };
 use crate::{
@@ -57,6 +58,14 @@ pub(crate) struct ClusterSource {
     timeout: Duration,
     pace: Pace,
     counters: Arc<Counters>,
+}
+
+/// All that a client needs to fetch an open dataset's piles with no namenode.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Routes {
+    locations: Vec<BlockLocation>,
+    /// An admin needs none.
+    grant: Option<Granted>,
 }
 
 /// One fetch's progress.
@@ -122,9 +131,26 @@ impl ClusterSource {
 
     /// Learns where all of a dataset's piles are, so that reading it needs no namenode. It always
     /// asks, since a slot may have come or gone.
-    pub async fn preload(&self, piles: &[PileId]) -> Result<()> {
-        self.locator.reserve(piles.len());
-        self.locator.refresh(piles).await.map(drop)
+    pub async fn preload(&self, piles: &[PileId]) -> Result<Locations> {
+        self.locator.preload(piles).await
+    }
+
+    /// What another client can [adopt](ClusterSource::adopt).
+    pub fn routes(&self, dataset: DatasetId, locations: &Locations) -> Routes {
+        Routes { locations: locations.to_vec(), grant: self.grants.held(dataset) }
+    }
+
+    /// Reads `dataset` by another client's `routes` from now on. They may be old, so a namenode is
+    /// asked for the present ones, but nothing waits for its answer. It needs a tokio runtime.
+    pub fn adopt(self: &Arc<Self>, dataset: DatasetId, routes: Routes) -> Locations {
+        if let Some(grant) = routes.grant {
+            self.grants.adopt(dataset, grant);
+        }
+        let locations = Arc::new(routes.locations);
+        self.locator.adopt(&locations);
+        let (source, adopted) = (self.clone(), locations.clone());
+        tokio::spawn(async move { source.locator.update(&adopted).await });
+        locations
     }
 
     async fn fetch_all(

@@ -27,10 +27,12 @@ use crate::{ErrorKind, Result, error::Detail, namenodes::Namenodes};
 
 /// Any others are asked for again when they are wanted.
 const KEPT: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+/// A forked child reads its parent's grants, whose lock stays taken for ever if it was at the fork.
+const MAX_LOCK_WAIT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Grants {
     namenodes: Arc<Namenodes>,
-    held: Mutex<LruCache<DatasetId, (Grant, AbortOnDropHandle<()>)>>,
+    held: Mutex<LruCache<DatasetId, (Granted, AbortOnDropHandle<()>)>>,
 }
 
 /// Shows a grant to a datanode.
@@ -50,17 +52,33 @@ impl Grants {
 
     /// A grant for `dataset`, which is kept fresh from now on.
     pub async fn get(self: &Arc<Self>, dataset: DatasetId) -> Result<Grant> {
-        let held = self.held.lock().get(&dataset).map(|(grant, _)| grant.clone());
-        if let Some(grant) = held.filter(|grant| Timestamp::now() < grant.terms.expires) {
-            return Ok(grant);
+        if let Some(held) = self.held(dataset) {
+            return Ok(held.grant);
         }
-        let Granted { grant, renew_every_ms } = self.namenodes.call(GrantRead(dataset)).await?;
-        let every = Duration::from_millis(renew_every_ms);
-        let renewal = renew(Arc::downgrade(self), self.namenodes.clone(), dataset, every);
-        self.held
-            .lock()
-            .put(dataset, (grant.clone(), AbortOnDropHandle::new(tokio::spawn(renewal))));
-        Ok(grant)
+        let granted = self.namenodes.call(GrantRead(dataset)).await?;
+        self.keep(dataset, granted.clone(), Duration::from_millis(granted.renew_every_ms));
+        Ok(granted.grant)
+    }
+
+    /// The grant that is held for `dataset`, unless it has expired.
+    pub fn held(&self, dataset: DatasetId) -> Option<Granted> {
+        let held = self.held.try_lock_for(MAX_LOCK_WAIT)?.get(&dataset)?.0.clone();
+        (Timestamp::now() < held.grant.terms.expires).then_some(held)
+    }
+
+    /// Takes over the grant of another client with the same certificate. Part of its life has gone,
+    /// so its renewal starts at once.
+    pub fn adopt(self: &Arc<Self>, dataset: DatasetId, granted: Granted) {
+        if self.held(dataset).is_none() {
+            self.keep(dataset, granted, Duration::ZERO);
+        }
+    }
+
+    fn keep(self: &Arc<Self>, dataset: DatasetId, granted: Granted, renew_in: Duration) {
+        // The renewal must find the entry, so it waits for this lock.
+        let mut held = self.held.lock();
+        let renewal = renew(Arc::downgrade(self), self.namenodes.clone(), dataset, renew_in);
+        held.put(dataset, (granted, AbortOnDropHandle::new(tokio::spawn(renewal))));
     }
 }
 
@@ -68,17 +86,19 @@ async fn renew(
     grants: Weak<Grants>,
     namenodes: Arc<Namenodes>,
     dataset: DatasetId,
-    every: Duration,
+    mut pause: Duration,
 ) {
     loop {
-        tokio::time::sleep(every).await;
+        tokio::time::sleep(pause).await;
         let renewed = namenodes.call(GrantRead(dataset)).await;
         let Some(grants) = grants.upgrade() else { return };
         let mut held = grants.held.lock();
-        match (renewed, held.peek_mut(&dataset)) {
-            (Ok(renewed), Some((grant, _))) => *grant = renewed.grant,
-            (Err(error), _) if error.kind() == ErrorKind::Unavailable => {}
-            _ => return drop(held.pop(&dataset)),
+        let Some((granted, _)) = held.peek_mut(&dataset) else { return };
+        match renewed {
+            Ok(renewed) => *granted = renewed,
+            Err(error) if error.kind() == ErrorKind::Unavailable => {}
+            Err(_) => return drop(held.pop(&dataset)),
         }
+        pause = Duration::from_millis(granted.renew_every_ms);
     }
 }

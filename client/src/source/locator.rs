@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     num::NonZeroUsize,
-    sync::Arc,
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
@@ -13,14 +13,18 @@ use phdfs_common::{
     ids::{BlockId, PileId},
     wire::{
         Peer,
+        namenode::BlockLocation,
         slots::{SlotOf, SlotRoute},
     },
 };
 
 use crate::{Result, namenodes::Namenodes};
 
-/// The piles remembered beyond those of the largest dataset opened: about a terabyte's worth.
+/// The piles remembered beyond those of the open datasets: about a terabyte's worth.
 const SPARE_PILES: NonZeroUsize = NonZeroUsize::new(1 << 18).unwrap();
+
+/// Where the piles of an open dataset were when it was opened.
+pub(crate) type Locations = Arc<Vec<BlockLocation>>;
 
 pub(super) struct Place {
     pub block: BlockId,
@@ -51,6 +55,8 @@ impl Place {
 pub(super) struct Locator {
     namenodes: Arc<Namenodes>,
     places: Mutex<LruCache<PileId, Arc<Place>>>,
+    /// Those of the open datasets, each with its number of piles.
+    reserved: Mutex<Vec<(Weak<Vec<BlockLocation>>, usize)>>,
     checked_at: Mutex<Instant>,
 }
 
@@ -58,7 +64,8 @@ impl Locator {
     pub fn new(namenodes: Arc<Namenodes>) -> Self {
         let mut places = LruCache::unbounded();
         places.resize(SPARE_PILES);
-        Self { namenodes, places: Mutex::new(places), checked_at: Mutex::new(Instant::now()) }
+        let (reserved, checked_at) = (Mutex::default(), Mutex::new(Instant::now()));
+        Self { namenodes, places: Mutex::new(places), reserved, checked_at }
     }
 
     /// Says yes to one caller in each `period`.
@@ -82,11 +89,50 @@ impl Locator {
         Ok(())
     }
 
-    /// Makes room to remember a dataset of `piles`.
-    pub fn reserve(&self, piles: usize) {
+    /// Makes room to remember a dataset's piles for as long as its `locations` live.
+    fn reserve(&self, locations: &Locations) {
+        let mut reserved = self.reserved.lock();
+        reserved.retain(|(other, _)| other.strong_count() > 0);
+        let piles = locations.iter().map(|location| location.piles.len()).sum();
+        reserved.push((Arc::downgrade(locations), piles));
+        let all = reserved.iter().map(|(_, piles)| piles).sum();
+        self.places.lock().resize(SPARE_PILES.saturating_add(all));
+    }
+
+    /// Asks the namenode where all of a dataset's `piles` are, and remembers that.
+    pub async fn preload(&self, piles: &[PileId]) -> Result<Locations> {
+        let locations = Arc::new(self.namenodes.locate(piles).await?);
+        self.reserve(&locations);
+        self.learn(locations.iter(), true);
+        Ok(locations)
+    }
+
+    /// Takes another client's word for the piles whose places this one does not know.
+    pub fn adopt(&self, locations: &Locations) {
+        self.reserve(locations);
+        self.learn(locations.iter(), false);
+    }
+
+    /// Brings adopted `locations` up to date. It forgets none, since a namenode that has just
+    /// started may not have heard of their replicas yet.
+    pub async fn update(&self, locations: &Locations) -> Result<()> {
+        let piles = locations.iter().flat_map(|location| location.piles.iter().copied());
+        let fresh = self.namenodes.locate(&piles.collect::<Vec<_>>()).await?;
+        let is_placed = |at: &&BlockLocation| !at.replicas.is_empty() || at.slot.is_some();
+        self.learn(fresh.iter().filter(is_placed), true);
+        Ok(())
+    }
+
+    fn learn<'a>(&self, locations: impl Iterator<Item = &'a BlockLocation>, replaces: bool) {
         let mut places = self.places.lock();
-        let capacity = places.cap().max(SPARE_PILES.saturating_add(piles));
-        places.resize(capacity);
+        for BlockLocation { block, piles, replicas, slot } in locations {
+            let place = Arc::new(Place::new(*block, replicas.clone(), slot.clone()));
+            for pile in piles {
+                if replaces || !places.contains(pile) {
+                    places.put(*pile, place.clone());
+                }
+            }
+        }
     }
 
     /// The places of `piles`, from memory where possible. Freed piles are left out.

@@ -10,9 +10,10 @@ mod request;
 use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
-pub(crate) use cluster::ClusterSource;
+pub(crate) use cluster::{ClusterSource, Routes};
 use futures::future::BoxFuture;
 pub(crate) use grants::present;
+pub(crate) use locator::Locations;
 use phdfs_common::wire::Piece;
 pub(crate) use request::REQUEST_BYTES;
 

@@ -93,6 +93,7 @@ impl StageOptions {
 
     fn of_source(&self) -> OpenOptions {
         let options = OpenOptions::default().without_fields().uncached(true);
+        let options = options.keep_samples_whole(self.fields.is_none());
         self.version.into_iter().fold(options, OpenOptions::version)
     }
 

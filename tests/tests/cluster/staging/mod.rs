@@ -3,6 +3,7 @@
 mod node_cache;
 mod partitions;
 mod reader;
+mod subfolders;
 
 use std::{
     fs::{self, File},

@@ -35,7 +35,7 @@ fn planner(dataset: &Dataset, tail: Tail) -> Planner {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_partition_is_the_schedulers_share_and_refuses_another_layout() {
+async fn partitions_share_out_every_class_and_refuses_another_layout() {
     let cluster = Cluster::start(1).await;
     let client = cluster.client().await;
     store(&client, 103).await;
@@ -45,12 +45,14 @@ async fn a_partition_is_the_schedulers_share_and_refuses_another_layout() {
     let mut read = Vec::new();
     for (rank, own) in datasets.iter().enumerate() {
         let share = scheduler.share(rank).unwrap();
-        assert_eq!(keys(own), keys(&whole)[share.clone()]);
+        assert_eq!(own.len(), share.len());
+        let classes = |dataset| keys(dataset).iter().map(|key| &key[..1]).collect::<BTreeSet<_>>();
+        assert_eq!(classes(own), classes(&whole));
         let data = cluster.dir().join(format!("node-{}/phdfs.data", GROUPS[rank]));
         assert_eq!(data.metadata().unwrap().len(), share.len() as u64 * 1000);
         let order = read_epoch(own, Epoch::new(0).rank(rank, 5)).await;
         assert!(!order.is_sorted());
-        read.extend(order.into_iter().map(|sample| share.start + sample));
+        read.extend(order.into_iter().map(|sample| whole.find_sample(own.key(sample)).unwrap()));
     }
     read.sort_unstable();
     assert!(read.into_iter().eq(0..103));
@@ -59,7 +61,7 @@ async fn a_partition_is_the_schedulers_share_and_refuses_another_layout() {
         let refused = datasets[0].order(&Epoch::new(0).rank(rank, world_size)).err().unwrap();
         assert!(refused.to_string().contains("node 7, for ranks [0, 2, 3] of 5"), "{refused}");
     }
-    let elsewhere = datasets[0].read(whole.key(0)).await.unwrap_err();
+    let elsewhere = datasets[0].read(datasets[1].key(0)).await.unwrap_err();
     assert!(elsewhere.to_string().contains("it is on another node"), "{elsewhere}");
     let stage = async |dir: &str, nodes| {
         let options = StageOptions::default().partition(Partition::even(nodes, 1, 7).unwrap());
@@ -126,5 +128,5 @@ async fn a_sample_is_never_split_and_files_of_no_sample_are_on_every_node() {
             assert!(sample.unwrap().files().map(|(_, path, data)| *data == path).eq([true; 2]));
         }
     }
-    assert_eq!(keys(&open(&dir).await.unwrap()), ["00", "01", "02", "03"]);
+    assert_eq!(open(&dir).await.unwrap().len(), 4);
 }

@@ -1,0 +1,71 @@
+//! Which files an opened directory brings.
+//!
+//! These are its own, and the other files of their samples: with the fields `images/{}.jpg` and
+//! `labels/{}.txt`, opening `images/train` brings the labels in `labels/train`.
+
+use std::io;
+
+use phdfs_common::{
+    clock::Timestamp,
+    wire::{Content, FileRecord, Node},
+};
+
+use crate::{
+    Error, Fields, Result,
+    manifest::{Builder, Manifest, is_within},
+};
+
+/// Whether `manifest` lists nothing but what is at and below `top`.
+pub(super) fn is_all_within(manifest: &Manifest, top: &str) -> bool {
+    // Files are sorted, so those below one directory are a run.
+    let ends = manifest.len().checked_sub(1).into_iter().flat_map(|last| [0, last]);
+    let dirs = manifest.dirs().map(|(path, _)| path);
+    ends.map(|file| manifest.path(file)).chain(dirs).all(|path| is_within(path, top))
+}
+
+/// The manifest of what is at and below `top`, and of the rest of its samples under `fields`, with
+/// the numbers that its files have in `whole`. There is none if nothing is at `top`.
+pub(super) fn narrow(
+    whole: &Manifest,
+    top: &str,
+    fields: Option<&Fields>,
+) -> Result<Option<(Manifest, Vec<usize>)>> {
+    let is_inside = |file: usize| is_within(whole.path(file), top);
+    let mut files: Vec<_> = (0..whole.len()).filter(|&file| is_inside(file)).collect();
+    if files.is_empty() && !whole.dirs().any(|(path, _)| path == top) {
+        return Ok(None);
+    }
+    if let Some(fields) = fields.filter(|fields| !fields.dirs_beside(top).is_empty()) {
+        let samples = fields.unchecked_samples(whole.len(), |file| whole.path(file));
+        for (_, members) in (0..samples.len()).map(|sample| samples.get(sample)) {
+            let members = members.iter().map(|member| member.file as usize);
+            if members.clone().any(is_inside) {
+                files.extend(members.filter(|&file| !is_inside(file)));
+            }
+        }
+        files.sort_unstable();
+    }
+    let scratch = std::env::temp_dir();
+    let build = || -> io::Result<Manifest> {
+        let mut builder = Builder::new(&scratch)?;
+        for (path, attributes) in whole.dirs().filter(|(path, _)| is_within(path, top)) {
+            builder.extend("", &[(path.to_owned(), Node::Dir(attributes))])?;
+        }
+        for &file in &files {
+            builder.extend("", &[(whole.path(file).to_owned(), node_of(whole, file))])?;
+        }
+        let mut file = tempfile::tempfile_in(&scratch)?;
+        builder.finish(&mut file)?;
+        Manifest::open(&file)
+    };
+    let manifest = build().map_err(|cause| Error::local(&scratch, cause))?;
+    Ok(Some((manifest, files)))
+}
+
+fn node_of(manifest: &Manifest, file: usize) -> Node {
+    let record = manifest.file(file);
+    let (pieces, hash) = (manifest.pieces(&record).collect(), manifest.hash(file));
+    let content = Content::Piled { pieces, group: 0..1, hash };
+    let (size, crc, attributes) = (record.size, record.crc, record.attributes);
+    Node::File(FileRecord { size, crc, attributes, written: Timestamp(0), content })
+}
