@@ -4,9 +4,7 @@ The base class moves by `copy`, which drops directories from the target's paths 
 globs, and so replaces files that were never named.
 """
 
-import itertools
 from collections.abc import Iterator
-from glob import has_magic
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -54,7 +52,7 @@ def _moves(
 ) -> Iterator[Move]:
     name, to = map(PurePosixPath, fs._strip_protocol([source, target]))
     if fs._is_glob(source):
-        base = PurePosixPath(*itertools.takewhile(lambda part: not has_magic(part), name.parts))
+        base = fs._literal_start(name)
     else:
         base, is_dir = name, fs.info(source)["type"] == "directory"
         if is_dir and not recursive and name != to:

@@ -1,43 +1,42 @@
 """The fsspec filesystem. `phdfs://ds/dir/file` names the file `/ds/dir/file`."""
 
-import functools
 import io
 import os
-import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
-from glob import has_magic
 from pathlib import PurePosixPath
 from typing import Any
 
 import fsspec
-from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
+from fsspec.callbacks import DEFAULT_CALLBACK, Callback
+from fsspec.core import get_compression
 from fsspec.utils import stringify_path
 
 from . import _moves, _native
 from ._config import ConfigPath, config_path
+from ._file import Compressed, File, parts_of
+from ._paths import LiteralPaths, LocalFiles, copied_paths
+from ._source import bounded, brief
 
 __all__ = ["FileSystem"]
 
-PART_BYTES = 4 << 20
-SPOOL_BYTES = 64 << 20
+# These tell of a path. Any other error may hide files that exist, and is never passed over.
+WRONG_PATH = FileNotFoundError, NotADirectoryError, IsADirectoryError
 
 Info = dict[str, Any]
 Upload = tuple[str, Iterable[bytes]]
 
 
-def _info(entry: tuple[str, bool, int, float, int, int | None]) -> Info:
-    name, is_dir, size, mtime, mode, crc32c = entry
+def _info(entry: tuple[str, bool, int, float, int, int | None, str | None]) -> Info:
+    name, is_dir, size, mtime, mode, crc32c, blake3 = entry
     kind = "directory" if is_dir else "file"
-    return dict(name=name, type=kind, size=size, mtime=mtime, mode=mode, crc32c=crc32c)
+    return dict(
+        name=name, type=kind, size=size, mtime=mtime, mode=mode, crc32c=crc32c, blake3=blake3
+    )
 
 
-def _parts(file: Any) -> Iterator[bytes]:
-    return iter(functools.partial(file.read, PART_BYTES), b"")
-
-
-class FileSystem(AbstractFileSystem):
+class FileSystem(LiteralPaths):
     """A cluster's files. `config` is the client's, by default the one `PHDFS_CONFIG` names.
 
     Each write closes a block, so store many files with one `put` or one `pipe` of a dict.
@@ -57,7 +56,8 @@ class FileSystem(AbstractFileSystem):
         if isinstance(path, list):
             return [cls._strip_protocol(one) for one in path]
         # One spelling for each path, or a move could copy a file onto itself and then delete it.
-        return str(PurePosixPath("/", stringify_path(path).removeprefix("phdfs://").lstrip("/")))
+        path = bounded(stringify_path(path))
+        return str(PurePosixPath("/", path.removeprefix("phdfs://").lstrip("/")))
 
     def info(self, path: str, **_: Any) -> Info:
         return _info(self._store.stat(self._strip_protocol(path)))
@@ -100,32 +100,23 @@ class FileSystem(AbstractFileSystem):
         found = {entry[0]: _info(entry) for entry in entries if withdirs or not entry[1]}
         return found if detail else list(found)
 
-    def _is_glob(self, path: str) -> bool:
-        """A path that exists is itself, or removing `a[1]` would remove `a1`."""
-        return has_magic(path) and not self.exists(path)
+    def walk(
+        self,
+        path: str,
+        maxdepth: int | None = None,
+        topdown: bool = True,
+        on_error: str | Callable[[OSError], None] = "omit",
+        **options: Any,
+    ) -> Iterator[Any]:
+        """`on_error` is for a directory that does not exist. Any other failure is raised."""
 
-    def expand_path(
-        self, path: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any
-    ) -> list[str]:
-        if maxdepth is not None and maxdepth < 1:
-            raise ValueError("maxdepth must be at least 1")
-        found: set[str] = set()
-        for typed in map(stringify_path, [path] if isinstance(path, str | os.PathLike) else path):
-            if self._is_glob(typed):
-                roots, depth = self.glob(typed, maxdepth), maxdepth and maxdepth - 1
-            else:
-                roots, depth = [self._as_typed(typed)], maxdepth
-            for root in roots:
-                found.update(self.find(root, depth, True) if recursive and depth != 0 else [root])
-        if not found:
-            raise FileNotFoundError(path)
-        return sorted(found)
+        def handle(error: OSError) -> None:
+            if on_error == "raise" or not isinstance(error, WRONG_PATH):
+                raise error
+            if callable(on_error):
+                on_error(error)
 
-    def _as_typed(self, path: str) -> str:
-        """The path's one spelling, unless it was typed as a directory and is a file."""
-        if stringify_path(path).endswith(("/", "/.")) and self.isfile(path):
-            raise NotADirectoryError(f"{self._strip_protocol(path)} is not a directory")
-        return str(self._strip_protocol(path))
+        yield from super().walk(path, maxdepth, topdown, handle, **options)
 
     def mkdir(self, path: str, create_parents: bool = True, **_: Any) -> None:
         if create_parents:
@@ -190,7 +181,20 @@ class FileSystem(AbstractFileSystem):
         if isinstance(path, list) and on_error == "raise" and not (recursive or options):
             paths = self.expand_path(path)
             return dict(zip(paths, self._store.read_many(paths), strict=True))
-        return super().cat(path, recursive, on_error, **options)
+        if on_error == "raise":
+            return super().cat(path, recursive, on_error, **options)
+        paths = self.expand_path(path, recursive)
+        if not isinstance(path, list) and paths == [self._strip_protocol(path)]:
+            return self.cat_file(path, **options)
+        found: dict[str, bytes | OSError] = {}
+        for one in paths:
+            # No other error is returned, since a mapper would take it for a missing key.
+            try:
+                found[one] = self.cat_file(one, **options)
+            except WRONG_PATH as error:
+                if on_error == "return":
+                    found[one] = error
+        return found
 
     def _write(self, uploads: Iterable[Upload], mode: str = "overwrite") -> None:
         by_dataset: dict[str, list[Upload]] = defaultdict(list)
@@ -200,7 +204,7 @@ class FileSystem(AbstractFileSystem):
                 raise FileExistsError(f"{path} already exists")
             dataset, _, inner = path[1:].partition("/")
             if not inner:
-                raise ValueError(f"invalid path {path!r}: a file must be inside a dataset")
+                raise ValueError(f"invalid path {brief(path)}: a file must be inside a dataset")
             by_dataset[dataset].append((inner, parts))
         for dataset, files in by_dataset.items():
             self._store.write(f"/{dataset}", files, mode != "create")
@@ -216,12 +220,45 @@ class FileSystem(AbstractFileSystem):
             for one, data in files.items():
                 super().pipe_file(one, data, mode)
         else:
-            self._write([(one, _parts(io.BytesIO(data))) for one, data in files.items()], mode)
+            self._write([(one, parts_of(io.BytesIO(data))) for one, data in files.items()], mode)
 
-    def put(self, lpath: Any, rpath: Any, *args: Any, **options: Any) -> None:
+    def put(
+        self,
+        lpath: Any,
+        rpath: Any,
+        recursive: bool = False,
+        callback: Callback = DEFAULT_CALLBACK,
+        maxdepth: int | None = None,
+        **options: Any,
+    ) -> None:
+        sources, targets = copied_paths(LocalFiles(), lpath, self, rpath, recursive, maxdepth)
         uploads: list[Upload] = []
-        super().put(lpath, rpath, *args, uploads=uploads, **options)
+        super().put(sources, targets, callback=callback, uploads=uploads, **options)
         self._write(uploads, options.get("mode", "overwrite"))
+
+    def get(
+        self,
+        rpath: Any,
+        lpath: Any,
+        recursive: bool = False,
+        callback: Callback = DEFAULT_CALLBACK,
+        maxdepth: int | None = None,
+        **options: Any,
+    ) -> None:
+        sources, targets = copied_paths(self, rpath, LocalFiles(), lpath, recursive, maxdepth)
+        super().get(sources, targets, callback=callback, **options)
+
+    def copy(
+        self,
+        path1: Any,
+        path2: Any,
+        recursive: bool = False,
+        maxdepth: int | None = None,
+        on_error: str | None = None,
+        **options: Any,
+    ) -> None:
+        sources, targets = copied_paths(self, path1, self, path2, recursive, maxdepth)
+        super().copy(sources, targets, on_error=on_error or "raise", **options)
 
     def put_file(
         self,
@@ -233,7 +270,7 @@ class FileSystem(AbstractFileSystem):
     ) -> None:
         def parts() -> Iterator[bytes]:
             with open(lpath, "rb") as file:
-                yield from _parts(file)
+                yield from parts_of(file)
 
         if self._intrans or os.path.isdir(lpath):
             super().put_file(lpath, rpath, *args, **options)
@@ -247,56 +284,33 @@ class FileSystem(AbstractFileSystem):
             self.makedirs(path2, exist_ok=True)
         else:
             with self.open(path1, "rb", cache_type="none") as source:
-                self._write([(path2, _parts(source))])
+                self._write([(path2, parts_of(source))])
 
-    def _open(self, path: str, mode: str = "rb", **options: Any) -> "File":
+    def open(
+        self,
+        path: str,
+        mode: str = "rb",
+        block_size: int | None = None,
+        cache_options: dict[str, Any] | None = None,
+        compression: str | None = None,
+        **options: Any,
+    ) -> Any:
+        if mode not in ("wb", "xb"):
+            return super().open(path, mode, block_size, cache_options, compression, **options)
+        compression = get_compression(self._strip_protocol(path), compression)
+        file = super().open(path, mode, block_size, cache_options, **options)
+        return file if compression is None else Compressed(file, compression)
+
+    def _open(self, path: str, mode: str = "rb", **options: Any) -> File:
         if mode not in ("rb", "wb", "xb"):
-            raise ValueError(f"cannot open {path} with the mode {mode!r}: files are written whole")
+            why = "files are written whole"
+            raise ValueError(f"cannot open {path} with the mode {brief(mode)}: {why}")
         kind = self._kind(path)
         if kind == "directory":
             raise IsADirectoryError(f"{path} is a directory")
         if kind and mode == "xb":
             raise FileExistsError(f"{path} already exists")
         return File(self, path, mode, **options)
-
-
-class File(AbstractBufferedFile):
-    """A file that is read by ranges, or that appears whole when it is closed."""
-
-    def _fetch_range(self, start: int, end: int) -> bytes:
-        data: bytes = self.fs._store.read_range(self.path, start, end)
-        now = self.fs.info(self.path)
-        if any(now[name] != self.details[name] for name in ("size", "crc32c")):
-            raise OSError(f"{self.path} was replaced while it was being read")
-        return data
-
-    def _initiate_upload(self) -> None:
-        self._spool = tempfile.SpooledTemporaryFile(SPOOL_BYTES)  # noqa: SIM115
-
-    def _upload_chunk(self, final: bool = False) -> None:
-        self._spool.write(self.buffer.getbuffer())
-        if final and self.autocommit:
-            self.commit()
-
-    def commit(self) -> None:
-        # A transaction commits its discarded files too.
-        if self._spool.closed:
-            return
-        with self._spool as spool:
-            spool.seek(0)
-            mode = "create" if self.mode == "xb" else "overwrite"
-            self.fs._write([(self.path, _parts(spool))], mode)
-
-    def discard(self) -> None:
-        self.autocommit = False
-        self.close()
-        self._spool.close()
-
-    def __exit__(self, error: object, *_: object) -> None:
-        """If an exception leaves this file's own `with` block, it replaces nothing."""
-        if error is not None and self.writable():
-            self.discard()
-        self.close()
 
 
 fsspec.register_implementation("phdfs", FileSystem, clobber=True)

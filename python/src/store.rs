@@ -7,15 +7,16 @@ use pyo3::{prelude::*, types::PyBytes};
 
 use crate::process::{call, client, exception};
 
-/// Path, whether it is a directory, size, mtime, mode and checksum.
-type PlainEntry = (String, bool, u64, f64, u32, Option<u32>);
+/// Path, whether it is a directory, size, mtime, mode, checksum and content hash.
+type PlainEntry = (String, bool, u64, f64, u32, Option<u32>, Option<String>);
 
 fn plain(entry: Entry) -> PlainEntry {
     let mtime = match entry.mtime.duration_since(UNIX_EPOCH) {
         Ok(after) => after.as_secs_f64(),
         Err(before) => -before.duration().as_secs_f64(),
     };
-    (entry.path, entry.is_dir, entry.size, mtime, entry.mode, entry.crc32c)
+    let hash = entry.hash.map(|hash| hash.to_string());
+    (entry.path, entry.is_dir, entry.size, mtime, entry.mode, entry.crc32c, hash)
 }
 
 /// Holds only its config's path, so it works on both sides of a fork.

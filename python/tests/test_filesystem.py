@@ -3,12 +3,14 @@ import itertools
 import pickle
 import random
 
+import fsspec
 import pandas
 import pyarrow.dataset
 import pyarrow.parquet
 import pytest
 from fsspec.tests import abstract
 
+from phdfs._paths import LocalFiles
 from phdfs.filesystem import FileSystem
 
 _names = itertools.count()
@@ -210,3 +212,68 @@ def test_a_transaction_outlives_a_write_that_was_cut_short(store, fs):
             raise KeyError
         fs.pipe(f"{path}/b", b"b")
     assert contents(fs, path) == named("a b")
+
+
+BRACKETED = "take[1].wav take1.wav run[1]/a.txt run[1]/s/b.txt run1/a.txt"
+
+
+@pytest.mark.parametrize("call", ["copy", "get", "put"])
+@pytest.mark.parametrize(
+    ("source", "target", "after"),
+    [
+        ("take[1].wav", "out/copy", "copy=take[1].wav"),
+        ("take[1].wav", "out/", "take[1].wav"),
+        (["take[1].wav"], "out/", "take[1].wav"),
+        ("take[12].wav", "out/", "take1.wav"),
+        ("run[1]", "out/", "run[1]/a.txt run[1]/s/b.txt"),
+        ("run[1]/", "out/", "a.txt=run[1]/a.txt s/b.txt=run[1]/s/b.txt"),
+        ("run[1]/*.txt", "out/", "a.txt=run[1]/a.txt"),
+    ],
+)
+def test_a_name_that_exists_is_no_glob_in_a_copy(store, fs, tmp_path, call, source, target, after):
+    path, local = store(named(BRACKETED)), fsspec.filesystem("file", auto_mkdir=True)
+    local.pipe({f"{tmp_path}/{name}": data for name, data in named(BRACKETED).items()})
+    target_fs, to = (LocalFiles(), tmp_path) if call == "get" else (fs, path)
+    source = below(tmp_path if call == "put" else path, source)
+    getattr(fs, call)(source, below(to, target), recursive=True)
+    assert contents(target_fs, f"{to}/out") == named(after)
+
+
+def test_a_name_that_exists_is_no_glob_in_a_search_or_a_move(store, fs):
+    path = store(named(f"{BRACKETED} run1/*"))
+    assert fs.glob(f"{path}/take[1].wav") == [f"{path}/take[1].wav"]
+    assert fs.glob(f"{path}/run1/*") == below(path, ["run1/*", "run1/a.txt"])
+    with fsspec.open_files([f"phdfs:/{path}/take[1].wav"]) as (file,):
+        assert file.read() == b"take[1].wav"
+    fs.mv(f"{path}/run[1]/*.txt", f"{path}/out/")
+    assert contents(fs, f"{path}/out") == named("a.txt=run[1]/a.txt")
+
+
+def test_a_copy_that_would_lose_a_file_is_refused(store, fs):
+    path = store(named("a/x b/x"))
+    for sources, error in [(["a/x", "b/x"], ValueError), (["a/x", "typo"], FileNotFoundError)]:
+        with pytest.raises(error):
+            fs.copy(below(path, sources), f"{path}/out/", recursive=True)
+    assert contents(fs, path) == named("a/x b/x")
+
+
+def test_what_does_not_exist_can_still_be_passed_over(store, fs):
+    path = store(named("a"))
+    assert list(fs.walk(f"{path}/none")) == fs.glob(f"{path}/none/*") == []
+    assert fs.get_mapper(path).getitems(["a", "none"], on_error="omit") == {"a": b"a"}
+    assert fs.cat(below(path, ["a", "none"]), on_error="omit") == {f"{path}/a": b"a"}
+
+
+def test_a_replacement_with_the_same_size_and_checksum_is_noticed(store, fs):
+    # Whatever ends in its own CRC32C has one and the same.
+    first = store(named("a b"))
+    sealed = [
+        name.encode() + fs.info(f"{first}/{name}")["crc32c"].to_bytes(4, "little") for name in "ab"
+    ]
+    path = store({"chunk": sealed[0]}) + "/chunk"
+    with fs.open(path, cache_type="none") as file:
+        file.read(1)
+        fs.pipe(path, sealed[1])
+        assert fs.info(path)["crc32c"] == file.details["crc32c"]
+        with pytest.raises(OSError, match="was replaced"):
+            file.read()
