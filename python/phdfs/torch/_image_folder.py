@@ -163,11 +163,14 @@ class ImageFolder(Dataset):
     @property
     def _table(self) -> _native.Table:
         """Follows `samples`. Each call compares that list with a copy, to see if it has changed."""
-        folder, found, samples = self._folder, super()._table, self._listing.lists.get("samples")
+        found: _native.Table = super()._table
+        folder, samples = self._folder, self._listing.lists.get("samples")
         if samples is None:
             return found
-        table: _native.Table
-        seen, table = self._derived.get("followed", (None, found))
+        followed: tuple[Samples | None, _native.Table] = self._derived.get(
+            "followed", (None, found)
+        )
+        seen, table = followed
         # A target may be an array or a tensor, whose comparison with another has no truth value.
         with contextlib.suppress(ValueError, RuntimeError):
             if seen == (samples if isinstance(samples, list) else list(samples)):
