@@ -72,11 +72,11 @@ pub(crate) fn first_bad_record(path: &Path) -> io::Result<Option<BadRecord>> {
             let offset = block_offset + (block.len() - rest.len()) as u64;
             bad = Some(BadRecord { offset, is_damage: is_one_bit_from_sound(rest) });
         }
-        if let Some(bad) = &mut bad {
-            if bad.is_damage || (0..rest.len()).any(|at| sound_record_len(&rest[at..]).is_some()) {
-                bad.is_damage = true;
-                break;
-            }
+        if let Some(bad) = &mut bad
+            && (bad.is_damage || (0..rest.len()).any(|at| sound_record_len(&rest[at..]).is_some()))
+        {
+            bad.is_damage = true;
+            break;
         }
     }
     Ok(bad)
