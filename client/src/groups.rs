@@ -20,6 +20,8 @@ const COLUMNS: [&str; 2] = ["path", "group"];
 const MAX_ROW_BYTES: u64 = 1 << 20;
 /// How far down the header is looked for.
 const MAX_HEADER_ROW: usize = 10_000;
+/// A spreadsheet may save all of its million rows.
+const MAX_EMPTY_ROWS: usize = 2 << 20;
 
 /// Which files belong together, from a CSV file with the columns `path` and `group`.
 ///
@@ -168,11 +170,17 @@ fn is_header(record: &StringRecord) -> bool {
 fn parse(bytes: &[u8], dir: &StorePath) -> Result<HashMap<String, Row>, String> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     // The last newline makes a quote that is never closed show in its cell.
-    let text = text.replace("\r\n", "\n").replace('\r', "\n") + "\n";
-    if let Some(at) = text.lines().position(|line| line.len() as u64 > MAX_ROW_BYTES) {
-        return Err(format!("row {} is longer than 1 MiB", at + 1));
-    }
+    let text = match text.contains('\r') {
+        true => text.replace("\r\n", "\n").replace('\r', "\n") + "\n",
+        false => [&text, "\n"].concat(),
+    };
+    let check_lines = |count| {
+        let long = text.lines().take(count).position(|line| line.len() as u64 > MAX_ROW_BYTES);
+        long.map_or(Ok(()), |at| Err(format!("row {} is longer than 1 MiB", at + 1)))
+    };
     if is_malformed {
+        // Reading may have stopped inside a character of a line that is too long.
+        check_lines(usize::MAX)?;
         let row = text.lines().take_while(|line| !line.contains('\u{fffd}')).count() + 1;
         return Err(format!("row {row} is not UTF-8 text; save the file as \"CSV UTF-8\""));
     }
@@ -183,16 +191,21 @@ fn parse(bytes: &[u8], dir: &StorePath) -> Result<HashMap<String, Row>, String> 
         Some((header, records))
     };
     let Some(((header_row, mut header), records)) = SEPARATORS.iter().find_map(find_header) else {
+        check_lines(MAX_HEADER_ROW)?;
         let first = text.lines().zip(1..).find(|(line, _)| !line.trim().is_empty());
         let (line, row) = first.ok_or("it is empty")?;
         let line: String = line.chars().take(80).collect();
         return Err(format!("no row names the columns `path` and `group`; row {row} is {line:?}"));
     };
     let mut columns = find_columns(&header, header_row)?;
-    let (mut rows, mut last) = (HashMap::new(), None);
+    let (mut rows, mut last, mut empty_rows) = (HashMap::new(), None, 0);
     for numbered in records {
         let (number, record) = numbered?;
         if record.iter().all(|text| cell(text).is_empty()) {
+            empty_rows += 1;
+            if empty_rows > MAX_EMPTY_ROWS {
+                return Err(format!("row {number}: over {MAX_EMPTY_ROWS} rows are empty"));
+            }
             continue;
         }
         // Tables that were joined repeat their header.

@@ -14,6 +14,7 @@ use std::{
 };
 
 use bytesize::ByteSize;
+use phdfs_common::limits::MAX_PATH_BYTES;
 
 const ALLOWANCE_BYTES: u64 = 512 << 20;
 /// Text and tables shrink up to about 30 times. Zeros shrink 229 times even with `gzip -1`.
@@ -88,7 +89,7 @@ impl Expansion {
             None => format!("{} plus {MAX_RATIO} times its own bytes", ByteSize(ALLOWANCE_BYTES)),
         };
         Err(past_limit(format!(
-            "{} of the archive unpack to {} or more, and the limit is {limit}; if that is as it \
+            "{} of it would unpack to {} or more, and the limit is {limit}; if that is as it \
              should be, give its whole unpacked size or more as --max-unpacked",
             ByteSize(archive_bytes),
             ByteSize(unpacked),
@@ -123,8 +124,10 @@ impl Expansion {
 
     /// Counts a member's path, and those of its directories that the member before did not have.
     pub fn add_member(&self, name: &[u8], name_before: &[u8]) -> io::Result<()> {
-        let shared = name.iter().zip(name_before).take_while(|(a, b)| a == b).count();
-        let new_dirs: usize = (shared..name.len()).filter(|&at| name[at] == b'/').sum();
+        // A longer one is never stored, and so has no directories.
+        let path = if name.len() <= MAX_PATH_BYTES { name } else { &[] };
+        let shared = path.iter().zip(name_before).take_while(|(a, b)| a == b).count();
+        let new_dirs: usize = (shared..path.len()).filter(|&at| path[at] == b'/').sum();
         self.add(MEMBER_BYTES + (name.len() + new_dirs) as u64)
     }
 
