@@ -11,6 +11,7 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
+use phdfs_client::BlockFile;
 use rustix::{
     fs::{CWD, Mode, mkfifoat},
     process::{Signal, geteuid},
@@ -190,4 +191,34 @@ fn a_refused_put_leaves_no_dataset() {
     dev.run(&["--config", "cluster/brief.toml", "put", "src", "/ds", "--replication", "2"])
         .fails_with("needs 2 datanodes");
     dev.run(&["put", "src", "/ds", "--replication", "1"]).ok();
+}
+
+#[test]
+fn a_file_whose_block_is_lost_is_never_called_already_there() {
+    let dev = Dev::start(1);
+    for (command, source) in [("put", "src"), ("import", "src.tar")] {
+        let dataset = &format!("/{command}");
+        write_tree(&dev.path("src"), [("kept", "one"), ("lost", "two")]);
+        run(Command::new("tar")
+            .args(["-cf", "src.tar", "-C", "src", "."])
+            .current_dir(dev.path("")))
+        .ok();
+        dev.run(&[command, source, dataset, "--include=lost"]).ok();
+        let blocks =
+            phdfs_client::find_blocks(&dev.path("cluster/datanode-1/data/blocks")).unwrap();
+        let is_ours =
+            |path: &&_| BlockFile::open(path).is_ok_and(|block| block.dataset() == *dataset);
+        fs::write(blocks.iter().find(is_ours).unwrap(), "gone").unwrap();
+        dev.run(&[command, source, dataset, "--include=kept"]).ok();
+        assert!(!dev.run(&["fsck", dataset, "--verify"]).status.success());
+        wait_until("the loss is known", || !dev.run(&["fsck", dataset]).status.success());
+
+        let again = dev.run(&[command, source, dataset, "--json"]);
+        assert_eq!(again.fails_with("no sound replica").json()["already_there"], 1);
+        assert_eq!(
+            dev.run(&[command, source, dataset, "--overwrite", "--json"]).ok().json()["files"],
+            1
+        );
+        assert_eq!(dev.run(&["cat", &format!("{dataset}/lost")]).ok().text(), "two");
+    }
 }

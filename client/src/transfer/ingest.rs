@@ -1,10 +1,17 @@
 //! Storing files that may already be there: the part that every source of files shares.
 
+use std::{
+    collections::HashSet,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
+
 use bytes::Bytes;
 use phdfs_common::{
     content_hash::ContentHash,
     path::{InnerPath, StorePath, Tree},
-    wire::{Attributes, FileRecord, Node, Refusal, Schema, change::Change, namenode::Scope},
+    wire::{
+        Attributes, Content, FileRecord, Node, Refusal, Schema, change::Change, namenode::Scope,
+    },
 };
 
 use super::{Progress, Report};
@@ -54,15 +61,55 @@ pub(super) struct Ingest {
     overwrite: bool,
     /// The target did not exist, so there is nothing to ask about.
     is_fresh: bool,
-    /// A block has no sound replica, so a record that matches is no proof that the bytes are there.
-    replaces_all: bool,
+    lost: LostBlocks,
     pub report: Report,
     pub progress: Progress,
 }
 
-async fn has_lost_blocks(client: &Client, tree: &Tree) -> Result<bool> {
-    let worst = client.check(&tree.to_string()).await?.problems;
-    Ok(worst.iter().any(|block| block.replicas == 0))
+/// A dataset's blocks that have no sound replica. A record that points into one is no proof that
+/// the bytes are there, and people delete their source once it is "already there".
+#[derive(Default)]
+struct LostBlocks {
+    listed: HashSet<String>,
+    /// There are more than the namenode lists, so any block may be one.
+    is_partial: bool,
+    /// The files met so far that lie in them.
+    files: AtomicU64,
+}
+
+impl LostBlocks {
+    async fn find(client: &Client, tree: &Tree) -> Result<Self> {
+        let health = client.check(&tree.to_string()).await?;
+        let is_cut = health.missing + health.under_replicated > health.problems.len() as u64;
+        let is_partial = is_cut && health.problems.iter().all(|block| block.replicas == 0);
+        let lost = health.problems.into_iter().filter(|block| block.replicas == 0);
+        Ok(Self { listed: lost.map(|lost| lost.block).collect(), is_partial, files: 0.into() })
+    }
+
+    /// Takes the hash from each file that lies in a lost block, so that it equals nothing.
+    async fn discredit(&self, client: &Client, nodes: &mut [Option<Node>]) -> Result<()> {
+        if self.listed.is_empty() {
+            return Ok(());
+        }
+        let files = nodes.iter_mut().filter_map(|node| match node {
+            Some(Node::File(file)) => Some(file),
+            _ => None,
+        });
+        let files: Vec<_> = files.collect();
+        let piles: HashSet<_> = files.iter().flat_map(|f| f.pieces()).map(|p| p.pile).collect();
+        let mut blocks = client.0.namenodes.locate(&Vec::from_iter(piles)).await?;
+        blocks.retain(|found| self.is_partial || self.listed.contains(&found.block.to_string()));
+        let lost: HashSet<_> = blocks.into_iter().flat_map(|found| found.piles).collect();
+        for file in files {
+            if let Content::Piled { pieces, hash, .. } = &mut file.content
+                && pieces.iter().any(|piece| lost.contains(&piece.pile))
+            {
+                *hash = None;
+                self.files.fetch_add(1, Relaxed);
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Ingest {
@@ -77,9 +124,10 @@ impl Ingest {
         let writer = client.writer(&tree.to_string(), options).await?;
         let is_fresh = writer.created_dataset
             || client.0.namenodes.find(&Scope::Named(tree.clone()), &target.inner).await?.is_none();
-        let replaces_all = overwrite && !is_fresh && has_lost_blocks(client, &tree).await?;
+        let lost =
+            if is_fresh { Default::default() } else { LostBlocks::find(client, &tree).await? };
         let (client, report) = (client.clone(), Report::default());
-        Ok(Self { client, tree, writer, overwrite, is_fresh, replaces_all, report, progress })
+        Ok(Self { client, tree, writer, overwrite, is_fresh, lost, report, progress })
     }
 
     /// The dataset's fields once `own`, which start from the directory `root`, are added to them.
@@ -123,8 +171,9 @@ impl Ingest {
         if self.is_fresh {
             return Ok(vec![None; paths.len()]);
         }
-        let needs_hash = |at, file: &FileRecord| !self.replaces_all && needs_hash(at, file);
-        self.client.look_up_with_hashes(&self.tree, paths, needs_hash).await
+        let mut nodes = self.client.look_up_with_hashes(&self.tree, paths, needs_hash).await?;
+        self.lost.discredit(&self.client, &mut nodes).await?;
+        Ok(nodes)
     }
 
     /// Whether it takes the contents to tell if a source's file is to replace `stored`.
@@ -144,7 +193,6 @@ impl Ingest {
         let refusal = match stored {
             None => return true,
             Some(Node::Dir(_)) => Refusal::IsDirectory,
-            Some(Node::File(_)) if self.replaces_all => return true,
             Some(Node::File(file)) if self.overwrite && file.attributes != attributes => {
                 return true;
             }
@@ -204,12 +252,13 @@ impl Ingest {
     pub async fn finish(self) -> Result<Report> {
         let mut report = self.report;
         report.merge(self.writer.finish().await?);
-        // "Already there" rests on the namenode's records, and people delete their source on its word.
-        let tree = self.tree;
-        if report.already_there > 0 && has_lost_blocks(&self.client, &tree).await? {
+        if let lost @ 1.. = self.lost.files.into_inner()
+            && !self.overwrite
+        {
             report.warnings.push(format!(
-                "{tree} has blocks with no sound replica, so files that are already there may be \
-                 lost; `phdfs fsck {tree} --verify` names them, and --overwrite stores them again"
+                "{lost} of the files count as different because they lie in blocks of {} that have \
+                 no sound replica; --overwrite stores them again",
+                self.tree
             ));
         }
         Ok(report)
