@@ -30,7 +30,7 @@ use tokio::runtime::Handle;
 use view::View;
 
 use crate::{
-    Chunks, Client, Epoch, Field, Fields, Files, Order, Result, Shuffle, Stats,
+    Chunks, Client, Epoch, Field, Fields, Files, Order, Result, Stats,
     error::Detail,
     manifest::Manifest,
     order::{PileSamples, derive},
@@ -277,6 +277,11 @@ impl Dataset {
         &self.fetcher
     }
 
+    /// The steps of a plan that read one file.
+    pub(crate) fn steps(&self, file: usize) -> impl Iterator<Item = Step> + use<> {
+        self.view.steps(file)
+    }
+
     pub(crate) fn whole_path(&self, file: usize) -> String {
         self.view.whole_path(file)
     }
@@ -306,9 +311,7 @@ impl Dataset {
         let order = self.order(epoch)?;
         let samples =
             (0..order.len()).map(move |step| (order.get(step), order.starts_window(step)));
-        let is_clustered = matches!(epoch.shuffle, Shuffle::Piles { .. });
-        let locality = if is_clustered { Locality::Clustered } else { Locality::Any };
-        Ok((samples, locality))
+        Ok((samples, epoch.shuffle.into()))
     }
 
     /// Reads one rank's share of an epoch.

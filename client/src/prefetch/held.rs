@@ -9,8 +9,8 @@ use lru::LruCache;
 use phdfs_common::{ids::PileId, wire::Piece};
 
 use super::{
-    PIECE_OVERHEAD_BYTES,
     guess::{Bet, Guesser, Wish},
+    plan::PIECE_OVERHEAD_BYTES,
 };
 
 pub(crate) type GuessId = u64;

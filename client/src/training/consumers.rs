@@ -13,15 +13,15 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::{
+    Lookahead,
     join::{Answer, Join, Row},
-    lookahead,
 };
 use crate::{Error, Result};
 
 /// The whole queue is fetched at once, and held in memory.
 const MAX_DEPTH: usize = 1 << 16;
 
-type Fetch = Shared<BoxFuture<'static, Result<Arc<[Answer]>>>>;
+type Fetch = Shared<BoxFuture<'static, Arc<[Answer]>>>;
 
 struct Queue {
     join: Join,
@@ -45,7 +45,10 @@ impl Queue {
         for batch in self.batches.by_ref().take(self.depth - self.fetches.len()) {
             let mut requests: Vec<_> = batch.into_iter().map(|at| self.join.request(at)).collect();
             requests.iter_mut().for_each(|request| request.retain(&items));
-            let fetch = lookahead::start(requests).map(|answers| answers.map(Arc::from));
+            // The consumers' depth is what bounds memory here, so each batch is a plan of its own.
+            let mut plan = Lookahead::new(usize::MAX);
+            plan.push(requests);
+            let fetch = async move { plan.next_answers().await.unwrap_or_default().into() };
             self.fetches.push_back(fetch.boxed().shared());
         }
     }
@@ -118,7 +121,7 @@ impl Consumer {
         self.next += 1;
         self.report(Some((self.next, self.items.clone())));
         let row = |answer: &Answer| answer.row(|item| self.items.contains(&item));
-        Some(answers.and_then(|answers| answers.iter().map(row).collect()))
+        Some(answers.iter().map(row).collect())
     }
 
     fn report(&self, place: Option<(usize, Vec<usize>)>) {

@@ -229,10 +229,6 @@ impl Request {
         self.files.retain(|file| items.contains(&file.0));
     }
 
-    pub(super) fn join(&self) -> &Join {
-        &self.join
-    }
-
     pub(super) fn files(&self) -> impl ExactSizeIterator<Item = (&Dataset, usize)> {
         self.files.iter().map(|&(item, file)| (self.join.source_of(item), file))
     }
