@@ -23,8 +23,9 @@ use tokio::runtime::Runtime;
 use crate::{
     Archive, Bytes, Chunk, Chunks, ClusterStatus, CompactOptions, Config, DatasetInfo, Entry,
     Epoch, Error, ExportOptions, Files, GetOptions, Health, Listing, Metadata, NewUser,
-    OpenOptions, Progress, PutOptions, Recovered, RepileOptions, Repiled, Report, Result, Right,
-    Sample, Samples, Stats, Survey, Usage, User, Verification, WriteOptions,
+    OpenOptions, Progress, PutOptions, Recovered, RepileOptions, Repiled, Report, Result,
+    RevokedCertificate, Right, Sample, Samples, Stats, Survey, Usage, User, Verification,
+    WriteOptions,
     acceleration::{Accelerator, DatasetOptions, Slot, SlotOptions},
     staging::{StageOptions, Staged},
 };
@@ -178,6 +179,8 @@ impl Client {
 
         fn add_user(shared, user: NewUser) -> PathBuf;
         fn revoke_user(shared, name: &str) -> ();
+        fn revoke_certificate(shared, file: impl AsRef<Path>) -> RevokedCertificate;
+        fn revoked_certificates(shared) -> Vec<RevokedCertificate>;
         fn users(shared) -> Vec<User>;
         fn as_user(wrapped, token: &str) -> Self;
         fn set_right(shared, dataset: &str, user: &str, right: Option<Right>) -> ();

@@ -134,6 +134,6 @@ pub use stored_file::StoredFile;
 pub use transfer::{
     Archive, Checked, ExportOptions, GetOptions, NameEncoding, Progress, PutOptions, Report,
 };
-pub use users::{NewUser, User};
+pub use users::{NewUser, RevokedCertificate, User};
 pub use verify::{Replica, Verification};
 pub use write::{FileWriter, Metadata, WriteOptions, Writer};

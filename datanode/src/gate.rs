@@ -46,7 +46,8 @@ pub(crate) struct Gate {
     store: Arc<Store>,
     credentials: Credentials,
     audit: AuditLog,
-    grants: Mutex<LruCache<(Fingerprint, Subject), Terms>>,
+    /// Each with the key that signed it.
+    grants: Mutex<LruCache<(Fingerprint, Subject), (Terms, Fingerprint)>>,
     datasets: Mutex<LruCache<BlockId, DatasetId>>,
 }
 
@@ -122,16 +123,20 @@ impl Gate {
         };
         let mut grants = self.grants.lock();
         // A user's processes share a key, and may each bring a grant of another age.
-        if grants.peek(&(key, subject)).is_none_or(|known| known.expires < terms.expires) {
-            grants.put((key, subject), terms);
+        let is_outdone = |(known, signer): &(Terms, Fingerprint)| {
+            known.expires < terms.expires || self.credentials.revocations().contains(*signer)
+        };
+        if grants.peek(&(key, subject)).is_none_or(is_outdone) {
+            grants.put((key, subject), (terms, grant.signer_key()?));
         }
         Ok(())
     }
 
     fn permit(&self, key: Fingerprint, subject: Subject) -> Option<Permit> {
         let mut grants = self.grants.lock();
-        let terms = grants.get(&(key, subject))?;
-        (Timestamp::now() < terms.expires).then(|| terms.permit.clone())
+        let (terms, signer) = grants.get(&(key, subject))?;
+        let is_revoked = self.credentials.revocations().contains(*signer);
+        (Timestamp::now() < terms.expires && !is_revoked).then(|| terms.permit.clone())
     }
 
     fn may_read(&self, key: Fingerprint, dataset: DatasetId) -> Result<(), Refusal> {

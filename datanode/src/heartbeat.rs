@@ -4,7 +4,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use phdfs_common::{
     ids::random_u64,
-    transport::{Dialer, Role},
+    transport::{Dialer, RevocationFile, Role},
     wire::{
         Peer,
         heartbeat::{GroupNews, Heartbeat, HeartbeatReply},
@@ -28,14 +28,18 @@ pub(crate) struct Reporter {
     pub store: Arc<Store>,
     pub dialer: Arc<Dialer>,
     pub orders: Arc<Orders>,
+    pub revocations: Arc<RevocationFile>,
     pub vitals: Arc<Vitals>,
 }
 
 impl Reporter {
     pub async fn run(&self, namenode: &str, pass_on: &(dyn Fn(GroupNews) + Sync)) {
-        loop {
-            self.session(namenode, pass_on).await;
-        }
+        let report = async {
+            loop {
+                self.session(namenode, pass_on).await;
+            }
+        };
+        tokio::join!(report, self.revocations.follow(&self.dialer, namenode));
     }
 
     /// Reports every replica and then the changes, until the namenode or the queue loses track.

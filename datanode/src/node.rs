@@ -11,7 +11,7 @@ use std::{
 use phdfs_common::{
     monitor::HttpServer,
     shelf::Shelf,
-    transport::{Credentials, CredentialsError, Dialer, Listener, Role},
+    transport::{Credentials, CredentialsError, Dialer, Listener, RevocationFile, Role},
     wire::Peer,
 };
 use tokio::task::spawn_blocking;
@@ -74,6 +74,8 @@ impl Datanode {
         let store = Arc::new(Store::open(&config, credentials.identity(), tasks.token())?);
         let shelf = Arc::new(DiskShelf::open(&config, &store));
         let worker_dir = store.first_disk().dir().join("worker");
+        let revocations =
+            RevocationFile::open(store.first_disk().dir().join("revocations"), &credentials);
         let (address, listener) = Listener::bind(config.listen, &credentials)
             .and_then(|listener| Ok((listener.local_addr()?, listener)))
             .map_err(|cause| StartError::Listen { address: config.listen, cause })?;
@@ -98,6 +100,7 @@ impl Datanode {
             store: store.clone(),
             dialer: dialer.clone(),
             orders,
+            revocations,
             vitals: vitals.clone(),
         };
         let reporting = namenodes::report_to_all(reporter, config.namenodes);
