@@ -139,7 +139,7 @@ fn messages() -> impl Strategy<Value = Vec<u8>> {
         codec::encode(&commit()),
         codec::encode(&Request::from(delete)),
         codec::encode(&Request::from(Consensus("opaque".into()))),
-        codec::encode(&datanode::Request::Read(vec![read])),
+        codec::encode(&datanode::Request::Read(datanode::Read { slot: None, piles: vec![read] })),
         codec::encode(&Ok::<_, Refusal>(page)),
         codec::encode(&Err::<(), _>(Refusal::NotFound("/ds".into()))),
     ])

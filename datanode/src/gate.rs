@@ -16,7 +16,7 @@ use phdfs_common::{
     wire::{
         Peer, Refusal,
         access::{Fingerprint, Grant, Permit, Terms},
-        datanode::Request,
+        datanode::{Read, Request},
     },
 };
 
@@ -57,7 +57,6 @@ fn roles(request: &Request) -> &'static [Role] {
         Request::CopyPile { .. } => &[Role::Datanode],
         Request::Inspect(_) | Request::ReadRaw { .. } => &[Role::Datanode, Role::Admin],
         Request::Read(_)
-        | Request::ReadSlot(_)
         | Request::Write { .. }
         | Request::Suspect(_)
         | Request::SuspectCopy { .. } => &[Role::Datanode, Role::Admin, Role::User],
@@ -94,7 +93,8 @@ impl Gate {
             Request::Write { block, downstream } => {
                 pass.dataset = Some(self.may_write(key, *block, downstream)?);
             }
-            Request::Read(piles) => {
+            Request::Read(Read { slot: Some(slot), .. }) => self.may_read(key, slot.dataset)?,
+            Request::Read(Read { slot: None, piles }) => {
                 let mut blocks: Vec<_> = piles.iter().map(|pile| pile.block).collect();
                 blocks.sort_unstable();
                 blocks.dedup();
@@ -106,7 +106,6 @@ impl Gate {
                 }
             }
             Request::Suspect(block) => self.may_read(key, self.dataset_of(*block).await?)?,
-            Request::ReadSlot(read) => self.may_read(key, read.slot.dataset)?,
             Request::SuspectCopy { dataset, .. } => self.may_read(key, *dataset)?,
             Request::Inspect(_) | Request::ReadRaw { .. } | Request::CopyPile { .. } => {
                 return Err(Refusal::Forbidden { role: Role::User.as_str().into() });

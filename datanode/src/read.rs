@@ -6,26 +6,34 @@
 //! A request is first tried from memory alone, on the thread that will encrypt the reply. From the
 //! first pile that needs the disk, the rest goes to a thread that may block. That one tells the
 //! kernel of all its reads before it waits for any, so the disk works on them together.
+//!
+//! What a slot lacks is fetched from its outside source, if it has one, and never cached. The
+//! worker plans what a slot holds, so a small one keeps the same piles from one epoch to the next.
 
-mod replica;
-mod slot;
+mod reply;
 mod spans;
 
 use std::{fs::File, ops::Range, sync::Arc};
 
-use bytes::Bytes;
 use phdfs_common::{
     buffers::{Buffer, BufferPool},
+    format::Block,
+    ids::DatasetId,
     limits::{MAX_READ_BYTES, MAX_REQUEST_ITEMS},
     read_ahead::announce,
-    transport::Stream,
-    wire::{Refusal, datanode::PileRead},
+    transport::{Stream, TransportError},
+    wire::{
+        Refusal,
+        datanode::{PileRead, Read},
+    },
 };
+use reply::ReplyBuilder;
 use spans::{is_near, read_spans};
 use tokio::task::spawn_blocking;
 
 use crate::{
     directories::Directories,
+    gate::Barred,
     index::{IndexCache, PileIndex},
     scrub::Scrubber,
     shelf::DiskShelf,
@@ -59,24 +67,6 @@ pub(crate) struct Reader {
 /// The file that a pile is in, and its index there.
 type OpenPile = (Arc<File>, Arc<PileIndex>);
 
-/// Where a kind of request finds its piles, and what its reply says of them. Each pile is noted
-/// once, in order, with the `offset` that the reply's bytes have reached before it.
-trait Source: Send + 'static {
-    fn open(&self, reader: &Reader, pile: &PileRead, reach: Reach) -> Result<OpenPile, Refusal>;
-
-    /// Notes that those of the wanted entries which `index` has were read.
-    fn note_read(&mut self, pile: &PileRead, index: &PileIndex, offset: usize);
-
-    /// Notes that none was, and gives the number of zeros that are to stand in their place.
-    fn note_failure(
-        &mut self,
-        reader: &Reader,
-        pile: &PileRead,
-        refusal: Refusal,
-        offset: usize,
-    ) -> usize;
-}
-
 /// Where the wanted entries of one pile lie.
 struct Located {
     file: Arc<File>,
@@ -84,18 +74,16 @@ struct Located {
     spans: Vec<Range<u64>>,
 }
 
-/// A reply, as far as it has come.
-struct Draft<S> {
+/// A read that is being served.
+struct PendingRead {
     reader: Arc<Reader>,
-    source: S,
+    request: Arc<Read>,
+    barred: Barred,
     buffer: Buffer,
-    piles: usize,
-    bytes: usize,
+    reply: ReplyBuilder,
+    /// The piles that are in the reply.
+    piles_done: usize,
     scratch: Vec<u8>,
-}
-
-fn wanted_bytes(pile: &PileRead) -> usize {
-    pile.entries.iter().map(|entry| entry.span().len()).sum()
 }
 
 impl Reader {
@@ -115,36 +103,110 @@ impl Reader {
         }
     }
 
-    /// Gives `source` back with every pile noted, and the bytes, for which `stream` reserves room.
-    async fn read<S: Source>(
+    /// Answers a read. Its `barred` blocks are refused.
+    pub async fn serve(
         self: Arc<Self>,
-        source: S,
-        piles: Vec<PileRead>,
+        request: Read,
+        barred: Barred,
+        mut stream: Stream,
+    ) -> Result<(), TransportError> {
+        stream.receive_end().await?;
+        let PendingRead { request, buffer, reply, .. } =
+            match self.clone().read(request, barred, &mut stream).await {
+                Ok(read) => read,
+                Err(refusal) => return stream.refuse(refusal).await,
+            };
+        let mut supplied = Vec::new();
+        if let Some(slot) = request.slot {
+            self.shelf.count(slot.dataset, |traffic| {
+                traffic.hit_bytes += reply.bytes as u64;
+                traffic.missed_bytes += reply.misses().map(|m| m.span.len() as u64).sum::<u64>();
+            });
+            if slot.is_outside
+                && reply.misses().len() > 0
+                && let Some(supplier) = self.shelf.supplier()
+            {
+                supplied = supplier.fetch(slot.dataset, reply.misses().cloned().collect()).await;
+            }
+        }
+        // Past this the buffer still holds what it carried for another reader.
+        let read = buffer.freeze().slice(..reply.bytes);
+        let (reply, parts) = reply.finish(read, supplied);
+        stream.send(&Ok::<_, Refusal>(reply)).await?;
+        for part in parts {
+            stream.send_bytes(part).await?;
+        }
+        Ok(())
+    }
+
+    /// Reads all that can be read, into memory that `stream` reserves.
+    async fn read(
+        self: Arc<Self>,
+        request: Read,
+        barred: Barred,
         stream: &mut Stream,
-    ) -> Result<(S, Bytes), Refusal> {
-        let entries = piles.iter().map(|pile| pile.entries.len().max(1)).sum();
-        let bytes = piles.iter().map(wanted_bytes).sum();
+    ) -> Result<PendingRead, Refusal> {
+        let entries = request.piles.iter().map(|pile| pile.entries.len().max(1)).sum();
+        let bytes = request.entries().map(|(_, entry)| entry.span().len()).sum();
         Refusal::check_range("a read's entries", entries, 0..=MAX_REQUEST_ITEMS)?;
         Refusal::check_range("a read's bytes", bytes, 0..=MAX_READ_BYTES)?;
         stream.reserve(bytes).await?;
 
-        let (buffer, scratch) = (self.buffers.take(bytes), Vec::new());
-        let mut draft = Draft { reader: self, source, buffer, piles: 0, bytes: 0, scratch };
+        let (buffer, request) = (self.buffers.take(bytes), Arc::new(request));
+        let (reply, scratch) = Default::default();
+        let mut read =
+            PendingRead { reader: self, request, barred, buffer, reply, piles_done: 0, scratch };
         if bytes <= MAX_UNBLOCKED_BYTES && entries <= MAX_UNBLOCKED_ENTRIES {
-            draft.fill_from_memory(&piles);
+            read.fill_from_memory();
         }
-        if draft.piles < piles.len() {
-            let filled = spawn_blocking(move || draft.fill_from_disk(&piles));
-            draft = filled.await.map_err(|_| Refusal::Stopping)?;
+        if read.piles_done < read.request.piles.len() {
+            read = spawn_blocking(|| read.fill_from_disk()).await.map_err(|_| Refusal::Stopping)?;
         }
-        Ok((draft.source, draft.buffer.freeze().slice(..draft.bytes)))
+        Ok(read)
+    }
+
+    fn open_in_replica(&self, read: &PileRead, reach: Reach) -> Result<OpenPile, Refusal> {
+        let PileRead { block, pile, .. } = *read;
+        let found = match reach {
+            Reach::Memory => self.store.file_if_open(block).zip(self.indexes.cached(block, pile)),
+            Reach::Disk => {
+                let file = self.store.file(block)?;
+                let find = || Ok(self.directories.find(&file, block, pile)?.map(|found| found.1));
+                self.indexes.get(&file, block, pile, find)?.map(|index| (file, index))
+            }
+        };
+        found.ok_or(Refusal::NoSuchEntry { block, pile, entry: 0 })
+    }
+
+    fn open_in_slot(
+        &self,
+        dataset: DatasetId,
+        read: &PileRead,
+        reach: Reach,
+    ) -> Result<OpenPile, Refusal> {
+        let (at, bad) = ((dataset, read.pile), bad_block(read.block));
+        let cached = self.shelf.find(at).ok_or(Refusal::NotCached)?;
+        let found = match reach {
+            Reach::Memory => {
+                self.shelf.file_if_open(cached).zip(self.indexes.cached(cached.id, read.pile))
+            }
+            Reach::Disk => {
+                let file = self.shelf.file(at, cached).map_err(|cause| bad(&cause))?;
+                let find = || {
+                    let directory = Block(&*file).directory().map_err(|cause| bad(&cause))?;
+                    Ok(directory.pile(read.pile).copied())
+                };
+                self.indexes.get(&file, cached.id, read.pile, find)?.map(|index| (file, index))
+            }
+        };
+        found.ok_or_else(|| bad(&"its copy lacks the pile"))
     }
 }
 
-impl<S: Source> Draft<S> {
+impl PendingRead {
     /// Stops at any trouble, so that only a read of the disk can report damage.
-    fn fill_from_memory(&mut self, piles: &[PileRead]) {
-        for pile in piles {
+    fn fill_from_memory(&mut self) {
+        for pile in &self.request.clone().piles {
             let located = self.locate(pile, Reach::Memory);
             match located.and_then(|located| self.add(pile, located, Reach::Memory)) {
                 Ok(()) => {}
@@ -155,8 +217,9 @@ impl<S: Source> Draft<S> {
         }
     }
 
-    fn fill_from_disk(mut self, piles: &[PileRead]) -> Self {
-        for piles in piles[self.piles..].chunks(PILES_AT_ONCE) {
+    fn fill_from_disk(mut self) -> Self {
+        let request = self.request.clone();
+        for piles in request.piles[self.piles_done..].chunks(PILES_AT_ONCE) {
             let locate = |pile: &PileRead| {
                 let located = self.locate(pile, Reach::Disk)?;
                 if pile.expects_rest {
@@ -179,7 +242,11 @@ impl<S: Source> Draft<S> {
     }
 
     fn locate(&self, pile: &PileRead, reach: Reach) -> Result<Located, Refusal> {
-        let (file, index) = self.source.open(&self.reader, pile, reach)?;
+        let (file, index) = match (self.request.slot, self.barred.get(&pile.block)) {
+            (_, Some(refusal)) => return Err(refusal.clone()),
+            (Some(slot), _) => self.reader.open_in_slot(slot.dataset, pile, reach)?,
+            (None, _) => self.reader.open_in_replica(pile, reach)?,
+        };
         let mut spans = Vec::with_capacity(pile.entries.len());
         spans.extend(pile.entries.iter().filter_map(|wanted| Some(index.find(wanted)?.span)));
         Ok(Located { file, index, spans })
@@ -187,19 +254,24 @@ impl<S: Source> Draft<S> {
 
     fn add(&mut self, pile: &PileRead, located: Located, reach: Reach) -> Result<(), Refusal> {
         let len = located.spans.iter().map(|span| (span.end - span.start) as usize).sum();
-        let part = &mut self.buffer[self.bytes..][..len];
+        let part = &mut self.buffer[self.reply.bytes..][..len];
         read_spans(&located.file, &located.spans, part, &mut self.scratch, reach)
             .map_err(|cause| bad_block(pile.block)(&cause))?;
-        self.source.note_read(pile, &located.index, self.bytes);
-        (self.piles, self.bytes) = (self.piles + 1, self.bytes + len);
+        self.reply.add(&self.request, pile, Ok(&located.index));
+        self.piles_done += 1;
         Ok(())
     }
 
     fn add_failure(&mut self, pile: &PileRead, refusal: Refusal) {
-        let len = self.source.note_failure(&self.reader, pile, refusal, self.bytes);
-        // The buffer still holds what it carried for another reader.
-        self.buffer[self.bytes..][..len].fill(0);
-        (self.piles, self.bytes) = (self.piles + 1, self.bytes + len);
+        // Asking for what was never there is no sign of damage, and anyone can do it.
+        if matches!(refusal, Refusal::BadBlock { .. }) {
+            match self.request.slot {
+                Some(slot) => _ = self.reader.shelf.check((slot.dataset, pile.pile)),
+                None => self.reader.scrubber.suspect(pile.block, None),
+            }
+        }
+        self.reply.add(&self.request, pile, Err(refusal));
+        self.piles_done += 1;
     }
 }
 

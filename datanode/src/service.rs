@@ -41,11 +41,10 @@ impl Service {
         match request {
             // The gate has taken it.
             Request::Present(_) => stream.send_last(&Ok::<_, Refusal>(())).await,
-            Request::Read(piles) => self.reader.clone().serve(piles, pass.barred, stream).await,
+            Request::Read(read) => self.reader.clone().serve(read, pass.barred, stream).await,
             Request::Write { block, downstream } => {
                 self.receiver.serve(&caller, block, downstream, pass.dataset, stream).await
             }
-            Request::ReadSlot(read) => self.reader.clone().serve_slot(read, stream).await,
             Request::SuspectCopy { dataset, pile } => {
                 // Answered once a damaged copy is gone, so that the next try does not meet it.
                 let check = move || {

@@ -361,7 +361,7 @@ impl ClusterSource {
                 self.clone().hedge(request.peer.node, &request.wants, dialer.clone()).await
             };
             // Another datanode would only fetch from the source what this one has or is fetching.
-            let is_stored = request.slot.is_none_or(|slot| !slot.is_outside);
+            let is_stored = !request.read.is_outside();
             let answer = tokio::select! {
                 biased;
                 answer = tokio::time::timeout(self.timeout, answer) => Ok(answer),
@@ -384,7 +384,7 @@ impl ClusterSource {
         };
         let outcomes = match answer {
             Ok(outcomes) => {
-                self.counters.fetched_bytes.add(request.fetched_bytes(&outcomes) as u64);
+                self.counters.fetched_bytes.add(request.served_bytes(&outcomes) as u64);
                 outcomes
             }
             Err(cause) => {

@@ -1,9 +1,5 @@
 //! One read request to one datanode, and the checking of its reply.
 
-mod slot;
-
-use std::collections::HashSet;
-
 use bytes::Bytes;
 use phdfs_common::{
     buffers::BufferPool,
@@ -13,7 +9,7 @@ use phdfs_common::{
     transport::{Dialer, Role, Stream, TransportError},
     wire::{
         Peer, Refusal,
-        datanode::{ChunkSums, EntryRead, PileRead, ReadReply, Request},
+        datanode::{EntryRead, PileRead, Read, ReadReply, Request},
         slots::SlotOf,
     },
 };
@@ -28,9 +24,7 @@ const RECEIVE_STEP_BYTES: usize = 64 << 10;
 
 pub(super) struct ReadRequest {
     pub peer: Peer,
-    /// It asks this slot, and no replica.
-    pub slot: Option<SlotOf>,
-    piles: Vec<PileRead>,
+    pub read: Read,
     /// Each with its position in the caller's list.
     pub wants: Vec<(usize, Want)>,
     pub reply_bytes: usize,
@@ -44,7 +38,7 @@ fn entry_read(Want { piece, range, .. }: &Want) -> EntryRead {
 
 impl ReadRequest {
     pub fn new(peer: Peer, slot: Option<SlotOf>) -> Self {
-        Self { peer, slot, piles: Vec::new(), wants: Vec::new(), reply_bytes: 0 }
+        Self { peer, read: Read { slot, piles: Vec::new() }, wants: Vec::new(), reply_bytes: 0 }
     }
 
     pub fn has_room_for(&self, want: &Want) -> bool {
@@ -55,9 +49,9 @@ impl ReadRequest {
     pub fn push(&mut self, block: BlockId, position: usize, want: &Want) {
         let (pile, entry) = (want.piece.pile, entry_read(want));
         self.reply_bytes += entry.span().len();
-        match self.piles.last_mut() {
+        match self.read.piles.last_mut() {
             Some(last) if last.pile == pile => last.entries.push(entry),
-            _ => self.piles.push(PileRead {
+            _ => self.read.piles.push(PileRead {
                 block,
                 pile,
                 entries: vec![entry],
@@ -73,95 +67,112 @@ impl ReadRequest {
         dialer: &Dialer,
         buffers: &BufferPool,
     ) -> Result<Vec<Result<Bytes>>, TransportError> {
-        if let Some(slot) = self.slot {
-            return self.send_to_slot(slot, dialer, buffers).await;
-        }
         let mut stream = dialer.open(Role::Datanode, &self.peer.address).await?;
-        stream.send_last(&Request::Read(self.piles.clone())).await?;
+        stream.send_last(&Request::Read(self.read.clone())).await?;
         let reply = match stream.receive::<Result<ReadReply, Refusal>>().await? {
             Ok(reply) => reply,
             Err(refusal) => return Ok(vec![Err(self.refused(refusal)); self.wants.len()]),
         };
-        let mut buffer = buffers.take(self.reply_bytes);
-        let crcs = self.receive_entries(&mut stream, &mut buffer).await?;
+        let mut outcomes = vec![Ok(Bytes::new()); self.wants.len()];
+        for (run, refusal) in reply.failures {
+            let run = outcomes.get_mut(run.start as usize..run.end as usize);
+            run.unwrap_or_default().fill(Err(self.refused(refusal)));
+        }
+        let mut buffer = buffers.take(self.served_bytes(&outcomes));
+        let served: Vec<_> = self.served(&outcomes).collect();
+        let crcs = receive_entries(&served, &mut stream, &mut buffer).await?;
         stream.receive_end().await?;
-        let (outcomes, suspects) = self.check(reply, &buffer.freeze(), &crcs);
-        for block in suspects {
+        for report in self.check(&buffer.freeze(), crcs, &reply.sums, &mut outcomes) {
             // Only a hint to the datanode, which also finds damage by itself in time.
-            let request = Request::Suspect(block);
-            let _ = dialer.call::<_, ()>(Role::Datanode, &self.peer.address, &request).await;
+            let _ = dialer.call::<_, ()>(Role::Datanode, &self.peer.address, &report).await;
         }
         Ok(outcomes)
     }
 
-    /// Gives each entry's checksum, taken while its bytes are still in the core's own cache.
-    async fn receive_entries(
-        &self,
-        stream: &mut Stream,
-        buffer: &mut [u8],
-    ) -> Result<Vec<u32>, TransportError> {
-        let mut crcs = Vec::with_capacity(self.wants.len());
-        let (mut checked, mut received) = (0, 0);
-        for entry in self.piles.iter().flat_map(|pile| &pile.entries) {
-            let end = checked + entry.span().len();
-            if received < end {
-                let step_end = end.max(received + RECEIVE_STEP_BYTES).min(buffer.len());
-                stream.receive_bytes(&mut buffer[received..step_end]).await?;
-                received = step_end;
-            }
-            // A part of an entry is checked by its chunks.
-            crcs.push(if entry.chunks.is_none() { crc32c(&buffer[checked..end]) } else { 0 });
-            checked = end;
-        }
-        Ok(crcs)
+    fn served(&self, outcomes: &[Result<Bytes>]) -> impl Iterator<Item = &EntryRead> {
+        let entries = self.read.entries().zip(outcomes);
+        entries.filter_map(|((_, entry), outcome)| outcome.is_ok().then_some(entry))
+    }
+
+    /// The bytes that came for those wants that have not failed.
+    pub fn served_bytes(&self, outcomes: &[Result<Bytes>]) -> usize {
+        self.served(outcomes).map(|entry| entry.span().len()).sum()
     }
 
     fn refused(&self, refusal: Refusal) -> Error {
         Detail::DatanodeRefused { address: self.peer.address.clone(), refusal }.into()
     }
 
-    /// Also gives the blocks from which bytes came that fail their checksums.
+    /// Gives each served want its part of `data`, if that matches its checksums. Returns the
+    /// reports to make of what does not.
+    ///
+    /// A file in an outside source is listed with no checksum, so its bytes are checked against
+    /// those that the worker made when it fetched them.
     fn check(
         &self,
-        reply: ReadReply,
         data: &Bytes,
-        crcs: &[u32],
-    ) -> (Vec<Result<Bytes>>, HashSet<BlockId>) {
-        let mut suspects = HashSet::new();
-        let mut failures = reply.failures.into_iter().peekable();
-        let mut sums = reply.sums.into_iter();
-        let mut wants = self.wants.iter();
-        let mut outcomes = Vec::with_capacity(self.wants.len());
-        let mut offset = 0;
-        for (pile, position) in self.piles.iter().zip(0..) {
-            let failure = failures.next_if(|(failed, _)| *failed == position);
-            let failure = failure.map(|(_, refusal)| self.refused(refusal));
-            for (entry, (_, want)) in pile.entries.iter().zip(&mut wants) {
-                let span = entry.span();
-                let bytes = &data[offset..offset + span.len()];
-                let start = offset + (want.range.start - span.start) as usize;
-                offset += span.len();
-                if let Some(failure) = &failure {
-                    outcomes.push(Err(failure.clone()));
-                    continue;
+        crcs: Vec<u32>,
+        mut all_sums: &[u32],
+        outcomes: &mut [Result<Bytes>],
+    ) -> Vec<Request> {
+        let (mut reports, mut offset, mut crcs) = (Vec::new(), 0, crcs.into_iter());
+        for (((pile, entry), (_, want)), outcome) in
+            self.read.entries().zip(&self.wants).zip(outcomes)
+        {
+            let sums = all_sums.split_off(..self.read.sum_count(entry)).unwrap_or_default();
+            if outcome.is_err() {
+                continue;
+            }
+            let (span, crc) = (entry.span(), crcs.next());
+            let bytes = &data[offset..offset + span.len()];
+            let start = offset + (want.range.start - span.start) as usize;
+            offset += span.len();
+            let expected =
+                if self.read.is_outside() { sums.first().copied() } else { Some(want.piece.crc) };
+            let is_sound = match (&entry.chunks, sums.split_first()) {
+                (None, _) => crc == expected,
+                // The whole entry's checksum shows that these are the chunks that were meant.
+                (Some(_), Some((&whole, chunks))) => {
+                    let actual = bytes.chunks(CHUNK_BYTES as usize).map(crc32c);
+                    Some(whole) == expected && actual.eq(chunks.iter().copied())
                 }
-                let is_sound = match entry.chunks {
-                    None => crcs[outcomes.len()] == want.piece.crc,
-                    Some(_) => sums.next().is_some_and(|sums| chunks_match(&sums, want, bytes)),
-                };
-                outcomes.push(if is_sound {
-                    Ok(data.slice(start..start + want.range.len()))
-                } else {
-                    suspects.insert(pile.block);
-                    Err(Detail::Checksum { address: self.peer.address.clone() }.into())
-                });
+                (Some(_), None) => false,
+            };
+            if is_sound {
+                *outcome = Ok(data.slice(start..start + want.range.len()));
+                continue;
+            }
+            *outcome = Err(Detail::Checksum { address: self.peer.address.clone() }.into());
+            let report = match self.read.slot {
+                Some(slot) => Request::SuspectCopy { dataset: slot.dataset, pile: pile.pile },
+                None => Request::Suspect(pile.block),
+            };
+            if !reports.contains(&report) {
+                reports.push(report);
             }
         }
-        (outcomes, suspects)
+        reports
     }
 }
 
-fn chunks_match(sums: &ChunkSums, want: &Want, bytes: &[u8]) -> bool {
-    let actual = bytes.chunks(CHUNK_BYTES as usize).map(crc32c);
-    sums.entry_crc == want.piece.crc && actual.eq(sums.chunks.iter().copied())
+/// Fills `buffer` with `entries`, and gives the checksum of each, taken while its bytes are still
+/// in the core's own cache.
+async fn receive_entries(
+    entries: &[&EntryRead],
+    stream: &mut Stream,
+    buffer: &mut [u8],
+) -> Result<Vec<u32>, TransportError> {
+    let (mut crcs, mut checked, mut received) = (Vec::new(), 0, 0);
+    for entry in entries {
+        let end = checked + entry.span().len();
+        if received < end {
+            let step_end = end.max(received + RECEIVE_STEP_BYTES).min(buffer.len());
+            stream.receive_bytes(&mut buffer[received..step_end]).await?;
+            received = step_end;
+        }
+        // A part of an entry is checked by its chunks.
+        crcs.push(if entry.chunks.is_none() { crc32c(&buffer[checked..end]) } else { 0 });
+        checked = end;
+    }
+    Ok(crcs)
 }

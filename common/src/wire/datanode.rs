@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Peer, Refusal, access::Grant, slots::SlotRead};
+use super::{Peer, Refusal, access::Grant, slots::SlotOf};
 use crate::{
     checksum::CHUNK_BYTES,
     ids::{BlockId, DatasetId, NodeId, PileId},
@@ -12,8 +12,8 @@ use crate::{
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
-    /// Answered with a [`ReadReply`] and then the wanted bytes, in the order asked.
-    Read(Vec<PileRead>),
+    /// Answered with a [`ReadReply`] and then the bytes of the served entries, in the order asked.
+    Read(Read),
     /// Followed by [`WriteStep`]s, and answered with [`Written`]. The datanode passes the block on
     /// to the first of `downstream`, which passes it on to the next.
     Write { block: BlockId, downstream: Vec<Peer> },
@@ -25,13 +25,38 @@ pub enum Request {
     ReadRaw { block: BlockId, offset: u64, len: u32 },
     /// Lets a user do what the grant says until it expires. Answered with nothing.
     Present(Box<Grant>),
-    /// Answered with a [`SlotReply`](super::slots::SlotReply) and then the bytes that were served.
-    ReadSlot(SlotRead),
     /// Says that bytes from a slot failed their checksum. Answered, with nothing, once the cached
     /// pile has been checked.
     SuspectCopy { dataset: DatasetId, pile: PileId },
     /// For a slot. Answered with the length of a block that holds this pile alone, and its bytes.
     CopyPile { block: BlockId, pile: PileId },
+}
+
+/// Asks for entries, from the datanode's replicas or from its part of a slot.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Read {
+    pub slot: Option<SlotOf>,
+    pub piles: Vec<PileRead>,
+}
+
+impl Read {
+    /// The wanted entries, in order, each with its pile.
+    pub fn entries(&self) -> impl Iterator<Item = (&PileRead, &EntryRead)> {
+        self.piles.iter().flat_map(|pile| pile.entries.iter().map(move |entry| (pile, entry)))
+    }
+
+    /// Whether the files lie in an outside source, so that the reader has no checksums of its own.
+    pub fn is_outside(&self) -> bool {
+        self.slot.is_some_and(|slot| slot.is_outside)
+    }
+
+    /// How many of the reply's [`sums`](ReadReply::sums) belong to `entry`.
+    pub fn sum_count(&self, entry: &EntryRead) -> usize {
+        match entry.chunks {
+            Some(_) => 1 + entry.span().len().div_ceil(CHUNK_BYTES as usize),
+            None => self.is_outside().into(),
+        }
+    }
 }
 
 /// Wanted entries of one pile. In entry order, neighbours become one disk read.
@@ -64,17 +89,12 @@ impl EntryRead {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ReadReply {
-    /// The piles that could not be read, by position in the request. Zeros stand in their place.
-    pub failures: Vec<(u32, Refusal)>,
-    /// For each entry of the other piles that was asked for by chunks, in order.
-    pub sums: Vec<ChunkSums>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ChunkSums {
-    /// Of the whole entry. It shows the reader that this is the entry it meant.
-    pub entry_crc: u32,
-    pub chunks: Vec<u32>,
+    /// Runs of entries that were not served, by position among all that were asked for, in order.
+    /// No bytes follow for them.
+    pub failures: Vec<(Range<u32>, Refusal)>,
+    /// The checksums that the reader lacks, [so many](Read::sum_count) for each entry that it asked
+    /// for: that of the whole entry, and then that of each wanted chunk.
+    pub sums: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,17 +3,15 @@
 //! The listing of a source gives each object entries in piles that no block holds. The namenode
 //! keeps each such entry's [`Origin`], so any worker can make the pile, or fetch one entry of it.
 
-use std::ops::{Add, Range};
+use std::ops::Add;
 
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Attributes, Peer, Refusal, Schema,
+    Attributes, Peer, Schema,
     change::{NewFile, NewPile},
-    datanode::{EntryRead, PileRead},
 };
 use crate::{
-    checksum::CHUNK_BYTES,
     ids::{BlockId, DatasetId, NodeId, PileId},
     path::{InnerPath, Label},
 };
@@ -263,30 +261,6 @@ pub struct SlotOf {
     pub dataset: DatasetId,
     /// What the slot lacks is fetched from the source. Otherwise the reader turns to a replica.
     pub is_outside: bool,
-}
-
-/// Asks a datanode for entries from its part of a slot.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct SlotRead {
-    pub slot: SlotOf,
-    pub piles: Vec<PileRead>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct SlotReply {
-    /// Runs of entries that were not served, by position among all that were asked for, in order.
-    /// No bytes follow for them.
-    pub failures: Vec<(Range<u32>, Refusal)>,
-    /// [`SlotReply::sums_of`] each entry that was asked for: that of the whole entry, and then, if
-    /// it was asked for by chunks, that of each.
-    pub sums: Vec<u32>,
-}
-
-impl SlotReply {
-    pub fn sums_of(entry: &EntryRead) -> usize {
-        let chunks = entry.span().len().div_ceil(CHUNK_BYTES as usize);
-        1 + entry.chunks.as_ref().map_or(0, |_| chunks)
-    }
 }
 
 /// What is wrong with an outside source.

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use futures::future::select_all;
-use phdfs_client::{Client, Epoch};
+use phdfs_client::{BlockFile, Client, Epoch};
 use phdfs_common::{
-    ids::{BlockId, PileId},
+    ids::BlockId,
     limits::MAX_FRAME_BYTES,
     transport::{Credentials, Dialer, Listener, Role, Stream, TlsFiles},
     wire::{
         Refusal,
-        datanode::{EntryRead, PileRead, Request},
+        datanode::{EntryRead, PileRead, Read, Request},
     },
 };
 use phdfs_namenode::Timing;
@@ -78,10 +78,14 @@ async fn huge_requests_that_never_arrive_are_dropped_when_their_room_is_wanted()
 #[tokio::test(flavor = "multi_thread")]
 async fn replies_that_nobody_takes_do_not_hold_up_other_readers() {
     let cluster = Cluster::start(1).await;
+    cluster.client().await.write("/asked/file", contents(2, 4 << 20)).await.unwrap();
+    let stored = BlockFile::open(cluster.block_files(0).remove(0)).unwrap();
+    let block = stored.id().parse().unwrap();
+    let pile = stored.piles().next().unwrap().unwrap()[0].pile.parse().unwrap();
     let ask = async |_, stream: &mut Stream| {
         let entries = vec![EntryRead { entry: 0, len: 4 << 20, chunks: None }; 2];
-        let pile = PileRead { block: BlockId(1), pile: PileId(1), entries, expects_rest: false };
-        stream.send_last(&Request::Read(vec![pile])).await.unwrap();
+        let piles = vec![PileRead { block, pile, entries, expects_rest: false }];
+        stream.send_last(&Request::Read(Read { slot: None, piles })).await.unwrap();
     };
     let _stalled = flood(&cluster, Role::Datanode, 20, ask).await;
     assert_work_goes_on(&cluster).await;

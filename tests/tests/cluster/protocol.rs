@@ -105,12 +105,9 @@ async fn requests_past_a_limit_are_refused_before_their_bytes_are_sent() {
 
     for (entries, len, what) in [(65_537, 1, "a read's entries"), (3, 4 << 20, "a read's bytes")] {
         let entries = vec![EntryRead { entry: 0, len, chunks: None }; entries];
-        let read = datanode::Request::Read(vec![PileRead {
-            block: BlockId(1),
-            pile: PileId(1),
-            entries,
-            expects_rest: false,
-        }]);
+        let piles =
+            vec![PileRead { block: BlockId(1), pile: PileId(1), entries, expects_rest: false }];
+        let read = datanode::Request::Read(datanode::Read { slot: None, piles });
         let answer = dialer.call::<_, ReadReply>(Role::Datanode, &address, &read).await.unwrap();
         assert!(answer.unwrap_err().to_string().starts_with(what));
     }

@@ -297,8 +297,8 @@ async fn a_datanode_answers_each_request_for_just_these_callers() {
     let (block, pile, slot) = (read.block, read.pile, SlotOf { dataset, is_outside: false });
     let owners_grant = Holder::of(&cluster, "owner/tls").read_grant(&cluster, "/ds").await;
     let (allowed, requests): (Vec<_>, Vec<_>) = [
-        ("DAowr", Read(vec![read.clone()])),
-        ("DAowr", ReadSlot(SlotRead { slot, piles: vec![read] })),
+        ("DAowr", Read(datanode::Read { slot: None, piles: vec![read.clone()] })),
+        ("DAowr", Read(datanode::Read { slot: Some(slot), piles: vec![read] })),
         ("DAowr", Suspect(block)),
         ("DAowr", SuspectCopy { dataset, pile }),
         ("DA", Write { block: BlockId(1), downstream: vec![] }),
