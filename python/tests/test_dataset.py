@@ -188,9 +188,10 @@ def test_a_failing_transform_or_select_names_its_sample(store, loader, workers):
         traceback.clear_frames(caught.tb)
 
 
-def test_a_failing_subclass_names_its_sample(store):
+@pytest.mark.parametrize("loader", [DataLoader, phdfs.torch.DataLoader])
+def test_a_failing_subclass_names_its_sample(store, loader):
     with pytest.raises(ValueError, match="sample 'no number'"):
-        list(DataLoader(Doubled(store({"no number": b""})), 2))
+        list(loader(Doubled(store({"no number": b""})), 2))
 
 
 def test_unshuffled_consumers_repeat_nothing(hundred):

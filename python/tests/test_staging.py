@@ -66,6 +66,10 @@ def test_partitions_take_equal_steps_and_share_one_state(hundred, tmp_path):
         assert listed(loader) == batches[2:]
     with pytest.raises(ValueError, match="saved in mid-epoch"):
         DataLoader(indexed(hundred), 11, True).load_state_dict(first[0].state_dict())
+    in_runs = first[0].state_dict()
+    del in_runs["settings"]["dealt"]
+    with pytest.raises(ValueError, match="saved in mid-epoch"):
+        loaders()[0].load_state_dict(in_runs)
     regrouped = flat(flat(map(listed, loaders(balance="regroup"))))
     assert sorted(regrouped) == sorted(flat(flat(seen)))
 

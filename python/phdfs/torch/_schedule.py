@@ -97,9 +97,12 @@ class Schedule:
         planner = _native.Planner(count, self.batch_size or 1, self._tail(), self.is_padding_last)
         return planner if own is None else planner.with_partition(own._table)
 
-    def _node_layout(self) -> dict[str, list[int]]:
+    def _node_layout(self) -> dict[str, Any]:
         partitions = (source.staged_partition for source in _tree.sources(self.dataset))
-        return next(({"rank_nodes": own.rank_nodes} for own in partitions if own), {})
+        if (own := next(filter(None, partitions), None)) is None:
+            return {}
+        # Dealt partitions hold other samples than runs do, so the two share no job or position.
+        return {"rank_nodes": own.rank_nodes, **({"dealt": True} if own.is_dealt else {})}
 
     def count_steps(self) -> int:
         """The steps that this rank takes in a whole epoch."""

@@ -143,7 +143,8 @@ class Maker(torch.utils.data.Dataset[Any]):
             for index, position, one in zip(*batch, each, strict=True):
                 seed_generators(_native.sample_seed(task.seed, task.epoch, position))
                 READY.set(one)
-                made.append(self._dataset[index])
+                is_source = isinstance(self._dataset, Source)
+                made.append(self._dataset._item(index) if is_source else self._dataset[index])
         return made
 
     def _empty_batch(self) -> Any:
