@@ -80,7 +80,7 @@ pub struct Timing {
     /// A dataset that has not changed for this long is compacted, if that is worth it.
     #[serde(with = "config::duration")]
     pub compact_after: Duration,
-    /// How long datanodes honour a user's grant, and so how long a revocation takes to reach them.
+    /// How long datanodes honour a user's grant, and so how long a right that is taken away lingers.
     #[serde(with = "config::duration")]
     pub grant: Duration,
 }

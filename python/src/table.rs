@@ -229,6 +229,11 @@ impl Table {
         py.detach(|| sources.map(|source| source.of_all_nodes().fingerprint()).collect())
     }
 
+    fn content_hashes(&self, py: Python<'_>) -> Vec<Option<String>> {
+        let sources = self.names().sources().iter();
+        py.detach(|| sources.map(|s| Some(s.of_all_nodes().content_hash()?.to_string())).collect())
+    }
+
     fn has_fields(&self) -> bool {
         self.first().fields().is_some()
     }

@@ -214,3 +214,16 @@ def test_state_from_other_data_inside_a_wrapper_is_refused(hundred, numbered):
     for other in new(hundred, range(1, 11)), new(numbered(10), range(10)):
         with pytest.raises(ValueError, match="from other data"):
             other.load_state_dict(state)
+
+
+def test_a_job_resumes_on_its_own_bytes_when_others_have_the_same_checksum(store, fs):
+    old = bytes(8)
+    # CRC32C's polynomial, which has the checksum of zeros.
+    new = (0x1_05EC_76F1).to_bytes(8, "little")
+    path = store({"a": old, "b": old})
+    _, state = after(1, DataLoader(phdfs.Dataset(path), collate_fn=list))
+    fs.pipe_file(f"{path}/b", new)
+    assert fs.info(f"{path}/a")["crc32c"] == fs.info(f"{path}/b")["crc32c"]
+    resumed = DataLoader(phdfs.Dataset(path), collate_fn=list)
+    resumed.load_state_dict(state)
+    assert list(resumed) == [[{"key": "b", "data": old}]]

@@ -259,6 +259,7 @@ class Schedule:
             "settings": self._settings(),
             "versions": [[list(opened) for opened in source] for source in self._versions()],
             "fingerprint": self._identity(),
+            "content_hashes": _tree.content_hashes(self.dataset),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -306,10 +307,17 @@ class Schedule:
             raise ValueError('`speeds` needs balance="nearest"')
         self.speeds, self._are_speeds_loaded = listed, False
 
+    def _has_data_of(self, state: Mapping[str, Any]) -> bool:
+        hashes = zip(
+            _tree.content_hashes(self.dataset), state.get("content_hashes", []), strict=False
+        )
+        differs = any(own and saved and own != saved for own, saved in hashes)
+        return self._identity() == state["fingerprint"] and not differs
+
     def _reach_data_of(self, state: Mapping[str, Any]) -> None:
         """Moves the sources to the state's versions, unless they hold the same samples already."""
         self._fingerprint = None
-        if self._identity() == state["fingerprint"]:
+        if self._has_data_of(state):
             return
         sources, saved = _tree.sources(self.dataset), state["versions"]
         refusal = ValueError(
@@ -327,7 +335,7 @@ class Schedule:
             for source, opened in zip(sources, saved, strict=True):
                 source._move_to(version for _, version in opened)
             _tree.recount(self.dataset)
-            if self._identity() != state["fingerprint"]:
+            if not self._has_data_of(state):
                 raise refusal
             is_split = any(isinstance(node, Subset) for node in _tree.all_nodes(self.dataset))
             if self.sampler is not None and (is_split or len(self.dataset) != count):

@@ -156,6 +156,12 @@ def contents(dataset: Any) -> list[list[int]]:
     return [s._derive("fingerprints", s._table.fingerprints) for s in sources(dataset)]
 
 
+def content_hashes(dataset: Any) -> list[str | None]:
+    """Tells apart sources whose files have the same checksums. Files of a view have no hash."""
+    each = (s._derive("content_hashes", s._table.content_hashes) for s in sources(dataset))
+    return [one for hashes in each for one in hashes]
+
+
 def fingerprint(dataset: Any, *columns: Sequence[float]) -> str:
     """Differs if any index gives another sample."""
     own = partitioned(dataset)
