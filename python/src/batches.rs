@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, ffi::c_int, sync::Arc, time::Duration};
 
 use phdfs_client::{
-    Bytes,
+    Bytes, Shuffle,
     training::{self, Item, Join, Request, Row},
 };
 use pyo3::{
@@ -105,8 +105,10 @@ pub struct Lookahead {
 #[pymethods]
 impl Lookahead {
     #[new]
-    fn new(budget_bytes: usize) -> Self {
-        let queue = Local::new(training::Lookahead::new(budget_bytes).into());
+    #[pyo3(signature = (budget_bytes, is_by_piles = false))]
+    fn new(budget_bytes: usize, is_by_piles: bool) -> Self {
+        let shuffle = if is_by_piles { Shuffle::PILES } else { Shuffle::Global };
+        let queue = Local::new(training::Lookahead::for_shuffle(budget_bytes, shuffle).into());
         Self { queue, shapes: VecDeque::new() }
     }
 

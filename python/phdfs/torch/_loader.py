@@ -275,14 +275,17 @@ class Engine:
 
         is_batched = loader.batch_sampler is not None
         init = loader.worker_init_fn
-        maker = _worker.Maker(loader.dataset, loader.collate_fn, is_batched, budget, init)
+        is_by_piles = loader._schedule.shuffle.startswith("piles")
+        builder = _worker.BatchBuilder(
+            loader.dataset, loader.collate_fn, is_batched, budget, is_by_piles, init
+        )
         self._sampler, self._generator = _Tasks(), torch.Generator()
         self._loader = data.DataLoader(
-            maker,
+            builder,
             batch_size=None,
             sampler=self._sampler,
             collate_fn=_worker.unchanged,
-            worker_init_fn=maker.start_worker,
+            worker_init_fn=builder.start_worker,
             # Torch draws the workers' seeds from this, and otherwise from the caller's generator.
             generator=self._generator,
             num_workers=loader.num_workers,

@@ -58,7 +58,7 @@ def unchanged(result: Any) -> Any:
     return result
 
 
-class Maker(torch.utils.data.Dataset[Any]):
+class BatchBuilder(torch.utils.data.Dataset[Any]):
     """The dataset that torch's loader sees. Its indices are tasks."""
 
     def __init__(
@@ -67,11 +67,13 @@ class Maker(torch.utils.data.Dataset[Any]):
         collate: Callable[[Any], Any],
         is_batched: bool,
         budget_bytes: int,
+        is_by_piles: bool,
         init: Callable[[int], None] | None,
     ) -> None:
         self._dataset = dataset
         self._collate = with_absent_fields if collate is default_collate else collate
         self._is_batched = is_batched
+        self._is_by_piles = is_by_piles
         # The client keeps idle buffers, up to a third as much again.
         self._budget_bytes = budget_bytes * 3 // 4
         self._init = init
@@ -87,7 +89,7 @@ class Maker(torch.utils.data.Dataset[Any]):
         """The step, whether it is the last, the seconds waited for storage, and the batch."""
         if task.run != self._run:
             self._run = task.run
-            self._lookahead = _native.Lookahead(self._budget_bytes)
+            self._lookahead = _native.Lookahead(self._budget_bytes, self._is_by_piles)
             self._announced: deque[tuple[Batch, list[tuple[Source, int] | None] | None]] = deque()
             self._is_plain = _tree.is_plain(self._dataset)
             self._has_own_batching = self._is_batched and _tree.has_own_batching(self._dataset)
