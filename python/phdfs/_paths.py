@@ -6,6 +6,7 @@ a path that exists stands for itself, in the cluster and on the local side of a 
 
 import glob
 import os
+import re
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -75,6 +76,29 @@ class LocalFiles(LiteralPaths, LocalFileSystem):  # type: ignore[misc]
     def walk(self, path: str, *args: Any, **options: Any) -> Any:
         # By default a directory that cannot be read would be left out of a `put` without a word.
         return super().walk(path, *args, **{**options, "on_error": "raise"})
+
+
+def _each(paths: Any) -> list[str]:
+    listed = paths if isinstance(paths, list | tuple) else [paths]
+    return [stringify_path(path) for path in listed if isinstance(path, str | os.PathLike)]
+
+
+def check_local(paths: Any) -> None:
+    """Refuses a URL as a local path. fsspec would take `s3://b` for a directory called `s3:`."""
+    for path in _each(paths):
+        if re.match("(?!(file|local)://)[A-Za-z0-9+-]+://", path):
+            why = "it is a URL, and this takes a path on this machine"
+            raise ValueError(f"invalid path {brief(path)}: {why}")
+
+
+def check_not_staged(paths: Any) -> None:
+    """Refuses a staged copy as a source, since nobody means to store the files it is made of."""
+    for path in map(LocalFiles._strip_protocol, _each(paths)):
+        if all(os.path.isfile(f"{path}/phdfs.{part}") for part in ("json", "data")):
+            raise ValueError(
+                f"invalid source {brief(path)}: it is a staged copy, and not a folder of files; "
+                "`phdfs mount file://DIR` shows its files as a folder"
+            )
 
 
 def copied_paths(

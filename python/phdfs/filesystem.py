@@ -16,7 +16,7 @@ from fsspec.utils import stringify_path
 from . import _moves, _native
 from ._config import ConfigPath, config_path
 from ._file import Compressed, File, parts_of
-from ._paths import LiteralPaths, LocalFiles, copied_paths
+from ._paths import LiteralPaths, LocalFiles, check_local, check_not_staged, copied_paths
 from ._source import bounded, brief
 
 __all__ = ["FileSystem"]
@@ -231,6 +231,8 @@ class FileSystem(LiteralPaths):
         maxdepth: int | None = None,
         **options: Any,
     ) -> None:
+        check_local(lpath)
+        check_not_staged(lpath)
         sources, targets = copied_paths(LocalFiles(), lpath, self, rpath, recursive, maxdepth)
         uploads: list[Upload] = []
         super().put(sources, targets, callback=callback, uploads=uploads, **options)
@@ -245,8 +247,13 @@ class FileSystem(LiteralPaths):
         maxdepth: int | None = None,
         **options: Any,
     ) -> None:
+        check_local(lpath)
         sources, targets = copied_paths(self, rpath, LocalFiles(), lpath, recursive, maxdepth)
         super().get(sources, targets, callback=callback, **options)
+
+    def get_file(self, rpath: str, lpath: Any = None, *args: Any, **options: Any) -> None:
+        check_local(lpath)
+        super().get_file(rpath, lpath, *args, **options)
 
     def copy(
         self,

@@ -2,6 +2,7 @@ import errno
 import itertools
 import pickle
 import random
+import subprocess
 
 import fsspec
 import pandas
@@ -255,6 +256,26 @@ def test_a_copy_that_would_lose_a_file_is_refused(store, fs):
         with pytest.raises(error):
             fs.copy(below(path, sources), f"{path}/out/", recursive=True)
     assert contents(fs, path) == named("a/x b/x")
+
+
+def test_a_url_or_a_staged_copy_is_no_local_folder(store, fs, tmp_path, monkeypatch):
+    path = store(named("a"))
+    monkeypatch.chdir(tmp_path)
+    for call in [
+        lambda: fs.get(path, "s3://bucket/copy", recursive=True),
+        lambda: fs.get([f"{path}/a"], ["phdfs://other/a"]),
+        lambda: fs.get_file(f"{path}/a", "s3://bucket/a"),
+    ]:
+        with pytest.raises(ValueError, match="it is a URL"):
+            call()
+    assert not list(tmp_path.iterdir())
+    fs.get(f"{path}/a", f"file://{tmp_path}/a")
+    assert (tmp_path / "a").read_bytes() == b"a"
+
+    subprocess.run(["phdfs", "stage", path, tmp_path / "staged"], check=True)
+    with pytest.raises(ValueError, match="it is a staged copy"):
+        fs.put(f"file://{tmp_path}/staged", f"{path}/again", recursive=True)
+    assert contents(fs, path) == named("a")
 
 
 def test_what_does_not_exist_can_still_be_passed_over(store, fs):
