@@ -46,6 +46,23 @@ def test_classes_indices_and_tensors_are_those_of_torchvision(tree):
     )
 
 
+def test_a_subclass_can_load_a_path_of_samples_with_no_second_fetch(tree, fetched):
+    def numbered(base, root):
+        class Numbered(base):
+            def __getitem__(self, index):
+                path, target = self.samples[index]
+                return self.transform(self.loader(path)), target, index
+
+        return Numbered(root, torchvision.transforms.ToTensor(), allow_empty=True)
+
+    ours = numbered(ImageFolder, "/images/train")
+    before = fetched()
+    batches = list(DataLoader(ours, 3))
+    assert fetched() - before == sum(ours.sizes)
+    expected = torch.utils.data.DataLoader(numbered(torchvision.datasets.ImageFolder, tree), 3)
+    torch.testing.assert_close(batches, list(expected), rtol=0, atol=0)
+
+
 def test_an_empty_class_and_a_broken_image_are_named(tree, store):
     with pytest.raises(FileNotFoundError, match="empty"):
         ImageFolder("/images/train")

@@ -78,6 +78,21 @@ class ImageFolder(Dataset):
         self._allow_empty = allow_empty
         super().__init__(root, fields={}, transform=transform, **options)
 
+    @property
+    def loader(self) -> Callable[[Any], Any]:
+        """Decodes an open file. The default also takes a path from `samples`, which is what a
+        subclass written for torchvision gives it."""
+        return self._load_rgb if self._image_loader is load_rgb else self._image_loader
+
+    @loader.setter
+    def loader(self, loader: Callable[[Any], Any]) -> None:
+        self._image_loader = loader
+
+    def _load_rgb(self, file: IO[bytes] | Root) -> Any:
+        if isinstance(file, str | os.PathLike):
+            file = io.BytesIO(self._sample_in_row(self._folder.row_of(file))["data"])
+        return load_rgb(file)
+
     def find_classes(self, directory: Root) -> tuple[list[str], dict[str, int]]:
         """The sorted names of the directories in `directory`, and the index of each."""
         classes = (_LISTED.get(None) or self._folder).class_names(directory)
