@@ -3,6 +3,7 @@
 import os
 
 from . import _native
+from ._source import bounded
 
 ConfigPath = str | os.PathLike[str] | None
 
@@ -14,7 +15,7 @@ def config_path(config: ConfigPath) -> str:
     path = config or os.environ.get("PHDFS_CONFIG")
     if not path:
         raise ValueError("no config was named; pass `config` or set PHDFS_CONFIG to a client.toml")
-    return os.path.abspath(os.path.expanduser(path))
+    return os.path.abspath(os.path.expanduser(bounded(os.fspath(path))))
 
 
 def store_path(path: str | os.PathLike[str]) -> str:

@@ -64,8 +64,8 @@ class Dataset(Source):
         config: ConfigPath = None,
     ) -> None:
         path = store_path(bounded(os.fspath(path)))
-        if version is not None and whole("version", version) < 0:
-            raise ValueError(f"invalid version {version}: it cannot be negative")
+        if version is not None and not 0 <= whole("version", version) < 1 << 64:
+            raise ValueError(f"invalid version {version}: it must fit 64 bits and not be negative")
         spec = Spec(
             config=None if path.startswith(STAGED) else config_path(config),
             path=path,

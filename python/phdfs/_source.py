@@ -26,6 +26,7 @@ Fetched = Mapping[tuple[int, int], Sample | BaseException]
 
 # Far above the longest path, which bounds what a key, a name or a pattern can usefully be.
 MAX_TEXT_CHARACTERS = 1 << 16
+MAX_CONSUMERS = 1024
 
 READY: ContextVar[Fetched] = ContextVar("READY", default=MappingProxyType({}))
 
@@ -283,7 +284,8 @@ class Source:
         return table, row, pick
 
     def _fetch(self, rows: Sequence[int]) -> Fetched:
-        batch = _native.Lookahead(0)
+        # With a smaller budget, the batch would be cut into several requests to each datanode.
+        batch = _native.Lookahead(self._rows.memory_budget())
         batch.push([self._want(row) for row in rows])
         return dict(zip([(id(self), row) for row in rows], batch.pop(), strict=True))
 
@@ -346,6 +348,8 @@ class Source:
         for up to `timeout` seconds. One that is closed or dropped holds back nobody.
         """
         self._check_is_plain("consumers")
+        if len(fields) > MAX_CONSUMERS:
+            raise ValueError(f"there are {len(fields)} consumers, and the limit is {MAX_CONSUMERS}")
         shuffle = order_name(shuffle)
         tail = tail or ("even" if shuffle == "none" else "pad")
         planner = _native.Planner(len(self), batch_size, bounded(tail), False)

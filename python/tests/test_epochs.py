@@ -3,11 +3,12 @@
 import itertools
 import random
 import subprocess
+from functools import partial
 
 import pytest
 import torch
 from support import flat, indexed, listed, steps, with_noise
-from torch.utils.data import WeightedRandomSampler, get_worker_info
+from torch.utils.data import RandomSampler, WeightedRandomSampler, get_worker_info
 
 import phdfs
 from phdfs.torch import DataLoader
@@ -84,6 +85,57 @@ def test_looks_on_one_rank_cost_no_epoch_and_no_sample(looks):
     taken, expected = listed(loader), listed(quiet)
     assert taken == expected if looks == 1 else sorted(taken) == sorted(expected)
     assert listed(loader) == listed(quiet)
+
+
+@pytest.mark.parametrize("looks", [1, 2, 5])
+def test_looks_leave_a_random_sampler_the_draw_of_the_other_ranks_and_of_a_resumed_job(looks):
+    def sampled(rank):
+        return DataLoader(
+            range(100), 5, sampler=RandomSampler(range(100)), seed=1, rank=rank, world_size=2
+        )
+
+    loader, resumed = sampled(0), sampled(0)
+    for _ in range(looks):
+        look(loader)
+    batches = iter(loader)
+    head = listed(itertools.islice(batches, 6))
+    resumed.load_state_dict(loader.state_dict())
+    rest = listed(batches)
+    assert listed(resumed) == rest
+    assert sorted(flat(head + rest + listed(sampled(1)))) == list(range(100))
+
+
+@pytest.mark.parametrize("batches", [1, 3, None])
+def test_evaluating_on_the_training_loader_costs_no_epoch_and_leaves_the_state(batches):
+    quiet, loader, evaluated = new(), new(), []
+    for epoch in range(2):
+        for step, (expected, batch) in enumerate(zip(quiet, loader, strict=True)):
+            assert batch.equal(expected)
+            if epoch or step:
+                with torch.no_grad():
+                    evaluated.append(flat(listed(itertools.islice(loader, batches))))
+            assert (loader.epoch, loader.state_dict()) == (quiet.epoch, quiet.state_dict())
+    assert {len(set(samples)) for samples in evaluated} == {10 * (batches or 10)}
+    assert len(set(map(tuple, evaluated))) == len(evaluated)
+
+
+def test_ranks_share_out_an_evaluation_after_looks_on_one_of_them():
+    loaders = [new(rank=rank, world_size=2) for rank in range(2)]
+    for loader in loaders:
+        list(loader)
+    with torch.no_grad():
+        assert len({tuple(look(loaders[0])) for _ in range(3)}) == 3
+        assert sorted(flat(flat(map(listed, loaders)))) == list(range(100))
+
+
+def test_other_passes_without_gradients_are_epochs():
+    whole, inferring, trained = new(), new(), new()
+    expected = [listed(whole), listed(whole)]
+    look(inferring), list(trained)
+    trained.set_epoch(0)
+    with torch.no_grad():
+        assert [listed(inferring), listed(inferring)] == expected
+        assert listed(trained) == expected[0]
 
 
 def test_a_look_at_the_last_batch_left_does_not_end_the_epoch():
@@ -220,12 +272,22 @@ def test_consumers_and_schedulers_refuse_absurd_sizes(hundred):
             "data", batch_size=2**31, world_size=2**31
         ),
         "invalid depth": lambda: dataset.consumers("data", depth=2**40),
+        "the limit is 1024": lambda: dataset.consumers(*["data"] * 1025),
+        "invalid version": lambda: phdfs.Dataset(hundred, version=2**64),
         "invalid groups": lambda: phdfs.PartitionedDataset([1], range(2**40)),
         "invalid sizes": lambda: phdfs.ShardedDataset(range(2**31)),
         "invalid epoch": lambda: DataLoader(indexed(hundred)).set_epoch(2**64),
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("name", ["tail", "balance", "memory_budget", "config"])
+def test_an_absurd_text_is_not_echoed_whole(hundred, name):
+    make = partial(phdfs.Dataset, hundred) if name == "config" else partial(DataLoader, range(4))
+    with pytest.raises(ValueError, match="invalid") as refused:
+        make(**{name: "x" * 10**6})
+    assert len(str(refused.value)) < 1000
 
 
 def test_unshuffled_partitions_repeat_nothing_in_equal_steps(hundred, tmp_path):

@@ -91,6 +91,7 @@ def test_no_framework_splits_twice(seen, name):
     ("whole", "resumed", "step"),
     [
         *[("lightning", name, step) for name in ("lightning", "estimating") for step in (3, 5, 7)],
+        *[("cycled", "cycled", step) for step in (3, 4, 5, 8)],
         *[(name, name, 7) for name in ("accelerate", "weighted", "fabric's sampler")],
     ],
 )
@@ -113,7 +114,21 @@ def test_metrics_and_predictions_count_each_sample_once(seen):
     for name in ("validated by 1", "validated by 4", "predicted"):
         assert sorted(flat(flat(seen[name]))) == list(range(25))
     assert seen["mean by 1"] == seen["mean by 4"] == pytest.approx([12, 12])
-    assert sorted(flat(seen["gathered"][0])) == list(range(25))
+
+
+def test_accelerate_gathers_an_unshuffled_loader_in_order(seen):
+    assert flat(seen["gathered"][0]) == list(range(25))
+    assert flat(flat(zip(*seen["uneven"], strict=True))) == list(range(23))
+    assert seen["total batch size"] == [8, 8]
+
+
+def test_accelerate_resumes_training_that_was_left_but_no_evaluation(seen):
+    assert flat(seen["after look"][0]) == flat(seen["after short"][0]) == list(range(25))
+    assert len(seen["after broken"][0]) == 3
+
+
+def test_a_loader_that_lightning_cycles_has_a_new_order_each_time(seen):
+    assert len(set(map(tuple, steps(seen["cycled"])))) == 10
 
 
 @pytest.mark.parametrize("name", ["lightning peers", "fabric peers", "accelerate peers"])

@@ -72,7 +72,18 @@ def test_a_job_stopped_on_four_ranks_goes_on_with_the_same_steps(jobs, paths, wo
     assert sorted(flat(taken[-2:])) == sorted(flat(whole[-2:]))
 
 
-@pytest.mark.parametrize("flaw", ["versions", "seeds", "states", "epochs", "extra loader"])
+@pytest.mark.parametrize(
+    "flaw",
+    [
+        "versions",
+        "seeds",
+        "states",
+        "epochs",
+        "extra loader",
+        "sampler's seeds",
+        "sampler's epochs",
+    ],
+)
 def test_ranks_that_differ_are_noticed(jobs, flaw):
     first, *others = jobs[3][flaw]
     assert first is None
@@ -111,7 +122,13 @@ def test_a_shared_out_sampler_resumes(jobs):
         assert seen["weighted from 2"] == [batches[2:] for batches in seen["weighted"]]
 
 
-@pytest.mark.parametrize("name", ["group", "mesh"])
+def test_peers_with_no_data_parallelism_get_one_draw_of_a_sampler(jobs):
+    first, *others = jobs[4]["weighted peers"]
+    assert others == [first] * 3
+    assert sorted(flat(first)) == list(range(96))
+
+
+@pytest.mark.parametrize("name", ["group", "mesh", "own half"])
 def test_only_the_ranks_of_a_group_share_out_the_data(jobs, name):
     first, peer_of_first, second, peer_of_second = jobs[4][name]
     assert (first, second) == (peer_of_first, peer_of_second)

@@ -9,6 +9,7 @@ framework's object is looked up on the call stack, at the moment when it examine
 import dataclasses
 import functools
 import itertools
+import math
 import sys
 import weakref
 from collections.abc import Generator, Iterator
@@ -93,7 +94,7 @@ class RankSampler(data.DistributedSampler[int]):
     def set_epoch(self, epoch: int) -> None:
         # Fabric numbers its calls of `iter` from 0, also after a look and in a resumed job.
         if _caller(LIGHTNING, "_FabricDataLoader") is None:
-            self.schedule.set_epoch(epoch)
+            _set_lightning_epoch(self.schedule, epoch)
 
 
 class RankBatchSampler(data.BatchSampler):
@@ -116,6 +117,25 @@ class RankBatchSampler(data.BatchSampler):
     def __len__(self) -> int:
         schedule = self._schedule()
         return super().__len__() if schedule is None else schedule.count_steps()
+
+
+def _set_lightning_epoch(schedule: Schedule, epoch: int) -> None:
+    """Beside a longer training loader, Lightning goes through this one several times an epoch.
+
+    Each of those passes is an epoch here. Were they numbered from Lightning's, its next epoch would
+    repeat all but one of them, with the same crops.
+    """
+    loop, passes = _caller(LIGHTNING, "_FitLoop"), 1
+    combined = getattr(loop, "_combined_loader", None)
+    if combined is not None and combined._mode == "max_size_cycle" and schedule.sampler is None:
+        is_among = any(getattr(one, "_schedule", None) is schedule for one in combined.flattened)
+        if is_among and math.isfinite(loop.max_batches) and (steps := schedule.count_steps()):
+            passes = max(math.ceil(loop.max_batches / steps), 1)
+    loaded = schedule.progress.loaded_epoch
+    if loaded is not None and loaded // passes == epoch:
+        schedule.set_epoch(loaded)
+    else:
+        schedule.set_epoch(epoch * passes)
 
 
 def _follow_lightning(schedule: Schedule) -> None:
@@ -162,7 +182,20 @@ def restore_lightning_states() -> None:
         if isinstance(schedule := getattr(loader, "_schedule", None), Schedule):
             if not schedule.seed.is_given and "seed" in state:
                 schedule.seed.set(state["seed"])
-            schedule.set_epoch(loop.epoch_progress.current.processed)
+            _set_lightning_epoch(schedule, loop.epoch_progress.current.processed)
+
+
+def saves_left_evaluation(loader: "DataLoader[Any]") -> bool:
+    """Whether Accelerate is saving a loader whose last pass was an evaluation that ended early.
+
+    It saves all prepared loaders, and a resumed job's first metric would miss that pass's samples.
+    An unshuffled loader is taken to be for evaluation unless it was the first to be prepared.
+    """
+    latest, accelerator = loader._schedule.progress.latest, _caller(("accelerate.",), "Accelerator")
+    if accelerator is None or latest is None or latest.is_open:
+        return False
+    is_first = loader in accelerator._dataloaders[:1]
+    return not latest.has_gradients or (loader._schedule.shuffle == "none" and not is_first)
 
 
 def claim_from_accelerate(loader: "DataLoader[Any]") -> bool:
@@ -194,7 +227,7 @@ def _follow_accelerate(loader: "DataLoader[Any]", accelerator: Any) -> None:
 
     schedule = loader._schedule
     schedule.ranks.follow((rank, world))
-    schedule.sets_sampler_epoch = schedule.is_padding_last = True
+    schedule.sets_sampler_epoch = schedule.is_gathered = True
     # `gather_for_metrics` needs batches of one shape, and takes the padding off again.
     schedule.default_tail = "pad" if accelerator.even_batches else "exact"
     if accelerator.split_batches and schedule.sampler is None and loader.batch_size:

@@ -14,7 +14,7 @@ import torch
 from torch.utils import data
 
 from .. import _native
-from .._source import order_name, whole
+from .._source import bounded, brief, order_name, whole
 from . import _frameworks, _tree, _worker
 from ._progress import Pass
 from ._ranks import Ranks
@@ -96,9 +96,10 @@ class DataLoader(data.DataLoader[T]):
         if not getattr(self, "in_order", True):
             raise ValueError("`in_order=False` would let the workers change the order")
         if balance not in (None, "regroup", "nearest"):
-            raise ValueError(f'invalid balance {balance!r}: use "regroup" or "nearest"')
+            raise ValueError(f'invalid balance {brief(balance)}: use "regroup" or "nearest"')
         if sizes is not None and balance is None:
             raise ValueError("`sizes` needs `balance`")
+        tail = tail and bounded(tail)
         if self.drop_last and tail not in (None, "drop"):
             raise ValueError(f"`drop_last` contradicts tail={tail!r}")
         if tail == "even" and self.batch_size is None and not is_given:
@@ -149,8 +150,8 @@ class DataLoader(data.DataLoader[T]):
             isinstance(memory_budget, str) or not 0 < memory_budget <= sys.maxsize
         ):
             raise ValueError(
-                f"invalid memory_budget {memory_budget!r}: it must be positive, in bytes, and fit "
-                "63 bits"
+                f"invalid memory_budget {brief(memory_budget)}: it must be positive, in bytes, and "
+                "fit 63 bits"
             )
         for name, limit in [
             ("batch_size", sys.maxsize),
@@ -194,6 +195,12 @@ class DataLoader(data.DataLoader[T]):
         pass
 
     @property
+    def total_batch_size(self) -> int:
+        """The samples in a full step of all ranks. Accelerate's own loaders have this too."""
+        size = self._schedule.batch_size or getattr(self.batch_sampler, "batch_size", 1)
+        return size * self._schedule.ranks.get(required=False)[1]
+
+    @property
     def seed(self) -> int:
         """The seed, which `load_state_dict` restores."""
         return self._schedule.seed.get()
@@ -229,7 +236,7 @@ class DataLoader(data.DataLoader[T]):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the job stands after the batches handed over. It is the same on all ranks."""
-        return self._schedule.state_dict()
+        return self._schedule.state_dict(forgets_pass=_frameworks.saves_left_evaluation(self))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on from `state`, on the version of the data that it names."""
@@ -325,7 +332,7 @@ class Batches(Iterator[Any]):
 
     def _begin(self) -> Pass:
         _frameworks.restore_lightning_states()
-        one, batches, seed = self._schedule.begin(self._outer)
+        one, batches, seed = self._schedule.begin(self._outer, torch.is_grad_enabled())
         self._is_nested = bool(one.twin or (self._outer and self._outer.is_open))
         if not one.start.is_over:
             idle = self._loader._idle_engines
@@ -357,12 +364,13 @@ class Batches(Iterator[Any]):
             raise
         if step == 1:
             self._schedule.check_running()
+        # A rank may take one step less than the job, and a single step may be a look.
+        job_steps = step + 1 if one.steps is None else one.steps.global_len()
+        if is_last and job_steps > 2 and not self._is_nested:
+            self._schedule.check_whole_pass(one.start)
         if one.steps is not None:
-            # A rank may take one step less than the job, and a single step may be a look.
-            if is_last and one.steps.global_len() > 2 and not self._is_nested:
-                self._schedule.check_whole_pass(one.start)
             # Such a rank must not call the epoch over before the others have taken the last step.
-            is_last = (step or one.first_step) + 1 == one.steps.global_len()
+            is_last = (step or one.first_step) + 1 == job_steps
         self.is_last = is_last
         self._progress.handed_over(one, step + 1, is_last)
         # A pass of one batch may be a look, unless the caller comes back for more.

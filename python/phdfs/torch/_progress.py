@@ -9,11 +9,17 @@ A *pass* is one iterator over a loader. Scripts end passes in three ways:
   a batch on one rank only. But a script may also take every step from a new iterator, and the two
   cannot be told apart in advance. So the pass after one look starts with the same batch, and each
   further look moves on by one batch: see `Pass.turn`.
+
+A script may also evaluate on its training loader. So a pass without gradients, on a loader that has
+been trained on, goes through all samples and changes neither the epoch nor the position.
 """
 
 from dataclasses import dataclass, field
 
 from .. import _native
+
+# The `Pass.twin` of evaluations starts here, above that of any pass in a `zip`.
+FIRST_EVALUATION = 1 << 31
 
 
 @dataclass(frozen=True)
@@ -41,8 +47,8 @@ class Pass:
     looks: int
     # The value of `Progress.generation` when it began.
     generation: int
-    # Not 0 if it runs beside another pass, as in `zip(loader, loader)`. It then has an order of
-    # its own, and does not count as progress.
+    # Not 0 if it runs beside another pass, as in `zip(loader, loader)`, or evaluates on a training
+    # loader. It then has an order of its own, and does not count as progress.
     twin: int = 0
     # Absent under the caller's sampler.
     steps: _native.Steps | None = None
@@ -52,6 +58,7 @@ class Pass:
     handed: int = 0
     has_last_step: bool = False
     is_open: bool = True
+    has_gradients: bool = True
     # `set_epoch` has asked for its epoch again.
     is_repeated: bool = False
     # The looks and the twins that began while it was open.
@@ -84,6 +91,12 @@ class Progress:
     # Grows when the caller chooses another place. Older passes then no longer count.
     generation: int = 0
     _loaded: Place | None = None
+    # A pass with gradients has gone beyond a look.
+    _is_trained_on: bool = False
+    # The caller has said where the next pass starts, so it counts whether or not it trains.
+    _is_chosen: bool = False
+    # Those since the last step of training.
+    _evaluations: int = 0
 
     def __getstate__(self) -> dict[str, object]:
         start, looks = self._next_start()
@@ -122,13 +135,18 @@ class Progress:
             return Place(latest.start.epoch + 1), 1
         return latest.start, latest.looks + 1 + latest.inner_looks
 
-    def begin(self, latest_at_iter: Pass | None) -> Pass:
+    def begin(self, latest_at_iter: Pass | None, has_gradients: bool) -> Pass:
         """Starts a pass. `latest_at_iter` is what `latest` was when its iterator was made."""
         other = self.latest
+        if self._is_trained_on and not (has_gradients or self._is_chosen):
+            # The order goes by the step of training, which ranks share. Their looks may differ.
+            self._evaluations += 1
+            twin = FIRST_EVALUATION + (other.handed % FIRST_EVALUATION if other else 0)
+            return Pass(Place(self.epoch), self._evaluations, self.generation, twin=twin)
         if other and other is not latest_at_iter and other.is_open and not other.is_repeated:
             other.twins += 1
             return Pass(other.start, other.looks, self.generation, twin=other.twins)
-        return Pass(*self._next_start(), self.generation)
+        return Pass(*self._next_start(), self.generation, has_gradients=has_gradients)
 
     def _counts(self, one: Pass) -> bool:
         return one.generation == self.generation and not one.twin
@@ -136,12 +154,14 @@ class Progress:
     def handed_over(self, one: Pass, count: int, has_last_step: bool) -> None:
         one.handed, one.has_last_step = count, has_last_step
         if self._counts(one):
-            self.latest = one
+            self.latest, self._is_chosen, self._evaluations = one, False, 0
+            self._is_trained_on |= one.has_gradients and count > 1
 
     def finish(self, one: Pass) -> None:
         if self._counts(one):
             self.start, self.looks = one.start.next_epoch(), 0
             self.latest = self._loaded = None
+            self._is_trained_on |= one.has_gradients
 
     def close(self, one: Pass, outer: Pass | None) -> None:
         """After a look in the middle of the pass `outer`, that pass says where the job stands."""
@@ -157,8 +177,15 @@ class Progress:
     def move_to(self, place: Place, looks: int = 0) -> None:
         self.start, self.looks, self.latest = place, looks, None
         self.generation += 1
+        self._is_chosen = True
+
+    @property
+    def loaded_epoch(self) -> int | None:
+        """The epoch in which a state was saved, until a pass has run out since it was loaded."""
+        return self._loaded.epoch if self._loaded else None
 
     def set_epoch(self, epoch: int) -> None:
+        self._is_chosen = True
         if self.latest and self.latest.start.epoch == epoch:
             self.latest.is_repeated = True
         elif self.latest or self.start.epoch != epoch:

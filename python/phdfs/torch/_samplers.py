@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from .. import _native
 from . import _tree
 from ._ranks import Ranks, job_size
 from ._seed import seeded
@@ -93,7 +94,24 @@ class Sampler:
         must on ranks that share out one draw, and elsewhere it makes resuming exact."""
         if any(type(one).__name__ == "DistributedSamplerWrapper" for one in self.parts):
             return True  # Lightning shares out the draw.
-        return not self._is_given and (job_size() == 1 or self.is_split)
+        if self._is_given:
+            return False
+        return job_size() == 1 or self.is_split or self._is_seeded_by_rank()
+
+    def _is_seeded_by_rank(self) -> bool:
+        """Whether it is not shared out, but must draw the same on tensor-parallel peers.
+
+        A sampler of another kind that differs between ranks may be dealing out one draw itself.
+        """
+        ranks = self._ranks
+        if self.is_split or not ranks.can_talk() or ranks.is_unprepared():
+            return False
+        return self._is_random or ranks.get()[1] == 1
+
+    @property
+    def is_shuffled(self) -> bool:
+        """Whether its order is known to be random, and decided by the loader's seed and epoch."""
+        return self._is_random and self._is_seeded() and self.repeats_itself()
 
     def repeats_itself(self) -> bool:
         """False if a resumed epoch is known to draw other samples."""
@@ -125,6 +143,8 @@ class Sampler:
         return -(-count // (size * world))
 
     def batches(self, seed: int) -> Iterator[list[Any]]:
+        if not self._is_given and self._is_seeded_by_rank():
+            seed = _native.sample_seed(seed, self._ranks.get()[0], 0)
         batches = self._own_batches(seed)
         return seeded(batches, seed) if self._is_seeded() else batches
 

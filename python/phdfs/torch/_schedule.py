@@ -21,9 +21,17 @@ STATE_FORMAT = 1
 GIVEN = "sampler"
 # Seeds for other uses than a sample's are derived from positions that no sample has.
 SAMPLER_POSITION, VARIANT_POSITION, WORKERS_POSITION = (1 << 64) - 1, (1 << 64) - 2, 1 << 63
+# To give a look a later batch, a sampler is read up to that batch. Further looks draw afresh.
+MAX_SAMPLER_TURN = 16
 
 # Indices, and the positions that seed what is random about them.
 Batch = tuple[Sequence[Any], Sequence[int]]
+
+
+def _variant(seed: int, twin: int, turn: int) -> int:
+    """The seed of a pass that is to differ from the usual one of its epoch."""
+    variant = twin << 32 | turn
+    return _native.sample_seed(seed, variant, VARIANT_POSITION) if variant else seed
 
 
 @dataclass
@@ -44,7 +52,8 @@ class Schedule:
 
     # What a framework has asked for.
     default_tail: str | None = None
-    is_padding_last: bool = False
+    # Joining the ranks' batches must leave padding at the end, and unshuffled samples in order.
+    is_gathered: bool = False
     must_shuffle: bool = False
     sets_sampler_epoch: bool = False
 
@@ -63,6 +72,12 @@ class Schedule:
     @property
     def _is_shuffled(self) -> bool:
         return self.shuffle not in ("none", GIVEN)
+
+    @property
+    def _shares_a_draw(self) -> bool:
+        """Whether the ranks' batches are parts of one random order, on which they must agree."""
+        sampler = self.sampler
+        return self._is_shuffled if sampler is None else sampler.is_split and sampler.is_shuffled
 
     def _tail(self) -> str:
         # Padding would count some samples twice in a metric. A single sample cannot be left empty.
@@ -94,7 +109,7 @@ class Schedule:
 
     def _planner(self) -> _native.Planner:
         count, own = len(self.dataset), _tree.partitioned(self.dataset)
-        planner = _native.Planner(count, self.batch_size or 1, self._tail(), self.is_padding_last)
+        planner = _native.Planner(count, self.batch_size or 1, self._tail(), self.is_gathered)
         return planner if own is None else planner.with_partition(own._table)
 
     def _node_layout(self) -> dict[str, Any]:
@@ -138,23 +153,53 @@ class Schedule:
             yield indices, range(taken * world + rank, (taken + len(indices)) * world, world)
             taken += len(indices)
 
-    def begin(self, latest_at_iter: Pass | None) -> tuple[Pass, Iterator[Batch], int]:
+    def _sampled_pass(self, sampler: Sampler, one: Pass, seed: int) -> tuple[Iterator[Batch], int]:
+        """As in a shuffled order, earlier looks move a later batch to the front. So a pass that
+        turns out to be no look still has the draw that other ranks and a resumed job have."""
+
+        def drawn(seed: int) -> Iterator[Batch]:
+            batches = self._sampled_batches(sampler, one.start.epoch, seed)
+            return itertools.islice(batches, one.start.position, None)
+
+        if 0 < one.turn <= MAX_SAMPLER_TURN and sampler.is_shuffled:
+            usual = _variant(seed, one.twin, 0)
+            batches = drawn(usual)
+            head = list(itertools.islice(batches, one.turn + 1))
+            if len(head) > one.turn:
+                return itertools.chain([head.pop()], head, batches), usual
+        seed = _variant(seed, one.twin, one.turn)
+        return drawn(seed), seed
+
+    def _in_runs(self, steps: _native.Steps) -> Iterator[Batch]:
+        """Deals each unshuffled step as Accelerate does: rank 0 has its first samples."""
+        rank, world = self.ranks.get()
+        for step, batch in enumerate(steps):
+            start, end = steps.cursor_after(step)[0], steps.cursor_after(step + 1)[0]
+            each, extra = divmod(end - start, world)
+            first = start + rank * each + min(rank, extra)
+            run = list(range(first, first + len(batch[0])))
+            # A padded step comes in runs already.
+            yield batch if extra and self._tail() == "pad" else (run, run)
+
+    def begin(
+        self, latest_at_iter: Pass | None, has_gradients: bool
+    ) -> tuple[Pass, Iterator[Batch], int]:
         """A new pass, its batches, and the seed of what is random in it."""
         progress, sampler, seed = self.progress, self.sampler, self.seed.get()
         if sampler is not None:
             self._follow_sampler_epoch(sampler)
-        one = progress.begin(latest_at_iter)
+        one = progress.begin(latest_at_iter, has_gradients)
         start = one.start
         if start.is_over:
             return one, iter(()), seed
-        # Only a shuffled order can give a look another batch. Others get other random numbers.
-        if variant := one.twin << 32 | (0 if self._is_shuffled else one.turn):
-            seed = _native.sample_seed(seed, variant, VARIANT_POSITION)
         if sampler is not None:
-            batches = self._sampled_batches(sampler, start.epoch, seed)
-            return one, itertools.islice(batches, start.position, None), seed
+            return one, *self._sampled_pass(sampler, one, seed)
 
+        # Only a shuffled order can give a look another batch. Others get other random numbers.
+        seed = _variant(seed, one.twin, 0 if self._is_shuffled else one.turn)
         one.steps = steps = self._steps(start, seed)
+        if self.is_gathered and not (self._is_shuffled or self.balance or self._node_layout()):
+            return one, self._in_runs(steps), seed
         one.first_step = one.turn % len(steps) if self._is_shuffled and len(steps) else 0
         if not one.first_step:
             return one, steps, seed
@@ -205,13 +250,15 @@ class Schedule:
         """A pass has gone past its first batch, so it is no look by one rank alone."""
         self.ranks.get(required=self.sampler is None)
         self.ranks.agree("running", self.describe)
-        if self._is_shuffled and not self.seed.is_given:
+        if self._shares_a_draw and not self.seed.is_given:
             self.ranks.agree_on_name()
 
     def check_whole_pass(self, start: Place) -> None:
         """Raises if the ranks have just gone through different epochs, or parts of one."""
+        if self.sampler is not None and not self._shares_a_draw:
+            return
         self._whole_passes += 1
-        epoch = f" of epoch {start.epoch}" if self._is_shuffled else ""
+        epoch = f" of epoch {start.epoch}" if self._shares_a_draw else ""
         occasion = f"pass {self._whole_passes} after set_epoch({self._chosen_epoch})"
         self.ranks.agree(occasion, lambda: f"began at sample {start.position}{epoch}")
 
@@ -222,6 +269,8 @@ class Schedule:
             settings += (
                 f", seed {self.seed.get()}, speeds {self.speeds} {self._node_layout() or ''}"
             )
+        elif self._shares_a_draw:
+            settings += f", seed {self.seed.get()}"
         return f"paths and versions {self._versions()}\nsamples {settings}"
 
     def set_epoch(self, epoch: int) -> None:
@@ -243,8 +292,10 @@ class Schedule:
         # Under the caller's sampler, each rank may have a `Subset` of its own.
         return self.fingerprint() if self.sampler is None else str(_tree.contents(self.dataset))
 
-    def state_dict(self) -> dict[str, Any]:
-        place, sampler = self.progress.place(), self.sampler
+    def state_dict(self, *, forgets_pass: bool = False) -> dict[str, Any]:
+        """With `forgets_pass`, a job resumes with a whole epoch, and not where it left a pass."""
+        place = Place(self.progress.epoch) if forgets_pass else self.progress.place()
+        sampler = self.sampler
         return {
             "format": STATE_FORMAT,
             "epoch": place.epoch,

@@ -1,5 +1,6 @@
 """Runs each scenario as a job of its own. What each rank saw goes to OUT/seen.json."""
 
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -35,7 +36,8 @@ class Model(lightning.LightningModule):
         return DataLoader(indexed(path), 10, True)
 
     def training_step(self, batch, _):
-        self.trained.append(batch.tolist())
+        # Of several loaders, the last.
+        self.trained.append((batch[-1] if isinstance(batch, list) else batch).tolist())
         return self.weight * 1
 
     def on_train_batch_end(self, *_):
@@ -98,6 +100,13 @@ def under_lightning(rank, seen):
 
     seen["weighted"] = fitted(weighted(), model=Given("weighted", (7,)))
     seen["weighted from 7"] = fitted(weighted(), "weighted7.ckpt", Given())
+
+    def long_and_short():
+        return [DataLoader(range(count), 10, True, seed=4) for count in (100, 40)]
+
+    seen["cycled"] = fitted(long_and_short(), model=Given("cycled", (3, 4, 5, 8)))
+    for step in (3, 4, 5, 8):
+        seen[f"cycled from {step}"] = fitted(long_and_short(), f"cycled{step}.ckpt", Given())
     seen["limited"] = fitted(limit_train_batches=2)
     for name, kind in [("ours", DataLoader), ("torch's", torch.utils.data.DataLoader)]:
         seen[f"unshuffled, {name}"] = fitted(kind(indexed(path), 10), model=Given())
@@ -169,6 +178,17 @@ def under_accelerate(rank, seen):
     seen["unprepared"] = listed(DataLoader(odd(), 25))
     loader = accelerator.prepare(DataLoader(odd(), 4))
     seen["gathered"] = listed(map(accelerator.gather_for_metrics, loader))
+    seen["total batch size"] = loader.total_batch_size
+    for name, left, batches in [("look", loader, 1), ("short", loader, 2), ("broken", early, 2)]:
+        list(itertools.islice(left, batches))
+        accelerator.save_state(out / name)
+        accelerator.wait_for_everyone()
+        accelerator.load_state(out / name)
+        seen[f"after {name}"] = listed(map(accelerator.gather_for_metrics, left))
+    accelerator.even_batches = False
+    seen["uneven"] = listed(accelerator.prepare(DataLoader(range(23), 4)))
+    accelerator.even_batches = True
+
     dataset = indexed(path)
     for name, sampler in [("own", range(100)), ("split", DistributedSampler(dataset))]:
         seen[name] = listed(accelerator.prepare(DataLoader(dataset, 10, sampler=sampler)))

@@ -82,6 +82,11 @@ if world == 4:
     mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     for name, group in [("mesh", mesh["dp"]), ("group", mesh.get_group("dp"))]:
         seen[name] = in_step(DataLoader(most, 4, True, group=group))
+    # The ranks' own generators differ.
+    peers = dist.init_device_mesh("cpu", (1, 4), mesh_dim_names=("dp", "tp"))
+    seen["weighted peers"] = in_step(DataLoader(most, 4, sampler=weighted, group=peers["dp"]))
+    half = Subset(dataset, range(mesh["dp"].get_local_rank(), 96, 2))
+    seen["own half"] = in_step(DataLoader(half, 4, sampler=RandomSampler(half), group=mesh["dp"]))
 
 loader = DataLoader(dataset, 12 // world, True, num_workers=2, seed=3, tail="exact")
 if world == 4:
@@ -105,6 +110,7 @@ if rank == 0:
 version = paths["versions"][rank > 0]
 seen["versions"] = error_of(DataLoader(indexed(paths["changed"], version=version)))
 seen["seeds"] = error_of(DataLoader(dataset, 5, True, seed=rank))
+seen["sampler's seeds"] = error_of(DataLoader(most, 5, sampler=weighted, seed=rank))
 loader = DataLoader(dataset, 7, True)
 if rank == 0:
     list(itertools.islice(loader, 2))
@@ -116,5 +122,9 @@ loader = DataLoader(dataset, 6, True)
 if rank == 0:
     loader.load_state_dict(loader.state_dict() | {"epoch": 3})
 seen["states"] = error_of(loader, list)
+loader = DataLoader(most, 7, sampler=weighted)
+if rank == 0:
+    list(itertools.islice(loader, 2))
+seen["sampler's epochs"] = error_of(loader, list)
 (out / f"{rank}.json").write_text(json.dumps(seen))
 dist.destroy_process_group()
