@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use phdfs_common::{config, limits::MAX_DURATION, local_path, transport::TlsFiles};
 use serde::Deserialize;
 
-use crate::{Error, Result, error::Detail, staging::CacheConfig};
+use crate::{Error, Result, error::Detail};
 
 /// Where the cluster is, who the client is, and how much it may use.
 #[derive(Clone, Debug, Deserialize)]
@@ -165,6 +165,13 @@ impl Config {
     pub fn manifest_dir(self, dir: impl Into<PathBuf>) -> Self {
         Self { manifest_dir: dir.into(), ..self }
     }
+}
+
+/// Where the node cache is, and how much it may hold.
+#[derive(Clone, Debug)]
+pub(crate) struct CacheConfig {
+    pub dir: PathBuf,
+    pub size: ByteSize,
 }
 
 #[cfg(test)]

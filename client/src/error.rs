@@ -8,10 +8,8 @@ use phdfs_common::{
     limits::MAX_PATH_BYTES,
     path::PathError,
     transport::{CredentialsError, TransportError},
-    wire::{Refusal, slots::SourceFault},
+    wire::{Refusal, slot_states::SlotState, slots::SourceFault},
 };
-
-use crate::acceleration::SlotState;
 
 /// Room for two of the longest paths. Of a longer message only both ends are shown.
 const MAX_MESSAGE_BYTES: usize = 3 * phdfs_common::limits::MAX_PATH_BYTES;
@@ -53,7 +51,8 @@ pub enum ErrorKind {
 pub struct Error(Arc<Detail>);
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Detail {
+#[doc(hidden)]
+pub enum Detail {
     #[error("{0}")]
     Refused(#[from] Refusal),
     #[error("{0}")]
@@ -196,7 +195,8 @@ impl Error {
         }
     }
 
-    pub(crate) fn refusal(&self) -> Option<&Refusal> {
+    #[doc(hidden)]
+    pub fn refusal(&self) -> Option<&Refusal> {
         match &*self.0 {
             Detail::Refused(refusal) => Some(refusal),
             _ => None,
@@ -219,16 +219,19 @@ impl Error {
         }
     }
 
-    pub(crate) fn invalid(what: impl fmt::Display, why: impl fmt::Display) -> Self {
+    #[doc(hidden)]
+    pub fn invalid(what: impl fmt::Display, why: impl fmt::Display) -> Self {
         Detail::Invalid { what: what.to_string(), why: why.to_string() }.into()
     }
 
-    pub(crate) fn local(path: impl Into<PathBuf>, cause: io::Error) -> Self {
+    #[doc(hidden)]
+    pub fn local(path: impl Into<PathBuf>, cause: io::Error) -> Self {
         Detail::Local { path: path.into(), cause }.into()
     }
 
     /// Names the file that could not be read.
-    pub(crate) fn reading(self, path: impl fmt::Display) -> Self {
+    #[doc(hidden)]
+    pub fn reading(self, path: impl fmt::Display) -> Self {
         Detail::Reading { path: path.to_string(), cause: self }.into()
     }
 }

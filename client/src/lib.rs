@@ -59,81 +59,104 @@
 //!
 //! # Features
 //!
-//! `sources` lets [`Client::put_url`] read `s3://` and `hdfs://`. `worker` is for the `phdfs` binary
-//! alone, and what it adds may change in any version. So may the items that these pages hide, which
-//! are for the Python package.
+//! `sources` lets [`Client::put_url`] read `s3://` and `hdfs://`. The items that these pages hide are
+//! for phdfs's own crates, and may change in any version.
 
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 struct Readme;
 
-pub mod acceleration;
-mod access;
-mod backup;
-mod block_files;
-pub mod blocking;
-mod client;
-mod config;
-mod dataset;
+// A module uses only those that are declared above it here. `tests/floors.rs` checks that.
+
+// Floor 0: what everything needs.
 mod error;
-mod fields;
-mod filter;
-mod groups;
-mod health;
-mod layout;
-mod manifest;
-mod namenodes;
-mod namespace;
-mod opaque;
-mod operations;
-mod order;
-mod outside;
-mod prefetch;
-mod read;
-mod recover;
-mod repile;
+
+mod config;
+mod report;
 mod retry;
-mod source;
-pub mod staging;
 mod stats;
-mod stored_file;
-mod trace;
-pub mod training;
-mod transfer;
-mod users;
-mod verify;
-#[cfg(feature = "worker")]
-pub mod worker;
-#[cfg(not(feature = "worker"))]
-#[allow(dead_code, reason = "it keeps what only a worker uses from counting as dead")]
-mod worker;
+
+// Floor 1: pure functions.
+mod filter;
+mod order;
+mod paths;
+
+mod fields;
+
+mod layout;
+
+// Floor 2: nodes, outside sources, local files, and a version's file list.
+mod cluster;
+mod local_files;
+mod manifest;
+
+mod external;
+
+// Floor 3: moving bytes.
+mod fetch;
+
+mod connection;
+mod local_copy;
+
 mod write;
 
-pub use access::{Access, Right};
-pub use block_files::{BlockEntry, BlockFile, extract_blocks, find_blocks};
+// Floor 4: open datasets, and the tree.
+mod dataset;
+mod namespace;
+mod prefetch;
+
+// Floor 5: whole jobs.
+pub mod acceleration;
+mod admin;
+mod repile;
+pub mod training;
+mod transfer;
+
+// Floor 6: the entry points.
+mod client;
+pub mod staging;
+
+pub mod blocking;
+mod opaque;
+
+/// What the worker needs beyond a user's API.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::{
+        cluster::{Namenodes, Pages, distance},
+        connection::Connection,
+        error::Detail,
+        external::{Address, Contents, Object, OnOutage, Source},
+        layout::{Placed, arrange},
+    };
+}
+
+pub use admin::{
+    BlockProblem, ClusterStatus, DatanodeStatus, Health, NamenodeStatus, NewUser, Recovered,
+    Replica, RevokedCertificate, User, Verification,
+};
 pub use bytes::Bytes;
-pub use client::Client;
+#[doc(hidden)]
+pub use client::Pause;
+pub use client::{Client, StoredFile};
 pub use config::Config;
 pub use dataset::{
     ClassMix, Dataset, DirInfo, FileInfo, OpenOptions, Sample, Samples, SizeClass, Survey,
 };
 pub use error::{Error, ErrorKind, Result};
+pub use fetch::{Chunk, Chunks, Files};
 pub use fields::{Field, Fields};
 pub use filter::Filter;
-pub use groups::Groups;
-pub use health::{BlockProblem, ClusterStatus, DatanodeStatus, Health, NamenodeStatus};
-pub use layout::{Grouping, Layout};
-pub use namespace::{DatasetInfo, Entry, Listing, Snapshot, Usage};
+pub use layout::{Grouping, Groups, Layout};
+pub use namespace::{Access, DatasetInfo, Entry, Listing, Right, Snapshot, Usage};
 pub use order::{Epoch, Order, Shuffle};
 pub use phdfs_common::content_hash::ContentHash;
-pub use prefetch::{Chunk, Chunks, Files, Reader};
-pub use recover::Recovered;
+pub use prefetch::Reader;
 pub use repile::{CompactOptions, Emptied, Lesson, RepileOptions, Repiled};
+pub use report::{Checked, Progress, Report};
 pub use stats::Stats;
-pub use stored_file::StoredFile;
 pub use transfer::{
-    Archive, Checked, ExportOptions, GetOptions, NameEncoding, Progress, PutOptions, Report,
+    Archive, BlockEntry, BlockFile, ExportOptions, GetOptions, NameEncoding, PutOptions,
+    extract_blocks, find_blocks,
 };
-pub use users::{NewUser, RevokedCertificate, User};
-pub use verify::{Replica, Verification};
 pub use write::{FileWriter, Metadata, WriteOptions, Writer};

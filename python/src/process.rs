@@ -13,7 +13,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use phdfs_client::{Client, Config, Error, ErrorKind, training::Pause};
+use phdfs_client::{Client, Config, Error, ErrorKind, Pause};
 use pyo3::{exceptions::*, prelude::*};
 use rustix::io::Errno;
 use tokio::runtime::{Builder, Runtime};

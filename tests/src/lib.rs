@@ -8,10 +8,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use phdfs_client::{Client, Config, worker::Worker};
+use phdfs_client::{Client, Config};
 use phdfs_common::transport::{CertificateAuthority, Role, TlsFiles};
 use phdfs_datanode::Datanode;
 use phdfs_namenode::{Member, Namenode, Timing};
+use phdfs_worker::Worker;
 use tempfile::TempDir;
 
 /// How long a test waits for something that should happen.

@@ -4,7 +4,7 @@ use std::{io, path::Path, thread};
 
 use anyhow::{Context as _, Result, bail};
 use clap::Args;
-use phdfs_client::worker::Worker;
+use phdfs_worker::Worker;
 use rustix::process::{Resource, Rlimit, Signal, getpid, getrlimit, kill_process, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 

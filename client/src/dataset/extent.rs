@@ -12,7 +12,8 @@ use phdfs_common::{
 
 use crate::{
     Error, Fields, Result,
-    manifest::{Builder, Manifest, is_within},
+    manifest::{Builder, Manifest},
+    paths::is_within,
 };
 
 /// Whether `manifest` lists nothing but what is at and below `top`.

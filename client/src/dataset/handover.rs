@@ -10,12 +10,8 @@ use phdfs_common::{clock::Timestamp, ids::ClusterId, path::StorePath, wire::Vers
 use serde::{Deserialize, Serialize};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Dataset, Origin};
-use crate::{
-    Client,
-    manifest::{self, Manifest},
-    source::Routes,
-};
+use super::{Dataset, Origin, manifests};
+use crate::{connection::Connection, fetch::Routes, manifest::Manifest};
 
 /// An older handover was saved and not sent, and its pin may have ended. It is ignored.
 const USABLE_FOR: Duration = Duration::from_secs(3600);
@@ -40,9 +36,14 @@ pub(super) struct Handover {
 
 impl Handover {
     /// Decodes `bytes`, if they are a recent handover of `version` of `path` to this client's user.
-    pub fn accept(bytes: &[u8], client: &Client, path: &StorePath, version: u64) -> Option<Self> {
+    pub fn accept(
+        bytes: &[u8],
+        connection: &Connection,
+        path: &StorePath,
+        version: u64,
+    ) -> Option<Self> {
         serde_json::from_slice::<Self>(bytes).ok().filter(|handover| {
-            handover.reader == (client.0.cluster, client.0.user.clone())
+            handover.reader == (connection.cluster, connection.user.to_string())
                 && (handover.path == path.to_string() && handover.version.number == version)
                 && Timestamp::now() < handover.made.after(USABLE_FOR)
         })
@@ -54,33 +55,33 @@ impl Dataset {
     /// It blocks while it puts the manifest back in the cache, if that has evicted it.
     #[doc(hidden)]
     pub fn handover(&self) -> Option<Vec<u8>> {
-        let Origin::Cluster { client, opened, locations, .. } = &self.origin else { return None };
+        let Origin::Cluster { connection, opened, locations, .. } = &self.origin else {
+            return None;
+        };
         let (manifest, path) = &opened.cached;
-        if let Err(cause) = manifest::restore(manifest, path) {
+        if let Err(cause) = manifests::restore(manifest, path) {
             tracing::warn!("new processes will need a namenode, as {path:?} is lost: {cause}");
         }
         let handover = Handover {
             made: Timestamp::now(),
-            reader: (client.0.cluster, client.0.user.clone()),
+            reader: (connection.cluster, connection.user.to_string()),
             path: self.path(),
             version: self.view.version.clone(),
             renew_every_ms: opened.renew_every_ms,
-            routes: client.0.source.routes(self.view.version.dataset, locations),
+            routes: connection.source.routes(self.view.version.dataset, locations),
         };
         Some(serde_json::to_vec(&handover).expect("plain data always encodes into memory"))
     }
 
-    /// The same dataset, read through another client of the same cluster and user. A forked process,
-    /// which cannot use its parent's client, shares the parent's tables this way.
-    #[doc(hidden)]
-    pub fn through(&self, client: &Client) -> Self {
-        let mut own = Self { fetcher: client.0.fetcher.clone(), ..self.clone() };
-        let Origin::Cluster { client: reader, locations, cache, .. } = &mut own.origin else {
+    /// The same dataset, read through another connection of the same cluster and user.
+    pub(crate) fn through_connection(&self, connection: &Connection) -> Self {
+        let mut own = Self { fetcher: connection.fetcher.clone(), ..self.clone() };
+        let Origin::Cluster { connection: reader, locations, cache, .. } = &mut own.origin else {
             return self.on(own.fetcher.runtime);
         };
-        let (dataset, _entered) = (self.view.version.dataset, client.0.fetcher.runtime.enter());
-        *locations = client.0.source.adopt(dataset, reader.0.source.routes(dataset, locations));
-        *reader = client.clone();
+        let (dataset, _entered) = (self.view.version.dataset, connection.fetcher.runtime.enter());
+        *locations = connection.source.adopt(dataset, reader.source.routes(dataset, locations));
+        *reader = connection.clone();
         if let Some(cache) = cache {
             *cache = cache.in_front_of(&own.fetcher);
             own.fetcher.source = cache.clone();

@@ -3,6 +3,7 @@
 mod class_mix;
 mod extent;
 mod handover;
+mod manifests;
 mod open;
 mod partition;
 mod samples;
@@ -26,17 +27,19 @@ use phdfs_common::{
 };
 pub use samples::{Sample, Samples};
 pub use survey::{SizeClass, Survey};
+pub(crate) use survey::{blocks_of, survey};
 use tokio::runtime::Handle;
 use view::View;
 
 use crate::{
-    Chunks, Client, Epoch, Field, Fields, Files, Order, Result, Stats,
+    Chunks, Epoch, Field, Fields, Files, Order, Result, Stats,
+    cluster::Locations,
+    connection::Connection,
     error::Detail,
+    fetch::{Fetcher, Locality, Step},
+    local_copy::{CachedSource, Owners},
     manifest::Manifest,
     order::{PileSamples, derive},
-    prefetch::{Fetcher, Locality, Step},
-    source::Locations,
-    staging::{CachedSource, Owners},
 };
 
 /// A dataset, or a directory of one, as it was when it was opened. Nothing that is written,
@@ -59,7 +62,7 @@ pub struct Dataset {
 #[derive(Clone)]
 enum Origin {
     Cluster {
-        client: Client,
+        connection: Connection,
         opened: Arc<Opened>,
         locations: Locations,
         cache: Option<Arc<CachedSource>>,

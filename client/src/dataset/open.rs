@@ -14,12 +14,13 @@ use phdfs_common::{
 use super::{
     Dataset, Origin, View, extent,
     handover::{Handover, Opened},
+    manifests,
 };
 use crate::{
-    Client, Fields, Filter, Result,
+    Fields, Filter, Result,
+    connection::Connection,
     error::Detail,
-    manifest,
-    staging::{CachedSource, SCHEME},
+    local_copy::{CachedSource, SCHEME},
 };
 
 /// How to open a dataset.
@@ -116,28 +117,27 @@ impl OpenOptions {
     }
 }
 
-impl Client {
-    /// Opens a dataset, a snapshot, or a directory of either, or a staged copy as `file://DIR`.
-    pub async fn open(&self, path: &str) -> Result<Dataset> {
-        self.open_with(path, OpenOptions::default()).await
-    }
-
-    /// Opens a dataset with options.
-    pub async fn open_with(&self, path: &str, options: OpenOptions) -> Result<Dataset> {
+impl Dataset {
+    /// Opens a stored path, or a staged copy as `file://DIR`.
+    pub(crate) async fn open(
+        connection: &Connection,
+        path: &str,
+        options: OpenOptions,
+    ) -> Result<Self> {
         if path.starts_with(SCHEME) {
-            return Ok(Dataset::open_staged(path, options).await?.through(self));
+            return Ok(Self::open_staged(path, options).await?.through_connection(connection));
         }
         let path: StorePath = path.parse()?;
         let resumable = !options.is_brief;
         let handover = (options.handover.as_deref().zip(options.version))
-            .and_then(|(bytes, version)| Handover::accept(bytes, self, &path, version));
+            .and_then(|(bytes, version)| Handover::accept(bytes, connection, &path, version));
         let (version, renew_every_ms, routes) = match handover {
             Some(Handover { version, renew_every_ms, routes, .. }) => {
                 (version, renew_every_ms, Some(routes))
             }
             None => {
                 let (tree, version) = (path.tree.clone(), options.version);
-                match self.0.namenodes.submit(Change::Pin { tree, version, resumable }).await? {
+                match connection.namenodes.submit(Change::Pin { tree, version, resumable }).await? {
                     Outcome::Version { version, renew_every_ms } => (version, renew_every_ms, None),
                     _ => return Err(Detail::Unexpected.into()),
                 }
@@ -145,17 +145,18 @@ impl Client {
         };
         let dataset = version.dataset;
         let renew = Change::RenewPin { dataset, version: version.number, resumable };
-        let _pin_renewal = self.0.namenodes.keep_renewing(renew, renew_every_ms);
-        let handed_over = routes.map(|routes| self.0.source.adopt(dataset, routes));
-        if self.0.role == Role::User {
-            self.0.source.grants.get(dataset).await?;
+        let _pin_renewal = connection.namenodes.keep_renewing(renew, renew_every_ms);
+        let handed_over = routes.map(|routes| connection.source.adopt(dataset, routes));
+        if connection.role == Role::User {
+            connection.source.grants.get(dataset).await?;
         }
 
         let fields = options.fields_to_follow(&version)?;
         let beside = fields.as_ref().map(|fields| fields.dirs_beside(path.inner.as_str()));
         let beside = beside.unwrap_or_default();
         let is_wider = !beside.is_empty();
-        let (loaded, place) = manifest::load(self, &path, beside, &version, resumable).await?;
+        let (loaded, place) =
+            manifests::load(connection, &path, beside, &version, resumable).await?;
         let cached = (Arc::new(loaded), place);
         let mut manifest = cached.0.clone();
         if is_wider {
@@ -166,12 +167,12 @@ impl Client {
         }
         let locations = match handed_over {
             Some(locations) => locations,
-            None => self.0.source.preload(&manifest.piles().collect::<Vec<_>>()).await?,
+            None => connection.source.preload(&manifest.piles().collect::<Vec<_>>()).await?,
         };
         let opened = Arc::new(Opened { _pin_renewal, renew_every_ms, cached });
 
-        let config = self.0.config.cache().filter(|_| resumable && !options.is_uncached);
-        let (client, mut fetcher) = (self.clone(), self.0.fetcher.clone());
+        let config = connection.config.cache().filter(|_| resumable && !options.is_uncached);
+        let (connection, mut fetcher) = (connection.clone(), connection.fetcher.clone());
         tokio::task::spawn_blocking(move || {
             let view = Arc::new(View::of_files(path, version, manifest).choose(&options)?);
             let cache = config.map(|config| CachedSource::open(config, &view.manifest, &fetcher));
@@ -179,8 +180,8 @@ impl Client {
             if let Some(cache) = &cache {
                 fetcher.source = cache.clone();
             }
-            let origin = Origin::Cluster { client, opened, locations, cache };
-            Ok(Dataset { view, fetcher, origin, share: None })
+            let origin = Origin::Cluster { connection, opened, locations, cache };
+            Ok(Self { view, fetcher, origin, share: None })
         })
         .await?
     }

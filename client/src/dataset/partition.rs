@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::{Dataset, Origin, View};
 use crate::{
     Error, Result,
-    staging::{Owners, Partition, shares},
+    local_copy::{Owners, Partition, shares},
 };
 
 pub(super) struct Share {

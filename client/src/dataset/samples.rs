@@ -8,7 +8,7 @@ use std::{
 use bytes::Bytes;
 
 use super::{Dataset, View};
-use crate::{Field, Files, Result, prefetch::Locality};
+use crate::{Field, Files, Result, fetch::Locality};
 
 /// The files that one training example needs.
 #[derive(Clone)]

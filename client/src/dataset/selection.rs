@@ -5,11 +5,7 @@ use std::sync::{Arc, OnceLock};
 use phdfs_common::{path::StorePath, wire::Version};
 
 use super::{Dataset, OpenOptions, View};
-use crate::{
-    Error, Fields, Result,
-    error::Detail,
-    manifest::{Manifest, is_within},
-};
+use crate::{Error, Fields, Result, error::Detail, manifest::Manifest, paths::is_within};
 
 /// Four bytes a sample, in one array that forked workers can share.
 pub(super) struct Selection {

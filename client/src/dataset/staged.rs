@@ -9,8 +9,8 @@ use super::{Dataset, OpenOptions, Origin, View, extent};
 use crate::{
     Error, Fields, Result,
     config::default_memory_budget,
-    prefetch::Fetcher,
-    staging::{Copy, Owners, SCHEME},
+    fetch::Fetcher,
+    local_copy::{Copy, Owners, SCHEME},
 };
 
 impl Dataset {

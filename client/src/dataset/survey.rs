@@ -13,7 +13,7 @@ use phdfs_common::{
 };
 
 use super::{ClassMix, Dataset, OpenOptions};
-use crate::{Client, Epoch, Error, Fields, Result, Shuffle};
+use crate::{Epoch, Error, Fields, Result, Shuffle, connection::Connection};
 
 /// The bounds of the size classes are this, and four times the one before.
 const FIRST_SIZE_BOUND: u64 = 256;
@@ -69,40 +69,6 @@ impl Survey {
     }
 }
 
-impl Client {
-    /// Describes the layout of a dataset or snapshot. It lists every file, and reads none.
-    pub async fn survey(&self, path: &str) -> Result<Survey> {
-        let StorePath { tree, inner } = path.parse()?;
-        if !inner.is_root() {
-            let why = format!("this works on a whole dataset, such as {tree}");
-            return Err(Error::invalid(format!("dataset {path:?}"), why));
-        }
-        let mut options = OpenOptions::default().drop_incomplete(true).brief(true);
-        options.drop_ambiguous = true;
-        let dataset = self.open_with(path, options).await?;
-        let blocks = self.blocks_of(&dataset).await?;
-        tokio::task::spawn_blocking(move || dataset.survey(&blocks)).await?
-    }
-
-    /// The blocks that hold the files of `dataset`, in the order in which its paths first reach
-    /// them.
-    pub(crate) async fn blocks_of(&self, dataset: &Dataset) -> Result<Vec<BlockContents>> {
-        let (mut blocks, mut known) = (Vec::new(), HashSet::<PileId>::new());
-        let mut piles = dataset.manifest().piles().collect::<Vec<_>>().into_iter();
-        loop {
-            let unknown = piles.by_ref().filter(|pile| !known.contains(pile));
-            let piles: Vec<_> = unknown.take(Inspect::MAX_PILES).collect();
-            if piles.is_empty() {
-                return Ok(blocks);
-            }
-            for block in self.0.namenodes.call(Inspect { piles }).await? {
-                known.extend(block.piles.iter().map(|pile| pile.id));
-                blocks.push(block);
-            }
-        }
-    }
-}
-
 impl Dataset {
     fn survey(&self, blocks: &[BlockContents]) -> Result<Survey> {
         let mut sizes: Vec<SizeClass> = Vec::new();
@@ -139,5 +105,40 @@ impl Dataset {
             sizes,
             class_mix: self.class_mix(&epoch, ClassMix::USUAL_BATCH_SIZE)?,
         })
+    }
+}
+
+/// Describes the layout of a dataset or snapshot.
+pub(crate) async fn survey(connection: &Connection, path: &str) -> Result<Survey> {
+    let StorePath { tree, inner } = path.parse()?;
+    if !inner.is_root() {
+        let why = format!("this works on a whole dataset, such as {tree}");
+        return Err(Error::invalid(format!("dataset {path:?}"), why));
+    }
+    let mut options = OpenOptions::default().drop_incomplete(true).brief(true);
+    options.drop_ambiguous = true;
+    let dataset = Dataset::open(connection, path, options).await?;
+    let blocks = blocks_of(connection, &dataset).await?;
+    tokio::task::spawn_blocking(move || dataset.survey(&blocks)).await?
+}
+
+/// The blocks that hold the files of `dataset`, in the order in which its paths first reach
+/// them.
+pub(crate) async fn blocks_of(
+    connection: &Connection,
+    dataset: &Dataset,
+) -> Result<Vec<BlockContents>> {
+    let (mut blocks, mut known) = (Vec::new(), HashSet::<PileId>::new());
+    let mut piles = dataset.manifest().piles().collect::<Vec<_>>().into_iter();
+    loop {
+        let unknown = piles.by_ref().filter(|pile| !known.contains(pile));
+        let piles: Vec<_> = unknown.take(Inspect::MAX_PILES).collect();
+        if piles.is_empty() {
+            return Ok(blocks);
+        }
+        for block in connection.namenodes.call(Inspect { piles }).await? {
+            known.extend(block.piles.iter().map(|pile| pile.id));
+            blocks.push(block);
+        }
     }
 }

@@ -7,10 +7,10 @@ use phdfs_common::{path::StorePath, wire::Version};
 use super::selection::Selection;
 use crate::{
     Field, Fields,
+    fetch::Step,
     fields::{Member, SampleTable},
     manifest::{self, Manifest},
     order::PileSamples,
-    prefetch::Step,
 };
 
 /// The part of a dataset that needs no cluster.

@@ -16,13 +16,11 @@
 //! Integers are little-endian. A directory is a file record that uses only path, mtime and mode.
 
 mod build;
-mod cache;
 
 use std::{fs::File, io, ops::Range, thread};
 
 pub(crate) use build::Builder;
 use bytes::Buf;
-pub(crate) use cache::{load, restore};
 use memmap2::Mmap;
 use phdfs_common::{
     checksum::{crc32c, crc32c_joined},
@@ -228,12 +226,6 @@ fn checksum<'a>(bytes: &'a [u8], part_bytes: usize) -> Option<u32> {
         })?;
     }
     Some(crc32c_joined(sums.into_iter()))
-}
-
-/// Whether `path` is `top` or lies below it. The dataset itself has the empty path.
-pub(crate) fn is_within(path: &str, top: &str) -> bool {
-    let is_whole_name = |rest: &str| rest.is_empty() || rest.starts_with('/');
-    top.is_empty() || path.strip_prefix(top).is_some_and(is_whole_name)
 }
 
 /// Finds `wanted` among `len` texts that are in bytewise order.

@@ -13,10 +13,7 @@ use std::{
     collections::HashMap,
     num::NonZeroUsize,
     ops::Range,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::SeqCst},
-    },
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -28,21 +25,22 @@ use futures::{
 use lru::LruCache;
 use parking_lot::Mutex;
 use phdfs_common::{
-    checksum::crc32c,
     ids::PileId,
     path::{Label, StorePath, Tree},
     wire::{Piece, namenode::Members},
 };
 
 use super::{
-    Fetched, Fetcher,
     guess::Wish,
     held::{Found, Guess, GuessId, Held, HeldFile, Slot},
 };
-use crate::{Config, Result, namenodes::Namenodes};
+use crate::{
+    Result,
+    cluster::Namenodes,
+    connection::{Connection, OwnChanges},
+    fetch::{Fetched, Fetcher},
+};
 
-/// Datasets share this many counters of changes. Sharing one costs only a needless lookup.
-const CHANGE_COUNTERS: usize = 64;
 /// Listing a guess's paths costs about as much as one lookup for every this many of them.
 const PATHS_PER_LOOKUP: usize = 64;
 const MAX_LEASES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
@@ -53,7 +51,7 @@ pub(crate) struct GuessCache {
     namenodes: Arc<Namenodes>,
     fetcher: Fetcher,
     max_staleness: Duration,
-    changes: [AtomicU64; CHANGE_COUNTERS],
+    changes: Arc<OwnChanges>,
     state: Mutex<State>,
 }
 
@@ -100,15 +98,6 @@ struct Fetch {
 /// A file's place in a fetch that may still be under way.
 struct Ticket(Slot, Fetched);
 
-/// Outdates a dataset's cached paths when it is dropped.
-pub(crate) struct Outdate<'a>(&'a AtomicU64);
-
-impl Drop for Outdate<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_add(1, SeqCst);
-    }
-}
-
 impl State {
     fn forget_path(&mut self, path: &str, id: GuessId) {
         if self.by_path.get(path).is_some_and(|(Slot(owner, _), _)| *owner == id) {
@@ -138,14 +127,15 @@ impl State {
 }
 
 impl GuessCache {
-    pub fn new(config: &Config, namenodes: Arc<Namenodes>, fetcher: Fetcher) -> Arc<Self> {
+    pub fn new(connection: &Connection) -> Arc<Self> {
+        let Connection { config, namenodes, fetcher, changes, .. } = connection.clone();
         let held = Held::new(config.guess_cache_size.as_u64() as usize);
         Arc::new(Self {
             namenodes,
             // A guess still under way must not keep the trace from being closed.
             fetcher: Fetcher { trace: None, ..fetcher },
             max_staleness: config.max_staleness,
-            changes: std::array::from_fn(|_| AtomicU64::new(0)),
+            changes,
             state: Mutex::new(State {
                 held,
                 by_path: HashMap::new(),
@@ -155,14 +145,6 @@ impl GuessCache {
         })
     }
 
-    fn changes_of(&self, dataset: &Label) -> &AtomicU64 {
-        &self.changes[crc32c(dataset.as_str().as_bytes()) as usize % CHANGE_COUNTERS]
-    }
-
-    pub fn outdate_on_drop(&self, dataset: &Label) -> Outdate<'_> {
-        Outdate(self.changes_of(dataset))
-    }
-
     /// The file at `path`, if a guess holds it and its path can still be trusted.
     pub async fn by_path(self: &Arc<Self>, path: &StorePath) -> Option<Bytes> {
         let text = path.to_string();
@@ -170,7 +152,7 @@ impl GuessCache {
             let mut state = self.state.lock();
             let (slot, listed) = *state.by_path.get(text.as_str())?;
             let may_be_stale = listed.at.elapsed() < self.max_staleness
-                && listed.changes == self.changes_of(&path.tree.dataset).load(SeqCst);
+                && listed.changes == self.changes.count(&path.tree.dataset);
             let is_fresh = may_be_stale
                 || self.lease(&mut state, &path.tree).is_some_and(|g| listed.generation == Some(g));
             is_fresh.then(|| self.take(&mut state, &path.tree, slot))??
@@ -283,7 +265,7 @@ impl GuessCache {
         pile: PileId,
         entries: Range<u32>,
     ) -> Option<(Found<Arc<str>>, Listed)> {
-        let (at, changes) = (Instant::now(), self.changes_of(&tree.dataset).load(SeqCst));
+        let (at, changes) = (Instant::now(), self.changes.count(&tree.dataset));
         let found =
             self.namenodes.call(Members { tree: tree.clone(), pile, entries }).await.ok()?;
         let files = found.files.iter().map(|(path, piece)| (tree.path_of(path).into(), *piece));

@@ -8,10 +8,8 @@ use std::{collections::HashMap, ops::Range};
 use lru::LruCache;
 use phdfs_common::{ids::PileId, wire::Piece};
 
-use super::{
-    guess::{Bet, Guesser, Wish},
-    plan::PIECE_OVERHEAD_BYTES,
-};
+use super::guess::{Bet, Guesser, Wish};
+use crate::fetch::PIECE_OVERHEAD_BYTES;
 
 pub(crate) type GuessId = u64;
 

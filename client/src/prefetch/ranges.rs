@@ -11,8 +11,10 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use phdfs_common::{limits::MAX_PILE_DATA_BYTES, wire::Piece};
 
-use super::Fetched;
-use crate::{Dataset, source::Want};
+use crate::{
+    Dataset,
+    fetch::{Fetched, Want},
+};
 
 const NEAR_BYTES: u64 = 512 << 10;
 /// A run this long has whole pieces fetched for it.

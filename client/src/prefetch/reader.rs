@@ -20,8 +20,12 @@ use phdfs_common::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Fetched, Found, Held, HeldFile, guess::Wish, held::Slot, ranges::Ranges};
-use crate::{Dataset, Fields, Result, manifest::Manifest, read::within, source::Want};
+use super::{Found, Held, HeldFile, guess::Wish, held::Slot, ranges::Ranges};
+use crate::{
+    Dataset, Fields, Result,
+    fetch::{Fetched, Want, within},
+    manifest::Manifest,
+};
 
 const BY_PATH: usize = 0;
 const BY_PILE: usize = 1;

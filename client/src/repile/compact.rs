@@ -8,11 +8,14 @@ use std::collections::HashMap;
 use phdfs_common::{
     limits::{BLOCK_ENTRIES, TINY_BLOCKS_PER_BLOCK},
     path::StorePath,
-    wire::namenode::BlockContents,
+    wire::{change::Change, namenode::BlockContents},
 };
 
 use super::{Repiled, inventory::Inventory};
-use crate::{Client, Layout, Progress, Result, WriteOptions, layout::Placed};
+use crate::{
+    Layout, Progress, Result, WriteOptions, connection::Connection, dataset::blocks_of,
+    layout::Placed, paths::dataset_name,
+};
 
 /// How to compact.
 #[derive(Clone, Debug, Default)]
@@ -37,7 +40,8 @@ impl CompactOptions {
     }
 
     /// Leaves the blocks that would not be freed for now.
-    pub(crate) fn spare_held(self) -> Self {
+    #[doc(hidden)]
+    pub fn spare_held(self) -> Self {
         Self { spares_held: true, ..self }
     }
 
@@ -49,35 +53,6 @@ impl CompactOptions {
     /// Keeps `progress` up to date.
     pub fn progress(self, progress: Progress) -> Self {
         Self { progress, ..self }
-    }
-}
-
-impl Client {
-    /// Moves the files out of a dataset's blocks that are more than half dead, and merges its tiny
-    /// blocks. Files that were together stay together. It is as safe as [`Client::repile`].
-    ///
-    /// An emptied block is freed once no snapshot or pin reaches it.
-    pub async fn compact(&self, dataset: &str, options: CompactOptions) -> Result<Repiled> {
-        let CompactOptions { drop_idle_pins, write, is_dry_run, spares_held, progress } = options;
-        let tree = crate::namespace::dataset_name(dataset)?.into();
-        write.check()?;
-        if drop_idle_pins && !is_dry_run {
-            self.drop_idle_pins(dataset).await?;
-        }
-        let inventory =
-            Inventory::take(self, &StorePath { tree, inner: Default::default() }).await?;
-        let mut blocks = self.blocks_of(&inventory.dataset).await?;
-        blocks.retain(|block| !(spares_held && block.piles.iter().any(|pile| pile.is_held)));
-        let block_bytes = write.block_bytes_for(self) as u64;
-        let planned = tokio::task::spawn_blocking(move || {
-            plan(&inventory, &blocks, block_bytes).map(|plan| (inventory, plan))
-        });
-        let (inventory, (placed, emptied)) = planned.await??;
-        let repiled = match is_dry_run {
-            true => inventory.forecast(&placed),
-            false => inventory.relocate(self, placed, &write, &progress).await?,
-        };
-        Ok(Repiled { emptied, ..repiled })
     }
 }
 
@@ -166,4 +141,33 @@ fn plan(
     }
     placed.extend(inventory.arrange(&loners, &Layout::Dir)?);
     Ok((placed, emptied))
+}
+
+/// Moves the files out of blocks that are mostly dead or tiny.
+pub(crate) async fn compact(
+    connection: &Connection,
+    dataset: &str,
+    options: CompactOptions,
+) -> Result<Repiled> {
+    let CompactOptions { drop_idle_pins, write, is_dry_run, spares_held, progress } = options;
+    let dataset = dataset_name(dataset)?;
+    write.check()?;
+    if drop_idle_pins && !is_dry_run {
+        connection.namenodes.submit(Change::DropIdlePins { dataset: dataset.clone() }).await?;
+    }
+    let inventory =
+        Inventory::take(connection, &StorePath { tree: dataset.into(), inner: Default::default() })
+            .await?;
+    let mut blocks = blocks_of(connection, &inventory.dataset).await?;
+    blocks.retain(|block| !(spares_held && block.piles.iter().any(|pile| pile.is_held)));
+    let block_bytes = write.block_bytes_for(connection) as u64;
+    let planned = tokio::task::spawn_blocking(move || {
+        plan(&inventory, &blocks, block_bytes).map(|plan| (inventory, plan))
+    });
+    let (inventory, (placed, emptied)) = planned.await??;
+    let repiled = match is_dry_run {
+        true => inventory.forecast(&placed),
+        false => inventory.relocate(connection, placed, &write, &progress).await?,
+    };
+    Ok(Repiled { emptied, ..repiled })
 }

@@ -12,11 +12,12 @@ use phdfs_common::{
 };
 
 use crate::{
-    Client, Dataset, Error, Fields, Layout, OpenOptions, Result,
+    Dataset, Error, Fields, Layout, OpenOptions, Result,
+    cluster::Pages,
+    connection::Connection,
     error::Detail,
     layout::{Placed, arrange},
     manifest::Manifest,
-    namespace::Pages,
 };
 
 pub(super) struct Inventory {
@@ -35,13 +36,13 @@ pub(super) struct Facts {
 }
 
 impl Inventory {
-    pub async fn take(client: &Client, path: &StorePath) -> Result<Self> {
+    pub async fn take(connection: &Connection, path: &StorePath) -> Result<Self> {
         if path.tree.snapshot.is_some() {
             return Err(Refusal::ReadOnly(path.tree.to_string()).into());
         }
         let describe = Describe { dataset: path.tree.dataset.clone() };
-        let record = client.0.namenodes.call(describe).await?.record;
-        if let Node::File(_) = client.node(path).await? {
+        let record = connection.namenodes.call(describe).await?.record;
+        if let Node::File(_) = connection.node(path).await? {
             let why = "it is a file; name a dataset or a directory";
             return Err(Error::invalid(format!("path {:?}", path.to_string()), why));
         }
@@ -49,12 +50,12 @@ impl Inventory {
         let fields = Fields::from_records(record.current.schema.fields.clone())?;
         let root = if fields.is_some() { InnerPath::default() } else { path.inner.clone() };
         let options = OpenOptions::default().without_fields().brief(true);
-        let dataset = client.open_with(&path.tree.path_of(root.as_str()), options).await?;
+        let dataset = Dataset::open(connection, &path.tree.path_of(root.as_str()), options).await?;
 
         let scope = Scope::Pinned { dataset: record.current.dataset, version: dataset.version() };
         let mut pages = Pages::new(scope, root, true);
         let mut facts = Vec::with_capacity(dataset.file_count());
-        while let Some(rows) = pages.next(client).await? {
+        while let Some(rows) = pages.next(&connection.namenodes).await? {
             facts.extend(rows.iter().filter_map(|(_, node)| match node {
                 Node::File(file) => Some(Facts { written: file.written, group: file.group() }),
                 Node::Dir(_) => None,

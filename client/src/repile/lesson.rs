@@ -9,7 +9,7 @@ use super::{
     learn::{Learned, learn},
     predict::Model,
 };
-use crate::{Error, Layout, Result, layout::Placed, trace::Reads};
+use crate::{Error, Layout, Result, fetch::Reads, layout::Placed};
 
 /// What traces showed about a dataset.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -19,6 +19,7 @@ mod relocate;
 
 use std::path::PathBuf;
 
+pub(crate) use compact::compact;
 pub use compact::{CompactOptions, Emptied};
 use inventory::Inventory;
 pub use lesson::Lesson;
@@ -29,7 +30,10 @@ use phdfs_common::{
 };
 use tokio::task::spawn_blocking;
 
-use crate::{Checked, Client, Error, Layout, Progress, Report, Result, WriteOptions};
+use crate::{
+    Checked, Error, Layout, Progress, Report, Result, WriteOptions, connection::Connection,
+    dataset::blocks_of,
+};
 
 /// How to repile. By default each directory is put together.
 #[derive(Clone, Debug, Default)]
@@ -98,46 +102,48 @@ impl Repiled {
     }
 }
 
-impl Client {
-    /// Packs a dataset, or a directory of one, into new piles. Paths, contents and metadata stay
-    /// as they are, readers and writers may go on, and stopping at any point loses nothing.
-    ///
-    /// A sample moves as a whole, even if some of its files lie outside the directory. The old
-    /// piles take space until no snapshot or pin reaches them.
-    pub async fn repile(&self, path: &str, options: RepileOptions) -> Result<Repiled> {
-        let RepileOptions { layout, traces, write, is_dry_run, progress } = options;
-        let path: StorePath = path.parse()?;
-        write.check()?;
-        let inventory = Inventory::take(self, &path).await?;
-        let (record, blocks) = match traces[..] {
-            [] => (layout.record(), Vec::new()),
-            _ => (LayoutRecord::Learned, self.blocks_of(&inventory.dataset).await?),
-        };
-        let cache_bytes = self.0.config.guess_cache_size.as_u64() as usize;
-        let study = Study { traces, blocks, cache_bytes, pile_bytes: write.pile_bytes as u64 };
-        let planned = spawn_blocking(move || {
-            let (placed, lesson) = study.plan(&inventory, &layout)?;
-            Result::<_>::Ok((inventory, placed, lesson))
-        });
-        let (inventory, placed, lesson) = planned.await??;
-        if is_dry_run {
-            return Ok(Repiled { lesson, ..inventory.forecast(&placed) });
-        }
-        let repiled = inventory.relocate(self, placed, &write, &progress).await?;
-        self.remember_layout(&inventory, record).await?;
-        Ok(Repiled { lesson, ..repiled })
+/// Packs a dataset, or a directory of one, into new piles.
+pub(crate) async fn repile(
+    connection: &Connection,
+    path: &str,
+    options: RepileOptions,
+) -> Result<Repiled> {
+    let RepileOptions { layout, traces, write, is_dry_run, progress } = options;
+    let path: StorePath = path.parse()?;
+    write.check()?;
+    let inventory = Inventory::take(connection, &path).await?;
+    let (record, blocks) = match traces[..] {
+        [] => (layout.record(), Vec::new()),
+        _ => (LayoutRecord::Learned, blocks_of(connection, &inventory.dataset).await?),
+    };
+    let cache_bytes = connection.config.guess_cache_size.as_u64() as usize;
+    let study = Study { traces, blocks, cache_bytes, pile_bytes: write.pile_bytes as u64 };
+    let planned = spawn_blocking(move || {
+        let (placed, lesson) = study.plan(&inventory, &layout)?;
+        Result::<_>::Ok((inventory, placed, lesson))
+    });
+    let (inventory, placed, lesson) = planned.await??;
+    if is_dry_run {
+        return Ok(Repiled { lesson, ..inventory.forecast(&placed) });
     }
+    let repiled = inventory.relocate(connection, placed, &write, &progress).await?;
+    remember_layout(connection, &inventory, record).await?;
+    Ok(Repiled { lesson, ..repiled })
+}
 
-    async fn remember_layout(&self, inventory: &Inventory, layout: LayoutRecord) -> Result<()> {
-        let describe = Describe { dataset: inventory.record.name.clone() };
-        let current = self.0.namenodes.call(describe).await?.record.current;
-        if current.dataset != inventory.record.current.dataset {
-            return Err(Refusal::DatasetGone.into());
-        }
-        if current.schema.layout != Some(layout) {
-            let schema = Schema { fields: Vec::new(), layout: Some(layout) };
-            self.0.namenodes.submit(Change::SetSchema { dataset: current.dataset, schema }).await?;
-        }
-        Ok(())
+async fn remember_layout(
+    connection: &Connection,
+    inventory: &Inventory,
+    layout: LayoutRecord,
+) -> Result<()> {
+    let describe = Describe { dataset: inventory.record.name.clone() };
+    let current = connection.namenodes.call(describe).await?.record.current;
+    if current.dataset != inventory.record.current.dataset {
+        return Err(Refusal::DatasetGone.into());
     }
+    if current.schema.layout != Some(layout) {
+        let schema = Schema { fields: Vec::new(), layout: Some(layout) };
+        connection.namenodes.submit(Change::SetSchema { dataset: current.dataset, schema }).await?;
+    }
+    Ok(())
 }

@@ -15,10 +15,9 @@ use phdfs_common::{
 
 use super::inventory::Inventory;
 use crate::{
+    fetch::{REQUEST_BYTES, Reads},
     layout::Placed,
     prefetch::{Found, Held, HeldFile},
-    source::REQUEST_BYTES,
-    trace::Reads,
 };
 
 /// Where every file lies.

@@ -6,8 +6,11 @@ use phdfs_common::wire::{Refusal, change::Condition};
 
 use super::{Repiled, inventory::Inventory};
 use crate::{
-    Chunk, Chunks, Client, Error, Progress, Result, WriteOptions, Writer, error::Detail,
-    layout::Placed, transfer::Hints, write::Incoming,
+    Chunk, Chunks, Error, Progress, Result, WriteOptions, Writer,
+    connection::Connection,
+    error::Detail,
+    layout::Placed,
+    write::{Hints, Incoming},
 };
 
 impl Inventory {
@@ -32,7 +35,7 @@ impl Inventory {
     /// Moves the files of `placed` to new piles, in that order.
     pub async fn relocate(
         &self,
-        client: &Client,
+        connection: &Connection,
         placed: Vec<Placed>,
         write: &WriteOptions,
         progress: &Progress,
@@ -41,7 +44,7 @@ impl Inventory {
         progress.found(files, bytes);
         let mut write = write.clone();
         write.needs_all_replicas = true;
-        let mut writer = Writer::new(client, self.record.clone(), Default::default(), &write);
+        let mut writer = Writer::new(connection, self.record.clone(), Default::default(), &write);
 
         let placed = Arc::new(placed);
         let plan = placed.clone();

@@ -25,7 +25,6 @@ mod consumers;
 mod join;
 mod lookahead;
 mod node;
-mod pause;
 mod pool;
 mod schedule;
 mod steps;
@@ -33,8 +32,6 @@ mod steps;
 pub use consumers::Consumer;
 pub use join::{Item, Join, Request, Row};
 pub use lookahead::Lookahead;
-#[doc(hidden)]
-pub use pause::Pause;
 pub use pool::Sizes;
 pub use schedule::{Drawn, PartitionedDataset, Scheduler, ShardedDataset, scheduler};
 pub use steps::{Balance, Batch, Cursor, Phase, Planner, Steps, Tail, sample_seed};

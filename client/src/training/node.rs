@@ -5,7 +5,7 @@
 //! of all ranks, converts to the node's by a ratio.
 
 use super::Tail;
-use crate::{Dataset, Epoch, Error, Result, staging::Partition};
+use crate::{Dataset, Epoch, Error, Result, local_copy::Partition};
 
 pub(super) struct Node {
     partition: Partition,

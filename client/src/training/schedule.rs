@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::pool::{Pool, Sizes};
-use crate::{Error, Result, order::derive, staging};
+use crate::{Error, Result, local_copy, order::derive};
 
 /// A sample's number and size, or `None` when the rank has none left to draw.
 pub type Drawn = Option<(usize, f64)>;
@@ -113,7 +113,7 @@ impl PartitionedDataset {
             return Err(Error::invalid("groups", "give the node of each rank"));
         }
         let (mut shares, mut share_of_rank) = (Vec::new(), vec![0; groups.len()]);
-        for (ranks, samples) in staging::shares(groups, sizes.as_slice().len()).into_values() {
+        for (ranks, samples) in local_copy::shares(groups, sizes.as_slice().len()).into_values() {
             ranks.iter().for_each(|&rank| share_of_rank[rank] = shares.len());
             shares.push(Share::new(sizes.clone(), samples, seed));
         }

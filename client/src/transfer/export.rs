@@ -19,8 +19,12 @@ use tar::{Builder, EntryType, Header};
 use tempfile::TempPath;
 use tokio::task::spawn_blocking;
 
-use super::{Progress, Report, local::resolve, scan::below};
-use crate::{Chunk, Client, Dataset, Error, Fields, OpenOptions, Result, manifest::Manifest};
+use crate::{
+    Chunk, Dataset, Error, Fields, OpenOptions, Progress, Report, Result,
+    connection::Connection,
+    local_files::{below, resolve},
+    manifest::Manifest,
+};
 
 const BLOCK_BYTES: u64 = 512;
 const BUFFER_BYTES: usize = 2 << 20;
@@ -36,57 +40,6 @@ impl ExportOptions {
     /// Keeps `progress` up to date.
     pub fn progress(self, progress: Progress) -> Self {
         Self { progress }
-    }
-}
-
-impl Client {
-    /// Writes the contents of the stored directory `source` as a tar at `target`, in place of any
-    /// file there. All files come from one version, and a sample's files are side by side.
-    ///
-    /// The tar appears only once it is whole, so a file that cannot be read is an error.
-    pub async fn export(
-        &self,
-        source: &str,
-        target: impl AsRef<Path>,
-        options: ExportOptions,
-    ) -> Result<Report> {
-        let target = resolve(target.as_ref())?;
-        if OTHER_FORMATS.iter().any(|&format| target.extension().is_some_and(|own| own == format)) {
-            let why = "an export is a plain tar; name it .tar, or pipe it through a compressor";
-            return Err(Error::invalid(format!("name {target:?}"), why));
-        }
-        let (dataset, top) = self.open_for_export(source).await?;
-        let failed = |cause| Error::local(&target, cause);
-        let path = target.clone();
-        let (file, draft) = spawn_blocking(move || open_draft(&path)).await?.map_err(failed)?;
-        let (report, file) = write_tar(dataset, top, file, &target, options).await?;
-        if let Some((draft, path)) = draft {
-            let publish = move || durable::publish(&file, &draft, &path);
-            spawn_blocking(publish).await?.map_err(failed)?;
-        }
-        Ok(report)
-    }
-
-    /// Writes the tar of [`Client::export`] to `output`. After an error it lacks its end marker.
-    pub async fn export_to(
-        &self,
-        source: &str,
-        output: impl Write + Send + 'static,
-        options: ExportOptions,
-    ) -> Result<Report> {
-        let (dataset, top) = self.open_for_export(source).await?;
-        Ok(write_tar(dataset, top, output, Path::new("the tar's output"), options).await?.0)
-    }
-
-    /// The files, and the directory that their names in the tar start from.
-    async fn open_for_export(&self, source: &str) -> Result<(Dataset, InnerPath)> {
-        let options = OpenOptions::default().without_fields().brief(true);
-        let dataset = self.open_with(source, options).await?;
-        let StorePath { inner, .. } = source.parse()?;
-        match dataset.manifest().find(inner.as_str()) {
-            Some(_) => Ok((dataset, split_name(inner.as_str()).0.to_owned().try_into()?)),
-            None => Ok((dataset, inner)),
-        }
     }
 }
 
@@ -202,6 +155,52 @@ fn order(manifest: &Manifest, fields: Option<&Fields>) -> Vec<usize> {
         (webdataset_key(manifest.path(leaders[file].1)), leaders[file])
     });
     files
+}
+
+/// Writes a stored directory as a tar file, which appears once it is whole.
+pub(crate) async fn export(
+    connection: &Connection,
+    source: &str,
+    target: impl AsRef<Path>,
+    options: ExportOptions,
+) -> Result<Report> {
+    let target = resolve(target.as_ref())?;
+    if OTHER_FORMATS.iter().any(|&format| target.extension().is_some_and(|own| own == format)) {
+        let why = "an export is a plain tar; name it .tar, or pipe it through a compressor";
+        return Err(Error::invalid(format!("name {target:?}"), why));
+    }
+    let (dataset, top) = open_for_export(connection, source).await?;
+    let failed = |cause| Error::local(&target, cause);
+    let path = target.clone();
+    let (file, draft) = spawn_blocking(move || open_draft(&path)).await?.map_err(failed)?;
+    let (report, file) = write_tar(dataset, top, file, &target, options).await?;
+    if let Some((draft, path)) = draft {
+        let publish = move || durable::publish(&file, &draft, &path);
+        spawn_blocking(publish).await?.map_err(failed)?;
+    }
+    Ok(report)
+}
+
+/// Writes a stored directory as a tar to `output`.
+pub(crate) async fn export_to(
+    connection: &Connection,
+    source: &str,
+    output: impl Write + Send + 'static,
+    options: ExportOptions,
+) -> Result<Report> {
+    let (dataset, top) = open_for_export(connection, source).await?;
+    Ok(write_tar(dataset, top, output, Path::new("the tar's output"), options).await?.0)
+}
+
+/// The files, and the directory that their names in the tar start from.
+async fn open_for_export(connection: &Connection, source: &str) -> Result<(Dataset, InnerPath)> {
+    let options = OpenOptions::default().without_fields().brief(true);
+    let dataset = Dataset::open(connection, source, options).await?;
+    let StorePath { inner, .. } = source.parse()?;
+    match dataset.manifest().find(inner.as_str()) {
+        Some(_) => Ok((dataset, split_name(inner.as_str()).0.to_owned().try_into()?)),
+        None => Ok((dataset, inner)),
+    }
 }
 
 #[cfg(test)]

@@ -9,14 +9,17 @@ use std::{
 };
 
 use bytes::Bytes;
-use phdfs_common::path::{StorePath, split_name};
+use phdfs_common::{
+    path::{StorePath, split_name},
+    wire::namenode::Status,
+};
 use tokio::task::{JoinSet, spawn_blocking};
 
-use super::{
-    Progress, Report,
-    local::{Draft, Filesystems, Source, parent, resolve, restore_attributes},
+use crate::{
+    Chunk, Chunks, Dataset, Error, ErrorKind, OpenOptions, Progress, Report, Result,
+    connection::Connection,
+    local_files::{Draft, Filesystems, Source, parent, resolve, restore_attributes},
 };
-use crate::{Chunk, Chunks, Client, Dataset, Error, ErrorKind, OpenOptions, Result};
 
 /// Small files are written in batches, several at once, which hides a slow target's latency.
 const BATCH_BYTES: usize = 4 << 20;
@@ -185,47 +188,17 @@ impl Target {
     }
 }
 
-impl Client {
-    /// Copies the contents of the stored directory `source` into `target`, which is created. A
-    /// single file lands where `cp` would put it. All files come from one version, and are on
-    /// disk when this returns.
-    ///
-    /// Local files that already have the same contents are skipped. A file that cannot be copied
-    /// is named in the report, and does not stop the others, unless the whole cluster is down.
-    pub async fn get(
-        &self,
-        source: &str,
-        target: impl AsRef<Path>,
-        options: GetOptions,
-    ) -> Result<Report> {
-        let root = resolve(target.as_ref())?;
-        let dataset =
-            self.open_with(source, OpenOptions::default().without_fields().brief(true)).await?;
-        let source: StorePath = source.parse()?;
-        let prepared = spawn_blocking(move || {
-            let target = Target::new(dataset, source.inner.as_str(), root, options);
-            let (mut filesystems, mut report) = Default::default();
-            let files = target.prepare(&mut filesystems, &mut report)?;
-            Result::<_>::Ok((Arc::new(target), files, filesystems, report))
-        });
-        let (target, files, filesystems, mut report) = prepared.await??;
-        let chunks = target.dataset.stream_files(files.into_iter().map(|file| file as usize));
-        write_files(self, &target, chunks, &mut report).await?;
-        let finished = spawn_blocking(move || {
-            target.finish(&mut report);
-            filesystems.sync().map(|()| report)
-        });
-        finished.await?
-    }
-}
-
 /// Whether any file could be read at all. A lost block is no reason to give up on the others.
-async fn is_reachable(client: &Client) -> bool {
-    client.status().await.is_ok_and(|status| status.datanodes.iter().any(|node| node.is_live))
+async fn is_reachable(connection: &Connection) -> bool {
+    connection
+        .namenodes
+        .call(Status)
+        .await
+        .is_ok_and(|status| status.datanodes.iter().any(|node| node.is_live))
 }
 
 async fn write_files(
-    client: &Client,
+    connection: &Connection,
     target: &Arc<Target>,
     mut chunks: Chunks,
     report: &mut Report,
@@ -249,10 +222,10 @@ async fn write_files(
             && error.kind() == ErrorKind::Unavailable
             && Instant::now() >= next_check
         {
-            if !is_reachable(client).await {
+            if !is_reachable(connection).await {
                 return Err(error.clone());
             }
-            next_check = Instant::now() + client.0.config.timeout / 2;
+            next_check = Instant::now() + connection.config.timeout / 2;
         }
         if is_end || batch_bytes >= BATCH_BYTES || batch.len() >= BATCH_FILES {
             let (target, full) = (target.clone(), std::mem::take(&mut batch));
@@ -297,4 +270,32 @@ async fn write_large(
             }
         }
     }
+}
+
+/// Copies a stored directory or file to this machine.
+pub(crate) async fn get(
+    connection: &Connection,
+    source: &str,
+    target: impl AsRef<Path>,
+    options: GetOptions,
+) -> Result<Report> {
+    let root = resolve(target.as_ref())?;
+    let dataset =
+        Dataset::open(connection, source, OpenOptions::default().without_fields().brief(true))
+            .await?;
+    let source: StorePath = source.parse()?;
+    let prepared = spawn_blocking(move || {
+        let target = Target::new(dataset, source.inner.as_str(), root, options);
+        let (mut filesystems, mut report) = Default::default();
+        let files = target.prepare(&mut filesystems, &mut report)?;
+        Result::<_>::Ok((Arc::new(target), files, filesystems, report))
+    });
+    let (target, files, filesystems, mut report) = prepared.await??;
+    let chunks = target.dataset.stream_files(files.into_iter().map(|file| file as usize));
+    write_files(connection, &target, chunks, &mut report).await?;
+    let finished = spawn_blocking(move || {
+        target.finish(&mut report);
+        filesystems.sync().map(|()| report)
+    });
+    finished.await?
 }

@@ -8,40 +8,19 @@ use std::{
 use bytes::Bytes;
 use phdfs_common::{
     content_hash::ContentHash,
+    ids::BlockId,
     path::{InnerPath, StorePath, Tree},
     wire::{
-        Attributes, Content, FileRecord, Node, Refusal, Schema, change::Change, namenode::Scope,
+        Attributes, Content, FileRecord, Node, Refusal, Schema,
+        change::Change,
+        namenode::{Check, Scope},
     },
 };
 
-use super::{Progress, Report};
-use crate::{Client, Error, Fields, Layout, Result, WriteOptions, Writer, layout::Placed};
-
-/// What the layout says before one file.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Hints {
-    starts_group: bool,
-    /// The files and bytes of each run that starts here and is best kept in one pile.
-    runs: [(u32, u64); 2],
-}
-
-impl Hints {
-    /// The hints for the first of `placed`, where `size` gives a file's size by its number.
-    pub fn new(placed: &[Placed], size: impl Fn(usize) -> u64) -> Self {
-        let bytes =
-            |files: u32| placed[..files as usize].iter().map(|p| size(p.file as usize)).sum();
-        Self { starts_group: placed[0].starts_group, runs: placed[0].runs.map(|n| (n, bytes(n))) }
-    }
-
-    pub fn apply(self, writer: &mut Writer) {
-        if self.starts_group {
-            writer.start_group();
-        }
-        for (files, bytes) in self.runs.into_iter().filter(|(files, _)| *files > 1) {
-            writer.keep_together(files as usize, bytes);
-        }
-    }
-}
+use crate::{
+    Error, Fields, Layout, Progress, Report, Result, WriteOptions, Writer, connection::Connection,
+    write::Hints,
+};
 
 /// A file that has been read whole.
 pub(super) struct Loaded {
@@ -55,7 +34,7 @@ pub(super) struct Loaded {
 /// A writer that first asks what is stored, a batch at a time, so that running a transfer again
 /// sends only what is missing. The commit checks again, so a race costs only a needless upload.
 pub(super) struct Ingest {
-    client: Client,
+    connection: Connection,
     tree: Tree,
     pub writer: Writer,
     overwrite: bool,
@@ -70,7 +49,7 @@ pub(super) struct Ingest {
 /// the bytes are there, and people delete their source once it is "already there".
 #[derive(Default)]
 struct LostBlocks {
-    listed: HashSet<String>,
+    listed: HashSet<BlockId>,
     /// There are more than the namenode lists, so any block may be one.
     is_partial: bool,
     /// The files met so far that lie in them.
@@ -78,8 +57,9 @@ struct LostBlocks {
 }
 
 impl LostBlocks {
-    async fn find(client: &Client, tree: &Tree) -> Result<Self> {
-        let health = client.check(&tree.to_string()).await?;
+    async fn find(connection: &Connection, tree: &Tree) -> Result<Self> {
+        let health =
+            connection.namenodes.call(Check { dataset: Some(tree.dataset.clone()) }).await?;
         let is_cut = health.missing + health.under_replicated > health.problems.len() as u64;
         let is_partial = is_cut && health.problems.iter().all(|block| block.replicas == 0);
         let lost = health.problems.into_iter().filter(|block| block.replicas == 0);
@@ -87,7 +67,7 @@ impl LostBlocks {
     }
 
     /// Takes the hash from each file that lies in a lost block, so that it equals nothing.
-    async fn discredit(&self, client: &Client, nodes: &mut [Option<Node>]) -> Result<()> {
+    async fn discredit(&self, connection: &Connection, nodes: &mut [Option<Node>]) -> Result<()> {
         if self.listed.is_empty() {
             return Ok(());
         }
@@ -97,8 +77,8 @@ impl LostBlocks {
         });
         let files: Vec<_> = files.collect();
         let piles: HashSet<_> = files.iter().flat_map(|f| f.pieces()).map(|p| p.pile).collect();
-        let mut blocks = client.0.namenodes.locate(&Vec::from_iter(piles)).await?;
-        blocks.retain(|found| self.is_partial || self.listed.contains(&found.block.to_string()));
+        let mut blocks = connection.namenodes.locate(&Vec::from_iter(piles)).await?;
+        blocks.retain(|found| self.is_partial || self.listed.contains(&found.block));
         let lost: HashSet<_> = blocks.into_iter().flat_map(|found| found.piles).collect();
         for file in files {
             if let Content::Piled { pieces, hash, .. } = &mut file.content
@@ -115,19 +95,23 @@ impl LostBlocks {
 impl Ingest {
     /// Starts writing to the dataset of `target`, which is created if it is missing.
     pub async fn start(
-        client: &Client,
+        connection: &Connection,
         target: &StorePath,
         options: WriteOptions,
         progress: Progress,
     ) -> Result<Self> {
         let (tree, overwrite) = (target.tree.clone(), options.overwrite);
-        let writer = client.writer(&tree.to_string(), options).await?;
+        let writer = Writer::start(connection, &tree.to_string(), options).await?;
         let is_fresh = writer.created_dataset
-            || client.0.namenodes.find(&Scope::Named(tree.clone()), &target.inner).await?.is_none();
+            || connection
+                .namenodes
+                .find(&Scope::Named(tree.clone()), &target.inner)
+                .await?
+                .is_none();
         let lost =
-            if is_fresh { Default::default() } else { LostBlocks::find(client, &tree).await? };
-        let (client, report) = (client.clone(), Report::default());
-        Ok(Self { client, tree, writer, overwrite, is_fresh, lost, report, progress })
+            if is_fresh { Default::default() } else { LostBlocks::find(connection, &tree).await? };
+        let (connection, report) = (connection.clone(), Report::default());
+        Ok(Self { connection, tree, writer, overwrite, is_fresh, lost, report, progress })
     }
 
     /// The dataset's fields once `own`, which start from the directory `root`, are added to them.
@@ -156,7 +140,7 @@ impl Ingest {
         updated.update(&schema);
         if updated != current.schema {
             let change = Change::SetSchema { dataset: current.dataset, schema };
-            self.client.0.namenodes.submit(change).await?;
+            self.connection.namenodes.submit(change).await?;
         }
         Ok(())
     }
@@ -171,8 +155,8 @@ impl Ingest {
         if self.is_fresh {
             return Ok(vec![None; paths.len()]);
         }
-        let mut nodes = self.client.look_up_with_hashes(&self.tree, paths, needs_hash).await?;
-        self.lost.discredit(&self.client, &mut nodes).await?;
+        let mut nodes = self.connection.look_up_with_hashes(&self.tree, paths, needs_hash).await?;
+        self.lost.discredit(&self.connection, &mut nodes).await?;
         Ok(nodes)
     }
 

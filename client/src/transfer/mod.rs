@@ -1,114 +1,27 @@
 //! Copying trees between this machine and the cluster.
 
 mod archive;
+mod block_files;
 mod export;
 mod get;
 mod import;
 mod ingest;
-mod local;
 mod pack;
 mod plan;
 mod put;
 mod put_url;
-mod scan;
-
-use std::{
-    ops::Deref,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-};
+mod stage;
 
 pub use archive::{Archive, NameEncoding};
+pub use block_files::{BlockEntry, BlockFile, extract_blocks, find_blocks};
 pub use export::ExportOptions;
+pub(crate) use export::{export, export_to};
 pub use get::GetOptions;
-pub(crate) use ingest::Hints;
-pub(crate) use local::{Draft, Filesystems, attributes, resolve};
+pub(crate) use get::get;
+pub(crate) use import::import;
 pub use pack::pack;
 pub use put::PutOptions;
-pub(crate) use scan::Scan;
-
-use crate::{Error, Result, error::Detail};
-
-/// What became of the files of a write or transfer.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-#[must_use = "files that failed are named only here"]
-pub struct Report {
-    /// The files that were copied.
-    pub files: u64,
-    /// The bytes in them.
-    pub bytes: u64,
-    /// The files that were already there with the same contents.
-    pub already_there: u64,
-    /// What a [`Filter`](crate::Filter) left out. A local directory that was not walked counts as one.
-    pub excluded: u64,
-    /// The files of macOS's own that an import left out: `._*`, `.DS_Store` and all of `__MACOSX`.
-    pub litter: u64,
-    /// The files and directories that could not be copied. Each error names one.
-    pub failures: Vec<Error>,
-    /// What may be a mistake, such as a field that matches no file.
-    pub warnings: Vec<String>,
-}
-
-impl Report {
-    /// Makes any failure an error.
-    pub fn into_result(self) -> Result<Checked<Self>> {
-        match &self.failures[..] {
-            [] => Ok(Checked(self)),
-            [only] => Err(only.clone()),
-            [first, others @ ..] => {
-                Err(Detail::Several { first: first.clone(), others: others.len() as u64 }.into())
-            }
-        }
-    }
-
-    pub(crate) fn merge(&mut self, other: Self) {
-        self.files += other.files;
-        self.bytes += other.bytes;
-        self.already_there += other.already_there;
-        self.excluded += other.excluded;
-        self.litter += other.litter;
-        self.failures.extend(other.failures);
-        self.warnings.extend(other.warnings);
-    }
-}
-
-/// A report that has no failures. It reads as the report does, and may be ignored.
-#[derive(Clone, Debug)]
-pub struct Checked<T>(pub(crate) T);
-
-impl<T> Deref for Checked<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.0
-    }
-}
-
-/// How far a transfer has come. Hand it a clone, and look at this one from any thread.
-#[derive(Clone, Debug, Default)]
-pub struct Progress(Arc<[AtomicU64; 4]>);
-
-impl Progress {
-    /// The files dealt with, and the files found so far.
-    pub fn files(&self) -> (u64, u64) {
-        (self.0[0].load(Relaxed), self.0[1].load(Relaxed))
-    }
-
-    /// The bytes dealt with, and the bytes found so far.
-    pub fn bytes(&self) -> (u64, u64) {
-        (self.0[2].load(Relaxed), self.0[3].load(Relaxed))
-    }
-
-    pub(crate) fn found(&self, files: u64, bytes: u64) {
-        self.0[1].fetch_add(files, Relaxed);
-        self.0[3].fetch_add(bytes, Relaxed);
-    }
-
-    pub(crate) fn done(&self, files: u64, bytes: u64) {
-        self.0[0].fetch_add(files, Relaxed);
-        self.0[2].fetch_add(bytes, Relaxed);
-    }
-}
+pub(crate) use put::put;
+pub(crate) use put_url::put_url;
+pub(crate) use stage::stage_from_cluster;
+pub use stage::{StageOptions, stage};

@@ -8,10 +8,12 @@ use phdfs_common::{
 };
 use tokio::task::spawn_blocking;
 
-use super::{PutOptions, ingest::Ingest, scan::below};
+use super::{PutOptions, ingest::Ingest};
 use crate::{
-    Client, Error, ErrorKind, Fields, Filter, Layout, Result,
+    Error, ErrorKind, Fields, Filter, Layout, Result,
+    connection::Connection,
     layout::{Placed, arrange},
+    local_files::below,
 };
 
 /// A put whose dataset exists, and knows of its fields and layout.
@@ -20,90 +22,6 @@ pub(super) struct Plan<T> {
     /// By their paths below the dataset, each with what its source needs to read it.
     pub files: Vec<(InnerPath, T)>,
     pub placed: Vec<Placed>,
-}
-
-impl Client {
-    /// The path that `source` itself will have.
-    pub(super) async fn landing(
-        &self,
-        source: &Path,
-        is_dir: bool,
-        target: &str,
-    ) -> Result<StorePath> {
-        let mut path: StorePath = target.parse()?;
-        let stored = match self.node(&path).await {
-            Err(error) if error.kind() == ErrorKind::NotFound => None,
-            stored => Some(stored?),
-        };
-        if is_dir && matches!(stored, Some(Node::File(_))) {
-            return Err(Refusal::NotDirectory(path.to_string()).into());
-        }
-        let mut above = path.clone();
-        while let Some((parent, _)) = above.inner.split().filter(|_| stored.is_none()) {
-            above.inner = parent.to_owned().try_into()?;
-            match self.node(&above).await {
-                Ok(Node::File(_)) => return Err(Refusal::NotDirectory(above.to_string()).into()),
-                Err(error) if error.kind() == ErrorKind::NotFound => {}
-                found => {
-                    found?;
-                    break;
-                }
-            }
-        }
-        let is_container = matches!(stored, Some(Node::Dir(_))) || names_dir(target);
-        if !is_dir && (is_container || path.inner.is_root()) {
-            let name = source.file_name().and_then(|name| name.to_str());
-            let unnamed = || Error::local(source, io::Error::other("its name is not UTF-8"));
-            path.inner = path.inner.join(name.ok_or_else(unnamed)?)?;
-        }
-        Ok(path)
-    }
-
-    /// Groups or fields that do not fit the files fail before the dataset is created.
-    pub(super) async fn plan<T: Send + 'static>(
-        &self,
-        files: Vec<(InnerPath, T)>,
-        is_dir: bool,
-        target: &StorePath,
-        options: PutOptions,
-    ) -> Result<Plan<T>> {
-        let PutOptions { write, layout, is_layout_chosen, fields, filter, progress } = options;
-        let root = if is_dir { target.inner.as_str() } else { split_name(target.inner.as_str()).0 };
-        let declared = fields.as_ref().map(|own| own.declared_in(root, Vec::new())).transpose()?;
-        let (top, grouped) = (target.inner.clone(), layout.clone());
-        let checked = spawn_blocking(move || {
-            if let Layout::Groups(_) = grouped {
-                let paths: HashSet<_> = files.iter().map(|(path, _)| path.as_str()).collect();
-                check_groups(&grouped, &top, &filter, |path| paths.contains(path))?;
-            }
-            if let Some(fields) = declared {
-                fields.samples(files.len(), |file| files[file].0.as_str())?;
-            }
-            Result::<_>::Ok(files)
-        });
-        let files = checked.await??;
-
-        let mut ingest = Ingest::start(self, target, write, progress).await?;
-        let declared_in = fields.is_some().then_some(root);
-        let fields = ingest.fields(&root.to_owned().try_into()?, fields.as_ref())?;
-        let own = (fields.clone(), layout.clone(), declared_in.map(str::to_owned));
-        let arranged = spawn_blocking(move || {
-            let (fields, layout, declared_in) = own;
-            let path = |file: usize| files[file].0.as_str();
-            let placed = arrange(files.len(), path, fields.as_ref(), &layout)?;
-            let misfits = |fields| misfits(&fields, declared_in.as_deref(), &placed, path);
-            let warnings = fields.filter(|_| is_dir).map(misfits).unwrap_or_default();
-            Result::<_>::Ok((files, placed, warnings))
-        });
-        let (files, placed, warnings) = arranged.await??;
-        ingest.report.warnings = warnings;
-        // One more file says nothing about the layout of a dataset.
-        if is_dir || ingest.writer.dataset().current.schema.layout.is_none() {
-            let layout = is_layout_chosen.then_some(&layout);
-            ingest.remember(fields.as_ref(), declared_in, layout).await?;
-        }
-        Ok(Plan { ingest, files, placed })
-    }
 }
 
 /// Where the files do not fit `fields`, of which those in `declared_in` are new.
@@ -140,4 +58,86 @@ pub(super) fn check_groups(
     let is_excluded =
         |path: &str| path.starts_with(top.as_str()) && !filter.accepts(below(top, path));
     grouping.check(&|path| exists(path) || is_excluded(path))
+}
+
+/// The path that `source` itself will have.
+pub(super) async fn landing(
+    connection: &Connection,
+    source: &Path,
+    is_dir: bool,
+    target: &str,
+) -> Result<StorePath> {
+    let mut path: StorePath = target.parse()?;
+    let stored = match connection.node(&path).await {
+        Err(error) if error.kind() == ErrorKind::NotFound => None,
+        stored => Some(stored?),
+    };
+    if is_dir && matches!(stored, Some(Node::File(_))) {
+        return Err(Refusal::NotDirectory(path.to_string()).into());
+    }
+    let mut above = path.clone();
+    while let Some((parent, _)) = above.inner.split().filter(|_| stored.is_none()) {
+        above.inner = parent.to_owned().try_into()?;
+        match connection.node(&above).await {
+            Ok(Node::File(_)) => return Err(Refusal::NotDirectory(above.to_string()).into()),
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            found => {
+                found?;
+                break;
+            }
+        }
+    }
+    let is_container = matches!(stored, Some(Node::Dir(_))) || names_dir(target);
+    if !is_dir && (is_container || path.inner.is_root()) {
+        let name = source.file_name().and_then(|name| name.to_str());
+        let unnamed = || Error::local(source, io::Error::other("its name is not UTF-8"));
+        path.inner = path.inner.join(name.ok_or_else(unnamed)?)?;
+    }
+    Ok(path)
+}
+
+/// Groups or fields that do not fit the files fail before the dataset is created.
+pub(super) async fn plan<T: Send + 'static>(
+    connection: &Connection,
+    files: Vec<(InnerPath, T)>,
+    is_dir: bool,
+    target: &StorePath,
+    options: PutOptions,
+) -> Result<Plan<T>> {
+    let PutOptions { write, layout, is_layout_chosen, fields, filter, progress } = options;
+    let root = if is_dir { target.inner.as_str() } else { split_name(target.inner.as_str()).0 };
+    let declared = fields.as_ref().map(|own| own.declared_in(root, Vec::new())).transpose()?;
+    let (top, grouped) = (target.inner.clone(), layout.clone());
+    let checked = spawn_blocking(move || {
+        if let Layout::Groups(_) = grouped {
+            let paths: HashSet<_> = files.iter().map(|(path, _)| path.as_str()).collect();
+            check_groups(&grouped, &top, &filter, |path| paths.contains(path))?;
+        }
+        if let Some(fields) = declared {
+            fields.samples(files.len(), |file| files[file].0.as_str())?;
+        }
+        Result::<_>::Ok(files)
+    });
+    let files = checked.await??;
+
+    let mut ingest = Ingest::start(connection, target, write, progress).await?;
+    let declared_in = fields.is_some().then_some(root);
+    let fields = ingest.fields(&root.to_owned().try_into()?, fields.as_ref())?;
+    let own = (fields.clone(), layout.clone(), declared_in.map(str::to_owned));
+    let arranged = spawn_blocking(move || {
+        let (fields, layout, declared_in) = own;
+        let path = |file: usize| files[file].0.as_str();
+        let placed = arrange(files.len(), path, fields.as_ref(), &layout)?;
+        let misfits = |fields| misfits(&fields, declared_in.as_deref(), &placed, path);
+        let warnings = fields.filter(|_| is_dir).map(misfits).unwrap_or_default();
+        Result::<_>::Ok((files, placed, warnings))
+    });
+    let (files, placed, warnings) = arranged.await??;
+    ingest.report.warnings = warnings;
+    // One more file says nothing about the layout of a dataset.
+    if is_dir || ingest.writer.dataset().current.schema.layout.is_none() {
+        let layout = is_layout_chosen.then_some(&layout);
+        ingest.remember(fields.as_ref(), declared_in, layout).await?;
+    }
+    Ok(Plan { ingest, files, placed })
 }

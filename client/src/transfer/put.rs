@@ -12,15 +12,16 @@ use phdfs_common::{content_hash::ContentHash, path::InnerPath};
 use tokio::task::spawn_blocking;
 
 use super::{
-    Progress, Report,
-    ingest::{Hints, Ingest, Loaded},
-    local::{Source, resolve},
-    plan::Plan,
-    scan::Scan,
+    ingest::{Ingest, Loaded},
+    plan::{Plan, landing, plan},
 };
 use crate::{
-    Client, Error, ErrorKind, Fields, Filter, Layout, Result, WriteOptions, layout::Placed,
-    staging::Copy,
+    Error, ErrorKind, Fields, Filter, Layout, Progress, Report, Result, WriteOptions,
+    connection::Connection,
+    layout::Placed,
+    local_copy::Copy,
+    local_files::{Scan, Source, resolve},
+    write::Hints,
 };
 
 /// Small files are read in batches, several at once, which hides a slow source's latency.
@@ -127,40 +128,6 @@ impl Job {
     }
 }
 
-impl Client {
-    /// Stores the contents of the directory `source` below `target`, which is created. A single
-    /// file lands where `cp` would put it. Symlinks are followed.
-    ///
-    /// Files that are already stored with the same contents are skipped, so running this again
-    /// finishes an interrupted run. A file that cannot be stored is named in the report, and does
-    /// not stop the others.
-    pub async fn put(
-        &self,
-        source: impl AsRef<Path>,
-        target: &str,
-        options: PutOptions,
-    ) -> Result<Report> {
-        let source = resolve(source.as_ref())?;
-        let own = source.clone();
-        spawn_blocking(move || Copy::refuse_as_folder(&own)).await??;
-        let is_dir = on_file(&source, |source| Ok(source.metadata()?.is_dir())).await?;
-        let target = self.landing(&source, is_dir, target).await?;
-        let (inner, PutOptions { filter, progress, .. }) = (target.inner.clone(), options.clone());
-        let mut scan = spawn_blocking(move || Scan::new(source, inner, filter, progress)).await?;
-        let files = std::mem::take(&mut scan.files);
-        let Plan { mut ingest, files, placed } = self.plan(files, is_dir, &target, options).await?;
-        scan.files = files;
-        let mut job = Job { scan, placed };
-        ingest.report.excluded = job.scan.excluded;
-        ingest.report.failures.append(&mut job.scan.failures);
-        for (path, attributes) in std::mem::take(&mut job.scan.dirs) {
-            ingest.writer.add_inner_dir(path, attributes).await?;
-        }
-        store_files(&mut ingest, Arc::new(job)).await?;
-        ingest.finish().await
-    }
-}
-
 /// Runs blocking `work` on the local file at `path`.
 async fn on_file<T: Send + 'static>(
     path: &Path,
@@ -227,4 +194,32 @@ async fn store_large(
         *sent += bytes.len() as u64;
     }
     file.finish().await
+}
+
+/// Stores a local folder or file.
+pub(crate) async fn put(
+    connection: &Connection,
+    source: impl AsRef<Path>,
+    target: &str,
+    options: PutOptions,
+) -> Result<Report> {
+    let source = resolve(source.as_ref())?;
+    let own = source.clone();
+    spawn_blocking(move || Copy::refuse_as_folder(&own)).await??;
+    let is_dir = on_file(&source, |source| Ok(source.metadata()?.is_dir())).await?;
+    let target = landing(connection, &source, is_dir, target).await?;
+    let (inner, PutOptions { filter, progress, .. }) = (target.inner.clone(), options.clone());
+    let mut scan = spawn_blocking(move || Scan::new(source, inner, filter, progress)).await?;
+    let files = std::mem::take(&mut scan.files);
+    let Plan { mut ingest, files, placed } =
+        plan(connection, files, is_dir, &target, options).await?;
+    scan.files = files;
+    let mut job = Job { scan, placed };
+    ingest.report.excluded = job.scan.excluded;
+    ingest.report.failures.append(&mut job.scan.failures);
+    for (path, attributes) in std::mem::take(&mut job.scan.dirs) {
+        ingest.writer.add_inner_dir(path, attributes).await?;
+    }
+    store_files(&mut ingest, Arc::new(job)).await?;
+    ingest.finish().await
 }

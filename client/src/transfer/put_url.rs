@@ -13,13 +13,16 @@ use phdfs_common::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    PutOptions, Report,
-    ingest::{Hints, Ingest, Loaded},
-    plan::Plan,
+    PutOptions,
+    ingest::{Ingest, Loaded},
+    plan::{Plan, landing, plan},
+    put,
 };
 use crate::{
-    Client, Error, Filter, Result,
-    outside::{Address, Contents, Object, OnOutage, Scheme, Source},
+    Error, Filter, Report, Result,
+    connection::Connection,
+    external::{Address, Contents, Object, OnOutage, Scheme, Source},
+    write::Hints,
 };
 
 /// A larger object is streamed, in parts of this size.
@@ -58,78 +61,6 @@ fn apply(filter: &Filter, contents: &mut Contents, name: &str) -> u64 {
     (found - contents.objects.len()) as u64
 }
 
-impl Client {
-    /// Does what [`Client::put`] does, from an `s3://`, `hdfs://` or `file://` URL. This process
-    /// reads the source, with its own credentials. The first two need the feature `sources`.
-    pub async fn put_url(&self, url: &str, target: &str, options: PutOptions) -> Result<Report> {
-        let address: Address = url.parse()?;
-        if address.scheme == Scheme::File {
-            return self.put(format!("/{}", address.path), target, options).await;
-        }
-        let source = SharedSource::new(Source::connect(address.clone(), OnOutage::Wait).await?);
-        let mut contents = source.list().await?;
-        let is_dir = !contents.is_single();
-        let target = self.landing(Path::new(&address.path), is_dir, target).await?;
-        let excluded = apply(&options.filter, &mut contents, split_name(&address.path).1);
-        let mut failures: Vec<_> = contents
-            .left_out
-            .iter()
-            .map(|why| Error::invalid(format!("key in {address}"), why))
-            .collect();
-        let mut files = Vec::with_capacity(contents.objects.len());
-        for object in contents.objects {
-            match target.inner.join(object.path.as_str()) {
-                Ok(path) => files.push((path, object)),
-                Err(cause) => failures.push(cause.into()),
-            }
-        }
-        options
-            .progress
-            .found(files.len() as u64, files.iter().map(|(_, object)| object.size).sum());
-        let Plan { mut ingest, files, placed } = self.plan(files, is_dir, &target, options).await?;
-        (ingest.report.excluded, ingest.report.failures) = (excluded, failures);
-        let dirs: Vec<(String, Attributes)> =
-            contents.dirs.into_iter().filter_map(|(dir, found)| Some((dir, found?))).collect();
-        for (dir, attributes) in dirs {
-            ingest.writer.add_inner_dir(target.inner.join(&dir)?, attributes).await?;
-        }
-
-        let (source, files, placed) = (&source, &files, &placed);
-        let load = |turn: usize| async move {
-            let object = &files[placed[turn].file as usize].1;
-            let small =
-                if object.size <= PART_BYTES { Some(fetch(source, object, 0).await) } else { None };
-            (turn, small)
-        };
-        let mut loads =
-            stream::iter(0..placed.len()).map(load).buffered(SMALL_OBJECTS_AT_ONCE).boxed();
-        let (mut batch, mut batch_bytes) = (Vec::new(), 0);
-        while let Some((turn, small)) = loads.next().await {
-            let (path, object) = &files[placed[turn].file as usize];
-            let hints = Hints::new(&placed[turn..], |file| files[file].1.size);
-            if small.is_none() || batch_bytes >= BATCH_BYTES || batch.len() >= BATCH_FILES {
-                ingest.store(std::mem::take(&mut batch)).await?;
-                batch_bytes = 0;
-            }
-            batch_bytes += object.size;
-            let (path, attributes) = (path.clone(), object.attributes);
-            let outcome = match small {
-                Some(small) => small.map(|contents| {
-                    let hash = ContentHash::of(&contents);
-                    batch.push(Loaded { path, attributes, contents, hash, hints });
-                }),
-                None => store_large(&mut ingest, source, path, object, hints).await,
-            };
-            match outcome {
-                Err(error) if concerns_one(&error) => ingest.fail(error),
-                outcome => outcome?,
-            }
-        }
-        ingest.store(batch).await?;
-        ingest.finish().await
-    }
-}
-
 async fn store_large(
     ingest: &mut Ingest,
     source: &SharedSource,
@@ -161,4 +92,76 @@ async fn store_large(
     }
     ingest.progress.done(1, 0);
     file.finish().await
+}
+
+/// Stores what lies at a URL.
+pub(crate) async fn put_url(
+    connection: &Connection,
+    url: &str,
+    target: &str,
+    options: PutOptions,
+) -> Result<Report> {
+    let address: Address = url.parse()?;
+    if address.scheme == Scheme::File {
+        return put(connection, format!("/{}", address.path), target, options).await;
+    }
+    let source = SharedSource::new(Source::connect(address.clone(), OnOutage::Wait).await?);
+    let mut contents = source.list().await?;
+    let is_dir = !contents.is_single();
+    let target = landing(connection, Path::new(&address.path), is_dir, target).await?;
+    let excluded = apply(&options.filter, &mut contents, split_name(&address.path).1);
+    let mut failures: Vec<_> = contents
+        .left_out
+        .iter()
+        .map(|why| Error::invalid(format!("key in {address}"), why))
+        .collect();
+    let mut files = Vec::with_capacity(contents.objects.len());
+    for object in contents.objects {
+        match target.inner.join(object.path.as_str()) {
+            Ok(path) => files.push((path, object)),
+            Err(cause) => failures.push(cause.into()),
+        }
+    }
+    options.progress.found(files.len() as u64, files.iter().map(|(_, object)| object.size).sum());
+    let Plan { mut ingest, files, placed } =
+        plan(connection, files, is_dir, &target, options).await?;
+    (ingest.report.excluded, ingest.report.failures) = (excluded, failures);
+    let dirs: Vec<(String, Attributes)> =
+        contents.dirs.into_iter().filter_map(|(dir, found)| Some((dir, found?))).collect();
+    for (dir, attributes) in dirs {
+        ingest.writer.add_inner_dir(target.inner.join(&dir)?, attributes).await?;
+    }
+
+    let (source, files, placed) = (&source, &files, &placed);
+    let load = |turn: usize| async move {
+        let object = &files[placed[turn].file as usize].1;
+        let small =
+            if object.size <= PART_BYTES { Some(fetch(source, object, 0).await) } else { None };
+        (turn, small)
+    };
+    let mut loads = stream::iter(0..placed.len()).map(load).buffered(SMALL_OBJECTS_AT_ONCE).boxed();
+    let (mut batch, mut batch_bytes) = (Vec::new(), 0);
+    while let Some((turn, small)) = loads.next().await {
+        let (path, object) = &files[placed[turn].file as usize];
+        let hints = Hints::new(&placed[turn..], |file| files[file].1.size);
+        if small.is_none() || batch_bytes >= BATCH_BYTES || batch.len() >= BATCH_FILES {
+            ingest.store(std::mem::take(&mut batch)).await?;
+            batch_bytes = 0;
+        }
+        batch_bytes += object.size;
+        let (path, attributes) = (path.clone(), object.attributes);
+        let outcome = match small {
+            Some(small) => small.map(|contents| {
+                let hash = ContentHash::of(&contents);
+                batch.push(Loaded { path, attributes, contents, hash, hints });
+            }),
+            None => store_large(&mut ingest, source, path, object, hints).await,
+        };
+        match outcome {
+            Err(error) if concerns_one(&error) => ingest.fail(error),
+            outcome => outcome?,
+        }
+    }
+    ingest.store(batch).await?;
+    ingest.finish().await
 }

@@ -6,17 +6,19 @@
 //! order, and none follows a failed one.
 
 mod gateway;
+mod hints;
 mod packer;
 mod session;
 
 use std::{collections::VecDeque, sync::Arc, time::SystemTime};
 
+pub(crate) use hints::Hints;
 pub(crate) use packer::Incoming;
 use packer::{Packer, Pieces};
 use phdfs_common::{
     clock::Timestamp,
     content_hash::{ContentHash, ContentHasher},
-    limits::{BLOCK_DATA_BYTES, MAX_FILE_BYTES, MAX_PILE_DATA_BYTES},
+    limits::{BLOCK_DATA_BYTES, MAX_FILE_BYTES, MAX_PILE_DATA_BYTES, MAX_REPLICATION},
     path::{InnerPath, StorePath},
     wire::{
         Attributes, DatasetRecord, Refusal,
@@ -27,7 +29,7 @@ use session::{Committed, Session, Turn};
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Client, Error, Report, Result, error::Detail, namespace::check_replication};
+use crate::{Error, Report, Result, connection::Connection, error::Detail};
 
 const MIN_PILE_BYTES: usize = 4 << 10;
 /// Two overlap one block's transfer with another's fsync. More gain nothing.
@@ -77,8 +79,8 @@ impl WriteOptions {
     }
 
     /// One block fills while the others are in flight, and all must fit in the client's budget.
-    pub(crate) fn block_bytes_for(&self, client: &Client) -> usize {
-        self.block_bytes.min(client.0.fetcher.budget_bytes / (MAX_BLOCKS_IN_FLIGHT + 1))
+    pub(crate) fn block_bytes_for(&self, connection: &Connection) -> usize {
+        self.block_bytes.min(connection.fetcher.budget_bytes / (MAX_BLOCKS_IN_FLIGHT + 1))
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -146,48 +148,39 @@ pub struct Writer {
     pub(crate) created_dataset: bool,
 }
 
-impl Client {
-    /// Starts writing files below the directory `dir`. Its dataset is created if it is missing.
-    pub async fn writer(&self, dir: &str, options: WriteOptions) -> Result<Writer> {
+impl Writer {
+    /// A writer below the directory `dir`. Its dataset is created if it is missing.
+    pub(crate) async fn start(
+        connection: &Connection,
+        dir: &str,
+        options: WriteOptions,
+    ) -> Result<Self> {
         let StorePath { tree, inner } = dir.parse()?;
         options.check()?;
         if tree.snapshot.is_some() {
             return Err(Refusal::ReadOnly(tree.to_string()).into());
         }
         let ensure = Change::EnsureDataset { name: tree.dataset, replication: options.replication };
-        let Outcome::Dataset { record, is_new } = self.0.namenodes.submit(ensure).await? else {
+        let Outcome::Dataset { record, is_new } = connection.namenodes.submit(ensure).await? else {
             return Err(Detail::Unexpected.into());
         };
-        Ok(Writer { created_dataset: is_new, ..Writer::new(self, record, inner, &options) })
+        Ok(Self { created_dataset: is_new, ..Self::new(connection, record, inner, &options) })
     }
 
-    /// Stores one file, in place of any at its path. For many files a [`Writer`] is far faster.
-    pub async fn write(&self, path: &str, contents: impl AsRef<[u8]>) -> Result<()> {
-        let StorePath { tree, inner } = path.parse()?;
-        if inner.is_root() {
-            return Err(Error::invalid(
-                format!("path {path:?}"),
-                "a file must be inside a dataset",
-            ));
-        }
-        let options = WriteOptions::default().overwrite(true);
-        let mut writer = self.writer(&tree.to_string(), options).await?;
-        writer.add(inner.as_str(), contents).await?;
-        writer.finish().await?.into_result().map(drop)
-    }
-}
-
-impl Writer {
     /// A writer to a dataset that is known to exist.
     pub(crate) fn new(
-        client: &Client,
+        connection: &Connection,
         dataset: DatasetRecord,
         dir: InnerPath,
         options: &WriteOptions,
     ) -> Self {
-        let block_bytes = options.block_bytes_for(client);
+        let block_bytes = options.block_bytes_for(connection);
         Self {
-            session: Arc::new(Session::new(client.clone(), dataset, options.needs_all_replicas)),
+            session: Arc::new(Session::new(
+                connection.clone(),
+                dataset,
+                options.needs_all_replicas,
+            )),
             dir,
             condition: if options.overwrite { Condition::Overwrite } else { Condition::Absent },
             packer: Packer::new(options.pile_bytes, block_bytes as u64),
@@ -402,4 +395,9 @@ impl FileWriter<'_> {
         }
         writer.send_full(false).await
     }
+}
+
+pub(crate) fn check_replication(replication: u8) -> Result<u8> {
+    Refusal::check_range("replication", replication.into(), 1..=MAX_REPLICATION.into())?;
+    Ok(replication)
 }

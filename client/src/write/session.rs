@@ -13,11 +13,12 @@ use phdfs_common::{
     format::BlockHeader,
     ids::{BlockId, LeaseId, NodeId},
     limits::MAX_BLOCK_BYTES,
-    path::StorePath,
+    path::{InnerPath, StorePath},
     transport::Upload,
     wire::{
         DatasetRecord, FileRecord, Node, Refusal,
         change::{self, Allocated, Change, Commit, Outcome, StoredBlock, min_replicas},
+        namenode::Status,
     },
 };
 use tokio::{sync::oneshot, time::Instant};
@@ -25,14 +26,15 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::packer::PackedBlock;
 use crate::{
-    Client, Error, ErrorKind, Report, Result, error::Detail, retry::Retry, source::present,
+    Error, ErrorKind, Report, Result, cluster::present, connection::Connection, error::Detail,
+    retry::Retry,
 };
 
 /// How long a datanode that failed this writer is left out of its pipelines.
 const SHUN_FOR: Duration = Duration::from_secs(30);
 
 pub(super) struct Session {
-    client: Client,
+    connection: Connection,
     pub dataset: DatasetRecord,
     /// Commit nothing until every replica is on disk, as a relocation must.
     needs_all_replicas: bool,
@@ -64,10 +66,10 @@ fn lacks_datanodes(error: &Error) -> bool {
 }
 
 impl Session {
-    pub fn new(client: Client, dataset: DatasetRecord, needs_all_replicas: bool) -> Self {
+    pub fn new(connection: Connection, dataset: DatasetRecord, needs_all_replicas: bool) -> Self {
         let (renewal, shunned) = Default::default();
         Self {
-            client,
+            connection,
             dataset,
             needs_all_replicas,
             lease: LeaseId::random(),
@@ -94,7 +96,7 @@ impl Session {
         let sent: Vec<_> =
             files.iter().map(|file| (file.record.size, file.record.hash())).collect();
         let commit = Commit { dataset: self.dataset.current.dataset, block: stored, dirs, files };
-        let outcome = self.client.change(&self.dataset.name, Change::Commit(commit)).await?;
+        let outcome = self.connection.change(&self.dataset.name, Change::Commit(commit)).await?;
         let Outcome::Committed(mut committed) = outcome else {
             return Err(Detail::Unexpected.into());
         };
@@ -141,7 +143,7 @@ impl Session {
         let tree = self.dataset.name.clone().into();
         let is_comparable = |at: usize, stored: &FileRecord| stored.size == positions[at].1;
         // The commit has happened, so a failure here only leaves the refusals as they are.
-        let stored = self.client.look_up_with_hashes(&tree, &paths, is_comparable).await;
+        let stored = self.connection.look_up_with_hashes(&tree, &paths, is_comparable).await;
         let mut same = HashSet::new();
         for (&(position, _, hash), stored) in positions.iter().zip(stored.unwrap_or_default()) {
             if matches!(stored, Some(Node::File(file)) if file.hash() == hash) {
@@ -158,14 +160,16 @@ impl Session {
     /// other writers may be filling it.
     pub async fn take_back_dataset(&self, error: &Error) {
         if lacks_datanodes(error) {
-            let _ = self.client.remove_dir(&format!("/{}", self.dataset.name)).await;
+            let name = &self.dataset.name;
+            let path = StorePath { tree: name.clone().into(), inner: InnerPath::default() };
+            let _ = self.connection.change(name, Change::RemoveDir { path }).await;
         }
     }
 
     /// Gets the block onto enough datanodes. Each attempt has a new block id, so that the replicas
     /// of a failed one can never be taken for the real thing.
     async fn store(&self, bytes: &[Bytes]) -> Result<(BlockId, Vec<NodeId>)> {
-        let mut retry = Retry::new(self.client.0.config.timeout);
+        let mut retry = Retry::new(self.connection.config.timeout);
         let mut failure = None;
         loop {
             let error = match self.allocate().await {
@@ -195,7 +199,7 @@ impl Session {
             starts_lease: renewal.is_none(),
             avoid: self.shunned.lock().keys().copied().collect(),
         };
-        let namenodes = &self.client.0.namenodes;
+        let namenodes = &self.connection.namenodes;
         let Outcome::Allocated(allocated) = namenodes.submit(change).await? else {
             return Err(Detail::Unexpected.into());
         };
@@ -216,19 +220,19 @@ impl Session {
         }
         let header = BlockHeader {
             format: BlockHeader::FORMAT,
-            cluster: self.client.0.cluster,
+            cluster: self.connection.cluster,
             dataset: self.dataset.current.dataset,
             dataset_name: self.dataset.name.clone(),
             block,
         };
         if let Some(grant) = allocated.grant.clone() {
             // A datanode that is down fails the upload too, and is then gone round.
-            match present(&self.client.0.dialer, &pipeline[0], grant).await {
+            match present(&self.connection.dialer, &pipeline[0], grant).await {
                 Err(error) if error.kind() != ErrorKind::Unavailable => return Err(error),
                 _ => {}
             }
         }
-        let mut upload = Upload::start(&self.client.0.dialer, block, pipeline).await;
+        let mut upload = Upload::start(&self.connection.dialer, block, pipeline).await;
         upload.send(header.encode()).await;
         for part in bytes {
             upload.send(part.clone()).await;
@@ -263,8 +267,9 @@ impl Session {
     /// The names of the datanodes that would take blocks if they had room. It only serves to word a
     /// message, so there are none if the namenode does not tell.
     async fn full_datanodes(&self) -> Vec<String> {
-        let datanodes = self.client.status().await.into_iter().flat_map(|status| status.datanodes);
-        let in_use = datanodes.filter(|node| node.is_live && node.blocks_to_copy.is_none());
+        let status = self.connection.namenodes.call(Status).await;
+        let datanodes = status.into_iter().flat_map(|status| status.datanodes);
+        let in_use = datanodes.filter(|node| node.is_live && node.blocks_to_leave.is_none());
         let full =
             in_use.filter(|node| node.capacity_bytes > 0 && node.free_bytes < MAX_BLOCK_BYTES);
         full.map(|node| node.name).collect()
@@ -274,7 +279,7 @@ impl Session {
     pub async fn end(&self) {
         if self.renewal.lock().await.take().is_some() {
             // If this fails the lease runs out by itself, and what was committed is safe.
-            let _ = self.client.0.namenodes.submit(Change::EndLease(self.lease)).await;
+            let _ = self.connection.namenodes.submit(Change::EndLease(self.lease)).await;
         }
     }
 }

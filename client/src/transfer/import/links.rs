@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use phdfs_common::path::{InnerPath, split_name};
 
-use crate::transfer::scan::below;
+use crate::local_files::below;
 
 /// As in Linux.
 const MAX_HOPS: usize = 40;

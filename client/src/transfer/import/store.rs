@@ -8,7 +8,10 @@ use phdfs_common::{
     content_hash::{ContentHash, ContentHasher},
     limits::{MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES},
     path::{InnerPath, StorePath, split_name},
-    wire::{Attributes, Node, Refusal, change::Condition},
+    wire::{
+        Attributes, Node, Refusal,
+        change::{Change, Condition},
+    },
 };
 
 use super::{
@@ -17,10 +20,12 @@ use super::{
     links::Links,
 };
 use crate::{
-    Chunks, Client, Error, ErrorKind, Fields, Filter, Report, Result,
+    Chunks, Error, ErrorKind, Fields, Filter, Report, Result,
+    connection::Connection,
     error::Detail,
     layout::stem,
-    transfer::{archive::LinkBudget, ingest::Ingest, scan::below},
+    local_files::below,
+    transfer::{archive::LinkBudget, ingest::Ingest},
     write::Incoming,
 };
 
@@ -59,7 +64,7 @@ impl Rest<'_> {
 }
 
 pub(super) struct Store {
-    pub client: Client,
+    pub connection: Connection,
     pub target: StorePath,
     pub ingest: Ingest,
     pub fields: Option<Fields>,
@@ -151,9 +156,13 @@ impl Store {
         (self.pending.files, self.pending.bytes) = (Vec::new(), 0);
         self.links.retract_from(self.pending.first_in_file);
         self.flush().await?;
-        let (client, tree) = (&self.client, &self.target.tree);
+        let (connection, tree) = (&self.connection, &self.target.tree);
         let remove = |(path, size): (InnerPath, u64)| async move {
-            client.remove(&tree.path_of(path.as_str())).await.map(|()| size)
+            let path = StorePath { tree: tree.clone(), inner: path };
+            connection
+                .change(&tree.dataset, Change::Delete { path, recursive: false })
+                .await
+                .map(|_| size)
         };
         let files = stream::iter(self.ledger.retract_from(self.pending.first_in_file));
         let mut removals = files.map(remove).buffer_unordered(REMOVALS_AT_ONCE).boxed();
@@ -371,7 +380,7 @@ impl Store {
         let both = copies.iter().flat_map(|(path, source, _)| [path.clone(), source.clone()]);
         let (tree, both) = (&self.target.tree, both.collect::<Vec<_>>());
         let mut stored =
-            self.client.look_up_with_hashes(tree, &both, |_, _| true).await?.into_iter();
+            self.connection.look_up_with_hashes(tree, &both, |_, _| true).await?.into_iter();
         let (mut needed, mut sources) = (Vec::new(), Vec::new());
         for (path, source, member) in copies {
             let [at_path, at_source] = [(); 2].map(|()| summary(stored.next().flatten()));
@@ -388,7 +397,7 @@ impl Store {
             }
             self.links.remove(path);
         }
-        let mut chunks = self.client.stream_many(sources).await?;
+        let mut chunks = self.connection.stream_many(sources).await?;
         self.pending.last_dir = None;
         for (path, place, Summary { size, attributes, .. }) in needed {
             if self.pending.last_dir.as_deref() != Some(dir_of(&path)) {

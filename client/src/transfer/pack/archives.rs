@@ -16,8 +16,8 @@ use super::{Job, keep_runs_together, text_digest, with_file};
 use crate::{
     Archive, Error, ErrorKind, Layout, PutOptions, Result,
     error::Detail,
+    local_copy::Packer,
     order::derive,
-    staging::Packer,
     transfer::{
         archive::LinkBudget,
         import::{

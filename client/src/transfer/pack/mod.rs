@@ -9,13 +9,14 @@ use phdfs_common::{checksum::crc32c, codec, path::InnerPath, wire::Schema};
 use tokio::{runtime::Handle, task::spawn_blocking};
 use tokio_util::sync::CancellationToken;
 
-use super::{Archive, PutOptions, Report, local::resolve, plan::check_groups, scan::Scan};
+use super::{Archive, PutOptions, plan::check_groups};
 use crate::{
-    Error, Fields, Layout, Result,
+    Error, Fields, Layout, Report, Result,
     error::Detail,
     layout::{Placed, arrange},
+    local_copy::{Copy, Folder, Packer, Staged},
+    local_files::{Scan, resolve},
     order::derive,
-    staging::{Copy, Folder, Packer, Staged},
 };
 
 /// The store path that a packed copy goes by.

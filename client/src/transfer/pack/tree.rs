@@ -8,9 +8,9 @@ use super::{Job, keep_runs_together, text_digest, with_file};
 use crate::{
     Error, Result,
     layout::Placed,
+    local_copy::Packer,
+    local_files::{Scan, Source},
     order::derive,
-    staging::Packer,
-    transfer::{local::Source, scan::Scan},
 };
 
 /// Files are read in batches by several threads, which hides a shared filesystem's latency.

@@ -1,0 +1,17 @@
+//! Looking after a cluster: its health, its users, backups and recovery.
+
+mod backup;
+mod health;
+mod recover;
+mod users;
+mod verify;
+
+pub(crate) use backup::backup;
+pub use health::{BlockProblem, ClusterStatus, DatanodeStatus, Health, NamenodeStatus};
+pub(crate) use health::{check, status};
+pub use recover::Recovered;
+pub(crate) use recover::recover;
+pub(crate) use users::add_user;
+pub use users::{NewUser, RevokedCertificate, User};
+pub(crate) use verify::verify;
+pub use verify::{Replica, Verification};

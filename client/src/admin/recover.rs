@@ -1,0 +1,349 @@
+//! Rebuilding the namespace from the indexes that blocks carry.
+//!
+//! Each block that the namenode does not know is read for its names, and its files are linked. Of
+//! two writes of one path the namenode sets the earlier aside, so the order of blocks does not matter.
+//! A file of several pieces waits for the end. Whatever cannot take its path is kept under another,
+//! and only then does the namenode go back to deleting.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use phdfs_common::{
+    checksum::crc32c_joined,
+    format::{BlockHeader, EntryName, PlacedPile, ReadAt, Salvage},
+    ids::{BlockId, DatasetId, FileId, PileId},
+    path::{InnerPath, Label, StorePath, split_name},
+    transport::{Dialer, RemoteBlock},
+    wire::{
+        Attributes, Content, FileRecord, Piece, Refusal,
+        change::{Adoption, Change, Commit, Committed, Condition, NewFile, NewPile, Outcome},
+        namenode::{BlockLocation, Strays},
+    },
+};
+
+use super::{check, status};
+use crate::{
+    DatanodeStatus, Error, ErrorKind, Metadata, Progress, Result, WriteOptions, Writer,
+    connection::Connection, error::Detail,
+};
+
+/// The directory, in the dataset that takes them, of files that cannot have their own paths.
+const SPARE_DIR: &str = "lost+found";
+
+/// What a recovery found.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+#[must_use = "what could not be recovered is named only here"]
+pub struct Recovered {
+    /// The blocks that were taken in.
+    pub blocks: u64,
+    /// The datasets that they went to.
+    pub datasets: BTreeSet<String>,
+    /// The blocks and piles that could not be read, and the files that are not at their own paths.
+    pub failures: Vec<Error>,
+    /// The earlier writes of paths that were written more than once. They are kept in their
+    /// dataset's `lost+found/earlier/`.
+    pub earlier_writes: u64,
+    /// Why the recovery was left open, if it was. It can be run again.
+    pub unfinished: Option<String>,
+}
+
+/// What a block says of itself.
+struct Index {
+    header: BlockHeader,
+    has_sound_header: bool,
+    piles: Vec<(NewPile, Vec<(EntryName, Piece)>)>,
+    failures: Vec<Error>,
+}
+
+/// Takes each part from the first replica on which it is sound. Blocks.
+fn read_index(
+    dialer: &Dialer,
+    BlockLocation { block, replicas, .. }: &BlockLocation,
+    is_forced: bool,
+) -> Result<Index> {
+    let remotes: Vec<_> =
+        replicas.iter().map(|peer| RemoteBlock::new(dialer, peer, *block)).collect();
+    let replicas: Vec<_> = remotes.iter().map(|replica| replica as &dyn ReadAt).collect();
+    let bad = |cause: String| Error::from(Refusal::BadBlock { block: *block, cause });
+    let salvage = Salvage::of(&replicas, *block).map_err(|cause| bad(cause.to_string()))?;
+    let (directory, mut piles, mut failures) = (&salvage.directory, Vec::new(), Vec::new());
+    if let Some(damage) = &salvage.damage {
+        if directory.piles.is_empty() {
+            return Err(bad(damage.to_string()));
+        }
+        failures.push(bad(format!("{damage}, so some of its files may be lost or in {SPARE_DIR}")));
+    }
+    for (number, placed @ PlacedPile { shape, .. }) in directory.piles.iter().enumerate() {
+        let table = match salvage.table(&replicas, placed) {
+            Ok(table) => table,
+            Err(cause) => {
+                failures.push(bad(format!("pile {}: {cause}", shape.id)));
+                continue;
+            }
+        };
+        let (id, data_len, entries) = (shape.id, shape.data_len, shape.entries);
+        let (names, damage) = salvage.names(&replicas, placed, &table);
+        let unnamed = |cause| bad(format!("pile {id}: {cause}; its files are in {SPARE_DIR}/{id}"));
+        failures.extend(damage.map(unnamed));
+        let next = directory.piles.get(number + 1).map_or(PileId(0), |next| next.shape.id);
+        let pieces = table.entries().iter().zip(0..);
+        let pieces = pieces.map(|(e, entry)| Piece { pile: id, entry, len: e.len, crc: e.crc });
+        let pile = NewPile { id, data_len, entries, next, is_awaited: true };
+        piles.push((pile, names.into_iter().zip(pieces).collect()));
+    }
+    // A block is taken in only once, and a datanode that did not answer may have what is missing.
+    let outage = remotes.iter().find_map(RemoteBlock::outage);
+    if let Some(outage) = outage.filter(|_| !failures.is_empty() && !is_forced) {
+        return Err(bad(outage.to_owned()));
+    }
+    let (header, has_sound_header) = (directory.header.clone(), salvage.has_sound_header);
+    Ok(Index { header, has_sound_header, piles, failures })
+}
+
+/// Where the files of one original dataset go.
+#[derive(Clone)]
+struct Home {
+    dataset: DatasetId,
+    name: Label,
+    dir: InnerPath,
+}
+
+/// A file, or as many of its pieces as have been found.
+struct Found {
+    name: EntryName,
+    pieces: BTreeMap<u64, Piece>,
+    group: std::ops::Range<u32>,
+}
+
+impl Found {
+    fn is_whole(&self) -> bool {
+        let end = self.pieces.iter().try_fold(0, |end, (&offset, piece)| {
+            (offset == end).then_some(end + u64::from(piece.len))
+        });
+        end.is_some() && end == self.name.file_size
+    }
+
+    fn file(&self, path: InnerPath, pieces: Vec<Piece>) -> NewFile {
+        let hash = self.name.hash.filter(|_| self.is_whole());
+        let record = FileRecord {
+            size: pieces.iter().map(|piece| u64::from(piece.len)).sum(),
+            crc: crc32c_joined(pieces.iter().map(|piece| (piece.crc, piece.len))),
+            attributes: self.name.attributes,
+            written: self.name.written,
+            content: Content::Piled { pieces, group: self.group.clone(), hash },
+        };
+        NewFile { path, record, condition: Condition::Newer }
+    }
+
+    fn at_own_path(&self, home: &Home) -> Option<NewFile> {
+        let path = home.dir.join(self.name.path.as_str()).ok().filter(|_| self.is_whole())?;
+        Some(self.file(path, self.pieces.values().copied().collect()))
+    }
+}
+
+struct Recovery<'a> {
+    connection: &'a Connection,
+    homes: HashMap<DatasetId, Home>,
+    /// The files that span blocks, or were refused their paths.
+    waiting: HashMap<FileId, (Home, Found)>,
+    /// Pieces in blocks that belong to a restored dataset. A file that was half written when the
+    /// backup was taken has its start there.
+    starts: HashMap<FileId, BTreeMap<u64, Piece>>,
+    recovered: Recovered,
+}
+
+impl Recovery<'_> {
+    async fn home(&mut self, header: BlockHeader) -> Result<Home> {
+        if let Some(home) = self.homes.get(&header.dataset) {
+            return Ok(home.clone());
+        }
+        let change =
+            Change::RecoverDataset { id: header.dataset, name: header.dataset_name.clone() };
+        let Outcome::Dataset { record, .. } = self.connection.namenodes.submit(change).await?
+        else {
+            return Err(Detail::Unexpected.into());
+        };
+        let dataset = record.current.dataset;
+        let dir = if dataset == header.dataset { "" } else { header.dataset_name.as_str() };
+        self.recovered.datasets.insert(format!("/{}", record.name));
+        let home = Home { dataset, name: record.name, dir: dir.to_owned().try_into()? };
+        Ok(self.homes.entry(header.dataset).or_insert(home).clone())
+    }
+
+    async fn commit(&mut self, home: &Home, change: Change) -> Result<Committed> {
+        match self.connection.change(&home.name, change).await? {
+            Outcome::Committed(committed) => {
+                self.recovered.earlier_writes += u64::from(committed.set_aside);
+                Ok(committed)
+            }
+            _ => Err(Detail::Unexpected.into()),
+        }
+    }
+
+    async fn adopt(&mut self, block: BlockId, replicas: u8, index: Index) -> Result<()> {
+        self.recovered.failures.extend(index.failures);
+        if index.piles.is_empty() {
+            return Ok(());
+        }
+        let home = self.home(index.header).await?;
+        let (mut piles, mut files, mut linked, mut later) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for (pile, entries) in index.piles {
+            piles.push(pile);
+            for run in entries.chunk_by(|a, b| a.0.group == b.0.group) {
+                let group = run[0].1.entry..run[0].1.entry + run.len() as u32;
+                for (name, piece) in run {
+                    let pieces = BTreeMap::from([(name.piece_offset, *piece)]);
+                    let found = Found { name: name.clone(), pieces, group: group.clone() };
+                    let file = found.at_own_path(&home);
+                    if file.is_some() { &mut linked } else { &mut later }.push(Some(found));
+                    files.extend(file);
+                }
+            }
+        }
+        let adoption = Adoption { dataset: home.dataset, block, piles, replicas, files };
+        let committed = match self.commit(&home, Change::Adopt(adoption)).await {
+            // Another block has the same piles, and this one is left as it is.
+            Err(error) if matches!(error.refusal(), Some(Refusal::Exists(_))) => return Ok(()),
+            Err(error) if matches!(error.refusal(), Some(Refusal::Moved(_))) => {
+                for found in later.into_iter().flatten() {
+                    self.starts.entry(found.name.file).or_default().extend(found.pieces);
+                }
+                return Ok(());
+            }
+            committed => committed?,
+        };
+        self.recovered.blocks += 1;
+        let refused = committed.refused_files.iter().map(|(at, _)| *at as usize);
+        later.extend(refused.map(|at| linked.get_mut(at).and_then(Option::take)));
+        for mut found in later.into_iter().flatten() {
+            if let Some((_, known)) = self.waiting.remove(&found.name.file) {
+                found.name.file_size = found.name.file_size.or(known.name.file_size);
+                found.name.hash = found.name.hash.or(known.name.hash);
+                found.pieces.extend(known.pieces);
+                found.group = 0..1;
+            }
+            self.waiting.insert(found.name.file, (home.clone(), found));
+        }
+        Ok(())
+    }
+
+    /// Links files, and says whether all were taken.
+    async fn link(&mut self, home: &Home, files: Vec<NewFile>) -> Result<Result<(), Refusal>> {
+        let commit = Commit { dataset: home.dataset, block: None, dirs: Vec::new(), files };
+        let refused = self.commit(home, Change::Commit(commit)).await?.refused_files;
+        Ok(refused.into_iter().next().map_or(Ok(()), |(_, refusal)| Err(refusal)))
+    }
+
+    /// Writes a file anew, since a dataset cannot point into another's piles.
+    async fn copy(&self, home: &Home, found: &Found) -> Result<()> {
+        let own = home.dir.join(found.name.path.as_str())?;
+        let dataset = format!("/{}", home.name);
+        let stored = StorePath { tree: home.name.clone().into(), inner: own.clone() };
+        let path = match self.connection.node(&stored).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => own.as_str().to_owned(),
+            _ => format!("{SPARE_DIR}/{}/{}", found.name.file, split_name(own.as_str()).1),
+        };
+        let Attributes { mtime, mode } = found.name.attributes;
+        let mut writer = Writer::start(self.connection, &dataset, WriteOptions::default()).await?;
+        let mut file = writer.create(&path, Metadata::default().mtime(mtime.into()).mode(mode))?;
+        for &piece in found.pieces.values() {
+            file.write(&self.connection.fetcher.read_range([piece], &..).await?).await?;
+        }
+        file.finish().await?;
+        writer.finish().await?.into_result().map(drop)
+    }
+
+    async fn settle(&mut self, home: &Home, found: &Found) -> Result<()> {
+        if let Some(mut pieces) = self.starts.remove(&found.name.file) {
+            pieces.extend(&found.pieces);
+            let joined = Found { name: found.name.clone(), pieces, group: 0..1 };
+            if joined.is_whole() {
+                return self.copy(home, &joined).await;
+            }
+        }
+        let why = match found.at_own_path(home) {
+            Some(file) => match self.link(home, vec![file]).await? {
+                Ok(()) => return Ok(()),
+                Err(refusal) => refusal.to_string(),
+            },
+            None if found.is_whole() => "its path is too long".to_owned(),
+            None => "it was never finished, or some of its pieces are missing".to_owned(),
+        };
+        let dir = InnerPath::default().join(&format!("{SPARE_DIR}/{}", found.name.file))?;
+        if found.is_whole() {
+            let path = dir.join(split_name(found.name.path.as_str()).1)?;
+            self.link(home, vec![found.file(path, found.pieces.values().copied().collect())])
+                .await??;
+        } else {
+            let pieces: Vec<_> = found.pieces.iter().collect();
+            for batch in pieces.chunks(phdfs_common::limits::BLOCK_ENTRIES) {
+                let file = |&(offset, piece): &(&u64, &Piece)| {
+                    Ok(found.file(dir.join(&format!("from-byte-{offset:013}"))?, vec![*piece]))
+                };
+                self.link(home, batch.iter().map(file).collect::<Result<_>>()?).await??;
+            }
+        }
+        let (path, kept_in) =
+            (found.name.path.as_str().into(), format!("/{}/{}", home.name, dir.as_str()));
+        self.recovered.failures.push(Detail::Displaced { path, kept_in, why }.into());
+        Ok(())
+    }
+}
+
+/// A sign that there is more to recover than can be seen now.
+async fn doubt(connection: &Connection, unread_blocks: u64) -> Result<Option<String>> {
+    let (datanodes, health) = (status(connection).await?.datanodes, check(connection, "/").await?);
+    let is_missed = |node: &&DatanodeStatus| !node.is_live && node.blocks_to_copy.is_none();
+    Ok(match datanodes.iter().find(is_missed) {
+        Some(node) => Some(format!("{} is down", node.name)),
+        None if datanodes.is_empty() => Some("no datanode is up".into()),
+        None if health.missing > 0 => Some(format!("{} blocks are missing", health.missing)),
+        None => (unread_blocks > 0).then(|| format!("{unread_blocks} blocks could not be read")),
+    })
+}
+
+/// Takes in every unknown block. With `is_forced`, it finishes whatever is out of reach.
+pub(crate) async fn recover(
+    connection: &Connection,
+    progress: Progress,
+    is_forced: bool,
+) -> Result<Recovered> {
+    let (homes, waiting, starts, recovered) = Default::default();
+    let mut recovery = Recovery { connection, homes, waiting, starts, recovered };
+    let (mut after, mut unread_blocks, mut doubtful) = (None, 0, Vec::new());
+    loop {
+        let page = connection.namenodes.call(Strays { after }).await?;
+        progress.found(page.rows.len() as u64, 0);
+        for location in page.rows {
+            let (block, replicas) = (location.block, location.replicas.len() as u8);
+            let dialer = connection.dialer.clone();
+            let read = move || read_index(&dialer, &location, is_forced);
+            match tokio::task::spawn_blocking(read).await? {
+                Ok(index) if !index.has_sound_header => doubtful.push((block, replicas, index)),
+                Ok(index) => recovery.adopt(block, replicas, index).await?,
+                Err(error) => {
+                    unread_blocks += 1;
+                    recovery.recovered.failures.push(error);
+                }
+            }
+            after = Some(block);
+            progress.done(1, 0);
+        }
+        if page.is_last {
+            break;
+        }
+    }
+    // Last, so that a dataset is never named by a damaged header if a sound one names it.
+    for (block, replicas, index) in doubtful {
+        recovery.adopt(block, replicas, index).await?;
+    }
+    if !is_forced && let unfinished @ Some(_) = doubt(connection, unread_blocks).await? {
+        return Ok(Recovered { unfinished, ..recovery.recovered });
+    }
+    for (home, found) in std::mem::take(&mut recovery.waiting).into_values() {
+        recovery.settle(&home, &found).await?;
+    }
+    connection.namenodes.submit(Change::Reconcile).await?;
+    Ok(recovery.recovered)
+}

@@ -1,0 +1,62 @@
+//! The front door. Each file here has one topic's methods, and hands the floors below what they need.
+
+mod fork;
+mod health;
+mod operations;
+mod read;
+mod slots;
+mod stored_file;
+mod transfer;
+mod tree;
+mod users;
+mod write;
+
+use std::{fmt, sync::Arc};
+
+pub use fork::Pause;
+pub use stored_file::StoredFile;
+
+use crate::{Config, Result, Stats, connection::Connection, prefetch::GuessCache};
+
+/// A connection to a cluster. Clones share connections, caches and statistics.
+#[derive(Clone)]
+pub struct Client {
+    connection: Connection,
+    guesses: Arc<GuessCache>,
+}
+
+impl Client {
+    /// Loads the certificates. Nodes are contacted when they are first needed.
+    pub async fn connect(config: Config) -> Result<Self> {
+        Ok(Self::on(Connection::new(config).await?))
+    }
+
+    fn on(connection: Connection) -> Self {
+        Self { guesses: GuessCache::new(&connection), connection }
+    }
+
+    /// For the worker.
+    #[doc(hidden)]
+    pub fn connection(&self) -> &Connection {
+        &self.connection
+    }
+
+    /// What this client and its clones have done so far.
+    pub fn stats(&self) -> Stats {
+        self.connection.counters.read()
+    }
+
+    /// Writes the reads so far to the [trace](crate::Config::trace), if there is one, and fails if
+    /// any could not be recorded. Without this they get there within a moment, or when the client
+    /// and its open datasets are dropped.
+    pub async fn flush_trace(&self) -> Result<()> {
+        let Some(trace) = self.connection.fetcher.trace.clone() else { return Ok(()) };
+        tokio::task::spawn_blocking(move || trace.flush()).await?
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").field("namenodes", &self.connection.config.namenodes).finish()
+    }
+}

@@ -1,0 +1,140 @@
+//! Looking at and changing the tree: everything that moves no file bytes.
+
+use phdfs_common::{
+    clock::Timestamp,
+    path::{StorePath, names_dir},
+    wire::{
+        Attributes, Node, Refusal,
+        change::{Change, Outcome},
+    },
+};
+
+use crate::{
+    Client, DatasetInfo, Entry, Listing, Result, Usage, error::Detail, paths::dataset_name,
+    write::check_replication,
+};
+
+impl Client {
+    /// Describes a file or directory.
+    pub async fn stat(&self, path: &str) -> Result<Entry> {
+        let Some(path) = StorePath::parse_or_root(path)? else {
+            let root = Node::Dir(Attributes { mtime: Timestamp(0), mode: 0o755 });
+            return Ok(Entry::new("/".into(), &root));
+        };
+        Ok(Entry::new(path.to_string(), &self.connection.node(&path).await?))
+    }
+
+    /// Lists what is in a directory. A file lists as itself, and `/` as the datasets.
+    pub async fn list(&self, path: &str) -> Result<Listing> {
+        Listing::start(&self.connection, path, false).await
+    }
+
+    /// Lists everything below a directory.
+    pub async fn walk(&self, path: &str) -> Result<Listing> {
+        Listing::start(&self.connection, path, true).await
+    }
+
+    /// Counts what lies below a path.
+    pub async fn usage(&self, path: &str) -> Result<Usage> {
+        let mut usage = Usage::default();
+        let mut entries = self.walk(path).await?;
+        while let Some(entry) = entries.next().await.transpose()? {
+            *(if entry.is_dir { &mut usage.dirs } else { &mut usage.files }) += 1;
+            usage.bytes += entry.size;
+        }
+        Ok(usage)
+    }
+
+    /// Makes a directory, or at the top a dataset. Its parent must exist, and it must not.
+    pub async fn create_dir(&self, path: &str) -> Result<()> {
+        let change = Change::Mkdir { path: path.parse()?, parents: false };
+        self.connection.namenodes.submit(change).await.map(drop)
+    }
+
+    /// Makes a directory and its parents, where they are missing.
+    pub async fn create_dir_all(&self, path: &str) -> Result<()> {
+        let change = Change::Mkdir { path: path.parse()?, parents: true };
+        self.connection.namenodes.submit(change).await.map(drop)
+    }
+
+    /// Moves a file or directory within its dataset, or renames a dataset, in one step whatever
+    /// its size. `to` must not exist.
+    pub async fn rename(&self, from: &str, to: &str) -> Result<()> {
+        let (from, to): (StorePath, StorePath) = (from.parse()?, to.parse()?);
+        let _change = self.connection.changes.count_on_drop(&to.tree.dataset);
+        self.connection
+            .change(&from.tree.dataset.clone(), Change::Rename { from, to })
+            .await
+            .map(drop)
+    }
+
+    /// Deletes a file.
+    pub async fn remove(&self, path: &str) -> Result<()> {
+        self.delete(path, false).await
+    }
+
+    /// Removes a directory or a dataset, unless there is something in it.
+    pub async fn remove_dir(&self, path: &str) -> Result<()> {
+        let path: StorePath = path.parse()?;
+        self.connection
+            .change(&path.tree.dataset.clone(), Change::RemoveDir { path })
+            .await
+            .map(drop)
+    }
+
+    /// Deletes a file, or a directory or dataset with everything in it, in one step. A path that
+    /// ends in `/` deletes no file of that name.
+    pub async fn remove_all(&self, path: &str) -> Result<()> {
+        self.delete(path, true).await
+    }
+
+    async fn delete(&self, typed: &str, recursive: bool) -> Result<()> {
+        let path: StorePath = typed.parse()?;
+        if names_dir(typed) && matches!(self.connection.node(&path).await, Ok(Node::File(_))) {
+            return Err(Refusal::NotDirectory(path.to_string()).into());
+        }
+        self.connection
+            .change(&path.tree.dataset.clone(), Change::Delete { path, recursive })
+            .await
+            .map(drop)
+    }
+
+    /// Sets how many replicas a dataset's blocks have. The copying goes on in the background.
+    pub async fn set_replication(&self, dataset: &str, replication: u8) -> Result<()> {
+        let (dataset, replication) = (dataset_name(dataset)?, check_replication(replication)?);
+        self.connection
+            .namenodes
+            .submit(Change::SetReplication { dataset, replication })
+            .await
+            .map(drop)
+    }
+
+    /// Keeps the dataset as it is now, to be read as `/dataset@name`, and gives that version.
+    pub async fn create_snapshot(&self, dataset: &str, name: &str) -> Result<u64> {
+        let (dataset, name) = (dataset_name(dataset)?, name.to_owned().try_into()?);
+        match self.connection.namenodes.submit(Change::CreateSnapshot { dataset, name }).await? {
+            Outcome::Version { version, .. } => Ok(version.number),
+            _ => Err(Detail::Unexpected.into()),
+        }
+    }
+
+    /// Deletes a snapshot. Readers that have it open are not disturbed.
+    pub async fn delete_snapshot(&self, dataset: &str, name: &str) -> Result<()> {
+        let (dataset, name) = (dataset_name(dataset)?, name.to_owned().try_into()?);
+        self.connection
+            .change(&dataset.clone(), Change::DeleteSnapshot { dataset, name })
+            .await
+            .map(drop)
+    }
+
+    /// Ends the pins of versions that nobody is reading, so that their space can be freed.
+    pub async fn drop_idle_pins(&self, dataset: &str) -> Result<()> {
+        let change = Change::DropIdlePins { dataset: dataset_name(dataset)? };
+        self.connection.namenodes.submit(change).await.map(drop)
+    }
+
+    /// Describes a dataset.
+    pub async fn dataset_info(&self, dataset: &str) -> Result<DatasetInfo> {
+        DatasetInfo::fetch(&self.connection, dataset).await
+    }
+}

@@ -1,0 +1,102 @@
+//! Finding files by path.
+
+use std::collections::HashMap;
+
+use phdfs_common::{
+    path::{InnerPath, StorePath, Tree},
+    wire::{Content, FileRecord, Node, Refusal, namenode::Scope},
+};
+
+use super::Connection;
+use crate::{
+    Chunks, Result,
+    fetch::{Locality, Step},
+};
+
+fn expect_file(node: Option<Node>, path: &StorePath) -> Result<FileRecord> {
+    match node {
+        Some(Node::File(file)) => Ok(file),
+        Some(Node::Dir(_)) => Err(Refusal::IsDirectory(path.to_string()).into()),
+        None => Err(Refusal::NotFound(path.to_string()).into()),
+    }
+}
+
+impl Connection {
+    pub(crate) async fn node(&self, path: &StorePath) -> Result<Node> {
+        let found = self.namenodes.find(&Scope::Named(path.tree.clone()), &path.inner).await?;
+        Ok(found.ok_or_else(|| Refusal::NotFound(path.to_string()))?)
+    }
+
+    pub(crate) fn traced(&self, path: &str) -> Result<StorePath> {
+        let path: StorePath = path.parse()?;
+        self.fetcher.record(&path.tree, path.inner.as_str());
+        Ok(path)
+    }
+
+    pub(crate) async fn file(&self, path: &StorePath) -> Result<FileRecord> {
+        expect_file(Some(self.counters.waiting(self.node(path)).await?), path)
+    }
+
+    /// Looks up `paths`, for comparing contents. A file of format 1 has no hash on record, so it is
+    /// read and hashed here, if `is_wanted` says so of its position and record. One that cannot be
+    /// read stays without a hash, and so equals nothing.
+    pub(crate) async fn look_up_with_hashes(
+        &self,
+        tree: &Tree,
+        paths: &[InnerPath],
+        is_wanted: impl Fn(usize, &FileRecord) -> bool,
+    ) -> Result<Vec<Option<Node>>> {
+        let mut nodes = self.namenodes.lookup(&Scope::Named(tree.clone()), paths).await?;
+        let (mut unhashed, mut plan) = (Vec::new(), Vec::new());
+        for (position, node) in nodes.iter_mut().enumerate() {
+            if let Some(Node::File(file)) = node
+                && file.hash().is_none()
+                && is_wanted(position, file)
+            {
+                plan.extend(Step::of_file(position, file.size, file.pieces().to_vec()));
+                unhashed.push((position, file));
+            }
+        }
+        let mut chunks = self.fetcher.run(plan.into_iter(), Locality::Any, None);
+        for (position, file) in unhashed {
+            match chunks.hash_next_file().await {
+                Ok(hash) => {
+                    let (pieces, group) = (file.pieces().to_vec(), file.group());
+                    file.content = Content::Piled { pieces, group, hash: Some(hash) };
+                }
+                Err(error) => {
+                    let path = tree.path_of(paths[position].as_str());
+                    tracing::warn!("{}; so it counts as different", error.reading(path));
+                }
+            }
+        }
+        Ok(nodes)
+    }
+
+    /// Reads files of any size in chunks. If any is missing, nothing is read.
+    pub(crate) async fn stream_many<P: AsRef<str>>(
+        &self,
+        paths: impl IntoIterator<Item = P>,
+    ) -> Result<Chunks> {
+        let paths = paths.into_iter().map(|path| self.traced(path.as_ref()));
+        let paths: Vec<StorePath> = paths.collect::<Result<_, _>>()?;
+        let mut by_tree = HashMap::<&Tree, (Vec<usize>, Vec<InnerPath>)>::new();
+        for (position, path) in paths.iter().enumerate() {
+            let (positions, inner) = by_tree.entry(&path.tree).or_default();
+            positions.push(position);
+            inner.push(path.inner.clone());
+        }
+        let mut nodes = vec![None; paths.len()];
+        for (tree, (positions, inner)) in by_tree {
+            let found = self.namenodes.lookup(&Scope::Named(tree.clone()), &inner).await?;
+            positions.into_iter().zip(found).for_each(|(at, node)| nodes[at] = node);
+        }
+        let files = nodes.into_iter().zip(&paths).map(|(node, path)| expect_file(node, path));
+        let files: Vec<FileRecord> = files.collect::<Result<_>>()?;
+        let plan = (files.into_iter().enumerate()).flat_map(|(position, file)| {
+            Step::of_file(position, file.size, file.pieces().to_vec())
+        });
+        let path_of = Box::new(move |position: usize| paths[position].to_string());
+        Ok(self.fetcher.run(plan, Locality::Any, Some(path_of)))
+    }
+}

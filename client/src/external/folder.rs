@@ -1,0 +1,140 @@
+//! A directory as a source. A file's tag is its mtime.
+//!
+//! A link that leads out of it is not followed. Otherwise whoever can write there could have the
+//! datanode serve any file that it can read, such as its own key.
+
+use std::{
+    fs::{self, File},
+    io,
+    ops::Range,
+    os::{fd::AsRawFd, unix::fs::FileExt},
+    path::{Path, PathBuf},
+};
+
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use phdfs_common::{path::InnerPath, wire::slots::SourceFault};
+use tokio::{sync::Semaphore, task::spawn_blocking};
+
+use super::{Address, Backend, Contents, Failure, Object};
+use crate::{
+    Filter,
+    local_files::{Scan, attributes},
+};
+
+/// A filesystem that hangs takes no more of the process's threads than this.
+static THREADS: Semaphore = Semaphore::const_new(64);
+
+pub(super) struct Folder(PathBuf);
+
+impl Folder {
+    pub fn new(address: &Address) -> Self {
+        Self(format!("/{}", address.path).into())
+    }
+}
+
+fn failure(cause: &io::Error, said: String) -> Failure {
+    let fault = match cause.kind() {
+        io::ErrorKind::PermissionDenied => SourceFault::Denied,
+        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => SourceFault::Missing,
+        _ => SourceFault::Unreachable,
+    };
+    Failure(fault, said)
+}
+
+impl From<io::Error> for Failure {
+    fn from(cause: io::Error) -> Self {
+        failure(&cause, cause.to_string())
+    }
+}
+
+async fn on_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+) -> Result<T, Failure> {
+    let turn = THREADS.acquire().await;
+    spawn_blocking(move || (work(), turn).0).await.map_err(Failure::unreachable)?
+}
+
+fn tag(metadata: &fs::Metadata) -> String {
+    attributes(metadata).mtime.0.to_string()
+}
+
+fn list(root: PathBuf) -> Result<Contents, Failure> {
+    let root = root.canonicalize()?;
+    // Only root can read it, and it lies at the top of many a volume.
+    let filter = Filter::new([""; 0], ["/lost+found/"]).map_err(Failure::unreachable)?;
+    let scan = Scan::new(root.clone(), InnerPath::default(), filter, Default::default());
+    let mut contents = Contents::default();
+    for error in &scan.failures {
+        // What the system refuses may work later, and must not look as if it had been removed.
+        match error.os_error().map(|cause| failure(cause, error.to_string())) {
+            Some(Failure(SourceFault::Missing, _)) | None => {
+                contents.left_out.push(error.to_string())
+            }
+            Some(failure) => return Err(failure),
+        }
+    }
+    for (path, attributes) in &scan.dirs {
+        if scan.local_path(path).canonicalize().is_ok_and(|real| real.starts_with(&root)) {
+            contents.add_dir(path.as_str(), *attributes);
+        }
+    }
+    for (path, _) in &scan.files {
+        let real = scan.local_path(path).canonicalize();
+        match real.and_then(|real| Ok((real.starts_with(&root), real.metadata()?))) {
+            Ok((false, _)) => contents.leave_out(path.as_str(), "a link leads out of the source"),
+            Ok((_, file)) => {
+                contents.add_file(path.as_str(), file.len(), tag(&file), attributes(&file))
+            }
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
+            Err(cause) => return Err(failure(&cause, format!("{:?}: {cause}", path.as_str()))),
+        }
+    }
+    Ok(contents)
+}
+
+fn read(root: &Path, object: &Object, span: Range<u64>) -> Result<Bytes, Failure> {
+    let is_listed = |now: fs::Metadata| {
+        let is_same = now.is_file() && now.len() == object.size && tag(&now) == object.tag;
+        is_same.then_some(()).ok_or_else(Failure::changed)
+    };
+    let path = root.join(object.path.as_str());
+    let read = || {
+        // First, since opening what has become a pipe would hang.
+        is_listed(fs::metadata(&path)?)?;
+        let file = File::open(&path)?;
+        // Linux says where the open file is, which no change of a link can outrun.
+        let opened = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
+        let real = if cfg!(target_os = "linux") { opened.read_link() } else { path.canonicalize() };
+        if !real?.starts_with(root.canonicalize()?) {
+            return Err(Failure::changed());
+        }
+        let mut bytes = vec![0; (span.end - span.start) as usize];
+        let read = file.read_exact_at(&mut bytes, span.start);
+        is_listed(file.metadata()?)?;
+        Ok(read.map(|()| bytes.into())?)
+    };
+    match read() {
+        // With everything else gone too, the filesystem is more likely not mounted.
+        Err(Failure(SourceFault::Missing, _)) if fs::read_dir(root)?.next().is_some() => {
+            Err(Failure::changed())
+        }
+        outcome => outcome,
+    }
+}
+
+impl Backend for Folder {
+    fn list(&self) -> BoxFuture<'_, Result<Contents, Failure>> {
+        let root = self.0.clone();
+        Box::pin(on_thread(move || list(root)))
+    }
+
+    fn read<'a>(
+        &'a self,
+        object: &'a Object,
+        span: Range<u64>,
+    ) -> BoxFuture<'a, Result<Bytes, Failure>> {
+        let (root, object) = (self.0.clone(), object.clone());
+        Box::pin(on_thread(move || read(&root, &object, span)))
+    }
+}

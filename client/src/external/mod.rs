@@ -1,0 +1,131 @@
+//! Reading an outside source: S3, HDFS, or a directory that the machine has mounted.
+//!
+//! Nothing here writes to a source. A listing gives each object a *tag*, which changes when the
+//! object does, and a read gives bytes only of an object that still has its tag.
+
+mod address;
+mod contents;
+mod folder;
+#[cfg(feature = "sources")]
+mod hdfs;
+#[cfg(feature = "sources")]
+mod s3;
+
+use std::{fmt::Display, ops::Range, time::Duration};
+
+pub use address::Address;
+pub(crate) use address::Scheme;
+use bytes::Bytes;
+pub use contents::{Contents, Object};
+use futures::future::BoxFuture;
+use phdfs_common::wire::{Refusal, slots::SourceFault};
+use tokio::task::spawn_blocking;
+
+/// For one attempt at a piece of an object, or at a page of a listing.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// What a read does when an S3 source that has worked is throttling or down.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OnOutage {
+    /// Fails within a second or so, for a caller that tries again by itself.
+    Fail,
+    /// Keeps trying for some minutes, for a caller that would have to start over.
+    Wait,
+}
+
+/// What went wrong, in words that hold no credential.
+struct Failure(SourceFault, String);
+
+impl Failure {
+    fn unreachable(cause: impl Display) -> Self {
+        Self(SourceFault::Unreachable, cause.to_string())
+    }
+
+    fn changed() -> Self {
+        Self(SourceFault::Changed, String::new())
+    }
+
+    fn at(self, url: String) -> Refusal {
+        Refusal::Source { fault: self.0, url, cause: self.1 }
+    }
+}
+
+async fn in_time<T>(step: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    let late = || Failure::unreachable(format!("no answer came in {} s", PATIENCE.as_secs()));
+    tokio::time::timeout(PATIENCE, step).await.unwrap_or_else(|_| Err(late()))
+}
+
+trait Backend: Send + Sync {
+    /// Everything below the source's path. If that is an object, it alone, with an empty path.
+    fn list(&self) -> BoxFuture<'_, Result<Contents, Failure>>;
+    /// Reads a span that is not empty and lies within the object as it was listed.
+    fn read<'a>(
+        &'a self,
+        object: &'a Object,
+        span: Range<u64>,
+    ) -> BoxFuture<'a, Result<Bytes, Failure>>;
+}
+
+/// A connection to a source.
+pub struct Source {
+    address: Address,
+    backend: Box<dyn Backend>,
+}
+
+impl Source {
+    /// Looks for credentials. The source is contacted when it is first needed.
+    pub async fn connect(address: Address, on_outage: OnOutage) -> Result<Self, Refusal> {
+        #[cfg(not(feature = "sources"))]
+        let _ = on_outage;
+        let connect = move || {
+            let backend: Result<Box<dyn Backend>, Failure> = match address.scheme {
+                Scheme::File => Ok(Box::new(folder::Folder::new(&address))),
+                #[cfg(feature = "sources")]
+                Scheme::S3 => {
+                    s3::Bucket::new(&address, on_outage).map(|bucket| Box::new(bucket) as _)
+                }
+                #[cfg(feature = "sources")]
+                Scheme::Hdfs => hdfs::Hdfs::new(&address).map(|hdfs| Box::new(hdfs) as _),
+                #[cfg(not(feature = "sources"))]
+                Scheme::S3 | Scheme::Hdfs => Err(Failure::unreachable(
+                    "phdfs-client was built without its feature `sources`",
+                )),
+            };
+            let backend = backend.map_err(|failure| failure.at(address.to_string()))?;
+            Ok(Self { address, backend })
+        };
+        spawn_blocking(connect).await.unwrap_or(Err(Refusal::Stopping))
+    }
+
+    /// Finding nothing is an error: that is what a typo or a missing mount looks like.
+    pub async fn list(&self) -> Result<Contents, Refusal> {
+        let url = self.address.to_string();
+        let found = self.backend.list().await.map_err(|failure| failure.at(url.clone()))?;
+        let settled = spawn_blocking(move || found.settled()).await;
+        let contents = settled.map_err(|_| Refusal::Stopping)?;
+        if contents.objects.is_empty() {
+            let why = match contents.left_out.first() {
+                Some(first) => format!("it holds no files that can be used: {first}"),
+                None => "it holds no files".to_owned(),
+            };
+            return Err(Failure(SourceFault::Missing, why).at(url));
+        }
+        Ok(contents)
+    }
+
+    /// Reads a span of an object, unless that has changed since it was listed.
+    pub async fn read(&self, object: &Object, span: Range<u64>) -> Result<Bytes, Refusal> {
+        if span.is_empty() {
+            return Ok(Bytes::new());
+        }
+        let len = span.end - span.start;
+        let read = self.backend.read(object, span);
+        // S3 sets a deadline for each of its attempts.
+        let read = if self.address.scheme == Scheme::S3 { read.await } else { in_time(read).await };
+        let read = read.and_then(|bytes| match bytes.len() as u64 {
+            got if got == len => Ok(bytes),
+            got => Err(Failure::unreachable(format!("it sent {got} bytes in place of {len}"))),
+        });
+        read.map_err(|failure| failure.at(self.address.url_of(object.path.as_str())))
+    }
+}

@@ -1,0 +1,197 @@
+//! The read engine, which fetches ahead of a reader.
+//!
+//! A *plan* is a list of byte ranges in the order they will be wanted. It is either known from the
+//! start, as an epoch is, or announced a batch at a time, as by a loader's sampler. The engine cuts
+//! it into *windows*, and keeps as many windows in flight as its memory budget holds. Within a
+//! window the order is free, so the source sorts it by pile and asks for many entries at once. When
+//! a window has arrived its ranges are handed out in plan order, as slices of the replies' buffers,
+//! and its share of the budget goes to the next window.
+//!
+//! - No byte is fetched twice, and none that the plan does not name.
+//! - The first windows are small, so the first file does not wait for many megabytes.
+//! - What is announced waits to fill a window while the reader has more than that to get through.
+//! - The budget covers what has not been handed out. A reader that keeps a file keeps the
+//!   megabyte-sized buffer around it alive, and should copy small files that it keeps for long.
+//! - A range that cannot be read is an error in its place, and the plan goes on after it.
+
+use std::{collections::VecDeque, iter, sync::Arc, vec};
+
+use bytes::Bytes;
+use futures::future::join_all;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    Fetcher, Want,
+    plan::{Locality, Part, Step},
+};
+use crate::{Error, Result};
+
+const WINDOWS_PER_BUDGET: usize = 16;
+/// The size of the first window, and of all if the budget is small.
+const FIRST_WINDOW_BYTES: usize = 512 << 10;
+/// Only pieces smaller than this gain enough from lying side by side in a request to be worth a
+/// larger window, which falls out of the processor's cache before it is handed over.
+const SMALL_PIECE_BYTES: usize = 32 << 10;
+
+/// The steps of a plan that is known from the start, made as they are needed.
+pub(super) type LazySteps = Box<dyn Iterator<Item = Step> + Send>;
+
+pub(super) struct Engine {
+    /// Where the steps are fetched from. Only a join or a concatenation has more than one.
+    fetchers: Vec<Fetcher>,
+    budget_bytes: usize,
+    locality: Locality,
+    /// What follows `waiting`, all from the first fetcher. Absent where steps are announced.
+    lazy_steps: Option<iter::Fuse<LazySteps>>,
+    /// The steps that are in no window yet, each with the number of its fetcher.
+    waiting: VecDeque<(Step, usize)>,
+    waiting_bytes: usize,
+    next_window_bytes: usize,
+    in_flight: VecDeque<Window>,
+    /// The rest of the window that is being handed out, and its cost.
+    arrived: iter::Zip<vec::IntoIter<Part>, vec::IntoIter<Result<Bytes>>>,
+    arrived_bytes: usize,
+    /// The cost of that window and of those in flight.
+    spent_bytes: usize,
+}
+
+struct Window {
+    parts: Vec<Part>,
+    cost: usize,
+    fetch: AbortOnDropHandle<Vec<Result<Bytes>>>,
+}
+
+impl Engine {
+    /// An engine whose steps will be [announced](Engine::announce).
+    pub fn new(budget_bytes: usize, locality: Locality) -> Self {
+        Self {
+            fetchers: Vec::new(),
+            budget_bytes,
+            locality,
+            lazy_steps: None,
+            waiting: VecDeque::new(),
+            waiting_bytes: 0,
+            next_window_bytes: FIRST_WINDOW_BYTES,
+            in_flight: VecDeque::new(),
+            arrived: Vec::new().into_iter().zip(Vec::new()),
+            arrived_bytes: 0,
+            spent_bytes: 0,
+        }
+    }
+
+    /// An engine for a whole plan. It fetches nothing until it is first asked.
+    pub fn of_plan(fetcher: &Fetcher, steps: LazySteps, locality: Locality) -> Self {
+        let (fetchers, lazy_steps) = (vec![fetcher.clone()], Some(steps.fuse()));
+        Self { fetchers, lazy_steps, ..Self::new(fetcher.budget_bytes, locality) }
+    }
+
+    /// Adds a batch to the plan. Its reader will hold all of it at once, so the budget grows to
+    /// that if it is smaller.
+    pub fn announce<'a>(&mut self, batch: impl Iterator<Item = (&'a Fetcher, Step)>) {
+        debug_assert!(self.lazy_steps.is_none());
+        let before = self.waiting_bytes;
+        for (fetcher, step) in batch {
+            let known = self.fetchers.iter().position(|f| Arc::ptr_eq(&f.source, &fetcher.source));
+            let number = known.unwrap_or_else(|| {
+                self.fetchers.push(fetcher.clone());
+                self.fetchers.len() - 1
+            });
+            self.waiting_bytes += step.cost();
+            self.waiting.push_back((step, number));
+        }
+        self.budget_bytes = self.budget_bytes.max(self.waiting_bytes - before);
+        self.start_windows();
+    }
+
+    /// The next range of the plan. Dropping the future before it is ready loses nothing.
+    pub async fn next(&mut self) -> Option<(Part, Result<Bytes>)> {
+        loop {
+            if let Some(next) = self.arrived.next() {
+                return Some(next);
+            }
+            self.spent_bytes -= std::mem::take(&mut self.arrived_bytes);
+            self.start_windows();
+            let fetch = &mut self.in_flight.front_mut()?.fetch;
+            let fetched = self.fetchers[0].counters.waiting(fetch).await;
+            let Window { parts, cost, .. } = self.in_flight.pop_front()?;
+            let outcomes = fetched.unwrap_or_else(|stop| vec![Err(Error::from(stop)); parts.len()]);
+            debug_assert_eq!(parts.len(), outcomes.len());
+            (self.arrived, self.arrived_bytes) = (parts.into_iter().zip(outcomes), cost);
+        }
+    }
+
+    fn usual_window_bytes(&self) -> usize {
+        (self.budget_bytes / WINDOWS_PER_BUDGET).max(FIRST_WINDOW_BYTES.min(self.budget_bytes / 2))
+    }
+
+    fn max_window_bytes(&self) -> usize {
+        match self.locality {
+            Locality::Any => self.usual_window_bytes(),
+            Locality::Clustered => self.usual_window_bytes().max(self.budget_bytes / 3),
+        }
+    }
+
+    fn start_windows(&mut self) {
+        loop {
+            let limit = self.next_window_bytes.min(self.max_window_bytes());
+            while self.waiting_bytes < limit
+                && let Some(step) = self.lazy_steps.as_mut().and_then(Iterator::next)
+            {
+                self.waiting_bytes += step.cost();
+                self.waiting.push_back((step, 0));
+            }
+            let Some((first, _)) = self.waiting.front() else { return };
+            let most = limit.min(self.waiting_bytes).max(first.cost());
+            let may_grow = self.lazy_steps.is_none() && self.waiting_bytes < limit;
+            let should_wait = self.spent_bytes + most > self.budget_bytes
+                || (may_grow && self.waiting_bytes < self.spent_bytes - self.arrived_bytes);
+            if should_wait && !self.in_flight.is_empty() {
+                return;
+            }
+            self.start_window(most);
+            self.next_window_bytes = limit.saturating_mul(4).max(FIRST_WINDOW_BYTES);
+        }
+    }
+
+    /// Starts to fetch the next steps, up to `most` bytes of the budget.
+    fn start_window(&mut self, most: usize) {
+        let mut wants = vec![Vec::new(); self.fetchers.len()];
+        let (mut parts, mut numbers, mut cost) = (Vec::new(), Vec::new(), 0);
+        let (usual, expects_rest) =
+            (self.usual_window_bytes(), self.locality == Locality::Clustered);
+        while let Some((step, number)) = self.waiting.pop_front_if(|(step, _)| {
+            let is_enough = cost > usual && cost >= parts.len() * SMALL_PIECE_BYTES;
+            cost + step.cost() <= most && !is_enough && !(step.is_boundary && cost > most / 4)
+        }) {
+            cost += step.cost();
+            parts.push(step.part);
+            numbers.push(number);
+            wants[number].push(Want { expects_rest, ..step.want });
+        }
+        debug_assert!(!parts.is_empty());
+        (self.waiting_bytes, self.spent_bytes) =
+            (self.waiting_bytes - cost, self.spent_bytes + cost);
+        let fetch = self.fetch(wants, numbers);
+        self.in_flight.push_back(Window { parts, cost, fetch });
+    }
+
+    /// Fetches each fetcher's `wants`. `numbers` says from which fetcher each result in turn is.
+    fn fetch(
+        &self,
+        mut wants: Vec<Vec<Want>>,
+        numbers: Vec<usize>,
+    ) -> AbortOnDropHandle<Vec<Result<Bytes>>> {
+        if let ([fetcher], [wants]) = (&self.fetchers[..], &mut wants[..]) {
+            return fetcher.spawn(std::mem::take(wants));
+        }
+        let fetches = self.fetchers.iter().zip(wants).map(|(fetcher, wants)| {
+            let source = fetcher.source.clone();
+            async move { if wants.is_empty() { Vec::new() } else { source.fetch(wants).await } }
+        });
+        let fetches = join_all(fetches);
+        AbortOnDropHandle::new(self.fetchers[0].runtime.spawn(async move {
+            let mut fetched: Vec<_> = fetches.await.into_iter().map(Vec::into_iter).collect();
+            numbers.into_iter().filter_map(|number| fetched[number].next()).collect()
+        }))
+    }
+}

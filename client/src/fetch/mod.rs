@@ -1,0 +1,110 @@
+//! The one read engine.
+//!
+//! A reader hands a [`Fetcher`] a [`plan`]. The [`engine`] runs it ahead of the reader, within a
+//! memory budget, against a [`source`] of piles. [`streams`] gives the bytes back in plan order.
+
+mod engine;
+mod plan;
+mod source;
+mod streams;
+mod trace;
+
+use std::{
+    ops::{Bound, Range, RangeBounds},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use engine::Engine;
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
+use phdfs_common::{path::Tree, wire::Piece};
+pub(crate) use plan::{Locality, PIECE_OVERHEAD_BYTES, Step};
+pub(crate) use source::{ClusterSource, PileSource, REQUEST_BYTES, Routes, Want};
+use streams::PathOf;
+pub use streams::{Chunk, Chunks, Files};
+use tokio::runtime::Handle;
+use tokio_util::task::AbortOnDropHandle;
+pub(crate) use trace::{Reads, Recorder};
+
+use crate::{Result, error::Detail, stats::Counters};
+
+/// A fetch that several readers may wait on.
+pub(crate) type Fetched = Shared<BoxFuture<'static, Arc<Vec<Result<Bytes>>>>>;
+
+/// What it takes to run plans.
+#[derive(Clone)]
+pub(crate) struct Fetcher {
+    pub source: Arc<dyn PileSource>,
+    pub runtime: Handle,
+    pub budget_bytes: usize,
+    /// What a reader with no plan may fill with guesses.
+    pub guess_bytes: usize,
+    pub counters: Arc<Counters>,
+    pub trace: Option<Arc<Recorder>>,
+}
+
+impl Fetcher {
+    /// Notes in the trace, if there is one, that a reader asked for a file by its path.
+    pub fn record(&self, tree: &Tree, inner: &str) {
+        if let Some(trace) = &self.trace {
+            trace.record(tree, inner);
+        }
+    }
+
+    /// Fetches `wants` in the background, until the handle is dropped.
+    fn spawn(&self, wants: Vec<Want>) -> AbortOnDropHandle<Vec<Result<Bytes>>> {
+        AbortOnDropHandle::new(self.runtime.spawn(self.source.clone().fetch(wants)))
+    }
+
+    /// The same for several readers to wait on. If the runtime stops, they get nothing.
+    pub fn share(&self, wants: Vec<Want>) -> Fetched {
+        self.spawn(wants).map(|files| Arc::new(files.unwrap_or_default())).boxed().shared()
+    }
+
+    /// Runs a plan. Without `path_of`, naming the file in an error is left to the caller.
+    pub fn run(
+        &self,
+        plan: impl Iterator<Item = Step> + Send + 'static,
+        locality: Locality,
+        path_of: Option<PathOf>,
+    ) -> Chunks {
+        Chunks::new(Engine::of_plan(self, Box::new(plan), locality), path_of)
+    }
+
+    /// Reads the part of a file that lies within `range`, asking for all of it at once.
+    pub async fn read_range(
+        &self,
+        pieces: impl IntoIterator<Item = Piece>,
+        range: &impl RangeBounds<u64>,
+    ) -> Result<Bytes> {
+        let Range { start, end } = within(range, u64::MAX);
+        let mut wants = Vec::new();
+        let mut offset = 0;
+        for piece in pieces {
+            let inside = |edge: u64| edge.saturating_sub(offset).min(piece.len.into()) as u32;
+            if inside(start) < inside(end) {
+                wants.push(Want { range: inside(start)..inside(end), ..piece.into() });
+            }
+            offset += u64::from(piece.len);
+        }
+        if wants.len() > 1 {
+            let mut files = self.run(Step::of_wants(0, wants), Locality::Any, None).into_files();
+            return files.next().await.unwrap_or(Err(Detail::Cancelled.into()));
+        }
+        let fetched = self.counters.waiting(self.source.clone().fetch(wants)).await;
+        fetched.into_iter().next().unwrap_or(Ok(Bytes::new()))
+    }
+}
+
+/// The part of `range` that a file of `size` has.
+pub(crate) fn within(range: &impl RangeBounds<u64>, size: u64) -> Range<u64> {
+    let edge = |bound: Bound<&u64>, is_end: bool| match bound {
+        Bound::Unbounded => u64::from(is_end) * size,
+        Bound::Included(&at) => at.saturating_add(is_end.into()).min(size),
+        Bound::Excluded(&at) => at.saturating_add((!is_end).into()).min(size),
+    };
+    edge(range.start_bound(), false)..edge(range.end_bound(), true)
+}

@@ -1,0 +1,36 @@
+//! Where piles come from.
+
+mod cluster;
+mod hedge;
+mod request;
+
+use std::{ops::Range, sync::Arc};
+
+use bytes::Bytes;
+pub(crate) use cluster::{ClusterSource, Routes};
+use futures::future::BoxFuture;
+use phdfs_common::wire::Piece;
+pub(crate) use request::REQUEST_BYTES;
+
+use crate::Result;
+
+/// A piece of a file, or a part of one.
+#[derive(Clone, Debug)]
+pub(crate) struct Want {
+    pub piece: Piece,
+    /// Within the piece.
+    pub range: Range<u32>,
+    /// The rest of its pile is about to be wanted.
+    pub expects_rest: bool,
+}
+
+impl From<Piece> for Want {
+    fn from(piece: Piece) -> Self {
+        Self { piece, range: 0..piece.len, expects_rest: false }
+    }
+}
+
+pub(crate) trait PileSource: Send + Sync {
+    /// Gives each want's bytes, checked against the writer's checksums, in the order asked.
+    fn fetch(self: Arc<Self>, wants: Vec<Want>) -> BoxFuture<'static, Vec<Result<Bytes>>>;
+}

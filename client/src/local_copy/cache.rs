@@ -1,0 +1,339 @@
+//! The node cache: a shelf for each dataset, filled with what passes by until the cache is full.
+//!
+//! An epoch reads everything once, so any policy that replaces pieces would throw out each just
+//! before it is wanted again. This one keeps what came first, and a cache of a quarter of the
+//! dataset serves a quarter of every later epoch. Room is made only by cutting down the shelves
+//! that no process has open, the least recently opened first.
+//!
+//! A process holds a shared lock on the data of each shelf that it uses, and the directory's lock
+//! while it adds or removes anything. The kernel drops both when it dies. Nothing is synced or
+//! repaired after a crash: a piece that fails its checksum is a miss.
+
+use std::{
+    collections::{BTreeSet, HashSet},
+    fs::{self, File, TryLockError},
+    io,
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    thread,
+    time::{Duration, Instant, SystemTime},
+};
+
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use phdfs_common::{durable, wire::Piece};
+use tokio::task::spawn_blocking;
+
+use super::{
+    index::{BYTES_PER_PIECE, Index},
+    shelf::{Shelf, seal, shelved_len, write_at},
+};
+use crate::{
+    Error, Result,
+    config::CacheConfig,
+    fetch::{Fetcher, PileSource, Want},
+    manifest::Manifest,
+    order::derive,
+    stats::Counters,
+};
+
+const INDEX: &str = "phdfs-index";
+const DATA: &str = "phdfs-data";
+/// A cache that is full or failing is tried again after this long.
+const PAUSE: Duration = Duration::from_secs(2);
+const MAX_LOCK_WAIT: Duration = Duration::from_secs(5);
+const TRY_LOCK_EVERY: Duration = Duration::from_millis(1);
+/// Cutting a shelf rewrites its index, so each cut takes at least this share of the cache.
+const CUTS_PER_CACHE: u64 = 16;
+
+/// The cache's directory, while no other process changes it. Everything here blocks.
+struct Locked<'a> {
+    dir: &'a Path,
+    max_bytes: u64,
+    lock: File,
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        // Closing would not be enough while a forked child has the file too.
+        let _ = self.lock.unlock();
+    }
+}
+
+impl<'a> Locked<'a> {
+    fn new(CacheConfig { dir, size }: &'a CacheConfig) -> io::Result<Self> {
+        fs::create_dir_all(dir)?;
+        let (lock, start) = (File::open(dir)?, Instant::now());
+        loop {
+            match lock.try_lock() {
+                Ok(()) => return Ok(Self { dir, max_bytes: size.as_u64(), lock }),
+                Err(TryLockError::Error(cause)) => return Err(cause),
+                Err(_) if start.elapsed() > MAX_LOCK_WAIT => {
+                    return Err(io::ErrorKind::TimedOut.into());
+                }
+                Err(_) => thread::sleep(TRY_LOCK_EVERY),
+            }
+        }
+    }
+
+    fn path(&self, shelf: u64, part: &str) -> PathBuf {
+        self.dir.join(format!("{shelf:016x}.{part}"))
+    }
+
+    /// Only its owner may read a file, as other users may have no right to the dataset.
+    fn open(&self, shelf: u64, part: &str, is_new: bool) -> io::Result<File> {
+        let mut options = durable::private_file();
+        options.custom_flags(rustix::fs::OFlags::NOFOLLOW.bits() as i32);
+        options.read(true).write(true).create_new(is_new).open(self.path(shelf, part))
+    }
+
+    fn remove(&self, shelf: u64) -> io::Result<()> {
+        [INDEX, DATA].into_iter().try_for_each(|part| {
+            match fs::remove_file(self.path(shelf, part)) {
+                Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(cause),
+                _ => Ok(()),
+            }
+        })
+    }
+
+    /// When a shelf was last opened or added to, and its bytes.
+    fn status(&self, shelf: u64) -> (Option<SystemTime>, u64) {
+        let [index, data] =
+            [INDEX, DATA].map(|part| self.path(shelf, part).symlink_metadata().ok());
+        let bytes = index.iter().chain(&data).map(fs::Metadata::len).sum();
+        (data.and_then(|data| data.modified().ok()), bytes)
+    }
+
+    /// Frees `bytes` or more of a shelf, unless it is in use or another user's.
+    fn cut(&self, shelf: u64, bytes: u64) -> io::Result<()> {
+        let data = match self.open(shelf, DATA, false) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => return self.remove(shelf),
+            data => data?,
+        };
+        data.try_lock()?;
+        let index = self.open(shelf, INDEX, false).and_then(|file| Index::open(&file, true));
+        let before = data.metadata()?;
+        let cut = match (index, before.len().saturating_sub(bytes)) {
+            (Ok(index), end @ 1..) => {
+                index.forget_from(end);
+                data.set_len(end).and_then(|()| data.set_modified(before.modified()?))
+            }
+            _ => self.remove(shelf),
+        };
+        data.unlock().and(cut)
+    }
+
+    /// Tries to make room for `wanted` bytes, and gives the room that there is.
+    fn make_room(&self, wanted: u64) -> io::Result<u64> {
+        let mut names = BTreeSet::new();
+        for entry in fs::read_dir(self.dir)? {
+            let path = entry?.path();
+            let stem = path.file_stem().and_then(|stem| stem.to_str());
+            let shelf = stem.and_then(|hex| u64::from_str_radix(hex, 16).ok());
+            names.extend(
+                shelf.filter(|&s| path == self.path(s, INDEX) || path == self.path(s, DATA)),
+            );
+        }
+        let mut shelves: Vec<_> = names.into_iter().map(|name| (self.status(name), name)).collect();
+        shelves.sort_unstable();
+        let mut used: u64 = shelves.iter().map(|((_, bytes), _)| bytes).sum();
+        for ((_, bytes), shelf) in shelves {
+            let excess = (used + wanted).saturating_sub(self.max_bytes);
+            if excess > 0 && self.cut(shelf, excess.max(self.max_bytes / CUTS_PER_CACHE)).is_ok() {
+                used = used - bytes + self.status(shelf).1;
+            }
+        }
+        Ok(self.max_bytes.saturating_sub(used))
+    }
+
+    /// Opens a dataset's shelf, or starts one if there is room.
+    fn shelf(&self, Contents { name, pieces, bytes }: Contents) -> io::Result<Option<Shelf>> {
+        // Room for as many pieces as will fit at their mean size, and for more where that is cheap.
+        let likely = self.max_bytes / (bytes / pieces.max(1) + BYTES_PER_PIECE);
+        let pieces = pieces.min(likely.max(self.max_bytes / 128 / BYTES_PER_PIECE) + 1);
+        if let Ok(data) = self.open(name, DATA, false) {
+            data.set_modified(SystemTime::now())?;
+        }
+        // The cache may have been given another size since it was last used.
+        self.make_room(0)?;
+        let index = self.open(name, INDEX, false).and_then(|file| Index::open(&file, true));
+        let index_bytes = Index::bytes_for(pieces);
+        if let (Ok(mut index), Ok(data)) = (index, self.open(name, DATA, false)) {
+            if index.capacity() < pieces
+                && data.try_lock().is_ok()
+                && self.make_room(index_bytes)? >= index_bytes
+            {
+                fs::remove_file(self.path(name, INDEX))?;
+                let larger = Index::create(&self.open(name, INDEX, true)?, pieces)?;
+                larger.adopt(&index);
+                index = larger;
+            }
+            data.try_lock_shared()?;
+            return Shelf::new(index, data).map(Some);
+        }
+        self.remove(name)?;
+        if index_bytes > self.max_bytes || self.make_room(index_bytes)? < index_bytes {
+            return Ok(None);
+        }
+        let data = self.open(name, DATA, true)?;
+        data.try_lock_shared()?;
+        let index = Index::create(&self.open(name, INDEX, true)?, pieces);
+        Shelf::new(index.inspect_err(|_| drop(self.remove(name)))?, data).map(Some)
+    }
+
+    /// Adds those of `pieces` that fit, and says whether all did.
+    fn admit(&self, shelf: &Shelf, mut pieces: Vec<(Piece, Bytes)>) -> io::Result<bool> {
+        let mut met = HashSet::new();
+        pieces.retain(|(piece, _)| met.insert((piece.pile, piece.entry)) && !shelf.has(piece));
+        // A damaged piece has its slot already.
+        let (offered, mut slots) = (pieces.len(), shelf.index.room());
+        let take = |left: &mut u64, amount| left.checked_sub(amount).map(|rest| *left = rest);
+        pieces.retain(|(p, _)| shelf.index.offset(p).is_some() || take(&mut slots, 1).is_some());
+        let sizes = pieces.iter().map(|(piece, _)| shelved_len(piece));
+        let mut room = self.make_room(sizes.filter(|&size| size < self.max_bytes).sum())?;
+        pieces.retain(|(piece, _)| take(&mut room, shelved_len(piece)).is_some());
+
+        let parts = pieces.iter().flat_map(|(p, bytes)| [Some(bytes.clone()), seal(p, bytes)]);
+        let parts: Vec<_> = parts.flatten().collect();
+        let mut offset = shelf.len();
+        write_at(&shelf.file, offset, &parts)?;
+        for (piece, _) in &pieces {
+            shelf.index.insert(piece, offset)?;
+            offset += shelved_len(piece);
+        }
+        Ok(pieces.len() == offered)
+    }
+}
+
+/// What a shelf is for.
+#[derive(Clone, Copy)]
+struct Contents {
+    /// A digest of the user and the piles, so versions that have the same piles share a shelf.
+    name: u64,
+    pieces: u64,
+    bytes: u64,
+}
+
+/// One dataset's shelf, in front of the source that has all of it.
+pub(crate) struct CachedSource {
+    config: CacheConfig,
+    contents: Contents,
+    behind: Arc<dyn PileSource>,
+    counters: Arc<Counters>,
+    shelf: Mutex<Option<Shelf>>,
+    /// Until when nothing is admitted. It is held by the one thread that is admitting.
+    paused_until: Mutex<Instant>,
+}
+
+impl CachedSource {
+    /// Opens the shelf at once, so that it is kept while the dataset is open. It blocks.
+    pub fn open(config: CacheConfig, manifest: &Manifest, behind: &Fetcher) -> Result<Arc<Self>> {
+        let user = rustix::process::geteuid().as_raw().into();
+        let name = manifest.piles().fold(user, |digest, pile| derive(digest, pile.0));
+        let bytes = (0..manifest.len()).map(|file| manifest.file(file).size).sum();
+        // Each piece but a file's last has a pile to itself.
+        let pieces = (manifest.len() + manifest.piles().len()) as u64;
+        let source = Self::new(config, Contents { name, pieces, bytes }, behind);
+        match Locked::new(&source.config).and_then(|cache| cache.shelf(source.contents)) {
+            Ok(shelf) => *source.shelf.lock() = shelf,
+            Err(cause) if is_passing(&cause) => source.warn(&cause),
+            Err(cause) => {
+                let hint = format!("the node cache cannot be kept there: {cause}");
+                return Err(Error::local(&source.config.dir, io::Error::new(cause.kind(), hint)));
+            }
+        }
+        Ok(source)
+    }
+
+    fn new(config: CacheConfig, contents: Contents, behind: &Fetcher) -> Arc<Self> {
+        let (counters, behind) = (behind.counters.clone(), behind.source.clone());
+        let (shelf, paused_until) = (Mutex::default(), Mutex::new(Instant::now()));
+        Arc::new(Self { config, contents, behind, counters, shelf, paused_until })
+    }
+
+    /// The same cache for a forked child, which must take none of its parent's locks.
+    pub fn in_front_of(&self, behind: &Fetcher) -> Arc<Self> {
+        Self::new(self.config.clone(), self.contents, behind)
+    }
+
+    fn warn(&self, cause: &io::Error) {
+        tracing::warn!("the node cache in {:?} takes nothing for now: {cause}", self.config.dir);
+    }
+
+    /// The shelf with all that has been added to it, unless there is none or it was deleted.
+    fn shelf(&self) -> Option<Shelf> {
+        let mut shelf = self.shelf.lock();
+        shelf.take_if(|shelf| !shelf.refresh().unwrap_or(false));
+        shelf.clone()
+    }
+
+    fn read(&self, wants: &[Want]) -> Vec<Option<Bytes>> {
+        let shelf = self.shelf().or_else(|| {
+            self.admit(Vec::new());
+            self.shelf()
+        });
+        let found = shelf.map_or_else(|| vec![None; wants.len()], |shelf| shelf.read(wants));
+        self.counters.node_cache_bytes.add(found.iter().flatten().map(|b| b.len() as u64).sum());
+        found
+    }
+
+    fn admit(&self, pieces: Vec<(Piece, Bytes)>) {
+        let mut paused_until = self.paused_until.lock();
+        if Instant::now() < *paused_until {
+            return;
+        }
+        let has_room = Locked::new(&self.config).and_then(|cache| {
+            if self.shelf().is_none() {
+                *self.shelf.lock() = cache.shelf(self.contents)?;
+            }
+            self.shelf().map_or(Ok(false), |shelf| cache.admit(&shelf, pieces))
+        });
+        *paused_until = match has_room {
+            Ok(true) => return,
+            Ok(false) => Instant::now() + PAUSE,
+            Err(cause) => {
+                self.warn(&cause);
+                Instant::now() + PAUSE * 30
+            }
+        };
+    }
+
+    async fn fetch_all(self: Arc<Self>, wants: Vec<Want>) -> Result<Vec<Result<Bytes>>> {
+        let own = self.clone();
+        let (found, wants) = spawn_blocking(move || (own.read(&wants), wants)).await?;
+        let missing = wants.into_iter().zip(&found).filter(|(_, found)| found.is_none());
+        let missing: Vec<_> = missing.map(|(want, _)| want).collect();
+        if missing.is_empty() {
+            return Ok(found.into_iter().flatten().map(Ok).collect());
+        }
+        let fetched = self.behind.clone().fetch(missing.clone()).await;
+        if self.paused_until.try_lock().is_none_or(|until| *until <= Instant::now()) {
+            let pieces = missing.iter().zip(&fetched).filter_map(|(want, bytes)| {
+                let whole = bytes.as_ref().ok().filter(|b| b.len() == want.piece.len as usize)?;
+                Some((want.piece, whole.clone()))
+            });
+            let pieces: Vec<_> = pieces.collect();
+            // Waiting for the disk keeps what is held within the reader's budget.
+            spawn_blocking(move || self.admit(pieces)).await?;
+        }
+        let mut fetched = fetched.into_iter();
+        Ok(found.into_iter().filter_map(|found| found.map(Ok).or_else(|| fetched.next())).collect())
+    }
+}
+
+/// Whether an error is no fault of the config, and so no reason to fail a job.
+fn is_passing(cause: &io::Error) -> bool {
+    use io::ErrorKind::*;
+    matches!(cause.kind(), StorageFull | QuotaExceeded | TimedOut | WouldBlock)
+}
+
+impl PileSource for CachedSource {
+    fn fetch(self: Arc<Self>, wants: Vec<Want>) -> BoxFuture<'static, Vec<Result<Bytes>>> {
+        let count = wants.len();
+        Box::pin(async move {
+            self.fetch_all(wants).await.unwrap_or_else(|error| vec![Err(error); count])
+        })
+    }
+}

@@ -1,0 +1,34 @@
+//! Piles on this machine's disk: staged copies, and the node cache.
+//!
+//! A copy has the dataset's own manifest. The bytes are on a *shelf*: a data file, and an index from
+//! pile and entry to offset. The node cache is a shelf too, which fills as files are read.
+
+mod cache;
+mod folder;
+mod index;
+mod packer;
+mod partition;
+mod shelf;
+
+pub(crate) use cache::CachedSource;
+pub(crate) use folder::{Copy, Folder, Label};
+pub(crate) use index::Index;
+pub(crate) use packer::Packer;
+pub use partition::Partition;
+pub(crate) use partition::{Owners, shares};
+pub(crate) use shelf::{Shelf, seal, shelved_len, write_at};
+
+use crate::Report;
+
+/// What the address of a staged copy starts with. The directory follows as it is, with no escapes.
+pub const SCHEME: &str = "file://";
+
+/// A staged copy that is complete and on disk.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Staged {
+    /// The version of the dataset that it holds.
+    pub version: u64,
+    /// The files that this call wrote. Those that it found there already are counted apart.
+    pub report: Report,
+}

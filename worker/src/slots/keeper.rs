@@ -1,0 +1,299 @@
+//! The worker's part in slots: keeping its datanode's shelf as the leader's duties say.
+//!
+//! Each slot has a task that makes *passes*. A pass plans, drops what is not planned, lists the
+//! source if that is due, and loads what is missing. It starts from what the shelf and the namenode
+//! have, so one that is cut short by a failure, a restart or a new leader is simply made again.
+
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures::StreamExt;
+use parking_lot::Mutex;
+use phdfs_client::{Client, Error, Result};
+use phdfs_common::{
+    ids::{DatasetId, PileId},
+    shelf::Shelf,
+    wire::{
+        Refusal,
+        slots::{Amount, Duty, KeepSlots, PileLoad, Problem, SlotPiles, SlotReport},
+    },
+};
+use tokio::{
+    sync::{Semaphore, watch},
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    listing,
+    load::{self, Gaps},
+    plan::Plan,
+    supply::{MAX_FAILED_IN_A_ROW, Sources, is_denied},
+};
+
+/// For all of a datanode's slots together. Each takes up to twice its size in memory.
+const PILES_AT_ONCE: usize = 8;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+/// A dataset that keeps changing is planned for at most this often.
+const PASS_FOR: Duration = Duration::from_secs(5);
+
+/// What the tasks of all slots share.
+#[derive(Clone)]
+struct Keeper {
+    client: Client,
+    shelf: Arc<dyn Shelf>,
+    sources: Arc<Sources>,
+    turns: Arc<Semaphore>,
+}
+
+/// A slot's task, from outside.
+struct Kept {
+    /// With the number of piles that the shelf has lost, since each loss calls for a pass too.
+    duty: watch::Sender<(Duty, u64)>,
+    report: Arc<Mutex<SlotReport>>,
+    _task: AbortOnDropHandle<()>,
+}
+
+/// Keeps the slots of the datanode that has `shelf`, until the future is dropped.
+pub(crate) async fn keep(client: Client, shelf: Arc<dyn Shelf>) {
+    let sources = Arc::new(Sources::new(client.clone()));
+    shelf.supply_from(sources.clone());
+    let keeper = Keeper { client, shelf, sources, turns: Arc::new(Semaphore::new(PILES_AT_ONCE)) };
+    let mut kept = HashMap::<DatasetId, Kept>::new();
+    let mut shelved = None;
+    loop {
+        let reports = kept.iter().map(|(&id, slot)| (id, keeper.report(id, slot))).collect();
+        let call = KeepSlots { node: keeper.shelf.node(), reports };
+        let Ok(duties) = keeper.client.connection().namenodes.call(call).await else {
+            sleep(SHORTEST_PAUSE).await;
+            continue;
+        };
+        let datasets: HashSet<_> = duties.slots.iter().map(|duty| duty.dataset).collect();
+        kept.retain(|dataset, _| datasets.contains(dataset));
+        if shelved.replace(datasets.clone()).as_ref() != Some(&datasets)
+            && let Err(error) = keeper.on_shelf(move |shelf| shelf.keep_only(&datasets)).await
+        {
+            tracing::warn!("cannot drop the piles of a slot: {error}");
+        }
+        for duty in duties.slots {
+            let news = (duty.clone(), keeper.shelf.traffic(duty.dataset).losses);
+            let slot = kept.entry(duty.dataset).or_insert_with(|| keeper.start(news.clone()));
+            slot.duty.send_if_modified(|old| std::mem::replace(old, news) != *old);
+        }
+        sleep(Duration::from_millis(duties.next_in_ms).max(SHORTEST_PAUSE)).await;
+    }
+}
+
+impl Keeper {
+    fn start(&self, first: (Duty, u64)) -> Kept {
+        let (duty, duties) = watch::channel(first);
+        let (report, partial, listed) = Default::default();
+        let share = Share { keeper: self.clone(), duties, report, partial, listed };
+        let report = share.report.clone();
+        Kept { duty, report, _task: AbortOnDropHandle::new(tokio::spawn(share.run())) }
+    }
+
+    fn report(&self, dataset: DatasetId, slot: &Kept) -> SlotReport {
+        let traffic = self.shelf.traffic(dataset);
+        let (hit_bytes, missed_bytes) = (traffic.hit_bytes, traffic.missed_bytes);
+        SlotReport { hit_bytes, missed_bytes, ..slot.report.lock().clone() }
+    }
+
+    async fn on_shelf(
+        &self,
+        work: impl FnOnce(&dyn Shelf) -> io::Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let shelf = self.shelf.clone();
+        spawn_blocking(move || work(&*shelf)).await?.map_err(|cause| Error::local("slots", cause))
+    }
+
+    /// Gives the pile's gaps, if it has any. While the object that caused its `earlier` ones is
+    /// still denied, the others are not fetched again.
+    async fn load(
+        &self,
+        duty: &Duty,
+        pile: PileLoad,
+        earlier: Option<Gaps>,
+    ) -> Result<Option<Gaps>> {
+        let _turn = self.turns.acquire().await;
+        let denied = earlier.as_ref().and_then(|gaps| gaps.denied.clone());
+        if let (Some(source), Some((origin, _))) = (&duty.source, denied) {
+            let probe = self.sources.read(&source.url, &origin, 0..1).await;
+            if probe.as_ref().is_err_and(is_denied) {
+                return Ok(earlier);
+            }
+        }
+        let (block, gaps) = match duty.source {
+            Some(_) => load::from_source(&self.sources, duty, pile).await?,
+            None => (load::from_replica(&self.client, duty.dataset, pile.id).await?, None),
+        };
+        let at = (duty.dataset, pile.id);
+        let is_whole = gaps.is_none();
+        self.on_shelf(move |shelf| shelf.put(at, &block, is_whole)).await?;
+        Ok(gaps)
+    }
+}
+
+/// One datanode's part of one slot.
+struct Share {
+    keeper: Keeper,
+    duties: watch::Receiver<(Duty, u64)>,
+    report: Arc<Mutex<SlotReport>>,
+    /// The piles on the shelf that lack entries.
+    partial: HashMap<PileId, Gaps>,
+    /// The last listing that this task published. The duty may not know of it yet.
+    listed: u64,
+}
+
+impl Share {
+    async fn run(mut self) {
+        let mut pause = SHORTEST_PAUSE;
+        loop {
+            let duty = self.duties.borrow_and_update().0.clone();
+            if let Err(error) = self.pass(&duty).await {
+                self.complain(&duty, &error);
+                let _ = timeout(pause, self.duties.changed()).await;
+                pause = (pause * 2).min(LONGEST_PAUSE);
+                continue;
+            }
+            self.report.lock().problem = None;
+            pause = SHORTEST_PAUSE;
+            if self.duties.changed().await.is_err() {
+                return;
+            }
+        }
+    }
+
+    fn complain(&self, duty: &Duty, error: &Error) {
+        let fault = match error.refusal() {
+            Some(Refusal::Source { fault, .. }) => Some(*fault),
+            _ => None,
+        };
+        let problem = Problem { fault, message: error.to_string() };
+        let earlier = self.report.lock().problem.replace(problem);
+        if earlier.is_none_or(|earlier| earlier.fault != fault) {
+            tracing::warn!("the slot of /{} waits: {error}", duty.dataset_name);
+        }
+    }
+
+    /// How much of what the present version has in a pile on the shelf can be served from it.
+    fn served(&self, pile: &PileLoad) -> Amount {
+        let present = self.partial.get(&pile.id).map_or(pile.live, |gaps| gaps.present);
+        Amount {
+            files: pile.live.files.min(present.files),
+            bytes: pile.live.bytes.min(present.bytes),
+        }
+    }
+
+    async fn pass(&mut self, duty: &Duty) -> Result<()> {
+        let keeper = self.keeper.clone();
+        let piles = all_piles(&keeper.client, duty.dataset).await?;
+        let Plan { total, wanted, allowed } = Plan::new(&piles, duty, keeper.shelf.node());
+        let (dataset, shelved) = (duty.dataset, keeper.shelf.piles(duty.dataset));
+        let surplus: Vec<_> = shelved.difference(&allowed).copied().collect();
+        let drop_surplus = move |shelf: &dyn Shelf| {
+            surplus.iter().try_for_each(|&pile| shelf.remove((dataset, pile)))
+        };
+        keeper.on_shelf(drop_surplus).await?;
+        self.partial.retain(|pile, _| shelved.contains(pile) && allowed.contains(pile));
+
+        let (mut planned, mut loaded) = (Amount::default(), Amount::default());
+        // Each with what can be served of it now.
+        let mut missing: Vec<(PileLoad, Amount, Option<Gaps>)> = Vec::new();
+        for pile in wanted {
+            let is_shelved = shelved.contains(&pile.id);
+            let served = if is_shelved { self.served(&pile) } else { Amount::default() };
+            (planned, loaded) = (planned + pile.live, loaded + served);
+            if !is_shelved || served != pile.live {
+                missing.push((pile, served, self.partial.get(&pile.id).cloned()));
+            }
+        }
+        {
+            let mut report = self.report.lock();
+            let problem = report.problem.take().filter(|_| report.stamp == duty.stamp);
+            let stamp = duty.stamp;
+            *report =
+                SlotReport { stamp, total, planned, loaded, problem, ..SlotReport::default() };
+        }
+        let mut failure: Option<Error> = None;
+        if let Some(source) = duty.source.as_ref().filter(|source| source.is_lister)
+            && let Some(number) = source.due
+        {
+            if self.listed >= number {
+                return Ok(());
+            }
+            match listing::publish(&keeper.sources, duty, source, number).await {
+                Ok(()) => {
+                    self.listed = number;
+                    return Ok(());
+                }
+                // The listing before may still be loaded.
+                Err(error) => {
+                    self.complain(duty, &error);
+                    failure = Some(error);
+                }
+            }
+        }
+
+        // Piles that keep failing end the pass, and must not always come before the same others.
+        fastrand::shuffle(&mut missing);
+        let (began, keeper) = (Instant::now(), &keeper);
+        let load = |(pile, served, gaps): (PileLoad, Amount, Option<Gaps>)| async move {
+            (pile, served, keeper.load(duty, pile, gaps).await)
+        };
+        let mut loads =
+            futures::stream::iter(missing).map(load).buffer_unordered(PILES_AT_ONCE).boxed();
+        let mut failed_in_a_row: usize = 0;
+        while let Some((pile, before, outcome)) = loads.next().await {
+            failed_in_a_row = if outcome.is_ok() { 0 } else { failed_in_a_row + 1 };
+            let error: Option<Error> = match outcome {
+                Ok(gaps) => self.note(&pile, before, gaps).map(Error::from),
+                Err(error) => Some(error),
+            };
+            failure = failure.or(error);
+            if failure.is_none() {
+                self.report.lock().problem = None;
+            }
+            let is_outdated =
+                began.elapsed() > PASS_FOR && self.duties.has_changed().unwrap_or(true);
+            if is_outdated || failed_in_a_row == MAX_FAILED_IN_A_ROW {
+                return failure.map_or(Ok(()), Err);
+            }
+        }
+        self.report.lock().is_settled = failure.is_none();
+        failure.map_or(Ok(()), Err)
+    }
+
+    /// Counts a pile that was loaded, of which `before` could be served. Gives what it was denied.
+    fn note(&mut self, pile: &PileLoad, before: Amount, gaps: Option<Gaps>) -> Option<Refusal> {
+        let denied = gaps.as_ref().and_then(|gaps| gaps.denied.clone());
+        match gaps {
+            Some(gaps) => self.partial.insert(pile.id, gaps),
+            None => self.partial.remove(&pile.id),
+        };
+        let served = self.served(pile);
+        let mut report = self.report.lock();
+        let sum = report.loaded + served;
+        report.loaded = Amount { files: sum.files - before.files, bytes: sum.bytes - before.bytes };
+        denied.filter(|_| served != pile.live).map(|(_, refusal)| refusal)
+    }
+}
+
+/// A dataset's piles, in order of id.
+pub(super) async fn all_piles(client: &Client, dataset: DatasetId) -> Result<Vec<PileLoad>> {
+    let mut piles: Vec<PileLoad> = Vec::new();
+    loop {
+        let after = piles.last().map(|pile| pile.id);
+        let page = client.connection().namenodes.call(SlotPiles { dataset, after }).await?;
+        piles.extend(page.rows);
+        if page.is_last {
+            return Ok(piles);
+        }
+    }
+}

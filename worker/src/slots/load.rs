@@ -1,0 +1,156 @@
+//! Bringing one pile for the shelf, as a block that holds it alone.
+
+use bytes::Bytes;
+use futures::StreamExt;
+use phdfs_client::{Client, Error, Result, internal::Detail};
+use phdfs_common::{
+    clock::Timestamp,
+    format::{Block, BlockHeader, BlockTail, EntryName, PileBuilder},
+    ids::{BlockId, DatasetId, FileId, PileId},
+    limits::MAX_READ_BYTES,
+    transport::{Role, TransportError},
+    wire::{
+        Peer, Refusal,
+        datanode::Request,
+        slots::{Amount, Duty, Origin, PileLoad, SourceFault},
+    },
+};
+use tokio::task::spawn_blocking;
+
+use super::supply::{LOADS_AT_ONCE, Sources, is_denied};
+
+/// So many are taken to mean that the whole source is denied.
+const MAX_DENIED_IN_A_ROW: u32 = 64;
+
+/// What is known of a pile that lacks some of its entries.
+#[derive(Clone)]
+pub(super) struct Gaps {
+    pub present: Amount,
+    /// The first object to which access was denied, which may be granted later.
+    pub denied: Option<(Origin, Refusal)>,
+}
+
+/// Packs a pile from its objects. One that has changed since the listing, or is denied where others
+/// are not, is left empty.
+pub(super) async fn from_source(
+    sources: &Sources,
+    duty: &Duty,
+    pile: PileLoad,
+) -> Result<(Vec<Bytes>, Option<Gaps>)> {
+    let entries: Vec<_> = (0..pile.entries).map(|entry| (pile.id, entry)).collect();
+    let (url, origins) = sources.origins(duty.dataset, &entries).await?;
+    let origins: Vec<Origin> = origins.into_iter().collect::<Option<_>>().ok_or(Detail::Freed)?;
+    let url = &url;
+    let fetch = |origin: Origin| async move {
+        let _turn = sources.loads.acquire().await;
+        let read = sources.read(url, &origin, 0..origin.len).await;
+        (origin, read)
+    };
+    let mut fetched = futures::stream::iter(origins).map(fetch).buffered(LOADS_AT_ONCE).boxed();
+    let mut builder = PileBuilder::new(pile.id);
+    let mut present = Amount::default();
+    let mut denied: Option<(Origin, Refusal)> = None;
+    let mut denied_in_a_row: u32 = 0;
+    while let Some((origin, read)) = fetched.next().await {
+        denied_in_a_row = if read.as_ref().is_err_and(is_denied) { denied_in_a_row + 1 } else { 0 };
+        let bytes: Option<Bytes> = match read {
+            Ok(bytes) => Some(bytes),
+            Err(Refusal::Source { fault: SourceFault::Changed, .. }) => None,
+            Err(refusal)
+                if (1..MAX_DENIED_IN_A_ROW.min(pile.entries)).contains(&denied_in_a_row) =>
+            {
+                denied = denied.or(Some((origin.clone(), refusal)));
+                None
+            }
+            Err(refusal) => return Err(refusal.into()),
+        };
+        let name = EntryName {
+            hash: None,
+            file: FileId(pile.id.0.wrapping_add(builder.entries().into())),
+            written: Timestamp::default(),
+            attributes: origin.attributes,
+            group: builder.entries(),
+            piece_offset: origin.offset,
+            file_size: Some(origin.size)
+                .filter(|&size| size == origin.offset + u64::from(origin.len)),
+            path: origin.path,
+        };
+        if !builder.can_index(1, name.path.as_str().len()) {
+            return Err(Detail::Unexpected.into());
+        }
+        builder.push(&name, bytes.as_deref().unwrap_or_default());
+        present.files += u64::from(bytes.is_some());
+    }
+    present.bytes = builder.data_len() as u64;
+    let (shape, bytes) = builder.finish();
+    let header = BlockHeader {
+        format: BlockHeader::FORMAT,
+        cluster: sources.client.connection().cluster,
+        dataset: duty.dataset,
+        dataset_name: duty.dataset_name.clone(),
+        block: BlockId(pile.id.0),
+    };
+    let mut tail = BlockTail::default();
+    tail.push(&shape);
+    let is_partial = present.files < pile.entries.into();
+    Ok((
+        vec![header.encode(), bytes, tail.finish()],
+        is_partial.then_some(Gaps { present, denied }),
+    ))
+}
+
+/// Copies a stored pile from the first replica that has all of it sound.
+pub(super) async fn from_replica(
+    client: &Client,
+    dataset: DatasetId,
+    pile: PileId,
+) -> Result<Vec<Bytes>> {
+    let found = client.connection().namenodes.locate(&[pile]).await?.pop();
+    let mut location = found.ok_or(Detail::Freed)?;
+    fastrand::shuffle(&mut location.replicas);
+    let mut failure = Error::from(Detail::NoReplica);
+    for peer in location.replicas {
+        let address = peer.address.clone();
+        failure = match copy(client, &peer, location.block, pile).await {
+            Ok(Ok(block)) => {
+                let checked =
+                    spawn_blocking(move || is_sound(&block, dataset, pile).then_some(block));
+                if let Some(block) = checked.await? {
+                    return Ok(vec![block]);
+                }
+                let hint = Request::Suspect(location.block);
+                let _ =
+                    client.connection().dialer.call::<_, ()>(Role::Datanode, &address, &hint).await;
+                Detail::Checksum { address }.into()
+            }
+            Ok(Err(refusal)) => Detail::DatanodeRefused { address, refusal }.into(),
+            Err(cause) => Detail::Datanode { address, cause }.into(),
+        };
+    }
+    Err(failure.reading(format_args!("pile {pile}")))
+}
+
+async fn copy(
+    client: &Client,
+    peer: &Peer,
+    block: BlockId,
+    pile: PileId,
+) -> Result<Result<Bytes, Refusal>, TransportError> {
+    let mut stream = client.connection().dialer.open(Role::Datanode, &peer.address).await?;
+    stream.send_last(&Request::CopyPile { block, pile }).await?;
+    let len = match stream.receive::<Result<u32, Refusal>>().await? {
+        Ok(len) if len as usize <= MAX_READ_BYTES => len as usize,
+        Ok(len) => return Err(TransportError::FrameTooLarge(len as usize)),
+        Err(refusal) => return Ok(Err(refusal)),
+    };
+    let mut bytes = vec![0; len];
+    stream.receive_bytes(&mut bytes).await?;
+    stream.receive_end().await?;
+    Ok(Ok(bytes.into()))
+}
+
+fn is_sound(block: &[u8], dataset: DatasetId, pile: PileId) -> bool {
+    let directory = Block(block).directory().ok().filter(|found| found.header.dataset == dataset);
+    let placed = directory.and_then(|directory| directory.pile(pile).copied());
+    placed.is_some_and(|placed| placed.shape.flaws(&block[placed.offset as usize..]).is_empty())
+}
