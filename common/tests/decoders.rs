@@ -99,9 +99,13 @@ fn piles() -> impl Strategy<Value = Vec<Vec<Vec<u8>>>> {
     vec(vec(file, 1..4), 1..3)
 }
 
+const PIECE: Piece = Piece { pile: PileId(4), entry: 1, len: 300, crc: 6 };
+
 fn commit() -> Request {
-    let pieces = vec![Piece { pile: PileId(4), entry: 1, len: 300, crc: 6 }];
-    let content = Content::Piled { pieces, group: 0..2, hash: Some(ContentHash::of(b"")) };
+    commit_of(Content::Piled { pieces: vec![PIECE], group: 0..2, hash: Some(ContentHash::of(b"")) })
+}
+
+fn commit_of(content: Content) -> Request {
     let record =
         FileRecord { size: 300, crc: 6, attributes: ATTRIBUTES, written: Timestamp(7), content };
     let file = NewFile {
@@ -219,8 +223,9 @@ fn a_message_keeps_its_bytes_and_no_part_of_it_decodes() {
     let golden =
         b"\x01\x00\x01\x0c\x02\x01\x03\x08\x01\x01\x04\xfb\x2c\x01\x02\x05\x00\x01\x09\x00\x01\
         \x03a/b\xfb\x2c\x01\x06\x0a\xfb\xa4\x01\x0e\x00\x01\x04\x01\xfb\x2c\x01\x06\x00\x02\x00";
-    assert_eq!(codec::encode(&commit()), golden);
-    assert_eq!(codec::decode::<Request>(golden).unwrap(), commit());
+    let commit = commit_of(Content::PiledV1 { pieces: vec![PIECE], group: 0..2 });
+    assert_eq!(codec::encode(&commit), golden);
+    assert_eq!(codec::decode::<Request>(golden).unwrap(), commit);
     assert!((0..golden.len()).all(|len| codec::decode::<Request>(&golden[..len]).is_err()));
 }
 

@@ -65,9 +65,8 @@ fn a_damaged_file_is_named_and_the_rest_is_read() {
 
     assert_eq!(dev.run(&["fsck", "--verify"]).status.code(), Some(1));
     wait_until("the namenode knows", || !dev.run(&["fsck"]).status.success());
-    assert!(dev.run(&["put", "src", "/ds"]).ok().stderr.contains("already there may be lost"));
-    dev.run(&["rm", "/ds/bad"]).ok();
-    dev.run(&["put", "src", "/ds"]).ok();
+    dev.run(&["put", "src", "/ds"]).fails_with("no sound replica");
+    dev.run(&["put", "--overwrite", "src", "/ds"]).ok();
     assert_eq!(dev.run(&["cat", "/ds/bad"]).ok().text(), "soon to rot");
 }
 
