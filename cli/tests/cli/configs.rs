@@ -48,7 +48,8 @@ fn endless_files_and_durations_are_refused_and_the_largest_settings_work() {
     ] {
         let config = config_with(&dev, key, value);
         dev.run(&["put", "src", &format!("/{key}{value}"), config]).ok();
-        dev.run(&["epoch", &format!("/{key}{value}"), config]).ok();
+        let read = dev.run(&["epoch", &format!("/{key}{value}"), "--json", config]).ok().json();
+        assert_eq!(read["files"], 1, "{key} = {value}");
     }
 
     let config = Config::load(dev.path("cluster/client.toml")).unwrap();

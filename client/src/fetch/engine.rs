@@ -133,7 +133,8 @@ impl Engine {
 
     fn start_windows(&mut self) {
         loop {
-            let limit = self.next_window_bytes.min(self.max_window_bytes());
+            // However small the budget, one step at a time is fetched.
+            let limit = self.next_window_bytes.min(self.max_window_bytes()).max(1);
             while self.waiting_bytes < limit
                 && let Some(step) = self.lazy_steps.as_mut().and_then(Iterator::next)
             {
