@@ -18,7 +18,10 @@ use phdfs_common::{
     format::{BackupReader, BackupWriter},
     ids::{ClusterId, RequestId, random_u64},
     transport::{Credentials, Role, Stream, TransportError},
-    wire::{Refusal, namenode::Backup},
+    wire::{
+        Refusal,
+        namenode::{Backup, Check},
+    },
 };
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
@@ -53,6 +56,18 @@ impl Heading {
     }
 }
 
+/// A backup of a lost namespace would replace a good one just when that is needed.
+async fn check_namespace_is_whole(service: &Service) -> Result<()> {
+    let health = service.check(Check { dataset: None }).await?;
+    if health.lacks_files {
+        Err(Refusal::AwaitsRecovery)
+    } else if health.blocks == 0 && health.has_no_live_datanode {
+        Err(storage("it has no blocks, and no datanode is live to show that none was forgotten"))
+    } else {
+        Ok(())
+    }
+}
+
 /// Answers with each part in turn.
 pub(crate) async fn serve(
     service: &Service,
@@ -60,6 +75,9 @@ pub(crate) async fn serve(
     Backup { keep_ms }: Backup,
     mut stream: Stream,
 ) -> Result<(), TransportError> {
+    if let Err(refusal) = check_namespace_is_whole(service).await {
+        return stream.refuse(refusal).await;
+    }
     let span = Duration::from_millis(keep_ms);
     let keep = service.command(caller.name(), RequestId::random(), Action::KeepForBackup(span));
     let heading = Heading::encoded(service.cluster, Some(keep.now.after(span)));
@@ -129,7 +147,7 @@ fn copy_what_is_sound(from: &Path, to: &Path) -> io::Result<()> {
         let (original, copy) = (entry.path(), database.join(entry.file_name()));
         if has_extension(&original, "sst") {
             fs::hard_link(original, copy)?;
-        } else if original.is_file() {
+        } else if original.is_file() && entry.file_name() != wal::SyncMark::NAME {
             fs::copy(original, copy)?;
         }
     }

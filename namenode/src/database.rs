@@ -25,6 +25,7 @@ pub(crate) const KEY_SPACE_FORMAT: u32 = 1;
 
 pub(crate) struct Database {
     pub db: DB,
+    pub synced: wal::SyncMark,
     /// After the database, so that it is let go of last.
     pub _lock: File,
     /// Last, so that whoever waits for the namenode to stop finds its directory unlocked.
@@ -99,7 +100,12 @@ impl Database {
                 }
             })?;
         durable::sync_parent(&dir.join(DATABASE_DIR)).map_err(storage)?;
-        Ok(Self { db, _lock: lock, _running: None })
+        let synced = wal::SyncMark::open(&dir.join(DATABASE_DIR)).map_err(storage)?;
+        let (found, expected) = (db.latest_sequence_number(), synced.get());
+        if found < expected {
+            return Err(damaged(format_args!("its log ends at write {found} of {expected}")));
+        }
+        Ok(Self { db, synced, _lock: lock, _running: None })
     }
 
     /// Marks a new database as this member's, or checks that it is. Gives its origin: the backup
@@ -149,7 +155,9 @@ impl Database {
 
     /// Makes every write so far survive a power cut.
     pub fn sync(&self) -> Result<()> {
-        self.db.flush_wal(true).map_err(storage)
+        let number = self.db.latest_sequence_number();
+        self.db.flush_wal(true).map_err(storage)?;
+        self.synced.set(number).map_err(storage)
     }
 }
 

@@ -94,6 +94,7 @@ impl Service {
 
     /// A backup lacks the revocations that came after it. So a restored namenode lets no client in
     /// until the datanodes have had time to hand those back, and no user until one of them has.
+    /// An empty one, which may be of a new cluster, waits only for the first datanode.
     pub async fn await_lost_revocations(&self, caller: &Caller) -> Result<()> {
         if !matches!(caller.role(), Role::Admin | Role::User) {
             return Ok(());
@@ -102,13 +103,21 @@ impl Service {
         if self.has_heard_all() && has_matched() {
             return Ok(());
         }
-        if !self.read_little(|view| Ok(state::lineage(view)?.is_restored)).await? {
+        let lineage = self.read_little(|view| state::lineage(view)).await?;
+        if lineage.is_restored {
+            self.hear_all().await;
+        } else if lineage.number == 0 {
+            while !has_matched() && !self.has_heard_all() {
+                // Datanodes report only to the leader, and this sends the client there.
+                self.consensus.catch_up().await?;
+                sleep(POLL_EVERY).await;
+            }
+        } else {
             return Ok(());
         }
-        self.hear_all().await;
         if self.credentials.revocations().contains(caller.identity.key) {
             Err(Refusal::Revoked(caller.identity.name.clone()))
-        } else if caller.role() == Role::User && !has_matched() {
+        } else if caller.role() == Role::User && lineage.is_restored && !has_matched() {
             Err(Refusal::AwaitsRecovery)
         } else {
             Ok(())

@@ -12,11 +12,13 @@
 //! ```
 //!
 //! A crash tears only the end of a file. So a bad record is *damage* if a sound one follows it, or if
-//! flipping one of its bits makes it sound. Otherwise it is a *torn tail*.
+//! flipping one of its bits makes it sound. Otherwise it looks like a *torn tail*. So does a log that
+//! has lost its end, or had it overwritten, and the [`SyncMark`] tells those apart.
 
 use std::{
     fs::{self, File},
     io::{self, Read},
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
 };
 
@@ -35,6 +37,35 @@ pub(crate) struct BadRecord {
     pub offset: u64,
     /// Otherwise it is a torn tail.
     pub is_damage: bool,
+}
+
+/// The sequence number up to which the database is known to have been synced.
+///
+/// It is written after each sync and is not synced itself. A power cut may leave it behind the log,
+/// but never ahead, so a log that ends before it has lost acknowledged changes.
+pub(crate) struct SyncMark(File);
+
+impl SyncMark {
+    /// In RocksDB's directory. It holds the number and its CRC32C, little-endian.
+    pub const NAME: &str = "synced";
+
+    pub fn open(dir: &Path) -> io::Result<Self> {
+        let mut options = File::options();
+        options.read(true).write(true).create(true).open(dir.join(Self::NAME)).map(Self)
+    }
+
+    /// It is 0 if none was written, or if it is torn.
+    pub fn get(&self) -> u64 {
+        let (mut number, mut crc) = ([0; 8], [0; 4]);
+        let read = self.0.read_exact_at(&mut number, 0).and(self.0.read_exact_at(&mut crc, 8));
+        let is_sound = read.is_ok() && crc32c(&number) == u32::from_le_bytes(crc);
+        if is_sound { u64::from_le_bytes(number) } else { 0 }
+    }
+
+    pub fn set(&self, number: u64) -> io::Result<()> {
+        let number = number.to_le_bytes();
+        self.0.write_all_at(&[&number[..], &crc32c(&number).to_le_bytes()].concat(), 0)
+    }
 }
 
 /// The manifests in `dir`, and then its write-ahead logs from the oldest on.
@@ -123,7 +154,7 @@ fn is_one_bit_from_sound(bytes: &[u8]) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::{ops::Range, os::unix::fs::FileExt};
+    use std::ops::Range;
 
     use fastrand::Rng;
     use tempfile::TempDir;
@@ -197,7 +228,7 @@ mod tests {
     }
 
     #[test]
-    fn a_torn_tail_is_dropped_and_all_before_it_is_kept() {
+    fn a_torn_tail_is_dropped_unless_it_had_been_synced() {
         // The type 5 in the garbage is one that RocksDB would loop on.
         let fillings: [&[u8]; 3] = [&[], &[0; 5000], &[5; 3000]];
         for (row, kept_bytes) in [(5, 3), (5, 20), (5, 0), (1, 40_000)] {
@@ -206,6 +237,9 @@ mod tests {
                 let sound = fs::read(&log).unwrap();
                 fs::write(&log, [&sound[..spans[row].start + kept_bytes], filling].concat())
                     .unwrap();
+                let error = Database::open(dir.path(), 8 << 20).err().unwrap();
+                assert!(error.to_string().contains("is damaged"), "{error}");
+                SyncMark::open(log.parent().unwrap()).unwrap().set(row as u64).unwrap();
                 assert_eq!(rows(&dir), row, "{kept_bytes} bytes of row {row}");
             }
         }

@@ -113,9 +113,7 @@ async fn verify(cx: &Context, dataset: &str) -> Result<()> {
     at_risk.iter().try_for_each(|path| cx.out.text(format_args!("at risk: {path}")))?;
     lost.iter().try_for_each(|path| cx.out.text(format_args!("lost: {path}")))?;
     if !lost.is_empty() {
-        note(
-            "Note: store the lost files again or remove them, then `phdfs repile` their dataset. Until then the other files of their blocks are not copied.",
-        );
+        note("Note: store the lost files again or remove them, then `phdfs repile` their dataset.");
     }
     let verdict = if is_healthy { "Healthy" } else { "Not healthy" };
     let (read, bad) = (count(*replicas, "replica"), damaged_replicas.len());

@@ -75,7 +75,7 @@ pub enum Refusal {
     Regroup(String),
     #[error("{0} is not empty")]
     NotEmpty(String),
-    #[error("the namenodes were restored; run `phdfs admin recover` first")]
+    #[error("the namenodes were restored or emptied; run `phdfs admin recover` first")]
     AwaitsRecovery,
     #[error(
         "{0:?} cannot be a user's name: use up to 64 of a-z, 0-9, `.`, `_` and `-`, with a letter or digit first, and not `admin`, `none` or a node's name"

@@ -2,10 +2,11 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use clap::Subcommand;
 use phdfs_client::{Progress, Recovered};
+use phdfs_common::limits::MAX_DURATION;
 use serde_json::json;
 
 use crate::{
@@ -51,6 +52,7 @@ impl Action {
                 cx.out.text("Saved. Restore every namenode from it.")
             }
             Action::Backup { file, keep, namenode_config: None } => {
+                ensure!(keep <= MAX_DURATION, "--keep must be at most 100 years");
                 let bytes = cx.client().await?.backup(&file, keep).await?;
                 let (size, keep) = (ByteSize(bytes), humantime::format_duration(keep));
                 let text = format_args!("Saved {size}; its blocks are kept for {keep}");

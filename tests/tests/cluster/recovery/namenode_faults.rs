@@ -95,11 +95,16 @@ async fn a_wiped_namenode_is_neither_healthy_nor_ready_until_its_recovery_is_fin
     cluster.start_namenode(0).await;
     let health = client.check("/").await.unwrap();
     assert!(health.has_no_live_datanode && !health.is_healthy());
+    let backup = cluster.dir().join("backup");
+    let back_up = async || client.backup(&backup, Duration::ZERO).await;
+    assert!(back_up().await.unwrap_err().to_string().contains("no datanode is live"));
 
     let assert_awaits_recovery = async || {
         let health = client.check("/").await.unwrap();
         assert!(health.lacks_files && !health.is_healthy());
         assert!(client.status().await.unwrap().awaits_recovery);
+        assert!(back_up().await.unwrap_err().to_string().contains("phdfs admin recover"));
+        assert!(!backup.exists());
         assert!(get(namenode, "/ready").await.contains("phdfs admin recover"));
         assert!(!get(namenode, "/").await.contains("Healthy"));
     };
@@ -115,6 +120,7 @@ async fn a_wiped_namenode_is_neither_healthy_nor_ready_until_its_recovery_is_fin
     assert!(client.check("/").await.unwrap().is_healthy());
     assert!(!client.status().await.unwrap().awaits_recovery);
     assert_eq!(get(namenode, "/ready").await, "ready\n");
+    back_up().await.unwrap();
 }
 
 /// Passes UDP packets between `front` and `server`, and those to the server at a megabyte a second.

@@ -160,8 +160,11 @@ async fn neither_a_restore_nor_a_wipe_revives_what_was_revoked_since() {
     connect(&cluster, new_user(&cluster, "alice", "alice-3")).await.status().await.unwrap();
 
     cluster.stop_namenode(0).await;
+    cluster.stop_datanode(0).await;
     fs::remove_dir_all(&config.data_dir).unwrap();
-    cluster.start_all().await;
+    cluster.start_namenode(0).await;
+    let (made, ()) = tokio::join!(thief.create_dir("/stolen"), cluster.start_all());
+    assert_fails(made, DENIED, "revoked");
     wait_until("both are back", async || admin.revoked_certificates().await.unwrap().len() == 2)
         .await;
     assert_fails(thief.status().await, DENIED, "revoked");
