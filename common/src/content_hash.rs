@@ -3,7 +3,7 @@
 //! A CRC will not do, because it is linear. All files of one size that end in their own CRC32C, as
 //! every Zarr v3 chunk does, have the same CRC32C.
 
-use std::fmt;
+use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 
@@ -64,6 +64,17 @@ impl ContentHasher {
     /// The hash of the parts so far.
     pub fn finish(&self) -> ContentHash {
         ContentHash::truncated(self.0.finalize())
+    }
+}
+
+impl io::Write for ContentHasher {
+    fn write(&mut self, part: &[u8]) -> io::Result<usize> {
+        self.update(part);
+        Ok(part.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -35,6 +35,9 @@ pub struct Unpacking {
     /// The largest window of zstd, xz or LZMA, which takes as much memory [default: 512MiB]
     #[arg(long, value_name = "SIZE", help_heading = "Archives")]
     max_window: Option<ByteSize>,
+    /// The `tar -b` that wrote the tars. More zeros in a row count as a hole [default: 20]
+    #[arg(long, value_name = "N", help_heading = "Archives")]
+    blocking_factor: Option<u32>,
 }
 
 impl Unpacking {
@@ -62,6 +65,9 @@ impl Unpacking {
         }
         if let Some(size) = self.max_window {
             archive = archive.max_window_bytes(size.as_u64());
+        }
+        if let Some(blocks) = self.blocking_factor {
+            archive = archive.blocking_factor(blocks);
         }
         archive
     }

@@ -37,6 +37,10 @@ fn import_and_pack_take_an_encoding_and_limits() {
         with(&["--max-window=1GiB", "--max-unpacked=1MB", "--name-encoding=cp1252"]).ok();
     }
     assert_eq!(dev.run(&["cat", "/ds/café"]).ok().text(), "text\n");
+    run(Command::new("tar").args(["-b128", "-cf", "b.tar", "a.tzst"]).current_dir(dev.path("")))
+        .ok();
+    dev.run(&["import", "b.tar", "/ds"]).fails_with("--blocking-factor");
+    dev.run(&["import", "b.tar", "/ds", "--blocking-factor=128"]).ok();
 }
 
 #[test]

@@ -47,6 +47,7 @@ pub struct Archive {
     stream: Option<Box<dyn Read + Send>>,
     encoding: Option<NameEncoding>,
     window: Window,
+    blocking_factor: u32,
     expansion: Expansion,
     is_verified_first: bool,
 }
@@ -59,6 +60,7 @@ impl<P: AsRef<Path>> From<P> for Archive {
             stream: None,
             encoding: None,
             window,
+            blocking_factor: tar::USUAL_BLOCKING_FACTOR,
             expansion,
             is_verified_first: false,
         }
@@ -150,6 +152,12 @@ impl Archive {
         Self { window: Window(bytes), ..self }
     }
 
+    /// Sets the blocks of 512 bytes in a tar's record, as `tar -b` does, by default 20. A tar is
+    /// refused if it has more zeros in a row than padding to whole records explains.
+    pub fn blocking_factor(self, blocking_factor: u32) -> Self {
+        Self { blocking_factor, ..self }
+    }
+
     /// Has a compressed tar's file read to its end, and its checksums checked, before its first
     /// member is given.
     pub(super) fn verified_first(self, is_verified_first: bool) -> Self {
@@ -178,6 +186,7 @@ impl Archive {
             other => Ok(other.is_file().then(|| Self {
                 encoding: self.encoding,
                 window: self.window,
+                blocking_factor: self.blocking_factor,
                 expansion: self.expansion.restarted(),
                 ..Self::from(&self.name)
             })),
@@ -209,6 +218,9 @@ impl Archive {
         is_file: bool,
         visit: Visit,
     ) -> io::Result<()> {
+        if is_other_archive(head) {
+            return Err(unknown(head));
+        }
         let has_stub = !zip::starts(head);
         let (head, mut input) = peek(input, if has_stub { zip::MAX_STUB_BYTES } else { 0 })?;
         let first =
@@ -232,7 +244,7 @@ impl Archive {
         let (head, input) = peek(input, HEAD_BYTES)?;
         let Some(compression) = Compression::of(&head).filter(|_| !tar::starts(&head)) else {
             let input = expansion.counting(io::BufReader::with_capacity(1 << 20, input));
-            return tar::read(input, expansion, names, visit);
+            return tar::read(input, self.blocking_factor, expansion, names, visit);
         };
         let input = compression.decompress(input, self.window, expansion.clone())?;
         let (head, input) = peek(input, HEAD_BYTES).map_err(explain)?;
@@ -241,7 +253,9 @@ impl Archive {
                 "it is compressed, but what it holds is not a tar archive",
             ));
         }
-        tar::read(input, expansion, names, visit).map_err(|cause| match cause.kind() {
+        tar::read(input, self.blocking_factor, expansion, names, visit).map_err(|cause| match cause
+            .kind()
+        {
             io::ErrorKind::InvalidData => io::Error::other(DamagedStream(cause)),
             _ => cause,
         })
@@ -277,8 +291,8 @@ impl Archive {
     }
 }
 
-/// Damage to a compressed tar. A compressor's checksum comes after the bytes that it covers, so any
-/// member before it may have been given with wrong contents.
+/// Damage to a tar that shows only after the bytes that it has spoilt: a compressor's checksum that
+/// fails, or a run of zeros. Any member before it may have been given with wrong contents.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
 struct DamagedStream(io::Error);
@@ -293,6 +307,13 @@ fn peek<R: Read>(mut input: R, bytes: u64) -> io::Result<(Vec<u8>, impl Read + u
     let mut head = Vec::new();
     (&mut input).take(bytes).read_to_end(&mut head)?;
     Ok((head.clone(), Cursor::new(head).chain(input)))
+}
+
+/// Whether `head` is that of a 7z, RAR, cpio, ar or cabinet file, which may hold a zip as it is.
+fn is_other_archive(head: &[u8]) -> bool {
+    let signatures: [&[u8]; 6] =
+        [b"7z\xbc\xaf", b"Rar!", b"07070", b"\xc7\x71", b"!<arch>", b"MSCF"];
+    signatures.iter().any(|signature| head.starts_with(signature))
 }
 
 fn unknown(head: &[u8]) -> io::Error {

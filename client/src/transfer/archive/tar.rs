@@ -2,6 +2,7 @@
 //!
 //! The `tar` crate takes the end of its input for the end of the archive. Here an archive is whole
 //! only if its last member is followed by the two blocks of zeros that every writer ends with.
+//! More zeros than fill up its last record are a hole, as a download that stopped leaves one.
 
 use std::{
     cell::{Cell, RefCell},
@@ -12,7 +13,7 @@ use phdfs_common::{clock::Timestamp, limits::MAX_FILE_BYTES, wire::Attributes};
 use tar::{Entry, EntryType, Header};
 
 use super::{
-    Kind, Member, Visit,
+    DamagedStream, Kind, Member, Visit, discredits_members,
     expansion::{Expansion, is_past_limit, past_limit},
     explain,
     names::TarNames,
@@ -30,6 +31,8 @@ const USUAL_HEADER_BYTES: u64 = 4096;
 const MAX_NAME_BYTES: usize = 64 << 10;
 /// About 86,000 parts. The time that the crate takes to read them grows with their square.
 const MAX_GNU_SPARSE_MAP_BYTES: u64 = 2 << 20;
+/// The blocks in a record, as nearly all writers have it.
+pub(super) const USUAL_BLOCKING_FACTOR: u32 = 20;
 const NANOS: i64 = 1_000_000_000;
 
 pub(super) fn starts(head: &[u8]) -> bool {
@@ -79,6 +82,7 @@ impl<R: Read> Read for Gauged<'_, R> {
 
 pub(super) fn read(
     input: impl Read,
+    blocking_factor: u32,
     expansion: &Expansion,
     names: &mut TarNames,
     visit: Visit,
@@ -90,7 +94,10 @@ pub(super) fn read(
     }
     let gauge = Gauge::default();
     let input = Gauged(input, &gauge, expansion);
-    read_members(input, &gauge, expansion, names, visit).map_err(|cause| {
+    read_members(input, blocking_factor, &gauge, expansion, names, visit).map_err(|cause| {
+        if discredits_members(&cause) {
+            return cause;
+        }
         let is_cut = gauge.has_ended.get() && !is_past_limit(&cause);
         explain(if is_cut { io::ErrorKind::UnexpectedEof.into() } else { cause })
     })
@@ -98,6 +105,7 @@ pub(super) fn read(
 
 fn read_members(
     input: impl Read,
+    blocking_factor: u32,
     gauge: &Gauge,
     expansion: &Expansion,
     names: &mut TarNames,
@@ -109,7 +117,7 @@ fn read_members(
     let (mut global_mtime, mut starts_next_tar, mut name_before) = (None, false, Vec::new());
     for entry in archive.entries()? {
         let mut entry = entry?;
-        if follows_end_marker(&gauge.headers.borrow())? {
+        if starts_with_end_marker(&gauge.headers.borrow(), blocking_factor)? {
             (global_mtime, starts_next_tar) = (None, true);
         }
         if entry.header().entry_type() == EntryType::XGlobalHeader {
@@ -168,15 +176,19 @@ fn read_members(
     if gauge.position.get().saturating_sub(gauge.contents_end.get()) < 2 * BLOCK_BYTES {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
-    Ok(())
+    starts_with_end_marker(&gauge.headers.borrow(), blocking_factor).map(drop)
 }
 
-/// Whether a member's `headers` start with the blocks of zeros that end the tar before.
-fn follows_end_marker(headers: &[u8]) -> io::Result<bool> {
-    let blocks = headers.chunks(BLOCK_BYTES as usize).take(2);
+/// Whether the `bytes` after a member's contents start with the blocks of zeros that end a tar.
+fn starts_with_end_marker(bytes: &[u8], blocking_factor: u32) -> io::Result<bool> {
+    let blocks = bytes.chunks(BLOCK_BYTES as usize);
     match blocks.take_while(|block| block.iter().all(|&byte| byte == 0)).count() {
         1 => Err(io::Error::other("a member's header has been wiped")),
-        zeros => Ok(zeros == 2),
+        zeros if zeros < 2 + blocking_factor as usize => Ok(zeros > 0),
+        zeros => Err(io::Error::other(DamagedStream(io::Error::other(format!(
+            "it has {zeros} blocks of zeros in a row, as a download that never finished does; run \
+             this again on a sound copy, or if `tar -b N` wrote it, give --blocking-factor N"
+        ))))),
     }
 }
 

@@ -112,3 +112,16 @@ async fn what_cannot_be_read_at_all_is_refused_before_a_dataset_is_made() {
         assert_eq!(desk.client.stat("/ds").await.unwrap_err().kind(), ErrorKind::NotFound);
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn nothing_is_kept_of_a_tar_with_a_hole_or_a_tail_of_zeros() {
+    let desk = Desk::new().await;
+    (10..30).for_each(|n| desk.write(&format!("src/{n}"), contents(n, 3584)));
+    desk.sh("tar -C src --sort=name -cf tail $(seq 10 29); cp tail hole
+             truncate -s 18000 tail; truncate -r hole tail
+             dd if=/dev/zero of=hole bs=4096 seek=3 count=4 conv=notrunc");
+    for name in ["tail", "hole"] {
+        assert!(complaints(&desk, name, "/ds").await.contains("blocks of zeros"), "{name}");
+        assert!(desk.stored("/ds").await.is_empty(), "{name}");
+    }
+}

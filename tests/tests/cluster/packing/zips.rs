@@ -66,12 +66,15 @@ async fn a_zip_whose_index_does_not_cover_the_file_is_refused() {
              cat a.zip b.zip > twins; zip -q a.zip b; cat a.zip b.zip > joined
              cat stub joined > stub-joined; head -c -30 joined > joined-cut
              tar -cf b.tar b; cat a.zip b.tar > with-tar; cat stub a.zip stub > wrapped
+             { cat a.zip; echo 'Rar!'; } > with-rar; { echo 070701; cat a.zip; } > in-cpio
              head -c 150000 /dev/urandom > c; zip -q -s 64k split.zip c a
              cat split.z01 split.z02 split.zip > parts");
     desk.python(
         "a = open('a.zip', 'rb').read(); write('miscounted', a[:-14], b'\\1\\0\\1\\0', a[-10:])",
     );
-    let joined = ["twins", "joined", "stub-joined", "joined-cut", "with-tar", "wrapped"];
+    let joined =
+        ["twins", "joined", "stub-joined", "joined-cut", "with-tar", "with-rar", "wrapped"];
+    assert!(desk.refusal("in-cpio").await.contains("not a zip or a tar"));
     for name in joined.into_iter().chain(["split.z01", "split.zip", "parts", "miscounted"]) {
         let message = desk.refusal(name).await;
         assert!(message.contains(name) && message.contains("truncated"), "{message}");
@@ -107,4 +110,24 @@ async fn joined_tars_clash_as_separate_ones_do() {
     assert_failures(&desk.import(&["joined"], "/last", overwriting()).await, &[]);
     assert_eq!(desk.listing("/last").await, "0.cls=2 same=s");
     assert!(desk.refusal("wiped").await.contains("header has been wiped"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_zips_index_is_checked_against_its_members() {
+    let desk = Desk::new().await;
+    desk.python(
+        r"sealed = lambda data: data + struct.pack('<I', zlib.crc32(data))
+write_zip('a.zip', [Member(b'dog1'), Member(b'emptied'), Member(b'unlisted'), Member(b'twice', sealed(b'a')),
+                    Member(b'twice', sealed(b'b')), Member(b'z')])
+members, *index = open('a.zip', 'rb').read().split(b'PK\1\2')
+index[0] = index[0].replace(b'dog1', b'dog3')
+index[1] = index[1][:12] + bytes(4) + index[1][16:20] + bytes(4) + index[1][24:]
+size = 4 + len(index.pop(2))
+a = b'PK\1\2'.join([members, *index])
+write('a.zip', a[:-14], struct.pack('<HHI', 5, 5, struct.unpack('<I', a[-10:-6])[0] - size), a[-6:])",
+    );
+    let report = desk.import(&["a.zip"], "/ds", options()).await;
+    assert_failures(&report, &["another name", "unlisted", "another checksum", "a later member"]);
+    let stored = desk.stored("/ds").await;
+    assert!(stored.keys().eq(["twice", "z"]) && stored["twice"][0] == b'b');
 }

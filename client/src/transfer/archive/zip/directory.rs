@@ -17,7 +17,7 @@ use rawzip::{
 };
 
 use super::{
-    super::{HEAD_BYTES, decompress::Compression, tar},
+    super::{HEAD_BYTES, decompress::Compression, is_other_archive, tar},
     LocalHeader, WRAP,
 };
 use crate::error::Excerpt;
@@ -31,6 +31,8 @@ const DOS_DIR: u32 = 0x10;
 pub(super) struct Entry {
     /// Cut short once it is too long to be a path.
     pub name: Vec<u8>,
+    /// Of the name as the local header has it too.
+    pub raw_name_crc: u32,
     pub is_name_utf8: bool,
     /// Windows writes names in the machine's code page, and may separate them with `\`.
     pub is_from_windows: bool,
@@ -119,7 +121,8 @@ fn check_nothing_follows(file: &File, end: u64, first: u64) -> io::Result<()> {
     };
     let head = &rest[at..rest.len().min(at + HEAD_BYTES as usize)];
     let has_stub = first > super::MARKER_BYTES;
-    if has_stub || head.starts_with(b"PK") || tar::starts(head) || Compression::of(head).is_some() {
+    let is_archive = head.starts_with(b"PK") || tar::starts(head) || is_other_archive(head);
+    if has_stub || is_archive || Compression::of(head).is_some() {
         return Err(io::Error::other(
             "a zip is only a part of it, so it is truncated, or several archives joined, or of \
              another format; give each archive whole and on its own",
@@ -180,7 +183,7 @@ fn unwrap_offsets(file: &File, entries: &mut [Entry], first: u64, end: u64) -> i
 
 impl Entry {
     /// Where it would end if its local header had no name and no extra fields.
-    fn least_end(&self) -> u64 {
+    pub fn least_end(&self) -> u64 {
         self.offset.saturating_add(LocalHeader::BYTES as u64).saturating_add(self.compressed_size)
     }
 }
@@ -200,6 +203,7 @@ fn describe(record: &ZipFileHeaderRecord, start: u64) -> Entry {
     let size = record.uncompressed_size_hint();
     Entry {
         name: name[..name.len().min(MAX_PATH_BYTES + 1)].to_owned(),
+        raw_name_crc: rawzip::crc32(raw_name),
         is_name_utf8: says_utf8 && str::from_utf8(name).is_ok(),
         is_from_windows,
         is_dir: is_marked_dir && size == 0,

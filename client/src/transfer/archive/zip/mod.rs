@@ -4,6 +4,7 @@
 //! member stands alone, with a checksum of its own, so one that is bad does not stop the others.
 
 mod directory;
+mod local_header;
 
 use std::{
     collections::HashMap,
@@ -13,11 +14,15 @@ use std::{
 
 use liblzma::{bufread::XzDecoder, stream::Stream};
 use phdfs_common::{
+    content_hash::{ContentHash, ContentHasher},
     limits::{MAX_FILE_BYTES, MAX_PATH_BYTES},
     wire::Attributes,
 };
 
-use self::directory::Entry;
+use self::{
+    directory::Entry,
+    local_header::{LocalHeader, unlisted_after},
+};
 use super::{
     Archive, Kind, Member, Visit,
     decompress::{Compression, Window},
@@ -43,44 +48,6 @@ const ZSTD: u16 = 93;
 const XZ: u16 = 95;
 /// The flag of an LZMA member whose data ends with a marker.
 const HAS_END_MARKER: u16 = 1 << 1;
-
-/// The fixed part of the header that comes before each member's data.
-struct LocalHeader([u8; Self::BYTES]);
-
-impl LocalHeader {
-    const BYTES: usize = 30;
-    const SIGNATURE: &[u8] = b"PK\x03\x04";
-
-    fn read(mut input: impl Read) -> io::Result<Self> {
-        let mut header = Self([0; Self::BYTES]);
-        input.read_exact(&mut header.0)?;
-        match header.0.starts_with(Self::SIGNATURE) {
-            true => Ok(header),
-            false => Err(io::Error::other("its header is not where the index says")),
-        }
-    }
-
-    fn field(&self, at: usize) -> usize {
-        u16::from_le_bytes([self.0[at], self.0[at + 1]]).into()
-    }
-
-    fn name_len(&self) -> usize {
-        self.field(26)
-    }
-
-    fn extra_len(&self) -> usize {
-        self.field(28)
-    }
-
-    /// Whether `bytes` start with a header. A program that unpacks zips holds the signature too.
-    fn is_plausible(bytes: &[u8]) -> bool {
-        Self::read(bytes).is_ok_and(|header| {
-            let (version, method) = (header.0[4], header.field(8));
-            let name = bytes.get(Self::BYTES..Self::BYTES + header.name_len()).unwrap_or_default();
-            version < 100 && method < 100 && !name.is_empty() && !name.contains(&0)
-        })
-    }
-}
 
 /// Whether `head` is that of a zip with nothing in front, which may be empty.
 pub(super) fn starts(head: &[u8]) -> bool {
@@ -109,8 +76,13 @@ pub(super) fn read(file: &File, first: u64, archive: &Archive, visit: Visit) -> 
         Ok(if entry.is_from_windows { name.replace('\\', "/") } else { name })
     };
     let names: Vec<Result<String, String>> = entries.iter().map(name_of).collect();
-    let replaced = replaced_members(&entries, &names);
+    let replaced = replaced_members(&entries, &names, |entry| hash(file, entry, archive.window));
     for ((entry, name), is_replaced) in entries.iter().zip(names).zip(replaced) {
+        if let Some(raw) = unlisted_after(file, entry) {
+            let kind = Kind::Unusable("it is in the archive, but not in its index".into());
+            let member = Member::new(&raw, encoding.decode(&raw), kind, entry.attributes);
+            visit(member, &mut io::empty())?;
+        }
         let ends_as_dir = name.as_ref().is_ok_and(|name| name.ends_with('/'));
         let is_dir = ends_as_dir || entry.is_dir;
         let mode = match entry.attributes.mode {
@@ -177,16 +149,29 @@ fn implied_encoding(entries: &[Entry]) -> io::Result<NameEncoding> {
 }
 
 /// For each member, whether the last one of its path has other contents.
-fn replaced_members(entries: &[Entry], names: &[Result<String, String>]) -> Vec<bool> {
-    let mut last = HashMap::with_capacity(entries.len());
+fn replaced_members(
+    entries: &[Entry],
+    names: &[Result<String, String>],
+    hash: impl Fn(&Entry) -> Option<ContentHash>,
+) -> Vec<bool> {
+    let mut lasts = HashMap::with_capacity(entries.len());
     let mut replaced = vec![false; entries.len()];
     for (index, (entry, name)) in entries.iter().zip(names).enumerate().rev() {
-        if let Ok(name) = name {
-            let contents = (entry.size, entry.crc);
-            replaced[index] = *last.entry(super::plain_path(name)).or_insert(contents) != contents;
-        }
+        let Ok(name) = name else { continue };
+        let last: &Entry = lasts.entry(super::plain_path(name)).or_insert(entry);
+        replaced[index] = last.offset != entry.offset
+            && ((last.size, last.crc) != (entry.size, entry.crc) || hash(last) != hash(entry));
     }
     replaced
+}
+
+/// The hash of as many bytes as a member says it has, if they can be read.
+fn hash(file: &File, entry: &Entry, window: Window) -> Option<ContentHash> {
+    let contents =
+        Contents::open(file, entry, window).ok().filter(|_| entry.size <= MAX_FILE_BYTES)?;
+    let mut hasher = ContentHasher::default();
+    io::copy(&mut contents.take(entry.size), &mut hasher).ok()?;
+    Some(hasher.finish())
 }
 
 /// Hands a file's contents to `give`. If they run past a size that has wrapped around, it measures
@@ -239,8 +224,7 @@ impl<'a> Contents<'a> {
         let capacity = BUFFER_BYTES.min(entry.end - entry.offset) as usize;
         let range = directory::range(file, entry.offset..entry.end);
         let mut input = BufReader::with_capacity(capacity, range);
-        let header = LocalHeader::read(&mut input)?;
-        input.read_exact(&mut vec![0; header.name_len() + header.extra_len()])?;
+        LocalHeader::skip(&mut input, entry)?;
         let data = input.take(entry.compressed_size);
         let decoder: Box<dyn Read> = match entry.method {
             // Some writers give an empty file a method, and no data at all.
