@@ -1,6 +1,10 @@
 //! Files that differ are told apart, even when their sizes, mtimes and checksums agree.
 
-use std::{fs, process::Command};
+use std::{
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    process::Command,
+};
 
 use phdfs_client::{Config, ErrorKind, WriteOptions, blocking::Client};
 use rustix::process::Signal;
@@ -53,6 +57,10 @@ fn get_refuses_a_twin_and_overwrite_replaces_it() {
     assert_eq!(refused.fails_with("exists with other contents").json()["failed"], 2);
     assert_eq!(dev.run(&["get", "/ds", "new", "--overwrite", "--json"]).ok().json()["files"], 2);
     assert_same_tree(&dev.path("old"), &dev.path("new"));
+    fs::set_permissions(dev.path("new/small"), Permissions::from_mode(0o666)).unwrap();
+    dev.run(&["get", "/ds", "new", "--overwrite"]).ok();
+    let mode = |path| dev.path(path).metadata().unwrap().permissions();
+    assert_eq!(mode("new/small"), mode("old/small"));
 }
 
 #[test]
@@ -79,6 +87,10 @@ fn packed_twins_are_other_copies() {
     dev.run(&["stage", "file://new.packed", "staged", "--overwrite"]).ok();
     let data = |copy: &str| fs::read(dev.path(copy).join("phdfs.data")).unwrap();
     assert!(data("staged") == data("new.packed"));
+
+    dev.run(&["pack", "old", "folder.packed"]).ok();
+    change_unnoticeably(&dev.path("old/small"));
+    dev.run(&["pack", "old", "folder.packed"]).fails_with("already holds");
 }
 
 #[test]

@@ -7,7 +7,10 @@ use std::{
     fs::{self, File},
     io,
     ops::Range,
-    os::{fd::AsRawFd, unix::fs::FileExt},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{FileExt, MetadataExt},
+    },
     path::{Path, PathBuf},
 };
 
@@ -55,8 +58,9 @@ async fn on_thread<T: Send + 'static>(
     spawn_blocking(move || (work(), turn).0).await.map_err(Failure::unreachable)?
 }
 
+/// The mtime, and then the ctime, which shows a change that has kept the mtime.
 fn tag(metadata: &fs::Metadata) -> String {
-    attributes(metadata).mtime.0.to_string()
+    format!("{} {}.{}", attributes(metadata).mtime.0, metadata.ctime(), metadata.ctime_nsec())
 }
 
 fn list(root: PathBuf) -> Result<Contents, Failure> {
@@ -95,7 +99,9 @@ fn list(root: PathBuf) -> Result<Contents, Failure> {
 
 fn read(root: &Path, object: &Object, span: Range<u64>) -> Result<Bytes, Failure> {
     let is_listed = |now: fs::Metadata| {
-        let is_same = now.is_file() && now.len() == object.size && tag(&now) == object.tag;
+        // A `chmod` or a new hard link moves the ctime too, and must not stop a running job.
+        let has_same_mtime = tag(&now).split(' ').next() == object.tag.split(' ').next();
+        let is_same = now.is_file() && now.len() == object.size && has_same_mtime;
         is_same.then_some(()).ok_or_else(Failure::changed)
     };
     let path = root.join(object.path.as_str());

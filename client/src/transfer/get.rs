@@ -103,6 +103,14 @@ impl Target {
         free.into_iter().for_each(|file: u32| needed[file as usize] = true);
         for (file, is_same) in self.compare(taken) {
             match is_same {
+                Ok(true) if self.options.overwrite => {
+                    let (local, attributes) =
+                        (self.local_file(file), manifest.file(file).attributes);
+                    match File::open(&local).and_then(|own| restore_attributes(&own, attributes)) {
+                        Ok(()) => report.already_there += 1,
+                        Err(cause) => report.failures.push(Error::local(local, cause)),
+                    }
+                }
                 Ok(true) => report.already_there += 1,
                 Ok(false) if self.options.overwrite => needed[file] = true,
                 Ok(false) => report.failures.push(Error::local(self.local_file(file), differs())),

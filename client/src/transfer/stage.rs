@@ -14,6 +14,7 @@ use std::{
 
 use bytes::Bytes;
 use phdfs_common::{
+    ids::DatasetId,
     path::StorePath,
     wire::{Piece, Version},
 };
@@ -240,20 +241,26 @@ impl Job {
             Shelf::new(index, reserve(folder.open_data()?, self.label.data_bytes)?)
         };
         let shelf = prepare().map_err(|cause| folder.failed(cause))?;
-        let report = Report { warnings: self.warnings.clone(), ..self.fill(folder, &shelf)? };
+        // What 0.1.0 packed has neither hashes nor piles of its own to tell it from other contents.
+        let is_packed = self.label.version.dataset == DatasetId(0);
+        let refetches = is_packed
+            && (0..manifest.len()).any(|file| manifest.hash(file).is_none())
+            && !options.trusts_copy();
+        let report =
+            Report { warnings: self.warnings.clone(), ..self.fill(folder, &shelf, refetches)? };
         self.label.is_complete = true;
         let finished = shelf.file.sync_all().and_then(|()| folder.write_label(&self.label));
         finished.map_err(|cause| folder.failed(cause))?;
         Ok(Staged { version: self.label.version.number, report })
     }
 
-    /// Fetches and writes the pieces that the shelf lacks.
-    fn fill(&self, folder: &Folder, shelf: &Shelf) -> Result<Report> {
+    /// Fetches and writes the pieces that the shelf lacks, or with `refetches` all.
+    fn fill(&self, folder: &Folder, shelf: &Shelf, refetches: bool) -> Result<Report> {
         self.progress.found(self.label.files, self.label.data_bytes);
         let (mut report, mut last_file, mut is_lacking) = (Report::default(), None, Vec::new());
         for Place { file, piece, offset } in self.places() {
             self.check_stop()?;
-            let is_there = offset < shelf.len() && shelf.has(&piece);
+            let is_there = !refetches && offset < shelf.len() && shelf.has(&piece);
             is_lacking.push(!is_there);
             if is_there {
                 self.progress.done(0, shelved_len(&piece));

@@ -264,6 +264,22 @@ async fn a_reload_is_one_new_version_and_an_open_dataset_gets_its_own_bytes_or_a
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_reload_notices_a_change_that_has_kept_size_and_mtime() {
+    let cluster = Cluster::start(1).await;
+    let client = cluster.client().await;
+    let file = view(&cluster, &client, &Files::from([("a".into(), b"old".into())]), 1 << 30)
+        .await
+        .join("a");
+    slot_in(&client, SlotState::Loaded).await;
+    let mtime = file.metadata().unwrap().modified().unwrap();
+    fs::write(&file, "new").unwrap();
+    fs::File::open(&file).unwrap().set_modified(mtime).unwrap();
+    client.reload_slot("ds").await.unwrap();
+    slot_in(&client, SlotState::Loaded).await;
+    assert_eq!(client.read("/ds/a").await.unwrap(), "new");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_source_that_is_away_or_changes_while_loading_gives_a_state_and_loading_goes_on() {
     let cluster = Cluster::start(1).await;
     let client = Client::connect(cluster.config().timeout(Duration::from_secs(5))).await.unwrap();

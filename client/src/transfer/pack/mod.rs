@@ -87,14 +87,12 @@ fn text_digest(text: &str) -> u64 {
     crc32c(text.as_bytes()).into()
 }
 
-/// Adds a file's size and time to `digest`, unless they say nothing of its contents.
+/// Adds a file's size and times to `digest`, unless they say nothing of its contents. Tools set the
+/// modification time as they like, but none can set the change time.
 fn with_file(digest: u64, file: &Path) -> Option<u64> {
     let file = fs::metadata(file).ok().filter(fs::Metadata::is_file)?;
-    Some(
-        [file.len(), file.mtime() as u64, file.mtime_nsec() as u64]
-            .into_iter()
-            .fold(digest, derive),
-    )
+    let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
+    Some(times.into_iter().map(i64::cast_unsigned).fold(derive(digest, file.len()), derive))
 }
 
 impl Job {
