@@ -32,6 +32,11 @@ pub async fn matches(client: &Client, pattern: &str) -> Result<Vec<String>> {
     Ok(paths)
 }
 
+/// Whether `pattern` has `**` or a range such as `{0..9}`, so that [`matches()`] may miss some paths.
+pub fn may_match_more(pattern: &str) -> bool {
+    pattern.contains("**") || pattern.split_once('{').is_some_and(|(_, rest)| rest.contains(".."))
+}
+
 fn if_found<T>(outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotDirectory) => {

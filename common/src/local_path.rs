@@ -40,12 +40,23 @@ fn resolve_from(
     let refuse = |why: String| io::Error::new(InvalidInput, why);
     let Some(text) = typed.to_str() else { return Ok(dir.join(typed)) };
     let text = match split_url(text) {
-        Some((scheme, path)) if scheme.eq_ignore_ascii_case("file") => path,
+        Some((scheme, path)) if scheme.eq_ignore_ascii_case("file") => {
+            path.strip_prefix("localhost").filter(|path| path.starts_with('/')).unwrap_or(path)
+        }
         Some(_) => return Err(refuse("it is a URL, and this takes a path on this machine".into())),
         None => text,
     };
     if dir.join(text).exists() {
         return Ok(dir.join(text));
+    }
+    // As `scp` takes it, and as Python's `Path` leaves a URL.
+    if let Some((first, _)) = text.split_once('/')
+        && first.ends_with(':')
+        && !dir.join(first).exists()
+    {
+        return Err(refuse(
+            "it names a URL or a host, and this takes a path on this machine".into(),
+        ));
     }
     let text = expand_variables(text).map_err(refuse)?;
     let home = || env::home_dir()?.into_os_string().into_string().ok();
@@ -72,11 +83,14 @@ mod tests {
             assert_eq!(in_config(dir, typed).unwrap(), home.join("cache"), "{typed}");
         }
         assert_eq!(in_config(dir, "./~/a~b").unwrap(), dir.join("~/a~b"));
+        assert_eq!(in_config(dir, "file://localhost/a").unwrap(), Path::new("/a"));
         assert_eq!(resolve("a$b".as_ref()).unwrap(), Path::new("a$b"));
         for (typed, why) in [
             ("/scratch/$PHDFS_UNSET/cache", "PHDFS_UNSET is not set"),
             ("~somebody/cache", "home directory"),
             ("s3://bucket/cache", "URL"),
+            ("s3:/bucket/cache", "URL"),
+            ("host:/cache", "host"),
         ] {
             assert!(in_config(dir, typed).unwrap_err().contains(why), "{typed}");
         }

@@ -90,6 +90,10 @@ impl Rm {
             match removed {
                 Err(error) if error.kind() == ErrorKind::NotFound => {
                     match &wildcards::matches(&client, path).await?[..] {
+                        [] if wildcards::may_match_more(path) => {
+                            cx.out
+                                .fail(format_args!("{error}, and `rm` does not expand wildcards"));
+                        }
                         [] if self.force => {}
                         [] => cx.out.fail(error),
                         matches @ [first, ..] => cx.out.fail(format_args!(

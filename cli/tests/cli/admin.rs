@@ -70,6 +70,10 @@ fn an_admin_replaces_their_own_certificate() {
     dev.run(&issue).ok();
     dev.run(&issue).fails_with("never overwritten");
     dev.run(&["admin", "certificate", "revoke", old]).fails_with("their own certificate");
+    let both =
+        [old, "cluster/new/certificate.pem"].map(|pem| std::fs::read(dev.path(pem)).unwrap());
+    write_tree(&dev.path(""), [("both.pem", both.concat())]);
+    dev.run(&["admin", "certificate", "revoke", "both.pem"]).fails_with("several certificates");
 
     let config = std::fs::read_to_string(dev.path("cluster/client.toml")).unwrap();
     write_tree(&dev.path("cluster"), [("new.toml", config.replace("tls/", "new/"))]);

@@ -148,7 +148,8 @@ fn a_trailing_slash_deletes_only_a_directory() {
 fn rm_does_not_pass_over_a_wildcard_that_matches() {
     let dev = pets(1);
     let before = paths(&dev, "/");
-    for pattern in ["/pets/*.txt", "/pets/*/[12]", "/pe?s/cat/big/2", "/pets/{cat,emu}"] {
+    let globs = ["/pets/*.txt", "/pets/*/[12]", "/pe?s/cat/big/2", "/pets/{cat,emu}"];
+    for pattern in globs.into_iter().chain(["/pets/**/cat.txt", "/pets/cat/{0..2}"]) {
         dev.run(&["rm", "-rf", pattern]).fails_with("does not expand wildcards");
     }
     dev.run(&["rm", "-f", "/pets/*.png", "/pets/take[1].wav", "/pets/cat.txt/*", "/none/*"]).ok();

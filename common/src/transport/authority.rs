@@ -14,7 +14,9 @@ use rustls::pki_types::{CertificateDer, pem::PemObject};
 use x509_parser::parse_x509_certificate;
 
 use super::{
-    CredentialsError, Identity, Role, TlsFiles, certificate::is_signed_by, credentials::file_error,
+    CredentialsError, Identity, Role, TlsFiles,
+    certificate::is_signed_by,
+    credentials::{file_error, read_pem},
 };
 use crate::{durable, ids::ClusterId};
 
@@ -73,7 +75,7 @@ impl CertificateAuthority {
     /// Replaces a certificate that this authority made, expired or not, with one for the same
     /// holder and key that lasts `days` from now. Gives the holder.
     pub fn renew(&self, path: &Path, days: u32) -> Result<Identity, CredentialsError> {
-        let old = CertificateDer::from_pem_file(path).map_err(file_error(path))?;
+        let old = read_pem::<CertificateDer>(path)?;
         let own = CertificateDer::from_pem_slice(self.certificate_pem.as_bytes());
         let (_, parsed) = parse_x509_certificate(&old).map_err(file_error(path))?;
         let (signed, signature) = (parsed.tbs_certificate.as_ref(), &parsed.signature_value.data);

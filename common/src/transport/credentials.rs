@@ -104,8 +104,13 @@ impl Identity {
 
     /// The holder of the certificate in the PEM file at `path`. Its signature is not checked.
     pub fn read(path: &Path) -> Result<Self, CredentialsError> {
-        let certificate = read_pem::<CertificateDer>(path)?;
-        Self::of(&certificate).ok_or(NOT_OURS).map_err(file_error(path))
+        let text = config::read_small_file(path).map_err(file_error(path))?;
+        let holder = match &Vec::from_iter(CertificateDer::pem_slice_iter(text.as_bytes()))[..] {
+            [Ok(certificate)] => Self::of(certificate).ok_or(NOT_OURS),
+            [_, _, ..] => Err("it holds several certificates; give one at a time"),
+            _ => Err(NOT_OURS),
+        };
+        holder.map_err(file_error(path))
     }
 
     /// Who is at the other end of a connection.

@@ -42,6 +42,7 @@ use axum_server::{
 use call::Call;
 use exception::{Exception, Result};
 use phdfs_client::Client;
+use phdfs_common::config::read_small_file;
 use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -123,7 +124,8 @@ impl Gateway {
         certificate: &Path,
         key: &Path,
     ) -> Result<Self, GatewayError> {
-        let tls = RustlsConfig::from_pem_file(certificate, key).await;
+        let read = |path| read_small_file(path).map(String::into_bytes);
+        let tls = async { RustlsConfig::from_pem(read(certificate)?, read(key)?).await }.await;
         let tls = tls.map_err(|cause| GatewayError::Tls(certificate.into(), key.into(), cause))?;
         // Over HTTP/2, an answer that comes before the upload's end is a stream error to curl.
         let mut tls = (*tls.get_inner()).clone();
