@@ -17,7 +17,7 @@ pub mod local_path;
 pub mod monitor;
 pub mod path;
 pub mod read_ahead;
-pub mod shelf;
+pub mod slot_store;
 mod socket;
 pub mod transport;
 pub mod wire;

@@ -87,7 +87,7 @@ fn is_sound(bytes: &[u8]) -> bool {
     block.directory().is_ok_and(|directory| {
         directory.piles.iter().all(|pile| {
             let decodes = block.names(pile).is_ok() & block.entries(pile).is_ok();
-            let is_flawless = pile.shape.flaws(&block.pile(pile).unwrap()).is_empty();
+            let is_flawless = pile.shape.corruptions(&block.pile(pile).unwrap()).is_empty();
             assert!(decodes || !is_flawless);
             is_flawless
         })

@@ -10,7 +10,7 @@ use std::{
 
 use phdfs_common::{
     monitor::HttpServer,
-    shelf::Shelf,
+    slot_store::SlotStore,
     transport::{Credentials, CredentialsError, Dialer, Listener, RevocationFile, Role},
     wire::Peer,
 };
@@ -21,9 +21,11 @@ use tokio_util::{
 };
 
 use crate::{
-    Config, gate::Gate, heartbeat::Reporter, monitor::Vitals, namenodes, orders::Orders,
-    read::Reader, receive::Receiver, scrub::Scrubber, service::Service, shelf::DiskShelf,
-    store::Store,
+    Config,
+    maintain::{heartbeat::Reporter, namenodes, orders::Orders, scrub::Scrubber},
+    monitor::Vitals,
+    serve::{Service, gate::Gate, read::Reader, receive::Receiver},
+    store::{Store, slots::DiskSlotStore},
 };
 
 /// Why a datanode could not start.
@@ -48,7 +50,7 @@ pub enum StartError {
 pub struct Datanode {
     address: SocketAddr,
     vitals: Arc<Vitals>,
-    shelf: Arc<DiskShelf>,
+    slot_store: Arc<DiskSlotStore>,
     worker_dir: PathBuf,
     tasks: TaskTracker,
     stop: DropGuard,
@@ -72,7 +74,7 @@ impl Datanode {
         let credentials = Credentials::load_as(Role::Datanode, &config.tls)?;
         let (tasks, stop) = (TaskTracker::new(), CancellationToken::new());
         let store = Arc::new(Store::open(&config, credentials.identity(), tasks.token())?);
-        let shelf = Arc::new(DiskShelf::open(&config, &store));
+        let slot_store = Arc::new(DiskSlotStore::open(&config, &store));
         let worker_dir = store.first_disk().dir().join("worker");
         let revocations =
             RevocationFile::open(store.first_disk().dir().join("revocations"), &credentials);
@@ -112,19 +114,25 @@ impl Datanode {
         let index_cache_bytes = config.index_cache_size.as_u64() as usize;
         let reader = Arc::new(Reader::new(
             store.clone(),
-            shelf.clone(),
+            slot_store.clone(),
             scrubber.clone(),
             index_cache_bytes,
         ));
         let receiver = Receiver::new(store.clone(), dialer);
         let gate = Gate::new(store.clone(), credentials);
-        let service =
-            Arc::new(Service { gate, store, shelf: shelf.clone(), reader, receiver, scrubber });
+        let service = Arc::new(Service {
+            gate,
+            store,
+            slot_store: slot_store.clone(),
+            reader,
+            receiver,
+            scrubber,
+        });
         let handler = move |caller, stream| service.clone().serve(caller, stream);
         tasks.spawn(vitals.monitor.clone().serve(listener, stop.clone(), handler));
         tasks.spawn(http.serve(vitals.monitor.routes(vitals.clone()), stop.clone()));
         tracing::info!("the datanode is listening on {address}");
-        Ok(Self { address, vitals, shelf, worker_dir, tasks, stop: stop.drop_guard() })
+        Ok(Self { address, vitals, slot_store, worker_dir, tasks, stop: stop.drop_guard() })
     }
 
     /// The bound address.
@@ -138,8 +146,8 @@ impl Datanode {
     }
 
     /// What its worker fills.
-    pub fn shelf(&self) -> Arc<dyn Shelf> {
-        self.shelf.clone()
+    pub fn slot_store(&self) -> Arc<dyn SlotStore> {
+        self.slot_store.clone()
     }
 
     /// Gets ready to stop with no harm to clients: has new blocks sent elsewhere, refuses new

@@ -6,7 +6,7 @@
 mod admission;
 mod audit;
 mod backup;
-mod cache_luck;
+mod cache_miss_backoff;
 mod chores;
 mod compaction;
 mod config;

@@ -117,7 +117,7 @@ impl Namenode {
             consensus,
             jobs: Default::default(),
             datanode_lists: Default::default(),
-            lookup_luck: Default::default(),
+            lookup_backoff: Default::default(),
             read_leases: Default::default(),
             runtime: tokio::runtime::Handle::current(),
         });

@@ -28,7 +28,7 @@ use crate::{
     Config,
     admission::Caller,
     audit, backup,
-    cache_luck::CacheLuck,
+    cache_miss_backoff::CacheMissBackoff,
     consensus::{self, Consensus},
     database::Database,
     jobs::Jobs,
@@ -45,7 +45,7 @@ pub(crate) struct Service {
     pub audit: AuditLog,
     pub started: Instant,
     pub database: Arc<Database>,
-    pub lookup_luck: CacheLuck,
+    pub lookup_backoff: CacheMissBackoff,
     pub read_leases: Mutex<ReadLeases>,
     pub piles: SharedPileManager,
     pub consensus: Consensus,
@@ -86,7 +86,7 @@ impl Service {
                 };
                 let found = async {
                     self.consensus.catch_up_rows().await?;
-                    match self.lookup_luck.attempt(|| self.read_cached(&look)) {
+                    match self.lookup_backoff.attempt(|| self.read_cached(&look)) {
                         Some(found) => found,
                         None => self.read(look).await,
                     }

@@ -163,7 +163,7 @@ impl Cluster {
                 &config.namenodes,
                 &config.tls,
                 datanode.worker_dir(),
-                datanode.shelf(),
+                datanode.slot_store(),
             )
             .await;
             *node = Some((datanode, worker.unwrap()));

@@ -8,7 +8,7 @@ use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
 
 use phdfs_client::{Client, CompactOptions, Config, Error, Result};
 use phdfs_common::{
-    shelf::Shelf,
+    slot_store::SlotStore,
     transport::TlsFiles,
     wire::job::{Assignment, Job, NextJob},
 };
@@ -27,7 +27,7 @@ impl Worker {
         namenodes: &[String],
         tls: &TlsFiles,
         dir: &Path,
-        shelf: Arc<dyn Shelf>,
+        slot_store: Arc<dyn SlotStore>,
     ) -> Result<Self> {
         let invalid = |cause: &dyn std::fmt::Display| Error::invalid("worker config", cause);
         let tls = toml::Value::try_from(tls).map_err(|cause| invalid(&cause))?;
@@ -35,7 +35,7 @@ impl Worker {
         let config: Config =
             toml::Table::from_iter(keys).try_into().map_err(|cause| invalid(&cause))?;
         let client = Client::connect(config.manifest_dir(dir).guess_cache_size(0)).await?;
-        let slots = tokio::spawn(slots::keep(client.clone(), shelf));
+        let slots = tokio::spawn(slots::keep(client.clone(), slot_store));
         Ok(Self { _tasks: [slots, tokio::spawn(take_jobs(client))].map(AbortOnDropHandle::new) })
     }
 }

@@ -42,7 +42,8 @@ impl Process {
 
 /// Run the namenode that --config describes, until Ctrl-C or SIGTERM
 ///
-/// It then hands over the lead and finishes the requests in flight. A second signal ends it at once.
+/// It then hands over the lead and finishes the requests in flight. A second signal ends it at
+/// once.
 #[derive(Args)]
 pub struct Namenode {
     #[command(flatten)]
@@ -89,7 +90,7 @@ impl Datanode {
         if let Some(node) = interrupts.unless(starting).await {
             let node = node?;
             let worker =
-                Worker::start(&config.namenodes, &config.tls, node.worker_dir(), node.shelf())
+                Worker::start(&config.namenodes, &config.tls, node.worker_dir(), node.slot_store())
                     .await?;
             interrupts.next().await;
             drop(worker);

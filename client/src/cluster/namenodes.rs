@@ -35,7 +35,7 @@ const DIAL_STAGGER: Duration = Duration::from_millis(100);
 
 /// Where the leader is thought to be.
 #[derive(Clone, Default, PartialEq)]
-struct Guess {
+struct LeaderHint {
     /// A position among the config's addresses.
     at: usize,
     /// To be tried before that one: a namenode has named a leader that the config does not.
@@ -46,7 +46,7 @@ struct Guess {
 pub struct Namenodes {
     dialer: Arc<Dialer>,
     addresses: Vec<String>,
-    leader: Mutex<Guess>,
+    leader: Mutex<LeaderHint>,
     first_contact: OnceCell<()>,
     timeout: Duration,
     counters: Arc<Counters>,
@@ -112,8 +112,8 @@ impl Namenodes {
         // One namenode with a bad certificate or another version does not speak for the others.
         let mut hopeless = HashSet::new();
         loop {
-            let guess = self.leader.lock().clone();
-            let address = guess.unlisted.as_deref().unwrap_or(&self.addresses[guess.at]);
+            let hint = self.leader.lock().clone();
+            let address = hint.unlisted.as_deref().unwrap_or(&self.addresses[hint.at]);
             self.counters.namenode_calls.add(1);
             let answer = async {
                 let opening = self.dialer.open(Role::Namenode, address);
@@ -124,8 +124,8 @@ impl Namenodes {
                 stream.call(&request).await
             };
             let answer = tokio::time::timeout(self.timeout, answer).await;
-            let at = (guess.at + usize::from(guess.unlisted.is_none())) % self.addresses.len();
-            let mut next = Guess { at, unlisted: None };
+            let at = (hint.at + usize::from(hint.unlisted.is_none())) % self.addresses.len();
+            let mut next = LeaderHint { at, unlisted: None };
             let error: Error = match answer.unwrap_or(Err(TransportError::Stalled)) {
                 Ok(Ok(reply)) => return Ok(reply),
                 Ok(Err(Refusal::NotLeader { leader })) => {
@@ -148,7 +148,7 @@ impl Namenodes {
                     error
                 }
             };
-            self.move_on(&guess, next);
+            self.move_on(&hint, next);
             if !retry.again(&error).await {
                 return Err(error);
             }
@@ -156,7 +156,7 @@ impl Namenodes {
     }
 
     /// Only the first of several callers that failed together moves on.
-    fn move_on(&self, failed: &Guess, next: Guess) {
+    fn move_on(&self, failed: &LeaderHint, next: LeaderHint) {
         let mut leader = self.leader.lock();
         if *leader == *failed {
             *leader = next;

@@ -51,8 +51,8 @@ impl Handover {
 }
 
 impl Dataset {
-    /// What [`OpenOptions::handover`](super::OpenOptions::handover) takes. A staged copy needs none.
-    /// It blocks while it puts the manifest back in the cache, if that has evicted it.
+    /// What [`OpenOptions::handover`](super::OpenOptions::handover) takes. A staged copy needs
+    /// none. It blocks while it puts the manifest back in the cache, if that has evicted it.
     #[doc(hidden)]
     pub fn handover(&self) -> Option<Vec<u8>> {
         let Origin::Cluster { connection, opened, locations, .. } = &self.origin else {
@@ -66,9 +66,9 @@ impl Dataset {
             made: Timestamp::now(),
             reader: (connection.cluster, connection.user.to_string()),
             path: self.path(),
-            version: self.view.version.clone(),
+            version: self.catalog.version.clone(),
             renew_every_ms: opened.renew_every_ms,
-            routes: connection.source.routes(self.view.version.dataset, locations),
+            routes: connection.source.routes(self.catalog.version.dataset, locations),
         };
         Some(serde_json::to_vec(&handover).expect("plain data always encodes into memory"))
     }
@@ -79,7 +79,8 @@ impl Dataset {
         let Origin::Cluster { connection: reader, locations, cache, .. } = &mut own.origin else {
             return self.on(own.fetcher.runtime);
         };
-        let (dataset, _entered) = (self.view.version.dataset, connection.fetcher.runtime.enter());
+        let (dataset, _entered) =
+            (self.catalog.version.dataset, connection.fetcher.runtime.enter());
         *locations = connection.source.adopt(dataset, reader.source.routes(dataset, locations));
         *reader = connection.clone();
         if let Some(cache) = cache {

@@ -1,5 +1,6 @@
 //! An open dataset: one pinned version and its manifest.
 
+mod catalog;
 mod class_mix;
 mod extent;
 mod handover;
@@ -10,15 +11,15 @@ mod samples;
 mod selection;
 mod staged;
 mod survey;
-mod view;
 
 use std::{fmt, ops::RangeBounds, sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
+use catalog::Catalog;
 pub use class_mix::ClassMix;
 use handover::Opened;
 pub use open::OpenOptions;
-use partition::Share;
+use partition::NodeSamples;
 use phdfs_common::{
     checksum::crc32c,
     content_hash::{ContentHash, ContentHasher},
@@ -29,7 +30,6 @@ pub use samples::{Sample, Samples};
 pub use survey::{SizeClass, Survey};
 pub(crate) use survey::{blocks_of, survey};
 use tokio::runtime::Handle;
-use view::View;
 
 use crate::{
     Chunks, Epoch, Field, Fields, Files, Order, Result, Stats,
@@ -52,11 +52,11 @@ use crate::{
 /// Methods panic on a number that is out of range, as slices do.
 #[derive(Clone)]
 pub struct Dataset {
-    view: Arc<View>,
+    catalog: Arc<Catalog>,
     fetcher: Fetcher,
     origin: Origin,
     /// Present when these are one node's samples.
-    share: Option<Arc<Share>>,
+    share: Option<Arc<NodeSamples>>,
 }
 
 #[derive(Clone)]
@@ -107,22 +107,22 @@ pub struct DirInfo<'a> {
 impl Dataset {
     /// The path that was opened.
     pub fn path(&self) -> String {
-        self.view.path.to_string()
+        self.catalog.path.to_string()
     }
 
     /// The version that was opened. [`OpenOptions::version`] opens it again.
     pub fn version(&self) -> u64 {
-        self.view.version.number
+        self.catalog.version.number
     }
 
     /// The fields of its samples, if it has any.
     pub fn fields(&self) -> Option<&Fields> {
-        self.view.samples.as_deref().map(|(fields, _)| fields)
+        self.catalog.samples.as_deref().map(|(fields, _)| fields)
     }
 
     /// The number of samples.
     pub fn len(&self) -> usize {
-        self.view.selection.as_ref().map_or(self.view.row_count(), |chosen| chosen.rows.len())
+        self.catalog.selection.as_ref().map_or(self.catalog.row_count(), |chosen| chosen.rows.len())
     }
 
     /// Whether there are no samples.
@@ -132,18 +132,18 @@ impl Dataset {
 
     /// The samples that [`OpenOptions::drop_incomplete`] left out.
     pub fn dropped_samples(&self) -> usize {
-        self.view.dropped_samples
+        self.catalog.dropped_samples
     }
 
     /// A sample's key: what `{}` stands for in its fields, or without fields its file's path.
     pub fn key(&self, sample: usize) -> &str {
-        self.view.key_of_row(self.view.row(sample))
+        self.catalog.key_of_row(self.catalog.row(sample))
     }
 
     /// The first sample with this key.
     pub fn find_sample(&self, key: &str) -> Option<usize> {
-        let row = self.view.find_row(key)?;
-        self.view.selection.as_ref().map_or(Some(row), |selection| selection.sample_of(row))
+        let row = self.catalog.find_row(key)?;
+        self.catalog.selection.as_ref().map_or(Some(row), |selection| selection.sample_of(row))
     }
 
     /// The numbers of a sample's files, each with its field.
@@ -151,41 +151,42 @@ impl Dataset {
         &self,
         sample: usize,
     ) -> impl ExactSizeIterator<Item = (Option<&Field>, usize)> {
-        self.view.sample_files(sample)
+        self.catalog.sample_files(sample)
     }
 
     /// The bytes in all of a sample's files.
     pub fn sample_size(&self, sample: usize) -> u64 {
-        self.sample_files(sample).map(|(_, file)| self.view.manifest.file(file).size).sum()
+        self.sample_files(sample).map(|(_, file)| self.catalog.manifest.file(file).size).sum()
     }
 
     /// The number of files, including those that belong to no sample.
     pub fn file_count(&self) -> usize {
-        self.view.manifest.len()
+        self.catalog.manifest.len()
     }
 
     /// Describes a file.
     pub fn file(&self, file: usize) -> FileInfo<'_> {
-        let record = self.view.manifest.file(file);
+        let record = self.catalog.manifest.file(file);
         FileInfo {
-            path: self.view.manifest.path(file),
+            path: self.catalog.manifest.path(file),
             size: record.size,
             mtime: record.attributes.mtime.into(),
             mode: record.attributes.mode,
             crc32c: (record.crc != 0 || record.size == 0).then_some(record.crc),
-            hash: self.view.manifest.hash(file),
+            hash: self.catalog.manifest.hash(file),
         }
     }
 
     /// The number of the file at `path`, below the dataset.
     pub fn find_file(&self, path: &str) -> Result<usize> {
-        let manifest = &self.view.manifest;
+        let manifest = &self.catalog.manifest;
         if let Some(file) = manifest.find(path) {
             return Ok(file);
         }
         let path = InnerPath::try_from(path.to_owned())?;
         let missing = || {
-            let (opened, whole) = (&self.view.path, self.view.path.tree.path_of(path.as_str()));
+            let (opened, whole) =
+                (&self.catalog.path, self.catalog.path.tree.path_of(path.as_str()));
             match path.starts_with(&opened.inner) {
                 true => Refusal::NotFound(whole).into(),
                 false => Detail::NotOpened { path: whole, opened: opened.to_string() }.into(),
@@ -196,25 +197,25 @@ impl Dataset {
 
     /// The fields of the version that was opened, whatever it was opened with.
     pub(crate) fn remembered_fields(&self) -> Result<Option<Fields>> {
-        Fields::from_records(self.view.version.schema.fields.clone())
+        Fields::from_records(self.catalog.version.schema.fields.clone())
     }
 
     fn traced(&self, path: &str) -> Result<usize> {
         let file = self.find_file(path)?;
-        self.fetcher.record(&self.view.path.tree, self.view.manifest.path(file));
+        self.fetcher.record(&self.catalog.path.tree, self.catalog.manifest.path(file));
         Ok(file)
     }
 
     /// Describes its directories, depth first and starting with the one that was opened.
     pub fn dirs(&self) -> impl Iterator<Item = DirInfo<'_>> {
-        let dirs = self.view.manifest.dirs();
+        let dirs = self.catalog.manifest.dirs();
         dirs.map(|(path, own)| DirInfo { path, mtime: own.mtime.into(), mode: own.mode })
     }
 
     /// A number for the pile in which a sample starts.
     pub fn sample_pile(&self, sample: usize) -> usize {
         let first_file = self.sample_files(sample).next().map_or(0, |(_, file)| file);
-        self.view.manifest.file(first_file).pile as usize
+        self.catalog.manifest.file(first_file).pile as usize
     }
 
     /// A digest of the samples in order: their paths, sizes and checksums. Datasets that give the
@@ -236,7 +237,7 @@ impl Dataset {
     pub fn content_hash(&self) -> Option<ContentHash> {
         let mut hasher = ContentHasher::default();
         for (_, file) in (0..self.len()).flat_map(|sample| self.sample_files(sample)) {
-            hasher.update(&ContentHash::to_stored(Some(self.view.manifest.hash(file)?)));
+            hasher.update(&ContentHash::to_stored(Some(self.catalog.manifest.hash(file)?)));
         }
         Some(hasher.finish())
     }
@@ -273,7 +274,7 @@ impl Dataset {
     }
 
     pub(crate) fn version_record(&self) -> &Version {
-        &self.view.version
+        &self.catalog.version
     }
 
     pub(crate) fn fetcher(&self) -> &Fetcher {
@@ -282,15 +283,15 @@ impl Dataset {
 
     /// The steps of a plan that read one file.
     pub(crate) fn steps(&self, file: usize) -> impl Iterator<Item = Step> + use<> {
-        self.view.steps(file)
+        self.catalog.steps(file)
     }
 
     pub(crate) fn whole_path(&self, file: usize) -> String {
-        self.view.whole_path(file)
+        self.catalog.whole_path(file)
     }
 
     pub(crate) fn manifest(&self) -> &Manifest {
-        &self.view.manifest
+        &self.catalog.manifest
     }
 
     /// The samples that [`Dataset::epoch`] gives, by number, without reading them.
@@ -300,10 +301,10 @@ impl Dataset {
     pub fn order(&self, epoch: &Epoch) -> Result<Order> {
         let epoch = &self.partition().map_or(Ok(*epoch), |partition| partition.localize(epoch))?;
         let by_pile = || {
-            let piles = self.view.manifest.piles().len().max(1);
+            let piles = self.catalog.manifest.piles().len().max(1);
             Arc::new(PileSamples::new(self.len(), piles, |sample| self.sample_pile(sample)))
         };
-        Order::new(self.len(), epoch, || self.view.by_pile.get_or_init(by_pile).clone())
+        Order::new(self.len(), epoch, || self.catalog.by_pile.get_or_init(by_pile).clone())
     }
 
     /// The epoch's samples, each with whether it starts a window of piles.
@@ -325,8 +326,8 @@ impl Dataset {
 
     /// Reads the same files as [`Dataset::epoch`] in chunks, so that they may be of any size.
     pub fn stream_epoch(&self, epoch: &Epoch) -> Result<Chunks> {
-        let ((samples, locality), view) = (self.plan(epoch)?, self.view.clone());
-        let steps = samples.flat_map(move |(sample, starts)| view.sample_steps(sample, starts));
+        let ((samples, locality), catalog) = (self.plan(epoch)?, self.catalog.clone());
+        let steps = samples.flat_map(move |(sample, starts)| catalog.sample_steps(sample, starts));
         Ok(self.run(steps, locality))
     }
 
@@ -343,8 +344,8 @@ impl Dataset {
         plan: impl Iterator<Item = Step> + Send + 'static,
         locality: Locality,
     ) -> Chunks {
-        let view = self.view.clone();
-        self.fetcher.run(plan, locality, Some(Box::new(move |file| view.whole_path(file))))
+        let catalog = self.catalog.clone();
+        self.fetcher.run(plan, locality, Some(Box::new(move |file| catalog.whole_path(file))))
     }
 
     /// Reads files of any size by number, in chunks.
@@ -352,8 +353,8 @@ impl Dataset {
     where
         I: IntoIterator<Item = usize, IntoIter: Send + 'static>,
     {
-        let view = self.view.clone();
-        self.run(files.into_iter().flat_map(move |file| view.steps(file)), Locality::Any)
+        let catalog = self.catalog.clone();
+        self.run(files.into_iter().flat_map(move |file| catalog.steps(file)), Locality::Any)
     }
 
     /// Reads whole files by number.
@@ -378,14 +379,20 @@ impl Dataset {
     /// Reads the part of a file that lies within `range`.
     pub async fn read_range(&self, path: &str, range: impl RangeBounds<u64>) -> Result<Bytes> {
         let file = self.traced(path)?;
-        let pieces = self.view.manifest.pieces(&self.view.manifest.file(file));
+        let pieces = self.catalog.manifest.pieces(&self.catalog.manifest.file(file));
         let bytes = self.fetcher.read_range(pieces, &range).await;
-        bytes.map_err(|error| error.reading(self.view.whole_path(file)))
+        bytes.map_err(|error| error.reading(self.catalog.whole_path(file)))
     }
 }
 
 impl fmt::Debug for Dataset {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Dataset({}, version {}, {} samples)", self.view.path, self.version(), self.len())
+        write!(
+            f,
+            "Dataset({}, version {}, {} samples)",
+            self.catalog.path,
+            self.version(),
+            self.len()
+        )
     }
 }

@@ -12,7 +12,7 @@ use phdfs_common::{
 };
 
 use super::{
-    Dataset, Origin, View, extent,
+    Catalog, Dataset, Origin, extent,
     handover::{Handover, Opened},
     manifests,
 };
@@ -106,8 +106,8 @@ impl OpenOptions {
         Self { keeps_samples_whole, ..self }
     }
 
-    /// The fields by which a directory of `version` brings files that lie outside it. A caller's own
-    /// fields start from that directory, and so bring none.
+    /// The fields by which a directory of `version` brings files that lie outside it. A caller's
+    /// own fields start from that directory, and so bring none.
     pub(super) fn fields_to_follow(&self, version: &Version) -> Result<Option<Fields>> {
         if self.fields.is_some() && !self.keeps_samples_whole {
             return Ok(None);
@@ -174,14 +174,15 @@ impl Dataset {
         let config = connection.config.cache().filter(|_| resumable && !options.is_uncached);
         let (connection, mut fetcher) = (connection.clone(), connection.fetcher.clone());
         tokio::task::spawn_blocking(move || {
-            let view = Arc::new(View::of_files(path, version, manifest).choose(&options)?);
-            let cache = config.map(|config| CachedSource::open(config, &view.manifest, &fetcher));
+            let catalog = Arc::new(Catalog::of_files(path, version, manifest).choose(&options)?);
+            let cache =
+                config.map(|config| CachedSource::open(config, &catalog.manifest, &fetcher));
             let cache = cache.transpose()?;
             if let Some(cache) = &cache {
                 fetcher.source = cache.clone();
             }
             let origin = Origin::Cluster { connection, opened, locations, cache };
-            Ok(Self { view, fetcher, origin, share: None })
+            Ok(Self { catalog, fetcher, origin, share: None })
         })
         .await?
     }

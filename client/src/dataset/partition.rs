@@ -5,20 +5,20 @@
 
 use std::sync::Arc;
 
-use super::{Dataset, Origin, View};
+use super::{Catalog, Dataset, Origin};
 use crate::{
     Error, Result,
     local_copy::{Owners, Partition, shares},
 };
 
-pub(super) struct Share {
+pub(super) struct NodeSamples {
     /// The samples of all nodes.
-    whole: Arc<View>,
+    whole: Arc<Catalog>,
     /// Each node's ranks and samples, unless this node has since taken a subset of its own.
     nodes: Option<Vec<(usize, usize)>>,
 }
 
-impl Share {
+impl NodeSamples {
     pub fn uncounted(&self) -> Arc<Self> {
         Arc::new(Self { whole: self.whole.clone(), nodes: None })
     }
@@ -51,8 +51,8 @@ impl Dataset {
     /// other dataset gives itself.
     #[doc(hidden)]
     pub fn of_all_nodes(&self) -> Self {
-        let view = self.share.as_ref().map_or(&self.view, |share| &share.whole).clone();
-        Self { view, ..self.alone() }
+        let catalog = self.share.as_ref().map_or(&self.catalog, |share| &share.whole).clone();
+        Self { catalog, ..self.alone() }
     }
 
     /// The reverse of [`Dataset::of_all_nodes`], also for a subset that all nodes took alike.
@@ -74,7 +74,7 @@ impl Dataset {
             nodes[node].1 += 1;
             own.extend((node == owners.own()).then_some(sample));
         }
-        let share = Share { whole: self.view.clone(), nodes: Some(nodes) };
+        let share = NodeSamples { whole: self.catalog.clone(), nodes: Some(nodes) };
         Ok(Self { share: Some(share.into()), ..self.subset(own) })
     }
 

@@ -7,13 +7,13 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{Dataset, View};
+use super::{Catalog, Dataset};
 use crate::{Field, Files, Result, fetch::Locality};
 
 /// The files that one training example needs.
 #[derive(Clone)]
 pub struct Sample {
-    view: Arc<View>,
+    catalog: Arc<Catalog>,
     index: usize,
     /// Apart from the others, so that a sample of one file allocates nothing.
     first: Bytes,
@@ -28,7 +28,7 @@ impl Sample {
 
     /// What `{}` stands for in its fields, or without fields its file's path.
     pub fn key(&self) -> &str {
-        self.view.key_of_row(self.view.row(self.index))
+        self.catalog.key_of_row(self.catalog.row(self.index))
     }
 
     /// The contents of its first file, which without fields is its only one.
@@ -44,9 +44,9 @@ impl Sample {
 
     /// Each of its files: the field, the path below the dataset, and the contents.
     pub fn files(&self) -> impl ExactSizeIterator<Item = (Option<&Field>, &str, &Bytes)> {
-        self.view.sample_files(self.index).enumerate().map(|(at, (field, file))| {
+        self.catalog.sample_files(self.index).enumerate().map(|(at, (field, file))| {
             let contents = at.checked_sub(1).map_or(&self.first, |at| &self.others[at]);
-            (field, self.view.manifest.path(file), contents)
+            (field, self.catalog.manifest.path(file), contents)
         })
     }
 }
@@ -59,7 +59,7 @@ impl fmt::Debug for Sample {
 
 /// Samples in the order asked for.
 pub struct Samples {
-    view: Arc<View>,
+    catalog: Arc<Catalog>,
     files: Files,
     /// The samples that the plan has reached and the reader has not.
     planned: mpsc::Receiver<usize>,
@@ -75,17 +75,18 @@ impl Samples {
         locality: Locality,
     ) -> Self {
         let (reached, planned) = mpsc::channel();
-        let view = dataset.view.clone();
+        let catalog = dataset.catalog.clone();
         let plan = samples.flat_map(move |(sample, starts_window)| {
             // The receiver outlives the plan.
             let _ = reached.send(sample);
-            view.sample_steps(sample, starts_window)
+            catalog.sample_steps(sample, starts_window)
         });
         let files = dataset.run(plan, locality).into_files();
-        Self { view: dataset.view.clone(), files, planned, partial: None }
+        Self { catalog: dataset.catalog.clone(), files, planned, partial: None }
     }
 
-    /// The next sample. An error names the file that could not be read, and the next sample follows.
+    /// The next sample. An error names the file that could not be read, and the next sample
+    /// follows.
     ///
     /// Dropping the future before it is ready loses nothing.
     pub async fn next(&mut self) -> Option<Result<Sample>> {
@@ -100,9 +101,12 @@ impl Samples {
                     (longer, lacking - 1)
                 }
                 None => {
-                    let (index, view) = (self.planned.try_recv().ok()?, self.view.clone());
-                    let lacking = view.members(index).len() - 1;
-                    (contents.map(|first| Sample { view, index, first, others: vec![] }), lacking)
+                    let (index, catalog) = (self.planned.try_recv().ok()?, self.catalog.clone());
+                    let lacking = catalog.members(index).len() - 1;
+                    (
+                        contents.map(|first| Sample { catalog, index, first, others: vec![] }),
+                        lacking,
+                    )
                 }
             };
             if lacking == 0 {

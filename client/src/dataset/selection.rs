@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use phdfs_common::{path::StorePath, wire::Version};
 
-use super::{Dataset, OpenOptions, View};
+use super::{Catalog, Dataset, OpenOptions};
 use crate::{Error, Fields, Result, error::Detail, manifest::Manifest, paths::is_within};
 
 /// Four bytes a sample, in one array that forked workers can share.
@@ -31,7 +31,7 @@ impl Selection {
     }
 }
 
-impl View {
+impl Catalog {
     /// Each file is a sample.
     pub(super) fn of_files(path: StorePath, version: Version, manifest: Arc<Manifest>) -> Self {
         let by_pile = OnceLock::new();
@@ -39,7 +39,8 @@ impl View {
         Self { path, version, manifest, samples, selection, dropped_samples, by_pile }
     }
 
-    /// Forms the samples of a view that has only files. Those that are not chosen may be incomplete.
+    /// Forms the samples of a view that has only files. Those that are not chosen may be
+    /// incomplete.
     pub(super) fn choose(mut self, options: &OpenOptions) -> Result<Self> {
         let fields = match &options.fields {
             Some(own) => (own.as_ref())
@@ -139,24 +140,24 @@ impl View {
 impl Dataset {
     /// A dataset of these samples, numbered in the order given.
     pub fn subset(&self, samples: impl IntoIterator<Item = usize>) -> Self {
-        let view = &self.view;
+        let catalog = &self.catalog;
         let rows = samples.into_iter().map(|sample| {
             assert!(sample < self.len(), "sample {sample} is past the end");
-            view.row(sample) as u32
+            catalog.row(sample) as u32
         });
         let rows: Vec<_> = rows.collect();
         let is_all =
-            || (0..self.len()).map(|sample| view.row(sample) as u32).eq(rows.iter().copied());
+            || (0..self.len()).map(|sample| catalog.row(sample) as u32).eq(rows.iter().copied());
         let share = self.share.clone().map(|own| if is_all() { own } else { own.uncounted() });
-        let view = View {
-            path: view.path.clone(),
-            version: view.version.clone(),
-            manifest: view.manifest.clone(),
-            samples: view.samples.clone(),
+        let catalog = Catalog {
+            path: catalog.path.clone(),
+            version: catalog.version.clone(),
+            manifest: catalog.manifest.clone(),
+            samples: catalog.samples.clone(),
             selection: Some(Selection::new(rows)),
-            dropped_samples: view.dropped_samples,
+            dropped_samples: catalog.dropped_samples,
             by_pile: OnceLock::new(),
         };
-        Self { view: Arc::new(view), share, ..self.clone() }
+        Self { catalog: Arc::new(catalog), share, ..self.clone() }
     }
 }

@@ -5,12 +5,12 @@ use std::{path::Path, sync::Arc};
 use phdfs_common::{path::StorePath, wire::Refusal};
 use tokio::runtime::Handle;
 
-use super::{Dataset, OpenOptions, Origin, View, extent};
+use super::{Catalog, Dataset, OpenOptions, Origin, extent};
 use crate::{
     Error, Fields, Result,
     config::default_memory_budget,
     fetch::Fetcher,
-    local_copy::{Copy, Owners, SCHEME},
+    local_copy::{Owners, SCHEME, StagedCopy},
 };
 
 impl Dataset {
@@ -35,7 +35,7 @@ impl Dataset {
     }
 
     fn open_dir(dir: &Path, mut options: OpenOptions, runtime: Handle) -> Result<Self> {
-        let (Copy { label, mut manifest, source }, below) = Copy::find(dir)?;
+        let (StagedCopy { label, mut manifest, source }, below) = StagedCopy::find(dir)?;
         let mut path: StorePath = label.path.parse()?;
         if let Some(other) = options.version.filter(|&asked| asked != label.version.number) {
             let why = format!("{dir:?} holds version {} of {path}", label.version.number);
@@ -66,8 +66,9 @@ impl Dataset {
             counters: Arc::default(),
             trace: None,
         };
-        let view = Arc::new(View::of_files(path, label.version, manifest.into()).choose(&options)?);
+        let catalog =
+            Arc::new(Catalog::of_files(path, label.version, manifest.into()).choose(&options)?);
         let origin = Origin::Staged { owners: owners.map(Arc::new), missing_files: label.failures };
-        Self { view, fetcher, origin, share: None }.of_own_node()
+        Self { catalog, fetcher, origin, share: None }.of_own_node()
     }
 }

@@ -93,7 +93,7 @@ impl Dataset {
             samples: self.len() as u64,
             incomplete_samples: self.dropped_samples() as u64,
             fields: self.fields().cloned(),
-            layout: self.view.version.schema.layout.map(|layout| match layout {
+            layout: self.catalog.version.schema.layout.map(|layout| match layout {
                 LayoutRecord::Dir => "dir",
                 LayoutRecord::Mixed => "mixed",
                 LayoutRecord::Groups => "groups",

@@ -21,7 +21,7 @@ use futures::future::join_all;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Fetcher, Want,
+    Fetcher, PieceRequest,
     plan::{Locality, Part, Step},
 };
 use crate::{Error, Result};
@@ -167,7 +167,7 @@ impl Engine {
             cost += step.cost();
             parts.push(step.part);
             numbers.push(number);
-            wants[number].push(Want { expects_rest, ..step.want });
+            wants[number].push(PieceRequest { expects_rest, ..step.want });
         }
         debug_assert!(!parts.is_empty());
         (self.waiting_bytes, self.spent_bytes) =
@@ -179,7 +179,7 @@ impl Engine {
     /// Fetches each fetcher's `wants`. `numbers` says from which fetcher each result in turn is.
     fn fetch(
         &self,
-        mut wants: Vec<Vec<Want>>,
+        mut wants: Vec<Vec<PieceRequest>>,
         numbers: Vec<usize>,
     ) -> AbortOnDropHandle<Vec<Result<Bytes>>> {
         if let ([fetcher], [wants]) = (&self.fetchers[..], &mut wants[..]) {

@@ -22,7 +22,7 @@ use futures::{
 };
 use phdfs_common::{path::Tree, wire::Piece};
 pub(crate) use plan::{Locality, PIECE_OVERHEAD_BYTES, Step};
-pub(crate) use source::{ClusterSource, PileSource, REQUEST_BYTES, Routes, Want};
+pub(crate) use source::{ClusterSource, PieceRequest, PileSource, REQUEST_BYTES, Routes};
 use streams::PathOf;
 pub use streams::{Chunk, Chunks, Files};
 use tokio::runtime::Handle;
@@ -55,12 +55,12 @@ impl Fetcher {
     }
 
     /// Fetches `wants` in the background, until the handle is dropped.
-    fn spawn(&self, wants: Vec<Want>) -> AbortOnDropHandle<Vec<Result<Bytes>>> {
+    fn spawn(&self, wants: Vec<PieceRequest>) -> AbortOnDropHandle<Vec<Result<Bytes>>> {
         AbortOnDropHandle::new(self.runtime.spawn(self.source.clone().fetch(wants)))
     }
 
     /// The same for several readers to wait on. If the runtime stops, they get nothing.
-    pub fn share(&self, wants: Vec<Want>) -> Fetched {
+    pub fn share(&self, wants: Vec<PieceRequest>) -> Fetched {
         self.spawn(wants).map(|files| Arc::new(files.unwrap_or_default())).boxed().shared()
     }
 
@@ -86,7 +86,7 @@ impl Fetcher {
         for piece in pieces {
             let inside = |edge: u64| edge.saturating_sub(offset).min(piece.len.into()) as u32;
             if inside(start) < inside(end) {
-                wants.push(Want { range: inside(start)..inside(end), ..piece.into() });
+                wants.push(PieceRequest { range: inside(start)..inside(end), ..piece.into() });
             }
             offset += u64::from(piece.len);
         }

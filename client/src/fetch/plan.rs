@@ -2,7 +2,7 @@
 
 use phdfs_common::wire::Piece;
 
-use super::Want;
+use super::PieceRequest;
 use crate::Shuffle;
 
 /// What the bookkeeping for one piece takes, so that tiny files count against the budget too.
@@ -10,7 +10,7 @@ pub(crate) const PIECE_OVERHEAD_BYTES: usize = 256;
 
 /// One byte range of a plan: a piece of a file, or a part of one.
 pub(crate) struct Step {
-    pub(super) want: Want,
+    pub(super) want: PieceRequest,
     pub(super) part: Part,
     /// The plan moves on to other piles here, so this is a good place to end a window.
     pub is_boundary: bool,
@@ -30,11 +30,11 @@ impl Step {
         size: u64,
         pieces: impl IntoIterator<Item = Piece>,
     ) -> impl Iterator<Item = Self> {
-        Self::of_parts(file, size, pieces.into_iter().map(Want::from))
+        Self::of_parts(file, size, pieces.into_iter().map(PieceRequest::from))
     }
 
     /// The steps that read `wants` as if they were a file.
-    pub fn of_wants(file: usize, wants: Vec<Want>) -> impl Iterator<Item = Self> {
+    pub fn of_wants(file: usize, wants: Vec<PieceRequest>) -> impl Iterator<Item = Self> {
         let size = wants.iter().map(|want| want.range.len() as u64).sum();
         Self::of_parts(file, size, wants.into_iter())
     }
@@ -42,7 +42,7 @@ impl Step {
     fn of_parts(
         file: usize,
         size: u64,
-        wants: impl Iterator<Item = Want>,
+        wants: impl Iterator<Item = PieceRequest>,
     ) -> impl Iterator<Item = Self> {
         wants.scan(size, move |bytes_after, want| {
             *bytes_after = bytes_after.saturating_sub(want.range.len() as u64);

@@ -1,12 +1,13 @@
-//! The node cache: a shelf for each dataset, filled with what passes by until the cache is full.
+//! The node cache: a piece file for each dataset, filled with what passes by until the cache is
+//! full.
 //!
 //! An epoch reads everything once, so any policy that replaces pieces would throw out each just
 //! before it is wanted again. This one keeps what came first, and a cache of a quarter of the
-//! dataset serves a quarter of every later epoch. Room is made only by cutting down the shelves
+//! dataset serves a quarter of every later epoch. Room is made only by cutting down the piece files
 //! that no process has open, the least recently opened first.
 //!
-//! A process holds a shared lock on the data of each shelf that it uses, and the directory's lock
-//! while it adds or removes anything. The kernel drops both when it dies. Nothing is synced or
+//! A process holds a shared lock on the data of each piece file that it uses, and the directory's
+//! lock while it adds or removes anything. The kernel drops both when it dies. Nothing is synced or
 //! repaired after a crash: a piece that fails its checksum is a miss.
 
 use std::{
@@ -28,12 +29,12 @@ use tokio::task::spawn_blocking;
 
 use super::{
     index::{BYTES_PER_PIECE, Index},
-    shelf::{Shelf, seal, shelved_len, write_at},
+    piece_file::{PieceFile, seal, stored_len, write_at},
 };
 use crate::{
     Error, Result,
     config::CacheConfig,
-    fetch::{Fetcher, PileSource, Want},
+    fetch::{Fetcher, PieceRequest, PileSource},
     manifest::Manifest,
     order::derive,
     stats::Counters,
@@ -45,7 +46,7 @@ const DATA: &str = "phdfs-data";
 const PAUSE: Duration = Duration::from_secs(2);
 const MAX_LOCK_WAIT: Duration = Duration::from_secs(5);
 const TRY_LOCK_EVERY: Duration = Duration::from_millis(1);
-/// Cutting a shelf rewrites its index, so each cut takes at least this share of the cache.
+/// Cutting a piece file rewrites its index, so each cut takes at least this share of the cache.
 const CUTS_PER_CACHE: u64 = 16;
 
 /// The cache's directory, while no other process changes it. Everything here blocks.
@@ -78,49 +79,51 @@ impl<'a> Locked<'a> {
         }
     }
 
-    fn path(&self, shelf: u64, part: &str) -> PathBuf {
-        self.dir.join(format!("{shelf:016x}.{part}"))
+    fn path(&self, piece_file: u64, part: &str) -> PathBuf {
+        self.dir.join(format!("{piece_file:016x}.{part}"))
     }
 
     /// Only its owner may read a file, as other users may have no right to the dataset.
-    fn open(&self, shelf: u64, part: &str, is_new: bool) -> io::Result<File> {
+    fn open(&self, piece_file: u64, part: &str, is_new: bool) -> io::Result<File> {
         let mut options = durable::private_file();
         options.custom_flags(rustix::fs::OFlags::NOFOLLOW.bits() as i32);
-        options.read(true).write(true).create_new(is_new).open(self.path(shelf, part))
+        options.read(true).write(true).create_new(is_new).open(self.path(piece_file, part))
     }
 
-    fn remove(&self, shelf: u64) -> io::Result<()> {
+    fn remove(&self, piece_file: u64) -> io::Result<()> {
         [INDEX, DATA].into_iter().try_for_each(|part| {
-            match fs::remove_file(self.path(shelf, part)) {
+            match fs::remove_file(self.path(piece_file, part)) {
                 Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(cause),
                 _ => Ok(()),
             }
         })
     }
 
-    /// When a shelf was last opened or added to, and its bytes.
-    fn status(&self, shelf: u64) -> (Option<SystemTime>, u64) {
+    /// When a piece file was last opened or added to, and its bytes.
+    fn status(&self, piece_file: u64) -> (Option<SystemTime>, u64) {
         let [index, data] =
-            [INDEX, DATA].map(|part| self.path(shelf, part).symlink_metadata().ok());
+            [INDEX, DATA].map(|part| self.path(piece_file, part).symlink_metadata().ok());
         let bytes = index.iter().chain(&data).map(fs::Metadata::len).sum();
         (data.and_then(|data| data.modified().ok()), bytes)
     }
 
-    /// Frees `bytes` or more of a shelf, unless it is in use or another user's.
-    fn cut(&self, shelf: u64, bytes: u64) -> io::Result<()> {
-        let data = match self.open(shelf, DATA, false) {
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => return self.remove(shelf),
+    /// Frees `bytes` or more of a piece file, unless it is in use or another user's.
+    fn cut(&self, piece_file: u64, bytes: u64) -> io::Result<()> {
+        let data = match self.open(piece_file, DATA, false) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+                return self.remove(piece_file);
+            }
             data => data?,
         };
         data.try_lock()?;
-        let index = self.open(shelf, INDEX, false).and_then(|file| Index::open(&file, true));
+        let index = self.open(piece_file, INDEX, false).and_then(|file| Index::open(&file, true));
         let before = data.metadata()?;
         let cut = match (index, before.len().saturating_sub(bytes)) {
             (Ok(index), end @ 1..) => {
                 index.forget_from(end);
                 data.set_len(end).and_then(|()| data.set_modified(before.modified()?))
             }
-            _ => self.remove(shelf),
+            _ => self.remove(piece_file),
         };
         data.unlock().and(cut)
     }
@@ -131,25 +134,31 @@ impl<'a> Locked<'a> {
         for entry in fs::read_dir(self.dir)? {
             let path = entry?.path();
             let stem = path.file_stem().and_then(|stem| stem.to_str());
-            let shelf = stem.and_then(|hex| u64::from_str_radix(hex, 16).ok());
+            let piece_file = stem.and_then(|hex| u64::from_str_radix(hex, 16).ok());
             names.extend(
-                shelf.filter(|&s| path == self.path(s, INDEX) || path == self.path(s, DATA)),
+                piece_file.filter(|&s| path == self.path(s, INDEX) || path == self.path(s, DATA)),
             );
         }
-        let mut shelves: Vec<_> = names.into_iter().map(|name| (self.status(name), name)).collect();
-        shelves.sort_unstable();
-        let mut used: u64 = shelves.iter().map(|((_, bytes), _)| bytes).sum();
-        for ((_, bytes), shelf) in shelves {
+        let mut piece_files: Vec<_> =
+            names.into_iter().map(|name| (self.status(name), name)).collect();
+        piece_files.sort_unstable();
+        let mut used: u64 = piece_files.iter().map(|((_, bytes), _)| bytes).sum();
+        for ((_, bytes), piece_file) in piece_files {
             let excess = (used + wanted).saturating_sub(self.max_bytes);
-            if excess > 0 && self.cut(shelf, excess.max(self.max_bytes / CUTS_PER_CACHE)).is_ok() {
-                used = used - bytes + self.status(shelf).1;
+            if excess > 0
+                && self.cut(piece_file, excess.max(self.max_bytes / CUTS_PER_CACHE)).is_ok()
+            {
+                used = used - bytes + self.status(piece_file).1;
             }
         }
         Ok(self.max_bytes.saturating_sub(used))
     }
 
-    /// Opens a dataset's shelf, or starts one if there is room.
-    fn shelf(&self, Contents { name, pieces, bytes }: Contents) -> io::Result<Option<Shelf>> {
+    /// Opens a dataset's piece file, or starts one if there is room.
+    fn piece_file(
+        &self,
+        Contents { name, pieces, bytes }: Contents,
+    ) -> io::Result<Option<PieceFile>> {
         // Room for as many pieces as will fit at their mean size, and for more where that is cheap.
         let likely = self.max_bytes / (bytes / pieces.max(1) + BYTES_PER_PIECE);
         let pieces = pieces.min(likely.max(self.max_bytes / 128 / BYTES_PER_PIECE) + 1);
@@ -171,7 +180,7 @@ impl<'a> Locked<'a> {
                 index = larger;
             }
             data.try_lock_shared()?;
-            return Shelf::new(index, data).map(Some);
+            return PieceFile::new(index, data).map(Some);
         }
         self.remove(name)?;
         if index_bytes > self.max_bytes || self.make_room(index_bytes)? < index_bytes {
@@ -180,55 +189,56 @@ impl<'a> Locked<'a> {
         let data = self.open(name, DATA, true)?;
         data.try_lock_shared()?;
         let index = Index::create(&self.open(name, INDEX, true)?, pieces);
-        Shelf::new(index.inspect_err(|_| drop(self.remove(name)))?, data).map(Some)
+        PieceFile::new(index.inspect_err(|_| drop(self.remove(name)))?, data).map(Some)
     }
 
     /// Adds those of `pieces` that fit, and says whether all did.
-    fn admit(&self, shelf: &Shelf, mut pieces: Vec<(Piece, Bytes)>) -> io::Result<bool> {
+    fn admit(&self, piece_file: &PieceFile, mut pieces: Vec<(Piece, Bytes)>) -> io::Result<bool> {
         let mut met = HashSet::new();
-        pieces.retain(|(piece, _)| met.insert((piece.pile, piece.entry)) && !shelf.has(piece));
+        pieces.retain(|(piece, _)| met.insert((piece.pile, piece.entry)) && !piece_file.has(piece));
         // A damaged piece has its slot already.
-        let (offered, mut slots) = (pieces.len(), shelf.index.room());
+        let (offered, mut slots) = (pieces.len(), piece_file.index.room());
         let take = |left: &mut u64, amount| left.checked_sub(amount).map(|rest| *left = rest);
-        pieces.retain(|(p, _)| shelf.index.offset(p).is_some() || take(&mut slots, 1).is_some());
-        let sizes = pieces.iter().map(|(piece, _)| shelved_len(piece));
+        pieces
+            .retain(|(p, _)| piece_file.index.offset(p).is_some() || take(&mut slots, 1).is_some());
+        let sizes = pieces.iter().map(|(piece, _)| stored_len(piece));
         let mut room = self.make_room(sizes.filter(|&size| size < self.max_bytes).sum())?;
-        pieces.retain(|(piece, _)| take(&mut room, shelved_len(piece)).is_some());
+        pieces.retain(|(piece, _)| take(&mut room, stored_len(piece)).is_some());
 
         let parts = pieces.iter().flat_map(|(p, bytes)| [Some(bytes.clone()), seal(p, bytes)]);
         let parts: Vec<_> = parts.flatten().collect();
-        let mut offset = shelf.len();
-        write_at(&shelf.file, offset, &parts)?;
+        let mut offset = piece_file.len();
+        write_at(&piece_file.file, offset, &parts)?;
         for (piece, _) in &pieces {
-            shelf.index.insert(piece, offset)?;
-            offset += shelved_len(piece);
+            piece_file.index.insert(piece, offset)?;
+            offset += stored_len(piece);
         }
         Ok(pieces.len() == offered)
     }
 }
 
-/// What a shelf is for.
+/// What a piece file is for.
 #[derive(Clone, Copy)]
 struct Contents {
-    /// A digest of the user and the piles, so versions that have the same piles share a shelf.
+    /// A digest of the user and the piles, so versions that have the same piles share a piece file.
     name: u64,
     pieces: u64,
     bytes: u64,
 }
 
-/// One dataset's shelf, in front of the source that has all of it.
+/// One dataset's piece file, in front of the source that has all of it.
 pub(crate) struct CachedSource {
     config: CacheConfig,
     contents: Contents,
     behind: Arc<dyn PileSource>,
     counters: Arc<Counters>,
-    shelf: Mutex<Option<Shelf>>,
+    piece_file: Mutex<Option<PieceFile>>,
     /// Until when nothing is admitted. It is held by the one thread that is admitting.
     paused_until: Mutex<Instant>,
 }
 
 impl CachedSource {
-    /// Opens the shelf at once, so that it is kept while the dataset is open. It blocks.
+    /// Opens the piece file at once, so that it is kept while the dataset is open. It blocks.
     pub fn open(config: CacheConfig, manifest: &Manifest, behind: &Fetcher) -> Result<Arc<Self>> {
         let user = rustix::process::geteuid().as_raw().into();
         let name = manifest.piles().fold(user, |digest, pile| derive(digest, pile.0));
@@ -236,8 +246,8 @@ impl CachedSource {
         // Each piece but a file's last has a pile to itself.
         let pieces = (manifest.len() + manifest.piles().len()) as u64;
         let source = Self::new(config, Contents { name, pieces, bytes }, behind);
-        match Locked::new(&source.config).and_then(|cache| cache.shelf(source.contents)) {
-            Ok(shelf) => *source.shelf.lock() = shelf,
+        match Locked::new(&source.config).and_then(|cache| cache.piece_file(source.contents)) {
+            Ok(piece_file) => *source.piece_file.lock() = piece_file,
             Err(cause) if is_passing(&cause) => source.warn(&cause),
             Err(cause) => {
                 let hint = format!("the node cache cannot be kept there: {cause}");
@@ -249,8 +259,8 @@ impl CachedSource {
 
     fn new(config: CacheConfig, contents: Contents, behind: &Fetcher) -> Arc<Self> {
         let (counters, behind) = (behind.counters.clone(), behind.source.clone());
-        let (shelf, paused_until) = (Mutex::default(), Mutex::new(Instant::now()));
-        Arc::new(Self { config, contents, behind, counters, shelf, paused_until })
+        let (piece_file, paused_until) = (Mutex::default(), Mutex::new(Instant::now()));
+        Arc::new(Self { config, contents, behind, counters, piece_file, paused_until })
     }
 
     /// The same cache for a forked child, which must take none of its parent's locks.
@@ -262,19 +272,20 @@ impl CachedSource {
         tracing::warn!("the node cache in {:?} takes nothing for now: {cause}", self.config.dir);
     }
 
-    /// The shelf with all that has been added to it, unless there is none or it was deleted.
-    fn shelf(&self) -> Option<Shelf> {
-        let mut shelf = self.shelf.lock();
-        shelf.take_if(|shelf| !shelf.refresh().unwrap_or(false));
-        shelf.clone()
+    /// The piece file with all that has been added to it, unless there is none or it was deleted.
+    fn piece_file(&self) -> Option<PieceFile> {
+        let mut piece_file = self.piece_file.lock();
+        piece_file.take_if(|piece_file| !piece_file.refresh().unwrap_or(false));
+        piece_file.clone()
     }
 
-    fn read(&self, wants: &[Want]) -> Vec<Option<Bytes>> {
-        let shelf = self.shelf().or_else(|| {
+    fn read(&self, wants: &[PieceRequest]) -> Vec<Option<Bytes>> {
+        let piece_file = self.piece_file().or_else(|| {
             self.admit(Vec::new());
-            self.shelf()
+            self.piece_file()
         });
-        let found = shelf.map_or_else(|| vec![None; wants.len()], |shelf| shelf.read(wants));
+        let found =
+            piece_file.map_or_else(|| vec![None; wants.len()], |piece_file| piece_file.read(wants));
         self.counters.node_cache_bytes.add(found.iter().flatten().map(|b| b.len() as u64).sum());
         found
     }
@@ -285,10 +296,10 @@ impl CachedSource {
             return;
         }
         let has_room = Locked::new(&self.config).and_then(|cache| {
-            if self.shelf().is_none() {
-                *self.shelf.lock() = cache.shelf(self.contents)?;
+            if self.piece_file().is_none() {
+                *self.piece_file.lock() = cache.piece_file(self.contents)?;
             }
-            self.shelf().map_or(Ok(false), |shelf| cache.admit(&shelf, pieces))
+            self.piece_file().map_or(Ok(false), |piece_file| cache.admit(&piece_file, pieces))
         });
         *paused_until = match has_room {
             Ok(true) => return,
@@ -300,7 +311,7 @@ impl CachedSource {
         };
     }
 
-    async fn fetch_all(self: Arc<Self>, wants: Vec<Want>) -> Result<Vec<Result<Bytes>>> {
+    async fn fetch_all(self: Arc<Self>, wants: Vec<PieceRequest>) -> Result<Vec<Result<Bytes>>> {
         let own = self.clone();
         let (found, wants) = spawn_blocking(move || (own.read(&wants), wants)).await?;
         let missing = wants.into_iter().zip(&found).filter(|(_, found)| found.is_none());
@@ -330,7 +341,7 @@ fn is_passing(cause: &io::Error) -> bool {
 }
 
 impl PileSource for CachedSource {
-    fn fetch(self: Arc<Self>, wants: Vec<Want>) -> BoxFuture<'static, Vec<Result<Bytes>>> {
+    fn fetch(self: Arc<Self>, wants: Vec<PieceRequest>) -> BoxFuture<'static, Vec<Result<Bytes>>> {
         let count = wants.len();
         Box::pin(async move {
             self.fetch_all(wants).await.unwrap_or_else(|error| vec![Err(error); count])

@@ -3,7 +3,7 @@
 //! ```text
 //! phdfs.json      the label: what this is a copy of, and whether it is complete
 //! phdfs.manifest  the dataset's manifest, whole also in a partition
-//! phdfs.index     with the next, the shelf
+//! phdfs.index     with the next, the piece file
 //! phdfs.data
 //! phdfs.lock      held by the one process that writes
 //! phdfs.draft     a table or the label, until it is renamed
@@ -37,11 +37,11 @@ use phdfs_common::{
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
-use super::{Partition, Staged, index::Index, shelf::Shelf};
+use super::{Partition, Staged, index::Index, piece_file::PieceFile};
 use crate::{
     Error, Result,
     error::Detail,
-    fetch::{PileSource, Want},
+    fetch::{PieceRequest, PileSource},
     local_files::resolve,
     manifest::Manifest,
     order::derive,
@@ -68,7 +68,7 @@ pub(crate) struct Label {
     pub path: String,
     pub version: Version,
     pub partition: Option<Partition>,
-    /// Those that are on this shelf.
+    /// Those that are in this piece file.
     pub files: u64,
     pub data_bytes: u64,
     manifest_digest: u64,
@@ -124,7 +124,7 @@ impl Label {
         subject(self) == subject(other)
     }
 
-    /// Whether the two have the same manifest and shelf. Fields matter only for a partition.
+    /// Whether the two have the same manifest and piece file. Fields matter only for a partition.
     pub fn has_same_contents(&self, other: &Self) -> bool {
         let has_same_fields = self.version.schema.fields == other.version.schema.fields;
         (self.manifest_digest, self.data_bytes) == (other.manifest_digest, other.data_bytes)
@@ -156,13 +156,13 @@ fn damaged(path: &Path, why: impl ToString) -> Error {
 }
 
 /// A complete copy, open for reading. Everything here blocks.
-pub(crate) struct Copy {
+pub(crate) struct StagedCopy {
     pub label: Label,
     pub manifest: Manifest,
     pub source: Arc<dyn PileSource>,
 }
 
-impl Copy {
+impl StagedCopy {
     /// Opens the copy that `path` names or lies in, and gives the rest of `path`.
     pub fn find(path: &Path) -> Result<(Self, InnerPath)> {
         let path =
@@ -197,10 +197,10 @@ impl Copy {
         }
         let manifest = part(dir.join(MANIFEST), |file| Manifest::open(&file))?;
         let index = part(dir.join(INDEX), |file| Index::open(&file, false))?;
-        let shelf = part(dir.join(DATA), |file| {
+        let piece_file = part(dir.join(DATA), |file| {
             // Not every filesystem has locks, and reading needs none.
             let _ = file.try_lock_shared();
-            Shelf::new(index, file)
+            PieceFile::new(index, file)
         })?;
         if Label::read(dir)?.as_ref() != Some(&label) {
             let why = "it was replaced while it was being opened";
@@ -209,24 +209,24 @@ impl Copy {
         if digest(&manifest) != label.manifest_digest {
             return Err(damaged(&dir.join(MANIFEST), "it belongs to another copy"));
         }
-        if shelf.len() != label.data_bytes {
-            let why = format!("it has {} of its {} bytes", shelf.len(), label.data_bytes);
+        if piece_file.len() != label.data_bytes {
+            let why = format!("it has {} of its {} bytes", piece_file.len(), label.data_bytes);
             return Err(damaged(&dir.join(DATA), why));
         }
         let (path, partition) = (dir.join(DATA), label.partition.clone());
-        Ok(Self { label, manifest, source: Arc::new(StagedSource { shelf, path, partition }) })
+        Ok(Self { label, manifest, source: Arc::new(StagedSource { piece_file, path, partition }) })
     }
 }
 
 struct StagedSource {
-    shelf: Shelf,
+    piece_file: PieceFile,
     path: PathBuf,
     partition: Option<Partition>,
 }
 
 impl StagedSource {
     fn failure(&self, piece: &Piece) -> Error {
-        match self.partition.as_ref().filter(|_| self.shelf.index.offset(piece).is_none()) {
+        match self.partition.as_ref().filter(|_| self.piece_file.index.offset(piece).is_none()) {
             Some(partition) => Detail::OtherNode(partition.to_string()).into(),
             None => damaged(&self.path, "the bytes there do not match their checksum"),
         }
@@ -234,10 +234,10 @@ impl StagedSource {
 }
 
 impl PileSource for StagedSource {
-    fn fetch(self: Arc<Self>, wants: Vec<Want>) -> BoxFuture<'static, Vec<Result<Bytes>>> {
+    fn fetch(self: Arc<Self>, wants: Vec<PieceRequest>) -> BoxFuture<'static, Vec<Result<Bytes>>> {
         let count = wants.len();
         let read = move || {
-            let found = self.shelf.read(&wants).into_iter().zip(&wants);
+            let found = self.piece_file.read(&wants).into_iter().zip(&wants);
             found.map(|(bytes, want)| bytes.ok_or_else(|| self.failure(&want.piece))).collect()
         };
         Box::pin(async move {
@@ -308,8 +308,8 @@ impl Folder {
     }
 
     /// The copy, if it opens. Its data is not read.
-    pub fn copy(&self, label: &Label) -> Option<Copy> {
-        Copy::open(&self.dir, label.clone()).ok()
+    pub fn copy(&self, label: &Label) -> Option<StagedCopy> {
+        StagedCopy::open(&self.dir, label.clone()).ok()
     }
 
     /// The error for a copy of something else.

@@ -1,4 +1,5 @@
-//! Where each piece lies in a shelf's data: a hash table in a file that processes map and share.
+//! Where each piece lies in a piece file's data: a hash table in a file that processes map and
+//! share.
 //!
 //! ```text
 //! index: "PHDFSIDX", format, slots in use, 0 | slot ...

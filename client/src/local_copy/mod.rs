@@ -1,22 +1,23 @@
 //! Piles on this machine's disk: staged copies, and the node cache.
 //!
-//! A copy has the dataset's own manifest. The bytes are on a *shelf*: a data file, and an index from
-//! pile and entry to offset. The node cache is a shelf too, which fills as files are read.
+//! A copy has the dataset's own manifest. The bytes are in a *piece file*: a data file, and an
+//! index from pile and entry to offset. The node cache is a piece file too, which fills as files
+//! are read.
 
 mod cache;
 mod folder;
 mod index;
 mod packer;
 mod partition;
-mod shelf;
+mod piece_file;
 
 pub(crate) use cache::CachedSource;
-pub(crate) use folder::{Copy, Folder, Label};
+pub(crate) use folder::{Folder, Label, StagedCopy};
 pub(crate) use index::Index;
 pub(crate) use packer::Packer;
 pub use partition::Partition;
 pub(crate) use partition::{Owners, shares};
-pub(crate) use shelf::{Shelf, seal, shelved_len, write_at};
+pub(crate) use piece_file::{PieceFile, seal, stored_len, write_at};
 
 use crate::Report;
 

@@ -22,7 +22,7 @@ use phdfs_common::{
 
 use super::{
     Folder, Label,
-    shelf::{seal, shelved_len},
+    piece_file::{seal, stored_len},
 };
 use crate::{
     Result,
@@ -80,7 +80,7 @@ impl Packer {
             entries.push(self.end);
             self.data.write_all(part)?;
             self.data.write_all(&seal(&piece, part).unwrap_or_default())?;
-            self.end += shelved_len(&piece);
+            self.end += stored_len(&piece);
         }
         Ok(())
     }

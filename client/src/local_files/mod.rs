@@ -39,7 +39,8 @@ pub(crate) struct Filesystems {
 }
 
 impl Filesystems {
-    /// Creates `dir` and its parents. The kernel reports only the write errors that come after this.
+    /// Creates `dir` and its parents. The kernel reports only the write errors that come after
+    /// this.
     pub fn create_dir_all(&mut self, dir: &Path) -> io::Result<()> {
         fs::create_dir_all(dir)?;
         if let Entry::Vacant(new) = self.open.entry(dir.metadata()?.dev()) {
@@ -75,12 +76,12 @@ pub(crate) fn restore_attributes(file: &File, attributes: Attributes) -> io::Res
 
 /// A file under a temporary name, so that an interrupted run leaves no half file in its place.
 /// It is locked, which tells it from one whose writer was killed.
-pub(crate) struct Draft {
+pub(crate) struct TempFile {
     file: NamedTempFile,
     path: PathBuf,
 }
 
-impl Draft {
+impl TempFile {
     /// Starts the file that will be at `path`.
     pub fn new(path: PathBuf) -> io::Result<Self> {
         for _ in 0..DRAFT_ATTEMPTS {
@@ -122,13 +123,13 @@ impl Draft {
 }
 
 /// A file being read, which fails at its end if it has changed since it was opened.
-pub(crate) struct Source {
+pub(crate) struct LocalFile {
     file: File,
     opened: fs::Metadata,
     unread: u64,
 }
 
-impl Source {
+impl LocalFile {
     pub fn open(path: &Path) -> io::Result<Self> {
         // What was a file when the tree was walked may be a pipe by now, which would never open.
         let nonblocking = OFlags::NONBLOCK.bits() as i32;
@@ -188,9 +189,10 @@ mod tests {
     #[test]
     fn only_a_draft_whose_writer_is_gone_is_removed() {
         let dir = tempfile::tempdir().unwrap();
-        let [live, dead] = ["live", "dead"].map(|name| Draft::new(dir.path().join(name)).unwrap());
+        let [live, dead] =
+            ["live", "dead"].map(|name| TempFile::new(dir.path().join(name)).unwrap());
         drop(dead.file.keep().unwrap());
-        Draft::remove_abandoned(dir.path());
+        TempFile::remove_abandoned(dir.path());
         live.publish(Attributes { mtime: Timestamp(0), mode: 0o644 }, false).unwrap();
         assert!(dir.path().read_dir().unwrap().map(|file| file.unwrap().file_name()).eq(["live"]));
     }
@@ -201,10 +203,10 @@ mod tests {
         let path = dir.path().join("file");
         for new_contents in ["abcdefgh", "abc", "ABCDEF"] {
             let old = Attributes { mtime: Timestamp(0), mode: 0o644 };
-            let mut draft = Draft::new(path.clone()).unwrap();
+            let mut draft = TempFile::new(path.clone()).unwrap();
             draft.write(b"abcdef").unwrap();
             draft.publish(old, true).unwrap();
-            let mut source = Source::open(&path).unwrap();
+            let mut source = LocalFile::open(&path).unwrap();
             assert_eq!(source.read(2).unwrap(), b"ab");
             fs::write(&path, new_contents).unwrap();
             assert_eq!(source.read(100).unwrap_err().to_string(), changed().to_string());

@@ -31,8 +31,8 @@ use phdfs_common::{
 };
 
 use super::{
-    guess::Wish,
-    held::{Found, Guess, GuessId, Held, HeldFile, Slot},
+    guess::PrefetchRequest,
+    held::{Found, Guess, GuessId, Held, HeldAt, HeldFile},
 };
 use crate::{
     Result,
@@ -57,8 +57,9 @@ pub(crate) struct GuessCache {
 
 struct State {
     held: Held<Arc<str>, Fetch>,
-    by_path: HashMap<Arc<str>, (Slot, Listed)>,
-    /// Wishes whose files the namenode has yet to name. A reader of one waits, and wishes no more.
+    by_path: HashMap<Arc<str>, (HeldAt, Listed)>,
+    /// Prefetch requests whose files the namenode has yet to name. A reader of one waits, and asks
+    /// for no more.
     pending: HashMap<PileId, Vec<(Range<u32>, Pending)>>,
     leases: LruCache<Label, Lease>,
 }
@@ -96,11 +97,11 @@ struct Fetch {
 }
 
 /// A file's place in a fetch that may still be under way.
-struct Ticket(Slot, Fetched);
+struct Ticket(HeldAt, Fetched);
 
 impl State {
     fn forget_path(&mut self, path: &str, id: GuessId) {
-        if self.by_path.get(path).is_some_and(|(Slot(owner, _), _)| *owner == id) {
+        if self.by_path.get(path).is_some_and(|(HeldAt(owner, _), _)| *owner == id) {
             self.by_path.remove(path);
         }
     }
@@ -112,7 +113,7 @@ impl State {
     /// Notes the present paths of those of `files` that are held.
     fn confirm(&mut self, files: &[(Arc<str>, Piece)], listed: Listed) {
         for (path, piece) in files {
-            let Some(slot @ Slot(id, position)) = self.held.find(piece) else { continue };
+            let Some(slot @ HeldAt(id, position)) = self.held.find(piece) else { continue };
             let Some(guess) = self.held.guess(id) else { continue };
             let old = std::mem::replace(&mut guess.files[position].name, path.clone());
             self.forget_path(&old, id);
@@ -121,8 +122,8 @@ impl State {
     }
 
     fn pending(&self, pile: PileId, entry: u32) -> Option<Pending> {
-        let wishes = self.pending.get(&pile)?;
-        wishes.iter().find(|(entries, _)| entries.contains(&entry)).map(|(_, wait)| wait.clone())
+        let requests = self.pending.get(&pile)?;
+        requests.iter().find(|(entries, _)| entries.contains(&entry)).map(|(_, wait)| wait.clone())
     }
 }
 
@@ -193,8 +194,8 @@ impl GuessCache {
                 match state.pending(piece.pile, piece.entry).filter(|_| may_wait) {
                     Some(pending) => pending,
                     None => {
-                        let wish = state.held.missed(piece, group);
-                        break (None, wish.map(|wish| self.grant(&mut state, tree, wish)));
+                        let request = state.held.missed(piece, group);
+                        break (None, request.map(|request| self.grant(&mut state, tree, request)));
                     }
                 }
             };
@@ -218,11 +219,11 @@ impl GuessCache {
     }
 
     /// Notes that a guessed file is being read.
-    fn take(self: &Arc<Self>, state: &mut State, tree: &Tree, slot: Slot) -> Option<Ticket> {
+    fn take(self: &Arc<Self>, state: &mut State, tree: &Tree, slot: HeldAt) -> Option<Ticket> {
         let taken = state.held.take(slot);
         self.fetcher.counters.guessed_and_read_bytes.add(taken.redeemed_bytes);
-        if let Some(wish) = taken.read_ahead {
-            drop(self.grant(state, tree, wish));
+        if let Some(request) = taken.read_ahead {
+            drop(self.grant(state, tree, request));
         }
         Some(Ticket(slot, state.held.guess(slot.0)?.fetch.files.clone()))
     }
@@ -244,7 +245,7 @@ impl GuessCache {
     }
 
     /// A guess that failed is dropped, and the reader fetches its file the ordinary way.
-    async fn redeem(&self, Ticket(Slot(id, position), fetched): Ticket) -> Option<Bytes> {
+    async fn redeem(&self, Ticket(HeldAt(id, position), fetched): Ticket) -> Option<Bytes> {
         let file = |files: &Vec<Result<Bytes>>| files.get(position)?.as_ref().ok().cloned();
         let bytes = match fetched.peek() {
             Some(files) => file(files),
@@ -280,43 +281,54 @@ impl GuessCache {
         Some((Found { files, entries: found.entries, next: found.next }, listed))
     }
 
-    /// Starts on a wish in the background, so that it outlives a reader that is cancelled. The
-    /// result is ready once its files are held or will not be.
-    fn grant(self: &Arc<Self>, state: &mut State, tree: &Tree, wish: Wish) -> Pending {
-        let wishes = state.pending.entry(wish.pile).or_default();
-        if let Some((_, same)) = wishes.iter().find(|(entries, _)| *entries == wish.entries) {
+    /// Starts on a prefetch request in the background, so that it outlives a reader that is
+    /// cancelled. The result is ready once its files are held or will not be.
+    fn grant(
+        self: &Arc<Self>,
+        state: &mut State,
+        tree: &Tree,
+        request: PrefetchRequest,
+    ) -> Pending {
+        let requests = state.pending.entry(request.pile).or_default();
+        if let Some((_, same)) = requests.iter().find(|(entries, _)| *entries == request.entries) {
             return same.clone();
         }
-        let (cache, tree, entries) = (self.clone(), tree.clone(), wish.entries.clone());
+        let (cache, tree, entries) = (self.clone(), tree.clone(), request.entries.clone());
         let task = self.fetcher.runtime.spawn(async move {
-            let found = cache.list(tree, wish.pile, wish.entries.clone()).await;
+            let found = cache.list(tree, request.pile, request.entries.clone()).await;
             let mut state = cache.state.lock();
             if let Some((found, listed)) = found {
-                cache.admit(&mut state, &wish, found, listed);
+                cache.admit(&mut state, &request, found, listed);
             }
-            let others = state.pending.entry(wish.pile).or_default();
-            others.retain(|(entries, _)| *entries != wish.entries);
+            let others = state.pending.entry(request.pile).or_default();
+            others.retain(|(entries, _)| *entries != request.entries);
             if others.is_empty() {
-                state.pending.remove(&wish.pile);
+                state.pending.remove(&request.pile);
             }
         });
         let pending = task.map(drop).boxed().shared();
-        wishes.push((entries, pending.clone()));
+        requests.push((entries, pending.clone()));
         pending
     }
 
-    fn admit(&self, state: &mut State, wish: &Wish, found: Found<Arc<str>>, listed: Listed) {
+    fn admit(
+        &self,
+        state: &mut State,
+        request: &PrefetchRequest,
+        found: Found<Arc<str>>,
+        listed: Listed,
+    ) {
         let fetch = |files: &[HeldFile<_>]| {
             let files = self.fetcher.share(files.iter().map(|file| file.piece.into()).collect());
             Fetch { files, lookups: 0 }
         };
-        let Some(admitted) = state.held.admit(wish, found, |path| path.len(), fetch) else {
+        let Some(admitted) = state.held.admit(request, found, |path| path.len(), fetch) else {
             return;
         };
         self.fetcher.counters.guessed_bytes.add(admitted.guessed_bytes);
         admitted.evicted.iter().for_each(|(id, guess)| state.forget(*id, guess));
         let files = state.held.guess(admitted.id).into_iter().flat_map(|guess| &guess.files);
-        let slot = |position| (Slot(admitted.id, position), listed);
+        let slot = |position| (HeldAt(admitted.id, position), listed);
         state.by_path.extend(files.enumerate().map(|(at, file)| (file.name.clone(), slot(at))));
     }
 }

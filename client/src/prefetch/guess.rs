@@ -1,6 +1,6 @@
 //! Deciding what to fetch for a reader that gives no plan. No I/O and no clock.
 //!
-//! **Evidence** picks what to wish for. A first miss in a small group, such as a sample, is a hunch
+//! **Evidence** picks what to prefetch. A first miss in a small group, such as a sample, is a hunch
 //! that the rest will follow. A second recent miss in any group suggests the group. Reading on
 //! across the edge of a group, or misses in several of a pile's groups, suggests the pile. Using
 //! much of a pile suggests the next one.
@@ -10,7 +10,8 @@
 //! earns two if it is read promptly, and one if it is read only as chance would have it. A missed
 //! byte earns 1/128, so that a reader whose habits change is noticed. An account below zero stops
 //! guessing, except on *sure* evidence, which chance hardly produces: reads in entry order, or a
-//! dense streak of misses in one group or pile. So random reads fetch little more than they ask for.
+//! dense streak of misses in one group or pile. So random reads fetch little more than they ask
+//! for.
 
 use std::{num::NonZeroUsize, ops::Range};
 
@@ -50,7 +51,7 @@ enum Account {
 
 /// Entries that are thought worth fetching.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Wish {
+pub(crate) struct PrefetchRequest {
     pub pile: PileId,
     pub entries: Range<u32>,
     /// The entry that a reader is waiting for, unless this is a read ahead.
@@ -60,7 +61,7 @@ pub(crate) struct Wish {
 }
 
 /// How a guess has fared since it was made.
-pub(super) struct Bet {
+pub(super) struct Prediction {
     account: Account,
     misses_before: u64,
     hits: u64,
@@ -126,12 +127,12 @@ impl Guesser {
         *credit = (*credit + bytes).min(self.leeway);
     }
 
-    pub fn can_afford(&self, wish: &Wish) -> bool {
-        self.credit[wish.account as usize] >= if wish.is_sure { -self.leeway } else { 0 }
+    pub fn can_afford(&self, request: &PrefetchRequest) -> bool {
+        self.credit[request.account as usize] >= if request.is_sure { -self.leeway } else { 0 }
     }
 
     /// Notes a read that no guess covered, and names the entries of its pile to fetch with it.
-    pub fn missed(&mut self, piece: &Piece, group: Range<u32>) -> Option<Wish> {
+    pub fn missed(&mut self, piece: &Piece, group: Range<u32>) -> Option<PrefetchRequest> {
         self.misses += 1;
         for credit in &mut self.credit {
             *credit = self.leeway.min(*credit + i64::from(piece.len / MISSED_BYTES_PER_CREDIT) + 1);
@@ -149,18 +150,23 @@ impl Guesser {
         let is_in_order = trail.steps >= STEPS_THAT_SHOW_ORDER;
         let has_left_a_group = trail.steps > piece.entry.saturating_sub(group.start);
 
-        let wish = |holds: bool, entries, account, is_sure| {
-            let wish =
-                Wish { pile: piece.pile, entries, wanted: Some(piece.entry), account, is_sure };
-            (holds && self.can_afford(&wish)).then_some(wish)
+        let request = |holds: bool, entries, account, is_sure| {
+            let request = PrefetchRequest {
+                pile: piece.pile,
+                entries,
+                wanted: Some(piece.entry),
+                account,
+                is_sure,
+            };
+            (holds && self.can_afford(&request)).then_some(request)
         };
-        let of_pile = wish(is_in_order && has_left_a_group, piece.entry..u32::MAX, Pile, true)
-            .or(wish(is_popular, 0..u32::MAX, Pile, is_focused));
+        let of_pile = request(is_in_order && has_left_a_group, piece.entry..u32::MAX, Pile, true)
+            .or(request(is_popular, 0..u32::MAX, Pile, is_focused));
         let is_group_read = group.len() <= in_group.min(2) as usize;
         if of_pile.is_some() || is_group_read {
             return of_pile;
         }
-        let of_group = |holds, account, is_sure| wish(holds, group.clone(), account, is_sure);
+        let of_group = |holds, account, is_sure| request(holds, group.clone(), account, is_sure);
         let is_sure = is_in_order || is_focused || is_dense;
         if group.len() * piece.len as usize > SMALL_GROUP_BYTES {
             return of_group(in_group > 1, Pile, is_sure);
@@ -172,27 +178,33 @@ impl Guesser {
     }
 
     /// Notes that `bytes` which nobody has asked for are being fetched.
-    pub fn spend(&mut self, wish: &Wish, bytes: usize) -> Bet {
-        self.earn(wish.account, -(bytes as i64));
-        Bet { account: wish.account, misses_before: self.misses, hits: 0 }
+    pub fn spend(&mut self, request: &PrefetchRequest, bytes: usize) -> Prediction {
+        self.earn(request.account, -(bytes as i64));
+        Prediction { account: request.account, misses_before: self.misses, hits: 0 }
     }
 
     /// Notes the first read of a file that was fetched on a guess. Says whether it was prompt.
-    pub fn hit(&mut self, bet: &mut Bet, piece: &Piece) -> bool {
+    pub fn hit(&mut self, prediction: &mut Prediction, piece: &Piece) -> bool {
         self.follow(piece);
-        bet.hits += 1;
-        let allowed = RECENT_MISSES + bet.hits * MISSES_PER_PROMPT_HIT;
-        let is_prompt = self.misses - bet.misses_before <= allowed;
-        self.earn(bet.account, i64::from(piece.len) << u8::from(is_prompt));
+        prediction.hits += 1;
+        let allowed = RECENT_MISSES + prediction.hits * MISSES_PER_PROMPT_HIT;
+        let is_prompt = self.misses - prediction.misses_before <= allowed;
+        self.earn(prediction.account, i64::from(piece.len) << u8::from(is_prompt));
         is_prompt
     }
 
-    /// The wish of a reader that is using up the pile of `piece`, which `next` follows.
-    pub fn read_ahead(&self, piece: &Piece, next: PileId) -> Option<Wish> {
+    /// The prefetch request of a reader that is using up the pile of `piece`, which `next` follows.
+    pub fn read_ahead(&self, piece: &Piece, next: PileId) -> Option<PrefetchRequest> {
         let steps = self.trails.peek(&piece.pile).map_or(0, |trail| trail.steps);
         let is_sure = steps >= STEPS_THAT_SHOW_ORDER;
-        Some(Wish { pile: next, entries: 0..u32::MAX, wanted: None, account: NextPile, is_sure })
-            .filter(|wish| self.can_afford(wish))
+        Some(PrefetchRequest {
+            pile: next,
+            entries: 0..u32::MAX,
+            wanted: None,
+            account: NextPile,
+            is_sure,
+        })
+        .filter(|request| self.can_afford(request))
     }
 }
 
@@ -205,7 +217,7 @@ mod tests {
     }
 
     fn miss(guesser: &mut Guesser, pile: u64, entry: u32, group: Range<u32>) -> Option<Range<u32>> {
-        guesser.missed(&piece(pile, entry), group).map(|wish| wish.entries)
+        guesser.missed(&piece(pile, entry), group).map(|request| request.entries)
     }
 
     #[test]
@@ -219,9 +231,9 @@ mod tests {
     #[test]
     fn reading_on_into_the_next_group_takes_the_rest_of_the_pile() {
         let mut guesser = Guesser::new(64 << 20);
-        let wish = guesser.missed(&piece(1, 0), 0..20).unwrap();
-        let mut bet = guesser.spend(&wish, 19 * 4096);
-        assert!((1..20).all(|entry| guesser.hit(&mut bet, &piece(1, entry))));
+        let request = guesser.missed(&piece(1, 0), 0..20).unwrap();
+        let mut prediction = guesser.spend(&request, 19 * 4096);
+        assert!((1..20).all(|entry| guesser.hit(&mut prediction, &piece(1, entry))));
         assert_eq!(miss(&mut guesser, 1, 20, 20..40), Some(20..u32::MAX));
     }
 
@@ -232,8 +244,8 @@ mod tests {
         let (reads, mut guessed_files) = (200_000, 0);
         for _ in 0..reads {
             let piece = piece(random.u64(..160), random.u32(..1024));
-            if let Some(wish) = guesser.missed(&piece, 0..1024) {
-                guesser.spend(&wish, 4 << 20);
+            if let Some(request) = guesser.missed(&piece, 0..1024) {
+                guesser.spend(&request, 4 << 20);
                 guessed_files += 1024;
             }
         }

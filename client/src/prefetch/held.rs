@@ -8,7 +8,7 @@ use std::{collections::HashMap, ops::Range};
 use lru::LruCache;
 use phdfs_common::{ids::PileId, wire::Piece};
 
-use super::guess::{Bet, Guesser, Wish};
+use super::guess::{Guesser, Prediction, PrefetchRequest};
 use crate::fetch::PIECE_OVERHEAD_BYTES;
 
 pub(crate) type GuessId = u64;
@@ -27,7 +27,7 @@ pub(crate) struct Guess<F, P> {
     /// In entry order, and never empty.
     pub files: Vec<HeldFile<F>>,
     pub fetch: P,
-    bet: Bet,
+    prediction: Prediction,
     cost: usize,
     unread: usize,
     /// The next pile, and the number of unread files at which to start on it.
@@ -42,9 +42,9 @@ pub(crate) struct HeldFile<F> {
 
 /// A guess, and a position among its files.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Slot(pub GuessId, pub usize);
+pub(crate) struct HeldAt(pub GuessId, pub usize);
 
-/// The files that a wish turned out to cover.
+/// The files that a prefetch request turned out to cover.
 pub(crate) struct Found<F> {
     /// In entry order.
     pub files: Vec<(F, Piece)>,
@@ -58,7 +58,7 @@ pub(crate) struct Found<F> {
 pub(crate) struct Taken {
     /// The file's bytes, if this is the read that shows they were not wasted.
     pub redeemed_bytes: u64,
-    pub read_ahead: Option<Wish>,
+    pub read_ahead: Option<PrefetchRequest>,
 }
 
 /// A new guess, and the guesses that made room for it.
@@ -75,11 +75,11 @@ impl<F, P> Held<F, P> {
         Self { guesser, guesses, by_pile: HashMap::new(), bytes: 0, max_bytes, next_id: 0 }
     }
 
-    pub fn find(&self, piece: &Piece) -> Option<Slot> {
+    pub fn find(&self, piece: &Piece) -> Option<HeldAt> {
         self.by_pile.get(&piece.pile)?.iter().find_map(|id| {
             let files = &self.guesses.peek(id)?.files;
             let position = files.binary_search_by_key(&piece.entry, |file| file.piece.entry);
-            Some(Slot(*id, position.ok()?))
+            Some(HeldAt(*id, position.ok()?))
         })
     }
 
@@ -88,21 +88,21 @@ impl<F, P> Held<F, P> {
     }
 
     /// Notes a read that no guess covered.
-    pub fn missed(&mut self, piece: &Piece, group: Range<u32>) -> Option<Wish> {
+    pub fn missed(&mut self, piece: &Piece, group: Range<u32>) -> Option<PrefetchRequest> {
         (self.max_bytes > 0).then(|| self.guesser.missed(piece, group))?
     }
 
     /// Notes a read of a held file.
-    pub fn take(&mut self, Slot(id, position): Slot) -> Taken {
+    pub fn take(&mut self, HeldAt(id, position): HeldAt) -> Taken {
         let Some(guess) = self.guesses.get_mut(&id) else { return Taken::default() };
         let file = &mut guess.files[position];
         if std::mem::replace(&mut file.is_read, true) {
             return Taken::default();
         }
         let redeemed_bytes = file.piece.len.into();
-        let is_prompt = self.guesser.hit(&mut guess.bet, &file.piece);
+        let is_prompt = self.guesser.hit(&mut guess.prediction, &file.piece);
         guess.unread -= 1;
-        // A wish that credit does not allow yet is tried again at the next read.
+        // A prefetch request that credit does not allow yet is tried again at the next read.
         let next = guess.read_ahead.filter(|(_, at)| is_prompt && guess.unread <= *at);
         let read_ahead = next.and_then(|(pile, _)| self.guesser.read_ahead(&file.piece, pile));
         guess.read_ahead.take_if(|_| read_ahead.is_some());
@@ -126,17 +126,17 @@ impl<F, P> Held<F, P> {
         Some(guess)
     }
 
-    /// Grants a wish, as far as credit and room allow and no other guess has. `name_bytes` gives
-    /// the memory behind a name, and `fetch` starts fetching.
+    /// Grants a prefetch request, as far as credit and room allow and no other guess has.
+    /// `name_bytes` gives the memory behind a name, and `fetch` starts fetching.
     pub fn admit(
         &mut self,
-        wish: &Wish,
+        request: &PrefetchRequest,
         Found { mut files, entries, next }: Found<F>,
         name_bytes: impl Fn(&F) -> usize,
         fetch: impl FnOnce(&[HeldFile<F>]) -> P,
     ) -> Option<Admitted<F, P>> {
-        // Other wishes may have spent the credit while this one was being looked up.
-        if !self.guesser.can_afford(wish) {
+        // Other requests may have spent the credit while this one was being looked up.
+        if !self.guesser.can_afford(request) {
             return None;
         }
         files.retain(|(_, piece)| self.find(piece).is_none());
@@ -148,7 +148,7 @@ impl<F, P> Held<F, P> {
         if cost > most {
             cost = 0;
             files.retain(|file| {
-                let is_kept = Some(file.1.entry) >= wish.wanted && cost + cost_of(file) <= most;
+                let is_kept = Some(file.1.entry) >= request.wanted && cost + cost_of(file) <= most;
                 cost += if is_kept { cost_of(file) } else { 0 };
                 is_kept
             });
@@ -157,7 +157,7 @@ impl<F, P> Held<F, P> {
             .map(|(name, piece)| HeldFile {
                 piece,
                 name,
-                is_read: Some(piece.entry) == wish.wanted,
+                is_read: Some(piece.entry) == request.wanted,
             })
             .collect();
         let guessed = files.iter().filter(|file| !file.is_read);
@@ -174,15 +174,16 @@ impl<F, P> Held<F, P> {
         }
         // A reader that has come here from the pile before gets the next one at its first read.
         // Any other must first use half of a guess that is a good part of its pile.
-        let is_large = wish.entries.end == u32::MAX || files.len() * 2 > entries as usize;
-        let start_at = if wish.wanted.is_none() { unread } else { unread / 2 };
+        let is_large = request.entries.end == u32::MAX || files.len() * 2 > entries as usize;
+        let start_at = if request.wanted.is_none() { unread } else { unread / 2 };
         let read_ahead = next.filter(|_| is_large).map(|next| (next, start_at));
-        let bet = self.guesser.spend(wish, guessed_bytes);
+        let prediction = self.guesser.spend(request, guessed_bytes);
         let id = self.next_id;
         self.next_id += 1;
         self.bytes += cost;
-        self.by_pile.entry(wish.pile).or_default().push(id);
-        self.guesses.put(id, Guess { fetch: fetch(&files), files, bet, cost, unread, read_ahead });
+        self.by_pile.entry(request.pile).or_default().push(id);
+        self.guesses
+            .put(id, Guess { fetch: fetch(&files), files, prediction, cost, unread, read_ahead });
         Some(Admitted { id, guessed_bytes: guessed_bytes as u64, evicted })
     }
 }
@@ -202,16 +203,16 @@ mod tests {
             let read = piece(PileId((file / PILE_ENTRIES).into()), file % PILE_ENTRIES);
             let start = read.entry / group * group;
             let slot = held.find(&read);
-            let wish = match slot {
+            let request = match slot {
                 Some(slot) => held.take(slot).read_ahead,
                 None => held.missed(&read, start..start + group),
             };
-            if let Some(wish) = wish {
-                let entries = wish.entries.start..wish.entries.end.min(PILE_ENTRIES);
-                let files = entries.map(|entry| ((), piece(wish.pile, entry))).collect();
+            if let Some(request) = request {
+                let entries = request.entries.start..request.entries.end.min(PILE_ENTRIES);
+                let files = entries.map(|entry| ((), piece(request.pile, entry))).collect();
                 let found =
-                    Found { files, entries: PILE_ENTRIES, next: Some(PileId(wish.pile.0 + 1)) };
-                held.admit(&wish, found, |()| 0, |files| fetched += files.len());
+                    Found { files, entries: PILE_ENTRIES, next: Some(PileId(request.pile.0 + 1)) };
+                held.admit(&request, found, |()| 0, |files| fetched += files.len());
             }
             misses += usize::from(slot.is_none());
             fetched += usize::from(held.find(&read).is_none());

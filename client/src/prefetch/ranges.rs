@@ -13,7 +13,7 @@ use phdfs_common::{limits::MAX_PILE_DATA_BYTES, wire::Piece};
 
 use crate::{
     Dataset,
-    fetch::{Fetched, Want},
+    fetch::{Fetched, PieceRequest},
 };
 
 const NEAR_BYTES: u64 = 512 << 10;
@@ -92,7 +92,8 @@ impl Ranges {
             let behind = piece_at(range.start.saturating_sub(NEAR_BYTES))?;
             run.fetched.retain(|number, _| (behind..=ahead + 1).contains(number));
             for number in first..=ahead {
-                let fetch = || dataset.fetcher().share(vec![Want::from(run.pieces[number].1)]);
+                let fetch =
+                    || dataset.fetcher().share(vec![PieceRequest::from(run.pieces[number].1)]);
                 run.fetched.entry(number).or_insert_with(fetch);
             }
         }

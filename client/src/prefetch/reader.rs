@@ -20,10 +20,10 @@ use phdfs_common::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Found, Held, HeldFile, guess::Wish, held::Slot, ranges::Ranges};
+use super::{Found, Held, HeldFile, guess::PrefetchRequest, held::HeldAt, ranges::Ranges};
 use crate::{
     Dataset, Fields, Result,
-    fetch::{Fetched, Want, within},
+    fetch::{Fetched, PieceRequest, within},
     manifest::Manifest,
 };
 
@@ -151,7 +151,7 @@ impl Guesses {
     async fn read(&self, dataset: &Dataset, file: usize, range: Range<u64>) -> Option<Bytes> {
         let piece = only_piece(dataset.manifest(), file);
         let taken = piece.and_then(|piece| self.take(dataset, file, piece.len, range.start == 0));
-        let Some((lane, Slot(id, position), fetched)) = taken else {
+        let Some((lane, HeldAt(id, position), fetched)) = taken else {
             return self.ranges.read(dataset, file, range).await;
         };
         let files = match fetched.peek() {
@@ -173,7 +173,7 @@ impl Guesses {
         file: usize,
         len: u32,
         is_start: bool,
-    ) -> Option<(usize, Slot, Fetched)> {
+    ) -> Option<(usize, HeldAt, Fetched)> {
         let counters = &dataset.fetcher().counters;
         let entries = self.lanes.each_ref().map(|lane| lane.entry(file, len));
         let held = &mut *self.held.lock();
@@ -185,18 +185,20 @@ impl Guesses {
         } else if is_start {
             counters.misses.add(1);
             let [by_path, by_pile] = &entries;
-            if let Some(wish) = held[BY_PATH].missed(by_path, by_path.entry..by_path.entry + 1) {
-                self.grant(dataset, held, BY_PATH, &wish);
-            } else if let Some(wish) = held[BY_PILE].missed(by_pile, self.group(dataset, by_pile)) {
-                self.grant(dataset, held, BY_PILE, &wish);
+            if let Some(request) = held[BY_PATH].missed(by_path, by_path.entry..by_path.entry + 1) {
+                self.grant(dataset, held, BY_PATH, &request);
+            } else if let Some(request) =
+                held[BY_PILE].missed(by_pile, self.group(dataset, by_pile))
+            {
+                self.grant(dataset, held, BY_PILE, &request);
             }
         }
         let (lane, slot) = find(held)?;
         let taken = held[lane].take(slot);
         counters.guessed_and_read_bytes.add(taken.redeemed_bytes);
         let fetched = held[lane].guess(slot.0)?.fetch.clone();
-        if let Some(wish) = taken.read_ahead {
-            self.grant(dataset, held, lane, &wish);
+        if let Some(request) = taken.read_ahead {
+            self.grant(dataset, held, lane, &request);
         }
         Some((lane, slot, fetched))
     }
@@ -216,22 +218,29 @@ impl Guesses {
         start as u32..own.entry + len.max(1) as u32
     }
 
-    fn grant(&self, dataset: &Dataset, held: &mut [Held<u32, Fetched>; 2], at: usize, wish: &Wish) {
+    fn grant(
+        &self,
+        dataset: &Dataset,
+        held: &mut [Held<u32, Fetched>; 2],
+        at: usize,
+        request: &PrefetchRequest,
+    ) {
         let (manifest, lane, other) = (dataset.manifest(), &self.lanes[at], 1 - at);
-        let run = lane.run(wish.pile).unwrap_or_default();
-        let wished = (0..).zip(run).skip(wish.entries.start as usize).take(wish.entries.len());
-        let files = wished.filter_map(|(entry, &file)| {
+        let run = lane.run(request.pile).unwrap_or_default();
+        let requested =
+            (0..).zip(run).skip(request.entries.start as usize).take(request.entries.len());
+        let files = requested.filter_map(|(entry, &file)| {
             let len = only_piece(manifest, file as usize).filter(|piece| piece.len > 0)?.len;
             let is_new = held[other].find(&self.lanes[other].entry(file as usize, len)).is_none();
-            is_new.then_some((file, Piece { pile: wish.pile, entry, len, crc: 0 }))
+            is_new.then_some((file, Piece { pile: request.pile, entry, len, crc: 0 }))
         });
-        let next = Some(PileId(wish.pile.0 + 1)).filter(|&next| lane.run(next).is_some());
+        let next = Some(PileId(request.pile.0 + 1)).filter(|&next| lane.run(next).is_some());
         let found = Found { files: files.collect(), entries: run.len() as u32, next };
         let fetch = |files: &[HeldFile<u32>]| {
             let pieces = files.iter().filter_map(|file| only_piece(manifest, file.name as usize));
-            dataset.fetcher().share(pieces.map(Want::from).collect())
+            dataset.fetcher().share(pieces.map(PieceRequest::from).collect())
         };
-        if let Some(admitted) = held[at].admit(wish, found, |_| 0, fetch) {
+        if let Some(admitted) = held[at].admit(request, found, |_| 0, fetch) {
             dataset.fetcher().counters.guessed_bytes.add(admitted.guessed_bytes);
         }
     }

@@ -58,14 +58,14 @@ pub fn scheduler(
 }
 
 /// One run of samples, and what remains of it.
-struct Share {
+struct SampleRun {
     samples: Range<usize>,
     seed: u64,
     /// Absent once training has ended.
     pool: Option<(Sizes, Pool)>,
 }
 
-impl Share {
+impl SampleRun {
     fn new(sizes: Sizes, samples: Range<usize>, seed: u64) -> Self {
         let seed = derive(seed, samples.start as u64);
         let pool = Pool::new(&sizes, samples.clone(), derive(seed, 0));
@@ -82,14 +82,14 @@ impl Share {
 
 /// Every node has all the data, so all ranks draw from one pool and the rank is ignored.
 pub struct ShardedDataset {
-    shares: [Share; 1],
+    shares: [SampleRun; 1],
 }
 
 impl ShardedDataset {
     /// Starts at epoch 0.
     pub fn new(sizes: Sizes, seed: u64) -> Self {
         let all = 0..sizes.as_slice().len();
-        Self { shares: [Share::new(sizes, all, seed)] }
+        Self { shares: [SampleRun::new(sizes, all, seed)] }
     }
 
     fn share_of(&self, _rank: usize) -> Result<usize> {
@@ -102,7 +102,7 @@ impl ShardedDataset {
 /// Shares are runs of sample numbers, in order of node number and in proportion to the nodes'
 /// ranks. They are the same in every epoch, so a node needs only its own on its disks.
 pub struct PartitionedDataset {
-    shares: Vec<Share>,
+    shares: Vec<SampleRun>,
     share_of_rank: Vec<usize>,
 }
 
@@ -115,7 +115,7 @@ impl PartitionedDataset {
         let (mut shares, mut share_of_rank) = (Vec::new(), vec![0; groups.len()]);
         for (ranks, samples) in local_copy::shares(groups, sizes.as_slice().len()).into_values() {
             ranks.iter().for_each(|&rank| share_of_rank[rank] = shares.len());
-            shares.push(Share::new(sizes.clone(), samples, seed));
+            shares.push(SampleRun::new(sizes.clone(), samples, seed));
         }
         Ok(Self { shares, share_of_rank })
     }

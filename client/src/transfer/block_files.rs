@@ -18,7 +18,7 @@ use phdfs_common::{
 use crate::{
     Error, Report, Result,
     error::Detail,
-    local_files::{Draft, Filesystems},
+    local_files::{Filesystems, TempFile},
 };
 
 /// A `.blk` file from a datanode's disk.
@@ -303,7 +303,7 @@ impl PieceReader<'_> {
             || io::Error::other("some of its pieces are in blocks that were not given");
         let size = name.file_size.ok_or_else(incomplete)?;
         filesystems.create_dir_all(path.parent().unwrap_or(path))?;
-        let mut draft = Draft::new(path.to_owned())?;
+        let mut draft = TempFile::new(path.to_owned())?;
         let mut end = 0;
         for (&offset, replicas) in pieces {
             if offset != end {

@@ -18,7 +18,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 use crate::{
     Chunk, Chunks, Dataset, Error, ErrorKind, OpenOptions, Progress, Report, Result,
     connection::Connection,
-    local_files::{Draft, Filesystems, Source, parent, resolve, restore_attributes},
+    local_files::{Filesystems, LocalFile, TempFile, parent, resolve, restore_attributes},
 };
 
 /// Small files are written in batches, several at once, which hides a slow target's latency.
@@ -86,11 +86,11 @@ impl Target {
         let top = if is_file { parent(&self.root) } else { &self.root };
         filesystems.create_dir_all(top).map_err(|cause| Error::local(&self.root, cause))?;
         if is_file {
-            Draft::remove_abandoned(top);
+            TempFile::remove_abandoned(top);
         }
         for dir in manifest.dirs().map(|(path, _)| self.local(path)) {
             match filesystems.create_dir_all(&dir) {
-                Ok(()) if self.was_there => Draft::remove_abandoned(&dir),
+                Ok(()) if self.was_there => TempFile::remove_abandoned(&dir),
                 Ok(()) => {}
                 Err(cause) => report.failures.push(Error::local(dir, cause)),
             }
@@ -137,12 +137,15 @@ impl Target {
         let compared = same_size.into_iter().map(move |file| {
             let read = || self.dataset.fetcher().runtime.block_on(unhashed.hash_next_file());
             let stored = manifest.hash(file).map_or_else(read, Ok);
-            (file, stored.map(|stored| Source::hash(&self.local_file(file)).ok() == Some(stored)))
+            (
+                file,
+                stored.map(|stored| LocalFile::hash(&self.local_file(file)).ok() == Some(stored)),
+            )
         });
         other_size.into_iter().map(|file| (file, Ok(false))).chain(compared)
     }
 
-    fn publish(&self, file: usize, draft: Draft) -> io::Result<()> {
+    fn publish(&self, file: usize, draft: TempFile) -> io::Result<()> {
         match draft.publish(self.dataset.manifest().file(file).attributes, self.options.overwrite) {
             // Another run into the same directory may have got there first.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
@@ -155,7 +158,7 @@ impl Target {
     }
 
     fn write_small(&self, file: usize, contents: &[u8]) -> io::Result<()> {
-        let mut draft = Draft::new(self.local_file(file))?;
+        let mut draft = TempFile::new(self.local_file(file))?;
         draft.write(contents)?;
         self.publish(file, draft)
     }
@@ -261,7 +264,7 @@ async fn write_large(
         let (own, is_last) = (target.clone(), chunk.bytes_after == 0);
         let append = move || {
             own.options.progress.done(0, chunk.data.len() as u64);
-            let mut draft = draft?.map_or_else(|| Draft::new(own.local_file(file)), Ok)?;
+            let mut draft = draft?.map_or_else(|| TempFile::new(own.local_file(file)), Ok)?;
             draft.write(&chunk.data)?;
             if is_last { own.publish(file, draft).map(|()| None) } else { Ok(Some(draft)) }
         };

@@ -19,8 +19,8 @@ use crate::{
     Error, ErrorKind, Fields, Filter, Layout, Progress, Report, Result, WriteOptions,
     connection::Connection,
     layout::Placed,
-    local_copy::Copy,
-    local_files::{Scan, Source, resolve},
+    local_copy::StagedCopy,
+    local_files::{LocalFile, Scan, resolve},
     write::Hints,
 };
 
@@ -110,7 +110,7 @@ impl Job {
         let path = self.file(turn).0.clone();
         let local = self.scan.local_path(&path);
         let load = || {
-            let mut source = Source::open(&local)?;
+            let mut source = LocalFile::open(&local)?;
             let contents = source.read(MAX_LOADED_BYTES as usize)?;
             if !source.is_finished() {
                 return Err(io::Error::other("it grew while the tree was being read"));
@@ -177,9 +177,9 @@ async fn store_large(
     hints: Hints,
     sent: &mut u64,
 ) -> Result<()> {
-    let mut source = on_file(&local, Source::open).await?;
+    let mut source = on_file(&local, LocalFile::open).await?;
     let (size, attributes) = (source.size(), source.attributes());
-    if !ingest.admit_large(&path, size, attributes, on_file(&local, Source::hash)).await? {
+    if !ingest.admit_large(&path, size, attributes, on_file(&local, LocalFile::hash)).await? {
         return Ok(());
     }
     hints.apply(&mut ingest.writer);
@@ -205,7 +205,7 @@ pub(crate) async fn put(
 ) -> Result<Report> {
     let source = resolve(source.as_ref())?;
     let own = source.clone();
-    spawn_blocking(move || Copy::refuse_as_folder(&own)).await??;
+    spawn_blocking(move || StagedCopy::refuse_as_folder(&own)).await??;
     let is_dir = on_file(&source, |source| Ok(source.metadata()?.is_dir())).await?;
     let target = landing(connection, &source, is_dir, target).await?;
     let (inner, PutOptions { filter, progress, .. }) = (target.inner.clone(), options.clone());

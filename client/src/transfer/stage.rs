@@ -31,7 +31,8 @@ use crate::{
     error::Detail,
     fetch::{Locality, Step},
     local_copy::{
-        Folder, Index, Label, Owners, Partition, SCHEME, Shelf, Staged, seal, shelved_len, write_at,
+        Folder, Index, Label, Owners, Partition, PieceFile, SCHEME, Staged, seal, stored_len,
+        write_at,
     },
     local_files::resolve,
 };
@@ -183,7 +184,7 @@ impl Job {
             files.retain(|&file| owners.holds(file as usize));
         }
         let pieces = files.iter().flat_map(|&file| manifest.pieces(&manifest.file(file as usize)));
-        let bytes = pieces.map(|piece| shelved_len(&piece)).sum();
+        let bytes = pieces.map(|piece| stored_len(&piece)).sum();
         let mut label = Label::new(path.to_string(), version, manifest, bytes);
         (label.files, label.partition) = (files.len() as u64, options.partition.clone());
         label.failures = dataset.missing_files();
@@ -199,7 +200,7 @@ impl Job {
             manifest.pieces(&manifest.file(file)).map(move |piece| (file, piece))
         });
         pieces.filter(|(_, piece)| piece.len > 0).scan(0, |end, (file, piece)| {
-            let offset = std::mem::replace(end, *end + shelved_len(&piece));
+            let offset = std::mem::replace(end, *end + stored_len(&piece));
             Some(Place { file, piece, offset })
         })
     }
@@ -238,39 +239,41 @@ impl Job {
             }
             let places = self.places().map(|place| (place.piece, place.offset));
             let index = folder.write_tables(manifest, pieces, places)?;
-            Shelf::new(index, reserve(folder.open_data()?, self.label.data_bytes)?)
+            PieceFile::new(index, reserve(folder.open_data()?, self.label.data_bytes)?)
         };
-        let shelf = prepare().map_err(|cause| folder.failed(cause))?;
+        let piece_file = prepare().map_err(|cause| folder.failed(cause))?;
         // What 0.1.0 packed has neither hashes nor piles of its own to tell it from other contents.
         let is_packed = self.label.version.dataset == DatasetId(0);
         let refetches = is_packed
             && (0..manifest.len()).any(|file| manifest.hash(file).is_none())
             && !options.trusts_copy();
-        let report =
-            Report { warnings: self.warnings.clone(), ..self.fill(folder, &shelf, refetches)? };
+        let report = Report {
+            warnings: self.warnings.clone(),
+            ..self.fill(folder, &piece_file, refetches)?
+        };
         self.label.is_complete = true;
-        let finished = shelf.file.sync_all().and_then(|()| folder.write_label(&self.label));
+        let finished = piece_file.file.sync_all().and_then(|()| folder.write_label(&self.label));
         finished.map_err(|cause| folder.failed(cause))?;
         Ok(Staged { version: self.label.version.number, report })
     }
 
-    /// Fetches and writes the pieces that the shelf lacks, or with `refetches` all.
-    fn fill(&self, folder: &Folder, shelf: &Shelf, refetches: bool) -> Result<Report> {
+    /// Fetches and writes the pieces that the piece file lacks, or with `refetches` all.
+    fn fill(&self, folder: &Folder, piece_file: &PieceFile, refetches: bool) -> Result<Report> {
         self.progress.found(self.label.files, self.label.data_bytes);
         let (mut report, mut last_file, mut is_lacking) = (Report::default(), None, Vec::new());
         for Place { file, piece, offset } in self.places() {
             self.check_stop()?;
-            let is_there = !refetches && offset < shelf.len() && shelf.has(&piece);
+            let is_there = !refetches && offset < piece_file.len() && piece_file.has(&piece);
             is_lacking.push(!is_there);
             if is_there {
-                self.progress.done(0, shelved_len(&piece));
+                self.progress.done(0, stored_len(&piece));
             } else {
                 report.files += u64::from(last_file.replace(file) != Some(file));
                 report.bytes += u64::from(piece.len);
             }
         }
         // An empty file has no bytes to lack, and counts as written if the copy is new.
-        report.files = if shelf.len() == 0 { self.label.files } else { report.files };
+        report.files = if piece_file.len() == 0 { self.label.files } else { report.files };
         report.already_there = self.label.files - report.files;
         self.progress.done(report.already_there, 0);
 
@@ -287,8 +290,8 @@ impl Job {
         thread::scope(|scope| {
             let (flush, asked) = mpsc::sync_channel(1);
             let flusher =
-                scope.spawn(|| asked.into_iter().try_for_each(|()| shelf.file.sync_data()));
-            let written = self.write(folder, &shelf.file, chunks, lacking(), flush);
+                scope.spawn(|| asked.into_iter().try_for_each(|()| piece_file.file.sync_data()));
+            let written = self.write(folder, &piece_file.file, chunks, lacking(), flush);
             let flushed = flusher.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
             written.and(flushed.map_err(|cause| folder.failed(cause)))
         })?;
@@ -316,7 +319,7 @@ impl Job {
                     let bytes = chunks.next().await.ok_or(Detail::Cancelled)??.data;
                     let seal = seal(&place.piece, &bytes);
                     parts.extend([bytes].into_iter().chain(seal));
-                    end += shelved_len(&place.piece);
+                    end += stored_len(&place.piece);
                     files += u64::from(last_file.replace(place.file) != Some(place.file));
                 }
                 Result::<()>::Ok(())

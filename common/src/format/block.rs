@@ -277,7 +277,7 @@ impl<R: ReadAt + ?Sized> Block<'_, R> {
         Ok(checked.collect())
     }
 
-    /// Reads a whole pile, unchecked. [`PileShape::flaws`] checks it.
+    /// Reads a whole pile, unchecked. [`PileShape::corruptions`] checks it.
     pub fn pile(&self, pile: &PlacedPile) -> Result<Vec<u8>, FormatError> {
         self.read(pile.offset, pile.shape.pile_len())
     }

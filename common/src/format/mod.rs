@@ -13,7 +13,7 @@ use std::io;
 
 pub use backup::{BackupReader, BackupWriter};
 pub use block::{Block, BlockHeader, BlockTail, Directory, PlacedPile, ReadAt};
-pub use pile::{EntryName, Flaw, FlawKind, PileBuilder, PileShape, Table, TableEntry};
+pub use pile::{Corruption, CorruptionKind, EntryName, PileBuilder, PileShape, Table, TableEntry};
 pub use salvage::Salvage;
 
 use crate::{checksum::crc32c, ids::PileId};

@@ -67,26 +67,29 @@ impl PileShape {
         self.data_len as usize + self.table_len() + self.names_len as usize + Self::BYTES
     }
 
-    /// The parts of a whole pile that fail their checksums. Behind a flawed table, entries go unchecked.
-    pub fn flaws(&self, pile: &[u8]) -> Vec<Flaw> {
+    /// The parts of a whole pile that fail their checksums. Behind a flawed table, entries go
+    /// unchecked.
+    pub fn corruptions(&self, pile: &[u8]) -> Vec<Corruption> {
         let table = self.data_len as usize..self.data_len as usize + self.table_len();
         let names = table.end..table.end + self.names_len();
         let shape = names.end..self.pile_len();
-        let mut flaws = Vec::new();
+        let mut corruptions = Vec::new();
         let mut check = |kind, bytes: Range<usize>, is_sound: &dyn Fn(&[u8]) -> bool| {
             if !pile.get(bytes.clone()).is_some_and(is_sound) {
-                flaws.push(Flaw { kind, bytes });
+                corruptions.push(Corruption { kind, bytes });
             }
         };
         let decoded = pile.get(table.clone()).and_then(|bytes| Table::decode(bytes, self).ok());
         for (entry, number) in decoded.iter().flat_map(Table::entries).zip(0..) {
             let bytes = entry.offset as usize..(entry.offset + entry.len) as usize;
-            check(FlawKind::Entry(number), bytes, &|bytes| crc32c(bytes) == entry.crc);
+            check(CorruptionKind::Entry(number), bytes, &|bytes| crc32c(bytes) == entry.crc);
         }
-        check(FlawKind::Table, table, &|_| decoded.is_some());
-        check(FlawKind::Names, names, &|bytes| crc32c(bytes) == self.names_crc);
-        check(FlawKind::Shape, shape, &|bytes| Self::decode(bytes).is_ok_and(|own| own == *self));
-        flaws
+        check(CorruptionKind::Table, table, &|_| decoded.is_some());
+        check(CorruptionKind::Names, names, &|bytes| crc32c(bytes) == self.names_crc);
+        check(CorruptionKind::Shape, shape, &|bytes| {
+            Self::decode(bytes).is_ok_and(|own| own == *self)
+        });
+        corruptions
     }
 
     pub(super) fn names_len(&self) -> usize {
@@ -137,9 +140,9 @@ impl PileShape {
 
 /// A damaged part of a pile.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Flaw {
+pub struct Corruption {
     /// Which part.
-    pub kind: FlawKind,
+    pub kind: CorruptionKind,
     /// From the start of the pile.
     pub bytes: Range<usize>,
 }
@@ -147,7 +150,7 @@ pub struct Flaw {
 /// A part of a pile that has a checksum of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
-pub enum FlawKind {
+pub enum CorruptionKind {
     Entry(u32),
     Table,
     Names,

@@ -9,9 +9,10 @@ use tokio::time::timeout;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
-    Credentials, Identity, Revocations, Role, Stream, TransportError, in_time,
+    Credentials, Identity, Revocations, Role, Stream, TransportError,
+    buffer_quota::{BufferQuota, ConnectionQuota},
+    in_time,
     lane::{self, Lane, NodeLanes},
-    room::{Room, Share},
     socket::Socket,
     tuning,
 };
@@ -100,10 +101,10 @@ impl Listener {
         H: Fn(Arc<Identity>, Stream) -> F + Clone + Send + Sync + 'static,
         F: Future<Output = Result<(), TransportError>> + Send + 'static,
     {
-        let (tasks, room) = (TaskTracker::new(), Room::new());
+        let (tasks, quota) = (TaskTracker::new(), BufferQuota::new());
         let most = MAX_CONNECTIONS / self.lanes.0.len();
         for (endpoint, lane) in self.endpoints.into_iter().zip(&self.lanes.0) {
-            let (config, room, stop) = (self.config.clone(), room.clone(), stop.clone());
+            let (config, quota, stop) = (self.config.clone(), quota.clone(), stop.clone());
             let (spawner, guard, handler) = (tasks.clone(), self.guard.clone(), handler.clone());
             let accept = async move {
                 while let Some(Some(incoming)) = stop.run_until_cancelled(endpoint.accept()).await {
@@ -115,7 +116,7 @@ impl Listener {
                     let served = connection(
                         incoming,
                         config.clone(),
-                        room.share(),
+                        quota.share(),
                         guard.clone(),
                         tasks,
                         handler.clone(),
@@ -143,7 +144,7 @@ impl Listener {
 async fn connection<H, F>(
     incoming: Incoming,
     mut config: ServerConfig,
-    share: Share,
+    share: ConnectionQuota,
     guard: RevocationGuard,
     tasks: TaskTracker,
     handler: H,

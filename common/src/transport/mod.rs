@@ -5,6 +5,7 @@
 //! version is agreed during the handshake, by ALPN.
 
 mod authority;
+mod buffer_quota;
 mod bulk;
 mod certificate;
 mod credentials;
@@ -15,7 +16,6 @@ mod listener;
 mod meter;
 mod remote_block;
 mod revocations;
-mod room;
 mod socket;
 mod stream;
 mod tuning;

@@ -7,8 +7,9 @@ use quinn::{RecvStream, SendStream};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    Meter, TransportError, in_time,
-    room::{Reservation, Share, UNRESERVED_BYTES},
+    Meter, TransportError,
+    buffer_quota::{ConnectionQuota, Reservation, UNRESERVED_BYTES},
+    in_time,
 };
 use crate::{codec, limits::MAX_FRAME_BYTES, wire::Refusal};
 
@@ -17,7 +18,7 @@ pub struct Stream {
     send: SendStream,
     recv: RecvStream,
     /// Present on the serving side, unless the caller is a namenode.
-    share: Option<Share>,
+    share: Option<ConnectionQuota>,
     reservation: Option<Reservation>,
     meter: Option<Arc<Meter>>,
 }
@@ -54,7 +55,7 @@ async fn step<T, E: Into<TransportError>>(
 }
 
 impl Stream {
-    pub(super) fn served(halves: (SendStream, RecvStream), share: Option<Share>) -> Self {
+    pub(super) fn served(halves: (SendStream, RecvStream), share: Option<ConnectionQuota>) -> Self {
         Self { share, ..halves.into() }
     }
 
@@ -78,7 +79,7 @@ impl Stream {
 
     /// Drops the node's exchanges that hold memory for a peer that has stalled.
     pub fn evict_stalled(&self) {
-        self.share.iter().for_each(Share::evict_stalled);
+        self.share.iter().for_each(ConnectionQuota::evict_stalled);
     }
 
     /// Has `meter` watch the stream from here on.

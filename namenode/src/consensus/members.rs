@@ -17,7 +17,7 @@ use phdfs_common::wire::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Consensus, roll::Rejection};
+use super::{Consensus, registry::Rejection};
 use crate::state::{Result, storage};
 
 /// Five, and room to add a replacement before the old one goes.
@@ -55,7 +55,7 @@ impl Consensus {
 
     /// Greets the config's members until each has answered, and forms the group if there is none.
     pub async fn form(&self) {
-        let own_id = self.network.roll.id;
+        let own_id = self.network.registry.id;
         let mut unheard = (*self.network.configured).clone();
         unheard.remove(&own_id);
         let (mut is_everyone_fresh, mut complaints) = (true, BTreeSet::new());
@@ -175,7 +175,7 @@ impl Consensus {
     ) -> Result<ChangeMembers<u64, BasicNode>> {
         let staying = members.iter().filter(|member| member.is_voter && member.id != id);
         let are_up = join_all(staying.map(async |member| {
-            member.id == self.network.roll.id
+            member.id == self.network.registry.id
                 || self.network.link(member.id, &member.address).greet().await.is_ok()
         }))
         .await;

@@ -5,7 +5,7 @@ mod machine;
 mod members;
 mod network;
 mod purge;
-mod roll;
+mod registry;
 mod snapshot;
 mod standing;
 
@@ -108,7 +108,9 @@ impl Consensus {
         let configured = config.members.iter().map(|member| (member.id, member.address.clone()));
         let network = network::Network {
             dialer: Arc::new(Dialer::new(credentials.clone())),
-            roll: Arc::new(roll::Roll::open(database.clone(), config.id, origin).await?),
+            registry: Arc::new(
+                registry::MemberRegistry::open(database.clone(), config.id, origin).await?,
+            ),
             configured: Arc::new(configured.collect()),
             transfers: Arc::default(),
         };
@@ -144,7 +146,7 @@ impl Consensus {
     pub fn not_leader(&self) -> Refusal {
         // One that has been removed hears from no leader, but can point the way to the group.
         let members = self.members();
-        let is_removed = members.iter().all(|member| member.id != self.network.roll.id);
+        let is_removed = members.iter().all(|member| member.id != self.network.registry.id);
         let any_member = || fastrand::choice(members).map(|member| member.address);
         Refusal::NotLeader { leader: if is_removed { any_member() } else { self.leader() } }
     }
@@ -213,8 +215,8 @@ impl Consensus {
 
     /// The same for a reader of the database alone. Layer 1 changes a moment after the rows do.
     ///
-    /// Nobody can depose a group's only member, which applies a command before it answers. So it has
-    /// to catch up only once in a term, with what earlier terms left.
+    /// Nobody can depose a group's only member, which applies a command before it answers. So it
+    /// has to catch up only once in a term, with what earlier terms left.
     pub async fn catch_up_rows(&self) -> Result<()> {
         let lone_term = self.term_if_alone();
         if lone_term != Some(self.caught_up_term.load(Acquire)) {

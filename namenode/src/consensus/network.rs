@@ -25,7 +25,7 @@ use super::{
     Consensus, Types,
     members::Stage,
     purge::Transfers,
-    roll::{Addressee, Card, Rejection, Roll},
+    registry::{Addressee, Card, MemberRegistry, Rejection},
     snapshot::{Dump, Parts, Spool},
 };
 use crate::state::storage;
@@ -53,7 +53,7 @@ type Answer = Result<(Card, Bytes), Rejection>;
 #[derive(Clone)]
 pub(super) struct Network {
     pub dialer: Arc<Dialer>,
-    pub roll: Arc<Roll>,
+    pub registry: Arc<MemberRegistry>,
     /// The config's members and their addresses.
     pub configured: Arc<BTreeMap<u64, String>>,
     pub transfers: Arc<Transfers>,
@@ -102,9 +102,10 @@ impl Link {
         message: Message,
         dump: Option<Dump>,
     ) -> Result<R, Rejection> {
-        let Network { dialer, roll, transfers, .. } = &self.network;
+        let Network { dialer, registry, transfers, .. } = &self.network;
         let mut stream = dialer.open(Role::Namenode, &self.address).await.map_err(failed)?;
-        let envelope: Envelope = (roll.card().await, roll.addressee(self.id).await, message);
+        let envelope: Envelope =
+            (registry.card().await, registry.addressee(self.id).await, message);
         let request = namenode::Request::from(namenode::Consensus(codec::encode(&envelope).into()));
         stream.send(&request).await.map_err(failed)?;
         let answer = match dump {
@@ -114,7 +115,7 @@ impl Link {
             _ => receive_answer(&mut stream).await?,
         };
         let (card, reply) = codec::decode::<Answer>(&answer).map_err(failed)??;
-        roll.recognise(card).await?;
+        registry.recognise(card).await?;
         codec::decode(&reply).map_err(failed)
     }
 
@@ -208,17 +209,17 @@ async fn answer(consensus: &Consensus, envelope: Envelope, stream: &mut Stream) 
     fn encoded<T: Serialize, E: ToString>(reply: Result<T, E>) -> Result<Bytes, Rejection> {
         reply.map(|reply| codec::encode(&reply).into()).map_err(failed)
     }
-    let (raft, roll) = (&consensus.raft, &consensus.network.roll);
+    let (raft, registry) = (&consensus.raft, &consensus.network.registry);
     let (sender, addressee, message) = envelope;
     if matches!(message, Message::Invitation)
         && consensus.stage().await.map_err(failed)? != Stage::Formed
     {
-        roll.adopt_origin(sender, addressee).await?;
+        registry.adopt_origin(sender, addressee).await?;
     }
-    let admitted = roll.admit(sender, addressee).await;
+    let admitted = registry.admit(sender, addressee).await;
     // Only a leader appends. So the real group lives, and this member may have formed a rival.
-    if matches!(message, Message::Append(_)) && admitted == Err(Rejection::LostDisk(roll.id)) {
-        consensus.disowned.send_replace(Some(Rejection::LostDisk(roll.id).to_string()));
+    if matches!(message, Message::Append(_)) && admitted == Err(Rejection::LostDisk(registry.id)) {
+        consensus.disowned.send_replace(Some(Rejection::LostDisk(registry.id).to_string()));
     }
     admitted?;
     let reply = match message {
@@ -234,7 +235,7 @@ async fn answer(consensus: &Consensus, envelope: Envelope, stream: &mut Stream) 
         Message::TakeOver(request) => encoded(raft.handle_transfer_leader(request).await),
         Message::Greeting | Message::Invitation => encoded(consensus.stage().await),
     };
-    Ok((roll.card().await, reply?))
+    Ok((registry.card().await, reply?))
 }
 
 /// Sends empty answers while `work` runs, so that the caller goes on waiting for the real one.

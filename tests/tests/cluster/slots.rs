@@ -387,8 +387,8 @@ async fn half_a_listing_is_never_seen_and_the_next_lister_goes_on_from_it() {
     let files = small_files(20);
     view(&cluster, &client, &files, 1 << 30).await;
     slot_in(&client, SlotState::Loaded).await;
-    let shelf = cached_piles(&cluster)[0].parent().unwrap().to_owned();
-    let dataset = shelf.file_name().unwrap().to_str().unwrap().parse().unwrap();
+    let slot_store = cached_piles(&cluster)[0].parent().unwrap().to_owned();
+    let dataset = slot_store.file_name().unwrap().to_str().unwrap().parse().unwrap();
     cluster.stop_datanode(0).await;
     client.reload_slot("ds").await.unwrap();
 

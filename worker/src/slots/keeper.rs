@@ -1,8 +1,9 @@
-//! The worker's part in slots: keeping its datanode's shelf as the leader's duties say.
+//! The worker's part in slots: keeping its datanode's slot store as the leader's duties say.
 //!
 //! Each slot has a task that makes *passes*. A pass plans, drops what is not planned, lists the
-//! source if that is due, and loads what is missing. It starts from what the shelf and the namenode
-//! have, so one that is cut short by a failure, a restart or a new leader is simply made again.
+//! source if that is due, and loads what is missing. It starts from what the slot store and the
+//! namenode have, so one that is cut short by a failure, a restart or a new leader is simply made
+//! again.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -16,7 +17,7 @@ use parking_lot::Mutex;
 use phdfs_client::{Client, Error, Result};
 use phdfs_common::{
     ids::{DatasetId, PileId},
-    shelf::Shelf,
+    slot_store::SlotStore,
     wire::{
         Refusal,
         slots::{Amount, Duty, KeepSlots, PileLoad, Problem, SlotPiles, SlotReport},
@@ -47,42 +48,44 @@ const PASS_FOR: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 struct Keeper {
     client: Client,
-    shelf: Arc<dyn Shelf>,
+    slot_store: Arc<dyn SlotStore>,
     sources: Arc<Sources>,
     turns: Arc<Semaphore>,
 }
 
 /// A slot's task, from outside.
 struct Kept {
-    /// With the number of piles that the shelf has lost, since each loss calls for a pass too.
+    /// With the number of piles that the slot store has lost, since each loss calls for a pass too.
     duty: watch::Sender<(Duty, u64)>,
     report: Arc<Mutex<SlotReport>>,
     _task: AbortOnDropHandle<()>,
 }
 
-/// Keeps the slots of the datanode that has `shelf`, until the future is dropped.
-pub(crate) async fn keep(client: Client, shelf: Arc<dyn Shelf>) {
+/// Keeps the slots of the datanode that has `slot_store`, until the future is dropped.
+pub(crate) async fn keep(client: Client, slot_store: Arc<dyn SlotStore>) {
     let sources = Arc::new(Sources::new(client.clone()));
-    shelf.supply_from(sources.clone());
-    let keeper = Keeper { client, shelf, sources, turns: Arc::new(Semaphore::new(PILES_AT_ONCE)) };
+    slot_store.supply_from(sources.clone());
+    let keeper =
+        Keeper { client, slot_store, sources, turns: Arc::new(Semaphore::new(PILES_AT_ONCE)) };
     let mut kept = HashMap::<DatasetId, Kept>::new();
-    let mut shelved = None;
+    let mut cached = None;
     loop {
         let reports = kept.iter().map(|(&id, slot)| (id, keeper.report(id, slot))).collect();
-        let call = KeepSlots { node: keeper.shelf.node(), reports };
+        let call = KeepSlots { node: keeper.slot_store.node(), reports };
         let Ok(duties) = keeper.client.connection().namenodes.call(call).await else {
             sleep(SHORTEST_PAUSE).await;
             continue;
         };
         let datasets: HashSet<_> = duties.slots.iter().map(|duty| duty.dataset).collect();
         kept.retain(|dataset, _| datasets.contains(dataset));
-        if shelved.replace(datasets.clone()).as_ref() != Some(&datasets)
-            && let Err(error) = keeper.on_shelf(move |shelf| shelf.keep_only(&datasets)).await
+        if cached.replace(datasets.clone()).as_ref() != Some(&datasets)
+            && let Err(error) =
+                keeper.on_slot_store(move |slot_store| slot_store.keep_only(&datasets)).await
         {
             tracing::warn!("cannot drop the piles of a slot: {error}");
         }
         for duty in duties.slots {
-            let news = (duty.clone(), keeper.shelf.traffic(duty.dataset).losses);
+            let news = (duty.clone(), keeper.slot_store.traffic(duty.dataset).losses);
             let slot = kept.entry(duty.dataset).or_insert_with(|| keeper.start(news.clone()));
             slot.duty.send_if_modified(|old| std::mem::replace(old, news) != *old);
         }
@@ -94,23 +97,25 @@ impl Keeper {
     fn start(&self, first: (Duty, u64)) -> Kept {
         let (duty, duties) = watch::channel(first);
         let (report, partial, listed) = Default::default();
-        let share = Share { keeper: self.clone(), duties, report, partial, listed };
+        let share = SlotLoader { keeper: self.clone(), duties, report, partial, listed };
         let report = share.report.clone();
         Kept { duty, report, _task: AbortOnDropHandle::new(tokio::spawn(share.run())) }
     }
 
     fn report(&self, dataset: DatasetId, slot: &Kept) -> SlotReport {
-        let traffic = self.shelf.traffic(dataset);
+        let traffic = self.slot_store.traffic(dataset);
         let (hit_bytes, missed_bytes) = (traffic.hit_bytes, traffic.missed_bytes);
         SlotReport { hit_bytes, missed_bytes, ..slot.report.lock().clone() }
     }
 
-    async fn on_shelf(
+    async fn on_slot_store(
         &self,
-        work: impl FnOnce(&dyn Shelf) -> io::Result<()> + Send + 'static,
+        work: impl FnOnce(&dyn SlotStore) -> io::Result<()> + Send + 'static,
     ) -> Result<()> {
-        let shelf = self.shelf.clone();
-        spawn_blocking(move || work(&*shelf)).await?.map_err(|cause| Error::local("slots", cause))
+        let slot_store = self.slot_store.clone();
+        spawn_blocking(move || work(&*slot_store))
+            .await?
+            .map_err(|cause| Error::local("slots", cause))
     }
 
     /// Gives the pile's gaps, if it has any. While the object that caused its `earlier` ones is
@@ -135,23 +140,23 @@ impl Keeper {
         };
         let at = (duty.dataset, pile.id);
         let is_whole = gaps.is_none();
-        self.on_shelf(move |shelf| shelf.put(at, &block, is_whole)).await?;
+        self.on_slot_store(move |slot_store| slot_store.put(at, &block, is_whole)).await?;
         Ok(gaps)
     }
 }
 
 /// One datanode's part of one slot.
-struct Share {
+struct SlotLoader {
     keeper: Keeper,
     duties: watch::Receiver<(Duty, u64)>,
     report: Arc<Mutex<SlotReport>>,
-    /// The piles on the shelf that lack entries.
+    /// The piles in the slot store that lack entries.
     partial: HashMap<PileId, Gaps>,
     /// The last listing that this task published. The duty may not know of it yet.
     listed: u64,
 }
 
-impl Share {
+impl SlotLoader {
     async fn run(mut self) {
         let mut pause = SHORTEST_PAUSE;
         loop {
@@ -182,7 +187,7 @@ impl Share {
         }
     }
 
-    /// How much of what the present version has in a pile on the shelf can be served from it.
+    /// How much of what the present version has in a pile in the slot store can be served from it.
     fn served(&self, pile: &PileLoad) -> Amount {
         let present = self.partial.get(&pile.id).map_or(pile.live, |gaps| gaps.present);
         Amount {
@@ -194,20 +199,20 @@ impl Share {
     async fn pass(&mut self, duty: &Duty) -> Result<()> {
         let keeper = self.keeper.clone();
         let piles = all_piles(&keeper.client, duty.dataset).await?;
-        let Plan { total, wanted, allowed } = Plan::new(&piles, duty, keeper.shelf.node());
-        let (dataset, shelved) = (duty.dataset, keeper.shelf.piles(duty.dataset));
-        let surplus: Vec<_> = shelved.difference(&allowed).copied().collect();
-        let drop_surplus = move |shelf: &dyn Shelf| {
-            surplus.iter().try_for_each(|&pile| shelf.remove((dataset, pile)))
+        let Plan { total, wanted, allowed } = Plan::new(&piles, duty, keeper.slot_store.node());
+        let (dataset, cached) = (duty.dataset, keeper.slot_store.piles(duty.dataset));
+        let surplus: Vec<_> = cached.difference(&allowed).copied().collect();
+        let drop_surplus = move |slot_store: &dyn SlotStore| {
+            surplus.iter().try_for_each(|&pile| slot_store.remove((dataset, pile)))
         };
-        keeper.on_shelf(drop_surplus).await?;
-        self.partial.retain(|pile, _| shelved.contains(pile) && allowed.contains(pile));
+        keeper.on_slot_store(drop_surplus).await?;
+        self.partial.retain(|pile, _| cached.contains(pile) && allowed.contains(pile));
 
         let (mut planned, mut loaded) = (Amount::default(), Amount::default());
         // Each with what can be served of it now.
         let mut missing: Vec<(PileLoad, Amount, Option<Gaps>)> = Vec::new();
         for pile in wanted {
-            let is_shelved = shelved.contains(&pile.id);
+            let is_shelved = cached.contains(&pile.id);
             let served = if is_shelved { self.served(&pile) } else { Amount::default() };
             (planned, loaded) = (planned + pile.live, loaded + served);
             if !is_shelved || served != pile.live {

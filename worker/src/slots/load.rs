@@ -1,4 +1,4 @@
-//! Bringing one pile for the shelf, as a block that holds it alone.
+//! Bringing one pile for the slot store, as a block that holds it alone.
 
 use bytes::Bytes;
 use futures::StreamExt;
@@ -152,5 +152,6 @@ async fn copy(
 fn is_sound(block: &[u8], dataset: DatasetId, pile: PileId) -> bool {
     let directory = Block(block).directory().ok().filter(|found| found.header.dataset == dataset);
     let placed = directory.and_then(|directory| directory.pile(pile).copied());
-    placed.is_some_and(|placed| placed.shape.flaws(&block[placed.offset as usize..]).is_empty())
+    placed
+        .is_some_and(|placed| placed.shape.corruptions(&block[placed.offset as usize..]).is_empty())
 }

@@ -1,4 +1,5 @@
-//! A worker's connections to outside sources, and fetching what readers want and the shelf lacks.
+//! A worker's connections to outside sources, and fetching what readers want and the slot store
+//! lacks.
 
 use std::{
     collections::HashMap,
@@ -16,7 +17,7 @@ use phdfs_client::{
 };
 use phdfs_common::{
     ids::{DatasetId, PileId},
-    shelf::{Miss, Supplier, Supplies},
+    slot_store::{Miss, Supplier, Supplies},
     wire::{
         Refusal,
         slots::{Origin, Origins, SourceFault},

@@ -32,7 +32,7 @@ use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{PileSource, Want, hedge::Pace, request::ReadRequest};
+use super::{PieceRequest, PileSource, hedge::Pace, request::ReadRequest};
 use crate::{
     Config, Error, ErrorKind, Result,
     cluster::{Datanodes, Grants, Locations, Locator, Namenodes, Place, distance, present},
@@ -66,7 +66,7 @@ pub(crate) struct Routes {
 
 /// One fetch's progress.
 struct Fetch {
-    wants: Vec<Want>,
+    wants: Vec<PieceRequest>,
     outcomes: Vec<Result<Bytes>>,
     /// The replicas that have failed each pile in this round, and how.
     failed: HashMap<PileId, Vec<(NodeId, ErrorKind)>>,
@@ -75,7 +75,7 @@ struct Fetch {
 }
 
 impl Fetch {
-    fn new(wants: Vec<Want>, is_hedge: bool, dialer: Arc<Dialer>) -> Self {
+    fn new(wants: Vec<PieceRequest>, is_hedge: bool, dialer: Arc<Dialer>) -> Self {
         let outcomes = vec![Ok(Bytes::new()); wants.len()];
         Self { wants, outcomes, failed: HashMap::new(), is_hedge, dialer }
     }
@@ -151,7 +151,7 @@ impl ClusterSource {
 
     async fn fetch_all(
         self: Arc<Self>,
-        wants: Vec<Want>,
+        wants: Vec<PieceRequest>,
         dialer: Arc<Dialer>,
     ) -> Vec<Result<Bytes>> {
         let mut pending: Vec<_> =
@@ -419,7 +419,7 @@ impl ClusterSource {
     fn hedge(
         self: Arc<Self>,
         slow: NodeId,
-        wants: &[(usize, Want)],
+        wants: &[(usize, PieceRequest)],
         dialer: Arc<Dialer>,
     ) -> BoxFuture<'static, Option<Vec<Result<Bytes>>>> {
         let mut fetch =
@@ -438,7 +438,7 @@ impl ClusterSource {
 }
 
 impl PileSource for ClusterSource {
-    fn fetch(self: Arc<Self>, wants: Vec<Want>) -> BoxFuture<'static, Vec<Result<Bytes>>> {
+    fn fetch(self: Arc<Self>, wants: Vec<PieceRequest>) -> BoxFuture<'static, Vec<Result<Bytes>>> {
         let bytes: usize = wants.iter().map(|want| want.range.len()).sum();
         // Where no thread can be started, the caller's runtime will do.
         let lane = (bytes > SMALL_REQUEST_BYTES).then(|| self.bulk.next().ok()).flatten();

@@ -16,7 +16,7 @@ use crate::Result;
 
 /// A piece of a file, or a part of one.
 #[derive(Clone, Debug)]
-pub(crate) struct Want {
+pub(crate) struct PieceRequest {
     pub piece: Piece,
     /// Within the piece.
     pub range: Range<u32>,
@@ -24,7 +24,7 @@ pub(crate) struct Want {
     pub expects_rest: bool,
 }
 
-impl From<Piece> for Want {
+impl From<Piece> for PieceRequest {
     fn from(piece: Piece) -> Self {
         Self { piece, range: 0..piece.len, expects_rest: false }
     }
@@ -32,5 +32,5 @@ impl From<Piece> for Want {
 
 pub(crate) trait PileSource: Send + Sync {
     /// Gives each want's bytes, checked against the writer's checksums, in the order asked.
-    fn fetch(self: Arc<Self>, wants: Vec<Want>) -> BoxFuture<'static, Vec<Result<Bytes>>>;
+    fn fetch(self: Arc<Self>, wants: Vec<PieceRequest>) -> BoxFuture<'static, Vec<Result<Bytes>>>;
 }

@@ -14,7 +14,7 @@ use phdfs_common::{
     },
 };
 
-use super::Want;
+use super::PieceRequest;
 use crate::{Error, Result, error::Detail};
 
 /// Large enough that a request's own cost vanishes, small enough that a reply is still in the
@@ -26,11 +26,11 @@ pub(super) struct ReadRequest {
     pub peer: Peer,
     pub read: Read,
     /// Each with its position in the caller's list.
-    pub wants: Vec<(usize, Want)>,
+    pub wants: Vec<(usize, PieceRequest)>,
     pub reply_bytes: usize,
 }
 
-fn entry_read(Want { piece, range, .. }: &Want) -> EntryRead {
+fn entry_read(PieceRequest { piece, range, .. }: &PieceRequest) -> EntryRead {
     let chunks = range.start / CHUNK_BYTES..range.end.div_ceil(CHUNK_BYTES);
     let is_whole = chunks == (0..piece.len.div_ceil(CHUNK_BYTES));
     EntryRead { entry: piece.entry, len: piece.len, chunks: (!is_whole).then_some(chunks) }
@@ -41,12 +41,12 @@ impl ReadRequest {
         Self { peer, read: Read { slot, piles: Vec::new() }, wants: Vec::new(), reply_bytes: 0 }
     }
 
-    pub fn has_room_for(&self, want: &Want) -> bool {
+    pub fn has_room_for(&self, want: &PieceRequest) -> bool {
         self.reply_bytes + entry_read(want).span().len() <= REQUEST_BYTES
             && self.wants.len() < MAX_REQUEST_ITEMS
     }
 
-    pub fn push(&mut self, block: BlockId, position: usize, want: &Want) {
+    pub fn push(&mut self, block: BlockId, position: usize, want: &PieceRequest) {
         let (pile, entry) = (want.piece.pile, entry_read(want));
         self.reply_bytes += entry.span().len();
         match self.read.piles.last_mut() {

@@ -14,7 +14,7 @@ use crate::{
     Error, Fields, Layout, Report, Result,
     error::Detail,
     layout::{Placed, arrange},
-    local_copy::{Copy, Folder, Packer, Staged},
+    local_copy::{Folder, Packer, Staged, StagedCopy},
     local_files::{Scan, resolve},
     order::derive,
 };
@@ -60,7 +60,7 @@ fn is_tree(sources: &[Archive], target: &Path) -> Result<bool> {
         if !source.metadata().map_err(failed)?.is_dir() {
             continue;
         }
-        Copy::refuse_as_folder(source)?;
+        StagedCopy::refuse_as_folder(source)?;
         let target = std::path::absolute(target).map_err(|cause| Error::local(target, cause))?;
         let (real, nearest) = (source.canonicalize(), target.ancestors().find(|dir| dir.exists()));
         let (real, nearest) = (real.map_err(failed)?, nearest.and_then(|d| d.canonicalize().ok()));
@@ -147,7 +147,7 @@ impl Job {
         self.check_stop()?;
         // A source that is failing must not cost the files that were packed while it worked.
         let loses_files =
-            kept.filter(|_| !write.overwrite).is_some_and(|Copy { manifest, .. }| {
+            kept.filter(|_| !write.overwrite).is_some_and(|StagedCopy { manifest, .. }| {
                 (0..manifest.len()).any(|file| packer.file(manifest.path(file)).is_none())
             });
         if loses_files || self.report.files == 0 {

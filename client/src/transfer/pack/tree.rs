@@ -9,7 +9,7 @@ use crate::{
     Error, Result,
     layout::Placed,
     local_copy::Packer,
-    local_files::{Scan, Source},
+    local_files::{LocalFile, Scan},
     order::derive,
 };
 
@@ -23,7 +23,7 @@ const PART_BYTES: usize = MAX_PILE_DATA_BYTES as usize;
 const TABLE_BYTES: u64 = 80;
 
 /// A file's attributes and first bytes, and the file if it has more.
-type Opened = (Attributes, Vec<u8>, Option<Source>);
+type Opened = (Attributes, Vec<u8>, Option<LocalFile>);
 
 /// Differs if the files, their order or the directories do.
 pub(super) fn digest(settings: u64, scan: &Scan, placed: &[Placed]) -> Option<u64> {
@@ -68,7 +68,7 @@ impl Job {
             }
         }
         let open = |turn| -> io::Result<Opened> {
-            let mut source = Source::open(&scan.local_path(&file(turn).0))?;
+            let mut source = LocalFile::open(&scan.local_path(&file(turn).0))?;
             let first = source.read(PART_BYTES)?;
             Ok((source.attributes(), first, (!source.is_finished()).then_some(source)))
         };

@@ -353,7 +353,7 @@ async fn a_grant_to_write_is_for_one_block_of_one_dataset_on_the_chosen_datanode
     let (cluster, foreign, _) = prepare().await;
     let stranger = Holder::of(&cluster, "stranger/tls");
     let own = stranger.dataset(&cluster, "/own").await;
-    for flaw in ["block", "pipeline", "dataset", "none"] {
+    for corruption in ["block", "pipeline", "dataset", "none"] {
         let change =
             Change::Allocate { dataset: own, lease: LeaseId(1), starts_lease: true, avoid: vec![] };
         let outcome = stranger.call(&cluster, Submit { id: RequestId::random(), change }).await;
@@ -373,7 +373,7 @@ async fn a_grant_to_write_is_for_one_block_of_one_dataset_on_the_chosen_datanode
             dataset_name: label("own"),
             block,
         };
-        match flaw {
+        match corruption {
             "block" => header.block = BlockId(1),
             "pipeline" => pipeline[1].node = NodeId(1),
             "dataset" => header.dataset = foreign,
@@ -384,6 +384,10 @@ async fn a_grant_to_write_is_for_one_block_of_one_dataset_on_the_chosen_datanode
         upload.send(BlockTail::default().finish()).await;
         upload.end().await;
         let written = upload.written().await;
-        assert_eq!(written.stored.len(), if flaw == "none" { 2 } else { 0 }, "{flaw}: {written:?}");
+        assert_eq!(
+            written.stored.len(),
+            if corruption == "none" { 2 } else { 0 },
+            "{corruption}: {written:?}"
+        );
     }
 }

@@ -7,7 +7,9 @@
 //! matches its checksum, and a datanode that has a replica fetches only the parts that it lacks.
 
 use phdfs_common::{
-    format::{Block, BlockHeader, BlockTail, Flaw, FlawKind, PlacedPile, ReadAt, Salvage},
+    format::{
+        Block, BlockHeader, BlockTail, Corruption, CorruptionKind, PlacedPile, ReadAt, Salvage,
+    },
     ids::BlockId,
     transport::{Dialer, RemoteBlock},
     wire::{Peer, Refusal, heartbeat::BlockDescription},
@@ -16,7 +18,7 @@ use phdfs_common::{
 use crate::store::{Store, bad_block};
 
 /// Rebuilds this datanode's replica, or makes one. Blocks, on a thread of the runtime.
-pub(crate) fn mend(
+pub(crate) fn repair(
     store: &Store,
     dialer: &Dialer,
     block: BlockId,
@@ -110,7 +112,7 @@ fn rebuild(
             let shape = pile.shape.to_bytes();
             overwrite(bytes, end - shape.len(), &shape);
         }
-        is_sound &= mend_pile(pile, bytes.get_mut(start..).unwrap_or_default(), replicas, has_id);
+        is_sound &= repair_pile(pile, bytes.get_mut(start..).unwrap_or_default(), replicas, has_id);
         tail.push(&pile.shape);
     }
     if is_complete {
@@ -125,31 +127,38 @@ fn overwrite(bytes: &mut Vec<u8>, offset: usize, part: &[u8]) {
     bytes[offset..][..part.len()].copy_from_slice(part);
 }
 
-/// Replaces the flawed parts of the pile at the start of `bytes`, and says whether it is then sound.
-fn mend_pile(pile: &PlacedPile, bytes: &mut [u8], replicas: &[&dyn ReadAt], has_id: bool) -> bool {
-    let flaws_in = |bytes: &[u8]| -> Vec<Flaw> {
-        let can_check =
-            |flaw: &Flaw| has_id || !matches!(flaw.kind, FlawKind::Names | FlawKind::Shape);
-        pile.shape.flaws(bytes).into_iter().filter(can_check).collect()
+/// Replaces the flawed parts of the pile at the start of `bytes`, and says whether it is then
+/// sound.
+fn repair_pile(
+    pile: &PlacedPile,
+    bytes: &mut [u8],
+    replicas: &[&dyn ReadAt],
+    has_id: bool,
+) -> bool {
+    let corruptions_in = |bytes: &[u8]| -> Vec<Corruption> {
+        let can_check = |corruption: &Corruption| {
+            has_id || !matches!(corruption.kind, CorruptionKind::Names | CorruptionKind::Shape)
+        };
+        pile.shape.corruptions(bytes).into_iter().filter(can_check).collect()
     };
-    let mut flaws = flaws_in(bytes);
+    let mut corruptions = corruptions_in(bytes);
     // Twice round, since entries can be checked only once the table is sound.
     for replica in replicas.iter().chain(replicas) {
-        if flaws.is_empty() {
+        if corruptions.is_empty() {
             break;
         }
         let mut trial = bytes[..bytes.len().min(pile.shape.pile_len())].to_vec();
-        for flaw in &flaws {
-            if let Some(part) = trial.get_mut(flaw.bytes.clone()) {
+        for corruption in &corruptions {
+            if let Some(part) = trial.get_mut(corruption.bytes.clone()) {
                 // A part that cannot be read fails its checksum below.
-                let _ = replica.read_into(part, pile.offset + flaw.bytes.start as u64);
+                let _ = replica.read_into(part, pile.offset + corruption.bytes.start as u64);
             }
         }
-        let left = flaws_in(&trial);
-        for mended in flaws.into_iter().filter(|flaw| !left.contains(flaw)) {
-            bytes[mended.bytes.clone()].copy_from_slice(&trial[mended.bytes]);
+        let left = corruptions_in(&trial);
+        for repaired in corruptions.into_iter().filter(|corruption| !left.contains(corruption)) {
+            bytes[repaired.bytes.clone()].copy_from_slice(&trial[repaired.bytes]);
         }
-        flaws = left;
+        corruptions = left;
     }
-    flaws.is_empty()
+    corruptions.is_empty()
 }

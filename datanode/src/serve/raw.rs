@@ -1,4 +1,4 @@
-//! Serving parts of a replica as they lie on disk, indexes and all: for mending, recovery and slots.
+//! Serving parts of a replica as they lie on disk, indexes and all: for repair, recovery and slots.
 
 use std::{ops::Range, sync::Arc};
 
@@ -12,10 +12,8 @@ use phdfs_common::{
 };
 use tokio::task::spawn_blocking;
 
-use crate::{
-    read::Reader,
-    store::{Store, bad_block},
-};
+use super::read::Reader;
+use crate::store::{Store, bad_block};
 
 /// Answers a `ReadRaw` request.
 pub(crate) async fn serve_raw(

@@ -17,7 +17,8 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{monitor::Vitals, orders::Orders, store::Store};
+use super::orders::Orders;
+use crate::{monitor::Vitals, store::Store};
 
 const EVENTS_PER_HEARTBEAT: usize = 1 << 18;
 const RETRY_PAUSE: Duration = Duration::from_millis(200);

@@ -1,5 +1,10 @@
 //! Answering requests.
 
+pub mod gate;
+mod raw;
+pub mod read;
+pub mod receive;
+
 use std::sync::Arc;
 
 use phdfs_common::{
@@ -8,20 +13,21 @@ use phdfs_common::{
 };
 use tokio::task::spawn_blocking;
 
-use crate::{
+use self::{
     gate::Gate,
     raw::{serve_copy, serve_raw},
     read::Reader,
     receive::Receiver,
-    scrub::Scrubber,
-    shelf::DiskShelf,
-    store::Store,
+};
+use crate::{
+    maintain::scrub::Scrubber,
+    store::{Store, slots::DiskSlotStore},
 };
 
 pub(crate) struct Service {
     pub gate: Gate,
     pub store: Arc<Store>,
-    pub shelf: Arc<DiskShelf>,
+    pub slot_store: Arc<DiskSlotStore>,
     pub reader: Arc<Reader>,
     pub receiver: Receiver,
     pub scrubber: Arc<Scrubber>,
@@ -49,7 +55,9 @@ impl Service {
                 // Answered once a damaged copy is gone, so that the next try does not meet it.
                 let check = move || {
                     let false_alarms = &self.scrubber.false_alarms;
-                    if false_alarms.is_believed(&caller.name) && self.shelf.check((dataset, pile)) {
+                    if false_alarms.is_believed(&caller.name)
+                        && self.slot_store.check((dataset, pile))
+                    {
                         false_alarms.count(&caller.name);
                     }
                 };
@@ -66,7 +74,7 @@ impl Service {
             }
             Request::ReadRaw { block, offset, len } => {
                 if caller.role == Role::Datanode && offset == 0 {
-                    // It has begun to mend its replica, so this one matters more than it did.
+                    // It has begun to repair its replica, so this one matters more than it did.
                     self.scrubber.suspect(block, None);
                 }
                 let span = offset..offset.saturating_add(len.into());

@@ -11,7 +11,7 @@ use phdfs_common::wire::{heartbeat::GroupNews, namenode::NamenodeStatus};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::heartbeat::Reporter;
+use super::heartbeat::Reporter;
 
 /// Every heartbeat brings the news again, so some may be dropped.
 const MAX_WAITING_NEWS: usize = 16;

@@ -18,10 +18,8 @@ use phdfs_common::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Config,
-    disk::{Disk, DiskIdentity, load_record},
-};
+use super::disk::{Disk, DiskIdentity, load_record};
+use crate::Config;
 
 /// The contents of the file `NAME.disks` in the state directory.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

@@ -2,7 +2,7 @@
 //!
 //! A replica is read in full when its turn in the background comes, when a read of it fails, when
 //! it is about to be copied, and when asked. One that is damaged is reported, and goes on serving
-//! its sound entries until the namenode has it mended or replaced.
+//! its sound entries until the namenode has it repaired or replaced.
 //!
 //! A reader's report of damage is checked too, unless that reader has raised too many false alarms.
 
@@ -15,14 +15,15 @@ use std::{
 
 use parking_lot::Mutex;
 use phdfs_common::{
-    format::{Block, FlawKind, Salvage},
+    format::{Block, CorruptionKind, Salvage},
     ids::BlockId,
     wire::{Refusal, datanode::Inspection},
 };
 use rustix::fs::{Advice, fadvise};
 use tokio::{sync::Semaphore, task::spawn_blocking, time::sleep};
 
-use crate::{false_alarms::FalseAlarms, store::Store};
+use super::false_alarms::FalseAlarms;
+use crate::store::Store;
 
 /// So that inspections leave the disks to readers.
 const INSPECTIONS_AT_ONCE: usize = 2;
@@ -52,11 +53,11 @@ fn examine(file: &File, block: BlockId) -> Inspection {
     for pile in salvage.directory.piles {
         let span = pile.offset..pile.offset + pile.shape.pile_len() as u64;
         let (bytes, is_readable) = Block(file).read_leniently(span);
-        let flaws = pile.shape.flaws(&bytes);
-        inspection.is_sound &= is_readable && flaws.is_empty();
-        if flaws.iter().all(|flaw| flaw.kind != FlawKind::Table) {
-            let entries = flaws.iter().filter_map(|flaw| match flaw.kind {
-                FlawKind::Entry(entry) => Some(entry),
+        let corruptions = pile.shape.corruptions(&bytes);
+        inspection.is_sound &= is_readable && corruptions.is_empty();
+        if corruptions.iter().all(|corruption| corruption.kind != CorruptionKind::Table) {
+            let entries = corruptions.iter().filter_map(|corruption| match corruption.kind {
+                CorruptionKind::Entry(entry) => Some(entry),
                 _ => None,
             });
             inspection.piles.push((pile.shape.id, entries.collect()));

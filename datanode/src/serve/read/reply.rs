@@ -5,14 +5,14 @@ use std::iter;
 use bytes::Bytes;
 use phdfs_common::{
     checksum::{CHUNK_BYTES, crc32c},
-    shelf::Miss,
+    slot_store::Miss,
     wire::{
         Refusal,
         datanode::{PileRead, Read, ReadReply},
     },
 };
 
-use crate::index::PileIndex;
+use crate::store::index::PileIndex;
 
 /// A reply to which each pile of the request is added once, in order.
 #[derive(Default)]

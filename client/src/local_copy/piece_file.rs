@@ -3,8 +3,8 @@
 //! Both are mapped, and a read is a slice of the mapping, checked against the manifest's checksum.
 //! Bytes that were sound are never overwritten, so a slice stays as it was checked.
 //!
-//! A piece of an outside source is listed before it is read, and has the checksum 0. On a shelf it
-//! is followed by a *seal*: the CRC32C of its bytes, mixed with its pile and entry.
+//! A piece of an outside source is listed before it is read, and has the checksum 0. In a piece
+//! file it is followed by a *seal*: the CRC32C of its bytes, mixed with its pile and entry.
 
 use std::{
     fs::File,
@@ -22,26 +22,26 @@ use phdfs_common::{checksum::crc32c, read_ahead::announce, wire::Piece};
 use rustix::io::{Errno, ReadWriteFlags, preadv2, pwritev};
 
 use super::index::Index;
-use crate::{fetch::Want, order::derive};
+use crate::{fetch::PieceRequest, order::derive};
 
 /// Of this many pieces, one is looked at to see whether they must come from disk.
 const PIECES_PER_PROBE: usize = 32;
 const REMEMBERED_CHECKS: usize = 32;
 const SEAL_BYTES: u64 = 4;
 
-/// The bytes that a piece takes on a shelf.
-pub(crate) fn shelved_len(piece: &Piece) -> u64 {
+/// The bytes that a piece takes in a piece file.
+pub(crate) fn stored_len(piece: &Piece) -> u64 {
     u64::from(piece.len) + if piece.crc == 0 && piece.len > 0 { SEAL_BYTES } else { 0 }
 }
 
-/// What follows the piece's `bytes` on a shelf, if anything.
+/// What follows the piece's `bytes` in a piece file, if anything.
 pub(crate) fn seal(piece: &Piece, bytes: &[u8]) -> Option<Bytes> {
     let seal = || crc32c(bytes) ^ derive(piece.pile.0, piece.entry.into()) as u32;
-    (shelved_len(piece) > piece.len.into()).then(|| Bytes::copy_from_slice(&seal().to_le_bytes()))
+    (stored_len(piece) > piece.len.into()).then(|| Bytes::copy_from_slice(&seal().to_le_bytes()))
 }
 
 #[derive(Clone)]
-pub(crate) struct Shelf {
+pub(crate) struct PieceFile {
     pub index: Arc<Index>,
     pub file: Arc<File>,
     data: Bytes,
@@ -55,7 +55,7 @@ fn map(file: &File) -> io::Result<Bytes> {
     Ok(Bytes::from_owner(unsafe { Mmap::map(file)? }))
 }
 
-impl Shelf {
+impl PieceFile {
     pub fn new(index: Index, file: File) -> io::Result<Self> {
         let data = map(&file)?;
         Ok(Self { index: index.into(), file: file.into(), data, checked: Arc::default() })
@@ -77,7 +77,7 @@ impl Shelf {
 
     fn span(&self, piece: &Piece) -> Option<Range<usize>> {
         let start = self.index.offset(piece)? as usize;
-        Some(start..start + shelved_len(piece) as usize).filter(|span| span.end <= self.data.len())
+        Some(start..start + stored_len(piece) as usize).filter(|span| span.end <= self.data.len())
     }
 
     /// Whether the piece is here and sound.
@@ -91,12 +91,12 @@ impl Shelf {
     }
 
     /// Each want's bytes, if its piece is here and sound. It blocks.
-    pub fn read(&self, wants: &[Want]) -> Vec<Option<Bytes>> {
+    pub fn read(&self, wants: &[PieceRequest]) -> Vec<Option<Bytes>> {
         let spans: Vec<_> = wants.iter().map(|want| self.span(&want.piece)).collect();
         if spans.iter().flatten().step_by(PIECES_PER_PROBE).any(|span| self.is_cold(span)) {
             self.load(spans.iter().flatten().cloned().collect());
         }
-        let read = |(want, span): (&Want, Option<Range<usize>>)| {
+        let read = |(want, span): (&PieceRequest, Option<Range<usize>>)| {
             let Range { start, end } = want.range;
             if start >= end {
                 return Some(Bytes::new());
@@ -107,7 +107,11 @@ impl Shelf {
         wants.iter().zip(spans).map(read).collect()
     }
 
-    fn is_sound(&self, Want { piece, range, .. }: &Want, span: &Range<usize>) -> bool {
+    fn is_sound(
+        &self,
+        PieceRequest { piece, range, .. }: &PieceRequest,
+        span: &Range<usize>,
+    ) -> bool {
         let check = || self.check(piece, span.clone());
         if range.len() == piece.len as usize {
             return check();

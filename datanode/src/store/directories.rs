@@ -14,7 +14,7 @@ use phdfs_common::{
     wire::Refusal,
 };
 
-use crate::store::{Store, bad_block};
+use super::{Store, bad_block};
 
 const MAX_SALVAGED: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 

@@ -22,14 +22,14 @@ use phdfs_common::{
     format::{Block, FormatError},
     ids::{BlockId, DatasetId, NodeId, PileId},
     limits::MAX_BLOCK_BYTES,
-    shelf::{Shelf, Supplier, Traffic},
+    slot_store::{SlotStore, Supplier, Traffic},
 };
 
-use crate::{
-    Config,
+use super::{
+    Store,
     open_files::{OpenFiles, open_files},
-    store::Store,
 };
+use crate::Config;
 
 const MAX_OPEN_PILES: u64 = 65_536;
 
@@ -43,18 +43,18 @@ pub(crate) struct Cached {
 }
 
 #[derive(Default)]
-struct Share {
+struct SlotPiles {
     piles: HashMap<PileId, Cached>,
     traffic: Traffic,
 }
 
-pub(crate) struct DiskShelf {
+pub(crate) struct DiskSlotStore {
     node: NodeId,
     /// Weak, because a stop waits until the disks are let go.
     store: Weak<Store>,
     dirs: Vec<PathBuf>,
     reserve_bytes: u64,
-    shares: Mutex<HashMap<DatasetId, Share>>,
+    shares: Mutex<HashMap<DatasetId, SlotPiles>>,
     open: OpenFiles,
     supplier: Mutex<Option<Arc<dyn Supplier>>>,
 }
@@ -70,11 +70,11 @@ fn named<T: std::str::FromStr>(dir: &Path) -> impl Iterator<Item = (T, PathBuf)>
     paths.filter_map(|path| Some((path.file_stem()?.to_str()?.parse().ok()?, path)))
 }
 
-impl DiskShelf {
+impl DiskSlotStore {
     /// Finds what earlier runs cached. What cannot be listed is loaded again.
     pub fn open(config: &Config, store: &Arc<Store>) -> Self {
         let dirs: Vec<_> = config.disks.iter().map(|disk| disk.join("slots")).collect();
-        let mut shares = HashMap::<DatasetId, Share>::new();
+        let mut shares = HashMap::<DatasetId, SlotPiles>::new();
         for (disk, dir) in dirs.iter().enumerate().filter(|(disk, _)| store.disks[*disk].is_up()) {
             for (dataset, dir) in named(dir) {
                 let piles = &mut shares.entry(dataset).or_default().piles;
@@ -143,7 +143,7 @@ impl DiskShelf {
             let file = self.file(at, cached)?;
             let directory = Block(&*file).directory()?;
             let placed = directory.pile(at.1).ok_or(FormatError::Damaged("directory"))?;
-            Ok::<_, FormatError>(placed.shape.flaws(&Block(&*file).pile(placed)?).is_empty())
+            Ok::<_, FormatError>(placed.shape.corruptions(&Block(&*file).pile(placed)?).is_empty())
         };
         let is_sound = is_sound().unwrap_or(false);
         if !is_sound && self.find(at).is_some() {
@@ -169,7 +169,7 @@ impl DiskShelf {
     }
 }
 
-impl Shelf for DiskShelf {
+impl SlotStore for DiskSlotStore {
     fn node(&self) -> NodeId {
         self.node
     }
@@ -210,10 +210,10 @@ impl Shelf for DiskShelf {
             fs::rename(&draft, &path)
         };
         write().inspect_err(|_| drop(fs::remove_file(&draft)))?;
-        let shelved =
+        let cached =
             self.shares.lock().get_mut(&at.0).map(|share| share.piles.insert(at.1, cached));
         // Its slot may have been stopped meanwhile.
-        shelved.map_or_else(|| unless_gone(fs::remove_file(path)), |_| Ok(()))
+        cached.map_or_else(|| unless_gone(fs::remove_file(path)), |_| Ok(()))
     }
 
     fn remove(&self, at: (DatasetId, PileId)) -> io::Result<()> {

@@ -32,12 +32,14 @@ use spans::{is_near, read_spans};
 use tokio::task::spawn_blocking;
 
 use crate::{
-    directories::Directories,
-    gate::Barred,
-    index::{IndexCache, PileIndex},
-    scrub::Scrubber,
-    shelf::DiskShelf,
-    store::{Store, bad_block},
+    maintain::scrub::Scrubber,
+    serve::gate::Barred,
+    store::{
+        Store, bad_block,
+        directories::Directories,
+        index::{IndexCache, PileIndex},
+        slots::DiskSlotStore,
+    },
 };
 
 const MAX_IDLE_BUFFER_BYTES: usize = 64 << 20;
@@ -57,7 +59,7 @@ enum Reach {
 
 pub(crate) struct Reader {
     store: Arc<Store>,
-    shelf: Arc<DiskShelf>,
+    slot_store: Arc<DiskSlotStore>,
     scrubber: Arc<Scrubber>,
     pub directories: Directories,
     indexes: IndexCache,
@@ -89,14 +91,14 @@ struct PendingRead {
 impl Reader {
     pub fn new(
         store: Arc<Store>,
-        shelf: Arc<DiskShelf>,
+        slot_store: Arc<DiskSlotStore>,
         scrubber: Arc<Scrubber>,
         index_cache_bytes: usize,
     ) -> Self {
         Self {
             directories: Directories::new(store.clone()),
             store,
-            shelf,
+            slot_store,
             scrubber,
             indexes: IndexCache::new(index_cache_bytes),
             buffers: BufferPool::new(MAX_IDLE_BUFFER_BYTES),
@@ -118,13 +120,13 @@ impl Reader {
             };
         let mut supplied = Vec::new();
         if let Some(slot) = request.slot {
-            self.shelf.count(slot.dataset, |traffic| {
+            self.slot_store.count(slot.dataset, |traffic| {
                 traffic.hit_bytes += reply.bytes as u64;
                 traffic.missed_bytes += reply.misses().map(|m| m.span.len() as u64).sum::<u64>();
             });
             if slot.is_outside
                 && reply.misses().len() > 0
-                && let Some(supplier) = self.shelf.supplier()
+                && let Some(supplier) = self.slot_store.supplier()
             {
                 supplied = supplier.fetch(slot.dataset, reply.misses().cloned().collect()).await;
             }
@@ -185,13 +187,13 @@ impl Reader {
         reach: Reach,
     ) -> Result<OpenPile, Refusal> {
         let (at, bad) = ((dataset, read.pile), bad_block(read.block));
-        let cached = self.shelf.find(at).ok_or(Refusal::NotCached)?;
+        let cached = self.slot_store.find(at).ok_or(Refusal::NotCached)?;
         let found = match reach {
             Reach::Memory => {
-                self.shelf.file_if_open(cached).zip(self.indexes.cached(cached.id, read.pile))
+                self.slot_store.file_if_open(cached).zip(self.indexes.cached(cached.id, read.pile))
             }
             Reach::Disk => {
-                let file = self.shelf.file(at, cached).map_err(|cause| bad(&cause))?;
+                let file = self.slot_store.file(at, cached).map_err(|cause| bad(&cause))?;
                 let find = || {
                     let directory = Block(&*file).directory().map_err(|cause| bad(&cause))?;
                     Ok(directory.pile(read.pile).copied())
@@ -266,7 +268,7 @@ impl PendingRead {
         // Asking for what was never there is no sign of damage, and anyone can do it.
         if matches!(refusal, Refusal::BadBlock { .. }) {
             match self.request.slot {
-                Some(slot) => _ = self.reader.shelf.check((slot.dataset, pile.pile)),
+                Some(slot) => _ = self.reader.slot_store.check((slot.dataset, pile.pile)),
                 None => self.reader.scrubber.suspect(pile.block, None),
             }
         }

@@ -1,5 +1,12 @@
 //! The replicas on all disks, and news of them for the namenodes. Methods that touch a disk block.
 
+pub mod directories;
+mod disk;
+mod disk_list;
+pub mod index;
+mod open_files;
+pub mod slots;
+
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     fs::{self, File},
@@ -23,12 +30,12 @@ use rustix::io::Errno;
 use tokio::sync::mpsc;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use crate::{
-    Config, StartError,
+use self::{
     disk::{Contents, Disk, DiskIdentity},
     disk_list::DiskList,
     open_files::{OpenFiles, open_files},
 };
+use crate::{Config, StartError};
 
 /// A namenode that falls further behind than this gets a full report instead.
 const MAX_WAITING_EVENTS: usize = 65_536;
@@ -89,14 +96,14 @@ impl Replicas {
 }
 
 /// A block being received. If it is dropped unpublished, its file is removed.
-pub(crate) struct Draft {
+pub(crate) struct PartialReplica {
     pub file: File,
     block: BlockId,
     disk: usize,
     path: PathBuf,
 }
 
-impl Draft {
+impl PartialReplica {
     /// Appends bytes. A disk that runs out of room is refused as full.
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
         self.file.write_all(bytes).map_err(write_failure(self.block))
@@ -110,7 +117,7 @@ fn write_failure(block: BlockId) -> impl Fn(io::Error) -> Refusal {
     }
 }
 
-impl Drop for Draft {
+impl Drop for PartialReplica {
     fn drop(&mut self) {
         // What cannot be removed now is removed at the next start.
         let _ = fs::remove_file(&self.path);
@@ -311,7 +318,7 @@ impl Store {
         self.replicas.lock().announce((block, BlockEvent::Verified));
     }
 
-    /// Says again that a replica is damaged. The damage may have grown since it was last mended.
+    /// Says again that a replica is damaged. The damage may have grown since it was last repaired.
     pub fn announce_damaged(&self, block: BlockId) {
         let mut replicas = self.replicas.lock();
         if replicas.damaged.contains(&block) {
@@ -378,7 +385,7 @@ impl Store {
     }
 
     /// Starts a block on the next disk that has room. Taking turns spreads reads over the disks.
-    pub fn draft(&self, block: BlockId) -> Result<Draft, Refusal> {
+    pub fn draft(&self, block: BlockId) -> Result<PartialReplica, Refusal> {
         if self.disk_of(block).is_ok() {
             return Err(Refusal::Exists(format!("block {block}")));
         }
@@ -396,22 +403,22 @@ impl Store {
     }
 
     /// Starts a block that will take the place of a replica, if there is one.
-    pub fn draft_replacement(&self, block: BlockId) -> Result<Draft, Refusal> {
+    pub fn draft_replacement(&self, block: BlockId) -> Result<PartialReplica, Refusal> {
         self.disk_of(block).map_or_else(|_| self.draft(block), |disk| self.draft_on(disk, block))
     }
 
-    fn draft_on(&self, disk: usize, block: BlockId) -> Result<Draft, Refusal> {
+    fn draft_on(&self, disk: usize, block: BlockId) -> Result<PartialReplica, Refusal> {
         let free = self.disks[disk].space().map_err(write_failure(block))?.free;
         if free < self.reserve_bytes.saturating_add(MAX_BLOCK_BYTES) {
             return Err(Refusal::DisksFull);
         }
         let path = self.disks[disk].draft_path(block);
         let file = File::create_new(&path).map_err(write_failure(block))?;
-        Ok(Draft { file, block, disk, path })
+        Ok(PartialReplica { file, block, disk, path })
     }
 
     /// Syncs the draft and makes it a replica.
-    pub fn publish(&self, draft: Draft, is_sound: bool) -> Result<(), Refusal> {
+    pub fn publish(&self, draft: PartialReplica, is_sound: bool) -> Result<(), Refusal> {
         let (block, disk) = (draft.block, &self.disks[draft.disk]);
         if !is_sound {
             File::create(disk.damage_mark(block)).map_err(write_failure(block))?;

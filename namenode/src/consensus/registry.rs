@@ -57,7 +57,7 @@ struct Known {
     disks: BTreeMap<u64, u64>,
 }
 
-pub(super) struct Roll {
+pub(super) struct MemberRegistry {
     pub id: u64,
     disk: u64,
     known: Mutex<Known>,
@@ -69,7 +69,7 @@ fn save(database: &Database, known: Known) -> Result<Known> {
     database.sync().map(|()| known)
 }
 
-impl Roll {
+impl MemberRegistry {
     pub async fn open(database: Arc<Database>, id: u64, origin: u64) -> Result<Self> {
         let known = on_database(&database, move |database| {
             match database.db.get_cf(database.log(), KEY).map_err(storage)? {

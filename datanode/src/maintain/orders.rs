@@ -22,11 +22,8 @@ use phdfs_common::{
 use tokio::{sync::Semaphore, task::spawn_blocking};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::{
-    mend::mend,
-    scrub::Scrubber,
-    store::{Store, bad_block},
-};
+use super::{repair::repair, scrub::Scrubber};
+use crate::store::{Store, bad_block};
 
 /// Copies and checks that run at once, so that they leave the disks to readers.
 const JOBS_AT_ONCE: usize = 2;
@@ -146,9 +143,9 @@ impl Orders {
                 }
                 Order::Mend { block, from, description } => {
                     let (store, dialer) = (own.store.clone(), own.dialer.clone());
-                    let mended =
-                        spawn_blocking(move || mend(&store, &dialer, block, &from, &description));
-                    mended.await.unwrap_or(Err(Refusal::Stopping))
+                    let repaired =
+                        spawn_blocking(move || repair(&store, &dialer, block, &from, &description));
+                    repaired.await.unwrap_or(Err(Refusal::Stopping))
                 }
                 Order::Delete(_) => Ok(()),
             };

@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// The cached piles of one datanode. Methods that give an `io::Result` block.
-pub trait Shelf: Send + Sync {
+pub trait SlotStore: Send + Sync {
     /// The datanode.
     fn node(&self) -> NodeId;
     /// Makes room for the piles of these datasets, and drops those of all others.
@@ -27,14 +27,14 @@ pub trait Shelf: Send + Sync {
     fn remove(&self, at: (DatasetId, PileId)) -> io::Result<()>;
     /// What readers have asked of a dataset's slot.
     fn traffic(&self, dataset: DatasetId) -> Traffic;
-    /// Names who fetches what readers want from an outside source and the shelf lacks.
+    /// Names who fetches what readers want from an outside source and the slot store lacks.
     fn supply_from(&self, supplier: Arc<dyn Supplier>);
 }
 
 /// Counted since the datanode or the slot was started.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Traffic {
-    /// The bytes that were served from the shelf.
+    /// The bytes that were served from the slot store.
     pub hit_bytes: u64,
     /// The bytes that were asked for and not there.
     pub missed_bytes: u64,

@@ -21,39 +21,39 @@ pub(super) const UNRESERVED_BYTES: usize = 64 << 10;
 const STALLED_AFTER: Duration = Duration::from_secs(4);
 const EVICT_EVERY: Duration = Duration::from_millis(200);
 
-pub(super) struct Room {
+pub(super) struct BufferQuota {
     free: Arc<Semaphore>,
     wanted: Notify,
 }
 
-impl Room {
+impl BufferQuota {
     pub fn new() -> Arc<Self> {
         Arc::new(Self { free: Arc::new(Semaphore::new(NODE_BYTES)), wanted: Notify::new() })
     }
 
     /// A new connection's part.
-    pub fn share(self: &Arc<Self>) -> Share {
-        Share { room: self.clone(), free: Arc::new(Semaphore::new(CONNECTION_BYTES)) }
+    pub fn share(self: &Arc<Self>) -> ConnectionQuota {
+        ConnectionQuota { quota: self.clone(), free: Arc::new(Semaphore::new(CONNECTION_BYTES)) }
     }
 }
 
 #[derive(Clone)]
-pub(super) struct Share {
-    room: Arc<Room>,
+pub(super) struct ConnectionQuota {
+    quota: Arc<BufferQuota>,
     free: Arc<Semaphore>,
 }
 
 pub(super) struct Reservation {
-    room: Arc<Room>,
+    quota: Arc<BufferQuota>,
     _held: [OwnedSemaphorePermit; 2],
 }
 
-impl Share {
+impl ConnectionQuota {
     /// Waits for room, but not for ever.
     pub async fn reserve(&self, bytes: u32) -> Option<Reservation> {
         let reserve = async {
             let own = self.free.clone().acquire_many_owned(bytes).await.ok()?;
-            let mut common = pin!(self.room.free.clone().acquire_many_owned(bytes));
+            let mut common = pin!(self.quota.free.clone().acquire_many_owned(bytes));
             loop {
                 match timeout(EVICT_EVERY, &mut common).await {
                     Ok(common) => return Some(self.holding([own, common.ok()?])),
@@ -70,11 +70,11 @@ impl Share {
     }
 
     fn holding(&self, held: [OwnedSemaphorePermit; 2]) -> Reservation {
-        Reservation { room: self.room.clone(), _held: held }
+        Reservation { quota: self.quota.clone(), _held: held }
     }
 
     pub fn evict_stalled(&self) {
-        self.room.wanted.notify_waiters();
+        self.quota.wanted.notify_waiters();
     }
 }
 
@@ -82,6 +82,6 @@ impl Reservation {
     /// Ends if it has been waited on for long, and the room is then wanted.
     pub async fn evicted(&self) {
         sleep(STALLED_AFTER).await;
-        self.room.wanted.notified().await;
+        self.quota.wanted.notified().await;
     }
 }

@@ -10,7 +10,7 @@
 //! authority            on the first two disks: the newest term and log position seen from a leader
 //! audit.log            on the first disk: the callers that were refused
 //! worker/              on the first disk: the worker's scratch files
-//! slots/               cached piles, which are the shelf's
+//! slots/               cached piles, which are the slot store's
 //! incoming/ID.part     a block being received; never acknowledged, so removed at start
 //! blocks/XX/ID.blk     a replica, where XX is the first two digits of ID
 //! damaged/ID           empty; says that the replica is known to be damaged

@@ -10,11 +10,11 @@ const MAX_MISSES: u32 = 4;
 const PROBE_EVERY: u32 = 32;
 
 #[derive(Default)]
-pub(crate) struct CacheLuck {
+pub(crate) struct CacheMissBackoff {
     lookups_since_hit: AtomicU32,
 }
 
-impl CacheLuck {
+impl CacheMissBackoff {
     /// Gives what `from_cache` found, if it was worth calling.
     pub fn attempt<T>(&self, from_cache: impl FnOnce() -> Option<T>) -> Option<T> {
         let since_hit = self.lookups_since_hit.fetch_add(1, Relaxed);
@@ -30,10 +30,10 @@ mod tests {
     use super::*;
 
     /// How many of 1,000 lookups try the cache.
-    fn tries(luck: &CacheLuck, is_cached: fn(u32) -> bool) -> u32 {
+    fn tries(backoff: &CacheMissBackoff, is_cached: fn(u32) -> bool) -> u32 {
         let mut tries = 0;
         for lookup in 0..1000 {
-            luck.attempt(|| {
+            backoff.attempt(|| {
                 tries += 1;
                 is_cached(lookup).then_some(())
             });
@@ -43,13 +43,13 @@ mod tests {
 
     #[test]
     fn scattered_misses_stop_no_tries() {
-        assert_eq!(tries(&CacheLuck::default(), |lookup| lookup % 3 != 0), 1000);
+        assert_eq!(tries(&CacheMissBackoff::default(), |lookup| lookup % 3 != 0), 1000);
     }
 
     #[test]
     fn a_cache_that_always_misses_is_only_probed_until_it_hits_again() {
-        let luck = CacheLuck::default();
-        assert_eq!(tries(&luck, |_| false), MAX_MISSES + 1000 / PROBE_EVERY);
-        assert!(tries(&luck, |_| true) > 1000 - PROBE_EVERY);
+        let backoff = CacheMissBackoff::default();
+        assert_eq!(tries(&backoff, |_| false), MAX_MISSES + 1000 / PROBE_EVERY);
+        assert!(tries(&backoff, |_| true) > 1000 - PROBE_EVERY);
     }
 }

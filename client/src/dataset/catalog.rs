@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// The part of a dataset that needs no cluster.
-pub(super) struct View {
+pub(super) struct Catalog {
     pub path: StorePath,
     pub version: Version,
     pub manifest: Arc<Manifest>,
@@ -26,7 +26,7 @@ pub(super) struct View {
     pub by_pile: OnceLock<Arc<PileSamples>>,
 }
 
-impl View {
+impl Catalog {
     pub fn members(&self, sample: usize) -> impl ExactSizeIterator<Item = Member> + Clone {
         self.members_of_row(self.row(sample))
     }

@@ -15,7 +15,7 @@ use phdfs_common::{
     wire::{Refusal, datanode::EntryRead},
 };
 
-use crate::store::bad_block;
+use super::bad_block;
 
 /// What the cache itself spends on a table.
 const OVERHEAD_BYTES: usize = 176;
