@@ -117,6 +117,8 @@ impl Engine {
             let outcomes = fetched.unwrap_or_else(|stop| vec![Err(Error::from(stop)); parts.len()]);
             debug_assert_eq!(parts.len(), outcomes.len());
             (self.arrived, self.arrived_bytes) = (parts.into_iter().zip(outcomes), cost);
+            // What waited behind that window is fetched while the reader is busy with it.
+            self.start_windows();
         }
     }
 
