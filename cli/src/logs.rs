@@ -53,7 +53,7 @@ pub fn start(level: LevelFilter, format: Format) {
     match format {
         Format::Text => logs.with_target(false).init(),
         Format::Json => {
-            logs.json().flatten_event(true).with_current_span(false).with_span_list(false).init();
+            logs.json().flatten_event(true).with_span_list(false).init();
         }
     }
 }

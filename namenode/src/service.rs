@@ -23,6 +23,7 @@ use phdfs_common::{
     },
 };
 use tokio::{runtime::Handle, task::spawn_blocking};
+use tracing::{Instrument, Span};
 
 use crate::{
     Config,
@@ -72,6 +73,7 @@ impl Service {
             Request::AsUser(AsUser(token)) => (Some(token), stream.receive_request().await?),
             request => (None, request),
         };
+        Span::current().record("kind", request.kind());
         let caller = match self.admit(identity, token, &request).await {
             Ok(caller) => caller,
             Err(refusal) => return stream.refuse(refusal).await,
@@ -95,7 +97,9 @@ impl Service {
             }
             // These may wait for layer 1, and this thread may carry the group's heartbeats.
             request => {
-                let answered = self.runtime.clone().spawn(self.answer(caller, request, stream));
+                let runtime = self.runtime.clone();
+                let answered =
+                    runtime.spawn(self.answer(caller, request, stream).in_current_span());
                 answered.await.unwrap_or(Err(TransportError::Cut))
             }
         }

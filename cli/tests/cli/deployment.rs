@@ -195,12 +195,17 @@ fn with_json_logs_every_line_on_stderr_is_an_object() {
 
     dev.kill("datanode-1");
     let mut node = dev.command(&["datanode", "--config", "cluster/datanode-1/config.toml"]);
+    node.env("PHDFS_LOG", "phdfs=trace");
     node.env("PHDFS_LOG_FORMAT", "json").stderr(File::create(dev.path("log")).unwrap());
     let (mut node, log) = (Background::spawn(&mut node), || fs::read_to_string(dev.path("log")));
     wait_until("it has started", || log().unwrap().contains("is listening"));
+    dev.run(&["put", "bad.toml", "/ds"]).ok();
+    wait_until("the request has ended", || log().unwrap().contains("served"));
     kill_process(Pid::from_child(&node.0), Signal::HUP).unwrap();
     assert!(node.end(Signal::TERM).success());
     let events = events(&log().unwrap());
+    let is_write = |span: &Value| span["kind"] == "Write" && span["caller"] == "admin";
+    assert!(events.iter().any(|event| is_write(&event["span"]) && !event["micros"].is_null()));
     assert!(events.iter().all(|event| event["timestamp"].is_string()));
     assert!(events.iter().any(|event| event["message"] == "draining" && event["requests"] == 0));
 }

@@ -19,7 +19,10 @@ use rustls::{
 use serde::{Deserialize, Serialize};
 use x509_parser::{parse_x509_certificate, x509::AttributeTypeAndValue};
 
-use super::{PROTOCOLS, Revocations, TransportError, certificate::OwnCertificate};
+use super::{
+    NEWER_PROTOCOLS_OFFERED, PROTOCOL, Revocations, TransportError, certificate::OwnCertificate,
+    protocol_name,
+};
 use crate::{config, ids::ClusterId, wire::access::Fingerprint};
 
 /// Why certificates could not be made or used.
@@ -163,6 +166,7 @@ impl TlsFiles {
 pub struct Credentials {
     identity: Identity,
     revocations: Revocations,
+    pub(super) protocol: u32,
     pub(super) client: Arc<QuicClientConfig>,
     pub(super) server: Arc<QuicServerConfig>,
     pub(super) key: Arc<PrivateKeyDer<'static>>,
@@ -173,11 +177,11 @@ pub struct Credentials {
 impl Credentials {
     /// Reads the files.
     pub fn load(files: &TlsFiles) -> Result<Self, CredentialsError> {
-        Self::load_speaking(files, PROTOCOLS)
+        Self::load_speaking(files, PROTOCOL)
     }
 
-    /// Reads the files, for a peer that offers these protocol versions.
-    pub fn load_speaking(files: &TlsFiles, protocols: &[&[u8]]) -> Result<Self, CredentialsError> {
+    /// Reads the files, for a peer that speaks this protocol version.
+    pub fn load_speaking(files: &TlsFiles, protocol: u32) -> Result<Self, CredentialsError> {
         let read = read_pem::<CertificateDer>;
         let (authority, certificate) = (read(&files.authority)?, read(&files.certificate)?);
         let key = read_pem::<PrivateKeyDer>(&files.key)?;
@@ -193,11 +197,12 @@ impl Credentials {
         let servers = WebPkiServerVerifier::builder_with_provider(roots.clone(), provider.clone());
         let servers = servers.build().map_err(file_error(&files.authority))?;
         let (client, server) =
-            tls_configs(provider, roots, &own, protocols).map_err(file_error(&files.key))?;
+            tls_configs(provider, roots, &own, protocol).map_err(file_error(&files.key))?;
         let (client, server, key) = (client.into(), server.into(), key.into());
         Ok(Self {
             identity,
             revocations: Revocations::default(),
+            protocol,
             client,
             server,
             key,
@@ -239,15 +244,14 @@ fn tls_configs(
     provider: Arc<CryptoProvider>,
     roots: Arc<RootCertStore>,
     own: &Arc<OwnCertificate>,
-    protocols: &[&[u8]],
+    protocol: u32,
 ) -> Result<(QuicClientConfig, QuicServerConfig), Box<dyn std::error::Error>> {
-    let protocols: Vec<_> = protocols.iter().map(|name| name.to_vec()).collect();
-
+    let name = |version| protocol_name(version).into_bytes();
     let mut client = rustls::ClientConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&[&TLS13])?
         .with_root_certificates(roots.clone())
         .with_client_cert_resolver(own.clone());
-    client.alpn_protocols = protocols.clone();
+    client.alpn_protocols = (1..=protocol + NEWER_PROTOCOLS_OFFERED).map(name).collect();
     // A resumed session would skip the check of the certificate's dates.
     client.resumption = rustls::client::Resumption::disabled();
 
@@ -256,7 +260,7 @@ fn tls_configs(
         .with_protocol_versions(&[&TLS13])?
         .with_client_cert_verifier(verifier)
         .with_cert_resolver(own.clone());
-    server.alpn_protocols = protocols;
+    server.alpn_protocols = vec![name(protocol)];
     server.send_tls13_tickets = 0;
     Ok((client.try_into()?, server.try_into()?))
 }

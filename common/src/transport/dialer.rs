@@ -9,10 +9,15 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use quinn::{ClientConfig, Connection, Endpoint, EndpointConfig, TokioRuntime};
+use quinn::{
+    ClientConfig, Connection, Endpoint, EndpointConfig, TokioRuntime, crypto::rustls::HandshakeData,
+};
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{Credentials, Identity, Role, Stream, TransportError, in_time, socket::Socket, tuning};
+use super::{
+    Credentials, Identity, Role, Stream, TransportError, in_time, protocol_name, socket::Socket,
+    tuning,
+};
 use crate::wire::Refusal;
 
 /// Opens streams to nodes.
@@ -119,7 +124,17 @@ impl Dialer {
         )?;
         let mut config = ClientConfig::new(self.credentials.client.clone());
         config.transport_config(tuning::connection(peer));
-        in_time(endpoint.connect_with(config, peer, &role.server_name()).map_err(io::Error::other)?)
-            .await
+        let connecting = endpoint.connect_with(config, peer, &role.server_name());
+        let connection = in_time(connecting.map_err(io::Error::other)?).await?;
+        self.check_protocol(&connection).map(|()| connection)
+    }
+
+    /// The node has chosen its own version from all that were offered.
+    fn check_protocol(&self, connection: &Connection) -> Result<(), TransportError> {
+        let handshake = connection.handshake_data().and_then(|data| data.downcast().ok());
+        let chosen = handshake.and_then(|data: Box<HandshakeData>| data.protocol);
+        let theirs = String::from_utf8_lossy(&chosen.unwrap_or_default()).into_owned();
+        let ours = protocol_name(self.credentials.protocol);
+        if theirs == ours { Ok(()) } else { Err(TransportError::OtherProtocol { theirs, ours }) }
     }
 }

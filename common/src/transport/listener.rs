@@ -1,12 +1,19 @@
 //! The serving side.
 
-use std::{io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
+use std::{
+    io,
+    net::SocketAddr,
+    pin::pin,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use quinn::{Connection, Endpoint, EndpointConfig, Incoming, ServerConfig, TokioRuntime};
 use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
 use tokio::time::timeout;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::{Instrument, field::Empty};
 
 use super::{
     Credentials, Identity, Revocations, Role, Stream, TransportError,
@@ -171,12 +178,18 @@ where
             () = &mut revoked => break,
             halves = connection.accept_bi() => halves?,
         };
+        // The handler fills in `kind`, once it has read the request.
+        let (caller, id) = (&identity.name, halves.0.id().index());
+        let span = tracing::debug_span!("request", %peer, caller, id, kind = Empty);
         let exchange = handler(identity.clone(), Stream::served(halves, share.clone()));
-        tasks.spawn(async move {
-            if let Err(error) = exchange.await {
-                tracing::debug!("a request from {peer} failed: {error}");
+        let served = async move {
+            let started = Instant::now();
+            match exchange.await {
+                Ok(()) => tracing::trace!(micros = started.elapsed().as_micros(), "served"),
+                Err(error) => tracing::debug!("it failed: {error}"),
             }
-        });
+        };
+        tasks.spawn(served.instrument(span));
     }
     // This also cuts off the requests in flight. The peer connects again, and is then told why.
     connection.close(0u32.into(), b"the certificate has been revoked");

@@ -36,8 +36,15 @@ pub use upload::Upload;
 
 use crate::{codec::DecodeError, limits::MAX_FRAME_BYTES};
 
-/// The protocol versions that this build speaks, best first.
-const PROTOCOLS: &[&[u8]] = &[b"phdfs/2"];
+/// The one protocol version that this build speaks.
+const PROTOCOL: u32 = 2;
+/// A caller also offers all older versions and this many newer ones, only to learn the node's.
+const NEWER_PROTOCOLS_OFFERED: u32 = 16;
+
+/// A protocol version as ALPN names it.
+fn protocol_name(version: u32) -> String {
+    format!("phdfs/{version}")
+}
 
 /// The longest wait for one step of an exchange with a peer that still answers pings.
 pub const STEP_TIMEOUT: Duration = Duration::from_secs(60);
@@ -56,8 +63,11 @@ pub enum TransportError {
         "the TLS handshake failed; both sides need unexpired certificates of the same cluster: {0}"
     )]
     Untrusted(String),
-    #[error("it speaks no protocol version that this build of phdfs does; upgrade the older side")]
-    NoCommonProtocol,
+    #[error(
+        "it speaks the protocol {theirs}, and this build of phdfs speaks {ours}; upgrade the older \
+         side, so that all nodes and clients are of one release"
+    )]
+    OtherProtocol { theirs: String, ours: String },
     #[error("it made no progress in time")]
     Stalled,
     #[error("there is no room for a message of its size")]
@@ -94,7 +104,10 @@ impl From<quinn::ConnectionError> for TransportError {
             _ => 0,
         };
         match code {
-            NO_APPLICATION_PROTOCOL => Self::NoCommonProtocol,
+            NO_APPLICATION_PROTOCOL => Self::OtherProtocol {
+                theirs: "of another release".into(),
+                ours: protocol_name(PROTOCOL),
+            },
             0x100..0x200 => Self::Untrusted(error.to_string()),
             _ => Self::Lost(error.to_string()),
         }

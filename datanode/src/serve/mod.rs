@@ -12,6 +12,7 @@ use phdfs_common::{
     wire::{Refusal, datanode::Request},
 };
 use tokio::task::spawn_blocking;
+use tracing::Span;
 
 use self::{
     gate::Gate,
@@ -39,7 +40,8 @@ impl Service {
         caller: Arc<Identity>,
         mut stream: Stream,
     ) -> Result<(), TransportError> {
-        let request = stream.receive_request().await?;
+        let request: Request = stream.receive_request().await?;
+        Span::current().record("kind", request.kind());
         let pass = match self.gate.admit(&caller, &request).await {
             Ok(pass) => pass,
             Err(refusal) => return stream.refuse(refusal).await,

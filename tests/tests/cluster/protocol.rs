@@ -47,10 +47,14 @@ async fn both_sides_check_cluster_role_and_protocol_version() {
     let answer = status(&dialer(&files(&cluster, "datanode-1")), &cluster).await;
     assert_eq!(answer.unwrap(), Err(Refusal::Forbidden { role: "datanode".into() }));
 
-    let speaking = |versions| Dialer::new(Credentials::load_speaking(&own, versions).unwrap());
-    let answer = status(&speaking(&[b"phdfs/99"]), &cluster).await;
-    assert!(matches!(answer, Err(TransportError::NoCommonProtocol)), "{answer:?}");
-    status(&speaking(&[b"phdfs/99", b"phdfs/2"]), &cluster).await.unwrap().unwrap();
+    let speaking = |version| Dialer::new(Credentials::load_speaking(&own, version).unwrap());
+    for version in [1, 99] {
+        let error = status(&speaking(version), &cluster).await.unwrap_err().to_string();
+        let both =
+            format!("protocol phdfs/2, and this build of phdfs speaks phdfs/{version}; upgrade");
+        assert!(error.contains(&both), "{error}");
+    }
+    status(&speaking(2), &cluster).await.unwrap().unwrap();
 
     let path = cluster.dir().join("client.toml");
     let (namenode, datanode) =
