@@ -22,7 +22,7 @@ use tokio::{sync::Semaphore, task::spawn_blocking};
 use super::{Address, Backend, Contents, Failure, Object};
 use crate::{
     Filter,
-    local_files::{Scan, attributes},
+    local_files::{Walk, attributes},
 };
 
 /// A filesystem that hangs takes no more of the process's threads than this.
@@ -67,7 +67,8 @@ fn list(root: PathBuf) -> Result<Contents, Failure> {
     let root = root.canonicalize()?;
     // Only root can read it, and it lies at the top of many a volume.
     let filter = Filter::new([""; 0], ["/lost+found/"]).map_err(Failure::unreachable)?;
-    let scan = Scan::new(root.clone(), InnerPath::default(), filter, Default::default());
+    let scan = Walk::new(root.clone(), InnerPath::default(), filter, Default::default())
+        .next_round(usize::MAX);
     let mut contents = Contents::default();
     for error in &scan.failures {
         // What the system refuses may work later, and must not look as if it had been removed.

@@ -17,7 +17,7 @@ use phdfs_common::{
     wire::Attributes,
 };
 use rustix::fs::OFlags;
-pub(crate) use scan::{Scan, below};
+pub(crate) use scan::{Scan, Walk, below};
 use tempfile::NamedTempFile;
 
 use crate::{Error, Result};

@@ -1,7 +1,8 @@
 //! Walking a local tree, through symlinks. Everything here blocks.
 
 use std::{
-    collections::HashSet,
+    cmp::Ordering,
+    collections::{BinaryHeap, HashSet},
     fs, io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -14,15 +15,13 @@ use phdfs_common::{
 };
 
 use super::attributes;
-use crate::{Error, Filter, Progress};
+use crate::{Error, Filter, Progress, paths::natural_order};
 
-/// What was found below `source`, with the paths it will have below the dataset.
+/// What a round of a [`Walk`] has found, with the paths it will have below the dataset.
 pub(crate) struct Scan {
     source: PathBuf,
     /// The path that `source` itself will have.
     target: InnerPath,
-    filter: Filter,
-    progress: Progress,
     /// Each with its size.
     pub files: Vec<(InnerPath, u64)>,
     /// Each before those inside it.
@@ -31,28 +30,10 @@ pub(crate) struct Scan {
     pub failures: Vec<Error>,
 }
 
-/// A directory that is still to be read, and the device and inode of each one down to it.
-type Pending = (InnerPath, Attributes, Vec<(u64, u64)>);
-
 impl Scan {
-    /// Walks `source`, a directory or a file.
-    pub fn new(source: PathBuf, target: InnerPath, filter: Filter, progress: Progress) -> Self {
+    fn empty(source: PathBuf, target: InnerPath) -> Self {
         let (files, dirs, excluded, failures) = Default::default();
-        let mut scan = Self { source, target, filter, progress, files, dirs, excluded, failures };
-        let mut pending = Vec::new();
-        if let Err(cause) = scan.note_source(&mut pending) {
-            scan.failures.push(Error::local(&scan.source, cause));
-        }
-        while let Some(dir) = pending.pop() {
-            let path = scan.local_path(&dir.0);
-            if let Err(cause) = scan.read_dir(&path, dir, &mut pending) {
-                scan.failures.push(Error::local(path, cause));
-            }
-        }
-        if scan.filter.has_includes() {
-            scan.drop_unwanted_dirs();
-        }
-        scan
+        Self { source, target, files, dirs, excluded, failures }
     }
 
     /// Where the file or directory that will be at `path` is now.
@@ -62,26 +43,98 @@ impl Scan {
             below => self.source.join(below),
         }
     }
+}
 
-    fn note_source(&mut self, pending: &mut Vec<Pending>) -> io::Result<()> {
-        let metadata = fs::metadata(&self.source)?;
-        let name = self.source.file_name().unwrap_or_default().to_string_lossy();
+/// A directory that is still to be read. The greatest is the first in natural order.
+struct Pending {
+    dir: InnerPath,
+    attributes: Attributes,
+    /// The device and inode of each directory down to it.
+    ancestors: Vec<(u64, u64)>,
+}
+
+impl Ord for Pending {
+    fn cmp(&self, other: &Self) -> Ordering {
+        natural_order(other.dir.as_str(), self.dir.as_str())
+    }
+}
+
+impl PartialOrd for Pending {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Pending {
+    fn eq(&self, other: &Self) -> bool {
+        self.dir == other.dir
+    }
+}
+
+impl Eq for Pending {}
+
+/// Reads directories in the natural order of their paths, which is the order they are packed in.
+pub(crate) struct Walk {
+    filter: Filter,
+    progress: Progress,
+    has_started: bool,
+    pending: BinaryHeap<Pending>,
+    found: Scan,
+}
+
+impl Walk {
+    /// A walk of `source`, a directory or a file, that will have the path `target`.
+    pub fn new(source: PathBuf, target: InnerPath, filter: Filter, progress: Progress) -> Self {
+        let found = Scan::empty(source, target);
+        Self { filter, progress, has_started: false, pending: BinaryHeap::new(), found }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.has_started && self.pending.is_empty()
+    }
+
+    /// Reads whole directories until it has found more than `files` files and directories. With a
+    /// filter that includes only some, it reads all, to know which directories lead to those.
+    pub fn next_round(&mut self, files: usize) -> Scan {
+        if !std::mem::replace(&mut self.has_started, true)
+            && let Err(cause) = self.note_source()
+        {
+            self.found.failures.push(Error::local(&self.found.source, cause));
+        }
+        let most = if self.filter.has_includes() { usize::MAX } else { files };
+        while self.found.files.len() + self.found.dirs.len() <= most
+            && let Some(next) = self.pending.pop()
+        {
+            let path = self.found.local_path(&next.dir);
+            if let Err(cause) = self.read_dir(&path, next) {
+                self.found.failures.push(Error::local(path, cause));
+            }
+        }
+        if self.filter.has_includes() {
+            self.drop_unwanted_dirs();
+        }
+        let empty = Scan::empty(self.found.source.clone(), self.found.target.clone());
+        std::mem::replace(&mut self.found, empty)
+    }
+
+    fn note_source(&mut self) -> io::Result<()> {
+        let metadata = fs::metadata(&self.found.source)?;
+        let name = self.found.source.file_name().unwrap_or_default().to_string_lossy();
         if !metadata.is_dir() && !self.filter.accepts(&name) {
-            self.excluded += 1;
+            self.found.excluded += 1;
             return Ok(());
         }
-        self.note(self.target.clone(), &metadata, &[], pending)
+        self.note(self.found.target.clone(), &metadata, &[])
     }
 
     fn read_dir(
         &mut self,
         local: &Path,
-        (dir, attributes, ancestors): Pending,
-        pending: &mut Vec<Pending>,
+        Pending { dir, attributes, ancestors }: Pending,
     ) -> io::Result<()> {
         let entries = fs::read_dir(local)?;
-        self.dirs.push((dir.clone(), attributes));
-        let parent = below(&self.target, dir.as_str());
+        self.found.dirs.push((dir.clone(), attributes));
+        let parent = below(&self.found.target, dir.as_str());
         for entry in entries {
             let entry = entry?;
             let (name, metadata) = (entry.file_name(), follow(&entry));
@@ -91,17 +144,17 @@ impl Scan {
                 _ => !self.filter.accepts(&relative.to_string_lossy()),
             };
             if is_excluded {
-                self.excluded += 1;
+                self.found.excluded += 1;
                 continue;
             }
             let noted = (|| {
                 let name =
                     name.to_str().ok_or_else(|| io::Error::other("its name is not UTF-8"))?;
                 let path = dir.join(name).map_err(io::Error::other)?;
-                self.note(path, &metadata?, &ancestors, pending)
+                self.note(path, &metadata?, &ancestors)
             })();
             if let Err(cause) = noted {
-                self.failures.push(Error::local(entry.path(), cause));
+                self.found.failures.push(Error::local(entry.path(), cause));
             }
         }
         Ok(())
@@ -112,12 +165,11 @@ impl Scan {
         path: InnerPath,
         metadata: &fs::Metadata,
         ancestors: &[(u64, u64)],
-        pending: &mut Vec<Pending>,
     ) -> io::Result<()> {
         if metadata.is_file() {
             check_size(metadata.len())?;
             self.progress.found(1, metadata.len());
-            self.files.push((path, metadata.len()));
+            self.found.files.push((path, metadata.len()));
         } else if metadata.is_dir() {
             let identity = (metadata.dev(), metadata.ino());
             if ancestors.contains(&identity) {
@@ -125,7 +177,8 @@ impl Scan {
                     "it is a link loop, back to a directory that holds it",
                 ));
             }
-            pending.push((path, attributes(metadata), [ancestors, &[identity]].concat()));
+            let (attributes, ancestors) = (attributes(metadata), [ancestors, &[identity]].concat());
+            self.pending.push(Pending { dir: path, attributes, ancestors });
         } else {
             return Err(io::Error::other("it is a device, pipe or socket, not a regular file"));
         }
@@ -134,17 +187,17 @@ impl Scan {
 
     /// Keeps the directories that were asked for, and those on the way to something that was.
     fn drop_unwanted_dirs(&mut self) {
-        let parents = self.files.iter().map(|(path, _)| split_name(path.as_str()).0);
-        let mut needed: HashSet<&str> = parents.chain([self.target.as_str()]).collect();
-        let found = std::mem::take(&mut self.dirs);
+        let parents = self.found.files.iter().map(|(path, _)| split_name(path.as_str()).0);
+        let mut needed: HashSet<&str> = parents.chain([self.found.target.as_str()]).collect();
+        let found = std::mem::take(&mut self.found.dirs);
         for dir in found.iter().rev() {
             let path = dir.0.as_str();
-            if needed.contains(path) || self.filter.accepts_dir(below(&self.target, path)) {
+            if needed.contains(path) || self.filter.accepts_dir(below(&self.found.target, path)) {
                 needed.insert(split_name(path).0);
-                self.dirs.push(dir.clone());
+                self.found.dirs.push(dir.clone());
             }
         }
-        self.dirs.reverse();
+        self.found.dirs.reverse();
     }
 }
 

@@ -2,12 +2,15 @@
 
 use std::{
     collections::HashSet,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
-use bytes::Bytes;
+use futures::TryStreamExt;
 use phdfs_common::{
-    content_hash::ContentHash,
+    content_hash::{ContentHash, ContentHasher},
     ids::BlockId,
     path::{InnerPath, StorePath, Tree},
     wire::{
@@ -17,19 +20,11 @@ use phdfs_common::{
     },
 };
 
+use super::read_ahead::{Batch, FileList, Parts, Turn, Whole, concerns_one_file, read_ahead};
 use crate::{
     Error, Fields, Layout, Progress, Report, Result, WriteOptions, Writer, connection::Connection,
-    write::Hints,
+    layout::Placed,
 };
-
-/// A file that has been read whole.
-pub(super) struct Loaded {
-    pub path: InnerPath,
-    pub attributes: Attributes,
-    pub contents: Bytes,
-    pub hash: ContentHash,
-    pub hints: Hints,
-}
 
 /// A writer that first asks what is stored, a batch at a time, so that running a transfer again
 /// sends only what is missing. The commit checks again, so a race costs only a needless upload.
@@ -195,42 +190,98 @@ impl Ingest {
         self.report.failures.push(error);
     }
 
-    pub async fn store(&mut self, batch: Vec<Loaded>) -> Result<()> {
-        let paths: Vec<_> = batch.iter().map(|file| file.path.clone()).collect();
+    /// Stores the files of `list` in the order of `placed`. One that cannot be read is reported.
+    pub async fn store(&mut self, list: Arc<dyn FileList>, placed: Vec<Placed>) -> Result<()> {
+        let mut batches = read_ahead(list.clone(), placed);
+        while let Some(batch) = batches.try_next().await? {
+            match batch {
+                Batch::Small(files) => self.store_small(&*list, files).await?,
+                Batch::Large(turn) => {
+                    let (size, mut sent) = (list.describe(turn.file).1, 0);
+                    let outcome = self.store_large(&list, turn, &mut sent).await;
+                    self.note(outcome)?;
+                    self.progress.done(1, size.saturating_sub(sent));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Reports an error that concerns one file, and passes any other on.
+    fn note<T>(&mut self, outcome: Result<T>) -> Result<Option<T>> {
+        match outcome {
+            Err(error) if concerns_one_file(&error) => {
+                self.fail(error);
+                Ok(None)
+            }
+            outcome => outcome.map(Some),
+        }
+    }
+
+    async fn store_small(
+        &mut self,
+        list: &dyn FileList,
+        batch: Vec<(Turn, Result<Whole>)>,
+    ) -> Result<()> {
+        let (mut paths, mut files) = (Vec::new(), Vec::new());
+        let (count, mut bytes) = (batch.len() as u64, 0);
+        for (Turn { file, hints }, read) in batch {
+            let (path, size) = list.describe(file);
+            bytes += size;
+            if let Some(whole) = self.note(read)? {
+                paths.push(path.clone());
+                files.push((hints, whole));
+            }
+        }
         let stored = self.stored(&paths, |at, stored| {
-            self.compares_contents(stored, batch[at].contents.len() as u64, batch[at].attributes)
+            let Whole { contents, attributes, .. } = &files[at].1;
+            self.compares_contents(stored, contents.len() as u64, *attributes)
         });
         let stored = stored.await?;
-        for (file, stored) in batch.into_iter().zip(stored) {
-            let Loaded { path, attributes, contents, hash, hints } = file;
-            let size = contents.len() as u64;
+        for ((path, (hints, whole)), stored) in paths.into_iter().zip(files).zip(stored) {
+            let Whole { attributes, contents, hash } = whole;
             if self.admit(&path, attributes, stored.as_ref(), Some(hash)) {
                 hints.apply(&mut self.writer);
                 let file = self.writer.incoming(path, attributes);
                 self.writer.add_incoming(file, &contents, Some(hash)).await?;
             }
-            self.progress.done(1, size);
         }
+        self.progress.done(count, bytes);
         Ok(())
     }
 
-    /// Does what [`Ingest::admit`] does for a file that is too large to hold. `hash` reads all of
-    /// it, and is awaited only if that is the one way to tell.
-    pub async fn admit_large(
+    /// The file is read twice if only its hash can tell whether it is needed.
+    async fn store_large(
         &mut self,
-        path: &InnerPath,
-        size: u64,
-        attributes: Attributes,
-        hash: impl Future<Output = Result<ContentHash>>,
-    ) -> Result<bool> {
+        list: &Arc<dyn FileList>,
+        turn: Turn,
+        sent: &mut u64,
+    ) -> Result<()> {
+        let (path, _) = list.describe(turn.file);
+        let Parts { size, attributes, mut parts } = list.clone().open(turn.file).await?;
         let compares = |stored: &FileRecord| self.compares_contents(stored, size, attributes);
         let stored = self.stored(std::slice::from_ref(path), |_, stored| compares(stored));
-        let stored = stored.await?.pop().flatten();
-        let hash = match &stored {
-            Some(Node::File(stored)) if compares(stored) => Some(hash.await?),
-            _ => None,
-        };
-        Ok(self.admit(path, attributes, stored.as_ref(), hash))
+        let (stored, mut hash) = (stored.await?.pop().flatten(), None);
+        if matches!(&stored, Some(Node::File(stored)) if compares(stored)) {
+            let mut parts = list.clone().open(turn.file).await?.parts;
+            let mut hasher = ContentHasher::default();
+            while let Some(part) = parts.try_next().await? {
+                hasher.update(&part);
+            }
+            hash = Some(hasher.finish());
+        }
+        if !self.admit(path, attributes, stored.as_ref(), hash) {
+            return Ok(());
+        }
+        turn.hints.apply(&mut self.writer);
+        let file = self.writer.incoming(path.clone(), attributes);
+        let mut file = self.writer.create_incoming(file);
+        while let Some(part) = parts.try_next().await? {
+            file.write(&part).await?;
+            self.progress.done(0, part.len() as u64);
+            *sent += part.len() as u64;
+        }
+        file.finish().await
     }
 
     pub async fn finish(self) -> Result<Report> {

@@ -3,6 +3,7 @@
 mod archive;
 mod block_files;
 mod export;
+mod folder;
 mod get;
 mod import;
 mod ingest;
@@ -10,6 +11,7 @@ mod pack;
 mod plan;
 mod put;
 mod put_url;
+mod read_ahead;
 mod stage;
 
 pub use archive::{Archive, NameEncoding};

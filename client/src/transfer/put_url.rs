@@ -1,51 +1,89 @@
 //! Storing what lies at an `s3://`, `hdfs://` or `file://` URL.
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use bytes::Bytes;
-use futures::{StreamExt, stream};
-use phdfs_common::{
-    content_hash::{ContentHash, ContentHasher},
-    limits::MAX_PILE_DATA_BYTES,
-    path::{InnerPath, split_name},
-    wire::{Attributes, Refusal, slots::SourceFault},
+use futures::{
+    FutureExt, StreamExt, TryStreamExt,
+    future::{self, BoxFuture},
+    stream,
 };
+use phdfs_common::{
+    path::{InnerPath, split_name},
+    wire::Attributes,
+};
+use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     PutOptions,
-    ingest::{Ingest, Loaded},
     plan::{Plan, landing, plan},
     put,
+    read_ahead::{FileList, PART_BYTES, Parts, Whole, concerns_one_file},
 };
 use crate::{
     Error, Filter, Report, Result,
     connection::Connection,
     external::{Address, Contents, Object, OnOutage, Scheme, Source},
-    write::Hints,
 };
 
-/// A larger object is streamed, in parts of this size.
-const PART_BYTES: u64 = MAX_PILE_DATA_BYTES as u64;
 const SMALL_OBJECTS_AT_ONCE: usize = 32;
 const PARTS_AT_ONCE: usize = 8;
-const BATCH_BYTES: u64 = 8 << 20;
-const BATCH_FILES: usize = 2048;
 
-type SharedSource = std::sync::Arc<Source>;
-
-/// Fetches in a task of its own, so that it goes on while the writer is waited for.
-async fn fetch(source: &SharedSource, object: &Object, start: u64) -> Result<Bytes> {
-    let (source, object) = (source.clone(), object.clone());
-    let span = start..object.size.min(start + PART_BYTES);
-    let task = tokio::spawn(async move { source.read(&object, span).await });
-    Ok(AbortOnDropHandle::new(task).await??)
+/// The objects that a listing has found, by the paths that they will have.
+struct Objects {
+    source: Source,
+    files: Vec<(InnerPath, Object)>,
+    /// Shared by all batches of small objects, which get their turns in order.
+    turns: Semaphore,
 }
 
-/// Whether the other objects are still worth trying.
-fn concerns_one(error: &Error) -> bool {
-    use SourceFault::{Changed, Denied};
-    matches!(error.refusal(), Some(Refusal::Source { fault: Changed | Denied, .. }))
+impl Objects {
+    async fn read(&self, file: usize, start: u64) -> Result<Bytes> {
+        let object = &self.files[file].1;
+        Ok(self.source.read(object, start..object.size.min(start + PART_BYTES)).await?)
+    }
+}
+
+/// Runs `work` in a task of its own, so that it goes on while the writer is waited for.
+async fn in_background<T: Send + 'static>(
+    work: impl Future<Output = T> + Send + 'static,
+) -> Result<T> {
+    Ok(AbortOnDropHandle::new(tokio::spawn(work)).await?)
+}
+
+impl FileList for Objects {
+    fn describe(&self, file: usize) -> (&InnerPath, u64) {
+        (&self.files[file].0, self.files[file].1.size)
+    }
+
+    fn load(self: Arc<Self>, files: Vec<usize>) -> BoxFuture<'static, Result<Vec<Result<Whole>>>> {
+        let load = move |file: usize| {
+            let objects = self.clone();
+            async move {
+                let _turn = objects.turns.acquire().await;
+                Ok(Whole::new(objects.files[file].1.attributes, objects.read(file, 0).await?))
+            }
+        };
+        let loads = stream::iter(files).map(load).buffered(SMALL_OBJECTS_AT_ONCE);
+        // One failure of the whole source is enough, where each may take minutes of retries.
+        let loads = loads.map(|read| match read {
+            Err(error) if !concerns_one_file(&error) => Err(error),
+            read => Ok(read),
+        });
+        in_background(loads.try_collect()).map(Result::flatten).boxed()
+    }
+
+    fn open(self: Arc<Self>, file: usize) -> BoxFuture<'static, Result<Parts>> {
+        let Object { size, attributes, .. } = self.files[file].1;
+        let read = move |start: u64| {
+            let objects = self.clone();
+            in_background(async move { objects.read(file, start).await }).map(Result::flatten)
+        };
+        let starts = stream::iter((0..size).step_by(PART_BYTES as usize));
+        let parts = starts.map(read).buffered(PARTS_AT_ONCE).boxed();
+        future::ok(Parts { size, attributes, parts }).boxed()
+    }
 }
 
 /// Drops what `filter` does not accept, and gives the number of files among that.
@@ -61,39 +99,6 @@ fn apply(filter: &Filter, contents: &mut Contents, name: &str) -> u64 {
     (found - contents.objects.len()) as u64
 }
 
-async fn store_large(
-    ingest: &mut Ingest,
-    source: &SharedSource,
-    path: InnerPath,
-    object: &Object,
-    hints: Hints,
-) -> Result<()> {
-    let parts = || {
-        let starts = stream::iter((0..object.size).step_by(PART_BYTES as usize));
-        starts.map(|start| fetch(source, object, start)).buffered(PARTS_AT_ONCE).boxed()
-    };
-    let hash = async {
-        let (mut hasher, mut parts) = (ContentHasher::default(), parts());
-        while let Some(part) = parts.next().await {
-            hasher.update(&part?);
-        }
-        Ok(hasher.finish())
-    };
-    if !ingest.admit_large(&path, object.size, object.attributes, hash).await? {
-        ingest.progress.done(1, object.size);
-        return Ok(());
-    }
-    hints.apply(&mut ingest.writer);
-    let file = ingest.writer.incoming(path, object.attributes);
-    let (mut file, mut parts) = (ingest.writer.create_incoming(file), parts());
-    while let Some(part) = parts.next().await.transpose()? {
-        file.write(&part).await?;
-        ingest.progress.done(0, part.len() as u64);
-    }
-    ingest.progress.done(1, 0);
-    file.finish().await
-}
-
 /// Stores what lies at a URL.
 pub(crate) async fn put_url(
     connection: &Connection,
@@ -105,7 +110,7 @@ pub(crate) async fn put_url(
     if address.scheme == Scheme::File {
         return put(connection, format!("/{}", address.path), target, options).await;
     }
-    let source = SharedSource::new(Source::connect(address.clone(), OnOutage::Wait).await?);
+    let source = Source::connect(address.clone(), OnOutage::Wait).await?;
     let mut contents = source.list().await?;
     let is_dir = !contents.is_single();
     let target = landing(connection, Path::new(&address.path), is_dir, target).await?;
@@ -132,36 +137,7 @@ pub(crate) async fn put_url(
         ingest.writer.add_inner_dir(target.inner.join(&dir)?, attributes).await?;
     }
 
-    let (source, files, placed) = (&source, &files, &placed);
-    let load = |turn: usize| async move {
-        let object = &files[placed[turn].file as usize].1;
-        let small =
-            if object.size <= PART_BYTES { Some(fetch(source, object, 0).await) } else { None };
-        (turn, small)
-    };
-    let mut loads = stream::iter(0..placed.len()).map(load).buffered(SMALL_OBJECTS_AT_ONCE).boxed();
-    let (mut batch, mut batch_bytes) = (Vec::new(), 0);
-    while let Some((turn, small)) = loads.next().await {
-        let (path, object) = &files[placed[turn].file as usize];
-        let hints = Hints::new(&placed[turn..], |file| files[file].1.size);
-        if small.is_none() || batch_bytes >= BATCH_BYTES || batch.len() >= BATCH_FILES {
-            ingest.store(std::mem::take(&mut batch)).await?;
-            batch_bytes = 0;
-        }
-        batch_bytes += object.size;
-        let (path, attributes) = (path.clone(), object.attributes);
-        let outcome = match small {
-            Some(small) => small.map(|contents| {
-                let hash = ContentHash::of(&contents);
-                batch.push(Loaded { path, attributes, contents, hash, hints });
-            }),
-            None => store_large(&mut ingest, source, path, object, hints).await,
-        };
-        match outcome {
-            Err(error) if concerns_one(&error) => ingest.fail(error),
-            outcome => outcome?,
-        }
-    }
-    ingest.store(batch).await?;
+    let turns = Semaphore::new(SMALL_OBJECTS_AT_ONCE);
+    ingest.store(Arc::new(Objects { source, files, turns }), placed).await?;
     ingest.finish().await
 }

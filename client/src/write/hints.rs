@@ -19,12 +19,15 @@ impl Hints {
         Self { starts_group: placed[0].starts_group, runs: placed[0].runs.map(|n| (n, bytes(n))) }
     }
 
+    /// The files and bytes of each run of several files.
+    pub fn runs(self) -> impl Iterator<Item = (usize, u64)> {
+        self.runs.into_iter().filter(|run| run.0 > 1).map(|(files, bytes)| (files as usize, bytes))
+    }
+
     pub fn apply(self, writer: &mut Writer) {
         if self.starts_group {
             writer.start_group();
         }
-        for (files, bytes) in self.runs.into_iter().filter(|(files, _)| *files > 1) {
-            writer.keep_together(files as usize, bytes);
-        }
+        self.runs().for_each(|(files, bytes)| writer.keep_together(files, bytes));
     }
 }

@@ -25,6 +25,7 @@ use crate::{
             links::Links,
         },
     },
+    write::Hints,
 };
 
 /// Differs if the archives or the options do, unless that cannot be told.
@@ -79,7 +80,7 @@ impl Job {
         let failed = |cause| self.folder.failed(cause);
         let mut new = old.restart(&self.folder).map_err(failed)?;
         for turn in 0..placed.len() {
-            keep_runs_together(&mut new, &placed[turn..], |file| files[file].1.size);
+            keep_runs_together(&mut new, Hints::new(&placed[turn..], |file| files[file].1.size));
             let ((path, file), mut pieces) = (&files[placed[turn].file as usize], Vec::new());
             for piece in file.pieces() {
                 self.check_stop()?;

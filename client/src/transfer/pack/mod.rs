@@ -15,8 +15,9 @@ use crate::{
     error::Detail,
     layout::{Placed, arrange},
     local_copy::{Folder, Packer, Staged, StagedCopy},
-    local_files::{Scan, resolve},
+    local_files::{Walk, resolve},
     order::derive,
+    write::Hints,
 };
 
 /// The store path that a packed copy goes by.
@@ -103,7 +104,8 @@ impl Job {
         let settings = derive(crc32c(&codec::encode(&schema)).into(), write.pile_bytes as u64);
         let mut tree = None;
         let digest = if is_tree {
-            let scan = Scan::new(sources[0].name().into(), InnerPath::default(), filter, progress);
+            let scan = Walk::new(sources[0].name().into(), InnerPath::default(), filter, progress)
+                .next_round(usize::MAX);
             let placed = self.arrange(scan.files.len(), |file| scan.files[file].0.as_str())?;
             let (scan, placed) = tree.insert((scan, placed));
             tree::digest(settings, scan, placed)
@@ -136,7 +138,7 @@ impl Job {
         let packer = Packer::new(&self.folder, write.pile_bytes);
         let mut packer = packer.map_err(|cause| self.folder.failed(cause))?;
         match tree {
-            Some((scan, placed)) => self.pack_tree(&mut packer, scan, &placed)?,
+            Some((scan, placed)) => self.pack_tree(&mut packer, scan, placed)?,
             None => packer = self.pack_archives(packer, sources)?,
         }
         self.report.files = packer.files().count() as u64;
@@ -177,9 +179,6 @@ impl Job {
     }
 }
 
-/// Keeps the runs that start with the first of `placed` in one pile each, where they fit.
-fn keep_runs_together(packer: &mut Packer, placed: &[Placed], size: impl Fn(usize) -> u64) {
-    for files in placed[0].runs.map(|files| files as usize).into_iter().filter(|&files| files > 1) {
-        packer.keep_together(files, placed[..files].iter().map(|p| size(p.file as usize)).sum());
-    }
+fn keep_runs_together(packer: &mut Packer, hints: Hints) {
+    hints.runs().for_each(|(files, bytes)| packer.keep_together(files, bytes));
 }

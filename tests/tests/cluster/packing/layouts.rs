@@ -210,3 +210,23 @@ async fn imports_that_run_at_once_keep_the_fields_of_every_directory() {
     reports.iter().for_each(|report| assert_failures(report, &[]));
     assert_eq!(desk.client.open("/ds").await.unwrap().len(), 3 * SAMPLES);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_put_in_many_rounds_stores_the_same_files_in_the_same_order_as_one_in_one() {
+    let desk = Desk::new().await;
+    for dir in ["a", "a/b", "a-b", "a/b/c", "a10", "a9", "a9/x", "z"] {
+        (0..12).for_each(|n| desk.write(&format!("src/{dir}/{n}.f"), format!("{dir}{n}")));
+    }
+    desk.sh("mkdir src/empty; touch src/z/skipped src/a/skipped; ln -s nowhere src/z/link");
+    let mut orders = Vec::new();
+    for (target, budget) in [("/rounds", 16 << 10), ("/once", 256 << 20)] {
+        let client = Client::connect(desk.cluster.config().memory_budget(budget)).await.unwrap();
+        let options = options().filter(Filter::new([""; 0], ["skipped"]).unwrap());
+        let report = client.put(desk.path("src"), target, options).await.unwrap();
+        assert_failures(&report, &["link"]);
+        assert_eq!((report.files, report.excluded), (96, 2));
+        orders.push((desk.stored(target).await, desk.blocks(&target[1..]).concat().concat()));
+    }
+    assert!(orders[0].0.contains_key("empty/") && orders[0].1.len() == 96);
+    assert_eq!(orders[0], orders[1]);
+}
