@@ -4,9 +4,10 @@ use std::{io::Write, path::Path};
 
 use crate::{
     Archive, Client, CompactOptions, ExportOptions, GetOptions, PutOptions, RepileOptions, Repiled,
-    Report, Result, repile,
-    staging::{StageOptions, Staged},
-    transfer,
+    Report, Result,
+    local_copy::Staged,
+    repile,
+    transfer::{self, StageOptions},
 };
 
 impl Client {
