@@ -117,6 +117,13 @@ def test_a_sampler_is_shared_out_exactly_once(jobs, name):
         assert sorted(flat(steps(seen[name]))) == list(range(96))
 
 
+def test_an_evaluation_on_one_rank_alone_is_an_error_and_no_metric_of_a_part(jobs):
+    for world, seen in jobs.items():
+        first, *others = seen["evaluations alone"]
+        assert [f"one of {world} shares" in error for error in first] == [True, True]
+        assert not any(others)
+
+
 def test_a_shared_out_sampler_resumes(jobs):
     for seen in jobs.values():
         assert seen["weighted from 2"] == [batches[2:] for batches in seen["weighted"]]

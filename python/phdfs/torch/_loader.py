@@ -332,7 +332,8 @@ class Batches(Iterator[Any]):
 
     def _begin(self) -> Pass:
         _frameworks.restore_lightning_states()
-        one, batches, seed = self._schedule.begin(self._outer, torch.is_grad_enabled())
+        self._has_gradients = torch.is_grad_enabled()
+        one, batches, seed = self._schedule.begin(self._outer, self._has_gradients)
         self._is_nested = bool(one.twin or (self._outer and self._outer.is_open))
         if not one.start.is_over:
             idle = self._loader._idle_engines
@@ -393,6 +394,8 @@ class Batches(Iterator[Any]):
         self._is_done = True
         self._progress.finish(one)
         self._release()
+        if one.handed:
+            self._schedule.check_evaluation(self._has_gradients)
 
     def _release(self) -> None:
         if self._pass:

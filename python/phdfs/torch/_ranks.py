@@ -7,6 +7,7 @@ can look at a batch alone without hanging the job.
 import os
 import sys
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +27,8 @@ FRAMEWORKS = "accelerate", "lightning", "lightning_fabric", "pytorch_lightning"
 # The loaders that this process has made, and those that it has trained on, by description.
 _made: Counter[str] = Counter()
 _run: Counter[str] = Counter()
+# The store's keys under which this process has said that it reads its share of a loader.
+_joined: set[str] = set()
 
 
 def has_group() -> bool:
@@ -150,6 +153,31 @@ class Ranks:
                 f"{topic} cannot be compared. A loader for one rank alone takes `world_size=1`."
             )
         return list(self._store().multi_get(keys))
+
+    def _readers_key(self, kind: str) -> str | None:
+        """There is none if the caller has said how the data is shared out, or nobody shares it."""
+        is_shared_out = not self._given and self.can_talk() and self.get()[1] > 1
+        return f"{self._description}/{kind}" if is_shared_out else None
+
+    def join(self, kind: str) -> None:
+        """Tells the other ranks that this one takes part in this `kind` of pass."""
+        if (key := self._readers_key(kind)) and key not in _joined:
+            _joined.add(key)
+            if self._store().add(key, 1) > 1:
+                self._store().set(f"{key}/several", "1")
+
+    def require_company(self, kind: str) -> None:
+        """Raises if no other rank joins. This one has then seen only its share of the samples."""
+        key = self._readers_key(kind)
+        if key is None or self._wait_for([f"{key}/several"], FIRST_RANK_WAIT_SECONDS):
+            return
+        remedy = "A loader for one rank alone takes `world_size=1`."
+        warnings.warn(f"Waiting for another rank to read its share. {remedy}", stacklevel=5)
+        if not self._wait_for([f"{key}/several"], ALL_RANKS_WAIT_SECONDS):
+            raise TimeoutError(
+                f"No other rank has used this loader after {ALL_RANKS_WAIT_SECONDS} s, so this "
+                f"pass has only one of {self.get()[1]} shares of the samples. {remedy}"
+            )
 
     def agree(self, occasion: str, describe: Callable[[], str]) -> None:
         """Raises if another rank first came to `occasion` with a description that ends otherwise.

@@ -23,6 +23,8 @@ GIVEN = "sampler"
 SAMPLER_POSITION, VARIANT_POSITION, WORKERS_POSITION = (1 << 64) - 1, (1 << 64) - 2, 1 << 63
 # To give a look a later batch, a sampler is read up to that batch. Further looks draw afresh.
 MAX_SAMPLER_TURN = 16
+# The kinds of pass that ranks tell each other of: any, and one without gradients.
+READING, EVALUATING = "reading", "evaluating"
 
 # Indices, and the positions that seed what is random about them.
 Batch = tuple[Sequence[Any], Sequence[int]]
@@ -188,6 +190,8 @@ class Schedule:
         progress, sampler, seed = self.progress, self.sampler, self.seed.get()
         if sampler is not None:
             self._follow_sampler_epoch(sampler)
+        for kind in [READING] if has_gradients else [READING, EVALUATING]:
+            self.ranks.join(kind)
         one = progress.begin(latest_at_iter, has_gradients)
         start = one.start
         if start.is_over:
@@ -261,6 +265,13 @@ class Schedule:
         epoch = f" of epoch {start.epoch}" if self._shares_a_draw else ""
         occasion = f"pass {self._whole_passes} after set_epoch({self._chosen_epoch})"
         self.ranks.agree(occasion, lambda: f"began at sample {start.position}{epoch}")
+
+    def check_evaluation(self, has_gradients: bool) -> None:
+        """At the end of a pass that may have been for a metric, other ranks must have the rest."""
+        if self.sampler is not None and not self.sampler.is_split:
+            return
+        if not (has_gradients and self._shares_a_draw):
+            self.ranks.require_company(READING if has_gradients else EVALUATING)
 
     def describe(self) -> str:
         """The last line is what ranks must have in common."""

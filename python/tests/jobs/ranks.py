@@ -10,7 +10,7 @@ import torch.distributed as dist
 from support import indexed, listed
 from torch.utils.data import RandomSampler, Subset, WeightedRandomSampler
 
-from phdfs.torch import DataLoader
+from phdfs.torch import DataLoader, _ranks
 
 out, paths = Path(sys.argv[1]), json.loads(sys.argv[2])
 # Made before the group is, as scripts often do.
@@ -126,5 +126,16 @@ loader = DataLoader(most, 7, sampler=weighted)
 if rank == 0:
     list(itertools.islice(loader, 2))
 seen["sampler's epochs"] = error_of(loader, list)
+
+_ranks.FIRST_RANK_WAIT_SECONDS = _ranks.ALL_RANKS_WAIT_SECONDS = 0.1
+trained, seen["evaluations alone"] = DataLoader(dataset, 9, True), []
+in_step(trained)
+for loader, mode in [(DataLoader(dataset, 9), torch.enable_grad), (trained, torch.no_grad)]:
+    try:
+        with mode():
+            rank == 0 and list(loader)
+    except TimeoutError as error:
+        seen["evaluations alone"].append(str(error))
+dist.barrier()
 (out / f"{rank}.json").write_text(json.dumps(seen))
 dist.destroy_process_group()
