@@ -22,11 +22,7 @@ use std::path::PathBuf;
 pub use phdfs_common::wire::slot_states::{Accelerator, Slot, SlotState};
 use phdfs_common::{
     path::Label,
-    wire::{
-        Schema,
-        change::Change,
-        slots::{NewDataset, NewSlot, SlotChange},
-    },
+    stored::{Change, NewDataset, NewSlot, Schema, SlotChange},
 };
 
 use crate::{

@@ -127,7 +127,8 @@ pub mod internal {
         connection::Connection,
         error::Detail,
         external::{Address, Contents, Object, OnOutage, Source},
-        layout::{Placed, arrange},
+        layout::arrange,
+        write::outline,
     };
 }
 

@@ -19,5 +19,6 @@ pub mod path;
 pub mod read_ahead;
 pub mod slot_store;
 mod socket;
+pub mod stored;
 pub mod transport;
 pub mod wire;

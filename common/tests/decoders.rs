@@ -14,6 +14,7 @@ use phdfs_common::{
     content_hash::ContentHash,
     format::{Block, BlockHeader, BlockTail, EntryName, FormatError, PileBuilder},
     ids::*,
+    stored::*,
     wire::{change::*, datanode, heartbeat::HeartbeatReply, namenode::*, *},
 };
 use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};

@@ -8,8 +8,9 @@ use std::{
 use parking_lot::Mutex;
 use phdfs_common::{
     monitor::{Monitor, Probe, Sheet},
+    stored::Authority,
     transport::{Identity, TlsFiles},
-    wire::heartbeat::{Authority, Load},
+    wire::heartbeat::Load,
 };
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;

@@ -11,7 +11,7 @@ use std::{
 use phdfs_common::{
     monitor::HttpServer,
     slot_store::SlotStore,
-    transport::{Credentials, CredentialsError, Dialer, Listener, RevocationFile, Role},
+    transport::{Credentials, CredentialsError, Dialer, Listener, Role},
     wire::Peer,
 };
 use tokio::task::spawn_blocking;
@@ -22,7 +22,10 @@ use tokio_util::{
 
 use crate::{
     Config,
-    maintain::{heartbeat::Reporter, namenodes, orders::Orders, scrub::Scrubber},
+    maintain::{
+        heartbeat::Reporter, namenodes, orders::Orders, revocations::RevocationFile,
+        scrub::Scrubber,
+    },
     monitor::Vitals,
     serve::{Service, gate::Gate, read::Reader, receive::Receiver},
     store::{Store, slots::DiskSlotStore},

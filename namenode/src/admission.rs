@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use phdfs_common::{
+    stored::{Change, DatasetRecord, Fingerprint, Right, UserRecord},
     transport::{Identity, Revocations, Role},
     wire::{
-        DatasetRecord, Refusal,
-        access::{Fingerprint, GrantRead, Granted, Permit, Right, Token, UserRecord},
-        change::Change,
+        Refusal,
+        access::{GrantRead, Granted, Permit, Token},
         namenode::{Check, ListDatasets, Page, Request, Scope},
         slots::Accelerators,
     },

@@ -1,14 +1,9 @@
 //! Which requests go to the audit log, and in what words.
 
 use phdfs_common::{
+    stored::{AccessChange, Change, Right, SlotChange, UserChange},
     transport::Role,
-    wire::{
-        Refusal,
-        access::{AccessChange, Right, UserChange},
-        change::Change,
-        namenode::Regroup,
-        slots::SlotChange,
-    },
+    wire::{Refusal, namenode::Regroup},
 };
 
 use crate::{admission::Caller, service::Service, state::Result};

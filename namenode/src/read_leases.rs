@@ -19,11 +19,8 @@ use std::{
 use phdfs_common::{
     ids::random_u64,
     path::Label,
-    wire::{
-        change::{Change, Condition},
-        namenode::ReadLease,
-        slots::{Listing, ListingStep},
-    },
+    stored::{Change, Condition, Listing, ListingStep},
+    wire::namenode::ReadLease,
 };
 
 use crate::{

@@ -8,12 +8,11 @@ use std::{
 
 use phdfs_common::{
     ids::RequestId,
+    stored::{Change, Fingerprint, Revocation},
     transport::{Identity, Role},
     wire::{
         Refusal,
-        access::Fingerprint,
-        change::Change,
-        revocation::{Revocation, RevocationUpdate, SyncRevocations},
+        revocation::{RevocationUpdate, SyncRevocations},
     },
 };
 use tokio::time::sleep;

@@ -8,11 +8,12 @@ use phdfs_common::{
     ids::{BlockId, ClusterId, RequestId, random_u64},
     limits::MAX_REQUEST_ITEMS,
     monitor::AuditLog,
+    stored::Authority,
     transport::{Credentials, Identity, Role, Stream, TransportError},
     wire::{
         Refusal,
         access::AsUser,
-        heartbeat::{Authority, BlockEvent, GroupNews, Heartbeat, HeartbeatReply},
+        heartbeat::{BlockEvent, GroupNews, Heartbeat, HeartbeatReply},
         job::{Assignment, NextJob},
         namenode::{
             BlockLocation, Call, Check, Locate, Lookup, Members, Page, PileMembers, Rebalance,

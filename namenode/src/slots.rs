@@ -7,9 +7,10 @@ use std::collections::{HashMap, HashSet};
 
 use phdfs_common::{
     ids::{DatasetId, NodeId, PileId},
+    stored::NO_BLOCK,
     wire::{
         namenode::BlockLocation,
-        slots::{Accelerators, Duties, KeepSlots, NO_BLOCK, SlotReport, SlotRoute},
+        slots::{Accelerators, Duties, KeepSlots, SlotReport, SlotRoute},
     },
 };
 

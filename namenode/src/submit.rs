@@ -10,14 +10,12 @@ use phdfs_common::{
     codec,
     ids::RequestId,
     limits::{MAX_FILE_BYTES, MAX_PILE_DATA_BYTES},
-    transport::Role,
-    wire::{
-        Content, FileRecord, Refusal,
-        access::{Fingerprint, Permit, UserChange},
-        change::{Adoption, Change, Commit, Outcome},
-        namenode::Submit,
-        slots::{Listing, ListingStep},
+    stored::{
+        Adoption, Change, Commit, Content, FileRecord, Fingerprint, Listing, ListingStep,
+        UserChange,
     },
+    transport::Role,
+    wire::{Refusal, access::Permit, change::Outcome, namenode::Submit},
 };
 
 use crate::{

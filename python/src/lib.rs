@@ -2,6 +2,7 @@
 #![cfg(feature = "extension")]
 
 mod batches;
+mod position;
 mod process;
 mod schedule;
 mod steps;
@@ -13,6 +14,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         batches::{Consumer, Lookahead},
+        position::{Place, Position},
         process::{limit_memory, pause, resume},
         schedule::Scheduler,
         steps::{Planner, Steps, sample_seed, shuffle_name},

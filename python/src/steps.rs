@@ -9,7 +9,18 @@ use pyo3::{exceptions::PyValueError, prelude::*};
 use crate::{process::exception, table::Table};
 
 /// A position, and each phase's end, batch size and speeds.
-type PlainCursor = (usize, Vec<(usize, usize, Vec<f64>)>);
+pub type PlainCursor = (usize, Vec<(usize, usize, Vec<f64>)>);
+
+pub fn from_plain((position, phases): PlainCursor) -> Cursor {
+    Cursor::new(
+        position,
+        phases.into_iter().map(|(end, size, speeds)| Phase::new(end, size, speeds)).collect(),
+    )
+}
+
+pub fn to_plain(Cursor { position, phases, .. }: Cursor) -> PlainCursor {
+    (position, phases.into_iter().map(|s| (s.end, s.batch_size, s.speeds)).collect())
+}
 
 #[pyfunction]
 pub fn sample_seed(seed: u64, epoch: u64, position: u64) -> u64 {
@@ -67,9 +78,7 @@ impl Planner {
     ) -> PyResult<Steps> {
         let shuffle = shuffle.parse().map_err(exception)?;
         let epoch = Epoch::new(epoch).seed(seed).shuffle(shuffle).rank(ranks.0, ranks.1);
-        let phase = |(end, batch_size, speeds)| Phase::new(end, batch_size, speeds);
-        let cursor = Cursor::new(cursor.0, cursor.1.into_iter().map(phase).collect());
-        self.0.resume(&epoch, cursor).map(Steps).map_err(exception)
+        self.0.resume(&epoch, from_plain(cursor)).map(Steps).map_err(exception)
     }
 }
 
@@ -99,7 +108,6 @@ impl Steps {
     }
 
     fn cursor_after(&self, steps: usize) -> PlainCursor {
-        let Cursor { position, phases, .. } = self.0.cursor_after(steps);
-        (position, phases.into_iter().map(|s| (s.end, s.batch_size, s.speeds)).collect())
+        to_plain(self.0.cursor_after(steps))
     }
 }

@@ -12,10 +12,14 @@ use phdfs_common::{
     format::{BlockHeader, EntryName, PlacedPile, ReadAt, Salvage},
     ids::{BlockId, DatasetId, FileId, PileId},
     path::{InnerPath, Label, StorePath, split_name},
+    stored::{
+        Adoption, Attributes, Change, Commit, Condition, Content, FileRecord, NewFile, NewPile,
+        Piece,
+    },
     transport::{Dialer, RemoteBlock},
     wire::{
-        Attributes, Content, FileRecord, Piece, Refusal,
-        change::{Adoption, Change, Commit, Committed, Condition, NewFile, NewPile, Outcome},
+        Refusal,
+        change::{Committed, Outcome},
         namenode::{BlockLocation, Strays},
     },
 };
@@ -245,7 +249,8 @@ impl Recovery<'_> {
             _ => format!("{SPARE_DIR}/{}/{}", found.name.file, split_name(own.as_str()).1),
         };
         let Attributes { mtime, mode } = found.name.attributes;
-        let mut writer = Writer::start(self.connection, &dataset, WriteOptions::default()).await?;
+        let (mut writer, _) =
+            Writer::start(self.connection, &dataset, WriteOptions::default()).await?;
         let mut file = writer.create(&path, Metadata::default().mtime(mtime.into()).mode(mode))?;
         for &piece in found.pieces.values() {
             file.write(&self.connection.fetcher.read_range([piece], &..).await?).await?;

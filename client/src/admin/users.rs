@@ -9,12 +9,11 @@ use std::{
 
 use phdfs_common::{
     config, durable,
+    stored::{Change, Revocation, UserChange},
     transport::{CertificateAuthority, Credentials, Role, TlsFiles},
     wire::{
         Refusal,
-        access::{Token, UserChange, check_user_name},
-        change::Change,
-        revocation::Revocation,
+        access::{Token, check_user_name},
     },
 };
 use serde::Serialize;

@@ -5,9 +5,10 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use futures::StreamExt;
 use phdfs_common::{
     ids::{BlockId, PileId},
+    stored::Piece,
     transport::Role,
     wire::{
-        Peer, Piece, Refusal,
+        Peer, Refusal,
         datanode::{Inspection, Request},
     },
 };

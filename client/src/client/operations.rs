@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use phdfs_common::{
     ids::NodeId,
+    stored::Change,
     wire::{
         Refusal,
-        change::Change,
         namenode::{DatanodeStatus, Rebalance, Regroup, Status},
     },
 };

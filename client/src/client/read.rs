@@ -3,7 +3,7 @@
 use std::ops::RangeBounds;
 
 use bytes::Bytes;
-use phdfs_common::{path::StorePath, wire::FileRecord};
+use phdfs_common::{path::StorePath, stored::FileRecord};
 
 use crate::{Chunks, Client, Dataset, ErrorKind, Files, OpenOptions, Result, Survey, dataset};
 

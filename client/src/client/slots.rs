@@ -5,12 +5,13 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use phdfs_common::{
     ids::NodeId,
+    stored::{AcceleratorRecord, Change, SlotChange},
     wire::{
         Refusal,
-        change::{Change, Outcome},
+        change::Outcome,
         namenode::{DatanodeStatus, Status},
         slot_states,
-        slots::{AcceleratorRecord, ListSlots, SlotChange},
+        slots::ListSlots,
     },
 };
 

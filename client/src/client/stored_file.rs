@@ -4,7 +4,7 @@ use std::{ops::RangeBounds, sync::Arc};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use phdfs_common::{path::StorePath, wire::FileRecord};
+use phdfs_common::{path::StorePath, stored::FileRecord};
 
 use crate::{Client, ErrorKind, Result, fetch::within};
 

@@ -3,10 +3,8 @@
 use phdfs_common::{
     clock::Timestamp,
     path::{StorePath, names_dir},
-    wire::{
-        Attributes, Node, Refusal,
-        change::{Change, Outcome},
-    },
+    stored::{Attributes, Change, Node},
+    wire::{Refusal, change::Outcome},
 };
 
 use crate::{

@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use phdfs_common::{
     clock::Timestamp,
+    stored::{AccessChange, Change, Revocation, UserChange},
     transport::Identity,
     wire::{
-        access::{self, AccessChange, ListUsers, Token, UserChange},
-        change::Change,
-        revocation::{ListRevocations, Revocation},
+        access::{ListUsers, Token},
+        revocation::ListRevocations,
     },
 };
 use tokio::task::spawn_blocking;
@@ -86,8 +86,8 @@ impl Client {
     /// the dataset's owner or an admin.
     pub async fn set_right(&self, dataset: &str, user: &str, right: Option<Right>) -> Result<()> {
         let right = right.map(|right| match right {
-            Right::Read => access::Right::Read,
-            Right::Write => access::Right::Write,
+            Right::Read => phdfs_common::stored::Right::Read,
+            Right::Write => phdfs_common::stored::Right::Write,
         });
         self.set_access(dataset, AccessChange::Right { user: user.to_owned(), right }).await
     }

@@ -11,7 +11,7 @@ use crate::{Client, Error, Metadata, Result, StoredFile, WriteOptions, Writer, e
 impl Client {
     /// Starts writing files below the directory `dir`. Its dataset is created if it is missing.
     pub async fn writer(&self, dir: &str, options: WriteOptions) -> Result<Writer> {
-        Writer::start(&self.connection, dir, options).await
+        Ok(Writer::start(&self.connection, dir, options).await?.0)
     }
 
     /// Stores one file, in place of any at its path. For many files a [`Writer`] is far faster.
@@ -40,8 +40,9 @@ impl Client {
         more: impl Stream<Item = Result<Bytes, E>>,
     ) -> Result<bool, E> {
         let StorePath { tree, inner } = path.parse().map_err(Error::from)?;
-        let mut writer = self.writer(&tree.to_string(), options).await?;
-        let (dataset, record) = (writer.dataset().clone(), old.record());
+        let (mut writer, dataset) =
+            Writer::start(&self.connection, &tree.to_string(), options).await?;
+        let record = old.record();
         let first = record.pieces().first().ok_or_else(|| Error::from(Detail::Unexpected))?;
         writer.replace_only(first);
 

@@ -8,11 +8,12 @@ use phdfs_common::{
     ids::{PileId, RequestId},
     limits::MAX_REQUEST_ITEMS,
     path::InnerPath,
+    stored::{Change, Node},
     transport::{Dialer, Role, TransportError},
     wire::{
-        Node, Refusal,
+        Refusal,
         access::{AsUser, Token},
-        change::{Change, Outcome},
+        change::Outcome,
         namenode::{BlockLocation, Call, Locate, Lookup, Request, Scope, Submit},
     },
 };

@@ -2,8 +2,9 @@
 
 use phdfs_common::{
     path::InnerPath,
+    stored::Node,
     wire::{
-        Node, Rows,
+        Rows,
         namenode::{Scope, Walk},
     },
 };

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use phdfs_common::{
     path::{InnerPath, StorePath, Tree},
-    wire::{Content, FileRecord, Node, Refusal, namenode::Scope},
+    stored::{Content, FileRecord, Node},
+    wire::{Refusal, namenode::Scope},
 };
 
 use super::Connection;

@@ -9,10 +9,11 @@ pub(crate) use changes::OwnChanges;
 use phdfs_common::{
     ids::ClusterId,
     path::Label,
+    stored::Change,
     transport::{Credentials, Dialer, Identity, Role},
     wire::{
         access::{Token, WhoAmI},
-        change::{Change, Outcome},
+        change::Outcome,
     },
 };
 use tokio::runtime::Handle;

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use phdfs_common::{path::StorePath, wire::Version};
+use phdfs_common::{path::StorePath, stored::Version};
 
 use super::selection::Selection;
 use crate::{

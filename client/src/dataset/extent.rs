@@ -7,7 +7,7 @@ use std::io;
 
 use phdfs_common::{
     clock::Timestamp,
-    wire::{Content, FileRecord, Node},
+    stored::{Content, FileRecord, Node},
 };
 
 use crate::{

@@ -6,7 +6,7 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use phdfs_common::{clock::Timestamp, ids::ClusterId, path::StorePath, wire::Version};
+use phdfs_common::{clock::Timestamp, ids::ClusterId, path::StorePath, stored::Version};
 use serde::{Deserialize, Serialize};
 use tokio_util::task::AbortOnDropHandle;
 

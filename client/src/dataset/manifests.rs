@@ -13,7 +13,8 @@ use std::{
 
 use phdfs_common::{
     path::{InnerPath, StorePath},
-    wire::{Node, Refusal, Rows, Version, namenode::Scope},
+    stored::{Node, Version},
+    wire::{Refusal, Rows, namenode::Scope},
 };
 use tokio::task::spawn_blocking;
 

@@ -24,7 +24,8 @@ use phdfs_common::{
     checksum::crc32c,
     content_hash::{ContentHash, ContentHasher},
     path::InnerPath,
-    wire::{Refusal, Version},
+    stored::Version,
+    wire::Refusal,
 };
 pub use samples::{Sample, Samples};
 pub use survey::{SizeClass, Survey};

@@ -4,11 +4,9 @@ use std::sync::Arc;
 
 use phdfs_common::{
     path::StorePath,
+    stored::{Change, Version},
     transport::Role,
-    wire::{
-        Refusal, Version,
-        change::{Change, Outcome},
-    },
+    wire::{Refusal, change::Outcome},
 };
 
 use super::{

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use phdfs_common::{path::StorePath, wire::Version};
+use phdfs_common::{path::StorePath, stored::Version};
 
 use super::{Catalog, Dataset, OpenOptions};
 use crate::{Error, Fields, Result, error::Detail, manifest::Manifest, paths::is_within};

@@ -8,7 +8,6 @@ use tokio::runtime::Handle;
 use super::{Catalog, Dataset, OpenOptions, Origin, extent};
 use crate::{
     Error, Fields, Result,
-    config::default_memory_budget,
     fetch::Fetcher,
     local_copy::{Owners, SCHEME, StagedCopy},
 };
@@ -57,15 +56,7 @@ impl Dataset {
                 .ok_or_else(|| Refusal::NotFound(format!("{SCHEME}{}", dir.display())))?;
             owners = owners.map(|owners| owners.narrow(&files));
         }
-        let fetcher = Fetcher {
-            source,
-            runtime,
-            budget_bytes: default_memory_budget().as_u64() as usize,
-            // The kernel reads ahead.
-            guess_bytes: 0,
-            counters: Arc::default(),
-            trace: None,
-        };
+        let fetcher = Fetcher { runtime, ..Fetcher::local(source) };
         let catalog =
             Arc::new(Catalog::of_files(path, label.version, manifest.into()).choose(&options)?);
         let origin = Origin::Staged { owners: owners.map(Arc::new), missing_files: label.failures };

@@ -6,10 +6,8 @@ use phdfs_common::{
     ids::PileId,
     limits::MAX_PILE_DATA_BYTES,
     path::StorePath,
-    wire::{
-        LayoutRecord,
-        namenode::{BlockContents, Inspect},
-    },
+    stored::LayoutRecord,
+    wire::namenode::{BlockContents, Inspect},
 };
 
 use super::{ClassMix, Dataset, OpenOptions};

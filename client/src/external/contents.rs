@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use phdfs_common::{
     limits::MAX_FILE_BYTES,
     path::{InnerPath, split_name},
-    wire::Attributes,
+    stored::Attributes,
 };
 
 /// A file in a source, as it was listed.

@@ -7,10 +7,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use hdfs_native::{Client, ClientBuilder, HdfsError};
-use phdfs_common::{
-    clock::Timestamp,
-    wire::{Attributes, slots::SourceFault},
-};
+use phdfs_common::{clock::Timestamp, stored::Attributes, wire::slots::SourceFault};
 
 use super::{Address, Backend, Contents, Failure, Object, in_time};
 

@@ -20,7 +20,7 @@ use futures::{
     FutureExt,
     future::{BoxFuture, Shared},
 };
-use phdfs_common::{path::Tree, wire::Piece};
+use phdfs_common::{path::Tree, stored::Piece};
 pub(crate) use plan::{Locality, PIECE_OVERHEAD_BYTES, Step};
 pub(crate) use source::{ClusterSource, PieceRequest, PileSource, REQUEST_BYTES, Routes};
 use streams::PathOf;
@@ -29,7 +29,7 @@ use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 pub(crate) use trace::{Reads, Recorder};
 
-use crate::{Result, error::Detail, stats::Counters};
+use crate::{Result, config::default_memory_budget, error::Detail, stats::Counters};
 
 /// A fetch that several readers may wait on.
 pub(crate) type Fetched = Shared<BoxFuture<'static, Arc<Vec<Result<Bytes>>>>>;
@@ -47,6 +47,20 @@ pub(crate) struct Fetcher {
 }
 
 impl Fetcher {
+    /// For piles on this machine, which the kernel reads ahead. It needs a tokio runtime.
+    pub fn local(source: Arc<dyn PileSource>) -> Self {
+        let (runtime, budget_bytes) =
+            (Handle::current(), default_memory_budget().as_u64() as usize);
+        Self {
+            source,
+            runtime,
+            budget_bytes,
+            guess_bytes: 0,
+            counters: Arc::default(),
+            trace: None,
+        }
+    }
+
     /// Notes in the trace, if there is one, that a reader asked for a file by its path.
     pub fn record(&self, tree: &Tree, inner: &str) {
         if let Some(trace) = &self.trace {

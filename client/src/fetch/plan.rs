@@ -1,6 +1,6 @@
 //! What a plan is made of.
 
-use phdfs_common::wire::Piece;
+use phdfs_common::stored::Piece;
 
 use super::PieceRequest;
 use crate::Shuffle;

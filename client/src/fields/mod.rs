@@ -5,11 +5,7 @@ mod pattern;
 use std::{cmp::Ordering, collections::BTreeSet, fmt, sync::Arc};
 
 use pattern::{Pattern, in_root};
-use phdfs_common::{
-    codec,
-    limits::MAX_SCHEMA_BYTES,
-    wire::{FieldRecord, Refusal},
-};
+use phdfs_common::{codec, limits::MAX_SCHEMA_BYTES, stored::FieldRecord, wire::Refusal};
 
 use crate::{
     Error, Result,

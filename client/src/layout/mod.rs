@@ -9,7 +9,7 @@ mod groups;
 use std::{cmp::Ordering, fmt, ops::Range, sync::Arc};
 
 pub use groups::Groups;
-use phdfs_common::{checksum::crc32c, path::split_name, wire::LayoutRecord};
+use phdfs_common::{checksum::crc32c, path::split_name, stored::LayoutRecord};
 
 use crate::{
     Fields, Result,

@@ -24,7 +24,7 @@ use std::{
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use phdfs_common::{durable, wire::Piece};
+use phdfs_common::{durable, stored::Piece};
 use tokio::task::spawn_blocking;
 
 use super::{

@@ -32,7 +32,7 @@ use futures::future::BoxFuture;
 use phdfs_common::{
     config, durable,
     path::{InnerPath, StorePath},
-    wire::{Piece, Version},
+    stored::{Piece, Version},
 };
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;

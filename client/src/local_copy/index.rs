@@ -18,7 +18,7 @@ use std::{
 };
 
 use memmap2::{MmapOptions, MmapRaw};
-use phdfs_common::wire::Piece;
+use phdfs_common::stored::Piece;
 
 use crate::{manifest::unknown_format, order::derive};
 

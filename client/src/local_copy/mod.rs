@@ -5,16 +5,16 @@
 //! are read.
 
 mod cache;
+mod draft;
 mod folder;
 mod index;
-mod packer;
 mod partition;
 mod piece_file;
 
 pub(crate) use cache::CachedSource;
+pub(crate) use draft::{Draft, PACKED};
 pub(crate) use folder::{Folder, Label, StagedCopy};
 pub(crate) use index::Index;
-pub(crate) use packer::Packer;
 pub use partition::Partition;
 pub(crate) use partition::{Owners, shares};
 pub(crate) use piece_file::{PieceFile, seal, stored_len, write_at};

@@ -18,7 +18,7 @@ use std::{
 
 use bytes::Bytes;
 use memmap2::Mmap;
-use phdfs_common::{checksum::crc32c, read_ahead::announce, wire::Piece};
+use phdfs_common::{checksum::crc32c, read_ahead::announce, stored::Piece};
 use rustix::io::{Errno, ReadWriteFlags, preadv2, pwritev};
 
 use super::index::Index;

@@ -14,7 +14,7 @@ use phdfs_common::{
     clock::Timestamp,
     content_hash::{ContentHash, ContentHasher},
     local_path,
-    wire::Attributes,
+    stored::Attributes,
 };
 use rustix::fs::OFlags;
 pub(crate) use scan::{Scan, Walk, below};

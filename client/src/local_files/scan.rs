@@ -11,7 +11,8 @@ use std::{
 use phdfs_common::{
     limits::MAX_FILE_BYTES,
     path::{InnerPath, split_name},
-    wire::{Attributes, Refusal},
+    stored::Attributes,
+    wire::Refusal,
 };
 
 use super::attributes;

@@ -12,7 +12,7 @@ use phdfs_common::{
     checksum::{Crc32c, crc32c},
     content_hash::ContentHash,
     ids::PileId,
-    wire::{Attributes, FileRecord, Node},
+    stored::{Attributes, FileRecord, Node},
 };
 
 use super::{MAGIC, MANY_PIECES, PIECE_BYTES, RECORD_BYTES, SECTIONS, Section};

@@ -27,7 +27,7 @@ use phdfs_common::{
     clock::Timestamp,
     content_hash::ContentHash,
     ids::PileId,
-    wire::{Attributes, Piece},
+    stored::{Attributes, Piece},
 };
 
 const MAGIC: &[u8; 8] = b"PHDFSMAN";

@@ -1,6 +1,6 @@
 //! Who may use a dataset, and how much it may hold.
 
-use phdfs_common::wire::access::{self, EVERYONE};
+use phdfs_common::stored::{self, EVERYONE};
 
 /// What a user other than the owner may do with a dataset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,12 +32,12 @@ impl Access {
     /// In place of a name, every user.
     pub const EVERYONE: &str = EVERYONE;
 
-    pub(crate) fn new(access::Access { owner, rights, quota }: access::Access) -> Self {
+    pub(crate) fn new(stored::Access { owner, rights, quota }: stored::Access) -> Self {
         let with = |right| rights.iter().filter(|r| *r.1 == right).map(|r| r.0.clone()).collect();
         Self {
             owner,
-            readers: with(access::Right::Read),
-            writers: with(access::Right::Write),
+            readers: with(stored::Right::Read),
+            writers: with(stored::Right::Write),
             quota_bytes: quota.bytes,
             quota_files: quota.files,
         }

@@ -8,10 +8,8 @@ pub use access::{Access, Right};
 use phdfs_common::{
     content_hash::ContentHash,
     path::{InnerPath, StorePath},
-    wire::{
-        DatasetRecord, Node,
-        namenode::{Describe, ListDatasets, Scope},
-    },
+    stored::{DatasetRecord, Node},
+    wire::namenode::{Describe, ListDatasets, Scope},
 };
 
 use crate::{

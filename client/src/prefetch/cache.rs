@@ -27,7 +27,8 @@ use parking_lot::Mutex;
 use phdfs_common::{
     ids::PileId,
     path::{Label, StorePath, Tree},
-    wire::{Piece, namenode::Members},
+    stored::Piece,
+    wire::namenode::Members,
 };
 
 use super::{

@@ -17,7 +17,7 @@ use std::{num::NonZeroUsize, ops::Range};
 
 use Account::*;
 use lru::LruCache;
-use phdfs_common::{ids::PileId, wire::Piece};
+use phdfs_common::{ids::PileId, stored::Piece};
 
 /// Of piles, and of groups.
 const TRACKED: NonZeroUsize = NonZeroUsize::new(256).unwrap();

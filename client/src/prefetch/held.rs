@@ -6,7 +6,7 @@
 use std::{collections::HashMap, ops::Range};
 
 use lru::LruCache;
-use phdfs_common::{ids::PileId, wire::Piece};
+use phdfs_common::{ids::PileId, stored::Piece};
 
 use super::guess::{Guesser, Prediction, PrefetchRequest};
 use crate::fetch::PIECE_OVERHEAD_BYTES;

@@ -9,7 +9,7 @@ use std::{collections::BTreeMap, num::NonZeroUsize, ops::Range};
 use bytes::Bytes;
 use lru::LruCache;
 use parking_lot::Mutex;
-use phdfs_common::{limits::MAX_PILE_DATA_BYTES, wire::Piece};
+use phdfs_common::{limits::MAX_PILE_DATA_BYTES, stored::Piece};
 
 use crate::{
     Dataset,

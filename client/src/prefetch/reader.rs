@@ -16,7 +16,7 @@ use phdfs_common::{
     ids::PileId,
     limits::{MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES},
     path::split_name,
-    wire::Piece,
+    stored::Piece,
 };
 use tokio_util::task::AbortOnDropHandle;
 

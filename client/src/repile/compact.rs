@@ -8,7 +8,8 @@ use std::collections::HashMap;
 use phdfs_common::{
     limits::{BLOCK_ENTRIES, TINY_BLOCKS_PER_BLOCK},
     path::StorePath,
-    wire::{change::Change, namenode::BlockContents},
+    stored::Change,
+    wire::namenode::BlockContents,
 };
 
 use super::{Repiled, inventory::Inventory};

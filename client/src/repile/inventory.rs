@@ -5,8 +5,9 @@ use std::ops::Range;
 use phdfs_common::{
     clock::Timestamp,
     path::{InnerPath, StorePath},
+    stored::{DatasetRecord, Node},
     wire::{
-        DatasetRecord, Node, Refusal,
+        Refusal,
         namenode::{Describe, Scope},
     },
 };

@@ -26,7 +26,8 @@ pub use lesson::Lesson;
 use lesson::Study;
 use phdfs_common::{
     path::StorePath,
-    wire::{LayoutRecord, Refusal, Schema, change::Change, namenode::Describe},
+    stored::{Change, DatasetRecord, LayoutRecord, Schema},
+    wire::{Refusal, namenode::Describe},
 };
 use tokio::task::spawn_blocking;
 
@@ -126,19 +127,20 @@ pub(crate) async fn repile(
     if is_dry_run {
         return Ok(Repiled { lesson, ..inventory.forecast(&placed) });
     }
+    let dataset = inventory.record.clone();
     let repiled = inventory.relocate(connection, placed, &write, &progress).await?;
-    remember_layout(connection, &inventory, record).await?;
+    remember_layout(connection, &dataset, record).await?;
     Ok(Repiled { lesson, ..repiled })
 }
 
 async fn remember_layout(
     connection: &Connection,
-    inventory: &Inventory,
+    dataset: &DatasetRecord,
     layout: LayoutRecord,
 ) -> Result<()> {
-    let describe = Describe { dataset: inventory.record.name.clone() };
+    let describe = Describe { dataset: dataset.name.clone() };
     let current = connection.namenodes.call(describe).await?.record.current;
-    if current.dataset != inventory.record.current.dataset {
+    if current.dataset != dataset.current.dataset {
         return Err(Refusal::DatasetGone.into());
     }
     if current.schema.layout != Some(layout) {

@@ -8,9 +8,7 @@
 use std::{collections::HashMap, ops::Range};
 
 use phdfs_common::{
-    ids::PileId,
-    limits::MAX_PILE_ENTRIES,
-    wire::{Piece, namenode::BlockContents},
+    ids::PileId, limits::MAX_PILE_ENTRIES, stored::Piece, wire::namenode::BlockContents,
 };
 
 use super::inventory::Inventory;

@@ -2,39 +2,52 @@
 
 use std::sync::Arc;
 
-use phdfs_common::wire::{Refusal, change::Condition};
+use phdfs_common::{stored::Piece, wire::Refusal};
 
 use super::{Repiled, inventory::Inventory};
 use crate::{
-    Chunk, Chunks, Error, Progress, Result, WriteOptions, Writer,
+    Error, Progress, Result, WriteOptions, Writer,
     connection::Connection,
     error::Detail,
+    fetch::Fetcher,
     layout::Placed,
-    write::{Hints, Incoming},
+    write::{Header, Ingest, PiledFiles},
 };
 
-impl Inventory {
-    /// A file as it is to be stored again: unchanged, and only if it is still where it was.
-    fn incoming(&self, file: usize) -> Result<Incoming> {
-        let record = self.manifest().file(file);
-        let first = self.manifest().pieces(&record).next().ok_or(Detail::Unexpected)?;
-        Ok(Incoming {
-            path: self.manifest().path(file).to_owned().try_into()?,
-            attributes: record.attributes,
-            written: self.facts[file].written,
-            condition: Condition::Replaces { pile: first.pile, entry: first.entry },
-        })
+impl PiledFiles for Inventory {
+    fn fetcher(&self) -> &Fetcher {
+        self.dataset.fetcher()
     }
 
+    fn size_of(&self, file: usize) -> u64 {
+        self.size(file)
+    }
+
+    /// A file is stored again unchanged, and only if it is still where it was.
+    fn describe(&self, file: usize) -> Result<(Header, Vec<Piece>)> {
+        let record = self.manifest().file(file);
+        let pieces: Vec<_> = self.manifest().pieces(&record).collect();
+        let moved_from =
+            Some((self.facts[file].written, *pieces.first().ok_or(Detail::Unexpected)?));
+        let path = self.manifest().path(file).to_owned().try_into()?;
+        Ok((Header { moved_from, ..Header::new(path, record.attributes) }, pieces))
+    }
+
+    fn whole_path(&self, file: usize) -> String {
+        self.dataset.whole_path(file)
+    }
+}
+
+impl Inventory {
     /// What moving `placed` would report if nothing got in its way.
     pub fn forecast(&self, placed: &[Placed]) -> Repiled {
         let bytes = placed.iter().map(|turn| self.size(turn.file as usize)).sum();
         Repiled { files: placed.len() as u64, bytes, ..Repiled::default() }
     }
 
-    /// Moves the files of `placed` to new piles, in that order.
+    /// Moves the files of `placed` to new piles, in that order. One that cannot be read stays.
     pub async fn relocate(
-        &self,
+        self,
         connection: &Connection,
         placed: Vec<Placed>,
         write: &WriteOptions,
@@ -44,59 +57,14 @@ impl Inventory {
         progress.found(files, bytes);
         let mut write = write.clone();
         write.needs_all_replicas = true;
-        let mut writer = Writer::new(connection, self.record.clone(), Default::default(), &write);
+        let writer = Writer::to_dataset(connection, self.record.clone(), &write);
+        let mut ingest = Ingest::new(writer, progress.clone());
+        ingest.store(Arc::new(self), placed).await?;
 
-        let placed = Arc::new(placed);
-        let plan = placed.clone();
-        let mut chunks =
-            self.dataset.stream_files((0..plan.len()).map(move |at| plan[at].file as usize));
-        let mut failures = Vec::new();
-        for turn in 0..placed.len() {
-            let file = self.incoming(placed[turn].file as usize)?;
-            Hints::new(&placed[turn..], |file| self.size(file)).apply(&mut writer);
-            failures.extend(copy(&mut chunks, &mut writer, file, progress).await?);
-            progress.done(1, 0);
-        }
-
-        let report = writer.finish().await?;
+        let report = ingest.finish().await?;
         let is_lost_race = |error: &Error| matches!(error.refusal(), Some(Refusal::Moved(_)));
-        let (changed, refused): (Vec<_>, _) = report.failures.into_iter().partition(is_lost_race);
-        failures.extend(refused);
+        let (changed, failures): (Vec<_>, _) = report.failures.into_iter().partition(is_lost_race);
         let (files, bytes, changed) = (report.files, report.bytes, changed.len() as u64);
         Ok(Repiled { files, bytes, changed, failures, ..Repiled::default() })
     }
-}
-
-/// Passes the next file of `chunks` to `writer`. Gives the cause if it could not be read, which
-/// leaves it where it was. A failure to write ends the whole job.
-async fn copy(
-    chunks: &mut Chunks,
-    writer: &mut Writer,
-    file: Incoming,
-    progress: &Progress,
-) -> Result<Option<Error>> {
-    let mut chunk = match next(chunks, progress).await {
-        Ok(whole @ Chunk { bytes_after: 0, .. }) => {
-            return writer.add_incoming(file, &whole.data, None).await.map(|()| None);
-        }
-        Ok(first) => first,
-        Err(error) => return Ok(Some(error)),
-    };
-    let mut file = writer.create_incoming(file);
-    loop {
-        file.write(&chunk.data).await?;
-        if chunk.bytes_after == 0 {
-            return file.finish().await.map(|()| None);
-        }
-        chunk = match next(chunks, progress).await {
-            Ok(chunk) => chunk,
-            Err(error) => return Ok(Some(error)),
-        };
-    }
-}
-
-async fn next(chunks: &mut Chunks, progress: &Progress) -> Result<Chunk> {
-    let chunk = chunks.next().await.ok_or(Detail::Cancelled)??;
-    progress.done(0, chunk.data.len() as u64);
-    Ok(chunk)
 }

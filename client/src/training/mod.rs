@@ -26,6 +26,7 @@ mod join;
 mod lookahead;
 mod node;
 mod pool;
+mod position;
 mod schedule;
 mod steps;
 
@@ -33,5 +34,7 @@ pub use consumers::Consumer;
 pub use join::{Item, Join, Request, Row};
 pub use lookahead::Lookahead;
 pub use pool::Sizes;
+#[doc(hidden)]
+pub use position::{Pass, Place, Position};
 pub use schedule::{Drawn, PartitionedDataset, Scheduler, ShardedDataset, scheduler};
 pub use steps::{Balance, Batch, Cursor, Phase, Planner, Steps, Tail, sample_seed};

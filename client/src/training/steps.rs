@@ -7,6 +7,8 @@
 
 use std::{ops::Range, sync::Arc};
 
+use serde::{Deserialize, Serialize};
+
 use super::{
     balance::{self, Slot},
     node::Node,
@@ -53,7 +55,7 @@ pub enum Balance {
 }
 
 /// How far all ranks together have come in an epoch.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Cursor {
     /// The samples consumed.
@@ -70,7 +72,7 @@ impl Cursor {
 }
 
 /// Consecutive steps that were drawn with the same settings.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Phase {
     /// The position at which they end.

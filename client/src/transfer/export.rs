@@ -13,7 +13,7 @@ use std::{
 use phdfs_common::{
     durable,
     path::{InnerPath, StorePath, split_name},
-    wire::Attributes,
+    stored::Attributes,
 };
 use tar::{Builder, EntryType, Header};
 use tempfile::TempPath;

@@ -6,12 +6,10 @@ mod export;
 mod folder;
 mod get;
 mod import;
-mod ingest;
 mod pack;
 mod plan;
 mod put;
 mod put_url;
-mod read_ahead;
 mod stage;
 
 pub use archive::{Archive, NameEncoding};

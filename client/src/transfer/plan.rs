@@ -4,16 +4,18 @@ use std::{collections::HashSet, io, path::Path};
 
 use phdfs_common::{
     path::{InnerPath, StorePath, names_dir, split_name},
-    wire::{Node, Refusal},
+    stored::{Change, Node, Schema, Version},
+    wire::Refusal,
 };
 use tokio::task::spawn_blocking;
 
-use super::{PutOptions, ingest::Ingest};
+use super::PutOptions;
 use crate::{
     Error, ErrorKind, Fields, Filter, Layout, Result,
     connection::Connection,
     layout::{Placed, arrange},
     local_files::below,
+    write::Ingest,
 };
 
 /// A put whose dataset exists, and knows of its fields and layout.
@@ -58,6 +60,41 @@ pub(super) fn check_groups(
     let is_excluded =
         |path: &str| path.starts_with(top.as_str()) && !filter.accepts(below(top, path));
     grouping.check(&|path| exists(path) || is_excluded(path))
+}
+
+/// The dataset's fields once `own`, which start from the directory `root`, are added to them.
+pub(super) fn all_fields(
+    current: &Version,
+    root: &InnerPath,
+    own: Option<&Fields>,
+) -> Result<Option<Fields>> {
+    let known = current.schema.fields.clone();
+    match own {
+        Some(own) => own.declared_in(root.as_str(), known).map(Some),
+        None => Fields::from_records(known),
+    }
+}
+
+/// Has the dataset remember a layout that was asked for, and those of `fields` that were
+/// `declared_in` a directory. The others may have changed since they were read.
+pub(super) async fn remember(
+    connection: &Connection,
+    current: &Version,
+    fields: Option<&Fields>,
+    declared_in: Option<&str>,
+    layout: Option<&Layout>,
+) -> Result<()> {
+    let mut fields = fields.map(Fields::records).unwrap_or_default();
+    fields.retain(|field| Some(field.root.as_str()) == declared_in);
+    let layout = layout.map(Layout::record).or(current.schema.layout);
+    let schema = Schema { fields, layout: layout.or(Some(Layout::default().record())) };
+    let mut updated = current.schema.clone();
+    updated.update(&schema);
+    if updated != current.schema {
+        let change = Change::SetSchema { dataset: current.dataset, schema };
+        connection.namenodes.submit(change).await?;
+    }
+    Ok(())
 }
 
 /// The path that `source` itself will have.
@@ -120,9 +157,9 @@ pub(super) async fn plan<T: Send + 'static>(
     });
     let files = checked.await??;
 
-    let mut ingest = Ingest::start(connection, target, write, progress).await?;
+    let (mut ingest, dataset) = Ingest::start(connection, target, write, progress).await?;
     let declared_in = fields.is_some().then_some(root);
-    let fields = ingest.fields(&root.to_owned().try_into()?, fields.as_ref())?;
+    let fields = all_fields(&dataset.current, &root.to_owned().try_into()?, fields.as_ref())?;
     let own = (fields.clone(), layout.clone(), declared_in.map(str::to_owned));
     let arranged = spawn_blocking(move || {
         let (fields, layout, declared_in) = own;
@@ -135,9 +172,9 @@ pub(super) async fn plan<T: Send + 'static>(
     let (files, placed, warnings) = arranged.await??;
     ingest.report.warnings = warnings;
     // One more file says nothing about the layout of a dataset.
-    if is_dir || ingest.writer.dataset().current.schema.layout.is_none() {
+    if is_dir || dataset.current.schema.layout.is_none() {
         let layout = is_layout_chosen.then_some(&layout);
-        ingest.remember(fields.as_ref(), declared_in, layout).await?;
+        remember(connection, &dataset.current, fields.as_ref(), declared_in, layout).await?;
     }
     Ok(Plan { ingest, files, placed })
 }

@@ -1,12 +1,12 @@
 //! Storing a local tree.
 
-use std::{path::Path, sync::Arc};
+use std::path::Path;
 
 use phdfs_common::{path::StorePath, wire::namenode::Describe};
 use tokio::task::spawn_blocking;
 
 use super::{
-    folder::on_file,
+    folder::{on_file, store_scan},
     plan::{Plan, landing, plan},
 };
 use crate::{
@@ -88,12 +88,7 @@ pub(crate) async fn put(
     let mut rest = Some(walk);
     loop {
         let next_round = rest.filter(|walk| !walk.is_finished()).map(walk_on);
-        ingest.report.excluded += scan.excluded;
-        ingest.report.failures.append(&mut scan.failures);
-        for (path, attributes) in std::mem::take(&mut scan.dirs) {
-            ingest.writer.add_inner_dir(path, attributes).await?;
-        }
-        ingest.store(Arc::new(scan), placed).await?;
+        store_scan(&mut ingest, scan, placed).await?;
         let Some(next_round) = next_round else { return ingest.finish().await };
         let (found, walk) = next_round.await?;
         let arranged = spawn_blocking(move || {

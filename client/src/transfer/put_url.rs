@@ -10,7 +10,8 @@ use futures::{
 };
 use phdfs_common::{
     path::{InnerPath, split_name},
-    wire::Attributes,
+    stored::Attributes,
+    wire::{Refusal, slots::SourceFault},
 };
 use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
@@ -19,12 +20,12 @@ use super::{
     PutOptions,
     plan::{Plan, landing, plan},
     put,
-    read_ahead::{FileList, PART_BYTES, Parts, Whole, concerns_one_file},
 };
 use crate::{
-    Error, Filter, Report, Result,
+    Error, ErrorKind, Filter, Report, Result,
     connection::Connection,
     external::{Address, Contents, Object, OnOutage, Scheme, Source},
+    write::{FileList, Header, PART_BYTES, Parts, Whole},
 };
 
 const SMALL_OBJECTS_AT_ONCE: usize = 32;
@@ -39,6 +40,10 @@ struct Objects {
 }
 
 impl Objects {
+    fn header(&self, file: usize) -> Header {
+        Header::new(self.files[file].0.clone(), self.files[file].1.attributes)
+    }
+
     async fn read(&self, file: usize, start: u64) -> Result<Bytes> {
         let object = &self.files[file].1;
         Ok(self.source.read(object, start..object.size.min(start + PART_BYTES)).await?)
@@ -53,8 +58,14 @@ async fn in_background<T: Send + 'static>(
 }
 
 impl FileList for Objects {
-    fn describe(&self, file: usize) -> (&InnerPath, u64) {
-        (&self.files[file].0, self.files[file].1.size)
+    fn size(&self, file: usize) -> u64 {
+        self.files[file].1.size
+    }
+
+    fn is_fatal(&self, error: &Error) -> bool {
+        use SourceFault::{Changed, Denied};
+        error.kind() != ErrorKind::Io
+            && !matches!(error.refusal(), Some(Refusal::Source { fault: Changed | Denied, .. }))
     }
 
     fn load(self: Arc<Self>, files: Vec<usize>) -> BoxFuture<'static, Result<Vec<Result<Whole>>>> {
@@ -62,27 +73,26 @@ impl FileList for Objects {
             let objects = self.clone();
             async move {
                 let _turn = objects.turns.acquire().await;
-                Ok(Whole::new(objects.files[file].1.attributes, objects.read(file, 0).await?))
+                match objects.read(file, 0).await {
+                    // One failure of the whole source is enough, where each may take minutes.
+                    Err(error) if objects.is_fatal(&error) => Err(error),
+                    read => Ok(read.map(|contents| Whole::new(objects.header(file), contents))),
+                }
             }
         };
         let loads = stream::iter(files).map(load).buffered(SMALL_OBJECTS_AT_ONCE);
-        // One failure of the whole source is enough, where each may take minutes of retries.
-        let loads = loads.map(|read| match read {
-            Err(error) if !concerns_one_file(&error) => Err(error),
-            read => Ok(read),
-        });
         in_background(loads.try_collect()).map(Result::flatten).boxed()
     }
 
-    fn open(self: Arc<Self>, file: usize) -> BoxFuture<'static, Result<Parts>> {
-        let Object { size, attributes, .. } = self.files[file].1;
+    fn open(self: Arc<Self>, file: usize) -> BoxFuture<'static, Result<Parts<'static>>> {
+        let (header, size) = (self.header(file), self.size(file));
         let read = move |start: u64| {
             let objects = self.clone();
             in_background(async move { objects.read(file, start).await }).map(Result::flatten)
         };
         let starts = stream::iter((0..size).step_by(PART_BYTES as usize));
         let parts = starts.map(read).buffered(PARTS_AT_ONCE).boxed();
-        future::ok(Parts { size, attributes, parts }).boxed()
+        future::ok(Parts { header, size, parts }).boxed()
     }
 }
 
@@ -134,7 +144,7 @@ pub(crate) async fn put_url(
     let dirs: Vec<(String, Attributes)> =
         contents.dirs.into_iter().filter_map(|(dir, found)| Some((dir, found?))).collect();
     for (dir, attributes) in dirs {
-        ingest.writer.add_inner_dir(target.inner.join(&dir)?, attributes).await?;
+        ingest.add_dir(target.inner.join(&dir)?, attributes).await?;
     }
 
     let turns = Semaphore::new(SMALL_OBJECTS_AT_ONCE);

@@ -16,7 +16,7 @@ use bytes::Bytes;
 use phdfs_common::{
     ids::DatasetId,
     path::StorePath,
-    wire::{Piece, Version},
+    stored::{Piece, Version},
 };
 use rustix::{
     fs::{FallocateFlags, fallocate},

@@ -2,7 +2,7 @@
 
 use std::iter;
 
-use phdfs_common::wire::{Piece, change::Condition};
+use phdfs_common::stored::{Condition, Piece};
 
 use super::Writer;
 use crate::Result;
@@ -25,7 +25,7 @@ impl Writer {
     #[doc(hidden)]
     pub async fn finish_each(mut self) -> impl Iterator<Item = Result<bool>> {
         let failure = self.drain(true).await.err();
-        self.session.end().await;
+        self.destination.end().await;
         let uncommitted = failure.into_iter().flat_map(|error| iter::repeat(Err(error)));
         self.outcomes.unwrap_or_default().into_iter().chain(uncommitted)
     }

@@ -4,32 +4,41 @@
 //! a pipeline of datanodes while the next one fills, and kept until it is on disk, so that it can be
 //! sent to other datanodes if those fail. Then one command commits all its files. Commits go in
 //! order, and none follows a failed one.
+//!
+//! Whatever stores many files hands them to the [`ingest`] loop, which compares them with what is
+//! stored and feeds a writer. The writer's [`destination`] is a cluster or a local directory.
 
+mod destination;
+mod file_list;
 mod gateway;
-mod hints;
+mod ingest;
+mod ledger;
+mod lost_blocks;
+mod outline;
 mod packer;
 mod session;
 
 use std::{collections::VecDeque, sync::Arc, time::SystemTime};
 
-pub(crate) use hints::Hints;
-pub(crate) use packer::Incoming;
-use packer::{Packer, Pieces};
+use destination::{Destination, Receipt, Turn};
+pub(crate) use file_list::{Copies, FileList, Header, PART_BYTES, Parts, PiledFiles, Whole};
+pub(crate) use ingest::Ingest;
+pub use outline::outline;
+pub(crate) use packer::Hints;
+use packer::{Incoming, Packer, Pieces};
 use phdfs_common::{
     clock::Timestamp,
     content_hash::{ContentHash, ContentHasher},
     limits::{BLOCK_DATA_BYTES, MAX_FILE_BYTES, MAX_PILE_DATA_BYTES, MAX_REPLICATION},
     path::{InnerPath, StorePath},
-    wire::{
-        Attributes, DatasetRecord, Refusal,
-        change::{Change, Condition, Outcome},
-    },
+    stored::{Attributes, Change, Condition, DatasetRecord},
+    wire::{Refusal, change::Outcome},
 };
-use session::{Committed, Session, Turn};
+use session::Session;
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Error, Report, Result, connection::Connection, error::Detail};
+use crate::{Error, Report, Result, connection::Connection, error::Detail, local_copy::Draft};
 
 const MIN_PILE_BYTES: usize = 4 << 10;
 /// Two overlap one block's transfer with another's fsync. More gain nothing.
@@ -134,27 +143,27 @@ impl Metadata {
 /// # Ok(()) }
 /// ```
 pub struct Writer {
-    session: Arc<Session>,
+    destination: Arc<Destination>,
     dir: InnerPath,
     condition: Condition,
     packer: Packer,
     last_written: Timestamp,
-    in_flight: VecDeque<AbortOnDropHandle<Result<Committed>>>,
+    in_flight: VecDeque<AbortOnDropHandle<Result<Receipt>>>,
     last_turn: Option<oneshot::Receiver<()>>,
     report: Report,
     /// What became of each file that has been committed, if that is being tracked.
     outcomes: Option<Vec<Result<bool>>>,
     failure: Option<Error>,
-    pub(crate) created_dataset: bool,
+    created_dataset: bool,
 }
 
 impl Writer {
-    /// A writer below the directory `dir`. Its dataset is created if it is missing.
+    /// A writer below the directory `dir`, and its dataset, which is created if it is missing.
     pub(crate) async fn start(
         connection: &Connection,
         dir: &str,
         options: WriteOptions,
-    ) -> Result<Self> {
+    ) -> Result<(Self, DatasetRecord)> {
         let StorePath { tree, inner } = dir.parse()?;
         options.check()?;
         if tree.snapshot.is_some() {
@@ -164,24 +173,33 @@ impl Writer {
         let Outcome::Dataset { record, is_new } = connection.namenodes.submit(ensure).await? else {
             return Err(Detail::Unexpected.into());
         };
-        Ok(Self { created_dataset: is_new, ..Self::new(connection, record, inner, &options) })
+        let writer = Self::to_dataset(connection, record.clone(), &options);
+        Ok((Self { dir: inner, created_dataset: is_new, ..writer }, record))
     }
 
     /// A writer to a dataset that is known to exist.
-    pub(crate) fn new(
+    pub(crate) fn to_dataset(
         connection: &Connection,
         dataset: DatasetRecord,
-        dir: InnerPath,
         options: &WriteOptions,
     ) -> Self {
-        let block_bytes = options.block_bytes_for(connection);
+        let session = Session::new(connection.clone(), dataset, options.needs_all_replicas);
+        Self::new(
+            Destination::Cluster(session.into()),
+            options.block_bytes_for(connection),
+            options,
+        )
+    }
+
+    /// A writer to a local directory, which gains nothing from large blocks.
+    pub(crate) fn to_draft(draft: Arc<Draft>, options: &WriteOptions) -> Self {
+        Self::new(Destination::Local(draft), MAX_PILE_DATA_BYTES as usize, options)
+    }
+
+    fn new(destination: Destination, block_bytes: usize, options: &WriteOptions) -> Self {
         Self {
-            session: Arc::new(Session::new(
-                connection.clone(),
-                dataset,
-                options.needs_all_replicas,
-            )),
-            dir,
+            destination: destination.into(),
+            dir: InnerPath::default(),
             condition: if options.overwrite { Condition::Overwrite } else { Condition::Absent },
             packer: Packer::new(options.pile_bytes, block_bytes as u64),
             last_written: Timestamp(0),
@@ -194,13 +212,8 @@ impl Writer {
         }
     }
 
-    /// The dataset as it was when the writer started.
-    pub(crate) fn dataset(&self) -> &DatasetRecord {
-        &self.session.dataset
-    }
-
     /// A file at `path`, below the dataset, with the next place in write order.
-    pub(crate) fn incoming(&mut self, path: InnerPath, attributes: Attributes) -> Incoming {
+    fn incoming(&mut self, path: InnerPath, attributes: Attributes) -> Incoming {
         self.last_written = Timestamp::now().max(Timestamp(self.last_written.0 + 1));
         Incoming { path, attributes, written: self.last_written, condition: self.condition }
     }
@@ -230,7 +243,7 @@ impl Writer {
     }
 
     /// Adds a whole file. A caller that has the `hash` of its contents saves the writer that work.
-    pub(crate) async fn add_incoming(
+    async fn add_incoming(
         &mut self,
         file: Incoming,
         contents: &[u8],
@@ -251,7 +264,7 @@ impl Writer {
         Ok(self.create_incoming(file))
     }
 
-    pub(crate) fn create_incoming(&mut self, file: Incoming) -> FileWriter<'_> {
+    fn create_incoming(&mut self, file: Incoming) -> FileWriter<'_> {
         let pieces = self.packer.start_pieces();
         FileWriter {
             writer: self,
@@ -280,9 +293,7 @@ impl Writer {
 
     /// Puts the next `files` files, of `bytes` in all, in one pile if a pile can hold them.
     pub fn keep_together(&mut self, files: usize, bytes: u64) {
-        /// Paths are rarely longer, and a miss only splits the run.
-        const USUAL_PATH_BYTES: usize = 128;
-        self.packer.keep_together(files, bytes, files.saturating_mul(USUAL_PATH_BYTES));
+        self.packer.keep_together(files, bytes);
     }
 
     async fn send_full(&mut self, is_end: bool) -> Result<()> {
@@ -294,8 +305,8 @@ impl Writer {
             let (done, next_turn) = oneshot::channel();
             let after = self.last_turn.replace(next_turn);
             let turn = Turn { after, done, is_last: is_end && number + 1 == count };
-            let session = self.session.clone();
-            let task = tokio::spawn(async move { session.write(block, turn).await });
+            let destination = self.destination.clone();
+            let task = tokio::spawn(async move { destination.write(block, turn).await });
             self.in_flight.push_back(AbortOnDropHandle::new(task));
         }
         self.wait_until(MAX_BLOCKS_IN_FLIGHT).await
@@ -306,7 +317,7 @@ impl Writer {
             let outcome = (&mut self.in_flight[0]).await;
             self.in_flight.pop_front();
             match outcome.map_err(Error::from).flatten() {
-                Ok(Committed { report, outcomes, piles }) => {
+                Ok(Receipt { report, outcomes, piles }) => {
                     self.report.merge(report);
                     if let Some(tracked) = &mut self.outcomes {
                         tracked.extend(outcomes);
@@ -318,8 +329,10 @@ impl Writer {
                 Err(error) => {
                     self.in_flight.clear();
                     self.failure = Some(error.clone());
-                    if self.created_dataset {
-                        self.session.take_back_dataset(&error).await;
+                    if let Some(session) =
+                        self.destination.session().filter(|_| self.created_dataset)
+                    {
+                        session.take_back_dataset(&error).await;
                     }
                     return Err(error);
                 }
@@ -338,7 +351,7 @@ impl Writer {
     /// report, and do not make this an error.
     pub async fn finish(mut self) -> Result<Report> {
         let report = self.drain(true).await;
-        self.session.end().await;
+        self.destination.end().await;
         report
     }
 

@@ -1,4 +1,7 @@
-//! Filling piles and blocks. No I/O.
+//! The one packer, which fills piles and blocks. No I/O.
+//!
+//! It packs for a cluster and for a local directory. It also gives the objects of an outside source
+//! their places in piles, from their sizes alone.
 
 use bytes::Bytes;
 use phdfs_common::{
@@ -7,16 +10,34 @@ use phdfs_common::{
     content_hash::ContentHash,
     format::{BlockTail, EntryName, PileBuilder},
     ids::{FileId, PileId, random_u64},
-    limits::{BLOCK_ENTRIES, MAX_BLOCK_PILES},
+    limits::{BLOCK_ENTRIES, MAX_BLOCK_PILES, MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES},
     path::InnerPath,
-    wire::{
-        Attributes, Content, FileRecord, Piece,
-        change::{Condition, NewFile, NewPile},
-    },
+    stored::{Attributes, Condition, Content, FileRecord, NewFile, NewPile, Piece},
 };
+
+use crate::layout::Placed;
 
 /// The bytes of paths at which a block closes, so that its commit fits in a message.
 const BLOCK_PATH_BYTES: usize = 4 << 20;
+/// Paths are rarely longer, and a longer one only splits a run that was to be kept together.
+const USUAL_PATH_BYTES: usize = 128;
+
+/// What the layout says before one file.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Hints {
+    pub starts_group: bool,
+    /// The files and bytes of each run that starts here and is best kept in one pile.
+    pub runs: [(usize, u64); 2],
+}
+
+impl Hints {
+    /// The hints for the first of `placed`, where `size` gives a file's size by its number.
+    pub fn new(placed: &[Placed], size: impl Fn(usize) -> u64) -> Self {
+        let run =
+            |files: usize| (files, placed[..files].iter().map(|p| size(p.file as usize)).sum());
+        Self { starts_group: placed[0].starts_group, runs: placed[0].runs.map(|n| run(n as usize)) }
+    }
+}
 
 /// A file about to be packed.
 #[derive(Clone)]
@@ -38,7 +59,9 @@ pub(super) struct Pieces {
 #[derive(Default)]
 pub(super) struct PackedBlock {
     pub piles: Vec<NewPile>,
+    /// Each whole pile, and the pieces that the piles start with, in order.
     pub bytes: Vec<Bytes>,
+    pub pieces: Vec<Piece>,
     pub tail: BlockTail,
     pub files: Vec<NewFile>,
     pub dirs: Vec<(InnerPath, Attributes)>,
@@ -56,11 +79,21 @@ impl PackedBlock {
     }
 }
 
+/// How full the open pile is.
+#[derive(Clone, Copy, Default)]
+struct Fill {
+    entries: usize,
+    bytes: u64,
+    path_bytes: usize,
+}
+
 pub(super) struct Packer {
     pile_bytes: usize,
     block_bytes: u64,
+    pub max_entries: usize,
     pile: PileBuilder,
     pile_id: PileId,
+    fill: Fill,
     block: PackedBlock,
     /// The open group's first entry in the pile, and its first file in the block.
     group_start: (u32, usize),
@@ -77,8 +110,10 @@ impl Packer {
         Self {
             pile_bytes,
             block_bytes,
+            max_entries: MAX_PILE_ENTRIES as usize,
             pile: PileBuilder::new(pile_id),
             pile_id,
+            fill: Fill::default(),
             block: PackedBlock::default(),
             group_start: (0, 0),
             // Counting from a random start is as safe as a random id for each file, and cheaper.
@@ -92,17 +127,34 @@ impl Packer {
         self.pile_bytes
     }
 
-    fn has_room(&self, files: usize, bytes: u64, path_bytes: usize) -> bool {
-        self.pile.data_len() as u64 + bytes <= self.pile_bytes as u64
-            && self.pile.can_index(files, path_bytes)
+    fn has_room(&self, fill: Fill, files: usize, bytes: u64, path_bytes: usize) -> bool {
+        let entries = fill.entries.saturating_add(files);
+        fill.bytes.saturating_add(bytes) <= self.pile_bytes as u64
+            && entries <= self.max_entries
+            && PileBuilder::can_index(entries, fill.path_bytes.saturating_add(path_bytes))
     }
 
     /// Starts a new pile if that lets the next files lie in one pile.
-    pub fn keep_together(&mut self, files: usize, bytes: u64, path_bytes: usize) {
-        let fits_alone = bytes <= self.pile_bytes as u64
-            && PileBuilder::new(self.pile_id).can_index(files, path_bytes);
-        if fits_alone && !self.has_room(files, bytes, path_bytes) {
+    pub fn keep_together(&mut self, files: usize, bytes: u64) {
+        let path_bytes = files.saturating_mul(USUAL_PATH_BYTES);
+        if self.has_room(Fill::default(), files, bytes, path_bytes) {
+            self.make_room(files, bytes, path_bytes);
+        }
+    }
+
+    fn make_room(&mut self, files: usize, bytes: u64, path_bytes: usize) {
+        if !self.has_room(self.fill, files, bytes, path_bytes) {
             self.close_pile(false);
+        }
+    }
+
+    /// Does what the layout asks for before a file.
+    pub fn follow(&mut self, hints: Hints) {
+        if hints.starts_group {
+            self.start_group();
+        }
+        for (files, bytes) in hints.runs.into_iter().filter(|run| run.0 > 1) {
+            self.keep_together(files, bytes);
         }
     }
 
@@ -110,11 +162,17 @@ impl Packer {
     pub fn start_group(&mut self) {
         let (first_entry, first_file) = self.group_start;
         for file in &mut self.block.files[first_file..] {
-            if let Content::Piled { group, .. } = &mut file.record.content {
-                *group = first_entry..self.pile.entries();
+            if let Content::Piled { group, .. } | Content::Outside { group, .. } =
+                &mut file.record.content
+            {
+                *group = first_entry..self.fill.entries as u32;
             }
         }
-        self.group_start = (self.pile.entries(), self.block.files.len());
+        self.leave_group();
+    }
+
+    fn leave_group(&mut self) {
+        self.group_start = (self.fill.entries as u32, self.block.files.len());
     }
 
     pub fn add_dir(&mut self, path: InnerPath, attributes: Attributes) {
@@ -127,7 +185,7 @@ impl Packer {
 
     /// Adds a file that fits in a pile.
     pub fn add_file(&mut self, file: Incoming, data: &[u8], hash: ContentHash) {
-        self.keep_together(1, data.len() as u64, file.path.as_str().len());
+        self.make_room(1, data.len() as u64, file.path.as_str().len());
         let mut pieces = self.start_pieces();
         self.push(&file, &mut pieces, data, Some(hash));
         self.record(file, pieces, hash);
@@ -158,7 +216,32 @@ impl Packer {
         self.push(&file, &mut pieces, data, Some(hash));
         self.record(file, pieces, hash);
         // Its group is in its first pile, where it is alone.
-        self.group_start = (self.pile.entries(), self.block.files.len());
+        self.leave_group();
+    }
+
+    /// Gives an object of an outside source entries that hold no bytes. All are in one block.
+    pub fn add_outside(&mut self, file: Incoming, size: u64, tag: String) {
+        self.make_room(1, size, file.path.as_str().len());
+        let mut pieces = Vec::new();
+        for start in (0..size.max(1)).step_by(MAX_PILE_DATA_BYTES as usize) {
+            if start > 0 {
+                self.seal_pile(false);
+            }
+            let len = (size - start).min(MAX_PILE_DATA_BYTES.into()) as u32;
+            pieces.push(Piece { pile: self.pile_id, entry: self.fill.entries as u32, len, crc: 0 });
+            self.count(&file, len);
+        }
+        self.block.path_bytes += tag.len();
+        self.list(file, size, 0, Content::Outside { pieces, group: 0..1, tag });
+        if size > MAX_PILE_DATA_BYTES.into() {
+            self.leave_group();
+        }
+    }
+
+    fn count(&mut self, file: &Incoming, len: u32) {
+        self.fill.entries += 1;
+        self.fill.bytes += u64::from(len);
+        self.fill.path_bytes += file.path.as_str().len();
     }
 
     /// Adds a piece to the open pile. The file's last piece comes with the `hash` of the whole.
@@ -180,7 +263,10 @@ impl Packer {
             file_size: hash.map(|_| end),
             hash,
         };
-        pieces.pieces.push(self.pile.push(&name, data));
+        let piece = self.pile.push(&name, data);
+        self.count(file, piece.len);
+        self.block.pieces.push(piece);
+        pieces.pieces.push(piece);
         pieces.bytes = end;
     }
 
@@ -190,30 +276,38 @@ impl Packer {
         Pieces { pieces, bytes: size, .. }: Pieces,
         hash: ContentHash,
     ) {
-        let Incoming { path, attributes, written, condition } = file;
         let crc = crc32c_joined(pieces.iter().map(|piece| (piece.crc, piece.len)));
-        let content = Content::Piled { pieces, group: 0..1, hash: Some(hash) };
+        self.list(file, size, crc, Content::Piled { pieces, group: 0..1, hash: Some(hash) });
+    }
+
+    fn list(&mut self, file: Incoming, size: u64, crc: u32, content: Content) {
+        let Incoming { path, attributes, written, condition } = file;
         self.block.path_bytes += path.as_str().len();
         let record = FileRecord { size, crc, attributes, written, content };
         self.block.files.push(NewFile { path, record, condition });
     }
 
-    fn close_pile(&mut self, is_awaited: bool) {
-        if self.pile.entries() == 0 {
-            return;
-        }
+    fn seal_pile(&mut self, is_awaited: bool) {
         self.start_group();
-        self.pile_id = PileId::random();
+        let id = std::mem::replace(&mut self.pile_id, PileId::random());
         let next = PileBuilder::reusing(self.pile_id, self.spare.pop().unwrap_or_default());
-        let pile = std::mem::replace(&mut self.pile, next);
-        let (shape, bytes) = pile.finish();
-        let block = &mut self.block;
-        let (id, data_len, entries) = (shape.id, shape.data_len, shape.entries);
+        let (shape, bytes) = std::mem::replace(&mut self.pile, next).finish();
+        let (fill, block) = (std::mem::take(&mut self.fill), &mut self.block);
+        let (data_len, entries) = (fill.bytes as u32, fill.entries as u32);
         block.piles.push(NewPile { id, data_len, entries, next: self.pile_id, is_awaited });
         block.tail.push(&shape);
         block.bytes.push(bytes);
-        block.data_bytes += u64::from(data_len);
+        block.data_bytes += fill.bytes;
         self.group_start.0 = 0;
+    }
+
+    /// Ends the open pile, and the block too if it has no room for another.
+    fn close_pile(&mut self, is_awaited: bool) {
+        if self.fill.entries == 0 {
+            return;
+        }
+        self.seal_pile(is_awaited);
+        let block = &self.block;
         if block.data_bytes + self.pile_bytes as u64 > self.block_bytes
             || block.piles.len() >= MAX_BLOCK_PILES as usize
             || block.has_long_list()
@@ -258,7 +352,7 @@ mod tests {
         add(&mut packer, 0, 60);
         for first in [1, 3] {
             packer.start_group();
-            packer.keep_together(2, 50, 2);
+            packer.keep_together(2, 50);
             (first..first + 2).for_each(|name| add(&mut packer, name, 25));
         }
         packer.close_block();

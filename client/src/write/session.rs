@@ -9,32 +9,34 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 use phdfs_common::{
-    content_hash::ContentHash,
     format::BlockHeader,
     ids::{BlockId, LeaseId, NodeId},
     limits::MAX_BLOCK_BYTES,
     path::{InnerPath, StorePath},
+    stored::{Change, Commit, DatasetRecord, FileRecord, Node, StoredBlock},
     transport::Upload,
     wire::{
-        DatasetRecord, FileRecord, Node, Refusal,
-        change::{self, Allocated, Change, Commit, Outcome, StoredBlock, min_replicas},
+        Refusal,
+        change::{Allocated, Committed, Outcome, min_replicas},
         namenode::Status,
     },
 };
-use tokio::{sync::oneshot, time::Instant};
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::packer::PackedBlock;
+use super::{
+    destination::{Sent, Turn},
+    packer::PackedBlock,
+};
 use crate::{
-    Error, ErrorKind, Report, Result, cluster::present, connection::Connection, error::Detail,
-    retry::Retry,
+    Error, ErrorKind, Result, cluster::present, connection::Connection, error::Detail, retry::Retry,
 };
 
 /// How long a datanode that failed this writer is left out of its pipelines.
 const SHUN_FOR: Duration = Duration::from_secs(30);
 
 pub(super) struct Session {
-    connection: Connection,
+    pub connection: Connection,
     pub dataset: DatasetRecord,
     /// Commit nothing until every replica is on disk, as a relocation must.
     needs_all_replicas: bool,
@@ -43,22 +45,6 @@ pub(super) struct Session {
     renewal: tokio::sync::Mutex<Option<AbortOnDropHandle<()>>>,
     shunned: Mutex<HashMap<NodeId, Instant>>,
     warned: Once,
-}
-
-/// A block's place in its writer's sequence. Blocks are stored side by side, and committed in turn.
-pub(super) struct Turn {
-    /// Fails if the block before did.
-    pub after: Option<oneshot::Receiver<()>>,
-    pub done: oneshot::Sender<()>,
-    pub is_last: bool,
-}
-
-/// What became of a block's files, and its piles, whose memory can now be used again.
-pub(super) struct Committed {
-    pub report: Report,
-    /// For each file: whether it was stored, as against already there.
-    pub outcomes: Vec<Result<bool>>,
-    pub piles: Vec<Bytes>,
 }
 
 fn lacks_datanodes(error: &Error) -> bool {
@@ -79,59 +65,32 @@ impl Session {
         }
     }
 
-    pub async fn write(&self, block: PackedBlock, turn: Turn) -> Result<Committed> {
+    /// Stores a block, and commits it once the one before it has been.
+    pub async fn write(&self, block: PackedBlock, sent: &[Sent], turn: Turn) -> Result<Committed> {
         let PackedBlock { piles, mut bytes, tail, files, dirs, .. } = block;
         let mut stored = None;
         if !piles.is_empty() {
             bytes.push(tail.finish());
             let (id, replicas) = self.store(&bytes).await?;
-            bytes.pop();
             let (lease, ends_lease) = (self.lease, turn.is_last);
             stored = Some(StoredBlock { id, lease, ends_lease, piles, replicas });
         }
-        if let Some(before) = turn.after {
-            before.await.map_err(|_| Detail::Cancelled)?;
-        }
         let ends_lease = turn.is_last && stored.is_some();
-        let sent: Vec<_> =
-            files.iter().map(|file| (file.record.size, file.record.hash())).collect();
         let commit = Commit { dataset: self.dataset.current.dataset, block: stored, dirs, files };
-        let outcome = self.connection.change(&self.dataset.name, Change::Commit(commit)).await?;
-        let Outcome::Committed(mut committed) = outcome else {
+        let commit = self.connection.change(&self.dataset.name, Change::Commit(commit));
+        let Outcome::Committed(mut committed) = turn.take(commit).await? else {
             return Err(Detail::Unexpected.into());
         };
-        let _ = turn.done.send(());
         if ends_lease {
             self.renewal.lock().await.take();
         }
-
-        self.recheck_conflicts(&sent, &mut committed).await?;
-        let mut report = Report::default();
-        (report.files, report.bytes) = (sent.len() as u64, sent.iter().map(|file| file.0).sum());
-        report.already_there = committed.already_stored.len() as u64;
-        let refused = committed.refused_files.iter().map(|(position, _)| position);
-        for &position in refused.chain(&committed.already_stored) {
-            report.files -= 1;
-            report.bytes -= sent.get(position as usize).ok_or(Detail::Unexpected)?.0;
-        }
-        let mut outcomes = vec![Ok(true); sent.len()];
-        committed.already_stored.iter().for_each(|&at| outcomes[at as usize] = Ok(false));
-        for (at, refusal) in &committed.refused_files {
-            outcomes[*at as usize] = Err(refusal.clone().into());
-        }
-        let refusals = committed.refused_dirs.into_iter().chain(committed.refused_files);
-        report.failures.extend(refusals.map(|(_, refusal)| Error::from(refusal)));
-        Ok(Committed { report, outcomes, piles: bytes })
+        self.recheck_conflicts(sent, &mut committed).await?;
+        Ok(committed)
     }
 
     /// The namenode cannot compare a file with a stored one that has no hash, and refuses it as
     /// different. This reads such stored files, and counts those that match as already stored.
-    /// `sent` has the size and hash of each file of the commit.
-    async fn recheck_conflicts(
-        &self,
-        sent: &[(u64, Option<ContentHash>)],
-        committed: &mut change::Committed,
-    ) -> Result<()> {
+    async fn recheck_conflicts(&self, sent: &[Sent], committed: &mut Committed) -> Result<()> {
         let (mut positions, mut paths) = (Vec::new(), Vec::new());
         for (position, refusal) in &committed.refused_files {
             if let Refusal::Differs(path) = refusal {

@@ -30,7 +30,7 @@ use crate::{
     ids::{FileId, PileId},
     limits::{MAX_PATH_BYTES, MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES, MAX_PILE_NAMES_BYTES},
     path::InnerPath,
-    wire::{Attributes, Piece},
+    stored::{Attributes, Piece},
 };
 
 const MAGIC: [u8; 4] = *b"PIL2";
@@ -298,21 +298,10 @@ impl PileBuilder {
         Self { id, data: spare, table: Table::default(), names: Vec::new() }
     }
 
-    /// The file bytes so far.
-    pub fn data_len(&self) -> usize {
-        self.data.len()
-    }
-
-    /// The entries so far.
-    pub fn entries(&self) -> u32 {
-        self.table.entries.len() as u32
-    }
-
-    /// Whether the index has room for `entries` more, whose paths have `path_bytes` in all.
-    pub fn can_index(&self, entries: usize, path_bytes: usize) -> bool {
-        self.table.entries.len() + entries <= MAX_PILE_ENTRIES as usize
-            && self.names.len() + entries * NAME_FIXED_BYTES + path_bytes
-                <= MAX_PILE_NAMES_BYTES as usize
+    /// Whether a pile's index has room for `entries` whose paths have `path_bytes` in all.
+    pub fn can_index(entries: usize, path_bytes: usize) -> bool {
+        entries <= MAX_PILE_ENTRIES as usize
+            && entries * NAME_FIXED_BYTES + path_bytes <= MAX_PILE_NAMES_BYTES as usize
     }
 
     /// Adds an entry.
@@ -321,7 +310,9 @@ impl PileBuilder {
     /// If the pile has no room for it.
     pub fn push(&mut self, name: &EntryName, data: &[u8]) -> Piece {
         const _: () = assert!(MAX_PATH_BYTES <= u16::MAX as usize);
-        assert!(self.can_index(1, name.path.as_str().len()));
+        let number = self.table.entries.len();
+        let path_bytes = self.names.len() - number * NAME_FIXED_BYTES + name.path.as_str().len();
+        assert!(Self::can_index(number + 1, path_bytes));
         assert!(self.data.len() + data.len() <= MAX_PILE_DATA_BYTES as usize);
         let entry = TableEntry {
             offset: self.data.len() as u32,
@@ -336,7 +327,7 @@ impl PileBuilder {
             // Straight to the full size, with room for a usual index: untouched pages cost nothing.
             self.data.reserve_exact(MAX_PILE_DATA_BYTES as usize + (256 << 10) - self.data.len());
         }
-        let piece = Piece { pile: self.id, entry: self.entries(), len: entry.len, crc: entry.crc };
+        let piece = Piece { pile: self.id, entry: number as u32, len: entry.len, crc: entry.crc };
         self.data.extend_from_slice(data);
         self.table.entries.push(entry);
         name.encode(&mut self.names);

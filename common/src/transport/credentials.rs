@@ -23,7 +23,7 @@ use super::{
     NEWER_PROTOCOLS_OFFERED, PROTOCOL, Revocations, TransportError, certificate::OwnCertificate,
     protocol_name,
 };
-use crate::{config, ids::ClusterId, wire::access::Fingerprint};
+use crate::{config, ids::ClusterId, stored::Fingerprint};
 
 /// Why certificates could not be made or used.
 #[derive(Debug, thiserror::Error)]

@@ -16,9 +16,10 @@ use super::{Credentials, Identity, Role, certificate::is_signed_by};
 use crate::{
     clock::Timestamp,
     codec,
+    stored::Fingerprint,
     wire::{
         Refusal,
-        access::{Fingerprint, Grant, Permit, Terms},
+        access::{Grant, Permit, Terms},
     },
 };
 

@@ -30,7 +30,7 @@ pub use dialer::Dialer;
 pub use listener::Listener;
 pub use meter::{ByteCounts, Meter};
 pub use remote_block::RemoteBlock;
-pub use revocations::{RevocationFile, Revocations};
+pub use revocations::Revocations;
 pub use stream::Stream;
 pub use upload::Upload;
 

@@ -8,37 +8,21 @@
 //! from an older backup or lost its disk, the datanode hands its own copy back. So a revocation
 //! outlives the namenodes as long as one datanode that heard of it does.
 
-use std::{
-    collections::BTreeMap,
-    fs, io,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::collections::BTreeMap;
 
 use rustls::pki_types::CertificateDer;
-use tokio::{
-    sync::{Mutex, watch},
-    task::spawn_blocking,
-    time::sleep,
-};
+use tokio::sync::watch;
 
-use super::{Credentials, Dialer, Role, certificate::is_signed_by};
+use super::{Credentials, certificate::is_signed_by};
 use crate::{
     clock::Timestamp,
-    codec, durable,
-    wire::{
-        Refusal,
-        access::Fingerprint,
-        namenode::Request,
-        revocation::{Revocation, RevocationList, RevocationUpdate, SyncRevocations},
-    },
+    codec,
+    stored::{Fingerprint, Revocation, RevocationList},
+    wire::Refusal,
 };
 
 /// Nothing else that a namenode signs starts like this.
 const CONTEXT: &[u8] = b"phdfs revocations\0";
-/// After a failure, and between the steps of an exchange of lists.
-const SHORT_PAUSE: Duration = Duration::from_millis(100);
 
 struct RevokedKeys {
     by_key: BTreeMap<Fingerprint, Revocation>,
@@ -119,81 +103,10 @@ impl Credentials {
     }
 }
 
-/// A datanode's copy of the namenodes' list of revocations, kept in a file.
-pub struct RevocationFile {
-    path: PathBuf,
-    credentials: Credentials,
-    /// Locked while the file is replaced, since each namenode is followed by a task of its own.
-    list: Mutex<Option<RevocationList>>,
-}
-
-impl RevocationFile {
-    /// Adds what the file at `path` holds to the revocations of `credentials`. A damaged file is
-    /// left for the next namenode's list to replace. This blocks.
-    pub fn open(path: PathBuf, credentials: &Credentials) -> Arc<Self> {
-        let list = read_list(&path).unwrap_or_else(|cause| {
-            tracing::warn!("cannot use {path:?}, so a namenode must send it again: {cause}");
-            None
-        });
-        credentials.revocations().extend(list.iter().flat_map(|list| list.revocations.clone()));
-        Arc::new(Self { path, credentials: credentials.clone(), list: Mutex::new(list) })
+impl RevocationList {
+    /// Whether the signature fits, whoever made it. It serves as a stored list's checksum.
+    pub fn is_intact(&self) -> bool {
+        let signed = signed_bytes(&self.revocations, self.signed_at);
+        is_signed_by(&CertificateDer::from(&self.signer[..]), &signed, &self.signature)
     }
-
-    /// Keeps this copy and that of the namenode at `address` in step. It never ends.
-    pub async fn follow(&self, dialer: &Dialer, address: &str) {
-        let mut namenode_lacks_some = false;
-        loop {
-            let request = {
-                let own = self.list.lock().await;
-                let digest = Revocation::digest(own.iter().flat_map(|list| &list.revocations));
-                let list = own.as_ref().filter(|_| namenode_lacks_some).cloned();
-                Request::from(SyncRevocations { digest, list })
-            };
-            // Heartbeats go the same way, and report what is wrong with it.
-            let pause = match dialer.call(Role::Namenode, address, &request).await {
-                Ok(Ok(RevocationUpdate { list: None, next_in_ms })) => {
-                    namenode_lacks_some = false;
-                    Duration::from_millis(next_in_ms)
-                }
-                Ok(Ok(RevocationUpdate { list: Some(theirs), .. })) => {
-                    namenode_lacks_some = !self.replace_with(theirs).await;
-                    SHORT_PAUSE
-                }
-                Ok(Err(_)) | Err(_) => SHORT_PAUSE,
-            };
-            sleep(pause).await;
-        }
-    }
-
-    /// Enforces `theirs`. It becomes the copy only if it has all that the copy has, and the result
-    /// says whether it did.
-    async fn replace_with(&self, theirs: RevocationList) -> bool {
-        let keys = &theirs.revocations;
-        self.credentials.revocations().extend(keys.iter().cloned());
-        let mut own = self.list.lock().await;
-        let is_in_theirs =
-            |own: &Revocation| keys.binary_search_by_key(&own.key, |r| r.key).is_ok();
-        if !own.iter().flat_map(|list| &list.revocations).all(is_in_theirs) {
-            return false;
-        }
-        let (path, bytes) = (self.path.clone(), codec::encode(&theirs));
-        if let Ok(Err(cause)) = spawn_blocking(move || durable::write(&path, &bytes)).await {
-            tracing::warn!("cannot save the list of revocations to {:?}: {cause}", self.path);
-        }
-        *own = Some(theirs);
-        true
-    }
-}
-
-/// The signature serves as the file's checksum.
-fn read_list(path: &Path) -> io::Result<Option<RevocationList>> {
-    let list: RevocationList = match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        bytes => codec::decode(&bytes?).map_err(io::Error::other)?,
-    };
-    let signed = signed_bytes(&list.revocations, list.signed_at);
-    if !is_signed_by(&CertificateDer::from(&list.signer[..]), &signed, &list.signature) {
-        return Err(io::Error::other("it is damaged"));
-    }
-    Ok(Some(list))
 }

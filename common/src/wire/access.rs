@@ -1,19 +1,17 @@
-//! Users, their rights to datasets, and the grants that prove those to datanodes.
+//! Users' tokens, and the grants that prove their rights to datanodes.
 
-use std::{collections::BTreeMap, fmt};
+use std::fmt;
 
 use bytes::Bytes;
-use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
 use super::{Peer, Refusal};
 use crate::{
     clock::Timestamp,
     ids::{BlockId, DatasetId, random_u64},
+    stored::Fingerprint,
 };
 
-/// Stands for every user in [`Access::rights`].
-pub const EVERYONE: &str = "*";
 const MAX_USER_NAME_BYTES: usize = 64;
 
 /// Refuses what cannot be a user's name. Capitals are out, so that no two names look alike.
@@ -27,29 +25,6 @@ pub fn check_user_name(name: &str) -> Result<(), Refusal> {
         && name.len() <= MAX_USER_NAME_BYTES
         && name.bytes().all(|byte| is_plain(byte) || b"._-".contains(&byte));
     is_valid.then_some(()).ok_or_else(|| Refusal::BadUserName(format!("{name:.80}")))
-}
-
-/// The SHA-256 of a public key, a token or a message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Fingerprint([u8; 32]);
-
-impl Fingerprint {
-    pub fn of(bytes: &[u8]) -> Self {
-        let mut hash = [0; 32];
-        hash.copy_from_slice(digest(&SHA256, bytes).as_ref());
-        Self(hash)
-    }
-
-    /// The first 64 bits.
-    pub fn short(self) -> u64 {
-        self.0[..8].iter().fold(0, |number, &byte| number << 8 | u64::from(byte))
-    }
-}
-
-impl fmt::Display for Fingerprint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
-    }
 }
 
 /// What a user shows to a gateway: the name, a dot, and a random secret.
@@ -74,70 +49,6 @@ impl fmt::Debug for Token {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Token")
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct UserRecord {
-    pub name: String,
-    /// Of the certificate's key, which stays when the certificate is renewed.
-    pub key: Fingerprint,
-    pub token: Fingerprint,
-    pub may_create: bool,
-    pub added: Timestamp,
-    pub revoked: Option<Timestamp>,
-}
-
-/// Each includes those before it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Right {
-    Read,
-    Write,
-    Own,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Quota {
-    /// Of [`Space::pile_bytes`](super::Space::pile_bytes).
-    pub bytes: Option<u64>,
-    pub files: Option<u64>,
-}
-
-/// Who may use a dataset besides admins, and how much it may hold.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Access {
-    pub owner: Option<String>,
-    /// Its readers and writers.
-    pub rights: BTreeMap<String, Right>,
-    pub quota: Quota,
-}
-
-impl Access {
-    pub fn allows(&self, user: &str, right: Right) -> bool {
-        self.owner.as_deref() == Some(user)
-            || self.rights.get(user).max(self.rights.get(EVERYONE)) >= Some(&right)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum AccessChange {
-    Owner(Option<String>),
-    Right { user: String, right: Option<Right> },
-    QuotaBytes(Option<u64>),
-    QuotaFiles(Option<u64>),
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum UserChange {
-    /// A revoked user's name can be given again, with the rights that it had.
-    Add {
-        name: String,
-        key: Fingerprint,
-        token: Fingerprint,
-        may_create: Option<bool>,
-    },
-    Revoke {
-        name: String,
-    },
 }
 
 /// Comes before another request on the same stream, which then has only this user's rights.

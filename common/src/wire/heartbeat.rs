@@ -4,8 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Peer, namenode::NamenodeStatus};
 use crate::{
-    ids::{BlockId, ClusterId, DatasetId, PileId},
+    ids::{BlockId, DatasetId, PileId},
     path::Label,
+    stored::Authority,
 };
 
 /// A sign of life that carries the block report.
@@ -61,16 +62,6 @@ pub struct GroupNews {
     pub from: u64,
     /// Only the leader gives them.
     pub members: Option<Vec<NamenodeStatus>>,
-}
-
-/// Who gives the orders. A datanode never obeys one that is behind one it has seen.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Authority {
-    pub cluster: ClusterId,
-    /// Grows when an admin reconciles a namenode whose log has started over.
-    pub lineage: u64,
-    pub term: u64,
-    pub applied_index: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

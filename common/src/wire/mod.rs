@@ -1,7 +1,7 @@
 //! The messages between clients, namenodes and datanodes.
 //!
 //! Each request opens a stream, and is answered with a `Result<Reply, Refusal>`. Bulk data follows
-//! a message as raw bytes. See [`crate::codec`] for what may change in these types.
+//! a message as raw bytes. These types change freely with the protocol's version.
 
 // Only the fields whose names do not say it all are documented.
 #![allow(missing_docs)]
@@ -12,13 +12,21 @@ pub mod datanode;
 pub mod heartbeat;
 pub mod job;
 pub mod namenode;
-mod records;
 mod refusal;
 pub mod revocation;
 mod rows;
 pub mod slot_states;
 pub mod slots;
 
-pub use records::*;
 pub use refusal::Refusal;
 pub use rows::{RowPacker, Rows};
+use serde::{Deserialize, Serialize};
+
+use crate::ids::NodeId;
+
+/// A datanode and how to reach it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Peer {
+    pub node: NodeId,
+    pub address: String,
+}

@@ -6,21 +6,21 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
-    DatasetRecord, Node, Peer, Piece, Rows,
-    access::{AsUser, GrantRead, Granted, ListUsers, UserRecord, WhoAmI},
-    change::{Change, Outcome},
+    Peer, Rows,
+    access::{AsUser, GrantRead, Granted, ListUsers, WhoAmI},
+    change::Outcome,
     heartbeat::{Heartbeat, HeartbeatReply},
     job::{Assignment, NextJob},
-    revocation::{ListRevocations, Revocation, RevocationUpdate, SyncRevocations},
+    revocation::{ListRevocations, RevocationUpdate, SyncRevocations},
     slots::{
         Accelerators, Duties, FoundOrigins, KeepSlots, ListSlots, Origins, PileLoad, SlotPiles,
         SlotRoute,
     },
 };
 use crate::{
-    clock::Timestamp,
     ids::{BlockId, ClusterId, DatasetId, PileId, RequestId},
     path::{InnerPath, Label, Tree},
+    stored::{Change, DatasetRecord, Node, Piece, Revocation, SnapshotRecord, UserRecord},
 };
 
 /// A request whose reply has a known type.
@@ -224,13 +224,6 @@ pub struct Description {
     pub pins: u64,
     /// The URL of its outside source.
     pub source: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct SnapshotRecord {
-    pub name: Label,
-    pub version: u64,
-    pub created: Timestamp,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -7,8 +7,10 @@
 use bytes::{BufMut, Bytes};
 use serde::{Deserialize, Serialize};
 
-use super::Node;
-use crate::codec::{self, DecodeError};
+use crate::{
+    codec::{self, DecodeError},
+    stored::Node,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rows {
@@ -64,7 +66,7 @@ impl Rows {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{clock::Timestamp, wire::Attributes};
+    use crate::{clock::Timestamp, stored::Attributes};
 
     #[test]
     fn rows_come_back_and_a_cut_one_is_an_error() {

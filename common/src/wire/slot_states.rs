@@ -4,7 +4,8 @@ use std::{fmt, path::PathBuf};
 
 use crate::{
     ids::NodeId,
-    wire::slots::{AcceleratorRecord, Accelerators, Amount, SlotReport, SlotStatus, SourceFault},
+    stored::AcceleratorRecord,
+    wire::slots::{Accelerators, Amount, SlotReport, SlotStatus, SourceFault},
 };
 
 /// Cache capacity on chosen datanodes.

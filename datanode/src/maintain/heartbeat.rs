@@ -4,7 +4,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use phdfs_common::{
     ids::random_u64,
-    transport::{Dialer, RevocationFile, Role},
+    transport::{Dialer, Role},
     wire::{
         Peer,
         heartbeat::{GroupNews, Heartbeat, HeartbeatReply},
@@ -18,7 +18,7 @@ use tokio::{
 };
 
 use super::orders::Orders;
-use crate::{monitor::Vitals, store::Store};
+use crate::{maintain::revocations::RevocationFile, monitor::Vitals, store::Store};
 
 const EVENTS_PER_HEARTBEAT: usize = 1 << 18;
 const RETRY_PAUSE: Duration = Duration::from_millis(200);

@@ -6,4 +6,5 @@ pub mod heartbeat;
 pub mod namenodes;
 pub mod orders;
 mod repair;
+pub mod revocations;
 pub mod scrub;

@@ -13,11 +13,9 @@ use parking_lot::Mutex;
 use phdfs_common::{
     format::ReadAt,
     ids::BlockId,
+    stored::Authority,
     transport::{Dialer, Upload},
-    wire::{
-        Peer, Refusal,
-        heartbeat::{Authority, Order},
-    },
+    wire::{Peer, Refusal, heartbeat::Order},
 };
 use tokio::{sync::Semaphore, task::spawn_blocking};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};

@@ -12,10 +12,11 @@ use phdfs_common::{
     format::Block,
     ids::{BlockId, DatasetId},
     monitor::AuditLog,
+    stored::Fingerprint,
     transport::{Credentials, Identity, Role},
     wire::{
         Peer, Refusal,
-        access::{Fingerprint, Grant, Permit, Terms},
+        access::{Grant, Permit, Terms},
         datanode::{Read, Request},
     },
 };

@@ -2,38 +2,29 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
-    num::NonZeroUsize,
     sync::Arc,
-    time::{Duration, Instant},
 };
 
 use axum::http::{header, request::Parts};
-use lru::LruCache;
-use parking_lot::Mutex;
-use phdfs_client::{Client, DatasetInfo, ErrorKind};
+use phdfs_client::{Client, ErrorKind};
 use serde_json::{Value, json};
 
 use super::{
-    batches::Batches,
     call::Call,
     delegation,
     exception::{Exception, Result},
-    path::split_dataset,
+};
+use crate::shared::{
     peer_uid::peer_uid,
+    users::{User, Users},
 };
 
-/// A dataset's settings go into every status, and are asked for again after this long.
-const SETTINGS_LIFETIME: Duration = Duration::from_secs(5);
-const MAX_DATASETS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
-const MAX_USERS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 const GIVE_A_TOKEN: &str = "give a user's token as `Authorization: Bearer` or as `delegation=`";
 
 pub(super) struct Access {
-    gateway: Client,
+    users: Users,
     /// Present if the gateway listens on loopback with no TLS.
     local: Option<Local>,
-    /// The namenode checks a user's token with each call, so keeping a user delays no revocation.
-    by_token: Mutex<LruCache<String, Arc<User>>>,
 }
 
 struct Local {
@@ -41,14 +32,6 @@ struct Local {
     /// Programs of the account that runs the gateway act as its own client. They could read its
     /// config anyway.
     owner: Arc<User>,
-}
-
-/// What the requests of one user share.
-pub(super) struct User {
-    pub client: Client,
-    pub batches: Arc<Batches>,
-    token: Option<String>,
-    datasets: Mutex<LruCache<String, (Instant, Arc<DatasetInfo>)>>,
 }
 
 impl Access {
@@ -59,7 +42,7 @@ impl Access {
     }
 
     pub fn by_token(gateway: Client) -> Self {
-        Self { gateway, local: None, by_token: Mutex::new(LruCache::new(MAX_USERS)) }
+        Self { users: Users::new(gateway), local: None }
     }
 
     pub fn scheme(&self) -> &'static str {
@@ -75,17 +58,12 @@ impl Access {
             (None, Some(local)) => return local.admit(peer),
             (None, None) => return Err(Exception::Security(GIVE_A_TOKEN.into())),
         };
-        if let Some(user) = self.by_token.lock().get(&token) {
-            return Ok(user.clone());
-        }
-        let client = self.gateway.as_user(&token).await.map_err(|error| match error.kind() {
+        self.users.with_token(token).await.map_err(|error| match error.kind() {
             ErrorKind::PermissionDenied if self.local.is_some() => Exception::AccessControl(
                 format!("{error} (a gateway takes tokens only if it runs with an admin's config)"),
             ),
             _ => error.into(),
-        })?;
-        let user = User::new(client, Some(token.clone()));
-        Ok(self.by_token.lock().get_or_insert(token, || user).clone())
+        })
     }
 }
 
@@ -138,36 +116,17 @@ fn refuse_web_pages(head: &Parts, call: &Call) -> Result<()> {
 }
 
 impl User {
-    fn new(client: Client, token: Option<String>) -> Arc<Self> {
-        let (batches, datasets) = (Batches::new(client.clone()), LruCache::new(MAX_DATASETS));
-        Arc::new(Self { client, batches: Arc::new(batches), token, datasets: Mutex::new(datasets) })
-    }
-
     /// Where Hadoop's clients start relative paths.
-    pub fn home(&self, call: &Call) -> String {
+    pub(super) fn home(&self, call: &Call) -> String {
         let claimed = call.text("user.name").filter(|_| self.token.is_none());
         format!("/user/{}", claimed.unwrap_or(self.client.user()))
     }
 
     /// The user's token in Hadoop's form. Without one there is none, as in HDFS without security.
-    pub fn delegation(&self, call: &Call) -> Option<Value> {
+    pub(super) fn delegation(&self, call: &Call) -> Option<Value> {
         let service = call.text("service").unwrap_or(call.host.as_str());
         let (token, has_tls) = (self.token.as_ref()?, call.scheme == "https");
         let wrapped = delegation::wrap(self.client.user(), token, service, has_tls);
         Some(json!({ "urlString": wrapped }))
-    }
-
-    /// The dataset that holds `path`, as it was a few seconds ago at most.
-    pub async fn dataset_of(&self, path: &str) -> Result<Arc<DatasetInfo>> {
-        let tree = split_dataset(path).0;
-        let dataset = tree.split_once('@').map_or(tree, |(dataset, _)| dataset);
-        if let Some((since, info)) = self.datasets.lock().get(dataset)
-            && since.elapsed() < SETTINGS_LIFETIME
-        {
-            return Ok(info.clone());
-        }
-        let info = Arc::new(self.client.dataset_info(dataset).await?);
-        self.datasets.lock().put(dataset.into(), (Instant::now(), info.clone()));
-        Ok(info)
     }
 }

@@ -14,12 +14,12 @@ use phdfs_client::WriteOptions;
 
 use super::{
     Shared,
-    access::User,
     call::Call,
     create::{BLOCK_BYTES, Upload},
     exception::{Exception, Result},
     open::find_file,
 };
+use crate::shared::users::User;
 
 /// Writing a file in many parts costs the square of its size, so a larger one is not appended to.
 const MAX_APPENDED_TO_BYTES: u64 = 256 << 20;

@@ -4,7 +4,8 @@
 
 use serde_json::{Value, json};
 
-use super::{access::User, call::Call, exception::Result, open::find_file};
+use super::{call::Call, exception::Result, open::find_file};
+use crate::shared::users::User;
 
 /// Hadoop's jobs split their input by this.
 pub(super) const BLOCK_BYTES: u64 = 64 << 20;

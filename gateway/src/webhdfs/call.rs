@@ -11,10 +11,8 @@ use axum::{
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde_json::json;
 
-use super::{
-    exception::{Exception, Result},
-    path::normal,
-};
+use super::exception::{Exception, Result};
+use crate::shared::path::normal;
 
 const PREFIX: &str = "/webhdfs/v1";
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');

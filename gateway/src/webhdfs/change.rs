@@ -11,9 +11,9 @@ use serde_json::json;
 use super::{
     call::Call,
     exception::{Exception, Result},
-    path::{join, normal, split},
     status::find,
 };
+use crate::shared::path::{join, normal, split};
 
 fn boolean(answer: bool) -> Response {
     Json(json!({ "boolean": answer })).into_response()

@@ -13,12 +13,14 @@ use phdfs_client::{Client, Metadata, WriteOptions};
 
 use super::{
     Shared,
-    access::User,
-    batches::{SmallFile, Verdict},
     call::Call,
     exception::{Exception, Result},
-    path::{split, split_dataset},
     status::find,
+};
+use crate::shared::{
+    batches::{SmallFile, Target, Verdict},
+    path::{split, split_dataset},
+    users::User,
 };
 
 /// Up to this size, a file is gathered in memory and shares a block with others.
@@ -27,13 +29,6 @@ const MAX_SMALL_FILE_BYTES: usize = 1 << 20;
 pub(super) const BLOCK_BYTES: usize = 16 << 20;
 /// A job may hold its output open while it computes.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60 * 60);
-
-/// Where a file goes, and how.
-pub(super) struct Target {
-    pub path: String,
-    pub overwrite: bool,
-    pub metadata: Metadata,
-}
 
 fn exists(path: &str) -> Exception {
     Exception::AlreadyExists(format!("{path} already exists"))
@@ -145,6 +140,7 @@ pub(super) async fn create(
         match user.batches.store(file.clone()).await? {
             Verdict::Stored => {}
             Verdict::AlreadyThere => return Err(exists(&file.target.path)),
+            Verdict::Unknown => return Err(Exception::Retriable("the gateway is stopping".into())),
             Verdict::BatchOverQuota => {
                 file.target.store_alone(client, &file.contents, &mut body).await?;
             }

@@ -6,7 +6,6 @@
 
 mod access;
 mod append;
-mod batches;
 mod blocks;
 mod call;
 mod change;
@@ -14,8 +13,6 @@ mod create;
 mod delegation;
 mod exception;
 mod open;
-mod path;
-mod peer_uid;
 mod status;
 
 use std::{

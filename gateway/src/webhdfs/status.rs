@@ -12,11 +12,13 @@ use phdfs_client::{Client, Entry, ErrorKind, Listing};
 use serde_json::{Value, json};
 
 use super::{
-    access::User,
     blocks::BLOCK_BYTES,
     call::Call,
     exception::{Exception, Result},
+};
+use crate::shared::{
     path::{join, split},
+    users::User,
 };
 
 /// As in HDFS. With the one entry more that shows whether others follow, it is one namenode call.

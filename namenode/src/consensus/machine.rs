@@ -10,11 +10,9 @@ use openraft::{
 };
 use phdfs_common::{
     codec,
+    stored::{Change, Commit},
     transport::Revocations,
-    wire::{
-        Refusal,
-        change::{Change, Commit, Outcome},
-    },
+    wire::{Refusal, change::Outcome},
 };
 
 use super::{
@@ -167,11 +165,8 @@ mod tests {
     use phdfs_common::{
         clock::Timestamp,
         ids::{BlockId, DatasetId, LeaseId, NodeId, PileId, RequestId},
-        wire::{
-            Peer,
-            change::{NewPile, StoredBlock},
-            heartbeat::Heartbeat,
-        },
+        stored::{NewPile, StoredBlock},
+        wire::{Peer, heartbeat::Heartbeat},
     };
 
     use super::*;

@@ -10,12 +10,9 @@ use std::{collections::HashMap, fs, path::Path};
 
 use phdfs_common::{
     codec,
-    wire::{
-        access::UserRecord,
-        heartbeat::Authority,
-        namenode::SnapshotRecord,
-        revocation::{Revocation, RevocationList},
-        slots::{AcceleratorRecord, Origin, SlotRecord},
+    stored::{
+        AcceleratorRecord, Authority, Origin, Revocation, RevocationList, SlotRecord,
+        SnapshotRecord, UserRecord,
     },
 };
 use serde::{Serialize, de::DeserializeOwned};

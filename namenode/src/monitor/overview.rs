@@ -9,8 +9,8 @@ use std::{
 use parking_lot::Mutex;
 use phdfs_common::{
     ids::{BlockId, ClusterId},
+    stored::DatasetRecord,
     wire::{
-        DatasetRecord,
         namenode::{DatanodeStatus, Health, ListDatasets},
         slot_states::{self, Accelerator},
     },

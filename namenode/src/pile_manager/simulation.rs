@@ -16,6 +16,7 @@ use phdfs_common::{
     clock::Timestamp,
     ids::*,
     path::Label,
+    stored::*,
     wire::{change::*, heartbeat::*},
 };
 

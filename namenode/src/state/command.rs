@@ -4,11 +4,10 @@ use std::{fmt, time::Duration};
 
 use phdfs_common::{
     clock::Timestamp,
+    codec,
     ids::{BlockId, NodeId, RequestId},
-    wire::{
-        Refusal,
-        change::{Change, Outcome},
-    },
+    stored::Change,
+    wire::{Refusal, change::Outcome},
 };
 use serde::{Deserialize, Serialize};
 
@@ -88,8 +87,10 @@ pub fn execute(view: &dyn View, command: &Command) -> Result<(Outcome, Writes)> 
             outcome = apply(&mut txn, change)?;
         }
         Action::Client(change) | Action::User(change) => {
-            if let Some(earlier) = view.get(&keys::request(command.id))? {
-                return Ok((earlier, Writes::new()));
+            if let Some(earlier) = view.get_raw(&keys::request(command.id))? {
+                // An outcome is a message. One that does not decode was for a client of another
+                // protocol, which can no longer be waiting for it.
+                return Ok((codec::decode(&earlier).unwrap_or(Outcome::Done), Writes::new()));
             }
             outcome = apply(&mut txn, change)?;
             txn.put(keys::request(command.id), &outcome);

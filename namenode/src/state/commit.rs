@@ -8,10 +8,8 @@ use phdfs_common::{
     ids::{BlockId, LeaseId},
     limits::{MAX_BLOCK_PILES, MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES, MAX_REQUEST_ITEMS},
     path::InnerPath,
-    wire::{
-        Attributes, Content, FileRecord, Refusal,
-        change::{Commit, Committed, Condition, NewFile, NewPile, StoredBlock},
-    },
+    stored::{Attributes, Commit, Condition, Content, FileRecord, NewFile, NewPile, StoredBlock},
+    wire::{Refusal, change::Committed},
 };
 
 use super::{

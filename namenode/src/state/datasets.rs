@@ -5,10 +5,8 @@ use phdfs_common::{
     ids::DatasetId,
     limits::{MAX_REPLICATION, MAX_SCHEMA_BYTES},
     path::{Label, Tree},
-    wire::{
-        DatasetRecord, FieldRecord, Refusal, Schema, Space, Version, access::Access,
-        change::Outcome, namenode::SnapshotRecord,
-    },
+    stored::{Access, DatasetRecord, FieldRecord, Schema, SnapshotRecord, Space, Version},
+    wire::{Refusal, change::Outcome},
 };
 
 use super::{

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, btree_map::Entry};
 use phdfs_common::{
     ids::{DatasetId, PileId},
     path::split_name,
-    wire::{Attributes, FileRecord, Piece, Refusal, Space, slots::NO_BLOCK},
+    stored::{Attributes, FileRecord, NO_BLOCK, Piece, Space},
+    wire::Refusal,
 };
 
 use super::{

@@ -4,7 +4,8 @@ use phdfs_common::{
     ids::DatasetId,
     limits::MAX_SNAPSHOTS,
     path::{Label, Tree},
-    wire::{Refusal, change::Outcome, namenode::SnapshotRecord},
+    stored::SnapshotRecord,
+    wire::{Refusal, change::Outcome},
 };
 
 use super::{

@@ -4,7 +4,7 @@ use phdfs_common::{
     clock::Timestamp,
     ids::{BlockId, DatasetId, LeaseId, NodeId, PileId, RequestId},
     path::Label,
-    wire::access::Fingerprint,
+    stored::Fingerprint,
 };
 
 use super::rows::DirId;

@@ -11,10 +11,10 @@ use phdfs_common::{
     ids::PileId,
     limits::{MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES, MAX_REQUEST_ITEMS},
     path::{InnerPath, Label, StorePath},
+    stored::{Change, Content, Listing, ListingStep, NO_BLOCK, NewFile, NewPile, Origin},
     wire::{
-        Content, Refusal,
-        change::{Change, NewFile, NewPile},
-        slots::{FoundOrigins, Listing, ListingStep, NO_BLOCK, Origin, Origins},
+        Refusal,
+        slots::{FoundOrigins, Origins},
     },
 };
 

@@ -2,7 +2,8 @@
 
 use phdfs_common::{
     path::{InnerPath, StorePath},
-    wire::{FieldRecord, Refusal},
+    stored::FieldRecord,
+    wire::Refusal,
 };
 
 use super::{

@@ -5,13 +5,13 @@ use std::collections::{HashMap, HashSet, hash_map::Entry};
 use phdfs_common::{
     ids::DatasetId,
     limits::MAX_REQUEST_ITEMS,
+    stored::{DatasetRecord, NO_BLOCK, Node},
     wire::{
-        DatasetRecord, Node, Refusal, RowPacker, Rows,
+        Refusal, RowPacker, Rows,
         namenode::{
             BlockContents, Describe, Description, Inspect, ListDatasets, Lookup, Members, Page,
             PileFacts, PileMembers, Scope, Walk,
         },
-        slots::NO_BLOCK,
     },
 };
 

@@ -1,8 +1,8 @@
 //! Quotas. A commit that would take a dataset over one, or further over it, is refused whole.
 
-use phdfs_common::wire::{
-    DatasetRecord, Refusal,
-    change::{Commit, Condition},
+use phdfs_common::{
+    stored::{Commit, Condition, DatasetRecord},
+    wire::Refusal,
 };
 
 use super::{Result, datasets, txn::Txn};

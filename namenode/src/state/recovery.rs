@@ -9,11 +9,8 @@ use phdfs_common::{
     ids::{BlockId, DatasetId, LeaseId},
     limits::MAX_REPLICATION,
     path::Label,
-    wire::{
-        Refusal,
-        change::{Adoption, Outcome},
-        slots::NO_BLOCK,
-    },
+    stored::{Adoption, NO_BLOCK},
+    wire::{Refusal, change::Outcome},
 };
 
 use super::{

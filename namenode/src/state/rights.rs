@@ -6,11 +6,8 @@
 use phdfs_common::{
     ids::{DatasetId, LeaseId},
     path::{Label, StorePath},
-    wire::{
-        Refusal,
-        access::{AccessChange, Right, UserRecord},
-        change::Change,
-    },
+    stored::{AccessChange, Change, Right, UserRecord},
+    wire::Refusal,
 };
 
 use super::{

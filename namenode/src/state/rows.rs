@@ -3,7 +3,7 @@
 use phdfs_common::{
     clock::Timestamp,
     ids::{BlockId, DatasetId, LeaseId, NodeId, PileId},
-    wire::{Attributes, DatasetRecord, FileRecord, Node, Version, slots::LeftOut},
+    stored::{Attributes, DatasetRecord, FileRecord, LeftOut, Node, Version},
 };
 use serde::{Deserialize, Serialize};
 

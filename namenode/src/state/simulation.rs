@@ -11,6 +11,7 @@ use phdfs_common::{
     content_hash::ContentHash,
     ids::*,
     path::{InnerPath, Label, StorePath},
+    stored::*,
     wire::{change::*, *},
 };
 
@@ -255,7 +256,7 @@ impl World {
             listed.extend(block.piles.iter().map(|pile| (pile.0, (id, block.dataset))));
         }
         let piles = self.rows::<PileRow>(keys::PILES).into_iter();
-        let stored = piles.filter(|(_, pile)| pile.block != phdfs_common::wire::slots::NO_BLOCK);
+        let stored = piles.filter(|(_, pile)| pile.block != phdfs_common::stored::NO_BLOCK);
         let named = stored.map(|(key, pile)| (keys::number(&key, 0), (pile.block, pile.dataset)));
         assert_eq!(named.collect::<BTreeMap<_, _>>(), listed);
         for (key, claim) in self.rows(keys::CLAIMS) {

@@ -8,13 +8,11 @@ use phdfs_common::{
     ids::{DatasetId, NodeId, PileId},
     limits::MAX_PATH_BYTES,
     path::Label,
+    stored::{AcceleratorRecord, NewDataset, NewSlot, SlotChange, SlotRecord},
     wire::{
         Refusal,
         namenode::Page,
-        slots::{
-            AcceleratorRecord, Amount, Duty, NewDataset, NewSlot, PileLoad, SlotChange, SlotOf,
-            SlotPiles, SlotRecord, SlotStatus, SourceDuty,
-        },
+        slots::{Amount, Duty, PileLoad, SlotOf, SlotPiles, SlotStatus, SourceDuty},
     },
 };
 

@@ -4,7 +4,7 @@ use phdfs_common::{
     codec,
     ids::DatasetId,
     path::split_name,
-    wire::{FileRecord, Node},
+    stored::{FileRecord, Node},
 };
 
 use super::{

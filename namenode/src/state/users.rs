@@ -3,13 +3,11 @@
 use phdfs_common::{
     limits::MAX_RIGHTS,
     path::Label,
+    stored::{AccessChange, EVERYONE, Revocation, Right, UserChange, UserRecord},
     wire::{
         Refusal,
-        access::{
-            AccessChange, EVERYONE, ListUsers, Right, UserChange, UserRecord, check_user_name,
-        },
+        access::{ListUsers, check_user_name},
         namenode::Page,
-        revocation::Revocation,
     },
 };
 

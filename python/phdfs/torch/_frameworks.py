@@ -131,7 +131,7 @@ def _set_lightning_epoch(schedule: Schedule, epoch: int) -> None:
         is_among = any(getattr(one, "_schedule", None) is schedule for one in combined.flattened)
         if is_among and math.isfinite(loop.max_batches) and (steps := schedule.count_steps()):
             passes = max(math.ceil(loop.max_batches / steps), 1)
-    loaded = schedule.progress.loaded_epoch
+    loaded = schedule.position.loaded_epoch()
     if loaded is not None and loaded // passes == epoch:
         schedule.set_epoch(loaded)
     else:
@@ -191,11 +191,12 @@ def saves_left_evaluation(loader: "DataLoader[Any]") -> bool:
     It saves all prepared loaders, and a resumed job's first metric would miss that pass's samples.
     An unshuffled loader is taken to be for evaluation unless it was the first to be prepared.
     """
-    latest, accelerator = loader._schedule.progress.latest, _caller(("accelerate.",), "Accelerator")
-    if accelerator is None or latest is None or latest.is_open:
+    had_gradients = loader._schedule.position.left_with_gradients()
+    accelerator = _caller(("accelerate.",), "Accelerator")
+    if accelerator is None or had_gradients is None:
         return False
     is_first = loader in accelerator._dataloaders[:1]
-    return not latest.has_gradients or (loader._schedule.shuffle == "none" and not is_first)
+    return not had_gradients or (loader._schedule.shuffle == "none" and not is_first)
 
 
 def claim_from_accelerate(loader: "DataLoader[Any]") -> bool:

@@ -16,10 +16,9 @@ from torch.utils import data
 from .. import _native
 from .._source import bounded, brief, order_name, whole
 from . import _frameworks, _tree, _worker
-from ._progress import Pass
 from ._ranks import Ranks
 from ._samplers import Sampler
-from ._schedule import GIVEN, Batch, Schedule
+from ._schedule import GIVEN, Batch, Pass, Schedule
 from ._seed import Seed
 
 T = TypeVar("T")
@@ -208,7 +207,7 @@ class DataLoader(data.DataLoader[T]):
     @property
     def epoch(self) -> int:
         """The epoch under way. It advances at its last batch, or when a pass is left early."""
-        return self._schedule.progress.epoch
+        return self._schedule.position.epoch()
 
     @property
     def speeds(self) -> list[float]:
@@ -320,9 +319,9 @@ class Batches(Iterator[Any]):
         self.is_last = self._is_done = False
         self._loader = loader
         self._schedule = loader._schedule
-        self._progress = loader._schedule.progress
+        self._position = loader._schedule.position
         self._pass: Pass | None = None
-        self._outer = self._progress.latest
+        self._outer = self._position.latest()
         self._engine: Engine | None = None
         self._results: Iterator[Any] = iter(())
         self._waits = Waits()
@@ -334,7 +333,7 @@ class Batches(Iterator[Any]):
         _frameworks.restore_lightning_states()
         self._has_gradients = torch.is_grad_enabled()
         one, batches, seed = self._schedule.begin(self._outer, self._has_gradients)
-        self._is_nested = bool(one.twin or (self._outer and self._outer.is_open))
+        self._is_nested = bool(one.twin or self._position.is_open(self._outer))
         if not one.start.is_over:
             idle = self._loader._idle_engines
             tables = [source._table for source in _tree.sources(self._loader.dataset)]
@@ -373,7 +372,8 @@ class Batches(Iterator[Any]):
             # Such a rank must not call the epoch over before the others have taken the last step.
             is_last = (step or one.first_step) + 1 == job_steps
         self.is_last = is_last
-        self._progress.handed_over(one, step + 1, is_last)
+        one.handed = step + 1
+        self._position.hand_over(one.id, one.reached(), is_last)
         # A pass of one batch may be a look, unless the caller comes back for more.
         if is_last and step:
             self._finish(one)
@@ -392,14 +392,14 @@ class Batches(Iterator[Any]):
 
     def _finish(self, one: Pass) -> None:
         self._is_done = True
-        self._progress.finish(one)
+        self._position.finish(one.id)
         self._release()
         if one.handed:
             self._schedule.check_evaluation(self._has_gradients)
 
     def _release(self) -> None:
         if self._pass:
-            self._progress.close(self._pass, self._outer)
+            self._position.close(self._pass.id, self._outer)
         if self._engine and self._loader.persistent_workers:
             self._loader._idle_engines.append(self._engine)
         self._engine, self._results = None, iter(())

@@ -9,9 +9,9 @@ from typing import Any
 from torch.utils.data import Subset
 
 from .. import _native
+from .._native import Place, Position
 from .._scheduler import MAX_RANKS
 from . import _tree
-from ._progress import Pass, Place, Progress
 from ._ranks import Ranks, awaits_framework
 from ._samplers import Sampler
 from ._seed import Seed
@@ -37,6 +37,28 @@ def _variant(seed: int, twin: int, turn: int) -> int:
 
 
 @dataclass
+class Pass:
+    """One iterator's way through the batches. `Position` says what the first fields mean."""
+
+    id: int
+    start: Place
+    twin: int
+    turn: int
+    # Absent under the caller's sampler.
+    steps: _native.Steps | None = None
+    # The step whose batch is moved to the front. The others follow in order, so a pass that turns
+    # out to be no look still has the samples that the other ranks leave to it.
+    first_step: int = 0
+    handed: int = 0
+
+    def reached(self) -> tuple[int, list[Any]]:
+        """The job's cursor after the batches that have been handed over."""
+        if self.steps is None:
+            return self.start.cursor[0] + self.handed, []
+        return self.steps.cursor_after(self.first_step + 1 if self.handed == 1 else self.handed)
+
+
+@dataclass
 class Schedule:
     dataset: Any
     ranks: Ranks
@@ -50,7 +72,7 @@ class Schedule:
     sizes: Sequence[float] | None
     sampler: Sampler | None
     speeds: list[float] = field(default_factory=list)
-    progress: Progress = field(default_factory=Progress)
+    position: Position = field(default_factory=Position)
 
     # What a framework has asked for.
     default_tail: str | None = None
@@ -141,12 +163,11 @@ class Schedule:
             planner = planner.with_piles(_tree.column(self.dataset, "piles"))
         if self.balance:
             planner = planner.with_balance(self._sizes(), self.balance == "nearest", self.speeds)
-        cursor = start.position, start.phases
-        return planner.steps(self.shuffle, seed, start.epoch, ranks, cursor)
+        return planner.steps(self.shuffle, seed, start.epoch, ranks, start.cursor)
 
     def whole_epoch(self) -> Iterator[list[int]]:
         """The indices in each of the present epoch's batches, for a loader other than ours."""
-        steps = self._steps(Place(self.progress.epoch), self.seed.get(is_shared_out=True))
+        steps = self._steps(Place(self.position.epoch()), self.seed.get(is_shared_out=True))
         return (indices for indices, _ in steps)
 
     def _sampled_batches(self, sampler: Sampler, epoch: int, seed: int) -> Iterator[Batch]:
@@ -161,7 +182,7 @@ class Schedule:
 
         def drawn(seed: int) -> Iterator[Batch]:
             batches = self._sampled_batches(sampler, one.start.epoch, seed)
-            return itertools.islice(batches, one.start.position, None)
+            return itertools.islice(batches, one.start.cursor[0], None)
 
         if 0 < one.turn <= MAX_SAMPLER_TURN and sampler.is_shuffled:
             usual = _variant(seed, one.twin, 0)
@@ -184,15 +205,15 @@ class Schedule:
             yield batch if extra and self._tail() == "pad" else (run, run)
 
     def begin(
-        self, latest_at_iter: Pass | None, has_gradients: bool
+        self, outer: int | None, has_gradients: bool
     ) -> tuple[Pass, Iterator[Batch], int]:
         """A new pass, its batches, and the seed of what is random in it."""
-        progress, sampler, seed = self.progress, self.sampler, self.seed.get()
+        sampler, seed = self.sampler, self.seed.get()
         if sampler is not None:
             self._follow_sampler_epoch(sampler)
         for kind in [READING] if has_gradients else [READING, EVALUATING]:
             self.ranks.join(kind)
-        one = progress.begin(latest_at_iter, has_gradients)
+        one = Pass(*self.position.begin(outer, has_gradients))
         start = one.start
         if start.is_over:
             return one, iter(()), seed
@@ -207,17 +228,17 @@ class Schedule:
         one.first_step = one.turn % len(steps) if self._is_shuffled and len(steps) else 0
         if not one.first_step:
             return one, steps, seed
-        first = next(self._steps(Place(start.epoch, *steps.cursor_after(one.first_step)), seed))
+        first = next(self._steps(Place(start.epoch, steps.cursor_after(one.first_step)), seed))
         others = (batch for step, batch in enumerate(steps) if step != one.first_step)
         return one, itertools.chain([first], others), seed
 
     def _follow_sampler_epoch(self, sampler: Sampler) -> None:
-        loaded, start = self._loaded_sampler_epoch, self.progress.start
+        loaded, start = self._loaded_sampler_epoch, self.position.start()
         if self.sets_sampler_epoch:
-            sampler.set_epoch(self.progress.epoch)
-        elif start.position and loaded is not None and sampler.epoch not in (None, loaded):
+            sampler.set_epoch(self.position.epoch())
+        elif start.cursor[0] and loaded is not None and sampler.epoch not in (None, loaded):
             # A loaded position means nothing in another of the sampler's epochs.
-            self.progress.move_to(Place(start.epoch + 1))
+            self.position.move_to(Place(start.epoch + 1))
         self._loaded_sampler_epoch = None
 
     def workers_seed(self, one: Pass, seed: int) -> int:
@@ -227,12 +248,12 @@ class Schedule:
 
     def skip_to(self, step: int) -> None:
         """Makes the next pass start after `step` steps of the present epoch."""
-        start = Place(self.progress.epoch)
+        start = Place(self.position.epoch())
         if step and self.sampler is not None:
-            self.progress.move_to(Place(start.epoch, step))
+            self.position.move_to(Place(start.epoch, (step, [])))
         elif step:
             cursor = self._steps(start, self.seed.get()).cursor_after(step)
-            self.progress.move_to(Place(start.epoch, *cursor))
+            self.position.move_to(Place(start.epoch, cursor))
 
     def check(self) -> None:
         """What can be said against a pass before it starts."""
@@ -264,7 +285,7 @@ class Schedule:
         self._whole_passes += 1
         epoch = f" of epoch {start.epoch}" if self._shares_a_draw else ""
         occasion = f"pass {self._whole_passes} after set_epoch({self._chosen_epoch})"
-        self.ranks.agree(occasion, lambda: f"began at sample {start.position}{epoch}")
+        self.ranks.agree(occasion, lambda: f"began at sample {start.cursor[0]}{epoch}")
 
     def check_evaluation(self, has_gradients: bool) -> None:
         """At the end of a pass that may have been for a metric, other ranks must have the rest."""
@@ -289,7 +310,7 @@ class Schedule:
             raise ValueError(f"invalid epoch {epoch}: it must fit 63 bits and not be negative")
         if self.sampler is not None:
             self.sampler.set_epoch(epoch)
-        self.progress.set_epoch(epoch)
+        self.position.set_epoch(epoch)
         self._chosen_epoch, self._whole_passes = epoch, 0
 
     def _settings(self) -> dict[str, Any]:
@@ -305,15 +326,15 @@ class Schedule:
 
     def state_dict(self, *, forgets_pass: bool = False) -> dict[str, Any]:
         """With `forgets_pass`, a job resumes with a whole epoch, and not where it left a pass."""
-        place = Place(self.progress.epoch) if forgets_pass else self.progress.place()
+        place = Place(self.position.epoch()) if forgets_pass else self.position.place()
         sampler = self.sampler
         return {
             "format": STATE_FORMAT,
             "epoch": place.epoch,
-            "position": place.position,
-            "phases": [[end, size, list(speeds)] for end, size, speeds in place.phases],
+            "position": place.cursor[0],
+            "phases": [[end, size, list(speeds)] for end, size, speeds in place.cursor[1]],
             "follows_last_step": place.follows_last_step,
-            "is_stepping": self.progress.is_stepping,
+            "is_stepping": self.position.is_stepping(),
             "sampler_epoch": place.epoch if not sampler or sampler.epoch is None else sampler.epoch,
             "is_sampler_split": sampler is not None and sampler.is_split,
             "seed": self.seed.get(),
@@ -337,8 +358,8 @@ class Schedule:
             )
         self._reach_data_of(state)
         phases = [(end, size, list(speeds)) for end, size, speeds in state["phases"]]
-        place = Place(state["epoch"], state["position"], phases, state["follows_last_step"])
-        self.progress.load(place, state.get("is_stepping", False))
+        place = Place(state["epoch"], (state["position"], phases), state["follows_last_step"])
+        self.position.load(place, state.get("is_stepping", False))
         self.seed.set(state["seed"])
         Ranks.changes += 1
         if self.sampler is not None:

@@ -6,10 +6,11 @@ use phdfs_common::{
     format::{BlockHeader, BlockTail},
     ids::{BlockId, DatasetId, NodeId, PileId, RequestId},
     limits::MAX_FRAME_BYTES,
+    stored::Change,
     transport::{Credentials, Dialer, Role, TlsFiles, TransportError, Upload},
     wire::{
         Peer, Refusal,
-        change::{Change, Outcome},
+        change::Outcome,
         datanode::{self, EntryRead, PileRead, ReadReply},
         namenode::{ClusterStatus, Request, Status, Submit},
     },

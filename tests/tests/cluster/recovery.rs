@@ -214,7 +214,7 @@ async fn the_last_namenode_of_a_group_gives_back_its_namespace_and_repair_goes_o
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_member_of_a_restored_group_that_loses_its_disk_says_so_and_gives_up() {
-    let mut cluster = Cluster::start_with(3, 0, quick_timing()).await;
+    let mut cluster = Cluster::start_with(3, 1, quick_timing()).await;
     let (client, backup) = (cluster.client().await, cluster.dir().join("backup"));
     client.backup(&backup, Duration::from_secs(3600)).await.unwrap();
     restore_all(&mut cluster, &backup).await;

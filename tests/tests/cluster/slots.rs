@@ -13,12 +13,12 @@ use phdfs_client::{
 };
 use phdfs_common::{
     ids::RequestId,
+    stored::{Change, LeftOut, Listing, ListingStep},
     transport::{Credentials, Dialer, Role},
     wire::{
         Refusal,
-        change::{Change, Outcome},
+        change::Outcome,
         namenode::{Request, Submit},
-        slots::{LeftOut, Listing, ListingStep},
     },
 };
 use phdfs_tests::{Cluster, contents, quick_timing, wait_until};

@@ -3,10 +3,11 @@
 use bytes::Bytes;
 use phdfs_common::{
     ids::{DatasetId, RequestId},
+    stored::{Change, FieldRecord, Schema},
     transport::{Credentials, Dialer, Role, TlsFiles},
     wire::{
-        FieldRecord, Refusal, Schema,
-        change::{Change, Outcome},
+        Refusal,
+        change::Outcome,
         namenode::{Consensus, Request, Submit},
     },
 };
@@ -22,7 +23,7 @@ fn assert_unknown(answer: Result<Bytes, Refusal>) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_request_of_a_later_version_is_refused_so_that_its_sender_can_fall_back() {
+async fn a_request_of_an_unknown_kind_is_refused_and_the_node_goes_on() {
     let cluster = Cluster::start(1).await;
     let namenode = cluster.namenodes[0].config.listen.to_string();
     let datanode = cluster.datanodes[0].config.listen.to_string();

@@ -7,23 +7,23 @@ use std::collections::HashMap;
 
 use phdfs_client::{
     Client, Fields, Layout, Result,
-    internal::{Contents, Object, Pages, arrange},
+    internal::{Contents, Object, Pages, arrange, outline},
 };
 use phdfs_common::{
     clock::Timestamp,
     ids::{PileId, random_u64},
     limits::MAX_PILE_DATA_BYTES,
     path::InnerPath,
+    stored::{Attributes, Change, Content, LayoutRecord, LeftOut, Listing, ListingStep, Node},
     wire::{
-        Attributes, Content, LayoutRecord, Node, Refusal,
-        change::Change,
+        Refusal,
         namenode::Scope,
-        slots::{Duty, LeftOut, Listing, ListingStep, SourceDuty, SourceFault},
+        slots::{Duty, SourceDuty, SourceFault},
     },
 };
 use tokio::task::spawn_blocking;
 
-use super::{keeper::all_piles, outline::Outline, supply::Sources};
+use super::{keeper::all_piles, supply::Sources};
 
 const PATHS_PER_STEP: usize = 2048;
 const LEFT_OUT_EXAMPLES: usize = 10;
@@ -82,7 +82,7 @@ pub(super) async fn publish(
     let (objects, placed) = arranged.await??;
     let pile_bytes = duty.capacity_bytes / PILES_PER_SMALL_SLOT;
     let pile_bytes = pile_bytes.clamp(MIN_PILE_BYTES, MAX_PILE_DATA_BYTES.into());
-    for step in Outline::new(&objects, &placed, pile_bytes) {
+    for step in outline(&objects, &placed, pile_bytes) {
         take(step).await?;
     }
     take(ListingStep::Publish(left_out)).await.map(drop)

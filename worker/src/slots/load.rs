@@ -8,11 +8,12 @@ use phdfs_common::{
     format::{Block, BlockHeader, BlockTail, EntryName, PileBuilder},
     ids::{BlockId, DatasetId, FileId, PileId},
     limits::MAX_READ_BYTES,
+    stored::Origin,
     transport::{Role, TransportError},
     wire::{
         Peer, Refusal,
         datanode::Request,
-        slots::{Amount, Duty, Origin, PileLoad, SourceFault},
+        slots::{Amount, Duty, PileLoad, SourceFault},
     },
 };
 use tokio::task::spawn_blocking;
@@ -51,6 +52,7 @@ pub(super) async fn from_source(
     let mut present = Amount::default();
     let mut denied: Option<(Origin, Refusal)> = None;
     let mut denied_in_a_row: u32 = 0;
+    let (mut entry, mut path_bytes) = (0, 0);
     while let Some((origin, read)) = fetched.next().await {
         denied_in_a_row = if read.as_ref().is_err_and(is_denied) { denied_in_a_row + 1 } else { 0 };
         let bytes: Option<Bytes> = match read {
@@ -66,23 +68,24 @@ pub(super) async fn from_source(
         };
         let name = EntryName {
             hash: None,
-            file: FileId(pile.id.0.wrapping_add(builder.entries().into())),
+            file: FileId(pile.id.0.wrapping_add(entry.into())),
             written: Timestamp::default(),
             attributes: origin.attributes,
-            group: builder.entries(),
+            group: entry,
             piece_offset: origin.offset,
             file_size: Some(origin.size)
                 .filter(|&size| size == origin.offset + u64::from(origin.len)),
             path: origin.path,
         };
-        if !builder.can_index(1, name.path.as_str().len()) {
+        (entry, path_bytes) = (entry + 1, path_bytes + name.path.as_str().len());
+        if !PileBuilder::can_index(entry as usize, path_bytes) {
             return Err(Detail::Unexpected.into());
         }
         builder.push(&name, bytes.as_deref().unwrap_or_default());
         present.files += u64::from(bytes.is_some());
     }
-    present.bytes = builder.data_len() as u64;
     let (shape, bytes) = builder.finish();
+    present.bytes = shape.data_len.into();
     let header = BlockHeader {
         format: BlockHeader::FORMAT,
         cluster: sources.client.connection().cluster,

@@ -3,7 +3,6 @@
 mod keeper;
 mod listing;
 mod load;
-mod outline;
 mod plan;
 mod supply;
 

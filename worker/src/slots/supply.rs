@@ -18,9 +18,10 @@ use phdfs_client::{
 use phdfs_common::{
     ids::{DatasetId, PileId},
     slot_store::{Miss, Supplier, Supplies},
+    stored::Origin,
     wire::{
         Refusal,
-        slots::{Origin, Origins, SourceFault},
+        slots::{Origins, SourceFault},
     },
 };
 use tokio::sync::{OnceCell, Semaphore};

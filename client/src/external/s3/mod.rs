@@ -23,7 +23,7 @@ use object_store::{
 };
 use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
-use phdfs_common::wire::{Attributes, slots::SourceFault};
+use phdfs_common::{stored::Attributes, wire::slots::SourceFault};
 use serde::Deserialize;
 use settings::Settings;
 

@@ -9,7 +9,7 @@ use std::{ops::Range, sync::Arc};
 use bytes::Bytes;
 pub(crate) use cluster::{ClusterSource, Routes};
 use futures::future::BoxFuture;
-use phdfs_common::wire::Piece;
+use phdfs_common::stored::Piece;
 pub(crate) use request::REQUEST_BYTES;
 
 use crate::Result;

@@ -15,7 +15,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use phdfs_common::{limits::MAX_PATH_BYTES, wire::Attributes};
+use phdfs_common::{limits::MAX_PATH_BYTES, stored::Attributes};
 
 pub(super) use self::expansion::LinkBudget;
 pub use self::names::NameEncoding;

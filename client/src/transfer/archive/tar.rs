@@ -9,7 +9,7 @@ use std::{
     io::{self, Read},
 };
 
-use phdfs_common::{clock::Timestamp, limits::MAX_FILE_BYTES, wire::Attributes};
+use phdfs_common::{clock::Timestamp, limits::MAX_FILE_BYTES, stored::Attributes};
 use tar::{Entry, EntryType, Header};
 
 use super::{

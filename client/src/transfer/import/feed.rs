@@ -9,7 +9,11 @@ use std::{
 
 use bytes::Bytes;
 use bytesize::ByteSize;
-use phdfs_common::{limits::MAX_FILE_BYTES, path::InnerPath, wire::Attributes};
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
+use phdfs_common::{limits::MAX_FILE_BYTES, path::InnerPath, stored::Attributes};
 use tokio::sync::mpsc;
 
 use super::links::Link;
@@ -17,16 +21,15 @@ use crate::{
     Error, Filter, Result,
     error::{Detail, Excerpt},
     transfer::archive::{Archive, Kind, Member, discredits_members, plain_path},
+    write::PART_BYTES,
 };
 
-/// A larger file comes in parts of this size.
-pub(super) const PART_BYTES: u64 = 4 << 20;
 const BATCH_BYTES: usize = 1 << 20;
 const BATCH_ITEMS: usize = 512;
 const BATCHES_AHEAD: usize = 8;
 
 /// Paths start below the dataset.
-pub(in crate::transfer) enum Item {
+pub(super) enum Item {
     /// A file and its first part. If there is more, it follows as `Part`s or ends with `Abandoned`.
     File {
         path: InnerPath,
@@ -51,7 +54,7 @@ pub(in crate::transfer) enum Item {
     EndOfArchive,
 }
 
-pub(in crate::transfer) struct Feed {
+pub(super) struct Feed {
     batches: mpsc::Receiver<Vec<Item>>,
     ready: VecDeque<Item>,
     archives_left: usize,
@@ -83,6 +86,22 @@ impl Feed {
         let item = self.ready.pop_front();
         self.archives_left -= usize::from(matches!(item, Some(Item::EndOfArchive)));
         Ok(item)
+    }
+
+    /// All `size` bytes of the file that has just come with its `first` part. If it is abandoned
+    /// they end in an error, and what follows in the feed says why.
+    pub fn parts(&mut self, first: Bytes, size: u64) -> BoxStream<'_, Result<Bytes>> {
+        let rest =
+            stream::try_unfold((self, size - first.len() as u64), |(feed, unread)| async move {
+                if unread == 0 {
+                    return Ok(None);
+                }
+                let Some(Item::Part(part)) = feed.next().await? else {
+                    return Err(Detail::Cancelled.into());
+                };
+                Ok(Some((part.clone(), (feed, unread - part.len() as u64))))
+            });
+        stream::iter([Ok(first)]).chain(rest).boxed()
     }
 }
 
@@ -208,6 +227,6 @@ fn read_part(contents: &mut dyn Read, unread: &mut u64) -> io::Result<Bytes> {
     Ok(part.into())
 }
 
-pub(in crate::transfer) fn member_error(archive: PathBuf, member: &str, why: String) -> Error {
+pub(super) fn member_error(archive: PathBuf, member: &str, why: String) -> Error {
     Detail::Member { archive, member: Excerpt(member).to_string(), why }.into()
 }

@@ -10,7 +10,7 @@ use crate::local_files::below;
 const MAX_HOPS: usize = 40;
 
 #[derive(Clone)]
-pub(in crate::transfer) struct Link {
+pub(super) struct Link {
     /// As the archive spells it.
     pub target: String,
     pub is_hard: bool,
@@ -20,7 +20,7 @@ pub(in crate::transfer) struct Link {
 
 /// The links that have not been turned into copies yet. Paths start below the dataset.
 #[derive(Default)]
-pub(in crate::transfer) struct Links {
+pub(super) struct Links {
     /// Where the top of the archives lands.
     top: InnerPath,
     links: BTreeMap<InnerPath, Link>,

@@ -11,7 +11,7 @@ use crate::{
     ids::{FileId, PileId},
     limits::{MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES, MAX_PILE_NAMES_BYTES},
     path::InnerPath,
-    wire::Attributes,
+    stored::Attributes,
 };
 
 /// The sizes of a table that was found, and of the file bytes before it.

@@ -111,10 +111,8 @@ impl ReplyBuilder {
 mod tests {
     use phdfs_common::{
         ids::{DatasetId, PileId},
-        wire::{
-            datanode::EntryRead,
-            slots::{NO_BLOCK, SlotOf},
-        },
+        stored::NO_BLOCK,
+        wire::{datanode::EntryRead, slots::SlotOf},
     };
 
     use super::*;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use phdfs_common::{
     ids::{BlockId, NodeId},
+    stored::Authority,
     wire::{Peer, heartbeat::*},
 };
 

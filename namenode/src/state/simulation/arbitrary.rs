@@ -6,8 +6,8 @@
 
 use std::collections::BTreeSet;
 
-use phdfs_common::wire::slots::{
-    self, AcceleratorRecord, LeftOut, ListingStep, NewDataset, NewSlot, SlotChange,
+use phdfs_common::stored::{
+    AcceleratorRecord, LeftOut, ListingStep, NewDataset, NewSlot, SlotChange,
 };
 use serde_json::Value;
 
@@ -101,7 +101,7 @@ impl World {
             _ => ListingStep::Add { dirs: Vec::new(), piles, files },
         };
         let (lister, number) = (source.lister, source.listings_asked);
-        Change::Listing(slots::Listing { dataset, lister, number, step })
+        Change::Listing(phdfs_common::stored::Listing { dataset, lister, number, step })
     }
 
     /// Makes `/view` show a source, or has it listed again.

@@ -17,10 +17,11 @@ use futures::future::join_all;
 use phdfs_client::{Progress, WriteOptions};
 use phdfs_common::{
     ids::RequestId,
+    stored::Change,
     transport::{Credentials, Dialer, Role, TlsFiles},
     wire::{
         Refusal,
-        change::{Change, Outcome},
+        change::Outcome,
         namenode::{Request, Submit},
     },
 };

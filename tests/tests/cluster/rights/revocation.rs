@@ -6,14 +6,9 @@ use phdfs_client::{Client, Config, ErrorKind, Progress};
 use phdfs_common::{
     clock::Timestamp,
     ids::BlockId,
+    stored::Revocation,
     transport::{CertificateAuthority, Credentials, Role, TlsFiles},
-    wire::{
-        Refusal,
-        access::Permit,
-        datanode,
-        namenode::Status,
-        revocation::{Revocation, SyncRevocations},
-    },
+    wire::{Refusal, access::Permit, datanode, namenode::Status, revocation::SyncRevocations},
 };
 use phdfs_tests::{Cluster, quick_timing, wait_until};
 

@@ -12,10 +12,11 @@ use phdfs_common::{
     format::{BlockHeader, BlockTail},
     ids::{BlockId, DatasetId, LeaseId, NodeId, PileId, RequestId},
     path::{Label, StorePath},
+    stored::{Node, *},
     transport::{Credentials, Dialer, Role, TlsFiles, Upload},
     wire::{
-        Node, Peer, Refusal,
-        access::{self, *},
+        Peer, Refusal,
+        access::*,
         change::*,
         datanode::{self, EntryRead, PileRead},
         heartbeat::Heartbeat,
@@ -192,7 +193,10 @@ fn changes(dataset: DatasetId) -> Vec<(&'static str, Change)> {
         ("A", Change::User(UserChange::Revoke { name: "none".into() })),
         (
             "Ao",
-            access(AccessChange::Right { user: "none".into(), right: Some(access::Right::Read) }),
+            access(AccessChange::Right {
+                user: "none".into(),
+                right: Some(phdfs_common::stored::Right::Read),
+            }),
         ),
         ("A", access(AccessChange::Owner(Some("none".into())))),
         ("A", access(AccessChange::QuotaBytes(None))),

@@ -3,9 +3,13 @@
 use phdfs_common::{
     clock::Timestamp,
     ids::{LeaseId, NodeId, PileId, RequestId},
+    stored::{
+        Attributes, Change, Commit, Condition, Content, FileRecord, NewFile, NewPile, Node, Piece,
+        StoredBlock,
+    },
     wire::{
-        Attributes, Content, FileRecord, Node, Piece, Refusal,
-        change::{Change, Commit, Condition, NewFile, NewPile, Outcome, StoredBlock},
+        Refusal,
+        change::Outcome,
         namenode::{Lookup, Scope, Submit},
     },
 };

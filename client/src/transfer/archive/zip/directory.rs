@@ -10,7 +10,7 @@
 
 use std::{fs::File, io, os::unix::fs::FileExt};
 
-use phdfs_common::{clock::Timestamp, limits::MAX_PATH_BYTES, wire::Attributes};
+use phdfs_common::{clock::Timestamp, limits::MAX_PATH_BYTES, stored::Attributes};
 use rawzip::{
     CreatorSystem, RangeReader, ReaderAt, ZipFileHeaderRecord, ZipLocator,
     extra_fields::ExtraFieldId, time::UtcDateTime,

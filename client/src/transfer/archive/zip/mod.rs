@@ -16,7 +16,7 @@ use liblzma::{bufread::XzDecoder, stream::Stream};
 use phdfs_common::{
     content_hash::{ContentHash, ContentHasher},
     limits::{MAX_FILE_BYTES, MAX_PATH_BYTES},
-    wire::Attributes,
+    stored::Attributes,
 };
 
 use self::{

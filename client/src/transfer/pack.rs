@@ -1,27 +1,30 @@
 //! Making a staged copy from a folder or from archives, with no cluster.
 
-mod archives;
-mod tree;
+use std::{collections::HashSet, fs, io, os::unix::fs::MetadataExt, path::Path, sync::Arc};
 
-use std::{collections::HashSet, fs, io, os::unix::fs::MetadataExt, path::Path};
-
-use phdfs_common::{checksum::crc32c, codec, path::InnerPath, wire::Schema};
+use phdfs_common::{checksum::crc32c, codec, path::InnerPath, stored::Schema};
 use tokio::{runtime::Handle, task::spawn_blocking};
 use tokio_util::sync::CancellationToken;
 
-use super::{Archive, PutOptions, plan::check_groups};
+use super::{
+    Archive, PutOptions,
+    folder::store_scan,
+    import::{Opened, Unpacker},
+    plan::check_groups,
+};
 use crate::{
-    Error, Fields, Layout, Report, Result,
+    Error, Fields, Layout, Progress, Report, Result, Writer,
     error::Detail,
+    fetch::Fetcher,
     layout::{Placed, arrange},
-    local_copy::{Folder, Packer, Staged, StagedCopy},
-    local_files::{Walk, resolve},
+    local_copy::{Draft, Folder, PACKED, Staged, StagedCopy},
+    local_files::{Scan, Walk, resolve},
     order::derive,
-    write::Hints,
+    write::{Copies, Header, Ingest},
 };
 
-/// The store path that a packed copy goes by.
-const PATH: &str = "/packed";
+/// What the manifest and the index take for a file, beside its path.
+const TABLE_BYTES: u64 = 80;
 
 /// Makes in `dir`, which is created, what [`Client::stage`](crate::Client::stage) would make had
 /// `sources` been stored as `/packed`. They are one directory, or any number of archives.
@@ -47,7 +50,7 @@ pub async fn pack(
     let (is_tree, folder) = (is_tree?, Folder::claim(dir).await?);
     let (stop, runtime) = (CancellationToken::new(), Handle::current());
     let _stop_if_dropped = stop.clone().drop_guard();
-    let job = Job { folder, options, runtime, stop, report: Report::default() };
+    let job = Job { folder, options, runtime, stop };
     spawn_blocking(move || job.run(sources, is_tree)).await?
 }
 
@@ -81,7 +84,6 @@ struct Job {
     options: PutOptions,
     runtime: Handle,
     stop: CancellationToken,
-    report: Report,
 }
 
 fn text_digest(text: &str) -> u64 {
@@ -96,8 +98,34 @@ fn with_file(digest: u64, file: &Path) -> Option<u64> {
     Some(times.into_iter().map(i64::cast_unsigned).fold(derive(digest, file.len()), derive))
 }
 
+/// Differs if the files, their order or the directories do.
+fn tree_digest(settings: u64, scan: &Scan, placed: &[Placed]) -> u64 {
+    let dirs = scan.dirs.iter().map(|(path, _)| text_digest(path.as_str())).sum();
+    let paths = placed.iter().map(|placed| &scan.files[placed.file as usize].0);
+    paths.fold(derive(settings, dirs), |digest, path| {
+        let digest = derive(digest, text_digest(path.as_str()));
+        with_file(digest, &scan.local_path(path)).unwrap_or(digest)
+    })
+}
+
+/// Differs if the archives or the options do, unless that cannot be told.
+fn archives_digest(settings: u64, archives: &[Archive], options: &PutOptions) -> Option<u64> {
+    let seed = match options.layout {
+        Layout::Dir => 0,
+        Layout::Mixed { seed } => seed,
+        Layout::Groups(_) => return None,
+    };
+    let settings = derive(derive(settings, seed), text_digest(&options.filter.describe()));
+    archives.iter().try_fold(settings, |digest, archive| {
+        let name = archive.name().file_name().filter(|_| !archive.is_stream())?;
+        let encoding = archive.encoding().map(|encoding| text_digest(&encoding.to_string()));
+        let digest = encoding.into_iter().fold(digest, derive);
+        with_file(derive(digest, text_digest(&name.to_string_lossy())), archive.name())
+    })
+}
+
 impl Job {
-    fn run(mut self, sources: Vec<Archive>, is_tree: bool) -> Result<Staged> {
+    fn run(self, sources: Vec<Archive>, is_tree: bool) -> Result<Staged> {
         let PutOptions { write, layout, fields, filter, progress, .. } = self.options.clone();
         let records = fields.as_ref().map(Fields::records).unwrap_or_default();
         let schema = Schema { fields: records, layout: Some(layout.record()) };
@@ -108,9 +136,9 @@ impl Job {
                 .next_round(usize::MAX);
             let placed = self.arrange(scan.files.len(), |file| scan.files[file].0.as_str())?;
             let (scan, placed) = tree.insert((scan, placed));
-            tree::digest(settings, scan, placed)
+            Some(tree_digest(settings, scan, placed))
         } else {
-            archives::digest(settings, &sources, &self.options)
+            archives_digest(settings, &sources, &self.options)
         };
 
         let (found, mut kept) = (self.folder.label(write.overwrite)?, None);
@@ -129,40 +157,92 @@ impl Job {
                 }
             }
             _ if write.overwrite => {}
-            Some(found) if found.is_complete || found.path != PATH || found.partition.is_some() => {
+            Some(found)
+                if found.is_complete || found.path != PACKED || found.partition.is_some() =>
+            {
                 return Err(self.folder.occupied(&found));
             }
             _ => {}
         }
 
-        let packer = Packer::new(&self.folder, write.pile_bytes);
-        let mut packer = packer.map_err(|cause| self.folder.failed(cause))?;
-        match tree {
-            Some((scan, placed)) => self.pack_tree(&mut packer, scan, placed)?,
-            None => packer = self.pack_archives(packer, sources)?,
-        }
-        self.report.files = packer.files().count() as u64;
-        self.report.bytes = packer.files().map(|(_, file)| file.size).sum();
+        let mut draft =
+            Arc::new(Draft::new(&self.folder).map_err(|cause| self.folder.failed(cause))?);
+        let mut report = match tree {
+            Some((scan, placed)) => self.pack_tree(&draft, scan, placed)?,
+            None => self.pack_archives(&mut draft, sources)?,
+        };
+        let packed = draft.tree();
+        (report.files, report.already_there) = (packed.files().count() as u64, 0);
+        report.bytes = packed.files().map(|(_, file)| file.size).sum();
         if let Some(fields) = fields {
-            self.report.warnings = fields.unmatched(Some(""), packer.files().map(|file| file.0));
+            report.warnings = fields.unmatched(Some(""), packed.files().map(|file| file.0));
         }
-        self.check_stop()?;
         // A source that is failing must not cost the files that were packed while it worked.
         let loses_files =
             kept.filter(|_| !write.overwrite).is_some_and(|StagedCopy { manifest, .. }| {
-                (0..manifest.len()).any(|file| packer.file(manifest.path(file)).is_none())
+                (0..manifest.len()).any(|file| packed.file(manifest.path(file)).is_none())
             });
-        if loses_files || self.report.files == 0 {
-            self.report = self.report.into_result()?.0;
+        drop(packed);
+        if loses_files || report.files == 0 {
+            report = report.into_result()?.0;
         }
         let finish = || {
-            let mut label = packer.finish(&self.folder, PATH.into(), schema)?;
+            let mut label = draft.finish(&self.folder, schema)?;
             (label.is_complete, label.source_digest) = (true, digest);
-            label.failures = self.report.failures.len() as u64;
+            label.failures = report.failures.len() as u64;
             self.folder.write_label(&label).map(|()| label.version.number)
         };
         let version = finish().map_err(|cause: io::Error| self.folder.failed(cause))?;
-        Ok(Staged { version, report: self.report })
+        Ok(Staged { version, report })
+    }
+
+    fn ingest(&self, draft: &Arc<Draft>, progress: Progress, overwrite: bool) -> Ingest {
+        let options = self.options.write.clone().overwrite(overwrite);
+        Ingest::new(Writer::to_draft(draft.clone(), &options), progress)
+    }
+
+    /// Runs `work` unless the caller has given up.
+    fn wait<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.runtime.block_on(self.stop.run_until_cancelled(work)).ok_or(Detail::Cancelled)?
+    }
+
+    fn pack_tree(&self, draft: &Arc<Draft>, mut scan: Scan, placed: Vec<Placed>) -> Result<Report> {
+        let needs = scan.files.iter().map(|(path, size)| size + path.as_str().len() as u64);
+        self.folder.check_space(needs.map(|bytes| bytes + TABLE_BYTES).sum(), false)?;
+        if scan.dirs.is_empty() && !scan.failures.is_empty() {
+            return Err(scan.failures.remove(0));
+        }
+        let mut ingest = self.ingest(draft, self.options.progress.clone(), false);
+        self.wait(async {
+            store_scan(&mut ingest, scan, placed).await?;
+            ingest.finish().await
+        })
+    }
+
+    /// Members are written as they come. For samples or a layout that wants another order, they
+    /// are then written once more, to a new draft.
+    fn pack_archives(&self, draft: &mut Arc<Draft>, archives: Vec<Archive>) -> Result<Report> {
+        let PutOptions { layout, fields, filter, progress, .. } = &self.options;
+        let opened = Opened::new(archives, InnerPath::default(), filter.clone())?;
+        let unpacking =
+            Unpacker::run(opened, self.ingest(draft, progress.clone(), false), None, None);
+        let report = self.wait(async { unpacking.await?.finish().await })?;
+        if matches!((layout, fields), (Layout::Dir, None)) {
+            return Ok(report);
+        }
+        let mut files = Vec::new();
+        for (path, file) in draft.tree().files() {
+            files.push((Header::new(path.to_owned().try_into()?, file.attributes), file.clone()));
+        }
+        let placed = self.arrange(files.len(), |file| files[file].0.path.as_str())?;
+        let new = draft.restart(&self.folder).map_err(|cause| self.folder.failed(cause))?;
+        let old = std::mem::replace(draft, new.into());
+        let mut ingest = self.ingest(draft, Progress::default(), true);
+        self.wait(async {
+            ingest.store(Arc::new(Copies { fetcher: Fetcher::local(old), files }), placed).await?;
+            // A file that was not written again would point into the old draft.
+            ingest.finish().await?.into_result().map(|_| report)
+        })
     }
 
     fn arrange<'a>(&self, files: usize, path: impl Fn(usize) -> &'a str) -> Result<Vec<Placed>> {
@@ -173,12 +253,4 @@ impl Job {
         }
         arrange(files, path, fields.as_ref(), layout)
     }
-
-    fn check_stop(&self) -> Result<()> {
-        if self.stop.is_cancelled() { Err(Detail::Cancelled.into()) } else { Ok(()) }
-    }
-}
-
-fn keep_runs_together(packer: &mut Packer, hints: Hints) {
-    hints.runs().for_each(|(files, bytes)| packer.keep_together(files, bytes));
 }

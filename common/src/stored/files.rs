@@ -1,4 +1,4 @@
-//! What the namenode knows of files, datasets and nodes, as it stores and sends it.
+//! Files, directories and datasets.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     clock::Timestamp,
     content_hash::ContentHash,
-    ids::{DatasetId, NodeId, PileId},
+    ids::{DatasetId, PileId},
     path::Label,
 };
 
@@ -181,12 +181,12 @@ pub struct DatasetRecord {
     pub replication: u8,
     pub attributes: Attributes,
     pub space: Space,
-    pub access: super::access::Access,
+    pub access: super::Access,
 }
 
-/// A datanode and how to reach it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Peer {
-    pub node: NodeId,
-    pub address: String,
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SnapshotRecord {
+    pub name: Label,
+    pub version: u64,
+    pub created: Timestamp,
 }

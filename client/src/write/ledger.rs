@@ -1,4 +1,4 @@
-//! What an import has met at each path, and so which members it must send. No I/O.
+//! Which files an ingest must send, given what is stored and what it has met so far. No I/O.
 //!
 //! Of an archive's members with one name, the last wins. To make that hold on a second run too, an
 //! archive *owns* a path once the file there is known to equal one of its members, and may replace
@@ -7,15 +7,25 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use phdfs_common::{content_hash::ContentHash, path::InnerPath, wire::Attributes};
+use phdfs_common::{
+    content_hash::ContentHash,
+    path::InnerPath,
+    stored::{Attributes, FileRecord},
+};
 
 /// Enough to tell one file from another.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Summary {
+pub(crate) struct Summary {
     pub size: u64,
     /// Absent for a stored file whose contents are not known.
     pub hash: Option<ContentHash>,
     pub attributes: Attributes,
+}
+
+impl From<&FileRecord> for Summary {
+    fn from(file: &FileRecord) -> Self {
+        Self { size: file.size, hash: file.hash(), attributes: file.attributes }
+    }
 }
 
 impl Summary {
@@ -24,19 +34,26 @@ impl Summary {
     }
 }
 
-/// A path, as a member of one archive finds it.
+/// What a file finds at its path.
 #[derive(Clone, Copy)]
-pub(super) struct Place {
+pub(crate) struct Occupant {
     archive: usize,
     /// What is there once everything sent so far is committed.
     holds: Option<Summary>,
     pub may_replace: bool,
 }
 
-impl Place {
+impl Occupant {
     /// Whether some contents would be sent here.
     pub fn is_open(&self) -> bool {
         self.holds.is_none() || self.may_replace
+    }
+
+    /// Whether it takes the contents to tell if such a file is there already.
+    pub fn could_match(&self, size: u64, attributes: Attributes) -> bool {
+        self.holds.is_some_and(|own| {
+            own.size == size && (!self.may_replace || own.attributes == attributes)
+        })
     }
 
     pub fn needs(&self, member: &Summary) -> bool {
@@ -53,8 +70,10 @@ struct Known {
 }
 
 #[derive(Default)]
-pub(super) struct Ledger {
+pub(crate) struct Ledger {
     overwrite: bool,
+    /// Paths may come more than once, as in archives. Only then is each of them remembered.
+    pub has_repeats: bool,
     known: HashMap<InnerPath, Known>,
     /// By archive.
     conflicts: BTreeSet<(usize, InnerPath)>,
@@ -65,28 +84,42 @@ impl Ledger {
         Self { overwrite, ..Self::default() }
     }
 
+    /// Whether the hash of a `stored` file can matter, when a file like this comes for its path.
+    pub fn needs_hash(&self, stored: &Summary, size: u64, attributes: Attributes) -> bool {
+        let occupant = Occupant { archive: 0, holds: Some(*stored), may_replace: self.overwrite };
+        self.has_repeats || occupant.could_match(size, attributes)
+    }
+
     /// `stored` is what the namenode says is at `path`, which may lag behind what was sent.
-    pub fn place(&self, archive: usize, path: &InnerPath, stored: Option<Summary>) -> Place {
+    pub fn occupant(&self, archive: usize, path: &InnerPath, stored: Option<Summary>) -> Occupant {
         let (holds, owner) = self.known.get(path).map_or((stored, None), |k| (k.holds, k.owner));
-        Place { archive, holds, may_replace: self.overwrite || owner == Some(archive) }
+        Occupant { archive, holds, may_replace: self.overwrite || owner == Some(archive) }
     }
 
     /// Notes what became of a member, and says whether it was already stored.
-    pub fn record(&mut self, path: InnerPath, place: Place, member: Summary, sent: bool) -> bool {
-        let holds = if sent { Some(member) } else { place.holds };
+    pub fn record(
+        &mut self,
+        path: InnerPath,
+        occupant: Occupant,
+        member: Summary,
+        sent: bool,
+    ) -> bool {
+        let holds = if sent { Some(member) } else { occupant.holds };
         let is_there = holds.is_some_and(|holds| holds.has_contents_of(&member));
         if !is_there {
-            self.conflicts.insert((place.archive, path.clone()));
+            self.conflicts.insert((occupant.archive, path.clone()));
         } else if !self.conflicts.is_empty() {
-            self.conflicts.remove(&(place.archive, path.clone()));
+            self.conflicts.remove(&(occupant.archive, path.clone()));
         }
-        let owner = is_there.then_some(place.archive);
-        let changed_by = match sent && !place.holds.is_some_and(|old| old.has_contents_of(&member))
-        {
-            true => Some(place.archive),
-            false => self.known.get(&path).and_then(|known| known.changed_by),
-        };
-        self.known.insert(path, Known { holds, owner, last_member: member, changed_by });
+        let owner = is_there.then_some(occupant.archive);
+        let changed_by =
+            match sent && !occupant.holds.is_some_and(|old| old.has_contents_of(&member)) {
+                true => Some(occupant.archive),
+                false => self.known.get(&path).and_then(|known| known.changed_by),
+            };
+        if self.has_repeats {
+            self.known.insert(path, Known { holds, owner, last_member: member, changed_by });
+        }
         is_there && !sent
     }
 
@@ -108,7 +141,13 @@ impl Ledger {
         self.known.keys().map(InnerPath::as_str)
     }
 
-    pub fn conflicts(&self) -> impl Iterator<Item = &(usize, InnerPath)> {
-        self.conflicts.iter()
+    /// The archive whose member is at `path`, if any is.
+    pub fn source_of(&self, path: &InnerPath) -> Option<usize> {
+        self.known.get(path)?.changed_by
+    }
+
+    /// The files that were left out because others are at their paths, each after its archive.
+    pub fn take_conflicts(&mut self) -> BTreeSet<(usize, InnerPath)> {
+        std::mem::take(&mut self.conflicts)
     }
 }

@@ -10,28 +10,33 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use phdfs_client::{Client, ErrorKind, WriteOptions, Writer};
+use phdfs_client::{Client, ErrorKind, Metadata, WriteOptions, Writer};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use super::{
-    create::Target,
-    exception::{Exception, Result},
-    path::{split, split_dataset},
-};
+use super::path::{split, split_dataset};
 
-pub(super) struct SmallFile {
+/// Where a file goes, and how.
+pub(crate) struct Target {
+    pub path: String,
+    pub overwrite: bool,
+    pub metadata: Metadata,
+}
+
+pub(crate) struct SmallFile {
     pub target: Target,
     pub contents: Vec<u8>,
     /// Counts the contents against the gateway's limit, even if their request is gone.
     pub _permit: OwnedSemaphorePermit,
 }
 
-pub(super) enum Verdict {
+pub(crate) enum Verdict {
     Stored,
     /// It was left as it is, with the same contents.
     AlreadyThere,
     /// The batch was refused for its size, and the file may fit by itself.
     BatchOverQuota,
+    /// The gateway is stopping, and the file may or may not be stored.
+    Unknown,
 }
 
 type Outcome = phdfs_client::Result<Verdict>;
@@ -44,7 +49,7 @@ struct Waiting {
 /// A dataset, and whether files are overwritten.
 type Lane = (String, bool);
 
-pub(super) struct Batches {
+pub(crate) struct Batches {
     client: Client,
     /// A lane is here while its task runs.
     lanes: Mutex<HashMap<Lane, Vec<Waiting>>>,
@@ -55,7 +60,7 @@ impl Batches {
         Self { client, lanes: Mutex::default() }
     }
 
-    pub async fn store(self: &Arc<Self>, file: Arc<SmallFile>) -> Result<Verdict> {
+    pub async fn store(self: &Arc<Self>, file: Arc<SmallFile>) -> Outcome {
         let (done, outcome) = oneshot::channel();
         let Target { path, overwrite, .. } = &file.target;
         let waiting = Waiting { file: file.clone(), done };
@@ -66,8 +71,7 @@ impl Batches {
                 lane.insert(vec![waiting]);
             }
         }
-        let stopping = |_| Exception::Retriable("the gateway is stopping".into());
-        Ok(outcome.await.map_err(stopping)??)
+        outcome.await.unwrap_or(Ok(Verdict::Unknown))
     }
 
     async fn drain(self: Arc<Self>, lane: Lane) {

@@ -53,7 +53,7 @@ fn request(peer: SocketAddr, own: SocketAddr) -> Vec<u8> {
 
 /// The uid that made the socket at `peer`, which is connected to the gateway at `own`. The kernel
 /// answers within the call that asks, so this does not block.
-pub(super) fn peer_uid(peer: SocketAddr, own: SocketAddr) -> io::Result<u32> {
+pub(crate) fn peer_uid(peer: SocketAddr, own: SocketAddr) -> io::Result<u32> {
     let (family, protocol) = (AddressFamily::NETLINK, Some(netlink::SOCK_DIAG));
     let kernel = socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, protocol)?;
     send(&kernel, &request(peer, own), SendFlags::empty())?;

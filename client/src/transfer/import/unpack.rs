@@ -1,0 +1,363 @@
+//! Storing members in the order they come, and then links as copies.
+
+use std::{collections::HashSet, path::PathBuf};
+
+use futures::{StreamExt, stream};
+use phdfs_common::{
+    limits::{MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES},
+    path::{InnerPath, StorePath, Tree, split_name},
+    stored::Change,
+};
+
+use super::{
+    feed::{Feed, Item, member_error},
+    links::Links,
+};
+use crate::{
+    Archive, Error, ErrorKind, Fields, Filter, Report, Result,
+    connection::Connection,
+    error::Detail,
+    layout::{Placed, stem},
+    local_files::below,
+    transfer::archive::LinkBudget,
+    write::{Header, Hints, Ingest, Parts, Whole},
+};
+
+/// Small files wait until this much has gathered, so that the runs among them can be seen.
+const PENDING_BYTES: usize = MAX_PILE_DATA_BYTES as usize;
+const PENDING_FILES: usize = MAX_PILE_ENTRIES as usize;
+const LINKS_AT_ONCE: usize = 4096;
+const REMOVALS_AT_ONCE: usize = 32;
+
+/// Turns the members of archives into files for the ingest loop.
+pub(in crate::transfer) struct Unpacker {
+    /// Where the top of the archives lands.
+    top: InnerPath,
+    /// Absent for `pack`, which a damaged archive ends: half of one would pass for the whole.
+    cluster: Option<(Connection, Tree)>,
+    pub ingest: Ingest,
+    fields: Option<Fields>,
+    filter: Filter,
+    archives: Vec<PathBuf>,
+    links: Links,
+    link_budget: LinkBudget,
+    pending: Pending,
+}
+
+/// Archives that are being read.
+pub(in crate::transfer) struct Opened {
+    pub(super) feed: Feed,
+    top: InnerPath,
+    filter: Filter,
+    names: Vec<PathBuf>,
+    link_budget: LinkBudget,
+}
+
+impl Opened {
+    pub fn new(archives: Vec<Archive>, top: InnerPath, filter: Filter) -> Result<Self> {
+        let names = archives.iter().map(|archive| archive.name().to_owned()).collect();
+        let link_budget = LinkBudget::new(&archives);
+        let feed = Feed::start(archives, top.clone(), filter.clone())?;
+        Ok(Self { feed, top, filter, names, link_budget })
+    }
+}
+
+#[derive(Default)]
+struct Pending {
+    /// The number of the archive being read.
+    archive: usize,
+    /// That of the first tar in the same file.
+    first_in_file: usize,
+    files: Vec<Whole>,
+    bytes: usize,
+    /// The directory of the last file that was packed.
+    last_dir: Option<String>,
+}
+
+fn dir_of(path: &InnerPath) -> &str {
+    split_name(path.as_str()).0
+}
+
+/// What the files that stay side by side have in common, and whether they are a sample.
+fn unit<'a>(fields: Option<&'a Fields>, path: &'a InnerPath) -> ((&'a str, &'a str), bool) {
+    let key = fields.and_then(|fields| fields.key(path.as_str()));
+    (key.unwrap_or_else(|| stem(path.as_str())), key.is_some())
+}
+
+impl Unpacker {
+    /// Hands all members to `ingest`.
+    pub async fn run(
+        Opened { mut feed, top, filter, names, link_budget }: Opened,
+        mut ingest: Ingest,
+        fields: Option<Fields>,
+        cluster: Option<(Connection, Tree)>,
+    ) -> Result<Self> {
+        ingest.ledger.has_repeats = true;
+        let (links, pending, archives) = (Links::new(top.clone()), Pending::default(), names);
+        let mut own =
+            Self { top, cluster, ingest, fields, filter, archives, links, link_budget, pending };
+        own.store_all(&mut feed).await?;
+        Ok(own)
+    }
+
+    fn fail(&mut self, error: Error) -> Result<()> {
+        if self.cluster.is_none() && error.kind() == ErrorKind::Io {
+            return Err(error);
+        }
+        self.ingest.fail(error);
+        Ok(())
+    }
+
+    async fn store_all(&mut self, feed: &mut Feed) -> Result<()> {
+        while let Some(item) = feed.next().await? {
+            match item {
+                Item::File { path, attributes, size, first } => {
+                    self.make_way(&path).await?;
+                    self.ingest.progress.found(1, size);
+                    let header =
+                        Header { archive: self.pending.archive, ..Header::new(path, attributes) };
+                    if first.len() as u64 == size {
+                        self.hold(Whole::new(header, first)).await?;
+                        continue;
+                    }
+                    self.pack_pending().await?;
+                    let file = Parts { header, size, parts: feed.parts(first, size) };
+                    if let Some((_, unread)) =
+                        self.ingest.store_large(Hints::default(), file, None).await?
+                    {
+                        self.ingest.progress.done(1, unread);
+                    }
+                }
+                Item::Dir(path, attributes) => {
+                    self.links.note_dir(path.as_str());
+                    self.ingest.add_dir(path, attributes).await?;
+                }
+                Item::Link(path, link) if self.links.is_to_itself(&path, &link) => {}
+                Item::Link(path, link) => {
+                    self.make_way(&path).await?;
+                    self.links.insert(path, link);
+                }
+                Item::Excluded => self.ingest.report.excluded += 1,
+                Item::Litter => self.ingest.report.litter += 1,
+                Item::Failed(error) => self.fail(error)?,
+                Item::NextTar => {
+                    self.pack_pending().await?;
+                    let current = self.pending.archive;
+                    self.archives.insert(current, self.archives[current].clone());
+                    self.pending.archive += 1;
+                }
+                Item::Retracted => self.retract().await?,
+                Item::EndOfArchive => {
+                    self.pack_pending().await?;
+                    self.pending.archive += 1;
+                    self.pending.first_in_file = self.pending.archive;
+                }
+                Item::Part(_) | Item::Abandoned => return Err(Detail::Cancelled.into()),
+            }
+        }
+        self.copy_links(self.links.wanted()).await
+    }
+
+    /// Removes what the archive being read has stored. A file that it left as it was stays.
+    async fn retract(&mut self) -> Result<()> {
+        let Some((connection, tree)) = &self.cluster else { return Ok(()) };
+        (self.pending.files, self.pending.bytes) = (Vec::new(), 0);
+        self.links.retract_from(self.pending.first_in_file);
+        self.ingest.flush().await?;
+        let remove = |(path, size): (InnerPath, u64)| async move {
+            let path = StorePath { tree: tree.clone(), inner: path };
+            connection
+                .change(&tree.dataset, Change::Delete { path, recursive: false })
+                .await
+                .map(|_| size)
+        };
+        let files = stream::iter(self.ingest.ledger.retract_from(self.pending.first_in_file));
+        let mut removals = files.map(remove).buffer_unordered(REMOVALS_AT_ONCE).boxed();
+        while let Some(removal) = removals.next().await {
+            let report = &mut self.ingest.report;
+            match removal.map_err(|error| (error.kind(), error)) {
+                Ok(size) => {
+                    report.files = report.files.saturating_sub(1);
+                    report.bytes = report.bytes.saturating_sub(size);
+                }
+                // It was refused its path in the first place.
+                Err((
+                    ErrorKind::NotFound | ErrorKind::IsDirectory | ErrorKind::NotDirectory,
+                    _,
+                )) => {}
+                Err((_, error)) => {
+                    let why = format!(
+                        "it is damaged, and the files stored from it, which may be wrong, could not \
+                         all be removed ({error}); import a sound copy with --overwrite"
+                    );
+                    return Err(Error::local(
+                        &self.archives[self.pending.archive],
+                        std::io::Error::other(why),
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Prepares for a member at `path`. Hard links to an earlier one keep the earlier contents.
+    async fn make_way(&mut self, path: &InnerPath) -> Result<()> {
+        if self.links.has_hard_links_to(path) {
+            self.pack_pending().await?;
+            if self.ingest.ledger.member(path).is_some() || self.links.get(path).is_some() {
+                let links = self.links.take_hard_links_to(path);
+                self.copy_links(links).await?;
+            }
+        }
+        self.links.remove(path);
+        self.links.note_dir(dir_of(path));
+        Ok(())
+    }
+
+    /// Adds to the pending files. They are cut between directories if possible, else between units.
+    async fn hold(&mut self, file: Whole) -> Result<()> {
+        if let Some(last) = self.pending.files.last() {
+            let (fields, last, next) = (self.fields.as_ref(), &last.header.path, &file.header.path);
+            let piles =
+                (self.pending.bytes / PENDING_BYTES).max(self.pending.files.len() / PENDING_FILES);
+            let splits_no_unit = || unit(fields, last) != unit(fields, next);
+            let is_due = match piles {
+                0 => false,
+                1 => dir_of(last) != dir_of(next) && splits_no_unit(),
+                2 => splits_no_unit(),
+                _ => true,
+            };
+            if is_due {
+                self.pack_pending().await?;
+            }
+        }
+        self.pending.bytes += file.contents.len();
+        self.pending.files.push(file);
+        Ok(())
+    }
+
+    /// Stores the pending files, with each directory and each unit as a run.
+    async fn pack_pending(&mut self) -> Result<()> {
+        let files = std::mem::take(&mut self.pending.files);
+        self.pending.bytes = 0;
+        let units: Vec<_> =
+            files.iter().map(|f| (f, unit(self.fields.as_ref(), &f.header.path))).collect();
+        let units: Vec<_> = units.chunk_by(|a, b| a.1 == b.1).collect();
+        let bytes = |unit: &[(&Whole, _)]| unit.iter().map(|f| f.0.contents.len() as u64).sum();
+        let mut hints = Vec::with_capacity(files.len());
+        for run in units.chunk_by(|a, b| dir_of(&a[0].0.header.path) == dir_of(&b[0].0.header.path))
+        {
+            let (dir, first) = (dir_of(&run[0][0].0.header.path), hints.len());
+            for unit in run {
+                let (_, (_, is_sample)) = unit[0];
+                hints.push(Hints {
+                    starts_group: is_sample,
+                    runs: [(0, 0), (unit.len(), bytes(unit))],
+                });
+                hints.resize(hints.len() + unit.len() - 1, Hints::default());
+            }
+            if self.pending.last_dir.replace(dir.to_owned()).as_deref() != Some(dir) {
+                hints[first].starts_group = true;
+                hints[first].runs[0] =
+                    (hints.len() - first, run.iter().map(|unit| bytes(unit)).sum());
+            }
+        }
+        self.ingest.store_small(hints.into_iter().zip(files).collect()).await
+    }
+
+    /// The file that the link at `path` leads to, and its size.
+    fn source(&self, path: &InnerPath) -> Result<(InnerPath, u64), &'static str> {
+        let source = self.links.resolve(path)?;
+        match self.ingest.ledger.member(&source) {
+            Some(member) => Ok((source, member.size)),
+            None if self.links.is_dir(&source) => Err("is a directory"),
+            None if self.filter.accepts(below(&self.top, source.as_str())) => {
+                Err("is not in the archive")
+            }
+            None => Err("is not among the included files"),
+        }
+    }
+
+    fn fail_link(&mut self, path: &InnerPath, why: &str) {
+        if let Some(link) = self.links.get(path) {
+            let why = format!("it is a link to {:?}, which {why}", link.target);
+            self.ingest.fail(self.member_error(link.archive, path, why));
+        }
+    }
+
+    fn member_error(&self, archive: usize, path: &InnerPath, why: String) -> Error {
+        member_error(self.archives[archive].clone(), below(&self.top, path.as_str()), why)
+    }
+
+    /// Stores each link as a copy of its file, which by now is only at the destination.
+    async fn copy_links(&mut self, paths: Vec<InnerPath>) -> Result<()> {
+        let mut copies = Vec::new();
+        let mut met = HashSet::new();
+        for path in paths.into_iter().filter(|path| met.insert(path.clone())) {
+            match self.source(&path) {
+                Ok((source, size)) => copies.push((path, source, size)),
+                Err(why) => self.fail_link(&path, why),
+            }
+        }
+        if let Err(cause) = self.link_budget.spend(copies.iter().map(|copy| copy.2)) {
+            let archive = self.links.get(&copies[0].0).map_or(0, |link| link.archive);
+            self.fail(Error::local(&self.archives[archive], cause))?;
+            copies.drain(..).for_each(|(path, ..)| self.links.remove(&path));
+        }
+        if !copies.is_empty() {
+            self.ingest.flush().await?;
+        }
+        for copies in copies.chunks(LINKS_AT_ONCE) {
+            self.copy(copies).await?;
+        }
+        Ok(())
+    }
+
+    async fn copy(&mut self, copies: &[(InnerPath, InnerPath, u64)]) -> Result<()> {
+        let sources: Vec<_> = copies.iter().map(|copy| copy.1.clone()).collect();
+        let (mut files, mut placed, mut last_dir) = (Vec::new(), Vec::new(), None);
+        for ((path, source, size), stored) in
+            copies.iter().zip(self.ingest.committed(&sources).await?)
+        {
+            match (self.links.get(path), self.ingest.ledger.member(source), stored) {
+                (Some(link), Some(member), Some(stored))
+                    if member.has_contents_of(&(&stored).into()) =>
+                {
+                    let starts_group = last_dir.replace(dir_of(path)) != Some(dir_of(path));
+                    placed.push(Placed {
+                        file: files.len() as u32,
+                        starts_group,
+                        ..Placed::default()
+                    });
+                    let header = Header::new(path.clone(), member.attributes);
+                    files.push((Header { archive: link.archive, ..header }, stored));
+                    self.ingest.progress.found(1, *size);
+                }
+                _ => self.fail_link(path, "could not be stored"),
+            }
+            self.links.remove(path);
+        }
+        self.pending.last_dir = None;
+        self.ingest.copy(files, placed).await
+    }
+
+    pub async fn finish(mut self) -> Result<Report> {
+        for (archive, path) in self.ingest.ledger.take_conflicts() {
+            let error = match self.ingest.ledger.source_of(&path).filter(|_| self.cluster.is_none())
+            {
+                Some(first) => self.member_error(
+                    archive,
+                    &path,
+                    format!("{:?} has it too", self.archives[first]),
+                ),
+                None => {
+                    let (archive, cause) =
+                        (self.archives[archive].clone(), self.ingest.conflict(&path));
+                    Detail::Importing { archive, cause }.into()
+                }
+            };
+            self.ingest.fail(error);
+        }
+        self.ingest.finish().await
+    }
+}

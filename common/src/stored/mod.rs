@@ -1,0 +1,17 @@
+//! The values that nodes keep on disk, in their rows and in the log.
+//!
+//! Once released, none of these ever changes its encoding: see [`crate::codec`]. A message may carry
+//! one, but none holds a message, so the protocol can change without touching stored bytes.
+
+// Only the fields whose names do not say it all are documented.
+#![allow(missing_docs)]
+
+mod access;
+mod changes;
+mod files;
+mod slots;
+
+pub use access::*;
+pub use changes::*;
+pub use files::*;
+pub use slots::*;
