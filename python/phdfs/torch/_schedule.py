@@ -204,9 +204,7 @@ class Schedule:
             # A padded step comes in runs already.
             yield batch if extra and self._tail() == "pad" else (run, run)
 
-    def begin(
-        self, outer: int | None, has_gradients: bool
-    ) -> tuple[Pass, Iterator[Batch], int]:
+    def begin(self, outer: int | None, has_gradients: bool) -> tuple[Pass, Iterator[Batch], int]:
         """A new pass, its batches, and the seed of what is random in it."""
         sampler, seed = self.sampler, self.seed.get()
         if sampler is not None:

@@ -6,7 +6,7 @@ use futures::{StreamExt, stream};
 use phdfs_common::{
     limits::{MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES},
     path::{InnerPath, StorePath, Tree, split_name},
-    stored::Change,
+    stored::{Change, FileRecord},
 };
 
 use super::{
@@ -314,15 +314,17 @@ impl Unpacker {
     }
 
     async fn copy(&mut self, copies: &[(InnerPath, InnerPath, u64)]) -> Result<()> {
-        let sources: Vec<_> = copies.iter().map(|copy| copy.1.clone()).collect();
+        let both: Vec<_> =
+            copies.iter().flat_map(|copy| [copy.0.clone(), copy.1.clone()]).collect();
+        let stored = self.ingest.committed(&both).await?;
         let (mut files, mut placed, mut last_dir) = (Vec::new(), Vec::new(), None);
-        for ((path, source, size), stored) in
-            copies.iter().zip(self.ingest.committed(&sources).await?)
-        {
-            match (self.links.get(path), self.ingest.ledger.member(source), stored) {
-                (Some(link), Some(member), Some(stored))
-                    if member.has_contents_of(&(&stored).into()) =>
-                {
+        for ((path, source, size), stored) in copies.iter().zip(stored.chunks(2)) {
+            // On a second run the copy is there, and a later member may have replaced its source.
+            let member = self.ingest.ledger.member(source);
+            let is_right =
+                |file: &&FileRecord| member.is_some_and(|own| own.has_contents_of(&(*file).into()));
+            match (self.links.get(path), member, stored.iter().flatten().find(is_right).cloned()) {
+                (Some(link), Some(member), Some(stored)) => {
                     let starts_group = last_dir.replace(dir_of(path)) != Some(dir_of(path));
                     placed.push(Placed {
                         file: files.len() as u32,

@@ -225,7 +225,7 @@ async fn a_put_in_many_rounds_stores_the_same_files_in_the_same_order_as_one_in_
         let report = client.put(desk.path("src"), target, options).await.unwrap();
         assert_failures(&report, &["link"]);
         assert_eq!((report.files, report.excluded), (96, 2));
-        orders.push((desk.stored(target).await, desk.blocks(&target[1..]).concat().concat()));
+        orders.push((desk.stored(target).await, desk.blocks(target).concat().concat()));
     }
     assert!(orders[0].0.contains_key("empty/") && orders[0].1.len() == 96);
     assert_eq!(orders[0], orders[1]);
