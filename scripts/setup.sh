@@ -31,9 +31,9 @@ need_conda() {
   micromamba create -y -q -p "$prefix" -c conda-forge "$@" >&2 && touch "$prefix/.installed"
 }
 
-# need_python REQUIREMENTS: makes an environment with PyTorch under $tools/python, and adds those.
+# need_python [REQUIREMENTS]: makes an environment with PyTorch under $tools/python, and adds those.
 need_python() {
-  local env=$tools/python installed=$tools/python/${1//\//-}
+  local env=$tools/python
   if command -v micromamba >/dev/null; then
     need_conda python python=3.12 pytorch-cpu=2.13 torchvision=0.28 pip
   elif [ ! -e "$env/.installed" ]; then
@@ -42,9 +42,9 @@ need_python() {
     "$env/bin/pip" install -q torch==2.13.0 torchvision==0.28.0
     touch "$env/.installed"
   fi
-  if ! cmp -s "$1" "$installed"; then
+  if [ $# -gt 0 ] && ! cmp -s "$1" "$env/${1//\//-}"; then
     "$env/bin/python" -m pip install -q -r "$1"
-    cp "$1" "$installed"
+    cp "$1" "$env/${1//\//-}"
   fi
 }
 

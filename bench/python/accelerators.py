@@ -1,7 +1,7 @@
 """One turn of the `accelerators` suite: how many emulated accelerators storage keeps 90% busy.
 
 An accelerator is a process that takes a batch and then sleeps for a step. Each reads its own random
-choice of files. All warm up on other files and then start together with nothing fetched ahead, so
+choice of files. All warm up and then start together with nothing fetched ahead, so
 the wait for the first batch counts, and no buffer hides a shortfall. The least busy one decides.
 """
 
@@ -23,12 +23,12 @@ from workload import Workload
 
 import phdfs.torch
 
-# 320 samples a second for each accelerator.
-BATCH_SIZE, STEP_SECONDS = 32, 0.1
-WARM_UP_STEPS, STEPS = 4, 30
+# MLPerf Storage's ResNet-50 on an H100.
+BATCH_SIZE, STEP_SECONDS = 400, 0.224
+WARM_UP_STEPS, STEPS = 1, 40
 BUSY_SHARE = 0.9
 # For both contestants.
-BATCHES_AHEAD = 8
+BATCHES_AHEAD = 4
 TIMEOUT_SECONDS = 120
 
 
@@ -66,7 +66,7 @@ def from_hdfs(turn: argparse.Namespace, order: list[int]) -> Iterable[list[int]]
 def accelerate(turn: argparse.Namespace, seed: int, together: Barrier, shares: SimpleQueue) -> None:
     try:
         count = (WARM_UP_STEPS + STEPS) * BATCH_SIZE
-        chosen = random.Random(seed).sample(range(len(turn.workload)), count)
+        chosen = random.Random(seed).choices(range(len(turn.workload)), k=count)
         order, others = chosen[: STEPS * BATCH_SIZE], chosen[STEPS * BATCH_SIZE :]
         load = from_hdfs if turn.source.startswith("hdfs://") else from_phdfs
         list(load(turn, others))

@@ -8,6 +8,7 @@ import argparse
 import importlib
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable
 
@@ -16,8 +17,6 @@ from clock import Clock
 from workload import Workload
 
 BATCH_SIZE = 256
-# A smaller file is copied faster than a view of it is made.
-VIEWS_FROM_BYTES = 16 << 10
 # What WebDataset's documentation shuffles: this many shards, and then this many samples.
 SHARD_BUFFER, SAMPLE_BUFFER = 100, 1000
 
@@ -25,15 +24,29 @@ SHARD_BUFFER, SAMPLE_BUFFER = 100, 1000
 def from_phdfs(workload: Workload, turn: argparse.Namespace) -> Iterable[list[int]]:
     import phdfs.torch
 
-    views = workload.total_bytes >= len(workload) * VIEWS_FROM_BYTES
-    return phdfs.torch.DataLoader(
-        phdfs.Dataset(turn.source, views=views),
+    check = workload.check_samples if turn.workers else None
+    loader = phdfs.torch.DataLoader(
+        phdfs.Dataset(turn.source),
         BATCH_SIZE,
-        shuffle="global",
+        shuffle=turn.shuffle,
         seed=turn.seed,
         num_workers=turn.workers,
-        collate_fn=workload.check_samples,
+        collate_fn=check,
     )
+    return loader if check else map(workload.check_columns, loader)
+
+
+def from_streaming(workload: Workload, turn: argparse.Namespace) -> Iterable[list[int]]:
+    import streaming
+
+    def check(samples: list[dict]) -> list[int]:
+        return workload.check([(sample["number"], sample["data"]) for sample in samples])
+
+    os.environ["S3_ENDPOINT_URL"] = os.environ["AWS_ENDPOINT_URL"]
+    dataset = streaming.StreamingDataset(
+        remote=turn.source, local=turn.cache, shuffle=True, shuffle_seed=turn.seed, batch_size=BATCH_SIZE
+    )
+    return torch.utils.data.DataLoader(dataset, BATCH_SIZE, num_workers=turn.workers, collate_fn=check)
 
 
 def from_webdataset(workload: Workload, turn: argparse.Namespace) -> Iterable[list[int]]:
@@ -71,6 +84,7 @@ def from_litdata(workload: Workload, turn: argparse.Namespace) -> Iterable[list[
 LOADERS = {
     "phdfs": ("phdfs.torch", from_phdfs),
     "webdataset": ("webdataset", from_webdataset),
+    "streaming": ("streaming", from_streaming),
     "litdata": ("litdata", from_litdata),
 }
 
@@ -78,6 +92,8 @@ LOADERS = {
 def measure(workload: Workload, turn: argparse.Namespace) -> dict[str, float]:
     module, make_loader = LOADERS[turn.loader]
     importlib.import_module(module)
+    if turn.forget:
+        shutil.rmtree(turn.forget)
     with tempfile.TemporaryDirectory(dir=turn.scratch) as turn.cache:
         clock, numbers = Clock(), []
         for batch in make_loader(workload, turn):
@@ -95,7 +111,9 @@ if __name__ == "__main__":
     parser.add_argument("workload")
     parser.add_argument("source", help="a dataset, the URLs of shards, or the URL of chunks")
     parser.add_argument("--files", type=int, help="how many of the files the source holds")
-    parser.add_argument("--scratch", help="where LitData's empty cache is made")
+    parser.add_argument("--scratch", help="where a peer's empty cache is made")
+    parser.add_argument("--forget", help="the directory of phdfs's manifests, to be emptied first")
+    parser.add_argument("--shuffle", default="global", help="phdfs's order")
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--batch-decode", default="auto", help="LitData's option of that name")
     parser.add_argument("--seed", type=int, default=0)

@@ -1,4 +1,4 @@
-"""Packs a workload as WebDataset's shards or LitData's chunks, shuffled as both advise."""
+"""Packs a workload as a peer's shards or chunks, shuffled as all advise."""
 
 import argparse
 import random
@@ -28,7 +28,18 @@ def for_litdata(workload: Workload, order: list[int], target: Path, each: int) -
     chunks.merge()
 
 
-FORMATS = {"webdataset": for_webdataset, "litdata": for_litdata}
+def for_streaming(workload: Workload, order: list[int], target: Path, each: int) -> None:
+    from streaming import MDSWriter
+
+    # Room for each sample's number, length and offset, and for the shard's own header.
+    limit = each * (workload.total_bytes // len(workload) + 16) + 1000
+    columns = {"number": "int", "data": "bytes"}
+    with MDSWriter(out=str(target), columns=columns, size_limit=limit) as shards:
+        for number in order:
+            shards.write({"number": number, "data": workload.read(number)})
+
+
+FORMATS = {"streaming": for_streaming, "webdataset": for_webdataset, "litdata": for_litdata}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

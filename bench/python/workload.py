@@ -39,6 +39,10 @@ class Workload:
         """The same for samples of a `phdfs.Dataset`, whose keys end in `NNNNNNN.jpg`."""
         return self.check([(int(sample["key"][-11:-4]), sample["data"]) for sample in samples])
 
+    def check_columns(self, batch: dict[str, list]) -> list[int]:
+        """The same for such samples after torch's default collation."""
+        return self.check(zip([int(key[-11:-4]) for key in batch["key"]], batch["data"], strict=True))
+
     def expect_each_once(self, numbers: list[int]) -> None:
         if sorted(numbers) != list(range(len(self))):
             raise RuntimeError(f"{len(numbers)} files arrived, and not each of {len(self)} once")

@@ -10,7 +10,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    contestants::{http, phdfs, quinn},
+    contestants::{http, phdfs, tls},
     process,
 };
 
@@ -21,7 +21,7 @@ const FLAG: &str = "--job";
 pub enum Job {
     Phdfs(phdfs::Job),
     Http(http::Read),
-    Quinn(quinn::Job),
+    Tls(tls::Job),
 }
 
 /// What one turn did. The counters are those of a phdfs client, and 0 for other contestants.
@@ -98,7 +98,7 @@ impl Job {
         match self {
             Self::Phdfs(job) => job.perform(),
             Self::Http(job) => job.perform(),
-            Self::Quinn(job) => job.perform(),
+            Self::Tls(job) => job.perform(),
         }
     }
 }

@@ -33,14 +33,14 @@ struct Options {
     /// How many times each measurement is made
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
-    /// One run of each measurement. With no suite named: epochs of 4 and 110 KiB, warm, on loopback
+    /// One run of each measurement. With no suite named: epochs of 4 and 110 KiB, warm
     #[arg(long, conflicts_with = "runs")]
     quick: bool,
     /// The workloads of the epochs suite
     #[arg(long, value_delimiter = ',', default_value = "small,large,images")]
     files: Vec<Files>,
     /// Its links
-    #[arg(long, value_delimiter = ',', default_value = "loopback,mtu1500")]
+    #[arg(long, value_delimiter = ',', default_value = "mtu1500")]
     links: Vec<Link>,
     /// Its page cache
     #[arg(long, value_delimiter = ',', default_value = "warm,cold")]
@@ -80,7 +80,6 @@ fn main() -> Result<ExitCode> {
         if options.suites.is_empty() {
             options.suites = vec![Suite::Epochs];
             options.files.truncate(2);
-            options.links.truncate(1);
             options.caches.truncate(1);
         }
     }

@@ -15,13 +15,13 @@ use parking_lot::Mutex;
 /// Smaller buffers are left to the allocator. Larger ones are rounded up to a multiple of this.
 const GRAIN_BYTES: usize = 64 << 10;
 
-/// Spares the memory that quinn allocates for each packet, which no pool can reach, the same fate.
+/// Spares the memory that no pool can reach the same fate: quinn's packets, and Python's `bytes`.
 ///
 /// glibc returns the top of its heap to the kernel whenever 128 KiB of it is free, until a large
 /// block has been freed: from then on it keeps twice that block's size (see `M_MMAP_THRESHOLD` in
 /// mallopt(3)). Unlike a call to `mallopt`, this overrides nothing that the program has set.
 pub fn keep_freed_memory() {
-    drop(std::hint::black_box(Vec::<u8>::with_capacity(8 << 20)));
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(31 << 20)));
 }
 
 /// Makes all threads allocate from one heap. It must come before the first thread is started.

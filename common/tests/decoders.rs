@@ -134,9 +134,8 @@ fn commit_of(content: Content) -> Request {
 }
 
 fn messages() -> impl Strategy<Value = Vec<u8>> {
-    let entries = vec![datanode::EntryRead { entry: 1, len: 9, chunks: Some(0..1) }];
-    let read =
-        datanode::PileRead { block: BlockId(1), pile: PileId(2), entries, expects_rest: true };
+    let (block, pile) = (BlockId(1), PileId(2));
+    let entries = vec![datanode::EntryRead { block, pile, entry: 1, len: 9, range: Some(0..1) }];
     let page = Page { rows: vec![("dir/".to_owned(), Node::Dir(ATTRIBUTES))], is_last: true };
     let path = "/ds@v1/a".parse().unwrap();
     let delete = Submit { id: RequestId(1), change: Change::Delete { path, recursive: true } };
@@ -144,7 +143,11 @@ fn messages() -> impl Strategy<Value = Vec<u8>> {
         codec::encode(&commit()),
         codec::encode(&Request::from(delete)),
         codec::encode(&Request::from(Consensus("opaque".into()))),
-        codec::encode(&datanode::Request::Read(datanode::Read { slot: None, piles: vec![read] })),
+        codec::encode(&datanode::Request::Read(datanode::Read {
+            slot: None,
+            entries,
+            upcoming: vec![(block, pile)],
+        })),
         codec::encode(&Ok::<_, Refusal>(page)),
         codec::encode(&Err::<(), _>(Refusal::NotFound("/ds".into()))),
     ])

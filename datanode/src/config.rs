@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
-    /// The UDP address to bind.
+    /// The TCP address to bind.
     pub listen: SocketAddr,
     /// The `host:port` at which others reach it, if that is not `listen`.
     pub advertise: Option<String>,

@@ -81,11 +81,19 @@ impl Datanode {
         let worker_dir = store.first_disk().dir().join("worker");
         let revocations =
             RevocationFile::open(store.first_disk().dir().join("revocations"), &credentials);
-        let (address, listener) = Listener::bind(config.listen, &credentials)
-            .and_then(|listener| Ok((listener.local_addr()?, listener)))
-            .map_err(|cause| StartError::Listen { address: config.listen, cause })?;
-        let http = HttpServer::bind(config.http_listen, address)
-            .map_err(|(address, cause)| StartError::Listen { address, cause })?;
+        let http_address = |own| HttpServer::address(config.http_listen, own);
+        let (listener, for_http) =
+            Listener::tcp(config.listen, Some(http_address(config.listen)), &credentials)
+                .map_err(|cause| StartError::Listen { address: config.listen, cause })?;
+        let address = listener.address();
+        let http = match for_http {
+            Some(connections) => {
+                HttpServer::announce((http_address(address).ip(), address.port()).into());
+                HttpServer::Shared(connections)
+            }
+            None => HttpServer::bind(config.http_listen, address)
+                .map_err(|(address, cause)| StartError::Listen { address, cause })?,
+        };
         let vitals = Vitals::new(credentials.identity(), &config.tls, store.clone());
         let dialer = Arc::new(Dialer::new(credentials.clone()));
         let scrubber = Arc::new(Scrubber::new(store.clone()));

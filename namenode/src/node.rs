@@ -93,9 +93,9 @@ impl Namenode {
         });
         let (credentials, origin, database) =
             opened.await.unwrap_or(Err(StartError::Interrupted))?;
-        let (address, mut listener) = Listener::bind(config.listen, &credentials)
-            .and_then(|listener| Ok((listener.local_addr()?, listener)))
+        let mut listener = Listener::quic(config.listen, &credentials)
             .map_err(|cause| StartError::Listen { address: config.listen, cause })?;
+        let address = listener.address();
         let http = HttpServer::bind(config.http_listen, address)
             .map_err(|(address, cause)| StartError::Listen { address, cause })?;
 

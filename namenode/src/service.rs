@@ -11,13 +11,13 @@ use phdfs_common::{
     stored::Authority,
     transport::{Credentials, Identity, Role, Stream, TransportError},
     wire::{
-        Refusal,
+        Refusal, Rows,
         access::AsUser,
         heartbeat::{BlockEvent, GroupNews, Heartbeat, HeartbeatReply},
         job::{Assignment, NextJob},
         namenode::{
             BlockLocation, Call, Check, Locate, Lookup, Members, Page, PileMembers, Rebalance,
-            Regroup, Request, Strays, Submit,
+            Regroup, Request, Scope, Strays, Submit, Walk,
         },
         revocation::SyncRevocations,
         slots::{KeepSlots, ListSlots},
@@ -120,7 +120,7 @@ impl Service {
                 reply::<Submit>(stream, self.record(&caller, action, outcome).await).await
             }
             Request::Lookup(call) => self.query(caller, stream, call, queries::lookup).await,
-            Request::Walk(call) => self.query(caller, stream, call, queries::walk).await,
+            Request::Walk(call) => reply::<Walk>(stream, self.walk(caller, call).await).await,
             Request::Members(call) => {
                 reply::<Members>(stream, self.members(caller, call).await).await
             }
@@ -255,6 +255,19 @@ impl Service {
             self.read(move |view| caller.check(view).and_then(|()| answer(view, call))).await
         };
         reply::<C>(stream, answer.await).await
+    }
+
+    async fn walk(&self, caller: Caller, call: Walk) -> Result<Rows> {
+        self.consensus.catch_up().await?;
+        let lease = match &call.scope {
+            Scope::Named(tree) if call.wants_lease => self.grant_read_lease(&tree.dataset),
+            _ => None,
+        };
+        let mut rows = self
+            .read(move |view| caller.check(view).and_then(|()| queries::walk(view, call)))
+            .await?;
+        rows.lease = lease;
+        Ok(rows)
     }
 
     async fn members(&self, caller: Caller, call: Members) -> Result<PileMembers> {

@@ -1,6 +1,11 @@
 //! Fetching batches, and turning their samples into dicts.
 
-use std::{collections::VecDeque, ffi::c_int, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    ffi::c_int,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use phdfs_client::{
     Bytes, Shuffle,
@@ -49,6 +54,10 @@ impl Shape {
     pub fn new(py: Python<'_>, items: &[Item], views: bool) -> Self {
         let named = |item: &Item| (item.clone(), PyString::intern(py, &item.name).unbind());
         Self { items: items.iter().map(named).collect(), views }
+    }
+
+    pub fn has_lists(&self) -> bool {
+        self.items.iter().any(|(item, _)| item.is_list)
     }
 
     pub fn contents<'py>(&self, py: Python<'py>, bytes: &Bytes) -> PyResult<Bound<'py, PyAny>> {
@@ -100,6 +109,18 @@ pub struct Lookahead {
     /// The lock only makes it `Sync`.
     queue: Local<parking_lot::Mutex<training::Lookahead>>,
     shapes: VecDeque<Vec<PyResult<Arc<Shape>>>>,
+    /// The seconds that the last batch was waited for.
+    #[pyo3(get)]
+    waited: f64,
+}
+
+impl Lookahead {
+    fn next_rows(&mut self, py: Python<'_>) -> PyResult<Vec<phdfs_client::Result<Row>>> {
+        let began = Instant::now();
+        let rows = wait(py, self.queue.own()?.get_mut().next())?;
+        self.waited = began.elapsed().as_secs_f64();
+        Ok(rows.unwrap_or_default())
+    }
 }
 
 #[pymethods]
@@ -109,7 +130,7 @@ impl Lookahead {
     fn new(budget_bytes: usize, is_by_piles: bool) -> Self {
         let shuffle = if is_by_piles { Shuffle::PILES } else { Shuffle::Global };
         let queue = Local::new(training::Lookahead::for_shuffle(budget_bytes, shuffle).into());
-        Self { queue, shapes: VecDeque::new() }
+        Self { queue, shapes: VecDeque::new(), waited: 0.0 }
     }
 
     fn push(&mut self, py: Python<'_>, batch: Vec<Wanted<'_>>) -> PyResult<()> {
@@ -127,8 +148,33 @@ impl Lookahead {
         Ok(())
     }
 
+    /// The same for samples of one table, with all their files.
+    fn push_samples(&mut self, py: Python<'_>, table: &Table, samples: Vec<usize>) -> PyResult<()> {
+        let join = table.live(py)?;
+        let requests = samples.iter().map(|&sample| Ok(join.request(table.check(sample)?)));
+        self.queue.own()?.get_mut().push(requests.collect::<PyResult<_>>()?);
+        self.shapes.push_back(samples.iter().map(|_| Ok(table.shape.clone())).collect());
+        Ok(())
+    }
+
+    /// A batch from `push_samples` as torch's default collation would give it: a list for each item.
+    fn pop_columns<'py>(&mut self, py: Python<'py>, table: &Table) -> PyResult<Bound<'py, PyDict>> {
+        let rows = self.next_rows(py)?.into_iter();
+        self.shapes.pop_front();
+        let (rows, columns) =
+            (rows.collect::<Result<Vec<_>, _>>().map_err(exception)?, PyDict::new(py));
+        columns.set_item(intern!(py, "key"), PyList::new(py, rows.iter().map(Row::key))?)?;
+        for (item, name) in &table.shape.items {
+            let contents = |row: &Row| {
+                row.item(&item.name).next().map(|bytes| table.shape.contents(py, bytes)).transpose()
+            };
+            columns.set_item(name, rows.iter().map(contents).collect::<PyResult<Vec<_>>>()?)?;
+        }
+        Ok(columns)
+    }
+
     fn pop(&mut self, py: Python<'_>) -> PyResult<Vec<Py<PyAny>>> {
-        let mut rows = wait(py, self.queue.own()?.get_mut().next())?.into_iter().flatten();
+        let mut rows = self.next_rows(py)?.into_iter();
         let sample = |shape: PyResult<Arc<Shape>>| {
             let shape = shape?;
             let row = rows.next().expect("a row for each request").map_err(exception)?;

@@ -234,6 +234,10 @@ impl Table {
         py.detach(|| sources.map(|s| Some(s.of_all_nodes().content_hash()?.to_string())).collect())
     }
 
+    fn has_lists(&self) -> bool {
+        self.shape.has_lists()
+    }
+
     fn has_fields(&self) -> bool {
         self.first().fields().is_some()
     }

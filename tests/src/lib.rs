@@ -3,7 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 use std::{
-    net::{SocketAddr, UdpSocket},
+    net::{SocketAddr, TcpListener, UdpSocket},
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
@@ -65,7 +65,7 @@ pub struct Cluster {
 /// An address on a loopback host of the cluster's own, so that no other test can take its port
 /// while its node is down.
 fn free_address(host: [u8; 4]) -> SocketAddr {
-    UdpSocket::bind(SocketAddr::from((host, 0))).unwrap().local_addr().unwrap()
+    TcpListener::bind(SocketAddr::from((host, 0))).unwrap().local_addr().unwrap()
 }
 
 impl Cluster {

@@ -4,6 +4,6 @@ pub mod disk;
 pub mod hdfs;
 pub mod http;
 pub mod phdfs;
-pub mod quinn;
 pub mod s3;
 pub mod seaweedfs;
+pub mod tls;

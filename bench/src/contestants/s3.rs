@@ -4,7 +4,7 @@ use std::{
     fmt::Write as _,
     fs::{self, Permissions},
     io::{self, Read, Write},
-    net::{Shutdown, SocketAddr, TcpListener, TcpStream},
+    net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream},
     os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
     process::Command,
@@ -44,9 +44,9 @@ pub struct Minio {
 
 impl Minio {
     /// Starts a server with its data in `dir`, where an earlier one may have left some.
-    pub fn start(dir: &Path) -> Result<Self> {
+    pub fn start(dir: &Path, host: Ipv4Addr) -> Result<Self> {
         fs::create_dir_all(dir)?;
-        let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
+        let address = TcpListener::bind((host, 0))?.local_addr()?;
         let mut serve = script("serve");
         // Or it would bypass the page cache, from which the other contestants read.
         serve.env("MINIO_API_ODIRECT", "off").args([".", &address.to_string()]);
@@ -110,7 +110,7 @@ impl S3 {
     /// Starts a server that holds the files of `workload`.
     pub fn start(work_dir: &Path, workload: &Workload) -> Result<Self> {
         let dir = TempDir::new_in(work_dir)?;
-        let minio = Minio::start(dir.path())?;
+        let minio = Minio::start(dir.path(), Ipv4Addr::LOCALHOST)?;
         minio.upload(&workload.tree(), (0..workload.files()).map(|file| workload.path(file)))?;
 
         let address = minio.address;

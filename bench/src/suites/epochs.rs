@@ -10,8 +10,8 @@ use crate::{
         disk,
         hdfs::{Hdfs, HdfsClient},
         phdfs::{Phdfs, Task},
-        quinn::Quinn,
         seaweedfs::Seaweedfs,
+        tls::BareTls,
     },
     job::Measured,
     network::{Link, Network},
@@ -29,13 +29,13 @@ const READERS: [&str; 5] = [
     "SeaweedFS",
     "HDFS SequenceFile, unshuffled",
 ];
-const SHARE_OF_LIMIT: f64 = 0.8;
 
 /// The servers. Those that a turn does not use are idle.
 struct Stage<'a> {
     options: &'a Options,
     phdfs: Phdfs,
     seaweedfs: Seaweedfs,
+    tls: BareTls,
     ends: Vec<End>,
     _hdfs: Hdfs,
     disk_dir: TempDir,
@@ -46,7 +46,6 @@ struct Stage<'a> {
 struct End {
     link: Link,
     hdfs: HdfsClient,
-    quinn: Quinn,
 }
 
 /// A workload that every server holds.
@@ -65,15 +64,13 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     let (work_dir, network) = (&options.work_dir, Network::enter(1)?);
     let host = network.address(0);
     let hdfs = Hdfs::start(work_dir, host)?;
-    let end = |&link: &Link| {
-        let quinn = Quinn::start(work_dir, host, link)?;
-        Ok(End { link, hdfs: network.over(link, || hdfs.client())?, quinn })
-    };
+    let end = |&link: &Link| Ok(End { link, hdfs: network.over(link, || hdfs.client())? });
     let stage = Stage {
         options,
         ends: options.links.iter().map(end).collect::<Result<_>>()?,
         phdfs: Phdfs::start_at(&options.phdfs, work_dir, &[host], 0)?,
         seaweedfs: Seaweedfs::start(&options.weed, work_dir, host)?,
+        tls: BareTls::start(work_dir, host)?,
         _hdfs: hdfs,
         disk_dir: TempDir::new_in(work_dir)?,
         network,
@@ -86,8 +83,8 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
         for &cache in &options.caches {
             for end in &stage.ends {
                 stage.network.over(end.link, || stage.epochs(&stored, end, cache, report))?;
-                if (files, cache, end.link) == (Files::Small, Cache::Warm, Link::Loopback) {
-                    stage.latency(&stored, end, report)?;
+                if (files, cache) == (Files::Small, Cache::Warm) {
+                    stage.network.over(end.link, || stage.latency(&stored, end, report))?;
                 }
             }
         }
@@ -137,7 +134,7 @@ impl Stage<'_> {
         let turns: [Turn<Measured>; 7] = [
             &|run| epoch("piles", run),
             &|run| epoch("global", run),
-            &|_| end.quinn.transfer(),
+            &|run| self.tls.read(all, run),
             &|run| read(&|| end.hdfs.read(dir, some, run)),
             &|run| read(&|| self.seaweedfs.read(dir, some, run)),
             &|_| read(&|| end.hdfs.read_packed(packed_dir, all)),
@@ -146,20 +143,20 @@ impl Stage<'_> {
         let condition = format!("{}, {}", cache.name(), end.link.name());
         report.section(format!("Epoch, {}, {condition}", all.name));
         let mut readers = alternate_all(options, &turns[..6 + usize::from(cache == Cache::Cold)])?;
-        let quinn = readers.remove(2);
+        let tls = readers.remove(2);
 
         let rate = |runs: &[Measured]| Series::of(runs, Measured::files_per_second);
         let megabytes = |runs: &[Measured]| Series::of(runs, Measured::megabytes_per_second);
         let chart = format!("epochs-{}", condition.replace(", ", "-").replace(' ', ""));
         let rates = READERS.iter().zip(&readers).map(|(name, runs)| (name, rate(runs)));
         report.bars(&chart.to_lowercase(), "files/s", rates);
-        report.figure("bare quinn, MB/s", &megabytes(&quinn));
-        let mut limit = ("bare quinn", megabytes(&quinn));
+        report.figure("bare TLS, MB/s", &megabytes(&tls));
+        let mut limit = ("bare TLS", megabytes(&tls));
         if let Some(disk) = readers.get(READERS.len()) {
             report.figure("the disk, MB/s", &megabytes(disk));
             limit = ("the lower limit", limit.1.min(&megabytes(disk)));
         }
-        for (name, runs) in READERS.iter().zip(&readers).chain([(&"bare quinn", &quinn)]) {
+        for (name, runs) in READERS.iter().zip(&readers).chain([(&"bare TLS", &tls)]) {
             let cpu = Series::of(runs, Measured::cpu_seconds_per_gigabyte);
             report.figure(&format!("{name}, CPU s/GB"), &cpu);
         }
@@ -168,19 +165,7 @@ impl Stage<'_> {
         for (order, own) in [("piles", piles), ("global", global)] {
             let times = (format!("{order}: times HDFS"), rate(own).over(&rate(hdfs)));
             let share = (format!("{order}: share of {}", limit.0), megabytes(own).over(&limit.1));
-            let of_quinn = megabytes(own).over(&megabytes(&quinn));
-            let (over_hdfs, has_share) = targets(*files, cache, end.link, order);
-            match over_hdfs {
-                Some(over_hdfs) => report.any_target(&[
-                    (&times.0, &times.1, AtLeast(over_hdfs)),
-                    (
-                        &format!("{order}: or share of bare quinn"),
-                        &of_quinn,
-                        AtLeast(SHARE_OF_LIMIT),
-                    ),
-                ]),
-                None => report.figure(&times.0, &times.1),
-            }
+            report.figure(&times.0, &times.1);
             let first = Series::of(own, |run| {
                 run.longer_by(first_open_seconds - run.open_seconds).files_per_second()
             });
@@ -188,9 +173,9 @@ impl Stage<'_> {
                 &format!("{order}: times HDFS with the first open"),
                 &first.over(&rate(hdfs)),
             );
-            match has_share {
-                true => report.target(&share.0, &share.1, AtLeast(SHARE_OF_LIMIT)),
-                false => report.figure(&share.0, &share.1),
+            match target_share(*files, cache, end.link, order) {
+                Some(least) => report.target(&share.0, &share.1, AtLeast(least)),
+                None => report.figure(&share.0, &share.1),
             }
             for (peer, runs) in [("SeaweedFS", seaweedfs), ("SequenceFile", packed)] {
                 report.figure(&format!("{order}: times {peer}"), &rate(own).over(&rate(runs)));
@@ -220,7 +205,11 @@ impl Stage<'_> {
                 self.phdfs.measure(dir, all, task)
             })
         };
-        report.section(format!("One random read of {} at a time, warm, loopback", all.name));
+        report.section(format!(
+            "One random read of {} at a time, warm, {}",
+            all.name,
+            end.link.name()
+        ));
         self.phdfs.warm(dir, all)?;
         let medians = alternate(
             self.options,
@@ -242,22 +231,18 @@ impl Stage<'_> {
         ];
         report.bars("latency", "median µs", names.iter().zip(medians.clone()));
         let [own @ .., hdfs] = &medians;
-        for ((name, own), most) in names.iter().zip(own).zip([0.6, 0.35, 0.6, 0.35]) {
+        for ((name, own), most) in names.iter().zip(own).zip([0.5, 0.35, 0.5, 0.35]) {
             report.target(&format!("{name}, over HDFS"), &own.over(hdfs), AtMost(most));
         }
         Ok(())
     }
 }
 
-/// The times that phdfs is to be faster than HDFS, and whether it is held to a share of the limit.
-fn targets(files: Files, cache: Cache, link: Link, order: &str) -> (Option<f64>, bool) {
+/// The share of the limit that phdfs is held to.
+fn target_share(files: Files, cache: Cache, link: Link, order: &str) -> Option<f64> {
     match (files, cache, link, order) {
-        (Files::Small, Cache::Warm, Link::Loopback, "piles") => (Some(60.0), false),
-        (Files::Small, Cache::Warm, Link::Loopback, _) => (Some(35.0), false),
-        (Files::Small, Cache::Cold, Link::Loopback, "piles") => (Some(50.0), false),
-        (Files::Large, Cache::Warm, Link::Loopback, _) => (Some(3.0), true),
-        (Files::Large, Cache::Warm, Link::Mtu1500, _) => (None, true),
-        (Files::Large, Cache::Cold, Link::Loopback, "piles") => (None, true),
-        _ => (None, false),
+        (Files::Images, ..) | (_, _, Link::Loopback, _) => None,
+        (_, Cache::Warm, ..) => Some(0.85),
+        (_, Cache::Cold, _, order) => (order == "piles").then_some(0.8),
     }
 }

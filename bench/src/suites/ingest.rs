@@ -1,7 +1,5 @@
 //! Ingest, beside SeaweedFS and the disk.
 
-use std::net::Ipv4Addr;
-
 use anyhow::Result;
 use tempfile::TempDir;
 
@@ -14,6 +12,7 @@ use crate::{
         seaweedfs::Seaweedfs,
     },
     job::Measured,
+    network::{Link, Network},
     report::{
         Bound::{AtLeast, AtMost},
         Report, Series,
@@ -21,10 +20,12 @@ use crate::{
 };
 
 pub fn run(options: &Options, report: &mut Report) -> Result<()> {
-    for (files, times) in [(Files::Small, 20.0), (Files::Large, 2.5)] {
+    let network = Network::enter(1)?;
+    let host = network.address(0);
+    for (files, times, share) in [(Files::Small, 20.0, 0.55), (Files::Large, 2.5, 0.8)] {
         let (own, theirs) = &files.prepare(&options.work_dir)?;
-        let phdfs = Phdfs::start(&options.phdfs, &options.work_dir)?;
-        let seaweedfs = Seaweedfs::start(&options.weed, &options.work_dir, Ipv4Addr::LOCALHOST)?;
+        let phdfs = Phdfs::start_at(&options.phdfs, &options.work_dir, &[host], 0)?;
+        let seaweedfs = Seaweedfs::start(&options.weed, &options.work_dir, host)?;
         let disk_dir = TempDir::new_in(&options.work_dir)?;
         let dataset = |run: u64| format!("/run{run}");
 
@@ -32,8 +33,14 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
         let [put, peer, disk] = alternate(
             options,
             [
-                &|run| phdfs.measure(&dataset(run), own.warm()?, Task::Put),
-                &|run| seaweedfs.ingest(&dataset(run), theirs.warm()?),
+                &|run| {
+                    network.over(Link::Mtu1500, || {
+                        phdfs.measure(&dataset(run), own.warm()?, Task::Put)
+                    })
+                },
+                &|run| {
+                    network.over(Link::Mtu1500, || seaweedfs.ingest(&dataset(run), theirs.warm()?))
+                },
                 &|_| disk::write(disk_dir.path()),
             ],
         )?;
@@ -50,7 +57,11 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
             report.figure(&format!("{name}, CPU s/GB"), &cpu);
         }
         report.target("times SeaweedFS", &rate(&put).over(&rate(&peer)), AtLeast(times));
-        report.figure("share of the disk", &megabytes(&put).over(&megabytes(&disk)));
+        report.target(
+            "share of the disk",
+            &megabytes(&put).over(&megabytes(&disk)),
+            AtLeast(share),
+        );
         let memory = Series::of(&put, |run| run.peak_memory_mib);
         report.target("client's peak memory, MiB", &memory, AtMost(MAX_MEMORY_MIB));
         report.figure("namenode calls", &Series::of(&put, |run| run.namenode_calls as f64));

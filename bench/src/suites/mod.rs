@@ -9,6 +9,7 @@ mod import;
 mod ingest;
 mod mechanisms;
 mod mount;
+mod piles;
 mod python;
 mod readers;
 mod repile;
@@ -34,17 +35,19 @@ const MAX_MEMORY_MIB: f64 = 256.0 + 100.0;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Suite {
-    /// Epochs and single reads, beside HDFS, SeaweedFS, bare quinn and the disk
+    /// Epochs and single reads, beside HDFS, SeaweedFS, bare TLS and the disk
     Epochs,
     /// Ingest, beside SeaweedFS and the disk
     Ingest,
     /// 1, 8 and 64 readers at once
     Readers,
+    /// An epoch over more than 100,000 piles, beside one over 260
+    Piles,
     /// 1, 2 and 4 datanodes behind capped links
     Datanodes,
     /// Without piles, correlation or prefetch, and with a small index cache
     Mechanisms,
-    /// A first epoch into Python, beside WebDataset and LitData on S3
+    /// A first epoch into Python, beside bare TLS, and WebDataset, LitData and Streaming on S3
     Loaders,
     /// The Fashion-MNIST example, beside HDFS and local files
     Training,
@@ -78,6 +81,7 @@ impl Suite {
             Self::Epochs => epochs::run(options, report),
             Self::Ingest => ingest::run(options, report),
             Self::Readers => readers::run(options, report),
+            Self::Piles => piles::run(options, report),
             Self::Datanodes => datanodes::run(options, report),
             Self::Mechanisms => mechanisms::run(options, report),
             Self::Loaders => python::loaders(options, report),

@@ -8,6 +8,7 @@ use super::alternate;
 use crate::{
     Options,
     contestants::phdfs::{Phdfs, Task},
+    network::{Link, Network},
     process,
     report::{Bound::AtLeast, Report, Series},
     workload::Workload,
@@ -21,7 +22,8 @@ const SECONDS_PER_READER: f64 = 0.15;
 
 pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     let workload = &Workload::large(&options.work_dir)?;
-    let phdfs = &Phdfs::start(&options.phdfs, &options.work_dir)?;
+    let network = &Network::enter(1)?;
+    let phdfs = &Phdfs::start_at(&options.phdfs, &options.work_dir, &[network.address(0)], 0)?;
     phdfs.measure(DATASET, workload, Task::Put)?;
     let compete = |readers: u32| {
         phdfs.warm(DATASET, workload)?;
@@ -35,13 +37,14 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
         })
     };
     report.section(format!("Concurrent readers, {}, global order", workload.name));
-    let [one, eight, many] = READERS.map(|readers| move |_| compete(readers));
+    let [one, eight, many] =
+        READERS.map(|readers| move |_| network.over(Link::Mtu1500, || compete(readers)));
     let rates = alternate(options, [&one, &eight, &many])?;
     let totals = rates.each_ref().map(|runs| Series::of(runs, |rates| rates.iter().sum()));
     let names = READERS.map(|readers| format!("phdfs, {readers} at once"));
     report.bars("readers", "MB/s in all", names.iter().zip(totals.clone()));
     for ((name, runs), total) in names.iter().zip(&rates).zip(&totals).skip(1) {
-        report.target(&format!("{name}, over one"), &total.over(&totals[0]), AtLeast(0.5));
+        report.target(&format!("{name}, over one"), &total.over(&totals[0]), AtLeast(0.9));
         let slowest = Series::of(runs, |rates| {
             rates.iter().copied().fold(f64::MAX, f64::min) * rates.len() as f64
         });

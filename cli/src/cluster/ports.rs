@@ -52,7 +52,7 @@ fn configured(folder: &Folder, node: Node) -> Result<Option<SocketAddr>> {
     Ok(Some(listen))
 }
 
-/// A node serves HTTP at the TCP port of the same number.
+/// A namenode needs both kinds of port, since it also serves HTTP.
 fn bind(address: SocketAddr) -> Option<UdpSocket> {
     TcpListener::bind(address).and_then(|_| UdpSocket::bind(address)).ok()
 }

@@ -26,7 +26,7 @@ pub struct Init {
     #[arg(long, value_name = "HOST", num_args = 1..)]
     #[arg(required_unless_present = "add", conflicts_with = "add")]
     namenodes: Vec<String>,
-    /// One host for each datanode. The default UDP port is 7701
+    /// One host for each datanode. The default TCP port is 7701
     #[arg(long, value_name = "HOST", num_args = 1..)]
     #[arg(required_unless_present = "add", conflicts_with = "add")]
     datanodes: Vec<String>,

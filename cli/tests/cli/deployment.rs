@@ -149,7 +149,7 @@ fn a_datanode_is_known_by_another_address_than_it_binds() {
     let status = || run(&mut command("status --json")).ok().json();
     wait_until("the datanode joins", || status()["datanodes"][0]["address"] == "127.0.0.4:9");
     assert_eq!(status()["leader"], namenode.to_string());
-    assert!(std::net::UdpSocket::bind(bound).is_err());
+    assert!(std::net::TcpListener::bind(bound).is_err());
 }
 
 #[test]

@@ -24,7 +24,7 @@ impl Pause {
     pub fn new<'a>(clients: impl IntoIterator<Item = &'a Client>) -> Self {
         let mut pause = Self { releases: Vec::new() };
         pause.hold(&Handle::current());
-        for lane in clients.into_iter().flat_map(|client| client.connection.source.bulk.runtimes())
+        for lane in clients.into_iter().flat_map(|client| client.connection.source.lanes.runtimes())
         {
             pause.hold(&lane);
         }

@@ -1,9 +1,9 @@
 //! Opening datasets, and reading files by path.
 
-use std::ops::RangeBounds;
+use std::ops::{Range, RangeBounds};
 
 use bytes::Bytes;
-use phdfs_common::{path::StorePath, stored::FileRecord};
+use phdfs_common::{path::StorePath, stored::Piece};
 
 use crate::{Chunks, Client, Dataset, ErrorKind, Files, OpenOptions, Result, Survey, dataset};
 
@@ -36,35 +36,50 @@ impl Client {
         if let Some(bytes) = self.guesses.by_path(&path).await {
             return Ok(bytes);
         }
-        let file = self.connection.file(&path).await?;
-        if let [piece] = file.pieces() {
-            if let Some(bytes) = self.guesses.by_piece(&path.tree, piece, file.group()).await {
+        let (pieces, group, is_listed) = self.locate(&path).await?;
+        if let [piece] = &pieces[..] {
+            if let Some(bytes) = self.guesses.by_piece(&path.tree, piece, group).await {
                 return Ok(bytes);
             }
         } else {
             self.connection.counters.misses.add(1);
         }
-        self.read_from(&path, file, ..).await
+        self.read_from(&path, pieces, is_listed, ..).await
+    }
+
+    /// A file's pieces and group, and whether they were known without asking the namenode.
+    async fn locate(&self, path: &StorePath) -> Result<(Vec<Piece>, Range<u32>, bool)> {
+        if let Some((piece, group)) = self.guesses.listed(path) {
+            return Ok((vec![piece], group, true));
+        }
+        let file = self.connection.file(path).await?;
+        Ok((file.pieces().to_vec(), file.group(), false))
     }
 
     /// Reads the part of a file that lies within `range`. Past the file's end there is nothing.
     pub async fn read_range(&self, path: &str, range: impl RangeBounds<u64>) -> Result<Bytes> {
         let path = self.connection.traced(path)?;
-        self.read_from(&path, self.connection.file(&path).await?, range).await
+        let (pieces, _, is_listed) = self.locate(&path).await?;
+        self.read_from(&path, pieces, is_listed, range).await
     }
 
     async fn read_from(
         &self,
         path: &StorePath,
-        mut file: FileRecord,
+        mut pieces: Vec<Piece>,
+        is_listed: bool,
         range: impl RangeBounds<u64>,
     ) -> Result<Bytes> {
+        if !is_listed {
+            self.guesses.looked_up(path);
+        }
         let mut attempts = 1;
         loop {
-            match self.connection.fetcher.read_range(file.pieces().to_vec(), &range).await {
+            match self.connection.fetcher.read_range(pieces, &range).await {
                 Err(error) if error.kind() == ErrorKind::NotFound && attempts < READ_ATTEMPTS => {
                     attempts += 1;
-                    file = self.connection.file(path).await?;
+                    self.guesses.unlist(path);
+                    pieces = self.connection.file(path).await?.pieces().to_vec();
                 }
                 outcome => return outcome.map_err(|error| error.reading(path)),
             }

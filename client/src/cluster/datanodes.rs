@@ -2,21 +2,30 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
 use parking_lot::Mutex;
 use phdfs_common::{
-    ids::NodeId,
+    ids::{BlockId, NodeId, PileId},
     transport::{Dialer, Role},
-    wire::Peer,
+    wire::{Peer, slots::SlotOf},
 };
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Semaphore, SemaphorePermit};
 
-/// Large requests in flight to one datanode. They start in the order they were made, so a
-/// prefetcher's first window finishes first.
-const REQUESTS_IN_FLIGHT: usize = 6;
+/// The requests in flight to one datanode, each on a connection. They start in the order they were
+/// made, so a prefetcher's first window finishes first. Small ones have turns of their own.
+const LARGE_IN_FLIGHT: usize = 4;
+const SMALL_IN_FLIGHT: usize = 16;
+/// A request this small does not queue behind prefetching.
+pub(crate) const SMALL_REQUEST_BYTES: usize = 256 << 10;
+/// A reader stays with the replica that all readers prefer, unless it has this much more waiting
+/// for that one than for another, and a quarter more too.
+const SPARE_BACKLOG_BYTES: usize = 4 << 20;
 const PROBE_EVERY: Duration = Duration::from_secs(2);
 /// A slow datanode answers probes, so it is simply left alone for this long.
 const SHUN_SLOW_FOR: Duration = Duration::from_secs(10);
@@ -24,18 +33,77 @@ const MAX_PROBES: usize = 300;
 
 pub(crate) struct Datanodes {
     dialer: Arc<Dialer>,
-    known: Mutex<HashMap<NodeId, Datanode>>,
+    known: Mutex<HashMap<NodeId, Arc<Datanode>>>,
 }
 
-struct Datanode {
-    turns: Arc<Semaphore>,
+type Upcoming = Vec<(BlockId, PileId)>;
+
+pub(crate) struct Datanode {
+    large_turns: Semaphore,
+    small_turns: Semaphore,
     /// It failed to answer, and is the last choice until a probe reaches it.
-    is_suspect: bool,
+    is_suspect: AtomicBool,
+    /// What requests that have been made, sent or not, still have to bring.
+    backlog_bytes: AtomicUsize,
+    /// Piles that it has not been told of yet, by slot. The next request takes them along.
+    upcoming: Mutex<HashMap<Option<SlotOf>, Upcoming>>,
 }
 
-impl Default for Datanode {
-    fn default() -> Self {
-        Self { turns: Arc::new(Semaphore::new(REQUESTS_IN_FLIGHT)), is_suspect: false }
+/// Counts towards a datanode's backlog until it is dropped.
+pub(crate) struct Backlog {
+    pub datanode: Arc<Datanode>,
+    bytes: usize,
+}
+
+impl Backlog {
+    pub fn new(datanode: Arc<Datanode>) -> Self {
+        Self { datanode, bytes: 0 }
+    }
+
+    pub fn add(&mut self, bytes: usize) {
+        self.bytes += bytes;
+        self.datanode.backlog_bytes.fetch_add(bytes, Relaxed);
+    }
+}
+
+impl Drop for Backlog {
+    fn drop(&mut self) {
+        self.datanode.backlog_bytes.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+impl Datanode {
+    fn new() -> Arc<Self> {
+        let (large_turns, small_turns) =
+            (Semaphore::new(LARGE_IN_FLIGHT), Semaphore::new(SMALL_IN_FLIGHT));
+        let (is_suspect, backlog_bytes, upcoming) = Default::default();
+        Arc::new(Self { large_turns, small_turns, is_suspect, backlog_bytes, upcoming })
+    }
+
+    /// Waits until it may be sent another request for so many bytes.
+    pub async fn turn(&self, bytes: usize) -> Option<SemaphorePermit<'_>> {
+        let turns = if bytes > SMALL_REQUEST_BYTES { &self.large_turns } else { &self.small_turns };
+        turns.acquire().await.ok()
+    }
+
+    pub fn is_suspect(&self) -> bool {
+        self.is_suspect.load(Relaxed)
+    }
+
+    pub fn backlog_bytes(&self) -> usize {
+        self.backlog_bytes.load(Relaxed)
+    }
+
+    pub fn is_much_busier_than(&self, other: &Self) -> bool {
+        self.backlog_bytes() > other.backlog_bytes() / 4 * 5 + SPARE_BACKLOG_BYTES
+    }
+
+    pub fn add_upcoming(&self, slot: Option<SlotOf>, pile: (BlockId, PileId)) {
+        self.upcoming.lock().entry(slot).or_default().push(pile);
+    }
+
+    pub fn take_upcoming(&self, slot: Option<SlotOf>) -> Upcoming {
+        self.upcoming.lock().remove(&slot).unwrap_or_default()
     }
 }
 
@@ -44,14 +112,8 @@ impl Datanodes {
         Arc::new(Self { dialer, known: Mutex::default() })
     }
 
-    /// Waits until `node` may be sent another large request.
-    pub async fn turn(&self, node: NodeId) -> Option<OwnedSemaphorePermit> {
-        let turns = self.known.lock().entry(node).or_default().turns.clone();
-        turns.acquire_owned().await.ok()
-    }
-
-    pub fn is_suspect(&self, node: NodeId) -> bool {
-        self.known.lock().get(&node).is_some_and(|node| node.is_suspect)
+    pub fn get(&self, node: NodeId) -> Arc<Datanode> {
+        self.known.lock().entry(node).or_insert_with(Datanode::new).clone()
     }
 
     pub fn failed(self: &Arc<Self>, peer: &Peer) {
@@ -63,7 +125,7 @@ impl Datanodes {
     }
 
     fn set_suspect(&self, node: NodeId, is_suspect: bool) -> bool {
-        std::mem::replace(&mut self.known.lock().entry(node).or_default().is_suspect, is_suspect)
+        self.get(node).is_suspect.swap(is_suspect, Relaxed)
     }
 
     fn suspect(self: &Arc<Self>, peer: &Peer, at_least: Duration) {

@@ -136,25 +136,24 @@ impl Locator {
         }
     }
 
-    /// The places of `piles`, from memory where possible. Freed piles are left out.
-    pub async fn locate(&self, piles: &[PileId]) -> Result<HashMap<PileId, Arc<Place>>> {
-        let mut found = HashMap::with_capacity(piles.len());
-        let mut unknown = Vec::new();
-        {
+    /// The place of each of `piles`, from memory where possible. One that was freed has none.
+    pub async fn locate(&self, piles: &[PileId]) -> Result<Vec<Option<Arc<Place>>>> {
+        let mut found: Vec<_> = {
             let mut places = self.places.lock();
-            for &pile in piles {
-                match places.get(&pile) {
-                    Some(place) => drop(found.insert(pile, place.clone())),
-                    None => unknown.push(pile),
-                }
-            }
-        }
-        found.extend(self.refresh(&unknown).await?);
+            piles.iter().map(|pile| places.get(pile).cloned()).collect()
+        };
+        let unknown = piles.iter().zip(&found).filter(|(_, place)| place.is_none());
+        let mut fresh =
+            self.refresh(&unknown.map(|(pile, _)| *pile).collect::<Vec<_>>()).await?.into_iter();
+        found
+            .iter_mut()
+            .filter(|place| place.is_none())
+            .for_each(|place| *place = fresh.next().flatten());
         Ok(found)
     }
 
-    /// The places of `piles` and of the others in their blocks, from the namenode.
-    pub async fn refresh(&self, piles: &[PileId]) -> Result<HashMap<PileId, Arc<Place>>> {
+    /// The same from the namenode, which also tells of the other piles in their blocks.
+    pub async fn refresh(&self, piles: &[PileId]) -> Result<Vec<Option<Arc<Place>>>> {
         let blocks = self.namenodes.locate(piles).await?;
         let (mut found, mut places) = (HashMap::new(), self.places.lock());
         for pile in piles {
@@ -167,6 +166,6 @@ impl Locator {
                 found.insert(pile, place.clone());
             }
         }
-        Ok(found)
+        Ok(piles.iter().map(|pile| found.get(pile).cloned()).collect())
     }
 }

@@ -2,12 +2,14 @@
 
 mod datanodes;
 mod grants;
+mod lanes;
 mod locator;
 mod namenodes;
 mod pages;
 
-pub(crate) use datanodes::Datanodes;
+pub(crate) use datanodes::{Backlog, Datanode, Datanodes, SMALL_REQUEST_BYTES};
 pub(crate) use grants::{Grants, present};
+pub(crate) use lanes::Lanes;
 pub(crate) use locator::{Locations, Locator, Place};
 pub use namenodes::Namenodes;
 pub use pages::Pages;

@@ -24,7 +24,14 @@ pub struct Pages {
 impl Pages {
     /// Lists `dir`, or with `recursive` all that is below it.
     pub fn new(scope: Scope, dir: InnerPath, recursive: bool) -> Self {
-        let first = Walk { scope, dir, recursive, after: String::new(), max_rows: FIRST_PAGE_ROWS };
+        let first = Walk {
+            scope,
+            dir,
+            recursive,
+            after: String::new(),
+            max_rows: FIRST_PAGE_ROWS,
+            wants_lease: false,
+        };
         Self { next: Some(first) }
     }
 

@@ -8,7 +8,7 @@
 
 use std::{
     fs::File,
-    io::{self, IoSlice, IoSliceMut},
+    io::{self, IoSlice},
     ops::Range,
     sync::{
         Arc,
@@ -18,8 +18,12 @@ use std::{
 
 use bytes::Bytes;
 use memmap2::Mmap;
-use phdfs_common::{checksum::crc32c, read_ahead::announce, stored::Piece};
-use rustix::io::{Errno, ReadWriteFlags, preadv2, pwritev};
+use phdfs_common::{
+    checksum::crc32c,
+    read_ahead::{announce, is_cached},
+    stored::Piece,
+};
+use rustix::io::pwritev;
 
 use super::index::Index;
 use crate::{fetch::PieceRequest, order::derive};
@@ -93,7 +97,9 @@ impl PieceFile {
     /// Each want's bytes, if its piece is here and sound. It blocks.
     pub fn read(&self, wants: &[PieceRequest]) -> Vec<Option<Bytes>> {
         let spans: Vec<_> = wants.iter().map(|want| self.span(&want.piece)).collect();
-        if spans.iter().flatten().step_by(PIECES_PER_PROBE).any(|span| self.is_cold(span)) {
+        let is_cold =
+            |span: &Range<usize>| !is_cached(&self.file, span.start as u64..span.end as u64);
+        if spans.iter().flatten().step_by(PIECES_PER_PROBE).any(is_cold) {
             self.load(spans.iter().flatten().cloned().collect());
         }
         let read = |(want, span): (&PieceRequest, Option<Range<usize>>)| {
@@ -125,12 +131,6 @@ impl PieceFile {
             memory.store(mark, Relaxed);
         }
         true
-    }
-
-    fn is_cold(&self, span: &Range<usize>) -> bool {
-        let (mut byte, at) = ([0], span.start as u64);
-        let into = &mut [IoSliceMut::new(&mut byte)];
-        preadv2(&self.file, into, at, ReadWriteFlags::NOWAIT) == Err(Errno::AGAIN)
     }
 
     /// Has the disk start on all of `spans` at once. Page faults would read them one at a time,

@@ -6,6 +6,9 @@
 //! path up again, and is still served from the cache if the entry is the same. After a few such
 //! reads, one call confirms the paths of the whole guess.
 //!
+//! The same leases cover the listings of [`directories`](super::directories), which spare a read
+//! that no guess holds its call to the namenode.
+//!
 //! A config's `max_staleness` has paths trusted for that long with no lease, unless this client
 //! itself changes the dataset.
 
@@ -28,10 +31,11 @@ use phdfs_common::{
     ids::PileId,
     path::{Label, StorePath, Tree},
     stored::Piece,
-    wire::namenode::Members,
+    wire::namenode::{Members, ReadLease, Scope, Walk},
 };
 
 use super::{
+    directories::{Directories, Listing, MAX_ROWS},
     guess::PrefetchRequest,
     held::{Found, Guess, GuessId, Held, HeldAt, HeldFile},
 };
@@ -63,6 +67,7 @@ struct State {
     /// for no more.
     pending: HashMap<PileId, Vec<(Range<u32>, Pending)>>,
     leases: LruCache<Label, Lease>,
+    directories: Directories,
 }
 
 /// What the namenode last said of a dataset's read lease.
@@ -101,6 +106,14 @@ struct Fetch {
 struct Ticket(HeldAt, Fetched);
 
 impl State {
+    /// Takes the answer to a request that was sent at the time `asked`.
+    fn note_lease(&mut self, dataset: Label, lease: Option<ReadLease>, asked: Instant) {
+        // A tenth is given up, since the two machines' clocks may run at different rates.
+        let granted = lease.map(|lease| (lease.generation, asked + lease.lasts * 9 / 10));
+        let renew_at = asked + lease.map_or(ASK_AGAIN_AFTER, |lease| lease.lasts / 2);
+        self.leases.put(dataset, Lease { granted, renew_at });
+    }
+
     fn forget_path(&mut self, path: &str, id: GuessId) {
         if self.by_path.get(path).is_some_and(|(HeldAt(owner, _), _)| *owner == id) {
             self.by_path.remove(path);
@@ -143,6 +156,7 @@ impl GuessCache {
                 by_path: HashMap::new(),
                 pending: HashMap::new(),
                 leases: LruCache::sparse(MAX_LEASES),
+                directories: Directories::new(config.guess_cache_size.as_u64() as usize / 4),
             }),
         })
     }
@@ -160,6 +174,54 @@ impl GuessCache {
             is_fresh.then(|| self.take(&mut state, &path.tree, slot))??
         };
         self.redeem(ticket).await.inspect(|_| self.fetcher.counters.hits.add(1))
+    }
+
+    /// The one piece and the group of the file at `path`, if its directory's listing can be trusted.
+    pub fn listed(self: &Arc<Self>, path: &StorePath) -> Option<(Piece, Range<u32>)> {
+        let ((dir, name), mut state) = (path.inner.split()?, self.state.lock());
+        let (generation, file) =
+            state.directories.find(&path.tree.path_of(dir), name, Instant::now())?;
+        (self.lease(&mut state, &path.tree) == Some(generation)).then_some(file)
+    }
+
+    /// Notes that `path` had to be looked up. Its directory may then be listed, in the background.
+    pub fn looked_up(self: &Arc<Self>, path: &StorePath) -> Option<()> {
+        let ((dir, _), asked, tree) = (path.inner.split()?, Instant::now(), path.tree.clone());
+        let whole = tree.path_of(dir);
+        self.state.lock().directories.note_lookup(&whole, asked).then_some(())?;
+        let (scope, dir) = (Scope::Named(tree.clone()), dir.to_owned().try_into().ok()?);
+        let walk = Walk {
+            scope,
+            dir,
+            recursive: false,
+            after: String::new(),
+            max_rows: MAX_ROWS,
+            wants_lease: true,
+        };
+        let cache = self.clone();
+        self.fetcher.runtime.spawn(async move {
+            let rows = cache.namenodes.call(walk).await.ok()?;
+            let (listing, mut state) = (Listing::new(rows.decode().ok()?), cache.state.lock());
+            state.directories.set_listing(
+                &whole,
+                listing,
+                rows.lease.map(|lease| lease.generation),
+            );
+            state.note_lease(tree.dataset, rows.lease, asked);
+            Some(())
+        });
+        Some(())
+    }
+
+    /// Drops the listing that has `path`, whose piece has moved to another pile since.
+    pub fn unlist(&self, path: &StorePath) {
+        if let Some((dir, _)) = path.inner.split() {
+            self.state.lock().directories.set_listing(
+                &path.tree.path_of(dir),
+                Listing::default(),
+                None,
+            );
+        }
     }
 
     /// The generation of the lease on `tree`, if there is one now. It is renewed in the background
@@ -273,11 +335,8 @@ impl GuessCache {
         let files = found.files.iter().map(|(path, piece)| (tree.path_of(path).into(), *piece));
         let files: Vec<_> = files.collect();
         let listed = Listed { at, changes, generation: found.lease.map(|lease| lease.generation) };
-        // A tenth is given up, since the two machines' clocks may run at different rates.
-        let granted = found.lease.map(|lease| (lease.generation, at + lease.lasts * 9 / 10));
-        let renew_at = at + found.lease.map_or(ASK_AGAIN_AFTER, |lease| lease.lasts / 2);
         let mut state = self.state.lock();
-        state.leases.put(tree.dataset, Lease { granted, renew_at });
+        state.note_lease(tree.dataset, found.lease, at);
         state.confirm(&files, listed);
         Some((Found { files, entries: found.entries, next: found.next }, listed))
     }

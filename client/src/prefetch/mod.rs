@@ -4,6 +4,7 @@
 //! by path, and [`reader`] to an open dataset.
 
 mod cache;
+mod directories;
 mod guess;
 mod held;
 mod ranges;

@@ -1,79 +1,104 @@
 //! A node's HTTP server. Its callers prove nothing, so each gets one request, and a deadline.
 
 use std::{
-    future::{Ready, ready},
     io,
     net::{Ipv4Addr, SocketAddr},
     time::Duration,
 };
 
-use axum::Router;
-use axum_server::{Handle, Server, accept::Accept};
+use axum::{Extension, Router, extract::ConnectInfo};
+use hyper::server::conn::http1;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
 use socket2::Type;
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::mpsc,
+    task::JoinSet,
+};
 use tokio_util::sync::CancellationToken;
 
 /// The node needs its descriptors for blocks.
 const MAX_CONNECTIONS: usize = 64;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const ACCEPT_AGAIN_AFTER: Duration = Duration::from_millis(50);
 
-/// A bound TCP socket, or none if the default port was taken.
-pub struct HttpServer(Option<Server<SocketAddr>>);
-
-#[derive(Clone)]
-struct Limit(Handle<SocketAddr>);
-
-impl<I, S> Accept<I, S> for Limit {
-    type Stream = I;
-    type Service = S;
-    type Future = Ready<io::Result<(I, S)>>;
-
-    fn accept(&self, stream: I, service: S) -> Self::Future {
-        let has_room = self.0.connection_count() <= MAX_CONNECTIONS;
-        ready(has_room.then_some((stream, service)).ok_or(io::ErrorKind::ResourceBusy.into()))
-    }
+/// Where the server's connections come from.
+pub enum HttpServer {
+    /// A socket of its own.
+    Bound(TcpListener),
+    /// The datanode's [listener](crate::transport::Listener::tcp), whose port it shares.
+    Shared(mpsc::Receiver<TcpStream>),
+    /// Nowhere, since the default port was taken.
+    Absent,
 }
 
-fn listen(address: SocketAddr) -> io::Result<Server<SocketAddr>> {
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = crate::socket::bind(address, Type::STREAM)?;
     socket.listen(MAX_CONNECTIONS as i32)?;
-    let listener = std::net::TcpListener::from(socket);
-    tracing::info!("HTTP is served at http://{}/", listener.local_addr()?);
-    axum_server::from_tcp(listener)
+    socket.set_nonblocking(true)?;
+    let listener = TcpListener::from_std(socket.into())?;
+    HttpServer::announce(listener.local_addr()?);
+    Ok(listener)
 }
 
 impl HttpServer {
-    /// Binds `chosen`, or else loopback at the port number that the node has for UDP, at `own`.
-    /// An address that nobody asked for does not keep a node from starting.
+    /// `chosen`, or else loopback at the port number of the node's `own` address.
+    pub fn address(chosen: Option<SocketAddr>, own: SocketAddr) -> SocketAddr {
+        let host = if own.ip().is_loopback() { own.ip() } else { Ipv4Addr::LOCALHOST.into() };
+        chosen.unwrap_or((host, own.port()).into())
+    }
+
+    /// Logs where it is.
+    pub fn announce(address: SocketAddr) {
+        tracing::info!("HTTP is served at http://{address}/");
+    }
+
+    /// Binds that [address](Self::address). One that nobody asked for does not keep a node from
+    /// starting.
     pub fn bind(
         chosen: Option<SocketAddr>,
         own: SocketAddr,
     ) -> Result<Self, (SocketAddr, io::Error)> {
-        let host = if own.ip().is_loopback() { own.ip() } else { Ipv4Addr::LOCALHOST.into() };
-        let address = chosen.unwrap_or((host, own.port()).into());
+        let address = Self::address(chosen, own);
         match listen(address) {
-            Ok(server) => Ok(Self(Some(server))),
+            Ok(listener) => Ok(Self::Bound(listener)),
             Err(cause) if chosen.is_some() => Err((address, cause)),
             Err(cause) => {
                 tracing::warn!("cannot serve HTTP at {address}: {cause}; set `http_listen`");
-                Ok(Self(None))
+                Ok(Self::Absent)
+            }
+        }
+    }
+
+    async fn accept(&mut self) -> Option<TcpStream> {
+        loop {
+            match self {
+                Self::Bound(listener) => match listener.accept().await {
+                    Ok((stream, _)) => return Some(stream),
+                    Err(_) => tokio::time::sleep(ACCEPT_AGAIN_AFTER).await,
+                },
+                Self::Shared(connections) => return connections.recv().await,
+                Self::Absent => return None,
             }
         }
     }
 
     /// Answers with `routes` until `stop`.
-    pub async fn serve(self, routes: Router, stop: CancellationToken) {
-        let Some(server) = self.0 else { return };
-        let handle = Handle::new();
-        let mut server = server
-            .handle(handle.clone())
-            .acceptor(Limit(handle.clone()))
-            .http1_only()
-            .first_request_timeout(REQUEST_TIMEOUT);
-        server.http_builder().http1().keep_alive(false);
-        let serving = server.serve(routes.into_make_service_with_connect_info::<SocketAddr>());
-        if let Some(Err(error)) = stop.run_until_cancelled(serving).await {
-            tracing::warn!("HTTP is no longer served: {error}");
+    pub async fn serve(mut self, routes: Router, stop: CancellationToken) {
+        let (mut http, mut connections) = (http1::Builder::new(), JoinSet::new());
+        http.keep_alive(false).timer(TokioTimer::new()).header_read_timeout(REQUEST_TIMEOUT);
+        while let Some(Some(stream)) = stop.run_until_cancelled(self.accept()).await {
+            while connections.try_join_next().is_some() {}
+            if let (Ok(peer), ..MAX_CONNECTIONS) = (stream.peer_addr(), connections.len()) {
+                let routes = routes.clone().layer(Extension(ConnectInfo(peer)));
+                connections.spawn(
+                    http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes)),
+                );
+            }
         }
-        handle.shutdown();
+        connections.shutdown().await;
     }
 }

@@ -6,7 +6,6 @@ use std::{
     sync::Arc,
 };
 
-use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use rustls::{
     RootCertStore,
     client::WebPkiServerVerifier,
@@ -117,10 +116,8 @@ impl Identity {
     }
 
     /// Who is at the other end of a connection.
-    pub(super) fn of_peer(connection: &quinn::Connection) -> Result<Self, TransportError> {
-        connection
-            .peer_identity()
-            .and_then(|chain| chain.downcast::<Vec<CertificateDer<'static>>>().ok())
+    pub(super) fn of_peer(chain: Option<&[CertificateDer<'_>]>) -> Result<Self, TransportError> {
+        chain
             .and_then(|chain| Self::of(chain.first()?))
             .ok_or_else(|| TransportError::Untrusted("its certificate has no known role".into()))
     }
@@ -166,9 +163,9 @@ impl TlsFiles {
 pub struct Credentials {
     identity: Identity,
     revocations: Revocations,
-    pub(super) protocol: u32,
-    pub(super) client: Arc<QuicClientConfig>,
-    pub(super) server: Arc<QuicServerConfig>,
+    protocol: u32,
+    pub(super) client: Arc<rustls::ClientConfig>,
+    pub(super) server: Arc<rustls::ServerConfig>,
     pub(super) key: Arc<PrivateKeyDer<'static>>,
     pub(super) own: Arc<OwnCertificate>,
     pub(super) servers: Arc<WebPkiServerVerifier>,
@@ -231,6 +228,20 @@ impl Credentials {
     pub fn revocations(&self) -> &Revocations {
         &self.revocations
     }
+
+    pub(super) fn check_not_revoked(&self, node: &Identity) -> Result<(), TransportError> {
+        match self.revocations.contains(node.key) {
+            true => Err(TransportError::Untrusted(format!("that of {} is revoked", node.name))),
+            false => Ok(()),
+        }
+    }
+
+    /// A node has `chosen` its own version from all that were offered.
+    pub(super) fn check_protocol(&self, chosen: Option<&[u8]>) -> Result<(), TransportError> {
+        let theirs = String::from_utf8_lossy(chosen.unwrap_or_default()).into_owned();
+        let ours = protocol_name(self.protocol);
+        if theirs == ours { Ok(()) } else { Err(TransportError::OtherProtocol { theirs, ours }) }
+    }
 }
 
 fn provider() -> Arc<CryptoProvider> {
@@ -245,7 +256,7 @@ fn tls_configs(
     roots: Arc<RootCertStore>,
     own: &Arc<OwnCertificate>,
     protocol: u32,
-) -> Result<(QuicClientConfig, QuicServerConfig), Box<dyn std::error::Error>> {
+) -> Result<(rustls::ClientConfig, rustls::ServerConfig), Box<dyn std::error::Error>> {
     let name = |version| protocol_name(version).into_bytes();
     let mut client = rustls::ClientConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&[&TLS13])?
@@ -262,7 +273,7 @@ fn tls_configs(
         .with_cert_resolver(own.clone());
     server.alpn_protocols = vec![name(protocol)];
     server.send_tls13_tickets = 0;
-    Ok((client.try_into()?, server.try_into()?))
+    Ok((client, server))
 }
 
 #[cfg(test)]

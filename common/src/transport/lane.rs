@@ -1,9 +1,8 @@
 //! Threads that each run a few connections, from the socket to the request's last byte.
 //!
-//! quinn passes a packet from an endpoint's task to a connection's, and on to a stream's. On a
-//! work-stealing runtime each pass may wake another core, which then finds the bytes in the wrong
-//! cache and the connection's lock taken. A lane does all three in turn on one thread. Several
-//! lanes, each with sockets of its own, make use of several cores.
+//! On a work-stealing runtime, each step from a packet to a handler may wake another core, which
+//! then finds the bytes in the wrong cache. A lane does all steps in turn on one thread. Several
+//! lanes make use of several cores.
 
 use std::{io, thread};
 
@@ -16,12 +15,13 @@ const BLOCKING_THREADS: usize = 512;
 const MIN_BLOCKING_THREADS: usize = 128;
 
 /// The lanes that this machine can keep busy.
-pub(super) fn cores() -> usize {
+pub fn cores() -> usize {
     thread::available_parallelism().map_or(1, usize::from).min(MAX_LANES)
 }
 
-/// Dropping it drops its tasks, without waiting.
-pub(super) struct Lane {
+/// A thread with a runtime of its own. Dropping it drops its tasks, without waiting.
+pub struct Lane {
+    /// Runs tasks on the lane.
     pub runtime: Handle,
     stop: DropGuard,
     stopped: CancellationToken,
@@ -29,6 +29,7 @@ pub(super) struct Lane {
 }
 
 impl Lane {
+    /// Starts the thread.
     pub fn start() -> io::Result<Self> {
         let (stop, stopped) = (CancellationToken::new(), CancellationToken::new());
         let (told, done) = (stop.clone(), stopped.clone().drop_guard());
@@ -60,7 +61,12 @@ impl Lane {
 pub(super) struct NodeLanes(pub Vec<Lane>);
 
 impl NodeLanes {
-    /// The same without blocking.
+    pub fn start() -> io::Result<Self> {
+        crate::buffers::keep_freed_memory();
+        (0..cores()).map(|_| Lane::start()).collect::<io::Result<_>>().map(Self)
+    }
+
+    /// Stops them without blocking.
     pub async fn stop(mut self) {
         while let Some(Lane { stop, stopped, .. }) = self.0.pop() {
             drop(stop);

@@ -1,187 +1,166 @@
-//! The serving side.
+//! The serving side, whichever protocol a node listens on.
 
 use std::{
     io,
     net::SocketAddr,
-    pin::pin,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use quinn::{Connection, Endpoint, EndpointConfig, Incoming, ServerConfig, TokioRuntime};
-use quinn_proto::HashedConnectionIdGenerator;
-use ring::hmac;
-use tokio::time::timeout;
+use tokio::{net::TcpStream, runtime::Handle, sync::mpsc};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{Instrument, field::Empty};
 
 use super::{
-    Credentials, Identity, Revocations, Role, Stream, TransportError,
-    buffer_quota::{BufferQuota, ConnectionQuota},
-    in_time,
-    lane::{self, Lane, NodeLanes},
-    socket::Socket,
-    tuning,
+    Credentials, Identity, Stream, TransportError, buffer_quota::BufferQuota, lane::NodeLanes,
+    quic, tcp,
 };
 use crate::wire::Refusal;
 
-const MAX_CONNECTIONS: usize = 16_384;
+pub(super) const MAX_CONNECTIONS: usize = 16_384;
 /// How long a connection with a revoked certificate stays open, to tell its holder so.
-const REFUSE_FOR: Duration = Duration::from_secs(5);
+pub(super) const REFUSE_FOR: Duration = Duration::from_secs(5);
 
 type OnRefusal = dyn Fn(&Identity, &Refusal) + Send + Sync;
 
-/// Keeps the holders of revoked certificates from a node's request handler.
-#[derive(Clone)]
-struct RevocationGuard {
-    revocations: Revocations,
-    on_refusal: Arc<OnRefusal>,
+/// Reads one request of a caller from a stream, and writes the reply.
+pub(super) trait Handler:
+    Fn(Arc<Identity>, Stream) -> Self::Served + Send + Sync + 'static
+{
+    type Served: Future<Output = Result<(), TransportError>> + Send + 'static;
 }
 
-impl RevocationGuard {
-    async fn refuse_all(&self, connection: &Connection, peer: &Identity) {
-        let refusal = Refusal::Revoked(peer.name.clone());
-        while let Ok(halves) = connection.accept_bi().await {
-            (self.on_refusal)(peer, &refusal);
-            let mut stream = Stream::from(halves);
-            // The request is read and dropped, since a caller listens only once it has sent it.
-            let _ = stream.refuse(refusal.clone()).await;
-            stream.discard_rest().await;
-        }
-    }
+impl<H, F> Handler for H
+where
+    H: Fn(Arc<Identity>, Stream) -> F + Send + Sync + 'static,
+    F: Future<Output = Result<(), TransportError>> + Send + 'static,
+{
+    type Served = F;
+}
+
+enum Port {
+    Quic(Box<quic::Port>),
+    Tcp(tcp::Port),
 }
 
 /// A bound address that accepts connections from the cluster's members, on a lane for each core.
 pub struct Listener {
-    endpoints: Vec<Endpoint>,
+    port: Port,
     lanes: NodeLanes,
-    config: ServerConfig,
-    guard: RevocationGuard,
+    credentials: Credentials,
+    on_revoked: Box<OnRefusal>,
 }
 
 impl Listener {
-    /// Binds `address`.
-    pub fn bind(address: SocketAddr, credentials: &Credentials) -> io::Result<Self> {
-        // Keys that outlast the process let a restarted node reset its old connections at once,
-        // where their peers would otherwise wait for a timeout.
-        let secret = hmac::Key::new(hmac::HMAC_SHA256, credentials.key.secret_der());
-        let reset_key = hmac::sign(&secret, b"stateless reset");
-        let reset_key = hmac::Key::new(hmac::HMAC_SHA256, reset_key.as_ref());
-        let id_key = hmac::sign(&secret, b"connection ids");
-        let id_key = id_key.as_ref()[..8].iter().fold(0, |key, &byte| key << 8 | u64::from(byte));
-        let mut settings = tuning::endpoint(EndpointConfig::new(Arc::new(reset_key)));
-        settings.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)));
+    fn new(port: Port, lanes: NodeLanes, credentials: &Credentials) -> Self {
+        Self { port, lanes, credentials: credentials.clone(), on_revoked: Box::new(|_, _| {}) }
+    }
 
-        let config = ServerConfig::with_crypto(credentials.server.clone());
-        let (mut endpoints, mut lanes) = (Vec::new(), Vec::new());
-        for socket in tuning::bind_many(address, lane::cores())? {
-            let lane = Lane::start()?;
-            let on_lane = lane.runtime.enter();
-            endpoints.push(Endpoint::new_with_abstract_socket(
-                settings.clone(),
-                Some(config.clone()),
-                Socket::new(socket)?,
-                Arc::new(TokioRuntime),
-            )?);
-            drop(on_lane);
-            lanes.push(lane);
-        }
-        let revocations = credentials.revocations().clone();
-        let guard = RevocationGuard { revocations, on_refusal: Arc::new(|_, _| {}) };
-        Ok(Self { endpoints, lanes: NodeLanes(lanes), config, guard })
+    /// Binds a namenode's `address`.
+    pub fn quic(address: SocketAddr, credentials: &Credentials) -> io::Result<Self> {
+        let lanes = NodeLanes::start()?;
+        let port = quic::Port::bind(address, credentials, &lanes.0)?;
+        Ok(Self::new(Port::Quic(port.into()), lanes, credentials))
+    }
+
+    /// Binds a datanode's `address`. If that of its `http` server overlaps with it, this also gives
+    /// the connections that are for that server.
+    pub fn tcp(
+        address: SocketAddr,
+        http: Option<SocketAddr>,
+        credentials: &Credentials,
+    ) -> io::Result<(Self, Option<mpsc::Receiver<TcpStream>>)> {
+        let (port, for_http) = tcp::Port::bind(address, http)?;
+        Ok((Self::new(Port::Tcp(port), NodeLanes::start()?, credentials), for_http))
     }
 
     /// Has `note` called for each request that is refused because its certificate is revoked.
     pub fn on_revoked(&mut self, note: impl Fn(&Identity, &Refusal) + Send + Sync + 'static) {
-        self.guard.on_refusal = Arc::new(note);
+        self.on_revoked = Box::new(note);
     }
 
     /// The bound address, with the port that the system chose for port 0.
-    pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.endpoints[0].local_addr()
+    pub fn address(&self) -> SocketAddr {
+        match &self.port {
+            Port::Quic(port) => port.address,
+            Port::Tcp(port) => port.address,
+        }
     }
 
-    /// Runs `handler` on every stream until `stop`, then closes all connections and waits for the
+    /// Runs `handler` on every request until `stop`, then closes all connections and waits for the
     /// handlers to end.
     pub async fn serve<H, F>(self, stop: CancellationToken, handler: H)
     where
-        H: Fn(Arc<Identity>, Stream) -> F + Clone + Send + Sync + 'static,
+        H: Fn(Arc<Identity>, Stream) -> F + Send + Sync + 'static,
         F: Future<Output = Result<(), TransportError>> + Send + 'static,
     {
+        let Self { port, lanes, credentials, on_revoked } = self;
         let (tasks, quota) = (TaskTracker::new(), BufferQuota::new());
-        let most = MAX_CONNECTIONS / self.lanes.0.len();
-        for (endpoint, lane) in self.endpoints.into_iter().zip(&self.lanes.0) {
-            let (config, quota, stop) = (self.config.clone(), quota.clone(), stop.clone());
-            let (spawner, guard, handler) = (tasks.clone(), self.guard.clone(), handler.clone());
-            let accept = async move {
-                while let Some(Some(incoming)) = stop.run_until_cancelled(endpoint.accept()).await {
-                    if endpoint.open_connections() >= most {
-                        incoming.refuse();
-                        continue;
-                    }
-                    let (peer, tasks) = (incoming.remote_address(), spawner.clone());
-                    let served = connection(
-                        incoming,
-                        config.clone(),
-                        quota.share(),
-                        guard.clone(),
-                        tasks,
-                        handler.clone(),
-                    );
-                    spawner.spawn(async move {
-                        if let Err(error) = served.await
-                            && !error.is_transient()
-                        {
-                            tracing::warn!("refused {peer}: {error}");
-                        }
-                    });
-                }
-                endpoint.close(0u32.into(), b"the node is shutting down");
-                endpoint.wait_idle().await;
-            };
-            tasks.spawn_on(accept, &lane.runtime);
+        let server = Arc::new(Server { handler, credentials, on_revoked, quota, tasks, stop });
+        match port {
+            Port::Quic(port) => port.serve(&lanes.0, &server),
+            Port::Tcp(port) => port.serve(&lanes.0, &server),
         }
-        tasks.close();
-        tasks.wait().await;
+        server.tasks.close();
+        server.tasks.wait().await;
         // A restart needs the port.
-        self.lanes.stop().await;
+        lanes.stop().await;
     }
 }
 
-async fn connection<H, F>(
-    incoming: Incoming,
-    mut config: ServerConfig,
-    share: ConnectionQuota,
-    guard: RevocationGuard,
-    tasks: TaskTracker,
+/// What all of a node's connections share.
+pub(super) struct Server<H> {
     handler: H,
-) -> Result<(), TransportError>
-where
-    H: Fn(Arc<Identity>, Stream) -> F,
-    F: Future<Output = Result<(), TransportError>> + Send + 'static,
-{
-    let peer = incoming.remote_address();
-    config.transport_config(tuning::connection(peer));
-    let connection = in_time(incoming.accept_with(Arc::new(config))?).await?;
-    let identity = Arc::new(Identity::of_peer(&connection)?);
-    if guard.revocations.contains(identity.key) {
-        tracing::warn!("refused {peer}: the certificate of {} is revoked", identity.name);
-        let _ = timeout(REFUSE_FOR, guard.refuse_all(&connection, &identity)).await;
-        return Ok(());
-    }
-    // Consensus never waits for clients.
-    let share = (identity.role != Role::Namenode).then_some(share);
-    let mut revoked = pin!(guard.revocations.wait_for(identity.key));
-    loop {
-        let halves = tokio::select! {
-            biased;
-            () = &mut revoked => break,
-            halves = connection.accept_bi() => halves?,
+    pub credentials: Credentials,
+    on_revoked: Box<OnRefusal>,
+    pub quota: Arc<BufferQuota>,
+    pub tasks: TaskTracker,
+    pub stop: CancellationToken,
+}
+
+impl<H: Handler> Server<H> {
+    pub fn spawn_connection(
+        &self,
+        peer: SocketAddr,
+        served: impl Future<Output = Result<(), TransportError>> + Send + 'static,
+        lane: &Handle,
+    ) {
+        let logged = async move {
+            if let Err(error) = served.await
+                && !error.is_transient()
+            {
+                tracing::warn!("refused {peer}: {error}");
+            }
         };
+        self.tasks.spawn_on(logged, lane);
+    }
+
+    pub fn is_revoked(&self, peer: SocketAddr, caller: &Identity) -> bool {
+        let is_revoked = self.credentials.revocations().contains(caller.key);
+        if is_revoked {
+            tracing::warn!("refused {peer}: the certificate of {} is revoked", caller.name);
+        }
+        is_revoked
+    }
+
+    pub async fn refuse_revoked(&self, caller: &Identity, mut stream: Stream) {
+        let refusal = Refusal::Revoked(caller.name.clone());
+        (self.on_revoked)(caller, &refusal);
+        let _ = stream.refuse(refusal).await;
+        // The request is read and dropped, since a caller listens only once it has sent it.
+        stream.discard_rest().await;
+    }
+
+    pub fn request(
+        &self,
+        peer: SocketAddr,
+        caller: &Arc<Identity>,
+        id: u64,
+        stream: Stream,
+    ) -> impl Future<Output = ()> + use<H> {
         // The handler fills in `kind`, once it has read the request.
-        let (caller, id) = (&identity.name, halves.0.id().index());
-        let span = tracing::debug_span!("request", %peer, caller, id, kind = Empty);
-        let exchange = handler(identity.clone(), Stream::served(halves, share.clone()));
+        let span = tracing::debug_span!("request", %peer, caller = caller.name, id, kind = Empty);
+        let exchange = (self.handler)(caller.clone(), stream);
         let served = async move {
             let started = Instant::now();
             match exchange.await {
@@ -189,9 +168,6 @@ where
                 Err(error) => tracing::debug!("it failed: {error}"),
             }
         };
-        tasks.spawn(served.instrument(span));
+        served.instrument(span)
     }
-    // This also cuts off the requests in flight. The peer connects again, and is then told why.
-    connection.close(0u32.into(), b"the certificate has been revoked");
-    Ok(())
 }

@@ -1,4 +1,7 @@
-//! QUIC with mutual TLS.
+//! Requests between clients and nodes, under mutual TLS 1.3.
+//!
+//! Datanodes are called over TCP, where a byte costs a third of the processor time that it does over
+//! QUIC on ordinary Ethernet. Namenodes are called over QUIC. A [`Stream`] looks the same on both.
 //!
 //! Every node and client holds a certificate from the cluster's own authority that states its
 //! role. Both sides of a connection verify the other's, and nothing turns that off. The protocol
@@ -6,7 +9,6 @@
 
 mod authority;
 mod buffer_quota;
-mod bulk;
 mod certificate;
 mod credentials;
 mod dialer;
@@ -14,19 +16,19 @@ mod grant;
 mod lane;
 mod listener;
 mod meter;
+mod quic;
 mod remote_block;
 mod revocations;
-mod socket;
 mod stream;
-mod tuning;
+mod tcp;
 mod upload;
 
 use std::{io, time::Duration};
 
 pub use authority::CertificateAuthority;
-pub use bulk::BulkDialers;
 pub use credentials::{Credentials, CredentialsError, Identity, Role, TlsFiles};
 pub use dialer::Dialer;
+pub use lane::{Lane, cores};
 pub use listener::Listener;
 pub use meter::{ByteCounts, Meter};
 pub use remote_block::RemoteBlock;
@@ -48,6 +50,9 @@ fn protocol_name(version: u32) -> String {
 
 /// The longest wait for one step of an exchange with a peer that still answers pings.
 pub const STEP_TIMEOUT: Duration = Duration::from_secs(60);
+/// A node from which nothing has come for this long is taken for dead, and its work goes elsewhere.
+const SILENCE: Duration = Duration::from_secs(2);
+const PING_EVERY: Duration = Duration::from_millis(400);
 
 /// Why an exchange with a peer failed.
 #[derive(Debug, thiserror::Error)]
@@ -81,6 +86,10 @@ pub enum TransportError {
 }
 
 impl TransportError {
+    fn unknown_protocol() -> Self {
+        Self::OtherProtocol { theirs: "of another release".into(), ours: protocol_name(PROTOCOL) }
+    }
+
     /// Whether trying the same peer again could help.
     pub fn is_transient(&self) -> bool {
         use TransportError::{Cut, Lost, NoRoom, Silent, Socket, Stalled};
@@ -92,51 +101,19 @@ impl TransportError {
     }
 }
 
-impl From<quinn::ConnectionError> for TransportError {
-    fn from(error: quinn::ConnectionError) -> Self {
-        use quinn::ConnectionError::{ConnectionClosed, TimedOut, TransportError};
-        // QUIC reports TLS alert N as code 0x100 + N.
-        const NO_APPLICATION_PROTOCOL: u64 = 0x100 + 120;
-        let code = match &error {
-            TimedOut => return Self::Silent,
-            TransportError(failure) => failure.code.into(),
-            ConnectionClosed(close) => close.error_code.into(),
-            _ => 0,
-        };
-        match code {
-            NO_APPLICATION_PROTOCOL => Self::OtherProtocol {
-                theirs: "of another release".into(),
-                ours: protocol_name(PROTOCOL),
-            },
-            0x100..0x200 => Self::Untrusted(error.to_string()),
-            _ => Self::Lost(error.to_string()),
-        }
-    }
-}
-
-impl From<quinn::WriteError> for TransportError {
-    fn from(error: quinn::WriteError) -> Self {
+impl From<rustls::Error> for TransportError {
+    fn from(error: rustls::Error) -> Self {
+        use rustls::{AlertDescription::NoApplicationProtocol, Error::*};
         match error {
-            quinn::WriteError::ConnectionLost(cause) => cause.into(),
-            _ => Self::Cut,
-        }
-    }
-}
-
-impl From<quinn::ReadError> for TransportError {
-    fn from(error: quinn::ReadError) -> Self {
-        match error {
-            quinn::ReadError::ConnectionLost(cause) => cause.into(),
-            _ => Self::Cut,
-        }
-    }
-}
-
-impl From<quinn::ReadExactError> for TransportError {
-    fn from(error: quinn::ReadExactError) -> Self {
-        match error {
-            quinn::ReadExactError::ReadError(cause) => cause.into(),
-            quinn::ReadExactError::FinishedEarly(_) => Self::Cut,
+            AlertReceived(NoApplicationProtocol) | rustls::Error::NoApplicationProtocol => {
+                Self::unknown_protocol()
+            }
+            DecryptError
+            | InvalidMessage(_)
+            | AlertReceived(rustls::AlertDescription::BadRecordMac) => {
+                Self::Lost(error.to_string())
+            }
+            _ => Self::Untrusted(error.to_string()),
         }
     }
 }

@@ -3,20 +3,72 @@
 use std::{fmt::Debug, sync::Arc};
 
 use bytes::Bytes;
-use quinn::{RecvStream, SendStream};
+use quinn::{ReadExactError, RecvStream, SendStream};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     Meter, TransportError,
     buffer_quota::{ConnectionQuota, Reservation, UNRESERVED_BYTES},
     in_time,
+    tcp::Exchange,
 };
 use crate::{codec, limits::MAX_FRAME_BYTES, wire::Refusal};
 
-/// Both directions of a QUIC stream. Every wait on it has a deadline.
+/// The first part of a message that is read at once. Each further part is as large as all before it.
+const FIRST_PART_BYTES: usize = 64 << 10;
+/// A longer message is sent as it is, and not joined with what follows.
+const MAX_QUEUED_BYTES: usize = 32 << 10;
+
+enum Channel {
+    Quic(SendStream, RecvStream),
+    Tcp(Exchange),
+}
+
+impl Channel {
+    async fn send(
+        &mut self,
+        head: Vec<u8>,
+        body: Bytes,
+        is_last: bool,
+    ) -> Result<(), TransportError> {
+        match self {
+            Self::Tcp(exchange) => {
+                let sent = exchange.connection.send(&head, &body, is_last).await;
+                sent.inspect_err(|error| exchange.note_failure(error))
+            }
+            Self::Quic(send, _) => {
+                send.write_all_chunks(&mut [head.into(), body]).await?;
+                if is_last { send.finish().map_err(|_| TransportError::Cut) } else { Ok(()) }
+            }
+        }
+    }
+
+    /// Fills `buffer`, unless the peer ends its direction first. Gives the bytes filled.
+    async fn receive(&mut self, buffer: &mut [u8]) -> Result<usize, TransportError> {
+        match self {
+            Self::Tcp(exchange) => exchange
+                .connection
+                .receive(buffer)
+                .await
+                .inspect_err(|error| exchange.note_failure(error)),
+            Self::Quic(_, recv) => match recv.read_exact(buffer).await {
+                Ok(()) => Ok(buffer.len()),
+                Err(ReadExactError::FinishedEarly(filled)) => Ok(filled),
+                Err(ReadExactError::ReadError(cause)) => Err(cause.into()),
+            },
+        }
+    }
+
+    async fn receive_all(&mut self, buffer: &mut [u8]) -> Result<(), TransportError> {
+        (self.receive(buffer).await? == buffer.len()).then_some(()).ok_or(TransportError::Cut)
+    }
+}
+
+/// Both directions of one request. Every wait on it has a deadline, and dropping it cancels it.
 pub struct Stream {
-    send: SendStream,
-    recv: RecvStream,
+    channel: Channel,
+    /// Messages that go out with whatever is sent next.
+    queued: Vec<u8>,
     /// Present on the serving side, unless the caller is a namenode.
     share: Option<ConnectionQuota>,
     reservation: Option<Reservation>,
@@ -25,11 +77,17 @@ pub struct Stream {
 
 impl From<(SendStream, RecvStream)> for Stream {
     fn from((send, recv): (SendStream, RecvStream)) -> Self {
-        Self { send, recv, share: None, reservation: None, meter: None }
+        Self::new(Channel::Quic(send, recv))
     }
 }
 
-fn frame<T: Serialize>(message: &T) -> Result<Bytes, TransportError> {
+impl From<Exchange> for Stream {
+    fn from(exchange: Exchange) -> Self {
+        Self::new(Channel::Tcp(exchange))
+    }
+}
+
+fn frame<T: Serialize>(message: &T) -> Result<Vec<u8>, TransportError> {
     let mut frame = Vec::with_capacity(256);
     frame.extend([0; 4]);
     codec::encode_into(message, &mut frame);
@@ -38,7 +96,7 @@ fn frame<T: Serialize>(message: &T) -> Result<Bytes, TransportError> {
         return Err(TransportError::FrameTooLarge(len));
     }
     frame[..4].copy_from_slice(&(len as u32).to_le_bytes());
-    Ok(frame.into())
+    Ok(frame)
 }
 
 /// Waits for the peer, for less long if that keeps others from the memory reserved.
@@ -55,8 +113,12 @@ async fn step<T, E: Into<TransportError>>(
 }
 
 impl Stream {
-    pub(super) fn served(halves: (SendStream, RecvStream), share: Option<ConnectionQuota>) -> Self {
-        Self { share, ..halves.into() }
+    fn new(channel: Channel) -> Self {
+        Self { channel, queued: Vec::new(), share: None, reservation: None, meter: None }
+    }
+
+    pub(super) fn with_quota(self, share: Option<ConnectionQuota>) -> Self {
+        Self { share, ..self }
     }
 
     /// Waits until the node has `bytes` of memory for this exchange, in place of any that it had.
@@ -87,27 +149,48 @@ impl Stream {
         self.meter = Some(meter);
     }
 
-    /// Ends when this direction has ended and the peer has all of it, or never will have.
+    /// Ends when this direction has ended and no longer needs this process. The kernel finishes
+    /// sending for TCP, but not for QUIC.
     pub fn delivered(&self) -> impl Future<Output = ()> + use<> {
-        let stopped = self.send.stopped();
-        async { drop(tokio::time::timeout(super::STEP_TIMEOUT, stopped).await) }
+        let stopped =
+            if let Channel::Quic(send, _) = &self.channel { Some(send.stopped()) } else { None };
+        async {
+            if let Some(stopped) = stopped {
+                let _ = tokio::time::timeout(super::STEP_TIMEOUT, stopped).await;
+            }
+        }
+    }
+
+    /// Has a message go out with whatever is sent next, which saves a packet.
+    pub async fn queue<T: Serialize>(&mut self, message: &T) -> Result<(), TransportError> {
+        let frame = frame(message)?;
+        if self.queued.len() + frame.len() > MAX_QUEUED_BYTES {
+            return self.send_bytes(frame.into()).await;
+        }
+        self.queued.extend(frame);
+        Ok(())
     }
 
     /// Sends a message.
     pub async fn send<T: Serialize>(&mut self, message: &T) -> Result<(), TransportError> {
-        self.send_bytes(frame(message)?).await
+        self.send_bytes(frame(message)?.into()).await
     }
 
-    /// Sends raw bytes, without copying them.
+    /// Sends raw bytes.
     pub async fn send_bytes(&mut self, bytes: Bytes) -> Result<(), TransportError> {
-        self.meter.iter().for_each(|meter| meter.note_sent(bytes.len()));
-        step(&self.reservation, self.send.write_chunk(bytes)).await
+        self.send_part(bytes, false).await
+    }
+
+    /// Sends raw bytes, and ends this direction if they are its last.
+    pub async fn send_part(&mut self, bytes: Bytes, is_last: bool) -> Result<(), TransportError> {
+        let queued = std::mem::take(&mut self.queued);
+        self.meter.iter().for_each(|meter| meter.note_sent(queued.len() + bytes.len()));
+        step(&self.reservation, self.channel.send(queued, bytes, is_last)).await
     }
 
     /// Sends the last message of this direction.
     pub async fn send_last<T: Serialize>(&mut self, message: &T) -> Result<(), TransportError> {
-        self.send(message).await?;
-        self.send.finish().map_err(|_| TransportError::Cut)
+        self.send_part(frame(message)?.into(), true).await
     }
 
     /// Sends the last message of a request, and receives the answer.
@@ -134,8 +217,7 @@ impl Stream {
             drop(frame);
             return self.refuse(refusal).await;
         }
-        self.send_bytes(frame).await?;
-        self.send.finish().map_err(|_| TransportError::Cut)
+        self.send_part(frame.into(), true).await
     }
 
     /// Answers with a refusal, which reads the same whatever reply was expected.
@@ -156,8 +238,9 @@ impl Stream {
         step(&self.reservation, async {
             let mut frame = Vec::new();
             while frame.len() < len {
-                let chunk = self.recv.read_chunk(len - frame.len(), true).await?;
-                frame.extend_from_slice(&chunk.ok_or(TransportError::Cut)?.bytes);
+                let start = frame.len();
+                frame.resize(len.min(FIRST_PART_BYTES.max(2 * start)), 0);
+                self.channel.receive_all(&mut frame[start..]).await?;
             }
             self.meter.iter().for_each(|meter| meter.note_received(len));
             Ok::<_, TransportError>(codec::decode(&frame)?)
@@ -190,18 +273,18 @@ impl Stream {
 
     /// Fills `buffer` with raw bytes.
     pub async fn receive_bytes(&mut self, buffer: &mut [u8]) -> Result<(), TransportError> {
-        step(&self.reservation, self.recv.read_exact(buffer)).await?;
+        step(&self.reservation, self.channel.receive_all(buffer)).await?;
         self.meter.iter().for_each(|meter| meter.note_received(buffer.len()));
         Ok(())
     }
 
     /// Drops all that the peer sends, until it ends its direction or falls silent.
     pub(super) async fn discard_rest(&mut self) {
-        while let Ok(Some(_)) = in_time(self.recv.read_chunk(usize::MAX, true)).await {}
+        while let Ok(1..) = in_time(self.channel.receive(&mut [0; 1024])).await {}
     }
 
-    /// Waits for the peer to end its direction. Dropping a stream before that costs a packet.
+    /// Waits for the peer to end its direction. Dropping a stream before that cancels it.
     pub async fn receive_end(&mut self) -> Result<(), TransportError> {
-        step(&self.reservation, self.recv.read_chunk(1, true)).await.map(drop)
+        step(&self.reservation, self.channel.receive(&mut [0])).await.map(drop)
     }
 }

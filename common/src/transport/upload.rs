@@ -57,8 +57,8 @@ impl Upload {
         let Some((_, state)) = &mut self.head else { return };
         let Ok(stream) = state else { return };
         let sent = async {
-            stream.send(&step).await?;
-            stream.send_bytes(bytes).await
+            stream.queue(&step).await?;
+            stream.send_part(bytes, matches!(step, WriteStep::End { .. })).await
         };
         match sent.await {
             Ok(()) => {}

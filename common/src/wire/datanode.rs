@@ -5,14 +5,11 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::{Peer, Refusal, access::Grant, slots::SlotOf};
-use crate::{
-    checksum::CHUNK_BYTES,
-    ids::{BlockId, DatasetId, NodeId, PileId},
-};
+use crate::ids::{BlockId, DatasetId, NodeId, PileId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
-    /// Answered with a [`ReadReply`] and then the bytes of the served entries, in the order asked.
+    /// Answered in parts, each a [`ReadReply`] and then the bytes of its served entries, in order.
     Read(Read),
     /// Followed by [`WriteStep`]s, and answered with [`Written`]. The datanode passes the block on
     /// to the first of `downstream`, which passes it on to the next.
@@ -52,15 +49,13 @@ impl Request {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Read {
     pub slot: Option<SlotOf>,
-    pub piles: Vec<PileRead>,
+    /// In order of pile and entry, neighbours become one disk read.
+    pub entries: Vec<EntryRead>,
+    /// Piles that are about to be read whole, by this reader or by its fellow ranks.
+    pub upcoming: Vec<(BlockId, PileId)>,
 }
 
 impl Read {
-    /// The wanted entries, in order, each with its pile.
-    pub fn entries(&self) -> impl Iterator<Item = (&PileRead, &EntryRead)> {
-        self.piles.iter().flat_map(|pile| pile.entries.iter().map(move |entry| (pile, entry)))
-    }
-
     /// Whether the files lie in an outside source, so that the reader has no checksums of its own.
     pub fn is_outside(&self) -> bool {
         self.slot.is_some_and(|slot| slot.is_outside)
@@ -68,48 +63,39 @@ impl Read {
 
     /// How many of the reply's [`sums`](ReadReply::sums) belong to `entry`.
     pub fn sum_count(&self, entry: &EntryRead) -> usize {
-        match entry.chunks {
-            Some(_) => 1 + entry.span().len().div_ceil(CHUNK_BYTES as usize),
-            None => self.is_outside().into(),
-        }
+        if entry.range.is_some() { 2 } else { self.is_outside().into() }
     }
-}
-
-/// Wanted entries of one pile. In entry order, neighbours become one disk read.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct PileRead {
-    pub block: BlockId,
-    pub pile: PileId,
-    pub entries: Vec<EntryRead>,
-    /// The rest of the pile is about to be asked for, by this reader or by its fellow ranks.
-    pub expects_rest: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EntryRead {
+    pub block: BlockId,
+    pub pile: PileId,
     pub entry: u32,
     /// The entry's whole length, so that both sides know the reply's layout beforehand.
     pub len: u32,
-    /// Only these chunks of the entry.
-    pub chunks: Option<Range<u32>>,
+    /// Only these bytes of the entry. The datanode checks them against the writer's checksums.
+    pub range: Option<Range<u32>>,
 }
 
 impl EntryRead {
-    /// The part of the entry to send. It is within the entry whatever `chunks` says.
+    /// The part of the entry to send. It is within the entry whatever `range` says.
     pub fn span(&self) -> Range<u32> {
-        let Some(chunks) = &self.chunks else { return 0..self.len };
-        let edge = |chunk: u32| chunk.saturating_mul(CHUNK_BYTES).min(self.len);
-        edge(chunks.start)..edge(chunks.end.max(chunks.start))
+        let Some(range) = &self.range else { return 0..self.len };
+        range.start.min(self.len)..range.end.max(range.start).min(self.len)
     }
 }
 
+/// The start of one part of the answer to a [`Read`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ReadReply {
-    /// Runs of entries that were not served, by position among all that were asked for, in order.
-    /// No bytes follow for them.
+    /// How many of the wanted entries it covers, after those of the parts before it.
+    pub entries: u32,
+    /// Runs of those that were not served, by position in this part, in order. No bytes follow for
+    /// them.
     pub failures: Vec<(Range<u32>, Refusal)>,
-    /// The checksums that the reader lacks, [so many](Read::sum_count) for each entry that it asked
-    /// for: that of the whole entry, and then that of each wanted chunk.
+    /// The checksums that the reader lacks, [so many](Read::sum_count) for each entry: that of the
+    /// whole entry, and then that of the wanted range.
     pub sums: Vec<u32>,
 }
 

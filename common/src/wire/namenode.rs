@@ -131,6 +131,8 @@ pub struct Walk {
     /// Empty at the start.
     pub after: String,
     pub max_rows: u32,
+    /// Asks for a [`ReadLease`] that covers the rows.
+    pub wants_lease: bool,
 }
 
 /// Asks what else is in a pile: the current, whole files among some of its entries. With no

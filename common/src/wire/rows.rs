@@ -7,6 +7,7 @@
 use bytes::{BufMut, Bytes};
 use serde::{Deserialize, Serialize};
 
+use super::namenode::ReadLease;
 use crate::{
     codec::{self, DecodeError},
     stored::Node,
@@ -17,6 +18,7 @@ pub struct Rows {
     packed: Bytes,
     /// The path to go on after, unless this is the last page.
     pub resume_after: Option<String>,
+    pub lease: Option<ReadLease>,
 }
 
 /// A page being filled.
@@ -40,7 +42,11 @@ impl RowPacker {
     }
 
     pub fn finish(self, is_last: bool) -> Rows {
-        Rows { packed: self.packed.into(), resume_after: (!is_last).then_some(self.last_path) }
+        Rows {
+            packed: self.packed.into(),
+            resume_after: (!is_last).then_some(self.last_path),
+            lease: None,
+        }
     }
 }
 

@@ -37,7 +37,7 @@ pub(crate) type Barred = HashMap<BlockId, Refusal>;
 /// The bounds within which a request may be served.
 #[derive(Default)]
 pub(crate) struct Pass {
-    /// Blocks that must not be read, because it is not known whose they are.
+    /// Blocks that must not be read, because they are not known to be the caller's to read.
     pub barred: Barred,
     /// The dataset that the header of a written block must name.
     pub dataset: Option<DatasetId>,
@@ -95,13 +95,23 @@ impl Gate {
                 pass.dataset = Some(self.may_write(key, *block, downstream)?);
             }
             Request::Read(Read { slot: Some(slot), .. }) => self.may_read(key, slot.dataset)?,
-            Request::Read(Read { slot: None, piles }) => {
-                let mut blocks: Vec<_> = piles.iter().map(|pile| pile.block).collect();
+            Request::Read(Read { slot: None, entries, upcoming }) => {
+                let wanted = entries.iter().map(|entry| (entry.block, false));
+                let mut blocks: Vec<_> =
+                    wanted.chain(upcoming.iter().map(|at| (at.0, true))).collect();
                 blocks.sort_unstable();
-                blocks.dedup();
-                for block in blocks {
+                blocks.dedup_by_key(|(block, _)| *block);
+                let mut allowed = None;
+                for (block, is_only_upcoming) in blocks {
                     match self.dataset_of(block).await {
-                        Ok(dataset) => self.may_read(key, dataset)?,
+                        Ok(dataset) if allowed == Some(dataset) => {}
+                        Ok(dataset) => match self.may_read(key, dataset) {
+                            Ok(()) => allowed = Some(dataset),
+                            Err(refusal) if is_only_upcoming => {
+                                drop(pass.barred.insert(block, refusal))
+                            }
+                            Err(refusal) => return Err(refusal),
+                        },
                         Err(refusal) => drop(pass.barred.insert(block, refusal)),
                     }
                 }

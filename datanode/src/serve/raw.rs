@@ -34,8 +34,8 @@ pub(crate) async fn serve_raw(
     });
     match read.await.unwrap_or(Err(Refusal::Stopping)) {
         Ok((size, bytes)) => {
-            stream.send(&Ok::<_, Refusal>(size)).await?;
-            stream.send_bytes(bytes.into()).await
+            stream.queue(&Ok::<_, Refusal>(size)).await?;
+            stream.send_part(bytes.into(), true).await
         }
         Err(refusal) => stream.refuse(refusal).await,
     }
@@ -65,9 +65,9 @@ pub(crate) async fn serve_copy(
         Ok(parts) => parts,
         Err(refusal) => return stream.refuse(refusal).await,
     };
-    stream.send(&Ok::<_, Refusal>(parts.iter().map(Bytes::len).sum::<usize>() as u32)).await?;
+    stream.queue(&Ok::<_, Refusal>(parts.iter().map(Bytes::len).sum::<usize>() as u32)).await?;
     for part in parts {
         stream.send_bytes(part).await?;
     }
-    Ok(())
+    stream.send_part(Bytes::new(), true).await
 }

@@ -10,7 +10,8 @@ use std::{
 use lru::LruCache;
 use parking_lot::Mutex;
 use phdfs_common::{
-    format::{Block, PlacedPile, Table},
+    checksum::CHUNK_BYTES,
+    format::{Block, PlacedPile, Table, TableEntry},
     ids::{BlockId, PileId},
     wire::{Refusal, datanode::EntryRead},
 };
@@ -28,28 +29,29 @@ pub(crate) struct PileIndex {
     read_ahead_at: Mutex<Option<Instant>>,
 }
 
-/// The wanted part of an entry.
-pub(crate) struct Found<'a> {
-    /// In the block.
-    pub span: Range<u64>,
-    /// Of the whole entry.
-    pub crc: u32,
-    /// The checksum of each chunk, if it was asked for by chunks.
-    pub chunks: &'a [u32],
-}
-
 impl PileIndex {
     /// Finds an entry, if the pile has it as it is described.
-    pub fn find(&self, wanted: &EntryRead) -> Option<Found<'_>> {
-        let entry = self.table.entries().get(wanted.entry as usize);
-        let entry = entry.filter(|entry| entry.len == wanted.len)?;
-        let chunks = match &wanted.chunks {
-            Some(run) => self.table.chunk_sums(entry).get(run.start as usize..run.end as usize)?,
-            None => &[],
-        };
-        let (start, span) = (self.offset + u64::from(entry.offset), wanted.span());
-        let span = start + u64::from(span.start)..start + u64::from(span.end);
-        Some(Found { span, crc: entry.crc, chunks })
+    pub fn find(&self, wanted: &EntryRead) -> Option<&TableEntry> {
+        self.table.entries().get(wanted.entry as usize).filter(|entry| entry.len == wanted.len)
+    }
+
+    /// Where an entry lies in the block.
+    pub fn span(&self, entry: &TableEntry) -> Range<u64> {
+        let start = self.offset + u64::from(entry.offset);
+        start..start + u64::from(entry.len)
+    }
+
+    /// Where the chunks that hold a part of an entry lie in the block, and their checksums.
+    pub fn chunks<'a>(
+        &'a self,
+        entry: &'a TableEntry,
+        part: Range<u32>,
+    ) -> (Range<u64>, &'a [u32]) {
+        let chunks = part.start / CHUNK_BYTES..part.end.div_ceil(CHUNK_BYTES);
+        let edge =
+            |chunk: u32| self.span(entry).start + u64::from(entry.len.min(chunk * CHUNK_BYTES));
+        let sums = self.table.chunk_sums(entry).get(chunks.start as usize..chunks.end as usize);
+        (edge(chunks.start)..edge(chunks.end), sums.unwrap_or_default())
     }
 
     /// Where the pile's file bytes lie in the block.

@@ -7,7 +7,6 @@ ahead, straight from the datanodes, within its share of the memory budget.
 
 import contextlib
 import itertools
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -96,10 +95,12 @@ class BatchBuilder(torch.utils.data.Dataset[Any]):
         for batch in task.announced:
             self._announce(task, batch)
 
-        began = time.perf_counter()
-        samples = self._lookahead.pop()
-        waited = time.perf_counter() - began
         batch, places = self._announced.popleft()
+        if places is None and batch[0] and self._collates_natively():
+            columns = self._lookahead.pop_columns(self._dataset._table)
+            return task.step, task.is_last, self._lookahead.waited, columns
+        samples = self._lookahead.pop()
+        waited = self._lookahead.waited
         if not batch[0]:
             return task.step, task.is_last, waited, self._empty_batch()
         is_whole = self._is_plain and len(samples) == len(batch[0])
@@ -111,13 +112,17 @@ class BatchBuilder(torch.utils.data.Dataset[Any]):
             made = self._checked(samples) if is_whole else self._make(task, batch, places, samples)
             return task.step, task.is_last, waited, self._finish(made)
 
+    def _collates_natively(self) -> bool:
+        """Whether the batch is just a list for each item, which needs no dict for each sample."""
+        is_default = self._is_batched and self._collate is with_absent_fields
+        return is_default and not self._dataset._table.has_lists()
+
     def _announce(self, task: Task, batch: Batch) -> None:
         dataset, (indices, positions) = self._dataset, batch
         if self._is_plain and isinstance(dataset, Source) and dataset._select is None:
-            table = dataset._table
             # Indices that are not plain numbers take the slower way, which reports them.
-            with contextlib.suppress(TypeError, OverflowError):
-                self._lookahead.push([(table, index, None) for index in indices])
+            with contextlib.suppress(TypeError, OverflowError, IndexError):
+                self._lookahead.push_samples(dataset._table, indices)
                 self._announced.append((batch, None))
                 return
         places = [_tree.locate(dataset, index) for index in indices]

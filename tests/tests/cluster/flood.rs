@@ -10,7 +10,7 @@ use phdfs_common::{
     transport::{Credentials, Dialer, Listener, Role, Stream, TlsFiles},
     wire::{
         Refusal,
-        datanode::{EntryRead, PileRead, Read, Request},
+        datanode::{EntryRead, Read, Request},
     },
 };
 use phdfs_namenode::Timing;
@@ -83,9 +83,11 @@ async fn replies_that_nobody_takes_do_not_hold_up_other_readers() {
     let block = stored.id().parse().unwrap();
     let pile = stored.piles().next().unwrap().unwrap()[0].pile.parse().unwrap();
     let ask = async |_, stream: &mut Stream| {
-        let entries = vec![EntryRead { entry: 0, len: 4 << 20, chunks: None }; 2];
-        let piles = vec![PileRead { block, pile, entries, expects_rest: false }];
-        stream.send_last(&Request::Read(Read { slot: None, piles })).await.unwrap();
+        let entries = vec![EntryRead { block, pile, entry: 0, len: 4 << 20, range: None }; 2];
+        stream
+            .send_last(&Request::Read(Read { slot: None, entries, upcoming: vec![] }))
+            .await
+            .unwrap();
     };
     let _stalled = flood(&cluster, Role::Datanode, 20, ask).await;
     assert_work_goes_on(&cluster).await;
@@ -114,7 +116,8 @@ async fn a_replica_that_answers_pings_but_no_reads_is_hedged() {
     for number in 0..2 {
         cluster.stop_datanode(number).await;
         let config = &cluster.datanodes[number].config;
-        let mute = Listener::bind(config.listen, &Credentials::load(&config.tls).unwrap()).unwrap();
+        let (mute, _) =
+            Listener::tcp(config.listen, None, &Credentials::load(&config.tls).unwrap()).unwrap();
         let stop = tokio_util::sync::CancellationToken::new();
         let until_stopped = stop.clone();
         let mute = tokio::spawn(mute.serve(stop.clone(), move |_, stream| {

@@ -234,3 +234,31 @@ async fn by_default_a_read_needs_no_lookup_and_still_sees_every_change_of_anothe
     writer.remove_all("/d").await.unwrap();
     assert!(is_gone("/d/0/20").await);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn reads_in_a_known_directory_ask_no_namenode_and_still_see_every_change() {
+    let cluster = Cluster::start(1).await;
+    let (writer, reader) = (cluster.client().await, cluster.client().await);
+    crate::epochs::store(&writer, 700).await;
+    let read = async |path: &str| reader.read_range(path, ..).await;
+    let is_known = async || {
+        let before = reader.stats().namenode_calls;
+        for n in (0..700).step_by(7) {
+            assert!(read(&format!("/ds/0/{n}")).await.unwrap() == phdfs_tests::contents(n, 1000));
+        }
+        // Only the lease is renewed.
+        reader.stats().namenode_calls - before < 10
+    };
+    phdfs_tests::wait_until("the directory is known", is_known).await;
+    writer.repile("/ds", Default::default()).await.unwrap().into_result().unwrap();
+    is_known().await;
+    let mut adding = writer.writer("/ds", Default::default()).await.unwrap();
+    adding.add("0/new", "new").await.unwrap();
+    adding.finish().await.unwrap().into_result().unwrap();
+    assert_eq!(read("/ds/0/new").await.unwrap(), "new");
+    phdfs_tests::wait_until("the directory is known", is_known).await;
+    writer.write("/ds/0/7", "changed").await.unwrap();
+    assert_eq!(read("/ds/0/7").await.unwrap(), "changed");
+    writer.remove("/ds/0/14").await.unwrap();
+    assert_eq!(read("/ds/0/14").await.unwrap_err().kind(), phdfs_client::ErrorKind::NotFound);
+}

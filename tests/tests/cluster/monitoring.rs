@@ -23,7 +23,7 @@ async fn get_as(host: &str, address: SocketAddr, path: &str) -> (u16, String) {
     (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.into())
 }
 
-async fn get(address: SocketAddr, path: &str) -> (u16, String) {
+pub async fn get(address: SocketAddr, path: &str) -> (u16, String) {
     get_as("localhost", address, path).await
 }
 

@@ -7,17 +7,18 @@ use phdfs_common::{
     ids::{BlockId, DatasetId, NodeId, PileId, RequestId},
     limits::MAX_FRAME_BYTES,
     stored::Change,
-    transport::{Credentials, Dialer, Role, TlsFiles, TransportError, Upload},
+    transport::{Credentials, Dialer, Listener, Role, TlsFiles, TransportError, Upload},
     wire::{
         Peer, Refusal,
         change::Outcome,
-        datanode::{self, EntryRead, PileRead, ReadReply},
+        datanode::{self, EntryRead, ReadReply},
         namenode::{ClusterStatus, Request, Status, Submit},
     },
 };
 use phdfs_datanode::Datanode;
 use phdfs_namenode::Namenode;
 use phdfs_tests::{Cluster, wait_until};
+use tokio_util::sync::CancellationToken;
 
 fn files(cluster: &Cluster, holder: &str) -> TlsFiles {
     TlsFiles::in_dir(&cluster.dir().join(holder))
@@ -41,9 +42,18 @@ async fn both_sides_check_cluster_role_and_protocol_version() {
     let (own, foreign) = (files(&cluster, "admin"), files(&other, "admin"));
     let distrusting = TlsFiles { authority: foreign.authority.clone(), ..own.clone() };
     let uninvited = TlsFiles { authority: own.authority.clone(), ..foreign };
+    let datanode = cluster.datanodes[0].config.listen.to_string();
+    let report = async |dialer: &Dialer| {
+        dialer
+            .call::<_, ()>(Role::Datanode, &datanode, &datanode::Request::Suspect(BlockId(1)))
+            .await
+    };
     for files in [distrusting, uninvited] {
-        let answer = status(&dialer(&files), &cluster).await;
-        assert!(matches!(answer, Err(TransportError::Untrusted(_))), "{answer:?}");
+        for error in
+            [status(&dialer(&files), &cluster).await.err(), report(&dialer(&files)).await.err()]
+        {
+            assert!(matches!(error, Some(TransportError::Untrusted(_))), "{error:?}");
+        }
     }
     let answer = status(&dialer(&files(&cluster, "datanode-1")), &cluster).await;
     assert_eq!(answer.unwrap(), Err(Refusal::Forbidden { role: "datanode".into() }));
@@ -54,14 +64,28 @@ async fn both_sides_check_cluster_role_and_protocol_version() {
         let both =
             format!("protocol phdfs/2, and this build of phdfs speaks phdfs/{version}; upgrade");
         assert!(error.contains(&both), "{error}");
+        assert_eq!(report(&speaking(version)).await.unwrap_err().to_string(), error);
     }
     status(&speaking(2), &cluster).await.unwrap().unwrap();
 
     let path = cluster.dir().join("client.toml");
-    let (namenode, datanode) =
-        (cluster.namenodes[0].config.listen, cluster.datanodes[0].config.listen);
+    // Each has the other kind of node's certificate.
+    let (any, stop) = ("127.0.0.1:0".parse().unwrap(), CancellationToken::new());
+    let holding = |holder| Credentials::load(&files(&cluster, holder)).unwrap();
+    let impostors = [
+        Listener::quic(any, &holding("datanode-1")).unwrap(),
+        Listener::tcp(any, None, &holding("namenode-1")).unwrap().0,
+    ];
+    let [as_namenode, as_datanode] = impostors.map(|listener| {
+        let address = listener.address().to_string();
+        tokio::spawn(listener.serve(stop.clone(), |_, _| async { Ok(()) }));
+        address
+    });
+    let reached = dialer(&own).reach(Role::Datanode, &as_datanode).await;
+    assert!(matches!(reached, Err(TransportError::Untrusted(_))), "{reached:?}");
+    let namenode = cluster.namenodes[0].config.listen;
     let text = std::fs::read_to_string(&path).unwrap();
-    std::fs::write(&path, text.replace(&namenode.to_string(), &datanode.to_string())).unwrap();
+    std::fs::write(&path, text.replace(&namenode.to_string(), &as_namenode)).unwrap();
     let misled = Client::connect(Config::load(&path).unwrap()).await.unwrap();
     assert_eq!(misled.status().await.unwrap_err().kind(), ErrorKind::PermissionDenied);
 }
@@ -109,10 +133,13 @@ async fn requests_past_a_limit_are_refused_before_their_bytes_are_sent() {
     assert!(answer.unwrap_err().to_string().contains("over the limit"));
 
     for (entries, len, what) in [(65_537, 1, "a read's entries"), (3, 4 << 20, "a read's bytes")] {
-        let entries = vec![EntryRead { entry: 0, len, chunks: None }; entries];
-        let piles =
-            vec![PileRead { block: BlockId(1), pile: PileId(1), entries, expects_rest: false }];
-        let read = datanode::Request::Read(datanode::Read { slot: None, piles });
+        let entries =
+            vec![
+                EntryRead { block: BlockId(1), pile: PileId(1), entry: 0, len, range: None };
+                entries
+            ];
+        let read =
+            datanode::Request::Read(datanode::Read { slot: None, entries, upcoming: vec![] });
         let answer = dialer.call::<_, ReadReply>(Role::Datanode, &address, &read).await.unwrap();
         assert!(answer.unwrap_err().to_string().starts_with(what));
     }
@@ -141,7 +168,7 @@ async fn only_an_upload_that_is_ended_and_is_the_block_it_claims_to_be_is_stored
     let disks = &cluster.datanodes[0].config.disks;
     let drafts = || disks.iter().flat_map(|disk| disk.join("incoming").read_dir().unwrap()).count();
 
-    // Dropping a QUIC stream ends it cleanly, so this looks just like a whole block.
+    // All of a block, but for the step that ends it.
     let abandoned = send(1, BlockTail::default().finish()).await;
     wait_until("the draft exists", async || drafts() == 1).await;
     drop(abandoned);

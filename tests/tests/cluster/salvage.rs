@@ -6,7 +6,7 @@ use phdfs_client::{Client, Config, Epoch, ErrorKind, NewUser, Progress, Right, W
 use phdfs_common::{
     ids::{BlockId, PileId},
     transport::{Credentials, Dialer, Role, TlsFiles},
-    wire::datanode::{EntryRead, PileRead, Read, ReadReply, Request},
+    wire::datanode::{EntryRead, Read, ReadReply, Request},
 };
 use phdfs_tests::{Cluster, contents, wait_until};
 use tokio::{
@@ -228,9 +228,8 @@ async fn false_reports_of_damage_cause_only_so_many_scrubs_and_silence_nobody_el
     let (liar, address) = (Dialer::new(Credentials::load(&tls).unwrap()), listen.to_string());
     let lie = async || {
         for block in files.iter().map(id) {
-            let entries = vec![EntryRead { entry: 0, len: 1, chunks: None }];
-            let read = PileRead { block, pile: PileId(1), entries, expects_rest: false };
-            let read = Read { slot: None, piles: vec![read] };
+            let entries = vec![EntryRead { block, pile: PileId(1), entry: 0, len: 1, range: None }];
+            let read = Read { slot: None, entries, upcoming: vec![] };
             let (read, report) = (Request::Read(read), Request::Suspect(block));
             let reply = liar.call::<_, ReadReply>(Role::Datanode, &address, &read).await;
             assert_eq!(reply.unwrap().unwrap().failures.len(), 1);

@@ -70,6 +70,11 @@ impl Phdfs {
         init.arg("--datanodes")
             .args(hosts.iter().zip(1..).map(|(at, n)| format!("{at}:{}", port + n)));
         process::run(&mut init)?;
+        let client = dir.path().join(CLIENT_CONFIG);
+        fs::write(
+            &client,
+            format!("manifest_dir = {MANIFESTS:?}\n{}", fs::read_to_string(&client)?),
+        )?;
         let mut own = Self { servers: Vec::new(), binary: binary.to_owned(), dir };
         own.start_node("namenode-1")?;
         (1..=hosts.len()).try_for_each(|number| own.start_node(&format!("datanode-{number}")))?;
@@ -145,9 +150,13 @@ impl Phdfs {
         self.measure(dataset, workload, Task::epoch("none", 0)).map(drop)
     }
 
+    pub fn manifests_dir(&self) -> PathBuf {
+        self.dir().join(MANIFESTS)
+    }
+
     /// Makes the next client one on a new machine.
     pub fn forget_manifests(&self) -> Result<()> {
-        let dir = self.dir().join(MANIFESTS);
+        let dir = self.manifests_dir();
         if dir.exists() {
             fs::remove_dir_all(dir)?;
         }

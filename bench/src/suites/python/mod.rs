@@ -47,8 +47,8 @@ fn outcome<T: DeserializeOwned>(script: &mut Command) -> Result<T> {
 
 /// Starts an HDFS that holds `tree`, one file for each, and reads until its JVM is warm. Also gives
 /// the tree's URL.
-fn hdfs_with(options: &Options, tree: &Path) -> Result<(Hdfs, String)> {
-    let server = Hdfs::start(&options.work_dir, Ipv4Addr::LOCALHOST)?;
+fn hdfs_with(options: &Options, tree: &Path, host: Ipv4Addr) -> Result<(Hdfs, String)> {
+    let server = Hdfs::start(&options.work_dir, host)?;
     let url = format!("hdfs://{}{DATASET}", server.address());
     server.put(tree, DATASET)?;
     // Hadoop's own client warms the server far sooner than Python can.

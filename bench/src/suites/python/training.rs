@@ -1,6 +1,6 @@
 //! The Fashion-MNIST example, really trained: on phdfs, on HDFS and on local files.
 
-use std::{collections::HashMap, fs, path::PathBuf};
+use std::{collections::HashMap, fs, net::Ipv4Addr, path::PathBuf};
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
@@ -33,7 +33,7 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     let tree = images(options)?;
     let phdfs = Phdfs::start(&options.phdfs, &options.work_dir)?;
     process::run(phdfs.command().arg("put").arg(&tree).args([DATASET, "--replication=1"]))?;
-    let (_hdfs, hdfs_url) = hdfs_with(options, &tree)?;
+    let (_hdfs, hdfs_url) = hdfs_with(options, &tree, Ipv4Addr::LOCALHOST)?;
 
     let train = |source: &str| {
         let mut command = script_on(options, &phdfs, "training.py");

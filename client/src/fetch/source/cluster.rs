@@ -15,7 +15,6 @@
 //! slot take the place of replicas, since each can fetch what it lacks.
 
 use std::{
-    collections::HashMap,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -25,28 +24,27 @@ use futures::future::BoxFuture;
 use phdfs_common::{
     buffers::BufferPool,
     ids::{DatasetId, NodeId, PileId},
-    transport::{BulkDialers, Dialer, TransportError},
-    wire::{Peer, access::Granted, namenode::BlockLocation, slots::SlotOf},
+    transport::{Dialer, TransportError},
+    wire::{access::Granted, namenode::BlockLocation},
 };
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{PieceRequest, PileSource, hedge::Pace, request::ReadRequest};
+use super::{PieceRequest, PileSource, hedge::Pace, request::ReadRequest, routing::Fetch};
 use crate::{
     Config, Error, ErrorKind, Result,
-    cluster::{Datanodes, Grants, Locations, Locator, Namenodes, Place, distance, present},
+    cluster::{
+        Datanodes, Grants, Lanes, Locations, Locator, Namenodes, SMALL_REQUEST_BYTES, present,
+    },
     error::Detail,
     retry::Retry,
     stats::Counters,
 };
 
-/// A request this small does not queue behind prefetching.
-const SMALL_REQUEST_BYTES: usize = 256 << 10;
-
 pub(crate) struct ClusterSource {
     dialer: Arc<Dialer>,
-    pub bulk: BulkDialers,
+    pub lanes: Lanes,
     locator: Locator,
     pub grants: Arc<Grants>,
     datanodes: Arc<Datanodes>,
@@ -64,45 +62,14 @@ pub(crate) struct Routes {
     grant: Option<Granted>,
 }
 
-/// One fetch's progress.
-struct Fetch {
-    wants: Vec<PieceRequest>,
-    outcomes: Vec<Result<Bytes>>,
-    /// The replicas that have failed each pile in this round, and how.
-    failed: HashMap<PileId, Vec<(NodeId, ErrorKind)>>,
-    is_hedge: bool,
+/// A request's outcomes, each with the position of its want.
+type Answer = (NodeId, Vec<(usize, u32)>, Vec<Result<Bytes>>);
+
+/// How a fetch's requests are sent.
+#[derive(Clone)]
+struct Via {
     dialer: Arc<Dialer>,
-}
-
-impl Fetch {
-    fn new(wants: Vec<PieceRequest>, is_hedge: bool, dialer: Arc<Dialer>) -> Self {
-        let outcomes = vec![Ok(Bytes::new()); wants.len()];
-        Self { wants, outcomes, failed: HashMap::new(), is_hedge, dialer }
-    }
-
-    fn pile(&self, position: usize) -> PileId {
-        self.wants[position].piece.pile
-    }
-
-    fn piles(&self, sorted_positions: &[usize]) -> Vec<PileId> {
-        let mut piles: Vec<_> = sorted_positions.iter().map(|&at| self.pile(at)).collect();
-        piles.dedup();
-        piles
-    }
-
-    fn sort(&self, positions: &mut [usize]) {
-        positions.sort_by_cached_key(|&at| (self.pile(at), self.wants[at].piece.entry));
-    }
-
-    fn fail(&mut self, positions: &[usize], error: &Error) {
-        positions.iter().for_each(|&at| self.outcomes[at] = Err(error.clone()));
-    }
-
-    /// Whether every replica answered for this want, and answered wrongly.
-    fn is_hopeless(&self, position: usize) -> bool {
-        let failures = self.failed.get(&self.pile(position));
-        failures.is_some_and(|all| all.iter().all(|(_, kind)| *kind != ErrorKind::Unavailable))
-    }
+    is_hedge: bool,
 }
 
 impl ClusterSource {
@@ -113,7 +80,7 @@ impl ClusterSource {
         counters: Arc<Counters>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            bulk: BulkDialers::like(&dialer),
+            lanes: Lanes::like(dialer.clone()),
             datanodes: Datanodes::new(dialer.clone()),
             dialer,
             grants: Grants::new(namenodes.clone()),
@@ -154,27 +121,28 @@ impl ClusterSource {
         wants: Vec<PieceRequest>,
         dialer: Arc<Dialer>,
     ) -> Vec<Result<Bytes>> {
-        let mut pending: Vec<_> =
-            (0..wants.len()).filter(|&at| !wants[at].range.is_empty()).collect();
-        let mut fetch = Fetch::new(wants, false, dialer);
-        fetch.sort(&mut pending);
-        let mut places = match self.locator.locate(&fetch.piles(&pending)).await {
-            Ok(places) => places,
-            Err(error) => return vec![Err(error); fetch.wants.len()],
-        };
+        let (mut fetch, via) = (Fetch::new(wants), Via { dialer, is_hedge: false });
+        let mut pending = fetch.pending();
+        match self.locator.locate(&fetch.piles(&pending)).await {
+            Ok(places) => fetch.set_places(&pending, places),
+            Err(error) => return vec![Err(error); fetch.outcomes.len()],
+        }
         // In the background, so that reading still needs no namenode.
-        if let Some((&pile, place)) = places.iter().next()
+        if let Some((pile, Some(place))) =
+            pending.first().map(|&at| (fetch.pile(at), &fetch.places[at]))
             && self.locator.is_check_due(2 * self.timeout)
         {
             let (source, place) = (self.clone(), place.clone());
             tokio::spawn(async move { source.locator.check_slot(pile, &place).await });
         }
-        pending = self.ask_copies(&mut fetch, pending, &places).await;
+        if fetch.places.iter().flatten().any(|place| place.copy.is_some()) {
+            pending = self.ask_copies(&mut fetch, pending, &via).await;
+        }
         let mut retry = Retry::new(self.timeout);
         let mut is_first_round = true;
         loop {
             let asked = pending.len();
-            pending = self.round(&mut fetch, pending, &places).await;
+            pending = self.round(&mut fetch, pending, &via).await;
             // A slow source answers a part at a time.
             if pending.len() < asked {
                 retry = Retry::new(self.timeout);
@@ -189,7 +157,7 @@ impl ClusterSource {
             }
             // Without a namenode the known places are still worth another try.
             if let Ok(fresh) = self.locator.refresh(&fetch.piles(&pending)).await {
-                places = fresh;
+                fetch.set_places(&pending, fresh);
             }
             fetch.failed.clear();
             is_first_round = false;
@@ -201,24 +169,12 @@ impl ClusterSource {
         self: &Arc<Self>,
         fetch: &mut Fetch,
         pending: Vec<usize>,
-        places: &HashMap<PileId, Arc<Place>>,
+        via: &Via,
     ) -> Vec<usize> {
-        // A datanode that is down is not worth a wait while there are replicas.
-        let is_up = |copy: &Arc<Place>| {
-            copy.replicas.iter().any(|peer| !self.datanodes.is_suspect(peer.node))
-        };
-        let copies = places
-            .iter()
-            .filter_map(|(&pile, place)| Some((pile, place.copy.clone().filter(is_up)?)));
-        let copies: HashMap<_, _> = copies.collect();
-        if copies.is_empty() {
-            return pending;
-        }
-        let (asked, mut left): (Vec<_>, Vec<_>) =
-            pending.into_iter().partition(|&at| copies.contains_key(&fetch.pile(at)));
-        let requests = self.assign(fetch, &asked, &copies, &mut left);
-        for (request, outcomes) in self.send_all(requests, fetch).await {
-            for ((at, _), outcome) in request.wants.into_iter().zip(outcomes) {
+        let mut left = Vec::new();
+        let requests = fetch.assign(&pending, true, &self.datanodes, &mut left);
+        for (_, wants, outcomes) in self.send_all(requests, via).await {
+            for ((at, _), outcome) in wants.into_iter().zip(outcomes) {
                 match outcome {
                     Ok(bytes) => fetch.outcomes[at] = Ok(bytes),
                     Err(_) => left.push(at),
@@ -234,19 +190,19 @@ impl ClusterSource {
         self: &Arc<Self>,
         fetch: &mut Fetch,
         mut pending: Vec<usize>,
-        places: &HashMap<PileId, Arc<Place>>,
+        via: &Via,
     ) -> Vec<usize> {
         let mut unserved = Vec::new();
         while !pending.is_empty() {
-            let requests = self.assign(fetch, &pending, places, &mut unserved);
+            let requests = fetch.assign(&pending, false, &self.datanodes, &mut unserved);
             pending.clear();
-            for (request, outcomes) in self.send_all(requests, fetch).await {
-                for ((at, want), outcome) in request.wants.into_iter().zip(outcomes) {
+            for (node, wants, outcomes) in self.send_all(requests, via).await {
+                for ((at, _), outcome) in wants.into_iter().zip(outcomes) {
                     if let Err(error) = &outcome {
-                        let failure = (request.peer.node, error.kind());
-                        let failures = fetch.failed.entry(want.piece.pile).or_default();
+                        let (pile, failure) = (fetch.pile(at), (node, error.kind()));
+                        let failures = fetch.failed.entry(pile).or_default();
                         if !failures.contains(&failure) {
-                            tracing::debug!("pile {}: {error}", want.piece.pile);
+                            tracing::debug!("pile {pile}: {error}");
                             failures.push(failure);
                         }
                         pending.push(at);
@@ -260,65 +216,14 @@ impl ClusterSource {
         unserved
     }
 
-    fn assign(
-        &self,
-        fetch: &mut Fetch,
-        pending: &[usize],
-        places: &HashMap<PileId, Arc<Place>>,
-        unserved: &mut Vec<usize>,
-    ) -> Vec<ReadRequest> {
-        let mut requests: Vec<ReadRequest> = Vec::new();
-        let mut filling = HashMap::<(NodeId, Option<SlotOf>), usize>::new();
-        let runs: Vec<_> = pending.chunk_by(|&a, &b| fetch.pile(a) == fetch.pile(b)).collect();
-        for run in runs {
-            let pile = fetch.pile(run[0]);
-            let Some(place) = places.get(&pile) else {
-                fetch.fail(run, &Detail::Freed.into());
-                continue;
-            };
-            let Some(peer) = self.choose(pile, place, fetch.failed.get(&pile)) else {
-                if place.replicas.is_empty() {
-                    let none = place.slot.map_or(Detail::NoReplica, |_| Detail::NoWorker);
-                    fetch.fail(run, &none.into());
-                }
-                unserved.extend(run);
-                continue;
-            };
-            let open = filling.entry((peer.node, place.slot)).or_insert(usize::MAX);
-            for &at in run {
-                let want = &fetch.wants[at];
-                if !requests.get(*open).is_some_and(|request| request.has_room_for(want)) {
-                    *open = requests.len();
-                    requests.push(ReadRequest::new(peer.clone(), place.slot));
-                }
-                requests[*open].push(place.block, at, want);
+    async fn send_all(self: &Arc<Self>, mut requests: Vec<ReadRequest>, via: &Via) -> Vec<Answer> {
+        let send = |mut request: ReadRequest| {
+            let (source, via) = (self.clone(), via.clone());
+            async move {
+                let outcomes = source.send(&mut request, via).await;
+                (request.peer.node, request.wants, outcomes)
             }
-        }
-        requests
-    }
-
-    /// Every client prefers the same replica of a pile, so the datanodes' page caches add up
-    /// where they would otherwise hold copies of each other.
-    fn choose<'a>(
-        &self,
-        pile: PileId,
-        place: &'a Place,
-        failed: Option<&Vec<(NodeId, ErrorKind)>>,
-    ) -> Option<&'a Peer> {
-        let has_failed = |peer: &Peer| failed.into_iter().flatten().any(|f| f.0 == peer.node);
-        place
-            .replicas
-            .iter()
-            .filter(|peer| !has_failed(peer))
-            .min_by_key(|peer| (self.datanodes.is_suspect(peer.node), distance(pile, peer.node)))
-    }
-
-    async fn send_all(
-        self: &Arc<Self>,
-        mut requests: Vec<ReadRequest>,
-        fetch: &Fetch,
-    ) -> Vec<(ReadRequest, Vec<Result<Bytes>>)> {
-        let send = |request| self.clone().send(request, fetch.is_hedge, fetch.dialer.clone());
+        };
         if requests.len() == 1 {
             return vec![send(requests.remove(0)).await];
         }
@@ -335,26 +240,24 @@ impl ClusterSource {
     }
 
     async fn send(
-        self: Arc<Self>,
-        request: ReadRequest,
-        is_hedge: bool,
-        dialer: Arc<Dialer>,
-    ) -> (ReadRequest, Vec<Result<Bytes>>) {
-        let node = request.peer.node;
-        let was_suspect = self.datanodes.is_suspect(node);
-        let mut _turn = None;
-        if request.reply_bytes > SMALL_REQUEST_BYTES {
-            _turn = self.datanodes.turn(node).await;
-        }
+        self: &Arc<Self>,
+        request: &mut ReadRequest,
+        Via { dialer, is_hedge }: Via,
+    ) -> Vec<Result<Bytes>> {
+        let datanode = request.backlog.datanode.clone();
+        let was_suspect = datanode.is_suspect();
+        let _turn = datanode.turn(request.reply_bytes).await;
+        request.read.upcoming = datanode.take_upcoming(request.read.slot);
+        let request = &*request;
         // Requests that queued for a datanode which has died since do not each wait for it.
-        let answer = if !was_suspect && self.datanodes.is_suspect(node) {
+        let answer = if !was_suspect && datanode.is_suspect() {
             Err(TransportError::Silent)
         } else {
             self.counters.datanode_requests.add(1);
-            let (sent_at, answer) = (Instant::now(), self.ask(&request, &dialer));
+            let (sent_at, answer) = (Instant::now(), self.ask(request, &dialer));
             let hedge = async {
                 tokio::time::sleep(self.pace.hedge_after()).await;
-                self.clone().hedge(request.peer.node, &request.wants, dialer.clone()).await
+                self.clone().hedge(request, dialer.clone()).await
             };
             // Another datanode would only fetch from the source what this one has or is fetching.
             let is_stored = !request.read.is_outside();
@@ -374,13 +277,15 @@ impl ClusterSource {
                 Err(outcomes) => {
                     self.counters.hedged_requests.add(1);
                     self.datanodes.was_slow(&request.peer);
-                    return (request, outcomes);
+                    return outcomes;
                 }
             }
         };
-        let outcomes = match answer {
+        match answer {
             Ok(outcomes) => {
-                self.counters.fetched_bytes.add(request.served_bytes(&outcomes) as u64);
+                self.counters
+                    .fetched_bytes
+                    .add(outcomes.iter().flatten().map(|bytes| bytes.len() as u64).sum());
                 outcomes
             }
             Err(cause) => {
@@ -388,8 +293,7 @@ impl ClusterSource {
                 let error = Detail::Datanode { address: request.peer.address.clone(), cause };
                 vec![Err(error.into()); request.wants.len()]
             }
-        };
-        (request, outcomes)
+        }
     }
 
     /// Sends a request, and again with each grant that the datanode wants to see first.
@@ -415,24 +319,27 @@ impl ClusterSource {
         }
     }
 
-    /// Fetches all of `wants` from replicas other than `slow`, if that can be done.
+    /// Fetches all that a `slow` request is for from other replicas, if that can be done.
     fn hedge(
         self: Arc<Self>,
-        slow: NodeId,
-        wants: &[(usize, PieceRequest)],
+        slow: &ReadRequest,
         dialer: Arc<Dialer>,
     ) -> BoxFuture<'static, Option<Vec<Result<Bytes>>>> {
-        let mut fetch =
-            Fetch::new(wants.iter().map(|(_, want)| want.clone()).collect(), true, dialer);
+        let (mut fetch, slow) = (Fetch::new(slow.pieces().collect()), slow.peer.node);
         Box::pin(async move {
-            let pending: Vec<_> = (0..fetch.wants.len()).collect();
+            let pending = fetch.pending();
             let piles = fetch.piles(&pending);
             let places = self.locator.locate(&piles).await.ok()?;
-            let has_other = |pile| places.get(pile).is_some_and(|place| place.replicas.len() > 1);
-            piles.iter().all(has_other).then_some(())?;
-            let failure = |pile| (pile, vec![(slow, ErrorKind::Unavailable)]);
-            fetch.failed.extend(piles.into_iter().map(failure));
-            self.round(&mut fetch, pending, &places).await.is_empty().then_some(fetch.outcomes)
+            places
+                .iter()
+                .all(|place| place.as_ref().is_some_and(|place| place.replicas.len() > 1))
+                .then_some(())?;
+            fetch.set_places(&pending, places);
+            fetch
+                .failed
+                .extend(piles.into_iter().map(|pile| (pile, vec![(slow, ErrorKind::Unavailable)])));
+            let unserved = self.round(&mut fetch, pending, &Via { dialer, is_hedge: true }).await;
+            unserved.is_empty().then_some(fetch.outcomes)
         })
     }
 }
@@ -441,7 +348,7 @@ impl PileSource for ClusterSource {
     fn fetch(self: Arc<Self>, wants: Vec<PieceRequest>) -> BoxFuture<'static, Vec<Result<Bytes>>> {
         let bytes: usize = wants.iter().map(|want| want.range.len()).sum();
         // Where no thread can be started, the caller's runtime will do.
-        let lane = (bytes > SMALL_REQUEST_BYTES).then(|| self.bulk.next().ok()).flatten();
+        let lane = (bytes > SMALL_REQUEST_BYTES).then(|| self.lanes.next().ok()).flatten();
         let Some((dialer, lane)) = lane else {
             let dialer = self.dialer.clone();
             return Box::pin(self.fetch_all(wants, dialer));

@@ -3,6 +3,7 @@
 mod cluster;
 mod hedge;
 mod request;
+mod routing;
 
 use std::{ops::Range, sync::Arc};
 

@@ -1,26 +1,22 @@
 //! What a read's reply says of each entry: its checksums, or why it is not served. No I/O.
 
-use std::iter;
-
 use bytes::Bytes;
 use phdfs_common::{
-    checksum::{CHUNK_BYTES, crc32c},
+    checksum::crc32c,
     slot_store::Miss,
     wire::{
         Refusal,
-        datanode::{PileRead, Read, ReadReply},
+        datanode::{EntryRead, Read, ReadReply},
     },
 };
 
-use crate::store::index::PileIndex;
-
-/// A reply to which each pile of the request is added once, in order.
+/// One part of a reply, to which each of its entries is added once, in order.
 #[derive(Default)]
 pub(super) struct ReplyBuilder {
     sums: Vec<u32>,
     gaps: Vec<Gap>,
     /// The entries so far, and the bytes of those that were read.
-    entries: u32,
+    pub entries: u32,
     pub bytes: usize,
 }
 
@@ -29,40 +25,28 @@ struct Gap {
     position: u32,
     miss: Miss,
     cause: Refusal,
-    is_whole: bool,
     /// Where it belongs among the bytes that were read.
     offset: usize,
-    first_sum: usize,
+    /// Where the checksum of the wanted bytes belongs.
+    own_sum: usize,
 }
 
 impl ReplyBuilder {
-    /// Notes that those of the wanted entries which `index` has were read, or why none was. Even a
-    /// slot's pile may lack entries: one whose object had changed was left empty.
-    pub fn add(&mut self, request: &Read, pile: &PileRead, index: Result<&PileIndex, Refusal>) {
-        for wanted in &pile.entries {
-            let (span, first_sum) = (wanted.span(), self.sums.len());
-            let lacking = || match request.slot {
-                Some(_) => Refusal::NotCached,
-                None => {
-                    Refusal::NoSuchEntry { block: pile.block, pile: pile.pile, entry: wanted.entry }
-                }
-            };
-            match index.clone().and_then(|index| index.find(wanted).ok_or_else(lacking)) {
-                Ok(found) => {
-                    let sums = iter::once(&found.crc).chain(found.chunks);
-                    self.sums.extend(sums.take(request.sum_count(wanted)));
-                    self.bytes += span.len();
-                }
-                Err(cause) => {
-                    let miss = Miss { pile: pile.pile, entry: wanted.entry, span };
-                    let (position, is_whole) = (self.entries, wanted.chunks.is_none());
-                    let offset = self.bytes;
-                    self.gaps.push(Gap { position, miss, cause, is_whole, offset, first_sum });
-                }
+    /// Notes that an entry was read, with the checksums of all of it and of the wanted range, or why
+    /// it was not.
+    pub fn add(&mut self, request: &Read, wanted: &EntryRead, outcome: Result<[u32; 2], Refusal>) {
+        let (span, first_sum) = (wanted.span(), self.sums.len());
+        self.sums.extend(&outcome.as_ref().unwrap_or(&[0; 2])[..request.sum_count(wanted)]);
+        match outcome {
+            Ok(_) => self.bytes += span.len(),
+            Err(cause) => {
+                let miss = Miss { pile: wanted.pile, entry: wanted.entry, span };
+                let (position, offset) = (self.entries, self.bytes);
+                let own_sum = first_sum + usize::from(wanted.range.is_some());
+                self.gaps.push(Gap { position, miss, cause, offset, own_sum });
             }
-            self.sums.resize(first_sum + request.sum_count(wanted), 0);
-            self.entries += 1;
         }
+        self.entries += 1;
     }
 
     /// The entries that were not read.
@@ -78,17 +62,12 @@ impl ReplyBuilder {
         supplied: Vec<Result<Bytes, Refusal>>,
     ) -> (ReadReply, Vec<Bytes>) {
         debug_assert_eq!(read.len(), self.bytes);
-        let mut reply = ReadReply { failures: Vec::new(), sums: self.sums };
+        let mut reply = ReadReply { entries: self.entries, failures: Vec::new(), sums: self.sums };
         let (mut parts, mut taken, mut supplied) = (Vec::new(), 0, supplied.into_iter());
         for gap in self.gaps {
             let refusal = match supplied.next() {
                 Some(Ok(bytes)) if bytes.len() == gap.miss.span.len() => {
-                    let sums = &mut reply.sums[gap.first_sum..];
-                    let chunks = bytes.chunks(CHUNK_BYTES as usize).map(crc32c);
-                    match gap.is_whole {
-                        true => sums[0] = crc32c(&bytes),
-                        false => sums[1..].iter_mut().zip(chunks).for_each(|(sum, crc)| *sum = crc),
-                    }
+                    reply.sums[gap.own_sum] = crc32c(&bytes);
                     parts.extend([read.slice(taken..gap.offset), bytes]);
                     taken = gap.offset;
                     continue;
@@ -120,13 +99,12 @@ mod tests {
     #[test]
     fn supplied_entries_go_between_the_cached_ones_and_the_others_take_no_bytes() {
         let slot = Some(SlotOf { dataset: DatasetId(1), is_outside: true });
-        let (request, mut builder) = (Read { slot, piles: Vec::new() }, ReplyBuilder::default());
-        for (entries, offset) in [(1, 0), (4, 2), (1, 4)] {
-            let entries = (0..entries).map(|entry| EntryRead { entry, len: 1, chunks: None });
-            let (block, pile, entries) = (NO_BLOCK, PileId(1), entries.collect());
-            let pile = PileRead { block, pile, entries, expects_rest: false };
+        let request = Read { slot, entries: Vec::new(), upcoming: Vec::new() };
+        let mut builder = ReplyBuilder::default();
+        for (entry, offset) in (0..).zip([0, 2, 2, 2, 2, 4]) {
+            let wanted = EntryRead { block: NO_BLOCK, pile: PileId(1), entry, len: 1, range: None };
             builder.bytes = offset;
-            builder.add(&request, &pile, Err(Refusal::NotCached));
+            builder.add(&request, &wanted, Err(Refusal::NotCached));
         }
         let slow = || Err(Refusal::SlowSource);
         let supplies = vec![Ok("x".into()), slow(), slow(), Ok("y".into()), Ok("long".into())];

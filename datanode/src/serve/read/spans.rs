@@ -25,6 +25,17 @@ pub(super) fn read_spans(
 ) -> io::Result<()> {
     let len = |span: &Range<u64>| (span.end - span.start) as usize;
     for run in spans.chunk_by(is_near) {
+        if let [span] = run {
+            let wanted;
+            (wanted, output) = output.split_at_mut(len(span));
+            read_all_at(
+                file,
+                &mut [IoSliceMut::new(wanted)][..usize::from(!span.is_empty())],
+                span.start,
+                reach,
+            )?;
+            continue;
+        }
         let gap_bytes = run.windows(2).map(|pair| len(&(pair[0].end..pair[1].start))).sum();
         if scratch.len() < gap_bytes {
             scratch.resize(gap_bytes, 0);

@@ -18,7 +18,7 @@ use phdfs_common::{
         Peer, Refusal,
         access::*,
         change::*,
-        datanode::{self, EntryRead, PileRead},
+        datanode::{self, EntryRead},
         heartbeat::Heartbeat,
         job::NextJob,
         namenode::*,
@@ -111,7 +111,7 @@ const HOLDERS: [(char, &str); 8] = [
 ];
 
 /// A cluster with those holders, the id of `/ds`, and a read of its one file.
-async fn prepare() -> (Cluster, DatasetId, PileRead) {
+async fn prepare() -> (Cluster, DatasetId, EntryRead) {
     let cluster = Cluster::start(2).await;
     let owner = add(&cluster, "owner").await;
     owner.write("/ds/file", "secret").await.unwrap();
@@ -132,9 +132,8 @@ async fn prepare() -> (Cluster, DatasetId, PileRead) {
     };
     let pile = file.pieces()[0].pile;
     let block = admin.call(&cluster, Locate { piles: vec![pile] }).await.unwrap()[0].block;
-    let entries = vec![EntryRead { entry: 0, len: 6, chunks: None }];
     let dataset = admin.dataset(&cluster, "/ds").await;
-    (cluster, dataset, PileRead { block, pile, entries, expects_rest: false })
+    (cluster, dataset, EntryRead { block, pile, entry: 0, len: 6, range: None })
 }
 
 /// Fails unless `samples` has every variant of its enum, so that a new request needs a new row.
@@ -211,8 +210,15 @@ fn queries(dataset: DatasetId, pile: PileId) -> Vec<(&'static str, Request)> {
     let tree = || path("/ds").tree;
     let lookup = |scope| Lookup { scope, paths: vec![path("/ds/file").inner] }.into();
     let walk = |scope| {
-        Walk { scope, dir: Default::default(), recursive: true, after: "".into(), max_rows: 1 }
-            .into()
+        Walk {
+            scope,
+            dir: Default::default(),
+            recursive: true,
+            after: "".into(),
+            max_rows: 1,
+            wants_lease: true,
+        }
+        .into()
     };
     let heartbeat = Heartbeat {
         peer: Peer { node: NodeId(1), address: String::new() },
@@ -301,8 +307,11 @@ async fn a_datanode_answers_each_request_for_just_these_callers() {
     let (block, pile, slot) = (read.block, read.pile, SlotOf { dataset, is_outside: false });
     let owners_grant = Holder::of(&cluster, "owner/tls").read_grant(&cluster, "/ds").await;
     let (allowed, requests): (Vec<_>, Vec<_>) = [
-        ("DAowr", Read(datanode::Read { slot: None, piles: vec![read.clone()] })),
-        ("DAowr", Read(datanode::Read { slot: Some(slot), piles: vec![read] })),
+        (
+            "DAowr",
+            Read(datanode::Read { slot: None, entries: vec![read.clone()], upcoming: vec![] }),
+        ),
+        ("DAowr", Read(datanode::Read { slot: Some(slot), entries: vec![read], upcoming: vec![] })),
         ("DAowr", Suspect(block)),
         ("DAowr", SuspectCopy { dataset, pile }),
         ("DA", Write { block: BlockId(1), downstream: vec![] }),

@@ -1,7 +1,6 @@
 //! Connections for bulk transfers, each on a lane.
 //!
-//! They are apart from a dialer's own, so a small request never queues behind megabytes, and
-//! passes to no other thread on its way.
+//! They decrypt and check while the reader's own threads are busy with what has arrived.
 
 use std::{
     io,
@@ -12,12 +11,8 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use phdfs_common::transport::{Dialer, Lane, cores};
 use tokio::runtime::Handle;
-
-use super::{
-    Credentials, Dialer,
-    lane::{self, Lane},
-};
 
 const MAX_LANES: usize = 4;
 
@@ -25,27 +20,23 @@ const MAX_LANES: usize = 4;
 type Started = (Arc<Dialer>, Lane);
 
 /// Dialers on threads of their own, which are started when first needed.
-pub struct BulkDialers {
-    credentials: Credentials,
+pub(crate) struct Lanes {
+    model: Arc<Dialer>,
     lanes: Vec<Mutex<Option<Started>>>,
     turn: AtomicUsize,
 }
 
-impl BulkDialers {
-    /// How many there are on this machine. Half of the cores are left to whoever takes the bytes.
-    pub fn count() -> usize {
-        (lane::cores() / 2).clamp(1, MAX_LANES)
-    }
-
+impl Lanes {
     /// The runtimes of those that have been started.
     pub fn runtimes(&self) -> Vec<Handle> {
         self.lanes.iter().filter_map(|slot| Some(slot.lock().as_ref()?.1.runtime.clone())).collect()
     }
 
     /// Dialers with the certificate of `model`.
-    pub fn like(model: &Dialer) -> Self {
-        let lanes = (0..Self::count()).map(|_| Mutex::default()).collect();
-        Self { credentials: model.credentials().clone(), lanes, turn: AtomicUsize::new(0) }
+    pub fn like(model: Arc<Dialer>) -> Self {
+        // Half of the cores are left to whoever takes the bytes.
+        let lanes = (0..(cores() / 2).clamp(1, MAX_LANES)).map(|_| Mutex::default()).collect();
+        Self { model, lanes, turn: AtomicUsize::new(0) }
     }
 
     /// The next dialer in turn, and the runtime that must run whatever uses it.
@@ -53,7 +44,7 @@ impl BulkDialers {
         let mut slot = self.lanes[self.turn.fetch_add(1, Relaxed) % self.lanes.len()].lock();
         let (dialer, lane) = match &mut *slot {
             Some(started) => started,
-            none => none.insert((Dialer::new(self.credentials.clone()).into(), Lane::start()?)),
+            none => none.insert((self.model.another().into(), Lane::start()?)),
         };
         Ok((dialer.clone(), lane.runtime.clone()))
     }

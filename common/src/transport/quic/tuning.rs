@@ -12,14 +12,11 @@ use rustix::net::sockopt;
 use socket2::{Domain, Socket, Type};
 
 use super::socket::MAX_DATAGRAM_BYTES;
+use crate::transport::{PING_EVERY, SILENCE};
 
 const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 /// The most that UDP can carry, also when the kernel has joined packets.
 const MAX_RECEIVED_BYTES: u16 = 65_527;
-
-/// A peer that has answered no ping for this long is taken for dead, and its work goes elsewhere.
-const SILENCE_MS: u32 = 2_000;
-const PING_EVERY: Duration = Duration::from_millis(400);
 
 pub(super) fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
     widen(crate::socket::bind(address, Type::DGRAM)?)
@@ -87,7 +84,7 @@ pub(super) fn connection(peer: SocketAddr) -> Arc<TransportConfig> {
         .congestion_controller_factory(Arc::new(congestion))
         .initial_rtt(Duration::from_millis(5))
         .keep_alive_interval(Some(PING_EVERY))
-        .max_idle_timeout(Some(VarInt::from_u32(SILENCE_MS).into()))
+        .max_idle_timeout(Some(VarInt::from_u32(SILENCE.as_millis() as u32).into()))
         .max_concurrent_uni_streams(VarInt::from_u32(0))
         .max_concurrent_bidi_streams(VarInt::from_u32(256))
         .datagram_receive_buffer_size(None)

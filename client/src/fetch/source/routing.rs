@@ -1,0 +1,171 @@
+//! Which datanode to ask for each entry of a fetch, and what has come of that so far. No I/O.
+
+use std::{collections::HashMap, sync::Arc};
+
+use bytes::Bytes;
+use phdfs_common::{
+    ids::{NodeId, PileId},
+    wire::{Peer, slots::SlotOf},
+};
+
+use super::{PieceRequest, request::ReadRequest};
+use crate::{
+    Error, ErrorKind, Result,
+    cluster::{Datanode, Datanodes, Place, distance},
+    error::Detail,
+};
+
+/// One fetch's progress. Its wants are known by their positions.
+pub(super) struct Fetch {
+    wants: Vec<PieceRequest>,
+    pub outcomes: Vec<Result<Bytes>>,
+    /// That of each want's pile, unless it has been freed.
+    pub places: Vec<Option<Arc<Place>>>,
+    /// The replicas that have failed each pile in this round, and how.
+    pub failed: HashMap<PileId, Vec<(NodeId, ErrorKind)>>,
+}
+
+/// The few datanodes that one fetch meets, so that it takes no lock for each pile.
+struct Met<'a> {
+    all: &'a Datanodes,
+    met: Vec<(NodeId, Arc<Datanode>)>,
+}
+
+impl Met<'_> {
+    fn number(&mut self, node: NodeId) -> usize {
+        self.met.binary_search_by_key(&node, |met| met.0).unwrap_or_else(|at| {
+            self.met.insert(at, (node, self.all.get(node)));
+            at
+        })
+    }
+
+    fn get(&mut self, node: NodeId) -> &Arc<Datanode> {
+        let number = self.number(node);
+        &self.met[number].1
+    }
+
+    /// Every client prefers the same replica of a pile, so the datanodes' page caches add up where
+    /// they would otherwise hold copies of each other. Only a datanode that would hold up the rest
+    /// is relieved. In a slot, no other datanode has the pile.
+    fn choose<'a>(
+        &mut self,
+        pile: PileId,
+        place: &'a Place,
+        failed: &[(NodeId, ErrorKind)],
+    ) -> Option<&'a Peer> {
+        let usable = place.replicas.iter().filter(|peer| failed.iter().all(|f| f.0 != peer.node));
+        let preferred = usable
+            .clone()
+            .min_by_key(|peer| (self.get(peer.node).is_suspect(), distance(pile, peer.node)))?;
+        if place.slot.is_some() || place.replicas.len() == 1 {
+            return Some(preferred);
+        }
+        let load = |node: &Datanode| (node.is_suspect(), node.backlog_bytes());
+        let idlest = usable.min_by_key(|peer| load(self.get(peer.node)))?;
+        let other = self.get(idlest.node).clone();
+        Some(if self.get(preferred.node).is_much_busier_than(&other) { idlest } else { preferred })
+    }
+}
+
+impl Fetch {
+    pub fn new(wants: Vec<PieceRequest>) -> Self {
+        let (outcomes, places) = (vec![Ok(Bytes::new()); wants.len()], vec![None; wants.len()]);
+        Self { wants, outcomes, places, failed: HashMap::new() }
+    }
+
+    /// The positions of the wants that have any bytes, sorted.
+    pub fn pending(&self) -> Vec<usize> {
+        let mut all: Vec<_> =
+            (0..self.wants.len()).filter(|&at| !self.wants[at].range.is_empty()).collect();
+        self.sort(&mut all);
+        all
+    }
+
+    pub fn pile(&self, position: usize) -> PileId {
+        self.wants[position].piece.pile
+    }
+
+    /// The positions of each pile's wants.
+    fn runs<'a>(&self, sorted: &'a [usize]) -> Vec<&'a [usize]> {
+        sorted.chunk_by(|&a, &b| self.pile(a) == self.pile(b)).collect()
+    }
+
+    pub fn piles(&self, sorted: &[usize]) -> Vec<PileId> {
+        self.runs(sorted).iter().map(|run| self.pile(run[0])).collect()
+    }
+
+    /// Takes the place of each of [`Fetch::piles`].
+    pub fn set_places(&mut self, sorted: &[usize], places: Vec<Option<Arc<Place>>>) {
+        for (run, place) in self.runs(sorted).into_iter().zip(places) {
+            run[1..].iter().for_each(|&at| self.places[at] = place.clone());
+            self.places[run[0]] = place;
+        }
+    }
+
+    pub fn sort(&self, positions: &mut [usize]) {
+        positions.sort_by_cached_key(|&at| (self.pile(at), self.wants[at].piece.entry));
+    }
+
+    /// Whether every replica answered for this want, and answered wrongly.
+    pub fn is_hopeless(&self, position: usize) -> bool {
+        let failures = self.failed.get(&self.pile(position));
+        failures.is_some_and(|all| all.iter().all(|(_, kind)| *kind != ErrorKind::Unavailable))
+    }
+
+    /// Makes the requests for the `sorted` wants, to their replicas or else to the slots that may
+    /// have `copies`. Those that have no datanode left to ask are added to `unserved`.
+    pub fn assign(
+        &mut self,
+        sorted: &[usize],
+        copies: bool,
+        all: &Datanodes,
+        unserved: &mut Vec<usize>,
+    ) -> Vec<ReadRequest> {
+        let (mut requests, mut datanodes) =
+            (Vec::<ReadRequest>::new(), Met { all, met: Vec::new() });
+        let mut filling = Vec::<((NodeId, Option<SlotOf>), usize)>::new();
+        for run in self.runs(sorted) {
+            let pile = self.pile(run[0]);
+            let Some(place) = self.places[run[0]].as_deref() else {
+                run.iter().for_each(|&at| self.outcomes[at] = Err(Detail::Freed.into()));
+                continue;
+            };
+            let failed = self.failed.get(&pile).map_or(&[][..], |failed| failed);
+            let place = if copies { place.copy.as_deref() } else { Some(place) };
+            let peer = place.and_then(|place| datanodes.choose(pile, place, failed));
+            // A slot's datanode that is down is not worth a wait while there are replicas.
+            let peer = peer.filter(|peer| !copies || !datanodes.get(peer.node).is_suspect());
+            let (Some(place), Some(peer)) = (place, peer) else {
+                if let Some(place) = place.filter(|place| place.replicas.is_empty()) {
+                    let none =
+                        Error::from(place.slot.map_or(Detail::NoReplica, |_| Detail::NoWorker));
+                    run.iter().for_each(|&at| self.outcomes[at] = Err(none.clone()));
+                }
+                unserved.extend(run);
+                continue;
+            };
+            if self.wants[run[0]].expects_rest {
+                datanodes.get(peer.node).add_upcoming(place.slot, (place.block, pile));
+            }
+            let key = (peer.node, place.slot);
+            let open = filling.iter().position(|open| open.0 == key).unwrap_or_else(|| {
+                filling.push((key, usize::MAX));
+                filling.len() - 1
+            });
+            let open = &mut filling[open].1;
+            for &at in run {
+                let want = &self.wants[at];
+                if !requests.get(*open).is_some_and(|request| request.has_room_for(want)) {
+                    *open = requests.len();
+                    requests.push(ReadRequest::new(
+                        peer.clone(),
+                        datanodes.get(peer.node).clone(),
+                        place.slot,
+                    ));
+                }
+                requests[*open].push(place.block, at, want);
+            }
+        }
+        requests
+    }
+}

@@ -1,0 +1,87 @@
+//! A caller's connection to one namenode, made when first needed.
+
+use std::{
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Instant,
+};
+
+use quinn::{
+    ClientConfig, Connection, Endpoint, EndpointConfig, TokioRuntime,
+    crypto::rustls::{HandshakeData, QuicClientConfig},
+};
+
+use super::{identity_of, socket::Socket, tuning};
+use crate::{
+    stored::Fingerprint,
+    transport::{Credentials, Role, TransportError, dialer::connect_to_any, in_time},
+};
+
+/// Locked while connecting, so that callers share one attempt.
+#[derive(Default)]
+pub(in crate::transport) struct Link(tokio::sync::Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    open: Option<(Fingerprint, Connection)>,
+    silent_at: Option<Instant>,
+}
+
+impl Link {
+    pub async fn connection(
+        &self,
+        address: &str,
+        credentials: &Credentials,
+    ) -> Result<Connection, TransportError> {
+        let asked_at = Instant::now();
+        let mut link = self.0.lock().await;
+        if let Some((key, connection)) = &link.open
+            && !credentials.revocations().contains(*key)
+            && connection.close_reason().is_none()
+        {
+            return Ok(connection.clone());
+        }
+        // Those who queued behind an attempt that timed out do not each wait that long again.
+        if link.silent_at.is_some_and(|silent_at| silent_at > asked_at) {
+            return Err(TransportError::Silent);
+        }
+        let connected = Box::pin(connect_to_any(address, |peer| connect(peer, credentials))).await;
+        link.open = None;
+        link.silent_at = matches!(connected, Err(TransportError::Silent)).then(Instant::now);
+        let connection = connected?;
+        let peer = identity_of(&connection)?;
+        credentials.check_not_revoked(&peer)?;
+        link.open = Some((peer.key, connection.clone()));
+        Ok(connection)
+    }
+}
+
+/// Each connection has its own socket and receiving task, so connections spread over cores.
+async fn connect(
+    peer: SocketAddr,
+    credentials: &Credentials,
+) -> Result<Connection, TransportError> {
+    let local = match peer {
+        _ if peer.ip().is_loopback() && peer.is_ipv4() => Ipv4Addr::LOCALHOST.into(),
+        _ if peer.ip().is_loopback() => Ipv6Addr::LOCALHOST.into(),
+        SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    let socket = tuning::bind(SocketAddr::new(local, 0))?;
+    let settings = tuning::endpoint(EndpointConfig::default());
+    let endpoint = Endpoint::new_with_abstract_socket(
+        settings,
+        None,
+        Socket::new(socket)?,
+        Arc::new(TokioRuntime),
+    )?;
+    let tls = QuicClientConfig::try_from(credentials.client.clone()).map_err(io::Error::other)?;
+    let mut config = ClientConfig::new(Arc::new(tls));
+    config.transport_config(tuning::connection(peer));
+    let connecting = endpoint.connect_with(config, peer, &Role::Namenode.server_name());
+    let connection = in_time(connecting.map_err(io::Error::other)?).await?;
+    let handshake = connection.handshake_data().and_then(|data| data.downcast().ok());
+    let chosen = handshake.and_then(|data: Box<HandshakeData>| data.protocol);
+    credentials.check_protocol(chosen.as_deref()).map(|()| connection)
+}

@@ -1,0 +1,172 @@
+//! Reading the entries of one part of a reply into one buffer.
+
+use std::{io, ops::Range, sync::Arc};
+
+use bytes::Bytes;
+use phdfs_common::{
+    buffers::Buffer,
+    checksum::{CHUNK_BYTES, crc32c},
+    read_ahead::announce,
+    wire::{
+        Refusal,
+        datanode::{EntryRead, ReadReply},
+    },
+};
+
+use super::{
+    OpenPile, PendingRead, Reach,
+    reply::ReplyBuilder,
+    spans::{is_near, read_spans},
+};
+use crate::store::bad_block;
+
+pub(super) struct Part {
+    read: Arc<PendingRead>,
+    /// Positions among the request's entries.
+    entries: Range<usize>,
+    buffer: Buffer,
+    reply: ReplyBuilder,
+    spans: Vec<Range<u64>>,
+    scratch: Vec<u8>,
+}
+
+/// Whole entries of one pile are read together, and a range of one alone.
+fn runs(entries: &[EntryRead]) -> impl Iterator<Item = &[EntryRead]> {
+    entries.chunk_by(|a, b| {
+        (a.block, a.pile) == (b.block, b.pile) && a.range.is_none() && b.range.is_none()
+    })
+}
+
+impl Part {
+    pub fn new(read: Arc<PendingRead>, entries: Range<usize>, buffer: Buffer) -> Self {
+        let (reply, spans, scratch) = Default::default();
+        Self { read, entries, buffer, reply, spans, scratch }
+    }
+
+    fn unread(&self) -> Range<usize> {
+        self.entries.start + self.reply.entries as usize..self.entries.end
+    }
+
+    /// Says whether it got to the end. It stops at any trouble, so that only a read of the disk can
+    /// report damage.
+    pub fn fill_from_memory(&mut self) -> bool {
+        let read = self.read.clone();
+        runs(&read.request.entries[self.unread()]).all(|run| match self.add(run, Reach::Memory) {
+            Ok(()) => true,
+            // What a slot holds is known without asking the disk.
+            Err(Refusal::NotCached) => {
+                self.add_failure(run, Refusal::NotCached);
+                true
+            }
+            Err(_) => false,
+        })
+    }
+
+    pub fn fill_from_disk(mut self, announces_rest: bool) -> Self {
+        let read = self.read.clone();
+        let rest = &read.request.entries[self.unread().start..];
+        for run in runs(rest).filter(|_| announces_rest && rest.len() > 1) {
+            if let Ok(pile) = read.open(run[0].block, run[0].pile, Reach::Disk) {
+                self.locate(&pile, run);
+                for near in self.spans.chunk_by(is_near) {
+                    announce(&pile.0, near[0].start..near[near.len() - 1].end);
+                }
+            }
+        }
+        for run in runs(&read.request.entries[self.unread()]) {
+            if let Err(refusal) = self.add(run, Reach::Disk) {
+                self.add_failure(run, refusal);
+            }
+        }
+        self
+    }
+
+    /// Sets `spans` to what must be read for those of `run` that the pile has.
+    fn locate(&mut self, (_, index): &OpenPile, run: &[EntryRead]) {
+        self.spans.clear();
+        self.spans.extend(run.iter().filter_map(|wanted| {
+            match (index.find(wanted)?, &wanted.range) {
+                (entry, None) => Some(index.span(entry)),
+                (entry, Some(_)) => Some(index.chunks(entry, wanted.span()).0),
+            }
+        }));
+    }
+
+    fn add(&mut self, run: &[EntryRead], reach: Reach) -> Result<(), Refusal> {
+        let EntryRead { block, pile, .. } = run[0];
+        let opened = self.read.open(block, pile, reach)?;
+        self.locate(&opened, run);
+        let range_sum =
+            self.read_located(&opened, &run[0], reach).map_err(|cause| bad_block(block)(&cause))?;
+        for wanted in run {
+            // Even a slot's pile may lack entries: one whose object had changed was left empty.
+            let found = opened.1.find(wanted).ok_or_else(|| match self.read.request.slot {
+                Some(_) => Refusal::NotCached,
+                None => Refusal::NoSuchEntry { block, pile, entry: wanted.entry },
+            });
+            self.reply.add(&self.read.request, wanted, found.map(|entry| [entry.crc, range_sum]));
+        }
+        Ok(())
+    }
+
+    /// Reads `spans` into the buffer. The client cannot check a range of an entry against the
+    /// writer's checksums, so that is done here, and it gets one of its own, which this gives.
+    fn read_located(
+        &mut self,
+        (file, index): &OpenPile,
+        first: &EntryRead,
+        reach: Reach,
+    ) -> io::Result<u32> {
+        let len = self.spans.iter().map(|span| (span.end - span.start) as usize).sum();
+        let output = &mut self.buffer[self.reply.bytes..];
+        let Some(entry) = first.range.as_ref().and_then(|_| index.find(first)) else {
+            return read_spans(file, &self.spans, &mut output[..len], &mut self.scratch, reach)
+                .map(|()| 0);
+        };
+        let (mut chunks, span) = (self.read.reader.buffers.take(len), first.span());
+        read_spans(file, &self.spans, &mut chunks, &mut self.scratch, reach)?;
+        let sums = index.chunks(entry, span.clone()).1.iter().copied();
+        if !chunks.chunks(CHUNK_BYTES as usize).map(crc32c).eq(sums) {
+            return Err(io::Error::other(format!(
+                "entry {} does not match its checksum",
+                first.entry
+            )));
+        }
+        let wanted = &chunks[(span.start % CHUNK_BYTES) as usize..][..span.len()];
+        output[..span.len()].copy_from_slice(wanted);
+        Ok(crc32c(wanted))
+    }
+
+    fn add_failure(&mut self, run: &[EntryRead], refusal: Refusal) {
+        let PendingRead { reader, request, .. } = &*self.read;
+        // Asking for what was never there is no sign of damage, and anyone can do it.
+        if matches!(refusal, Refusal::BadBlock { .. }) {
+            match request.slot {
+                Some(slot) => _ = reader.slot_store.check((slot.dataset, run[0].pile)),
+                None => reader.scrubber.suspect(run[0].block, None),
+            }
+        }
+        run.iter().for_each(|wanted| self.reply.add(request, wanted, Err(refusal.clone())));
+    }
+
+    /// The reply and the bytes to follow it, with what an outside source has of those not read.
+    pub async fn finish(self) -> (ReadReply, Vec<Bytes>) {
+        let Self { read, buffer, reply, .. } = self;
+        let (slots, mut supplied) = (&read.reader.slot_store, Vec::new());
+        if let Some(slot) = read.request.slot {
+            slots.count(slot.dataset, |traffic| {
+                traffic.hit_bytes += reply.bytes as u64;
+                traffic.missed_bytes += reply.misses().map(|m| m.span.len() as u64).sum::<u64>();
+            });
+            if slot.is_outside
+                && reply.misses().len() > 0
+                && let Some(supplier) = slots.supplier()
+            {
+                supplied = supplier.fetch(slot.dataset, reply.misses().cloned().collect()).await;
+            }
+        }
+        // Past this the buffer still holds what it carried for another reader.
+        let bytes = buffer.freeze().slice(..reply.bytes);
+        reply.finish(bytes, supplied)
+    }
+}

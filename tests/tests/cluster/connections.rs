@@ -1,0 +1,293 @@
+//! Connections to datanodes: what goes wrong with them, and what they share their port with.
+
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use phdfs_client::{Client, Epoch, WriteOptions};
+use phdfs_common::{
+    transport::{Credentials, Dialer, Identity, Listener, Role, Stream, TlsFiles, TransportError},
+    wire::Refusal,
+};
+use phdfs_datanode::Datanode;
+use phdfs_tests::{Cluster, contents, wait_until};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::monitoring::get;
+
+/// Longer than the silence after which a peer counts as dead.
+const LONG: Duration = Duration::from_secs(3);
+
+/// Stands between a datanode and its callers.
+#[derive(Default)]
+struct Relay {
+    connections: AtomicUsize,
+    /// The connections with lower numbers stay open, and carry nothing more in either direction.
+    dead_below: AtomicUsize,
+    /// The bytes that have gone to callers, and the count at which to cut all off or flip a bit.
+    replied: AtomicUsize,
+    stall_at: AtomicUsize,
+    flip_at: AtomicUsize,
+    micros_per_kib: AtomicUsize,
+}
+
+impl Relay {
+    async fn before(cluster: &mut Cluster, datanode: usize) -> Arc<Self> {
+        let (relay, node) = (Arc::<Self>::default(), cluster.datanodes[datanode].config.listen);
+        let front = TcpListener::bind((node.ip(), 0)).await.unwrap();
+        let address = front.local_addr().unwrap().to_string();
+        let own = relay.clone();
+        tokio::spawn(async move {
+            while let Ok((caller, _)) = front.accept().await {
+                tokio::spawn(own.clone().pass(caller, node, own.connections.fetch_add(1, SeqCst)));
+            }
+        });
+        cluster.stop_datanode(datanode).await;
+        cluster.datanodes[datanode].config.advertise = Some(address.clone());
+        cluster.start_datanode(datanode).await;
+        let client = cluster.client().await;
+        wait_until("the namenode knows the relay", async || {
+            client.status().await.unwrap().datanodes.iter().any(|node| node.address == address)
+        })
+        .await;
+        relay
+    }
+
+    async fn pass(
+        self: Arc<Self>,
+        mut caller: TcpStream,
+        node: SocketAddr,
+        number: usize,
+    ) -> std::io::Result<()> {
+        let (mut node, mut up, mut down) =
+            (TcpStream::connect(node).await?, vec![0; 1 << 16], vec![0; 1 << 16]);
+        loop {
+            let (is_reply, len) = tokio::select! {
+                len = caller.read(&mut up) => (false, len?),
+                len = node.read(&mut down) => (true, len?),
+            };
+            let (to, bytes) = match is_reply {
+                true => (&mut caller, self.tamper(&mut down[..len]).await),
+                false => (&mut node, &up[..len]),
+            };
+            if number < self.dead_below.load(SeqCst) {
+                std::future::pending::<()>().await;
+            } else if bytes.is_empty() {
+                return Ok(());
+            }
+            to.write_all(bytes).await?;
+        }
+    }
+
+    async fn tamper<'a>(&self, bytes: &'a mut [u8]) -> &'a [u8] {
+        let start = self.replied.fetch_add(bytes.len(), SeqCst);
+        let offset = |at: &AtomicUsize| {
+            at.load(SeqCst).checked_sub(start + 1).filter(|&at| at < bytes.len())
+        };
+        if offset(&self.stall_at).is_some() {
+            self.kill_all();
+        }
+        if let Some(at) = offset(&self.flip_at) {
+            bytes[at] ^= 1;
+        }
+        if let micros @ 1.. = self.micros_per_kib.load(SeqCst) {
+            tokio::time::sleep(Duration::from_micros((micros * bytes.len() / 1024) as u64)).await;
+        }
+        bytes
+    }
+
+    fn kill_all(&self) {
+        self.dead_below.store(self.connections.load(SeqCst), SeqCst);
+    }
+
+    fn after(&self, bytes: usize, fault: &AtomicUsize) {
+        fault.store(self.replied.load(SeqCst) + bytes, SeqCst);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_only_replica_is_read_despite_half_open_connections_stalls_and_flipped_bits() {
+    let mut cluster = Cluster::start(1).await;
+    let relay = Relay::before(&mut cluster, 0).await;
+    let (client, file) = (cluster.client().await, contents(1, 3 << 20));
+    client.write("/ds/file", &file).await.unwrap();
+    let read = async || {
+        let before = relay.connections.load(SeqCst);
+        assert!(client.read_range("/ds/file", ..).await.unwrap() == file);
+        relay.connections.load(SeqCst) - before
+    };
+    assert_eq!((read().await, read().await), (1, 0), "a connection is used again");
+    relay.kill_all();
+    assert!(read().await > 0);
+    for fault in [&relay.stall_at, &relay.flip_at] {
+        relay.after(1 << 20, fault);
+        assert!(read().await > 0);
+    }
+    relay.kill_all();
+    client.write("/ds/other", &file).await.unwrap();
+    assert!(client.read("/ds/other").await.unwrap() == file);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_small_range_costs_about_its_own_size_on_the_wire() {
+    let mut cluster = Cluster::start(1).await;
+    let relay = Relay::before(&mut cluster, 0).await;
+    let (client, file) = (cluster.client().await, contents(1, 3 << 20));
+    client.write("/ds/file", &file).await.unwrap();
+    for start in [0, 1, 63 << 10, 64 << 10, (3 << 20) - 4096] {
+        let before = relay.replied.load(SeqCst);
+        let range = client.read_range("/ds/file", start as u64..start as u64 + 4096).await;
+        assert!(range.unwrap() == file[start..start + 4096]);
+        assert!(relay.replied.load(SeqCst) - before < 4300);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_datanode_behind_a_slow_link_is_relieved_by_the_other_replica() {
+    let mut cluster = Cluster::start(2).await;
+    let relay = Relay::before(&mut cluster, 0).await;
+    let client = Client::connect(cluster.config().memory_budget(32 << 20)).await.unwrap();
+    let mut writer =
+        client.writer("/ds", WriteOptions::default().pile_bytes(1 << 18)).await.unwrap();
+    let file = contents(1, 1 << 18);
+    for number in 0..512 {
+        writer.add(&number.to_string(), &file).await.unwrap();
+    }
+    writer.finish().await.unwrap().into_result().unwrap();
+    relay.micros_per_kib.store(300, SeqCst);
+    let mut samples = client.open("/ds").await.unwrap().epoch(&Epoch::new(0)).unwrap();
+    while let Some(sample) = samples.next().await {
+        assert!(*sample.unwrap().data() == file);
+    }
+    // It is the first choice for about half of the piles.
+    let share = relay.replied.load(SeqCst) as f64 / (512 * file.len()) as f64;
+    assert!((0.01..0.42).contains(&share), "{share}");
+}
+
+/// A datanode's listener with a handler of the test's, a way to call it, and what stops it.
+fn serve<F>(
+    cluster: &Cluster,
+    handler: impl Fn(Arc<Identity>, Stream) -> F + Send + Sync + 'static,
+) -> (impl AsyncFn() -> Stream, DropGuard)
+where
+    F: Future<Output = Result<(), TransportError>> + Send + 'static,
+{
+    let holding =
+        |holder| Credentials::load(&TlsFiles::in_dir(&cluster.dir().join(holder))).unwrap();
+    let (listener, _) =
+        Listener::tcp("127.0.0.1:0".parse().unwrap(), None, &holding("datanode-1")).unwrap();
+    let (address, stop) = (listener.address().to_string(), CancellationToken::new());
+    tokio::spawn(listener.serve(stop.clone(), handler));
+    let dialer = Dialer::new(holding("admin"));
+    (async move || dialer.open(Role::Datanode, &address).await.unwrap(), stop.drop_guard())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_node_that_is_slow_to_take_or_to_answer_is_not_taken_for_dead() {
+    const BYTES: usize = 32 << 20;
+    let cluster = Cluster::start(1).await;
+    let (open, _stop) = serve(&cluster, |_, mut stream| async move {
+        let mut bytes = vec![0; BYTES];
+        tokio::time::sleep(LONG).await;
+        stream.receive_bytes(&mut bytes).await?;
+        tokio::time::sleep(LONG).await;
+        stream.send_last(&(bytes == contents(1, BYTES))).await
+    });
+    let mut stream = open().await;
+    stream.send_part(contents(1, BYTES).into(), true).await.unwrap();
+    assert!(stream.receive::<bool>().await.unwrap());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_sender_hears_of_a_refusal_before_it_has_sent_all() {
+    let cluster = Cluster::start(1).await;
+    let (open, _stop) =
+        serve(&cluster, |_, mut stream| async move { stream.refuse(Refusal::Busy).await });
+    let (mut stream, part) = (open().await, Bytes::from(vec![0; 1 << 20]));
+    wait_until("the sending is cut short", async || {
+        matches!(stream.send_bytes(part.clone()).await, Err(TransportError::Cut))
+    })
+    .await;
+    assert_eq!(stream.receive::<Result<(), Refusal>>().await.unwrap(), Err(Refusal::Busy));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_request_waits_for_no_other_and_ends_on_the_node_when_it_is_dropped() {
+    let (cluster, running) = (Cluster::start(1).await, Arc::new(()));
+    let held = Arc::downgrade(&running);
+    let (open, _stop) = serve(&cluster, move |_, mut stream| {
+        let held = held.upgrade();
+        async move {
+            if stream.receive::<bool>().await? {
+                let _held = held;
+                std::future::pending::<()>().await;
+            }
+            stream.send_last(&Ok::<_, Refusal>(7)).await
+        }
+    });
+    let mut endless = open().await;
+    endless.send_last(&true).await.unwrap();
+    wait_until("it is being served", async || Arc::strong_count(&running) == 2).await;
+    assert_eq!(open().await.call(&false).await.unwrap(), Ok(7));
+    drop(endless);
+    wait_until("it is cancelled", async || Arc::strong_count(&running) == 1).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn http_and_requests_share_a_port_and_each_keeps_to_its_own_address() {
+    let mut cluster = Cluster::start(1).await;
+    cluster.stop_datanode(0).await;
+    let mut config = cluster.datanodes[0].config.clone();
+    let dialer = Dialer::new(Credentials::load(&config.tls).unwrap());
+    let (all, one, other) = ([0, 0, 0, 0], [127, 0, 0, 1], [127, 0, 0, 2]);
+    // A network of its own, so that listening on all addresses reaches no further than loopback.
+    let isolated = std::thread::spawn(move || {
+        // SAFETY: only `FILES` is unsafe to unshare.
+        unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNET) }.unwrap();
+        assert!(
+            std::process::Command::new("ip")
+                .args(["link", "set", "lo", "up"])
+                .status()
+                .unwrap()
+                .success()
+        );
+        tokio::runtime::Runtime::new().unwrap().block_on(async {
+            // Where each of the two is then served, of `one` and `other`.
+            for (listen, http, requests, pages) in [
+                (one, None, [true, false], [true, false]),
+                (all, None, [true, true], [true, false]),
+                (other, Some(all), [false, true], [true, true]),
+                (other, Some(one), [false, true], [true, false]),
+            ] {
+                let at = |host| SocketAddr::from((host, 7701));
+                (config.listen, config.http_listen) = (at(listen), http.map(at));
+                config.advertise = Some("127.0.0.1:7701".into());
+                let node = Datanode::start(config.clone()).await.unwrap();
+                let _silent =
+                    TcpStream::connect(at(if listen == all { one } else { listen })).await.unwrap();
+                for (number, address) in [one, other].map(at).into_iter().enumerate() {
+                    let reached = dialer.reach(Role::Datanode, &address.to_string()).await;
+                    assert_eq!(reached.is_ok(), requests[number], "{listen:?} {http:?} {address}");
+                    let page = tokio::spawn(get(address, "/health")).await.ok();
+                    assert_eq!(
+                        page,
+                        pages[number].then(|| (200, "alive\n".into())),
+                        "{listen:?} {http:?} {address}"
+                    );
+                }
+                node.stop().await;
+            }
+        });
+    });
+    tokio::task::block_in_place(|| isolated.join()).unwrap();
+}
