@@ -3,6 +3,8 @@
 //! On each of two connections a client thread asks for about 1 MiB of random files at a time, with
 //! two requests in flight. A server thread reads them from one cached file and sends them through
 //! rustls, and the client takes each file's CRC32C. It shares no code or setting with phdfs.
+//!
+//! It runs with the system's congestion control, or with Cubic, which phdfs takes in place of BBR.
 
 use std::{
     fs::{self, File},
@@ -60,6 +62,7 @@ pub enum Job {
         contact: PathBuf,
         data: PathBuf,
         host: Ipv4Addr,
+        is_cubic: bool,
     },
     Fetch {
         contact: Contact,
@@ -69,7 +72,7 @@ pub enum Job {
 }
 
 impl BareTls {
-    pub fn start(work_dir: &Path, host: Ipv4Addr) -> Result<Self> {
+    pub fn start(work_dir: &Path, host: Ipv4Addr, is_cubic: bool) -> Result<Self> {
         let (dir, data) = (TempDir::new_in(work_dir)?, work_dir.join("bare-tls.data"));
         if !data.exists() {
             let mut bytes = vec![0; DATA_BYTES];
@@ -77,9 +80,13 @@ impl BareTls {
             phdfs_common::durable::write(&data, &bytes)?;
         }
         let contact = dir.path().join("contact.json");
-        let mut command =
-            job::Job::Tls(Job::Serve { contact: contact.clone(), data: data.clone(), host })
-                .command()?;
+        let mut command = job::Job::Tls(Job::Serve {
+            contact: contact.clone(),
+            data: data.clone(),
+            host,
+            is_cubic,
+        })
+        .command()?;
         let mut server = Server::start(&mut command, dir.path(), Signal::KILL)?;
         let contact = server.wait_for(|| Ok(serde_json::from_slice(&fs::read(&contact)?)?))?;
         Ok(Self { _server: server, contact, data, _dir: dir })
@@ -99,7 +106,7 @@ impl BareTls {
 impl Job {
     pub fn perform(self) -> Result<Measured> {
         match self {
-            Self::Serve { contact, data, host } => serve(&contact, &data, host),
+            Self::Serve { contact, data, host, is_cubic } => serve(&contact, &data, host, is_cubic),
             Self::Fetch { contact, file_bytes, seed } => fetch(contact, file_bytes, seed),
         }
     }
@@ -141,7 +148,7 @@ impl Write for Buffered {
     }
 }
 
-fn serve(contact: &Path, data: &Path, host: Ipv4Addr) -> Result<Measured> {
+fn serve(contact: &Path, data: &Path, host: Ipv4Addr, is_cubic: bool) -> Result<Measured> {
     let own = rcgen::generate_simple_self_signed(["localhost".to_owned()])?;
     let key = PrivatePkcs8KeyDer::from(own.signing_key.serialize_der());
     let config = ServerConfig::builder_with_provider(provider())
@@ -149,6 +156,9 @@ fn serve(contact: &Path, data: &Path, host: Ipv4Addr) -> Result<Measured> {
         .with_no_client_auth()
         .with_single_cert(vec![own.cert.der().clone()], key.into())?;
     let (config, listener) = (Arc::new(config), TcpListener::bind((host, 0))?);
+    if is_cubic {
+        rustix::net::sockopt::set_tcp_congestion(&listener, "cubic")?;
+    }
     let found = Contact { address: listener.local_addr()?, certificate: own.cert.der().to_vec() };
     fs::write(contact, serde_json::to_vec(&found)?)?;
     loop {

@@ -36,6 +36,7 @@ struct Stage<'a> {
     phdfs: Phdfs,
     seaweedfs: Seaweedfs,
     tls: BareTls,
+    cubic_tls: BareTls,
     ends: Vec<End>,
     _hdfs: Hdfs,
     disk_dir: TempDir,
@@ -70,7 +71,8 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
         ends: options.links.iter().map(end).collect::<Result<_>>()?,
         phdfs: Phdfs::start_at(&options.phdfs, work_dir, &[host], 0)?,
         seaweedfs: Seaweedfs::start(&options.weed, work_dir, host)?,
-        tls: BareTls::start(work_dir, host)?,
+        tls: BareTls::start(work_dir, host, false)?,
+        cubic_tls: BareTls::start(work_dir, host, true)?,
         _hdfs: hdfs,
         disk_dir: TempDir::new_in(work_dir)?,
         network,
@@ -131,10 +133,11 @@ impl Stage<'_> {
             let measured = read(&|| self.phdfs.measure(dir, all, Task::epoch(order, run)))?;
             Ok(measured.longer_by(measured.open_seconds))
         };
-        let turns: [Turn<Measured>; 7] = [
+        let turns: [Turn<Measured>; 8] = [
             &|run| epoch("piles", run),
             &|run| epoch("global", run),
             &|run| self.tls.read(all, run),
+            &|run| self.cubic_tls.read(all, run),
             &|run| read(&|| end.hdfs.read(dir, some, run)),
             &|run| read(&|| self.seaweedfs.read(dir, some, run)),
             &|_| read(&|| end.hdfs.read_packed(packed_dir, all)),
@@ -142,8 +145,8 @@ impl Stage<'_> {
         ];
         let condition = format!("{}, {}", cache.name(), end.link.name());
         report.section(format!("Epoch, {}, {condition}", all.name));
-        let mut readers = alternate_all(options, &turns[..6 + usize::from(cache == Cache::Cold)])?;
-        let tls = readers.remove(2);
+        let mut readers = alternate_all(options, &turns[..7 + usize::from(cache == Cache::Cold)])?;
+        let (tls, cubic_tls) = (readers.remove(2), readers.remove(2));
 
         let rate = |runs: &[Measured]| Series::of(runs, Measured::files_per_second);
         let megabytes = |runs: &[Measured]| Series::of(runs, Measured::megabytes_per_second);
@@ -151,6 +154,7 @@ impl Stage<'_> {
         let rates = READERS.iter().zip(&readers).map(|(name, runs)| (name, rate(runs)));
         report.bars(&chart.to_lowercase(), "files/s", rates);
         report.figure("bare TLS, MB/s", &megabytes(&tls));
+        report.figure("bare TLS with Cubic, MB/s", &megabytes(&cubic_tls));
         let mut limit = ("bare TLS", megabytes(&tls));
         if let Some(disk) = readers.get(READERS.len()) {
             report.figure("the disk, MB/s", &megabytes(disk));
@@ -177,6 +181,10 @@ impl Stage<'_> {
                 Some(least) => report.target(&share.0, &share.1, AtLeast(least)),
                 None => report.figure(&share.0, &share.1),
             }
+            report.figure(
+                &format!("{order}: share of bare TLS with Cubic"),
+                &megabytes(own).over(&megabytes(&cubic_tls)),
+            );
             for (peer, runs) in [("SeaweedFS", seaweedfs), ("SequenceFile", packed)] {
                 report.figure(&format!("{order}: times {peer}"), &rate(own).over(&rate(runs)));
             }

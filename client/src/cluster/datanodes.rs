@@ -9,13 +9,17 @@ use std::{
     time::Duration,
 };
 
+use futures::FutureExt;
 use parking_lot::Mutex;
 use phdfs_common::{
     ids::{BlockId, NodeId, PileId},
     transport::{Dialer, Role},
     wire::{Peer, slots::SlotOf},
 };
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    task::coop::unconstrained,
+};
 
 /// The requests in flight to one datanode, each on a connection. They start in the order they were
 /// made, so a prefetcher's first window finishes first. Small ones have turns of their own.
@@ -39,8 +43,8 @@ pub(crate) struct Datanodes {
 type Upcoming = Vec<(BlockId, PileId)>;
 
 pub(crate) struct Datanode {
-    large_turns: Semaphore,
-    small_turns: Semaphore,
+    large_turns: Arc<Semaphore>,
+    small_turns: Arc<Semaphore>,
     /// It failed to answer, and is the last choice until a probe reaches it.
     is_suspect: AtomicBool,
     /// What requests that have been made, sent or not, still have to bring.
@@ -75,15 +79,18 @@ impl Drop for Backlog {
 impl Datanode {
     fn new() -> Arc<Self> {
         let (large_turns, small_turns) =
-            (Semaphore::new(LARGE_IN_FLIGHT), Semaphore::new(SMALL_IN_FLIGHT));
+            (Semaphore::new(LARGE_IN_FLIGHT).into(), Semaphore::new(SMALL_IN_FLIGHT).into());
         let (is_suspect, backlog_bytes, upcoming) = Default::default();
         Arc::new(Self { large_turns, small_turns, is_suspect, backlog_bytes, upcoming })
     }
 
-    /// Waits until it may be sent another request for so many bytes.
-    pub async fn turn(&self, bytes: usize) -> Option<SemaphorePermit<'_>> {
+    /// Waits until it may be sent another request for so many bytes. The place in the queue is
+    /// taken by this call, so the order does not depend on which lane first gets round to waiting.
+    pub fn turn(&self, bytes: usize) -> impl Future<Output = Option<OwnedSemaphorePermit>> + use<> {
         let turns = if bytes > SMALL_REQUEST_BYTES { &self.large_turns } else { &self.small_turns };
-        turns.acquire().await.ok()
+        let mut waiting = Box::pin(unconstrained(turns.clone().acquire_owned()));
+        let at_once = (&mut waiting).now_or_never();
+        async move { if let Some(turn) = at_once { turn.ok() } else { waiting.await.ok() } }
     }
 
     pub fn is_suspect(&self) -> bool {
@@ -110,6 +117,11 @@ impl Datanode {
 impl Datanodes {
     pub fn new(dialer: Arc<Dialer>) -> Arc<Self> {
         Arc::new(Self { dialer, known: Mutex::default() })
+    }
+
+    /// How many have been read from.
+    pub fn count(&self) -> usize {
+        self.known.lock().len()
     }
 
     pub fn get(&self, node: NodeId) -> Arc<Datanode> {

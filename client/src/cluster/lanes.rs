@@ -34,8 +34,7 @@ impl Lanes {
 
     /// Dialers with the certificate of `model`.
     pub fn like(model: Arc<Dialer>) -> Self {
-        // Half of the cores are left to whoever takes the bytes.
-        let lanes = (0..(cores() / 2).clamp(1, MAX_LANES)).map(|_| Mutex::default()).collect();
+        let lanes = (0..cores().min(MAX_LANES)).map(|_| Mutex::default()).collect();
         Self { model, lanes, turn: AtomicUsize::new(0) }
     }
 

@@ -13,6 +13,9 @@ use crate::{
     order::PileSamples,
 };
 
+/// Samples are looked up this many at a time.
+const RUN_SAMPLES: usize = 32;
+
 /// The part of a dataset that needs no cluster.
 pub(super) struct Catalog {
     pub path: StorePath,
@@ -71,11 +74,34 @@ impl Catalog {
         Step::of_file(file, record.size, self.manifest.pieces(&record))
     }
 
-    pub fn sample_steps(&self, sample: usize, starts_window: bool) -> Vec<Step> {
-        let files = self.members(sample).map(|member| member.file as usize);
-        let mut steps: Vec<_> = files.flat_map(|file| self.steps(file)).collect();
-        steps[0].is_boundary = starts_window;
-        steps
+    /// See [`Manifest::preload`].
+    pub fn preload(&self, samples: impl Iterator<Item = usize> + Clone, with_keys: bool) {
+        let files =
+            samples.flat_map(|sample| self.members(sample)).map(|member| member.file as usize);
+        self.manifest.preload(files, with_keys && self.samples.is_none());
+    }
+
+    /// The steps that read `samples`, each of which comes with whether it starts a window of piles.
+    /// `reached` is told of them, a run at a time, before their steps are given.
+    pub fn plan(
+        self: Arc<Self>,
+        mut samples: impl Iterator<Item = (usize, bool)> + Send,
+        mut reached: impl FnMut(&[(usize, bool)]) + Send,
+    ) -> impl Iterator<Item = Step> + Send {
+        let next_run = move || {
+            let run: Vec<_> = samples.by_ref().take(RUN_SAMPLES).collect();
+            self.preload(run.iter().map(|(sample, _)| *sample), false);
+            reached(&run);
+            let mut steps = Vec::with_capacity(run.len());
+            for (sample, starts_window) in run {
+                let first = steps.len();
+                self.members(sample)
+                    .for_each(|member| steps.extend(self.steps(member.file as usize)));
+                steps[first].is_boundary = starts_window;
+            }
+            (!steps.is_empty()).then_some(steps)
+        };
+        std::iter::from_fn(next_run).flatten()
     }
 
     pub fn whole_path(&self, file: usize) -> String {

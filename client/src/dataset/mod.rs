@@ -287,6 +287,11 @@ impl Dataset {
         self.catalog.steps(file)
     }
 
+    /// Makes looking up `samples`, and perhaps their keys, cheap for the next moment.
+    pub(crate) fn preload(&self, samples: impl Iterator<Item = usize> + Clone, with_keys: bool) {
+        self.catalog.preload(samples, with_keys);
+    }
+
     pub(crate) fn whole_path(&self, file: usize) -> String {
         self.catalog.whole_path(file)
     }
@@ -327,9 +332,8 @@ impl Dataset {
 
     /// Reads the same files as [`Dataset::epoch`] in chunks, so that they may be of any size.
     pub fn stream_epoch(&self, epoch: &Epoch) -> Result<Chunks> {
-        let ((samples, locality), catalog) = (self.plan(epoch)?, self.catalog.clone());
-        let steps = samples.flat_map(move |(sample, starts)| catalog.sample_steps(sample, starts));
-        Ok(self.run(steps, locality))
+        let (samples, locality) = self.plan(epoch)?;
+        Ok(self.run(self.catalog.clone().plan(samples, |_| {}), locality))
     }
 
     /// Reads samples by number, in the order given, as far ahead as the memory budget allows.

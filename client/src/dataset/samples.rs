@@ -3,6 +3,7 @@
 use std::{
     fmt,
     sync::{Arc, mpsc},
+    vec,
 };
 
 use bytes::Bytes;
@@ -62,7 +63,8 @@ pub struct Samples {
     catalog: Arc<Catalog>,
     files: Files,
     /// The samples that the plan has reached and the reader has not.
-    planned: mpsc::Receiver<usize>,
+    planned: mpsc::Receiver<Vec<usize>>,
+    run: vec::IntoIter<usize>,
     /// The sample being put together, or the first error among its files, and the files it lacks.
     partial: Option<(Result<Sample>, usize)>,
 }
@@ -75,14 +77,26 @@ impl Samples {
         locality: Locality,
     ) -> Self {
         let (reached, planned) = mpsc::channel();
-        let catalog = dataset.catalog.clone();
-        let plan = samples.flat_map(move |(sample, starts_window)| {
-            // The receiver outlives the plan.
-            let _ = reached.send(sample);
-            catalog.sample_steps(sample, starts_window)
-        });
+        // The receiver outlives the plan.
+        let tell =
+            move |run: &[(usize, bool)]| _ = reached.send(run.iter().map(|at| at.0).collect());
+        let plan = dataset.catalog.clone().plan(samples, tell);
         let files = dataset.run(plan, locality).into_files();
-        Self { catalog: dataset.catalog.clone(), files, planned, partial: None }
+        Self {
+            catalog: dataset.catalog.clone(),
+            files,
+            planned,
+            run: Vec::new().into_iter(),
+            partial: None,
+        }
+    }
+
+    fn next_index(&mut self) -> Option<usize> {
+        if self.run.len() == 0 {
+            self.run = self.planned.try_recv().ok()?.into_iter();
+            self.catalog.preload(self.run.clone(), true);
+        }
+        self.run.next()
     }
 
     /// The next sample. An error names the file that could not be read, and the next sample
@@ -101,7 +115,7 @@ impl Samples {
                     (longer, lacking - 1)
                 }
                 None => {
-                    let (index, catalog) = (self.planned.try_recv().ok()?, self.catalog.clone());
+                    let (index, catalog) = (self.next_index()?, self.catalog.clone());
                     let lacking = catalog.members(index).len() - 1;
                     (
                         contents.map(|first| Sample { catalog, index, first, others: vec![] }),

@@ -21,12 +21,18 @@ use futures::future::join_all;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Fetcher, PieceRequest,
+    Fetcher, PieceRequest, REQUEST_BYTES,
     plan::{Locality, Part, Step},
 };
 use crate::{Error, Result};
 
 const WINDOWS_PER_BUDGET: usize = 16;
+const CLUSTERED_WINDOWS_PER_BUDGET: usize = 3;
+/// A window has two requests for each datanode if the budget allows, and at least this many.
+const MIN_WINDOW_REQUESTS: usize = 4;
+/// A whole plan starts with this many windows, and gains as many with each that is handed out.
+/// Started all at once, they would reach the datanodes in any order.
+const SLOW_START_WINDOWS: usize = 3;
 /// The size of the first window, and of all if the budget is small.
 const FIRST_WINDOW_BYTES: usize = 512 << 10;
 /// Only pieces smaller than this gain enough from lying side by side in a request to be worth a
@@ -48,6 +54,7 @@ pub(super) struct Engine {
     waiting_bytes: usize,
     next_window_bytes: usize,
     in_flight: VecDeque<Window>,
+    max_in_flight: usize,
     /// The rest of the window that is being handed out, and its cost.
     arrived: iter::Zip<vec::IntoIter<Part>, vec::IntoIter<Result<Bytes>>>,
     arrived_bytes: usize,
@@ -73,6 +80,7 @@ impl Engine {
             waiting_bytes: 0,
             next_window_bytes: FIRST_WINDOW_BYTES,
             in_flight: VecDeque::new(),
+            max_in_flight: usize::MAX,
             arrived: Vec::new().into_iter().zip(Vec::new()),
             arrived_bytes: 0,
             spent_bytes: 0,
@@ -82,7 +90,12 @@ impl Engine {
     /// An engine for a whole plan. It fetches nothing until it is first asked.
     pub fn of_plan(fetcher: &Fetcher, steps: LazySteps, locality: Locality) -> Self {
         let (fetchers, lazy_steps) = (vec![fetcher.clone()], Some(steps.fuse()));
-        Self { fetchers, lazy_steps, ..Self::new(fetcher.budget_bytes, locality) }
+        Self {
+            fetchers,
+            lazy_steps,
+            max_in_flight: SLOW_START_WINDOWS,
+            ..Self::new(fetcher.budget_bytes, locality)
+        }
     }
 
     /// Adds a batch to the plan. Its reader will hold all of it at once, so the budget grows to
@@ -117,24 +130,32 @@ impl Engine {
             let outcomes = fetched.unwrap_or_else(|stop| vec![Err(Error::from(stop)); parts.len()]);
             debug_assert_eq!(parts.len(), outcomes.len());
             (self.arrived, self.arrived_bytes) = (parts.into_iter().zip(outcomes), cost);
+            self.max_in_flight = self.max_in_flight.saturating_add(SLOW_START_WINDOWS);
             // What waited behind that window is fetched while the reader is busy with it.
             self.start_windows();
         }
     }
 
     fn usual_window_bytes(&self) -> usize {
-        (self.budget_bytes / WINDOWS_PER_BUDGET).max(FIRST_WINDOW_BYTES.min(self.budget_bytes / 2))
+        let breadth =
+            self.fetchers.iter().map(|fetcher| fetcher.source.breadth()).max().unwrap_or(1);
+        let wanted = REQUEST_BYTES * MIN_WINDOW_REQUESTS.max(2 * breadth);
+        (self.budget_bytes / WINDOWS_PER_BUDGET)
+            .min(wanted)
+            .max(FIRST_WINDOW_BYTES.min(self.budget_bytes / 2))
     }
 
     fn max_window_bytes(&self) -> usize {
         match self.locality {
             Locality::Any => self.usual_window_bytes(),
-            Locality::Clustered => self.usual_window_bytes().max(self.budget_bytes / 3),
+            Locality::Clustered => {
+                self.usual_window_bytes().max(self.budget_bytes / CLUSTERED_WINDOWS_PER_BUDGET)
+            }
         }
     }
 
     fn start_windows(&mut self) {
-        loop {
+        while self.in_flight.len() < self.max_in_flight {
             // However small the budget, one step at a time is fetched.
             let limit = self.next_window_bytes.min(self.max_window_bytes()).max(1);
             while self.waiting_bytes < limit

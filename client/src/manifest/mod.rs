@@ -17,7 +17,7 @@
 
 mod build;
 
-use std::{fs::File, io, ops::Range, thread};
+use std::{fs::File, hint::black_box, io, ops::Range, thread};
 
 pub(crate) use build::Builder;
 use bytes::Buf;
@@ -147,6 +147,23 @@ impl Manifest {
 
     pub fn file(&self, file: usize) -> Record {
         self.record(Section::Files, file)
+    }
+
+    /// Brings the records of `files` into the processor's cache, and their paths too if wanted. In a
+    /// shuffled order each is a miss, and only here do the misses overlap.
+    pub fn preload(&self, files: impl Iterator<Item = usize> + Clone, with_paths: bool) {
+        let (records, paths) = (self.section(Section::Files), self.section(Section::FilePaths));
+        let byte = |bytes: &[u8], at: usize| bytes.get(at).copied().unwrap_or(0);
+        let edges = |file: usize| {
+            byte(records, (file * RECORD_BYTES).wrapping_sub(RECORD_BYTES))
+                ^ byte(records, (file + 1) * RECORD_BYTES - 1)
+        };
+        black_box(files.clone().fold(0, |sum, file| sum ^ edges(file)));
+        if with_paths {
+            let end =
+                |file| (self.fields(Section::Files, file).get_u64_le() as usize).wrapping_sub(1);
+            black_box(files.fold(0, |sum, file| sum ^ byte(paths, end(file))));
+        }
     }
 
     /// The hash of a file's contents, if it is known.

@@ -240,6 +240,13 @@ impl Request {
     }
 }
 
+/// Makes looking up the requests' samples in their first sources cheap for the next moment.
+pub(super) fn preload(requests: &[Request], with_keys: bool) {
+    for run in requests.chunk_by(|a, b| Arc::ptr_eq(&a.join.0, &b.join.0)) {
+        run[0].join.sources()[0].preload(run.iter().map(|request| request.sample), with_keys);
+    }
+}
+
 /// What came of each file of a [`Request`].
 pub(super) struct Answer {
     join: Join,

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 
-use super::join::{Answer, Request, Row};
+use super::join::{Answer, Request, Row, preload};
 use crate::{Files, Result, Shuffle, error::Detail};
 
 /// A queue of batches that are fetched ahead of their reader, as far as a memory budget allows.
@@ -33,6 +33,7 @@ impl Lookahead {
 
     /// Announces a batch.
     pub fn push(&mut self, batch: Vec<Request>) {
+        preload(&batch, false);
         let steps = batch.iter().flat_map(Request::files).flat_map(|(dataset, file)| {
             dataset.steps(file).map(move |step| (dataset.fetcher(), step))
         });
@@ -55,6 +56,7 @@ impl Lookahead {
             let contents = self.files.next().await;
             self.arrived.push(contents.unwrap_or_else(|| Err(Detail::Cancelled.into())));
         }
+        preload(self.batches.front()?, true);
         let mut arrived = self.arrived.drain(..);
         let answer = |request: Request| {
             let contents = request.files().zip(&mut arrived).map(|((dataset, file), contents)| {

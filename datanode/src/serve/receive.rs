@@ -25,7 +25,8 @@ use tokio::{
 
 use crate::store::{Store, bad_block};
 
-/// Parts are taken off the network in slices that stay in the processor's cache.
+/// A block is taken off the network and written in slices of this size, however it was cut into
+/// parts. The page cache then holds it in large pages, which are cheaper to fill and to read.
 const SLICE_BYTES: usize = 1 << 20;
 const SLICES_AHEAD_OF_DISK: usize = 2;
 /// The disk is set to work each time this much has arrived, so the final fsync has little left.
@@ -101,39 +102,49 @@ impl Receiver {
         let store = self.store.clone();
         let storing = spawn_blocking(move || write_to_disk(&store, block, parts));
         let mut upload = Upload::start(&self.dialer, block, downstream).await;
-        let mut received = 0;
+        let (mut received, mut part_left) = (0, 0);
         // A closed channel means that the disk failed, and `storing` says how.
         while !to_disk.is_closed() {
-            let len = match stream.receive().await? {
-                WriteStep::Bytes(len) => len as usize,
-                end if end == upload.end_step() => {
+            let (mut slice, mut filled, mut end) = (self.buffers.take(SLICE_BYTES), 0, None);
+            while filled < SLICE_BYTES && end.is_none() {
+                if part_left > 0 {
+                    let len = part_left.min(SLICE_BYTES - filled);
+                    stream.receive_bytes(&mut slice[filled..filled + len]).await?;
+                    (filled, part_left) = (filled + len, part_left - len);
+                    continue;
+                }
+                match stream.receive().await? {
+                    WriteStep::Bytes(len) => part_left = len as usize,
+                    step => end = Some(step),
+                }
+                received += part_left;
+                let checked = Refusal::check_range("a part's bytes", part_left, 0..=MAX_READ_BYTES)
+                    .and(Refusal::check_range(
+                        "a block's bytes",
+                        received,
+                        0..=MAX_BLOCK_BYTES as usize,
+                    ));
+                if let Err(refusal) = checked {
+                    return Ok(Err(refusal));
+                }
+            }
+            let slice = slice.freeze().slice(..filled);
+            // Before any of it goes on, since the datanodes downstream see no grant.
+            if let Some(granted) = dataset.take()
+                && !Block(&slice[..]).header().is_ok_and(|header| header.dataset == granted)
+            {
+                return Ok(Err(bad_block(block)(&"its header does not name the granted dataset")));
+            }
+            upload.send(slice.clone()).await;
+            let _ = to_disk.send(ToDisk::Bytes(slice)).await;
+            match end {
+                None => {}
+                Some(end) if end == upload.end_step() => {
                     let _ = to_disk.send(ToDisk::Complete).await;
                     upload.end().await;
                     break;
                 }
-                _ => return Ok(Err(bad_block(block)(&"it did not arrive as it was sent"))),
-            };
-            received += len;
-            let checked = Refusal::check_range("a part's bytes", len, 0..=MAX_READ_BYTES).and(
-                Refusal::check_range("a block's bytes", received, 0..=MAX_BLOCK_BYTES as usize),
-            );
-            if let Err(refusal) = checked {
-                return Ok(Err(refusal));
-            }
-            for start in (0..len).step_by(SLICE_BYTES) {
-                let mut slice = self.buffers.take(SLICE_BYTES.min(len - start));
-                stream.receive_bytes(&mut slice).await?;
-                let slice = slice.freeze();
-                // Before any of it goes on, since the datanodes downstream see no grant.
-                if let Some(granted) = dataset.take()
-                    && !Block(&slice[..]).header().is_ok_and(|header| header.dataset == granted)
-                {
-                    return Ok(Err(bad_block(block)(
-                        &"its header does not name the granted dataset",
-                    )));
-                }
-                upload.send(slice.clone()).await;
-                let _ = to_disk.send(ToDisk::Bytes(slice)).await;
+                Some(_) => return Ok(Err(bad_block(block)(&"it did not arrive as it was sent"))),
             }
         }
         if let Err(refusal) = storing.await.unwrap_or(Err(Refusal::Stopping)) {

@@ -79,7 +79,7 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     let (work_dir, network) = (&options.work_dir, Network::enter(1)?);
     let minio = Minio::start(&work_dir.join(SHARDS_DIR), network.address(0))?;
     let (tls, disk_dir) =
-        (BareTls::start(work_dir, network.address(0))?, TempDir::new_in(work_dir)?);
+        (BareTls::start(work_dir, network.address(0), false)?, TempDir::new_in(work_dir)?);
     let stage = Stage { options, minio, tls, disk_dir, network };
     compare(&stage, report, &Workload::small(work_dir)?, SMALL)?;
     compare(&stage, report, &Workload::large(work_dir)?, LARGE)

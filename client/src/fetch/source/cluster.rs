@@ -5,7 +5,7 @@
 //! checksum, goes round again to a replica that has not failed it yet. When a pile has none left,
 //! the namenode is asked where it is now, and the replicas get another turn until time is up.
 //!
-//! A large fetch runs on a *lane*, a thread with connections of its own. A small one stays on its
+//! A large request runs on a *lane*, a thread with connections of its own. A small one stays on its
 //! caller's runtime, where it wakes no other thread.
 //!
 //! A request that is unusually slow is *hedged*: its wants go to the other replicas too, and the
@@ -29,7 +29,6 @@ use phdfs_common::{
 };
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::{PieceRequest, PileSource, hedge::Pace, request::ReadRequest, routing::Fetch};
 use crate::{
@@ -64,13 +63,6 @@ pub(crate) struct Routes {
 
 /// A request's outcomes, each with the position of its want.
 type Answer = (NodeId, Vec<(usize, u32)>, Vec<Result<Bytes>>);
-
-/// How a fetch's requests are sent.
-#[derive(Clone)]
-struct Via {
-    dialer: Arc<Dialer>,
-    is_hedge: bool,
-}
 
 impl ClusterSource {
     pub fn new(
@@ -116,12 +108,8 @@ impl ClusterSource {
         locations
     }
 
-    async fn fetch_all(
-        self: Arc<Self>,
-        wants: Vec<PieceRequest>,
-        dialer: Arc<Dialer>,
-    ) -> Vec<Result<Bytes>> {
-        let (mut fetch, via) = (Fetch::new(wants), Via { dialer, is_hedge: false });
+    async fn fetch_all(self: Arc<Self>, wants: Vec<PieceRequest>) -> Vec<Result<Bytes>> {
+        let mut fetch = Fetch::new(wants);
         let mut pending = fetch.pending();
         match self.locator.locate(&fetch.piles(&pending)).await {
             Ok(places) => fetch.set_places(&pending, places),
@@ -136,13 +124,13 @@ impl ClusterSource {
             tokio::spawn(async move { source.locator.check_slot(pile, &place).await });
         }
         if fetch.places.iter().flatten().any(|place| place.copy.is_some()) {
-            pending = self.ask_copies(&mut fetch, pending, &via).await;
+            pending = self.ask_copies(&mut fetch, pending).await;
         }
         let mut retry = Retry::new(self.timeout);
         let mut is_first_round = true;
         loop {
             let asked = pending.len();
-            pending = self.round(&mut fetch, pending, &via).await;
+            pending = self.round(&mut fetch, pending, false).await;
             // A slow source answers a part at a time.
             if pending.len() < asked {
                 retry = Retry::new(self.timeout);
@@ -165,15 +153,10 @@ impl ClusterSource {
     }
 
     /// Gives slots one turn, and returns the wants that are left for the replicas.
-    async fn ask_copies(
-        self: &Arc<Self>,
-        fetch: &mut Fetch,
-        pending: Vec<usize>,
-        via: &Via,
-    ) -> Vec<usize> {
+    async fn ask_copies(self: &Arc<Self>, fetch: &mut Fetch, pending: Vec<usize>) -> Vec<usize> {
         let mut left = Vec::new();
         let requests = fetch.assign(&pending, true, &self.datanodes, &mut left);
-        for (_, wants, outcomes) in self.send_all(requests, via).await {
+        for (_, wants, outcomes) in self.send_all(requests, false).await {
             for ((at, _), outcome) in wants.into_iter().zip(outcomes) {
                 match outcome {
                     Ok(bytes) => fetch.outcomes[at] = Ok(bytes),
@@ -190,13 +173,13 @@ impl ClusterSource {
         self: &Arc<Self>,
         fetch: &mut Fetch,
         mut pending: Vec<usize>,
-        via: &Via,
+        is_hedge: bool,
     ) -> Vec<usize> {
         let mut unserved = Vec::new();
         while !pending.is_empty() {
             let requests = fetch.assign(&pending, false, &self.datanodes, &mut unserved);
             pending.clear();
-            for (node, wants, outcomes) in self.send_all(requests, via).await {
+            for (node, wants, outcomes) in self.send_all(requests, is_hedge).await {
                 for ((at, _), outcome) in wants.into_iter().zip(outcomes) {
                     if let Err(error) = &outcome {
                         let (pile, failure) = (fetch.pile(at), (node, error.kind()));
@@ -216,18 +199,38 @@ impl ClusterSource {
         unserved
     }
 
-    async fn send_all(self: &Arc<Self>, mut requests: Vec<ReadRequest>, via: &Via) -> Vec<Answer> {
-        let send = |mut request: ReadRequest| {
-            let (source, via) = (self.clone(), via.clone());
+    async fn send_all(
+        self: &Arc<Self>,
+        mut requests: Vec<ReadRequest>,
+        is_hedge: bool,
+    ) -> Vec<Answer> {
+        let send = |mut request: ReadRequest, dialer: Arc<Dialer>| {
+            let (source, datanode) = (self.clone(), request.backlog.datanode.clone());
+            let (was_suspect, turn) = (datanode.is_suspect(), datanode.turn(request.reply_bytes));
             async move {
-                let outcomes = source.send(&mut request, via).await;
+                let _turn = turn.await;
+                // Requests that queued for a datanode which has died since do not each wait for it.
+                let outcomes = if !was_suspect && datanode.is_suspect() {
+                    source.fail(&request, TransportError::Silent)
+                } else {
+                    request.read.upcoming = datanode.take_upcoming(request.read.slot);
+                    source.send(&request, &dialer, is_hedge).await
+                };
                 (request.peer.node, request.wants, outcomes)
             }
         };
-        if requests.len() == 1 {
-            return vec![send(requests.remove(0)).await];
+        let is_large = |request: &ReadRequest| request.reply_bytes > SMALL_REQUEST_BYTES;
+        if requests.len() == 1 && !is_large(&requests[0]) {
+            return vec![send(requests.remove(0), self.dialer.clone()).await];
         }
-        let mut tasks: JoinSet<_> = requests.into_iter().map(send).collect();
+        let mut tasks = JoinSet::new();
+        for request in requests {
+            // Where no thread can be started, the caller's runtime will do.
+            match is_large(&request).then(|| self.lanes.next()) {
+                Some(Ok((dialer, lane))) => tasks.spawn_on(send(request, dialer), &lane),
+                _ => tasks.spawn(send(request, self.dialer.clone())),
+            };
+        }
         let mut answers = Vec::with_capacity(tasks.len());
         while let Some(answer) = tasks.join_next().await {
             match answer.map_err(Error::from) {
@@ -241,59 +244,45 @@ impl ClusterSource {
 
     async fn send(
         self: &Arc<Self>,
-        request: &mut ReadRequest,
-        Via { dialer, is_hedge }: Via,
+        request: &ReadRequest,
+        dialer: &Dialer,
+        is_hedge: bool,
     ) -> Vec<Result<Bytes>> {
-        let datanode = request.backlog.datanode.clone();
-        let was_suspect = datanode.is_suspect();
-        let _turn = datanode.turn(request.reply_bytes).await;
-        request.read.upcoming = datanode.take_upcoming(request.read.slot);
-        let request = &*request;
-        // Requests that queued for a datanode which has died since do not each wait for it.
-        let answer = if !was_suspect && datanode.is_suspect() {
-            Err(TransportError::Silent)
-        } else {
-            self.counters.datanode_requests.add(1);
-            let (sent_at, answer) = (Instant::now(), self.ask(request, &dialer));
-            let hedge = async {
-                tokio::time::sleep(self.pace.hedge_after()).await;
-                self.clone().hedge(request, dialer.clone()).await
-            };
-            // Another datanode would only fetch from the source what this one has or is fetching.
-            let is_stored = !request.read.is_outside();
-            let answer = tokio::select! {
-                biased;
-                answer = tokio::time::timeout(self.timeout, answer) => Ok(answer),
-                Some(outcomes) = hedge, if is_stored && !is_hedge => Err(outcomes),
-            };
-            match answer {
-                Ok(Ok(Ok(outcomes))) => {
-                    if is_stored {
-                        self.pace.note(sent_at.elapsed());
-                    }
-                    Ok(outcomes)
-                }
-                Ok(failure) => failure.unwrap_or(Err(TransportError::Stalled)),
-                Err(outcomes) => {
-                    self.counters.hedged_requests.add(1);
-                    self.datanodes.was_slow(&request.peer);
-                    return outcomes;
-                }
+        self.counters.datanode_requests.add(1);
+        let (sent_at, answer) = (Instant::now(), self.ask(request, dialer));
+        let hedge = async {
+            tokio::time::sleep(self.pace.hedge_after()).await;
+            self.clone().hedge(request).await
+        };
+        // Another datanode would only fetch from the source what this one has or is fetching.
+        let is_stored = !request.read.is_outside();
+        let answer = tokio::select! {
+            biased;
+            answer = tokio::time::timeout(self.timeout, answer) => answer,
+            Some(outcomes) = hedge, if is_stored && !is_hedge => {
+                self.counters.hedged_requests.add(1);
+                self.datanodes.was_slow(&request.peer);
+                return outcomes;
             }
         };
-        match answer {
+        match answer.unwrap_or(Err(TransportError::Stalled)) {
             Ok(outcomes) => {
-                self.counters
-                    .fetched_bytes
-                    .add(outcomes.iter().flatten().map(|bytes| bytes.len() as u64).sum());
+                if is_stored {
+                    self.pace.note(sent_at.elapsed());
+                }
+                let bytes = outcomes.iter().flatten().map(|bytes| bytes.len() as u64);
+                self.counters.fetched_bytes.add(bytes.sum());
                 outcomes
             }
-            Err(cause) => {
-                self.datanodes.failed(&request.peer);
-                let error = Detail::Datanode { address: request.peer.address.clone(), cause };
-                vec![Err(error.into()); request.wants.len()]
-            }
+            Err(cause) => self.fail(request, cause),
         }
+    }
+
+    /// The outcomes of a request that its datanode did not answer.
+    fn fail(&self, request: &ReadRequest, cause: TransportError) -> Vec<Result<Bytes>> {
+        self.datanodes.failed(&request.peer);
+        let error = Detail::Datanode { address: request.peer.address.clone(), cause };
+        vec![Err(error.into()); request.wants.len()]
     }
 
     /// Sends a request, and again with each grant that the datanode wants to see first.
@@ -323,7 +312,6 @@ impl ClusterSource {
     fn hedge(
         self: Arc<Self>,
         slow: &ReadRequest,
-        dialer: Arc<Dialer>,
     ) -> BoxFuture<'static, Option<Vec<Result<Bytes>>>> {
         let (mut fetch, slow) = (Fetch::new(slow.pieces().collect()), slow.peer.node);
         Box::pin(async move {
@@ -338,7 +326,7 @@ impl ClusterSource {
             fetch
                 .failed
                 .extend(piles.into_iter().map(|pile| (pile, vec![(slow, ErrorKind::Unavailable)])));
-            let unserved = self.round(&mut fetch, pending, &Via { dialer, is_hedge: true }).await;
+            let unserved = self.round(&mut fetch, pending, true).await;
             unserved.is_empty().then_some(fetch.outcomes)
         })
     }
@@ -346,15 +334,10 @@ impl ClusterSource {
 
 impl PileSource for ClusterSource {
     fn fetch(self: Arc<Self>, wants: Vec<PieceRequest>) -> BoxFuture<'static, Vec<Result<Bytes>>> {
-        let bytes: usize = wants.iter().map(|want| want.range.len()).sum();
-        // Where no thread can be started, the caller's runtime will do.
-        let lane = (bytes > SMALL_REQUEST_BYTES).then(|| self.lanes.next().ok()).flatten();
-        let Some((dialer, lane)) = lane else {
-            let dialer = self.dialer.clone();
-            return Box::pin(self.fetch_all(wants, dialer));
-        };
-        let count = wants.len();
-        let fetch = AbortOnDropHandle::new(lane.spawn(self.fetch_all(wants, dialer)));
-        Box::pin(async move { fetch.await.unwrap_or_else(|stop| vec![Err(stop.into()); count]) })
+        Box::pin(self.fetch_all(wants))
+    }
+
+    fn breadth(&self) -> usize {
+        self.datanodes.count()
     }
 }

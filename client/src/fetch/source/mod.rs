@@ -34,4 +34,9 @@ impl From<Piece> for PieceRequest {
 pub(crate) trait PileSource: Send + Sync {
     /// Gives each want's bytes, checked against the writer's checksums, in the order asked.
     fn fetch(self: Arc<Self>, wants: Vec<PieceRequest>) -> BoxFuture<'static, Vec<Result<Bytes>>>;
+
+    /// Among how many machines a fetch is likely to be split.
+    fn breadth(&self) -> usize {
+        1
+    }
 }

@@ -42,8 +42,11 @@ impl ReadRequest {
         Self { peer, read, wants: Vec::new(), reply_bytes: 0, backlog: Backlog::new(datanode) }
     }
 
+    /// A little too much is better than a remainder that needs a request of its own.
     pub fn has_room_for(&self, want: &PieceRequest) -> bool {
-        self.reply_bytes + want.range.len() <= REQUEST_BYTES && self.wants.len() < MAX_REQUEST_ITEMS
+        self.reply_bytes < REQUEST_BYTES
+            && self.reply_bytes + want.range.len() <= REQUEST_BYTES / 4 * 5
+            && self.wants.len() < MAX_REQUEST_ITEMS
     }
 
     pub fn push(&mut self, block: BlockId, position: usize, want: &PieceRequest) {

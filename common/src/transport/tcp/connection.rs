@@ -6,6 +6,7 @@
 use std::{cell::RefCell, io, net::Shutdown, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
+use rustix::net::sockopt::{set_tcp_congestion, tcp_congestion};
 use rustls::{client::UnbufferedClientConnection, server::UnbufferedServerConnection};
 use socket2::SockRef;
 use tokio::{io::Interest, net::TcpStream, task::coop::consume_budget, time::timeout};
@@ -82,6 +83,15 @@ impl Frames {
             filled.copy_from_slice(&input[..len]);
             (*input, *output, self.bytes_left) = (&input[len..], rest, self.bytes_left - len);
         }
+    }
+}
+
+/// BBR sets a timer for each burst of packets, which costs a fifth of the processor time of a
+/// transfer and gains nothing inside a data centre. Any other choice of the system's is kept.
+fn avoid_pacing(socket: &TcpStream) {
+    if tcp_congestion(socket).is_ok_and(|name| name == "bbr") {
+        // Only root may choose freely, and anyone may choose Reno.
+        let _ = set_tcp_congestion(socket, "cubic").or_else(|_| set_tcp_congestion(socket, "reno"));
     }
 }
 
@@ -191,6 +201,7 @@ impl Connection {
 
     async fn shake_hands(socket: TcpStream, session: Session) -> Result<(Arc<Self>, Identity)> {
         socket.set_nodelay(true)?;
+        avoid_pacing(&socket);
         let (is_caller, process) = (matches!(session, Session::Client(_)), std::process::id());
         let (partial, early, frames, unsent) = Default::default();
         let mut state =
