@@ -152,41 +152,19 @@ impl Permutation {
 }
 
 /// The samples of each pile. Piles are numbered in order of their first sample.
-pub(crate) struct PileSamples {
-    samples: Vec<u32>,
-    /// Where each pile's samples start, and then where the last pile's end.
-    starts: Vec<u32>,
-}
+pub(crate) struct PileSamples(Vec<Vec<u32>>);
 
 impl PileSamples {
     /// `pile_of` gives each sample's pile, as any number below `piles`.
     pub fn new(samples: usize, piles: usize, pile_of: impl Fn(usize) -> usize) -> Self {
-        let mut numbers = vec![None; piles];
-        let mut counts = Vec::new();
+        let mut by_pile = vec![Vec::new(); piles];
         for sample in 0..samples {
-            let number = *numbers[pile_of(sample)].get_or_insert_with(|| {
-                counts.push(0);
-                counts.len() - 1
-            });
-            counts[number] += 1;
+            by_pile[pile_of(sample)].push(sample as u32);
         }
-        let ends = counts.iter().scan(0, |end, count| {
-            *end += count;
-            Some(*end)
-        });
-        let starts: Vec<u32> = [0].into_iter().chain(ends).collect();
-        let mut free = starts.clone();
-        let mut sorted = vec![0; samples];
-        for sample in 0..samples {
-            let slot = &mut free[numbers[pile_of(sample)].unwrap_or_default()];
-            sorted[*slot as usize] = sample as u32;
-            *slot += 1;
-        }
-        Self { samples: sorted, starts }
-    }
-
-    fn of(&self, pile: usize) -> &[u32] {
-        &self.samples[self.starts[pile] as usize..self.starts[pile + 1] as usize]
+        by_pile.retain(|samples| !samples.is_empty());
+        by_pile.iter_mut().for_each(Vec::shrink_to_fit);
+        by_pile.sort_unstable_by_key(|samples| samples[0]);
+        Self(by_pile)
     }
 }
 
@@ -201,13 +179,13 @@ struct Windows {
 
 impl Windows {
     fn new(piles: Arc<PileSamples>, window: usize, key: u64) -> Self {
-        let count = piles.starts.len() - 1;
+        let count = piles.0.len();
         let shuffled = Permutation::new(count, key);
         let mut end = 0;
         let sequence: Vec<_> = (0..count)
             .map(|slot| {
                 let (start, pile) = (end, shuffled.get(slot));
-                end += piles.of(pile).len();
+                end += piles.0[pile].len();
                 (start, pile)
             })
             .collect();
@@ -229,7 +207,7 @@ impl Windows {
         let (start, permutation) = &self.windows[self.window_of(position)];
         let laid = start + permutation.get(position - start);
         let (start, pile) = self.sequence[self.sequence.partition_point(|s| s.0 <= laid) - 1];
-        self.piles.of(pile)[laid - start] as usize
+        self.piles.0[pile][laid - start] as usize
     }
 }
 
