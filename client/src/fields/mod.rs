@@ -225,11 +225,6 @@ impl Fields {
         dirs.into_iter().filter(|dir| !is_within(dir, top)).collect()
     }
 
-    /// The number of the field that the file at `path` is in.
-    fn field_of(&self, path: &str) -> Option<usize> {
-        self.matching(path).map(|(_, field)| field)
-    }
-
     /// Names the fields just declared in `root` that match none of `paths`, which is how a typo
     /// shows. If none were declared, says so only if no field at all does.
     pub(crate) fn unmatched<'a>(
@@ -239,8 +234,8 @@ impl Fields {
     ) -> Vec<String> {
         let (mut is_matched, mut stray) = (vec![false; self.fields.len()], None);
         for path in paths {
-            match self.field_of(path) {
-                Some(field) => is_matched[field] = true,
+            match self.matching(path) {
+                Some((_, field)) => is_matched[field] = true,
                 None => stray = Some(stray.unwrap_or(path).min(path)),
             }
         }
@@ -260,7 +255,7 @@ impl Fields {
 
     /// A field that the sample of the files at `paths` must have, and lacks.
     pub(crate) fn missing_among<'a>(&self, paths: impl Iterator<Item = &'a str>) -> Option<&Field> {
-        let member = |path| Some(Member { field: self.field_of(path)? as u32, file: 0 });
+        let member = |path| Some(Member { field: self.matching(path)?.1 as u32, file: 0 });
         self.missing(&paths.filter_map(member).collect::<Vec<_>>())
     }
 
@@ -281,8 +276,7 @@ impl Fields {
         table: &SampleTable,
         path: impl Fn(usize) -> &'a str,
     ) -> Result<(), Detail> {
-        let mut samples = (0..table.len()).map(|sample| table.get(sample));
-        samples.try_for_each(|(key, members)| self.check_rivals(key, members, &path))
+        table.iter().try_for_each(|(key, members)| self.check_rivals(key, members, &path))
     }
 
     /// Fails if a sample has two files in a field that is no list.
@@ -371,7 +365,7 @@ impl SampleTable {
     /// The samples that have a file which `is_wanted`.
     pub fn having(&self, is_wanted: impl Fn(usize) -> bool) -> Self {
         let mut kept = Self::default();
-        for (key, members) in (0..self.len()).map(|sample| self.get(sample)) {
+        for (key, members) in self.iter() {
             if members.iter().any(|member| is_wanted(member.file as usize)) {
                 kept.push(key, members.iter().copied());
             }
@@ -381,6 +375,10 @@ impl SampleTable {
 
     pub fn len(&self) -> usize {
         self.ends.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &[Member])> {
+        (0..self.len()).map(|sample| self.get(sample))
     }
 
     /// A sample's key, and its files by field and then in natural order.

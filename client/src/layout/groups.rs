@@ -163,8 +163,7 @@ fn columns_named(record: &StringRecord, name: &str) -> Vec<usize> {
 }
 
 fn is_header(record: &StringRecord) -> bool {
-    let has = |name: &&str| record.iter().any(|text| cell(text).eq_ignore_ascii_case(name));
-    COLUMNS.iter().all(has)
+    COLUMNS.iter().all(|name| !columns_named(record, name).is_empty())
 }
 
 fn parse(bytes: &[u8], dir: &StorePath) -> Result<HashMap<String, Row>, String> {

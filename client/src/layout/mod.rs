@@ -102,7 +102,7 @@ pub fn arrange<'a>(
     });
     let files_of = |unit: &Unit| &members[unit.files.start as usize..unit.files.end as usize];
     let mut placed = Vec::with_capacity(files);
-    // With `samples_are_groups`, a reader of one file is first guessed to want only its sample.
+    // With `samples_are_groups`, reading one file at first prefetches only the rest of its sample.
     let mut place = |run: &mut dyn Iterator<Item = &Unit>, samples_are_groups: bool| {
         let start = placed.len();
         for unit in run {
@@ -158,14 +158,13 @@ fn units<'a>(
     let mut is_loose = vec![true; files];
     if let Some(fields) = fields {
         let samples = fields.samples(files, path)?;
-        for sample in 0..samples.len() {
+        for (key, sample) in samples.iter() {
             let start = members.len() as u32;
-            members.extend(samples.get(sample).1.iter().map(|member| member.file));
-            let first = samples.get(sample).1[0];
-            let (dir, name) = stem(first.file);
+            members.extend(sample.iter().map(|member| member.file));
+            let (dir, name) = stem(sample[0].file);
             // The directory of a list of frames is the sample itself; its class is the one above.
-            let is_own_dir = fields.get(first.field as usize).is_list()
-                && split_name(dir).1 == split_name(samples.get(sample).0).1;
+            let is_own_dir = fields.get(sample[0].field as usize).is_list()
+                && split_name(dir).1 == split_name(key).1;
             let (dir, name) = if is_own_dir { split_name(dir) } else { (dir, name) };
             units.push(Unit { dir, name, files: start..members.len() as u32, is_sample: true });
         }
