@@ -43,6 +43,11 @@ impl Report {
         }
     }
 
+    pub(crate) fn count_file(&mut self, bytes: u64) {
+        self.files += 1;
+        self.bytes += bytes;
+    }
+
     pub(crate) fn merge(&mut self, other: Self) {
         self.files += other.files;
         self.bytes += other.bytes;

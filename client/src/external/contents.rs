@@ -73,7 +73,7 @@ impl Contents {
 
     /// Sorts the objects. A key that is also a directory's gives way: silently, if it is empty, as
     /// that is how some tools mark a folder.
-    pub(super) fn settled(mut self) -> Self {
+    pub(super) fn normalized(mut self) -> Self {
         self.objects.sort_unstable_by(|a, b| a.path.cmp(&b.path));
         self.objects.dedup_by(|a, b| a.path == b.path);
         let is_dir = |object: &mut Object| self.dirs.contains_key(object.path.as_str());
@@ -105,7 +105,7 @@ mod tests {
             contents.add_file(key, size, String::new(), attributes);
         }
         contents.add_dir("empty/too", attributes);
-        let Contents { objects, dirs, left_out } = contents.settled();
+        let Contents { objects, dirs, left_out } = contents.normalized();
         assert!(objects.iter().map(|object| object.path.as_str()).eq(["a/b/c", "z"]));
         assert!(dirs.keys().eq(["a", "a/b", "empty", "empty/too"]));
         assert_eq!(left_out.len(), 5);

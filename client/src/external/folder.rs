@@ -15,25 +15,28 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::future::BoxFuture;
-use phdfs_common::{path::InnerPath, wire::slots::SourceFault};
+use phdfs_common::wire::slots::SourceFault;
 use tokio::{sync::Semaphore, task::spawn_blocking};
 
-use super::{Address, Backend, Contents, Failure, Object};
+use super::{Contents, Failure, Object};
 use crate::{
     Filter,
-    local_files::{Walk, attributes},
+    local_files::{Scan, attributes},
 };
 
 /// A filesystem that hangs takes no more of the process's threads than this.
 static THREADS: Semaphore = Semaphore::const_new(64);
 
-pub(super) struct Folder(PathBuf);
+pub(super) async fn list(root: PathBuf) -> Result<Contents, Failure> {
+    on_thread(move || list_blocking(&root)).await
+}
 
-impl Folder {
-    pub fn new(address: &Address) -> Self {
-        Self(format!("/{}", address.path).into())
-    }
+pub(super) async fn read(
+    root: PathBuf,
+    object: Object,
+    span: Range<u64>,
+) -> Result<Bytes, Failure> {
+    on_thread(move || read_blocking(&root, &object, span)).await
 }
 
 fn failure(cause: &io::Error, said: String) -> Failure {
@@ -63,15 +66,14 @@ fn tag(metadata: &fs::Metadata) -> String {
     format!("{} {}.{}", attributes(metadata).mtime.0, metadata.ctime(), metadata.ctime_nsec())
 }
 
-fn list(root: PathBuf) -> Result<Contents, Failure> {
+fn list_blocking(root: &Path) -> Result<Contents, Failure> {
     let root = root.canonicalize()?;
-    // Only root can read it, and it lies at the top of many a volume.
+    // Many volumes have this directory at their top, and only root can read it.
     let filter = Filter::new([""; 0], ["/lost+found/"]).map_err(Failure::unreachable)?;
-    let scan = Walk::new(root.clone(), InnerPath::default(), filter, Default::default())
-        .next_round(usize::MAX);
+    let scan = Scan::whole(root.clone(), filter, Default::default());
     let mut contents = Contents::default();
     for error in &scan.failures {
-        // What the system refuses may work later, and must not look as if it had been removed.
+        // An error of the system may be temporary. Leaving the file out would make it look deleted.
         match error.os_error().map(|cause| failure(cause, error.to_string())) {
             Some(Failure(SourceFault::Missing, _)) | None => {
                 contents.left_out.push(error.to_string())
@@ -98,7 +100,7 @@ fn list(root: PathBuf) -> Result<Contents, Failure> {
     Ok(contents)
 }
 
-fn read(root: &Path, object: &Object, span: Range<u64>) -> Result<Bytes, Failure> {
+fn read_blocking(root: &Path, object: &Object, span: Range<u64>) -> Result<Bytes, Failure> {
     let is_listed = |now: fs::Metadata| {
         // A `chmod` or a new hard link moves the ctime too, and must not stop a running job.
         let has_same_mtime = tag(&now).split(' ').next() == object.tag.split(' ').next();
@@ -110,7 +112,7 @@ fn read(root: &Path, object: &Object, span: Range<u64>) -> Result<Bytes, Failure
         // First, since opening what has become a pipe would hang.
         is_listed(fs::metadata(&path)?)?;
         let file = File::open(&path)?;
-        // Linux says where the open file is, which no change of a link can outrun.
+        // On Linux, check the open descriptor's path, so that swapping a link cannot race this.
         let opened = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
         let real = if cfg!(target_os = "linux") { opened.read_link() } else { path.canonicalize() };
         if !real?.starts_with(root.canonicalize()?) {
@@ -127,21 +129,5 @@ fn read(root: &Path, object: &Object, span: Range<u64>) -> Result<Bytes, Failure
             Err(Failure::changed())
         }
         outcome => outcome,
-    }
-}
-
-impl Backend for Folder {
-    fn list(&self) -> BoxFuture<'_, Result<Contents, Failure>> {
-        let root = self.0.clone();
-        Box::pin(on_thread(move || list(root)))
-    }
-
-    fn read<'a>(
-        &'a self,
-        object: &'a Object,
-        span: Range<u64>,
-    ) -> BoxFuture<'a, Result<Bytes, Failure>> {
-        let (root, object) = (self.0.clone(), object.clone());
-        Box::pin(on_thread(move || read(&root, &object, span)))
     }
 }

@@ -5,11 +5,10 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use futures::future::BoxFuture;
 use hdfs_native::{Client, ClientBuilder, HdfsError};
 use phdfs_common::{clock::Timestamp, stored::Attributes, wire::slots::SourceFault};
 
-use super::{Address, Backend, Contents, Failure, Object, in_time};
+use super::{Address, Contents, Failure, Object, with_timeout};
 
 /// By default a namenode that is down is tried for minutes. Outages are for the caller to report.
 const FEW_ATTEMPTS: [(&str, &str); 2] =
@@ -61,11 +60,13 @@ impl Hdfs {
         format!("/{}", self.address.path_of(below))
     }
 
-    async fn list_all(&self) -> Result<Contents, Failure> {
+    pub async fn list(&self) -> Result<Contents, Failure> {
         let root = self.path_of("");
         let mut contents = Contents::default();
         let statuses = self.client.list_status_iter(&root, true);
-        while let Some(status) = in_time(async { Ok(statuses.next().await.transpose()?) }).await? {
+        while let Some(status) =
+            with_timeout(async { Ok(statuses.next().await.transpose()?) }).await?
+        {
             let path = status.path.strip_prefix(&root).unwrap_or(&status.path);
             let path = path.trim_start_matches('/');
             let mtime = Timestamp((status.modification_time as i64).saturating_mul(1_000_000));
@@ -79,7 +80,7 @@ impl Hdfs {
         Ok(contents)
     }
 
-    async fn read_span(&self, object: &Object, span: Range<u64>) -> Result<Bytes, Failure> {
+    pub async fn read(&self, object: &Object, span: Range<u64>) -> Result<Bytes, Failure> {
         let path = self.path_of(object.path.as_str());
         let read = async {
             let file = self.client.read(&path).await?;
@@ -88,7 +89,7 @@ impl Hdfs {
             }
             let bytes =
                 file.read_range(span.start as usize, (span.end - span.start) as usize).await;
-            // Afterwards, so that it covers what was read.
+            // Checked after the read, so that a change during the read shows too.
             let now = self.client.get_file_info(&path).await?;
             if now.length as u64 != object.size || now.modification_time.to_string() != object.tag {
                 return Err(Failure::changed());
@@ -102,19 +103,5 @@ impl Hdfs {
             }
             outcome => outcome,
         }
-    }
-}
-
-impl Backend for Hdfs {
-    fn list(&self) -> BoxFuture<'_, Result<Contents, Failure>> {
-        Box::pin(self.list_all())
-    }
-
-    fn read<'a>(
-        &'a self,
-        object: &'a Object,
-        span: Range<u64>,
-    ) -> BoxFuture<'a, Result<Bytes, Failure>> {
-        Box::pin(self.read_span(object, span))
     }
 }

@@ -11,18 +11,18 @@ mod hdfs;
 #[cfg(feature = "sources")]
 mod s3;
 
-use std::{fmt::Display, ops::Range, time::Duration};
+use std::{fmt::Display, ops::Range, path::PathBuf, time::Duration};
 
 pub use address::Address;
 pub(crate) use address::Scheme;
 use bytes::Bytes;
 pub use contents::{Contents, Object};
-use futures::future::BoxFuture;
+use futures::FutureExt;
 use phdfs_common::wire::{Refusal, slots::SourceFault};
 use tokio::task::spawn_blocking;
 
 /// For one attempt at a piece of an object, or at a page of a listing.
-const PATIENCE: Duration = Duration::from_secs(60);
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What a read does when an S3 source that has worked is throttling or down.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -50,26 +50,26 @@ impl Failure {
     }
 }
 
-async fn in_time<T>(step: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-    let late = || Failure::unreachable(format!("no answer came in {} s", PATIENCE.as_secs()));
-    tokio::time::timeout(PATIENCE, step).await.unwrap_or_else(|_| Err(late()))
+async fn with_timeout<T>(step: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    let late =
+        || Failure::unreachable(format!("no answer came in {} s", ATTEMPT_TIMEOUT.as_secs()));
+    tokio::time::timeout(ATTEMPT_TIMEOUT, step).await.unwrap_or_else(|_| Err(late()))
 }
 
-trait Backend: Send + Sync {
-    /// Everything below the source's path. If that is an object, it alone, with an empty path.
-    fn list(&self) -> BoxFuture<'_, Result<Contents, Failure>>;
-    /// Reads a span that is not empty and lies within the object as it was listed.
-    fn read<'a>(
-        &'a self,
-        object: &'a Object,
-        span: Range<u64>,
-    ) -> BoxFuture<'a, Result<Bytes, Failure>>;
+/// Each can list everything below the source's path (if that is an object: it alone, with an empty
+/// path), and read a span that is not empty and lies within an object as it was listed.
+enum Backend {
+    Folder(PathBuf),
+    #[cfg(feature = "sources")]
+    S3(s3::Bucket),
+    #[cfg(feature = "sources")]
+    Hdfs(hdfs::Hdfs),
 }
 
 /// A connection to a source.
 pub struct Source {
     address: Address,
-    backend: Box<dyn Backend>,
+    backend: Backend,
 }
 
 impl Source {
@@ -78,14 +78,12 @@ impl Source {
         #[cfg(not(feature = "sources"))]
         let _ = on_outage;
         let connect = move || {
-            let backend: Result<Box<dyn Backend>, Failure> = match address.scheme {
-                Scheme::File => Ok(Box::new(folder::Folder::new(&address))),
+            let backend = match address.scheme {
+                Scheme::File => Ok(Backend::Folder(format!("/{}", address.path).into())),
                 #[cfg(feature = "sources")]
-                Scheme::S3 => {
-                    s3::Bucket::new(&address, on_outage).map(|bucket| Box::new(bucket) as _)
-                }
+                Scheme::S3 => s3::Bucket::new(&address, on_outage).map(Backend::S3),
                 #[cfg(feature = "sources")]
-                Scheme::Hdfs => hdfs::Hdfs::new(&address).map(|hdfs| Box::new(hdfs) as _),
+                Scheme::Hdfs => hdfs::Hdfs::new(&address).map(Backend::Hdfs),
                 #[cfg(not(feature = "sources"))]
                 Scheme::S3 | Scheme::Hdfs => Err(Failure::unreachable(
                     "phdfs-client was built without its feature `sources`",
@@ -100,9 +98,16 @@ impl Source {
     /// Finding nothing is an error: that is what a typo or a missing mount looks like.
     pub async fn list(&self) -> Result<Contents, Refusal> {
         let url = self.address.to_string();
-        let found = self.backend.list().await.map_err(|failure| failure.at(url.clone()))?;
-        let settled = spawn_blocking(move || found.settled()).await;
-        let contents = settled.map_err(|_| Refusal::Stopping)?;
+        let listing = match &self.backend {
+            Backend::Folder(root) => folder::list(root.clone()).boxed(),
+            #[cfg(feature = "sources")]
+            Backend::S3(bucket) => bucket.list().boxed(),
+            #[cfg(feature = "sources")]
+            Backend::Hdfs(hdfs) => hdfs.list().boxed(),
+        };
+        let found = listing.await.map_err(|failure| failure.at(url.clone()))?;
+        let normalized = spawn_blocking(move || found.normalized()).await;
+        let contents = normalized.map_err(|_| Refusal::Stopping)?;
         if contents.objects.is_empty() {
             let why = match contents.left_out.first() {
                 Some(first) => format!("it holds no files that can be used: {first}"),
@@ -119,10 +124,17 @@ impl Source {
             return Ok(Bytes::new());
         }
         let len = span.end - span.start;
-        let read = self.backend.read(object, span);
-        // S3 sets a deadline for each of its attempts.
-        let read = if self.address.scheme == Scheme::S3 { read.await } else { in_time(read).await };
-        let read = read.and_then(|bytes| match bytes.len() as u64 {
+        let read = match &self.backend {
+            Backend::Folder(root) => {
+                with_timeout(folder::read(root.clone(), object.clone(), span)).boxed()
+            }
+            // S3 sets a deadline for each of its attempts.
+            #[cfg(feature = "sources")]
+            Backend::S3(bucket) => bucket.read(object, span).boxed(),
+            #[cfg(feature = "sources")]
+            Backend::Hdfs(hdfs) => with_timeout(hdfs.read(object, span)).boxed(),
+        };
+        let read = read.await.and_then(|bytes| match bytes.len() as u64 {
             got if got == len => Ok(bytes),
             got => Err(Failure::unreachable(format!("it sent {got} bytes in place of {len}"))),
         });

@@ -29,7 +29,7 @@ use tokio::task::spawn_blocking;
 
 use super::{
     index::{BYTES_PER_PIECE, Index},
-    piece_file::{PieceFile, seal, stored_len, write_at},
+    piece_file::{PieceFile, sealed, stored_len, write_at},
 };
 use crate::{
     Error, Result,
@@ -50,20 +50,20 @@ const TRY_LOCK_EVERY: Duration = Duration::from_millis(1);
 const CUTS_PER_CACHE: u64 = 16;
 
 /// The cache's directory, while no other process changes it. Everything here blocks.
-struct Locked<'a> {
+struct LockedCache<'a> {
     dir: &'a Path,
     max_bytes: u64,
     lock: File,
 }
 
-impl Drop for Locked<'_> {
+impl Drop for LockedCache<'_> {
     fn drop(&mut self) {
         // Closing would not be enough while a forked child has the file too.
         let _ = self.lock.unlock();
     }
 }
 
-impl<'a> Locked<'a> {
+impl<'a> LockedCache<'a> {
     fn new(CacheConfig { dir, size }: &'a CacheConfig) -> io::Result<Self> {
         fs::create_dir_all(dir)?;
         let (lock, start) = (File::open(dir)?, Instant::now());
@@ -155,10 +155,8 @@ impl<'a> Locked<'a> {
     }
 
     /// Opens a dataset's piece file, or starts one if there is room.
-    fn piece_file(
-        &self,
-        Contents { name, pieces, bytes }: Contents,
-    ) -> io::Result<Option<PieceFile>> {
+    fn piece_file(&self, spec: PieceFileSpec) -> io::Result<Option<PieceFile>> {
+        let PieceFileSpec { name, pieces, bytes } = spec;
         // Room for as many pieces as will fit at their mean size, and for more where that is cheap.
         let likely = self.max_bytes / (bytes / pieces.max(1) + BYTES_PER_PIECE);
         let pieces = pieces.min(likely.max(self.max_bytes / 128 / BYTES_PER_PIECE) + 1);
@@ -205,8 +203,7 @@ impl<'a> Locked<'a> {
         let mut room = self.make_room(sizes.filter(|&size| size < self.max_bytes).sum())?;
         pieces.retain(|(piece, _)| take(&mut room, stored_len(piece)).is_some());
 
-        let parts = pieces.iter().flat_map(|(p, bytes)| [Some(bytes.clone()), seal(p, bytes)]);
-        let parts: Vec<_> = parts.flatten().collect();
+        let parts: Vec<_> = pieces.iter().flat_map(|(p, bytes)| sealed(p, bytes.clone())).collect();
         let mut offset = piece_file.len();
         write_at(&piece_file.file, offset, &parts)?;
         for (piece, _) in &pieces {
@@ -217,9 +214,9 @@ impl<'a> Locked<'a> {
     }
 }
 
-/// What a piece file is for.
+/// The name of a dataset's piece file, and how much it would hold if all were cached.
 #[derive(Clone, Copy)]
-struct Contents {
+struct PieceFileSpec {
     /// A digest of the user and the piles, so versions that have the same piles share a piece file.
     name: u64,
     pieces: u64,
@@ -229,7 +226,7 @@ struct Contents {
 /// One dataset's piece file, in front of the source that has all of it.
 pub(crate) struct CachedSource {
     config: CacheConfig,
-    contents: Contents,
+    spec: PieceFileSpec,
     behind: Arc<dyn PileSource>,
     counters: Arc<Counters>,
     piece_file: Mutex<Option<PieceFile>>,
@@ -245,10 +242,10 @@ impl CachedSource {
         let bytes = (0..manifest.len()).map(|file| manifest.file(file).size).sum();
         // Each piece but a file's last has a pile to itself.
         let pieces = (manifest.len() + manifest.piles().len()) as u64;
-        let source = Self::new(config, Contents { name, pieces, bytes }, behind);
-        match Locked::new(&source.config).and_then(|cache| cache.piece_file(source.contents)) {
+        let source = Self::new(config, PieceFileSpec { name, pieces, bytes }, behind);
+        match LockedCache::new(&source.config).and_then(|cache| cache.piece_file(source.spec)) {
             Ok(piece_file) => *source.piece_file.lock() = piece_file,
-            Err(cause) if is_passing(&cause) => source.warn(&cause),
+            Err(cause) if is_transient(&cause) => source.warn(&cause),
             Err(cause) => {
                 let hint = format!("the node cache cannot be kept there: {cause}");
                 return Err(Error::local(&source.config.dir, io::Error::new(cause.kind(), hint)));
@@ -257,15 +254,15 @@ impl CachedSource {
         Ok(source)
     }
 
-    fn new(config: CacheConfig, contents: Contents, behind: &Fetcher) -> Arc<Self> {
+    fn new(config: CacheConfig, spec: PieceFileSpec, behind: &Fetcher) -> Arc<Self> {
         let (counters, behind) = (behind.counters.clone(), behind.source.clone());
         let (piece_file, paused_until) = (Mutex::default(), Mutex::new(Instant::now()));
-        Arc::new(Self { config, contents, behind, counters, piece_file, paused_until })
+        Arc::new(Self { config, spec, behind, counters, piece_file, paused_until })
     }
 
     /// The same cache for a forked child, which must take none of its parent's locks.
     pub fn in_front_of(&self, behind: &Fetcher) -> Arc<Self> {
-        Self::new(self.config.clone(), self.contents, behind)
+        Self::new(self.config.clone(), self.spec, behind)
     }
 
     fn warn(&self, cause: &io::Error) {
@@ -295,9 +292,9 @@ impl CachedSource {
         if Instant::now() < *paused_until {
             return;
         }
-        let has_room = Locked::new(&self.config).and_then(|cache| {
+        let has_room = LockedCache::new(&self.config).and_then(|cache| {
             if self.piece_file().is_none() {
-                *self.piece_file.lock() = cache.piece_file(self.contents)?;
+                *self.piece_file.lock() = cache.piece_file(self.spec)?;
             }
             self.piece_file().map_or(Ok(false), |piece_file| cache.admit(&piece_file, pieces))
         });
@@ -334,8 +331,8 @@ impl CachedSource {
     }
 }
 
-/// Whether an error is no fault of the config, and so no reason to fail a job.
-fn is_passing(cause: &io::Error) -> bool {
+/// Whether an error may go away by itself. Any other shows a bad config, and fails the job.
+fn is_transient(cause: &io::Error) -> bool {
     use io::ErrorKind::*;
     matches!(cause.kind(), StorageFull | QuotaExceeded | TimedOut | WouldBlock)
 }

@@ -25,7 +25,7 @@ use phdfs_common::{
 };
 use tokio::task::spawn_blocking;
 
-use super::{Folder, Label, seal, stored_len, write_at};
+use super::{Folder, Label, sealed, stored_len, write_at};
 use crate::{
     Error, Result,
     fetch::{PieceRequest, PileSource},
@@ -107,12 +107,8 @@ impl Tree {
 impl Draft {
     pub fn new(folder: &Folder) -> io::Result<Self> {
         let tree = Tree([(String::new(), Node::Dir(IMPLIED_DIR))].into()).into();
-        Ok(Self {
-            dir: folder.dir.clone(),
-            data: folder.draft_data()?,
-            piles: Mutex::default(),
-            tree,
-        })
+        let data = folder.draft_data()?;
+        Ok(Self { dir: folder.dir.clone(), data, piles: Mutex::default(), tree })
     }
 
     /// A new draft that takes over the tree, for writing the files again in another order.
@@ -133,9 +129,7 @@ impl Draft {
             let (pile, start) = (PileId(known.offsets.len() as u64 + 1), known.end);
             let (mut rest, mut parts, mut offsets) = (bytes.clone(), Vec::new(), Vec::new());
             for piece in pieces.iter().map(|piece| Piece { pile, ..*piece }) {
-                let contents = rest.split_to(piece.len as usize);
-                let seal = seal(&piece, &contents);
-                parts.extend([contents].into_iter().chain(seal));
+                parts.extend(sealed(&piece, rest.split_to(piece.len as usize)));
                 offsets.push(known.end);
                 known.end += stored_len(&piece);
             }
@@ -188,7 +182,7 @@ impl Draft {
         let label = Label::new(PACKED.into(), version, &manifest, piles.end);
 
         self.data.sync_all()?;
-        // The same files take each other's places with no moment at which the copy does not open.
+        // A copy of the same contents is replaced file by file, so it can always be opened.
         if !folder.label(true).ok().flatten().is_some_and(|old| old.has_same_contents(&label)) {
             folder.start_over(&label)?;
         }

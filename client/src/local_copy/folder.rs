@@ -407,12 +407,8 @@ impl Folder {
 
     /// The data file as it is, or a new one.
     pub(crate) fn open_data(&self) -> io::Result<File> {
-        durable::private_file()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .open(self.dir.join(DATA))
+        let path = self.dir.join(DATA);
+        durable::private_file().read(true).write(true).create(true).truncate(false).open(path)
     }
 }
 

@@ -130,7 +130,7 @@ impl Index {
         Ok(())
     }
 
-    /// Takes all the pieces of a smaller index.
+    /// Copies all the pieces of a smaller index into this one, which is empty.
     pub fn adopt(&self, other: &Self) {
         let filled = other.slots().iter().filter(|[_, place]| place.get() != 0);
         self.used()

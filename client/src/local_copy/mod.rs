@@ -17,7 +17,7 @@ pub(crate) use folder::{Folder, Label, StagedCopy};
 pub(crate) use index::Index;
 pub use partition::Partition;
 pub(crate) use partition::{Owners, shares};
-pub(crate) use piece_file::{PieceFile, seal, stored_len, write_at};
+pub(crate) use piece_file::{PieceFile, sealed, stored_len, write_at};
 
 use crate::Report;
 

@@ -145,7 +145,7 @@ impl Owners {
         let table = fields.map(|f| f.samples(manifest.len(), |file| manifest.path(file)));
         let table = table.transpose()?;
         let samples: Option<Vec<_>> = fields.zip(table.as_ref()).map(|(fields, table)| {
-            let all = (0..table.len()).map(|row| table.get(row).1);
+            let all = table.iter().map(|(_, members)| members);
             all.filter(|members| fields.missing(members).is_none()).collect()
         });
         let count = samples.as_ref().map_or(manifest.len(), Vec::len);

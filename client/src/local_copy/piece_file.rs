@@ -39,9 +39,15 @@ pub(crate) fn stored_len(piece: &Piece) -> u64 {
 }
 
 /// What follows the piece's `bytes` in a piece file, if anything.
-pub(crate) fn seal(piece: &Piece, bytes: &[u8]) -> Option<Bytes> {
+fn seal(piece: &Piece, bytes: &[u8]) -> Option<Bytes> {
     let seal = || crc32c(bytes) ^ derive(piece.pile.0, piece.entry.into()) as u32;
     (stored_len(piece) > piece.len.into()).then(|| Bytes::copy_from_slice(&seal().to_le_bytes()))
+}
+
+/// All that a piece file holds for a piece: its `bytes`, and then its seal if it has one.
+pub(crate) fn sealed(piece: &Piece, bytes: Bytes) -> impl Iterator<Item = Bytes> + use<> {
+    let seal = seal(piece, &bytes);
+    [bytes].into_iter().chain(seal)
 }
 
 #[derive(Clone)]
@@ -49,7 +55,7 @@ pub(crate) struct PieceFile {
     pub index: Arc<Index>,
     pub file: Arc<File>,
     data: Bytes,
-    /// Pieces that were lately checked for the sake of a part, since the next part often follows.
+    /// Pieces that recently passed their check in a partial read. Reading the next part skips it.
     checked: Arc<[AtomicU64; REMEMBERED_CHECKS]>,
 }
 
@@ -113,11 +119,8 @@ impl PieceFile {
         wants.iter().zip(spans).map(read).collect()
     }
 
-    fn is_sound(
-        &self,
-        PieceRequest { piece, range, .. }: &PieceRequest,
-        span: &Range<usize>,
-    ) -> bool {
+    fn is_sound(&self, want: &PieceRequest, span: &Range<usize>) -> bool {
+        let PieceRequest { piece, range, .. } = want;
         let check = || self.check(piece, span.clone());
         if range.len() == piece.len as usize {
             return check();

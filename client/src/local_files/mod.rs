@@ -17,7 +17,7 @@ use phdfs_common::{
     stored::Attributes,
 };
 use rustix::fs::OFlags;
-pub(crate) use scan::{Scan, Walk, below};
+pub(crate) use scan::{Scan, Walk, below, join_below};
 use tempfile::NamedTempFile;
 
 use crate::{Error, Result};
@@ -39,8 +39,8 @@ pub(crate) struct Filesystems {
 }
 
 impl Filesystems {
-    /// Creates `dir` and its parents. The kernel reports only the write errors that come after
-    /// this.
+    /// Creates `dir` and its parents. Call it before writing there: `syncfs` reports only the write
+    /// errors that happen after its descriptor was opened.
     pub fn create_dir_all(&mut self, dir: &Path) -> io::Result<()> {
         fs::create_dir_all(dir)?;
         if let Entry::Vacant(new) = self.open.entry(dir.metadata()?.dev()) {
@@ -86,8 +86,8 @@ impl TempFile {
     pub fn new(path: PathBuf) -> io::Result<Self> {
         for _ in 0..DRAFT_ATTEMPTS {
             let file = NamedTempFile::with_prefix_in(DRAFT_PREFIX, parent(&path))?;
-            // Another run may have taken it for abandoned before it was locked. Where there are
-            // no locks, none is ever taken for that.
+            // Before it is locked, another run may remove it as abandoned. On a filesystem without
+            // locks that cannot happen, so other errors of the lock are ignored.
             let is_taken = matches!(file.as_file().try_lock(), Err(TryLockError::WouldBlock));
             if !is_taken && file.as_file().metadata()?.nlink() > 0 {
                 return Ok(Self { file, path });

@@ -1,8 +1,7 @@
 //! Walking a local tree, through symlinks. Everything here blocks.
 
 use std::{
-    cmp::Ordering,
-    collections::{BinaryHeap, HashSet},
+    collections::HashSet,
     fs, io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -19,6 +18,7 @@ use super::attributes;
 use crate::{Error, Filter, Progress, paths::natural_order};
 
 /// What a round of a [`Walk`] has found, with the paths it will have below the dataset.
+#[derive(Default)]
 pub(crate) struct Scan {
     source: PathBuf,
     /// The path that `source` itself will have.
@@ -32,90 +32,74 @@ pub(crate) struct Scan {
 }
 
 impl Scan {
-    fn empty(source: PathBuf, target: InnerPath) -> Self {
-        let (files, dirs, excluded, failures) = Default::default();
-        Self { source, target, files, dirs, excluded, failures }
+    /// Walks all of `source` in one round, with paths that start from it.
+    pub fn whole(source: PathBuf, filter: Filter, progress: Progress) -> Self {
+        Walk::start(source, InnerPath::default(), filter, progress).next_round(usize::MAX)
     }
 
     /// Where the file or directory that will be at `path` is now.
     pub fn local_path(&self, path: &InnerPath) -> PathBuf {
-        match below(&self.target, path.as_str()) {
-            "" => self.source.clone(),
-            below => self.source.join(below),
-        }
+        join_below(&self.source, &self.target, path.as_str())
     }
 }
 
-/// A directory that is still to be read. The greatest is the first in natural order.
-struct Pending {
+struct UnreadDir {
     dir: InnerPath,
     attributes: Attributes,
     /// The device and inode of each directory down to it.
     ancestors: Vec<(u64, u64)>,
 }
 
-impl Ord for Pending {
-    fn cmp(&self, other: &Self) -> Ordering {
-        natural_order(other.dir.as_str(), self.dir.as_str())
-    }
-}
-
-impl PartialOrd for Pending {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl PartialEq for Pending {
-    fn eq(&self, other: &Self) -> bool {
-        self.dir == other.dir
-    }
-}
-
-impl Eq for Pending {}
-
 /// Reads directories in the natural order of their paths, which is the order they are packed in.
 pub(crate) struct Walk {
     filter: Filter,
     progress: Progress,
-    has_started: bool,
-    pending: BinaryHeap<Pending>,
+    /// In reverse natural order, so the last is read next.
+    pending: Vec<UnreadDir>,
     found: Scan,
 }
 
 impl Walk {
     /// A walk of `source`, a directory or a file, that will have the path `target`.
-    pub fn new(source: PathBuf, target: InnerPath, filter: Filter, progress: Progress) -> Self {
-        let found = Scan::empty(source, target);
-        Self { filter, progress, has_started: false, pending: BinaryHeap::new(), found }
+    pub fn start(source: PathBuf, target: InnerPath, filter: Filter, progress: Progress) -> Self {
+        let found = Scan { source, target, ..Scan::default() };
+        let mut walk = Self { filter, progress, pending: Vec::new(), found };
+        if let Err(cause) = walk.note_source() {
+            walk.found.failures.push(Error::local(&walk.found.source, cause));
+        }
+        walk
     }
 
     pub fn is_finished(&self) -> bool {
-        self.has_started && self.pending.is_empty()
+        self.pending.is_empty()
     }
 
     /// Reads whole directories until it has found more than `files` files and directories. With a
     /// filter that includes only some, it reads all, to know which directories lead to those.
     pub fn next_round(&mut self, files: usize) -> Scan {
-        if !std::mem::replace(&mut self.has_started, true)
-            && let Err(cause) = self.note_source()
-        {
-            self.found.failures.push(Error::local(&self.found.source, cause));
-        }
         let most = if self.filter.has_includes() { usize::MAX } else { files };
         while self.found.files.len() + self.found.dirs.len() <= most
             && let Some(next) = self.pending.pop()
         {
-            let path = self.found.local_path(&next.dir);
+            let (path, first_child) = (self.found.local_path(&next.dir), self.pending.len());
             if let Err(cause) = self.read_dir(&path, next) {
                 self.found.failures.push(Error::local(path, cause));
+            }
+            // Sorted first, each child belongs at or near the end, so inserting it is cheap.
+            let order =
+                |a: &UnreadDir, b: &UnreadDir| natural_order(b.dir.as_str(), a.dir.as_str());
+            let mut children = self.pending.split_off(first_child);
+            children.sort_by(order);
+            for child in children {
+                let at = self.pending.partition_point(|other| order(other, &child).is_lt());
+                self.pending.insert(at, child);
             }
         }
         if self.filter.has_includes() {
             self.drop_unwanted_dirs();
         }
-        let empty = Scan::empty(self.found.source.clone(), self.found.target.clone());
-        std::mem::replace(&mut self.found, empty)
+        let (source, target) = (self.found.source.clone(), self.found.target.clone());
+        std::mem::replace(&mut self.found, Scan { source, target, ..Scan::default() })
     }
 
     fn note_source(&mut self) -> io::Result<()> {
@@ -128,11 +112,8 @@ impl Walk {
         self.note(self.found.target.clone(), &metadata, &[])
     }
 
-    fn read_dir(
-        &mut self,
-        local: &Path,
-        Pending { dir, attributes, ancestors }: Pending,
-    ) -> io::Result<()> {
+    fn read_dir(&mut self, local: &Path, unread: UnreadDir) -> io::Result<()> {
+        let UnreadDir { dir, attributes, ancestors } = unread;
         let entries = fs::read_dir(local)?;
         self.found.dirs.push((dir.clone(), attributes));
         let parent = below(&self.found.target, dir.as_str());
@@ -148,12 +129,9 @@ impl Walk {
                 self.found.excluded += 1;
                 continue;
             }
-            let noted = (|| {
-                let name =
-                    name.to_str().ok_or_else(|| io::Error::other("its name is not UTF-8"))?;
-                let path = dir.join(name).map_err(io::Error::other)?;
-                self.note(path, &metadata?, &ancestors)
-            })();
+            let name = name.to_str().ok_or_else(|| io::Error::other("its name is not UTF-8"));
+            let path = name.and_then(|name| dir.join(name).map_err(io::Error::other));
+            let noted = path.and_then(|path| self.note(path, &metadata?, &ancestors));
             if let Err(cause) = noted {
                 self.found.failures.push(Error::local(entry.path(), cause));
             }
@@ -168,7 +146,9 @@ impl Walk {
         ancestors: &[(u64, u64)],
     ) -> io::Result<()> {
         if metadata.is_file() {
-            check_size(metadata.len())?;
+            let sizes = 0..=MAX_FILE_BYTES as usize;
+            Refusal::check_range("a file's size", metadata.len() as usize, sizes)
+                .map_err(io::Error::other)?;
             self.progress.found(1, metadata.len());
             self.found.files.push((path, metadata.len()));
         } else if metadata.is_dir() {
@@ -179,7 +159,7 @@ impl Walk {
                 ));
             }
             let (attributes, ancestors) = (attributes(metadata), [ancestors, &[identity]].concat());
-            self.pending.push(Pending { dir: path, attributes, ancestors });
+            self.pending.push(UnreadDir { dir: path, attributes, ancestors });
         } else {
             return Err(io::Error::other("it is a device, pipe or socket, not a regular file"));
         }
@@ -207,9 +187,12 @@ pub(crate) fn below<'a>(top: &InnerPath, path: &'a str) -> &'a str {
     path[top.as_str().len()..].trim_start_matches('/')
 }
 
-fn check_size(size: u64) -> io::Result<()> {
-    Refusal::check_range("a file's size", size as usize, 0..=MAX_FILE_BYTES as usize)
-        .map_err(io::Error::other)
+/// The local path of the stored `path`, where the stored `top` corresponds to the local `root`.
+pub(crate) fn join_below(root: &Path, top: &InnerPath, path: &str) -> PathBuf {
+    match below(top, path) {
+        "" => root.to_owned(),
+        rest => root.join(rest),
+    }
 }
 
 fn follow(entry: &fs::DirEntry) -> io::Result<fs::Metadata> {

@@ -8,7 +8,6 @@ use std::{
     time::SystemTime,
 };
 
-use bytes::Bytes;
 use phdfs_common::{
     checksum::crc32c,
     format::{Block, BlockHeader, EntryName, FormatError, ReadAt, Salvage},
@@ -151,7 +150,7 @@ pub fn find_blocks(path: &Path) -> Result<Vec<PathBuf>> {
 
 /// Where a piece lies in one replica.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Spot {
+struct Extent {
     /// The position of the block file among those given.
     replica: usize,
     offset: u64,
@@ -160,15 +159,15 @@ struct Spot {
 }
 
 /// One writing of one path, and the replicas of its pieces by offset.
-struct Found {
+struct FileVersion {
     name: EntryName,
-    pieces: BTreeMap<u64, Vec<Spot>>,
+    pieces: BTreeMap<u64, Vec<Extent>>,
 }
 
 /// The files that some block files hold, by their indexes.
 struct Inventory<'a> {
     blocks: &'a [PathBuf],
-    files: HashMap<FileId, Found>,
+    files: HashMap<FileId, FileVersion>,
     /// The first sound header, which tells the dataset.
     header: Option<BlockHeader>,
     failures: Vec<Error>,
@@ -205,13 +204,13 @@ impl Inventory<'_> {
             let damage = damage.map(|cause| FormatError::Partial(unnamed(cause)));
             self.failures.extend(damage.map(|cause| unreadable(path, cause)));
             for (name, entry) in names.into_iter().zip(table.entries()) {
-                let new = || Found { name: name.clone(), pieces: BTreeMap::new() };
+                let new = || FileVersion { name: name.clone(), pieces: BTreeMap::new() };
                 let found = self.files.entry(name.file).or_insert_with(new);
                 found.name.file_size = found.name.file_size.or(name.file_size);
                 let (offset, len, crc) =
                     (pile.offset + u64::from(entry.offset), entry.len, entry.crc);
-                let spots = numbers.iter().map(|&replica| Spot { replica, offset, len, crc });
-                found.pieces.entry(name.piece_offset).or_default().extend(spots);
+                let extents = numbers.iter().map(|&replica| Extent { replica, offset, len, crc });
+                found.pieces.entry(name.piece_offset).or_default().extend(extents);
             }
         }
         Ok(())
@@ -247,9 +246,9 @@ pub fn extract_blocks(blocks: &[PathBuf], target: &Path) -> Result<Report> {
     let Inventory { files, failures, .. } = inventory;
     let mut report = Report { failures, ..Report::default() };
 
-    let mut files: Vec<Found> = files.into_values().collect();
+    let mut files: Vec<FileVersion> = files.into_values().collect();
     // A write that never reached its last piece replaced nothing.
-    let rank = |f: &Found| (f.name.file_size.is_some(), f.name.written);
+    let rank = |f: &FileVersion| (f.name.file_size.is_some(), f.name.written);
     files.sort_by(|a, b| a.name.path.cmp(&b.name.path).then(rank(b).cmp(&rank(a))));
     files.dedup_by(|older, newer| older.name.path == newer.name.path);
     files.sort_by_key(|found| found.pieces.values().next().map(|replicas| replicas[0]));
@@ -258,7 +257,7 @@ pub fn extract_blocks(blocks: &[PathBuf], target: &Path) -> Result<Report> {
     for found in files {
         let path = target.join(found.name.path.as_str());
         match reader.extract(&found, &path, &mut filesystems) {
-            Ok(size) => (report.files, report.bytes) = (report.files + 1, report.bytes + size),
+            Ok(size) => report.count_file(size),
             Err(cause) => report.failures.push(Error::local(path, cause)),
         }
     }
@@ -272,7 +271,7 @@ struct PieceReader<'a> {
 }
 
 impl PieceReader<'_> {
-    fn piece(&mut self, Spot { replica, offset, len, crc }: Spot) -> io::Result<Bytes> {
+    fn piece(&mut self, Extent { replica, offset, len, crc }: Extent) -> io::Result<Vec<u8>> {
         let path = &self.blocks[replica];
         let (_, file) = match self.open.take_if(|(number, _)| *number == replica) {
             Some(open) => self.open.insert(open),
@@ -280,22 +279,21 @@ impl PieceReader<'_> {
         };
         let mut bytes = vec![0; len as usize];
         file.read_into(&mut bytes, offset)?;
-        match crc32c(&bytes) == crc {
-            true => Ok(bytes.into()),
-            false => {
-                Err(io::Error::other(format!("its bytes in {path:?} do not match their checksum")))
-            }
+        if crc32c(&bytes) != crc {
+            let why = format!("its bytes in {path:?} do not match their checksum");
+            return Err(io::Error::other(why));
         }
+        Ok(bytes)
     }
 
-    fn sound_piece(&mut self, replicas: &[Spot]) -> io::Result<Bytes> {
+    fn sound_piece(&mut self, replicas: &[Extent]) -> io::Result<Vec<u8>> {
         let first = self.piece(replicas[0]);
-        replicas[1..].iter().fold(first, |piece, &spot| piece.or_else(|_| self.piece(spot)))
+        replicas[1..].iter().fold(first, |piece, &extent| piece.or_else(|_| self.piece(extent)))
     }
 
     fn extract(
         &mut self,
-        Found { name, pieces }: &Found,
+        FileVersion { name, pieces }: &FileVersion,
         path: &Path,
         filesystems: &mut Filesystems,
     ) -> io::Result<u64> {

@@ -141,13 +141,11 @@ fn webdataset_key(path: &str) -> &str {
 /// Orders files by WebDataset's key, except that all of a sample's go where its first field does.
 fn order(manifest: &Manifest, fields: Option<&Fields>) -> Vec<usize> {
     let mut leaders: Vec<_> = (0..manifest.len()).map(|file| (true, file, 0)).collect();
-    // Files that do not fit the fields can still be taken out.
+    // If the files do not fit the fields, they are still exported, as if there were no fields.
     let samples = fields.and_then(|f| f.samples(manifest.len(), |file| manifest.path(file)).ok());
-    for samples in samples.iter() {
-        for (_, members) in (0..samples.len()).map(|sample| samples.get(sample)) {
-            for (place, member) in members.iter().enumerate() {
-                leaders[member.file as usize] = (false, members[0].file as usize, place);
-            }
+    for (_, members) in samples.iter().flat_map(|samples| samples.iter()) {
+        for (place, member) in members.iter().enumerate() {
+            leaders[member.file as usize] = (false, members[0].file as usize, place);
         }
     }
     let mut files: Vec<_> = (0..manifest.len()).collect();

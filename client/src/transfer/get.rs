@@ -10,7 +10,8 @@ use std::{
 
 use bytes::Bytes;
 use phdfs_common::{
-    path::{StorePath, split_name},
+    path::{InnerPath, StorePath, split_name},
+    stored::Attributes,
     wire::namenode::Status,
 };
 use tokio::task::{JoinSet, spawn_blocking};
@@ -18,7 +19,9 @@ use tokio::task::{JoinSet, spawn_blocking};
 use crate::{
     Chunk, Chunks, Dataset, Error, ErrorKind, OpenOptions, Progress, Report, Result,
     connection::Connection,
-    local_files::{Filesystems, LocalFile, TempFile, parent, resolve, restore_attributes},
+    local_files::{
+        Filesystems, LocalFile, TempFile, join_below, parent, resolve, restore_attributes,
+    },
 };
 
 /// Small files are written in batches, several at once, which hides a slow target's latency.
@@ -49,30 +52,33 @@ fn differs() -> io::Error {
     io::Error::other("it exists with other contents; overwrite it or move it")
 }
 
+/// Gives the file or directory at `path` its stored mtime and mode.
+fn restore(path: &Path, attributes: Attributes) -> Result<()> {
+    let restored = File::open(path).and_then(|file| restore_attributes(&file, attributes));
+    restored.map_err(|cause| Error::local(path, cause))
+}
+
 /// The local side of a `get`. Its methods block.
 struct Target {
     dataset: Dataset,
-    /// Where the opened path lands, and that path's length below the dataset.
+    /// The stored path that is copied, and the local path where it lands.
+    source: InnerPath,
     root: PathBuf,
-    root_len: usize,
     was_there: bool,
     options: GetOptions,
 }
 
 impl Target {
-    fn new(dataset: Dataset, source: &str, mut root: PathBuf, options: GetOptions) -> Self {
+    fn new(dataset: Dataset, source: InnerPath, mut root: PathBuf, options: GetOptions) -> Self {
         let is_file = dataset.manifest().dirs().next().is_none();
         if is_file && (root.is_dir() || root.as_os_str().as_encoded_bytes().ends_with(b"/")) {
-            root.push(split_name(source).1);
+            root.push(split_name(source.as_str()).1);
         }
-        Self { dataset, was_there: root.exists(), root, root_len: source.len(), options }
+        Self { dataset, was_there: root.exists(), root, source, options }
     }
 
     fn local(&self, path: &str) -> PathBuf {
-        match path[self.root_len..].trim_start_matches('/') {
-            "" => self.root.clone(),
-            below => self.root.join(below),
-        }
+        join_below(&self.root, &self.source, path)
     }
 
     fn local_file(&self, file: usize) -> PathBuf {
@@ -96,28 +102,23 @@ impl Target {
             }
         }
         let mut files = manifest.in_pile_order();
-        let (taken, free): (Vec<_>, Vec<_>) = files.iter().partition(|&&file| {
-            self.was_there && self.local_file(file as usize).symlink_metadata().is_ok()
-        });
-        let mut needed = vec![false; manifest.len()];
-        free.into_iter().for_each(|file: u32| needed[file as usize] = true);
+        let is_taken =
+            |&file: &usize| self.was_there && self.local_file(file).symlink_metadata().is_ok();
+        let taken = files.iter().map(|&file| file as usize).filter(is_taken).collect();
+        let mut is_needed = vec![true; manifest.len()];
         for (file, is_same) in self.compare(taken) {
-            match is_same {
-                Ok(true) if self.options.overwrite => {
-                    let (local, attributes) =
-                        (self.local_file(file), manifest.file(file).attributes);
-                    match File::open(&local).and_then(|own| restore_attributes(&own, attributes)) {
-                        Ok(()) => report.already_there += 1,
-                        Err(cause) => report.failures.push(Error::local(local, cause)),
-                    }
-                }
-                Ok(true) => report.already_there += 1,
-                Ok(false) if self.options.overwrite => needed[file] = true,
-                Ok(false) => report.failures.push(Error::local(self.local_file(file), differs())),
-                Err(error) => report.failures.push(error),
-            }
+            let (local, overwrite) = (self.local_file(file), self.options.overwrite);
+            let kept = match is_same {
+                Ok(false) if overwrite => continue,
+                Ok(false) => Err(Error::local(local, differs())),
+                Ok(true) if overwrite => restore(&local, manifest.file(file).attributes),
+                other => other.map(drop),
+            };
+            is_needed[file] = false;
+            report.already_there += u64::from(kept.is_ok());
+            report.failures.extend(kept.err());
         }
-        files.retain(|&file| needed[file as usize]);
+        files.retain(|&file| is_needed[file as usize]);
         let bytes = files.iter().map(|&file| manifest.file(file as usize).size).sum();
         self.options.progress.found(files.len() as u64, bytes);
         Ok(files)
@@ -125,22 +126,19 @@ impl Target {
 
     /// Says of each file whether the local one has its contents. A stored file that has no hash on
     /// record is read, unless the sizes settle it.
-    fn compare(&self, files: Vec<u32>) -> impl Iterator<Item = (usize, Result<bool>)> {
+    fn compare(&self, files: Vec<usize>) -> impl Iterator<Item = (usize, Result<bool>)> {
         let manifest = self.dataset.manifest();
-        let (same_size, other_size): (Vec<_>, Vec<_>) =
-            files.into_iter().map(|file| file as usize).partition(|&file| {
-                let local = self.local_file(file).metadata();
-                local.is_ok_and(|local| local.is_file() && local.len() == manifest.file(file).size)
-            });
+        let (same_size, other_size): (Vec<_>, Vec<_>) = files.into_iter().partition(|&file| {
+            let local = self.local_file(file).metadata();
+            local.is_ok_and(|local| local.is_file() && local.len() == manifest.file(file).size)
+        });
         let unhashed = same_size.iter().copied().filter(|&file| manifest.hash(file).is_none());
         let mut unhashed = self.dataset.stream_files(unhashed.collect::<Vec<_>>());
         let compared = same_size.into_iter().map(move |file| {
             let read = || self.dataset.fetcher().runtime.block_on(unhashed.hash_next_file());
             let stored = manifest.hash(file).map_or_else(read, Ok);
-            (
-                file,
-                stored.map(|stored| LocalFile::hash(&self.local_file(file)).ok() == Some(stored)),
-            )
+            let is_same = |hash| LocalFile::hash(&self.local_file(file)).ok() == Some(hash);
+            (file, stored.map(is_same))
         });
         other_size.into_iter().map(|file| (file, Ok(false))).chain(compared)
     }
@@ -149,8 +147,7 @@ impl Target {
         match draft.publish(self.dataset.manifest().file(file).attributes, self.options.overwrite) {
             // Another run into the same directory may have got there first.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                let is_same =
-                    self.compare(vec![file as u32]).all(|(_, same)| same.unwrap_or(false));
+                let is_same = self.compare(vec![file]).all(|(_, same)| same.unwrap_or(false));
                 is_same.then_some(()).ok_or_else(differs)
             }
             outcome => outcome,
@@ -166,10 +163,7 @@ impl Target {
     fn account(&self, file: usize, outcome: io::Result<()>, report: &mut Report) {
         self.options.progress.done(1, 0);
         match outcome {
-            Ok(()) => {
-                report.files += 1;
-                report.bytes += self.dataset.manifest().file(file).size;
-            }
+            Ok(()) => report.count_file(self.dataset.manifest().file(file).size),
             Err(cause) => report.failures.push(Error::local(self.local_file(file), cause)),
         }
     }
@@ -187,13 +181,8 @@ impl Target {
     fn finish(&self, report: &mut Report) {
         for (path, attributes) in self.dataset.manifest().dirs().rev() {
             let dir = self.local(path);
-            if !dir.is_dir() || (self.was_there && dir == self.root) {
-                continue;
-            }
-            if let Err(cause) =
-                File::open(&dir).and_then(|dir| restore_attributes(&dir, attributes))
-            {
-                report.failures.push(Error::local(dir, cause));
+            if dir.is_dir() && !(self.was_there && dir == self.root) {
+                report.failures.extend(restore(&dir, attributes).err());
             }
         }
     }
@@ -201,11 +190,8 @@ impl Target {
 
 /// Whether any file could be read at all. A lost block is no reason to give up on the others.
 async fn is_reachable(connection: &Connection) -> bool {
-    connection
-        .namenodes
-        .call(Status)
-        .await
-        .is_ok_and(|status| status.datanodes.iter().any(|node| node.is_live))
+    let status = connection.namenodes.call(Status).await;
+    status.is_ok_and(|status| status.datanodes.iter().any(|node| node.is_live))
 }
 
 async fn write_files(
@@ -291,12 +277,11 @@ pub(crate) async fn get(
     options: GetOptions,
 ) -> Result<Report> {
     let root = resolve(target.as_ref())?;
-    let dataset =
-        Dataset::open(connection, source, OpenOptions::default().without_fields().brief(true))
-            .await?;
+    let brief = OpenOptions::default().without_fields().brief(true);
+    let dataset = Dataset::open(connection, source, brief).await?;
     let source: StorePath = source.parse()?;
     let prepared = spawn_blocking(move || {
-        let target = Target::new(dataset, source.inner.as_str(), root, options);
+        let target = Target::new(dataset, source.inner, root, options);
         let (mut filesystems, mut report) = Default::default();
         let files = target.prepare(&mut filesystems, &mut report)?;
         Result::<_>::Ok((Arc::new(target), files, filesystems, report))

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Archive, PutOptions,
     folder::store_scan,
-    import::{Opened, Unpacker},
+    import::{Feed, Unpacker},
     plan::check_groups,
 };
 use crate::{
@@ -18,7 +18,7 @@ use crate::{
     fetch::Fetcher,
     layout::{Placed, arrange},
     local_copy::{Draft, Folder, PACKED, Staged, StagedCopy},
-    local_files::{Scan, Walk, resolve},
+    local_files::{Scan, resolve},
     order::derive,
     write::{Copies, Header, Ingest},
 };
@@ -59,7 +59,7 @@ fn is_tree(sources: &[Archive], target: &Path) -> Result<bool> {
     if sources.is_empty() {
         return Err(Error::invalid("sources", "there are none"));
     }
-    for source in sources.iter().filter(|source| !source.is_stream()).map(Archive::name) {
+    for source in sources.iter().filter(|source| !source.is_stream()).map(|source| &source.name) {
         let failed = |cause| Error::local(source, cause);
         if !source.metadata().map_err(failed)?.is_dir() {
             continue;
@@ -117,10 +117,10 @@ fn archives_digest(settings: u64, archives: &[Archive], options: &PutOptions) ->
     };
     let settings = derive(derive(settings, seed), text_digest(&options.filter.describe()));
     archives.iter().try_fold(settings, |digest, archive| {
-        let name = archive.name().file_name().filter(|_| !archive.is_stream())?;
-        let encoding = archive.encoding().map(|encoding| text_digest(&encoding.to_string()));
+        let name = archive.name.file_name().filter(|_| !archive.is_stream())?;
+        let encoding = archive.encoding.map(|encoding| text_digest(&encoding.to_string()));
         let digest = encoding.into_iter().fold(digest, derive);
-        with_file(derive(digest, text_digest(&name.to_string_lossy())), archive.name())
+        with_file(derive(digest, text_digest(&name.to_string_lossy())), &archive.name)
     })
 }
 
@@ -132,8 +132,7 @@ impl Job {
         let settings = derive(crc32c(&codec::encode(&schema)).into(), write.pile_bytes as u64);
         let mut tree = None;
         let digest = if is_tree {
-            let scan = Walk::new(sources[0].name().into(), InnerPath::default(), filter, progress)
-                .next_round(usize::MAX);
+            let scan = Scan::whole(sources[0].name.clone(), filter, progress);
             let placed = self.arrange(scan.files.len(), |file| scan.files[file].0.as_str())?;
             let (scan, placed) = tree.insert((scan, placed));
             Some(tree_digest(settings, scan, placed))
@@ -177,7 +176,7 @@ impl Job {
         if let Some(fields) = fields {
             report.warnings = fields.unmatched(Some(""), packed.files().map(|file| file.0));
         }
-        // A source that is failing must not cost the files that were packed while it worked.
+        // If files fail now that the existing copy has, keep that copy and report the failures.
         let loses_files =
             kept.filter(|_| !write.overwrite).is_some_and(|StagedCopy { manifest, .. }| {
                 (0..manifest.len()).any(|file| packed.file(manifest.path(file)).is_none())
@@ -223,9 +222,9 @@ impl Job {
     /// are then written once more, to a new draft.
     fn pack_archives(&self, draft: &mut Arc<Draft>, archives: Vec<Archive>) -> Result<Report> {
         let PutOptions { layout, fields, filter, progress, .. } = &self.options;
-        let opened = Opened::new(archives, InnerPath::default(), filter.clone())?;
+        let feed = Feed::start(archives, InnerPath::default(), filter.clone())?;
         let unpacking =
-            Unpacker::run(opened, self.ingest(draft, progress.clone(), false), None, None);
+            Unpacker::run(feed, self.ingest(draft, progress.clone(), false), None, None);
         let report = self.wait(async { unpacking.await?.finish().await })?;
         if matches!((layout, fields), (Layout::Dir, None)) {
             return Ok(report);
@@ -246,10 +245,10 @@ impl Job {
     }
 
     fn arrange<'a>(&self, files: usize, path: impl Fn(usize) -> &'a str) -> Result<Vec<Placed>> {
-        let PutOptions { layout, fields, filter, .. } = &self.options;
+        let PutOptions { layout, fields, .. } = &self.options;
         if let Layout::Groups(_) = layout {
             let paths: HashSet<_> = (0..files).map(&path).collect();
-            check_groups(layout, &InnerPath::default(), filter, |path| paths.contains(path))?;
+            check_groups(&self.options, &InnerPath::default(), |path| paths.contains(path))?;
         }
         arrange(files, path, fields.as_ref(), layout)
     }

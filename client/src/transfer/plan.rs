@@ -11,7 +11,7 @@ use tokio::task::spawn_blocking;
 
 use super::PutOptions;
 use crate::{
-    Error, ErrorKind, Fields, Filter, Layout, Result,
+    Error, ErrorKind, Fields, Layout, Result,
     connection::Connection,
     layout::{Placed, arrange},
     local_files::below,
@@ -26,8 +26,8 @@ pub(super) struct Plan<T> {
     pub placed: Vec<Placed>,
 }
 
-/// Where the files do not fit `fields`, of which those in `declared_in` are new.
-fn misfits<'a>(
+/// Warnings about files that do not fit `fields`. Those `declared_in` a directory are new.
+fn field_warnings<'a>(
     fields: &Fields,
     declared_in: Option<&str>,
     placed: &[Placed],
@@ -51,14 +51,13 @@ fn misfits<'a>(
 
 /// Fails if the layout names a file that neither `exists` nor was filtered out below `top`.
 pub(super) fn check_groups(
-    layout: &Layout,
+    options: &PutOptions,
     top: &InnerPath,
-    filter: &Filter,
     exists: impl Fn(&str) -> bool,
 ) -> Result<()> {
-    let Layout::Groups(grouping) = layout else { return Ok(()) };
+    let Layout::Groups(grouping) = &options.layout else { return Ok(()) };
     let is_excluded =
-        |path: &str| path.starts_with(top.as_str()) && !filter.accepts(below(top, path));
+        |path: &str| path.starts_with(top.as_str()) && !options.filter.accepts(below(top, path));
     grouping.check(&|path| exists(path) || is_excluded(path))
 }
 
@@ -97,32 +96,32 @@ pub(super) async fn remember(
     Ok(())
 }
 
-/// The path that `source` itself will have.
-pub(super) async fn landing(
+async fn find(connection: &Connection, path: &StorePath) -> Result<Option<Node>> {
+    match connection.node(path).await {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        found => found.map(Some),
+    }
+}
+
+/// The stored path that `source` itself will have, by the rules of `cp`.
+pub(super) async fn resolve_target(
     connection: &Connection,
     source: &Path,
     is_dir: bool,
     target: &str,
 ) -> Result<StorePath> {
     let mut path: StorePath = target.parse()?;
-    let stored = match connection.node(&path).await {
-        Err(error) if error.kind() == ErrorKind::NotFound => None,
-        stored => Some(stored?),
-    };
-    if is_dir && matches!(stored, Some(Node::File(_))) {
-        return Err(Refusal::NotDirectory(path.to_string()).into());
+    let stored = find(connection, &path).await?;
+    // The nearest ancestor that exists must be a directory.
+    let (mut nearest, mut found) = (path.clone(), stored.clone());
+    while found.is_none()
+        && let Some((parent, _)) = nearest.inner.split()
+    {
+        nearest.inner = parent.to_owned().try_into()?;
+        found = find(connection, &nearest).await?;
     }
-    let mut above = path.clone();
-    while let Some((parent, _)) = above.inner.split().filter(|_| stored.is_none()) {
-        above.inner = parent.to_owned().try_into()?;
-        match connection.node(&above).await {
-            Ok(Node::File(_)) => return Err(Refusal::NotDirectory(above.to_string()).into()),
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
-            found => {
-                found?;
-                break;
-            }
-        }
+    if matches!(found, Some(Node::File(_))) && (is_dir || stored.is_none()) {
+        return Err(Refusal::NotDirectory(nearest.to_string()).into());
     }
     let is_container = matches!(stored, Some(Node::Dir(_))) || names_dir(target);
     if !is_dir && (is_container || path.inner.is_root()) {
@@ -133,7 +132,7 @@ pub(super) async fn landing(
     Ok(path)
 }
 
-/// Groups or fields that do not fit the files fail before the dataset is created.
+/// Creates the dataset and orders `files`. Groups or fields that do not fit them fail before that.
 pub(super) async fn plan<T: Send + 'static>(
     connection: &Connection,
     files: Vec<(InnerPath, T)>,
@@ -141,14 +140,14 @@ pub(super) async fn plan<T: Send + 'static>(
     target: &StorePath,
     options: PutOptions,
 ) -> Result<Plan<T>> {
-    let PutOptions { write, layout, is_layout_chosen, fields, filter, progress } = options;
+    let PutOptions { write, layout, is_layout_chosen, fields, progress, .. } = options.clone();
     let root = if is_dir { target.inner.as_str() } else { split_name(target.inner.as_str()).0 };
     let declared = fields.as_ref().map(|own| own.declared_in(root, Vec::new())).transpose()?;
-    let (top, grouped) = (target.inner.clone(), layout.clone());
+    let top = target.inner.clone();
     let checked = spawn_blocking(move || {
-        if let Layout::Groups(_) = grouped {
+        if let Layout::Groups(_) = options.layout {
             let paths: HashSet<_> = files.iter().map(|(path, _)| path.as_str()).collect();
-            check_groups(&grouped, &top, &filter, |path| paths.contains(path))?;
+            check_groups(&options, &top, |path| paths.contains(path))?;
         }
         if let Some(fields) = declared {
             fields.samples(files.len(), |file| files[file].0.as_str())?;
@@ -165,13 +164,13 @@ pub(super) async fn plan<T: Send + 'static>(
         let (fields, layout, declared_in) = own;
         let path = |file: usize| files[file].0.as_str();
         let placed = arrange(files.len(), path, fields.as_ref(), &layout)?;
-        let misfits = |fields| misfits(&fields, declared_in.as_deref(), &placed, path);
-        let warnings = fields.filter(|_| is_dir).map(misfits).unwrap_or_default();
+        let warn = |fields| field_warnings(&fields, declared_in.as_deref(), &placed, path);
+        let warnings = fields.filter(|_| is_dir).map(warn).unwrap_or_default();
         Result::<_>::Ok((files, placed, warnings))
     });
     let (files, placed, warnings) = arranged.await??;
     ingest.report.warnings = warnings;
-    // One more file says nothing about the layout of a dataset.
+    // Putting a single file does not change the layout that a dataset remembers.
     if is_dir || dataset.current.schema.layout.is_none() {
         let layout = is_layout_chosen.then_some(&layout);
         remember(connection, &dataset.current, fields.as_ref(), declared_in, layout).await?;

@@ -7,7 +7,7 @@ use tokio::task::spawn_blocking;
 
 use super::{
     folder::{on_file, store_scan},
-    plan::{Plan, landing, plan},
+    plan::{Plan, plan, resolve_target},
 };
 use crate::{
     ErrorKind, Fields, Filter, Layout, Progress, Report, Result, WriteOptions,
@@ -73,31 +73,33 @@ pub(crate) async fn put(
     let own = source.clone();
     spawn_blocking(move || StagedCopy::refuse_as_folder(&own)).await??;
     let is_dir = on_file(source.clone(), |source| Ok(source.metadata()?.is_dir())).await?;
-    let target = landing(connection, &source, is_dir, target).await?;
+    let target = resolve_target(connection, &source, is_dir, target).await?;
     let round_files = match goes_by_directory(connection, &target, &options).await? {
         true => connection.fetcher.budget_bytes / BUDGET_BYTES_PER_FILE,
         false => usize::MAX,
     };
-    let walk_on = |mut walk: Walk| spawn_blocking(move || (walk.next_round(round_files), walk));
     let PutOptions { filter, progress, .. } = options.clone();
-    let (mut scan, walk) =
-        walk_on(Walk::new(source, target.inner.clone(), filter, progress)).await?;
+    let top = target.inner.clone();
+    let first_round = spawn_blocking(move || {
+        let mut walk = Walk::start(source, top, filter, progress);
+        (walk.next_round(round_files), walk)
+    });
+    let (mut scan, mut walk) = first_round.await?;
     let Plan { mut ingest, files, mut placed } =
         plan(connection, std::mem::take(&mut scan.files), is_dir, &target, options).await?;
     scan.files = files;
-    let mut rest = Some(walk);
-    loop {
-        let next_round = rest.filter(|walk| !walk.is_finished()).map(walk_on);
-        store_scan(&mut ingest, scan, placed).await?;
-        let Some(next_round) = next_round else { return ingest.finish().await };
-        let (found, walk) = next_round.await?;
-        let arranged = spawn_blocking(move || {
-            let placed =
-                arrange(found.files.len(), |at| found.files[at].0.as_str(), None, &Layout::Dir);
-            placed.map(|placed| (found, placed))
+    while !walk.is_finished() {
+        // The next round is walked while this one is stored.
+        let next_round = spawn_blocking(move || {
+            let scan = walk.next_round(round_files);
+            let path = |file: usize| scan.files[file].0.as_str();
+            arrange(scan.files.len(), path, None, &Layout::Dir).map(|placed| (walk, scan, placed))
         });
-        ((scan, placed), rest) = (arranged.await??, Some(walk));
+        store_scan(&mut ingest, scan, placed).await?;
+        (walk, scan, placed) = next_round.await??;
     }
+    store_scan(&mut ingest, scan, placed).await?;
+    ingest.finish().await
 }
 
 /// Whether each directory can be packed without knowing the others. A sample may span directories.

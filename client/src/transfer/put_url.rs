@@ -10,7 +10,6 @@ use futures::{
 };
 use phdfs_common::{
     path::{InnerPath, split_name},
-    stored::Attributes,
     wire::{Refusal, slots::SourceFault},
 };
 use tokio::sync::Semaphore;
@@ -18,7 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     PutOptions,
-    plan::{Plan, landing, plan},
+    plan::{Plan, plan, resolve_target},
     put,
 };
 use crate::{
@@ -35,8 +34,8 @@ const PARTS_AT_ONCE: usize = 8;
 struct Objects {
     source: Source,
     files: Vec<(InnerPath, Object)>,
-    /// Shared by all batches of small objects, which get their turns in order.
-    turns: Semaphore,
+    /// Limits the small objects in flight over all batches. Waiters are served in order.
+    permits: Semaphore,
 }
 
 impl Objects {
@@ -72,9 +71,9 @@ impl FileList for Objects {
         let load = move |file: usize| {
             let objects = self.clone();
             async move {
-                let _turn = objects.turns.acquire().await;
+                let _permit = objects.permits.acquire().await;
                 match objects.read(file, 0).await {
-                    // One failure of the whole source is enough, where each may take minutes.
+                    // Stop at the first failure of the whole source: each one may take minutes.
                     Err(error) if objects.is_fatal(&error) => Err(error),
                     read => Ok(read.map(|contents| Whole::new(objects.header(file), contents))),
                 }
@@ -123,13 +122,10 @@ pub(crate) async fn put_url(
     let source = Source::connect(address.clone(), OnOutage::Wait).await?;
     let mut contents = source.list().await?;
     let is_dir = !contents.is_single();
-    let target = landing(connection, Path::new(&address.path), is_dir, target).await?;
+    let target = resolve_target(connection, Path::new(&address.path), is_dir, target).await?;
     let excluded = apply(&options.filter, &mut contents, split_name(&address.path).1);
-    let mut failures: Vec<_> = contents
-        .left_out
-        .iter()
-        .map(|why| Error::invalid(format!("key in {address}"), why))
-        .collect();
+    let unusable = |why| Error::invalid(format!("key in {address}"), why);
+    let mut failures: Vec<_> = contents.left_out.into_iter().map(unusable).collect();
     let mut files = Vec::with_capacity(contents.objects.len());
     for object in contents.objects {
         match target.inner.join(object.path.as_str()) {
@@ -141,13 +137,13 @@ pub(crate) async fn put_url(
     let Plan { mut ingest, files, placed } =
         plan(connection, files, is_dir, &target, options).await?;
     (ingest.report.excluded, ingest.report.failures) = (excluded, failures);
-    let dirs: Vec<(String, Attributes)> =
-        contents.dirs.into_iter().filter_map(|(dir, found)| Some((dir, found?))).collect();
-    for (dir, attributes) in dirs {
-        ingest.add_dir(target.inner.join(&dir)?, attributes).await?;
+    for (dir, attributes) in contents.dirs {
+        if let Some(attributes) = attributes {
+            ingest.add_dir(target.inner.join(&dir)?, attributes).await?;
+        }
     }
 
-    let turns = Semaphore::new(SMALL_OBJECTS_AT_ONCE);
-    ingest.store(Arc::new(Objects { source, files, turns }), placed).await?;
+    let permits = Semaphore::new(SMALL_OBJECTS_AT_ONCE);
+    ingest.store(Arc::new(Objects { source, files, permits }), placed).await?;
     ingest.finish().await
 }

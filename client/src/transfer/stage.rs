@@ -2,7 +2,7 @@
 //!
 //! The manifest alone decides where each piece will lie, so the index is written first and a run
 //! then fetches the pieces whose place does not hold their bytes. That one rule starts a copy,
-//! resumes one after a kill or a power cut, and mends one, with no record of progress to keep.
+//! resumes one after a kill or a power cut, and repairs one, with no record of progress to keep.
 
 use std::{
     fs::File,
@@ -12,7 +12,6 @@ use std::{
     thread,
 };
 
-use bytes::Bytes;
 use phdfs_common::{
     ids::DatasetId,
     path::StorePath,
@@ -31,14 +30,14 @@ use crate::{
     error::Detail,
     fetch::{Locality, Step},
     local_copy::{
-        Folder, Index, Label, Owners, Partition, PieceFile, SCHEME, Staged, seal, stored_len,
+        Folder, Index, Label, Owners, Partition, PieceFile, SCHEME, Staged, sealed, stored_len,
         write_at,
     },
     local_files::resolve,
 };
 
 const WRITE_BYTES: u64 = 2 << 20;
-/// The disk sets the pace, so more would only be fresh memory to fault in.
+/// The disk is the bottleneck, so fetching further ahead would only cost page faults.
 const FETCH_AHEAD_BYTES: usize = 32 << 20;
 const WRITE_PIECES: usize = 1024;
 /// The disk is asked to start on the data this often, so that it works while more is fetched.
@@ -117,7 +116,7 @@ pub async fn stage(url: &str, dir: impl AsRef<Path>, options: StageOptions) -> R
     stage_from(dataset.path().parse()?, async { Ok(dataset) }, dir.as_ref(), options).await
 }
 
-/// `open` is not awaited by a rank that finds its copy made.
+/// `open` is awaited only if `dir` does not already hold the copy.
 async fn stage_from(
     path: StorePath,
     open: impl Future<Output = Result<Dataset>>,
@@ -126,8 +125,9 @@ async fn stage_from(
 ) -> Result<Staged> {
     let folder = Folder::claim(&resolve(dir)?).await?;
     let (made, folder, path, options) = spawn_blocking(move || {
-        // So the ranks of a node get one version, even of a dataset that is being written. And a
-        // job that names its version needs no cluster once it has its copy.
+        // Accept the copy without asking the cluster in two cases. If another rank has just made
+        // it, all ranks of the node then read one version, even of a dataset that is being written.
+        // And a job that names its version can start while the cluster is down.
         let is_known =
             folder.is_label_fresh || (options.version.is_some() && options.trusts_copy());
         let label = folder.label(true).ok().flatten().filter(|_| is_known);
@@ -247,10 +247,8 @@ impl Job {
         let refetches = is_packed
             && (0..manifest.len()).any(|file| manifest.hash(file).is_none())
             && !options.trusts_copy();
-        let report = Report {
-            warnings: self.warnings.clone(),
-            ..self.fill(folder, &piece_file, refetches)?
-        };
+        let mut report = self.fill(folder, &piece_file, refetches)?;
+        report.warnings = self.warnings;
         self.label.is_complete = true;
         let finished = piece_file.file.sync_all().and_then(|()| folder.write_label(&self.label));
         finished.map_err(|cause| folder.failed(cause))?;
@@ -260,11 +258,11 @@ impl Job {
     /// Fetches and writes the pieces that the piece file lacks, or with `refetches` all.
     fn fill(&self, folder: &Folder, piece_file: &PieceFile, refetches: bool) -> Result<Report> {
         self.progress.found(self.label.files, self.label.data_bytes);
-        let (mut report, mut last_file, mut is_lacking) = (Report::default(), None, Vec::new());
+        let (mut report, mut last_file, mut is_missing) = (Report::default(), None, Vec::new());
         for Place { file, piece, offset } in self.places() {
             self.check_stop()?;
             let is_there = !refetches && offset < piece_file.len() && piece_file.has(&piece);
-            is_lacking.push(!is_there);
+            is_missing.push(!is_there);
             if is_there {
                 self.progress.done(0, stored_len(&piece));
             } else {
@@ -277,16 +275,14 @@ impl Job {
         report.already_there = self.label.files - report.files;
         self.progress.done(report.already_there, 0);
 
-        let is_lacking: Arc<[bool]> = is_lacking.into();
+        let is_missing: Arc<[bool]> = is_missing.into();
         let lacking = || {
-            let (is_lacking, places) = (is_lacking.clone(), self.places().enumerate());
-            places.filter_map(move |(number, place)| is_lacking[number].then_some(place))
+            let (is_missing, places) = (is_missing.clone(), self.places().enumerate());
+            places.filter_map(move |(number, place)| is_missing[number].then_some(place))
         };
         let step = |place: Place| Step::of_file(place.file, place.piece.len.into(), [place.piece]);
-        let chunks = self
-            .dataset
-            .with_budget(FETCH_AHEAD_BYTES)
-            .run(lacking().flat_map(step), Locality::Any);
+        let dataset = self.dataset.with_budget(FETCH_AHEAD_BYTES);
+        let chunks = dataset.run(lacking().flat_map(step), Locality::Any);
         thread::scope(|scope| {
             let (flush, asked) = mpsc::sync_channel(1);
             let flusher =
@@ -310,15 +306,14 @@ impl Job {
         let (mut places, mut unflushed, mut last_file) = (places.peekable(), 0, None);
         while let Some(start) = places.peek().map(|first| first.offset) {
             self.check_stop()?;
-            let (mut parts, mut end, mut files) = (Vec::<Bytes>::new(), start, 0);
+            let (mut parts, mut end, mut files) = (Vec::new(), start, 0);
             runtime.block_on(async {
                 while end - start < WRITE_BYTES
                     && parts.len() < WRITE_PIECES
                     && let Some(place) = places.next_if(|next| next.offset == end)
                 {
                     let bytes = chunks.next().await.ok_or(Detail::Cancelled)??.data;
-                    let seal = seal(&place.piece, &bytes);
-                    parts.extend([bytes].into_iter().chain(seal));
+                    parts.extend(sealed(&place.piece, bytes));
                     end += stored_len(&place.piece);
                     files += u64::from(last_file.replace(place.file) != Some(place.file));
                 }

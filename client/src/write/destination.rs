@@ -26,15 +26,15 @@ pub(super) enum Destination {
 /// The size and hash of a file in a commit.
 pub(super) type Sent = (u64, Option<ContentHash>);
 
-/// A block's place in its writer's sequence. Blocks are stored side by side, and committed in turn.
-pub(super) struct Turn {
+/// A block's place in its writer's sequence. Blocks upload concurrently, but commit in order.
+pub(super) struct CommitTurn {
     /// Fails if the block before did.
     pub after: Option<oneshot::Receiver<()>>,
     pub done: oneshot::Sender<()>,
     pub is_last: bool,
 }
 
-impl Turn {
+impl CommitTurn {
     pub async fn take<T>(self, commit: impl Future<Output = Result<T>>) -> Result<T> {
         if let Some(before) = self.after {
             before.await.map_err(|_| Detail::Cancelled)?;
@@ -52,7 +52,7 @@ pub(super) struct Receipt {
 }
 
 impl Destination {
-    pub async fn write(&self, block: PackedBlock, turn: Turn) -> Result<Receipt> {
+    pub async fn write(&self, block: PackedBlock, turn: CommitTurn) -> Result<Receipt> {
         let sent: Vec<_> = block.files.iter().map(|f| (f.record.size, f.record.hash())).collect();
         let piles = block.bytes.clone();
         let committed = match self {
@@ -76,7 +76,7 @@ impl Destination {
         report.failures.extend(committed.refused_dirs.into_iter().map(|(_, why)| Error::from(why)));
         for (outcome, (size, _)) in outcomes.iter().zip(sent) {
             match outcome {
-                Ok(true) => (report.files, report.bytes) = (report.files + 1, report.bytes + size),
+                Ok(true) => report.count_file(size),
                 Ok(false) => report.already_there += 1,
                 Err(error) => report.failures.push(error.clone()),
             }

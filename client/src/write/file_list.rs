@@ -160,15 +160,10 @@ impl PiledFiles for Copies {
     }
 }
 
-/// A file whose turn it is.
-pub(super) struct Turn {
-    pub file: usize,
-    pub hints: Hints,
-}
-
+/// Each file comes with its number in the list, and what the layout asks for before it.
 pub(super) enum Batch {
-    Small(Vec<(Turn, Result<Whole>)>),
-    Large(Turn),
+    Small(Vec<((usize, Hints), Result<Whole>)>),
+    Large((usize, Hints)),
 }
 
 /// The files of `list` in the order of `placed`.
@@ -184,7 +179,7 @@ pub(super) fn read_ahead(
             && (turns.is_empty()
                 || (bytes + size(file) <= BATCH_BYTES && turns.len() < BATCH_FILES))
         {
-            turns.push(Turn { file, hints: Hints::new(&placed[next..], size) });
+            turns.push((file, Hints::new(&placed[next..], size)));
             (bytes, next) = (bytes + size(file), next + 1);
         }
         let list = list.clone();
@@ -193,7 +188,7 @@ pub(super) fn read_ahead(
                 debug_assert_eq!(turns.len(), 1);
                 return Ok(Batch::Large(turns.remove(0)));
             }
-            let files = list.load(turns.iter().map(|turn| turn.file).collect()).await?;
+            let files = list.load(turns.iter().map(|&(file, _)| file).collect()).await?;
             Ok(Batch::Small(turns.into_iter().zip(files).collect()))
         })
     });

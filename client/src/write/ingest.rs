@@ -78,7 +78,7 @@ impl Ingest {
             self.ledger.needs_hash(&stored.into(), files[at].1, files[at].0.attributes)
         };
         let mut nodes = destination.look_up(&paths, needs_hash).await?;
-        self.lost.discredit(&session.connection, &mut nodes).await?;
+        self.lost.clear_hashes(&session.connection, &mut nodes).await?;
         Ok(nodes.into_iter().map(|node| Some((&into_file(node)?).into())).collect())
     }
 
@@ -89,33 +89,36 @@ impl Ingest {
             let (mut small, mut unread) = (Vec::new(), Vec::new());
             match batch {
                 Batch::Small(files) => {
-                    for (turn, read) in files {
+                    for ((file, hints), read) in files {
                         match read {
-                            Ok(whole) => small.push((turn.hints, whole)),
-                            Err(error) => unread.push((error, list.size(turn.file))),
+                            Ok(whole) => small.push((hints, whole)),
+                            Err(error) => unread.push(self.skip(error, list.size(file))),
                         }
                     }
                 }
-                Batch::Large(turn) => {
-                    let open = || list.clone().open(turn.file);
-                    match tokio::try_join!(open(), open()) {
-                        Ok((file, again)) => {
-                            unread.extend(self.store_large(turn.hints, file, Some(again)).await?);
-                        }
-                        Err(error) => unread.push((error, list.size(turn.file))),
-                    }
+                Batch::Large((file, hints)) => {
+                    let open = || list.clone().open(file);
+                    unread.extend(match tokio::try_join!(open(), open()) {
+                        Ok((parts, again)) => self.store_large(hints, parts, Some(again)).await?,
+                        Err(error) => Some(self.skip(error, list.size(file))),
+                    });
                 }
             }
-            for (error, bytes) in unread {
+            for error in unread {
                 if list.is_fatal(&error) {
                     return Err(error);
                 }
                 self.fail(error);
-                self.progress.done(1, bytes);
             }
             self.store_small(small).await?;
         }
         Ok(())
+    }
+
+    /// Counts a file that cannot be read as dealt with, and passes its `error` on.
+    fn skip(&self, error: Error, unread_bytes: u64) -> Error {
+        self.progress.done(1, unread_bytes);
+        error
     }
 
     pub async fn store_small(&mut self, files: Vec<(Hints, Whole)>) -> Result<()> {
@@ -137,16 +140,16 @@ impl Ingest {
         Ok(())
     }
 
-    /// Stores a file in parts. If it cannot be read, this gives the cause and its unread bytes.
+    /// Stores a file in parts. If it cannot be read, this gives the cause.
     ///
-    /// Only its hash may tell whether it is needed. So it is read for that first if it can be read
-    /// `again`, and is otherwise sent wherever it could be needed.
+    /// Only its hash may tell whether it is stored already, so a second reader, `again`, is hashed
+    /// first. Without one, the file is sent if its path is free or may be overwritten.
     pub async fn store_large(
         &mut self,
         hints: Hints,
         Parts { header, size, mut parts }: Parts<'_>,
         again: Option<Parts<'_>>,
-    ) -> Result<Option<(Error, u64)>> {
+    ) -> Result<Option<Error>> {
         let mut summary = Summary { size, hash: None, attributes: header.attributes };
         let stored = self.stored(&[(&header, size)]).await?.pop().flatten();
         let occupant = self.ledger.occupant(header.archive, &header.path, stored);
@@ -158,7 +161,7 @@ impl Ingest {
                 };
                 match again.parts.try_fold(ContentHasher::default(), hash).await {
                     Ok(hasher) => summary.hash = Some(hasher.finish()),
-                    Err(error) => return Ok(Some((error, size))),
+                    Err(error) => return Ok(Some(self.skip(error, size))),
                 }
             }
             if !occupant.needs(&summary) {
@@ -174,7 +177,7 @@ impl Ingest {
             let part = match parts.try_next().await {
                 Ok(Some(part)) => part,
                 Ok(None) => break,
-                Err(error) => return Ok(Some((error, unread))),
+                Err(error) => return Ok(Some(self.skip(error, unread))),
             };
             match occupant.is_open() {
                 true => file.write(&part).await?,

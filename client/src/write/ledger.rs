@@ -44,12 +44,12 @@ pub(crate) struct Occupant {
 }
 
 impl Occupant {
-    /// Whether some contents would be sent here.
+    /// Whether a file may be written here: the path is free, or its file may be replaced.
     pub fn is_open(&self) -> bool {
         self.holds.is_none() || self.may_replace
     }
 
-    /// Whether it takes the contents to tell if such a file is there already.
+    /// Whether a file with this size and attributes may equal the one here, so hashes must decide.
     pub fn could_match(&self, size: u64, attributes: Attributes) -> bool {
         self.holds.is_some_and(|own| {
             own.size == size && (!self.may_replace || own.attributes == attributes)
@@ -61,7 +61,7 @@ impl Occupant {
     }
 }
 
-struct Known {
+struct PathState {
     holds: Option<Summary>,
     owner: Option<usize>,
     last_member: Summary,
@@ -74,7 +74,7 @@ pub(crate) struct Ledger {
     overwrite: bool,
     /// Paths may come more than once, as in archives. Only then is each of them remembered.
     pub has_repeats: bool,
-    known: HashMap<InnerPath, Known>,
+    known: HashMap<InnerPath, PathState>,
     /// By archive.
     conflicts: BTreeSet<(usize, InnerPath)>,
 }
@@ -118,7 +118,7 @@ impl Ledger {
                 false => self.known.get(&path).and_then(|known| known.changed_by),
             };
         if self.has_repeats {
-            self.known.insert(path, Known { holds, owner, last_member: member, changed_by });
+            self.known.insert(path, PathState { holds, owner, last_member: member, changed_by });
         }
         is_there && !sent
     }

@@ -1,4 +1,4 @@
-//! Not taking a file for stored when its block is gone.
+//! Keeps an ingest from counting a file as already stored when its block is lost.
 
 use std::{
     collections::HashSet,
@@ -36,7 +36,7 @@ impl LostBlocks {
     }
 
     /// Takes the hash from each file that lies in a lost block, so that it equals nothing.
-    pub async fn discredit(
+    pub async fn clear_hashes(
         &self,
         connection: &Connection,
         nodes: &mut [Option<Node>],

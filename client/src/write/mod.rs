@@ -20,7 +20,7 @@ mod session;
 
 use std::{collections::VecDeque, sync::Arc, time::SystemTime};
 
-use destination::{Destination, Receipt, Turn};
+use destination::{CommitTurn, Destination, Receipt};
 pub(crate) use file_list::{Copies, FileList, Header, PART_BYTES, Parts, PiledFiles, Whole};
 pub(crate) use ingest::Ingest;
 pub use outline::outline;
@@ -94,11 +94,8 @@ impl WriteOptions {
 
     pub(crate) fn check(&self) -> Result<()> {
         let Self { pile_bytes: pile, block_bytes: block, .. } = *self;
-        Refusal::check_range(
-            "a pile's bytes",
-            pile,
-            MIN_PILE_BYTES..=MAX_PILE_DATA_BYTES as usize,
-        )?;
+        let pile_sizes = MIN_PILE_BYTES..=MAX_PILE_DATA_BYTES as usize;
+        Refusal::check_range("a pile's bytes", pile, pile_sizes)?;
         Refusal::check_range("a block's bytes", block, pile..=BLOCK_DATA_BYTES as usize)?;
         self.replication.map(check_replication).transpose().map(drop)
     }
@@ -184,11 +181,8 @@ impl Writer {
         options: &WriteOptions,
     ) -> Self {
         let session = Session::new(connection.clone(), dataset, options.needs_all_replicas);
-        Self::new(
-            Destination::Cluster(session.into()),
-            options.block_bytes_for(connection),
-            options,
-        )
+        let block_bytes = options.block_bytes_for(connection);
+        Self::new(Destination::Cluster(session.into()), block_bytes, options)
     }
 
     /// A writer to a local directory, which gains nothing from large blocks.
@@ -249,7 +243,7 @@ impl Writer {
         contents: &[u8],
         hash: Option<ContentHash>,
     ) -> Result<()> {
-        if contents.len() > self.packer.pile_bytes() {
+        if contents.len() > self.packer.pile_bytes {
             let mut writer = self.create_incoming(file);
             writer.write(contents).await?;
             return writer.finish().await;
@@ -266,13 +260,7 @@ impl Writer {
 
     fn create_incoming(&mut self, file: Incoming) -> FileWriter<'_> {
         let pieces = self.packer.start_pieces();
-        FileWriter {
-            writer: self,
-            file,
-            pieces,
-            hasher: ContentHasher::default(),
-            held: Vec::new(),
-        }
+        FileWriter { writer: self, file, pieces, hasher: Default::default(), held: Vec::new() }
     }
 
     /// Adds a directory, which may stay empty, or sets the metadata of one that exists.
@@ -304,7 +292,7 @@ impl Writer {
         for (number, block) in blocks.into_iter().enumerate() {
             let (done, next_turn) = oneshot::channel();
             let after = self.last_turn.replace(next_turn);
-            let turn = Turn { after, done, is_last: is_end && number + 1 == count };
+            let turn = CommitTurn { after, done, is_last: is_end && number + 1 == count };
             let destination = self.destination.clone();
             let task = tokio::spawn(async move { destination.write(block, turn).await });
             self.in_flight.push_back(AbortOnDropHandle::new(task));
@@ -329,10 +317,10 @@ impl Writer {
                 Err(error) => {
                     self.in_flight.clear();
                     self.failure = Some(error.clone());
-                    if let Some(session) =
-                        self.destination.session().filter(|_| self.created_dataset)
+                    if let Some(session) = self.destination.session()
+                        && self.created_dataset
                     {
-                        session.take_back_dataset(&error).await;
+                        session.remove_new_dataset(&error).await;
                     }
                     return Err(error);
                 }
@@ -377,7 +365,7 @@ pub struct FileWriter<'a> {
 impl FileWriter<'_> {
     /// Appends `bytes`.
     pub async fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
-        let pile_bytes = self.writer.packer.pile_bytes();
+        let pile_bytes = self.writer.packer.pile_bytes;
         // The limit is on the number of pieces, so smaller piles lower it.
         let most = MAX_FILE_BYTES as usize / MAX_PILE_DATA_BYTES as usize * pile_bytes;
         let size = self.pieces.bytes as usize + self.held.len() + bytes.len();

@@ -19,7 +19,7 @@ use crate::layout::Placed;
 
 /// The bytes of paths at which a block closes, so that its commit fits in a message.
 const BLOCK_PATH_BYTES: usize = 4 << 20;
-/// Paths are rarely longer, and a longer one only splits a run that was to be kept together.
+/// The path length assumed when checking whether a run fits a pile. Longer paths may split the run.
 const USUAL_PATH_BYTES: usize = 128;
 
 /// What the layout says before one file.
@@ -88,7 +88,7 @@ struct Fill {
 }
 
 pub(super) struct Packer {
-    pile_bytes: usize,
+    pub pile_bytes: usize,
     block_bytes: u64,
     pub max_entries: usize,
     pile: PileBuilder,
@@ -121,10 +121,6 @@ impl Packer {
             full: Vec::new(),
             spare: Vec::new(),
         }
-    }
-
-    pub fn pile_bytes(&self) -> usize {
-        self.pile_bytes
     }
 
     fn has_room(&self, fill: Fill, files: usize, bytes: u64, path_bytes: usize) -> bool {
@@ -186,9 +182,8 @@ impl Packer {
     /// Adds a file that fits in a pile.
     pub fn add_file(&mut self, file: Incoming, data: &[u8], hash: ContentHash) {
         self.make_room(1, data.len() as u64, file.path.as_str().len());
-        let mut pieces = self.start_pieces();
-        self.push(&file, &mut pieces, data, Some(hash));
-        self.record(file, pieces, hash);
+        let pieces = self.start_pieces();
+        self.end_file(file, pieces, data, hash);
     }
 
     pub fn start_pieces(&mut self) -> Pieces {
@@ -207,14 +202,13 @@ impl Packer {
     pub fn add_last_piece(
         &mut self,
         file: Incoming,
-        mut pieces: Pieces,
+        pieces: Pieces,
         data: &[u8],
         hash: ContentHash,
     ) {
         let earlier = self.block.piles.iter_mut().rev().take(pieces.pieces.len());
         earlier.for_each(|pile| pile.is_awaited = false);
-        self.push(&file, &mut pieces, data, Some(hash));
-        self.record(file, pieces, hash);
+        self.end_file(file, pieces, data, hash);
         // Its group is in its first pile, where it is alone.
         self.leave_group();
     }
@@ -270,12 +264,10 @@ impl Packer {
         pieces.bytes = end;
     }
 
-    fn record(
-        &mut self,
-        file: Incoming,
-        Pieces { pieces, bytes: size, .. }: Pieces,
-        hash: ContentHash,
-    ) {
+    /// Adds a file's last or only piece, and lists the file in the block.
+    fn end_file(&mut self, file: Incoming, mut pieces: Pieces, data: &[u8], hash: ContentHash) {
+        self.push(&file, &mut pieces, data, Some(hash));
+        let Pieces { pieces, bytes: size, .. } = pieces;
         let crc = crc32c_joined(pieces.iter().map(|piece| (piece.crc, piece.len)));
         self.list(file, size, crc, Content::Piled { pieces, group: 0..1, hash: Some(hash) });
     }

@@ -25,7 +25,7 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    destination::{Sent, Turn},
+    destination::{CommitTurn, Sent},
     packer::PackedBlock,
 };
 use crate::{
@@ -33,7 +33,7 @@ use crate::{
 };
 
 /// How long a datanode that failed this writer is left out of its pipelines.
-const SHUN_FOR: Duration = Duration::from_secs(30);
+const AVOID_FOR: Duration = Duration::from_secs(30);
 
 pub(super) struct Session {
     pub connection: Connection,
@@ -43,7 +43,7 @@ pub(super) struct Session {
     lease: LeaseId,
     /// Present while the lease is held.
     renewal: tokio::sync::Mutex<Option<AbortOnDropHandle<()>>>,
-    shunned: Mutex<HashMap<NodeId, Instant>>,
+    avoided: Mutex<HashMap<NodeId, Instant>>,
     warned: Once,
 }
 
@@ -53,20 +53,25 @@ fn lacks_datanodes(error: &Error) -> bool {
 
 impl Session {
     pub fn new(connection: Connection, dataset: DatasetRecord, needs_all_replicas: bool) -> Self {
-        let (renewal, shunned) = Default::default();
+        let (renewal, avoided) = Default::default();
         Self {
             connection,
             dataset,
             needs_all_replicas,
             lease: LeaseId::random(),
             renewal,
-            shunned,
+            avoided,
             warned: Once::new(),
         }
     }
 
     /// Stores a block, and commits it once the one before it has been.
-    pub async fn write(&self, block: PackedBlock, sent: &[Sent], turn: Turn) -> Result<Committed> {
+    pub async fn write(
+        &self,
+        block: PackedBlock,
+        sent: &[Sent],
+        turn: CommitTurn,
+    ) -> Result<Committed> {
         let PackedBlock { piles, mut bytes, tail, files, dirs, .. } = block;
         let mut stored = None;
         if !piles.is_empty() {
@@ -117,7 +122,7 @@ impl Session {
     /// Removes a new dataset that is still empty, if `error` says that its replication cannot be
     /// had. It would refuse the next attempt with a lower one. After any other error it stays, since
     /// other writers may be filling it.
-    pub async fn take_back_dataset(&self, error: &Error) {
+    pub async fn remove_new_dataset(&self, error: &Error) {
         if lacks_datanodes(error) {
             let name = &self.dataset.name;
             let path = StorePath { tree: name.clone().into(), inner: InnerPath::default() };
@@ -137,7 +142,7 @@ impl Session {
                     Err(error) => failure.insert(error).clone(),
                 },
                 Err(error) if lacks_datanodes(&error) => {
-                    self.shunned.lock().clear();
+                    self.avoided.lock().clear();
                     // What the datanodes said tells more than that there are too few of them.
                     failure.clone().unwrap_or(error)
                 }
@@ -151,12 +156,12 @@ impl Session {
 
     async fn allocate(&self) -> Result<Allocated> {
         let mut renewal = self.renewal.lock().await;
-        self.shunned.lock().retain(|_, since| since.elapsed() < SHUN_FOR);
+        self.avoided.lock().retain(|_, since| since.elapsed() < AVOID_FOR);
         let change = Change::Allocate {
             dataset: self.dataset.current.dataset,
             lease: self.lease,
             starts_lease: renewal.is_none(),
-            avoid: self.shunned.lock().keys().copied().collect(),
+            avoid: self.avoided.lock().keys().copied().collect(),
         };
         let namenodes = &self.connection.namenodes;
         let Outcome::Allocated(allocated) = namenodes.submit(change).await? else {
@@ -185,7 +190,7 @@ impl Session {
             block,
         };
         if let Some(grant) = allocated.grant.clone() {
-            // A datanode that is down fails the upload too, and is then gone round.
+            // If the datanode is down, the upload fails too, and the next attempt avoids it.
             match present(&self.connection.dialer, &pipeline[0], grant).await {
                 Err(error) if error.kind() != ErrorKind::Unavailable => return Err(error),
                 _ => {}
@@ -200,7 +205,7 @@ impl Session {
         let written = upload.written().await;
 
         let failed = written.failed.iter();
-        self.shunned.lock().extend(failed.clone().map(|(peer, _)| (peer.node, Instant::now())));
+        self.avoided.lock().extend(failed.clone().map(|(peer, _)| (peer.node, Instant::now())));
         let causes: Vec<_> =
             failed.map(|(peer, cause)| format!("{}: {cause}", peer.address)).collect();
         let (stored, causes) = (written.stored.len(), causes.join("; "));

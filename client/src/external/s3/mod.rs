@@ -15,8 +15,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use credentials::no_credentials;
-use futures::future::BoxFuture;
+use credentials::{Credentials, no_credentials};
 use object_store::{
     aws::{AwsAuthorizer, AwsCredential},
     client::{HttpClient, HttpRequest, HttpRequestBody},
@@ -25,9 +24,9 @@ use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use phdfs_common::{stored::Attributes, wire::slots::SourceFault};
 use serde::Deserialize;
-use settings::Settings;
+use settings::Profile;
 
-use super::{Address, Backend, Contents, Failure, Object, OnOutage, in_time};
+use super::{Address, Contents, Failure, Object, OnOutage, with_timeout};
 use crate::retry::Retry;
 
 /// What a signature leaves unescaped.
@@ -36,7 +35,7 @@ const IN_PATH: &AsciiSet = &IN_QUERY.remove(b'/');
 /// Long enough for a dropped connection.
 const RETRY_BRIEFLY: Duration = Duration::from_secs(1);
 /// Long enough for S3 to scale up, for a server to restart, or for keys to be renewed.
-const WAIT_OUT: Duration = Duration::from_secs(300);
+const RETRY_LONG: Duration = Duration::from_secs(300);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How Hadoop's older connectors and EMR end the key of a folder marker.
 const HADOOP_MARKER: &str = "_$folder$";
@@ -44,8 +43,10 @@ const HADOOP_MARKER: &str = "_$folder$";
 pub(super) struct Bucket {
     address: Address,
     http: HttpClient,
-    settings: Settings,
-    /// That of the settings, until the server names another.
+    credentials: Credentials,
+    /// Absent for AWS itself.
+    endpoint: Option<String>,
+    /// The configured region, until the server names another.
     region: Mutex<String>,
     on_outage: OnOutage,
     /// Until a request has succeeded, a failure more likely comes from a wrong setting than an outage.
@@ -53,8 +54,8 @@ pub(super) struct Bucket {
 }
 
 /// Why an attempt failed, and whether another may succeed.
-enum Setback {
-    /// The server asks for patience.
+enum AttemptError {
+    /// The server asks for fewer requests.
     Throttled(Failure),
     /// The server, or the supplier of a role's keys, did not answer as it should.
     Outage(Failure),
@@ -85,49 +86,53 @@ struct Listed {
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Complaint {
+struct ErrorBody {
     code: String,
 }
 
-/// The last cause is the telling one, and the first quotes the URL.
+/// Keeps only the innermost cause, which says what happened. The outer ones quote the URL.
 fn root_cause(error: impl Error) -> Failure {
     let causes = std::iter::successors(error.source(), |&cause| cause.source());
     Failure::unreachable(causes.last().map_or_else(|| error.to_string(), ToString::to_string))
 }
 
-fn refused(status: u16, body: &[u8]) -> Setback {
+fn refused(status: u16, body: &[u8]) -> AttemptError {
     use SourceFault::{Denied, Missing, Unreachable};
-    let Complaint { code } = quick_xml::de::from_reader(body).unwrap_or_default();
+    let ErrorBody { code } = quick_xml::de::from_reader(body).unwrap_or_default();
     let because = |fault| {
         Failure(fault, format!("the server answered {status} {code:.64}").trim_end().into())
     };
     match (status, code.as_str()) {
-        (404, "NoSuchKey") | (412 | 416, _) => Setback::Final(Failure::changed()),
-        (404, _) => Setback::Final(because(Missing)),
+        (404, "NoSuchKey") | (412 | 416, _) => AttemptError::Final(Failure::changed()),
+        (404, _) => AttemptError::Final(because(Missing)),
         (_, "ExpiredToken" | "TokenRefreshRequired" | "InvalidToken" | "InvalidTokenId")
-        | (_, "InvalidAccessKeyId") => Setback::StaleKeys(because(Denied)),
-        (429 | 503, _) => Setback::Throttled(because(Unreachable)),
-        (401 | 403, _) => Setback::Final(because(Denied)),
-        (408 | 500 | 502 | 504, _) | (_, "RequestTimeout") => Setback::Outage(because(Unreachable)),
-        _ => Setback::Final(because(Unreachable)),
+        | (_, "InvalidAccessKeyId") => AttemptError::StaleKeys(because(Denied)),
+        (429 | 503, _) => AttemptError::Throttled(because(Unreachable)),
+        (401 | 403, _) => AttemptError::Final(because(Denied)),
+        (408 | 500 | 502 | 504, _) | (_, "RequestTimeout") => {
+            AttemptError::Outage(because(Unreachable))
+        }
+        _ => AttemptError::Final(because(Unreachable)),
     }
 }
 
 impl Bucket {
+    /// This blocks.
     pub fn new(address: &Address, on_outage: OnOutage) -> Result<Self, Failure> {
         // It fails only if the program has chosen a provider already.
         #[expect(deprecated, reason = "it lacks post-quantum key exchange, but is the one linked")]
         let _ = rustls::crypto::ring::default_provider().install_default();
-        let settings = Settings::find(&address.host)?;
+        let profile = Profile::load()?;
+        let credentials = Credentials::find(&profile, &address.host)?;
         let http = reqwest::Client::builder()
             .connect_timeout(CONNECT_TIMEOUT)
             .redirect(reqwest::redirect::Policy::none())
             .http1_only()
             .build();
         let http = HttpClient::new(http.map_err(root_cause)?);
-        let region = Mutex::new(settings.region.clone());
-        let has_worked = AtomicBool::new(false);
-        Ok(Self { address: address.clone(), http, settings, region, on_outage, has_worked })
+        let (endpoint, region) = (profile.endpoint(), profile.region().into());
+        let (address, has_worked) = (address.clone(), false.into());
+        Ok(Self { address, http, credentials, endpoint, region, on_outage, has_worked })
     }
 
     fn request(
@@ -138,7 +143,7 @@ impl Bucket {
         keys: Option<&AwsCredential>,
     ) -> Result<HttpRequest, Failure> {
         let bucket = &self.address.host;
-        let base = match &self.settings.endpoint {
+        let base = match &self.endpoint {
             Some(endpoint) => format!("{}/{bucket}", endpoint.trim_end_matches('/')),
             // A wildcard certificate covers no name with a dot.
             None if bucket.contains('.') => format!("https://s3.{region}.amazonaws.com/{bucket}"),
@@ -167,16 +172,16 @@ impl Bucket {
         &self,
         target: &str,
         headers: &[(&'static str, String)],
-    ) -> Result<(Bytes, Option<String>), Setback> {
+    ) -> Result<(Bytes, Option<String>), AttemptError> {
         let region = self.region.lock().clone();
-        let keys = self.settings.credentials.keys().await.map_err(Setback::Outage)?;
+        let keys = self.credentials.keys().await.map_err(AttemptError::Outage)?;
         let request =
-            self.request(target, headers, &region, keys.as_deref()).map_err(Setback::Final)?;
+            self.request(target, headers, &region, keys.as_deref()).map_err(AttemptError::Final)?;
         let exchange = async {
             let (head, body) = self.http.execute(request).await.map_err(root_cause)?.into_parts();
             Ok((head, body.bytes().await.map_err(root_cause)?))
         };
-        let (head, body) = in_time(exchange).await.map_err(Setback::Outage)?;
+        let (head, body) = with_timeout(exchange).await.map_err(AttemptError::Outage)?;
         let header = |name| Some(head.headers.get(name)?.to_str().ok()?.to_owned());
         if head.status.is_success() {
             self.has_worked.store(true, Relaxed);
@@ -188,7 +193,7 @@ impl Bucket {
         {
             self.region.lock().clone_from(&own);
             let moved = Failure::unreachable(format!("the bucket is in the region {own}"));
-            return Err(Setback::Outage(moved));
+            return Err(AttemptError::Outage(moved));
         }
         Err(refused(head.status.as_u16(), &body))
     }
@@ -199,28 +204,28 @@ impl Bucket {
         headers: &[(&'static str, String)],
         on_outage: OnOutage,
     ) -> Result<(Bytes, Option<String>), Failure> {
-        let (mut briefly, mut at_length) = (Retry::new(RETRY_BRIEFLY), Retry::new(WAIT_OUT));
+        let (mut briefly, mut at_length) = (Retry::new(RETRY_BRIEFLY), Retry::new(RETRY_LONG));
         loop {
             let has_worked = self.has_worked.load(Relaxed);
-            let (failure, may_pass) = match self.get_once(target, headers).await {
+            let (failure, is_transient) = match self.get_once(target, headers).await {
                 Ok(answer) => return Ok(answer),
-                Err(Setback::Throttled(failure)) => (failure, true),
-                Err(Setback::Outage(failure)) => (failure, has_worked),
-                Err(Setback::StaleKeys(failure)) if self.settings.credentials.renew().await => {
+                Err(AttemptError::Throttled(failure)) => (failure, true),
+                Err(AttemptError::Outage(failure)) => (failure, has_worked),
+                Err(AttemptError::StaleKeys(failure)) if self.credentials.renew().await => {
                     (failure, has_worked)
                 }
-                Err(Setback::StaleKeys(failure) | Setback::Final(failure)) => {
+                Err(AttemptError::StaleKeys(failure) | AttemptError::Final(failure)) => {
                     return Err(failure);
                 }
             };
             let cause = format!("{}: {}", self.address, failure.1);
-            if !may_pass || on_outage == OnOutage::Fail {
+            if !is_transient || on_outage == OnOutage::Fail {
                 if !briefly.again(&cause).await {
                     return Err(failure);
                 }
             } else if !at_length.again(&cause).await {
                 // Whatever the cause, the source as a whole has failed, and not one object.
-                let minutes = WAIT_OUT.as_secs() / 60;
+                let minutes = RETRY_LONG.as_secs() / 60;
                 return Err(Failure::unreachable(format!("{}, for {minutes} minutes", failure.1)));
             }
         }
@@ -245,7 +250,7 @@ impl Bucket {
         Ok(page)
     }
 
-    async fn list_all(&self) -> Result<Contents, Failure> {
+    pub async fn list(&self) -> Result<Contents, Failure> {
         let top = &self.address.path;
         let prefix = if top.is_empty() { String::new() } else { format!("{top}/") };
         let mut contents = Contents::default();
@@ -269,7 +274,7 @@ impl Bucket {
         }
     }
 
-    async fn read_span(&self, object: &Object, span: Range<u64>) -> Result<Bytes, Failure> {
+    pub async fn read(&self, object: &Object, span: Range<u64>) -> Result<Bytes, Failure> {
         let key = self.address.path_of(object.path.as_str());
         let mut headers = vec![("if-match", object.tag.clone())];
         if span != (0..object.size) {
@@ -292,19 +297,5 @@ fn note(contents: &mut Contents, path: &str, listed: &Listed) {
     match path.strip_suffix('/').or(path.strip_suffix(HADOOP_MARKER)) {
         Some(dir) if listed.size == 0 => contents.add_dir(dir, attributes(0o755)),
         _ => contents.add_file(path, listed.size, listed.tag.clone(), attributes(0o644)),
-    }
-}
-
-impl Backend for Bucket {
-    fn list(&self) -> BoxFuture<'_, Result<Contents, Failure>> {
-        Box::pin(self.list_all())
-    }
-
-    fn read<'a>(
-        &'a self,
-        object: &'a Object,
-        span: Range<u64>,
-    ) -> BoxFuture<'a, Result<Bytes, Failure>> {
-        Box::pin(self.read_span(object, span))
     }
 }

@@ -5,14 +5,7 @@ use std::{collections::HashMap, env, io, path::Path};
 
 use phdfs_common::{config::read_small_file, local_path, wire::slots::SourceFault};
 
-use super::{Failure, credentials::Credentials};
-
-pub(super) struct Settings {
-    pub credentials: Credentials,
-    pub region: String,
-    /// Absent for AWS itself.
-    pub endpoint: Option<String>,
-}
+use super::Failure;
 
 pub(super) fn denied(why: impl Into<String>) -> Failure {
     Failure(SourceFault::Denied, why.into())
@@ -78,20 +71,18 @@ impl Profile {
     pub fn get(&self, key: &str) -> Option<String> {
         self.settings.get(&key.to_ascii_lowercase()).filter(|value| !value.is_empty()).cloned()
     }
-}
 
-impl Settings {
-    /// This blocks.
-    pub fn find(bucket: &str) -> Result<Self, Failure> {
-        let profile = Profile::load()?;
-        let credentials = Credentials::find(&profile, bucket)?;
-        let first = |variables: &[&str], key| {
-            variables.iter().find_map(|name| variable(name)).or_else(|| profile.get(key))
-        };
-        let region = first(&["AWS_REGION", "AWS_DEFAULT_REGION"], "region");
-        let endpoint =
-            first(&["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"], "endpoint_url");
-        Ok(Self { credentials, region: region.unwrap_or_else(|| "us-east-1".into()), endpoint })
+    /// The first of `variables` that is set, or else the profile's `key`.
+    fn setting(&self, variables: &[&str], key: &str) -> Option<String> {
+        variables.iter().find_map(|name| variable(name)).or_else(|| self.get(key))
+    }
+
+    pub fn region(&self) -> String {
+        self.setting(&["AWS_REGION", "AWS_DEFAULT_REGION"], "region").unwrap_or("us-east-1".into())
+    }
+
+    pub fn endpoint(&self) -> Option<String> {
+        self.setting(&["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"], "endpoint_url")
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{
     cell::Cell,
-    io::{self, BufRead, BufReader, Read},
+    io::{self, BufRead, BufReader, Cursor, Read},
     sync::mpsc::{self, Receiver, Sender, SyncSender},
     thread,
 };
@@ -65,22 +65,22 @@ struct Chunk {
     compressed_len: u64,
 }
 
-/// Counts what a decoder consumes, which is less than what has been read ahead for it.
-struct Consumed<'a, R>(R, &'a Cell<u64>);
+/// Tells a function of the bytes that are consumed, which are fewer than those buffered.
+pub(super) struct Counted<R, F: Fn(u64)>(pub R, pub F);
 
-impl<R: Read> Read for Consumed<'_, R> {
+impl<R: Read, F: Fn(u64)> Read for Counted<R, F> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.0.read(into).inspect(|&len| self.1.update(|sum| sum + len as u64))
+        self.0.read(into).inspect(|&len| self.1(len as u64))
     }
 }
 
-impl<R: BufRead> BufRead for Consumed<'_, R> {
+impl<R: BufRead, F: Fn(u64)> BufRead for Counted<R, F> {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         self.0.fill_buf()
     }
 
     fn consume(&mut self, len: usize) {
-        self.1.update(|sum| sum + len as u64);
+        self.1(len as u64);
         self.0.consume(len);
     }
 }
@@ -120,14 +120,7 @@ impl Compression {
             let end = self.run(input, window, &sender, &spare);
             let _ = sender.send(end.map(|()| None));
         })?;
-        Ok(Decompressed {
-            chunks,
-            spent,
-            expansion,
-            chunk: Vec::new(),
-            position: 0,
-            is_finished: false,
-        })
+        Ok(Decompressed { chunks, spent, expansion, chunk: Cursor::default(), is_finished: false })
     }
 
     /// Reads one stream, and nothing that follows it.
@@ -155,7 +148,7 @@ impl Compression {
         spare: &Receiver<Vec<u8>>,
     ) -> io::Result<()> {
         let consumed = Cell::new(0);
-        let mut input = Consumed(input, &consumed);
+        let mut input = Counted(input, |len| consumed.update(|sum| sum + len));
         while skip_padding(&mut input)? {
             // This is no damage to the streams before, whose checksums were right.
             if input.fill_buf()?.get(..MAGIC_BYTES).is_some_and(|head| Self::of(head).is_none()) {
@@ -164,34 +157,19 @@ impl Compression {
             }
             let mut decoder = self.decoder(&mut input, window)?;
             loop {
-                let mut chunk = spare.try_recv().unwrap_or_default();
-                chunk.resize(CHUNK_BYTES, 0);
-                let (len, outcome) = fill(&mut decoder, &mut chunk);
-                chunk.truncate(len);
-                let chunk = Chunk { bytes: chunk, compressed_len: consumed.take() };
+                let mut bytes = spare.try_recv().unwrap_or_default();
+                bytes.clear();
+                bytes.reserve_exact(CHUNK_BYTES);
+                let read = (&mut decoder).take(CHUNK_BYTES as u64).read_to_end(&mut bytes);
+                let chunk = Chunk { bytes, compressed_len: consumed.take() };
                 sender.send(Ok(Some(chunk))).map_err(|_| io::ErrorKind::BrokenPipe)?;
-                outcome?;
-                if len < CHUNK_BYTES {
+                if read? < CHUNK_BYTES {
                     break;
                 }
             }
         }
         Ok(())
     }
-}
-
-/// Reads until `chunk` is full, the input ends or it fails, and says how far that came.
-fn fill(input: &mut impl Read, chunk: &mut [u8]) -> (usize, io::Result<()>) {
-    let mut len = 0;
-    while len < chunk.len() {
-        match input.read(&mut chunk[len..]) {
-            Ok(0) => break,
-            Ok(read) => len += read,
-            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-            Err(cause) => return (len, Err(cause)),
-        }
-    }
-    (len, Ok(()))
 }
 
 /// Skips the zeros that bsdtar and xz may put after a stream, and says whether another follows.
@@ -211,22 +189,20 @@ struct Decompressed {
     /// Takes chunks back, which spares the allocator a page fault for every page.
     spent: Sender<Vec<u8>>,
     expansion: Expansion,
-    chunk: Vec<u8>,
-    position: usize,
+    chunk: Cursor<Vec<u8>>,
     is_finished: bool,
 }
 
 impl Read for Decompressed {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        while self.position == self.chunk.len() && !self.is_finished {
+        while self.chunk.fill_buf()?.is_empty() && !self.is_finished {
             let next = self.chunks.recv().map_err(|_| io::ErrorKind::UnexpectedEof)??;
-            (self.position, self.is_finished) = (0, next.is_none());
+            self.is_finished = next.is_none();
             let Chunk { bytes, compressed_len } = next.unwrap_or_default();
             self.expansion.add_read(compressed_len);
-            let _ = self.spent.send(std::mem::replace(&mut self.chunk, bytes));
+            let spent = std::mem::replace(&mut self.chunk, Cursor::new(bytes));
+            let _ = self.spent.send(spent.into_inner());
         }
-        let len = (&self.chunk[self.position..]).read(into)?;
-        self.position += len;
-        Ok(len)
+        self.chunk.read(into)
     }
 }

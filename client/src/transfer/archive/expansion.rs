@@ -6,7 +6,7 @@
 //! contents, because an import keeps them in memory.
 
 use std::{
-    io::{self, Read},
+    io,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -70,11 +70,6 @@ impl Expansion {
         self.counts.read.fetch_add(bytes, Relaxed);
     }
 
-    /// Notes all that is read through the result.
-    pub fn counting<R: Read>(&self, input: R) -> impl Read + use<R> {
-        Counted(input, self.clone())
-    }
-
     fn allowed(&self, archive_bytes: u64) -> u64 {
         let by_ratio = archive_bytes.saturating_mul(MAX_RATIO).saturating_add(ALLOWANCE_BYTES);
         self.limit.unwrap_or(by_ratio)
@@ -116,7 +111,7 @@ impl Expansion {
         }
     }
 
-    /// Counts the holes of a sparse file of `size` bytes, beyond those that its data will earn.
+    /// Counts the holes of a sparse file of `size` bytes, less the allowance that its data brings.
     pub fn add_holes(&self, size: u64, data_bytes: u64) -> io::Result<()> {
         let ratio = if self.limit.is_some() { 1 } else { MAX_RATIO };
         self.add(size.saturating_sub(data_bytes.saturating_mul(ratio)))
@@ -135,16 +130,6 @@ impl Expansion {
         let Counts { size, read, unpacked } = &*self.counts;
         let allowed = self.allowed(size.load(Relaxed).max(read.load(Relaxed)));
         allowed.saturating_sub(unpacked.load(Relaxed))
-    }
-}
-
-struct Counted<R>(R, Expansion);
-
-impl<R: Read> Read for Counted<R> {
-    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let len = self.0.read(into)?;
-        self.1.add_read(len as u64);
-        Ok(len)
     }
 }
 

@@ -20,7 +20,7 @@ use phdfs_common::{limits::MAX_PATH_BYTES, stored::Attributes};
 pub(super) use self::expansion::LinkBudget;
 pub use self::names::NameEncoding;
 use self::{
-    decompress::{Compression, Window},
+    decompress::{Compression, Counted, Window},
     expansion::{Expansion, is_past_limit},
     names::TarNames,
 };
@@ -42,14 +42,16 @@ const LOOK_AHEAD_BYTES: u64 = 256 << 20;
 /// # Ok::<(), phdfs_client::Error>(())
 /// ```
 pub struct Archive {
-    name: PathBuf,
+    pub(super) name: PathBuf,
     /// Absent when `name` is a path to open.
     stream: Option<Box<dyn Read + Send>>,
-    encoding: Option<NameEncoding>,
+    pub(super) encoding: Option<NameEncoding>,
     window: Window,
     blocking_factor: u32,
     expansion: Expansion,
-    is_verified_first: bool,
+    /// A compressed tar's file is read to its end, and its checksums checked, before its first
+    /// member is given.
+    pub(super) verifies_first: bool,
 }
 
 impl<P: AsRef<Path>> From<P> for Archive {
@@ -62,7 +64,7 @@ impl<P: AsRef<Path>> From<P> for Archive {
             window,
             blocking_factor: tar::USUAL_BLOCKING_FACTOR,
             expansion,
-            is_verified_first: false,
+            verifies_first: false,
         }
     }
 }
@@ -103,7 +105,7 @@ impl Kind {
 pub(super) struct Member {
     /// As the archive spells it. If it has a flaw, it is good only for filters and messages.
     pub name: String,
-    pub name_flaw: Option<String>,
+    pub name_error: Option<String>,
     pub kind: Kind,
     pub attributes: Attributes,
     /// It is the first of a tar that was joined to the one before.
@@ -112,10 +114,10 @@ pub(super) struct Member {
 
 impl Member {
     fn new(raw: &[u8], name: Result<String, String>, kind: Kind, attributes: Attributes) -> Self {
-        let name_flaw = name.as_ref().err().map(|why| format!("its name {why}"));
+        let name_error = name.as_ref().err().map(|why| format!("its name {why}"));
         let lossy = |_| String::from_utf8_lossy(&raw[..raw.len().min(MAX_PATH_BYTES)]).into();
         let name = name.unwrap_or_else(lossy);
-        Self { name, name_flaw, kind, attributes, starts_next_tar: false }
+        Self { name, name_error, kind, attributes, starts_next_tar: false }
     }
 }
 
@@ -158,20 +160,6 @@ impl Archive {
         Self { blocking_factor, ..self }
     }
 
-    /// Has a compressed tar's file read to its end, and its checksums checked, before its first
-    /// member is given.
-    pub(super) fn verified_first(self, is_verified_first: bool) -> Self {
-        Self { is_verified_first, ..self }
-    }
-
-    pub(super) fn encoding(&self) -> Option<NameEncoding> {
-        self.encoding
-    }
-
-    pub(super) fn name(&self) -> &Path {
-        &self.name
-    }
-
     pub(super) fn is_stream(&self) -> bool {
         self.stream.is_some()
     }
@@ -205,7 +193,7 @@ impl Archive {
         }
         if let Some(copy) = &copy {
             self.expansion.set_size(self.name.metadata()?.len());
-            copy.probe(self.is_verified_first && !tar::starts(&head))?;
+            copy.probe(self.verifies_first && !tar::starts(&head))?;
         }
         let look_ahead = || copy.is_some_and(|copy| copy.has_code_page());
         self.read_tar(input, &self.expansion, &mut TarNames::new(self.encoding, look_ahead), visit)
@@ -243,7 +231,8 @@ impl Archive {
     ) -> io::Result<()> {
         let (head, input) = peek(input, HEAD_BYTES)?;
         let Some(compression) = Compression::of(&head).filter(|_| !tar::starts(&head)) else {
-            let input = expansion.counting(io::BufReader::with_capacity(1 << 20, input));
+            let input = io::BufReader::with_capacity(1 << 20, input);
+            let input = Counted(input, |len| expansion.add_read(len));
             return tar::read(input, self.blocking_factor, expansion, names, visit);
         };
         let input = compression.decompress(input, self.window, expansion.clone())?;
@@ -253,25 +242,23 @@ impl Archive {
                 "it is compressed, but what it holds is not a tar archive",
             ));
         }
-        tar::read(input, self.blocking_factor, expansion, names, visit).map_err(|cause| match cause
-            .kind()
-        {
-            io::ErrorKind::InvalidData => io::Error::other(DamagedStream(cause)),
-            _ => cause,
-        })
+        match tar::read(input, self.blocking_factor, expansion, names, visit) {
+            Err(cause) if cause.kind() == io::ErrorKind::InvalidData => {
+                Err(io::Error::other(DamagedStream(cause)))
+            }
+            outcome => outcome,
+        }
     }
 
-    /// Reads a tar's file for as long as it expands as a bomb does, so that a bomb is refused
-    /// before any of it is stored, or else `to_end`, so that damage is found too. Other errors are
-    /// left for the real reading to report.
+    /// A trial read of a tar's file, so that a bomb is refused before any of it is stored. It stops
+    /// once the compression ratio looks ordinary, unless it reads `to_end` and find damage too.
+    /// Other errors are left for the real read to report.
     fn probe(&self, to_end: bool) -> io::Result<()> {
         let file = File::open(&self.name)?;
         let expansion = if to_end { self.expansion.restarted() } else { self.expansion.probe() };
         expansion.set_size(file.metadata()?.len());
         match self.read_tar(file, &expansion, &mut TarNames::default(), &mut |_, _| Ok(())) {
-            Err(error) if is_past_limit(&error) || (to_end && discredits_members(&error)) => {
-                Err(error)
-            }
+            Err(error) if is_past_limit(&error) || (to_end && taints_members(&error)) => Err(error),
             _ => Ok(()),
         }
     }
@@ -298,7 +285,7 @@ impl Archive {
 struct DamagedStream(io::Error);
 
 /// Whether the error that ended an archive leaves none of its members to be trusted.
-pub(super) fn discredits_members(error: &io::Error) -> bool {
+pub(super) fn taints_members(error: &io::Error) -> bool {
     error.get_ref().is_some_and(|inner| inner.is::<DamagedStream>())
 }
 

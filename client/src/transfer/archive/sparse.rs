@@ -16,8 +16,9 @@ const MAX_LINE_BYTES: u64 = 21;
 /// What a member's `GNU.sparse.` records say.
 #[derive(Default)]
 pub(super) struct Sparse {
-    name: Option<Vec<u8>>,
-    real_size: Option<u64>,
+    pub name: Option<Vec<u8>>,
+    /// Absent if the member is not sparse.
+    pub real_size: Option<u64>,
     has_map_in_contents: bool,
     /// Offsets and lengths, by turns.
     map: Vec<u64>,
@@ -48,15 +49,6 @@ impl Sparse {
             _ => {}
         }
         Ok(())
-    }
-
-    pub fn name(&self) -> Option<Vec<u8>> {
-        self.name.clone()
-    }
-
-    /// Absent if the member is not sparse.
-    pub fn real_size(&self) -> Option<u64> {
-        self.real_size
     }
 
     /// The whole file, from the member's `contents`.

@@ -13,12 +13,12 @@ use phdfs_common::{clock::Timestamp, limits::MAX_FILE_BYTES, stored::Attributes}
 use tar::{Entry, EntryType, Header};
 
 use super::{
-    DamagedStream, Kind, Member, Visit, discredits_members,
+    DamagedStream, Kind, Member, Visit,
     expansion::{Expansion, is_past_limit, past_limit},
     explain,
     names::TarNames,
     pax::Pax,
-    peek,
+    peek, taints_members,
 };
 
 pub(super) const BLOCK_BYTES: u64 = 512;
@@ -48,7 +48,7 @@ pub(super) fn starts(head: &[u8]) -> bool {
 
 /// How far the input has been read.
 #[derive(Default)]
-struct Gauge {
+struct ReadState {
     position: Cell<u64>,
     /// Where the last member's contents end, with their padding.
     contents_end: Cell<u64>,
@@ -57,11 +57,11 @@ struct Gauge {
     headers: RefCell<Vec<u8>>,
 }
 
-struct Gauged<'a, R>(R, &'a Gauge, &'a Expansion);
+struct Tracked<'a, R>(R, &'a ReadState, &'a Expansion);
 
-impl<R: Read> Read for Gauged<'_, R> {
+impl<R: Read> Read for Tracked<'_, R> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let Self(input, Gauge { position, contents_end, has_ended, headers }, expansion) = self;
+        let Self(input, ReadState { position, contents_end, has_ended, headers }, expansion) = self;
         let len = input.read(into)?;
         // The crate never reads across the end of a member.
         match position.get().checked_sub(contents_end.get()) {
@@ -92,43 +92,42 @@ pub(super) fn read(
     if head.get(TYPE_OFFSET) == Some(&b'V') {
         input.read_exact(&mut [0; BLOCK_BYTES as usize]).map_err(explain)?;
     }
-    let gauge = Gauge::default();
-    let input = Gauged(input, &gauge, expansion);
-    read_members(input, blocking_factor, &gauge, expansion, names, visit).map_err(|cause| {
-        if discredits_members(&cause) {
+    let state = ReadState::default();
+    let input = Tracked(input, &state, expansion);
+    read_members(input, blocking_factor, names, visit).map_err(|cause| {
+        if taints_members(&cause) {
             return cause;
         }
-        let is_cut = gauge.has_ended.get() && !is_past_limit(&cause);
+        let is_cut = state.has_ended.get() && !is_past_limit(&cause);
         explain(if is_cut { io::ErrorKind::UnexpectedEof.into() } else { cause })
     })
 }
 
 fn read_members(
-    input: impl Read,
+    input: Tracked<impl Read>,
     blocking_factor: u32,
-    gauge: &Gauge,
-    expansion: &Expansion,
     names: &mut TarNames,
     visit: Visit,
 ) -> io::Result<()> {
+    let Tracked(_, state, expansion) = input;
     let mut archive = tar::Archive::new(input);
     // Reads on into archives that were joined with `cat`, and so to the compressor's checksum.
     archive.set_ignore_zeros(true);
     let (mut global_mtime, mut starts_next_tar, mut name_before) = (None, false, Vec::new());
     for entry in archive.entries()? {
         let mut entry = entry?;
-        if starts_with_end_marker(&gauge.headers.borrow(), blocking_factor)? {
+        if starts_with_end_marker(&state.headers.borrow(), blocking_factor)? {
             (global_mtime, starts_next_tar) = (None, true);
         }
         if entry.header().entry_type() == EntryType::XGlobalHeader {
             let mut records = Vec::new();
             entry.read_to_end(&mut records)?;
             global_mtime = Pax::parse(&records)?.mtime.or(global_mtime);
-            expansion.add(gauge.headers.take().len() as u64)?;
-            gauge.contents_end.set(gauge.position.get().next_multiple_of(BLOCK_BYTES));
+            expansion.add(state.headers.take().len() as u64)?;
+            state.contents_end.set(state.position.get().next_multiple_of(BLOCK_BYTES));
             continue;
         }
-        let headers = gauge.headers.take();
+        let headers = state.headers.take();
         expansion.add((headers.len() as u64).saturating_sub(USUAL_HEADER_BYTES))?;
         let pax = Pax::among(&headers)?;
         let is_gnu_sparse = entry.header().entry_type().is_gnu_sparse();
@@ -138,9 +137,9 @@ fn read_members(
             return Err(io::Error::other("a member's PAX size cannot be followed"));
         }
         // The crate has checked that this does not overflow. It skips what `visit` leaves unread.
-        gauge.contents_end.set(gauge.position.get() + data_bytes.next_multiple_of(BLOCK_BYTES));
+        state.contents_end.set(state.position.get() + data_bytes.next_multiple_of(BLOCK_BYTES));
 
-        let pax_name = pax.sparse.name().or_else(|| pax.name.clone());
+        let pax_name = pax.sparse.name.clone().or_else(|| pax.name.clone());
         let is_from_pax = pax_name.is_some();
         let name = pax_name.unwrap_or_else(|| entry.path_bytes().into_owned());
         if name.len() > MAX_NAME_BYTES {
@@ -150,7 +149,7 @@ fn read_members(
             )));
         }
         expansion.add_member(&name, &name_before)?;
-        let size = pax.sparse.real_size().unwrap_or(entry.size());
+        let size = pax.sparse.real_size.unwrap_or(entry.size());
         // A file that is too large is refused by name, and its holes are never read.
         if size > MAX_FILE_BYTES {
             expansion.expect(data_bytes)?;
@@ -167,16 +166,16 @@ fn read_members(
         let attributes = attributes(entry.header(), pax.mtime.or(global_mtime));
         let mut member = Member::new(&name, names.decode(&name, is_from_pax), kind, attributes);
         member.starts_next_tar = std::mem::take(&mut starts_next_tar);
-        match pax.sparse.real_size() {
+        match pax.sparse.real_size {
             Some(_) => visit(member, &mut pax.sparse.expand(&mut entry)?)?,
             None => visit(member, &mut entry)?,
         }
         name_before = name;
     }
-    if gauge.position.get().saturating_sub(gauge.contents_end.get()) < 2 * BLOCK_BYTES {
+    if state.position.get().saturating_sub(state.contents_end.get()) < 2 * BLOCK_BYTES {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
-    starts_with_end_marker(&gauge.headers.borrow(), blocking_factor).map(drop)
+    starts_with_end_marker(&state.headers.borrow(), blocking_factor).map(drop)
 }
 
 /// Whether the `bytes` after a member's contents start with the blocks of zeros that end a tar.

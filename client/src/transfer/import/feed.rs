@@ -1,10 +1,9 @@
 //! The thread that reads archives, and hands on those members that are to be stored.
 
 use std::{
-    collections::VecDeque,
     io::{self, Read},
     path::{Path, PathBuf},
-    thread,
+    thread, vec,
 };
 
 use bytes::Bytes;
@@ -20,7 +19,7 @@ use super::links::Link;
 use crate::{
     Error, Filter, Result,
     error::{Detail, Excerpt},
-    transfer::archive::{Archive, Kind, Member, discredits_members, plain_path},
+    transfer::archive::{Archive, Kind, LinkBudget, Member, plain_path, taints_members},
     write::PART_BYTES,
 };
 
@@ -54,36 +53,52 @@ pub(super) enum Item {
     EndOfArchive,
 }
 
-pub(super) struct Feed {
+/// Archives that are being read.
+pub(in crate::transfer) struct Feed {
+    /// Where the top of the archives lands.
+    pub(super) top: InnerPath,
+    pub(super) filter: Filter,
+    /// The name of each archive, by its number.
+    pub(super) archives: Vec<PathBuf>,
+    pub(super) link_budget: LinkBudget,
     batches: mpsc::Receiver<Vec<Item>>,
-    ready: VecDeque<Item>,
+    ready: vec::IntoIter<Item>,
     archives_left: usize,
 }
 
 impl Feed {
-    /// The thread is not one of the runtime's, which could not shut down while it waits for input.
-    pub fn start(archives: Vec<Archive>, target: InnerPath, filter: Filter) -> Result<Self> {
+    /// Reads on a thread of its own: the runtime could not shut down while one of its blocking
+    /// threads waits for input.
+    pub fn start(archives: Vec<Archive>, top: InnerPath, filter: Filter) -> Result<Self> {
         let (sender, batches) = mpsc::channel(BATCHES_AHEAD);
-        let archives_left = archives.len();
+        let feed = Self {
+            top: top.clone(),
+            filter: filter.clone(),
+            archives: archives.iter().map(|archive| archive.name.clone()).collect(),
+            link_budget: LinkBudget::new(&archives),
+            batches,
+            ready: Default::default(),
+            archives_left: archives.len(),
+        };
         let mut reader =
-            Reader { target, filter, sender, archive: 0, batch: Vec::new(), batch_bytes: 0 };
+            Reader { top, filter, sender, archive: 0, batch: Vec::new(), batch_bytes: 0 };
         let read = move || archives.into_iter().try_for_each(|archive| reader.read(archive));
         let thread = thread::Builder::new().name("phdfs-import".into()).spawn(read);
         thread.map_err(|cause| Error::local("the import's thread", cause))?;
-        Ok(Self { batches, ready: VecDeque::new(), archives_left })
+        Ok(feed)
     }
 
     /// The items that come next, of which there is at least one until the last archive has ended.
-    pub async fn peek(&mut self) -> Result<&[Item]> {
-        if self.ready.is_empty() && self.archives_left > 0 {
-            self.ready = self.batches.recv().await.ok_or(Detail::Cancelled)?.into();
+    pub(super) async fn peek(&mut self) -> Result<&[Item]> {
+        if self.ready.len() == 0 && self.archives_left > 0 {
+            self.ready = self.batches.recv().await.ok_or(Detail::Cancelled)?.into_iter();
         }
-        Ok(self.ready.as_slices().0)
+        Ok(self.ready.as_slice())
     }
 
-    pub async fn next(&mut self) -> Result<Option<Item>> {
+    pub(super) async fn next(&mut self) -> Result<Option<Item>> {
         self.peek().await?;
-        let item = self.ready.pop_front();
+        let item = self.ready.next();
         self.archives_left -= usize::from(matches!(item, Some(Item::EndOfArchive)));
         Ok(item)
     }
@@ -106,7 +121,7 @@ impl Feed {
 }
 
 struct Reader {
-    target: InnerPath,
+    top: InnerPath,
     filter: Filter,
     sender: mpsc::Sender<Vec<Item>>,
     /// The number of the archive being read.
@@ -133,14 +148,14 @@ impl Reader {
     }
 
     fn read(&mut self, archive: Archive) -> io::Result<()> {
-        let name = archive.name().to_owned();
+        let name = archive.name.clone();
         let mut has_members = false;
         let mut visit = |member, contents: &mut dyn Read| {
             has_members = true;
             self.take(&name, member, contents)
         };
         if let Err(cause) = archive.read(&mut visit) {
-            if has_members && discredits_members(&cause) {
+            if has_members && taints_members(&cause) {
                 self.send(Item::Retracted)?;
             }
             self.send(Item::Failed(Error::local(name, cause)))?;
@@ -151,9 +166,10 @@ impl Reader {
     fn take(
         &mut self,
         archive_name: &Path,
-        Member { name, name_flaw, kind, attributes, starts_next_tar }: Member,
+        member: Member,
         contents: &mut dyn Read,
     ) -> io::Result<()> {
+        let Member { name, name_error, kind, attributes, starts_next_tar } = member;
         if starts_next_tar {
             self.send(Item::NextTar)?;
         }
@@ -172,10 +188,10 @@ impl Reader {
         if !is_wanted {
             self.send(Item::Excluded)?;
         }
-        let path = match name_flaw {
+        let path = match name_error {
             Some(why) => Err(why),
             None if names.is_empty() && !is_dir => Err("it has no name".to_owned()),
-            None => self.target.join(&relative).map_err(|cause| cause.to_string()),
+            None => self.top.join(&relative).map_err(|cause| cause.to_string()),
         };
         let link = |target, is_hard| Link { target, is_hard, is_wanted, archive: self.archive };
         let failed = |why| Item::Failed(member_error(archive_name.to_owned(), &name, why));

@@ -2,23 +2,25 @@
 
 use phdfs_common::{limits::MAX_PILE_ENTRIES, path::InnerPath};
 
-use crate::{Fields, Layout, Result, fields::Member, layout::arrange, manifest::Manifest};
+use crate::{
+    Fields, Layout, PutOptions, Result, fields::Member, layout::arrange, manifest::Manifest,
+    paths::is_within,
+};
 
 /// Judges the files below `top`. The directory layout accepts any order of whole samples.
 pub(super) fn is_in_place(
     manifest: &Manifest,
     top: &InnerPath,
     fields: Option<&Fields>,
-    layout: &Layout,
-    pile_bytes: u64,
+    options: &PutOptions,
 ) -> Result<bool> {
-    let prefix = if top.is_root() { String::new() } else { format!("{}/", top.as_str()) };
-    let is_below = |file: usize| manifest.path(file).starts_with(&prefix);
+    let (layout, pile_bytes) = (&options.layout, options.write.pile_bytes as u64);
+    let is_below = |file: usize| is_within(manifest.path(file), top.as_str());
     if let Some(fields) = fields {
         let samples = fields.samples(manifest.len(), |file| manifest.path(file))?;
-        let mut ours = (0..samples.len())
-            .map(|sample| samples.get(sample).1)
-            .filter(|members| members.iter().any(|member| is_below(member.file as usize)));
+        let is_ours =
+            |members: &&[Member]| members.iter().any(|member| is_below(member.file as usize));
+        let mut ours = samples.iter().map(|(_, members)| members).filter(is_ours);
         if !ours.all(|members| is_together(manifest, members, pile_bytes)) {
             return Ok(false);
         }
@@ -28,10 +30,10 @@ pub(super) fn is_in_place(
     }
     let files: Vec<_> = (0..manifest.len()).filter(|&file| is_below(file)).collect();
     let placed = arrange(files.len(), |at| manifest.path(files[at]), fields, layout)?;
-    let pieces =
+    let mut pieces =
         placed.iter().flat_map(|p| manifest.pieces(&manifest.file(files[p.file as usize])));
     let mut next = None;
-    Ok(pieces.into_iter().all(|piece| {
+    Ok(pieces.all(|piece| {
         let expected = next.replace((piece.pile, piece.entry + 1));
         piece.entry == 0 || expected == Some((piece.pile, piece.entry))
     }))

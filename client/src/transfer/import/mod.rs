@@ -21,14 +21,14 @@ use phdfs_common::{
 };
 use tokio::task::spawn_blocking;
 
-use self::feed::{Feed, Item};
-pub(super) use self::unpack::{Opened, Unpacker};
+use self::feed::Item;
+pub(super) use self::{feed::Feed, unpack::Unpacker};
 use super::{
     Archive, PutOptions,
     plan::{all_fields, check_groups, remember},
 };
 use crate::{
-    Dataset, Error, ErrorKind, Fields, Filter, Layout, OpenOptions, RepileOptions, Report, Result,
+    Dataset, Error, ErrorKind, Fields, Layout, OpenOptions, RepileOptions, Report, Result,
     connection::Connection, repile::repile, write::Ingest,
 };
 
@@ -36,10 +36,9 @@ use crate::{
 async fn check_groups_early(
     archives: Vec<Archive>,
     top: &InnerPath,
-    filter: &Filter,
-    layout: &Layout,
+    options: &PutOptions,
 ) -> Result<()> {
-    let mut feed = Feed::start(archives, top.clone(), filter.clone())?;
+    let mut feed = Feed::start(archives, top.clone(), options.filter.clone())?;
     let (mut paths, mut failure) = (HashSet::<String>::new(), None);
     while let Some(item) = feed.next().await? {
         match item {
@@ -51,7 +50,7 @@ async fn check_groups_early(
         }
     }
     // Where an archive broke off, that is why paths are missing.
-    check_groups(layout, top, filter, |path| paths.contains(path)).map_err(|e| failure.unwrap_or(e))
+    check_groups(options, top, |path| paths.contains(path)).map_err(|e| failure.unwrap_or(e))
 }
 
 /// Stores the members of `archives` below `target`.
@@ -61,24 +60,23 @@ pub(crate) async fn import(
     target: &str,
     options: PutOptions,
 ) -> Result<Report> {
-    let PutOptions { write, layout, is_layout_chosen, fields, filter, progress } = options;
+    let PutOptions { write, layout, is_layout_chosen, fields, filter, progress } = options.clone();
     let target: StorePath = target.parse()?;
-    let (archives, copies) = spawn_blocking(move || {
-        let copy = |one: &Archive| one.second_copy().map_err(|e| Error::local(one.name(), e));
+    let (mut archives, copies) = spawn_blocking(move || {
+        let copy = |one: &Archive| one.second_copy().map_err(|e| Error::local(&one.name, e));
         let copies: Result<Vec<_>> = archives.iter().map(copy).collect();
         copies.map(|copies| (archives, copies.into_iter().collect::<Option<Vec<_>>>()))
     })
     .await??;
     if let (Layout::Groups(_), Some(copies)) = (&layout, copies) {
-        check_groups_early(copies, &target.inner, &filter, &layout).await?;
+        check_groups_early(copies, &target.inner, &options).await?;
     }
-    // What a damaged archive has stored can be taken back, but not what it has replaced.
-    let archives: Vec<_> =
-        archives.into_iter().map(|archive| archive.verified_first(write.overwrite)).collect();
+    // Files stored from a damaged archive can be removed again, but overwritten ones are lost.
+    archives.iter_mut().for_each(|archive| archive.verifies_first = write.overwrite);
     let count = archives.len();
-    let mut opened = Opened::new(archives, target.inner.clone(), filter.clone())?;
+    let mut feed = Feed::start(archives, target.inner.clone(), filter)?;
     // Naming something that is no archive leaves no empty dataset behind.
-    if let (1, [Item::Failed(error), Item::EndOfArchive]) = (count, opened.feed.peek().await?) {
+    if let (1, [Item::Failed(error), Item::EndOfArchive]) = (count, feed.peek().await?) {
         return Err(error.clone());
     }
 
@@ -90,30 +88,22 @@ pub(crate) async fn import(
     let declared_in = fields.is_some().then_some(target.inner.as_str());
     let fields = all_fields(&dataset.current, &target.inner, fields.as_ref())?;
     let cluster = Some((connection.clone(), target.tree.clone()));
-    let mut unpacker = Unpacker::run(opened, ingest, fields.clone(), cluster).await?;
+    let mut unpacker = Unpacker::run(feed, ingest, fields.clone(), cluster).await?;
     let ingest = &mut unpacker.ingest;
     if let Some(fields) = &fields {
         ingest.report.warnings = fields.unmatched(declared_in, ingest.ledger.paths());
     }
 
-    let (mut fits, mut must_repile) = (Ok(true), false);
+    let mut fits = Ok(true);
     if fields.is_some() || !matches!(layout, Layout::Dir) {
         ingest.flush().await?;
-        fits = is_in_place(
-            connection,
-            &target,
-            fields.clone(),
-            filter,
-            layout.clone(),
-            write.pile_bytes,
-        )
-        .await?;
+        fits = is_in_place(connection, &target, fields.clone(), options).await?;
     }
+    let must_repile = matches!(fits, Ok(false));
     match fits {
-        Ok(is_in_place) => {
-            must_repile = !is_in_place;
-            let present =
-                is_layout_chosen.then_some(if is_in_place { &layout } else { &Layout::Dir });
+        Ok(_) => {
+            let present = if must_repile { &Layout::Dir } else { &layout };
+            let present = is_layout_chosen.then_some(present);
             remember(connection, &dataset.current, fields.as_ref(), declared_in, present).await?;
         }
         Err(misfit) => ingest.fail(misfit),
@@ -136,19 +126,17 @@ async fn is_in_place(
     connection: &Connection,
     target: &StorePath,
     fields: Option<Fields>,
-    filter: Filter,
-    layout: Layout,
-    pile_bytes: usize,
+    options: PutOptions,
 ) -> Result<Result<bool>> {
     // The rest of a sample may lie in another directory.
     let opened = if fields.is_some() { target.tree.to_string() } else { target.to_string() };
-    let options = OpenOptions::default().without_fields().brief(true);
-    let dataset = Dataset::open(connection, &opened, options).await?;
+    let brief = OpenOptions::default().without_fields().brief(true);
+    let dataset = Dataset::open(connection, &opened, brief).await?;
     let top = target.inner.clone();
     let check = move || {
         let manifest = dataset.manifest();
-        check_groups(&layout, &top, &filter, |path| manifest.find(path).is_some())?;
-        fit::is_in_place(manifest, &top, fields.as_ref(), &layout, pile_bytes as u64)
+        check_groups(&options, &top, |path| manifest.find(path).is_some())?;
+        fit::is_in_place(manifest, &top, fields.as_ref(), &options)
     };
     Ok(spawn_blocking(check).await?)
 }

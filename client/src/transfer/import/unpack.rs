@@ -1,6 +1,6 @@
 //! Storing members in the order they come, and then links as copies.
 
-use std::{collections::HashSet, path::PathBuf};
+use std::{collections::HashSet, io};
 
 use futures::{StreamExt, stream};
 use phdfs_common::{
@@ -14,12 +14,11 @@ use super::{
     links::Links,
 };
 use crate::{
-    Archive, Error, ErrorKind, Fields, Filter, Report, Result,
+    Error, ErrorKind, Fields, Report, Result,
     connection::Connection,
     error::Detail,
     layout::{Placed, stem},
     local_files::below,
-    transfer::archive::LinkBudget,
     write::{Header, Hints, Ingest, Parts, Whole},
 };
 
@@ -31,42 +30,20 @@ const REMOVALS_AT_ONCE: usize = 32;
 
 /// Turns the members of archives into files for the ingest loop.
 pub(in crate::transfer) struct Unpacker {
-    /// Where the top of the archives lands.
-    top: InnerPath,
-    /// Absent for `pack`, which a damaged archive ends: half of one would pass for the whole.
+    feed: Feed,
+    /// Absent for `pack`. There a damaged archive is fatal, or a partial copy would look complete.
     cluster: Option<(Connection, Tree)>,
     pub ingest: Ingest,
     fields: Option<Fields>,
-    filter: Filter,
-    archives: Vec<PathBuf>,
     links: Links,
-    link_budget: LinkBudget,
     pending: Pending,
-}
-
-/// Archives that are being read.
-pub(in crate::transfer) struct Opened {
-    pub(super) feed: Feed,
-    top: InnerPath,
-    filter: Filter,
-    names: Vec<PathBuf>,
-    link_budget: LinkBudget,
-}
-
-impl Opened {
-    pub fn new(archives: Vec<Archive>, top: InnerPath, filter: Filter) -> Result<Self> {
-        let names = archives.iter().map(|archive| archive.name().to_owned()).collect();
-        let link_budget = LinkBudget::new(&archives);
-        let feed = Feed::start(archives, top.clone(), filter.clone())?;
-        Ok(Self { feed, top, filter, names, link_budget })
-    }
 }
 
 #[derive(Default)]
 struct Pending {
     /// The number of the archive being read.
     archive: usize,
-    /// That of the first tar in the same file.
+    /// The number of the first tar in the same file, if several were joined.
     first_in_file: usize,
     files: Vec<Whole>,
     bytes: usize,
@@ -87,17 +64,17 @@ fn unit<'a>(fields: Option<&'a Fields>, path: &'a InnerPath) -> ((&'a str, &'a s
 impl Unpacker {
     /// Hands all members to `ingest`.
     pub async fn run(
-        Opened { mut feed, top, filter, names, link_budget }: Opened,
+        feed: Feed,
         mut ingest: Ingest,
         fields: Option<Fields>,
         cluster: Option<(Connection, Tree)>,
     ) -> Result<Self> {
         ingest.ledger.has_repeats = true;
-        let (links, pending, archives) = (Links::new(top.clone()), Pending::default(), names);
-        let mut own =
-            Self { top, cluster, ingest, fields, filter, archives, links, link_budget, pending };
-        own.store_all(&mut feed).await?;
-        Ok(own)
+        let links = Links::new(feed.top.clone());
+        let mut unpacker =
+            Self { feed, cluster, ingest, fields, links, pending: Pending::default() };
+        unpacker.store_all().await?;
+        Ok(unpacker)
     }
 
     fn fail(&mut self, error: Error) -> Result<()> {
@@ -108,8 +85,8 @@ impl Unpacker {
         Ok(())
     }
 
-    async fn store_all(&mut self, feed: &mut Feed) -> Result<()> {
-        while let Some(item) = feed.next().await? {
+    async fn store_all(&mut self) -> Result<()> {
+        while let Some(item) = self.feed.next().await? {
             match item {
                 Item::File { path, attributes, size, first } => {
                     self.make_way(&path).await?;
@@ -121,12 +98,9 @@ impl Unpacker {
                         continue;
                     }
                     self.pack_pending().await?;
-                    let file = Parts { header, size, parts: feed.parts(first, size) };
-                    if let Some((_, unread)) =
-                        self.ingest.store_large(Hints::default(), file, None).await?
-                    {
-                        self.ingest.progress.done(1, unread);
-                    }
+                    let file = Parts { header, size, parts: self.feed.parts(first, size) };
+                    // If it breaks off, the feed gives it again or says why.
+                    self.ingest.store_large(Hints::default(), file, None).await?;
                 }
                 Item::Dir(path, attributes) => {
                     self.links.note_dir(path.as_str());
@@ -143,7 +117,7 @@ impl Unpacker {
                 Item::NextTar => {
                     self.pack_pending().await?;
                     let current = self.pending.archive;
-                    self.archives.insert(current, self.archives[current].clone());
+                    self.feed.archives.insert(current, self.feed.archives[current].clone());
                     self.pending.archive += 1;
                 }
                 Item::Retracted => self.retract().await?,
@@ -160,40 +134,34 @@ impl Unpacker {
 
     /// Removes what the archive being read has stored. A file that it left as it was stays.
     async fn retract(&mut self) -> Result<()> {
+        use ErrorKind::{IsDirectory, NotDirectory, NotFound};
         let Some((connection, tree)) = &self.cluster else { return Ok(()) };
         (self.pending.files, self.pending.bytes) = (Vec::new(), 0);
         self.links.retract_from(self.pending.first_in_file);
         self.ingest.flush().await?;
-        let remove = |(path, size): (InnerPath, u64)| async move {
-            let path = StorePath { tree: tree.clone(), inner: path };
-            connection
-                .change(&tree.dataset, Change::Delete { path, recursive: false })
-                .await
-                .map(|_| size)
+        let remove = |(inner, size): (InnerPath, u64)| async move {
+            let path = StorePath { tree: tree.clone(), inner };
+            let delete = Change::Delete { path, recursive: false };
+            connection.change(&tree.dataset, delete).await.map(|_| size)
         };
         let files = stream::iter(self.ingest.ledger.retract_from(self.pending.first_in_file));
         let mut removals = files.map(remove).buffer_unordered(REMOVALS_AT_ONCE).boxed();
         while let Some(removal) = removals.next().await {
             let report = &mut self.ingest.report;
-            match removal.map_err(|error| (error.kind(), error)) {
+            match removal {
                 Ok(size) => {
                     report.files = report.files.saturating_sub(1);
                     report.bytes = report.bytes.saturating_sub(size);
                 }
-                // It was refused its path in the first place.
-                Err((
-                    ErrorKind::NotFound | ErrorKind::IsDirectory | ErrorKind::NotDirectory,
-                    _,
-                )) => {}
-                Err((_, error)) => {
+                // The commit refused this file, so there is nothing to remove.
+                Err(error) if matches!(error.kind(), NotFound | IsDirectory | NotDirectory) => {}
+                Err(error) => {
                     let why = format!(
                         "it is damaged, and the files stored from it, which may be wrong, could not \
                          all be removed ({error}); import a sound copy with --overwrite"
                     );
-                    return Err(Error::local(
-                        &self.archives[self.pending.archive],
-                        std::io::Error::other(why),
-                    ));
+                    let archive = &self.feed.archives[self.pending.archive];
+                    return Err(Error::local(archive, io::Error::other(why)));
                 }
             }
         }
@@ -250,10 +218,8 @@ impl Unpacker {
             let (dir, first) = (dir_of(&run[0][0].0.header.path), hints.len());
             for unit in run {
                 let (_, (_, is_sample)) = unit[0];
-                hints.push(Hints {
-                    starts_group: is_sample,
-                    runs: [(0, 0), (unit.len(), bytes(unit))],
-                });
+                let runs = [(0, 0), (unit.len(), bytes(unit))];
+                hints.push(Hints { starts_group: is_sample, runs });
                 hints.resize(hints.len() + unit.len() - 1, Hints::default());
             }
             if self.pending.last_dir.replace(dir.to_owned()).as_deref() != Some(dir) {
@@ -271,7 +237,7 @@ impl Unpacker {
         match self.ingest.ledger.member(&source) {
             Some(member) => Ok((source, member.size)),
             None if self.links.is_dir(&source) => Err("is a directory"),
-            None if self.filter.accepts(below(&self.top, source.as_str())) => {
+            None if self.feed.filter.accepts(below(&self.feed.top, source.as_str())) => {
                 Err("is not in the archive")
             }
             None => Err("is not among the included files"),
@@ -286,7 +252,7 @@ impl Unpacker {
     }
 
     fn member_error(&self, archive: usize, path: &InnerPath, why: String) -> Error {
-        member_error(self.archives[archive].clone(), below(&self.top, path.as_str()), why)
+        member_error(self.feed.archives[archive].clone(), below(&self.feed.top, path.as_str()), why)
     }
 
     /// Stores each link as a copy of its file, which by now is only at the destination.
@@ -299,9 +265,9 @@ impl Unpacker {
                 Err(why) => self.fail_link(&path, why),
             }
         }
-        if let Err(cause) = self.link_budget.spend(copies.iter().map(|copy| copy.2)) {
+        if let Err(cause) = self.feed.link_budget.spend(copies.iter().map(|copy| copy.2)) {
             let archive = self.links.get(&copies[0].0).map_or(0, |link| link.archive);
-            self.fail(Error::local(&self.archives[archive], cause))?;
+            self.fail(Error::local(&self.feed.archives[archive], cause))?;
             copies.drain(..).for_each(|(path, ..)| self.links.remove(&path));
         }
         if !copies.is_empty() {
@@ -326,11 +292,8 @@ impl Unpacker {
             match (self.links.get(path), member, stored.iter().flatten().find(is_right).cloned()) {
                 (Some(link), Some(member), Some(stored)) => {
                     let starts_group = last_dir.replace(dir_of(path)) != Some(dir_of(path));
-                    placed.push(Placed {
-                        file: files.len() as u32,
-                        starts_group,
-                        ..Placed::default()
-                    });
+                    let file = files.len() as u32;
+                    placed.push(Placed { file, starts_group, runs: [0; 2] });
                     let header = Header::new(path.clone(), member.attributes);
                     files.push((Header { archive: link.archive, ..header }, stored));
                     self.ingest.progress.found(1, *size);
@@ -345,18 +308,13 @@ impl Unpacker {
 
     pub async fn finish(mut self) -> Result<Report> {
         for (archive, path) in self.ingest.ledger.take_conflicts() {
-            let error = match self.ingest.ledger.source_of(&path).filter(|_| self.cluster.is_none())
-            {
-                Some(first) => self.member_error(
-                    archive,
-                    &path,
-                    format!("{:?} has it too", self.archives[first]),
-                ),
-                None => {
-                    let (archive, cause) =
-                        (self.archives[archive].clone(), self.ingest.conflict(&path));
-                    Detail::Importing { archive, cause }.into()
+            let name = self.feed.archives[archive].clone();
+            let error = match self.ingest.ledger.source_of(&path) {
+                Some(first) if self.cluster.is_none() => {
+                    let why = format!("{:?} has it too", self.feed.archives[first]);
+                    self.member_error(archive, &path, why)
                 }
+                _ => Detail::Importing { archive: name, cause: self.ingest.conflict(&path) }.into(),
             };
             self.ingest.fail(error);
         }

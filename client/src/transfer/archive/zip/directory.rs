@@ -232,14 +232,7 @@ fn unicode_name<'a>(record: &'a ZipFileHeaderRecord, plain_name: &[u8]) -> Optio
 fn mtime(record: &ZipFileHeaderRecord) -> Timestamp {
     let time = record.last_modified();
     let (year, month, day) = (time.year(), time.month(), time.day());
-    let utc = UtcDateTime::from_components(
-        year,
-        month,
-        day,
-        time.hour(),
-        time.minute(),
-        time.second(),
-        0,
-    );
+    let (hour, minute, second) = (time.hour(), time.minute(), time.second());
+    let utc = UtcDateTime::from_components(year, month, day, hour, minute, second, 0);
     Timestamp(utc.map_or(0, |utc| utc.to_unix().saturating_mul(1_000_000_000)))
 }
