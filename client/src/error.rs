@@ -12,7 +12,7 @@ use phdfs_common::{
 };
 
 /// Room for two of the longest paths. Of a longer message only both ends are shown.
-const MAX_MESSAGE_BYTES: usize = 3 * phdfs_common::limits::MAX_PATH_BYTES;
+const MAX_MESSAGE_BYTES: usize = 3 * MAX_PATH_BYTES;
 const KEPT_BYTES: usize = 400;
 
 /// The result of a client operation.
@@ -156,8 +156,7 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         use ErrorKind::*;
         match &*self.0 {
-            Detail::Refused(refusal) => kind_of(refusal),
-            Detail::DatanodeRefused { refusal, .. } => kind_of(refusal),
+            Detail::Refused(refusal) | Detail::DatanodeRefused { refusal, .. } => kind_of(refusal),
             Detail::Namenode { cause, .. } | Detail::Datanode { cause, .. } => match cause {
                 TransportError::Untrusted(_) => PermissionDenied,
                 cause if cause.is_transient() => Unavailable,
@@ -166,8 +165,7 @@ impl Error {
             Detail::Reading { cause, .. }
             | Detail::Importing { cause, .. }
             | Detail::Several { first: cause, .. } => cause.kind(),
-            Detail::Checksum { .. } => Corrupt,
-            Detail::Staged { .. } => Corrupt,
+            Detail::Checksum { .. } | Detail::Staged { .. } => Corrupt,
             Detail::NotStaged(_) | Detail::OtherNode(_) => NotFound,
             Detail::Occupied { .. } => AlreadyExists,
             Detail::BlockFile { cause: FormatError::Io(_), .. } | Detail::Local { .. } => Io,

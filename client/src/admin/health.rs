@@ -1,11 +1,14 @@
 //! The state of the cluster and of its blocks.
+//!
+//! The types that serialize are printed as they are by `phdfs status --json` and `fsck --json`.
 
 use phdfs_common::wire::namenode::{Check, Status};
+use serde::Serialize;
 
 use crate::{Result, connection::Connection, paths::dataset_name};
 
 /// The cluster as its leading namenode sees it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ClusterStatus {
     /// The cluster's id.
@@ -29,7 +32,7 @@ pub struct ClusterStatus {
 }
 
 /// A namenode.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct NamenodeStatus {
     /// The `id` in its config.
@@ -37,11 +40,12 @@ pub struct NamenodeStatus {
     /// Where it is reached.
     pub address: String,
     /// Whether it counts for a majority. A new one does not until it has copied the namespace.
+    #[serde(rename = "voter")]
     pub is_voter: bool,
 }
 
 /// A datanode.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct DatanodeStatus {
     /// The name in its certificate.
@@ -51,6 +55,7 @@ pub struct DatanodeStatus {
     /// The rack in its config.
     pub rack: String,
     /// Whether its heartbeats arrive.
+    #[serde(rename = "live")]
     pub is_live: bool,
     /// The replicas that it holds.
     pub blocks: u64,
@@ -96,7 +101,7 @@ impl Health {
 }
 
 /// A block that lacks replicas.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct BlockProblem {
     /// The block's id, which is also its file's name.

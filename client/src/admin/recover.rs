@@ -31,7 +31,7 @@ use crate::{
 };
 
 /// The directory, in the dataset that takes them, of files that cannot have their own paths.
-const SPARE_DIR: &str = "lost+found";
+const LOST_FOUND: &str = "lost+found";
 
 /// What a recovery found.
 #[derive(Clone, Debug, Default)]
@@ -52,7 +52,7 @@ pub struct Recovered {
 }
 
 /// What a block says of itself.
-struct Index {
+struct BlockIndex {
     header: BlockHeader,
     has_sound_header: bool,
     piles: Vec<(NewPile, Vec<(EntryName, Piece)>)>,
@@ -64,7 +64,7 @@ fn read_index(
     dialer: &Dialer,
     BlockLocation { block, replicas, .. }: &BlockLocation,
     is_forced: bool,
-) -> Result<Index> {
+) -> Result<BlockIndex> {
     let remotes: Vec<_> =
         replicas.iter().map(|peer| RemoteBlock::new(dialer, peer, *block)).collect();
     let replicas: Vec<_> = remotes.iter().map(|replica| replica as &dyn ReadAt).collect();
@@ -75,7 +75,8 @@ fn read_index(
         if directory.piles.is_empty() {
             return Err(bad(damage.to_string()));
         }
-        failures.push(bad(format!("{damage}, so some of its files may be lost or in {SPARE_DIR}")));
+        failures
+            .push(bad(format!("{damage}, so some of its files may be lost or in {LOST_FOUND}")));
     }
     for (number, placed @ PlacedPile { shape, .. }) in directory.piles.iter().enumerate() {
         let table = match salvage.table(&replicas, placed) {
@@ -87,7 +88,8 @@ fn read_index(
         };
         let (id, data_len, entries) = (shape.id, shape.data_len, shape.entries);
         let (names, damage) = salvage.names(&replicas, placed, &table);
-        let unnamed = |cause| bad(format!("pile {id}: {cause}; its files are in {SPARE_DIR}/{id}"));
+        let unnamed =
+            |cause| bad(format!("pile {id}: {cause}; its files are in {LOST_FOUND}/{id}"));
         failures.extend(damage.map(unnamed));
         let next = directory.piles.get(number + 1).map_or(PileId(0), |next| next.shape.id);
         let pieces = table.entries().iter().zip(0..);
@@ -101,7 +103,7 @@ fn read_index(
         return Err(bad(outage.to_owned()));
     }
     let (header, has_sound_header) = (directory.header.clone(), salvage.has_sound_header);
-    Ok(Index { header, has_sound_header, piles, failures })
+    Ok(BlockIndex { header, has_sound_header, piles, failures })
 }
 
 /// Where the files of one original dataset go.
@@ -113,13 +115,14 @@ struct Home {
 }
 
 /// A file, or as many of its pieces as have been found.
-struct Found {
+#[derive(Clone)]
+struct FoundFile {
     name: EntryName,
     pieces: BTreeMap<u64, Piece>,
     group: std::ops::Range<u32>,
 }
 
-impl Found {
+impl FoundFile {
     fn is_whole(&self) -> bool {
         let end = self.pieces.iter().try_fold(0, |end, (&offset, piece)| {
             (offset == end).then_some(end + u64::from(piece.len))
@@ -149,7 +152,7 @@ struct Recovery<'a> {
     connection: &'a Connection,
     homes: HashMap<DatasetId, Home>,
     /// The files that span blocks, or were refused their paths.
-    waiting: HashMap<FileId, (Home, Found)>,
+    waiting: HashMap<FileId, (Home, FoundFile)>,
     /// Pieces in blocks that belong to a restored dataset. A file that was half written when the
     /// backup was taken has its start there.
     starts: HashMap<FileId, BTreeMap<u64, Piece>>,
@@ -184,23 +187,24 @@ impl Recovery<'_> {
         }
     }
 
-    async fn adopt(&mut self, block: BlockId, replicas: u8, index: Index) -> Result<()> {
+    async fn adopt(&mut self, block: BlockId, replicas: u8, index: BlockIndex) -> Result<()> {
         self.recovered.failures.extend(index.failures);
         if index.piles.is_empty() {
             return Ok(());
         }
         let home = self.home(index.header).await?;
-        let (mut piles, mut files, mut linked, mut later) =
-            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let (mut piles, mut files) = (Vec::new(), Vec::new());
+        // `linked` runs parallel to `files`. What is in `later` waits for the end of the recovery.
+        let (mut linked, mut later) = (Vec::new(), Vec::new());
         for (pile, entries) in index.piles {
             piles.push(pile);
             for run in entries.chunk_by(|a, b| a.0.group == b.0.group) {
                 let group = run[0].1.entry..run[0].1.entry + run.len() as u32;
                 for (name, piece) in run {
                     let pieces = BTreeMap::from([(name.piece_offset, *piece)]);
-                    let found = Found { name: name.clone(), pieces, group: group.clone() };
+                    let found = FoundFile { name: name.clone(), pieces, group: group.clone() };
                     let file = found.at_own_path(&home);
-                    if file.is_some() { &mut linked } else { &mut later }.push(Some(found));
+                    if file.is_some() { &mut linked } else { &mut later }.push(found);
                     files.extend(file);
                 }
             }
@@ -210,7 +214,7 @@ impl Recovery<'_> {
             // Another block has the same piles, and this one is left as it is.
             Err(error) if matches!(error.refusal(), Some(Refusal::Exists(_))) => return Ok(()),
             Err(error) if matches!(error.refusal(), Some(Refusal::Moved(_))) => {
-                for found in later.into_iter().flatten() {
+                for found in later {
                     self.starts.entry(found.name.file).or_default().extend(found.pieces);
                 }
                 return Ok(());
@@ -219,8 +223,8 @@ impl Recovery<'_> {
         };
         self.recovered.blocks += 1;
         let refused = committed.refused_files.iter().map(|(at, _)| *at as usize);
-        later.extend(refused.map(|at| linked.get_mut(at).and_then(Option::take)));
-        for mut found in later.into_iter().flatten() {
+        later.extend(refused.filter_map(|at| linked.get(at).cloned()));
+        for mut found in later {
             if let Some((_, known)) = self.waiting.remove(&found.name.file) {
                 found.name.file_size = found.name.file_size.or(known.name.file_size);
                 found.name.hash = found.name.hash.or(known.name.hash);
@@ -240,13 +244,13 @@ impl Recovery<'_> {
     }
 
     /// Writes a file anew, since a dataset cannot point into another's piles.
-    async fn copy(&self, home: &Home, found: &Found) -> Result<()> {
+    async fn copy(&self, home: &Home, found: &FoundFile) -> Result<()> {
         let own = home.dir.join(found.name.path.as_str())?;
         let dataset = format!("/{}", home.name);
         let stored = StorePath { tree: home.name.clone().into(), inner: own.clone() };
         let path = match self.connection.node(&stored).await {
             Err(error) if error.kind() == ErrorKind::NotFound => own.as_str().to_owned(),
-            _ => format!("{SPARE_DIR}/{}/{}", found.name.file, split_name(own.as_str()).1),
+            _ => format!("{LOST_FOUND}/{}/{}", found.name.file, split_name(own.as_str()).1),
         };
         let Attributes { mtime, mode } = found.name.attributes;
         let (mut writer, _) =
@@ -259,10 +263,11 @@ impl Recovery<'_> {
         writer.finish().await?.into_result().map(drop)
     }
 
-    async fn settle(&mut self, home: &Home, found: &Found) -> Result<()> {
+    /// Gives a waiting file its own path if it can have it, and otherwise one in `lost+found`.
+    async fn link_waiting(&mut self, home: &Home, found: &FoundFile) -> Result<()> {
         if let Some(mut pieces) = self.starts.remove(&found.name.file) {
             pieces.extend(&found.pieces);
-            let joined = Found { name: found.name.clone(), pieces, group: 0..1 };
+            let joined = FoundFile { name: found.name.clone(), pieces, group: 0..1 };
             if joined.is_whole() {
                 return self.copy(home, &joined).await;
             }
@@ -275,7 +280,7 @@ impl Recovery<'_> {
             None if found.is_whole() => "its path is too long".to_owned(),
             None => "it was never finished, or some of its pieces are missing".to_owned(),
         };
-        let dir = InnerPath::default().join(&format!("{SPARE_DIR}/{}", found.name.file))?;
+        let dir = InnerPath::default().join(&format!("{LOST_FOUND}/{}", found.name.file))?;
         if found.is_whole() {
             let path = dir.join(split_name(found.name.path.as_str()).1)?;
             self.link(home, vec![found.file(path, found.pieces.values().copied().collect())])
@@ -296,8 +301,8 @@ impl Recovery<'_> {
     }
 }
 
-/// A sign that there is more to recover than can be seen now.
-async fn doubt(connection: &Connection, unread_blocks: u64) -> Result<Option<String>> {
+/// Why more blocks may exist than the recovery could read, if anything suggests so.
+async fn reason_to_wait(connection: &Connection, unread_blocks: u64) -> Result<Option<String>> {
     let (datanodes, health) = (status(connection).await?.datanodes, check(connection, "/").await?);
     let is_missed = |node: &&DatanodeStatus| !node.is_live && node.blocks_to_copy.is_none();
     Ok(match datanodes.iter().find(is_missed) {
@@ -316,7 +321,7 @@ pub(crate) async fn recover(
 ) -> Result<Recovered> {
     let (homes, waiting, starts, recovered) = Default::default();
     let mut recovery = Recovery { connection, homes, waiting, starts, recovered };
-    let (mut after, mut unread_blocks, mut doubtful) = (None, 0, Vec::new());
+    let (mut after, mut unread_blocks, mut bad_headers) = (None, 0, Vec::new());
     loop {
         let page = connection.namenodes.call(Strays { after }).await?;
         progress.found(page.rows.len() as u64, 0);
@@ -325,7 +330,7 @@ pub(crate) async fn recover(
             let dialer = connection.dialer.clone();
             let read = move || read_index(&dialer, &location, is_forced);
             match tokio::task::spawn_blocking(read).await? {
-                Ok(index) if !index.has_sound_header => doubtful.push((block, replicas, index)),
+                Ok(index) if !index.has_sound_header => bad_headers.push((block, replicas, index)),
                 Ok(index) => recovery.adopt(block, replicas, index).await?,
                 Err(error) => {
                     unread_blocks += 1;
@@ -340,14 +345,14 @@ pub(crate) async fn recover(
         }
     }
     // Last, so that a dataset is never named by a damaged header if a sound one names it.
-    for (block, replicas, index) in doubtful {
+    for (block, replicas, index) in bad_headers {
         recovery.adopt(block, replicas, index).await?;
     }
-    if !is_forced && let unfinished @ Some(_) = doubt(connection, unread_blocks).await? {
+    if !is_forced && let unfinished @ Some(_) = reason_to_wait(connection, unread_blocks).await? {
         return Ok(Recovered { unfinished, ..recovery.recovered });
     }
     for (home, found) in std::mem::take(&mut recovery.waiting).into_values() {
-        recovery.settle(&home, &found).await?;
+        recovery.link_waiting(&home, &found).await?;
     }
     connection.namenodes.submit(Change::Reconcile).await?;
     Ok(recovery.recovered)

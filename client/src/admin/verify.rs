@@ -12,6 +12,7 @@ use phdfs_common::{
         datanode::{Inspection, Request},
     },
 };
+use serde::Serialize;
 
 use crate::{Dataset, DatasetInfo, Listing, OpenOptions, Progress, Result, connection::Connection};
 
@@ -19,7 +20,7 @@ use crate::{Dataset, DatasetInfo, Listing, OpenOptions, Progress, Result, connec
 const REPLICAS_AT_ONCE: usize = 16;
 
 /// What reading every replica showed. Files are named by their whole paths, in order.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Verification {
     /// The replicas that were read.
@@ -33,7 +34,7 @@ pub struct Verification {
 }
 
 /// One datanode's copy of a block.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[non_exhaustive]
 pub struct Replica {
     /// The block's id, which is also its file's name.
@@ -70,14 +71,10 @@ impl Verifier<'_> {
             }
         }
         self.progress.found(replicas.len() as u64, 0);
-        let dialer = self.connection.dialer.clone();
-        let inspections = replicas.into_iter().map(|(block, peer)| {
-            let dialer = dialer.clone();
-            async move {
-                let answer =
-                    dialer.call(Role::Datanode, &peer.address, &Request::Inspect(block)).await;
-                (block, peer, answer.ok().and_then(Result::ok).unwrap_or_default())
-            }
+        let dialer = &self.connection.dialer;
+        let inspections = replicas.into_iter().map(|(block, peer)| async move {
+            let answer = dialer.call(Role::Datanode, &peer.address, &Request::Inspect(block)).await;
+            (block, peer, answer.ok().and_then(Result::ok).unwrap_or_default())
         });
         let mut answers =
             futures::stream::iter(inspections).buffer_unordered(REPLICAS_AT_ONCE).boxed();

@@ -14,6 +14,7 @@ mod write;
 use std::{fmt, sync::Arc};
 
 pub use fork::Pause;
+use phdfs_common::stored::Change;
 pub use stored_file::StoredFile;
 
 use crate::{Config, Result, Stats, connection::Connection, prefetch::GuessCache};
@@ -33,6 +34,11 @@ impl Client {
 
     fn on(connection: Connection) -> Self {
         Self { guesses: GuessCache::new(&connection), connection }
+    }
+
+    /// Makes a change whose outcome tells nothing more than that it was made.
+    async fn submit(&self, change: Change) -> Result<()> {
+        self.connection.namenodes.submit(change).await.map(drop)
     }
 
     /// For the worker.

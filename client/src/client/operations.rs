@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use phdfs_common::{
-    ids::NodeId,
     stored::Change,
     wire::{
         Refusal,
@@ -17,6 +16,13 @@ use crate::{Client, Error, Progress, Result, error::Detail};
 const POLL_EVERY: Duration = Duration::from_millis(200);
 /// Work that shows no progress for this many of the config's timeouts is reported as stuck.
 const STUCK_AFTER_TIMEOUTS: u32 = 20;
+
+/// What the remaining work is counted in.
+#[derive(PartialEq)]
+enum Unit {
+    Blocks,
+    Bytes,
+}
 
 impl Client {
     /// Has the blocks of a datanode, given by name or address, copied to others. It gets no new
@@ -32,7 +38,7 @@ impl Client {
 
     async fn set_leaving(&self, datanode: &str, is_leaving: bool) -> Result<()> {
         let node = self.datanode(datanode).await?.peer.node;
-        self.connection.namenodes.submit(Change::SetLeaving { node, is_leaving }).await.map(drop)
+        self.submit(Change::SetLeaving { node, is_leaving }).await
     }
 
     async fn datanode(&self, name: &str) -> Result<DatanodeStatus> {
@@ -51,48 +57,34 @@ impl Client {
     /// Waits until every block of a decommissioned datanode has all its replicas elsewhere.
     /// `progress` counts blocks as files.
     pub async fn wait_for_decommission(&self, datanode: &str, progress: Progress) -> Result<()> {
-        let id: NodeId = self.datanode(datanode).await?.peer.node;
-        let mut countdown = self.countdown(format!("the decommission of {datanode}"));
-        loop {
+        let id = self.datanode(datanode).await?.peer.node;
+        let blocks_left = |before: u64| async move {
             let all = self.connection.namenodes.call(Status).await?.datanodes;
             // A leader that has just started may not have heard from it yet.
             let node = all.iter().find(|node| node.peer.node == id);
-            let left = node.map_or(Some(countdown.left.max(1)), |node| node.blocks_to_leave);
+            let left = node.map_or(Some(before.max(1)), |node| node.blocks_to_leave);
             let why = "it is not decommissioned";
-            let left = left.ok_or_else(|| Error::invalid(format!("datanode {datanode:?}"), why))?;
-            countdown.count_blocks(left, &progress);
-            if countdown.is_over(left).await? {
-                return Ok(());
-            }
-        }
+            left.ok_or_else(|| Error::invalid(format!("datanode {datanode:?}"), why))
+        };
+        let what = format!("the decommission of {datanode}");
+        self.wait_until_done(what, Unit::Blocks, progress, blocks_left).await
     }
 
     /// Waits until every block of a dataset has all its replicas, as after
     /// [`Client::set_replication`]. `progress` counts blocks as files.
     pub async fn wait_for_replicas(&self, dataset: &str, progress: Progress) -> Result<()> {
-        let mut countdown = self.countdown(format!("the copying of {dataset}"));
-        loop {
-            let health = self.check(dataset).await?;
-            let left = health.under_replicated + health.missing;
-            countdown.count_blocks(left, &progress);
-            if countdown.is_over(left).await? {
-                return Ok(());
-            }
-        }
+        let blocks_left = |_| async move {
+            self.check(dataset).await.map(|health| health.under_replicated + health.missing)
+        };
+        let what = format!("the copying of {dataset}");
+        self.wait_until_done(what, Unit::Blocks, progress, blocks_left).await
     }
 
     /// Moves replicas until each datanode holds, within `tolerance_percent`, a share of the bytes
     /// that is in proportion to its capacity, or until racks and block sizes allow no better.
     pub async fn rebalance(&self, tolerance_percent: u8, progress: Progress) -> Result<()> {
-        let mut countdown = self.countdown("the rebalance".into());
-        loop {
-            let left = self.connection.namenodes.call(Rebalance { tolerance_percent }).await?;
-            progress.found(0, left.saturating_sub(countdown.left));
-            progress.done(0, countdown.left.saturating_sub(left));
-            if countdown.is_over(left).await? {
-                return Ok(());
-            }
-        }
+        let bytes_left = |_| self.connection.namenodes.call(Rebalance { tolerance_percent });
+        self.wait_until_done("the rebalance".into(), Unit::Bytes, progress, bytes_left).await
     }
 
     /// Adds a namenode, which must be running with an empty data directory and an id that the
@@ -117,38 +109,36 @@ impl Client {
         Ok(())
     }
 
-    fn countdown(&self, what: String) -> Countdown {
-        let patience = self.connection.config.timeout.saturating_mul(STUCK_AFTER_TIMEOUTS);
-        Countdown { what, patience, left: 0, least: (u64::MAX, Instant::now()) }
-    }
-}
-
-/// Follows work that the cluster does by itself.
-struct Countdown {
-    what: String,
-    patience: Duration,
-    left: u64,
-    /// The least that was ever left, and since when.
-    least: (u64, Instant),
-}
-
-impl Countdown {
-    fn count_blocks(&self, left: u64, progress: &Progress) {
-        progress.found(left.saturating_sub(self.left), 0);
-        progress.done(self.left.saturating_sub(left), 0);
-    }
-
-    /// Pauses, unless the work is done or stuck.
-    async fn is_over(&mut self, left: u64) -> Result<bool> {
-        self.left = left;
-        if left < self.least.0 {
-            self.least = (left, Instant::now());
-        } else if self.least.1.elapsed() > self.patience {
-            return Err(Detail::Stuck(self.what.clone()).into());
-        }
-        if left > 0 {
+    /// Follows work that the cluster does by itself, until it is done or stuck. `poll` gives how
+    /// much is left, and is told its previous answer.
+    async fn wait_until_done<F: Future<Output = Result<u64>>>(
+        &self,
+        what: String,
+        unit: Unit,
+        progress: Progress,
+        poll: impl Fn(u64) -> F,
+    ) -> Result<()> {
+        let stuck_after = self.connection.config.timeout.saturating_mul(STUCK_AFTER_TIMEOUTS);
+        let (mut before, mut least, mut least_since) = (0, u64::MAX, Instant::now());
+        loop {
+            let left = poll(before).await?;
+            let (found, done) = (left.saturating_sub(before), before.saturating_sub(left));
+            if unit == Unit::Blocks {
+                progress.found(found, 0);
+                progress.done(done, 0);
+            } else {
+                progress.found(0, found);
+                progress.done(0, done);
+            }
+            if left == 0 {
+                return Ok(());
+            } else if left < least {
+                (least, least_since) = (left, Instant::now());
+            } else if least_since.elapsed() > stuck_after {
+                return Err(Detail::Stuck(what).into());
+            }
+            before = left;
             sleep(POLL_EVERY).await;
         }
-        Ok(left == 0)
     }
 }

@@ -25,10 +25,6 @@ use crate::{
 const POLL_EVERY: Duration = Duration::from_millis(100);
 
 impl Client {
-    async fn change_slots(&self, change: SlotChange) -> Result<()> {
-        self.connection.namenodes.submit(Change::Slots(change)).await.map(drop)
-    }
-
     /// The datanodes with these names or addresses, or with none, all that are live. They must
     /// have disks of `capacity_bytes` between them.
     async fn choose_datanodes(
@@ -68,7 +64,7 @@ impl Client {
     ) -> Result<()> {
         let (name, nodes) = (label(name)?, self.choose_datanodes(datanodes, capacity_bytes).await?);
         let record = AcceleratorRecord { name, capacity_bytes, nodes };
-        self.change_slots(SlotChange::CreateAccelerator(record)).await
+        self.submit(Change::Slots(SlotChange::CreateAccelerator(record))).await
     }
 
     /// Changes an accelerator's capacity, its datanodes unless none is named, or both. Only the
@@ -88,12 +84,13 @@ impl Client {
             self.choose_datanodes(&old.datanodes, capacity).await?;
         }
         let name = label(name)?;
-        self.change_slots(SlotChange::ResizeAccelerator { name, capacity_bytes, nodes }).await
+        self.submit(Change::Slots(SlotChange::ResizeAccelerator { name, capacity_bytes, nodes }))
+            .await
     }
 
     /// Deletes an accelerator that has no slots.
     pub async fn delete_accelerator(&self, name: &str) -> Result<()> {
-        self.change_slots(SlotChange::DeleteAccelerator(label(name)?)).await
+        self.submit(Change::Slots(SlotChange::DeleteAccelerator(label(name)?))).await
     }
 
     /// Every accelerator with its slots, in order of name.
@@ -119,7 +116,7 @@ impl Client {
 
     /// Gives a dataset that exists a slot, which loads in the background.
     pub async fn create_slot(&self, dataset: &str, options: SlotOptions) -> Result<()> {
-        self.change_slots(options.into_change(dataset_name(dataset)?, None)?).await
+        self.submit(Change::Slots(options.into_change(dataset_name(dataset)?, None)?)).await
     }
 
     /// Every slot, in order of accelerator and name.
@@ -161,16 +158,16 @@ impl Client {
     /// Starts a slot that is stopped, and has its source, if it has one, listed again. Readers
     /// that have the dataset open keep their version.
     pub async fn reload_slot(&self, name: &str) -> Result<()> {
-        self.change_slots(SlotChange::Reload(label(name)?)).await
+        self.submit(Change::Slots(SlotChange::Reload(label(name)?))).await
     }
 
     /// Drops a slot's copies and keeps its name and capacity. The dataset can still be read.
     pub async fn stop_slot(&self, name: &str) -> Result<()> {
-        self.change_slots(SlotChange::Stop(label(name)?)).await
+        self.submit(Change::Slots(SlotChange::Stop(label(name)?))).await
     }
 
     /// Drops a slot's copies and frees its capacity. The dataset can still be read.
     pub async fn delete_slot(&self, name: &str) -> Result<()> {
-        self.change_slots(SlotChange::DeleteSlot(label(name)?)).await
+        self.submit(Change::Slots(SlotChange::DeleteSlot(label(name)?))).await
     }
 }

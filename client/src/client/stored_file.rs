@@ -40,7 +40,7 @@ impl StoredFile {
     /// Reads the part of the file that lies within `range`. Reading a small file whole fetches
     /// those that are likely to follow, as [`Client::read`] does.
     pub async fn read_range(&self, range: impl RangeBounds<u64>) -> Result<Bytes> {
-        let (Self { client, path, .. }, record) = (self, self.record.lock().clone());
+        let (Self { client, path, .. }, record) = (self, self.record());
         let range = within(&range, record.size);
         if let [piece] = record.pieces()
             && range.start == 0
@@ -51,12 +51,8 @@ impl StoredFile {
         }
         let read = async |record: &FileRecord| {
             let pieces = record.pieces().iter().copied();
-            client
-                .connection
-                .fetcher
-                .read_range(pieces, &range)
-                .await
-                .map_err(|error| error.reading(path))
+            let bytes = client.connection.fetcher.read_range(pieces, &range).await;
+            bytes.map_err(|error| error.reading(path))
         };
         match read(&record).await {
             // Compaction may have moved the same file to other piles.

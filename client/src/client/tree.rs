@@ -2,7 +2,7 @@
 
 use phdfs_common::{
     clock::Timestamp,
-    path::{StorePath, names_dir},
+    path::{Label, StorePath, names_dir},
     stored::{Attributes, Change, Node},
     wire::{Refusal, change::Outcome},
 };
@@ -13,6 +13,11 @@ use crate::{
 };
 
 impl Client {
+    /// Makes a change after which this client must look up the paths in `dataset` again.
+    async fn change_paths(&self, dataset: Label, change: Change) -> Result<()> {
+        self.connection.change(&dataset, change).await.map(drop)
+    }
+
     /// Describes a file or directory.
     pub async fn stat(&self, path: &str) -> Result<Entry> {
         let Some(path) = StorePath::parse_or_root(path)? else {
@@ -45,14 +50,12 @@ impl Client {
 
     /// Makes a directory, or at the top a dataset. Its parent must exist, and it must not.
     pub async fn create_dir(&self, path: &str) -> Result<()> {
-        let change = Change::Mkdir { path: path.parse()?, parents: false };
-        self.connection.namenodes.submit(change).await.map(drop)
+        self.submit(Change::Mkdir { path: path.parse()?, parents: false }).await
     }
 
     /// Makes a directory and its parents, where they are missing.
     pub async fn create_dir_all(&self, path: &str) -> Result<()> {
-        let change = Change::Mkdir { path: path.parse()?, parents: true };
-        self.connection.namenodes.submit(change).await.map(drop)
+        self.submit(Change::Mkdir { path: path.parse()?, parents: true }).await
     }
 
     /// Moves a file or directory within its dataset, or renames a dataset, in one step whatever
@@ -60,10 +63,7 @@ impl Client {
     pub async fn rename(&self, from: &str, to: &str) -> Result<()> {
         let (from, to): (StorePath, StorePath) = (from.parse()?, to.parse()?);
         let _change = self.connection.changes.count_on_drop(&to.tree.dataset);
-        self.connection
-            .change(&from.tree.dataset.clone(), Change::Rename { from, to })
-            .await
-            .map(drop)
+        self.change_paths(from.tree.dataset.clone(), Change::Rename { from, to }).await
     }
 
     /// Deletes a file.
@@ -74,10 +74,7 @@ impl Client {
     /// Removes a directory or a dataset, unless there is something in it.
     pub async fn remove_dir(&self, path: &str) -> Result<()> {
         let path: StorePath = path.parse()?;
-        self.connection
-            .change(&path.tree.dataset.clone(), Change::RemoveDir { path })
-            .await
-            .map(drop)
+        self.change_paths(path.tree.dataset.clone(), Change::RemoveDir { path }).await
     }
 
     /// Deletes a file, or a directory or dataset with everything in it, in one step. A path that
@@ -91,20 +88,13 @@ impl Client {
         if names_dir(typed) && matches!(self.connection.node(&path).await, Ok(Node::File(_))) {
             return Err(Refusal::NotDirectory(path.to_string()).into());
         }
-        self.connection
-            .change(&path.tree.dataset.clone(), Change::Delete { path, recursive })
-            .await
-            .map(drop)
+        self.change_paths(path.tree.dataset.clone(), Change::Delete { path, recursive }).await
     }
 
     /// Sets how many replicas a dataset's blocks have. The copying goes on in the background.
     pub async fn set_replication(&self, dataset: &str, replication: u8) -> Result<()> {
         let (dataset, replication) = (dataset_name(dataset)?, check_replication(replication)?);
-        self.connection
-            .namenodes
-            .submit(Change::SetReplication { dataset, replication })
-            .await
-            .map(drop)
+        self.submit(Change::SetReplication { dataset, replication }).await
     }
 
     /// Keeps the dataset as it is now, to be read as `/dataset@name`, and gives that version.
@@ -119,16 +109,12 @@ impl Client {
     /// Deletes a snapshot. Readers that have it open are not disturbed.
     pub async fn delete_snapshot(&self, dataset: &str, name: &str) -> Result<()> {
         let (dataset, name) = (dataset_name(dataset)?, name.to_owned().try_into()?);
-        self.connection
-            .change(&dataset.clone(), Change::DeleteSnapshot { dataset, name })
-            .await
-            .map(drop)
+        self.change_paths(dataset.clone(), Change::DeleteSnapshot { dataset, name }).await
     }
 
     /// Ends the pins of versions that nobody is reading, so that their space can be freed.
     pub async fn drop_idle_pins(&self, dataset: &str) -> Result<()> {
-        let change = Change::DropIdlePins { dataset: dataset_name(dataset)? };
-        self.connection.namenodes.submit(change).await.map(drop)
+        self.submit(Change::DropIdlePins { dataset: dataset_name(dataset)? }).await
     }
 
     /// Describes a dataset.

@@ -26,8 +26,7 @@ impl Client {
     /// Ends a user's certificate and token, at the namenodes and at all datanodes that are up. Their
     /// datasets stay.
     pub async fn revoke_user(&self, name: &str) -> Result<()> {
-        let change = Change::User(UserChange::Revoke { name: name.to_owned() });
-        self.connection.namenodes.submit(change).await.map(drop)
+        self.submit(Change::User(UserChange::Revoke { name: name.to_owned() })).await
     }
 
     /// Revokes the certificate in a PEM file, and all others for its key, for good. It may be an
@@ -41,7 +40,7 @@ impl Client {
             return Err(Error::invalid(what, "it is another cluster's"));
         }
         let revocation = Revocation { key, name, time: Timestamp::now() };
-        self.connection.namenodes.submit(Change::Revoke(vec![revocation.clone()])).await?;
+        self.submit(Change::Revoke(vec![revocation.clone()])).await?;
         Ok(revocation.into())
     }
 
@@ -109,6 +108,6 @@ impl Client {
 
     async fn set_access(&self, dataset: &str, change: AccessChange) -> Result<()> {
         let dataset = dataset_name(dataset)?;
-        self.connection.namenodes.submit(Change::SetAccess { dataset, change }).await.map(drop)
+        self.submit(Change::SetAccess { dataset, change }).await
     }
 }

@@ -69,7 +69,7 @@ pub struct Emptied {
 
 /// What a block holds of the current version.
 #[derive(Clone, Default)]
-struct Use {
+struct BlockUsage {
     pieces: u64,
     live_bytes: u64,
     /// The whole sizes of the files that have a piece in it, since a file moves as a whole.
@@ -94,53 +94,53 @@ fn plan(
         let pieces = manifest.pieces(&manifest.file(file));
         pieces.filter_map(|piece| Some((*piles.get(&piece.pile)?, piece)))
     };
-    let mut uses = vec![Use::default(); blocks.len()];
+    let mut usage = vec![BlockUsage::default(); blocks.len()];
     for file in 0..manifest.len() {
         let mut last_block = None;
         for ((block, ..), piece) in pieces(file) {
-            uses[block].pieces += 1;
-            uses[block].live_bytes += u64::from(piece.len);
+            usage[block].pieces += 1;
+            usage[block].live_bytes += u64::from(piece.len);
             if last_block.replace(block) != Some(block) {
-                uses[block].bytes_to_move += inventory.size(file);
+                usage[block].bytes_to_move += inventory.size(file);
             }
         }
     }
 
-    let is_dead = |block: usize| uses[block].bytes_to_move * 2 < blocks[block].data_bytes;
+    let is_dead = |block: usize| usage[block].bytes_to_move * 2 < blocks[block].data_bytes;
     let is_tiny = |block: usize| {
-        uses[block].bytes_to_move * TINY_BLOCKS_PER_BLOCK < block_bytes
-            && uses[block].pieces * TINY_BLOCKS_PER_BLOCK < BLOCK_ENTRIES as u64
+        usage[block].bytes_to_move * TINY_BLOCKS_PER_BLOCK < block_bytes
+            && usage[block].pieces * TINY_BLOCKS_PER_BLOCK < BLOCK_ENTRIES as u64
     };
     let mut chosen: Vec<_> = (0..blocks.len()).filter(|&b| is_dead(b) || is_tiny(b)).collect();
     if matches!(chosen[..], [only] if !is_dead(only)) {
         chosen.clear();
     }
     let dead_bytes =
-        |&block: &usize| blocks[block].data_bytes.saturating_sub(uses[block].live_bytes);
+        |&block: &usize| blocks[block].data_bytes.saturating_sub(usage[block].live_bytes);
     let emptied =
         Emptied { blocks: chosen.len() as u64, dead_bytes: chosen.iter().map(dead_bytes).sum() };
 
     // Files that were written one by one have no neighbours yet, and get those of their directory.
-    let (mut packed, mut loners) = (Vec::new(), Vec::new());
+    let (mut packed, mut singles) = (Vec::new(), Vec::new());
     for file in 0..manifest.len() {
         if pieces(file).any(|((block, ..), _)| chosen.binary_search(&block).is_ok()) {
             match pieces(file).next() {
                 Some(((block, pile, 2..), first)) => packed.push((block, pile, first.entry, file)),
-                _ => loners.push(file as u32),
+                _ => singles.push(file as u32),
             }
         }
     }
     packed.sort_unstable();
     let group = |&(block, pile, _, file): &(_, _, u32, usize)| {
-        (block, pile, inventory.facts[file].group.start)
+        (block, pile, inventory.details[file].group.start)
     };
-    let mut placed = Vec::with_capacity(packed.len() + loners.len());
+    let mut placed = Vec::with_capacity(packed.len() + singles.len());
     for members in packed.chunk_by(|a, b| group(a) == group(b)) {
         let start = placed.len();
         placed.extend(members.iter().map(|m| Placed { file: m.3 as u32, ..Placed::default() }));
         (placed[start].starts_group, placed[start].runs[0]) = (true, members.len() as u32);
     }
-    placed.extend(inventory.arrange(&loners, &Layout::Dir)?);
+    placed.extend(inventory.arrange(&singles, &Layout::Dir)?);
     Ok((placed, emptied))
 }
 

@@ -26,12 +26,12 @@ pub(super) struct Inventory {
     pub dataset: Dataset,
     pub fields: Option<Fields>,
     /// What a manifest leaves out, by file number.
-    pub facts: Vec<Facts>,
+    pub details: Vec<FileDetails>,
     /// The directory that was asked for. With fields, `dataset` holds more than that.
     dir: InnerPath,
 }
 
-pub(super) struct Facts {
+pub(super) struct FileDetails {
     pub written: Timestamp,
     pub group: Range<u32>,
 }
@@ -55,17 +55,19 @@ impl Inventory {
 
         let scope = Scope::Pinned { dataset: record.current.dataset, version: dataset.version() };
         let mut pages = Pages::new(scope, root, true);
-        let mut facts = Vec::with_capacity(dataset.file_count());
+        let mut details = Vec::with_capacity(dataset.file_count());
         while let Some(rows) = pages.next(&connection.namenodes).await? {
-            facts.extend(rows.iter().filter_map(|(_, node)| match node {
-                Node::File(file) => Some(Facts { written: file.written, group: file.group() }),
+            details.extend(rows.iter().filter_map(|(_, node)| match node {
+                Node::File(file) => {
+                    Some(FileDetails { written: file.written, group: file.group() })
+                }
                 Node::Dir(_) => None,
             }));
         }
-        if facts.len() != dataset.file_count() {
+        if details.len() != dataset.file_count() {
             return Err(Detail::Unexpected.into());
         }
-        Ok(Self { record, dataset, fields, facts, dir: path.inner.clone() })
+        Ok(Self { record, dataset, fields, details, dir: path.inner.clone() })
     }
 
     pub fn manifest(&self) -> &Manifest {

@@ -151,13 +151,13 @@ impl<'a> Index<'a> {
 }
 
 /// Counts the visits of one file at which each other file was near.
-struct Tally {
+struct NeighbourCounts {
     /// By file number: its count, and the last visit that added to it.
     counts: Vec<(u8, u8)>,
     met: Vec<u32>,
 }
 
-impl Tally {
+impl NeighbourCounts {
     /// The files that are read with `seed`.
     fn mates(&mut self, index: &Index, seed: u32, distance: usize) -> Vec<u32> {
         let all = index.visits(seed);
@@ -210,14 +210,14 @@ pub(super) fn learn(reads: &[u32], files: usize) -> Learned {
 }
 
 fn find_groups(index: &Index, distance: usize, learned: &mut Learned) {
-    let mut tally = Tally { counts: vec![(0, 0); index.files()], met: Vec::new() };
+    let mut neighbours = NeighbourCounts { counts: vec![(0, 0); index.files()], met: Vec::new() };
     let mut place = 0;
     for (position, &seed) in index.reads.iter().enumerate() {
         let visits = index.visits(seed);
         if visits.len() < 2 || visits[0] as usize != position || learned.place(seed).is_some() {
             continue;
         }
-        let mates = tally.mates(index, seed, distance);
+        let mates = neighbours.mates(index, seed, distance);
         let (mut known, mut new) = (Vec::new(), vec![seed]);
         for &mate in &mates {
             match learned.place(mate) {

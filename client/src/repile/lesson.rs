@@ -3,6 +3,7 @@
 use std::{collections::HashMap, path::PathBuf};
 
 use phdfs_common::wire::namenode::BlockContents;
+use serde::Serialize;
 
 use super::{
     inventory::Inventory,
@@ -12,7 +13,7 @@ use super::{
 use crate::{Error, Layout, Result, fetch::Reads, layout::Placed};
 
 /// What traces showed about a dataset.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Lesson {
     /// The reads of the files being repiled.
@@ -33,15 +34,15 @@ pub struct Lesson {
     pub requests_after: u64,
 }
 
-/// What it takes to plan by traces.
-pub(super) struct Study {
+/// Plans a repile: the traces, and what predicting their requests needs to know.
+pub(super) struct RepilePlanner {
     pub traces: Vec<PathBuf>,
     pub blocks: Vec<BlockContents>,
     pub cache_bytes: usize,
     pub pile_bytes: u64,
 }
 
-impl Study {
+impl RepilePlanner {
     /// Orders the files by the traces, and by `layout` where they say nothing. This blocks.
     pub fn plan(
         &self,
@@ -56,7 +57,7 @@ impl Study {
             return Ok((inventory.arrange(&files, layout)?, None));
         }
         let reads = self.load(inventory, &files)?;
-        let learned = learn(&reads.files, inventory.facts.len());
+        let learned = learn(&reads.files, inventory.details.len());
         let placed = regroup(&inventory.arrange(&files, layout)?, &learned);
 
         let groups = files.iter().filter_map(|&file| learned.place(file)).map(|(group, _)| group);

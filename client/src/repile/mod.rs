@@ -23,7 +23,7 @@ pub(crate) use compact::compact;
 pub use compact::{CompactOptions, Emptied};
 use inventory::Inventory;
 pub use lesson::Lesson;
-use lesson::Study;
+use lesson::RepilePlanner;
 use phdfs_common::{
     path::StorePath,
     stored::{Change, DatasetRecord, LayoutRecord, Schema},
@@ -118,9 +118,10 @@ pub(crate) async fn repile(
         _ => (LayoutRecord::Learned, blocks_of(connection, &inventory.dataset).await?),
     };
     let cache_bytes = connection.config.guess_cache_size.as_u64() as usize;
-    let study = Study { traces, blocks, cache_bytes, pile_bytes: write.pile_bytes as u64 };
+    let planner =
+        RepilePlanner { traces, blocks, cache_bytes, pile_bytes: write.pile_bytes as u64 };
     let planned = spawn_blocking(move || {
-        let (placed, lesson) = study.plan(&inventory, &layout)?;
+        let (placed, lesson) = planner.plan(&inventory, &layout)?;
         Result::<_>::Ok((inventory, placed, lesson))
     });
     let (inventory, placed, lesson) = planned.await??;

@@ -2,7 +2,7 @@
 //! No I/O.
 //!
 //! Each traced client's reads are replayed, one `read(path)` at a time, through the guess cache's
-//! own books. Only the cluster is imagined: where each file lies, and that a fetch is cut into
+//! own accounting. Only the cluster is simulated: where each file lies, and that a fetch is cut into
 //! requests.
 
 use std::{collections::HashMap, ops::Range};
@@ -21,13 +21,13 @@ use crate::{
 /// Where every file lies.
 #[derive(Default)]
 pub(super) struct Model {
-    /// By file number. A file of several pieces is never guessed, and has no spot.
-    spots: Vec<Option<Spot>>,
+    /// By file number. A file of several pieces is never guessed, and has no location.
+    locations: Vec<Option<Location>>,
     piles: Vec<Pile>,
 }
 
 #[derive(Clone)]
-struct Spot {
+struct Location {
     /// A position in [`Model::piles`].
     pile: u32,
     entry: u16,
@@ -48,20 +48,20 @@ impl Model {
         let numbers: HashMap<_, _> = manifest.piles().zip(0_u64..).collect();
         let mut model = Self::default();
         model.piles.resize_with(numbers.len(), Pile::default);
-        for facts in blocks.iter().flat_map(|block| &block.piles) {
-            if let Some(&number) = numbers.get(&facts.id) {
+        for stored in blocks.iter().flat_map(|block| &block.piles) {
+            if let Some(&number) = numbers.get(&stored.id) {
                 let pile = &mut model.piles[number as usize];
                 (pile.entries, pile.next) =
-                    (facts.entries, numbers.get(&facts.next).copied().map(PileId));
+                    (stored.entries, numbers.get(&stored.next).copied().map(PileId));
             }
         }
-        for (file, facts) in inventory.facts.iter().enumerate() {
+        for (file, details) in inventory.details.iter().enumerate() {
             let record = manifest.file(file);
             let whole = manifest.pieces(&record).next().filter(|p| u64::from(p.len) == record.size);
-            model.spots.push(whole.map(|Piece { entry, len, .. }| {
+            model.locations.push(whole.map(|Piece { entry, len, .. }| {
                 model.piles[record.pile as usize].files.push((entry, len));
-                let group = facts.group.start as u16..facts.group.end as u16;
-                Spot { pile: record.pile, entry: entry as u16, group }
+                let group = details.group.start as u16..details.group.end as u16;
+                Location { pile: record.pile, entry: entry as u16, group }
             }));
         }
         model.piles.iter_mut().for_each(|pile| pile.files.sort_unstable());
@@ -105,8 +105,8 @@ impl Model {
             for (placing, entry) in members.iter().zip(group.clone()) {
                 let size = whole_size(placing.file as usize);
                 pile.files.extend(size.map(|size| (entry.into(), size as u32)));
-                self.spots[placing.file as usize] =
-                    size.map(|_| Spot { pile: number, entry, group: group.clone() });
+                self.locations[placing.file as usize] =
+                    size.map(|_| Location { pile: number, entry, group: group.clone() });
             }
             pile.entries = group.end.into();
         }
@@ -125,8 +125,8 @@ impl Model {
         for files in reads.clients() {
             let mut held = Held::new(cache_bytes);
             for file in files.iter().map(|&file| file as usize) {
-                requests += match &self.spots[file] {
-                    Some(spot) => self.read(&mut held, spot, size(file) as u32),
+                requests += match &self.locations[file] {
+                    Some(location) => self.read(&mut held, location, size(file) as u32),
                     None => size(file).div_ceil(pile_bytes),
                 };
             }
@@ -134,12 +134,12 @@ impl Model {
         requests
     }
 
-    fn read(&self, held: &mut Held<(), ()>, spot: &Spot, len: u32) -> u64 {
-        let piece = Piece { pile: PileId(spot.pile.into()), entry: spot.entry.into(), len, crc: 0 };
+    fn read(&self, held: &mut Held<(), ()>, at: &Location, len: u32) -> u64 {
+        let piece = Piece { pile: PileId(at.pile.into()), entry: at.entry.into(), len, crc: 0 };
         let slot = held.find(&piece);
         let wish = match slot {
             Some(slot) => held.take(slot).read_ahead,
-            None => held.missed(&piece, spot.group.start.into()..spot.group.end.into()),
+            None => held.missed(&piece, at.group.start.into()..at.group.end.into()),
         };
         let mut requests = 0;
         if let Some(wish) = wish {
@@ -149,18 +149,20 @@ impl Model {
             let files =
                 files.map(|&(entry, len)| ((), Piece { pile: wish.pile, entry, len, crc: 0 }));
             let found = Found { files: files.collect(), entries: *entries, next: *next };
-            let lens = |files: &[HeldFile<()>]| requests = cut(files.iter().map(|f| f.piece.len));
+            let lens = |files: &[HeldFile<()>]| {
+                requests = request_count(files.iter().map(|f| f.piece.len))
+            };
             held.admit(&wish, found, |()| 0, lens);
         }
         if slot.is_none() && held.find(&piece).is_none() {
-            requests += cut([len].into_iter());
+            requests += request_count([len].into_iter());
         }
         requests
     }
 }
 
 /// The requests that fetch entries of one pile.
-fn cut(lens: impl Iterator<Item = u32>) -> u64 {
+fn request_count(lens: impl Iterator<Item = u32>) -> u64 {
     let (mut requests, mut bytes) = (0, REQUEST_BYTES);
     for len in lens.filter(|len| *len > 0).map(|len| len as usize) {
         bytes += len;

@@ -28,7 +28,7 @@ impl PiledFiles for Inventory {
         let record = self.manifest().file(file);
         let pieces: Vec<_> = self.manifest().pieces(&record).collect();
         let moved_from =
-            Some((self.facts[file].written, *pieces.first().ok_or(Detail::Unexpected)?));
+            Some((self.details[file].written, *pieces.first().ok_or(Detail::Unexpected)?));
         let path = self.manifest().path(file).to_owned().try_into()?;
         Ok((Header { moved_from, ..Header::new(path, record.attributes) }, pieces))
     }
