@@ -103,25 +103,20 @@ impl Output {
         let Report { files, bytes, already_there, excluded, litter, failures, .. } = report;
         failures.iter().for_each(|failure| self.fail(failure));
         report.warnings.iter().for_each(|why| note(format_args!("phdfs: warning: {why}")));
-        let mut text = format!("{verb} {}", throughput(*files, *bytes, took));
-        for (number, fate) in [
+        let (failed, seconds) = (failures.len() as u64, took.as_secs_f64());
+        let others = nonzero_counts(&[
             (*already_there, "already there"),
             (*excluded, "excluded"),
             (*litter, "left out as macOS litter"),
-            (failures.len() as u64, "failed"),
-        ] {
-            if number > 0 {
-                text += &format!("; {} {fate}", HumanCount(number));
-            }
-        }
-        let (failed, seconds) = (failures.len(), took.as_secs_f64());
+            (failed, "failed"),
+        ]);
         let json = || {
             json!({
                 "files": files, "bytes": bytes, "already_there": already_there, "failed": failed,
                 "excluded": excluded, "litter": litter, "seconds": seconds,
             })
         };
-        self.row(json, text)
+        self.row(json, format_args!("{verb} {}{others}", throughput(*files, *bytes, took)))
     }
 
     /// Prints the error that ended the command, if any, and gives its status.
@@ -142,7 +137,7 @@ impl Output {
 /// The reader of stdout has seen enough, as in `phdfs ls -R / | head`. That is no failure.
 #[derive(Debug, thiserror::Error)]
 #[error("stdout was closed")]
-pub struct ClosedPipe;
+struct ClosedPipe;
 
 /// An error of several lines, because it quotes a config or a log.
 #[derive(Debug, thiserror::Error)]
@@ -202,6 +197,12 @@ pub fn count(number: u64, noun: &str) -> impl Display {
         _ => "s",
     };
     fmt::from_fn(move |f| write!(f, "{} {noun}{plural}", HumanCount(number)))
+}
+
+/// "; 3 excluded; 1 failed".
+pub fn nonzero_counts(counts: &[(u64, &str)]) -> String {
+    let nonzero = counts.iter().filter(|(number, _)| *number > 0);
+    nonzero.map(|(number, what)| format!("; {} {what}", HumanCount(*number))).collect()
 }
 
 /// "70,000 files (35.2 MiB) in 1.20 s: 58,333 files/s, 29.3 MiB/s".

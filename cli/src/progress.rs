@@ -6,11 +6,11 @@ use std::{
         mpsc::{self, RecvTimeoutError},
     },
     thread::{self, JoinHandle},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use indicatif::{HumanCount, MultiProgress, ProgressBar, ProgressStyle};
-use phdfs_client::Progress;
+use phdfs_client::{Progress, Result};
 
 const REDRAW_EVERY: Duration = Duration::from_millis(100);
 const WITH_TOTAL: &str =
@@ -24,8 +24,22 @@ pub fn hidden<T>(print: impl FnOnce() -> T) -> T {
     BARS.suspend(print)
 }
 
+/// Runs `job` with a bar for its progress. Gives its result, and how long it took. `verb` is like
+/// "Storing".
+pub async fn with_bar<T, F: Future<Output = Result<T>>>(
+    verb: &'static str,
+    job: impl FnOnce(Progress) -> F,
+) -> Result<(T, Duration)> {
+    let (progress, start) = (Progress::default(), Instant::now());
+    let job = job(progress.clone());
+    let _bar =
+        Bar::polling(verb, move || Counts { files: progress.files(), bytes: progress.bytes() });
+    Ok((job.await?, start.elapsed()))
+}
+
 /// How far a job has come: each amount done, and in all.
-pub struct Reading {
+#[derive(Clone, Copy, Default)]
+pub struct Counts {
     pub files: (u64, u64),
     pub bytes: (u64, u64),
 }
@@ -36,14 +50,8 @@ pub struct Reading {
 pub struct Bar(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 
 impl Bar {
-    /// Follows a transfer. `verb` is like "Storing".
-    pub fn follow(verb: &'static str, progress: &Progress) -> Self {
-        let progress = progress.clone();
-        Self::polling(verb, move || Reading { files: progress.files(), bytes: progress.bytes() })
-    }
-
     /// Follows whatever `read` looks at.
-    pub fn polling(verb: &'static str, mut read: impl FnMut() -> Reading + Send + 'static) -> Self {
+    pub fn polling(verb: &'static str, mut read: impl FnMut() -> Counts + Send + 'static) -> Self {
         if BARS.is_hidden() {
             return Self(None);
         }
@@ -60,7 +68,7 @@ impl Bar {
     }
 }
 
-fn draw(bar: &ProgressBar, Reading { files, bytes }: Reading) {
+fn draw(bar: &ProgressBar, Counts { files, bytes }: Counts) {
     let template = if bytes.0 <= bytes.1 && bytes.1 > 0 { WITH_TOTAL } else { WITHOUT_TOTAL };
     let style = ProgressStyle::with_template(template).expect("the templates are well formed");
     bar.set_style(style.progress_chars("=> "));

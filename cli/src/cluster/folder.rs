@@ -13,6 +13,7 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
+use clap::Args;
 use phdfs_common::{
     config,
     transport::{CertificateAuthority, Role, TlsFiles},
@@ -28,11 +29,14 @@ const DATA: &str = "data";
 const USUAL_REPLICATION: usize = 3;
 
 /// What a new cluster's configs say beside addresses.
-#[derive(Default)]
-pub struct Extras {
-    /// If there are none, a datanode keeps its blocks in its own directory.
+#[derive(Args, Default)]
+pub struct NodeOptions {
+    /// One directory on each disk of every datanode [default: `data` beside its config]
+    #[arg(long, value_name = "DIR", num_args = 1.., value_delimiter = ',')]
     pub disks: Vec<PathBuf>,
-    pub has_remote_metrics: bool,
+    /// Serve health and metrics on all of each node's addresses, not only on loopback
+    #[arg(long)]
+    pub remote_metrics: bool,
 }
 
 /// A node, numbered from 1 among those of its role. It shows as `datanode-2`.
@@ -90,6 +94,10 @@ impl Folder {
         self.node_dir(node).join("config.toml")
     }
 
+    pub fn node_log(&self, node: Node) -> PathBuf {
+        self.node_dir(node).join("log")
+    }
+
     /// The nodes that have a directory here.
     pub fn nodes(&self) -> Vec<Node> {
         let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
@@ -120,7 +128,7 @@ impl Folder {
         &self,
         namenodes: &[Address],
         datanodes: &[Address],
-        extras: &Extras,
+        NodeOptions { disks, remote_metrics }: &NodeOptions,
     ) -> Result<toml::Table> {
         let authority = CertificateAuthority::open_or_create(&self.authority_dir())?;
         let tls = TlsFiles::in_dir(TLS.as_ref());
@@ -132,7 +140,7 @@ impl Folder {
                 continue;
             }
             let (listen, tls) = (address.listen, self.certify(node)?);
-            let http_listen = address.http(extras.has_remote_metrics);
+            let http_listen = address.http(*remote_metrics);
             if node.role == Role::Namenode {
                 let members = (1..).zip(public.clone()).map(|(id, address)| Member { id, address });
                 let (id, members) = (node.number as u64, members.collect());
@@ -141,8 +149,7 @@ impl Folder {
                 own.http_listen = http_listen;
                 config::save(&path, &own)?;
             } else {
-                let disks =
-                    if extras.disks.is_empty() { vec![DATA.into()] } else { extras.disks.clone() };
+                let disks = if disks.is_empty() { vec![DATA.into()] } else { disks.clone() };
                 let mut own = phdfs_datanode::Config::new(listen, public.clone(), disks, tls);
                 (own.advertise, own.http_listen) = (address.advertised(), http_listen);
                 config::save(&path, &own)?;

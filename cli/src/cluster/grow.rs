@@ -7,17 +7,22 @@ use phdfs_client::{Client, ClusterStatus, Config};
 use phdfs_common::{config, transport::Role};
 use phdfs_namenode::Member;
 
-use super::{Address, Extras, Folder, Node, ports};
+use super::{Address, Folder, Node, NodeOptions, ports};
 use crate::output::Excerpt;
 
 impl Folder {
     /// Gives the new node, and the one whose settings it has taken: the newest of its role.
-    pub async fn add(&self, role: Role, address: &Address, extras: &Extras) -> Result<[Node; 2]> {
+    pub async fn add(
+        &self,
+        role: Role,
+        address: &Address,
+        options: &NodeOptions,
+    ) -> Result<[Node; 2]> {
         // With no authority, one would be made, and with it another cluster.
         let authority = self.authority_dir();
         ensure!(authority.join("ca.pem").exists(), "{authority:?} is needed to certify the node");
         let peers = self.nodes().into_iter().filter(|node| node.role == role);
-        let model = peers.max_by_key(|node| node.number).with_context(|| {
+        let template = peers.max_by_key(|node| node.number).with_context(|| {
             format!("{:?} holds no {} whose settings to take", self.dir(), role.as_str())
         })?;
         // The cluster knows its members, of which the directory may be out of date.
@@ -44,14 +49,14 @@ impl Folder {
             Role::Namenode => namenodes.iter().map(|node| node.id as usize).max(),
             _ => datanodes.iter().filter_map(|node| Some(Node::named(&node.name)?.number)).max(),
         };
-        let node = Node { role, number: model.number.max(last.unwrap_or(0)) + 1 };
-        let http_listen = |models: Option<SocketAddr>| {
-            let is_remote = models.is_some_and(|at| at.ip().is_unspecified());
-            address.http(is_remote || extras.has_remote_metrics)
+        let node = Node { role, number: template.number.max(last.unwrap_or(0)) + 1 };
+        let http_listen = |inherited: Option<SocketAddr>| {
+            let is_remote = inherited.is_some_and(|at| at.ip().is_unspecified());
+            address.http(is_remote || options.remote_metrics)
         };
 
         if role == Role::Namenode {
-            let mut own: phdfs_namenode::Config = ports::load(&self.node_config(model))?;
+            let mut own: phdfs_namenode::Config = ports::load(&self.node_config(template))?;
             (own.id, own.listen) = (node.number as u64, address.listen);
             (own.http_listen, own.tls) = (http_listen(own.http_listen), self.certify(node)?);
             let members = namenodes.into_iter().map(|m| Member { id: m.id, address: m.address });
@@ -66,16 +71,16 @@ impl Folder {
                 }
             })?;
         } else {
-            let mut own: phdfs_datanode::Config = ports::load(&self.node_config(model))?;
+            let mut own: phdfs_datanode::Config = ports::load(&self.node_config(template))?;
             (own.listen, own.advertise) = (address.listen, address.advertised());
             (own.http_listen, own.tls) = (http_listen(own.http_listen), self.certify(node)?);
             own.namenodes = reached;
-            if !extras.disks.is_empty() {
-                own.disks = extras.disks.clone();
+            if !options.disks.is_empty() {
+                own.disks = options.disks.clone();
             }
             config::save(&self.node_config(node), &own)?;
         }
-        Ok([node, model])
+        Ok([node, template])
     }
 
     fn public_address(&self, node: Node) -> Result<Option<String>> {

@@ -14,6 +14,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
 use phdfs_client::{Client, Config};
 use phdfs_common::{config, durable, transport::Role};
 use rustix::process::{Pid, Signal, kill_process};
@@ -22,28 +23,32 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Address, Extras, Folder, Node, check_group_size, ports};
+use super::{Address, Folder, Node, NodeOptions, check_group_size, ports};
 use crate::output::{Excerpt, count, note};
 
 const POLL_EVERY: Duration = Duration::from_millis(25);
 /// Long enough for the nodes of a killed run to go.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
-const START_PATIENCE: Duration = Duration::from_secs(300);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
+const START_TIMEOUT: Duration = Duration::from_secs(300);
 /// Longer than a node drains.
-const STOP_PATIENCE: Duration = Duration::from_secs(45);
+const STOP_TIMEOUT: Duration = Duration::from_secs(45);
 const MAX_DATANODES: usize = 64;
 const QUOTED_LOG_LINES: usize = 10;
 
 /// How many nodes to run. By default: those that the directory has, or 1 and 3 in a new one.
-#[derive(Clone, Copy, Default)]
-pub struct Shape {
-    pub namenodes: Option<usize>,
-    pub datanodes: Option<usize>,
+#[derive(Args, Default)]
+pub struct NodeCounts {
+    /// The number of datanodes, which may grow later [default: 3]
+    #[arg(long, value_name = "N")]
+    datanodes: Option<usize>,
+    /// The number of namenodes: 1, 3 or 5 [default: 1]
+    #[arg(long, value_name = "N")]
+    namenodes: Option<usize>,
 }
 
-impl Shape {
+impl NodeCounts {
     /// The numbers of namenodes and datanodes.
-    fn settle(self, folder: &Folder) -> Result<(usize, usize)> {
+    fn resolve(self, folder: &Folder) -> Result<(usize, usize)> {
         let (dir, nodes) = (folder.dir(), folder.nodes());
         let last = |role| nodes.iter().filter(|n| n.role == role).map(|n| n.number).max();
         let (had_namenodes, had_datanodes) = (last(Role::Namenode), last(Role::Datanode));
@@ -70,26 +75,25 @@ impl Shape {
 struct Process {
     node: Node,
     child: Child,
-    log: PathBuf,
-    _lifeline: Option<ChildStdin>,
+    /// The node exits when this pipe is closed.
+    _stdin: Option<ChildStdin>,
 }
 
 impl Process {
     fn spawn(folder: &Folder, node: Node, lock: &File) -> io::Result<Self> {
-        let log = folder.node_dir(node).join("log");
         let mut child = Command::new(std::env::current_exe()?)
             .args([node.role.as_str(), "--die-with-stdin", "--config"])
             .arg(folder.node_config(node))
             .stdin(Stdio::piped())
             // A node prints nothing there. It is a way to hand down the lock.
             .stdout(lock.try_clone()?)
-            .stderr(File::options().create(true).append(true).open(&log)?)
+            .stderr(File::options().create(true).append(true).open(folder.node_log(node))?)
             // Ctrl-C then reaches this process alone, which stops the nodes in order.
             .process_group(0)
             .spawn()?;
         let pid = child.id().unwrap_or_default();
         durable::write(&folder.node_dir(node).join("pid"), format!("{pid}\n").as_bytes())?;
-        Ok(Self { node, log, _lifeline: child.stdin.take(), child })
+        Ok(Self { node, _stdin: child.stdin.take(), child })
     }
 
     fn ask_to_stop(&self) {
@@ -100,27 +104,10 @@ impl Process {
     }
 
     async fn wait(mut self) {
-        if timeout(STOP_PATIENCE, self.child.wait()).await.is_err() {
+        if timeout(STOP_TIMEOUT, self.child.wait()).await.is_err() {
             note(format_args!("{} did not stop in time, and was killed", self.node));
             let _ = self.child.kill().await;
         }
-    }
-}
-
-/// A node that has exited.
-pub struct Exit {
-    pub node: Node,
-    pub status: ExitStatus,
-    pub log: PathBuf,
-}
-
-impl Exit {
-    fn into_error(self) -> anyhow::Error {
-        let Self { node, status, log } = self;
-        let text = fs::read_to_string(&log).unwrap_or_default();
-        let lines: Vec<&str> = text.lines().collect();
-        let end = lines[lines.len().saturating_sub(QUOTED_LOG_LINES)..].join("\n");
-        Excerpt::new(format!("{node} did not start ({status}). The end of {log:?}:\n{end}")).into()
     }
 }
 
@@ -135,13 +122,13 @@ pub struct LocalCluster {
 
 impl LocalCluster {
     /// Makes or reopens the cluster in `dir`, and starts its nodes. [`Self::ready`] comes next.
-    pub async fn launch(dir: &Path, shape: Shape) -> Result<Self> {
+    pub async fn launch(dir: &Path, counts: NodeCounts) -> Result<Self> {
         let folder = Folder::new(dir)?;
         if !folder.authority_dir().exists() {
             folder.expect_no_cluster()?;
         }
         let lock = lock(folder.dir()).await?;
-        let (namenodes, datanodes) = shape.settle(&folder)?;
+        let (namenodes, datanodes) = counts.resolve(&folder)?;
         let nodes: Vec<Node> = Node::all(namenodes, datanodes).collect();
         let addresses = ports::choose(&folder, &nodes)?;
         configure(&folder, &nodes, &addresses, namenodes)?;
@@ -164,8 +151,8 @@ impl LocalCluster {
             }
         };
         tokio::select! {
-            exit = self.next_exit() => return Err(exit.into_error()),
-            live = timeout(START_PATIENCE, all_live) => {
+            (node, status) = self.next_exit() => return Err(start_failure(&self.folder, node, status)),
+            live = timeout(START_TIMEOUT, all_live) => {
                 live.ok().context("the datanodes did not all join; each node's `log` says why")?;
             }
         }
@@ -174,13 +161,12 @@ impl LocalCluster {
     }
 
     /// Waits for a node to exit. It stays down.
-    pub async fn next_exit(&mut self) -> Exit {
+    pub async fn next_exit(&mut self) -> (Node, ExitStatus) {
         loop {
             let mut processes = self.processes.iter_mut().enumerate();
             let exited = processes.find_map(|(at, p)| Some((at, p.child.try_wait().ok()??)));
             if let Some((at, status)) = exited {
-                let Process { node, log, .. } = self.processes.remove(at);
-                return Exit { node, status, log };
+                return (self.processes.remove(at).node, status);
             }
             sleep(POLL_EVERY * 4).await;
         }
@@ -198,13 +184,20 @@ impl LocalCluster {
     }
 }
 
+/// The error for a node that exited while starting, which quotes the end of its log.
+fn start_failure(folder: &Folder, node: Node, status: ExitStatus) -> anyhow::Error {
+    let log = folder.node_log(node);
+    let text = fs::read_to_string(&log).unwrap_or_default();
+    let lines: Vec<&str> = text.lines().collect();
+    let end = lines[lines.len().saturating_sub(QUOTED_LOG_LINES)..].join("\n");
+    Excerpt::new(format!("{node} did not start ({status}). The end of {log:?}:\n{end}")).into()
+}
+
 async fn lock(dir: &Path) -> Result<File> {
     let start = Instant::now();
     loop {
         match durable::lock_dir(dir) {
-            Err(e)
-                if e.kind() == io::ErrorKind::ResourceBusy && start.elapsed() < LOCK_PATIENCE =>
-            {
+            Err(e) if e.kind() == io::ErrorKind::ResourceBusy && start.elapsed() < LOCK_TIMEOUT => {
                 sleep(POLL_EVERY).await;
             }
             lock => return lock.with_context(|| format!("cannot use {dir:?}")),
@@ -223,7 +216,7 @@ fn configure(folder: &Folder, nodes: &[Node], addresses: &[Address], split: usiz
         fs::rename(folder.client_config(), &pending)?;
     }
     let (namenodes, datanodes) = addresses.split_at(split);
-    let mut fresh = folder.create(namenodes, datanodes, &Extras::default())?;
+    let mut fresh = folder.create(namenodes, datanodes, &NodeOptions::default())?;
     for (&node, address) in nodes.iter().zip(addresses) {
         ports::assign(folder, node, address, namenodes)?;
     }

@@ -7,5 +7,5 @@ mod local;
 mod ports;
 
 pub use address::Address;
-pub use folder::{Extras, Folder, Node, check_group_size};
-pub use local::{LocalCluster, Shape};
+pub use folder::{Folder, Node, NodeOptions, check_group_size};
+pub use local::{LocalCluster, NodeCounts};

@@ -15,14 +15,8 @@ use crate::{
 };
 
 /// Set aside cache capacity on chosen datanodes, for slots
-#[derive(Args)]
-pub struct Accelerator {
-    #[command(subcommand)]
-    action: Action,
-}
-
 #[derive(Subcommand)]
-enum Action {
+pub enum Accelerator {
     /// Create an accelerator
     Create {
         /// Its name
@@ -55,7 +49,7 @@ enum Action {
 }
 
 #[derive(Args)]
-struct Named {
+pub struct Named {
     /// Its name
     name: String,
 }
@@ -67,21 +61,19 @@ fn trimmed(names: &[String]) -> Vec<&str> {
 impl Accelerator {
     pub async fn run(self, cx: &Context) -> Result<()> {
         let client = cx.client().await?;
-        match self.action {
-            Action::Create { name, capacity, datanodes } => {
+        match self {
+            Self::Create { name, capacity, datanodes } => {
                 client.create_accelerator(&name, capacity.as_u64(), &trimmed(&datanodes)).await?;
                 row(&cx.out, &client.accelerator(&name).await?)
             }
-            Action::List => {
-                client.accelerators().await?.iter().try_for_each(|one| row(&cx.out, one))
-            }
-            Action::Show(Named { name }) => show(&cx.out, &client.accelerator(&name).await?),
-            Action::Resize { name, capacity, datanodes } => {
+            Self::List => client.accelerators().await?.iter().try_for_each(|one| row(&cx.out, one)),
+            Self::Show(Named { name }) => show(&cx.out, &client.accelerator(&name).await?),
+            Self::Resize { name, capacity, datanodes } => {
                 let capacity = capacity.map(|capacity| capacity.as_u64());
                 client.resize_accelerator(&name, capacity, &trimmed(&datanodes)).await?;
                 row(&cx.out, &client.accelerator(&name).await?)
             }
-            Action::Delete(Named { name }) => Ok(client.delete_accelerator(&name).await?),
+            Self::Delete(Named { name }) => Ok(client.delete_accelerator(&name).await?),
         }
     }
 }

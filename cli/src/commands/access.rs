@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use clap::{ArgGroup, Args, Subcommand};
+use clap::{ArgGroup, Subcommand};
 use indicatif::HumanCount;
 use phdfs_client::{DatasetInfo, Right};
 use serde_json::json;
@@ -10,14 +10,8 @@ use serde_json::json;
 use crate::context::Context;
 
 /// Show or change who may use a dataset, and its quota
-#[derive(Args)]
-pub struct Access {
-    #[command(subcommand)]
-    action: Action,
-}
-
 #[derive(Subcommand)]
-enum Action {
+pub enum Access {
     /// Show its owner, readers, writers and quota
     Show { dataset: String },
     /// Let a user read it
@@ -54,7 +48,7 @@ enum Action {
 }
 
 #[derive(Clone)]
-struct Limit(Option<u64>);
+pub struct Limit(Option<u64>);
 
 fn limit<T: std::str::FromStr>(text: &str, amount: fn(T) -> u64) -> Result<Limit, T::Err> {
     let is_limited = !text.eq_ignore_ascii_case("none");
@@ -64,19 +58,19 @@ fn limit<T: std::str::FromStr>(text: &str, amount: fn(T) -> u64) -> Result<Limit
 impl Access {
     pub async fn run(self, cx: &Context) -> Result<()> {
         let client = cx.client().await?;
-        let dataset = match self.action {
-            Action::Show { dataset } => dataset,
-            Action::Allow { dataset, user, write } => {
+        let dataset = match self {
+            Self::Show { dataset } => dataset,
+            Self::Allow { dataset, user, write } => {
                 let right = if write { Right::Write } else { Right::Read };
                 client.set_right(&dataset, &user, Some(right)).await.map(|()| dataset)?
             }
-            Action::Disallow { dataset, user } => {
+            Self::Disallow { dataset, user } => {
                 client.set_right(&dataset, &user, None).await.map(|()| dataset)?
             }
-            Action::Owner { dataset, user, .. } => {
+            Self::Owner { dataset, user, .. } => {
                 client.set_owner(&dataset, user.as_deref()).await.map(|()| dataset)?
             }
-            Action::Quota { dataset, bytes, files } => {
+            Self::Quota { dataset, bytes, files } => {
                 if let Some(Limit(bytes)) = bytes {
                     client.set_quota_bytes(&dataset, bytes).await?;
                 }
@@ -104,13 +98,9 @@ fn print(cx: &Context, info: &DatasetInfo) -> Result<()> {
         |quota: Option<String>| quota.map_or(", no quota".into(), |quota| format!(" of {quota}"));
     let quota_bytes = of(access.quota_bytes.map(|bytes| ByteSize(bytes).to_string()));
     let quota_files = of(access.quota_files.map(|files| HumanCount(files).to_string()));
-    [
-        format!("Owner    {}", names(access.owner.as_slice())),
-        format!("Readers  {}", names(&access.readers)),
-        format!("Writers  {}", names(&access.writers)),
-        format!("Bytes    {}{quota_bytes}", ByteSize(*used_bytes)),
-        format!("Files    {}{quota_files}", HumanCount(*files)),
-    ]
-    .into_iter()
-    .try_for_each(|line| cx.out.text(line))
+    cx.out.text(format_args!("Owner    {}", names(access.owner.as_slice())))?;
+    cx.out.text(format_args!("Readers  {}", names(&access.readers)))?;
+    cx.out.text(format_args!("Writers  {}", names(&access.writers)))?;
+    cx.out.text(format_args!("Bytes    {}{quota_bytes}", ByteSize(*used_bytes)))?;
+    cx.out.text(format_args!("Files    {}{quota_files}", HumanCount(*files)))
 }

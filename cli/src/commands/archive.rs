@@ -4,19 +4,18 @@ use std::{
     io::{self, IsTerminal},
     os::fd::AsFd,
     path::{Path, PathBuf},
-    time::Instant,
 };
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use clap::Args;
-use phdfs_client::{Archive, ExportOptions, NameEncoding, Progress};
+use phdfs_client::{Archive, ExportOptions, NameEncoding};
 
 use super::packing::Packing;
 use crate::{
     context::Context,
     output::{note, throughput},
-    progress::Bar,
+    progress::with_bar,
 };
 
 fn is_dash(path: &Path) -> bool {
@@ -99,13 +98,10 @@ impl Import {
             "{:?} is a file on this machine; the last argument is the target, such as /dataset",
             self.target
         );
-        let (progress, start) = (Progress::default(), Instant::now());
-        let options = self.packing.options(&self.target)?.progress(progress.clone());
-        let client = cx.client().await?;
-        let bar = Bar::follow("Importing", &progress);
-        let report = client.import(archives, &self.target, options).await?;
-        drop(bar);
-        cx.out.report("Stored", &report, start.elapsed())
+        let (options, client) = (self.packing.options(&self.target)?, cx.client().await?);
+        let import = |progress| client.import(archives, &self.target, options.progress(progress));
+        let (report, took) = with_bar("Importing", import).await?;
+        cx.out.report("Stored", &report, took)
     }
 }
 
@@ -125,20 +121,18 @@ impl Export {
     pub async fn run(self, cx: &Context) -> Result<()> {
         let is_piped = is_dash(&self.dest);
         ensure!(!is_piped || !io::stdout().is_terminal(), "stdout is a terminal; redirect it");
-        let (progress, start) = (Progress::default(), Instant::now());
-        let options = ExportOptions::default().progress(progress.clone());
-        let client = cx.client().await?;
-        let bar = Bar::follow("Exporting", &progress);
+        let (client, options) = (cx.client().await?, ExportOptions::default());
         if !is_piped {
-            let report = client.export(&self.source, &self.dest, options).await?;
-            drop(bar);
-            return cx.out.report("Exported", &report, start.elapsed());
+            let export =
+                |progress| client.export(&self.source, &self.dest, options.progress(progress));
+            let (report, took) = with_bar("Exporting", export).await?;
+            return cx.out.report("Exported", &report, took);
         }
         // A handle of its own, since `Output` holds the lock on stdout.
         let stdout = std::fs::File::from(io::stdout().as_fd().try_clone_to_owned()?);
-        let report = client.export_to(&self.source, stdout, options).await?;
-        drop(bar);
-        note(format_args!("Exported {}", throughput(report.files, report.bytes, start.elapsed())));
+        let export = |progress| client.export_to(&self.source, stdout, options.progress(progress));
+        let (report, took) = with_bar("Exporting", export).await?;
+        note(format_args!("Exported {}", throughput(report.files, report.bytes, took)));
         Ok(())
     }
 }

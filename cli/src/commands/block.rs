@@ -4,7 +4,7 @@ use std::{path::PathBuf, time::Instant};
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use clap::{Args, Subcommand};
+use clap::Subcommand;
 use phdfs_client::{BlockEntry, BlockFile, extract_blocks, find_blocks};
 use serde_json::json;
 
@@ -14,14 +14,8 @@ use crate::{
 };
 
 /// Look into a datanode's block files, with no cluster
-#[derive(Args)]
-pub struct Block {
-    #[command(subcommand)]
-    action: Action,
-}
-
 #[derive(Subcommand)]
-enum Action {
+pub enum Block {
     /// List a block's files, and verify their checksums
     Inspect {
         /// A .blk file, or a directory to search for them
@@ -44,8 +38,8 @@ enum Action {
 
 impl Block {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        match self.action {
-            Action::Inspect { file } => {
+        match self {
+            Self::Inspect { file } => {
                 for path in find_blocks(&file)? {
                     if let Some(block) = cx.out.attempt(BlockFile::open(path))? {
                         inspect(&cx.out, &block)?;
@@ -53,7 +47,7 @@ impl Block {
                 }
                 Ok(())
             }
-            Action::Extract { file, dest, dataset } => {
+            Self::Extract { file, dest, dataset } => {
                 let (start, mut blocks) = (Instant::now(), find_blocks(&file)?);
                 if let Some(dataset) = dataset {
                     let name = format!("/{}", dataset.trim_matches('/'));
@@ -83,10 +77,8 @@ fn inspect(out: &Output, block: &BlockFile) -> Result<()> {
         let Some(entries) = out.attempt(pile)? else { continue };
         if let Some(BlockEntry { pile, .. }) = entries.first() {
             let bytes = ByteSize(entries.iter().map(|entry| entry.size).sum());
-            out.text(format_args!(
-                "Pile {pile}: {}, {bytes}",
-                count(entries.len() as u64, "file")
-            ))?;
+            let files = count(entries.len() as u64, "file");
+            out.text(format_args!("Pile {pile}: {files}, {bytes}"))?;
         }
         for BlockEntry { pile, entry, path, size, offset, is_last, mtime, is_sound, .. } in entries
         {

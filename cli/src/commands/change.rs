@@ -2,13 +2,13 @@
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use phdfs_client::{ErrorKind, Progress};
+use phdfs_client::ErrorKind;
 use phdfs_common::path::{names_dir, split_name};
 
 use crate::{
     context::Context,
     output::{count, note},
-    progress::Bar,
+    progress::with_bar,
     wildcards,
 };
 
@@ -143,9 +143,8 @@ impl Setrep {
             note(format_args!("warning: {shortage}"));
         }
         for dataset in changed.into_iter().filter(|_| self.wait) {
-            let progress = Progress::default();
-            let _bar = Bar::follow("Copying blocks", &progress);
-            client.wait_for_replicas(dataset, progress).await?;
+            with_bar("Copying blocks", |progress| client.wait_for_replicas(dataset, progress))
+                .await?;
         }
         Ok(())
     }

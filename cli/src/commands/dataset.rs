@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{
     packing::{self, PileBy},
-    slot::{self, Room},
+    slot::{self, SlotArgs},
 };
 use crate::{
     context::Context,
@@ -21,14 +21,8 @@ use crate::{
 const BAR_WIDTH: u64 = 30;
 
 /// Create a dataset, or look at one as a whole
-#[derive(Args)]
-pub struct Dataset {
-    #[command(subcommand)]
-    action: Action,
-}
-
 #[derive(Subcommand)]
-enum Action {
+pub enum Dataset {
     Create(Box<Create>),
     /// Show its layout: files, piles, sizes, dead bytes, and how well `piles` order mixes classes
     Info {
@@ -42,7 +36,7 @@ enum Action {
 /// With --source, the accelerator's datanodes read the source with their own credentials. The
 /// command ends once it is listed, and the dataset can be read while it loads.
 #[derive(Args)]
-struct Create {
+pub struct Create {
     /// /dataset
     dataset: String,
     /// The replicas of each block [default: the cluster's]
@@ -55,7 +49,7 @@ struct Create {
     #[arg(long, value_name = "NAME", requires = "accelerator")]
     slot: Option<String>,
     #[command(flatten)]
-    room: Room,
+    slot_args: SlotArgs,
     /// Where its files lie: s3://BUCKET/PREFIX, hdfs://HOST:PORT/DIR or file:///DIR
     #[arg(long, value_name = "URL", requires = "accelerator")]
     source: Option<String>,
@@ -80,17 +74,17 @@ impl Create {
             return Ok(client.create_dataset(&self.dataset, options).await?);
         };
         let name = self.slot.unwrap_or_else(|| self.dataset.trim_matches('/').into());
-        let slot = self.room.options(accelerator, &name)?;
+        let slot = self.slot_args.options(accelerator, &name)?;
         client.create_dataset(&self.dataset, options.slot(slot)).await?;
-        slot::follow(cx, &client, &name, self.room.wait).await
+        slot::follow(cx, &client, &name, self.slot_args.wait).await
     }
 }
 
 impl Dataset {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let dataset = match self.action {
-            Action::Create(create) => return create.run(cx).await,
-            Action::Info { dataset } => dataset,
+        let dataset = match self {
+            Self::Create(create) => return create.run(cx).await,
+            Self::Info { dataset } => dataset,
         };
         let survey = cx.client().await?.survey(&dataset).await?;
         cx.out.json(|| as_json(&survey))?;

@@ -3,24 +3,20 @@
 use std::{
     fs,
     path::Path,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
     time::{Duration, Instant},
 };
 
 use anyhow::{Context as _, Result, ensure};
 use clap::{Args, value_parser};
-use phdfs_client::{Client, Dataset, Epoch, Layout, Progress, PutOptions, Shuffle};
+use phdfs_client::{Client, Dataset, Epoch, Layout, PutOptions, Shuffle};
 use serde_json::json;
 
 use super::epoch;
 use crate::{
-    cluster::{LocalCluster, Shape},
+    cluster::{LocalCluster, NodeCounts},
     context::Context,
     output::{Output, count, note, throughput},
-    progress::Bar,
+    progress::with_bar,
     signals::Interrupts,
 };
 
@@ -46,23 +42,13 @@ impl Demo {
         let (files, mut outcome) = (self.files, None);
 
         note(format_args!("Making up {} in {:?}", count(files.into(), "file"), dir.path()));
-        let is_cancelled = Arc::new(AtomicBool::new(false));
-        let mut generating = tokio::task::spawn_blocking({
-            let (source, is_cancelled) = (source.clone(), is_cancelled.clone());
-            move || generate(&source, (0..files).take_while(|_| !is_cancelled.load(Relaxed)))
-        });
-        if let Some(generated) = interrupts.unless(&mut generating).await {
-            generated??;
+        if interrupts.unless(generate(&source, files)).await.transpose()?.is_some() {
             note("Starting a namenode and 3 datanodes: 3 replicas, encrypted and checksummed");
             let mut cluster =
-                LocalCluster::launch(&dir.path().join("cluster"), Shape::default()).await?;
+                LocalCluster::launch(&dir.path().join("cluster"), NodeCounts::default()).await?;
             let work = async { measure(&cx.out, &cluster.ready().await?, &source, files).await };
             outcome = interrupts.unless(work).await;
             cluster.stop().await;
-        } else {
-            // The directory can be removed only once nothing writes in it.
-            is_cancelled.store(true, Relaxed);
-            generating.await??;
         }
         dir.close().context("cannot remove the demo's directory")?;
         outcome.context("the demo was interrupted, and has cleaned up")??;
@@ -82,8 +68,11 @@ fn contents(file: u32) -> Vec<u8> {
     contents
 }
 
-fn generate(dir: &Path, files: impl Iterator<Item = u32>) -> Result<()> {
-    for file in files {
+/// Writes on the main thread, which has nothing else to do yet. It can be cancelled between two
+/// files, so no write races with the removal of the directory.
+async fn generate(dir: &Path, files: u32) -> Result<()> {
+    for file in 0..files {
+        tokio::task::yield_now().await;
         let path = dir.join(path(file));
         let parent = path.parent().filter(|_| file < CLASSES);
         (parent.map_or(Ok(()), fs::create_dir_all))
@@ -101,12 +90,11 @@ async fn measure(out: &Output, client: &Client, source: &Path, files: u32) -> Re
         out.flush()
     };
 
-    let (progress, start) = (Progress::default(), Instant::now());
     let options = PutOptions::default().layout(Layout::Mixed { seed: 0 });
-    let bar = Bar::follow("Storing", &progress);
-    let stored = client.put(source, DATASET, options.progress(progress)).await?.into_result()?;
-    drop(bar);
-    show("put", stored.files, stored.bytes, start.elapsed())?;
+    let put = |progress| client.put(source, DATASET, options.progress(progress));
+    let (stored, took) = with_bar("Storing", put).await?;
+    let stored = stored.into_result()?;
+    show("put", stored.files, stored.bytes, took)?;
 
     let dataset = client.open(DATASET).await?;
     for (number, shuffle) in [(0, Shuffle::Global), (1, Shuffle::PILES)] {

@@ -7,7 +7,7 @@ use clap::Args;
 use serde_json::json;
 
 use crate::{
-    cluster::{LocalCluster, Shape},
+    cluster::{LocalCluster, NodeCounts},
     context::Context,
     output::{count, note},
     signals::Interrupts,
@@ -22,19 +22,14 @@ pub struct Dev {
     /// Where the cluster is kept. One that is already there is reopened
     #[arg(long)]
     dir: PathBuf,
-    /// The number of datanodes, which may grow later [default: 3]
-    #[arg(long, value_name = "N")]
-    datanodes: Option<usize>,
-    /// The number of namenodes: 1, 3 or 5 [default: 1]
-    #[arg(long, value_name = "N")]
-    namenodes: Option<usize>,
+    #[command(flatten)]
+    nodes: NodeCounts,
 }
 
 impl Dev {
     pub async fn run(self, cx: &Context) -> Result<()> {
         let mut interrupts = Interrupts::catch()?;
-        let shape = Shape { namenodes: self.namenodes, datanodes: self.datanodes };
-        let mut cluster = LocalCluster::launch(&self.dir, shape).await?;
+        let mut cluster = LocalCluster::launch(&self.dir, self.nodes).await?;
         let outcome = interrupts.unless(watch(cx, &mut cluster)).await;
         interrupts.unless(cluster.stop()).await;
         outcome.unwrap_or(Ok(()))
@@ -60,15 +55,12 @@ async fn watch(cx: &Context, cluster: &mut LocalCluster) -> Result<()> {
     // The cluster is of use also when nobody reads this.
     let _ = cx.out.row(json, export).and_then(|()| cx.out.flush());
     loop {
-        let exit = cluster.next_exit().await;
+        let (node, status) = cluster.next_exit().await;
+        let (log, config) = (cluster.folder.node_log(node), cluster.folder.node_config(node));
         note(format_args!(
-            "{} has exited ({}), and stays down. Its log is {:?}. To start it again: \
-             phdfs {} --config {:?}",
-            exit.node,
-            exit.status,
-            exit.log,
-            exit.node.role.as_str(),
-            cluster.folder.node_config(exit.node),
+            "{node} has exited ({status}), and stays down. Its log is {log:?}. To start it again: \
+             phdfs {} --config {config:?}",
+            node.role.as_str(),
         ));
     }
 }

@@ -19,7 +19,7 @@ use serde_json::json;
 use crate::{
     context::Context,
     output::{Output, count, note, throughput},
-    progress::{Bar, Reading},
+    progress::{Bar, Counts},
 };
 
 /// Read and verify one rank's share of a shuffled epoch, as a training job would
@@ -78,7 +78,7 @@ impl Epoch {
             return list(&cx.out, &dataset, &order);
         }
         let opening = start.elapsed();
-        let Measured { files, bytes, failed, took } = read(&cx.out, &dataset, &epoch).await?;
+        let EpochTotals { files, bytes, failed, took } = read(&cx.out, &dataset, &epoch).await?;
 
         let (stats, samples) = (dataset.stats(), order.len());
         let batches = self.batch_size.map(|size| samples.div_ceil(size.get()) as u64);
@@ -127,7 +127,7 @@ fn list(out: &Output, dataset: &Dataset, order: &Order) -> Result<()> {
 }
 
 /// What reading an epoch came to.
-pub struct Measured {
+pub struct EpochTotals {
     pub files: u64,
     pub bytes: u64,
     pub failed: u64,
@@ -139,7 +139,7 @@ pub async fn read(
     out: &Output,
     dataset: &Dataset,
     epoch: &phdfs_client::Epoch,
-) -> Result<Measured> {
+) -> Result<EpochTotals> {
     let start = Instant::now();
     let done = Arc::<[AtomicU64; 2]>::default();
     let _bar = show_progress(dataset.clone(), dataset.order(epoch)?, done.clone());
@@ -156,7 +156,7 @@ pub async fn read(
         done[0].store(files + failed, Relaxed);
         done[1].store(bytes, Relaxed);
     }
-    Ok(Measured { files, bytes, failed, took: start.elapsed() })
+    Ok(EpochTotals { files, bytes, failed, took: start.elapsed() })
 }
 
 fn show_progress(dataset: Dataset, order: Order, done: Arc<[AtomicU64; 2]>) -> Bar {
@@ -166,6 +166,6 @@ fn show_progress(dataset: Dataset, order: Order, done: Arc<[AtomicU64; 2]>) -> B
             let sizes = files_in(&dataset, &order).map(|file| dataset.file(file).size);
             sizes.fold((0, 0), |(files, bytes), size| (files + 1, bytes + size))
         });
-        Reading { files: (done[0].load(Relaxed), files), bytes: (done[1].load(Relaxed), bytes) }
+        Counts { files: (done[0].load(Relaxed), files), bytes: (done[1].load(Relaxed), bytes) }
     })
 }

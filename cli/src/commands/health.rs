@@ -3,16 +3,13 @@
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::Args;
-use phdfs_client::{
-    BlockProblem, ClusterStatus, DatanodeStatus, Health, NamenodeStatus, Progress, Replica,
-    Verification,
-};
-use serde_json::{Value, json};
+use phdfs_client::{BlockProblem, DatanodeStatus, Health, NamenodeStatus, Replica, Verification};
+use serde_json::json;
 
 use crate::{
     context::Context,
     output::{count, note},
-    progress::Bar,
+    progress::with_bar,
 };
 
 /// Count the replicas of every block; the status is 0 only when none is lacking or unknown
@@ -47,7 +44,7 @@ impl Fsck {
                 "missing": missing,
                 "lacks_files": health.lacks_files,
                 "unknown_blocks": health.unknown_blocks,
-                "problems": problems.iter().map(problem_as_json).collect::<Value>(),
+                "problems": problems,
             })
         })?;
         for BlockProblem { block, dataset, replicas, damaged, replication, .. } in problems {
@@ -81,32 +78,19 @@ fn report_namespace_faults(cx: &Context, health: &Health) {
     }
 }
 
-fn problem_as_json(problem: &BlockProblem) -> Value {
-    let BlockProblem { block, dataset, replicas, damaged, replication, .. } = problem;
-    json!({ "block": block, "dataset": dataset, "replicas": replicas, "damaged": damaged, "replication": replication })
-}
-
 async fn verify(cx: &Context, dataset: &str) -> Result<()> {
-    let progress = Progress::default();
-    let bar = Bar::follow("Verifying", &progress);
     let client = cx.client().await?;
-    let found = client.verify(dataset, progress).await?;
+    let (found, _) = with_bar("Verifying", |progress| client.verify(dataset, progress)).await?;
     let health = client.check(dataset).await?;
-    drop(bar);
     report_namespace_faults(cx, &health);
     let is_healthy = found.is_sound() && health.is_namespace_whole();
     let Verification { replicas, damaged_replicas, at_risk, lost, .. } = &found;
     if !found.is_sound() {
         cx.out.fail(format_args!("{dataset} has replicas that are damaged or lacking"));
     }
-    cx.out.json(|| {
-        let bad =
-            damaged_replicas.iter().map(|r| json!({ "block": r.block, "datanode": r.datanode }));
-        json!({
-            "healthy": is_healthy, "replicas": replicas,
-            "damaged_replicas": bad.collect::<Value>(), "at_risk": at_risk, "lost": lost,
-        })
-    })?;
+    let mut row = json!(found);
+    row["healthy"] = is_healthy.into();
+    cx.out.json(|| row)?;
     for Replica { block, datanode, .. } in damaged_replicas {
         cx.out.text(format_args!("damaged or unreadable: block {block} on {datanode}"))?;
     }
@@ -127,40 +111,19 @@ pub struct Status {}
 
 impl Status {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let ClusterStatus {
-            cluster,
-            leader,
-            namenodes,
-            datanodes,
-            blocks,
-            piles,
-            awaits_recovery,
-            has_unknown_blocks,
-            ..
-        } = cx.client().await?.status().await?;
-        let json = || {
-            json!({
-                           "cluster": cluster,
-                           "leader": leader,
-                           "namenodes": namenodes.iter().map(namenode_as_json).collect::<Value>(),
-                           "datanodes": datanodes.iter().map(datanode_as_json).collect::<Value>(),
-                           "blocks": blocks,
-                           "piles": piles,
-                           "awaits_recovery": awaits_recovery,
-            "has_unknown_blocks": has_unknown_blocks,
-                       })
-        };
-        let (blocks, piles) = (count(blocks, "block"), count(piles, "pile"));
-        cx.out.row(json, format_args!("Cluster {cluster}: {piles} in {blocks}"))?;
-        if awaits_recovery {
+        let status = cx.client().await?.status().await?;
+        let (blocks, piles) = (count(status.blocks, "block"), count(status.piles, "pile"));
+        let summary = format_args!("Cluster {}: {piles} in {blocks}", status.cluster);
+        cx.out.row(|| json!(status), summary)?;
+        if status.awaits_recovery {
             cx.out.text(
                 "The namespace was restored from a backup or lost: run `phdfs admin recover`",
             )?;
-        } else if has_unknown_blocks {
+        } else if status.has_unknown_blocks {
             cx.out.text("Datanodes hold unknown blocks: `phdfs admin recover` takes them in")?;
         }
-        for NamenodeStatus { id, address, is_voter, .. } in &namenodes {
-            let role = match (*address == leader, is_voter) {
+        for NamenodeStatus { id, address, is_voter, .. } in &status.namenodes {
+            let role = match (*address == status.leader, is_voter) {
                 (true, _) => " (leader)",
                 (_, false) => " (joining)",
                 _ => "",
@@ -170,7 +133,7 @@ impl Status {
         cx.out.text("")?;
         let titles = ["DATANODE", "ADDRESS", "RACK", "STATE", "BLOCKS", "FREE", "CAPACITY"];
         let mut rows = vec![titles.map(String::from)];
-        rows.extend(datanodes.iter().map(datanode_as_cells));
+        rows.extend(status.datanodes.iter().map(datanode_as_cells));
         let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
         let widths: Vec<usize> = (0..titles.len()).filter_map(width).collect();
         rows.iter().try_for_each(|row| {
@@ -178,10 +141,6 @@ impl Status {
             cx.out.text(cells.collect::<String>().trim_end())
         })
     }
-}
-
-fn namenode_as_json(node: &NamenodeStatus) -> Value {
-    json!({ "id": node.id, "address": node.address, "voter": node.is_voter })
 }
 
 fn datanode_as_cells(node: &DatanodeStatus) -> [String; 7] {
@@ -199,17 +158,4 @@ fn datanode_as_cells(node: &DatanodeStatus) -> [String; 7] {
         ByteSize(node.free_bytes).to_string(),
         ByteSize(node.capacity_bytes).to_string(),
     ]
-}
-
-fn datanode_as_json(node: &DatanodeStatus) -> Value {
-    json!({
-        "name": node.name,
-        "address": node.address,
-        "rack": node.rack,
-        "live": node.is_live,
-        "blocks": node.blocks,
-        "blocks_to_copy": node.blocks_to_copy,
-        "free_bytes": node.free_bytes,
-        "capacity_bytes": node.capacity_bytes,
-    })
 }

@@ -8,7 +8,7 @@ use phdfs_common::{config, transport::Role};
 use serde_json::json;
 
 use crate::{
-    cluster::{Address, Extras, Folder, Node, check_group_size},
+    cluster::{Address, Folder, Node, NodeOptions, check_group_size},
     context::Context,
     output::note,
 };
@@ -36,12 +36,8 @@ pub struct Init {
     /// Likewise for one more datanode
     #[arg(long, value_name = "HOST", group = "add")]
     add_datanode: Option<String>,
-    /// One directory on each disk of every datanode [default: `data` beside its config]
-    #[arg(long, value_name = "DIR", num_args = 1.., value_delimiter = ',')]
-    disks: Vec<PathBuf>,
-    /// Serve health and metrics on all of each node's addresses, not only on loopback
-    #[arg(long)]
-    remote_metrics: bool,
+    #[command(flatten)]
+    options: NodeOptions,
 }
 
 fn addresses(lists: &[String], role: Role) -> Result<Vec<Address>> {
@@ -51,15 +47,14 @@ fn addresses(lists: &[String], role: Role) -> Result<Vec<Address>> {
 
 impl Init {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let folder = Folder::new(&self.dir)?;
+        let options = &self.options;
         let mut disks = HashSet::new();
-        for disk in &self.disks {
+        for disk in &options.disks {
             ensure!(disks.insert(disk), "--disks has {disk:?} twice");
         }
-        let extras = Extras { disks: self.disks, has_remote_metrics: self.remote_metrics };
-        match (self.add_namenode, self.add_datanode) {
-            (Some(host), _) => return add(cx, &folder, Role::Namenode, &host, &extras).await,
-            (_, Some(host)) => return add(cx, &folder, Role::Datanode, &host, &extras).await,
+        match (&self.add_namenode, &self.add_datanode) {
+            (Some(host), _) => return self.add(cx, Role::Namenode, host).await,
+            (_, Some(host)) => return self.add(cx, Role::Datanode, host).await,
             _ => {}
         }
         let namenodes = addresses(&self.namenodes, Role::Namenode)?;
@@ -71,9 +66,10 @@ impl Init {
         for address in addresses() {
             ensure!(seen.insert(address), "two nodes have the address {address}");
         }
-        check_hosts(&namenodes, &datanodes, &extras)?;
+        check_hosts(&namenodes, &datanodes, options)?;
+        let folder = Folder::new(&self.dir)?;
         folder.expect_no_cluster()?;
-        config::save(&folder.client_config(), &folder.create(&namenodes, &datanodes, &extras)?)?;
+        config::save(&folder.client_config(), &folder.create(&namenodes, &datanodes, options)?)?;
 
         for (node, address) in Node::all(namenodes.len(), datanodes.len()).zip(addresses()) {
             print(cx, &folder, node, address)?;
@@ -92,31 +88,34 @@ impl Init {
         note(format_args!("Keep {:?} private: it signs certificates.", folder.authority_dir()));
         Ok(())
     }
+
+    async fn add(&self, cx: &Context, role: Role, host: &str) -> Result<()> {
+        let (folder, address) = (Folder::new(&self.dir)?, Address::parse(host, role)?);
+        let [node, peer] = folder.add(role, &address, &self.options).await?;
+        let address = address.public;
+        print(cx, &folder, node, &address)?;
+        cx.out.flush()?;
+        note(format_args!(
+            "It has {peer}'s settings. Check them, copy its directory, and start it."
+        ));
+        if role == Role::Namenode {
+            note(format_args!("Then: phdfs admin namenode add {} '{address}'", node.number));
+        }
+        Ok(())
+    }
 }
 
-fn check_hosts(namenodes: &[Address], datanodes: &[Address], extras: &Extras) -> Result<()> {
+fn check_hosts(namenodes: &[Address], datanodes: &[Address], options: &NodeOptions) -> Result<()> {
     let all = || namenodes.iter().chain(datanodes);
     if let Some(local) = all().find(|address| address.is_loopback()) {
         let local = &local.public;
         ensure!(all().all(Address::is_loopback), "the nodes on other hosts cannot reach {local}");
     }
-    if extras.disks.iter().any(|disk| disk.is_absolute()) {
+    if options.disks.iter().any(|disk| disk.is_absolute()) {
         let mut seen = HashSet::new();
         for host in datanodes.iter().map(Address::host) {
             ensure!(seen.insert(host), "two datanodes on {host} cannot share the same --disks");
         }
-    }
-    Ok(())
-}
-
-async fn add(cx: &Context, folder: &Folder, role: Role, host: &str, extras: &Extras) -> Result<()> {
-    let address = Address::parse(host, role)?;
-    let [node, model] = folder.add(role, &address, extras).await?;
-    print(cx, folder, node, &address.public)?;
-    cx.out.flush()?;
-    note(format_args!("It has {model}'s settings. Check them, copy its directory, and start it."));
-    if role == Role::Namenode {
-        note(format_args!("Then: phdfs admin namenode add {} '{}'", node.number, address.public));
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The commands. Each is a struct of arguments with a `run` method.
+//! The commands. Each is a struct of arguments, or an enum of subcommands, with a `run` method.
 
 mod accelerator;
 mod access;
@@ -32,11 +32,11 @@ use tracing::level_filters::LevelFilter;
 use crate::context::Context;
 
 macro_rules! commands {
-    ($($name:ident($arguments:ty),)*) => {
-        /// In the order of `--help`, which takes each one's words from its struct.
+    ($($(#[$attribute:meta])? $name:ident($arguments:ty),)*) => {
+        /// In the order of `--help`, which takes each one's description from its type.
         #[derive(Subcommand)]
         pub enum Command {
-            $($name($arguments),)*
+            $($(#[$attribute])? $name($arguments),)*
         }
 
         impl Command {
@@ -67,9 +67,12 @@ commands! {
     Mv(change::Mv),
     Rm(change::Rm),
     Setrep(change::Setrep),
+    #[command(subcommand)]
     Access(access::Access),
+    #[command(subcommand)]
     Snapshot(snapshot::Snapshot),
     Epoch(epoch::Epoch),
+    #[command(subcommand)]
     Dataset(dataset::Dataset),
     Repile(repile::Repile),
     Compact(repile::Compact),
@@ -77,11 +80,15 @@ commands! {
     Pack(stage::Pack),
     Mount(mount::Mount),
     Gateway(gateway::Gateway),
+    #[command(subcommand)]
     Accelerator(accelerator::Accelerator),
+    #[command(subcommand)]
     Slot(slot::Slot),
     Fsck(health::Fsck),
     Status(health::Status),
+    #[command(subcommand)]
     Admin(admin::Admin),
+    #[command(subcommand)]
     Block(block::Block),
     Completions(completions::Completions),
 }

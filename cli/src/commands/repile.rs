@@ -1,22 +1,19 @@
 //! `repile` and `compact`.
 
-use std::{
-    path::PathBuf,
-    time::{Duration, Instant},
-};
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::Args;
 use indicatif::HumanCount;
-use phdfs_client::{CompactOptions, Lesson, Progress, RepileOptions, Repiled};
+use phdfs_client::{CompactOptions, Lesson, RepileOptions, Repiled};
 use serde_json::{Value, json};
 
 use super::packing::Arrangement;
 use crate::{
     context::Context,
-    output::{Output, count, note, throughput},
-    progress::Bar,
+    output::{Output, count, nonzero_counts, note, throughput},
+    progress::with_bar,
 };
 
 /// Pack a dataset into new piles: by another layout, or by how it has been read
@@ -41,18 +38,15 @@ pub struct Repile {
 
 impl Repile {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let (progress, start) = (Progress::default(), Instant::now());
         let layout = self.arrangement.layout(&self.path)?.unwrap_or_default();
-        let options = RepileOptions::default().layout(layout);
-        let options = options.dry_run(self.dry_run).progress(progress.clone());
+        let options = RepileOptions::default().layout(layout).dry_run(self.dry_run);
         let options = self.traces.into_iter().fold(options, RepileOptions::trace);
         let client = cx.client().await?;
-        let bar = Bar::follow("Repiling", &progress);
-        let repiled = client.repile(&self.path, options).await?;
-        drop(bar);
+        let repile = |progress| client.repile(&self.path, options.progress(progress));
+        let (repiled, took) = with_bar("Repiling", repile).await?;
 
         let more = repiled.lesson.map_or(Ok(json!({})), |lesson| explain(&cx.out, lesson))?;
-        report(&cx.out, &repiled, self.dry_run, start.elapsed(), more)
+        report(&cx.out, &repiled, self.dry_run, took, more)
     }
 }
 
@@ -81,11 +75,7 @@ fn explain(out: &Output, lesson: Lesson) -> Result<Value> {
             count(sequenced_files, "file"),
         ));
     }
-    Ok(json!({
-        "reads": reads, "other_lines": other_lines, "groups": groups,
-        "grouped_files": grouped_files, "sequenced_files": sequenced_files,
-        "requests_before": before, "requests_after": after,
-    }))
+    Ok(json!(lesson))
 }
 
 /// Empty a dataset's blocks that are mostly dead, and merge those that are tiny
@@ -106,22 +96,17 @@ pub struct Compact {
 
 impl Compact {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let (progress, start) = (Progress::default(), Instant::now());
         let options = CompactOptions::default().drop_idle_pins(self.drop_idle_pins);
-        let options = options.dry_run(self.dry_run).progress(progress.clone());
+        let options = options.dry_run(self.dry_run);
         let client = cx.client().await?;
-        let bar = Bar::follow("Compacting", &progress);
-        let repiled = client.compact(&self.dataset, options).await?;
-        drop(bar);
+        let compact = |progress| client.compact(&self.dataset, options.progress(progress));
+        let (repiled, took) = with_bar("Compacting", compact).await?;
 
         let (blocks, dead_bytes) = (repiled.emptied.blocks, repiled.emptied.dead_bytes);
-        cx.out.text(format_args!(
-            "Found {} to empty, with {} dead",
-            count(blocks, "block"),
-            ByteSize(dead_bytes)
-        ))?;
+        let (found, dead) = (count(blocks, "block"), ByteSize(dead_bytes));
+        cx.out.text(format_args!("Found {found} to empty, with {dead} dead"))?;
         let more = json!({ "blocks": blocks, "dead_bytes": dead_bytes });
-        report(&cx.out, &repiled, self.dry_run, start.elapsed(), more)
+        report(&cx.out, &repiled, self.dry_run, took, more)
     }
 }
 
@@ -136,20 +121,17 @@ fn report(
     let Repiled { files, bytes, changed, ref failures, .. } = *repiled;
     failures.iter().for_each(|failure| out.fail(failure));
     let failed = failures.len() as u64;
-    let mut text = match is_dry_run {
+    let moved = match is_dry_run {
         true => format!("Would move {} ({})", count(files, "file"), ByteSize(bytes)),
         false => format!("Moved {}", throughput(files, bytes, took)),
     };
-    for (number, fate) in [(changed, "changed meanwhile and left alone"), (failed, "failed")] {
-        if number > 0 {
-            text += &format!("; {} {fate}", HumanCount(number));
-        }
-    }
+    let others =
+        nonzero_counts(&[(changed, "changed meanwhile and left alone"), (failed, "failed")]);
     for (key, number) in
         [("files", files), ("bytes", bytes), ("changed", changed), ("failed", failed)]
     {
         row[key] = number.into();
     }
     (row["dry_run"], row["seconds"]) = (is_dry_run.into(), took.as_secs_f64().into());
-    out.row(|| row, text)
+    out.row(|| row, moved + &others)
 }

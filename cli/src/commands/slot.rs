@@ -16,18 +16,12 @@ use tokio::sync::watch;
 use crate::{
     context::Context,
     output::{Output, count, note},
-    progress::{Bar, Reading},
+    progress::{Bar, Counts},
 };
 
 /// Cache a dataset on an accelerator
-#[derive(Args)]
-pub struct Slot {
-    #[command(subcommand)]
-    action: Action,
-}
-
 #[derive(Subcommand)]
-enum Action {
+pub enum Slot {
     /// Give a dataset a slot, which loads in the background
     ///
     /// For files in S3, HDFS or a shared filesystem, use `dataset create --source`.
@@ -40,7 +34,7 @@ enum Action {
         #[arg(long, value_name = "NAME")]
         accelerator: String,
         #[command(flatten)]
-        room: Room,
+        slot_args: SlotArgs,
     },
     /// List slots
     List,
@@ -63,14 +57,14 @@ enum Action {
 }
 
 #[derive(Args)]
-struct Named {
+pub struct Named {
     /// The slot's name
     name: String,
 }
 
 /// The options of every command that makes a slot.
 #[derive(Args)]
-pub struct Room {
+pub struct SlotArgs {
     /// The most that the slot holds, such as 200GiB [default: all that the accelerator has left]
     #[arg(long, value_name = "SIZE", requires = "accelerator")]
     capacity: Option<ByteSize>,
@@ -82,48 +76,44 @@ pub struct Room {
     pub wait: bool,
 }
 
-impl Room {
+impl SlotArgs {
     pub fn options(&self, accelerator: String, name: &str) -> Result<SlotOptions> {
-        let options = SlotOptions::new(accelerator).name(name);
-        let options =
-            self.capacity.iter().map(ByteSize::as_u64).fold(options, SlotOptions::capacity_bytes);
         let mount = self.mount.as_ref().map(std::path::absolute).transpose();
-        Ok(mount
-            .context("cannot use the mount target")?
-            .into_iter()
-            .fold(options, SlotOptions::mount))
+        let mount = mount.context("cannot use the mount target")?;
+        let capacity = self.capacity.iter().map(ByteSize::as_u64);
+        let options = SlotOptions::new(accelerator).name(name);
+        let options = capacity.fold(options, SlotOptions::capacity_bytes);
+        Ok(mount.into_iter().fold(options, SlotOptions::mount))
     }
 }
 
 impl Slot {
     pub async fn run(self, cx: &Context) -> Result<()> {
         let client = cx.client().await?;
-        match self.action {
-            Action::Create { name, dataset, accelerator, room } => {
-                client.create_slot(&dataset, room.options(accelerator, &name)?).await?;
-                follow(cx, &client, &name, room.wait).await
+        match self {
+            Self::Create { name, dataset, accelerator, slot_args } => {
+                client.create_slot(&dataset, slot_args.options(accelerator, &name)?).await?;
+                follow(cx, &client, &name, slot_args.wait).await
             }
-            Action::List => client.slots().await?.iter().try_for_each(|slot| row(&cx.out, slot)),
-            Action::Show(Named { name }) => show(&cx.out, &client.slot(&name).await?),
-            Action::Reload { name, wait } => {
+            Self::List => client.slots().await?.iter().try_for_each(|slot| row(&cx.out, slot)),
+            Self::Show(Named { name }) => show(&cx.out, &client.slot(&name).await?),
+            Self::Reload { name, wait } => {
                 client.reload_slot(&name).await?;
                 follow(cx, &client, &name, wait).await
             }
-            Action::Stop(Named { name }) => Ok(client.stop_slot(&name).await?),
-            Action::Delete(Named { name }) => Ok(client.delete_slot(&name).await?),
+            Self::Stop(Named { name }) => Ok(client.stop_slot(&name).await?),
+            Self::Delete(Named { name }) => Ok(client.delete_slot(&name).await?),
         }
     }
 }
 
 /// Waits until a slot's source is listed, or until it has loaded, and prints its row.
 pub async fn follow(cx: &Context, client: &Client, name: &str, until_loaded: bool) -> Result<()> {
-    let (amounts, latest) = watch::channel(((0, 0), (0, 0)));
-    let bar = Bar::polling("Loading", move || {
-        let (files, bytes) = *latest.borrow();
-        Reading { files, bytes }
-    });
+    let (counts, latest) = watch::channel(Counts::default());
+    let bar = Bar::polling("Loading", move || *latest.borrow());
     let slot = client.wait_for_slot(name, |slot| {
-        amounts.send_replace(((slot.loaded_files, slot.files), (slot.loaded_bytes, slot.bytes)));
+        let (files, bytes) = ((slot.loaded_files, slot.files), (slot.loaded_bytes, slot.bytes));
+        counts.send_replace(Counts { files, bytes });
         // The files of a new listing are counted a moment after it is published.
         let is_counted =
             slot.source.is_none() || slot.state != SlotState::Loading || slot.files > 0;
@@ -140,11 +130,11 @@ pub async fn follow(cx: &Context, client: &Client, name: &str, until_loaded: boo
         note(format_args!("phdfs: warning: the listing left out {left_out}, such as:"));
         slot.left_out_examples.iter().for_each(|why| note(format_args!("  {why}")));
     }
-    warn_if_bare(&slot);
+    warn_if_nothing_fits(&slot);
     row(&cx.out, &slot)
 }
 
-fn warn_if_bare(slot: &acceleration::Slot) {
+fn warn_if_nothing_fits(slot: &acceleration::Slot) {
     if slot.state == SlotState::Full && slot.loaded_bytes == 0 {
         note("phdfs: warning: nothing fits in the slot, which holds whole piles of up to 4 MiB");
     }
@@ -184,7 +174,7 @@ fn row(out: &Output, slot: &acceleration::Slot) -> Result<()> {
 }
 
 fn show(out: &Output, slot: &acceleration::Slot) -> Result<()> {
-    warn_if_bare(slot);
+    warn_if_nothing_fits(slot);
     out.json(|| as_json(slot))?;
     let line = |label: &str, value: &dyn Display| out.text(format_args!("{label:<10}{value}"));
     line("slot", &slot.name)?;
@@ -195,14 +185,10 @@ fn show(out: &Output, slot: &acceleration::Slot) -> Result<()> {
     line("state", &slot.state)?;
     slot.problem.iter().try_for_each(|problem| line("problem", problem))?;
     if slot.state != SlotState::Stopped {
-        line(
-            "files",
-            &format_args!("{} of {} loaded", HumanCount(slot.loaded_files), HumanCount(slot.files)),
-        )?;
-        line(
-            "bytes",
-            &format_args!("{} of {} loaded", ByteSize(slot.loaded_bytes), ByteSize(slot.bytes)),
-        )?;
+        let (loaded, all) = (HumanCount(slot.loaded_files), HumanCount(slot.files));
+        line("files", &format_args!("{loaded} of {all} loaded"))?;
+        let (loaded, all) = (ByteSize(slot.loaded_bytes), ByteSize(slot.bytes));
+        line("bytes", &format_args!("{loaded} of {all} loaded"))?;
         let asked = ByteSize(slot.hit_bytes + slot.missed_bytes);
         let rate = slot.hit_rate().map(|rate| format!("{:.1}% of {asked} read", rate * 100.0));
         line("hit rate", &rate.as_deref().unwrap_or("nothing read yet"))?;

@@ -8,14 +8,8 @@ use serde_json::json;
 use crate::{context::Context, output};
 
 /// Keep versions of a dataset by name, to be read as /dataset@name
-#[derive(Args)]
-pub struct Snapshot {
-    #[command(subcommand)]
-    action: Action,
-}
-
 #[derive(Subcommand)]
-enum Action {
+pub enum Snapshot {
     /// Keep a dataset as it is now. Nothing is copied
     Create(Named),
     /// List snapshots
@@ -29,7 +23,7 @@ enum Action {
 }
 
 #[derive(Args)]
-struct Named {
+pub struct Named {
     /// /dataset
     dataset: String,
     /// The snapshot's name
@@ -39,20 +33,20 @@ struct Named {
 impl Snapshot {
     pub async fn run(self, cx: &Context) -> Result<()> {
         let client = cx.client().await?;
-        match self.action {
-            Action::Create(Named { dataset, name }) => {
+        match self {
+            Self::Create(Named { dataset, name }) => {
                 let version = client.create_snapshot(&dataset, &name).await?;
                 let path = format!("{}@{name}", client.stat(&dataset).await?.path);
                 cx.out.row(|| json!({ "path": path, "name": name, "version": version }), &path)
             }
-            Action::List { dataset } if dataset == "/" => {
+            Self::List { dataset } if dataset == "/" => {
                 for dataset in client.list("/").await?.collect().await? {
                     list(cx, &client, &dataset.path).await?;
                 }
                 Ok(())
             }
-            Action::List { dataset } => list(cx, &client, &dataset).await,
-            Action::Delete(Named { dataset, name }) => {
+            Self::List { dataset } => list(cx, &client, &dataset).await,
+            Self::Delete(Named { dataset, name }) => {
                 Ok(client.delete_snapshot(&dataset, &name).await?)
             }
         }

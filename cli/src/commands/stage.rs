@@ -2,21 +2,18 @@
 
 use std::{
     path::{Path, PathBuf},
-    time::Instant,
+    time::Duration,
 };
 
 use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args};
-use phdfs_client::{
-    Progress,
-    staging::{self, Partition, SCHEME, StageOptions, Staged},
-};
+use phdfs_client::staging::{self, Partition, SCHEME, StageOptions, Staged};
 
 use super::{
     archive::Unpacking,
     packing::{self, Packing},
 };
-use crate::{context::Context, progress::Bar};
+use crate::{context::Context, progress::with_bar};
 
 /// Copy a dataset to this machine as a few large files, which open as file://DIR
 ///
@@ -59,7 +56,6 @@ pub struct Stage {
 
 impl Stage {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let (progress, start) = (Progress::default(), Instant::now());
         let mut options = StageOptions::default().overwrite(self.overwrite).verify(self.verify);
         options = self.version.into_iter().fold(options, StageOptions::version);
         options = packing::fields(&self.fields)?.into_iter().fold(options, StageOptions::fields);
@@ -69,14 +65,14 @@ impl Stage {
                 None => Partition::new(self.rank_nodes, node)?,
             });
         }
-        let (options, dir) = (options.progress(progress.clone()), &self.dir);
-        let bar = Bar::follow("Staging", &progress);
-        let staged = match self.dataset.starts_with(SCHEME) {
-            true => staging::stage(&self.dataset, dir, options).await?,
-            false => cx.client().await?.stage(&self.dataset, dir, options).await?,
+        let (source, dir) = (&self.dataset, &self.dir);
+        let client = if source.starts_with(SCHEME) { None } else { Some(cx.client().await?) };
+        let stage = async |progress| match &client {
+            Some(client) => client.stage(source, dir, options.progress(progress)).await,
+            None => staging::stage(source, dir, options.progress(progress)).await,
         };
-        drop(bar);
-        report(cx, "Staged", &staged, dir, start)
+        let (staged, took) = with_bar("Staging", stage).await?;
+        report(cx, "Staged", &staged, dir, took)
     }
 }
 
@@ -101,19 +97,18 @@ pub struct Pack {
 
 impl Pack {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let (progress, start, dir) = (Progress::default(), Instant::now(), &self.dir);
+        let dir = &self.dir;
         ensure!(!dir.is_file(), "{dir:?} is a file; the last argument is the directory to make");
-        let options = self.packing.options("/packed")?.progress(progress.clone());
+        let options = self.packing.options("/packed")?;
         let sources = self.unpacking.archives(&self.sources)?;
-        let bar = Bar::follow("Packing", &progress);
-        let staged = staging::pack(sources, dir, options).await?;
-        drop(bar);
-        report(cx, "Packed", &staged, dir, start)
+        let pack = |progress| staging::pack(sources, dir, options.progress(progress));
+        let (staged, took) = with_bar("Packing", pack).await?;
+        report(cx, "Packed", &staged, dir, took)
     }
 }
 
-fn report(cx: &Context, verb: &str, staged: &Staged, dir: &Path, start: Instant) -> Result<()> {
-    cx.out.report(verb, &staged.report, start.elapsed())?;
+fn report(cx: &Context, verb: &str, staged: &Staged, dir: &Path, took: Duration) -> Result<()> {
+    cx.out.report(verb, &staged.report, took)?;
     let (version, dir) = (staged.version, std::path::absolute(dir)?);
     cx.out.text(format_args!("Version {version} opens as {SCHEME}{}", dir.display()))
 }

@@ -1,14 +1,14 @@
 //! `put` and `get`.
 
-use std::{ffi::OsString, path::PathBuf, time::Instant};
+use std::{ffi::OsString, path::PathBuf};
 
 use anyhow::Result;
 use clap::{Args, ValueHint};
-use phdfs_client::{GetOptions, Progress};
+use phdfs_client::GetOptions;
 use phdfs_common::local_path::split_url;
 
 use super::packing::Packing;
-use crate::{context::Context, progress::Bar};
+use crate::{context::Context, progress::with_bar};
 
 /// Store a directory's contents, or one file
 ///
@@ -27,16 +27,15 @@ pub struct Put {
 
 impl Put {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let (progress, start) = (Progress::default(), Instant::now());
-        let options = self.packing.options(&self.target)?.progress(progress.clone());
+        let (target, options) = (&self.target, self.packing.options(&self.target)?);
         let client = cx.client().await?;
-        let bar = Bar::follow("Storing", &progress);
-        let report = match self.source.to_str().filter(|source| split_url(source).is_some()) {
-            Some(url) => client.put_url(url, &self.target, options).await?,
-            None => client.put(&self.source, &self.target, options).await?,
+        let url = self.source.to_str().filter(|source| split_url(source).is_some());
+        let put = async |progress| match url {
+            Some(url) => client.put_url(url, target, options.progress(progress)).await,
+            None => client.put(&self.source, target, options.progress(progress)).await,
         };
-        drop(bar);
-        cx.out.report("Stored", &report, start.elapsed())
+        let (report, took) = with_bar("Storing", put).await?;
+        cx.out.report("Stored", &report, took)
     }
 }
 
@@ -56,12 +55,10 @@ pub struct Get {
 
 impl Get {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let (progress, start) = (Progress::default(), Instant::now());
-        let options = GetOptions::default().overwrite(self.overwrite).progress(progress.clone());
-        let client = cx.client().await?;
-        let bar = Bar::follow("Copying", &progress);
-        let report = client.get(&self.source, &self.dest, options).await?;
-        drop(bar);
-        cx.out.report("Copied", &report, start.elapsed())
+        let (client, options) =
+            (cx.client().await?, GetOptions::default().overwrite(self.overwrite));
+        let get = |progress| client.get(&self.source, &self.dest, options.progress(progress));
+        let (report, took) = with_bar("Copying", get).await?;
+        cx.out.report("Copied", &report, took)
     }
 }

@@ -5,14 +5,14 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use clap::Subcommand;
-use phdfs_client::{Progress, Recovered};
+use phdfs_client::Recovered;
 use phdfs_common::limits::MAX_DURATION;
 use serde_json::json;
 
 use crate::{
     context::Context,
     output::{Excerpt, count, note},
-    progress::Bar,
+    progress::with_bar,
 };
 
 #[derive(Subcommand)]
@@ -64,32 +64,37 @@ impl Action {
                     .await??;
                 cx.out.text("Restored. Start the cluster, then run `phdfs admin recover`.")
             }
-            Action::Recover { force } => {
-                let progress = Progress::default();
-                let bar = Bar::follow("Recovering", &progress);
-                let client = cx.client().await?;
-                let Recovered { blocks, datasets, failures, earlier_writes, unfinished, .. } =
-                    match force {
-                        true => client.recover_anyway(progress).await?,
-                        false => client.recover(progress).await?,
-                    };
-                drop(bar);
-                if let Some(why) = &unfinished {
-                    cx.out.fail(format_args!("not finished, since {why}; run this again when every datanode is up, or use --force"));
-                }
-                if earlier_writes > 0 {
-                    let files = count(earlier_writes, "earlier write");
-                    note(format_args!("Note: {files} of reused paths went to lost+found/earlier/"));
-                }
-                failures.iter().for_each(|failure| cx.out.fail(failure));
-                let json = || json!({ "blocks": blocks, "datasets": datasets, "failed": failures.len(), "earlier_writes": earlier_writes, "finished": unfinished.is_none() });
-                cx.out.row(json, format_args!("Took in {}", count(blocks, "block")))?;
-                for dataset in &datasets {
-                    let replication = client.dataset_info(dataset).await?.replication;
-                    cx.out.text(format_args!("{dataset}, with replication {replication}"))?;
-                }
-                Ok(())
-            }
+            Action::Recover { force } => recover(cx, force).await,
         }
     }
+}
+
+async fn recover(cx: &Context, is_forced: bool) -> Result<()> {
+    let client = cx.client().await?;
+    let recover = async |progress| match is_forced {
+        true => client.recover_anyway(progress).await,
+        false => client.recover(progress).await,
+    };
+    let (Recovered { blocks, datasets, failures, earlier_writes, unfinished, .. }, _) =
+        with_bar("Recovering", recover).await?;
+    if let Some(why) = &unfinished {
+        cx.out.fail(format_args!(
+            "not finished, since {why}; run this again when every datanode is up, or use --force"
+        ));
+    }
+    if earlier_writes > 0 {
+        let files = count(earlier_writes, "earlier write");
+        note(format_args!("Note: {files} of reused paths went to lost+found/earlier/"));
+    }
+    failures.iter().for_each(|failure| cx.out.fail(failure));
+    let row = json!({
+        "blocks": blocks, "datasets": datasets, "failed": failures.len(),
+        "earlier_writes": earlier_writes, "finished": unfinished.is_none(),
+    });
+    cx.out.row(|| row, format_args!("Took in {}", count(blocks, "block")))?;
+    for dataset in &datasets {
+        let replication = client.dataset_info(dataset).await?.replication;
+        cx.out.text(format_args!("{dataset}, with replication {replication}"))?;
+    }
+    Ok(())
 }

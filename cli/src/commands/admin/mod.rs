@@ -5,19 +5,13 @@ mod nodes;
 mod users;
 
 use anyhow::Result;
-use clap::{Args, Subcommand};
+use clap::Subcommand;
 
 use crate::context::Context;
 
 /// Look after the cluster: its users, nodes and backups
-#[derive(Args)]
-pub struct Admin {
-    #[command(subcommand)]
-    action: Action,
-}
-
 #[derive(Subcommand)]
-enum Action {
+pub enum Admin {
     #[command(flatten)]
     Users(users::Action),
     #[command(flatten)]
@@ -28,10 +22,10 @@ enum Action {
 
 impl Admin {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        match self.action {
-            Action::Users(action) => action.run(cx).await,
-            Action::Nodes(action) => action.run(cx).await,
-            Action::Backup(action) => action.run(cx).await,
+        match self {
+            Self::Users(action) => action.run(cx).await,
+            Self::Nodes(action) => action.run(cx).await,
+            Self::Backup(action) => action.run(cx).await,
         }
     }
 }

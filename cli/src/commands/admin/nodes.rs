@@ -6,7 +6,7 @@ use clap::Subcommand;
 use phdfs_client::Progress;
 use serde_json::json;
 
-use crate::{context::Context, output::note, progress::Bar};
+use crate::{context::Context, output::note, progress::with_bar};
 
 #[derive(Subcommand)]
 pub enum Action {
@@ -50,7 +50,7 @@ pub enum Regroup {
 
 impl Action {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let (client, progress) = (cx.client().await?, Progress::default());
+        let client = cx.client().await?;
         match self {
             Self::Decommission { datanode, cancel: true, .. } => {
                 client.recommission(&datanode).await?;
@@ -61,16 +61,15 @@ impl Action {
                 if no_wait {
                     return print(cx, &datanode, "leaving");
                 }
-                let bar = Bar::follow("Copying blocks", &progress);
-                client.wait_for_decommission(&datanode, progress).await?;
-                drop(bar);
+                let wait = |progress| client.wait_for_decommission(&datanode, progress);
+                with_bar("Copying blocks", wait).await?;
                 print(cx, &datanode, "decommissioned").map(|()| note("It can be stopped now"))
             }
             Self::Rebalance { tolerance } => {
-                let bar = Bar::follow("Rebalancing", &progress);
-                client.rebalance(tolerance, progress.clone()).await?;
-                drop(bar);
-                let (bytes, _) = progress.bytes();
+                let rebalance = async |progress: Progress| {
+                    client.rebalance(tolerance, progress.clone()).await.map(|()| progress.bytes().0)
+                };
+                let (bytes, _) = with_bar("Rebalancing", rebalance).await?;
                 let text = format_args!("Balanced, after moving about {}", ByteSize(bytes));
                 cx.out.row(|| json!({ "moved_bytes": bytes }), text)
             }

@@ -1,10 +1,10 @@
 //! Users and certificates.
 
-use std::{path::PathBuf, time::SystemTime};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand, ValueEnum};
-use phdfs_client::{NewUser, User};
+use phdfs_client::{NewUser, RevokedCertificate, User};
 use phdfs_common::transport::{CertificateAuthority, Role, TlsFiles};
 use serde_json::json;
 
@@ -106,7 +106,7 @@ impl CertificateAction {
                 let client = cx.client().await?;
                 for path in certificates {
                     match client.revoke_certificate(&path).await {
-                        Ok(done) => print_revoked(cx, &done.name, &done.key, done.revoked)?,
+                        Ok(done) => print_revoked(cx, &done)?,
                         Err(error) => cx.out.fail(format_args!("{path:?}: {error}")),
                     }
                 }
@@ -114,14 +114,15 @@ impl CertificateAction {
             }
             Self::Revoked => {
                 let all = cx.client().await?.revoked_certificates().await?;
-                all.iter().try_for_each(|one| print_revoked(cx, &one.name, &one.key, one.revoked))
+                all.iter().try_for_each(|one| print_revoked(cx, one))
             }
         }
     }
 }
 
-fn print_revoked(cx: &Context, name: &str, key: &str, revoked: SystemTime) -> Result<()> {
-    let revoked = time(revoked).to_string();
+fn print_revoked(cx: &Context, certificate: &RevokedCertificate) -> Result<()> {
+    let RevokedCertificate { name, key, revoked, .. } = certificate;
+    let revoked = time(*revoked).to_string();
     let text = format_args!("{name:16}  revoked {revoked}, key {key:.16}");
     cx.out.row(|| json!({ "name": name, "key": key, "revoked": revoked }), text)
 }
