@@ -35,7 +35,7 @@ impl Worker {
         let config: Config =
             toml::Table::from_iter(keys).try_into().map_err(|cause| invalid(&cause))?;
         let client = Client::connect(config.manifest_dir(dir).guess_cache_size(0)).await?;
-        let slots = tokio::spawn(slots::keep(client.clone(), slot_store));
+        let slots = tokio::spawn(slots::keep(client.connection().clone(), slot_store));
         Ok(Self { _tasks: [slots, tokio::spawn(take_jobs(client))].map(AbortOnDropHandle::new) })
     }
 }

@@ -1,6 +1,6 @@
 //! Small files that arrive together share piles, a block and a commit.
 //!
-//! This is group commit. Each dataset has a *lane* with one batch in progress, and the files that
+//! This is group commit. Each dataset has a queue, with one batch in progress, and the files that
 //! arrive meanwhile make up the next. So nobody waits for a timer, and batches grow with the load.
 //! A file is acknowledged only when its batch is committed.
 
@@ -41,56 +41,55 @@ pub(crate) enum Verdict {
 
 type Outcome = phdfs_client::Result<Verdict>;
 
-struct Waiting {
+struct QueuedFile {
     file: Arc<SmallFile>,
     done: oneshot::Sender<Outcome>,
 }
 
 /// A dataset, and whether files are overwritten.
-type Lane = (String, bool);
+type QueueKey = (String, bool);
 
 pub(crate) struct Batches {
     client: Client,
-    /// A lane is here while its task runs.
-    lanes: Mutex<HashMap<Lane, Vec<Waiting>>>,
+    /// A queue is here while its task runs.
+    queues: Mutex<HashMap<QueueKey, Vec<QueuedFile>>>,
 }
 
 impl Batches {
     pub fn new(client: Client) -> Self {
-        Self { client, lanes: Mutex::default() }
+        Self { client, queues: Mutex::default() }
     }
 
     pub async fn store(self: &Arc<Self>, file: Arc<SmallFile>) -> Outcome {
         let (done, outcome) = oneshot::channel();
         let Target { path, overwrite, .. } = &file.target;
-        let waiting = Waiting { file: file.clone(), done };
-        match self.lanes.lock().entry((split_dataset(path).0.into(), *overwrite)) {
-            Entry::Occupied(lane) => lane.into_mut().push(waiting),
-            Entry::Vacant(lane) => {
-                tokio::spawn(self.clone().drain(lane.key().clone()));
-                lane.insert(vec![waiting]);
+        let queued = QueuedFile { file: file.clone(), done };
+        match self.queues.lock().entry((split_dataset(path).0.into(), *overwrite)) {
+            Entry::Occupied(queue) => queue.into_mut().push(queued),
+            Entry::Vacant(queue) => {
+                tokio::spawn(self.clone().drain(queue.key().clone()));
+                queue.insert(vec![queued]);
             }
         }
         outcome.await.unwrap_or(Ok(Verdict::Unknown))
     }
 
-    async fn drain(self: Arc<Self>, lane: Lane) {
+    async fn drain(self: Arc<Self>, key: QueueKey) {
         loop {
-            let writer =
-                self.client.writer(&lane.0, WriteOptions::default().overwrite(lane.1)).await;
+            let writer = self.client.writer(&key.0, WriteOptions::default().overwrite(key.1)).await;
             let mut batch =
-                self.lanes.lock().get_mut(&lane).map(std::mem::take).unwrap_or_default();
+                self.queues.lock().get_mut(&key).map(std::mem::take).unwrap_or_default();
             batch.sort_by(|a, b| a.file.target.path.cmp(&b.file.target.path));
             let outcomes = match writer {
                 Ok(writer) => write(writer, &batch).await,
                 Err(error) => batch.iter().map(|_| Err(error.clone())).collect(),
             };
-            for (waiting, outcome) in batch.into_iter().zip(outcomes) {
-                let _ = waiting.done.send(outcome);
+            for (queued, outcome) in batch.into_iter().zip(outcomes) {
+                let _ = queued.done.send(outcome);
             }
-            let mut lanes = self.lanes.lock();
-            if lanes.get(&lane).is_none_or(Vec::is_empty) {
-                lanes.remove(&lane);
+            let mut queues = self.queues.lock();
+            if queues.get(&key).is_none_or(Vec::is_empty) {
+                queues.remove(&key);
                 return;
             }
         }
@@ -98,10 +97,10 @@ impl Batches {
 }
 
 /// Gives the outcome of each file of the batch.
-async fn write(mut writer: Writer, batch: &[Waiting]) -> Vec<Outcome> {
+async fn write(mut writer: Writer, batch: &[QueuedFile]) -> Vec<Outcome> {
     writer.track_each_file();
     let (mut last_dir, mut added) = ("", Vec::new());
-    for Waiting { file, .. } in batch {
+    for QueuedFile { file, .. } in batch {
         let Target { path, metadata, .. } = &file.target;
         let (dir, _) = split(path);
         if std::mem::replace(&mut last_dir, dir) != dir {

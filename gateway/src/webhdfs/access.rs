@@ -35,14 +35,11 @@ struct Local {
 }
 
 impl Access {
-    /// For a gateway that listens on the loopback `address`.
-    pub fn local(gateway: Client, address: SocketAddr) -> Self {
-        let local = Some(Local { address, owner: User::new(gateway.clone(), None) });
-        Self { local, ..Self::by_token(gateway) }
-    }
-
-    pub fn by_token(gateway: Client) -> Self {
-        Self { users: Users::new(gateway), local: None }
+    /// `loopback` is the gateway's address if it has no TLS.
+    pub fn new(gateway: Client, loopback: Option<SocketAddr>) -> Self {
+        let local =
+            loopback.map(|address| Local { address, owner: User::new(gateway.clone(), None) });
+        Self { users: Users::new(gateway), local }
     }
 
     pub fn scheme(&self) -> &'static str {

@@ -51,14 +51,8 @@ impl Call {
         let parameters = parameters.map(|(name, value)| (name.to_lowercase(), value)).collect();
         let agent = head.headers.get(header::USER_AGENT).and_then(|agent| agent.to_str().ok());
         let agent = agent.unwrap_or_default().to_owned();
-        Ok(Self {
-            path: normal(&decode(path)?),
-            host,
-            agent,
-            scheme,
-            uri: head.uri.clone(),
-            parameters,
-        })
+        let (path, uri) = (normal(&decode(path)?), head.uri.clone());
+        Ok(Self { path, host, agent, scheme, uri, parameters })
     }
 
     pub fn text(&self, name: &str) -> Option<&str> {

@@ -87,19 +87,19 @@ struct Shared {
 struct Limit {
     what: &'static str,
     most: usize,
-    room: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
 impl Limit {
     fn new(what: &'static str, most: usize) -> Self {
-        Self { what, most, room: Arc::new(Semaphore::new(most)) }
+        Self { what, most, permits: Arc::new(Semaphore::new(most)) }
     }
 
     fn enter(&self) -> Result<OwnedSemaphorePermit> {
-        let Self { what, most, room } = self;
+        let Self { what, most, permits } = self;
         let is_full =
             |_| Exception::Retriable(format!("the gateway is at its limit of {most} {what}"));
-        room.clone().try_acquire_owned().map_err(is_full)
+        permits.clone().try_acquire_owned().map_err(is_full)
     }
 }
 
@@ -110,7 +110,7 @@ impl Gateway {
         if !address.ip().to_canonical().is_loopback() {
             return Err(GatewayError::NeedsTls(address));
         }
-        Self::listen(|bound| Access::local(client, bound), address, None)
+        Self::listen(client, address, None)
     }
 
     /// Listens with TLS, on any address. Every request must carry a user's token, and has only that
@@ -128,11 +128,11 @@ impl Gateway {
         let mut tls = (*tls.get_inner()).clone();
         tls.alpn_protocols = vec![b"http/1.1".to_vec()];
         let tls = RustlsConfig::from_config(Arc::new(tls));
-        Self::listen(|_| Access::by_token(client), address, Some(tls))
+        Self::listen(client, address, Some(tls))
     }
 
     fn listen(
-        access: impl FnOnce(SocketAddr) -> Access,
+        client: Client,
         address: SocketAddr,
         tls: Option<RustlsConfig>,
     ) -> Result<Self, GatewayError> {
@@ -140,7 +140,7 @@ impl Gateway {
         let listener = TcpListener::bind(address).map_err(failed)?;
         let address = listener.local_addr().map_err(failed)?;
         let shared = Arc::new(Shared {
-            access: access(address),
+            access: Access::new(client, tls.is_none().then_some(address)),
             transfers: Limit::new("transfers", MAX_TRANSFERS),
             large_uploads: Limit::new("large uploads", MAX_LARGE_UPLOADS),
         });

@@ -14,7 +14,7 @@ use std::{
 
 use futures::StreamExt;
 use parking_lot::Mutex;
-use phdfs_client::{Client, Error, Result};
+use phdfs_client::{Error, Result, internal::Connection};
 use phdfs_common::{
     ids::{DatasetId, PileId},
     slot_store::SlotStore,
@@ -45,16 +45,14 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 const PASS_FOR: Duration = Duration::from_secs(5);
 
 /// What the tasks of all slots share.
-#[derive(Clone)]
 struct Keeper {
-    client: Client,
     slot_store: Arc<dyn SlotStore>,
     sources: Arc<Sources>,
-    turns: Arc<Semaphore>,
+    load_permits: Semaphore,
 }
 
-/// A slot's task, from outside.
-struct Kept {
+/// The handle of a [`SlotLoader`]'s task. Dropping it stops the task.
+struct LoaderHandle {
     /// With the number of piles that the slot store has lost, since each loss calls for a pass too.
     duty: watch::Sender<(Duty, u64)>,
     report: Arc<Mutex<SlotReport>>,
@@ -62,22 +60,22 @@ struct Kept {
 }
 
 /// Keeps the slots of the datanode that has `slot_store`, until the future is dropped.
-pub(crate) async fn keep(client: Client, slot_store: Arc<dyn SlotStore>) {
-    let sources = Arc::new(Sources::new(client.clone()));
+pub(crate) async fn keep(connection: Connection, slot_store: Arc<dyn SlotStore>) {
+    let sources = Arc::new(Sources::new(connection));
     slot_store.supply_from(sources.clone());
     let keeper =
-        Keeper { client, slot_store, sources, turns: Arc::new(Semaphore::new(PILES_AT_ONCE)) };
-    let mut kept = HashMap::<DatasetId, Kept>::new();
+        Arc::new(Keeper { slot_store, sources, load_permits: Semaphore::new(PILES_AT_ONCE) });
+    let mut loaders = HashMap::<DatasetId, LoaderHandle>::new();
     let mut cached = None;
     loop {
-        let reports = kept.iter().map(|(&id, slot)| (id, keeper.report(id, slot))).collect();
+        let reports = loaders.iter().map(|(&id, slot)| (id, keeper.report(id, slot))).collect();
         let call = KeepSlots { node: keeper.slot_store.node(), reports };
-        let Ok(duties) = keeper.client.connection().namenodes.call(call).await else {
+        let Ok(duties) = keeper.sources.connection.namenodes.call(call).await else {
             sleep(SHORTEST_PAUSE).await;
             continue;
         };
         let datasets: HashSet<_> = duties.slots.iter().map(|duty| duty.dataset).collect();
-        kept.retain(|dataset, _| datasets.contains(dataset));
+        loaders.retain(|dataset, _| datasets.contains(dataset));
         if cached.replace(datasets.clone()).as_ref() != Some(&datasets)
             && let Err(error) =
                 keeper.on_slot_store(move |slot_store| slot_store.keep_only(&datasets)).await
@@ -85,24 +83,24 @@ pub(crate) async fn keep(client: Client, slot_store: Arc<dyn SlotStore>) {
             tracing::warn!("cannot drop the piles of a slot: {error}");
         }
         for duty in duties.slots {
-            let news = (duty.clone(), keeper.slot_store.traffic(duty.dataset).losses);
-            let slot = kept.entry(duty.dataset).or_insert_with(|| keeper.start(news.clone()));
-            slot.duty.send_if_modified(|old| std::mem::replace(old, news) != *old);
+            let latest = (duty.clone(), keeper.slot_store.traffic(duty.dataset).losses);
+            let slot = loaders.entry(duty.dataset).or_insert_with(|| keeper.start(latest.clone()));
+            slot.duty.send_if_modified(|old| std::mem::replace(old, latest) != *old);
         }
         sleep(Duration::from_millis(duties.next_in_ms).max(SHORTEST_PAUSE)).await;
     }
 }
 
 impl Keeper {
-    fn start(&self, first: (Duty, u64)) -> Kept {
+    fn start(self: &Arc<Self>, first: (Duty, u64)) -> LoaderHandle {
         let (duty, duties) = watch::channel(first);
         let (report, partial, listed) = Default::default();
-        let share = SlotLoader { keeper: self.clone(), duties, report, partial, listed };
-        let report = share.report.clone();
-        Kept { duty, report, _task: AbortOnDropHandle::new(tokio::spawn(share.run())) }
+        let loader = SlotLoader { keeper: self.clone(), duties, report, partial, listed };
+        let report = loader.report.clone();
+        LoaderHandle { duty, report, _task: AbortOnDropHandle::new(tokio::spawn(loader.run())) }
     }
 
-    fn report(&self, dataset: DatasetId, slot: &Kept) -> SlotReport {
+    fn report(&self, dataset: DatasetId, slot: &LoaderHandle) -> SlotReport {
         let traffic = self.slot_store.traffic(dataset);
         let (hit_bytes, missed_bytes) = (traffic.hit_bytes, traffic.missed_bytes);
         SlotReport { hit_bytes, missed_bytes, ..slot.report.lock().clone() }
@@ -126,7 +124,7 @@ impl Keeper {
         pile: PileLoad,
         earlier: Option<Gaps>,
     ) -> Result<Option<Gaps>> {
-        let _turn = self.turns.acquire().await;
+        let _permit = self.load_permits.acquire().await;
         let denied = earlier.as_ref().and_then(|gaps| gaps.denied.clone());
         if let (Some(source), Some((origin, _))) = (&duty.source, denied) {
             let probe = self.sources.read(&source.url, &origin, 0..1).await;
@@ -134,9 +132,10 @@ impl Keeper {
                 return Ok(earlier);
             }
         }
+        let sources = &self.sources;
         let (block, gaps) = match duty.source {
-            Some(_) => load::from_source(&self.sources, duty, pile).await?,
-            None => (load::from_replica(&self.client, duty.dataset, pile.id).await?, None),
+            Some(_) => load::from_source(sources, duty, pile).await?,
+            None => (load::from_replica(&sources.connection, duty.dataset, pile.id).await?, None),
         };
         let at = (duty.dataset, pile.id);
         let is_whole = gaps.is_none();
@@ -147,7 +146,7 @@ impl Keeper {
 
 /// One datanode's part of one slot.
 struct SlotLoader {
-    keeper: Keeper,
+    keeper: Arc<Keeper>,
     duties: watch::Receiver<(Duty, u64)>,
     report: Arc<Mutex<SlotReport>>,
     /// The piles in the slot store that lack entries.
@@ -162,7 +161,7 @@ impl SlotLoader {
         loop {
             let duty = self.duties.borrow_and_update().0.clone();
             if let Err(error) = self.pass(&duty).await {
-                self.complain(&duty, &error);
+                self.report_problem(&duty, &error);
                 let _ = timeout(pause, self.duties.changed()).await;
                 pause = (pause * 2).min(LONGEST_PAUSE);
                 continue;
@@ -175,7 +174,7 @@ impl SlotLoader {
         }
     }
 
-    fn complain(&self, duty: &Duty, error: &Error) {
+    fn report_problem(&self, duty: &Duty, error: &Error) {
         let fault = match error.refusal() {
             Some(Refusal::Source { fault, .. }) => Some(*fault),
             _ => None,
@@ -187,7 +186,7 @@ impl SlotLoader {
         }
     }
 
-    /// How much of what the present version has in a pile in the slot store can be served from it.
+    /// The pile's live files and bytes that its copy in the slot store can serve.
     fn served(&self, pile: &PileLoad) -> Amount {
         let present = self.partial.get(&pile.id).map_or(pile.live, |gaps| gaps.present);
         Amount {
@@ -198,7 +197,7 @@ impl SlotLoader {
 
     async fn pass(&mut self, duty: &Duty) -> Result<()> {
         let keeper = self.keeper.clone();
-        let piles = all_piles(&keeper.client, duty.dataset).await?;
+        let piles = all_piles(&keeper.sources.connection, duty.dataset).await?;
         let Plan { total, wanted, allowed } = Plan::new(&piles, duty, keeper.slot_store.node());
         let (dataset, cached) = (duty.dataset, keeper.slot_store.piles(duty.dataset));
         let surplus: Vec<_> = cached.difference(&allowed).copied().collect();
@@ -212,10 +211,10 @@ impl SlotLoader {
         // Each with what can be served of it now.
         let mut missing: Vec<(PileLoad, Amount, Option<Gaps>)> = Vec::new();
         for pile in wanted {
-            let is_shelved = cached.contains(&pile.id);
-            let served = if is_shelved { self.served(&pile) } else { Amount::default() };
+            let is_cached = cached.contains(&pile.id);
+            let served = if is_cached { self.served(&pile) } else { Amount::default() };
             (planned, loaded) = (planned + pile.live, loaded + served);
-            if !is_shelved || served != pile.live {
+            if !is_cached || served != pile.live {
                 missing.push((pile, served, self.partial.get(&pile.id).cloned()));
             }
         }
@@ -240,7 +239,7 @@ impl SlotLoader {
                 }
                 // The listing before may still be loaded.
                 Err(error) => {
-                    self.complain(duty, &error);
+                    self.report_problem(duty, &error);
                     failure = Some(error);
                 }
             }
@@ -258,7 +257,7 @@ impl SlotLoader {
         while let Some((pile, before, outcome)) = loads.next().await {
             failed_in_a_row = if outcome.is_ok() { 0 } else { failed_in_a_row + 1 };
             let error: Option<Error> = match outcome {
-                Ok(gaps) => self.note(&pile, before, gaps).map(Error::from),
+                Ok(gaps) => self.count_loaded(&pile, before, gaps).map(Error::from),
                 Err(error) => Some(error),
             };
             failure = failure.or(error);
@@ -275,8 +274,14 @@ impl SlotLoader {
         failure.map_or(Ok(()), Err)
     }
 
-    /// Counts a pile that was loaded, of which `before` could be served. Gives what it was denied.
-    fn note(&mut self, pile: &PileLoad, before: Amount, gaps: Option<Gaps>) -> Option<Refusal> {
+    /// Adds a loaded pile to the report, which had counted `before` of it. Gives the denial that left
+    /// live files out of it, if there was one.
+    fn count_loaded(
+        &mut self,
+        pile: &PileLoad,
+        before: Amount,
+        gaps: Option<Gaps>,
+    ) -> Option<Refusal> {
         let denied = gaps.as_ref().and_then(|gaps| gaps.denied.clone());
         match gaps {
             Some(gaps) => self.partial.insert(pile.id, gaps),
@@ -291,11 +296,14 @@ impl SlotLoader {
 }
 
 /// A dataset's piles, in order of id.
-pub(super) async fn all_piles(client: &Client, dataset: DatasetId) -> Result<Vec<PileLoad>> {
+pub(super) async fn all_piles(
+    connection: &Connection,
+    dataset: DatasetId,
+) -> Result<Vec<PileLoad>> {
     let mut piles: Vec<PileLoad> = Vec::new();
     loop {
         let after = piles.last().map(|pile| pile.id);
-        let page = client.connection().namenodes.call(SlotPiles { dataset, after }).await?;
+        let page = connection.namenodes.call(SlotPiles { dataset, after }).await?;
         piles.extend(page.rows);
         if page.is_last {
             return Ok(piles);

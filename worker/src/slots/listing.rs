@@ -6,8 +6,8 @@
 use std::collections::HashMap;
 
 use phdfs_client::{
-    Client, Fields, Layout, Result,
-    internal::{Contents, Object, Pages, arrange, outline},
+    Fields, Layout, Result,
+    internal::{Connection, Contents, Object, Pages, arrange, outline},
 };
 use phdfs_common::{
     clock::Timestamp,
@@ -53,22 +53,18 @@ pub(super) async fn publish(
         count: contents.left_out.len() as u64,
         examples: contents.left_out.iter().take(LEFT_OUT_EXAMPLES).cloned().collect(),
     };
-    let (client, dataset, lister) = (&sources.client, duty.dataset, random_u64());
-    let take = |step| {
-        client.connection().namenodes.submit(Change::Listing(Listing {
-            dataset,
-            lister,
-            number,
-            step,
-        }))
+    let (connection, dataset, lister) = (&sources.connection, duty.dataset, random_u64());
+    let submit = |step| {
+        connection.namenodes.submit(Change::Listing(Listing { dataset, lister, number, step }))
     };
-    take(ListingStep::Begin).await?;
-    let Difference { removed, dirs, objects } = compare(client, duty, contents).await?;
+    submit(ListingStep::Begin).await?;
+    let Difference { removed, dirs, objects } = compare(connection, duty, contents).await?;
     for paths in removed.chunks(PATHS_PER_STEP) {
-        take(ListingStep::Remove(paths.into())).await?;
+        submit(ListingStep::Remove(paths.into())).await?;
     }
     for dirs in dirs.chunks(PATHS_PER_STEP) {
-        take(ListingStep::Add { dirs: dirs.into(), piles: Vec::new(), files: Vec::new() }).await?;
+        submit(ListingStep::Add { dirs: dirs.into(), piles: Vec::new(), files: Vec::new() })
+            .await?;
     }
 
     let fields = Fields::from_records(source.schema.fields.clone())?;
@@ -83,19 +79,19 @@ pub(super) async fn publish(
     let pile_bytes = duty.capacity_bytes / PILES_PER_SMALL_SLOT;
     let pile_bytes = pile_bytes.clamp(MIN_PILE_BYTES, MAX_PILE_DATA_BYTES.into());
     for step in outline(&objects, &placed, pile_bytes) {
-        take(step).await?;
+        submit(step).await?;
     }
-    take(ListingStep::Publish(left_out)).await.map(drop)
+    submit(ListingStep::Publish(left_out)).await.map(drop)
 }
 
-async fn compare(client: &Client, duty: &Duty, contents: Contents) -> Result<Difference> {
+async fn compare(connection: &Connection, duty: &Duty, contents: Contents) -> Result<Difference> {
     let Contents { objects, mut dirs, .. } = contents;
     let mut removed = Vec::new();
     // The first pile of each object that the draft has as it is now.
     let mut homes: Vec<Option<PileId>> = vec![None; objects.len()];
     let mut unchanged_bytes = HashMap::<PileId, u64>::new();
     let mut pages = Pages::new(Scope::Draft(duty.dataset), InnerPath::default(), true);
-    while let Some(rows) = pages.next(&client.connection().namenodes).await? {
+    while let Some(rows) = pages.next(&connection.namenodes).await? {
         for (path, node) in rows {
             let path = path.trim_end_matches('/');
             match (node, objects.binary_search_by(|object| object.path.as_str().cmp(path))) {
@@ -119,7 +115,7 @@ async fn compare(client: &Client, duty: &Duty, contents: Contents) -> Result<Dif
         }
     }
     // What is left in a pile that is now mostly dead is packed anew, to free the slot's room.
-    for pile in all_piles(client, duty.dataset).await? {
+    for pile in all_piles(connection, duty.dataset).await? {
         if unchanged_bytes.get(&pile.id).is_some_and(|&bytes| 2 * bytes < pile.data_bytes.into()) {
             unchanged_bytes.remove(&pile.id);
         }

@@ -2,7 +2,10 @@
 
 use bytes::Bytes;
 use futures::StreamExt;
-use phdfs_client::{Client, Error, Result, internal::Detail};
+use phdfs_client::{
+    Error, Result,
+    internal::{Connection, Detail},
+};
 use phdfs_common::{
     clock::Timestamp,
     format::{Block, BlockHeader, BlockTail, EntryName, PileBuilder},
@@ -88,7 +91,7 @@ pub(super) async fn from_source(
     present.bytes = shape.data_len.into();
     let header = BlockHeader {
         format: BlockHeader::FORMAT,
-        cluster: sources.client.connection().cluster,
+        cluster: sources.connection.cluster,
         dataset: duty.dataset,
         dataset_name: duty.dataset_name.clone(),
         block: BlockId(pile.id.0),
@@ -104,17 +107,17 @@ pub(super) async fn from_source(
 
 /// Copies a stored pile from the first replica that has all of it sound.
 pub(super) async fn from_replica(
-    client: &Client,
+    connection: &Connection,
     dataset: DatasetId,
     pile: PileId,
 ) -> Result<Vec<Bytes>> {
-    let found = client.connection().namenodes.locate(&[pile]).await?.pop();
+    let found = connection.namenodes.locate(&[pile]).await?.pop();
     let mut location = found.ok_or(Detail::Freed)?;
     fastrand::shuffle(&mut location.replicas);
     let mut failure = Error::from(Detail::NoReplica);
     for peer in location.replicas {
         let address = peer.address.clone();
-        failure = match copy(client, &peer, location.block, pile).await {
+        failure = match copy(connection, &peer, location.block, pile).await {
             Ok(Ok(block)) => {
                 let checked =
                     spawn_blocking(move || is_sound(&block, dataset, pile).then_some(block));
@@ -122,8 +125,7 @@ pub(super) async fn from_replica(
                     return Ok(vec![block]);
                 }
                 let hint = Request::Suspect(location.block);
-                let _ =
-                    client.connection().dialer.call::<_, ()>(Role::Datanode, &address, &hint).await;
+                let _ = connection.dialer.call::<_, ()>(Role::Datanode, &address, &hint).await;
                 Detail::Checksum { address }.into()
             }
             Ok(Err(refusal)) => Detail::DatanodeRefused { address, refusal }.into(),
@@ -134,12 +136,12 @@ pub(super) async fn from_replica(
 }
 
 async fn copy(
-    client: &Client,
+    connection: &Connection,
     peer: &Peer,
     block: BlockId,
     pile: PileId,
 ) -> Result<Result<Bytes, Refusal>, TransportError> {
-    let mut stream = client.connection().dialer.open(Role::Datanode, &peer.address).await?;
+    let mut stream = connection.dialer.open(Role::Datanode, &peer.address).await?;
     stream.send_last(&Request::CopyPile { block, pile }).await?;
     let len = match stream.receive::<Result<u32, Refusal>>().await? {
         Ok(len) if len as usize <= MAX_READ_BYTES => len as usize,

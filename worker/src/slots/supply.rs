@@ -12,8 +12,8 @@ use bytes::Bytes;
 use futures::StreamExt;
 use parking_lot::Mutex;
 use phdfs_client::{
-    Client, Result,
-    internal::{Object, OnOutage, Source},
+    Result,
+    internal::{Connection, Object, OnOutage, Source},
 };
 use phdfs_common::{
     ids::{DatasetId, PileId},
@@ -38,20 +38,20 @@ const RECONNECT_AFTER: Duration = Duration::from_secs(1);
 /// Rotated keys are picked up in time even if nothing fails.
 const CONNECTION_LIFE: Duration = Duration::from_secs(900);
 
-type Connection = Arc<OnceCell<Result<Arc<Source>, Refusal>>>;
+type CachedSource = Arc<OnceCell<Result<Arc<Source>, Refusal>>>;
 
 pub(super) struct Sources {
-    pub client: Client,
+    pub connection: Connection,
     pub loads: Semaphore,
     demands: Semaphore,
     /// By URL, each with when it was made.
-    connections: Mutex<HashMap<String, (Instant, Connection)>>,
+    connected: Mutex<HashMap<String, (Instant, CachedSource)>>,
 }
 
 impl Sources {
-    pub fn new(client: Client) -> Self {
+    pub fn new(connection: Connection) -> Self {
         let (loads, demands) = (Semaphore::new(LOADS_AT_ONCE), Semaphore::new(DEMANDS_AT_ONCE));
-        Self { client, loads, demands, connections: Mutex::default() }
+        Self { connection, loads, demands, connected: Mutex::default() }
     }
 
     /// Does `work` with the source at `url`.
@@ -60,24 +60,23 @@ impl Sources {
         url: &str,
         work: impl FnOnce(Arc<Source>) -> F,
     ) -> Result<T, Refusal> {
-        let connection = {
-            let mut connections = self.connections.lock();
-            connections.retain(|_, (made, _)| made.elapsed() < CONNECTION_LIFE);
-            let new = || (Instant::now(), Connection::default());
-            connections.entry(url.to_owned()).or_insert_with(new).1.clone()
+        let cached = {
+            let mut connected = self.connected.lock();
+            connected.retain(|_, (made, _)| made.elapsed() < CONNECTION_LIFE);
+            let new = || (Instant::now(), CachedSource::default());
+            connected.entry(url.to_owned()).or_insert_with(new).1.clone()
         };
         let connect = || async {
             let address = url.parse().map_err(|error| Refusal::Malformed(format!("{error}")))?;
             Source::connect(address, OnOutage::Fail).await.map(Arc::new)
         };
-        let outcome = match connection.get_or_init(connect).await.clone() {
+        let outcome = match cached.get_or_init(connect).await.clone() {
             Ok(source) => work(source).await,
             Err(refusal) => Err(refusal),
         };
         if outcome.as_ref().is_err_and(|refusal| !is_changed(refusal)) {
-            let is_kept =
-                |own: &String, made: &Instant| own != url || made.elapsed() < RECONNECT_AFTER;
-            self.connections.lock().retain(|own, (made, _)| is_kept(own, made));
+            let mut connected = self.connected.lock();
+            connected.retain(|own, (made, _)| own != url || made.elapsed() < RECONNECT_AFTER);
         }
         outcome
     }
@@ -104,12 +103,8 @@ impl Sources {
     ) -> Result<(String, Vec<Option<Origin>>)> {
         let (mut url, mut origins) = (String::new(), Vec::with_capacity(entries.len()));
         for entries in entries.chunks(Origins::MAX_ENTRIES) {
-            let found = self
-                .client
-                .connection()
-                .namenodes
-                .call(Origins { dataset, entries: entries.into() })
-                .await?;
+            let call = Origins { dataset, entries: entries.into() };
+            let found = self.connection.namenodes.call(call).await?;
             url = found.url;
             origins.extend(found.origins);
         }
@@ -133,7 +128,7 @@ impl Sources {
             let Some(origin) = origin else {
                 return (at, Err(Refusal::NotFound("the listed file".into())));
             };
-            let _turn = self.demands.acquire().await;
+            let _permit = self.demands.acquire().await;
             (at, self.read(url, &origin, miss.span).await)
         };
         let wanted = futures::stream::iter(misses.into_iter().zip(origins).enumerate());
