@@ -32,7 +32,7 @@ pub fn encode<T: Serialize>(value: &T) -> Vec<u8> {
 }
 
 /// Appends the encoding of `value` to `bytes`.
-pub fn encode_into<T: Serialize>(value: &T, bytes: &mut Vec<u8>) {
+pub(crate) fn encode_into<T: Serialize>(value: &T, bytes: &mut Vec<u8>) {
     bytes.push(VERSION);
     bincode::serde::encode_into_std_write(value, bytes, standard())
         .expect("plain data always encodes into memory");

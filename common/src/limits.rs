@@ -42,6 +42,6 @@ pub const MAX_REQUEST_ITEMS: usize = 65_536;
 pub const MAX_READ_BYTES: usize = 8 << 20;
 
 /// The largest config, certificate or key file.
-pub const MAX_CONFIG_BYTES: u64 = 1 << 20;
+pub(crate) const MAX_CONFIG_BYTES: u64 = 1 << 20;
 /// The longest duration of any setting: 100 years.
 pub const MAX_DURATION: Duration = Duration::from_hours(36_525 * 24);

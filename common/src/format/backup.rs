@@ -28,7 +28,7 @@ impl<W: Write> BackupWriter<W> {
     /// Writes the next part. An empty one ends the backup.
     pub fn push(&mut self, part: &[u8]) -> io::Result<()> {
         let mut bytes = [&(part.len() as u32).to_le_bytes(), part].concat();
-        seal(&mut bytes, 0);
+        seal(&mut bytes);
         self.0.write_all(&bytes)
     }
 }

@@ -53,7 +53,7 @@ impl BlockHeader {
         }
         put_text(&mut bytes, self.dataset_name.as_str());
         bytes.resize(HEADER_BYTES - 4, 0);
-        seal(&mut bytes, 0);
+        seal(&mut bytes);
         bytes.into()
     }
 
@@ -86,7 +86,7 @@ pub struct BlockTail(Vec<u8>);
 impl BlockTail {
     /// Notes the next pile.
     pub fn push(&mut self, shape: &PileShape) {
-        shape.encode(&mut self.0);
+        self.0.extend(shape.to_bytes());
     }
 
     /// The bytes that end the block.
@@ -94,7 +94,7 @@ impl BlockTail {
         let mut bytes = self.0;
         bytes.put_u32_le((bytes.len() / PileShape::BYTES) as u32);
         bytes.extend(END_MAGIC);
-        seal(&mut bytes, 0);
+        seal(&mut bytes);
         bytes.into()
     }
 }
@@ -259,7 +259,7 @@ impl<R: ReadAt + ?Sized> Block<'_, R> {
     pub fn names(&self, pile: &PlacedPile) -> Result<Vec<EntryName>, FormatError> {
         let shape = &pile.shape;
         let offset = pile.offset + u64::from(shape.data_len) + shape.table_len() as u64;
-        EntryName::decode_all(&self.read(offset, shape.names_len())?, shape)
+        EntryName::decode_all(&self.read(offset, shape.names_len as usize)?, shape)
     }
 
     /// Reads a pile's entries, each checked against its checksum.

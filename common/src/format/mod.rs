@@ -93,8 +93,7 @@ fn put_text(bytes: &mut Vec<u8>, text: &str) {
     bytes.extend(text.as_bytes());
 }
 
-/// Appends the checksum of everything from `start` on.
-fn seal(bytes: &mut Vec<u8>, start: usize) {
-    let crc = crc32c(&bytes[start..]);
-    bytes.extend(crc.to_le_bytes());
+/// Appends the checksum of `bytes` to them.
+fn seal(bytes: &mut Vec<u8>) {
+    bytes.extend(crc32c(bytes).to_le_bytes());
 }

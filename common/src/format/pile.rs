@@ -50,7 +50,7 @@ pub struct PileShape {
     pub entries: u32,
     chunk_sums: u32,
     table_crc: u32,
-    names_len: u32,
+    pub(super) names_len: u32,
     names_crc: u32,
     magic: [u8; 4],
 }
@@ -67,11 +67,11 @@ impl PileShape {
         self.data_len as usize + self.table_len() + self.names_len as usize + Self::BYTES
     }
 
-    /// The parts of a whole pile that fail their checksums. Behind a flawed table, entries go
-    /// unchecked.
+    /// The parts of a whole pile that fail their checksums. If the table is damaged, the entries
+    /// cannot be checked and are not listed.
     pub fn corruptions(&self, pile: &[u8]) -> Vec<Corruption> {
         let table = self.data_len as usize..self.data_len as usize + self.table_len();
-        let names = table.end..table.end + self.names_len();
+        let names = table.end..table.end + self.names_len as usize;
         let shape = names.end..self.pile_len();
         let mut corruptions = Vec::new();
         let mut check = |kind, bytes: Range<usize>, is_sound: &dyn Fn(&[u8]) -> bool| {
@@ -92,26 +92,17 @@ impl PileShape {
         corruptions
     }
 
-    pub(super) fn names_len(&self) -> usize {
-        self.names_len as usize
-    }
-
     /// The bytes that end the pile.
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(Self::BYTES);
-        self.encode(&mut bytes);
-        bytes
-    }
-
-    pub(super) fn encode(&self, bytes: &mut Vec<u8>) {
-        let start = bytes.len();
         bytes.extend(self.magic);
         bytes.put_u64_le(self.id.0);
         let Self { data_len, entries, chunk_sums, table_crc, names_len, names_crc, .. } = *self;
         for field in [data_len, entries, chunk_sums, table_crc, names_len, names_crc] {
             bytes.put_u32_le(field);
         }
-        seal(bytes, start);
+        seal(&mut bytes);
+        bytes
     }
 
     pub(super) fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
@@ -170,6 +161,11 @@ pub struct TableEntry {
 }
 
 impl TableEntry {
+    fn decode(fields: &mut Fields) -> Result<Self, FormatError> {
+        let mut next = || fields.u32();
+        Ok(Self { offset: next()?, len: next()?, crc: next()?, first_sum: next()? })
+    }
+
     fn stored_sums(&self) -> usize {
         if self.len > CHUNK_BYTES { self.len.div_ceil(CHUNK_BYTES) as usize } else { 0 }
     }
@@ -187,12 +183,7 @@ impl Table {
         let mut fields = Fields::checked(bytes, shape.table_crc, "pile table")?;
         let mut entries = Vec::with_capacity(shape.entries as usize);
         for _ in 0..shape.entries {
-            let entry = TableEntry {
-                offset: fields.u32()?,
-                len: fields.u32()?,
-                crc: fields.u32()?,
-                first_sum: fields.u32()?,
-            };
+            let entry = TableEntry::decode(&mut fields)?;
             fields.ensure(
                 u64::from(entry.offset) + u64::from(entry.len) <= u64::from(shape.data_len)
                     && entry.first_sum as usize + entry.stored_sums() <= shape.chunk_sums as usize,
@@ -356,7 +347,7 @@ impl PileBuilder {
             magic: MAGIC,
         };
         bytes.extend(names);
-        shape.encode(&mut bytes);
+        bytes.extend(shape.to_bytes());
         if bytes.len() < bytes.capacity() / 2 {
             bytes.shrink_to_fit();
         }

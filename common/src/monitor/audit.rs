@@ -4,9 +4,7 @@
 
 use std::{
     collections::HashMap,
-    fs::OpenOptions,
     io::{self, Write},
-    os::unix::fs::OpenOptionsExt,
     path::Path,
     sync::Arc,
     time::{Duration, Instant, SystemTime},
@@ -15,7 +13,7 @@ use std::{
 use parking_lot::Mutex;
 use serde_json::json;
 
-use crate::{transport::Role, wire::Refusal};
+use crate::{durable, transport::Role, wire::Refusal};
 
 /// A caller's further refusals within the window are only counted, so that it cannot fill the disk.
 const REFUSALS_PER_WINDOW: u64 = 100;
@@ -71,7 +69,7 @@ impl AuditLog {
         (line["role"], line["name"]) = (role.as_str().into(), name.into());
         let (path, line) = (self.path.clone(), format!("{line}\n"));
         let write = move || -> io::Result<()> {
-            let mut file = OpenOptions::new().append(true).create(true).mode(0o600).open(&path)?;
+            let mut file = durable::private_file().append(true).create(true).open(&path)?;
             file.write_all(line.as_bytes())?;
             if sync { file.sync_data() } else { Ok(()) }
         };

@@ -26,6 +26,7 @@ pub use http::HttpServer;
 use parking_lot::Mutex;
 use prometheus_client::{
     encoding::prometheus_text,
+    metrics::counter::ConstCounter,
     metrics::histogram::{Histogram, exponential_buckets},
 };
 use rustls::pki_types::{CertificateDer, pem::PemObject};
@@ -33,7 +34,9 @@ pub use sheet::Sheet;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    transport::{ByteCounts, Identity, Listener, Meter, Role, Stream, TlsFiles, TransportError},
+    transport::{
+        ByteCounts, Handler, Identity, Listener, Meter, Role, Stream, TlsFiles, TransportError,
+    },
     wire::Refusal,
 };
 
@@ -88,24 +91,21 @@ impl Monitor {
     }
 
     /// Has `listener` run `handler` on every stream until `stop`, as [`Listener::serve`] does.
-    pub async fn serve<H, F>(
+    pub async fn serve(
         self: Arc<Self>,
         listener: Listener,
         stop: CancellationToken,
-        handler: H,
-    ) where
-        H: Fn(Arc<Identity>, Stream) -> F + Clone + Send + Sync + 'static,
-        F: Future<Output = Result<(), TransportError>> + Send + 'static,
-    {
+        handler: impl Handler + Clone,
+    ) {
         let watched = move |caller, stream| self.clone().exchange(caller, stream, handler.clone());
         listener.serve(stop, watched).await;
     }
 
-    async fn exchange<F: Future<Output = Result<(), TransportError>>>(
+    async fn exchange(
         self: Arc<Self>,
         caller: Arc<Identity>,
         mut stream: Stream,
-        handler: impl FnOnce(Arc<Identity>, Stream) -> F,
+        handler: impl Handler,
     ) -> Result<(), TransportError> {
         // A namenode votes and follows the log to the last, so its peers never count as in flight.
         let in_flight = (caller.role != Role::Namenode).then(|| self.in_flight.token());
@@ -212,10 +212,11 @@ impl Monitor {
         sheet.counter("received_bytes", "The bytes of requests and blocks", self.bytes.received());
         sheet.gauge("requests_in_flight", "What a drain waits for", self.in_flight.len() as u64);
         let tallies = self.tallies.lock().clone();
-        let broken = tallies.iter().map(|(kind, tally)| (kind.clone(), tally.broken));
-        sheet.counters("broken_requests", "Requests that were cut off", "kind", broken);
+        let broken =
+            tallies.iter().map(|(kind, tally)| (kind.clone(), ConstCounter::new(tally.broken)));
+        sheet.family("broken_requests", "Requests that were cut off", "kind", broken);
         let seconds = tallies.into_iter().map(|(kind, tally)| (kind, tally.seconds));
-        sheet.histograms("request_seconds", "The time to serve a request", "kind", seconds);
+        sheet.family("request_seconds", "The time to serve a request", "kind", seconds);
         sheet
     }
 }

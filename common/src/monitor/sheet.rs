@@ -5,11 +5,8 @@ use std::fmt;
 
 use prometheus_client::{
     encoding::{EncodeMetric, MetricEncoder, prometheus_text},
-    metrics::{
-        MetricType, TypedMetric, counter::ConstCounter, gauge::ConstGauge, histogram::Histogram,
-        info::Info,
-    },
-    registry::Registry,
+    metrics::{MetricType, TypedMetric, counter::ConstCounter, gauge::ConstGauge, info::Info},
+    registry::{Metric, Registry},
 };
 
 /// Metrics by name, without the `phdfs_` before it or a counter's `_total` after it.
@@ -53,7 +50,7 @@ impl Sheet {
         rows: impl IntoIterator<Item = (S, u64)>,
     ) {
         let rows = rows.into_iter().map(|(key, value)| (key.into(), ConstGauge::new(value)));
-        self.0.register(name, help, Labelled(label, rows.collect()));
+        self.family(name, help, label, rows);
     }
 
     /// Adds a number that has only grown since the node started.
@@ -61,23 +58,13 @@ impl Sheet {
         self.0.register(name, help, ConstCounter::new(value));
     }
 
-    pub(super) fn counters(
+    /// Adds a metric of any type for each value of `label`.
+    pub(super) fn family<M: Metric + TypedMetric>(
         &mut self,
         name: &str,
         help: &str,
         label: &'static str,
-        rows: impl Iterator<Item = (String, u64)>,
-    ) {
-        let rows = rows.map(|(key, value)| (key, ConstCounter::new(value)));
-        self.0.register(name, help, Labelled(label, rows.collect()));
-    }
-
-    pub(super) fn histograms(
-        &mut self,
-        name: &str,
-        help: &str,
-        label: &'static str,
-        rows: impl Iterator<Item = (String, Histogram)>,
+        rows: impl Iterator<Item = (String, M)>,
     ) {
         self.0.register(name, help, Labelled(label, rows.collect()));
     }

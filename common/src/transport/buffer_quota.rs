@@ -56,7 +56,10 @@ impl ConnectionQuota {
             let mut common = pin!(self.quota.free.clone().acquire_many_owned(bytes));
             loop {
                 match timeout(EVICT_EVERY, &mut common).await {
-                    Ok(common) => return Some(self.holding([own, common.ok()?])),
+                    Ok(common) => {
+                        let _held = [own, common.ok()?];
+                        return Some(Reservation { quota: self.quota.clone(), _held });
+                    }
                     Err(_) => self.evict_stalled(),
                 }
             }
@@ -69,17 +72,13 @@ impl ConnectionQuota {
         self.free.available_permits() >= bytes as usize
     }
 
-    fn holding(&self, held: [OwnedSemaphorePermit; 2]) -> Reservation {
-        Reservation { quota: self.quota.clone(), _held: held }
-    }
-
     pub fn evict_stalled(&self) {
         self.quota.wanted.notify_waiters();
     }
 }
 
 impl Reservation {
-    /// Ends if it has been waited on for long, and the room is then wanted.
+    /// Ends once the peer has stalled for [`STALLED_AFTER`] and another request waits for memory.
     pub async fn evicted(&self) {
         sleep(STALLED_AFTER).await;
         self.quota.wanted.notified().await;

@@ -37,7 +37,7 @@ pub(super) fn is_signed_by(signer: &CertificateDer, message: &[u8], signature: &
 #[derive(Debug)]
 pub(super) struct OwnCertificate {
     path: PathBuf,
-    identity: Identity,
+    pub identity: Identity,
     /// With when the file was last read.
     latest: Mutex<(Arc<CertifiedKey>, Instant)>,
     /// So that the warning is given once.

@@ -161,7 +161,6 @@ impl TlsFiles {
 /// Everything needed to prove who one is and to verify others.
 #[derive(Clone)]
 pub struct Credentials {
-    identity: Identity,
     revocations: Revocations,
     protocol: u32,
     pub(super) client: Arc<rustls::ClientConfig>,
@@ -189,29 +188,20 @@ impl Credentials {
         let (roots, provider) = (Arc::new(roots), provider());
         let certified = CertifiedKey::from_der(vec![certificate], key.clone_key(), &provider);
         let certified = certified.map_err(file_error(&files.key))?;
-        let own =
-            Arc::new(OwnCertificate::new(files.certificate.clone(), identity.clone(), certified));
+        let own = Arc::new(OwnCertificate::new(files.certificate.clone(), identity, certified));
         let servers = WebPkiServerVerifier::builder_with_provider(roots.clone(), provider.clone());
         let servers = servers.build().map_err(file_error(&files.authority))?;
         let (client, server) =
             tls_configs(provider, roots, &own, protocol).map_err(file_error(&files.key))?;
         let (client, server, key) = (client.into(), server.into(), key.into());
-        Ok(Self {
-            identity,
-            revocations: Revocations::default(),
-            protocol,
-            client,
-            server,
-            key,
-            own,
-            servers,
-        })
+        let revocations = Revocations::default();
+        Ok(Self { revocations, protocol, client, server, key, own, servers })
     }
 
     /// Reads the files, which must be those of a node with this role.
     pub fn load_as(role: Role, files: &TlsFiles) -> Result<Self, CredentialsError> {
         let credentials = Self::load(files)?;
-        let actual = credentials.identity.role;
+        let actual = credentials.identity().role;
         if actual != role {
             let cause = format!("its role is {}, not {}", actual.as_str(), role.as_str());
             return Err(file_error(&files.certificate)(cause));
@@ -221,7 +211,7 @@ impl Credentials {
 
     /// The holder.
     pub fn identity(&self) -> &Identity {
-        &self.identity
+        &self.own.identity
     }
 
     /// The keys that are refused by all listeners and dialers that have these credentials.

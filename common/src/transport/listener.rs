@@ -24,9 +24,8 @@ pub(super) const REFUSE_FOR: Duration = Duration::from_secs(5);
 type OnRefusal = dyn Fn(&Identity, &Refusal) + Send + Sync;
 
 /// Reads one request of a caller from a stream, and writes the reply.
-pub(super) trait Handler:
-    Fn(Arc<Identity>, Stream) -> Self::Served + Send + Sync + 'static
-{
+pub trait Handler: Fn(Arc<Identity>, Stream) -> Self::Served + Send + Sync + 'static {
+    /// The exchange.
     type Served: Future<Output = Result<(), TransportError>> + Send + 'static;
 }
 
@@ -89,11 +88,7 @@ impl Listener {
 
     /// Runs `handler` on every request until `stop`, then closes all connections and waits for the
     /// handlers to end.
-    pub async fn serve<H, F>(self, stop: CancellationToken, handler: H)
-    where
-        H: Fn(Arc<Identity>, Stream) -> F + Send + Sync + 'static,
-        F: Future<Output = Result<(), TransportError>> + Send + 'static,
-    {
+    pub async fn serve(self, stop: CancellationToken, handler: impl Handler) {
         let Self { port, lanes, credentials, on_revoked } = self;
         let (tasks, quota) = (TaskTracker::new(), BufferQuota::new());
         let server = Arc::new(Server { handler, credentials, on_revoked, quota, tasks, stop });

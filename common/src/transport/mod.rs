@@ -29,7 +29,7 @@ pub use authority::CertificateAuthority;
 pub use credentials::{Credentials, CredentialsError, Identity, Role, TlsFiles};
 pub use dialer::Dialer;
 pub use lane::{Lane, cores};
-pub use listener::Listener;
+pub use listener::{Handler, Listener};
 pub use meter::{ByteCounts, Meter};
 pub use remote_block::RemoteBlock;
 pub use revocations::Revocations;
@@ -49,7 +49,7 @@ fn protocol_name(version: u32) -> String {
 }
 
 /// The longest wait for one step of an exchange with a peer that still answers pings.
-pub const STEP_TIMEOUT: Duration = Duration::from_secs(60);
+const STEP_TIMEOUT: Duration = Duration::from_secs(60);
 /// A node from which nothing has come for this long is taken for dead, and its work goes elsewhere.
 const SILENCE: Duration = Duration::from_secs(2);
 const PING_EVERY: Duration = Duration::from_millis(400);

@@ -25,7 +25,7 @@ use crate::{
 
 /// A request whose reply has a known type.
 pub trait Call: Into<Request> {
-    type Reply: Serialize + DeserializeOwned + Send + 'static;
+    type Reply: Serialize + DeserializeOwned + Send + Sync + 'static;
 }
 
 macro_rules! calls {

@@ -22,9 +22,7 @@ struct FoundTable {
 }
 
 fn table_entry(bytes: &[u8]) -> Option<TableEntry> {
-    let mut fields = Fields { rest: bytes, part: "pile table" };
-    let mut field = || fields.u32().ok();
-    Some(TableEntry { offset: field()?, len: field()?, crc: field()?, first_sum: field()? })
+    TableEntry::decode(&mut Fields { rest: bytes, part: "pile table" }).ok()
 }
 
 /// The table of `pile`, if its first entry that is not empty is at `position`.

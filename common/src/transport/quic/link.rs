@@ -8,11 +8,11 @@ use std::{
 };
 
 use quinn::{
-    ClientConfig, Connection, Endpoint, EndpointConfig, TokioRuntime,
+    ClientConfig, Connection, EndpointConfig,
     crypto::rustls::{HandshakeData, QuicClientConfig},
 };
 
-use super::{identity_of, socket::Socket, tuning};
+use super::{identity_of, tuning};
 use crate::{
     stored::Fingerprint,
     transport::{Credentials, Role, TransportError, dialer::connect_to_any, in_time},
@@ -69,13 +69,7 @@ async fn connect(
         SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
     };
     let socket = tuning::bind(SocketAddr::new(local, 0))?;
-    let settings = tuning::endpoint(EndpointConfig::default());
-    let endpoint = Endpoint::new_with_abstract_socket(
-        settings,
-        None,
-        Socket::new(socket)?,
-        Arc::new(TokioRuntime),
-    )?;
+    let endpoint = tuning::endpoint(socket, EndpointConfig::default(), None)?;
     let tls = QuicClientConfig::try_from(credentials.client.clone()).map_err(io::Error::other)?;
     let mut config = ClientConfig::new(Arc::new(tls));
     config.transport_config(tuning::connection(peer));

@@ -2,15 +2,12 @@
 
 use std::{io, net::SocketAddr, pin::pin, sync::Arc};
 
-use quinn::{
-    Endpoint, EndpointConfig, Incoming, ServerConfig, TokioRuntime,
-    crypto::rustls::QuicServerConfig,
-};
+use quinn::{Endpoint, EndpointConfig, Incoming, ServerConfig, crypto::rustls::QuicServerConfig};
 use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
 use tokio::{runtime::Handle, time::timeout};
 
-use super::{identity_of, socket::Socket, tuning};
+use super::{identity_of, tuning};
 use crate::transport::{
     Credentials, Role, Stream, TransportError, in_time,
     lane::Lane,
@@ -36,7 +33,7 @@ impl Port {
         let reset_key = hmac::Key::new(hmac::HMAC_SHA256, reset_key.as_ref());
         let id_key = hmac::sign(&secret, b"connection ids");
         let id_key = id_key.as_ref()[..8].iter().fold(0, |key, &byte| key << 8 | u64::from(byte));
-        let mut settings = tuning::endpoint(EndpointConfig::new(Arc::new(reset_key)));
+        let mut settings = EndpointConfig::new(Arc::new(reset_key));
         settings.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)));
 
         let tls =
@@ -44,12 +41,7 @@ impl Port {
         let (config, mut endpoints) = (ServerConfig::with_crypto(Arc::new(tls)), Vec::new());
         for (socket, lane) in tuning::bind_many(address, lanes.len())?.into_iter().zip(lanes) {
             let _on_lane = lane.runtime.enter();
-            endpoints.push(Endpoint::new_with_abstract_socket(
-                settings.clone(),
-                Some(config.clone()),
-                Socket::new(socket)?,
-                Arc::new(TokioRuntime),
-            )?);
+            endpoints.push(tuning::endpoint(socket, settings.clone(), Some(config.clone()))?);
         }
         Ok(Self { address: endpoints[0].local_addr()?, endpoints, config })
     }
@@ -68,11 +60,8 @@ impl Port {
                         continue;
                     }
                     let peer = incoming.remote_address();
-                    own.spawn_connection(
-                        peer,
-                        connection(incoming, config.clone(), own.clone()),
-                        &Handle::current(),
-                    );
+                    let served = connection(incoming, config.clone(), own.clone());
+                    own.spawn_connection(peer, served, &Handle::current());
                 }
                 endpoint.close(0u32.into(), b"the node is shutting down");
                 endpoint.wait_idle().await;
@@ -101,7 +90,7 @@ async fn connection(
         return Ok(());
     }
     // Consensus never waits for clients.
-    let share = (caller.role != Role::Namenode).then(|| server.quota.share());
+    let quota = (caller.role != Role::Namenode).then(|| server.quota.share());
     let mut revoked = pin!(server.credentials.revocations().wait_for(caller.key));
     loop {
         let halves = tokio::select! {
@@ -110,12 +99,8 @@ async fn connection(
             halves = connection.accept_bi() => halves?,
         };
         let id = halves.0.id().index();
-        server.tasks.spawn(server.request(
-            peer,
-            &caller,
-            id,
-            Stream::from(halves).with_quota(share.clone()),
-        ));
+        let stream = Stream::from(halves).with_quota(quota.clone());
+        server.tasks.spawn(server.request(peer, &caller, id, stream));
     }
     // This also cuts off the requests in flight. The peer connects again, and is then told why.
     connection.close(0u32.into(), b"the certificate has been revoked");

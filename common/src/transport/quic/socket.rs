@@ -27,13 +27,13 @@ pub(super) const MAX_DATAGRAM_BYTES: u16 = 65_000;
 const MIN_PACKET_BYTES: usize = 1200;
 
 #[derive(Debug)]
-pub(super) struct Socket {
+pub(super) struct OffloadSocket {
     inner: Arc<dyn AsyncUdpSocket>,
     /// The size of the last full packet sent.
     packet_bytes: AtomicUsize,
 }
 
-impl Socket {
+impl OffloadSocket {
     /// It belongs to the current runtime.
     pub fn new(socket: UdpSocket) -> io::Result<Arc<Self>> {
         let inner = TokioRuntime.wrap_udp_socket(socket)?;
@@ -41,7 +41,7 @@ impl Socket {
     }
 }
 
-impl AsyncUdpSocket for Socket {
+impl AsyncUdpSocket for OffloadSocket {
     fn poll_recv(
         &self,
         cx: &mut Context,
@@ -96,7 +96,7 @@ mod tests {
     async fn ten_packets_arrive_whole_whatever_their_size() {
         let peer = super::super::tuning::bind(([127, 0, 0, 1], 0).into()).unwrap();
         peer.set_read_timeout(Some(std::time::Duration::from_secs(10))).unwrap();
-        let socket = Socket::new(UdpSocket::bind("127.0.0.1:0").unwrap()).unwrap();
+        let socket = OffloadSocket::new(UdpSocket::bind("127.0.0.1:0").unwrap()).unwrap();
         let mut poller = socket.clone().create_io_poller();
         for size in [1200, 8972, 12_000] {
             let contents: Vec<u8> = (0..10 * size - 7).map(|at| (at / size) as u8).collect();

@@ -7,11 +7,14 @@ use std::{
     time::Duration,
 };
 
-use quinn::{EndpointConfig, MtuDiscoveryConfig, TransportConfig, VarInt, congestion::CubicConfig};
+use quinn::{
+    Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TokioRuntime, TransportConfig,
+    VarInt, congestion::CubicConfig,
+};
 use rustix::net::sockopt;
 use socket2::{Domain, Socket, Type};
 
-use super::socket::MAX_DATAGRAM_BYTES;
+use super::socket::{MAX_DATAGRAM_BYTES, OffloadSocket};
 use crate::transport::{PING_EVERY, SILENCE};
 
 const SOCKET_BUFFER_BYTES: usize = 4 << 20;
@@ -19,7 +22,7 @@ const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 const MAX_RECEIVED_BYTES: u16 = 65_527;
 
 pub(super) fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
-    widen(crate::socket::bind(address, Type::DGRAM)?)
+    enlarge_buffers(crate::socket::bind(address, Type::DGRAM)?)
 }
 
 /// Binds `count` sockets to one address.
@@ -28,10 +31,10 @@ pub(super) fn bind_many(address: SocketAddr, count: usize) -> io::Result<Vec<Udp
     while sockets.len() < count {
         sockets.push(crate::socket::bind_beside(&sockets[0])?);
     }
-    sockets.into_iter().map(widen).collect()
+    sockets.into_iter().map(enlarge_buffers).collect()
 }
 
-fn widen(socket: Socket) -> io::Result<UdpSocket> {
+fn enlarge_buffers(socket: Socket) -> io::Result<UdpSocket> {
     static WARNING: Once = Once::new();
     crate::buffers::keep_freed_memory();
     socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES)?;
@@ -48,9 +51,15 @@ fn widen(socket: Socket) -> io::Result<UdpSocket> {
     Ok(socket.into())
 }
 
-pub(super) fn endpoint(mut config: EndpointConfig) -> EndpointConfig {
+/// An endpoint on the current runtime. It accepts connections only if it is given a `server`.
+pub(super) fn endpoint(
+    socket: UdpSocket,
+    mut config: EndpointConfig,
+    server: Option<ServerConfig>,
+) -> io::Result<Endpoint> {
     config.max_udp_payload_size(MAX_RECEIVED_BYTES).expect("the size is within QUIC's range");
-    config
+    let socket = OffloadSocket::new(socket)?;
+    Endpoint::new_with_abstract_socket(config, server, socket, Arc::new(TokioRuntime))
 }
 
 /// The largest payload that the first hop to `peer` takes. Connecting a UDP socket only looks up
