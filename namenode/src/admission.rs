@@ -36,7 +36,7 @@ const CLIENTS_AND_WORKERS: &[Role] = &[Role::Admin, Role::User, Role::Datanode];
 fn to_read(scope: &Scope) -> (&'static [Role], Need) {
     match scope {
         Scope::Named(tree) => (CLIENTS_AND_WORKERS, Need::named(Right::Read, &tree.dataset)),
-        Scope::Pinned { dataset, .. } => (CLIENTS_AND_WORKERS, Need::by_id(Right::Read, *dataset)),
+        Scope::Pinned { dataset, .. } => (CLIENTS_AND_WORKERS, Need::ById(Right::Read, *dataset)),
         Scope::Draft(_) => (&[Role::Datanode], Need::Admin),
     }
 }
@@ -72,7 +72,7 @@ fn rule(request: &Request) -> (&'static [Role], Need) {
         }
         Request::Describe(call) => (CLIENTS_AND_WORKERS, Need::named(Right::Read, &call.dataset)),
         Request::Check(Check { dataset: Some(name) }) => (CLIENTS, Need::named(Right::Read, name)),
-        Request::GrantRead(call) => (&[Role::User], Need::by_id(Right::Read, call.0)),
+        Request::GrantRead(call) => (&[Role::User], Need::ById(Right::Read, call.0)),
         Request::Submit(call) => {
             let roles = match call.change {
                 Change::Listing(_) => &[Role::Datanode],

@@ -57,12 +57,12 @@ impl Lookout {
     pub fn look(&mut self, view: &dyn View) -> Result<Vec<Label>> {
         let earlier = std::mem::take(&mut self.0);
         let mut due = HashMap::new();
-        for (_, DatasetRow { record, is_deleted, .. }) in view.list_all(&[keys::DATASETS])? {
+        for DatasetRow { record, is_deleted, .. } in view.values(&[keys::DATASETS])? {
             let id = record.current.dataset;
             if is_deleted {
                 continue;
             }
-            let holds = view.list_all::<Hold>(&keys::key(keys::HOLDS, &[id.0]))?.len();
+            let holds = view.values::<Hold>(&keys::key(keys::HOLDS, &[id.0]))?.len();
             let watch = self.0.entry(id).or_insert(earlier.get(&id).copied().unwrap_or_default());
             if watch.is_due((record.current.number, holds)) {
                 due.insert(id, (record.name, Waste::default()));
@@ -77,12 +77,8 @@ impl Lookout {
                 Ok(true)
             })?;
         }
-        let is_worth_it = |waste: &Waste| waste.dead > 0 || waste.tiny >= TINY_BLOCKS_TO_MERGE;
-        Ok(due
-            .into_values()
-            .filter(|(_, waste)| is_worth_it(waste))
-            .map(|(name, _)| name)
-            .collect())
+        due.retain(|_, (_, waste)| waste.dead > 0 || waste.tiny >= TINY_BLOCKS_TO_MERGE);
+        Ok(due.into_values().map(|(name, _)| name).collect())
     }
 }
 

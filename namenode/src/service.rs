@@ -325,7 +325,7 @@ impl Service {
             let piles = self.piles.clone();
             self.read(move |view| {
                 for block in unknown {
-                    if view.get_raw(&keys::doomed(block))?.is_some() {
+                    if view.contains(&keys::doomed(block))? {
                         piles.lock().datanodes.doom(block);
                     }
                 }

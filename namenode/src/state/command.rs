@@ -163,7 +163,7 @@ fn forget_requests(txn: &mut Txn) -> Result<()> {
     txn.scan(&[keys::REQUEST_TIMES], &[], &mut |key, _| {
         let is_old = Timestamp(keys::number(key, 0) as i64).after(REMEMBER_REQUESTS_FOR) <= now;
         old.extend(is_old.then(|| key.to_vec()));
-        Ok::<_, Refusal>(is_old && old.len() < REQUESTS_FORGOTTEN_AT_ONCE)
+        Ok(is_old && old.len() < REQUESTS_FORGOTTEN_AT_ONCE)
     })?;
     for key in old {
         txn.delete(keys::request(RequestId(keys::number(&key, 1))));

@@ -17,7 +17,7 @@ use super::{
     edit::Edit,
     keys, leases, quota,
     recovery::LOST_AND_FOUND,
-    rows::{BlockRow, Body, Claim, DirId, PileRow, Row},
+    rows::{BlockRow, Body, Claim, DirId, Row},
     txn::Txn,
 };
 
@@ -61,7 +61,8 @@ pub fn link(edit: Edit, dirs: &[(InnerPath, Attributes)], files: &[NewFile]) -> 
     Ok(committed)
 }
 
-fn ensure(holds: bool, otherwise: &str) -> Result<()> {
+/// Refuses the change as malformed unless the condition holds.
+pub fn ensure(holds: bool, otherwise: &str) -> Result<()> {
     if holds { Ok(()) } else { Err(Refusal::Malformed(otherwise.to_owned())) }
 }
 
@@ -90,28 +91,18 @@ pub fn add_piles(edit: &mut Edit, block: BlockId, lease: LeaseId, piles: &[NewPi
 
     let mut seen = HashSet::new();
     for new in piles {
-        let is_unused = edit.txn.view().get_raw(&keys::pile(new.id))?.is_none();
+        let is_unused = !edit.txn.view().contains(&keys::pile(new.id))?;
         ensure(is_unused && seen.insert(new.id), "a pile's id is already in use")?;
         let is_in_limits = new.entries <= MAX_PILE_ENTRIES && new.data_len <= MAX_PILE_DATA_BYTES;
         ensure(is_in_limits, "a pile is too large")?;
+        edit.add_pile(block, new);
         if new.is_awaited {
             // A lease's claims on blocks and on piles share one space of ids.
             let claim = keys::claim(lease, new.id.0);
-            ensure(edit.txn.view().get_raw(&claim)?.is_none(), "a pile's id is already in use")?;
+            ensure(!edit.txn.view().contains(&claim)?, "a pile's id is already in use")?;
             edit.txn.put(claim, &Claim::Pile { dataset });
+            edit.pile(new.id)?.live_refs += 1;
         }
-        let pile = PileRow {
-            dataset,
-            block,
-            data_len: new.data_len,
-            entries: new.entries,
-            next: new.next,
-            live_refs: new.is_awaited.into(),
-            live_bytes: 0,
-            live_files: 0,
-            history_refs: 0,
-        };
-        edit.add_pile(new.id, pile);
     }
     let data_bytes = piles.iter().map(|pile| u64::from(pile.data_len)).sum();
     let piles = piles.iter().map(|pile| pile.id).collect();

@@ -72,10 +72,8 @@ pub fn create_as(
 
 pub fn ensure(txn: &mut Txn, name: &Label, replication: Option<u8>) -> Result<Outcome> {
     let Some(DatasetRow { record, .. }) = find(txn.view(), name)? else {
-        return Ok(Outcome::Dataset {
-            record: create(txn, name, replication)?.record,
-            is_new: true,
-        });
+        let record = create(txn, name, replication)?.record;
+        return Ok(Outcome::Dataset { record, is_new: true });
     };
     match (record.replication, replication) {
         (has, Some(asked)) if has != asked => {

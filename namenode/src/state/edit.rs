@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, btree_map::Entry};
 
 use phdfs_common::{
-    ids::{DatasetId, PileId},
+    ids::{BlockId, DatasetId, PileId},
     path::split_name,
-    stored::{Attributes, FileRecord, NO_BLOCK, Piece, Space},
+    stored::{Attributes, FileRecord, NO_BLOCK, NewPile, Piece, Space},
     wire::Refusal,
 };
 
@@ -90,18 +90,30 @@ impl<'t, 'a> Edit<'t, 'a> {
         let holds = match &mut self.holds {
             Some(holds) => holds,
             unread => {
-                let holds = self.txn.view().list_all::<Hold>(&prefix)?;
-                unread.insert(holds.iter().map(|(_, hold)| hold.version.number).collect())
+                let holds = self.txn.view().values::<Hold>(&prefix)?;
+                unread.insert(holds.iter().map(|hold| hold.version.number).collect())
             }
         };
         Ok(holds.get(holds.partition_point(|&held| held < since)).is_some_and(|&held| held < until))
     }
 
-    pub fn add_pile(&mut self, id: PileId, pile: PileRow) {
-        self.txn.put(keys::pile_of(pile.dataset, id), &());
-        self.piles.insert(id, (Space::default(), pile));
-        let rows = (0..self.piles[&id].1.entries).step_by(keys::MEMBERS_PER_ROW as usize);
-        self.members.extend(rows.map(|entry| (keys::members(id, entry), Vec::new())));
+    /// Adds a pile of `block` that nothing refers to yet.
+    pub fn add_pile(&mut self, block: BlockId, new: &NewPile) {
+        let pile = PileRow {
+            dataset: self.id(),
+            block,
+            data_len: new.data_len,
+            entries: new.entries,
+            next: new.next,
+            live_refs: 0,
+            live_bytes: 0,
+            live_files: 0,
+            history_refs: 0,
+        };
+        self.txn.put(keys::pile_of(pile.dataset, new.id), &());
+        self.piles.insert(new.id, (Space::default(), pile));
+        let rows = (0..new.entries).step_by(keys::MEMBERS_PER_ROW as usize);
+        self.members.extend(rows.map(|entry| (keys::members(new.id, entry), Vec::new())));
     }
 
     /// One of this dataset's piles.
@@ -173,6 +185,15 @@ impl<'t, 'a> Edit<'t, 'a> {
         let key = keys::row(self.id(), parent, name, matches!(row.body, Body::Dir(..)));
         let until = self.new_version();
         self.retire(key, row, until)
+    }
+
+    /// Unlinks a row, and leaves the contents of a directory to be swept.
+    pub fn remove(&mut self, parent: DirId, name: &str, row: Row) -> Result<()> {
+        if let Body::Dir(dir, _) = row.body {
+            let until = self.new_version();
+            self.abandon(dir, until);
+        }
+        self.unlink(parent, name, row)
     }
 
     /// Ends the live row at `key` as of the version `until`.

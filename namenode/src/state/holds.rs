@@ -22,7 +22,7 @@ fn hold_on(view: &dyn View, dataset: &DatasetRow, number: u64) -> Result<Hold> {
     held.or_else(|| (number == current.number).then(new)).ok_or(Refusal::VersionGone(number))
 }
 
-/// Stores a hold, or if nothing is left of it, has the history that it kept looked over.
+/// Stores a hold. One that has no reason left is deleted, and its history is queued for pruning.
 fn save(txn: &mut Txn, hold: &Hold) {
     let (dataset, number) = (hold.version.dataset, hold.version.number);
     if hold.snapshots > 0 || hold.pin.is_some() || hold.backup.is_some() {
@@ -43,10 +43,10 @@ pub fn snapshot(txn: &mut Txn, dataset: &Label, name: &Label) -> Result<Outcome>
     let row = datasets::named(txn.view(), dataset)?;
     listing::check_listed(&row)?;
     let (id, number) = (row.record.current.dataset, row.record.current.number);
-    if txn.view().get_raw(&keys::snapshot(id, name))?.is_some() {
+    if txn.view().contains(&keys::snapshot(id, name))? {
         return Err(Refusal::Exists(format!("/{dataset}@{name}")));
     }
-    let others = txn.view().list_all::<SnapshotRecord>(&keys::key(keys::SNAPSHOTS, &[id.0]))?;
+    let others = txn.view().values::<SnapshotRecord>(&keys::key(keys::SNAPSHOTS, &[id.0]))?;
     Refusal::check_range("a dataset's snapshots", others.len() + 1, 0..=MAX_SNAPSHOTS)?;
     let record = SnapshotRecord { name: name.clone(), version: number, created: txn.command.now };
     txn.put(keys::snapshot(id, name), &record);
@@ -103,7 +103,7 @@ pub fn renew_pin(txn: &mut Txn, id: DatasetId, version: u64, resumable: bool) ->
 /// For a deleted dataset, also has the other pins end as soon as they are idle.
 pub fn drop_idle_pins(txn: &mut Txn, dataset: &DatasetRow) -> Result<()> {
     let prefix = keys::key(keys::HOLDS, &[dataset.record.current.dataset.0]);
-    for (_, mut hold) in txn.view().list_all::<Hold>(&prefix)? {
+    for mut hold in txn.view().values::<Hold>(&prefix)? {
         match &mut hold.pin {
             Some(pin) if pin.idle_at <= txn.command.now => hold.pin = None,
             Some(pin) if dataset.is_deleted => pin.ends_at = pin.idle_at,
@@ -116,14 +116,13 @@ pub fn drop_idle_pins(txn: &mut Txn, dataset: &DatasetRow) -> Result<()> {
 
 /// Keeps every version that there is for `span`, even if its dataset is deleted.
 pub fn keep_for_backup(txn: &mut Txn, span: std::time::Duration) -> Result<()> {
-    let mut holds: Vec<Hold> =
-        txn.view().list_all(&[keys::HOLDS])?.into_iter().map(|h| h.1).collect();
-    for (_, dataset) in txn.view().list_all::<DatasetRow>(&[keys::DATASETS])? {
+    let mut holds = txn.view().values::<Hold>(&[keys::HOLDS])?;
+    for dataset in txn.view().values::<DatasetRow>(&[keys::DATASETS])? {
         if !dataset.is_deleted {
             holds.push(hold_on(txn.view(), &dataset, dataset.record.current.number)?);
         }
     }
-    // What only earlier backups keep is theirs alone, or it would be kept for ever.
+    // Skip old versions that only earlier backups keep, or they would be kept for ever.
     let current =
         |hold: &Hold| datasets::by_id(txn.view(), hold.version.dataset).map(|d| d.record.current);
     holds
@@ -137,7 +136,7 @@ pub fn keep_for_backup(txn: &mut Txn, span: std::time::Duration) -> Result<()> {
 
 pub fn expire(txn: &mut Txn) -> Result<()> {
     let now = txn.command.now;
-    for (_, mut hold) in txn.view().list_all::<Hold>(&[keys::HOLDS])? {
+    for mut hold in txn.view().values::<Hold>(&[keys::HOLDS])? {
         let pin_ended = hold.pin.take_if(|pin| pin.ends_at <= now).is_some();
         if hold.backup.take_if(|until| *until <= now).is_some() || pin_ended {
             save(txn, &hold);

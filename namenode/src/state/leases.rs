@@ -42,7 +42,7 @@ pub fn allocate(
     renew(txn, lease)?;
     let block = BlockId(txn.command.fresh);
     for key in [keys::block(block), keys::doomed(block)] {
-        if txn.view().get_raw(&key)?.is_some() {
+        if txn.view().contains(&key)? {
             return Err(Refusal::Exists(format!("block {block}")));
         }
     }
@@ -61,9 +61,9 @@ pub fn allocate(
 /// Refuses unless `block` is allocated under `lease` and still waits for its commit.
 pub fn check_unwritten(view: &dyn View, lease: LeaseId, block: BlockId) -> Result<()> {
     let is_claimed = matches!(view.get(&keys::claim(lease, block.0))?, Some(Claim::Block { .. }));
-    if view.get_raw(&keys::block(block))?.is_some() {
+    if view.contains(&keys::block(block))? {
         Err(Refusal::Exists(format!("block {block}")))
-    } else if is_claimed && view.get_raw(&keys::lease(lease))?.is_some() {
+    } else if is_claimed && view.contains(&keys::lease(lease))? {
         Ok(())
     } else {
         Err(Refusal::LeaseEnded)

@@ -11,7 +11,9 @@ use phdfs_common::{
     ids::PileId,
     limits::{MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES, MAX_REQUEST_ITEMS},
     path::{InnerPath, Label, StorePath},
-    stored::{Change, Content, Listing, ListingStep, NO_BLOCK, NewFile, NewPile, Origin},
+    stored::{
+        Change, Content, FileRecord, Listing, ListingStep, NO_BLOCK, NewFile, NewPile, Origin,
+    },
     wire::{
         Refusal,
         slots::{FoundOrigins, Origins},
@@ -22,7 +24,7 @@ use super::{
     Result, View, commit, datasets,
     edit::Edit,
     keys,
-    rows::{Body, DatasetRow, PileRow, Task},
+    rows::{DatasetRow, Task},
     txn::Txn,
 };
 
@@ -74,8 +76,8 @@ pub fn check_listed(dataset: &DatasetRow) -> Result<()> {
     }
 }
 
-/// Ends the draft, if there is one, and has the history that it kept looked over. The caller makes
-/// the next version.
+/// Ends the draft, if there is one, and queues the pruning of the history that it kept. The caller
+/// makes the next version.
 pub fn end_draft(txn: &mut Txn, dataset: &mut DatasetRow) -> bool {
     let had_draft = dataset.source.as_mut().is_some_and(|s| std::mem::take(&mut s.has_draft));
     if had_draft {
@@ -128,64 +130,45 @@ fn remove(mut edit: Edit, paths: &[InnerPath]) -> Result<()> {
         let Some((_, name)) = path.split() else { continue };
         // It may have gone with its directory.
         let Some((parent, row)) = edit.tree().find(path.as_str())? else { continue };
-        if let Body::Dir(dir, _) = row.body {
-            let until = edit.new_version();
-            edit.abandon(dir, until);
-        }
-        edit.unlink(parent, name, row)?;
+        edit.remove(parent, name, row)?;
     }
     edit.finish()
 }
 
 /// Records piles that no block holds, and what each of their entries stands for.
 fn add_piles(edit: &mut Edit, piles: &[NewPile], files: &[NewFile]) -> Result<()> {
-    let misfit = || Refusal::Malformed("a listing's files do not fill its piles".into());
+    const MISFIT: &str = "a listing's files do not fill its piles";
+    let misfit = || Refusal::Malformed(MISFIT.into());
     let mut origins = HashMap::<PileId, Vec<Origin>>::new();
     for NewFile { path, record, .. } in files {
         let Content::Outside { pieces, tag, .. } = &record.content else { return Err(misfit()) };
         let mut offset = 0;
         for piece in pieces {
             let entries = origins.entry(piece.pile).or_default();
-            (entries.len() == piece.entry as usize).then_some(()).ok_or_else(misfit)?;
-            let (path, size, attributes) = (path.clone(), record.size, record.attributes);
-            entries.push(Origin {
-                path,
-                size,
-                tag: tag.clone(),
-                attributes,
-                offset,
-                len: piece.len,
-            });
+            commit::ensure(entries.len() == piece.entry as usize, MISFIT)?;
+            let (path, tag) = (path.clone(), tag.clone());
+            let FileRecord { size, attributes, .. } = *record;
+            entries.push(Origin { path, size, tag, attributes, offset, len: piece.len });
             offset += u64::from(piece.len);
         }
     }
-    for &NewPile { id, data_len, entries, next, .. } in piles {
+    for pile in piles {
+        let NewPile { id, data_len, entries, .. } = *pile;
         let origins = origins.remove(&id).ok_or_else(misfit)?;
         let is_sound = origins.len() == entries as usize
             && origins.iter().map(|origin| u64::from(origin.len)).sum::<u64>()
                 == u64::from(data_len)
             && entries <= MAX_PILE_ENTRIES
             && data_len <= MAX_PILE_DATA_BYTES
-            && edit.txn.view().get_raw(&keys::pile(id))?.is_none();
-        is_sound.then_some(()).ok_or_else(misfit)?;
+            && !edit.txn.view().contains(&keys::pile(id))?;
+        commit::ensure(is_sound, MISFIT)?;
         let per_row = keys::MEMBERS_PER_ROW as usize;
         for (row, first) in origins.chunks(per_row).zip((0..).step_by(per_row)) {
             edit.txn.put(keys::origins(id, first), &row);
         }
-        let pile = PileRow {
-            dataset: edit.id(),
-            block: NO_BLOCK,
-            data_len,
-            entries,
-            next,
-            live_refs: 0,
-            live_bytes: 0,
-            live_files: 0,
-            history_refs: 0,
-        };
-        edit.add_pile(id, pile);
+        edit.add_pile(NO_BLOCK, pile);
     }
-    origins.is_empty().then_some(()).ok_or_else(misfit)
+    commit::ensure(origins.is_empty(), MISFIT)
 }
 
 pub fn origins(view: &dyn View, Origins { dataset, entries }: Origins) -> Result<FoundOrigins> {
@@ -199,7 +182,7 @@ pub fn origins(view: &dyn View, Origins { dataset, entries }: Origins) -> Result
         let row = match rows.entry(keys::origins(pile, entry)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unread) => {
-                let is_own = view.get_raw(&keys::pile_of(dataset, pile))?.is_some();
+                let is_own = view.contains(&keys::pile_of(dataset, pile))?;
                 let row = view.get(unread.key())?.filter(|_| is_own);
                 unread.insert(row.unwrap_or_default())
             }

@@ -20,8 +20,8 @@
 //!
 //! # Releases
 //!
-//! Members that run two releases apply one log, and must come to the same rows. So what a released
-//! command writes or refuses never changes, and neither do the limits and batch sizes that decide it.
+//! A log that one release wrote is replayed by the next, and must give the same rows. So what a
+//! released command writes or refuses never changes, nor do the limits and batch sizes behind it.
 //! The one exception is a command that no released client sends, and that would corrupt the state.
 
 mod command;

@@ -14,7 +14,7 @@ use super::{
 };
 
 /// The directory that `path` is to be made in. It must exist, and `path` must not.
-fn vacancy<'p>(edit: &Edit, path: &'p StorePath) -> Result<(DirId, &'p str)> {
+fn free_name<'p>(edit: &Edit, path: &'p StorePath) -> Result<(DirId, &'p str)> {
     let exists = || Refusal::Exists(path.to_string());
     let (parent_path, name) = path.inner.split().ok_or_else(exists)?;
     let Some(parent) = edit.tree().dir(parent_path)? else {
@@ -41,7 +41,7 @@ pub fn mkdir(txn: &mut Txn, path: &StorePath, parents: bool) -> Result<()> {
     if parents {
         edit.make_dirs(path.inner.as_str())?;
     } else {
-        let (parent, _) = vacancy(&edit, path)?;
+        let (parent, _) = free_name(&edit, path)?;
         edit.make_dir(parent, path.inner.as_str(), new_dir_attributes(edit.txn))?;
     }
     edit.finish()
@@ -60,7 +60,7 @@ pub fn rename(txn: &mut Txn, from: &StorePath, to: &StorePath) -> Result<()> {
     let (_, old_name) = from.inner.split().ok_or_else(into_itself)?;
     let mut edit = Edit::new(txn, dataset);
     let (old_parent, row) = existing(&edit, from)?;
-    let (parent, name) = vacancy(&edit, to)?;
+    let (parent, name) = free_name(&edit, to)?;
     if to.inner.starts_with(&from.inner) {
         return Err(into_itself());
     }
@@ -98,11 +98,8 @@ pub fn remove_dir(txn: &mut Txn, path: &StorePath) -> Result<()> {
     let Some(dir) = edit.tree().dir(path.inner.as_str())? else {
         return existing(&edit, path).and(Err(Refusal::NotDirectory(path.to_string())));
     };
-    let mut is_empty = true;
-    edit.tree().walk(dir, false, "", &mut |_, _| {
-        is_empty = false;
-        false
-    })?;
+    // The walk stops at the first row, so it reaches the end only if there is none.
+    let is_empty = edit.tree().walk(dir, false, "", &mut |_, _| Ok(false))?;
     if is_empty { delete(txn, path, true) } else { Err(Refusal::NotEmpty(path.to_string())) }
 }
 
@@ -115,11 +112,9 @@ pub fn delete(txn: &mut Txn, path: &StorePath, recursive: bool) -> Result<()> {
     };
     let mut edit = Edit::new(txn, dataset);
     let (parent, row) = existing(&edit, path)?;
-    if let Body::Dir(dir, _) = row.body {
+    if let Body::Dir(..) = row.body {
         allow_dir()?;
-        let until = edit.new_version();
-        edit.abandon(dir, until);
     }
-    edit.unlink(parent, name, row)?;
+    edit.remove(parent, name, row)?;
     edit.finish()
 }

@@ -88,7 +88,7 @@ pub fn walk(view: &dyn View, walk: Walk) -> Result<Rows> {
     let missing = || Refusal::NotFound(format!("/{}/{}", dataset.name, walk.dir.as_str()));
     let dir = tree.dir(walk.dir.as_str())?.ok_or_else(missing)?;
     let mut page = RowPacker::default();
-    let is_last = tree.walk_encoded(dir, walk.recursive, &walk.after, &mut |path, node| {
+    let is_last = tree.walk(dir, walk.recursive, &walk.after, &mut |path, node| {
         let (rows, bytes) = page.push(path, node);
         Ok(rows < walk.max_rows as usize && bytes < REPLY_BYTES)
     })?;
@@ -171,12 +171,8 @@ pub fn list_datasets(view: &dyn View, request: ListDatasets) -> Result<Page<Data
 pub fn describe(view: &dyn View, request: Describe) -> Result<Description> {
     let DatasetRow { record, source, .. } = datasets::named(view, &request.dataset)?;
     let id = [record.current.dataset.0];
-    let snapshots = view.list_all(&keys::key(keys::SNAPSHOTS, &id))?;
-    let holds = view.list_all::<Hold>(&keys::key(keys::HOLDS, &id))?;
-    Ok(Description {
-        record,
-        snapshots: snapshots.into_iter().map(|(_, snapshot)| snapshot).collect(),
-        pins: holds.iter().filter(|(_, hold)| hold.pin.is_some()).count() as u64,
-        source: source.map(|source| source.url),
-    })
+    let snapshots = view.values(&keys::key(keys::SNAPSHOTS, &id))?;
+    let holds = view.values::<Hold>(&keys::key(keys::HOLDS, &id))?;
+    let pins = holds.iter().filter(|hold| hold.pin.is_some()).count() as u64;
+    Ok(Description { record, snapshots, pins, source: source.map(|source| source.url) })
 }

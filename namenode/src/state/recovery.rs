@@ -63,9 +63,7 @@ pub fn strays(view: &dyn View, blocks: Vec<BlockId>, most: usize) -> Result<Vec<
     for block in blocks {
         let is_stray = match view.get::<BlockRow>(&keys::block(block))? {
             Some(row) => row.piles.iter().any(|pile| recovering.contains(&pile.0)),
-            None => {
-                !being_written.contains(&block.0) && view.get_raw(&keys::doomed(block))?.is_none()
-            }
+            None => !being_written.contains(&block.0) && !view.contains(&keys::doomed(block))?,
         };
         strays.extend(is_stray.then_some(block));
         if strays.len() == most {
@@ -82,7 +80,7 @@ pub fn strays(view: &dyn View, blocks: Vec<BlockId>, most: usize) -> Result<Vec<
 pub fn home(txn: &mut Txn, id: DatasetId, name: &Label) -> Result<Outcome> {
     let label = |name: String| Label::try_from(name).map_err(Refusal::BadPath);
     let made_here = keys::claim(RECOVERY_LEASE, id.0);
-    let is_made_here = txn.view().get_raw(&made_here)?.is_some();
+    let is_made_here = txn.view().contains(&made_here)?;
     let is_closed = |known: &DatasetRow| known.is_deleted || !is_made_here;
     let record = match txn.view().get::<DatasetRow>(&keys::dataset(id))? {
         known if lineage(txn.view())?.is_restored || known.as_ref().is_some_and(is_closed) => {
@@ -113,7 +111,7 @@ pub fn adopt(txn: &mut Txn, adoption: &Adoption) -> Result<Outcome> {
     let Adoption { dataset, block, piles, replicas, files } = adoption;
     let dataset = datasets::by_id(txn.view(), *dataset)?;
     let mut edit = Edit::new(txn, dataset);
-    if *block == NO_BLOCK || edit.txn.view().get_raw(&keys::doomed(*block))?.is_some() {
+    if *block == NO_BLOCK || edit.txn.view().contains(&keys::doomed(*block))? {
         return Err(Refusal::NotFound(format!("block {block}")));
     }
     let known = edit.txn.view().get::<BlockRow>(&keys::block(*block))?;
@@ -121,13 +119,13 @@ pub fn adopt(txn: &mut Txn, adoption: &Adoption) -> Result<Outcome> {
         return Err(Refusal::Moved(format!("block {block}")));
     } else if known.is_none() {
         // Its writer would commit it a second time, or the end of its lease would have it deleted.
-        let is_claimed = edit.txn.view().get_raw(&keys::claim(RECOVERY_LEASE, block.0))?.is_some();
+        let is_claimed = edit.txn.view().contains(&keys::claim(RECOVERY_LEASE, block.0))?;
         if is_claimed || being_written(edit.txn.view())?.contains(&block.0) {
             return Err(Refusal::Exists(format!("block {block}")));
         }
         for pile in piles {
             // A writer that was sent to other datanodes stores the same piles in a second block.
-            if edit.txn.view().get_raw(&keys::pile(pile.id))?.is_some() {
+            if edit.txn.view().contains(&keys::pile(pile.id))? {
                 return Err(Refusal::Exists(format!("pile {}", pile.id)));
             }
         }

@@ -5,7 +5,7 @@
 
 use phdfs_common::{
     ids::{DatasetId, LeaseId},
-    path::{Label, StorePath},
+    path::Label,
     stored::{AccessChange, Change, Right, UserRecord},
     wire::Refusal,
 };
@@ -17,16 +17,12 @@ use super::{
 };
 
 #[derive(Clone)]
-pub enum Target {
-    Named(Label),
-    Id(DatasetId),
-}
-
-#[derive(Clone)]
 pub enum Need {
     /// Being a user is enough.
     Nothing,
-    Right(Right, Target),
+    /// A right on the dataset with this name.
+    ByName(Right, Label),
+    ById(Right, DatasetId),
     /// To write to the dataset, or to make it if it is missing.
     WriteOrCreate(Label),
     Admin,
@@ -34,19 +30,7 @@ pub enum Need {
 
 impl Need {
     pub fn named(right: Right, dataset: &Label) -> Self {
-        Self::Right(right, Target::Named(dataset.clone()))
-    }
-
-    pub fn by_id(right: Right, dataset: DatasetId) -> Self {
-        Self::Right(right, Target::Id(dataset))
-    }
-
-    /// To move or remove `path`.
-    fn to_take_away(path: &StorePath) -> Self {
-        Self::named(
-            if path.inner.is_root() { Right::Own } else { Right::Write },
-            &path.tree.dataset,
-        )
+        Self::ByName(right, dataset.clone())
     }
 
     /// A lease's random id is its writer's secret, but everyone knows that of a recovery.
@@ -66,15 +50,17 @@ impl Need {
             }
             Change::Rename { from: path, .. }
             | Change::Delete { path, .. }
-            | Change::RemoveDir { path } => Self::to_take_away(path),
+            | Change::RemoveDir { path } => {
+                Self::named(if path.inner.is_root() { Own } else { Write }, &path.tree.dataset)
+            }
             Change::Pin { tree, .. } => Self::named(Read, &tree.dataset),
-            Change::RenewPin { dataset, .. } => Self::by_id(Read, *dataset),
-            Change::SetSchema { dataset, .. } => Self::by_id(Write, *dataset),
+            Change::RenewPin { dataset, .. } => Self::ById(Read, *dataset),
+            Change::SetSchema { dataset, .. } => Self::ById(Write, *dataset),
             Change::CreateSnapshot { dataset, .. } => Self::named(Write, dataset),
             Change::Allocate { dataset, lease, .. } => {
-                Self::by_id(Write, *dataset).with_lease(Some(*lease))
+                Self::ById(Write, *dataset).with_lease(Some(*lease))
             }
-            Change::Commit(commit) => Self::by_id(Write, commit.dataset)
+            Change::Commit(commit) => Self::ById(Write, commit.dataset)
                 .with_lease(commit.block.as_ref().map(|block| block.lease)),
             Change::RenewLease(lease) | Change::EndLease(lease) => {
                 Self::Nothing.with_lease(Some(*lease))
@@ -102,8 +88,8 @@ impl Need {
         let (right, dataset): (_, Option<DatasetRow>) = match self {
             Self::Nothing => return Ok(()),
             Self::Admin => return deny("do this; it takes an admin".into()),
-            Self::Right(right, Target::Named(name)) => (*right, datasets::find(view, name)?),
-            Self::Right(right, Target::Id(id)) => (*right, view.get(&keys::dataset(*id))?),
+            Self::ByName(right, name) => (*right, datasets::find(view, name)?),
+            Self::ById(right, id) => (*right, view.get(&keys::dataset(*id))?),
             Self::WriteOrCreate(name) => match datasets::find(view, name)? {
                 None if !user.may_create || name.as_str() == LOST_AND_FOUND => {
                     return deny(format!("create /{name}"));

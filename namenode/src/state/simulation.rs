@@ -184,9 +184,9 @@ impl World {
         let mut rows = Listing::new();
         loop {
             let after = rows.last().map_or(String::new(), |(path, _)| path.clone());
-            let mut visit = |path, node| {
-                rows.push((path, node));
-                !rows.len().is_multiple_of(page)
+            let mut visit = |path: &str, node: &[u8]| {
+                rows.push((path.to_owned(), decode(node)?));
+                Ok(!rows.len().is_multiple_of(page))
             };
             if tree.walk(ROOT_DIR, true, &after, &mut visit).unwrap() {
                 assert!(rows.is_sorted_by(|a, b| a.0 < b.0));

@@ -28,7 +28,7 @@ const MAX_ACCELERATOR_NODES: usize = 1024;
 const PILES_PER_PAGE: usize = 16_384;
 
 pub fn accelerators(view: &dyn View) -> Result<Vec<AcceleratorRecord>> {
-    Ok(view.list_all(&[keys::ACCELERATORS])?.into_iter().map(|(_, record)| record).collect())
+    view.values(&[keys::ACCELERATORS])
 }
 
 fn accelerator(view: &dyn View, name: &Label) -> Result<AcceleratorRecord> {
@@ -140,14 +140,11 @@ fn create_slot(txn: &mut Txn, new: &NewSlot) -> Result<()> {
         None => datasets::named(txn.view(), &new.dataset)?.record.current.dataset,
     };
     for (other_dataset, other) in &others {
-        let taken = match () {
-            () if *other_dataset == dataset => {
-                format!("a slot of /{}, {},", new.dataset, other.name)
-            }
-            () if other.name == new.name => format!("the slot {}", new.name),
-            () => continue,
-        };
-        return Err(Refusal::Exists(taken));
+        if *other_dataset == dataset {
+            return Err(Refusal::Exists(format!("a slot of /{}, {},", new.dataset, other.name)));
+        } else if other.name == new.name {
+            return Err(Refusal::Exists(format!("the slot {}", new.name)));
+        }
     }
     Refusal::check_range("the slots", others.len() + 1, 0..=MAX_ACCELERATORS_OR_SLOTS)?;
     let mount_bytes = new.mount.as_ref().map_or(0, String::len);
@@ -191,11 +188,11 @@ pub fn statuses(view: &dyn View) -> Result<Vec<SlotStatus>> {
         let DatasetRow { record: own, source, .. } = datasets::by_id(view, dataset)?;
         let nodes = node_ids(&accelerator(view, &record.accelerator)?);
         let listings = source.as_ref().map(|source| (source.listings_asked, source.listings_done));
-        let decisive = (own.current.stamp, own.space, &record, &nodes, listings);
+        let inputs = (own.current.stamp, own.space, &record, &nodes, listings);
         let duty = Duty {
             dataset,
             dataset_name: own.name,
-            stamp: crc32c(&codec::encode(&decisive)),
+            stamp: crc32c(&codec::encode(&inputs)),
             capacity_bytes: record.capacity_bytes,
             nodes,
             source: source.as_ref().map(|source| SourceDuty {

@@ -26,7 +26,7 @@ pub struct TreeReader<'a> {
 /// A directory being walked: its id, the length of its path, and the last name taken from it.
 type Frame = (DirId, usize, String);
 
-type VisitEncoded<'a> = dyn FnMut(&str, &[u8]) -> Result<bool> + 'a;
+type VisitNode<'a> = dyn FnMut(&str, &[u8]) -> Result<bool> + 'a;
 
 impl TreeReader<'_> {
     fn row(&self, parent: DirId, name: &str, is_dir: bool) -> Result<Option<Row>> {
@@ -79,24 +79,14 @@ impl TreeReader<'_> {
 
     /// Visits what is in `dir` in bytewise order of relative paths, starting after the path `after`,
     /// for as long as `visit` asks for more. Says whether it reached the end.
+    ///
+    /// Each [`Node`] is given encoded. A file's encoding is that of its [`Body`], as stored.
     pub fn walk(
         &self,
         dir: DirId,
         recursive: bool,
         after: &str,
-        visit: &mut dyn FnMut(String, Node) -> bool,
-    ) -> Result<bool> {
-        let mut visit = |path: &str, node: &[u8]| Ok(visit(path.into(), decode(node)?));
-        self.walk_encoded(dir, recursive, after, &mut visit)
-    }
-
-    /// The same, with the encoding of each node. A file's is that of its [`Body`], as stored.
-    pub fn walk_encoded(
-        &self,
-        dir: DirId,
-        recursive: bool,
-        after: &str,
-        visit: &mut VisitEncoded,
+        visit: &mut VisitNode,
     ) -> Result<bool> {
         let mut stack = self.frames_down_to(dir, recursive, after)?;
         let (mut path, mut node) = (after.to_owned(), Vec::new());

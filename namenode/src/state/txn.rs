@@ -38,6 +38,10 @@ impl dyn View + '_ {
         self.get_raw(key)?.map(|value| decode(&value)).transpose()
     }
 
+    pub fn contains(&self, key: &[u8]) -> Result<bool> {
+        Ok(self.get_raw(key)?.is_some())
+    }
+
     /// A row that another row refers to.
     pub fn require<T: DeserializeOwned>(&self, key: &[u8]) -> Result<T> {
         self.get(key)?.ok_or_else(|| storage(format!("row {} is missing", key.escape_ascii())))
@@ -60,6 +64,11 @@ impl dyn View + '_ {
 
     pub fn list_all<T: DeserializeOwned>(&self, prefix: &[u8]) -> Result<Vec<(Vec<u8>, T)>> {
         self.list(prefix, prefix, usize::MAX)
+    }
+
+    /// The values of all keys that start with `prefix`, in order of key.
+    pub fn values<T: DeserializeOwned>(&self, prefix: &[u8]) -> Result<Vec<T>> {
+        Ok(self.list_all(prefix)?.into_iter().map(|(_, value)| value).collect())
     }
 }
 

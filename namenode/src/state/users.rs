@@ -67,7 +67,7 @@ pub fn revoke_keys(txn: &mut Txn, revocations: &[Revocation]) -> Result<()> {
 pub fn without_rows(view: &dyn View, revocations: Vec<Revocation>) -> Result<Vec<Revocation>> {
     let mut missing = Vec::new();
     for revocation in revocations {
-        if view.get_raw(&keys::revoked(revocation.key))?.is_none() {
+        if !view.contains(&keys::revoked(revocation.key))? {
             missing.push(revocation);
         }
     }
