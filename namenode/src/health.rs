@@ -45,8 +45,8 @@ impl Service {
         if dataset.is_none() {
             (health.unknown_blocks, health.lacks_files) =
                 self.find_strays(MAX_UNKNOWN_BLOCKS_LISTED).await?;
-            let datanodes = self.piles.lock().status(self.liveness());
-            health.has_no_live_datanode = !datanodes.iter().any(|node| node.is_live);
+            let live = self.piles.lock().datanodes.live(self.liveness()).count();
+            health.has_no_live_datanode = live == 0;
         }
         Ok(health)
     }
@@ -64,19 +64,15 @@ impl Service {
 
     /// Up to `most` blocks that nothing accounts for, and [`Health::lacks_files`].
     async fn find_strays(&self, most: usize) -> Result<(Vec<BlockId>, bool)> {
-        // Taken first, so that the state is sure to know of any that a writer is still at.
+        // Listed before catching up, so that the state knows of any that is still being written.
         let reported = self.piles.lock().unknown_blocks();
         self.consensus.catch_up().await?;
         self.examine(reported, most).await
     }
 
-    async fn examine(
-        &self,
-        uncommitted: Vec<BlockId>,
-        most: usize,
-    ) -> Result<(Vec<BlockId>, bool)> {
+    async fn examine(&self, reported: Vec<BlockId>, most: usize) -> Result<(Vec<BlockId>, bool)> {
         self.read(move |view| {
-            let strays = state::strays(view, uncommitted, most)?;
+            let strays = state::strays(view, reported, most)?;
             let lacks_files = state::lacks_files(view, &strays)?;
             Ok((strays, lacks_files))
         })

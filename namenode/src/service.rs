@@ -288,12 +288,12 @@ impl Service {
     async fn strays(&self, Strays { after }: Strays) -> Result<Page<BlockLocation>> {
         const PER_PAGE: usize = 4096;
         self.hear_all().await;
-        // Taken first, so that the state is sure to know of any that a writer is still at.
+        // Listed before catching up, so that the state knows of any that is still being written.
         let reported = self.piles.lock().datanodes.reported_blocks(after);
         self.consensus.catch_up().await?;
         let strays = self.read(|view| state::strays(view, reported, PER_PAGE)).await?;
         let piles = self.piles.lock();
-        let rows = strays.iter().map(|&block| piles.sightings(block)).collect();
+        let rows = strays.iter().map(|&block| piles.locate_any(block)).collect();
         Ok(Page { rows, is_last: strays.len() < PER_PAGE })
     }
 

@@ -18,7 +18,7 @@ pub enum Request {
     Inspect(BlockId),
     /// Says that bytes of this replica failed their checksum. Answered at once, with nothing.
     Suspect(BlockId),
-    /// For mending and recovery. Answered with the replica's size, and then the bytes.
+    /// For repair and recovery. Answered with the replica's size, and then the bytes.
     ReadRaw { block: BlockId, offset: u64, len: u32 },
     /// Lets a user do what the grant says until it expires. Answered with nothing.
     Present(Box<Grant>),

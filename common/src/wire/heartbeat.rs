@@ -42,10 +42,10 @@ pub enum BlockEvent {
     Removed,
     /// An [`Order::Verify`] found every byte sound.
     Verified,
-    /// It stays so until it is `Mended` or `Removed`.
+    /// It stays so until it is `Repaired` or `Removed`.
     Damaged,
-    Mended,
-    /// An [`Order::Mend`] took all that is sound from the other replicas, and damage remains.
+    Repaired,
+    /// An [`Order::Repair`] took all that is sound from the other replicas, and damage remains.
     Salvaged,
 }
 
@@ -73,7 +73,7 @@ pub enum Order {
     /// Read the whole block and check it.
     Verify(BlockId),
     /// Rebuild the damaged replica, or make a new one, with what is sound in those of `from`.
-    Mend { block: BlockId, from: Vec<Peer>, description: BlockDescription },
+    Repair { block: BlockId, from: Vec<Peer>, description: BlockDescription },
 }
 
 /// What the namenode knows of a block: enough to replace a header or directory that no replica has.

@@ -95,7 +95,7 @@ impl Orders {
         if !is_current(&authority, &newest.0) {
             // A restored namenode is behind until it is reconciled, and may still add replicas.
             let only_adds =
-                |order: &Order| matches!(order, Order::Copy { .. } | Order::Mend { .. });
+                |order: &Order| matches!(order, Order::Copy { .. } | Order::Repair { .. });
             let (harmless, others): (Vec<_>, Vec<_>) = orders.into_iter().partition(only_adds);
             harmless.into_iter().for_each(|job| self.queue(job));
             if !others.is_empty() {
@@ -139,7 +139,7 @@ impl Orders {
                 Order::Verify(block) => {
                     own.verify(block).await.map(|()| own.store.announce_verified(block))
                 }
-                Order::Mend { block, from, description } => {
+                Order::Repair { block, from, description } => {
                     let (store, dialer) = (own.store.clone(), own.dialer.clone());
                     let repaired =
                         spawn_blocking(move || repair(&store, &dialer, block, &from, &description));

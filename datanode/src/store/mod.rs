@@ -258,7 +258,7 @@ impl Store {
             let _ = File::create(mark);
         } else if !is_damaged && replicas.damaged.remove(&block) {
             replicas.salvaged.remove(&block);
-            replicas.announce((block, BlockEvent::Mended));
+            replicas.announce((block, BlockEvent::Repaired));
             drop(replicas);
             let _ = fs::remove_file(mark);
         }

@@ -23,7 +23,7 @@ pub(super) struct Move {
 }
 
 /// A datanode as it will be once the moves under way are done.
-struct Scale<'a> {
+struct Usage<'a> {
     node: &'a Datanode,
     /// The bytes by which it is over its share.
     excess: i64,
@@ -39,65 +39,65 @@ impl PileManager {
 
     /// Starts a few moves, and gives the bytes that are still to move: 0 when none is under way.
     pub fn rebalance(&mut self, tolerance_percent: u8, liveness: Liveness) -> u64 {
-        let (mut scales, mut started) = (self.scales(tolerance_percent, liveness), HashMap::new());
-        while let Some((block, from, to)) = self.next_move(&scales, &started, liveness) {
+        let (mut usages, mut started) = (self.usages(tolerance_percent, liveness), HashMap::new());
+        while let Some((block, from, to)) = self.next_move(&usages, &started, liveness) {
             for (at, sign) in [(from, -1), (to, 1)] {
-                scales[at].excess += sign * self.weight(block);
-                scales[at].moves += 1;
+                usages[at].excess += sign * self.weight(block);
+                usages[at].moves += 1;
             }
-            let (from, to) = (scales[from].node.peer.node, scales[to].node.peer.node);
+            let (from, to) = (usages[from].node.peer.node, usages[to].node.peer.node);
             started.insert(block, Move { from, to });
         }
-        let to_come: i64 = scales.iter().map(|scale| scale.excess.max(0)).sum();
+        let to_come: i64 = usages.iter().map(|usage| usage.excess.max(0)).sum();
         started.into_iter().for_each(|(block, step)| self.start_move(block, step, liveness));
         let under_way: i64 = self.repairs.moves.keys().map(|&block| self.weight(block)).sum();
         if under_way == 0 { 0 } else { (under_way + to_come) as u64 }
     }
 
-    fn scales(&self, tolerance_percent: u8, liveness: Liveness) -> Vec<Scale<'_>> {
+    fn usages(&self, tolerance_percent: u8, liveness: Liveness) -> Vec<Usage<'_>> {
         let weigh = |node| {
-            let mut scale = Scale { node, excess: 0, tolerance: 0, moves: 0 };
-            scale.excess = node.blocks.iter().map(|&block| self.weight(block)).sum();
+            let mut usage = Usage { node, excess: 0, tolerance: 0, moves: 0 };
+            usage.excess = node.blocks.iter().map(|&block| self.weight(block)).sum();
             for (&block, step) in &self.repairs.moves {
                 let (gives, takes) = (step.from == node.peer.node, step.to == node.peer.node);
-                scale.moves += usize::from(gives || takes);
+                usage.moves += usize::from(gives || takes);
                 let held = node.holds(block);
-                scale.excess +=
+                usage.excess +=
                     (i64::from(takes && !held) - i64::from(gives && held)) * self.weight(block);
             }
-            scale
+            usage
         };
-        let mut scales: Vec<_> =
+        let mut usages: Vec<_> =
             self.staying(liveness).filter(|node| node.has_reported).map(weigh).collect();
-        let stored: i64 = scales.iter().map(|scale| scale.excess).sum();
-        let capacity: f64 = scales.iter().map(|scale| scale.node.capacity_bytes as f64).sum();
-        for scale in &mut scales {
-            let share = (stored as f64 * scale.node.capacity_bytes as f64 / capacity) as i64;
-            scale.excess -= share;
-            scale.tolerance = share / 100 * i64::from(tolerance_percent);
+        let stored: i64 = usages.iter().map(|usage| usage.excess).sum();
+        let capacity: f64 = usages.iter().map(|usage| usage.node.capacity_bytes as f64).sum();
+        for usage in &mut usages {
+            let share = (stored as f64 * usage.node.capacity_bytes as f64 / capacity) as i64;
+            usage.excess -= share;
+            usage.tolerance = share / 100 * i64::from(tolerance_percent);
         }
-        scales
+        usages
     }
 
     /// A block, and the positions of the datanodes that it is to leave and to reach.
     fn next_move(
         &self,
-        scales: &[Scale],
+        usages: &[Usage],
         started: &HashMap<BlockId, Move>,
         liveness: Liveness,
     ) -> Option<(BlockId, usize, usize)> {
         let mut idle: Vec<_> =
-            (0..scales.len()).filter(|&at| scales[at].moves < MOVES_PER_DATANODE).collect();
-        idle.sort_by_key(|&at| scales[at].excess);
+            (0..usages.len()).filter(|&at| usages[at].moves < MOVES_PER_DATANODE).collect();
+        idle.sort_by_key(|&at| usages[at].excess);
         let pairs = idle.iter().rev().flat_map(|&from| idle.iter().map(move |&to| (from, to)));
         let mut pairs = pairs.filter(|&(from, to)| {
-            let (from, to) = (&scales[from], &scales[to]);
+            let (from, to) = (&usages[from], &usages[to]);
             from.excess - to.excess > to.tolerance
                 && to.node.free_bytes >= MAX_BLOCK_BYTES
                 && (from.excess > from.tolerance || -to.excess > to.tolerance)
         });
         pairs.find_map(|(from_at, to_at)| {
-            let (from, to) = (&scales[from_at], &scales[to_at]);
+            let (from, to) = (&usages[from_at], &usages[to_at]);
             let block = from.node.blocks.iter().find(|&&block| {
                 (1..from.excess - to.excess).contains(&self.weight(block))
                     && !started.contains_key(&block)
@@ -112,10 +112,11 @@ impl PileManager {
         let on_rack = |rack: &str| holders.clone().filter(|node| node.rack == rack).count();
         let keeps_racks = from.rack == to.rack || on_rack(&to.rack) < on_rack(&from.rack);
         let row = self.blocks.get(&block).filter(|row| row.trim.is_none());
+        let wanted = row.and_then(|row| self.datasets.get(&row.dataset)).map(|d| d.replication);
         keeps_racks
             && !to.holds(block)
             && !self.repairs.moves.contains_key(&block)
-            && row.and_then(|row| self.wanted(row.dataset)) == Some(holders.clone().count())
+            && wanted.map(usize::from) == Some(holders.clone().count())
             && holders.clone().all(|node| node.is_live(liveness) && !node.is_damaged(block))
     }
 }

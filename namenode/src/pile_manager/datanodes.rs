@@ -11,7 +11,6 @@ use phdfs_common::{
     wire::{
         Peer,
         heartbeat::{BlockEvent, Heartbeat, Order},
-        namenode::DatanodeStatus,
     },
 };
 
@@ -21,7 +20,7 @@ const DELETES_PER_HEARTBEAT: usize = 1024;
 
 pub(crate) struct Datanode {
     pub peer: Peer,
-    name: String,
+    pub name: String,
     pub rack: String,
     pub capacity_bytes: u64,
     pub free_bytes: u64,
@@ -39,8 +38,8 @@ pub(crate) struct Datanode {
     pub doomed: HashSet<BlockId>,
     /// Its replicas that it has checked since it was last asked to.
     pub verified: HashSet<BlockId>,
-    /// Those that this namenode has asked it to check. News of any other check may be old, and
-    /// come just ahead of the news that another leader has had the replica deleted.
+    /// Those that this namenode has asked it to check. Any other check is ignored: it may be old,
+    /// and another leader may have had the replica deleted since.
     asked: HashSet<BlockId>,
     pub orders: Vec<Order>,
 }
@@ -94,12 +93,20 @@ impl Datanodes {
         self.nodes.values()
     }
 
-    pub(super) fn live(&self, liveness: Liveness) -> impl Iterator<Item = &Datanode> {
+    pub fn live(&self, liveness: Liveness) -> impl Iterator<Item = &Datanode> {
         self.all().filter(move |node| node.is_live(liveness))
     }
 
     pub(super) fn holders(&self, block: BlockId) -> impl Iterator<Item = &Datanode> + Clone {
         self.holders.get(&block).into_iter().flatten().filter_map(|node| self.nodes.get(node))
+    }
+
+    pub(super) fn live_holders(
+        &self,
+        block: BlockId,
+        liveness: Liveness,
+    ) -> impl Iterator<Item = &Datanode> + Clone {
+        self.holders(block).filter(move |node| node.is_live(liveness))
     }
 
     /// The reported blocks that are not known. Each that is known is asked about only once.
@@ -171,7 +178,7 @@ impl Datanodes {
     pub fn note(&mut self, name: &str, heartbeat: &Heartbeat, now: Instant) -> bool {
         let id = heartbeat.peer.node;
         let known = self.nodes.get(&id).filter(|node| node.session == heartbeat.session);
-        // What is sent again was written before the last reply's orders.
+        // A repeated heartbeat predates the last reply's orders, so its checks do not answer them.
         let is_repeat = known.is_some_and(|node| node.sequence == heartbeat.sequence);
         match known.map(|node| heartbeat.sequence.checked_sub(node.sequence)) {
             // The same heartbeat again changes nothing.
@@ -185,7 +192,7 @@ impl Datanodes {
                 BlockEvent::Added => self.add_replica(block, id),
                 BlockEvent::Removed => self.remove_replica(block, id),
                 BlockEvent::Damaged => self.set_damaged(block, id, true),
-                BlockEvent::Mended => self.set_damaged(block, id, false),
+                BlockEvent::Repaired => self.set_damaged(block, id, false),
                 BlockEvent::Salvaged => {}
                 BlockEvent::Verified if is_repeat => {}
                 BlockEvent::Verified => {
@@ -260,22 +267,6 @@ impl Datanodes {
 
     pub(super) fn withdraw_orders(&mut self, is_withdrawn: impl Fn(&Datanode) -> bool) {
         self.nodes.values_mut().filter(|node| is_withdrawn(node)).for_each(|n| n.orders.clear());
-    }
-
-    pub(super) fn status(&self, liveness: Liveness) -> Vec<DatanodeStatus> {
-        let describe = |node: &Datanode| DatanodeStatus {
-            peer: node.peer.clone(),
-            name: node.name.clone(),
-            rack: node.rack.clone(),
-            is_live: node.is_live(liveness),
-            blocks: node.blocks.len() as u64,
-            capacity_bytes: node.capacity_bytes,
-            free_bytes: node.free_bytes,
-            blocks_to_leave: None,
-        };
-        let mut nodes: Vec<_> = self.all().map(describe).collect();
-        nodes.sort_by(|a, b| (a.name.len(), &a.name).cmp(&(b.name.len(), &b.name)));
-        nodes
     }
 }
 

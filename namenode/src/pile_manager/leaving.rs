@@ -36,12 +36,9 @@ impl PileManager {
             return Err(Refusal::AwaitsRecovery);
         }
         let left = self.staying(liveness).filter(|other| other.peer.node != node).count() as u64;
-        let stored = self.datasets.iter().filter(|(id, _)| !self.views.contains(id));
-        match stored
-            .map(|(_, dataset)| dataset)
-            .max_by_key(|(name, replication)| (replication, name))
-        {
-            Some(&(ref name, needed)) if left < needed.into() => {
+        let stored = self.datasets.values().filter(|d| !d.is_deleted && !d.has_source);
+        match stored.map(|dataset| (dataset.replication, &dataset.name)).max() {
+            Some((needed, name)) if left < needed.into() => {
                 Err(Refusal::CannotSpare { dataset: format!("/{name}"), needed, left })
             }
             _ => Ok(()),
@@ -50,31 +47,35 @@ impl PileManager {
 
     fn lacks_replicas(&self, block: BlockId, liveness: Liveness) -> bool {
         // Where no replica is sound, one that has the sound parts of all is the best there can be.
-        let live = self.datanodes.holders(block).filter(|node| node.is_live(liveness));
-        let is_salvaged = self.datanodes.salvages.is_done(block, live);
-        let counts = |node: &&Datanode| {
-            let is_good = is_salvaged || !node.is_damaged(block);
-            node.is_live(liveness) && is_good && !self.is_leaving(node)
-        };
+        let live = self.datanodes.live_holders(block, liveness);
+        let is_salvaged = self.datanodes.salvages.is_done(block, live.clone());
+        let good = live.filter(|node| is_salvaged || !node.is_damaged(block));
         // One replica will do for a deleted dataset, and for a block that awaits a recovery.
         let dataset = self.blocks.get(&block).and_then(|row| self.datasets.get(&row.dataset));
-        let wanted = dataset.map_or(1, |&(_, replication)| replication.into());
-        self.datanodes.holders(block).filter(counts).count() < wanted
+        let wanted = dataset.filter(|d| !d.is_deleted).map_or(1, |d| d.replication.into());
+        good.filter(|node| !self.is_leaving(node)).count() < wanted
+    }
+
+    fn blocks_to_leave(&self, node: &Datanode, liveness: Liveness) -> u64 {
+        let needed = node.blocks.difference(&node.doomed);
+        let lacking = needed.filter(|&&block| self.lacks_replicas(block, liveness));
+        // Until its report is whole, it cannot be called done.
+        lacking.count() as u64 + u64::from(!node.has_reported)
     }
 
     pub fn status(&self, liveness: Liveness) -> Vec<DatanodeStatus> {
-        let mut statuses = self.datanodes.status(liveness);
-        for status in &mut statuses {
-            let node = self.datanodes.get(status.peer.node).filter(|node| self.is_leaving(node));
-            status.blocks_to_leave = node.map(|node| {
-                let lacking = node
-                    .blocks
-                    .difference(&node.doomed)
-                    .filter(|&&b| self.lacks_replicas(b, liveness));
-                // Until its report is whole, it cannot be called done.
-                lacking.count() as u64 + u64::from(!node.has_reported)
-            });
-        }
-        statuses
+        let describe = |node: &Datanode| DatanodeStatus {
+            peer: node.peer.clone(),
+            name: node.name.clone(),
+            rack: node.rack.clone(),
+            is_live: node.is_live(liveness),
+            blocks: node.blocks.len() as u64,
+            capacity_bytes: node.capacity_bytes,
+            free_bytes: node.free_bytes,
+            blocks_to_leave: self.is_leaving(node).then(|| self.blocks_to_leave(node, liveness)),
+        };
+        let mut nodes: Vec<_> = self.datanodes.all().map(describe).collect();
+        nodes.sort_by(|a, b| (a.name.len(), &a.name).cmp(&(b.name.len(), &b.name)));
+        nodes
     }
 }

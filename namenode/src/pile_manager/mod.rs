@@ -49,16 +49,20 @@ pub(crate) struct Liveness {
     pub dead_after: Duration,
 }
 
+struct Dataset {
+    name: Label,
+    replication: u8,
+    /// Its blocks are still repaired, since a reader or a backup may need them.
+    is_deleted: bool,
+    /// It is a view of an outside source, and so needs no replicas.
+    has_source: bool,
+}
+
 #[derive(Default)]
 pub(crate) struct PileManager {
     block_of: HashMap<PileId, BlockId>,
     blocks: HashMap<BlockId, BlockRow>,
-    /// The name and replication of each dataset that has not been deleted.
-    datasets: HashMap<DatasetId, (Label, u8)>,
-    /// The same of those that have. A reader or a backup may still need their blocks.
-    deleted: HashMap<DatasetId, (Label, u8)>,
-    /// The datasets that show a source, and so need no replicas.
-    views: HashSet<DatasetId>,
+    datasets: HashMap<DatasetId, Dataset>,
     /// The datanodes that are decommissioned. They serve and send, but their replicas do not count.
     leaving: HashSet<NodeId>,
     pub lineage: Lineage,
@@ -70,8 +74,7 @@ pub(crate) struct PileManager {
 impl PileManager {
     /// Replaces the mirror of the replicated state.
     pub fn load(&mut self, view: &dyn View) -> Result<()> {
-        (self.block_of, self.blocks, self.datasets, self.deleted, self.views, self.leaving) =
-            Default::default();
+        (self.block_of, self.blocks, self.datasets, self.leaving) = Default::default();
         // They report again, which also finds the blocks that were doomed meanwhile.
         self.datanodes = Datanodes::default();
         for table in [keys::LINEAGE[0], keys::LEAVING, keys::DATASETS, keys::BLOCKS] {
@@ -107,13 +110,9 @@ impl PileManager {
 
     fn mirror_dataset(&mut self, id: DatasetId, row: DatasetRow) {
         let DatasetRow { record, is_deleted, source, .. } = row;
-        self.views.extend(source.map(|_| id));
-        if is_deleted {
-            self.datasets.remove(&id);
-            self.deleted.insert(id, (record.name, record.replication));
-        } else if let Some((_, old)) = self.datasets.insert(id, (record.name, record.replication))
-            && old != record.replication
-        {
+        let (name, replication) = (record.name, record.replication);
+        let dataset = Dataset { name, replication, is_deleted, has_source: source.is_some() };
+        if self.datasets.insert(id, dataset).is_some_and(|old| old.replication != replication) {
             let blocks = self.blocks.iter().filter(|(_, block)| block.dataset == id);
             self.datanodes.unsettled.extend(blocks.map(|(id, _)| id));
         }
@@ -136,12 +135,6 @@ impl PileManager {
     /// Takes a writer's word for where it has just stored a block.
     pub fn note_replicas(&mut self, block: BlockId, nodes: &[NodeId]) {
         nodes.iter().for_each(|&node| self.datanodes.add_replica(block, node));
-    }
-
-    /// The replicas that a dataset's blocks should have.
-    fn wanted(&self, dataset: DatasetId) -> Option<usize> {
-        let known = self.datasets.get(&dataset).or_else(|| self.deleted.get(&dataset));
-        known.map(|&(_, replication)| replication.into())
     }
 
     /// The blocks that datanodes hold and that are not committed.
@@ -172,7 +165,7 @@ impl PileManager {
     }
 
     /// Where a block is, whether or not the state knows it.
-    pub fn sightings(&self, block: BlockId) -> BlockLocation {
+    pub fn locate_any(&self, block: BlockId) -> BlockLocation {
         let replicas = self.datanodes.holders(block).map(|node| node.peer.clone()).collect();
         BlockLocation { block, piles: Vec::new(), replicas, slot: None }
     }
@@ -198,7 +191,8 @@ impl PileManager {
         liveness: Liveness,
         random: &mut fastrand::Rng,
     ) -> Result<Vec<Peer>> {
-        let &(_, replication) = self.datasets.get(&dataset).ok_or(Refusal::DatasetGone)?;
+        let dataset = self.datasets.get(&dataset).filter(|dataset| !dataset.is_deleted);
+        let replication = dataset.ok_or(Refusal::DatasetGone)?.replication;
         let usable = self.staying(liveness).filter(|node| !avoid.contains(&node.peer.node));
         let chosen = placement::choose(usable.collect(), Vec::new(), replication.into(), random);
         let (needed, usable) = (min_replicas(replication), chosen.len() as u8);
@@ -212,20 +206,17 @@ impl PileManager {
     }
 
     pub fn check(&self, only: Option<&Label>, liveness: Liveness) -> Result<Health> {
-        if let Some(name) = only.filter(|name| !self.datasets.values().any(|d| d.0 == **name)) {
+        let is_chosen = |d: &Dataset| only.is_none_or(|name| d.name == *name && !d.is_deleted);
+        if let Some(name) = only.filter(|_| !self.datasets.values().any(is_chosen)) {
             return Err(Refusal::NotFound(format!("/{name}")));
         }
         let mut health = Health::default();
         let mut lacking = Vec::new();
         for (&block, row) in &self.blocks {
-            let deleted = || self.deleted.get(&row.dataset).filter(|_| only.is_none());
-            let dataset = self.datasets.get(&row.dataset).or_else(deleted);
-            let Some((name, wanted)) = dataset.filter(|d| only.is_none_or(|only| d.0 == *only))
-            else {
-                continue;
-            };
+            let dataset = self.datasets.get(&row.dataset).filter(|dataset| is_chosen(dataset));
+            let Some(Dataset { name, replication: wanted, .. }) = dataset else { continue };
             health.blocks += 1;
-            let live = self.datanodes.holders(block).filter(|node| node.is_live(liveness));
+            let live = self.datanodes.live_holders(block, liveness);
             let damaged = live.clone().filter(|node| node.is_damaged(block)).count() as u8;
             let replicas = live.count() as u8 - damaged;
             if replicas < *wanted {
@@ -237,13 +228,8 @@ impl PileManager {
         lacking.sort_unstable();
         lacking.truncate(MAX_PROBLEMS_LISTED);
         for (replicas, damaged, block, name, wanted) in lacking {
-            health.problems.push(BlockProblem {
-                block,
-                dataset: name.clone(),
-                replicas,
-                damaged,
-                wanted,
-            });
+            let dataset = name.clone();
+            health.problems.push(BlockProblem { block, dataset, replicas, damaged, wanted });
         }
         Ok(health)
     }

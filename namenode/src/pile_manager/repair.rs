@@ -5,14 +5,15 @@
 //! which one goes, and only then is that datanode told to delete it.
 //!
 //! A damaged replica does not count. It is replaced by a copy on another datanode, since its disk
-//! may be failing, and where that cannot be done it is mended from the others. A block with no
-//! sound replica is [salvaged](super::salvage).
+//! may be failing, and where that cannot be done it is repaired in place from the others. A block
+//! with no sound replica is [salvaged](super::salvage).
 
 use std::{
     collections::{HashMap, HashSet},
     time::{Duration, Instant},
 };
 
+use fastrand::Rng;
 use phdfs_common::{
     ids::{BlockId, NodeId},
     wire::heartbeat::{BlockDescription, Order},
@@ -44,7 +45,7 @@ struct Job {
 enum JobKind {
     ReceiveFrom(NodeId),
     Verify,
-    Mend,
+    Repair,
     Salvage,
 }
 
@@ -52,7 +53,7 @@ impl Job {
     fn source(&self) -> Option<NodeId> {
         match self.kind {
             JobKind::ReceiveFrom(source) => Some(source),
-            JobKind::Verify | JobKind::Mend | JobKind::Salvage => None,
+            JobKind::Verify | JobKind::Repair | JobKind::Salvage => None,
         }
     }
 
@@ -65,6 +66,7 @@ impl Job {
 
 /// A block's replicas.
 struct Holders<'a> {
+    block: BlockId,
     /// Those on live datanodes.
     sound: Vec<&'a Datanode>,
     damaged: Vec<&'a Datanode>,
@@ -76,8 +78,10 @@ struct Holders<'a> {
     awaited: usize,
     /// Each of the damaged ones has the sound parts of all.
     is_salvaged: bool,
-    /// What the namenode knows of the block, for a datanode that is to mend it.
+    /// What the namenode knows of the block, for a datanode that is to repair it.
     describe: &'a dyn Fn() -> BlockDescription,
+    /// Whether a datanode can take another job.
+    is_free: &'a dyn Fn(&Datanode) -> bool,
 }
 
 /// Decisions for the log: the datanode that is to drop a replica, or `None` once it has.
@@ -98,17 +102,15 @@ impl PileManager {
         self.repairs.moves.clear();
         self.datanodes.salvages = Default::default();
         self.datanodes.withdraw_orders(|_| true);
-        // Every member hears of checks, and they vouched for the trims of the one that asked.
+        // A check justifies a trim only by the leader that ordered it.
         self.datanodes.forget_checks();
     }
 
     pub(super) fn start_move(&mut self, block: BlockId, step: Move, liveness: Liveness) {
         let to = self.datanodes.get(step.to).map(|node| node.peer.clone()).into_iter().collect();
         self.order(step.from, Order::Copy { block, to });
-        let kind = JobKind::ReceiveFrom(step.from);
-        self.repairs
-            .jobs
-            .insert(block, Job { started: liveness.now, kind, targets: vec![step.to] });
+        let (kind, targets) = (JobKind::ReceiveFrom(step.from), vec![step.to]);
+        self.repairs.jobs.insert(block, Job { started: liveness.now, kind, targets });
         self.repairs.moves.insert(block, step);
         self.datanodes.unsettled.insert(block);
     }
@@ -122,21 +124,22 @@ impl PileManager {
         &mut self,
         liveness: Liveness,
         repair_after: Duration,
-        random: &mut fastrand::Rng,
+        random: &mut Rng,
     ) -> Trims {
+        // By this measure, a datanode is live until it is given up.
         let patience = Liveness { dead_after: repair_after.max(liveness.dead_after), ..liveness };
         self.notice_silence(liveness, patience);
         let mut load = self.retire_jobs(liveness);
         let mut blocks: Vec<_> = self.datanodes.unsettled.iter().copied().collect();
         blocks.sort_by_cached_key(|&block| {
-            (self.datanodes.holders(block).filter(|node| node.is_live(liveness)).count(), block)
+            (self.datanodes.live_holders(block, liveness).count(), block)
         });
         let mut trims = Vec::new();
         for block in blocks {
             let is_free = |node: &Datanode| {
                 !node.is_stopping && load.get(&node.peer.node) < Some(&JOBS_PER_DATANODE)
             };
-            match self.next_step(block, liveness, patience, is_free, random) {
+            match self.next_step(block, liveness, patience, &is_free, random) {
                 Step::Wait => {}
                 Step::Settled => {
                     self.datanodes.unsettled.remove(&block);
@@ -147,7 +150,7 @@ impl PileManager {
                 Step::Delete(node) => self.order(node, Order::Delete(block)),
                 Step::Start(kind, targets, orders) => {
                     if let JobKind::Salvage = kind {
-                        let live = self.datanodes.holders(block).filter(|n| n.is_live(liveness));
+                        let live = self.datanodes.live_holders(block, liveness);
                         let sources = live.map(|node| node.peer.node).collect();
                         self.datanodes.salvages.start(block, sources, &targets);
                     }
@@ -196,7 +199,7 @@ impl PileManager {
             let is_busy = |node: &Datanode| match job.kind {
                 JobKind::ReceiveFrom(_) => !node.holds(block),
                 JobKind::Verify => !node.verified.contains(&block) && !node.is_damaged(block),
-                JobKind::Mend => node.is_damaged(block),
+                JobKind::Repair => node.is_damaged(block),
                 JobKind::Salvage => self.datanodes.salvages.awaits(block, node.peer.node),
             };
             let can_send = |node: &Datanode| node.holds(block) && !node.is_damaged(block);
@@ -217,33 +220,40 @@ impl PileManager {
         block: BlockId,
         liveness: Liveness,
         patience: Liveness,
-        is_free: impl Fn(&Datanode) -> bool,
-        random: &mut fastrand::Rng,
+        is_free: &dyn Fn(&Datanode) -> bool,
+        random: &mut Rng,
     ) -> Step {
         let Some(row) = self.blocks.get(&block) else { return Step::Settled };
-        let dataset = self.datasets.get(&row.dataset).or_else(|| self.deleted.get(&row.dataset));
-        let Some((dataset_name, replication)) = dataset else { return Step::Settled };
-        let wanted = usize::from(*replication);
+        let Some(dataset) = self.datasets.get(&row.dataset) else { return Step::Settled };
+        let wanted = usize::from(dataset.replication);
         if self.repairs.jobs.contains_key(&block) {
             return Step::Wait;
         }
-        let leaving = self.datanodes.holders(block).filter(|node| self.is_leaving(node));
-        let leaving = leaving.filter(|node| node.is_live(liveness)).collect();
-        let all = self.datanodes.holders(block).filter(|node| !self.is_leaving(node));
-        let live = all.clone().filter(|node| node.is_live(liveness));
-        let (damaged, sound) = live.partition(|node| node.is_damaged(block));
-        let awaited = all.filter(|node| node.is_live(patience));
+        let live = self.datanodes.live_holders(block, liveness);
+        let leaving = live.clone().filter(|node| self.is_leaving(node)).collect();
+        let staying = live.clone().filter(|node| !self.is_leaving(node));
+        let (damaged, sound) = staying.partition(|node| node.is_damaged(block));
+        let awaited = self.datanodes.live_holders(block, patience).filter(|n| !self.is_leaving(n));
         let expected = awaited.clone().filter(|node| !node.is_damaged(block)).collect();
         let describe = &|| BlockDescription {
             dataset: row.dataset,
-            dataset_name: dataset_name.clone(),
+            dataset_name: dataset.name.clone(),
             piles: row.piles.clone(),
             data_bytes: row.data_bytes,
         };
-        let answering = self.datanodes.holders(block).filter(|node| node.is_live(liveness));
-        let is_salvaged = self.datanodes.salvages.is_done(block, answering);
+        let is_salvaged = self.datanodes.salvages.is_done(block, live);
         let awaited = awaited.count();
-        let holders = Holders { sound, damaged, expected, leaving, awaited, is_salvaged, describe };
+        let holders = Holders {
+            block,
+            sound,
+            damaged,
+            expected,
+            leaving,
+            awaited,
+            is_salvaged,
+            describe,
+            is_free,
+        };
 
         // A trim is called off only for a datanode that is given up. Should that one return, it can
         // count as a keeper only after a check, whose order outranks any older one to delete.
@@ -261,32 +271,26 @@ impl PileManager {
         }
         if holders.expected.len() < wanted {
             let spare = self.staying(liveness).filter(|n| !n.holds(block) && is_free(n));
-            holders.replenish(block, wanted, spare.collect(), &is_free, random)
+            holders.replenish(wanted, spare.collect(), random)
         } else if row.trim.is_some() {
-            // The trim is waiting for keepers, and mending is the one way to more that adds no replica.
-            holders.replenish(block, holders.expected.len(), Vec::new(), &is_free, random)
+            // The trim waits for enough sound replicas. Repair damaged ones in place, and add none.
+            holders.replenish(holders.expected.len(), Vec::new(), random)
         } else if awaited == wanted {
             Step::Settled
         } else {
             let moved_from = self.repairs.moves.get(&block).map(|step| step.from);
-            holders.reduce(block, wanted, moved_from, is_free)
+            holders.reduce(wanted, moved_from)
         }
     }
 }
 
 impl<'a> Holders<'a> {
-    fn replenish(
-        &self,
-        block: BlockId,
-        wanted: usize,
-        spare: Vec<&'a Datanode>,
-        is_free: impl Fn(&Datanode) -> bool,
-        random: &mut fastrand::Rng,
-    ) -> Step {
+    fn replenish(&self, wanted: usize, spare: Vec<&'a Datanode>, random: &mut Rng) -> Step {
+        let Self { block, is_free, .. } = *self;
         let can_send = self.leaving.iter().filter(|node| !node.is_damaged(block));
         let sources: Vec<_> = self.sound.iter().chain(can_send).copied().collect();
         if sources.is_empty() {
-            return self.salvage(block, wanted, spare, is_free, random);
+            return self.salvage(wanted, spare, random);
         }
         let racks = self.expected.iter().map(|node| node.rack.as_str()).collect();
         let to = placement::choose(spare, racks, wanted - self.expected.len(), random);
@@ -296,28 +300,18 @@ impl<'a> Holders<'a> {
         };
         if let Some(source) = any_free(&sources).filter(|_| !to.is_empty()) {
             let targets = to.iter().map(|peer| peer.node).collect();
-            return Step::Start(
-                JobKind::ReceiveFrom(source),
-                targets,
-                vec![(source, Order::Copy { block, to })],
-            );
+            let orders = vec![(source, Order::Copy { block, to })];
+            return Step::Start(JobKind::ReceiveFrom(source), targets, orders);
         }
-        let Some(patient) = any_free(&self.damaged) else { return Step::Wait };
-        Step::Start(JobKind::Mend, vec![patient], vec![self.mend_order(block, patient)])
+        let Some(target) = any_free(&self.damaged) else { return Step::Wait };
+        Step::Start(JobKind::Repair, vec![target], vec![self.repair_order(target)])
     }
 
     /// Has every damaged replica take in the sound parts of the others, and makes more such
     /// replicas until there are `wanted`.
-    fn salvage(
-        &self,
-        block: BlockId,
-        wanted: usize,
-        spare: Vec<&'a Datanode>,
-        is_free: impl Fn(&Datanode) -> bool,
-        random: &mut fastrand::Rng,
-    ) -> Step {
+    fn salvage(&self, wanted: usize, spare: Vec<&'a Datanode>, random: &mut Rng) -> Step {
         let has_source = !self.damaged.is_empty() || !self.leaving.is_empty();
-        if !has_source || !self.damaged.iter().all(|node| is_free(node)) {
+        if !has_source || !self.damaged.iter().all(|node| (self.is_free)(node)) {
             return Step::Wait;
         }
         let racks = self.damaged.iter().map(|node| node.rack.as_str()).collect();
@@ -327,30 +321,21 @@ impl<'a> Holders<'a> {
         }
         let peers = self.damaged.iter().map(|node| &node.peer).chain(&new);
         let targets: Vec<_> = peers.map(|peer| peer.node).collect();
-        let orders = targets.iter().map(|&node| self.mend_order(block, node)).collect();
+        let orders = targets.iter().map(|&node| self.repair_order(node)).collect();
         Step::Start(JobKind::Salvage, targets, orders)
     }
 
-    fn mend_order(&self, block: BlockId, target: NodeId) -> (NodeId, Order) {
+    fn repair_order(&self, target: NodeId) -> (NodeId, Order) {
         let all = self.sound.iter().chain(&self.damaged).chain(&self.leaving);
-        let from = all.filter(|node| node.peer.node != target).map(|node| node.peer.clone());
-        (target, Order::Mend { block, from: from.collect(), description: (self.describe)() })
+        let from = all.filter(|n| n.peer.node != target).map(|n| n.peer.clone()).collect();
+        (target, Order::Repair { block: self.block, from, description: (self.describe)() })
     }
 
-    fn reduce(
-        &self,
-        block: BlockId,
-        wanted: usize,
-        moved_from: Option<NodeId>,
-        is_free: impl Fn(&Datanode) -> bool,
-    ) -> Step {
+    fn reduce(&self, wanted: usize, moved_from: Option<NodeId>) -> Step {
+        let Self { block, is_free, .. } = *self;
         let moved_from = self.sound.iter().find(|node| Some(node.peer.node) == moved_from);
-        let surplus = self
-            .damaged
-            .first()
-            .or(moved_from)
-            .copied()
-            .or_else(|| placement::surplus(&self.sound));
+        let preferred = self.damaged.first().or(moved_from).copied();
+        let surplus = preferred.or_else(|| placement::surplus(&self.sound));
         let Some(surplus) = surplus.map(|node| node.peer.node) else { return Step::Wait };
         let keepers = self.sound.iter().filter(|node| node.peer.node != surplus);
         let unchecked: Vec<_> = keepers.clone().filter(|n| !n.verified.contains(&block)).collect();

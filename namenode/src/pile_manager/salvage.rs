@@ -40,7 +40,7 @@ impl Salvages {
             BlockEvent::Salvaged => pending.retain(|other| *other != node),
             // This is how a datanode announces the replica that it was told to build.
             BlockEvent::Added | BlockEvent::Damaged if pending.contains(&node) => {}
-            BlockEvent::Added | BlockEvent::Damaged | BlockEvent::Mended => self.forget(block),
+            BlockEvent::Added | BlockEvent::Damaged | BlockEvent::Repaired => self.forget(block),
             BlockEvent::Removed | BlockEvent::Verified => {}
         }
     }

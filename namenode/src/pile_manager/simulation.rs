@@ -214,10 +214,10 @@ impl World {
                 self.note(format!("datanode {node} copies {block} to {to:?}"));
                 to.iter().for_each(|peer| self.datanodes[peer.node.0 as usize].receive(block));
             }
-            Some(Order::Mend { block, from, .. }) => {
+            Some(Order::Repair { block, from, .. }) => {
                 let mut sources = from.iter().map(|peer| &self.datanodes[peer.node.0 as usize]);
                 let is_sound = sources.any(|s| s.replicas.get(&block) == Some(&Replica::Sound));
-                self.datanodes[node].mend(block, is_sound);
+                self.datanodes[node].repair(block, is_sound);
             }
             _ => {}
         }

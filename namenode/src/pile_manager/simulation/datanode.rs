@@ -146,11 +146,11 @@ impl Datanode {
     }
 
     /// Rebuilds its replica, or makes one. Without a sound source, one that is damaged stays so.
-    pub fn mend(&mut self, block: BlockId, has_sound_source: bool) {
-        use BlockEvent::{Added, Damaged, Mended, Salvaged};
+    pub fn repair(&mut self, block: BlockId, has_sound_source: bool) {
+        use BlockEvent::{Added, Damaged, Repaired, Salvaged};
         let is_sound = has_sound_source || self.replicas.get(&block) == Some(&Replica::Sound);
         let (state, events) = match is_sound {
-            true => (Replica::Sound, &[Added, Mended][..]),
+            true => (Replica::Sound, &[Added, Repaired][..]),
             false => (Replica::Damaged, &[Damaged, Added, Salvaged][..]),
         };
         self.replicas.insert(block, state);
