@@ -152,12 +152,12 @@ impl Service {
         let revoked = self.credentials.revocations().clone();
         let caller = Caller { identity, token: token.filter(|_| may_stand_in), need, revoked };
         let admitted = match may_stand_in && roles.contains(&caller.role()) {
-            true => self.vet(&caller).await,
+            true => self.authorize(&caller).await,
             false => Err(Refusal::Forbidden { role: caller.role().as_str().into() }),
         };
         match &admitted {
             Ok(()) | Err(Refusal::NotLeader { .. } | Refusal::Stopping) => {}
-            // Whoever made up the token chose the name in it too.
+            // The name in a bad token is unverified, so the log names the certificate's holder.
             Err(refusal @ Refusal::BadToken) => {
                 self.audit.refusal((caller.identity.role, &caller.identity.name), refusal).await;
             }
@@ -166,13 +166,13 @@ impl Service {
         admitted.map(|()| caller)
     }
 
-    /// A refusal is always by the newest state. A pass may not be, so whatever reads or changes a
-    /// dataset checks again.
-    async fn vet(&self, caller: &Caller) -> Result<()> {
+    /// Refuses only after catching up with the group. It may admit on stale state, so whatever
+    /// reads or changes a dataset checks the rights again.
+    async fn authorize(&self, caller: &Caller) -> Result<()> {
         self.await_lost_revocations(caller).await?;
         let check = || {
             let caller = caller.clone();
-            self.read_little(move |view| caller.check(view))
+            self.read_small(move |view| caller.check(view))
         };
         if caller.role() != Role::User || check().await.is_ok() {
             return Ok(());

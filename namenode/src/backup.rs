@@ -1,6 +1,6 @@
 //! Backups of the state, and starting over from one.
 //!
-//! A backup's first part is a [`Heading`], and the others are the state's rows. It holds no file
+//! A backup's first part is a [`Header`], and the others are the state's rows. It holds no file
 //! bytes. Instead the versions in it are kept for a time, so that their blocks stay on the datanodes.
 
 use std::{
@@ -41,7 +41,7 @@ use crate::{
 };
 
 #[derive(Serialize, Deserialize)]
-struct Heading {
+struct Header {
     format: u32,
     cluster: ClusterId,
     id: u64,
@@ -49,7 +49,7 @@ struct Heading {
     kept_until: Option<Timestamp>,
 }
 
-impl Heading {
+impl Header {
     fn encoded(cluster: ClusterId, kept_until: Option<Timestamp>) -> Bytes {
         codec::encode(&Self { format: KEY_SPACE_FORMAT, cluster, id: random_u64(), kept_until })
             .into()
@@ -80,13 +80,13 @@ pub(crate) async fn serve(
     }
     let span = Duration::from_millis(keep_ms);
     let keep = service.command(caller.name(), RequestId::random(), Action::KeepForBackup(span));
-    let heading = Heading::encoded(service.cluster, Some(keep.now.after(span)));
+    let header = Header::encoded(service.cluster, Some(keep.now.after(span)));
     let parts = service.consensus.propose_and_dump(keep, service.database.clone()).await;
     let mut parts = match service.record(caller, Some("back up".into()), parts).await {
         Ok(parts) => parts,
         Err(refusal) => return stream.refuse(refusal).await,
     };
-    stream.send(&Ok::<_, Refusal>(heading)).await?;
+    stream.send(&Ok::<_, Refusal>(header)).await?;
     while let Some(part) = parts.recv().await {
         stream.send(&part).await?;
     }
@@ -111,7 +111,7 @@ pub fn salvage(config: &Config, backup: &Path) -> Result<(), StartError> {
             return Err(storage("it holds no namespace"));
         }
         let _lock = durable::lock_dir(dir).map_err(storage)?;
-        give_to(service_account(config), &[dir.join("lock")]).map_err(storage)?;
+        chown_from_root(service_account(config), &[dir.join("lock")]).map_err(storage)?;
         let copy = tempfile::tempdir_in(dir).map_err(storage)?;
         copy_what_is_sound(dir, copy.path()).map_err(storage)?;
         let database = Database::open(copy.path(), config.cache_size.as_u64() as usize)?;
@@ -120,15 +120,9 @@ pub fn salvage(config: &Config, backup: &Path) -> Result<(), StartError> {
         let unwritable = |cause| storage(format!("cannot write {backup:?}: {cause}"));
         let draft = NamedTempFile::with_prefix_in(".phdfs-", backup.parent().unwrap_or(backup));
         let mut writer = draft.and_then(BackupWriter::start).map_err(unwritable)?;
-        let mut written = writer.push(&Heading::encoded(cluster, None));
-        consensus::each_part(&database.view(), &mut |part| {
-            if written.is_ok() {
-                written = writer.push(&part);
-            }
-            written.is_ok()
-        })?;
-        let publish = |()| durable::publish(writer.0.as_file(), writer.0.path(), backup);
-        written.and_then(publish).map_err(unwritable)
+        writer.push(&Header::encoded(cluster, None)).map_err(unwritable)?;
+        consensus::each_part(&database.view(), |part| writer.push(&part).map_err(unwritable))?;
+        durable::publish(writer.0.as_file(), writer.0.path(), backup).map_err(unwritable)
     };
     save().map_err(|refusal| StartError::Data { dir: dir.clone(), cause: cause_of(refusal) })
 }
@@ -179,7 +173,7 @@ fn service_account(config: &Config) -> Option<(u32, u32)> {
 }
 
 /// Hands over those of `paths` that root has made.
-fn give_to(account: Option<(u32, u32)>, paths: &[PathBuf]) -> io::Result<()> {
+fn chown_from_root(account: Option<(u32, u32)>, paths: &[PathBuf]) -> io::Result<()> {
     let Some((user, group)) = account else { return Ok(()) };
     for path in paths {
         if path.symlink_metadata()?.uid() == 0 {
@@ -216,10 +210,10 @@ pub fn restore(config: &Config, backup: &Path) -> Result<(), StartError> {
     let (filled, place) = (draft.path().join(DATABASE_DIR), dir.join(DATABASE_DIR));
     let publish = || {
         let files = fs::read_dir(&filled)?.map(|entry| Ok(entry?.path()));
-        give_to(account, &files.collect::<io::Result<Vec<_>>>()?)?;
-        give_to(account, std::slice::from_ref(&filled))?;
+        chown_from_root(account, &files.collect::<io::Result<Vec<_>>>()?)?;
+        chown_from_root(account, std::slice::from_ref(&filled))?;
         fs::rename(&filled, &place)?;
-        give_to(account, &new_dirs)?;
+        chown_from_root(account, &new_dirs)?;
         durable::sync_parent(&place)
     };
     publish().map_err(|cause| unusable(cause.to_string()))
@@ -228,13 +222,13 @@ pub fn restore(config: &Config, backup: &Path) -> Result<(), StartError> {
 fn load(config: &Config, cluster: ClusterId, backup: &Path, dir: &Path) -> Result<()> {
     let file = BufReader::new(File::open(backup).map_err(storage)?);
     let mut parts = BackupReader::start(file).map_err(storage)?;
-    let heading: Heading = decode(&parts.next_part().map_err(storage)?.unwrap_or_default())?;
-    if heading.format != KEY_SPACE_FORMAT {
-        return Err(storage(format!("its format version {} is unknown", heading.format)));
-    } else if heading.cluster != cluster {
-        return Err(storage(format!("it is of cluster {}, not {cluster}", heading.cluster)));
+    let header: Header = decode(&parts.next_part().map_err(storage)?.unwrap_or_default())?;
+    if header.format != KEY_SPACE_FORMAT {
+        return Err(storage(format!("its format version {} is unknown", header.format)));
+    } else if header.cluster != cluster {
+        return Err(storage(format!("it is of cluster {}, not {cluster}", header.cluster)));
     }
-    if heading.kept_until.is_some_and(|until| until < Timestamp::now()) {
+    if header.kept_until.is_some_and(|until| until < Timestamp::now()) {
         tracing::warn!(
             "the backup's --keep has run out, so files that were deleted since may be gone"
         );
@@ -243,8 +237,8 @@ fn load(config: &Config, cluster: ClusterId, backup: &Path, dir: &Path) -> Resul
     while let Some(part) = parts.next_part().map_err(storage)? {
         let mut rows = Writes::new();
         for (key, value) in decode::<Writes>(&part)? {
-            // What was being written may have been finished since, and is not for deleting. A
-            // block is forgotten, for the recovery to find, and a pile is kept for it.
+            // A write that was under way may have finished since, so its claims must not expire. A
+            // block's claim is dropped, for the recovery to find it; a pile's goes to the recovery.
             let claim = value.as_ref().filter(|_| key.first() == Some(&keys::CLAIMS));
             let key = match claim.map(|claim| decode(claim)).transpose()? {
                 Some(Claim::Block { .. }) => continue,
@@ -258,5 +252,5 @@ fn load(config: &Config, cluster: ClusterId, backup: &Path, dir: &Path) -> Resul
     }
     let lineage = Lineage { is_restored: true, ..state::lineage(&database.view())? };
     database.write(&Writes::from([(keys::LINEAGE.to_vec(), Some(codec::encode(&lineage)))]))?;
-    database.claim(cluster, config.id, heading.id).map(drop)
+    database.claim(cluster, config.id, header.id).map(drop)
 }

@@ -1,7 +1,7 @@
 //! Whether a lookup is worth trying from the cache alone.
 //!
-//! A try that misses is done again on another thread. In a namespace much larger than the cache
-//! nearly all would, and lookups would lose a fifth of their speed.
+//! On a cache miss the lookup is repeated on the blocking pool. In a namespace much larger than the
+//! cache nearly all miss, which costs a fifth of their speed, so the fast path is then skipped.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 

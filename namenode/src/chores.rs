@@ -6,7 +6,7 @@ use phdfs_common::{ids::RequestId, wire::job::Job};
 use tokio::time::sleep;
 
 use crate::{
-    compaction::Lookout,
+    compaction::WasteScanner,
     service::Service,
     state::{self, Action, Command, Result},
 };
@@ -23,9 +23,9 @@ pub(crate) async fn run(service: Arc<Service>) {
     tokio::join!(
         consensus.form(),
         consensus.purge_log(),
-        keep_house(&service),
+        housekeeping(&service),
         log_revocations(&service),
-        find_waste(&service)
+        schedule_compactions(&service)
     );
 }
 
@@ -43,23 +43,23 @@ async fn log_revocations(service: &Service) {
     }
 }
 
-async fn find_waste(service: &Service) {
-    let mut lookout = Lookout::default();
+async fn schedule_compactions(service: &Service) {
+    let mut scanner = WasteScanner::default();
     loop {
         sleep(service.config.timing.compact_after.max(service.config.timing.heartbeat)).await;
         // After a restore nothing is freed, so a compaction would only take more space.
         if service.consensus.leadership().is_none() || service.piles.lock().lineage.is_restored {
             continue;
         }
-        let look = service.read(move |view| Ok((lookout.look(view)?, lookout)));
+        let scan = service.read(move |view| Ok((scanner.scan(view)?, scanner)));
         let datasets;
-        (datasets, lookout) = look.await.unwrap_or_default();
+        (datasets, scanner) = scan.await.unwrap_or_default();
         let mut jobs = service.jobs.lock();
         datasets.into_iter().for_each(|dataset| jobs.offer(Job::Compact { dataset }));
     }
 }
 
-async fn keep_house(service: &Service) {
+async fn housekeeping(service: &Service) {
     let timing = &service.config.timing;
     // Nobody could renew while there was no leader, so a new one first gives them time to.
     let renewal_grace = timing.lease.max(timing.pin_idle_after) / 2;

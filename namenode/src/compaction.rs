@@ -1,8 +1,8 @@
 //! Finding the datasets that are worth compacting. It reads piles and blocks, never files.
 //!
-//! The leader takes a look once in `compact_after`. A dataset is examined when it has changed and
-//! then been still for a whole look, so that a compaction does not chase a writer, and now and then
-//! in any case.
+//! The leader scans once in `compact_after`. A dataset is examined when it has changed and
+//! then been still for a whole interval, so that a compaction does not chase a writer, and now and
+//! then in any case.
 
 use std::collections::HashMap;
 
@@ -19,42 +19,42 @@ use crate::state::{
 
 /// Fewer tiny blocks than these cost readers little, and are not worth a new version.
 const TINY_BLOCKS_TO_MERGE: u64 = 16;
-/// The most looks that a dataset which never rests waits for its examination.
-const RESTLESS_LOOKS: u32 = 6;
-/// The looks after which an unchanged dataset is examined again, in case a compaction failed.
-const RETRY_LOOKS: u32 = 36;
+/// The most scans that a dataset which keeps changing waits for its examination.
+const MAX_SCANS_WHILE_CHANGING: u32 = 6;
+/// The scans after which an unchanged dataset is examined again, in case a compaction failed.
+const SCANS_BEFORE_RETRY: u32 = 36;
 
 /// A dataset's version and its number of holds. Space can be won only after one has changed.
-type Mark = (u64, usize);
+type Revision = (u64, usize);
 
 #[derive(Clone, Copy, Default)]
 struct Watch {
-    seen: Option<Mark>,
-    examined: Option<Mark>,
-    looks_since: u32,
+    seen: Option<Revision>,
+    examined: Option<Revision>,
+    scans_since: u32,
 }
 
 impl Watch {
-    fn is_due(&mut self, mark: Mark) -> bool {
-        self.looks_since += 1;
-        let is_still = self.seen.replace(mark) == Some(mark);
-        let is_due = match self.examined == Some(mark) {
-            true => self.looks_since >= RETRY_LOOKS,
-            false => is_still || self.looks_since >= RESTLESS_LOOKS,
+    fn is_due(&mut self, revision: Revision) -> bool {
+        self.scans_since += 1;
+        let is_still = self.seen.replace(revision) == Some(revision);
+        let is_due = match self.examined == Some(revision) {
+            true => self.scans_since >= SCANS_BEFORE_RETRY,
+            false => is_still || self.scans_since >= MAX_SCANS_WHILE_CHANGING,
         };
         if is_due {
-            (self.examined, self.looks_since) = (Some(mark), 0);
+            (self.examined, self.scans_since) = (Some(revision), 0);
         }
         is_due
     }
 }
 
 #[derive(Default)]
-pub(crate) struct Lookout(HashMap<DatasetId, Watch>);
+pub(crate) struct WasteScanner(HashMap<DatasetId, Watch>);
 
-impl Lookout {
+impl WasteScanner {
     /// Gives the datasets to compact.
-    pub fn look(&mut self, view: &dyn View) -> Result<Vec<Label>> {
+    pub fn scan(&mut self, view: &dyn View) -> Result<Vec<Label>> {
         let earlier = std::mem::take(&mut self.0);
         let mut due = HashMap::new();
         for DatasetRow { record, is_deleted, .. } in view.values(&[keys::DATASETS])? {

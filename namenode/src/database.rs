@@ -10,7 +10,7 @@ use rocksdb::{
     BlockBasedOptions, Cache, ColumnFamily, DB, DBCompressionType, Options, ReadOptions, ReadTier,
     SnapshotWithThreadMode, WriteBatch, WriteBufferManager,
 };
-
+use serde::{Serialize, de::DeserializeOwned};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::{
@@ -111,12 +111,11 @@ impl Database {
     /// Marks a new database as this member's, or checks that it is. Gives its origin: the backup
     /// that its log starts from, or 0. `origin` is that of a new one.
     pub fn claim(&self, cluster: ClusterId, member: u64, origin: u64) -> Result<u64> {
-        let Some(stored) = self.db.get_cf(self.log(), "identity").map_err(storage)? else {
-            let identity = codec::encode(&(KEY_SPACE_FORMAT, cluster, member, origin));
-            self.db.put_cf(self.log(), "identity", identity).map_err(storage)?;
-            return self.sync().map(|()| origin);
+        let Some(stored) = self.load::<(u32, ClusterId, u64, u64)>("identity")? else {
+            self.save("identity", &(KEY_SPACE_FORMAT, cluster, member, origin))?;
+            return Ok(origin);
         };
-        match decode::<(u32, ClusterId, u64, u64)>(&stored)? {
+        match stored {
             (KEY_SPACE_FORMAT, owner, id, origin) if (owner, id) == (cluster, member) => Ok(origin),
             (KEY_SPACE_FORMAT, owner, id, _) => Err(storage(format!(
                 "it belongs to namenode {id} of cluster {owner}, not to namenode {member} of {cluster}"
@@ -125,6 +124,17 @@ impl Database {
                 "its format version {format} is unknown to this build of phdfs"
             ))),
         }
+    }
+
+    /// Reads one of the member's own records, which lie beside the log and are not replicated.
+    pub fn load<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        self.db.get_cf(self.log(), key).map_err(storage)?.map(|value| decode(&value)).transpose()
+    }
+
+    /// Writes such a record, and syncs it.
+    pub fn save(&self, key: &str, record: &impl Serialize) -> Result<()> {
+        self.db.put_cf(self.log(), key, codec::encode(record)).map_err(storage)?;
+        self.sync()
     }
 
     pub fn log(&self) -> &ColumnFamily {

@@ -69,26 +69,25 @@ fn check(config: &Config) -> Result<(), &'static str> {
     }
 }
 
+fn unusable(config: &Config) -> impl Fn(Refusal) -> StartError {
+    |refusal| match refusal {
+        Refusal::Storage(cause) => StartError::Data { dir: config.data_dir.clone(), cause },
+        _ => StartError::Interrupted,
+    }
+}
+
 impl Namenode {
     /// Opens the data directory, joins the group, and serves until stopped.
     pub async fn start(config: Config) -> Result<Self, StartError> {
         check(&config).map_err(StartError::Config)?;
-        let unusable = {
-            let dir = config.data_dir.clone();
-            move |refusal| match refusal {
-                Refusal::Storage(cause) => StartError::Data { dir, cause },
-                _ => StartError::Interrupted,
-            }
-        };
         let (tasks, stop) = (TaskTracker::new(), CancellationToken::new());
-        let opening = (config.clone(), unusable.clone(), tasks.token());
+        let (own, running) = (config.clone(), tasks.token());
         let opened = spawn_blocking(move || {
-            let (config, unusable, running) = opening;
-            let credentials = Credentials::load_as(Role::Namenode, &config.tls)?;
-            let database = Database::open(&config.data_dir, config.cache_size.as_u64() as usize);
-            let database = database.map_err(unusable.clone())?;
-            let origin = database.claim(credentials.identity().cluster, config.id, 0);
-            let origin = origin.map_err(unusable)?;
+            let credentials = Credentials::load_as(Role::Namenode, &own.tls)?;
+            let database = Database::open(&own.data_dir, own.cache_size.as_u64() as usize);
+            let database = database.map_err(unusable(&own))?;
+            let origin = database.claim(credentials.identity().cluster, own.id, 0);
+            let origin = origin.map_err(unusable(&own))?;
             Ok((credentials, origin, Arc::new(Database { _running: Some(running), ..database })))
         });
         let (credentials, origin, database) =
@@ -104,14 +103,13 @@ impl Namenode {
         let piles = SharedPileManager::default();
         let consensus =
             Consensus::start(&config, origin, database.clone(), piles.clone(), &credentials);
-        let consensus = consensus.await.map_err(unusable)?;
-        let started = Instant::now();
+        let consensus = consensus.await.map_err(unusable(&config))?;
         let service = Arc::new(Service {
             audit: AuditLog::new(&config.data_dir),
             credentials,
             config,
             cluster,
-            started,
+            started: Instant::now(),
             database,
             piles,
             consensus,

@@ -118,7 +118,7 @@ impl Service {
 
     /// Waits until no client holds a lease that `change` would break.
     pub async fn wait_out_read_leases(&self, change: &Change) -> Result<Option<ChangeGuard<'_>>> {
-        let datasets = self.datasets_unsettled_by(change).await?;
+        let datasets = self.datasets_invalidated_by(change).await?;
         if datasets.is_empty() {
             return Ok(None);
         }
@@ -141,7 +141,7 @@ impl Service {
 
     /// The datasets in which `change` could make a path name other bytes, or none. Adding a file
     /// does not, since clients cache no absence, and neither does moving one to another pile.
-    async fn datasets_unsettled_by(&self, change: &Change) -> Result<Vec<Label>> {
+    async fn datasets_invalidated_by(&self, change: &Change) -> Result<Vec<Label>> {
         let overwrites = |condition| matches!(condition, Condition::Overwrite | Condition::Newer);
         let id = match change {
             Change::Delete { path, .. } => return Ok(vec![path.tree.dataset.clone()]),
@@ -157,7 +157,7 @@ impl Service {
             _ => return Ok(Vec::new()),
         };
         self.consensus.catch_up_rows().await?;
-        let row = self.read_little(move |view| view.get::<DatasetRow>(&keys::dataset(id))).await?;
+        let row = self.read_small(move |view| view.get::<DatasetRow>(&keys::dataset(id))).await?;
         Ok(row.into_iter().map(|row| row.record.name).collect())
     }
 }

@@ -84,7 +84,7 @@ impl Service {
             digest != revoked.digest() && heard.elapsed() < dead_after && !revoked.contains(key)
         };
         let deadline = Instant::now() + dead_after;
-        self.hear_all().await;
+        self.wait_for_reports().await;
         while Instant::now() < deadline && self.datanode_lists.lock().digests.iter().any(is_awaited)
         {
             sleep(POLL_EVERY).await;
@@ -102,9 +102,9 @@ impl Service {
         if self.has_heard_all() && has_matched() {
             return Ok(());
         }
-        let lineage = self.read_little(|view| state::lineage(view)).await?;
+        let lineage = self.read_small(|view| state::lineage(view)).await?;
         if lineage.is_restored {
-            self.hear_all().await;
+            self.wait_for_reports().await;
         } else if lineage.number == 0 {
             while !has_matched() && !self.has_heard_all() {
                 // Datanodes report only to the leader, and this sends the client there.

@@ -57,10 +57,7 @@ pub(crate) struct Service {
 }
 
 /// Sends a reply, which must be of the type that `C`'s caller expects.
-async fn reply<C: Call>(stream: Stream, answer: Result<C::Reply>) -> Result<(), TransportError>
-where
-    C::Reply: Sync,
-{
+async fn reply<C: Call>(stream: Stream, answer: Result<C::Reply>) -> Result<(), TransportError> {
     stream.answer(answer).await
 }
 
@@ -194,7 +191,8 @@ impl Service {
         self.started.elapsed() >= self.config.timing.dead_after
     }
 
-    pub async fn hear_all(&self) {
+    /// Waits until [`Self::has_heard_all`].
+    pub async fn wait_for_reports(&self) {
         let patience = self.config.timing.dead_after;
         tokio::time::sleep(patience.saturating_sub(self.started.elapsed())).await;
     }
@@ -207,14 +205,8 @@ impl Service {
             pin_idle_after: timing.pin_idle_after,
             pin_retention: timing.pin_retention,
         };
-        Command {
-            caller: caller.into(),
-            id,
-            now: Timestamp::now(),
-            fresh: random_u64(),
-            policy,
-            action,
-        }
+        let (now, fresh) = (Timestamp::now(), random_u64());
+        Command { caller: caller.into(), id, now, fresh, policy, action }
     }
 
     /// Looks at this member's state, which may be behind.
@@ -227,7 +219,7 @@ impl Service {
     }
 
     /// The same for a few rows. If they are cached, that takes less than waking another thread.
-    pub async fn read_little<T: Send + 'static>(
+    pub async fn read_small<T: Send + 'static>(
         &self,
         look: impl Fn(&dyn View) -> Result<T> + Send + 'static,
     ) -> Result<T> {
@@ -243,7 +235,7 @@ impl Service {
             .filter(|answer| !matches!(answer, Err(Refusal::Storage(_))))
     }
 
-    async fn query<C: Call<Reply: Sync> + Send + 'static>(
+    async fn query<C: Call + Send + 'static>(
         &self,
         caller: Caller,
         stream: Stream,
@@ -263,9 +255,9 @@ impl Service {
             Scope::Named(tree) if call.wants_lease => self.grant_read_lease(&tree.dataset),
             _ => None,
         };
-        let mut rows = self
-            .read(move |view| caller.check(view).and_then(|()| queries::walk(view, call)))
-            .await?;
+        let walk =
+            move |view: &dyn View| caller.check(view).and_then(|()| queries::walk(view, call));
+        let mut rows = self.read(walk).await?;
         rows.lease = lease;
         Ok(rows)
     }
@@ -287,7 +279,7 @@ impl Service {
 
     async fn strays(&self, Strays { after }: Strays) -> Result<Page<BlockLocation>> {
         const PER_PAGE: usize = 4096;
-        self.hear_all().await;
+        self.wait_for_reports().await;
         // Listed before catching up, so that the state knows of any that is still being written.
         let reported = self.piles.lock().datanodes.reported_blocks(after);
         self.consensus.catch_up().await?;
@@ -299,7 +291,7 @@ impl Service {
 
     async fn rebalance(&self, Rebalance { tolerance_percent }: Rebalance) -> Result<u64> {
         Refusal::check_range("the tolerance", tolerance_percent.into(), 0..=100)?;
-        self.hear_all().await;
+        self.wait_for_reports().await;
         self.consensus.catch_up().await?;
         let (piles, liveness) = (self.piles.clone(), self.liveness());
         self.read(move |_| Ok(piles.lock().rebalance(tolerance_percent, liveness))).await

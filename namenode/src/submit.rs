@@ -49,7 +49,7 @@ impl Service {
         {
             // A repeated request gets the remembered block, which may have been committed since.
             let block = allocated.block;
-            self.read_little(move |view| leases::check_unwritten(view, lease, block)).await?;
+            self.read_small(move |view| leases::check_unwritten(view, lease, block)).await?;
             allocated.pipeline = pipeline.clone();
             if let Some(holder) = caller.grant_holder() {
                 let permit = Permit::Write { dataset, block, pipeline };

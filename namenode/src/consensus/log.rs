@@ -15,18 +15,17 @@ use openraft::{
 };
 use phdfs_common::{codec, limits::MAX_FRAME_BYTES};
 use rocksdb::{ReadOptions, WriteBatch};
-use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 
 use super::{Types, on_database};
 use crate::{
     database::Database,
-    state::{Result, decode, keys, storage},
+    state::{decode, keys, storage},
 };
 
 const ENTRIES: u8 = b'E';
-const VOTE: &[u8] = b"vote";
-const PURGED: &[u8] = b"purged";
+const VOTE: &str = "vote";
+const PURGED: &str = "purged";
 /// One append to a follower ends at the entry that takes it past this size.
 const APPEND_BYTES: usize = 4 << 20;
 /// A larger one could make an append that fits in no message, and the log would never pass it.
@@ -41,10 +40,6 @@ pub(crate) struct Log {
 
 fn entry_key(index: u64) -> Vec<u8> {
     keys::key(ENTRIES, &[index])
-}
-
-fn get<T: DeserializeOwned>(database: &Database, key: &[u8]) -> Result<Option<T>> {
-    database.db.get_cf(database.log(), key).map_err(storage)?.map(|v| decode(&v)).transpose()
 }
 
 fn entries_in(database: &Database, indexes: Range<u64>) -> rocksdb::DBRawIterator<'_> {
@@ -133,7 +128,7 @@ impl RaftLogReader<Types> for Log {
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<VoteOf<Types>>> {
-        on_database(&self.database, |database| get(database, VOTE)).await
+        on_database(&self.database, |database| database.load(VOTE)).await
     }
 }
 
@@ -142,7 +137,7 @@ impl RaftLogStorage<Types> for Log {
 
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
         on_database(&self.database, |database| {
-            let last_purged_log_id: Option<LogIdOf<Types>> = get(database, PURGED)?;
+            let last_purged_log_id: Option<LogIdOf<Types>> = database.load(PURGED)?;
             let mut rows = entries_in(database, 0..u64::MAX);
             rows.seek_to_last();
             rows.status().map_err(storage)?;
@@ -158,9 +153,8 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn save_vote(&mut self, vote: &VoteOf<Types>) -> io::Result<()> {
-        let vote = codec::encode(vote);
-        self.write(|batch, log| batch.put_cf(log, VOTE, vote)).await?;
-        on_database(&self.database, Database::sync).await
+        let vote = *vote;
+        on_database(&self.database, move |database| database.save(VOTE, &vote)).await
     }
 
     async fn append<I>(&mut self, entries: I, synced: IOFlushed<Types>) -> io::Result<()>

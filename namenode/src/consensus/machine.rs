@@ -17,7 +17,7 @@ use phdfs_common::{
 
 use super::{
     Types, on_database,
-    snapshot::{self, Dump, Spool},
+    snapshot::{self, Dump},
 };
 use crate::{
     database::Database,
@@ -47,7 +47,8 @@ impl Machine {
         dir: &Path,
     ) -> io::Result<Self> {
         let spool_dir = dir.to_owned();
-        tokio::task::spawn_blocking(move || Spool::remove_abandoned(&spool_dir)).await??;
+        tokio::task::spawn_blocking(move || snapshot::remove_abandoned_spools(&spool_dir))
+            .await??;
         let machine = Self { database, piles, revoked, spool_dir: dir.into() };
         machine.load().await?;
         Ok(machine)
@@ -101,21 +102,15 @@ impl Machine {
         piles.follow(&writes)?;
         Ok(outcome)
     }
-
-    async fn snapshot(&self) -> io::Result<SnapshotOf<Types, Dump>> {
-        let ((last_log_id, last_membership), parts) = snapshot::dump(self.database.clone()).await?;
-        Ok(Snapshot {
-            meta: SnapshotMeta { last_log_id, last_membership },
-            snapshot: Dump::Streamed(parts),
-        })
-    }
 }
 
 impl RaftSnapshotBuilder<Types> for Machine {
     type SnapshotData = Dump;
 
     async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, Dump>> {
-        self.snapshot().await
+        let ((last_log_id, last_membership), parts) = snapshot::dump(self.database.clone()).await?;
+        let meta = SnapshotMeta { last_log_id, last_membership };
+        Ok(Snapshot { meta, snapshot: Dump::Streamed(parts) })
     }
 }
 
@@ -153,7 +148,7 @@ impl RaftStateMachine<Types> for Machine {
     }
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, Dump>>> {
-        Ok(Some(self.snapshot().await?).filter(|snapshot| snapshot.meta.last_log_id.is_some()))
+        Ok(Some(self.build_snapshot().await?).filter(|built| built.meta.last_log_id.is_some()))
     }
 }
 

@@ -74,7 +74,7 @@ impl Consensus {
                     }
                     Ok(_) => "its config lists other `members`".into(),
                     Err(lost) if lost == Rejection::LostDisk(own_id) && own != Stage::Formed => {
-                        self.disowned.send_replace(Some(lost.to_string()));
+                        self.rejected.send_replace(Some(lost.to_string()));
                         return;
                     }
                     Err(rejection) => rejection.to_string(),

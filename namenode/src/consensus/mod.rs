@@ -14,19 +14,14 @@ use std::{
     path::Path,
     sync::{
         Arc,
-        atomic::{
-            AtomicU64,
-            Ordering::{Acquire, Release},
-        },
+        atomic::{AtomicU64, Ordering},
     },
     time::Duration,
 };
 
 pub(crate) use network::serve_peer;
 use openraft::{
-    BasicNode, ReadPolicy, SnapshotPolicy,
-    async_runtime::WatchReceiver,
-    errors::{ClientWriteError, LinearizableReadError, RaftError},
+    BasicNode, ReadPolicy, SnapshotPolicy, async_runtime::WatchReceiver, errors::RaftError,
 };
 use phdfs_common::{
     codec,
@@ -34,7 +29,7 @@ use phdfs_common::{
     wire::{Refusal, change::Outcome},
 };
 pub(crate) use snapshot::{SPOOL_NAME, each_part, install_spooled};
-pub(crate) use standing::{MemberRole, Standing};
+pub(crate) use standing::{GroupStatus, MemberRole};
 use tokio::{
     sync::{Mutex, RwLock, watch},
     time::sleep,
@@ -64,13 +59,13 @@ pub(crate) struct Consensus {
     raft: Raft,
     network: network::Network,
     spool_dir: Box<Path>,
-    /// Held alone to keep other proposals out.
+    /// Held exclusively by a backup, to keep other proposals out.
     proposing: RwLock<()>,
     regrouping: Mutex<()>,
     /// The last term in which this member caught up while it was alone.
     caught_up_term: AtomicU64,
-    /// Why the others will not have this member.
-    disowned: watch::Sender<Option<String>>,
+    /// Why the other members reject this one, if they do.
+    rejected: watch::Sender<Option<String>>,
 }
 
 /// Runs blocking work on the database for openraft, which wants I/O errors.
@@ -106,11 +101,10 @@ impl Consensus {
         };
         let settings = Arc::new(settings.validate().map_err(storage)?);
         let configured = config.members.iter().map(|member| (member.id, member.address.clone()));
+        let registry = registry::MemberRegistry::open(database.clone(), config.id, origin).await?;
         let network = network::Network {
             dialer: Arc::new(Dialer::new(credentials.clone())),
-            registry: Arc::new(
-                registry::MemberRegistry::open(database.clone(), config.id, origin).await?,
-            ),
+            registry: Arc::new(registry),
             configured: Arc::new(configured.collect()),
             transfers: Arc::default(),
         };
@@ -126,7 +120,7 @@ impl Consensus {
             proposing: RwLock::default(),
             regrouping: Mutex::default(),
             caught_up_term: AtomicU64::new(NO_TERM),
-            disowned: watch::Sender::new(None),
+            rejected: watch::Sender::new(None),
         };
         // A group of one has nobody to wait for.
         if consensus.stage().await? == members::Stage::Fresh([config.id].into()) {
@@ -181,7 +175,7 @@ impl Consensus {
         Refusal::check_range("a change's bytes", bytes, 0..=log::MAX_COMMAND_BYTES)?;
         match self.with_deadline(self.raft.client_write(command)).await? {
             Ok(applied) => applied.data,
-            Err(RaftError::APIError::<_, ClientWriteError<Types>>(_)) => Err(self.not_leader()),
+            Err(RaftError::APIError(_)) => Err(self.not_leader()),
             Err(RaftError::Fatal(_)) => Err(Refusal::Stopping),
         }
     }
@@ -206,9 +200,7 @@ impl Consensus {
     pub async fn catch_up(&self) -> Result<()> {
         match self.with_deadline(self.raft.ensure_linearizable(ReadPolicy::ReadIndex)).await? {
             Ok(_) => Ok(()),
-            Err(RaftError::APIError::<_, LinearizableReadError<Types>>(_)) => {
-                Err(self.not_leader())
-            }
+            Err(RaftError::APIError(_)) => Err(self.not_leader()),
             Err(RaftError::Fatal(_)) => Err(Refusal::Stopping),
         }
     }
@@ -219,9 +211,9 @@ impl Consensus {
     /// has to catch up only once in a term, with what earlier terms left.
     pub async fn catch_up_rows(&self) -> Result<()> {
         let lone_term = self.term_if_alone();
-        if lone_term != Some(self.caught_up_term.load(Acquire)) {
+        if lone_term != Some(self.caught_up_term.load(Ordering::Acquire)) {
             self.catch_up().await?;
-            self.caught_up_term.store(lone_term.unwrap_or(NO_TERM), Release);
+            self.caught_up_term.store(lone_term.unwrap_or(NO_TERM), Ordering::Release);
         }
         Ok(())
     }
@@ -237,9 +229,9 @@ impl Consensus {
 
     /// Waits until the member cannot go on, and says why.
     pub async fn failure(&self) -> String {
-        let mut disowned = self.disowned.subscribe();
+        let mut rejected = self.rejected.subscribe();
         tokio::select! {
-            Ok(why) = disowned.wait_for(Option::is_some) => why.clone().unwrap_or_default(),
+            Ok(why) = rejected.wait_for(Option::is_some) => why.clone().unwrap_or_default(),
             why = self.fatal_error() => why,
         }
     }
@@ -292,7 +284,7 @@ mod tests {
         let database = Arc::new(Database::open(dir.path(), 8 << 20).unwrap());
         let files = || dir.path().read_dir().unwrap().count();
         let before = files();
-        std::mem::forget(snapshot::Spool::new(dir.path()).unwrap());
+        std::mem::forget(snapshot::new_spool(dir.path()).unwrap());
         assert_eq!(files(), before + 1);
         Machine::open(database, Default::default(), Default::default(), dir.path()).await.unwrap();
         assert_eq!(files(), before);

@@ -25,8 +25,8 @@ use super::{
     Consensus, Types,
     members::Stage,
     purge::Transfers,
-    registry::{Addressee, Card, MemberRegistry, Rejection},
-    snapshot::{Dump, Parts, Spool},
+    registry::{Addressee, MemberIdentity, MemberRegistry, Rejection},
+    snapshot::{Dump, Parts, new_spool},
 };
 use crate::state::storage;
 
@@ -47,8 +47,8 @@ enum Message {
     TakeOver(TransferLeaderRequest<Types>),
 }
 
-type Envelope = (Card, Addressee, Message);
-type Answer = Result<(Card, Bytes), Rejection>;
+type Envelope = (MemberIdentity, Addressee, Message);
+type Answer = Result<(MemberIdentity, Bytes), Rejection>;
 
 #[derive(Clone)]
 pub(super) struct Network {
@@ -105,7 +105,7 @@ impl Link {
         let Network { dialer, registry, transfers, .. } = &self.network;
         let mut stream = dialer.open(Role::Namenode, &self.address).await.map_err(failed)?;
         let envelope: Envelope =
-            (registry.card().await, registry.addressee(self.id).await, message);
+            (registry.identity().await, registry.addressee(self.id).await, message);
         let request = namenode::Request::from(namenode::Consensus(codec::encode(&envelope).into()));
         stream.send(&request).await.map_err(failed)?;
         let answer = match dump {
@@ -114,8 +114,8 @@ impl Link {
             }
             _ => receive_answer(&mut stream).await?,
         };
-        let (card, reply) = codec::decode::<Answer>(&answer).map_err(failed)??;
-        registry.recognise(card).await?;
+        let (peer, reply) = codec::decode::<Answer>(&answer).map_err(failed)??;
+        registry.recognise(peer).await?;
         codec::decode(&reply).map_err(failed)
     }
 
@@ -194,8 +194,7 @@ impl RaftNetworkV2<Types> for Link {
     }
 }
 
-/// Answers another member's message. One of a newer version is refused as any unknown request is,
-/// so that its sender can tell that from a broken connection.
+/// Answers another member's message.
 pub(crate) async fn serve_peer(
     consensus: &Consensus,
     envelope: &[u8],
@@ -219,7 +218,7 @@ async fn answer(consensus: &Consensus, envelope: Envelope, stream: &mut Stream) 
     let admitted = registry.admit(sender, addressee).await;
     // Only a leader appends. So the real group lives, and this member may have formed a rival.
     if matches!(message, Message::Append(_)) && admitted == Err(Rejection::LostDisk(registry.id)) {
-        consensus.disowned.send_replace(Some(Rejection::LostDisk(registry.id).to_string()));
+        consensus.rejected.send_replace(Some(Rejection::LostDisk(registry.id).to_string()));
     }
     admitted?;
     let reply = match message {
@@ -235,7 +234,7 @@ async fn answer(consensus: &Consensus, envelope: Envelope, stream: &mut Stream) 
         Message::TakeOver(request) => encoded(raft.handle_transfer_leader(request).await),
         Message::Greeting | Message::Invitation => encoded(consensus.stage().await),
     };
-    Ok((registry.card().await, reply?))
+    Ok((registry.identity().await, reply?))
 }
 
 /// Sends empty answers while `work` runs, so that the caller goes on waiting for the real one.
@@ -253,7 +252,7 @@ async fn with_keep_alives<T>(stream: &mut Stream, work: impl Future<Output = T>)
 
 async fn receive_dump(consensus: &Consensus, stream: &mut Stream) -> io::Result<Dump> {
     let dir = consensus.spool_dir.clone();
-    let mut spool = spawn_blocking(move || Spool::new(&dir)).await??;
+    let mut spool = spawn_blocking(move || new_spool(&dir)).await??;
     loop {
         let part: Bytes = stream.receive().await.map_err(io::Error::other)?;
         let is_end = part.is_empty();

@@ -6,21 +6,21 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use phdfs_common::{codec, ids::random_u64};
+use phdfs_common::ids::random_u64;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
 use super::on_database;
 use crate::{
     database::Database,
-    state::{Result, decode, storage},
+    state::{Result, storage},
 };
 
 const KEY: &str = "roll";
 
 /// What a member says of itself with every message and answer.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct Card {
+pub(super) struct MemberIdentity {
     pub id: u64,
     /// The backup that its log starts from. Members with different ones never follow each other.
     origin: u64,
@@ -51,7 +51,7 @@ pub(super) enum Rejection {
 
 /// What a member keeps on disk.
 #[derive(Clone, Serialize, Deserialize)]
-struct Known {
+struct RegistryRow {
     origin: u64,
     /// Each member's, this one's included.
     disks: BTreeMap<u64, u64>,
@@ -60,30 +60,26 @@ struct Known {
 pub(super) struct MemberRegistry {
     pub id: u64,
     disk: u64,
-    known: Mutex<Known>,
+    known: Mutex<RegistryRow>,
     database: Arc<Database>,
-}
-
-fn save(database: &Database, known: Known) -> Result<Known> {
-    database.db.put_cf(database.log(), KEY, codec::encode(&known)).map_err(storage)?;
-    database.sync().map(|()| known)
 }
 
 impl MemberRegistry {
     pub async fn open(database: Arc<Database>, id: u64, origin: u64) -> Result<Self> {
         let known = on_database(&database, move |database| {
-            match database.db.get_cf(database.log(), KEY).map_err(storage)? {
-                Some(stored) => decode(&stored),
-                None => save(database, Known { origin, disks: [(id, random_u64())].into() }),
+            if let Some(known) = database.load(KEY)? {
+                return Ok(known);
             }
+            let known = RegistryRow { origin, disks: [(id, random_u64())].into() };
+            database.save(KEY, &known).map(|()| known)
         });
-        let known: Known = known.await.map_err(storage)?;
+        let known: RegistryRow = known.await.map_err(storage)?;
         let disk = *known.disks.get(&id).ok_or_else(|| storage("its own disk is not on record"))?;
         Ok(Self { id, disk, known: Mutex::new(known), database })
     }
 
-    pub async fn card(&self) -> Card {
-        Card { id: self.id, origin: self.known.lock().await.origin, disk: self.disk }
+    pub async fn identity(&self) -> MemberIdentity {
+        MemberIdentity { id: self.id, origin: self.known.lock().await.origin, disk: self.disk }
     }
 
     pub async fn addressee(&self, id: u64) -> Addressee {
@@ -92,18 +88,22 @@ impl MemberRegistry {
 
     async fn update(
         &self,
-        known: &mut Known,
-        edit: impl FnOnce(&mut Known),
+        known: &mut RegistryRow,
+        edit: impl FnOnce(&mut RegistryRow),
     ) -> Result<(), Rejection> {
         let mut edited = known.clone();
         edit(&mut edited);
-        let saved = on_database(&self.database, |database| save(database, edited)).await;
+        let saved = on_database(&self.database, |db| db.save(KEY, &edited).map(|()| edited)).await;
         *known = saved.map_err(|cause| Rejection::Failed(cause.to_string()))?;
         Ok(())
     }
 
     /// Lets a member that has neither a log nor a backup of its own join a restored group.
-    pub async fn adopt_origin(&self, inviter: Card, to: Addressee) -> Result<(), Rejection> {
+    pub async fn adopt_origin(
+        &self,
+        inviter: MemberIdentity,
+        to: Addressee,
+    ) -> Result<(), Rejection> {
         let mut known = self.known.lock().await;
         if to.id != self.id || known.origin != 0 {
             return Ok(());
@@ -112,7 +112,7 @@ impl MemberRegistry {
     }
 
     /// Checks that a message from `sender` is meant for this member as it is.
-    pub async fn admit(&self, sender: Card, to: Addressee) -> Result<(), Rejection> {
+    pub async fn admit(&self, sender: MemberIdentity, to: Addressee) -> Result<(), Rejection> {
         if to.id != self.id {
             return Err(Rejection::OtherId(self.id));
         }
@@ -123,19 +123,19 @@ impl MemberRegistry {
         }
     }
 
-    /// Checks a member's card. A new one is on disk before anything can rest on what it says.
-    pub async fn recognise(&self, card: Card) -> Result<(), Rejection> {
+    /// Checks a member's identity. A new one is on disk before anything can rest on what it says.
+    pub async fn recognise(&self, peer: MemberIdentity) -> Result<(), Rejection> {
         let mut known = self.known.lock().await;
-        match known.disks.get(&card.id).copied() {
+        match known.disks.get(&peer.id).copied() {
             // An empty disk has no origin either, but that is not what is wrong with it.
-            Some(disk) if disk != card.disk && card.origin == 0 => {
-                Err(Rejection::LostDisk(card.id))
+            Some(disk) if disk != peer.disk && peer.origin == 0 => {
+                Err(Rejection::LostDisk(peer.id))
             }
-            _ if card.origin != known.origin => Err(Rejection::OtherOrigin),
-            Some(disk) if disk == card.disk => Ok(()),
-            Some(_) => Err(Rejection::LostDisk(card.id)),
+            _ if peer.origin != known.origin => Err(Rejection::OtherOrigin),
+            Some(disk) if disk == peer.disk => Ok(()),
+            Some(_) => Err(Rejection::LostDisk(peer.id)),
             None => {
-                self.update(&mut known, |known| known.disks.extend([(card.id, card.disk)])).await
+                self.update(&mut known, |known| known.disks.extend([(peer.id, peer.disk)])).await
             }
         }
     }

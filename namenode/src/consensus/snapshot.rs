@@ -37,19 +37,23 @@ pub(crate) enum Dump {
     Spooled(Spool),
 }
 
-/// Passes on each of the [`Parts`], for as long as `send` wants more.
-pub(crate) fn each_part(view: &dyn View, send: &mut dyn FnMut(Vec<u8>) -> bool) -> Result<()> {
-    let (mut rows, mut bytes, mut is_wanted) = (Writes::new(), 0, true);
+/// Passes each of the [`Parts`] to `send`, until that fails.
+pub(crate) fn each_part(
+    view: &dyn View,
+    mut send: impl FnMut(Vec<u8>) -> Result<()>,
+) -> Result<()> {
+    let (mut rows, mut bytes) = (Writes::new(), 0);
     view.scan(&[], &[], &mut |key, value| {
         rows.insert(key.to_vec(), Some(value.to_vec()));
         bytes += key.len() + value.len();
         if bytes >= PART_BYTES {
-            (bytes, is_wanted) = (0, send(codec::encode(&std::mem::take(&mut rows))));
+            send(codec::encode(&std::mem::take(&mut rows)))?;
+            bytes = 0;
         }
-        Ok(is_wanted)
+        Ok(true)
     })?;
-    let _ = is_wanted && send(codec::encode(&rows)) && send(Vec::new());
-    Ok(())
+    send(codec::encode(&rows))?;
+    send(Vec::new())
 }
 
 /// Starts reading the state as it is now. The reading stops when the dump is dropped.
@@ -59,45 +63,40 @@ pub(super) async fn dump(database: Arc<Database>) -> io::Result<(Applied, Parts)
     tokio::task::spawn_blocking(move || {
         let view = database.view();
         let _ = position.send(applied(&view));
-        let send = |part: Result<Vec<u8>>| parts.blocking_send(part.map(Bytes::from)).is_ok();
-        if let Err(refusal) = each_part(&view, &mut |part| send(Ok(part))) {
-            send(Err(refusal));
+        let send = |part: Vec<u8>| parts.blocking_send(Ok(part.into())).map_err(storage);
+        if let Err(refusal) = each_part(&view, send) {
+            let _ = parts.blocking_send(Err(refusal));
         }
     });
     let position = position_known.await.map_err(io::Error::other)?.map_err(io::Error::other)?;
     Ok((position, receiver))
 }
 
-/// A dump in a file: a backup with no heading. Its methods block.
-pub(crate) struct Spool(BackupWriter<NamedTempFile>);
+/// A dump in a file: a backup with no header part.
+pub(crate) type Spool = BackupWriter<NamedTempFile>;
 
-impl Spool {
-    pub fn new(dir: &Path) -> io::Result<Self> {
-        NamedTempFile::with_prefix_in(DRAFT_PREFIX, dir).and_then(BackupWriter::start).map(Self)
-    }
+/// Blocks.
+pub(super) fn new_spool(dir: &Path) -> io::Result<Spool> {
+    BackupWriter::start(NamedTempFile::with_prefix_in(DRAFT_PREFIX, dir)?)
+}
 
-    /// Removes what a member that was killed while it received a dump left in `dir`.
-    pub fn remove_abandoned(dir: &Path) -> io::Result<()> {
-        for entry in fs::read_dir(dir)? {
-            let entry = entry?;
-            if entry.file_name().as_encoded_bytes().starts_with(DRAFT_PREFIX.as_bytes()) {
-                fs::remove_file(entry.path())?;
-            }
+/// Removes what a member that was killed while it received a dump left in `dir`. Blocks.
+pub(super) fn remove_abandoned_spools(dir: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        if entry.file_name().as_encoded_bytes().starts_with(DRAFT_PREFIX.as_bytes()) {
+            fs::remove_file(entry.path())?;
         }
-        Ok(())
     }
-
-    pub fn push(&mut self, part: &[u8]) -> io::Result<()> {
-        self.0.push(part)
-    }
+    Ok(())
 }
 
 /// Blocks.
 pub(super) fn spool_for_install(dump: Dump, dir: &Path) -> Result<()> {
-    let Spool(BackupWriter(draft)) = match dump {
+    let BackupWriter(draft) = match dump {
         Dump::Spooled(spool) => spool,
         Dump::Streamed(mut parts) => {
-            let mut spool = Spool::new(dir).map_err(storage)?;
+            let mut spool = new_spool(dir).map_err(storage)?;
             while let Some(part) = parts.blocking_recv() {
                 spool.push(&part?).map_err(storage)?;
             }
@@ -134,7 +133,7 @@ mod tests {
     fn a_spooled_state_is_installed_only_if_it_is_as_it_arrived() {
         let dir = tempfile::tempdir().unwrap();
         let database = Database::open(dir.path(), 8 << 20).unwrap();
-        let mut spool = Spool::new(dir.path()).unwrap();
+        let mut spool = new_spool(dir.path()).unwrap();
         let rows = Writes::from([(b"key".to_vec(), Some(b"value".to_vec()))]);
         spool.push(&codec::encode(&rows)).unwrap();
         spool.push(&[]).unwrap();

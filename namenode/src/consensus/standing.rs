@@ -14,16 +14,18 @@ const READY_TIMEOUT: Duration = Duration::from_secs(1);
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// What a member knows of its group.
-pub(crate) struct Standing {
+pub(crate) struct GroupStatus {
     pub is_leader: bool,
     pub term: u64,
     pub applied_index: u64,
-    pub members: Vec<MemberStanding>,
+    /// Each member's address and role.
+    pub members: Vec<(String, MemberRole)>,
 }
 
-pub(crate) struct MemberStanding {
-    pub address: String,
-    pub role: MemberRole,
+impl GroupStatus {
+    pub fn silent_members(&self) -> u64 {
+        self.members.iter().filter(|(_, role)| *role == MemberRole::Silent).count() as u64
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -47,7 +49,7 @@ impl Consensus {
         self.raft.metrics().borrow_watched().clone()
     }
 
-    pub fn standing(&self) -> Standing {
+    pub fn group_status(&self) -> GroupStatus {
         let metrics = self.metrics();
         let is_leader = metrics.state.is_leader();
         let role = |id| match id {
@@ -56,14 +58,11 @@ impl Consensus {
             _ if is_leader => MemberRole::Silent,
             _ => MemberRole::Unknown,
         };
-        let members = self.members().into_iter();
-        Standing {
+        GroupStatus {
             is_leader,
             term: metrics.current_term,
             applied_index: metrics.last_applied.as_ref().map_or(0, |id| id.index()),
-            members: members
-                .map(|m| MemberStanding { address: m.address, role: role(m.id) })
-                .collect(),
+            members: self.members().into_iter().map(|m| (m.address, role(m.id))).collect(),
         }
     }
 
@@ -94,15 +93,15 @@ impl Consensus {
         // One that is alone may not have elected itself yet.
         self.raft.runtime_config().elect(others.is_empty());
         let matched = |id: &u64| metrics.replication.as_ref().and_then(|all| *all.get(id)?);
-        let heirs = others.into_iter().filter(|&id| answers(&metrics, id));
-        let Some(heir) = heirs.max_by_key(matched) else { return };
-        if self.raft.trigger().transfer_leader(heir).await.is_err() {
+        let candidates = others.into_iter().filter(|&id| answers(&metrics, id));
+        let Some(successor) = candidates.max_by_key(matched) else { return };
+        if self.raft.trigger().transfer_leader(successor).await.is_err() {
             return;
         }
         let has_passed = |now: &RaftMetrics<Types>| now.current_leader.is_some_and(|l| l != now.id);
         match self.raft.wait(Some(HANDOVER_TIMEOUT)).metrics(has_passed, "handover").await {
             Ok(now) => tracing::info!(leader = now.current_leader, "handed over the lead"),
-            Err(_) => tracing::warn!("namenode {heir} did not take over the lead"),
+            Err(_) => tracing::warn!("namenode {successor} did not take over the lead"),
         }
     }
 }

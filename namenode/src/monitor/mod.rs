@@ -16,33 +16,33 @@ use axum::{
     response::{Html, IntoResponse, Response},
     routing::get,
 };
-use overview::Overviews;
+use overview::HealthCache;
 use phdfs_common::{
     monitor::{Monitor, Probe, Sheet},
-    wire::namenode::DatanodeStatus,
+    wire::namenode::{DatanodeStatus, ListDatasets},
 };
 
-use crate::{consensus::MemberRole, service::Service};
+use crate::{service::Service, state::queries};
 
-/// Even a name that were taken for markup could run nothing and fetch nothing.
+/// Should a name ever escape as markup, it can run no script and fetch nothing.
 const CONTENT_POLICY: &str = "default-src 'none'; style-src 'self'; script-src 'self'; \
                               connect-src 'self'; img-src data:; frame-ancestors 'none'";
 
-struct Vitals {
+struct NamenodeProbe {
     service: Arc<Service>,
     monitor: Arc<Monitor>,
-    overviews: Overviews,
+    health_cache: HealthCache,
 }
 
 pub(crate) fn routes(service: Arc<Service>, monitor: Arc<Monitor>) -> Router {
-    let vitals = Arc::new(Vitals { service, monitor, overviews: Overviews::default() });
+    let probe = Arc::new(NamenodeProbe { service, monitor, health_cache: HealthCache::default() });
     let asset = |kind, text: &'static str| get(([(header::CONTENT_TYPE, kind)], text));
     Router::new()
         .route("/", get(status_page))
         .route("/page.css", asset("text/css", include_str!("page.css")))
         .route("/page.js", asset("text/javascript", include_str!("page.js")))
-        .with_state(vitals.clone())
-        .merge(vitals.monitor.routes(vitals.clone()))
+        .with_state(probe.clone())
+        .merge(probe.monitor.routes(probe.clone()))
 }
 
 /// The host must be a loopback one too, or any web site could read the page through a browser on
@@ -57,21 +57,22 @@ fn is_local(caller: SocketAddr, headers: &HeaderMap) -> bool {
 }
 
 async fn status_page(
-    State(vitals): State<Arc<Vitals>>,
+    State(probe): State<Arc<NamenodeProbe>>,
     ConnectInfo(caller): ConnectInfo<SocketAddr>,
     headers: HeaderMap,
 ) -> Response {
-    if !vitals.service.config.public_status_page && !is_local(caller, &headers) {
+    if !probe.service.config.public_status_page && !is_local(caller, &headers) {
         let why = "The status page is shown only at localhost, unless the namenode's config has \
                    `public_status_page = true`.\n";
         return (StatusCode::FORBIDDEN, why).into_response();
     }
-    let (readiness, own) = (vitals.monitor.readiness(&*vitals).await, vitals.clone());
-    let accelerators = overview::accelerators(&vitals.service).await;
-    let page = vitals.service.read(move |view| {
-        let (overview, listing) =
-            (own.overviews.latest(&own.service), overview::listing(view, accelerators)?);
-        Ok(page::render(own.monitor.name(), readiness, &overview, &listing).into_string())
+    let (readiness, own) = (probe.monitor.readiness(&*probe).await, probe.clone());
+    let accelerators = overview::accelerators(&probe.service).await;
+    let page = probe.service.read(move |view| {
+        let overview = own.health_cache.overview(&own.service);
+        let datasets = queries::list_datasets(view, ListDatasets { after: None })?;
+        let (name, accelerators) = (own.monitor.name(), accelerators.as_deref());
+        Ok(page::render(name, readiness, &overview, &datasets, accelerators).into_string())
     });
     let headers =
         [(header::CONTENT_SECURITY_POLICY, CONTENT_POLICY), (header::CACHE_CONTROL, "no-store")];
@@ -81,24 +82,20 @@ async fn status_page(
     }
 }
 
-impl Probe for Vitals {
+impl Probe for NamenodeProbe {
     async fn readiness(&self) -> Result<(), &'static str> {
         self.service.readiness().await
     }
 
     /// Metrics may be open to a network that the page is not, so they name no dataset.
     fn measure(&self, sheet: &mut Sheet) {
-        let overview = self.overviews.latest(&self.service);
-        let (standing, health) = (&overview.standing, &overview.health);
-        sheet.gauge("leader", "1 if this namenode leads", standing.is_leader.into());
-        sheet.gauge("term", "Grows with each election", standing.term);
-        sheet.gauge(
-            "applied_index",
-            "The last command that it has applied",
-            standing.applied_index,
-        );
-        let silent = standing.members.iter().filter(|m| m.role == MemberRole::Silent).count();
-        sheet.gauge("silent_namenodes", "Those that do not answer this leader", silent as u64);
+        let overview = self.health_cache.overview(&self.service);
+        let (group, health) = (&overview.group, &overview.health);
+        sheet.gauge("leader", "1 if this namenode leads", group.is_leader.into());
+        sheet.gauge("term", "Grows with each election", group.term);
+        sheet.gauge("applied_index", "The last command that it has applied", group.applied_index);
+        let silent = group.silent_members();
+        sheet.gauge("silent_namenodes", "Those that do not answer this leader", silent);
 
         let nodes = overview.datanodes.iter().map(|node| &node.status);
         let live: Vec<_> = nodes.filter(|node| node.is_live).collect();

@@ -9,19 +9,13 @@ use std::{
 use parking_lot::Mutex;
 use phdfs_common::{
     ids::{BlockId, ClusterId},
-    stored::DatasetRecord,
     wire::{
-        namenode::{DatanodeStatus, Health, ListDatasets},
+        namenode::{DatanodeStatus, Health},
         slot_states::{self, Accelerator},
     },
 };
 
-use crate::{
-    consensus::Standing,
-    pile_manager::Rate,
-    service::Service,
-    state::{Result, View, queries},
-};
+use crate::{consensus::GroupStatus, pile_manager::Rate, service::Service};
 
 /// Counting replicas holds up the pile manager, so a count serves for this many times as long as it
 /// took. A small cluster is always shown as it is, and no number of callers slows a large one.
@@ -32,7 +26,7 @@ const LEADER_TIMEOUT: Duration = Duration::from_secs(1);
 /// What is in the namenode's memory.
 pub(super) struct Overview {
     pub cluster: ClusterId,
-    pub standing: Standing,
+    pub group: GroupStatus,
     pub datanodes: Vec<DatanodeOverview>,
     pub piles: u64,
     pub health: Arc<Health>,
@@ -61,12 +55,12 @@ pub(super) struct DatanodeOverview {
 
 /// Keeps the last count of replicas, with the time at which it runs out.
 #[derive(Default)]
-pub(super) struct Overviews(Mutex<Option<(Instant, Arc<Health>)>>);
+pub(super) struct HealthCache(Mutex<Option<(Instant, Arc<Health>)>>);
 
-impl Overviews {
+impl HealthCache {
     /// It blocks.
-    pub fn latest(&self, service: &Service) -> Overview {
-        let (health, standing) = (self.health(service), service.consensus.standing());
+    pub fn overview(&self, service: &Service) -> Overview {
+        let (health, group) = (self.health(service), service.consensus.group_status());
         let (manager, liveness) = (service.piles.lock(), service.liveness());
         let throughput = &manager.datanodes.throughput;
         let describe = |status: DatanodeStatus| DatanodeOverview {
@@ -76,7 +70,7 @@ impl Overviews {
         };
         Overview {
             cluster: service.cluster,
-            standing,
+            group,
             datanodes: manager.status(liveness).into_iter().map(describe).collect(),
             piles: manager.counts().1,
             health,
@@ -107,16 +101,4 @@ impl Overviews {
 pub(super) async fn accelerators(service: &Service) -> Option<Vec<Accelerator>> {
     let all = tokio::time::timeout(LEADER_TIMEOUT, service.list_slots()).await.ok()?.ok()?;
     Some(slot_states::describe(&all))
-}
-
-/// What is in the replicated state.
-pub(super) struct Listing {
-    pub accelerators: Option<Vec<Accelerator>>,
-    pub datasets: Vec<DatasetRecord>,
-    pub has_more_datasets: bool,
-}
-
-pub(super) fn listing(view: &dyn View, accelerators: Option<Vec<Accelerator>>) -> Result<Listing> {
-    let datasets = queries::list_datasets(view, ListDatasets { after: None })?;
-    Ok(Listing { accelerators, datasets: datasets.rows, has_more_datasets: !datasets.is_last })
 }

@@ -2,11 +2,17 @@
 
 use bytesize::ByteSize;
 use maud::{DOCTYPE, Markup, Render, html};
-use phdfs_common::wire::slot_states::{Accelerator, Slot, SlotState};
+use phdfs_common::{
+    stored::DatasetRecord,
+    wire::{
+        namenode::Page,
+        slot_states::{Accelerator, Slot, SlotState},
+    },
+};
 
 use super::{
     chart,
-    overview::{DatanodeOverview, Listing, Overview},
+    overview::{DatanodeOverview, Overview},
 };
 use crate::consensus::MemberRole;
 
@@ -36,9 +42,10 @@ pub(super) fn render(
     name: &str,
     readiness: Result<(), &str>,
     overview: &Overview,
-    listing: &Listing,
+    first_datasets: &Page<DatasetRecord>,
+    accelerators: Option<&[Accelerator]>,
 ) -> Markup {
-    let (class, verdict) = verdict(readiness, overview, listing);
+    let (class, verdict) = verdict(readiness, overview, accelerators.unwrap_or_default());
     html! {
         (DOCTYPE)
         html lang="en" {
@@ -67,8 +74,8 @@ pub(super) fn render(
                     }
                     section #datanodes { h2 { "Datanodes" } (datanodes(&overview.datanodes)) }
                     section #repair { h2 { "Blocks under repair" } (repair(overview)) }
-                    section #datasets { h2 { "Datasets" } (datasets(listing)) }
-                    section #slots { h2 { "Slots" } (slots(listing.accelerators.as_deref())) }
+                    section #datasets { h2 { "Datasets" } (datasets(first_datasets)) }
+                    section #slots { h2 { "Slots" } (slots(accelerators)) }
                 }
             }
         }
@@ -79,14 +86,14 @@ pub(super) fn render(
 fn verdict(
     readiness: Result<(), &str>,
     overview: &Overview,
-    listing: &Listing,
+    accelerators: &[Accelerator],
 ) -> (&'static str, String) {
-    let Overview { health, datanodes, standing, .. } = overview;
+    let Overview { health, datanodes, group, .. } = overview;
     let dead = overview.dead_datanodes();
-    let silent = standing.members.iter().filter(|m| m.role == MemberRole::Silent).count();
-    let mut slots =
-        listing.accelerators.iter().flatten().flat_map(|accelerator| &accelerator.slots);
+    let silent = group.silent_members();
+    let mut slots = accelerators.iter().flat_map(|accelerator| &accelerator.slots);
     let has_troubled_slot = slots.any(|slot| slot.problem.is_some());
+    let mut live = datanodes.iter().map(|node| &node.status).filter(|node| node.is_live);
     let (missing, lacking) = (health.missing, health.under_replicated);
     let (class, verdict) = match readiness {
         Err(why) => return (BAD, format!("This namenode is not ready: {why}")),
@@ -94,13 +101,10 @@ fn verdict(
             (WEAK, "Just started, and waiting for the datanodes to report")
         }
         _ if missing > 0 => (BAD, "Some files cannot be read: their blocks have no live replica"),
-        _ if !datanodes.iter().any(|node| node.status.is_live) => (BAD, "No datanode is live"),
+        _ if live.clone().next().is_none() => (BAD, "No datanode is live"),
         _ if lacking > 0 => (WEAK, "Every file can be read, but some blocks lack replicas"),
         _ if dead > 0 => (WEAK, "Every block has its replicas, but a datanode is dead"),
-        _ if datanodes
-            .iter()
-            .any(|node| node.status.is_live && node.status.capacity_bytes == 0) =>
-        {
+        _ if live.any(|node| node.capacity_bytes == 0) => {
             (WEAK, "A datanode has no disk that it can write to")
         }
         _ if silent > 0 => (WEAK, "Every block has its replicas, but a namenode does not answer"),
@@ -140,16 +144,16 @@ fn table(titles: &[&str], words: usize, rows: Markup) -> Markup {
     }
 }
 
-fn namenodes(Overview { standing, .. }: &Overview) -> Markup {
+fn namenodes(Overview { group, .. }: &Overview) -> Markup {
     let rows = html! {
-        @for member in &standing.members {
-            @let (class, role) = match member.role {
+        @for (address, role) in &group.members {
+            @let (class, role) = match role {
                 MemberRole::Leader => (GOOD, "leader"),
                 MemberRole::Follower => (GOOD, "follower"),
                 MemberRole::Silent => (BAD, "does not answer"),
                 MemberRole::Unknown => ("", "not known here"),
             };
-            tr { td { (member.address) } td { span.state.(class) { (role) } } }
+            tr { td { (address) } td { span.state.(class) { (role) } } }
         }
     };
     table(&["Address", "State"], 2, rows)
@@ -195,7 +199,7 @@ fn datanodes(datanodes: &[DatanodeOverview]) -> Markup {
     }
 }
 
-fn repair(Overview { health, in_repair, standing, .. }: &Overview) -> Markup {
+fn repair(Overview { health, in_repair, group, .. }: &Overview) -> Markup {
     if health.problems.is_empty() {
         return html! { p.none { "No block lacks a replica." } };
     }
@@ -204,7 +208,7 @@ fn repair(Overview { health, in_repair, standing, .. }: &Overview) -> Markup {
             @let (class, state) = match problem.replicas + problem.damaged {
                 0 => (BAD, "missing"),
                 _ if in_repair.contains(&problem.block) => (WEAK, "being repaired"),
-                _ if standing.is_leader => (WEAK, "waiting"),
+                _ if group.is_leader => (WEAK, "waiting"),
                 _ => (WEAK, "lacks replicas"),
             };
             tr {
@@ -226,7 +230,7 @@ fn repair(Overview { health, in_repair, standing, .. }: &Overview) -> Markup {
     }
 }
 
-fn datasets(Listing { datasets, has_more_datasets, .. }: &Listing) -> Markup {
+fn datasets(Page { rows: datasets, is_last }: &Page<DatasetRecord>) -> Markup {
     if datasets.is_empty() {
         return html! { p.none { "None yet. " code { "phdfs put" } " makes one." } };
     }
@@ -253,7 +257,7 @@ fn datasets(Listing { datasets, has_more_datasets, .. }: &Listing) -> Markup {
     let titles = ["Name", "Owner", "Files", "Size", "Replication", "Held by old versions", "Piles"];
     html! {
         (table(&titles, 2, rows))
-        @if *has_more_datasets {
+        @if !is_last {
             p.none { "These are the first " (datasets.len()) ". " code { "phdfs ls /" } " lists all." }
         }
     }

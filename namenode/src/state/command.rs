@@ -126,7 +126,7 @@ fn apply(txn: &mut Txn, change: &Change) -> Result<Outcome> {
             return leases::allocate(txn, *dataset, *lease, *starts_lease);
         }
         Change::Commit(commit) => return commit::commit(txn, commit).map(Outcome::Committed),
-        Change::RecoverDataset { id, name } => return recovery::home(txn, *id, name),
+        Change::RecoverDataset { id, name } => return recovery::target_dataset(txn, *id, name),
         Change::Adopt(adoption) => return recovery::adopt(txn, adoption),
         Change::Slots(change) => slots::apply(txn, change)?,
         Change::Listing(step) => listing::apply(txn, step)?,

@@ -77,7 +77,7 @@ pub fn strays(view: &dyn View, blocks: Vec<BlockId>, most: usize) -> Result<Vec<
 ///
 /// After a restore, and for a dataset that this recovery did not make, that is `/lost+found`: what the
 /// state says of a dataset is never mixed with guesses.
-pub fn home(txn: &mut Txn, id: DatasetId, name: &Label) -> Result<Outcome> {
+pub fn target_dataset(txn: &mut Txn, id: DatasetId, name: &Label) -> Result<Outcome> {
     let label = |name: String| Label::try_from(name).map_err(Refusal::BadPath);
     let made_here = keys::claim(RECOVERY_LEASE, id.0);
     let is_made_here = txn.view().contains(&made_here)?;

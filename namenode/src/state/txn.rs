@@ -78,7 +78,7 @@ pub type Writes = BTreeMap<Vec<u8>, Option<Vec<u8>>>;
 /// A command being applied. Point reads see its writes. Scans do not.
 pub struct Txn<'a> {
     base: &'a dyn View,
-    vacancies: RefCell<Vacancies>,
+    free_ranges: RefCell<FreeKeyRanges>,
     pub command: &'a Command,
     pub writes: Writes,
     chores_added: u64,
@@ -88,7 +88,7 @@ impl<'a> Txn<'a> {
     pub fn new(base: &'a dyn View, command: &'a Command) -> Self {
         Self {
             base,
-            vacancies: RefCell::default(),
+            free_ranges: RefCell::default(),
             command,
             writes: Writes::new(),
             chores_added: 0,
@@ -119,7 +119,7 @@ impl View for Txn<'_> {
     fn get_raw(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
         match self.writes.get(key) {
             Some(written) => Ok(written.clone()),
-            None => self.vacancies.borrow_mut().get(self.base, key),
+            None => self.free_ranges.borrow_mut().get(self.base, key),
         }
     }
 
@@ -133,13 +133,13 @@ impl View for Txn<'_> {
 /// New files mostly go into a new directory, or after the last name of one. So once several names
 /// in a directory have proved free, one scan finds how far that goes on.
 #[derive(Default)]
-struct Vacancies(HashMap<[u8; DIR_KEY_BYTES], (u32, Range<Vec<u8>>)>);
+struct FreeKeyRanges(HashMap<[u8; DIR_KEY_BYTES], (u32, Range<Vec<u8>>)>);
 
 const DIR_KEY_BYTES: usize = 17;
 /// A scan costs about as much as this many point reads.
 const MISSES_BEFORE_SCAN: u32 = 8;
 
-impl Vacancies {
+impl FreeKeyRanges {
     fn get(&mut self, base: &dyn View, key: &[u8]) -> Result<Option<Vec<u8>>> {
         let Some(dir) = key.first_chunk::<DIR_KEY_BYTES>().filter(|dir| dir[0] == keys::ROWS)
         else {
@@ -175,18 +175,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn vacancies_never_hide_a_row_and_span_a_new_directory() {
+    fn free_ranges_never_hide_a_row_and_span_a_new_directory() {
         let key = |dir, name: u8| keys::row(DatasetId(1), dir, &name.to_string(), name < 9);
         for seed in 0..200 {
-            let (mut random, mut vacancies) =
-                (fastrand::Rng::with_seed(seed), Vacancies::default());
+            let (mut random, mut free_ranges) =
+                (fastrand::Rng::with_seed(seed), FreeKeyRanges::default());
             let rows = (0..seed % 20).map(|_| (key(2 * random.u64(..2), random.u8(..40)), vec![1]));
             let base: BTreeMap<_, _> = rows.collect();
             for _ in 0..300 {
                 let key = key(random.u64(..3), random.u8(..40));
-                assert_eq!(vacancies.get(&base, &key).unwrap().as_ref(), base.get(&key));
+                assert_eq!(free_ranges.get(&base, &key).unwrap().as_ref(), base.get(&key));
             }
-            let (misses, _) = &vacancies.0[&keys::dir(DatasetId(1), 1)[..]];
+            let (misses, _) = &free_ranges.0[&keys::dir(DatasetId(1), 1)[..]];
             assert_eq!(*misses, MISSES_BEFORE_SCAN, "seed {seed}");
         }
     }
