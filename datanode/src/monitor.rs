@@ -24,7 +24,7 @@ const NOTICE_TIMEOUT: Duration = Duration::from_secs(1);
 /// Time for the writers who have just been sent here to arrive.
 const NOTICE_PERIOD: Duration = Duration::from_millis(100);
 
-pub(crate) struct Vitals {
+pub(crate) struct DatanodeProbe {
     pub monitor: Arc<Monitor>,
     /// Weak, because a stop waits until the disks are let go.
     store: Weak<Store>,
@@ -33,16 +33,12 @@ pub(crate) struct Vitals {
     has_given_notice: CancellationToken,
 }
 
-impl Vitals {
-    pub fn new(identity: &Identity, tls: &TlsFiles, store: Arc<Store>) -> Arc<Self> {
+impl DatanodeProbe {
+    pub fn new(identity: &Identity, tls: &TlsFiles, store: &Arc<Store>) -> Arc<Self> {
         let (ready_until, has_given_notice) = Default::default();
-        let store = Arc::downgrade(&store);
-        Arc::new(Self {
-            monitor: Monitor::new(identity, tls),
-            store,
-            ready_until,
-            has_given_notice,
-        })
+        let store = Arc::downgrade(store);
+        let monitor = Monitor::new(identity, tls);
+        Arc::new(Self { monitor, store, ready_until, has_given_notice })
     }
 
     pub fn load(&self) -> Load {
@@ -70,7 +66,7 @@ impl Vitals {
     }
 }
 
-impl Probe for Vitals {
+impl Probe for DatanodeProbe {
     async fn readiness(&self) -> Result<(), &'static str> {
         let until = *self.ready_until.lock();
         let until = until.ok_or("no leading namenode has had its list of blocks yet")?;

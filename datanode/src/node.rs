@@ -26,7 +26,7 @@ use crate::{
         heartbeat::Reporter, namenodes, orders::Orders, revocations::RevocationFile,
         scrub::Scrubber,
     },
-    monitor::Vitals,
+    monitor::DatanodeProbe,
     serve::{Service, gate::Gate, read::Reader, receive::Receiver},
     store::{Store, slots::DiskSlotStore},
 };
@@ -52,7 +52,7 @@ pub enum StartError {
 /// A running datanode. Dropping it stops it too, without waiting.
 pub struct Datanode {
     address: SocketAddr,
-    vitals: Arc<Vitals>,
+    probe: Arc<DatanodeProbe>,
     slot_store: Arc<DiskSlotStore>,
     worker_dir: PathBuf,
     tasks: TaskTracker,
@@ -94,7 +94,7 @@ impl Datanode {
             None => HttpServer::bind(config.http_listen, address)
                 .map_err(|(address, cause)| StartError::Listen { address, cause })?,
         };
-        let vitals = Vitals::new(credentials.identity(), &config.tls, store.clone());
+        let probe = DatanodeProbe::new(credentials.identity(), &config.tls, &store);
         let dialer = Arc::new(Dialer::new(credentials.clone()));
         let scrubber = Arc::new(Scrubber::new(store.clone()));
         let orders = Orders::open(
@@ -114,7 +114,7 @@ impl Datanode {
             dialer: dialer.clone(),
             orders,
             revocations,
-            vitals: vitals.clone(),
+            probe: probe.clone(),
         };
         let reporting = namenodes::report_to_all(reporter, config.namenodes);
         tasks.spawn(stop.clone().run_until_cancelled_owned(reporting));
@@ -140,10 +140,10 @@ impl Datanode {
             scrubber,
         });
         let handler = move |caller, stream| service.clone().serve(caller, stream);
-        tasks.spawn(vitals.monitor.clone().serve(listener, stop.clone(), handler));
-        tasks.spawn(http.serve(vitals.monitor.routes(vitals.clone()), stop.clone()));
+        tasks.spawn(probe.monitor.clone().serve(listener, stop.clone(), handler));
+        tasks.spawn(http.serve(probe.monitor.routes(probe.clone()), stop.clone()));
         tracing::info!("the datanode is listening on {address}");
-        Ok(Self { address, vitals, slot_store, worker_dir, tasks, stop: stop.drop_guard() })
+        Ok(Self { address, probe, slot_store, worker_dir, tasks, stop: stop.drop_guard() })
     }
 
     /// The bound address.
@@ -164,7 +164,7 @@ impl Datanode {
     /// Gets ready to stop with no harm to clients: has new blocks sent elsewhere, refuses new
     /// requests, and finishes the others.
     pub async fn drain(&self) {
-        self.vitals.drain().await;
+        self.probe.drain().await;
     }
 
     /// Closes its connections and lets go of its disks. Clients move on to other replicas.

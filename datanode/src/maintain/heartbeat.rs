@@ -18,7 +18,7 @@ use tokio::{
 };
 
 use super::orders::Orders;
-use crate::{maintain::revocations::RevocationFile, monitor::Vitals, store::Store};
+use crate::{maintain::revocations::RevocationFile, monitor::DatanodeProbe, store::Store};
 
 const EVENTS_PER_HEARTBEAT: usize = 1 << 18;
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
@@ -30,7 +30,7 @@ pub(crate) struct Reporter {
     pub dialer: Arc<Dialer>,
     pub orders: Arc<Orders>,
     pub revocations: Arc<RevocationFile>,
-    pub vitals: Arc<Vitals>,
+    pub probe: Arc<DatanodeProbe>,
 }
 
 impl Reporter {
@@ -58,7 +58,7 @@ impl Reporter {
             }
             let store = self.store.clone();
             let (capacity_bytes, free_bytes) = spawn_blocking(move || store.space()).await.ok()?;
-            let load = self.vitals.load();
+            let load = self.probe.load();
             let heartbeat = Heartbeat {
                 peer: self.peer.clone(),
                 rack: self.rack.clone(),
@@ -80,10 +80,10 @@ impl Reporter {
             if waiting.is_empty() {
                 // News goes out at once.
                 let next_in = Duration::from_millis(next_in_ms);
-                self.vitals.note_reported(load, authority, next_in);
+                self.probe.note_reported(load, authority, next_in);
                 tokio::select! {
                     news = timeout(next_in, changes.recv()) => waiting.extend(news.ok().flatten()),
-                    () = self.vitals.monitor.stopping().cancelled(), if !load.is_stopping => {}
+                    () = self.probe.monitor.stopping().cancelled(), if !load.is_stopping => {}
                 }
             }
         }

@@ -40,8 +40,8 @@ pub(crate) struct Orders {
     /// The newest authority seen, and when one was last written down.
     newest: Mutex<(Authority, Option<Instant>)>,
     scrubber: Arc<Scrubber>,
-    places: Arc<Semaphore>,
-    turns: Semaphore,
+    queued: Arc<Semaphore>,
+    running: Semaphore,
     jobs: TaskTracker,
     stop: CancellationToken,
 }
@@ -70,17 +70,9 @@ impl Orders {
         });
         let newest = noted.max_by_key(|noted| (noted.lineage, noted.term, noted.applied_index));
         let newest = Mutex::new((newest.unwrap_or(none), None));
-        let places = Arc::new(Semaphore::new(MAX_WAITING_JOBS));
-        Self {
-            store,
-            dialer,
-            newest,
-            scrubber,
-            places,
-            turns: Semaphore::new(JOBS_AT_ONCE),
-            jobs,
-            stop,
-        }
+        let queued = Arc::new(Semaphore::new(MAX_WAITING_JOBS));
+        let running = Semaphore::new(JOBS_AT_ONCE);
+        Self { store, dialer, newest, scrubber, queued, running, jobs, stop }
     }
 
     /// Says whether `authority` is to be believed.
@@ -130,10 +122,10 @@ impl Orders {
     }
 
     fn queue(self: &Arc<Self>, order: Order) {
-        let Ok(place) = self.places.clone().try_acquire_owned() else { return };
+        let Ok(permit) = self.queued.clone().try_acquire_owned() else { return };
         let own = self.clone();
         self.jobs.spawn(self.stop.clone().run_until_cancelled_owned(async move {
-            let _turn = (place, own.turns.acquire().await);
+            let _permit = (permit, own.running.acquire().await);
             let done = match order {
                 Order::Copy { block, to } => own.copy(block, &to).await,
                 Order::Verify(block) => {

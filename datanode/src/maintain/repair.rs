@@ -92,7 +92,7 @@ fn overlay(replicas: &[&dyn ReadAt]) -> Vec<u8> {
     bytes
 }
 
-/// Replaces what it can of the flawed parts of a block, and says whether it is then all sound.
+/// Replaces what it can of the damaged parts of a block, and says whether it is then all sound.
 fn rebuild(
     bytes: &mut Vec<u8>,
     mut salvage: Salvage,
@@ -127,7 +127,7 @@ fn overwrite(bytes: &mut Vec<u8>, offset: usize, part: &[u8]) {
     bytes[offset..][..part.len()].copy_from_slice(part);
 }
 
-/// Replaces the flawed parts of the pile at the start of `bytes`, and says whether it is then
+/// Replaces the damaged parts of the pile at the start of `bytes`, and says whether it is then
 /// sound.
 fn repair_pile(
     pile: &PlacedPile,

@@ -1,7 +1,7 @@
 //! Following the namenodes' list of revoked keys, and keeping it for them in case they lose it.
 
 use std::{
-    fs, io,
+    io,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -17,6 +17,8 @@ use phdfs_common::{
     },
 };
 use tokio::{sync::Mutex, task::spawn_blocking, time::sleep};
+
+use crate::store::disk::load_record;
 
 /// After a failure, and between the steps of an exchange of lists.
 const SHORT_PAUSE: Duration = Duration::from_millis(100);
@@ -34,7 +36,7 @@ impl RevocationFile {
     /// left for the next namenode's list to replace. This blocks.
     pub fn open(path: PathBuf, credentials: &Credentials) -> Arc<Self> {
         let list = read_list(&path).unwrap_or_else(|cause| {
-            tracing::warn!("cannot use {path:?}, so a namenode must send it again: {cause}");
+            tracing::warn!("cannot use {cause}; a namenode must send it again");
             None
         });
         credentials.revocations().extend(list.iter().flat_map(|list| list.revocations.clone()));
@@ -88,12 +90,10 @@ impl RevocationFile {
 }
 
 fn read_list(path: &Path) -> io::Result<Option<RevocationList>> {
-    let list: RevocationList = match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        bytes => codec::decode(&bytes?).map_err(io::Error::other)?,
-    };
-    if !list.is_intact() {
-        return Err(io::Error::other("it is damaged"));
+    match load_record::<RevocationList>(path)? {
+        Some(list) if !list.is_intact() => {
+            Err(io::Error::other(format!("{path:?}: it is damaged")))
+        }
+        list => Ok(list),
     }
-    Ok(Some(list))
 }

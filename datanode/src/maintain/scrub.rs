@@ -36,7 +36,7 @@ const LISTING_SHARE: u32 = 200;
 
 pub(crate) struct Scrubber {
     store: Arc<Store>,
-    turns: Semaphore,
+    running: Semaphore,
     /// Each with the caller who reported it, unless the datanode has its own reason.
     suspects: Mutex<HashMap<BlockId, Option<String>>>,
     pub false_alarms: FalseAlarms,
@@ -69,12 +69,12 @@ fn examine(file: &File, block: BlockId) -> Inspection {
 impl Scrubber {
     pub fn new(store: Arc<Store>) -> Self {
         let (suspects, false_alarms) = Default::default();
-        Self { store, turns: Semaphore::new(INSPECTIONS_AT_ONCE), suspects, false_alarms }
+        Self { store, running: Semaphore::new(INSPECTIONS_AT_ONCE), suspects, false_alarms }
     }
 
     /// Checks a replica now, and tells the namenodes if that changes what they know.
     pub async fn inspect(&self, block: BlockId) -> Result<Inspection, Refusal> {
-        let _turn = self.turns.acquire().await;
+        let _permit = self.running.acquire().await;
         let store = self.store.clone();
         let inspected = spawn_blocking(move || {
             let inspection = examine(&*store.reopen(block)?, block);

@@ -18,6 +18,7 @@
 //! ```
 
 use std::{
+    collections::HashSet,
     fs::{self, File},
     io,
     os::unix::fs::MetadataExt,
@@ -61,12 +62,6 @@ struct Attachment {
     _lock: Option<File>,
 }
 
-/// The replicas that a disk had when it was attached.
-pub(crate) struct Contents {
-    pub blocks: Vec<BlockId>,
-    pub damaged: Vec<BlockId>,
-}
-
 /// Reads a small record, if its file exists.
 pub(crate) fn load_record<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
     let named = |cause: &dyn std::fmt::Display| io::Error::other(format!("{path:?}: {cause}"));
@@ -89,12 +84,12 @@ impl Disk {
     }
 
     /// Takes the disk into use. One that has no identity is formatted only if `may_format` agrees,
-    /// or an admin has marked it as new. Formatting removes nothing.
+    /// or an admin has marked it as new. Formatting removes nothing. Gives its replicas.
     pub fn attach(
         &self,
         own: DiskIdentity,
         may_format: impl FnOnce() -> io::Result<bool>,
-    ) -> io::Result<Contents> {
+    ) -> io::Result<Vec<BlockId>> {
         let marker = self.dir.join(NEW_DISK_MARKER);
         let is_marked = marker.exists();
         if !is_marked && !self.dir.join(IDENTITY).try_exists()? && !may_format()? {
@@ -125,10 +120,10 @@ impl Disk {
         if lock.is_some() {
             self.prepare_for_writing(is_marked.then_some(&marker))?;
         }
-        let contents = Contents { blocks: self.blocks()?, damaged: self.damaged_blocks() };
+        let blocks = self.blocks()?;
         let identity_file = self.identity_file()?;
         *self.attachment.lock() = Some(Attachment { identity_file, _lock: lock });
-        Ok(contents)
+        Ok(blocks)
     }
 
     fn prepare_for_writing(&self, marker: Option<&Path>) -> io::Result<()> {
@@ -188,7 +183,7 @@ impl Disk {
     }
 
     /// Marks that cannot be listed only mean that the damage is found anew.
-    fn damaged_blocks(&self) -> Vec<BlockId> {
+    pub fn damaged_blocks(&self) -> HashSet<BlockId> {
         let marks = fs::read_dir(self.dir.join("damaged")).into_iter().flatten().flatten();
         marks.filter_map(|mark| mark.file_name().to_str()?.parse().ok()).collect()
     }

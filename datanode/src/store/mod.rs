@@ -1,7 +1,7 @@
 //! The replicas on all disks, and news of them for the namenodes. Methods that touch a disk block.
 
 pub mod directories;
-mod disk;
+pub mod disk;
 mod disk_list;
 pub mod index;
 mod open_files;
@@ -31,7 +31,7 @@ use tokio::sync::mpsc;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use self::{
-    disk::{Contents, Disk, DiskIdentity},
+    disk::{Disk, DiskIdentity},
     disk_list::DiskList,
     open_files::{OpenFiles, open_files},
 };
@@ -174,7 +174,7 @@ impl Store {
         let (disk, mut list) = (&self.disks[number], self.disk_list.lock());
         // A disk that could not be put on the list would be formatted again whenever it is missing.
         let may_format = || Ok(list.is_new(disk.dir()) && list.save().map(|()| true)?);
-        let Contents { blocks, damaged } = disk.attach(self.identity, may_format)?;
+        let blocks = disk.attach(self.identity, may_format)?;
         list.note_formatted(disk.dir());
         if !list.is_saved()
             && let Err(error) = list.save()
@@ -182,7 +182,7 @@ impl Store {
             tracing::warn!("{error}");
         }
 
-        let (damaged, mut replicas) = (HashSet::<_>::from_iter(damaged), self.replicas.lock());
+        let (damaged, mut replicas) = (disk.damaged_blocks(), self.replicas.lock());
         for block in blocks {
             match replicas.disk_of.contains_key(&block) {
                 // It was made again on another disk while this one was down.

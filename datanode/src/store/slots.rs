@@ -33,10 +33,10 @@ use crate::Config;
 
 const MAX_OPEN_PILES: u64 = 65_536;
 
-/// One writing of a pile.
+/// One copy of a pile. Loading the pile again makes another.
 #[derive(Clone, Copy)]
 pub(crate) struct Cached {
-    /// Keys its open file and its table, which may differ from an earlier writing's.
+    /// Keys its open file and its table, which may differ from an earlier copy's.
     pub id: BlockId,
     disk: usize,
     is_whole: bool,
@@ -54,18 +54,18 @@ pub(crate) struct DiskSlotStore {
     store: Weak<Store>,
     dirs: Vec<PathBuf>,
     reserve_bytes: u64,
-    shares: Mutex<HashMap<DatasetId, SlotPiles>>,
+    slots: Mutex<HashMap<DatasetId, SlotPiles>>,
     open: OpenFiles,
     supplier: Mutex<Option<Arc<dyn Supplier>>>,
 }
 
-fn unless_gone(outcome: io::Result<()>) -> io::Result<()> {
+fn ignore_not_found(outcome: io::Result<()>) -> io::Result<()> {
     outcome
         .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
 /// The entries of `dir` whose names start with an id.
-fn named<T: std::str::FromStr>(dir: &Path) -> impl Iterator<Item = (T, PathBuf)> + use<T> {
+fn entries_by_id<T: std::str::FromStr>(dir: &Path) -> impl Iterator<Item = (T, PathBuf)> + use<T> {
     let paths = fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
     paths.filter_map(|path| Some((path.file_stem()?.to_str()?.parse().ok()?, path)))
 }
@@ -74,11 +74,11 @@ impl DiskSlotStore {
     /// Finds what earlier runs cached. What cannot be listed is loaded again.
     pub fn open(config: &Config, store: &Arc<Store>) -> Self {
         let dirs: Vec<_> = config.disks.iter().map(|disk| disk.join("slots")).collect();
-        let mut shares = HashMap::<DatasetId, SlotPiles>::new();
+        let mut slots = HashMap::<DatasetId, SlotPiles>::new();
         for (disk, dir) in dirs.iter().enumerate().filter(|(disk, _)| store.disks[*disk].is_up()) {
-            for (dataset, dir) in named(dir) {
-                let piles = &mut shares.entry(dataset).or_default().piles;
-                for (pile, path) in named(&dir) {
+            for (dataset, dir) in entries_by_id(dir) {
+                let piles = &mut slots.entry(dataset).or_default().piles;
+                for (pile, path) in entries_by_id(&dir) {
                     if path.extension().is_some_and(|end| end == "pile")
                         && !piles.contains_key(&pile)
                     {
@@ -94,7 +94,7 @@ impl DiskSlotStore {
             store: Arc::downgrade(store),
             dirs,
             reserve_bytes: config.reserve.as_u64(),
-            shares: Mutex::new(shares),
+            slots: Mutex::new(slots),
             open: open_files(MAX_OPEN_PILES),
             supplier: Mutex::default(),
         }
@@ -106,7 +106,7 @@ impl DiskSlotStore {
     }
 
     pub fn find(&self, (dataset, pile): (DatasetId, PileId)) -> Option<Cached> {
-        self.shares.lock().get(&dataset)?.piles.get(&pile).copied()
+        self.slots.lock().get(&dataset)?.piles.get(&pile).copied()
     }
 
     pub fn file_if_open(&self, cached: Cached) -> Option<Arc<File>> {
@@ -127,8 +127,8 @@ impl DiskSlotStore {
     }
 
     pub fn count(&self, dataset: DatasetId, count: impl FnOnce(&mut Traffic)) {
-        if let Some(share) = self.shares.lock().get_mut(&dataset) {
-            count(&mut share.traffic);
+        if let Some(slot) = self.slots.lock().get_mut(&dataset) {
+            count(&mut slot.traffic);
         }
     }
 
@@ -175,18 +175,18 @@ impl SlotStore for DiskSlotStore {
     }
 
     fn keep_only(&self, datasets: &HashSet<DatasetId>) -> io::Result<()> {
-        let mut shares = self.shares.lock();
-        let dropped: Vec<_> = shares.extract_if(|id, _| !datasets.contains(id)).collect();
+        let mut slots = self.slots.lock();
+        let dropped: Vec<_> = slots.extract_if(|id, _| !datasets.contains(id)).collect();
         for &dataset in datasets {
-            shares.entry(dataset).or_default();
+            slots.entry(dataset).or_default();
         }
-        drop(shares);
+        drop(slots);
         let mut outcome = Ok(());
-        for (dataset, share) in dropped {
-            share.piles.values().for_each(|cached| drop(self.open.lock().pop(&cached.id)));
+        for (dataset, slot) in dropped {
+            slot.piles.values().for_each(|cached| drop(self.open.lock().pop(&cached.id)));
             let dirs = self.dirs.iter().enumerate();
             for (_, dir) in dirs.filter(|(disk, _)| self.free_bytes(*disk).is_some()) {
-                let removed = unless_gone(fs::remove_dir_all(dir.join(dataset.to_string())));
+                let removed = ignore_not_found(fs::remove_dir_all(dir.join(dataset.to_string())));
                 outcome = outcome.and(removed);
             }
         }
@@ -194,8 +194,8 @@ impl SlotStore for DiskSlotStore {
     }
 
     fn piles(&self, dataset: DatasetId) -> HashSet<PileId> {
-        let shares = self.shares.lock();
-        shares.get(&dataset).into_iter().flat_map(|share| share.piles.keys().copied()).collect()
+        let slots = self.slots.lock();
+        slots.get(&dataset).into_iter().flat_map(|slot| slot.piles.keys().copied()).collect()
     }
 
     fn put(&self, at: (DatasetId, PileId), block: &[Bytes], is_whole: bool) -> io::Result<()> {
@@ -210,21 +210,20 @@ impl SlotStore for DiskSlotStore {
             fs::rename(&draft, &path)
         };
         write().inspect_err(|_| drop(fs::remove_file(&draft)))?;
-        let cached =
-            self.shares.lock().get_mut(&at.0).map(|share| share.piles.insert(at.1, cached));
+        let cached = self.slots.lock().get_mut(&at.0).map(|slot| slot.piles.insert(at.1, cached));
         // Its slot may have been stopped meanwhile.
-        cached.map_or_else(|| unless_gone(fs::remove_file(path)), |_| Ok(()))
+        cached.map_or_else(|| ignore_not_found(fs::remove_file(path)), |_| Ok(()))
     }
 
     fn remove(&self, at: (DatasetId, PileId)) -> io::Result<()> {
-        let removed = self.shares.lock().get_mut(&at.0).and_then(|share| share.piles.remove(&at.1));
+        let removed = self.slots.lock().get_mut(&at.0).and_then(|slot| slot.piles.remove(&at.1));
         let Some(cached) = removed else { return Ok(()) };
         self.open.lock().pop(&cached.id);
-        unless_gone(fs::remove_file(self.path(at, cached)))
+        ignore_not_found(fs::remove_file(self.path(at, cached)))
     }
 
     fn traffic(&self, dataset: DatasetId) -> Traffic {
-        self.shares.lock().get(&dataset).map(|share| share.traffic).unwrap_or_default()
+        self.slots.lock().get(&dataset).map(|slot| slot.traffic).unwrap_or_default()
     }
 
     fn supply_from(&self, supplier: Arc<dyn Supplier>) {
