@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 /// Smaller buffers are left to the allocator. Larger ones are rounded up to a multiple of this.
 const GRAIN_BYTES: usize = 64 << 10;
 
-/// Spares the memory that no pool can reach the same fate: quinn's packets, and Python's `bytes`.
+/// Spares the memory that no pool can reach the same fate: TLS records, and Python's `bytes`.
 ///
 /// glibc returns the top of its heap to the kernel whenever 128 KiB of it is free, until a large
 /// block has been freed: from then on it keeps twice that block's size (see `M_MMAP_THRESHOLD` in

@@ -24,7 +24,7 @@ use phdfs_common::{
     },
 };
 use tokio::{runtime::Handle, task::spawn_blocking};
-use tracing::{Instrument, Span};
+use tracing::Instrument;
 
 use crate::{
     Config,
@@ -71,7 +71,6 @@ impl Service {
             Request::AsUser(AsUser(token)) => (Some(token), stream.receive_request().await?),
             request => (None, request),
         };
-        Span::current().record("kind", request.kind());
         let caller = match self.admit(identity, token, &request).await {
             Ok(caller) => caller,
             Err(refusal) => return stream.refuse(refusal).await,

@@ -1,21 +1,15 @@
-//! MinIO with one bucket that anyone may read, and a relay in front that counts requests.
+//! MinIO with one bucket that anyone may read.
 
 use std::{
     fmt::Write as _,
     fs::{self, Permissions},
-    io::{self, Read, Write},
-    net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream},
+    net::{Ipv4Addr, SocketAddr, TcpListener},
     os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
     process::Command,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::SeqCst},
-    },
-    thread,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
@@ -50,6 +44,7 @@ impl Minio {
         let mut serve = script("serve");
         // Or it would bypass the page cache, from which the other contestants read.
         serve.env("MINIO_API_ODIRECT", "off").args([".", &address.to_string()]);
+        serve.env("MINIO_PROMETHEUS_AUTH_TYPE", "public");
         let mut server = Server::start(&mut serve, dir, Signal::KILL)?;
         let bucket = format!("http://{address}/{BUCKET}");
         let put =
@@ -57,8 +52,8 @@ impl Minio {
         let find = || process::run(script("curl").args(["--head", &bucket]));
         server.wait_for(|| find().or_else(|_| put(&bucket, "")))?;
         let policy = serde_json::json!({ "Version": "2012-10-17", "Statement": [{
-            "Effect": "Allow", "Principal": "*", "Action": "s3:GetObject",
-            "Resource": format!("arn:aws:s3:::{BUCKET}/*"),
+            "Effect": "Allow", "Principal": "*", "Action": ["s3:GetObject", "s3:ListBucket"],
+            "Resource": [format!("arn:aws:s3:::{BUCKET}/*"), format!("arn:aws:s3:::{BUCKET}")],
         }]});
         put(&format!("{bucket}?policy="), &policy.to_string())?;
         Ok(Self { _server: server, address, dir: dir.to_owned() })
@@ -98,11 +93,9 @@ impl Minio {
     }
 }
 
-/// A server that holds a workload, and its relay.
+/// A server that holds a workload.
 pub struct S3 {
     minio: Minio,
-    relay: SocketAddr,
-    requests: Arc<AtomicU64>,
     dir: TempDir,
 }
 
@@ -112,62 +105,43 @@ impl S3 {
         let dir = TempDir::new_in(work_dir)?;
         let minio = Minio::start(dir.path(), Ipv4Addr::LOCALHOST)?;
         minio.upload(&workload.tree(), (0..workload.files()).map(|file| workload.path(file)))?;
-
-        let address = minio.address;
-        let (listener, requests) = (TcpListener::bind("127.0.0.1:0")?, Arc::<AtomicU64>::default());
-        let (relay, counted) = (listener.local_addr()?, requests.clone());
-        thread::spawn(move || {
-            for client in listener.incoming().flatten() {
-                let counted = counted.clone();
-                thread::spawn(move || pass_on(client, address, &counted));
-            }
-        });
-        Ok(Self { minio, relay, requests, dir })
+        Ok(Self { minio, dir })
     }
 
-    /// Gives a program that runs `binary` with what it needs to reach the bucket through the relay.
+    /// Gives a program that runs `binary` with what it needs to read the bucket. It signs nothing,
+    /// so that a request costs the server what one from [`S3::read`] does.
     pub fn with_access(&self, binary: &Path) -> Result<PathBuf> {
-        let keys = KEYS.map(|(name, value)| format!("{name}={value}")).join(" ");
-        let endpoint = format!("AWS_ENDPOINT_URL_S3=http://{} NO_PROXY='*'", self.relay);
+        let settings: String =
+            self.minio.access().map(|(name, value)| format!("{name}='{value}' ")).collect();
         let path = self.dir.path().join("phdfs-with-access");
         symlink(binary, self.dir.path().join("phdfs"))?;
-        fs::write(
-            &path,
-            format!("#!/bin/sh\n{keys} {endpoint} exec \"${{0%/*}}/phdfs\" \"$@\"\n"),
-        )?;
+        let command = r#"AWS_SKIP_SIGNATURE=true exec "${0%/*}/phdfs" "$@""#;
+        fs::write(&path, format!("#!/bin/sh\n{settings}{command}\n"))?;
         fs::set_permissions(&path, Permissions::from_mode(0o755))?;
         Ok(path)
     }
 
-    /// The requests that have passed the relay.
-    pub fn requests(&self) -> u64 {
-        self.requests.load(SeqCst)
+    /// The objects that have been fetched, by the server's own count.
+    pub fn requests(&self) -> Result<u64> {
+        let url = format!("http://{}/minio/metrics/v3/api/requests", self.minio.address);
+        let metrics = process::run(Command::new("curl").args([
+            "--silent",
+            "--fail",
+            "--noproxy",
+            "*",
+            &url,
+        ]))?;
+        let metrics = String::from_utf8(metrics.stdout)?;
+        let line = metrics
+            .lines()
+            .find(|line| line.starts_with(r#"minio_api_requests_total{name="GetObject""#));
+        let count =
+            line.and_then(|line| line.rsplit(' ').next()).context("MinIO counts no GetObject")?;
+        Ok(count.parse::<f64>()? as u64)
     }
 
     /// Fetches every object from the server itself. Nothing is signed, which spares it work.
     pub fn read(&self, workload: &Workload, seed: u64) -> Result<Measured> {
         http::read(self.minio.address, &format!("/{BUCKET}"), workload, seed)
     }
-}
-
-/// Counts requests by the empty line that ends each, since none has a body.
-fn pass_on(mut client: TcpStream, server: SocketAddr, requests: &AtomicU64) -> io::Result<()> {
-    let mut server = TcpStream::connect(server)?;
-    [&client, &server].into_iter().try_for_each(|socket| socket.set_nodelay(true))?;
-    let (mut replies, mut back) = (server.try_clone()?, client.try_clone()?);
-    thread::spawn(move || {
-        let _ = io::copy(&mut replies, &mut back);
-        back.shutdown(Shutdown::Both)
-    });
-    let (mut buffer, mut last_four) = ([0; 4096], 0u32);
-    while let len @ 1.. = client.read(&mut buffer)? {
-        for &byte in &buffer[..len] {
-            last_four = last_four << 8 | u32::from(byte);
-            if last_four.to_be_bytes() == *b"\r\n\r\n" {
-                requests.fetch_add(1, SeqCst);
-            }
-        }
-        server.write_all(&buffer[..len])?;
-    }
-    server.shutdown(Shutdown::Both)
 }

@@ -39,15 +39,15 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     let s3 = S3::start(&options.work_dir, workload)?;
     let phdfs = Phdfs::start(&s3.with_access(&options.phdfs)?, &options.work_dir)?;
     let seconds = load(&phdfs, "whole", workload.bytes(), SlotState::Loaded)?;
-    ensure!(s3.requests() > workload.files() as u64, "the relay has missed requests");
+    ensure!(s3.requests()? >= workload.files() as u64, "the server has missed requests");
     load(&phdfs, "quarter", workload.bytes() / 4, SlotState::Full)?;
     phdfs.measure("/stored", workload, Task::Put)?;
 
     // Each with the requests that the source got meanwhile.
     let epoch = |dataset, number| {
-        let before = s3.requests();
+        let before = s3.requests()?;
         let task = Task::epoch("global", number);
-        Ok((phdfs.measure(dataset, workload, task)?, s3.requests() - before))
+        Ok((phdfs.measure(dataset, workload, task)?, s3.requests()? - before))
     };
     for dataset in ["/whole", "/quarter", "/stored"] {
         epoch(dataset, 0)?;
@@ -74,6 +74,7 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     report.target("loaded slot over S3", &speed(&whole).over(&speed(&direct)), AtLeast(20.0));
     let requests = Series::of(&whole, |_| whole.iter().map(|turn| turn.1).sum::<u64>() as f64);
     report.target("requests to S3 in all its epochs", &requests, AtMost(0.0));
+    report.target("slot of 25% over S3", &speed(&quarter).over(&speed(&direct)), AtLeast(1.2));
     // Each request fetches one whole object.
     let share = Series::of(&quarter, |turn| turn.1 as f64 / workload.files() as f64);
     report.target("slot of 25%: share of bytes from S3", &share, AtMost(0.8));

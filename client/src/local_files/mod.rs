@@ -5,7 +5,7 @@ mod scan;
 use std::{
     collections::{HashMap, hash_map::Entry},
     fs::{self, File, Permissions, TryLockError},
-    io::{self, Read, Write},
+    io::{self, Write},
     os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
 };
@@ -16,7 +16,7 @@ use phdfs_common::{
     local_path,
     stored::Attributes,
 };
-use rustix::fs::OFlags;
+use rustix::{buffer::spare_capacity, fs::OFlags, io::retry_on_intr};
 pub(crate) use scan::{Scan, Walk, below, join_below};
 use tempfile::NamedTempFile;
 
@@ -158,9 +158,11 @@ impl LocalFile {
         let len = self.unread.min(most as u64) as usize;
         self.unread -= len as u64;
         // Asking for one byte too many at the end finds a file that is longer than it claims.
-        let mut bytes = Vec::with_capacity(len + 1);
-        let limit = len as u64 + u64::from(self.is_finished());
-        (&self.file).take(limit).read_to_end(&mut bytes)?;
+        let mut bytes = Vec::with_capacity(len + usize::from(self.is_finished()));
+        // One system call as a rule, where `read_to_end` would make several.
+        while retry_on_intr(|| rustix::io::read(&self.file, spare_capacity(&mut bytes)))? > 0
+            && bytes.len() < len
+        {}
         let stamp =
             |m: &fs::Metadata| (m.len(), m.mtime(), m.mtime_nsec(), m.ctime(), m.ctime_nsec());
         let has_changed = bytes.len() != len

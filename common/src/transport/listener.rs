@@ -153,7 +153,7 @@ impl<H: Handler> Server<H> {
         id: u64,
         stream: Stream,
     ) -> impl Future<Output = ()> + use<H> {
-        // The handler fills in `kind`, once it has read the request.
+        // `kind` is filled in once the request has been read.
         let span = tracing::debug_span!("request", %peer, caller = caller.name, id, kind = Empty);
         let exchange = (self.handler)(caller.clone(), stream);
         let served = async move {

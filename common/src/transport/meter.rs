@@ -61,16 +61,22 @@ impl Meter {
         }
     }
 
-    /// A derived `Debug` writes the variant's name first, and is stopped there. So a new kind of
-    /// request is counted with no list to keep, and nothing that a peer chose becomes a label.
-    pub(super) fn note_request(&self, request: &impl Debug) {
-        struct FirstWord<'a>(&'a OnceLock<String>);
-        impl Write for FirstWord<'_> {
-            fn write_str(&mut self, word: &str) -> fmt::Result {
-                self.0.get_or_init(|| word.to_owned());
-                Err(fmt::Error)
-            }
-        }
-        let _ = write!(FirstWord(&self.kind), "{request:?}");
+    pub(super) fn note_request(&self, kind: String) {
+        self.kind.get_or_init(|| kind);
     }
+}
+
+/// The name of a request's variant. A derived `Debug` writes it first, and is stopped there. So
+/// there is no list of kinds to keep, and nothing that a peer chose becomes a label.
+pub(super) fn kind_of(request: &impl Debug) -> String {
+    struct FirstWord(String);
+    impl Write for FirstWord {
+        fn write_str(&mut self, word: &str) -> fmt::Result {
+            self.0.push_str(word);
+            Err(fmt::Error)
+        }
+    }
+    let mut kind = FirstWord(String::new());
+    let _ = write!(kind, "{request:?}");
+    kind.0
 }

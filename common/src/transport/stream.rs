@@ -254,7 +254,11 @@ impl Stream {
     ) -> Result<T, TransportError> {
         let error = match self.receive().await {
             Ok(request) => {
-                self.meter.iter().for_each(|meter| meter.note_request(&request));
+                let kind = super::meter::kind_of(&request);
+                tracing::Span::current().record("kind", &kind);
+                if let Some(meter) = &self.meter {
+                    meter.note_request(kind);
+                }
                 return Ok(request);
             }
             Err(error) => error,

@@ -29,22 +29,6 @@ pub enum Request {
     CopyPile { block: BlockId, pile: PileId },
 }
 
-impl Request {
-    /// Its name, for logs.
-    pub fn kind(&self) -> &'static str {
-        match self {
-            Self::Read { .. } => "Read",
-            Self::Write { .. } => "Write",
-            Self::Inspect { .. } => "Inspect",
-            Self::Suspect { .. } => "Suspect",
-            Self::ReadRaw { .. } => "ReadRaw",
-            Self::Present { .. } => "Present",
-            Self::SuspectCopy { .. } => "SuspectCopy",
-            Self::CopyPile { .. } => "CopyPile",
-        }
-    }
-}
-
 /// Asks for entries, from the datanode's replicas or from its part of a slot.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Read {

@@ -35,15 +35,6 @@ macro_rules! calls {
             $($call($call),)*
         }
 
-        impl Request {
-            /// Its name, for logs.
-            pub fn kind(&self) -> &'static str {
-                match self {
-                    $(Self::$call(_) => stringify!($call),)*
-                }
-            }
-        }
-
         $(
             impl From<$call> for Request {
                 fn from(call: $call) -> Self {

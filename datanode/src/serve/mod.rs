@@ -12,7 +12,6 @@ use phdfs_common::{
     wire::{Refusal, datanode::Request},
 };
 use tokio::task::spawn_blocking;
-use tracing::Span;
 
 use self::{
     gate::Gate,
@@ -41,7 +40,6 @@ impl Service {
         mut stream: Stream,
     ) -> Result<(), TransportError> {
         let request: Request = stream.receive_request().await?;
-        Span::current().record("kind", request.kind());
         let pass = match self.gate.admit(&caller, &request).await {
             Ok(pass) => pass,
             Err(refusal) => return stream.refuse(refusal).await,

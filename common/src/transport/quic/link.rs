@@ -69,10 +69,15 @@ async fn connect(
         SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
     };
     let socket = tuning::bind(SocketAddr::new(local, 0))?;
-    let endpoint = tuning::endpoint(socket, EndpointConfig::default(), None)?;
+    let endpoint = quinn::Endpoint::new(
+        EndpointConfig::default(),
+        None,
+        socket,
+        Arc::new(quinn::TokioRuntime),
+    )?;
     let tls = QuicClientConfig::try_from(credentials.client.clone()).map_err(io::Error::other)?;
     let mut config = ClientConfig::new(Arc::new(tls));
-    config.transport_config(tuning::connection(peer));
+    config.transport_config(tuning::connection());
     let connecting = endpoint.connect_with(config, peer, &Role::Namenode.server_name());
     let connection = in_time(connecting.map_err(io::Error::other)?).await?;
     let handshake = connection.handshake_data().and_then(|data| data.downcast().ok());

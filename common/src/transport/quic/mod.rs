@@ -2,7 +2,6 @@
 
 mod link;
 mod port;
-mod socket;
 mod tuning;
 
 pub(super) use link::Link;

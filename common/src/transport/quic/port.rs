@@ -17,7 +17,6 @@ use crate::transport::{
 pub(in crate::transport) struct Port {
     endpoints: Vec<Endpoint>,
     pub address: SocketAddr,
-    config: ServerConfig,
 }
 
 impl Port {
@@ -38,19 +37,21 @@ impl Port {
 
         let tls =
             QuicServerConfig::try_from(credentials.server.clone()).map_err(io::Error::other)?;
-        let (config, mut endpoints) = (ServerConfig::with_crypto(Arc::new(tls)), Vec::new());
+        let (mut config, mut endpoints) = (ServerConfig::with_crypto(Arc::new(tls)), Vec::new());
+        config.transport_config(tuning::connection());
         for (socket, lane) in tuning::bind_many(address, lanes.len())?.into_iter().zip(lanes) {
             let _on_lane = lane.runtime.enter();
-            endpoints.push(tuning::endpoint(socket, settings.clone(), Some(config.clone()))?);
+            let (config, runtime) = (Some(config.clone()), Arc::new(quinn::TokioRuntime));
+            endpoints.push(Endpoint::new(settings.clone(), config, socket, runtime)?);
         }
-        Ok(Self { address: endpoints[0].local_addr()?, endpoints, config })
+        Ok(Self { address: endpoints[0].local_addr()?, endpoints })
     }
 
     /// Accepts connections until the node stops, and then closes them all.
     pub fn serve(self, lanes: &[Lane], server: &Arc<Server<impl Handler>>) {
         let most = MAX_CONNECTIONS / lanes.len();
         for (endpoint, lane) in self.endpoints.into_iter().zip(lanes) {
-            let (config, own) = (self.config.clone(), server.clone());
+            let own = server.clone();
             let accept = async move {
                 while let Some(Some(incoming)) =
                     own.stop.run_until_cancelled(endpoint.accept()).await
@@ -60,8 +61,11 @@ impl Port {
                         continue;
                     }
                     let peer = incoming.remote_address();
-                    let served = connection(incoming, config.clone(), own.clone());
-                    own.spawn_connection(peer, served, &Handle::current());
+                    own.spawn_connection(
+                        peer,
+                        connection(incoming, own.clone()),
+                        &Handle::current(),
+                    );
                 }
                 endpoint.close(0u32.into(), b"the node is shutting down");
                 endpoint.wait_idle().await;
@@ -73,12 +77,10 @@ impl Port {
 
 async fn connection(
     incoming: Incoming,
-    mut config: ServerConfig,
     server: Arc<Server<impl Handler>>,
 ) -> Result<(), TransportError> {
     let peer = incoming.remote_address();
-    config.transport_config(tuning::connection(peer));
-    let connection = in_time(incoming.accept_with(Arc::new(config))?).await?;
+    let connection = in_time(incoming.accept()?).await?;
     let caller = Arc::new(identity_of(&connection)?);
     if server.is_revoked(peer, &caller) {
         let refuse_all = async {
