@@ -44,9 +44,15 @@ def from_streaming(workload: Workload, turn: argparse.Namespace) -> Iterable[lis
 
     os.environ["S3_ENDPOINT_URL"] = os.environ["AWS_ENDPOINT_URL"]
     dataset = streaming.StreamingDataset(
-        remote=turn.source, local=turn.cache, shuffle=True, shuffle_seed=turn.seed, batch_size=BATCH_SIZE
+        remote=turn.source,
+        local=turn.cache,
+        shuffle=True,
+        shuffle_seed=turn.seed,
+        batch_size=BATCH_SIZE,
     )
-    return torch.utils.data.DataLoader(dataset, BATCH_SIZE, num_workers=turn.workers, collate_fn=check)
+    return torch.utils.data.DataLoader(
+        dataset, BATCH_SIZE, num_workers=turn.workers, collate_fn=check
+    )
 
 
 def from_webdataset(workload: Workload, turn: argparse.Namespace) -> Iterable[list[int]]:

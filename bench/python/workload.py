@@ -41,7 +41,9 @@ class Workload:
 
     def check_columns(self, batch: dict[str, list]) -> list[int]:
         """The same for such samples after torch's default collation."""
-        return self.check(zip([int(key[-11:-4]) for key in batch["key"]], batch["data"], strict=True))
+        return self.check(
+            zip([int(key[-11:-4]) for key in batch["key"]], batch["data"], strict=True)
+        )
 
     def expect_each_once(self, numbers: list[int]) -> None:
         if sorted(numbers) != list(range(len(self))):

@@ -40,6 +40,8 @@ pub(crate) struct ReadLeases {
     term: u64,
     /// When the leases of earlier terms have run out.
     inherited_until: Option<Instant>,
+    /// The end of the log when a change was last given up on. It may still be applied until then.
+    unsettled_until: u64,
     datasets: HashMap<Label, Leased>,
     prune_at: usize,
 }
@@ -57,6 +59,7 @@ impl ReadLeases {
     pub fn enter_term(&mut self, term: u64, now: Instant) {
         if term > self.term {
             // Nobody led before the first term.
+            self.unsettled_until = 0;
             (self.term, self.inherited_until) = (term, (term > 1).then(|| now + LEASE));
             self.datasets.values_mut().for_each(|dataset| dataset.generation = random_u64());
         }
@@ -100,6 +103,13 @@ pub(crate) struct ChangeGuard<'a> {
     datasets: Vec<Label>,
 }
 
+impl ChangeGuard<'_> {
+    /// For a change that was proposed with no known outcome.
+    pub fn keep_until_settled(self) {
+        self.service.read_leases.lock().unsettled_until = self.service.consensus.last_log_index();
+    }
+}
+
 impl Drop for ChangeGuard<'_> {
     fn drop(&mut self) {
         let mut leases = self.service.read_leases.lock();
@@ -111,8 +121,9 @@ impl Service {
     /// A lease on `dataset`, unless it is being changed. The caller has just caught up, and reads
     /// the paths after this.
     pub fn grant_read_lease(&self, dataset: &Label) -> Option<ReadLease> {
-        let ((term, _), mut leases) = (self.consensus.leadership()?, self.read_leases.lock());
+        let ((term, applied), mut leases) = (self.consensus.leadership()?, self.read_leases.lock());
         leases.enter_term(term, Instant::now());
+        (applied >= leases.unsettled_until).then_some(())?;
         leases.grant(dataset, Instant::now())
     }
 
@@ -140,16 +151,18 @@ impl Service {
     }
 
     /// The datasets in which `change` could make a path name other bytes, or none. Adding a file
-    /// does not, since clients cache no absence, and neither does moving one to another pile.
+    /// does not, since clients cache no absence. Moving one to another pile counts, because an append
+    /// looks the same here.
     async fn datasets_invalidated_by(&self, change: &Change) -> Result<Vec<Label>> {
-        let overwrites = |condition| matches!(condition, Condition::Overwrite | Condition::Newer);
         let id = match change {
             Change::Delete { path, .. } => return Ok(vec![path.tree.dataset.clone()]),
             Change::DeleteSnapshot { dataset, .. } => return Ok(vec![dataset.clone()]),
             Change::Rename { from, to } => {
                 return Ok(vec![from.tree.dataset.clone(), to.tree.dataset.clone()]);
             }
-            Change::Commit(commit) if commit.files.iter().any(|f| overwrites(f.condition)) => {
+            Change::Commit(commit)
+                if commit.files.iter().any(|f| f.condition != Condition::Absent) =>
+            {
                 commit.dataset
             }
             Change::Adopt(adoption) => adoption.dataset,

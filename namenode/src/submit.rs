@@ -39,8 +39,13 @@ impl Service {
         let no_read_leases = self.wait_out_read_leases(&change).await?;
         let action = if caller.role() == Role::User { Action::User } else { Action::Client };
         let command = self.command(caller.name(), id, action(change));
-        let mut outcome = self.consensus.propose(command).await?;
-        drop(no_read_leases);
+        let outcome = self.consensus.propose(command).await;
+        if let (Err(Refusal::Busy | Refusal::NotLeader { .. }), Some(guard)) =
+            (&outcome, no_read_leases)
+        {
+            guard.keep_until_settled();
+        }
+        let mut outcome = outcome?;
         if revokes {
             self.wait_until_datanodes_know_revocations().await;
         }

@@ -47,7 +47,7 @@ impl Tracer {
     fn attach(dev: &Dev, node: &str, syncs: Option<&str>) -> Self {
         let (pid, output) = (dev.pid(node).as_raw_nonzero(), tempfile::tempdir().unwrap());
         let mut strace = Command::new("strace");
-        strace.args(["-qq", "-ff", "-ttt", "-T", "-y", "-s512", &format!("-p{pid}")]);
+        strace.args(["-qq", "-ff", "-ttt", "-T", "-y", "-s8192", &format!("-p{pid}")]);
         strace.arg("--trace=write,pwrite64,fsync,fdatasync,/^rename");
         strace.args(syncs.map(|tampering| format!("--inject=fsync,fdatasync:{tampering}")));
         let strace = Background::spawn(strace.arg("-o").arg(output.path().join("thread")));

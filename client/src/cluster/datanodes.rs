@@ -93,6 +93,12 @@ impl Datanode {
         async move { if let Some(turn) = at_once { turn.ok() } else { waiting.await.ok() } }
     }
 
+    /// Whether a small request may run in its caller's future. A caller may stop polling that, so
+    /// half of the turns are kept for requests on tasks of their own, which always move.
+    pub fn has_spare_turns(&self) -> bool {
+        self.small_turns.available_permits() > SMALL_IN_FLIGHT / 2
+    }
+
     pub fn is_suspect(&self) -> bool {
         self.is_suspect.load(Relaxed)
     }

@@ -1,6 +1,6 @@
 //! The memory that a node sets aside for large requests and replies.
 //!
-//! One connection can hold only a part of it, so a flood from one client queues behind itself. When
+//! One connection can hold only a part of it, so many requests on it queue behind each other. When
 //! all of it is held and someone waits, the holders whose peers have stalled are dropped. A slow
 //! peer is thus left in peace for as long as it is in nobody's way.
 

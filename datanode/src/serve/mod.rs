@@ -39,7 +39,12 @@ impl Service {
         caller: Arc<Identity>,
         mut stream: Stream,
     ) -> Result<(), TransportError> {
-        let request: Request = stream.receive_request().await?;
+        let mut request: Request = stream.receive_request().await?;
+        if let Request::Read(wanted) = &mut request
+            && let Err(refusal) = read::apply_limits(wanted)
+        {
+            return stream.refuse(refusal).await;
+        }
         let pass = match self.gate.admit(&caller, &request).await {
             Ok(pass) => pass,
             Err(refusal) => return stream.refuse(refusal).await,

@@ -86,6 +86,8 @@ impl Target {
     }
 }
 
+const DISCARD_FOR: Duration = Duration::from_secs(5);
+
 /// A request's body.
 pub(super) struct Upload(futures::stream::Fuse<BodyDataStream>);
 
@@ -98,6 +100,20 @@ impl Upload {
         let next = tokio::time::timeout(IDLE_TIMEOUT, self.0.next()).await;
         let next = next.map_err(|_| Exception::Io("the upload was idle for an hour".into()))?;
         next.transpose().map_err(|cause| Exception::Io(format!("the upload broke off: {cause}")))
+    }
+}
+
+impl Drop for Upload {
+    /// Many clients look for an answer only once they have sent all. If an upload is refused halfway,
+    /// closing the connection would show them a broken pipe in place of the reason.
+    fn drop(&mut self) {
+        if !self.0.is_done()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            let mut rest = std::mem::replace(&mut self.0, Body::empty().into_data_stream().fuse());
+            let discard = async move { while let Some(Ok(_)) = rest.next().await {} };
+            runtime.spawn(async { tokio::time::timeout(DISCARD_FOR, discard).await });
+        }
     }
 }
 

@@ -153,6 +153,10 @@ impl Consensus {
         metrics.state.is_leader().then_some((metrics.current_term, applied))
     }
 
+    pub fn last_log_index(&self) -> u64 {
+        self.raft.metrics().borrow_watched().last_log_index.unwrap_or(0)
+    }
+
     /// Gives the command's outcome once a majority has it on disk.
     pub async fn propose(&self, command: Command) -> Result<Outcome> {
         let _shared = self.proposing.read().await;

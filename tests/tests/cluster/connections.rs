@@ -121,17 +121,20 @@ async fn the_only_replica_is_read_despite_half_open_connections_stalls_and_flipp
     let relay = Relay::before(&mut cluster, 0).await;
     let (client, file) = (cluster.client().await, contents(1, 3 << 20));
     client.write("/ds/file", &file).await.unwrap();
-    let read = async || {
-        let before = relay.connections.load(SeqCst);
+    let attempts = async || {
+        let before = client.stats().datanode_requests;
         assert!(client.read_range("/ds/file", ..).await.unwrap() == file);
-        relay.connections.load(SeqCst) - before
+        client.stats().datanode_requests - before
     };
-    assert_eq!((read().await, read().await), (1, 0), "a connection is used again");
+    for _ in 0..12 {
+        assert_eq!(attempts().await, 1);
+    }
+    assert!(relay.connections.load(SeqCst) <= 5, "one for the write, and one for each lane");
     relay.kill_all();
-    assert!(read().await > 0);
+    assert!(attempts().await > 1);
     for fault in [&relay.stall_at, &relay.flip_at] {
         relay.after(1 << 20, fault);
-        assert!(read().await > 0);
+        assert!(attempts().await > 1);
     }
     relay.kill_all();
     client.write("/ds/other", &file).await.unwrap();
@@ -172,6 +175,36 @@ async fn a_datanode_behind_a_slow_link_is_relieved_by_the_other_replica() {
     // It is the first choice for about half of the piles.
     let share = relay.replied.load(SeqCst) as f64 / (512 * file.len()) as f64;
     assert!((0.01..0.42).contains(&share), "{share}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_open_dataset_outlasts_a_broken_connection_while_no_namenode_is_up() {
+    let mut cluster = Cluster::start(1).await;
+    let relay = Relay::before(&mut cluster, 0).await;
+    let file = contents(1, 100_000);
+    cluster.client().await.write("/ds/file", &file).await.unwrap();
+    let client =
+        Client::connect(cluster.config().timeout(Duration::from_secs(3600))).await.unwrap();
+    let dataset = client.open("/ds").await.unwrap();
+    cluster.stop_namenode(0).await;
+    relay.after(50_000, &relay.flip_at);
+    let read = tokio::time::timeout(20 * LONG, dataset.read("file")).await;
+    assert!(read.expect("it waits for a namenode").unwrap() == file);
+    assert_eq!(client.stats().datanode_requests, 2);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn reads_that_are_started_and_then_left_do_not_hold_up_another() {
+    let cluster = Cluster::start(1).await;
+    let client = cluster.client().await;
+    client.write("/ds/file", "contents").await.unwrap();
+    let dataset = client.open("/ds").await.unwrap();
+    let mut left: Vec<_> = (0..64).map(|_| Box::pin(dataset.read("file"))).collect();
+    for read in &mut left {
+        let _ = futures::FutureExt::now_or_never(read);
+    }
+    let read = tokio::time::timeout(20 * LONG, dataset.read("file")).await;
+    assert_eq!(read.expect("it waits for the others").unwrap(), "contents");
 }
 
 /// A datanode's listener with a handler of the test's, a way to call it, and what stops it.

@@ -31,7 +31,7 @@ async fn files_at_every_edge_of_chunk_and_pile_come_back_whole_and_in_ranges() {
     }
     let before = client.stats().fetched_bytes;
     client.read_range(&format!("/ds/{PILE}"), 1_000_000..1_000_010).await.unwrap();
-    assert_eq!(client.stats().fetched_bytes - before, 65_536);
+    assert_eq!(client.stats().fetched_bytes - before, 10);
 }
 
 #[tokio::test(flavor = "multi_thread")]

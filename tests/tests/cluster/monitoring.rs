@@ -116,11 +116,12 @@ async fn nodes_are_alive_but_not_ready_without_a_majority_of_namenodes() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_taken_http_port_stops_a_node_only_if_it_was_chosen() {
     let mut cluster = Cluster::start(1).await;
-    cluster.stop_datanode(0).await;
-    let mut config = cluster.datanodes[0].config.clone();
+    cluster.stop_all().await;
+    let config = cluster.namenodes[0].config.clone();
     let taken = TcpListener::bind(config.listen).await.unwrap();
-    Datanode::start(config.clone()).await.unwrap().stop().await;
+    phdfs_namenode::Namenode::start(config).await.unwrap().stop().await;
 
+    let mut config = cluster.datanodes[0].config.clone();
     config.http_listen = taken.local_addr().ok();
     let error = Datanode::start(config).await.err().unwrap().to_string();
     assert!(error.starts_with(&format!("cannot listen on {}", taken.local_addr().unwrap())));

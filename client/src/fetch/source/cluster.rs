@@ -29,6 +29,7 @@ use phdfs_common::{
 };
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{PieceRequest, PileSource, hedge::Pace, request::ReadRequest, routing::Fetch};
 use crate::{
@@ -40,6 +41,9 @@ use crate::{
     retry::Retry,
     stats::Counters,
 };
+
+/// How long a retry waits to hear where its piles are now.
+const NAMENODE_PATIENCE: Duration = Duration::from_millis(500);
 
 pub(crate) struct ClusterSource {
     dialer: Arc<Dialer>,
@@ -127,7 +131,7 @@ impl ClusterSource {
             pending = self.ask_copies(&mut fetch, pending).await;
         }
         let mut retry = Retry::new(self.timeout);
-        let mut is_first_round = true;
+        let (mut has_asked_namenode, mut refreshing) = (false, None);
         loop {
             let asked = pending.len();
             pending = self.round(&mut fetch, pending, false).await;
@@ -135,7 +139,7 @@ impl ClusterSource {
             if pending.len() < asked {
                 retry = Retry::new(self.timeout);
             }
-            if !is_first_round {
+            if has_asked_namenode {
                 pending.retain(|&at| !fetch.is_hopeless(at));
             }
             let Some(&first) = pending.first() else { return fetch.outcomes };
@@ -143,12 +147,19 @@ impl ClusterSource {
             if !retry.again(&cause).await {
                 return fetch.outcomes;
             }
+            let (asked, answer) = refreshing.get_or_insert_with(|| {
+                let (source, piles) = (self.clone(), fetch.piles(&pending));
+                let refresh = async move { source.locator.refresh(&piles).await };
+                (pending.clone(), AbortOnDropHandle::new(tokio::spawn(refresh)))
+            });
             // Without a namenode the known places are still worth another try.
-            if let Ok(fresh) = self.locator.refresh(&fetch.piles(&pending)).await {
-                fetch.set_places(&pending, fresh);
+            if let Ok(answer) = tokio::time::timeout(NAMENODE_PATIENCE, answer).await {
+                if let Ok(Ok(fresh)) = answer {
+                    fetch.set_places(asked, fresh);
+                }
+                (has_asked_namenode, refreshing) = (true, None);
             }
             fetch.failed.clear();
-            is_first_round = false;
         }
     }
 
@@ -220,7 +231,10 @@ impl ClusterSource {
             }
         };
         let is_large = |request: &ReadRequest| request.reply_bytes > SMALL_REQUEST_BYTES;
-        if requests.len() == 1 && !is_large(&requests[0]) {
+        if let [only] = &requests[..]
+            && !is_large(only)
+            && only.backlog.datanode.has_spare_turns()
+        {
             return vec![send(requests.remove(0), self.dialer.clone()).await];
         }
         let mut tasks = JoinSet::new();

@@ -119,10 +119,7 @@ impl State {
             early.extend_from_slice(bytes);
         };
         let mut outputs = Outputs { received, unsent, to_encrypt: &[], room: &mut [] };
-        // After a failure, one more turn gives the alert that tells the peer why.
-        let used = session
-            .process(input, &mut outputs)
-            .inspect_err(|_| _ = session.process(input, &mut outputs))?;
+        let used = session.process(input, &mut outputs)?;
         self.partial.clear();
         self.partial.extend_from_slice(&input[used..]);
         Ok(())
@@ -337,10 +334,13 @@ impl Connection {
         loop {
             tokio::time::sleep(PING_EVERY).await;
             let mut state = self.state.lock();
-            if state.unsent.is_empty()
-                && !state.has_sent_end
-                && let Err(error) = state.send(&self.socket, &[&KEEPALIVE.to_le_bytes()])
-            {
+            let sent = state.flush(&self.socket).and_then(|is_flushed| {
+                match is_flushed && !state.has_sent_end {
+                    true => state.send(&self.socket, &[&KEEPALIVE.to_le_bytes()]),
+                    false => Ok(()),
+                }
+            });
+            if let Err(error) = sent {
                 return error;
             }
         }

@@ -145,10 +145,18 @@ impl Port {
         };
         let caller = Arc::new(caller);
         if server.is_revoked(peer, &caller) {
-            self.idle(REFUSE_FOR, connection.wait_for_request()).await?;
-            let stream = Stream::from(Exchange::served(connection));
-            let _ = timeout(REFUSE_FOR, server.refuse_revoked(&caller, stream)).await;
-            return Ok(());
+            let refuse_all = async {
+                loop {
+                    connection.wait_for_request().await?;
+                    server
+                        .refuse_revoked(&caller, Exchange::served(connection.clone()).into())
+                        .await;
+                    if !connection.start_over() {
+                        return Ok(());
+                    }
+                }
+            };
+            return self.idle(REFUSE_FOR, refuse_all).await;
         }
         // This also cuts off a request in flight. The peer connects again, and is then told why.
         tokio::select! {

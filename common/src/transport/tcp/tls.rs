@@ -42,18 +42,26 @@ impl Session {
     ) -> Result<usize, TransportError> {
         let mut used = 0;
         loop {
-            let (discard, is_done) = match self {
-                Self::Client(session) => {
-                    outputs.take(session.process_tls_records(&mut input[used..]))
-                }
-                Self::Server(session) => {
-                    outputs.take(session.process_tls_records(&mut input[used..]))
-                }
-            }?;
+            let rest = &mut input[used..];
+            let (discard, is_done) = self.step(rest, outputs).inspect_err(|_| {
+                // The alert that tells the peer why. Any further step would meet the same input again.
+                while self.state().wants_write() && self.step(rest, outputs).is_ok() {}
+            })?;
             used += discard;
             if is_done {
                 return Ok(used);
             }
+        }
+    }
+
+    fn step(
+        &mut self,
+        input: &mut [u8],
+        outputs: &mut Outputs,
+    ) -> Result<(usize, bool), TransportError> {
+        match self {
+            Self::Client(session) => outputs.take(session.process_tls_records(input)),
+            Self::Server(session) => outputs.take(session.process_tls_records(input)),
         }
     }
 }

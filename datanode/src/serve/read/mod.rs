@@ -77,6 +77,15 @@ struct PendingRead {
     barred: Barred,
 }
 
+/// Refuses a read that is too large, and drops its surplus hints, before any work is done on it.
+pub(super) fn apply_limits(read: &mut Read) -> Result<(), Refusal> {
+    read.upcoming.truncate(MAX_UPCOMING);
+    read.upcoming.shrink_to_fit();
+    let bytes = read.entries.iter().map(|entry| entry.span().len()).sum();
+    Refusal::check_range("a read's entries", read.entries.len(), 0..=MAX_REQUEST_ITEMS)?;
+    Refusal::check_range("a read's bytes", bytes, 0..=MAX_READ_BYTES)
+}
+
 impl Reader {
     pub fn new(
         store: Arc<Store>,
@@ -103,19 +112,13 @@ impl Reader {
         mut stream: Stream,
     ) -> Result<(), TransportError> {
         stream.receive_end().await?;
-        let bytes = request.entries.iter().map(|entry| entry.span().len()).sum();
-        let checked =
-            Refusal::check_range("a read's entries", request.entries.len(), 0..=MAX_REQUEST_ITEMS)
-                .and(Refusal::check_range("a read's bytes", bytes, 0..=MAX_READ_BYTES));
-        if let Err(refusal) = checked {
-            return stream.refuse(refusal).await;
-        }
+        let request_bytes = size_of_val(&request.entries[..]);
         let read = Arc::new(PendingRead { reader: self, request, barred });
         read.read_upcoming_ahead();
         let (mut start, mut is_announced) = (0, false);
         loop {
             let (end, bytes) = read.next_part(start);
-            if let Err(refusal) = stream.reserve(bytes).await {
+            if let Err(refusal) = stream.reserve(request_bytes + bytes).await {
                 return stream.refuse(refusal).await;
             }
             let mut part = Part::new(read.clone(), start..end, read.reader.buffers.take(bytes));
@@ -216,7 +219,7 @@ impl PendingRead {
             let opened = self.open(block, pile, Reach::Memory);
             opened.is_ok_and(|(file, index)| is_cached(&file, index.data_span()))
         };
-        let upcoming = self.request.upcoming.iter().copied().take(MAX_UPCOMING);
+        let upcoming = self.request.upcoming.iter().copied();
         let on_disk: Vec<_> = upcoming.filter(|at| !is_in_memory(at)).collect();
         if !on_disk.is_empty()
             && let Ok(turn) = self.reader.reading_ahead.clone().try_acquire_owned()

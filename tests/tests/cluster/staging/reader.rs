@@ -63,7 +63,7 @@ async fn a_large_file_is_read_ahead_only_for_one_who_reads_on() {
     for mebibyte in [9, 2, 11, 5, 20] {
         read(mebibyte << 20, 4096).await;
     }
-    assert_eq!(client.stats().fetched_bytes, 4 << 16);
+    assert_eq!(client.stats().fetched_bytes, 4 * 4096);
     // In pairs that have changed places.
     for turn in 0..140 {
         read((turn ^ 1) * 100_000, 100_000).await;

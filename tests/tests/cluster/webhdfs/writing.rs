@@ -14,6 +14,21 @@ async fn append(served: &Served, bytes: Vec<u8>) -> String {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_reader_that_has_cached_a_path_sees_what_was_appended() {
+    let served = Served::start().await;
+    served.store(["file", "other"].map(|name| (name.to_owned(), b"old".to_vec()))).await;
+    let reader = served.cluster.client().await;
+    phdfs_tests::wait_until("a read needs no lookup", async || {
+        let before = reader.stats().namenode_calls;
+        reader.read("/ds/other").await.unwrap();
+        reader.read("/ds/file").await.unwrap() == "old" && reader.stats().namenode_calls == before
+    })
+    .await;
+    assert_eq!(append(&served, b" and new".into()).await, "200");
+    assert_eq!(reader.read("/ds/file").await.unwrap(), "old and new");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn an_empty_create_and_appends_store_the_parts_in_order_within_the_quota() {
     let served = Served::start().await;
     assert_eq!(served.create("/ds/file", "&permission=600", "").await, "201");
