@@ -51,15 +51,6 @@ enum Section {
     Hashes,
 }
 
-/// How many sections a manifest of `format` has, if this build knows that format.
-fn section_count(format: u32) -> Option<usize> {
-    match format {
-        1 => Some(SECTIONS - 1),
-        2 => Some(SECTIONS),
-        _ => None,
-    }
-}
-
 pub(crate) struct Manifest {
     map: Mmap,
     sections: [Range<usize>; SECTIONS],
@@ -85,8 +76,11 @@ impl Manifest {
         let map = unsafe { Mmap::map(file)? };
         let damaged = || io::Error::other("it is damaged");
         let format = map.strip_prefix(MAGIC).and_then(<[u8]>::first_chunk).ok_or_else(damaged)?;
-        let format = u32::from_le_bytes(*format);
-        let count = section_count(format).ok_or_else(|| unknown_format(format.into()))?;
+        let count = match u32::from_le_bytes(*format) {
+            1 => SECTIONS - 1,
+            2 => SECTIONS,
+            format => return Err(unknown_format(format.into())),
+        };
         let sections = Self::check(&map, count).ok_or_else(damaged)?;
         Ok(Self { map, sections })
     }
@@ -193,13 +187,23 @@ impl Manifest {
         (0..(self.section(Section::Piles).len() / 8) as u32).map(|number| self.pile(number))
     }
 
+    /// A file's only piece, unless it has several.
+    pub fn only_piece(&self, file: usize) -> Option<Piece> {
+        self.inline_piece(&self.file(file))
+    }
+
+    fn inline_piece(
+        &self,
+        &Record { size, crc, pile, entry, flags, .. }: &Record,
+    ) -> Option<Piece> {
+        let piece = || Piece { pile: self.pile(pile), entry, len: size as u32, crc };
+        (flags & MANY_PIECES == 0).then(piece)
+    }
+
     /// A file's pieces, in order. Nearly all files have one, and for them nothing is allocated.
     pub fn pieces(&self, file: &Record) -> impl Iterator<Item = Piece> + Send + use<> {
-        let (mut only, mut many) = (None, Vec::new());
-        if file.flags & MANY_PIECES == 0 {
-            let pile = self.pile(file.pile);
-            only = Some(Piece { pile, entry: file.entry, len: file.size as u32, crc: file.crc });
-        } else {
+        let (only, mut many) = (self.inline_piece(file), Vec::new());
+        if only.is_none() {
             let mut list = &self.section(Section::Pieces)[file.entry as usize * PIECE_BYTES..];
             let mut bytes = 0;
             while bytes < file.size {

@@ -38,9 +38,9 @@ use super::{
     directories::{Directories, Listing, MAX_ROWS},
     guess::PrefetchRequest,
     held::{Found, Guess, GuessId, Held, HeldAt, HeldFile},
+    prefetched,
 };
 use crate::{
-    Result,
     cluster::Namenodes,
     connection::{Connection, OwnChanges},
     fetch::{Fetched, Fetcher},
@@ -84,7 +84,7 @@ impl Lease {
     }
 }
 
-/// How things stood when the namenode listed a path.
+/// What decides whether a path that the namenode listed can still be trusted.
 #[derive(Clone, Copy)]
 struct Listed {
     /// This and the dataset's counter of changes were both taken before it was asked.
@@ -103,7 +103,7 @@ struct Fetch {
 }
 
 /// A file's place in a fetch that may still be under way.
-struct Ticket(HeldAt, Fetched);
+struct Hit(HeldAt, Fetched);
 
 impl State {
     /// Takes the answer to a request that was sent at the time `asked`.
@@ -127,11 +127,11 @@ impl State {
     /// Notes the present paths of those of `files` that are held.
     fn confirm(&mut self, files: &[(Arc<str>, Piece)], listed: Listed) {
         for (path, piece) in files {
-            let Some(slot @ HeldAt(id, position)) = self.held.find(piece) else { continue };
+            let Some(held_at @ HeldAt(id, position)) = self.held.find(piece) else { continue };
             let Some(guess) = self.held.guess(id) else { continue };
             let old = std::mem::replace(&mut guess.files[position].name, path.clone());
             self.forget_path(&old, id);
-            self.by_path.insert(path.clone(), (slot, listed));
+            self.by_path.insert(path.clone(), (held_at, listed));
         }
     }
 
@@ -144,7 +144,8 @@ impl State {
 impl GuessCache {
     pub fn new(connection: &Connection) -> Arc<Self> {
         let Connection { config, namenodes, fetcher, changes, .. } = connection.clone();
-        let held = Held::new(config.guess_cache_size.as_u64() as usize);
+        let bytes = config.guess_cache_size.as_u64() as usize;
+        let held = Held::new(bytes, fetcher.counters.clone());
         Arc::new(Self {
             namenodes,
             // A guess still under way must not keep the trace from being closed.
@@ -156,7 +157,7 @@ impl GuessCache {
                 by_path: HashMap::new(),
                 pending: HashMap::new(),
                 leases: LruCache::sparse(MAX_LEASES),
-                directories: Directories::new(config.guess_cache_size.as_u64() as usize / 4),
+                directories: Directories::new(bytes / 4),
             }),
         })
     }
@@ -164,16 +165,16 @@ impl GuessCache {
     /// The file at `path`, if a guess holds it and its path can still be trusted.
     pub async fn by_path(self: &Arc<Self>, path: &StorePath) -> Option<Bytes> {
         let text = path.to_string();
-        let ticket = {
+        let hit = {
             let mut state = self.state.lock();
-            let (slot, listed) = *state.by_path.get(text.as_str())?;
+            let (held_at, listed) = *state.by_path.get(text.as_str())?;
             let may_be_stale = listed.at.elapsed() < self.max_staleness
                 && listed.changes == self.changes.count(&path.tree.dataset);
             let is_fresh = may_be_stale
                 || self.lease(&mut state, &path.tree).is_some_and(|g| listed.generation == Some(g));
-            is_fresh.then(|| self.take(&mut state, &path.tree, slot))??
+            is_fresh.then(|| self.take(&mut state, &path.tree, held_at))??
         };
-        self.redeem(ticket).await.inspect(|_| self.fetcher.counters.hits.add(1))
+        self.wait_for(hit).await.inspect(|_| self.fetcher.counters.hits.add(1))
     }
 
     /// The one piece and the group of the file at `path`, if its directory's listing can be trusted.
@@ -202,11 +203,8 @@ impl GuessCache {
         self.fetcher.runtime.spawn(async move {
             let rows = cache.namenodes.call(walk).await.ok()?;
             let (listing, mut state) = (Listing::new(rows.decode().ok()?), cache.state.lock());
-            state.directories.set_listing(
-                &whole,
-                listing,
-                rows.lease.map(|lease| lease.generation),
-            );
+            let generation = rows.lease.map(|lease| lease.generation);
+            state.directories.set_listing(&whole, listing, generation);
             state.note_lease(tree.dataset, rows.lease, asked);
             Some(())
         });
@@ -216,11 +214,8 @@ impl GuessCache {
     /// Drops the listing that has `path`, whose piece has moved to another pile since.
     pub fn unlist(&self, path: &StorePath) {
         if let Some((dir, _)) = path.inner.split() {
-            self.state.lock().directories.set_listing(
-                &path.tree.path_of(dir),
-                Listing::default(),
-                None,
-            );
+            let whole = path.tree.path_of(dir);
+            self.state.lock().directories.set_listing(&whole, Listing::default(), None);
         }
     }
 
@@ -231,9 +226,8 @@ impl GuessCache {
         if lease.renew_at <= Instant::now() {
             lease.renew_at = Instant::now() + ASK_AGAIN_AFTER;
             let (cache, tree) = (self.clone(), tree.clone());
-            self.fetcher
-                .runtime
-                .spawn(async move { cache.list(tree, PileId(0), 0..0).await.map(drop) });
+            // Any listing brings a lease, even one of no entries.
+            self.fetcher.runtime.spawn(async move { cache.list(tree, PileId(0), 0..0).await });
         }
         lease.generation()
     }
@@ -247,48 +241,46 @@ impl GuessCache {
     ) -> Option<Bytes> {
         let counters = &self.fetcher.counters;
         let mut may_wait = true;
-        let (ticket, granting) = loop {
+        let (hit, started) = loop {
             let pending = {
                 let mut state = self.state.lock();
-                if let Some(slot) = state.held.find(piece) {
-                    self.count_lookup(&mut state, tree, slot.0);
-                    break (self.take(&mut state, tree, slot), None);
+                if let Some(held_at) = state.held.find(piece) {
+                    self.count_lookup(&mut state, tree, held_at.0);
+                    break (self.take(&mut state, tree, held_at), None);
                 }
                 match state.pending(piece.pile, piece.entry).filter(|_| may_wait) {
                     Some(pending) => pending,
                     None => {
                         let request = state.held.missed(piece, group);
-                        break (None, request.map(|request| self.grant(&mut state, tree, request)));
+                        break (None, request.map(|request| self.start(&mut state, tree, request)));
                     }
                 }
             };
             counters.waiting(pending).await;
             may_wait = false;
         };
-        if let Some(ticket) = ticket
-            && let Some(bytes) = self.redeem(ticket).await
+        if let Some(hit) = hit
+            && let Some(bytes) = self.wait_for(hit).await
         {
             counters.hits.add(1);
             return Some(bytes);
         }
         counters.misses.add(1);
-        counters.waiting(granting?).await;
-        let ticket = {
+        counters.waiting(started?).await;
+        let hit = {
             let mut state = self.state.lock();
-            let slot = state.held.find(piece)?;
-            self.take(&mut state, tree, slot)?
+            let held_at = state.held.find(piece)?;
+            self.take(&mut state, tree, held_at)?
         };
-        self.redeem(ticket).await
+        self.wait_for(hit).await
     }
 
     /// Notes that a guessed file is being read.
-    fn take(self: &Arc<Self>, state: &mut State, tree: &Tree, slot: HeldAt) -> Option<Ticket> {
-        let taken = state.held.take(slot);
-        self.fetcher.counters.guessed_and_read_bytes.add(taken.redeemed_bytes);
-        if let Some(request) = taken.read_ahead {
-            drop(self.grant(state, tree, request));
+    fn take(self: &Arc<Self>, state: &mut State, tree: &Tree, held_at: HeldAt) -> Option<Hit> {
+        if let Some(request) = state.held.take(held_at) {
+            drop(self.start(state, tree, request));
         }
-        Some(Ticket(slot, state.held.guess(slot.0)?.fetch.files.clone()))
+        Some(Hit(held_at, state.held.guess(held_at.0)?.fetch.files.clone()))
     }
 
     /// Has a guess's paths listed again once lookups have cost as much as that will.
@@ -302,18 +294,13 @@ impl GuessCache {
         fetch.lookups = 0;
         let (first, last) = (files[0].piece, files[files.len() - 1].piece);
         let (cache, tree) = (self.clone(), tree.clone());
-        self.fetcher.runtime.spawn(async move {
-            cache.list(tree, first.pile, first.entry..last.entry + 1).await;
-        });
+        let entries = first.entry..last.entry + 1;
+        self.fetcher.runtime.spawn(async move { cache.list(tree, first.pile, entries).await });
     }
 
     /// A guess that failed is dropped, and the reader fetches its file the ordinary way.
-    async fn redeem(&self, Ticket(HeldAt(id, position), fetched): Ticket) -> Option<Bytes> {
-        let file = |files: &Vec<Result<Bytes>>| files.get(position)?.as_ref().ok().cloned();
-        let bytes = match fetched.peek() {
-            Some(files) => file(files),
-            None => file(&*self.fetcher.counters.waiting(fetched).await),
-        };
+    async fn wait_for(&self, Hit(HeldAt(id, position), fetched): Hit) -> Option<Bytes> {
+        let bytes = prefetched(&self.fetcher, fetched, position).await;
         if bytes.is_none() {
             let mut state = self.state.lock();
             let failed = state.held.evict(id)?;
@@ -343,7 +330,7 @@ impl GuessCache {
 
     /// Starts on a prefetch request in the background, so that it outlives a reader that is
     /// cancelled. The result is ready once its files are held or will not be.
-    fn grant(
+    fn start(
         self: &Arc<Self>,
         state: &mut State,
         tree: &Tree,
@@ -382,13 +369,12 @@ impl GuessCache {
             let files = self.fetcher.share(files.iter().map(|file| file.piece.into()).collect());
             Fetch { files, lookups: 0 }
         };
-        let Some(admitted) = state.held.admit(request, found, |path| path.len(), fetch) else {
-            return;
-        };
-        self.fetcher.counters.guessed_bytes.add(admitted.guessed_bytes);
-        admitted.evicted.iter().for_each(|(id, guess)| state.forget(*id, guess));
-        let files = state.held.guess(admitted.id).into_iter().flat_map(|guess| &guess.files);
-        let slot = |position| (HeldAt(admitted.id, position), listed);
-        state.by_path.extend(files.enumerate().map(|(at, file)| (file.name.clone(), slot(at))));
+        let admitted = state.held.admit(request, found, |path| path.len(), fetch);
+        let Some((id, evicted)) = admitted else { return };
+        evicted.iter().for_each(|(id, guess)| state.forget(*id, guess));
+        let files = state.held.guess(id).into_iter().flat_map(|guess| &guess.files);
+        for (position, file) in files.enumerate() {
+            state.by_path.insert(file.name.clone(), (HeldAt(id, position), listed));
+        }
     }
 }

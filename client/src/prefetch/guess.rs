@@ -69,7 +69,7 @@ pub(super) struct Prediction {
 
 /// What has lately been read in one pile.
 #[derive(Default)]
-struct Trail {
+struct PileHistory {
     last_entry: Option<u32>,
     /// Reads in a row that each took the entry after the one before.
     steps: u32,
@@ -95,47 +95,48 @@ impl Streak {
 }
 
 pub(super) struct Guesser {
-    trails: LruCache<PileId, Trail>,
+    histories: LruCache<PileId, PileHistory>,
     /// By pile and first entry: recent misses, and dense ones.
     groups: LruCache<(PileId, u32), [Streak; 2]>,
     misses: u64,
     credit: [i64; NextPile as usize + 1],
     /// How far an account may be overdrawn, and how much it may save up.
-    leeway: i64,
+    max_credit: i64,
 }
 
 impl Guesser {
     pub fn new(cache_bytes: usize) -> Self {
-        let (trails, groups) = (LruCache::new(TRACKED), LruCache::new(TRACKED));
-        let leeway = (cache_bytes / 2) as i64;
+        let (histories, groups) = (LruCache::new(TRACKED), LruCache::new(TRACKED));
+        let max_credit = (cache_bytes / 2) as i64;
         let mut credit = [0; _];
         // One wrong pile would outweigh a short run of reads, so the first needs sure evidence.
-        credit[Pile as usize] = -(leeway / 4).min(SMALL_GROUP_BYTES as i64);
-        Self { trails, groups, misses: 0, credit, leeway }
+        credit[Pile as usize] = -(max_credit / 4).min(SMALL_GROUP_BYTES as i64);
+        Self { histories, groups, misses: 0, credit, max_credit }
     }
 
-    fn follow(&mut self, piece: &Piece) -> &mut Trail {
-        let trail = self.trails.get_or_insert_mut(piece.pile, Trail::default);
-        let is_next = trail.last_entry.is_some_and(|last| last + 1 == piece.entry);
-        trail.steps = if is_next { trail.steps + 1 } else { 0 };
-        trail.last_entry = Some(piece.entry);
-        trail
+    fn follow(&mut self, piece: &Piece) -> &mut PileHistory {
+        let history = self.histories.get_or_insert_mut(piece.pile, PileHistory::default);
+        let is_next = history.last_entry.is_some_and(|last| last + 1 == piece.entry);
+        history.steps = if is_next { history.steps + 1 } else { 0 };
+        history.last_entry = Some(piece.entry);
+        history
     }
 
     fn earn(&mut self, account: Account, bytes: i64) {
         let credit = &mut self.credit[account as usize];
-        *credit = (*credit + bytes).min(self.leeway);
+        *credit = (*credit + bytes).min(self.max_credit);
     }
 
     pub fn can_afford(&self, request: &PrefetchRequest) -> bool {
-        self.credit[request.account as usize] >= if request.is_sure { -self.leeway } else { 0 }
+        self.credit[request.account as usize] >= if request.is_sure { -self.max_credit } else { 0 }
     }
 
     /// Notes a read that no guess covered, and names the entries of its pile to fetch with it.
     pub fn missed(&mut self, piece: &Piece, group: Range<u32>) -> Option<PrefetchRequest> {
         self.misses += 1;
+        let earned = i64::from(piece.len / MISSED_BYTES_PER_CREDIT) + 1;
         for credit in &mut self.credit {
-            *credit = self.leeway.min(*credit + i64::from(piece.len / MISSED_BYTES_PER_CREDIT) + 1);
+            *credit = self.max_credit.min(*credit + earned);
         }
         let now = self.misses;
         let [recent, dense] =
@@ -143,21 +144,16 @@ impl Guesser {
         let (gap, in_group) = (now - recent.last_miss, recent.extend(now, RECENT_MISSES));
         // The larger the groups, the fewer there are, and the longer the streaks that chance makes.
         let is_dense = dense.extend(now, DENSE_MISSES) as usize >= (group.len() / 64).max(4);
-        let trail = self.follow(piece);
-        let is_focused = trail.misses.extend(now, 1) >= MISSES_THAT_SHOW_FOCUS;
-        let is_popular =
-            in_group == 1 && trail.groups.extend(now, RECENT_MISSES) >= GROUPS_THAT_SUGGEST_A_PILE;
-        let is_in_order = trail.steps >= STEPS_THAT_SHOW_ORDER;
-        let has_left_a_group = trail.steps > piece.entry.saturating_sub(group.start);
+        let history = self.follow(piece);
+        let is_focused = history.misses.extend(now, 1) >= MISSES_THAT_SHOW_FOCUS;
+        let is_popular = in_group == 1
+            && history.groups.extend(now, RECENT_MISSES) >= GROUPS_THAT_SUGGEST_A_PILE;
+        let is_in_order = history.steps >= STEPS_THAT_SHOW_ORDER;
+        let has_left_a_group = history.steps > piece.entry.saturating_sub(group.start);
 
         let request = |holds: bool, entries, account, is_sure| {
-            let request = PrefetchRequest {
-                pile: piece.pile,
-                entries,
-                wanted: Some(piece.entry),
-                account,
-                is_sure,
-            };
+            let (pile, wanted) = (piece.pile, Some(piece.entry));
+            let request = PrefetchRequest { pile, entries, wanted, account, is_sure };
             (holds && self.can_afford(&request)).then_some(request)
         };
         let of_pile = request(is_in_order && has_left_a_group, piece.entry..u32::MAX, Pile, true)
@@ -195,16 +191,11 @@ impl Guesser {
 
     /// The prefetch request of a reader that is using up the pile of `piece`, which `next` follows.
     pub fn read_ahead(&self, piece: &Piece, next: PileId) -> Option<PrefetchRequest> {
-        let steps = self.trails.peek(&piece.pile).map_or(0, |trail| trail.steps);
+        let steps = self.histories.peek(&piece.pile).map_or(0, |history| history.steps);
         let is_sure = steps >= STEPS_THAT_SHOW_ORDER;
-        Some(PrefetchRequest {
-            pile: next,
-            entries: 0..u32::MAX,
-            wanted: None,
-            account: NextPile,
-            is_sure,
-        })
-        .filter(|request| self.can_afford(request))
+        let (entries, account) = (0..u32::MAX, NextPile);
+        let request = PrefetchRequest { pile: next, entries, wanted: None, account, is_sure };
+        self.can_afford(&request).then_some(request)
     }
 }
 

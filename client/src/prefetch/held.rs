@@ -1,17 +1,19 @@
-//! The books of the guess cache: which entries it holds, what they cost, and which go first.
+//! The guess cache's accounting: which entries it holds, what they cost, and which go first.
 //!
 //! No I/O and no clock, so that `repile` can predict a client's requests by running the very code
 //! that makes them. What it keeps for each file, `F`, and for each fetch, `P`, is the caller's.
 
-use std::{collections::HashMap, ops::Range};
+use std::{collections::HashMap, ops::Range, sync::Arc};
 
 use lru::LruCache;
 use phdfs_common::{ids::PileId, stored::Piece};
 
 use super::guess::{Guesser, Prediction, PrefetchRequest};
-use crate::fetch::PIECE_OVERHEAD_BYTES;
+use crate::{fetch::PIECE_OVERHEAD_BYTES, stats::Counters};
 
 pub(crate) type GuessId = u64;
+/// The guesses that made room for a new one.
+type Evicted<F, P> = Vec<(GuessId, Guess<F, P>)>;
 
 pub(crate) struct Held<F, P> {
     guesser: Guesser,
@@ -20,6 +22,7 @@ pub(crate) struct Held<F, P> {
     bytes: usize,
     max_bytes: usize,
     next_id: GuessId,
+    counters: Arc<Counters>,
 }
 
 /// Files of one pile that share one fetch.
@@ -53,26 +56,18 @@ pub(crate) struct Found<F> {
     pub next: Option<PileId>,
 }
 
-/// What a read of a held file leads to.
-#[derive(Default)]
-pub(crate) struct Taken {
-    /// The file's bytes, if this is the read that shows they were not wasted.
-    pub redeemed_bytes: u64,
-    pub read_ahead: Option<PrefetchRequest>,
-}
-
-/// A new guess, and the guesses that made room for it.
-pub(crate) struct Admitted<F, P> {
-    pub id: GuessId,
-    /// The bytes in it that nobody has asked for.
-    pub guessed_bytes: u64,
-    pub evicted: Vec<(GuessId, Guess<F, P>)>,
-}
-
 impl<F, P> Held<F, P> {
-    pub fn new(max_bytes: usize) -> Self {
+    pub fn new(max_bytes: usize, counters: Arc<Counters>) -> Self {
         let (guesser, guesses) = (Guesser::new(max_bytes), LruCache::unbounded());
-        Self { guesser, guesses, by_pile: HashMap::new(), bytes: 0, max_bytes, next_id: 0 }
+        Self {
+            guesser,
+            guesses,
+            by_pile: HashMap::new(),
+            bytes: 0,
+            max_bytes,
+            next_id: 0,
+            counters,
+        }
     }
 
     pub fn find(&self, piece: &Piece) -> Option<HeldAt> {
@@ -92,14 +87,14 @@ impl<F, P> Held<F, P> {
         (self.max_bytes > 0).then(|| self.guesser.missed(piece, group))?
     }
 
-    /// Notes a read of a held file.
-    pub fn take(&mut self, HeldAt(id, position): HeldAt) -> Taken {
-        let Some(guess) = self.guesses.get_mut(&id) else { return Taken::default() };
+    /// Notes a read of a held file, and says whether to read ahead into the next pile.
+    pub fn take(&mut self, HeldAt(id, position): HeldAt) -> Option<PrefetchRequest> {
+        let guess = self.guesses.get_mut(&id)?;
         let file = &mut guess.files[position];
         if std::mem::replace(&mut file.is_read, true) {
-            return Taken::default();
+            return None;
         }
-        let redeemed_bytes = file.piece.len.into();
+        self.counters.guessed_and_read_bytes.add(file.piece.len.into());
         let is_prompt = self.guesser.hit(&mut guess.prediction, &file.piece);
         guess.unread -= 1;
         // A prefetch request that credit does not allow yet is tried again at the next read.
@@ -111,7 +106,7 @@ impl<F, P> Held<F, P> {
             // A used-up guess makes room before one that another reader is still waiting for.
             self.guesses.demote(&id);
         }
-        Taken { redeemed_bytes, read_ahead }
+        read_ahead
     }
 
     pub fn evict(&mut self, id: GuessId) -> Option<Guess<F, P>> {
@@ -126,7 +121,7 @@ impl<F, P> Held<F, P> {
         Some(guess)
     }
 
-    /// Grants a prefetch request, as far as credit and room allow and no other guess has.
+    /// Makes a new guess of the files that are not held yet, as far as credit and room allow.
     /// `name_bytes` gives the memory behind a name, and `fetch` starts fetching.
     pub fn admit(
         &mut self,
@@ -134,7 +129,7 @@ impl<F, P> Held<F, P> {
         Found { mut files, entries, next }: Found<F>,
         name_bytes: impl Fn(&F) -> usize,
         fetch: impl FnOnce(&[HeldFile<F>]) -> P,
-    ) -> Option<Admitted<F, P>> {
+    ) -> Option<(GuessId, Evicted<F, P>)> {
         // Other requests may have spent the credit while this one was being looked up.
         if !self.guesser.can_afford(request) {
             return None;
@@ -153,13 +148,9 @@ impl<F, P> Held<F, P> {
                 is_kept
             });
         }
-        let files: Vec<_> = (files.into_iter())
-            .map(|(name, piece)| HeldFile {
-                piece,
-                name,
-                is_read: Some(piece.entry) == request.wanted,
-            })
-            .collect();
+        let is_read = |piece: Piece| Some(piece.entry) == request.wanted;
+        let hold = |(name, piece)| HeldFile { piece, name, is_read: is_read(piece) };
+        let files: Vec<_> = files.into_iter().map(hold).collect();
         let guessed = files.iter().filter(|file| !file.is_read);
         let unread = guessed.clone().count();
         let guessed_bytes: usize = guessed.map(|file| file.piece.len as usize).sum();
@@ -182,9 +173,10 @@ impl<F, P> Held<F, P> {
         self.next_id += 1;
         self.bytes += cost;
         self.by_pile.entry(request.pile).or_default().push(id);
-        self.guesses
-            .put(id, Guess { fetch: fetch(&files), files, prediction, cost, unread, read_ahead });
-        Some(Admitted { id, guessed_bytes: guessed_bytes as u64, evicted })
+        self.counters.guessed_bytes.add(guessed_bytes as u64);
+        let fetch = fetch(&files);
+        self.guesses.put(id, Guess { fetch, files, prediction, cost, unread, read_ahead });
+        Some((id, evicted))
     }
 }
 
@@ -197,14 +189,14 @@ mod tests {
     /// Reads 4 KiB files, packed in groups of `group`, and gives the misses and the files fetched.
     fn read(cache_bytes: usize, group: u32, files: impl Iterator<Item = u32>) -> (usize, usize) {
         let piece = |pile: PileId, entry| Piece { pile, entry, len: 4096, crc: 0 };
-        let mut held = Held::<(), ()>::new(cache_bytes);
+        let mut held = Held::<(), ()>::new(cache_bytes, Arc::default());
         let (mut misses, mut fetched) = (0, 0);
         for file in files {
             let read = piece(PileId((file / PILE_ENTRIES).into()), file % PILE_ENTRIES);
             let start = read.entry / group * group;
             let slot = held.find(&read);
             let request = match slot {
-                Some(slot) => held.take(slot).read_ahead,
+                Some(slot) => held.take(slot),
                 None => held.missed(&read, start..start + group),
             };
             if let Some(request) = request {

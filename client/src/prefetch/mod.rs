@@ -10,6 +10,17 @@ mod held;
 mod ranges;
 mod reader;
 
+use bytes::Bytes;
 pub(crate) use cache::GuessCache;
 pub(crate) use held::{Found, Held, HeldFile};
 pub use reader::Reader;
+
+use crate::fetch::{Fetched, Fetcher};
+
+/// The file at `position` of a prefetch, once that has arrived, unless it failed.
+async fn prefetched(fetcher: &Fetcher, fetched: Fetched, position: usize) -> Option<Bytes> {
+    match fetched.peek() {
+        Some(files) => files.get(position)?.clone().ok(),
+        None => fetcher.counters.waiting(fetched).await.get(position)?.clone().ok(),
+    }
+}

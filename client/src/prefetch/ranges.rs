@@ -11,6 +11,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use phdfs_common::{limits::MAX_PILE_DATA_BYTES, stored::Piece};
 
+use super::prefetched;
 use crate::{
     Dataset,
     fetch::{Fetched, PieceRequest},
@@ -50,8 +51,7 @@ impl Ranges {
     pub async fn read(&self, dataset: &Dataset, file: usize, range: Range<u64>) -> Option<Bytes> {
         let mut parts = Vec::new();
         for (offset, fetched) in self.follow(dataset, file, &range)? {
-            let pieces = dataset.fetcher().counters.waiting(fetched).await;
-            let Some(Ok(piece)) = pieces.first() else {
+            let Some(piece) = prefetched(dataset.fetcher(), fetched, 0).await else {
                 self.runs.lock().pop(&file);
                 return None;
             };
@@ -97,14 +97,9 @@ impl Ranges {
                 run.fetched.entry(number).or_insert_with(fetch);
             }
         }
-        let part = |number| {
-            Some((
-                run.pieces.get(number).map(|p: &(u64, _)| p.0)?,
-                run.fetched.get(&number)?.clone(),
-            ))
-        };
+        let part = |number: usize| Some((run.pieces[number].0, run.fetched.get(&number)?.clone()));
         let parts = (first..=last).map(part).collect();
-        // Those that lose their pieces must earn them again, which bounds what thrashing wastes.
+        // An evicted run must read `MIN_RUN_BYTES` again, which bounds what thrashing wastes.
         let fetching = runs.iter_mut().filter(|(_, run)| !run.fetched.is_empty());
         fetching.skip(self.max_fetching).for_each(|(_, run)| *run = Run::default());
         parts

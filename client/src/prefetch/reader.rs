@@ -1,7 +1,7 @@
 //! Guessing for one who reads an open dataset a file at a time.
 //!
 //! The rules are those of reads by path, but the manifest says what else is in a pile, so no
-//! namenode is asked and nothing goes stale. They are applied along two *lanes*. One has the files
+//! namenode is asked and nothing goes stale. They are applied in two *orders*. One has the files
 //! as they lie in their piles, which finds a sample or a group. The other has them in order of
 //! path, cut into runs as large as piles, which follows `tar` or `cp -r` through any layout.
 
@@ -20,7 +20,9 @@ use phdfs_common::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Found, Held, HeldFile, guess::PrefetchRequest, held::HeldAt, ranges::Ranges};
+use super::{
+    Found, Held, HeldFile, guess::PrefetchRequest, held::HeldAt, prefetched, ranges::Ranges,
+};
 use crate::{
     Dataset, Fields, Result,
     fetch::{Fetched, PieceRequest, within},
@@ -42,15 +44,15 @@ struct Shared {
 }
 
 struct Guesses {
-    lanes: [Lane; 2],
+    orders: [FileOrder; 2],
     fields: Option<Fields>,
-    /// For each lane. A held file is known by its number.
+    /// For each order. A held file is known by its number.
     held: Mutex<[Held<u32, Fetched>; 2]>,
     ranges: Ranges,
 }
 
 /// All files in some order, cut into runs that stand for piles.
-struct Lane {
+struct FileOrder {
     files: Vec<u32>,
     /// Each file's position in `files`.
     positions: Vec<u32>,
@@ -58,14 +60,7 @@ struct Lane {
     edges: Vec<u32>,
 }
 
-/// The file's only piece, unless it has several.
-fn only_piece(manifest: &Manifest, file: usize) -> Option<Piece> {
-    let record = manifest.file(file);
-    let is_small = record.size <= MAX_PILE_DATA_BYTES.into();
-    is_small.then(|| manifest.pieces(&record).next())?.filter(|p| record.size == u64::from(p.len))
-}
-
-impl Lane {
+impl FileOrder {
     fn new(files: Vec<u32>, mut starts_run: impl FnMut(usize) -> bool) -> Self {
         let (mut positions, mut edges) = (vec![0; files.len()], Vec::new());
         for (position, &file) in (0..).zip(&files) {
@@ -114,10 +109,11 @@ impl Dataset {
     /// 16 bytes for each file, so make one and clone it.
     pub fn reader(&self) -> Reader {
         let (manifest, bytes) = (self.manifest(), self.fetcher().guess_bytes);
+        let counters = &self.fetcher().counters;
         let guesses = (bytes > 0).then(|| Guesses {
-            lanes: [Lane::by_path(manifest), Lane::by_pile(manifest)],
+            orders: [FileOrder::by_path(manifest), FileOrder::by_pile(manifest)],
             fields: self.fields().cloned().or_else(|| self.remembered_fields().ok()?),
-            held: Mutex::new([(); 2].map(|()| Held::new(bytes / 3))),
+            held: Mutex::new([(); 2].map(|()| Held::new(bytes / 3, counters.clone()))),
             ranges: Ranges::new(bytes / 3),
         });
         Reader(Arc::new(Shared { dataset: self.clone(), guesses }))
@@ -149,17 +145,13 @@ impl Reader {
 impl Guesses {
     /// The bytes, unless no guess covers them or the one that did has failed.
     async fn read(&self, dataset: &Dataset, file: usize, range: Range<u64>) -> Option<Bytes> {
-        let piece = only_piece(dataset.manifest(), file);
+        let piece = dataset.manifest().only_piece(file);
         let taken = piece.and_then(|piece| self.take(dataset, file, piece.len, range.start == 0));
-        let Some((lane, HeldAt(id, position), fetched)) = taken else {
+        let Some((order, HeldAt(id, position), fetched)) = taken else {
             return self.ranges.read(dataset, file, range).await;
         };
-        let files = match fetched.peek() {
-            Some(files) => files.clone(),
-            None => dataset.fetcher().counters.waiting(fetched).await,
-        };
-        let Some(Ok(bytes)) = files.get(position) else {
-            self.held.lock()[lane].evict(id);
+        let Some(bytes) = prefetched(dataset.fetcher(), fetched, position).await else {
+            self.held.lock()[order].evict(id);
             return None;
         };
         Some(bytes.slice(range.start as usize..range.end as usize))
@@ -175,7 +167,7 @@ impl Guesses {
         is_start: bool,
     ) -> Option<(usize, HeldAt, Fetched)> {
         let counters = &dataset.fetcher().counters;
-        let entries = self.lanes.each_ref().map(|lane| lane.entry(file, len));
+        let entries = self.orders.each_ref().map(|order| order.entry(file, len));
         let held = &mut *self.held.lock();
         let find = |held: &[Held<_, _>; 2]| {
             [BY_PATH, BY_PILE].into_iter().find_map(|at| Some((at, held[at].find(&entries[at])?)))
@@ -186,21 +178,19 @@ impl Guesses {
             counters.misses.add(1);
             let [by_path, by_pile] = &entries;
             if let Some(request) = held[BY_PATH].missed(by_path, by_path.entry..by_path.entry + 1) {
-                self.grant(dataset, held, BY_PATH, &request);
+                self.start(dataset, held, BY_PATH, &request);
             } else if let Some(request) =
                 held[BY_PILE].missed(by_pile, self.group(dataset, by_pile))
             {
-                self.grant(dataset, held, BY_PILE, &request);
+                self.start(dataset, held, BY_PILE, &request);
             }
         }
-        let (lane, slot) = find(held)?;
-        let taken = held[lane].take(slot);
-        counters.guessed_and_read_bytes.add(taken.redeemed_bytes);
-        let fetched = held[lane].guess(slot.0)?.fetch.clone();
-        if let Some(request) = taken.read_ahead {
-            self.grant(dataset, held, lane, &request);
+        let (order, held_at) = find(held)?;
+        let fetched = held[order].guess(held_at.0)?.fetch.clone();
+        if let Some(request) = held[order].take(held_at) {
+            self.start(dataset, held, order, &request);
         }
-        Some((lane, slot, fetched))
+        Some((order, held_at, fetched))
     }
 
     /// The entries around `own` in its pile that are of the same sample, or else directory.
@@ -210,7 +200,7 @@ impl Guesses {
             let sample = self.fields.as_ref().and_then(|fields| fields.key(path));
             sample.unwrap_or((split_name(path).0, ""))
         };
-        let run = self.lanes[BY_PILE].run(own.pile).unwrap_or_default();
+        let run = self.orders[BY_PILE].run(own.pile).unwrap_or_default();
         let (before, from) = run.split_at(own.entry as usize);
         let group = group_of(&from[0]);
         let start = before.partition_point(|file| group_of(file) != group);
@@ -218,30 +208,28 @@ impl Guesses {
         start as u32..own.entry + len.max(1) as u32
     }
 
-    fn grant(
+    fn start(
         &self,
         dataset: &Dataset,
         held: &mut [Held<u32, Fetched>; 2],
         at: usize,
         request: &PrefetchRequest,
     ) {
-        let (manifest, lane, other) = (dataset.manifest(), &self.lanes[at], 1 - at);
-        let run = lane.run(request.pile).unwrap_or_default();
+        let (manifest, order, other) = (dataset.manifest(), &self.orders[at], 1 - at);
+        let run = order.run(request.pile).unwrap_or_default();
         let requested =
             (0..).zip(run).skip(request.entries.start as usize).take(request.entries.len());
         let files = requested.filter_map(|(entry, &file)| {
-            let len = only_piece(manifest, file as usize).filter(|piece| piece.len > 0)?.len;
-            let is_new = held[other].find(&self.lanes[other].entry(file as usize, len)).is_none();
+            let len = manifest.only_piece(file as usize).filter(|piece| piece.len > 0)?.len;
+            let is_new = held[other].find(&self.orders[other].entry(file as usize, len)).is_none();
             is_new.then_some((file, Piece { pile: request.pile, entry, len, crc: 0 }))
         });
-        let next = Some(PileId(request.pile.0 + 1)).filter(|&next| lane.run(next).is_some());
+        let next = Some(PileId(request.pile.0 + 1)).filter(|&next| order.run(next).is_some());
         let found = Found { files: files.collect(), entries: run.len() as u32, next };
         let fetch = |files: &[HeldFile<u32>]| {
-            let pieces = files.iter().filter_map(|file| only_piece(manifest, file.name as usize));
+            let pieces = files.iter().filter_map(|file| manifest.only_piece(file.name as usize));
             dataset.fetcher().share(pieces.map(PieceRequest::from).collect())
         };
-        if let Some(admitted) = held[at].admit(request, found, |_| 0, fetch) {
-            dataset.fetcher().counters.guessed_bytes.add(admitted.guessed_bytes);
-        }
+        held[at].admit(request, found, |_| 0, fetch);
     }
 }

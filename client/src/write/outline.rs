@@ -1,12 +1,16 @@
-//! Laying out the objects of an outside source in piles that no block will hold. No I/O.
+//! Running the packer on sizes alone, with no contents. No I/O.
 
 use phdfs_common::{
     clock::Timestamp,
-    stored::{Condition, ListingStep},
+    limits::MAX_PILE_DATA_BYTES,
+    stored::{Condition, ListingStep, NewFile, NewPile},
     wire::slots::Origins,
 };
 
-use super::packer::{Hints, Incoming, PackedBlock, Packer};
+use super::{
+    Writer,
+    packer::{Hints, Incoming, PackedBlock, Packer},
+};
 use crate::{external::Object, layout::Placed};
 
 /// The steps of a listing that add `objects`, in the order of `placed`.
@@ -15,20 +19,45 @@ pub fn outline(
     placed: &[Placed],
     pile_bytes: u64,
 ) -> impl Iterator<Item = ListingStep> {
-    let (mut packer, written) = (Packer::new(pile_bytes as usize, u64::MAX), Timestamp::now());
+    let mut packer = Packer::new(pile_bytes as usize, u64::MAX);
     // So that one call gives the origins of a whole pile.
     packer.max_entries = Origins::MAX_ENTRIES;
-    let blocks = (0..placed.len()).flat_map(move |turn| {
-        let Object { path, size, tag, attributes } = objects[placed[turn].file as usize].clone();
-        packer.follow(Hints::new(&placed[turn..], |object| objects[object].size));
+    let (size, object) = (|at: usize| objects[at].size, |at: usize| objects[at].clone());
+    let blocks = pack_sizes(packer, MAX_PILE_DATA_BYTES.into(), placed, size, object);
+    blocks.map(|PackedBlock { piles, files, dirs, .. }| ListingStep::Add { dirs, piles, files })
+}
+
+impl Writer {
+    /// The piles and files of each block that writing `placed` would make, in order.
+    pub(crate) fn dry_run(
+        placed: &[Placed],
+        size: impl Fn(usize) -> u64,
+        object: impl Fn(usize) -> Object,
+        pile_bytes: u64,
+    ) -> impl Iterator<Item = (Vec<NewPile>, Vec<NewFile>)> {
+        let packer = Packer::new(pile_bytes as usize, u64::MAX);
+        pack_sizes(packer, pile_bytes, placed, size, object).map(|block| (block.piles, block.files))
+    }
+}
+
+fn pack_sizes(
+    mut packer: Packer,
+    piece_bytes: u64,
+    placed: &[Placed],
+    size: impl Fn(usize) -> u64,
+    object: impl Fn(usize) -> Object,
+) -> impl Iterator<Item = PackedBlock> {
+    let written = Timestamp::now();
+    (0..placed.len()).flat_map(move |turn| {
+        packer.follow(Hints::new(&placed[turn..], &size));
+        let Object { path, size, tag, attributes } = object(placed[turn].file as usize);
         let file = Incoming { path, attributes, written, condition: Condition::Overwrite };
-        packer.add_outside(file, size, tag);
+        packer.add_outside(file, size, tag, piece_bytes);
         if turn + 1 == placed.len() {
             packer.close_block();
         }
         packer.take_full()
-    });
-    blocks.map(|PackedBlock { piles, files, dirs, .. }| ListingStep::Add { dirs, piles, files })
+    })
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! The one packer, which fills piles and blocks. No I/O.
 //!
-//! It packs for a cluster and for a local directory. It also gives the objects of an outside source
-//! their places in piles, from their sizes alone.
+//! It packs for a cluster and for a local directory. It can also place files by their sizes alone:
+//! the objects of an outside source, and the files of a repile whose gain is being predicted.
 
 use bytes::Bytes;
 use phdfs_common::{
@@ -10,7 +10,7 @@ use phdfs_common::{
     content_hash::ContentHash,
     format::{BlockTail, EntryName, PileBuilder},
     ids::{FileId, PileId, random_u64},
-    limits::{BLOCK_ENTRIES, MAX_BLOCK_PILES, MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES},
+    limits::{BLOCK_ENTRIES, MAX_BLOCK_PILES, MAX_PILE_ENTRIES},
     path::InnerPath,
     stored::{Attributes, Condition, Content, FileRecord, NewFile, NewPile, Piece},
 };
@@ -213,21 +213,21 @@ impl Packer {
         self.leave_group();
     }
 
-    /// Gives an object of an outside source entries that hold no bytes. All are in one block.
-    pub fn add_outside(&mut self, file: Incoming, size: u64, tag: String) {
+    /// Gives a file an entry that holds no bytes for each `piece_bytes` of it, all in one block.
+    pub fn add_outside(&mut self, file: Incoming, size: u64, tag: String, piece_bytes: u64) {
         self.make_room(1, size, file.path.as_str().len());
         let mut pieces = Vec::new();
-        for start in (0..size.max(1)).step_by(MAX_PILE_DATA_BYTES as usize) {
+        for start in (0..size.max(1)).step_by(piece_bytes as usize) {
             if start > 0 {
                 self.seal_pile(false);
             }
-            let len = (size - start).min(MAX_PILE_DATA_BYTES.into()) as u32;
+            let len = (size - start).min(piece_bytes) as u32;
             pieces.push(Piece { pile: self.pile_id, entry: self.fill.entries as u32, len, crc: 0 });
             self.count(&file, len);
         }
         self.block.path_bytes += tag.len();
         self.list(file, size, 0, Content::Outside { pieces, group: 0..1, tag });
-        if size > MAX_PILE_DATA_BYTES.into() {
+        if size > piece_bytes {
             self.leave_group();
         }
     }
