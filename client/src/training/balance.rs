@@ -10,14 +10,14 @@ const MAX_SWAPS: usize = 64;
 
 /// A sample at its position in the epoch.
 #[derive(Clone, Copy)]
-pub(super) struct Slot {
+pub(super) struct Assigned {
     pub sample: usize,
     pub position: usize,
     pub size: f64,
 }
 
 /// Deals the step again, largest sample first, each to the least loaded rank that has room.
-pub(super) fn regroup(batches: &mut [Vec<Slot>]) {
+pub(super) fn regroup(batches: &mut [Vec<Assigned>]) {
     let room: Vec<_> = batches.iter().map(Vec::len).collect();
     let mut slots: Vec<_> = batches.iter_mut().flat_map(|batch| batch.drain(..)).collect();
     slots.sort_by(|a, b| b.size.total_cmp(&a.size));
@@ -35,7 +35,7 @@ pub(super) fn regroup(batches: &mut [Vec<Slot>]) {
 
 /// Draws a step's samples in rounds of one for each rank. The ranks take turns to open a round with
 /// a random sample, and each other takes the one that brings it nearest to finishing at that time.
-pub(super) fn draw(pool: &mut Pool, positions: Range<usize>, speeds: &[f64]) -> Vec<Vec<Slot>> {
+pub(super) fn draw(pool: &mut Pool, positions: Range<usize>, speeds: &[f64]) -> Vec<Vec<Assigned>> {
     let world = speeds.len();
     let (mut batches, mut loads) = (vec![Vec::new(); world], vec![0.0; world]);
     for round in positions.clone().step_by(world) {
@@ -49,15 +49,15 @@ pub(super) fn draw(pool: &mut Pool, positions: Range<usize>, speeds: &[f64]) -> 
             let Some((sample, size)) = drawn else { break };
             loads[rank] += size;
             time.get_or_insert(loads[rank] / speeds[rank]);
-            batches[rank].push(Slot { sample, position: round + rank, size });
+            batches[rank].push(Assigned { sample, position: round + rank, size });
         }
     }
     batches
 }
 
 /// Swaps samples between the rank that would finish last and another, while that ends the step sooner.
-pub(super) fn even_out(batches: &mut [Vec<Slot>], speeds: &[f64]) {
-    let settle = |batch: &mut Vec<Slot>| {
+pub(super) fn even_out(batches: &mut [Vec<Assigned>], speeds: &[f64]) {
+    let settle = |batch: &mut Vec<Assigned>| {
         batch.sort_by(|a, b| a.size.total_cmp(&b.size));
         batch.iter().map(|slot| slot.size).sum::<f64>()
     };

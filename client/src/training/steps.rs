@@ -10,7 +10,7 @@ use std::{ops::Range, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    balance::{self, Slot},
+    balance::{self, Assigned},
     node::Node,
     pool::{Pool, Sizes},
 };
@@ -129,7 +129,8 @@ impl Planner {
         Self { tail, ..self }
     }
 
-    /// Deals a padded step in runs, so that joining the ranks' batches leaves the padding at the end.
+    /// Deals padded and unshuffled steps in runs, as Accelerate does. Joining the ranks' batches
+    /// then leaves the padding at the end, and unshuffled samples in order.
     #[doc(hidden)]
     pub fn padding_last(self, is_padding_last: bool) -> Self {
         Self { is_padding_last, ..self }
@@ -200,6 +201,7 @@ impl Planner {
         Ok(Steps {
             planner: self.clone(),
             key: derive(epoch.seed, epoch.number),
+            is_shuffled: shuffle != Shuffle::None,
             last: cursor.position + total - last_samples..cursor.position + total,
             pool: None,
             step: 0,
@@ -285,6 +287,7 @@ pub struct Steps {
     planner: Planner,
     order: Order,
     key: u64,
+    is_shuffled: bool,
     rank: usize,
     speeds: Vec<f64>,
     start: Cursor,
@@ -340,7 +343,7 @@ impl Steps {
         pool
     }
 
-    fn deal(&mut self, mut positions: Range<usize>) -> Vec<Slot> {
+    fn deal(&mut self, mut positions: Range<usize>) -> Vec<Assigned> {
         let (samples, world) = (self.planner.samples, self.speeds.len());
         let Range { start, end } = positions;
         let mut batches = vec![Vec::new(); world];
@@ -353,18 +356,26 @@ impl Steps {
         let sizes = self.planner.balance.as_ref().map(|(_, sizes)| sizes.as_slice());
         let slot = |position: usize| {
             let sample = self.order.get(position % samples);
-            Slot { sample, position, size: sizes.map_or(0.0, |sizes| sizes[sample]) }
+            Assigned { sample, position, size: sizes.map_or(0.0, |sizes| sizes[sample]) }
         };
-        let deals_runs =
-            self.planner.is_padding_last && self.planner.tail == Tail::Pad && end > samples;
-        if sizes.is_none() && !deals_runs {
-            return positions.skip(self.rank).step_by(world).map(slot).collect();
+        let is_padded = self.planner.tail == Tail::Pad && end > samples;
+        let is_in_order = !self.is_shuffled && sizes.is_none() && self.planner.node.is_none();
+        let own_run = (self.planner.is_padding_last && (is_padded || is_in_order)).then(|| {
+            let (each, extra) = ((end - start) / world, (end - start) % world);
+            let edge = |rank: usize| rank * each + rank.min(extra);
+            edge(self.rank)..edge(self.rank + 1)
+        });
+        if sizes.is_none() {
+            return match own_run {
+                Some(run) => (start + run.start..start + run.end).map(slot).collect(),
+                None => positions.skip(self.rank).step_by(world).map(slot).collect(),
+            };
         }
         positions.for_each(|position| batches[(position - start) % world].push(slot(position)));
-        if deals_runs {
-            let (mut slots, each) = (batches.concat(), (end - start) / world);
+        if let Some(run) = own_run {
+            let mut slots = batches.concat();
             slots.sort_by_key(|slot| slot.position);
-            return slots[self.rank * each..][..each].to_vec();
+            return slots[run].to_vec();
         }
         if !self.planner.is_nearest() {
             balance::regroup(&mut batches);

@@ -166,7 +166,7 @@ class Ranks:
             if self._store().add(key, 1) > 1:
                 self._store().set(f"{key}/several", "1")
 
-    def require_company(self, kind: str) -> None:
+    def require_other_readers(self, kind: str) -> None:
         """Raises if no other rank joins. This one has then seen only its share of the samples."""
         key = self._readers_key(kind)
         if key is None or self._wait_for([f"{key}/several"], FIRST_RANK_WAIT_SECONDS):

@@ -6,8 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import Subset
-
 from .. import _native
 from .._native import Place, Position
 from .._scheduler import MAX_RANKS
@@ -193,17 +191,6 @@ class Schedule:
         seed = _variant(seed, one.twin, one.turn)
         return drawn(seed), seed
 
-    def _in_runs(self, steps: _native.Steps) -> Iterator[Batch]:
-        """Deals each unshuffled step as Accelerate does: rank 0 has its first samples."""
-        rank, world = self.ranks.get()
-        for step, batch in enumerate(steps):
-            start, end = steps.cursor_after(step)[0], steps.cursor_after(step + 1)[0]
-            each, extra = divmod(end - start, world)
-            first = start + rank * each + min(rank, extra)
-            run = list(range(first, first + len(batch[0])))
-            # A padded step comes in runs already.
-            yield batch if extra and self._tail() == "pad" else (run, run)
-
     def begin(self, outer: int | None, has_gradients: bool) -> tuple[Pass, Iterator[Batch], int]:
         """A new pass, its batches, and the seed of what is random in it."""
         sampler, seed = self.sampler, self.seed.get()
@@ -221,8 +208,6 @@ class Schedule:
         # Only a shuffled order can give a look another batch. Others get other random numbers.
         seed = _variant(seed, one.twin, 0 if self._is_shuffled else one.turn)
         one.steps = steps = self._steps(start, seed)
-        if self.is_gathered and not (self._is_shuffled or self.balance or self._node_layout()):
-            return one, self._in_runs(steps), seed
         one.first_step = one.turn % len(steps) if self._is_shuffled and len(steps) else 0
         if not one.first_step:
             return one, steps, seed
@@ -254,7 +239,7 @@ class Schedule:
             self.position.move_to(Place(start.epoch, cursor))
 
     def check(self) -> None:
-        """What can be said against a pass before it starts."""
+        """Raises or warns about what is wrong with a pass before it starts."""
         # A `Subset`'s indices may have been changed since the last pass.
         self._fingerprint = None
         world = self.ranks.get(required=self.sampler is None and not awaits_framework())[1]
@@ -290,15 +275,14 @@ class Schedule:
         if self.sampler is not None and not self.sampler.is_split:
             return
         if not (has_gradients and self._shares_a_draw):
-            self.ranks.require_company(READING if has_gradients else EVALUATING)
+            self.ranks.require_other_readers(READING if has_gradients else EVALUATING)
 
     def describe(self) -> str:
         """The last line is what ranks must have in common."""
         settings = self._identity()
         if self.sampler is None:
-            settings += (
-                f", seed {self.seed.get()}, speeds {self.speeds} {self._node_layout() or ''}"
-            )
+            layout = self._node_layout() or ""
+            settings += f", seed {self.seed.get()}, speeds {self.speeds} {layout}"
         elif self._shares_a_draw:
             settings += f", seed {self.seed.get()}"
         return f"paths and versions {self._versions()}\nsamples {settings}"
@@ -312,7 +296,7 @@ class Schedule:
         self._chosen_epoch, self._whole_passes = epoch, 0
 
     def _settings(self) -> dict[str, Any]:
-        """What a position means nothing without."""
+        """The settings that a position in mid-epoch depends on."""
         settings: dict[str, Any] = {"shuffle": self.shuffle, "nearest": self.balance == "nearest"}
         if self.sampler is not None:
             settings["sampler"] = [self.batch_size or 1, self.ranks.get(required=False)[1]]
@@ -354,7 +338,7 @@ class Schedule:
                 f"the state was saved in mid-epoch with {state['settings']}, and this loader has "
                 f"{self._settings()}"
             )
-        self._reach_data_of(state)
+        self._open_versions_of(state)
         phases = [(end, size, list(speeds)) for end, size, speeds in state["phases"]]
         place = Place(state["epoch"], (state["position"], phases), state["follows_last_step"])
         self.position.load(place, state.get("is_stepping", False))
@@ -395,7 +379,7 @@ class Schedule:
         differs = any(own and saved and own != saved for own, saved in hashes)
         return self._identity() == state["fingerprint"] and not differs
 
-    def _reach_data_of(self, state: Mapping[str, Any]) -> None:
+    def _open_versions_of(self, state: Mapping[str, Any]) -> None:
         """Moves the sources to the state's versions, unless they hold the same samples already."""
         self._fingerprint = None
         if self._has_data_of(state):
@@ -418,7 +402,7 @@ class Schedule:
             _tree.recount(self.dataset)
             if not self._has_data_of(state):
                 raise refusal
-            is_split = any(isinstance(node, Subset) for node in _tree.all_nodes(self.dataset))
+            is_split = _tree.has_subset(self.dataset)
             if self.sampler is not None and (is_split or len(self.dataset) != count):
                 stale.append("the sampler")
             if stale:

@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from .._source import Keys, Source
 
-# These follow a move to another version.
+# The attributes that a source updates itself when it moves to another version.
 OUR_ATTRIBUTES = {"_specs", "_opened", "_derived", "_names", "_listing", "classes", "class_to_idx"}
 
 
@@ -56,18 +56,22 @@ def sources(dataset: Any) -> list[Source]:
     return [node for node in all_nodes(dataset) if isinstance(node, Source)]
 
 
+def has_subset(dataset: Any) -> bool:
+    return any(isinstance(node, Subset) for node in all_nodes(dataset))
+
+
 def partitioned(dataset: Any) -> Source | None:
     """The source that is one node's partition, if any. Each of its samples must be one here."""
     below = sources(dataset)
     found = next((source for source in below if source.staged_partition), None)
-    if found is not None:
-        is_split = any(isinstance(node, Subset) for node in all_nodes(dataset))
-        if is_split or len(below) > 1 or len(dataset) != len(found._table):
-            raise ValueError(
-                f"{found!r} is one node's partition. The other nodes cannot count what is split "
-                "off it or added to it, so their steps would differ. Choose samples with `keys`, "
-                "`include` or `exclude`, or give the loader a sampler."
-            )
+    if found is None:
+        return None
+    if has_subset(dataset) or len(below) > 1 or len(dataset) != len(found._table):
+        raise ValueError(
+            f"{found!r} is one node's partition. The other nodes cannot count what is split "
+            "off it or added to it, so their steps would differ. Choose samples with `keys`, "
+            "`include` or `exclude`, or give the loader a sampler."
+        )
     return found
 
 

@@ -75,6 +75,13 @@ fn padding_repeats_the_first_samples_and_can_be_put_last() {
 }
 
 #[test]
+fn unshuffled_batches_that_will_be_joined_keep_their_order() {
+    let planner = Planner::new(11, 2).tail(Tail::Exact).padding_last(true);
+    let steps = run(&planner, Epoch::new(0).shuffle(Shuffle::None), 3, &Cursor::default());
+    assert!(steps.into_iter().flatten().flatten().eq(0..11));
+}
+
+#[test]
 fn resuming_again_and_again_on_other_ranks_leaves_no_gap_and_no_repeat() {
     let mut random = fastrand::Rng::with_seed(2);
     for samples in (0..200).step_by(7) {
