@@ -14,14 +14,15 @@ use tokio::sync::Notify;
 
 use super::{
     Lookahead,
-    join::{Answer, Join, Row},
+    join::{Join, Row},
+    lookahead::FetchedBatch,
 };
 use crate::{Error, Result};
 
 /// The whole queue is fetched at once, and held in memory.
 const MAX_DEPTH: usize = 1 << 16;
 
-type Fetch = Shared<BoxFuture<'static, Arc<[Answer]>>>;
+type Fetch = Shared<BoxFuture<'static, Arc<FetchedBatch>>>;
 
 struct Queue {
     join: Join,
@@ -48,7 +49,7 @@ impl Queue {
             // The consumers' depth is what bounds memory here, so each batch is a plan of its own.
             let mut plan = Lookahead::new(usize::MAX);
             plan.push(requests);
-            let fetch = async move { plan.next_answers().await.unwrap_or_default().into() };
+            let fetch = async move { plan.next_fetched().await.unwrap_or_default().into() };
             self.fetches.push_back(fetch.boxed().shared());
         }
     }
@@ -117,11 +118,10 @@ impl Consumer {
             }
             advanced.await;
         };
-        let answers = fetch.await;
+        let batch = fetch.await;
         self.next += 1;
         self.report(Some((self.next, self.items.clone())));
-        let row = |answer: &Answer| answer.row(|item| self.items.contains(&item));
-        Some(answers.iter().map(row).collect())
+        Some(batch.rows(|item| self.items.contains(&item)).collect())
     }
 
     fn report(&self, place: Option<(usize, Vec<usize>)>) {

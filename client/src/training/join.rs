@@ -233,10 +233,20 @@ impl Request {
         self.files.iter().map(|&(item, file)| (self.join.source_of(item), file))
     }
 
-    /// `contents` are those of [`Request::files`].
-    pub(super) fn answer(self, contents: Vec<Result<Bytes>>) -> Answer {
-        let contents = self.files.iter().map(|file| file.0).zip(contents).collect();
-        Answer { join: self.join, sample: self.sample, contents }
+    /// Makes a row of `contents`, which are those of [`Request::files`]. A file that failed matters
+    /// only if its item is wanted.
+    pub(super) fn row(
+        &self,
+        contents: &[Result<Bytes>],
+        is_wanted: impl Fn(usize) -> bool,
+    ) -> Result<Row> {
+        let wanted = self.files.iter().zip(contents).filter(|((item, _), _)| is_wanted(*item));
+        let contents = wanted.map(|(&(item, file), outcome)| match outcome {
+            Ok(bytes) => Ok((item, bytes.clone())),
+            Err(error) => Err(error.clone().reading(self.join.source_of(item).whole_path(file))),
+        });
+        let contents = contents.collect::<Result<_>>()?;
+        Ok(Row { join: self.join.clone(), sample: self.sample, contents })
     }
 }
 
@@ -244,23 +254,6 @@ impl Request {
 pub(super) fn preload(requests: &[Request], with_keys: bool) {
     for run in requests.chunk_by(|a, b| Arc::ptr_eq(&a.join.0, &b.join.0)) {
         run[0].join.sources()[0].preload(run.iter().map(|request| request.sample), with_keys);
-    }
-}
-
-/// What came of each file of a [`Request`].
-pub(super) struct Answer {
-    join: Join,
-    sample: usize,
-    contents: Vec<(usize, Result<Bytes>)>,
-}
-
-impl Answer {
-    /// A file that failed matters only to those who want its item.
-    pub fn row(&self, is_wanted: impl Fn(usize) -> bool) -> Result<Row> {
-        let wanted = self.contents.iter().filter(|(item, _)| is_wanted(*item));
-        let contents = wanted.map(|(item, bytes)| Ok((*item, bytes.clone()?)));
-        let contents = contents.collect::<Result<_>>()?;
-        Ok(Row { join: self.join.clone(), sample: self.sample, contents })
     }
 }
 

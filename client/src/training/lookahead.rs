@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 
-use super::join::{Answer, Request, Row, preload};
+use super::join::{Request, Row, preload};
 use crate::{Files, Result, Shuffle, error::Detail};
 
 /// A queue of batches that are fetched ahead of their reader, as far as a memory budget allows.
@@ -46,25 +46,37 @@ impl Lookahead {
     ///
     /// Dropping the future before it is ready loses nothing.
     pub async fn next(&mut self) -> Option<Vec<Result<Row>>> {
-        Some(self.next_answers().await?.iter().map(|answer| answer.row(|_| true)).collect())
+        Some(self.next_fetched().await?.rows(|_| true).collect())
     }
 
     /// The same, with the outcome of each file apart.
-    pub(super) async fn next_answers(&mut self) -> Option<Vec<Answer>> {
+    pub(super) async fn next_fetched(&mut self) -> Option<FetchedBatch> {
         let files: usize = self.batches.front()?.iter().map(|one| one.files().len()).sum();
+        self.arrived.reserve(files - self.arrived.len());
         while self.arrived.len() < files {
             let contents = self.files.next().await;
             self.arrived.push(contents.unwrap_or_else(|| Err(Detail::Cancelled.into())));
         }
-        preload(self.batches.front()?, true);
-        let mut arrived = self.arrived.drain(..);
-        let answer = |request: Request| {
-            let contents = request.files().zip(&mut arrived).map(|((dataset, file), contents)| {
-                contents.map_err(|error| error.reading(dataset.whole_path(file)))
-            });
-            let contents = contents.collect();
-            request.answer(contents)
-        };
-        Some(self.batches.pop_front()?.into_iter().map(answer).collect())
+        let requests = self.batches.pop_front()?;
+        preload(&requests, true);
+        Some(FetchedBatch { requests, contents: std::mem::take(&mut self.arrived) })
+    }
+}
+
+/// A batch, and the outcome of each of its files in turn.
+#[derive(Default)]
+pub(super) struct FetchedBatch {
+    requests: Vec<Request>,
+    contents: Vec<Result<Bytes>>,
+}
+
+impl FetchedBatch {
+    pub fn rows(&self, is_wanted: impl Fn(usize) -> bool) -> impl Iterator<Item = Result<Row>> {
+        let mut rest = &self.contents[..];
+        self.requests.iter().map(move |request| {
+            let own;
+            (own, rest) = rest.split_at(request.files().len());
+            request.row(own, &is_wanted)
+        })
     }
 }

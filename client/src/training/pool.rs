@@ -5,7 +5,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use crate::{Dataset, Error, Result, order::derive};
+use crate::{Error, Result, order::derive};
 
 /// What each sample costs to train on, in any unit: bytes, frames, seconds or tokens.
 #[derive(Clone, Debug)]
@@ -26,18 +26,13 @@ impl Sizes {
         Ok(Self(sizes))
     }
 
-    /// The bytes in each of a dataset's samples.
-    pub fn of(dataset: &Dataset) -> Self {
-        Self((0..dataset.len()).map(|sample| dataset.sample_size(sample) as f64).collect())
-    }
-
     /// The sizes, by sample.
     pub fn as_slice(&self) -> &[f64] {
         &self.0
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(super) struct Pool {
     sizes: Sizes,
     /// By size, and among equals in seeded order.

@@ -21,27 +21,48 @@ pub type Drawn = Option<(usize, f64)>;
 pub trait Scheduler: Send + Sync + sealed::Sealed {
     /// Removes the remaining sample nearest to `size`, in O(log n). At equal distance the larger
     /// wins, and equal sizes come in seeded order.
-    fn getitem(&mut self, rank: usize, size: f64) -> Result<Drawn>;
+    fn getitem(&mut self, rank: usize, size: f64) -> Result<Drawn> {
+        if size.is_nan() {
+            return Err(Error::invalid("size", "it is not a number"));
+        }
+        Ok(self.shares_mut().pool_mut(rank)?.and_then(|pool| pool.nearest(size)))
+    }
 
     /// Removes a uniformly random sample.
-    fn rand(&mut self, rank: usize) -> Result<Drawn>;
+    fn rand(&mut self, rank: usize) -> Result<Drawn> {
+        Ok(self.shares_mut().pool_mut(rank)?.and_then(Pool::random))
+    }
 
     /// The samples that `rank` draws from.
-    fn share(&self, rank: usize) -> Result<Range<usize>>;
+    fn share(&self, rank: usize) -> Result<Range<usize>> {
+        let shares = self.shares();
+        Ok(shares.ranges[shares.index_of(rank)?].clone())
+    }
 
     /// How many samples `rank` can still draw.
-    fn remaining(&self, rank: usize) -> Result<usize>;
+    fn remaining(&self, rank: usize) -> Result<usize> {
+        let shares = self.shares();
+        Ok(shares.pools.get(shares.index_of(rank)?).map_or(0, Pool::len))
+    }
 
     /// Restores all samples, and reseeds for the epoch after `epoch`.
-    fn on_epoch_end(&mut self, epoch: u64);
+    fn on_epoch_end(&mut self, epoch: u64) {
+        self.shares_mut().refill(epoch.wrapping_add(1));
+    }
 
     /// Frees all samples for good.
-    fn on_train_end(&mut self);
+    fn on_train_end(&mut self) {
+        let shares = self.shares_mut();
+        (shares.sizes, shares.pools) = (None, Vec::new());
+    }
 }
 
 /// Only this crate implements [`Scheduler`], so it can gain methods.
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed {
+        fn shares(&self) -> &super::Shares;
+        fn shares_mut(&mut self) -> &mut super::Shares;
+    }
 }
 
 /// A [`PartitionedDataset`] if `partition` is set, and otherwise a [`ShardedDataset`].
@@ -57,43 +78,54 @@ pub fn scheduler(
     })
 }
 
-/// One run of samples, and what remains of it.
-struct SampleRun {
-    samples: Range<usize>,
+/// The samples, cut into runs that each have their own pool.
+#[derive(Debug)]
+pub struct Shares {
+    ranges: Vec<Range<usize>>,
+    /// Each rank's share. Empty if all ranks have the only one.
+    of_rank: Vec<usize>,
     seed: u64,
-    /// Absent once training has ended.
-    pool: Option<(Sizes, Pool)>,
+    /// These two are dropped when training ends.
+    sizes: Option<Sizes>,
+    pools: Vec<Pool>,
 }
 
-impl SampleRun {
-    fn new(sizes: Sizes, samples: Range<usize>, seed: u64) -> Self {
-        let seed = derive(seed, samples.start as u64);
-        let pool = Pool::new(&sizes, samples.clone(), derive(seed, 0));
-        Self { samples, seed, pool: Some((sizes, pool)) }
+impl Shares {
+    fn new(sizes: Sizes, ranges: Vec<Range<usize>>, of_rank: Vec<usize>, seed: u64) -> Self {
+        let mut shares = Self { ranges, of_rank, seed, sizes: Some(sizes), pools: Vec::new() };
+        shares.refill(0);
+        shares
     }
 
-    fn restore(&mut self, ended_epoch: u64) {
-        if let Some((sizes, pool)) = &mut self.pool {
-            let key = derive(self.seed, ended_epoch.wrapping_add(1));
-            *pool = Pool::new(sizes, self.samples.clone(), key);
+    fn refill(&mut self, epoch: u64) {
+        let Some(sizes) = &self.sizes else { return };
+        self.pools.clear();
+        for samples in &self.ranges {
+            let key = derive(derive(self.seed, samples.start as u64), epoch);
+            self.pools.push(Pool::new(sizes, samples.clone(), key));
         }
+    }
+
+    fn index_of(&self, rank: usize) -> Result<usize> {
+        self.of_rank.get(rank).copied().or(self.of_rank.is_empty().then_some(0)).ok_or_else(|| {
+            let why = format!("`groups` names {} ranks", self.of_rank.len());
+            Error::invalid(format!("rank {rank}"), why)
+        })
+    }
+
+    fn pool_mut(&mut self, rank: usize) -> Result<Option<&mut Pool>> {
+        self.index_of(rank).map(|share| self.pools.get_mut(share))
     }
 }
 
 /// Every node has all the data, so all ranks draw from one pool and the rank is ignored.
-pub struct ShardedDataset {
-    shares: [SampleRun; 1],
-}
+pub struct ShardedDataset(Shares);
 
 impl ShardedDataset {
     /// Starts at epoch 0.
     pub fn new(sizes: Sizes, seed: u64) -> Self {
         let all = 0..sizes.as_slice().len();
-        Self { shares: [SampleRun::new(sizes, all, seed)] }
-    }
-
-    fn share_of(&self, _rank: usize) -> Result<usize> {
-        Ok(0)
+        Self(Shares::new(sizes, vec![all], Vec::new(), seed))
     }
 }
 
@@ -101,10 +133,7 @@ impl ShardedDataset {
 ///
 /// Shares are runs of sample numbers, in order of node number and in proportion to the nodes'
 /// ranks. They are the same in every epoch, so a node needs only its own on its disks.
-pub struct PartitionedDataset {
-    shares: Vec<SampleRun>,
-    share_of_rank: Vec<usize>,
-}
+pub struct PartitionedDataset(Shares);
 
 impl PartitionedDataset {
     /// Starts at epoch 0. `groups[rank]` is the rank's node.
@@ -112,61 +141,38 @@ impl PartitionedDataset {
         if groups.is_empty() {
             return Err(Error::invalid("groups", "give the node of each rank"));
         }
-        let (mut shares, mut share_of_rank) = (Vec::new(), vec![0; groups.len()]);
+        let (mut ranges, mut of_rank) = (Vec::new(), vec![0; groups.len()]);
         for (ranks, samples) in local_copy::shares(groups, sizes.as_slice().len()).into_values() {
-            ranks.iter().for_each(|&rank| share_of_rank[rank] = shares.len());
-            shares.push(SampleRun::new(sizes.clone(), samples, seed));
+            ranks.iter().for_each(|&rank| of_rank[rank] = ranges.len());
+            ranges.push(samples);
         }
-        Ok(Self { shares, share_of_rank })
-    }
-
-    fn share_of(&self, rank: usize) -> Result<usize> {
-        self.share_of_rank.get(rank).copied().ok_or_else(|| {
-            let why = format!("`groups` names {} ranks", self.share_of_rank.len());
-            Error::invalid(format!("rank {rank}"), why)
-        })
+        Ok(Self(Shares::new(sizes, ranges, of_rank, seed)))
     }
 }
 
-macro_rules! schedule_by_share {
-    ($($dataset:ty),*) => {$(
-        impl sealed::Sealed for $dataset {}
+impl Scheduler for ShardedDataset {}
 
-        impl Scheduler for $dataset {
-            fn getitem(&mut self, rank: usize, size: f64) -> Result<Drawn> {
-                if size.is_nan() {
-                    return Err(Error::invalid("size", "it is not a number"));
-                }
-                let share = self.share_of(rank)?;
-                Ok(self.shares[share].pool.as_mut().and_then(|(_, pool)| pool.nearest(size)))
-            }
+impl sealed::Sealed for ShardedDataset {
+    fn shares(&self) -> &Shares {
+        &self.0
+    }
 
-            fn rand(&mut self, rank: usize) -> Result<Drawn> {
-                let share = self.share_of(rank)?;
-                Ok(self.shares[share].pool.as_mut().and_then(|(_, pool)| pool.random()))
-            }
-
-            fn share(&self, rank: usize) -> Result<Range<usize>> {
-                Ok(self.shares[self.share_of(rank)?].samples.clone())
-            }
-
-            fn remaining(&self, rank: usize) -> Result<usize> {
-                let pool = &self.shares[self.share_of(rank)?].pool;
-                Ok(pool.as_ref().map_or(0, |(_, pool)| pool.len()))
-            }
-
-            fn on_epoch_end(&mut self, epoch: u64) {
-                self.shares.iter_mut().for_each(|share| share.restore(epoch));
-            }
-
-            fn on_train_end(&mut self) {
-                self.shares.iter_mut().for_each(|share| share.pool = None);
-            }
-        }
-    )*};
+    fn shares_mut(&mut self) -> &mut Shares {
+        &mut self.0
+    }
 }
 
-schedule_by_share!(ShardedDataset, PartitionedDataset);
+impl Scheduler for PartitionedDataset {}
+
+impl sealed::Sealed for PartitionedDataset {
+    fn shares(&self) -> &Shares {
+        &self.0
+    }
+
+    fn shares_mut(&mut self) -> &mut Shares {
+        &mut self.0
+    }
+}
 
 #[cfg(test)]
 mod tests {
