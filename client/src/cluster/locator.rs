@@ -37,9 +37,10 @@ pub(crate) struct Place {
 }
 
 impl Place {
-    fn new(block: BlockId, replicas: Vec<Peer>, route: Option<SlotRoute>) -> Self {
-        let stored = Self { block, replicas, slot: None, copy: None };
-        let Some(SlotRoute { slot, nodes }) = route else { return stored };
+    fn new(location: &BlockLocation) -> Self {
+        let block = location.block;
+        let stored = Self { block, replicas: location.replicas.clone(), slot: None, copy: None };
+        let Some(SlotRoute { slot, nodes }) = location.slot.clone() else { return stored };
         let cached = Self { block, replicas: nodes, slot: Some(slot), copy: None };
         match slot.is_outside {
             true => cached,
@@ -79,11 +80,10 @@ impl Locator {
         is_due
     }
 
-    /// Asks after one pile that is being read, and if its slot has come, gone or moved, after all.
+    /// Locates `pile` again. If its slot has come, gone or moved, all known piles are refreshed.
     pub async fn check_slot(&self, pile: PileId, known: &Place) -> Result<()> {
         let found = self.namenodes.locate(&[pile]).await?.pop();
-        let found = found.map(|found| Place::new(found.block, found.replicas, found.slot));
-        if found.is_some_and(|found| found.slot_nodes() != known.slot_nodes()) {
+        if found.is_some_and(|found| Place::new(&found).slot_nodes() != known.slot_nodes()) {
             let all: Vec<_> = self.places.lock().iter().map(|(pile, _)| *pile).collect();
             self.refresh(&all).await?;
         }
@@ -108,7 +108,7 @@ impl Locator {
         Ok(locations)
     }
 
-    /// Takes another client's word for the piles whose places this one does not know.
+    /// Takes over another client's `locations`, for the piles that this one has not located.
     pub fn adopt(&self, locations: &Locations) {
         self.reserve(locations);
         self.learn(locations.iter(), false);
@@ -126,9 +126,9 @@ impl Locator {
 
     fn learn<'a>(&self, locations: impl Iterator<Item = &'a BlockLocation>, replaces: bool) {
         let mut places = self.places.lock();
-        for BlockLocation { block, piles, replicas, slot } in locations {
-            let place = Arc::new(Place::new(*block, replicas.clone(), slot.clone()));
-            for pile in piles {
+        for location in locations {
+            let place = Arc::new(Place::new(location));
+            for pile in &location.piles {
                 if replaces || !places.contains(pile) {
                     places.put(*pile, place.clone());
                 }
@@ -143,12 +143,9 @@ impl Locator {
             piles.iter().map(|pile| places.get(pile).cloned()).collect()
         };
         let unknown = piles.iter().zip(&found).filter(|(_, place)| place.is_none());
-        let mut fresh =
-            self.refresh(&unknown.map(|(pile, _)| *pile).collect::<Vec<_>>()).await?.into_iter();
-        found
-            .iter_mut()
-            .filter(|place| place.is_none())
-            .for_each(|place| *place = fresh.next().flatten());
+        let unknown: Vec<_> = unknown.map(|(pile, _)| *pile).collect();
+        let gaps = found.iter_mut().filter(|place| place.is_none());
+        gaps.zip(self.refresh(&unknown).await?).for_each(|(gap, fresh)| *gap = fresh);
         Ok(found)
     }
 
@@ -160,7 +157,7 @@ impl Locator {
             places.pop(pile);
         }
         for location in blocks {
-            let place = Arc::new(Place::new(location.block, location.replicas, location.slot));
+            let place = Arc::new(Place::new(&location));
             for pile in location.piles {
                 places.put(pile, place.clone());
                 found.insert(pile, place.clone());

@@ -55,6 +55,12 @@ pub struct Namenodes {
     preface: Option<Request>,
 }
 
+/// Whether asking again, perhaps another namenode, may succeed.
+fn is_transient(refusal: &Refusal) -> bool {
+    use Refusal::{Busy, NotLeader, Stopping, TooSlow};
+    matches!(refusal, NotLeader { .. } | Stopping | Busy | TooSlow)
+}
+
 impl Namenodes {
     pub(crate) fn new(
         dialer: Arc<Dialer>,
@@ -111,7 +117,7 @@ impl Namenodes {
         }
         let mut retry = Retry::new(self.timeout);
         // One namenode with a bad certificate or another version does not speak for the others.
-        let mut hopeless = HashSet::new();
+        let mut unusable = HashSet::new();
         loop {
             let hint = self.leader.lock().clone();
             let address = hint.unlisted.as_deref().unwrap_or(&self.addresses[hint.at]);
@@ -129,21 +135,20 @@ impl Namenodes {
             let mut next = LeaderHint { at, unlisted: None };
             let error: Error = match answer.unwrap_or(Err(TransportError::Stalled)) {
                 Ok(Ok(reply)) => return Ok(reply),
-                Ok(Err(Refusal::NotLeader { leader })) => {
-                    match self.addresses.iter().position(|a| Some(a) == leader.as_ref()) {
-                        Some(named) => next.at = named,
-                        None => next.unlisted = leader.as_deref().map(Arc::from),
+                Ok(Err(refusal)) if !is_transient(&refusal) => return Err(refusal.into()),
+                Ok(Err(refusal)) => {
+                    if let Refusal::NotLeader { leader } = &refusal {
+                        match self.addresses.iter().position(|a| Some(a) == leader.as_ref()) {
+                            Some(named) => next.at = named,
+                            None => next.unlisted = leader.as_deref().map(Arc::from),
+                        }
                     }
-                    Refusal::NotLeader { leader }.into()
-                }
-                Ok(Err(refusal @ (Refusal::Stopping | Refusal::Busy | Refusal::TooSlow))) => {
                     refusal.into()
                 }
-                Ok(Err(refusal)) => return Err(refusal.into()),
                 Err(cause) => {
-                    hopeless.extend((!cause.is_transient()).then(|| address.to_owned()));
+                    unusable.extend((!cause.is_transient()).then(|| address.to_owned()));
                     let error = Detail::Namenode { address: address.into(), cause }.into();
-                    if self.addresses.iter().all(|address| hopeless.contains(address)) {
+                    if self.addresses.iter().all(|address| unusable.contains(address)) {
                         return Err(error);
                     }
                     error
@@ -175,19 +180,12 @@ impl Namenodes {
         AbortOnDropHandle::new(tokio::spawn(async move {
             loop {
                 tokio::time::sleep(Duration::from_millis(every_ms)).await;
-                match namenodes.submit(change.clone()).await.as_ref().map_err(Error::refusal) {
-                    Ok(_)
-                    | Err(
-                        None
-                        | Some(
-                            Refusal::NotLeader { .. }
-                            | Refusal::Denied { .. }
-                            | Refusal::Stopping
-                            | Refusal::Busy
-                            | Refusal::TooSlow,
-                        ),
-                    ) => {}
-                    Err(Some(refusal)) => return tracing::debug!("renewal ended: {refusal}"),
+                if let Err(error) = namenodes.submit(change.clone()).await
+                    && let Some(refusal) = error.refusal()
+                    && !is_transient(refusal)
+                    && !matches!(refusal, Refusal::Denied { .. })
+                {
+                    return tracing::debug!("renewal ended: {refusal}");
                 }
             }
         }))

@@ -30,10 +30,6 @@ pub(super) struct Catalog {
 }
 
 impl Catalog {
-    pub fn members(&self, sample: usize) -> impl ExactSizeIterator<Item = Member> + Clone {
-        self.members_of_row(self.row(sample))
-    }
-
     /// A sample's *row* is the number that it would have with no selection.
     pub fn row(&self, sample: usize) -> usize {
         self.selection.as_ref().map_or(sample, |selection| selection.rows[sample] as usize)
@@ -54,7 +50,8 @@ impl Catalog {
         manifest::search(self.row_count(), |row| self.key_of_row(row), key)
     }
 
-    pub fn members_of_row(&self, row: usize) -> impl ExactSizeIterator<Item = Member> + Clone {
+    pub fn members(&self, sample: usize) -> impl ExactSizeIterator<Item = Member> + Clone {
+        let row = self.row(sample);
         let listed = self.samples.as_deref().map(|(_, table)| table.get(row).1);
         let own = Member { field: 0, file: row as u32 };
         (0..listed.map_or(1, <[_]>::len)).map(move |at| listed.map_or(own, |members| members[at]))

@@ -75,12 +75,12 @@ impl Dataset {
 
     /// The same dataset, read through another connection of the same cluster and user.
     pub(crate) fn through_connection(&self, connection: &Connection) -> Self {
+        let _entered = connection.fetcher.runtime.enter();
         let mut own = Self { fetcher: connection.fetcher.clone(), ..self.clone() };
         let Origin::Cluster { connection: reader, locations, cache, .. } = &mut own.origin else {
-            return self.on(own.fetcher.runtime);
+            return self.on_current_runtime();
         };
-        let (dataset, _entered) =
-            (self.catalog.version.dataset, connection.fetcher.runtime.enter());
+        let dataset = self.catalog.version.dataset;
         *locations = connection.source.adopt(dataset, reader.source.routes(dataset, locations));
         *reader = connection.clone();
         if let Some(cache) = cache {

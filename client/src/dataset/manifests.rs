@@ -14,7 +14,7 @@ use std::{
 use phdfs_common::{
     path::{InnerPath, StorePath},
     stored::{Node, Version},
-    wire::{Refusal, Rows, namenode::Scope},
+    wire::{Refusal, namenode::Scope},
 };
 use tokio::task::spawn_blocking;
 
@@ -61,23 +61,30 @@ pub(crate) async fn load(
     }
     let tops = outermost(tops.into_iter().zip(nodes).filter_map(|(top, node)| Some((top, node?))));
 
-    // One page is decoded and written while the next is fetched.
-    let (sender, mut receiver) = tokio::sync::mpsc::channel::<Option<Part>>(1);
+    let failed = |cause: io::Error| {
+        let hint =
+            format!("cannot keep a manifest there ({cause}); set `manifest_dir` in the config");
+        Error::local(&dir, io::Error::new(cause.kind(), hint))
+    };
+    // Each step hands the builder on, so one page is decoded and written while the next is fetched.
     let scratch = dir.clone();
-    let writing = spawn_blocking(move || {
-        fs::create_dir_all(&scratch)?;
-        let (mut builder, mut prefix) = (Builder::new(&scratch)?, String::new());
-        while let Some(part) = receiver.blocking_recv().ok_or(io::ErrorKind::Interrupted)? {
-            match part {
-                Part::Top(top, node) => {
-                    prefix = prefix_of(&top);
-                    builder.extend("", &[(top.as_str().to_owned(), node)])?;
-                }
-                Part::Page(rows) => {
-                    builder.extend(&prefix, &rows.decode().map_err(io::Error::other)?)?;
-                }
-            }
+    let mut writing =
+        spawn_blocking(move || fs::create_dir_all(&scratch).and_then(|()| Builder::new(&scratch)));
+    for (top, node) in tops {
+        let is_dir = matches!(node, Node::Dir(_));
+        let (mut builder, row) = (writing.await?.map_err(failed)?, (top.as_str().to_owned(), node));
+        writing = spawn_blocking(move || builder.extend("", &[row]).map(|()| builder));
+        let mut pages = Pages::new(scope.clone(), top.clone(), true);
+        while is_dir && let Some(page) = pages.next_packed(&connection.namenodes).await? {
+            let (mut builder, prefix) = (writing.await?.map_err(failed)?, prefix_of(&top));
+            writing = spawn_blocking(move || {
+                builder.extend(&prefix, &page.decode().map_err(io::Error::other)?)?;
+                Ok(builder)
+            });
         }
+    }
+    let (builder, scratch) = (writing.await?.map_err(failed)?, dir.clone());
+    let finishing = spawn_blocking(move || {
         let mut draft = tempfile::NamedTempFile::with_suffix_in(format!(".{EXTENSION}"), &scratch)?;
         builder.finish(draft.as_file_mut())?;
         let manifest = Manifest::open(draft.as_file())?;
@@ -87,34 +94,7 @@ pub(crate) async fn load(
         }
         Ok(manifest)
     });
-    // A send fails only once the writer has, and that says why.
-    'walks: for (top, node) in tops {
-        let mut pages =
-            matches!(node, Node::Dir(_)).then(|| Pages::new(scope.clone(), top.clone(), true));
-        let mut next = Some(Part::Top(top, node));
-        while next.is_some() {
-            if sender.send(next).await.is_err() {
-                break 'walks;
-            }
-            next = match &mut pages {
-                Some(pages) => pages.next_packed(&connection.namenodes).await?.map(Part::Page),
-                None => None,
-            };
-        }
-    }
-    let _ = sender.send(None).await;
-    let manifest = writing.await?.map_err(|cause: io::Error| {
-        let hint =
-            format!("cannot keep a manifest there ({cause}); set `manifest_dir` in the config");
-        Error::local(dir, io::Error::new(cause.kind(), hint))
-    })?;
-    Ok((manifest, place))
-}
-
-/// What a manifest is written from: a path that was asked for, and then the pages of its walk.
-enum Part {
-    Top(InnerPath, Node),
-    Page(Rows),
+    Ok((finishing.await?.map_err(failed)?, place))
 }
 
 /// What the paths below `dir` start with.

@@ -256,10 +256,7 @@ impl Dataset {
     /// Outside a runtime.
     #[doc(hidden)]
     pub fn on_current_runtime(&self) -> Self {
-        self.on(Handle::current())
-    }
-
-    fn on(&self, runtime: Handle) -> Self {
+        let runtime = Handle::current();
         Self { fetcher: Fetcher { runtime, ..self.fetcher.clone() }, ..self.clone() }
     }
 
@@ -392,12 +389,7 @@ impl Dataset {
 
 impl fmt::Debug for Dataset {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Dataset({}, version {}, {} samples)",
-            self.catalog.path,
-            self.version(),
-            self.len()
-        )
+        let (path, version) = (self.path(), self.version());
+        write!(f, "Dataset({path}, version {version}, {} samples)", self.len())
     }
 }

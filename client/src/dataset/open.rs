@@ -87,7 +87,7 @@ impl OpenOptions {
         Self { is_brief, ..self }
     }
 
-    /// Passes by the node cache.
+    /// Bypasses the node cache.
     pub fn uncached(self, is_uncached: bool) -> Self {
         Self { is_uncached, ..self }
     }
@@ -130,9 +130,7 @@ impl Dataset {
         let handover = (options.handover.as_deref().zip(options.version))
             .and_then(|(bytes, version)| Handover::accept(bytes, connection, &path, version));
         let (version, renew_every_ms, routes) = match handover {
-            Some(Handover { version, renew_every_ms, routes, .. }) => {
-                (version, renew_every_ms, Some(routes))
-            }
+            Some(handover) => (handover.version, handover.renew_every_ms, Some(handover.routes)),
             None => {
                 let (tree, version) = (path.tree.clone(), options.version);
                 match connection.namenodes.submit(Change::Pin { tree, version, resumable }).await? {
@@ -173,9 +171,8 @@ impl Dataset {
         let (connection, mut fetcher) = (connection.clone(), connection.fetcher.clone());
         tokio::task::spawn_blocking(move || {
             let catalog = Arc::new(Catalog::of_files(path, version, manifest).choose(&options)?);
-            let cache =
-                config.map(|config| CachedSource::open(config, &catalog.manifest, &fetcher));
-            let cache = cache.transpose()?;
+            let open_cache = |config| CachedSource::open(config, &catalog.manifest, &fetcher);
+            let cache = config.map(open_cache).transpose()?;
             if let Some(cache) = &cache {
                 fetcher.source = cache.clone();
             }

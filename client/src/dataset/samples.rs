@@ -81,14 +81,8 @@ impl Samples {
         let tell =
             move |run: &[(usize, bool)]| _ = reached.send(run.iter().map(|at| at.0).collect());
         let plan = dataset.catalog.clone().plan(samples, tell);
-        let files = dataset.run(plan, locality).into_files();
-        Self {
-            catalog: dataset.catalog.clone(),
-            files,
-            planned,
-            run: Vec::new().into_iter(),
-            partial: None,
-        }
+        let (catalog, files) = (dataset.catalog.clone(), dataset.run(plan, locality).into_files());
+        Self { catalog, files, planned, run: vec::IntoIter::default(), partial: None }
     }
 
     fn next_index(&mut self) -> Option<usize> {
@@ -117,10 +111,8 @@ impl Samples {
                 None => {
                     let (index, catalog) = (self.next_index()?, self.catalog.clone());
                     let lacking = catalog.members(index).len() - 1;
-                    (
-                        contents.map(|first| Sample { catalog, index, first, others: vec![] }),
-                        lacking,
-                    )
+                    let sample = |first| Sample { catalog, index, first, others: Vec::new() };
+                    (contents.map(sample), lacking)
                 }
             };
             if lacking == 0 {

@@ -34,13 +34,11 @@ impl Selection {
 impl Catalog {
     /// Each file is a sample.
     pub(super) fn of_files(path: StorePath, version: Version, manifest: Arc<Manifest>) -> Self {
-        let by_pile = OnceLock::new();
-        let (samples, selection, dropped_samples) = (None, None, 0);
+        let (samples, selection, dropped_samples, by_pile) = Default::default();
         Self { path, version, manifest, samples, selection, dropped_samples, by_pile }
     }
 
-    /// Forms the samples of a view that has only files. Those that are not chosen may be
-    /// incomplete.
+    /// Applies the fields, filter and keys of `options`. Only chosen samples must be complete.
     pub(super) fn choose(mut self, options: &OpenOptions) -> Result<Self> {
         let fields = match &options.fields {
             Some(own) => (own.as_ref())
@@ -60,8 +58,8 @@ impl Catalog {
         });
         let is_accepted = |file: usize| accepted.as_ref().is_none_or(|accepted| accepted[file]);
         let inside = (0..manifest.len()).filter(|&file| is_inside(file));
-        let stray = inside.clone().find(|&file| is_accepted(file));
-        if let Some(first) = inside.clone().next().filter(|_| stray.is_none()) {
+        let example = inside.clone().find(|&file| is_accepted(file));
+        if let Some(first) = inside.clone().next().filter(|_| example.is_none()) {
             let (opened, first) = (&self.path, below_root(first));
             let why = format!("it takes none of the files of {opened}, such as {first:?}");
             return Err(Error::invalid("filter", why));
@@ -81,11 +79,11 @@ impl Catalog {
             let is_wanted = (options.requires_samples || fields.are_declared_within(root))
                 && !options.drop_ambiguous
                 && fields.iter().any(|field| !field.is_optional());
-            if let Some(stray) = stray.filter(|_| is_wanted && table.len() == 0) {
-                let (opened, stray) = (&self.path, below_root(stray));
+            if let Some(example) = example.filter(|_| is_wanted && table.len() == 0) {
+                let (opened, example) = (&self.path, below_root(example));
                 let names: Vec<_> = fields.iter().map(ToString::to_string).collect();
                 let why = format!(
-                    "they match none of the files of {opened}, such as {stray:?}; open it with \
+                    "they match none of the files of {opened}, such as {example:?}; open it with \
                      other fields, or with none"
                 );
                 return Err(Error::invalid(format!("fields {}", names.join(", ")), why));
@@ -110,15 +108,15 @@ impl Catalog {
             let unknown = || Detail::NoSuchKey { dataset: self.path.to_string(), key: key.clone() };
             self.find_row(key).filter(exists).ok_or_else(unknown).and_then(complete)
         };
-        let (mut rows, mut dropped, mut first_flaw) = (Vec::new(), 0, None);
+        let (mut rows, mut dropped, mut first_error) = (Vec::new(), 0, None);
         let take = |row| {
             match row {
                 Ok(row) => rows.push(row as u32),
-                Err(flaw) if options.drop_incomplete => {
+                Err(error) if options.drop_incomplete => {
                     dropped += 1;
-                    first_flaw.get_or_insert(flaw);
+                    first_error.get_or_insert(error);
                 }
-                Err(flaw) => return Err(flaw),
+                Err(error) => return Err(error),
             }
             Ok(())
         };
@@ -127,8 +125,8 @@ impl Catalog {
             None => (0..self.row_count()).filter(exists).map(complete).try_for_each(take)?,
         }
         // A survey describes whatever is there.
-        if let Some(flaw) = first_flaw.filter(|_| rows.is_empty() && !options.drop_ambiguous) {
-            return Err(Error::invalid("choice of samples", format!("none is left: {flaw}")));
+        if let Some(error) = first_error.filter(|_| rows.is_empty() && !options.drop_ambiguous) {
+            return Err(Error::invalid("choice of samples", format!("none is left: {error}")));
         }
         let is_whole = options.keys.is_none() && rows.len() == self.row_count();
         self.selection = (!is_whole).then(|| Selection::new(rows));

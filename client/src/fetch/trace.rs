@@ -19,11 +19,12 @@ use std::{
     fs::File,
     io::{self, BufRead, BufReader, Read, Write},
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, mpsc},
+    thread,
     time::Duration,
 };
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 use phdfs_common::{durable, ids::random_u64, limits::MAX_PATH_BYTES, path::Tree};
 
 use crate::{Error, Result};
@@ -38,7 +39,11 @@ const MAX_UNWRITTEN_BYTES: usize = 64 << 20;
 const MAX_LINE_BYTES: u64 = 4 * MAX_PATH_BYTES as u64;
 
 /// Records a client's reads. A thread of its own does the writing.
-pub(crate) struct Recorder(Arc<Log>);
+pub(crate) struct Recorder {
+    log: Arc<Log>,
+    /// Tells the thread that a batch has begun. Dropping it ends the thread.
+    wake: mpsc::SyncSender<()>,
+}
 
 struct Log {
     path: PathBuf,
@@ -46,14 +51,12 @@ struct Log {
     /// Held while a batch is taken and written, so that batches stay in order.
     file: Mutex<File>,
     queue: Mutex<Queue>,
-    has_work: Condvar,
 }
 
 #[derive(Default)]
 struct Queue {
     /// Empty, or a heading and paths.
     batch: String,
-    is_closed: bool,
     /// Why the trace lacks some reads.
     failure: Option<Error>,
 }
@@ -74,19 +77,6 @@ impl Log {
             self.fail(&mut self.queue.lock(), cause);
         }
     }
-
-    fn keep_writing(&self) {
-        loop {
-            let mut queue = self.queue.lock();
-            self.has_work.wait_while(&mut queue, |q| q.batch.is_empty() && !q.is_closed);
-            if queue.is_closed {
-                return;
-            }
-            drop(queue);
-            std::thread::sleep(LINGER);
-            self.write();
-        }
-    }
 }
 
 impl Recorder {
@@ -102,22 +92,28 @@ impl Recorder {
             heading: format!("\n{HEADING}{VERSION} {:016x}\n", random_u64()),
             file: Mutex::new(file),
             queue: Mutex::default(),
-            has_work: Condvar::new(),
         });
-        let (thread, own) = (std::thread::Builder::new().name("phdfs-trace".into()), log.clone());
-        thread.spawn(move || own.keep_writing()).map_err(failed)?;
-        Ok(Arc::new(Self(log)))
+        let ((wake, batches), own) = (mpsc::sync_channel(1), log.clone());
+        let keep_writing = move || {
+            for () in batches {
+                thread::sleep(LINGER);
+                own.write();
+            }
+        };
+        thread::Builder::new().name("phdfs-trace".into()).spawn(keep_writing).map_err(failed)?;
+        Ok(Arc::new(Self { log, wake }))
     }
 
     /// Notes a read of the file at `inner` in `tree`.
     pub fn record(&self, tree: &Tree, inner: &str) {
-        let mut queue = self.0.queue.lock();
+        let mut queue = self.log.queue.lock();
         if queue.batch.len() >= MAX_UNWRITTEN_BYTES {
-            return self.0.fail(&mut queue, io::Error::other("its disk cannot keep up"));
+            return self.log.fail(&mut queue, io::Error::other("its disk cannot keep up"));
         }
         if queue.batch.is_empty() {
-            queue.batch.push_str(&self.0.heading);
-            self.0.has_work.notify_one();
+            queue.batch.push_str(&self.log.heading);
+            // If the channel is full, the thread will write this batch anyway.
+            let _ = self.wake.try_send(());
         }
         for part in ["/", tree.dataset.as_str(), "/", inner] {
             escape(part, &mut queue.batch);
@@ -127,17 +123,15 @@ impl Recorder {
 
     /// Writes the reads so far, and fails if any could not be recorded. It blocks.
     pub fn flush(&self) -> Result<()> {
-        self.0.write();
-        self.0.queue.lock().failure.clone().map_or(Ok(()), Err)
+        self.log.write();
+        self.log.queue.lock().failure.clone().map_or(Ok(()), Err)
     }
 }
 
 /// The last few reads are written here and now, since the process may be about to end.
 impl Drop for Recorder {
     fn drop(&mut self) {
-        self.0.queue.lock().is_closed = true;
-        self.0.has_work.notify_one();
-        self.0.write();
+        self.log.write();
     }
 }
 
@@ -251,7 +245,7 @@ mod tests {
         for number in 0..NAMES.len() {
             clients[0].record(&tree, NAMES[number]);
             clients[1].record(&tree, NAMES[NAMES.len() - 1 - number]);
-            clients.iter().for_each(|client| client.0.write());
+            clients.iter().for_each(|client| client.log.write());
         }
     }
 
