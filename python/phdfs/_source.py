@@ -206,8 +206,7 @@ class Source:
     def _derive(self, name: str, make: Callable[[], Any]) -> Any:
         """Keeps a value until the version changes, and out of pickles."""
         if name not in self._derived:
-            value = make()
-            self._derived[name] = value
+            self._derived[name] = make()
         return self._derived[name]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -42,7 +42,7 @@ PASS_THROUGH: dict[str, Any] = {
 # The attributes for which it matters who is reading them.
 WATCHED = frozenset([*PASS_THROUGH, "dataset", "batch_sampler", "generator"])
 
-_rests: "weakref.WeakValueDictionary[int, _Rest]" = weakref.WeakValueDictionary()
+_remaining: "weakref.WeakValueDictionary[int, _RemainingBatches]" = weakref.WeakValueDictionary()
 
 
 def _is_in(frame: FrameType, packages: tuple[str, ...], *names: str) -> bool:
@@ -63,7 +63,7 @@ def attribute(loader: "DataLoader[Any]", name: str, reader: FrameType) -> Any:
     """One of the `WATCHED` attributes, for the function that `reader` runs."""
     if _is_in(reader, ("accelerate.",), "skip_first_batches"):
         if name in ("dataset", "batch_sampler"):
-            return _Rest.of(loader)
+            return _RemainingBatches.of(loader)
         return torch.Generator() if name == "generator" else PASS_THROUGH[name]
     # Lightning and Fabric both call this on each loader that they set up.
     if _is_in(reader, LIGHTNING, "_auto_add_worker_init_fn"):
@@ -264,7 +264,7 @@ def under_accelerate(loader: "DataLoader[Any]", batches: "Batches") -> Generator
             gradients._remove_dataloader(loader)
 
 
-class _Rest:
+class _RemainingBatches:
     """The dataset and the batch sampler of the loader that `skip_first_batches` builds.
 
     As a batch sampler it counts the steps, and Accelerate drops the first numbers. As a dataset it
@@ -276,9 +276,9 @@ class _Rest:
         self._batches: Iterator[Any] | None = None
 
     @classmethod
-    def of(cls, loader: "DataLoader[Any]") -> "_Rest":
+    def of(cls, loader: "DataLoader[Any]") -> "_RemainingBatches":
         """The same object for both of its parts."""
-        return _rests.setdefault(id(loader), cls(loader))
+        return _remaining.setdefault(id(loader), cls(loader))
 
     def set_epoch(self, epoch: int) -> None:
         self._loader.set_epoch(epoch)

@@ -16,7 +16,7 @@ from .._source import Spec, brief
 ANY_NAME = "\0" * 8
 
 
-def is_litter(name: str) -> bool:
+def is_macos_file(name: str) -> bool:
     """Whether macOS made this file or directory for itself."""
     return name.startswith("._") or name in (".DS_Store", "__MACOSX")
 
@@ -63,12 +63,12 @@ class Folder:
         found: dict[str, array[int]] = defaultdict(lambda: array("I"))
         for row in rows:
             directory, _, name = self.files.key(row).rpartition("/")
-            if not is_litter(name):
+            if not is_macos_file(name):
                 found[directory].append(row)
         return {
             directory: found[directory]
             for directory in sorted(found)
-            if not any(map(is_litter, directory[len(self._top) :].split("/")))
+            if not any(map(is_macos_file, directory[len(self._top) :].split("/")))
         }
 
     @functools.cached_property
@@ -81,7 +81,7 @@ class Folder:
         return dict(within)
 
     def class_names(self, directory: str | os.PathLike[str]) -> list[str]:
-        """The directories in `directory`, less litter and those that the filter leaves out.
+        """The directories in `directory`, except macOS's own and those that the filter excludes.
 
         One that is only left without images stays, or the later classes would get other indices.
         """
@@ -95,7 +95,7 @@ class Folder:
             for key, kept, included in zip(dirs, is_kept, is_included, strict=True)
             if key in self._dirs_within or (kept and (included or not any(is_included)))
         ]
-        return sorted(name for name in names if not is_litter(name))
+        return sorted(name for name in names if not is_macos_file(name))
 
     def images(
         self,

@@ -262,8 +262,8 @@ class _Tasks:
 class Engine:
     """A loader of torch's, and so a set of workers, that makes one pass's batches at a time."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self.tables = tables = [source._table for source in _tree.sources(loader.dataset)]
+    def __init__(self, loader: DataLoader[Any], tables: list[_native.Table]) -> None:
+        self.tables = tables
         self._workers = max(loader.num_workers, 1)
         budget = loader.memory_budget or max((t.memory_budget() for t in tables), default=0)
         budget = int(budget) // self._workers
@@ -338,7 +338,7 @@ class Batches(Iterator[Any]):
             idle = self._loader._idle_engines
             tables = [source._table for source in _tree.sources(self._loader.dataset)]
             idle[:] = [engine for engine in idle if engine.tables == tables]
-            self._engine = idle.pop() if idle else Engine(self._loader)
+            self._engine = idle.pop() if idle else Engine(self._loader, tables)
             workers_seed = self._schedule.workers_seed(one, seed)
             self._results = self._engine.start(batches, seed, one.start.epoch, workers_seed)
         return one

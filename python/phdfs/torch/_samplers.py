@@ -82,8 +82,8 @@ class Sampler:
             self._is_split = len(set(self._ranks.collect("sampler"))) == 1
         if self._is_split is not None:
             return self._is_split
-        has_subset = any(isinstance(one, data.Subset) for one in _tree.all_nodes(self._dataset))
-        return not has_subset and any(isinstance(one, OVER_ALL_SAMPLES) for one in self.parts)
+        is_over_all = any(isinstance(one, OVER_ALL_SAMPLES) for one in self.parts)
+        return is_over_all and not _tree.has_subset(self._dataset)
 
     @is_split.setter
     def is_split(self, is_split: bool) -> None:
