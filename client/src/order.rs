@@ -33,6 +33,12 @@ pub enum Shuffle {
 impl Shuffle {
     /// [`Shuffle::Piles`] with the default window of 16 piles.
     pub const PILES: Self = Self::Piles { window: DEFAULT_WINDOW_PILES };
+
+    /// Whether it takes a few piles at a time. Such an order needs each sample's pile, and has the
+    /// datanodes read piles whole.
+    pub fn keeps_piles_together(self) -> bool {
+        matches!(self, Self::Piles { .. })
+    }
 }
 
 /// Reads `global`, `none`, `piles`, or `piles:N` for a window of N piles.

@@ -353,7 +353,7 @@ class Source:
         tail = tail or ("even" if shuffle == "none" else "pad")
         planner = _native.Planner(len(self), batch_size, bounded(tail), False)
         planner = planner.with_partition(self._table)
-        if shuffle.startswith("piles"):
+        if _native.keeps_piles_together(shuffle):
             planner = planner.with_piles(array("Q", self._table.piles()))
         steps = planner.steps(shuffle, seed, epoch, (rank, world_size), (0, []))
         wants = list(map(listed, fields))

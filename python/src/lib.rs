@@ -17,7 +17,7 @@ mod _native {
         position::{Place, Position},
         process::{limit_memory, pause, resume},
         schedule::Scheduler,
-        steps::{Planner, Steps, sample_seed, shuffle_name},
+        steps::{Planner, Steps, keeps_piles_together, sample_seed, shuffle_name},
         store::Store,
         table::Table,
     };

@@ -27,6 +27,11 @@ pub fn sample_seed(seed: u64, epoch: u64, position: u64) -> u64 {
     training::sample_seed(seed, epoch, position)
 }
 
+#[pyfunction]
+pub fn keeps_piles_together(shuffle: &str) -> PyResult<bool> {
+    Ok(shuffle.parse::<Shuffle>().map_err(exception)?.keeps_piles_together())
+}
+
 /// Checks an order's name, and gives its usual spelling.
 #[pyfunction]
 pub fn shuffle_name(name: &str) -> PyResult<String> {

@@ -68,7 +68,7 @@ impl Epoch {
         let epoch = phdfs_client::Epoch::new(self.epoch).seed(self.seed).shuffle(self.shuffle);
         let epoch = epoch.rank(self.rank, self.world_size.unwrap_or(1));
         let order = dataset.order(&epoch)?;
-        if matches!(self.shuffle, Shuffle::Piles { .. }) {
+        if self.shuffle.keeps_piles_together() {
             let batch_size = self.batch_size.map_or(ClassMix::USUAL_BATCH_SIZE, NonZeroUsize::get);
             if let Some(warning) = dataset.class_mix(&epoch, batch_size)?.warning() {
                 note(format_args!("phdfs: warning: {warning}"));

@@ -39,7 +39,7 @@ impl ClassMix {
     /// classes.
     pub fn warning(&self) -> Option<String> {
         let Self { shuffle, batch_size, classes, uniform_classes } = self;
-        (matches!(shuffle, Shuffle::Piles { .. }) && self.ratio() < STARVED_BELOW).then(|| {
+        (shuffle.keeps_piles_together() && self.ratio() < STARVED_BELOW).then(|| {
             format!(
                 "in `{shuffle}` order this layout gives a batch of {batch_size} about {classes:.1} \
                  classes (directories), where a uniform shuffle gives {uniform_classes:.1}; use \

@@ -68,6 +68,6 @@ pub(crate) enum Locality {
 
 impl From<Shuffle> for Locality {
     fn from(shuffle: Shuffle) -> Self {
-        if matches!(shuffle, Shuffle::Piles { .. }) { Self::Clustered } else { Self::Any }
+        if shuffle.keeps_piles_together() { Self::Clustered } else { Self::Any }
     }
 }

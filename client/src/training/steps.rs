@@ -224,7 +224,7 @@ impl Planner {
             let why = format!("it must be below the world size, which is {world_size}");
             return Err(Error::invalid(format!("rank {rank}"), why));
         }
-        if matches!(shuffle, Shuffle::Piles { .. }) && self.piles.is_none() {
+        if shuffle.keeps_piles_together() && self.piles.is_none() {
             return Err(Error::invalid("shuffle", "`piles` needs each sample's pile"));
         }
         let sizes = self.balance.as_ref().map_or(self.samples, |(_, sizes)| sizes.as_slice().len());

@@ -281,7 +281,7 @@ class Engine:
 
         is_batched = loader.batch_sampler is not None
         init = loader.worker_init_fn
-        is_by_piles = loader._schedule.shuffle.startswith("piles")
+        is_by_piles = _native.keeps_piles_together(loader._schedule.shuffle)
         builder = _worker.BatchBuilder(
             loader.dataset, loader.collate_fn, is_batched, budget, is_by_piles, init
         )

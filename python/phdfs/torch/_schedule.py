@@ -124,7 +124,7 @@ class Schedule:
         versions = self._versions()
         if self._fingerprint is None or self._fingerprint[0] != versions:
             columns: list[Sequence[float]] = [self._sizes()] if self.balance == "nearest" else []
-            if self.shuffle.startswith("piles"):
+            if _native.keeps_piles_together(self.shuffle):
                 columns.append(_tree.column(self.dataset, "piles"))
             self._fingerprint = versions, _tree.fingerprint(self.dataset, *columns)
         return self._fingerprint[1]
@@ -157,7 +157,7 @@ class Schedule:
 
     def _steps(self, start: Place, seed: int) -> _native.Steps:
         planner, ranks = self._planner(), self.ranks.get(required=not awaits_framework())
-        if self.shuffle.startswith("piles"):
+        if _native.keeps_piles_together(self.shuffle):
             planner = planner.with_piles(_tree.column(self.dataset, "piles"))
         if self.balance:
             planner = planner.with_balance(self._sizes(), self.balance == "nearest", self.speeds)
@@ -248,7 +248,7 @@ class Schedule:
         self.ranks.agree(f"change {Ranks.changes}", self.describe)
         if self._is_shuffled:
             self.seed.warn_if_not_agreed()
-        if self.shuffle.startswith("piles"):
+        if _native.keeps_piles_together(self.shuffle):
             step_samples = min((self.batch_size or 1) * world, len(self.dataset))
             for source in _tree.sources(self.dataset):
                 if warning := source._table.mix_warning(self.shuffle, step_samples):
