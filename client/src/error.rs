@@ -1,6 +1,6 @@
 //! The one error type. Callers act on its kind; the detail is for people.
 
-use std::{borrow::Cow, fmt, io, path::PathBuf, sync::Arc};
+use std::{fmt, io, path::PathBuf, sync::Arc};
 
 use phdfs_common::{
     config::ConfigError,
@@ -63,7 +63,7 @@ pub enum Detail {
     Credentials(#[from] CredentialsError),
     #[error("no config was named; set PHDFS_CONFIG to the path of a client.toml")]
     NoConfig,
-    #[error("invalid {}: {}", shortened(.what), shortened(.why))]
+    #[error("invalid {what}: {why}")]
     Invalid { what: String, why: String },
     #[error("cannot reach the namenode at {address}: {cause}")]
     Namenode { address: String, cause: TransportError },
@@ -89,7 +89,7 @@ pub enum Detail {
     Unexpected,
     #[error("the work was cancelled, because its runtime stopped or an earlier step failed")]
     Cancelled,
-    #[error("cannot read {}: {cause}", shortened(.path))]
+    #[error("cannot read {path}: {cause}")]
     Reading { path: String, cause: Error },
     #[error("{path:?}: {cause}")]
     Local { path: PathBuf, cause: io::Error },
@@ -119,10 +119,7 @@ pub enum Detail {
         Excerpt(.key)
     )]
     NoSuchKey { dataset: String, key: String },
-    #[error(
-        "{} is outside {opened}, which was opened; paths start below the dataset's name",
-        shortened(.path)
-    )]
+    #[error("{path} is outside {opened}, which was opened; paths start below the dataset's name")]
     NotOpened { path: String, opened: String },
     #[error("{path} is kept in {kept_in}, because {why}")]
     Displaced { path: String, kept_in: String, why: String },
@@ -140,15 +137,6 @@ impl fmt::Display for Excerpt<'_> {
             None => write!(f, "{:?}", self.0),
         }
     }
-}
-
-/// A part of a message, without its middle if it quotes more than any path can hold.
-fn shortened(text: &str) -> Cow<'_, str> {
-    if text.len() <= 2 * MAX_PATH_BYTES {
-        return text.into();
-    }
-    let (start, end) = (text.floor_char_boundary(300), text.floor_char_boundary(text.len() - 300));
-    format!("{}…{}", &text[..start], &text[end..]).into()
 }
 
 impl Error {

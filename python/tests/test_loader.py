@@ -65,6 +65,29 @@ def test_orders_and_transforms_differ_by_epoch_and_not_by_workers_or_run(hundred
     assert halves == [first[::2], first[1::2]]
 
 
+@pytest.mark.parametrize("draw", [random.random, numpy.random.rand])
+def test_a_generator_that_is_seldom_drawn_from_is_seeded_all_the_same(store, draw):
+    def run(batch_size):
+        made = []
+
+        def transform(sample):
+            made.append(int(sample["key"]))
+            sample["parts"].pop()
+            return len(sample["parts"]), draw() if made[-1] in (650, 651, 900) else None
+
+        dataset = phdfs.Dataset(path, fields="parts={}/*", transform=transform)
+        loader = DataLoader(dataset, batch_size, seed=3, collate_fn=lambda batch: (batch, draw()))
+        batches, collated = zip(*loader, strict=True)
+        return flat(batches), collated, made
+
+    path = store({f"{index:04}/{part}": b"x" for index in range(1000) for part in "ab"})
+    # Batches this small have every generator seeded for every sample.
+    samples, collated, made = run(10)
+    assert made == list(range(1000))
+    assert len({number for _, number in samples}) == 4
+    assert run(100) == (samples, collated[9::10], [*range(699), *range(600, 1000)])
+
+
 def test_select_is_seeded_like_the_transforms(store):
     path = store({f"{video}/{frame}": b"%d" % frame for video in "ab" for frame in range(50)})
     dataset = phdfs.Dataset(

@@ -1,11 +1,12 @@
 """A loader's seed, and the generators that it is used on."""
 
 import contextlib
+import pickle
 import random
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -18,6 +19,11 @@ except ImportError:
     numpy = None  # type: ignore[assignment]
 
 T = TypeVar("T")
+
+# A generator that none of this many samples has drawn from counts as unused.
+WATCHED_SAMPLES = 256
+# For fewer samples, checking that a generator was left alone costs more than seeding it for each.
+MIN_UNSEEDED_SAMPLES = 16
 
 
 class Seed:
@@ -71,21 +77,83 @@ class Seed:
             )
 
 
+class GlobalGenerator(NamedTuple):
+    seed: Callable[[int], object]
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], object]
+
+    def snapshot(self) -> bytes:
+        return pickle.dumps(self.get_state())
+
+
+# The CPU's only. It takes the seed's low half, so NumPy's gets the high half.
+TORCH = GlobalGenerator(
+    torch.default_generator.manual_seed, torch.get_rng_state, torch.set_rng_state
+)
+GENERATORS = [TORCH, GlobalGenerator(random.seed, random.getstate, random.setstate)]
+if numpy is not None:
+    GENERATORS.append(
+        GlobalGenerator(
+            lambda seed: numpy.random.seed(seed >> 32),
+            numpy.random.get_state,
+            numpy.random.set_state,
+        )
+    )
+
+
 def seed_generators(seed: int) -> None:
-    random.seed(seed)
-    # The CPU's only. It takes the seed's low half, and would otherwise repeat NumPy's numbers.
-    torch.default_generator.manual_seed(seed)
-    if numpy is not None:
-        numpy.random.seed(seed >> 32)
+    for generator in GENERATORS:
+        generator.seed(seed)
+
+
+class SampleSeeder:
+    """Makes samples as if all global generators were seeded before each, at a part of the cost.
+
+    Python's and NumPy's are slow to seed, and most transforms never draw from them. So one that the
+    first samples have left alone is only checked after each batch. If it has been drawn from after
+    all, that batch is made again, and the generator is seeded for every sample from then on.
+    """
+
+    def __init__(self) -> None:
+        self._unused = GENERATORS[1:]
+        self._watched = 0
+
+    def make_all(self, make: Callable[[int], T], seeds: Sequence[int]) -> list[T]:
+        """`make(0)`, `make(1)` and so on, one for each seed."""
+        made: list[T] = []
+        # The last sample is always seeded in full, since collation draws on from there.
+        while self._may_skip(len(seeds) - 1) and not made:
+            used = [generator for generator in GENERATORS if generator not in self._unused]
+            with self._watching():
+                for at, seed in enumerate(seeds[:-1]):
+                    for generator in used:
+                        generator.seed(seed)
+                    made.append(make(at))
+            if len(used) + len(self._unused) < len(GENERATORS):
+                made.clear()
+        for at in range(len(made), len(seeds)):
+            seed_generators(seeds[at])
+            self._watched += 1
+            with self._watching() if self._watched <= WATCHED_SAMPLES else contextlib.nullcontext():
+                made.append(make(at))
+        return made
+
+    def _may_skip(self, samples: int) -> bool:
+        is_known = self._watched >= WATCHED_SAMPLES
+        return is_known and bool(self._unused) and samples >= MIN_UNSEEDED_SAMPLES
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        before = [(generator, generator.snapshot()) for generator in self._unused]
+        yield
+        self._unused = [generator for generator, state in before if generator.snapshot() == state]
 
 
 def _generator_states() -> contextlib.ExitStack:
     """Closing the result puts the generators back as they are now."""
     stack = contextlib.ExitStack()
-    stack.callback(random.setstate, random.getstate())
-    stack.callback(torch.set_rng_state, torch.get_rng_state())
-    if numpy is not None:
-        stack.callback(numpy.random.set_state, numpy.random.get_state())
+    for generator in GENERATORS:
+        stack.callback(generator.set_state, generator.get_state())
     return stack
 
 

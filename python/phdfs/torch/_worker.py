@@ -19,7 +19,7 @@ from .._source import READY, Source, ready
 from . import _tree
 from ._collate import emptied, with_absent_fields
 from ._schedule import Batch
-from ._seed import generators_kept, seed_generators
+from ._seed import SampleSeeder, generators_kept, seed_generators
 
 # Announcements start few and grow by this, so that the first batch does not wait for many others.
 # Meanwhile a job fetches 1 + this times what it uses. More would starve some of the ranks that
@@ -90,6 +90,7 @@ class BatchBuilder(torch.utils.data.Dataset[Any]):
             self._run = task.run
             self._lookahead = _native.Lookahead(self._budget_bytes, self._is_by_piles)
             self._announced: deque[tuple[Batch, list[tuple[Source, int] | None] | None]] = deque()
+            self._seeder = SampleSeeder()
             self._is_plain = _tree.is_plain(self._dataset)
             self._has_own_batching = self._is_batched and _tree.has_own_batching(self._dataset)
         for batch in task.announced:
@@ -145,14 +146,16 @@ class BatchBuilder(torch.utils.data.Dataset[Any]):
         if self._has_own_batching:
             with ready({place: sample for one in each for place, sample in one.items()}):
                 return self._dataset.__getitems__(batch[0])
-        made = []
+        dataset, (indices, positions) = self._dataset, batch
+        item = dataset._item if isinstance(dataset, Source) else dataset.__getitem__
+
+        def make(at: int) -> Any:
+            READY.set(each[at])
+            return item(indices[at])
+
+        seeds = [_native.sample_seed(task.seed, task.epoch, at) for at in positions]
         with ready({}):
-            for index, position, one in zip(*batch, each, strict=True):
-                seed_generators(_native.sample_seed(task.seed, task.epoch, position))
-                READY.set(one)
-                is_source = isinstance(self._dataset, Source)
-                made.append(self._dataset._item(index) if is_source else self._dataset[index])
-        return made
+            return self._seeder.make_all(make, seeds)
 
     def _empty_batch(self) -> Any:
         """For a rank that has no sample in a step, but must take part in it."""
