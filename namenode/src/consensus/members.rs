@@ -74,7 +74,7 @@ impl Consensus {
                     }
                     Ok(_) => "its config lists other `members`".into(),
                     Err(lost) if lost == Rejection::LostDisk(own_id) && own != Stage::Formed => {
-                        self.rejected.send_replace(Some(lost.to_string()));
+                        self.rejected.cancel();
                         return;
                     }
                     Err(rejection) => rejection.to_string(),
@@ -112,13 +112,9 @@ impl Consensus {
     pub async fn regroup(&self, change: Regroup) -> Result<bool> {
         let Ok(_alone) = self.regrouping.try_lock() else { return Ok(false) };
         self.catch_up().await?;
-        let members = self.members();
-        let is_settled = {
-            let metrics = self.raft.metrics();
-            let metrics = metrics.borrow_watched();
-            metrics.membership_config == metrics.committed_membership_config
-                && metrics.membership_config.get_joint_config().len() == 1
-        };
+        let (members, metrics) = (self.members(), self.metrics());
+        let is_settled = metrics.membership_config == metrics.committed_membership_config
+            && metrics.membership_config.get_joint_config().len() == 1;
         let member = |id| members.iter().find(|member| member.id == id);
         let step = match change {
             Regroup::Add { id, address } => match member(id) {
@@ -189,8 +185,7 @@ impl Consensus {
     }
 
     fn has_caught_up(&self, id: u64) -> bool {
-        let metrics = self.raft.metrics();
-        let metrics = metrics.borrow_watched();
+        let metrics = self.metrics();
         let copied = metrics.replication.as_ref().and_then(|all| all.get(&id)?.as_ref());
         copied.is_some_and(|copied| Some(copied.index() + MAX_LAG) >= metrics.last_log_index)
     }

@@ -21,7 +21,8 @@ use std::{
 
 pub(crate) use network::serve_peer;
 use openraft::{
-    BasicNode, ReadPolicy, SnapshotPolicy, async_runtime::WatchReceiver, errors::RaftError,
+    BasicNode, RaftMetrics, ReadPolicy, SnapshotPolicy, async_runtime::WatchReceiver,
+    errors::RaftError,
 };
 use phdfs_common::{
     codec,
@@ -31,9 +32,10 @@ use phdfs_common::{
 pub(crate) use snapshot::{SPOOL_NAME, each_part, install_spooled};
 pub(crate) use standing::{GroupStatus, MemberRole};
 use tokio::{
-    sync::{Mutex, RwLock, watch},
+    sync::{Mutex, RwLock},
     time::sleep,
 };
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     Config,
@@ -64,8 +66,8 @@ pub(crate) struct Consensus {
     regrouping: Mutex<()>,
     /// The last term in which this member caught up while it was alone.
     caught_up_term: AtomicU64,
-    /// Why the other members reject this one, if they do.
-    rejected: watch::Sender<Option<String>>,
+    /// Cancelled when the other members say that this one has lost its disk.
+    rejected: CancellationToken,
 }
 
 /// Runs blocking work on the database for openraft, which wants I/O errors.
@@ -120,7 +122,7 @@ impl Consensus {
             proposing: RwLock::default(),
             regrouping: Mutex::default(),
             caught_up_term: AtomicU64::new(NO_TERM),
-            rejected: watch::Sender::new(None),
+            rejected: CancellationToken::new(),
         };
         // A group of one has nobody to wait for.
         if consensus.stage().await? == members::Stage::Fresh([config.id].into()) {
@@ -233,22 +235,12 @@ impl Consensus {
 
     /// Waits until the member cannot go on, and says why.
     pub async fn failure(&self) -> String {
-        let mut rejected = self.rejected.subscribe();
-        tokio::select! {
-            Ok(why) = rejected.wait_for(Option::is_some) => why.clone().unwrap_or_default(),
-            why = self.fatal_error() => why,
-        }
-    }
-
-    async fn fatal_error(&self) -> String {
-        let mut metrics = self.raft.metrics();
-        loop {
-            if let Err(fatal) = &metrics.borrow_watched().running_state {
-                return fatal.to_string();
-            }
-            if metrics.changed().await.is_err() {
-                return "consensus has stopped".into();
-            }
+        let wait = self.raft.wait(None);
+        let has_failed = |now: &RaftMetrics<Types>| now.running_state.is_err();
+        match self.rejected.run_until_cancelled(wait.metrics(has_failed, "failure")).await {
+            None => registry::Rejection::LostDisk(self.network.registry.id).to_string(),
+            Some(Ok(RaftMetrics { running_state: Err(fatal), .. })) => fatal.to_string(),
+            Some(_) => "consensus has stopped".into(),
         }
     }
 

@@ -218,7 +218,7 @@ async fn answer(consensus: &Consensus, envelope: Envelope, stream: &mut Stream) 
     let admitted = registry.admit(sender, addressee).await;
     // Only a leader appends. So the real group lives, and this member may have formed a rival.
     if matches!(message, Message::Append(_)) && admitted == Err(Rejection::LostDisk(registry.id)) {
-        consensus.rejected.send_replace(Some(Rejection::LostDisk(registry.id).to_string()));
+        consensus.rejected.cancel();
     }
     admitted?;
     let reply = match message {
