@@ -74,36 +74,24 @@ pub fn without_rows(view: &dyn View, revocations: Vec<Revocation>) -> Result<Vec
     Ok(missing)
 }
 
-/// The revocation that a row of [`keys::REVOKED`] or [`keys::USERS`] stands for, if any.
-fn revocation_of(row_key: &[u8], value: &[u8]) -> Result<Option<Revocation>> {
-    if row_key[0] == keys::REVOKED {
-        return decode(value).map(Some);
-    }
-    let UserRecord { name, key, revoked, .. } = decode(value)?;
-    Ok(revoked.map(|time| Revocation { key, name, time }))
+fn revocation_of(UserRecord { name, key, revoked, .. }: UserRecord) -> Option<Revocation> {
+    revoked.map(|time| Revocation { key, name, time })
 }
 
 /// All that the state knows to be revoked. A key may come twice.
 pub fn revocations(view: &dyn View) -> Result<Vec<Revocation>> {
-    let mut found = Vec::new();
-    for table in [keys::REVOKED, keys::USERS] {
-        view.scan(&[table], &[], &mut |key, value| {
-            found.extend(revocation_of(key, value)?);
-            Ok(true)
-        })?;
-    }
+    let mut found = view.values::<Revocation>(&[keys::REVOKED])?;
+    found.extend(view.values::<UserRecord>(&[keys::USERS])?.into_iter().filter_map(revocation_of));
     Ok(found)
 }
 
 /// The same of one command's writes.
 pub fn revocations_in(writes: &Writes) -> Result<Vec<Revocation>> {
-    let mut found = Vec::new();
-    for table in [keys::REVOKED, keys::USERS] {
-        for (key, value) in writes.range(vec![table]..vec![table + 1]) {
-            if let Some(value) = value {
-                found.extend(revocation_of(key, value)?);
-            }
-        }
+    let values = |table: u8| writes.range(vec![table]..vec![table + 1]).flat_map(|(_, new)| new);
+    let mut found: Vec<Revocation> =
+        values(keys::REVOKED).map(|value| decode(value)).collect::<Result<_>>()?;
+    for value in values(keys::USERS) {
+        found.extend(revocation_of(decode(value)?));
     }
     Ok(found)
 }
