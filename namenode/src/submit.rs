@@ -21,7 +21,7 @@ use phdfs_common::{
 use crate::{
     admission::Caller,
     service::Service,
-    state::{Action, Result, leases, listing},
+    state::{Action, Result, ensure, leases, listing},
 };
 
 impl Service {
@@ -68,9 +68,10 @@ impl Service {
     async fn check_change(&self, caller: &Caller, change: &Change) -> Result<()> {
         match change {
             Change::Commit(Commit { files, .. }) | Change::Adopt(Adoption { files, .. }) => {
-                files.iter().try_for_each(|file| match file.record.content {
-                    Content::Outside { .. } => malformed("a stored file claims to be in a source"),
-                    _ => check_pieces(&file.record),
+                files.iter().try_for_each(|file| {
+                    let is_stored = !matches!(file.record.content, Content::Outside { .. });
+                    ensure(is_stored, "a stored file claims to be in a source")?;
+                    check_pieces(&file.record)
                 })
             }
             Change::Listing(Listing { step: ListingStep::Add { files, .. }, .. }) => {
@@ -94,24 +95,17 @@ impl Service {
     }
 }
 
-fn malformed(why: &str) -> Result<()> {
-    Err(Refusal::Malformed(why.into()))
-}
-
 /// Refuses a list of pieces that no writer makes, and that could be very long at no cost in space.
 fn check_pieces(file: &FileRecord) -> Result<()> {
     Refusal::check_range("a file's bytes", file.size as usize, 0..=MAX_FILE_BYTES as usize)?;
     let pieces = file.pieces();
+    let all_fit = pieces.iter().all(|piece| piece.len <= MAX_PILE_DATA_BYTES);
+    ensure(all_fit, "a piece is larger than a pile")?;
+    let has_gap = pieces.iter().rev().skip(1).any(|piece| piece.len == 0);
+    ensure(!has_gap, "a piece is empty, and is not its file's last")?;
     let mut entries = HashSet::new();
-    if pieces.iter().any(|piece| piece.len > MAX_PILE_DATA_BYTES) {
-        malformed("a piece is larger than a pile")
-    } else if pieces.iter().rev().skip(1).any(|piece| piece.len == 0) {
-        malformed("a piece is empty, and is not its file's last")
-    } else if pieces.len() > 1 && !pieces.iter().all(|p| entries.insert((p.pile, p.entry))) {
-        malformed("a file has the same piece twice")
-    } else {
-        Ok(())
-    }
+    let all_differ = pieces.len() <= 1 || pieces.iter().all(|p| entries.insert((p.pile, p.entry)));
+    ensure(all_differ, "a file has the same piece twice")
 }
 
 /// The id under which a change's outcome is remembered. The caller chooses `id`, so on its own that

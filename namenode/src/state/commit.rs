@@ -194,26 +194,18 @@ impl<'c> Linker<'_, '_, 'c> {
                 return Ok(added);
             }
         }
-        let refusal: Option<fn(String) -> Refusal> =
-            match (old.as_ref().map(|r| &r.body), condition) {
-                (Some(Body::File(old)), &Condition::Replaces { pile, entry })
-                    if old.pieces().first().is_some_and(|p| (p.pile, p.entry) == (pile, entry)) =>
-                {
-                    None
-                }
-                (_, Condition::Replaces { .. }) => Some(Refusal::Moved),
-                (Some(Body::Dir(..)), _) => Some(Refusal::IsDirectory),
-                (Some(Body::File(old)), Condition::Newer) if old.written >= record.written => {
-                    return Ok(Added::AlreadyStored);
-                }
-                (None, _) | (_, Condition::Overwrite | Condition::Newer) => None,
-                (Some(Body::File(old)), _) if is_same(old, record) => {
-                    return Ok(Added::AlreadyStored);
-                }
-                (Some(Body::File(_)), Condition::Absent) => Some(Refusal::Differs),
-            };
-        if let Some(refusal) = refusal {
-            return Err(refusal(self.edit.show(path.as_str())));
+        let shown = || self.edit.show(path.as_str());
+        match (old.as_ref().map(|row| &row.body), condition) {
+            (Some(Body::File(old)), &Condition::Replaces { pile, entry })
+                if old.pieces().first().is_some_and(|p| (p.pile, p.entry) == (pile, entry)) => {}
+            (_, Condition::Replaces { .. }) => return Err(Refusal::Moved(shown())),
+            (Some(Body::Dir(..)), _) => return Err(Refusal::IsDirectory(shown())),
+            (Some(Body::File(old)), Condition::Newer) if old.written >= record.written => {
+                return Ok(Added::AlreadyStored);
+            }
+            (None, _) | (_, Condition::Overwrite | Condition::Newer) => {}
+            (Some(Body::File(old)), _) if is_same(old, record) => return Ok(Added::AlreadyStored),
+            (Some(Body::File(_)), Condition::Absent) => return Err(Refusal::Differs(shown())),
         }
         if let Some(old) = old {
             self.edit.unlink(parent, name, old)?;

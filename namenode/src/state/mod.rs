@@ -47,6 +47,7 @@ mod txn;
 pub(crate) mod users;
 
 pub(crate) use command::{Action, Command, Policy, execute};
+pub(crate) use commit::ensure;
 pub(crate) use recovery::{RECOVERY_LEASE, lacks_files, lineage, strays};
 pub(crate) use sweep::has_chores;
 pub(crate) use txn::{View, Visit, Writes, decode, storage};

@@ -17,7 +17,7 @@ use phdfs_common::{
 };
 
 use super::{
-    Result, View, datasets, keys,
+    Result, View, datasets, ensure, keys,
     rows::{DatasetRow, PileRow, SourceRow},
     txn::Txn,
 };
@@ -113,9 +113,7 @@ fn save_accelerator(txn: &mut Txn, record: &AcceleratorRecord) -> Result<()> {
     check_capacity(record.capacity_bytes)?;
     let nodes = node_ids(record);
     Refusal::check_range("an accelerator's datanodes", nodes.len(), 1..=MAX_ACCELERATOR_NODES)?;
-    if nodes.iter().collect::<HashSet<_>>().len() < nodes.len() {
-        return Err(Refusal::Malformed("a datanode is named twice".into()));
-    }
+    ensure(nodes.iter().collect::<HashSet<_>>().len() == nodes.len(), "a datanode is named twice")?;
     check_room(record, allotted_bytes(txn.view(), &record.name)?)?;
     txn.put(keys::accelerator(&record.name), record);
     for (dataset, _) in slots_on(txn.view(), &record.name)? {
