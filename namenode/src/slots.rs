@@ -23,11 +23,6 @@ use crate::{
 pub(crate) type Reports = HashMap<NodeId, HashMap<DatasetId, SlotReport>>;
 
 impl Service {
-    fn live_among(&self, nodes: &[NodeId]) -> Vec<NodeId> {
-        let live = self.piles.lock().live_peers(nodes, self.liveness());
-        live.into_iter().map(|peer| peer.node).collect()
-    }
-
     pub async fn keep_slots(&self, KeepSlots { node, reports }: KeepSlots) -> Result<Duties> {
         self.consensus.catch_up().await?;
         self.piles.lock().slot_reports.insert(node, reports.into_iter().collect());
@@ -36,7 +31,8 @@ impl Service {
         let mut slots: Vec<_> = own.map(|slot| slot.duty).collect();
         for duty in &mut slots {
             if let Some(source) = duty.source.as_mut().filter(|source| source.due.is_some()) {
-                source.is_lister = self.live_among(&duty.nodes).first() == Some(&node);
+                let live = self.piles.lock().live_peers(&duty.nodes, self.liveness());
+                source.is_lister = live.first().is_some_and(|first| first.node == node);
             }
         }
         Ok(Duties { next_in_ms: self.config.timing.heartbeat.as_millis() as u64, slots })
@@ -46,10 +42,8 @@ impl Service {
         self.consensus.catch_up().await?;
         let state = self.read(|view| Ok((slots::accelerators(view)?, slots::statuses(view)?)));
         let (accelerators, mut slots) = state.await?;
-        let members = accelerators.iter().flat_map(|accelerator| &accelerator.nodes);
-        let members: Vec<_> = members.map(|(node, _)| *node).collect();
-        let live: HashSet<_> = self.live_among(&members).into_iter().collect();
-        let manager = self.piles.lock();
+        let (manager, liveness) = (self.piles.lock(), self.liveness());
+        let live: HashSet<_> = manager.datanodes.live(liveness).map(|n| n.peer.node).collect();
         for slot in slots.iter_mut().filter(|slot| !slot.record.is_stopped) {
             for node in slot.duty.nodes.iter().filter(|node| live.contains(node)) {
                 let reports = manager.slot_reports.get(node);
@@ -59,7 +53,8 @@ impl Service {
         }
         // Just after a start, a datanode that has not reported yet is not called down.
         let is_down = |node: &NodeId| !live.contains(node) && self.has_heard_all();
-        let down = members.into_iter().filter(is_down).collect();
+        let members = accelerators.iter().flat_map(|accelerator| &accelerator.nodes);
+        let down = members.map(|(node, _)| *node).filter(is_down).collect();
         Ok(Accelerators { accelerators, slots, down })
     }
 

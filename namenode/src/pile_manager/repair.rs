@@ -230,27 +230,23 @@ impl PileManager {
             return Step::Wait;
         }
         let live = self.datanodes.live_holders(block, liveness);
-        let leaving = live.clone().filter(|node| self.is_leaving(node)).collect();
         let staying = live.clone().filter(|node| !self.is_leaving(node));
         let (damaged, sound) = staying.partition(|node| node.is_damaged(block));
         let awaited = self.datanodes.live_holders(block, patience).filter(|n| !self.is_leaving(n));
-        let expected = awaited.clone().filter(|node| !node.is_damaged(block)).collect();
         let describe = &|| BlockDescription {
             dataset: row.dataset,
             dataset_name: dataset.name.clone(),
             piles: row.piles.clone(),
             data_bytes: row.data_bytes,
         };
-        let is_salvaged = self.datanodes.salvages.is_done(block, live);
-        let awaited = awaited.count();
         let holders = Holders {
             block,
             sound,
             damaged,
-            expected,
-            leaving,
-            awaited,
-            is_salvaged,
+            expected: awaited.clone().filter(|node| !node.is_damaged(block)).collect(),
+            leaving: live.clone().filter(|node| self.is_leaving(node)).collect(),
+            awaited: awaited.count(),
+            is_salvaged: self.datanodes.salvages.is_done(block, live),
             describe,
             is_free,
         };
@@ -275,7 +271,7 @@ impl PileManager {
         } else if row.trim.is_some() {
             // The trim waits for enough sound replicas. Repair damaged ones in place, and add none.
             holders.replenish(holders.expected.len(), Vec::new(), random)
-        } else if awaited == wanted {
+        } else if holders.awaited == wanted {
             Step::Settled
         } else {
             let moved_from = self.repairs.moves.get(&block).map(|step| step.from);
