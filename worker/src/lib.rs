@@ -60,18 +60,14 @@ async fn take_jobs(client: Client) {
     }
 }
 
-async fn perform(client: Client, job: Job) {
-    match job {
-        Job::Compact { dataset } => {
-            let path = format!("/{dataset}");
-            match client.compact(&path, CompactOptions::default().spare_held()).await {
-                Ok(done) => {
-                    done.failures.iter().for_each(|error| tracing::warn!("{error}"));
-                    let (files, blocks) = (done.files, done.emptied.blocks);
-                    tracing::info!("compacted {path}: moved {files} files out of {blocks} blocks");
-                }
-                Err(error) => tracing::warn!("cannot compact {path}: {error}"),
-            }
+async fn perform(client: Client, Job::Compact { dataset }: Job) {
+    let path = format!("/{dataset}");
+    match client.compact(&path, CompactOptions::default().spare_held()).await {
+        Ok(done) => {
+            done.failures.iter().for_each(|error| tracing::warn!("{error}"));
+            let (files, blocks) = (done.files, done.emptied.blocks);
+            tracing::info!("compacted {path}: moved {files} files out of {blocks} blocks");
         }
+        Err(error) => tracing::warn!("cannot compact {path}: {error}"),
     }
 }

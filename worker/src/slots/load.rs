@@ -115,9 +115,8 @@ pub(super) async fn from_replica(
     let mut location = found.ok_or(Detail::Freed)?;
     fastrand::shuffle(&mut location.replicas);
     let mut failure = Error::from(Detail::NoReplica);
-    for peer in location.replicas {
-        let address = peer.address.clone();
-        failure = match copy(connection, &peer, location.block, pile).await {
+    for Peer { address, .. } in location.replicas {
+        failure = match copy(connection, &address, location.block, pile).await {
             Ok(Ok(block)) => {
                 let checked =
                     spawn_blocking(move || is_sound(&block, dataset, pile).then_some(block));
@@ -137,11 +136,11 @@ pub(super) async fn from_replica(
 
 async fn copy(
     connection: &Connection,
-    peer: &Peer,
+    address: &str,
     block: BlockId,
     pile: PileId,
 ) -> Result<Result<Bytes, Refusal>, TransportError> {
-    let mut stream = connection.dialer.open(Role::Datanode, &peer.address).await?;
+    let mut stream = connection.dialer.open(Role::Datanode, address).await?;
     stream.send_last(&Request::CopyPile { block, pile }).await?;
     let len = match stream.receive::<Result<u32, Refusal>>().await? {
         Ok(len) if len as usize <= MAX_READ_BYTES => len as usize,
