@@ -1,8 +1,8 @@
 //! A node's address, as an admin writes it.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use phdfs_common::transport::Role;
 
 const NAMENODE_PORT: u16 = 7700;
@@ -22,11 +22,6 @@ impl From<SocketAddr> for Address {
     }
 }
 
-enum Host<'a> {
-    Ip(IpAddr),
-    Name(&'a str),
-}
-
 impl Address {
     /// Reads `HOST[:PORT][=IP[:PORT]]`, where what follows `=` is the address to bind. Without that,
     /// an IP address is bound as it is. A name may resolve otherwise on the node's own machine, or
@@ -39,23 +34,20 @@ impl Address {
 
     fn parse_with(text: &str, usual_port: u16) -> Result<Self> {
         let (public, bound) = text.split_once('=').map_or((text, None), |(a, b)| (a, Some(b)));
-        let (host, port) = host_and_port(public, usual_port)?;
-        let mut address = match host {
-            Host::Ip(ip) if ip.is_unspecified() => {
-                bail!("give the address at which others reach it")
-            }
-            Host::Ip(ip) => SocketAddr::new(ip, port).into(),
-            Host::Name(name) => Self {
-                public: format!("{name}:{port}"),
-                listen: (Ipv6Addr::UNSPECIFIED, port).into(),
-            },
-        };
-        match bound.map(|bound| host_and_port(bound, port)).transpose()? {
-            Some((Host::Ip(ip), port)) => address.listen = (ip, port).into(),
-            Some((Host::Name(_), _)) => bail!("what follows `=` is the IP address to bind"),
-            None => {}
+        let mut address = host_and_port(public, usual_port)?;
+        if address.as_ip().is_some_and(|at| at.ip().is_unspecified()) {
+            bail!("give the address at which others reach it");
+        }
+        if let Some(bound) = bound {
+            let bound = host_and_port(bound, address.listen.port())?;
+            address.listen = bound.as_ip().context("what follows `=` is the IP address to bind")?;
         }
         Ok(address)
+    }
+
+    /// The public address, unless its host is a name.
+    fn as_ip(&self) -> Option<SocketAddr> {
+        self.public.parse().ok()
     }
 
     /// The public address without its port.
@@ -65,7 +57,7 @@ impl Address {
 
     /// Whether only its own machine can reach it.
     pub fn is_loopback(&self) -> bool {
-        self.public.parse::<SocketAddr>().is_ok_and(|address| address.ip().is_loopback())
+        self.as_ip().is_some_and(|at| at.ip().is_loopback())
     }
 
     /// The node's `http_listen`.
@@ -79,7 +71,7 @@ impl Address {
     }
 }
 
-fn host_and_port(text: &str, usual_port: u16) -> Result<(Host<'_>, u16)> {
+fn host_and_port(text: &str, usual_port: u16) -> Result<Address> {
     let (text, is_ipv6) = (text.trim(), |text: &str| text.parse::<Ipv6Addr>().is_ok());
     let (host, port) = match text.rsplit_once(':') {
         Some((before, _)) if is_ipv6(before) => {
@@ -95,15 +87,15 @@ fn host_and_port(text: &str, usual_port: u16) -> Result<(Host<'_>, u16)> {
     let is_name =
         host.chars().all(is_name_char) && host.contains(|c: char| c.is_ascii_alphabetic());
     let bare = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
-    let host = match bare.parse() {
-        Ok(ip) => Host::Ip(ip),
-        Err(_) if host == "localhost" => Host::Ip(Ipv4Addr::LOCALHOST.into()),
-        Err(_) => {
-            ensure!(is_name, HINT);
-            Host::Name(host)
+    match bare.parse() {
+        Ok(ip) => Ok(SocketAddr::new(ip, port).into()),
+        Err(_) if host == "localhost" => Ok(SocketAddr::from((Ipv4Addr::LOCALHOST, port)).into()),
+        Err(_) if is_name => {
+            let listen = (Ipv6Addr::UNSPECIFIED, port).into();
+            Ok(Address { public: format!("{host}:{port}"), listen })
         }
-    };
-    Ok((host, port))
+        Err(_) => bail!(HINT),
+    }
 }
 
 #[cfg(test)]
