@@ -98,17 +98,13 @@ phdfs completions zsh > _phdfs
 phdfs completions fish | source
 ";
 
-/// Gives examples to each command under `command`.
-pub fn add(command: Command) -> Command {
-    add_below(command, "phdfs")
-}
-
-fn add_below(command: Command, path: &str) -> Command {
+/// Gives examples to each command under `command`, which is run by typing `path`.
+pub fn add(command: Command, path: &str) -> Command {
     command.mut_subcommands(|command| {
         let path = format!("{path} {}", command.get_name());
         let runs_it = |line: &&str| format!("{line} ").starts_with(&format!("{path} "));
         let lines: Vec<_> = EXAMPLES.lines().filter(runs_it).collect();
-        let command = add_below(command, &path);
+        let command = add(command, &path);
         command.after_help(format!("Examples:\n  {}", lines.join("\n  ")))
     })
 }
@@ -154,7 +150,7 @@ mod tests {
     #[test]
     fn every_example_parses_and_is_shown_and_every_command_has_one() {
         let (mut leaves, mut lines) = (Vec::new(), Vec::new());
-        gather(&add(Cli::command()), "phdfs", &mut leaves, &mut lines);
+        gather(&add(Cli::command(), "phdfs"), "phdfs", &mut leaves, &mut lines);
         let mut shown = BTreeSet::new();
         for line in &lines {
             let parsed = Cli::command().try_get_matches_from(words(line));

@@ -36,7 +36,7 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    let matches = local_paths::resolve_all(examples::add(Cli::command())).get_matches();
+    let matches = local_paths::resolve_all(examples::add(Cli::command(), "phdfs")).get_matches();
     let parsed = Cli::from_arg_matches(&matches);
     let Cli { config, json, log_format, command } = parsed.unwrap_or_else(|error| error.exit());
     if matches!(command, Command::Namenode(_)) {
