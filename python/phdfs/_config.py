@@ -18,9 +18,8 @@ def config_path(config: ConfigPath) -> str:
     return os.path.abspath(os.path.expanduser(bounded(os.fspath(path))))
 
 
-def store_path(path: str | os.PathLike[str]) -> str:
+def store_path(path: str) -> str:
     """Lets a path be written as the URL that fsspec takes. A staged copy's becomes absolute."""
-    path = os.fspath(path)
     if path.startswith(STAGED) and path != STAGED:
         return STAGED + os.path.abspath(os.path.expanduser(path.removeprefix(STAGED)))
     return "/" + path.removeprefix("phdfs://").lstrip("/") if path.startswith("phdfs://") else path

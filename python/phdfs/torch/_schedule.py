@@ -119,8 +119,11 @@ class Schedule:
             )
         return getattr(sizes, "tolist", lambda: sizes)()
 
-    def fingerprint(self) -> str:
+    def _identity(self) -> str:
         """Differs if the same position could mean other samples."""
+        if self.sampler is not None:
+            # Under the caller's sampler, each rank may have a `Subset` of its own.
+            return str(_tree.contents(self.dataset))
         versions = self._versions()
         if self._fingerprint is None or self._fingerprint[0] != versions:
             columns: list[Sequence[float]] = [self._sizes()] if self.balance == "nearest" else []
@@ -301,10 +304,6 @@ class Schedule:
         if self.sampler is not None:
             settings["sampler"] = [self.batch_size or 1, self.ranks.get(required=False)[1]]
         return settings | self._node_layout()
-
-    def _identity(self) -> str:
-        # Under the caller's sampler, each rank may have a `Subset` of its own.
-        return self.fingerprint() if self.sampler is None else str(_tree.contents(self.dataset))
 
     def state_dict(self, *, forgets_pass: bool = False) -> dict[str, Any]:
         """With `forgets_pass`, a job resumes with a whole epoch, and not where it left a pass."""
