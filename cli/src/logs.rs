@@ -9,7 +9,7 @@ use clap::ValueEnum;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{EnvFilter, filter::Directive};
 
-use crate::output::{as_escape, as_json_escape, to_stderr};
+use crate::output::to_stderr;
 
 /// Of the events that stand for notes and failures in a JSON log. No filter hides them.
 pub const MESSAGES: &str = "phdfs::message";
@@ -32,8 +32,7 @@ struct Log;
 
 impl Write for Log {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
-        let escape = if is_json() { as_json_escape } else { as_escape };
-        to_stderr(String::from_utf8_lossy(event).trim_end(), escape);
+        to_stderr(String::from_utf8_lossy(event).trim_end());
         Ok(event.len())
     }
 
@@ -52,8 +51,6 @@ pub fn start(level: LevelFilter, format: Format) {
     let logs = logs.with_ansi(false).with_writer(|| Log);
     match format {
         Format::Text => logs.with_target(false).init(),
-        Format::Json => {
-            logs.json().flatten_event(true).with_span_list(false).init();
-        }
+        Format::Json => logs.json().flatten_event(true).with_span_list(false).init(),
     }
 }

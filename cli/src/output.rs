@@ -45,23 +45,20 @@ impl Output {
 
     /// Prints an object, if JSON was asked for.
     pub fn json(&self, object: impl FnOnce() -> Value) -> Result<()> {
-        if !self.is_json {
-            return Ok(());
-        }
-        self.line(object(), as_json_escape)
+        if self.is_json { self.line(object()) } else { Ok(()) }
     }
 
     /// Prints one line, unless JSON was asked for.
     pub fn text(&self, line: impl Display) -> Result<()> {
-        if self.is_json { Ok(()) } else { self.line(line, as_escape) }
+        if self.is_json { Ok(()) } else { self.line(line) }
     }
 
-    fn line(&self, line: impl Display, escape: fn(char) -> String) -> Result<()> {
+    fn line(&self, line: impl Display) -> Result<()> {
         let mut stdout = self.stdout.borrow_mut();
         let written = if self.is_terminal {
             let line = line.to_string();
             progress::hidden(|| {
-                writeln!(stdout, "{}", without_controls(&line, escape))?;
+                writeln!(stdout, "{}", without_controls(&line, self.is_json))?;
                 stdout.flush()
             })
         } else {
@@ -162,31 +159,28 @@ pub fn note(message: impl Display) {
     if logs::is_json() {
         return tracing::info!(target: logs::MESSAGES, "{message}");
     }
-    to_stderr(&message.to_string(), as_escape);
+    to_stderr(&message.to_string());
 }
 
-pub fn to_stderr(line: &str, escape: fn(char) -> String) {
-    let line = format!("{}\n", without_controls(line, escape));
+pub fn to_stderr(line: &str) {
+    let line = format!("{}\n", without_controls(line, logs::is_json()));
     // With stderr closed, there is nowhere left to complain.
     let _ = progress::hidden(|| io::stderr().write_all(line.as_bytes()));
 }
 
-pub fn as_escape(control: char) -> String {
-    control.escape_default().to_string()
-}
-
-pub fn as_json_escape(control: char) -> String {
-    format!("\\u{:04x}", u32::from(control))
-}
-
-fn without_controls(text: &str, escape: fn(char) -> String) -> Cow<'_, str> {
+fn without_controls(text: &str, is_json: bool) -> Cow<'_, str> {
     // The two ranges reverse the direction of the text that follows them.
     let is_control =
         |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     if !text.contains(is_control) {
         return text.into();
     }
-    text.chars().map(|c| if is_control(c) { escape(c) } else { c.into() }).collect()
+    let escaped = |c: char| match is_control(c) {
+        true if is_json => format!("\\u{:04x}", u32::from(c)),
+        true => c.escape_default().to_string(),
+        false => c.to_string(),
+    };
+    text.chars().map(escaped).collect()
 }
 
 /// "1 file", "70,000 files".
