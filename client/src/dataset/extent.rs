@@ -3,18 +3,12 @@
 //! These are its own, and the other files of their samples: with the fields `images/{}.jpg` and
 //! `labels/{}.txt`, opening `images/train` brings the labels in `labels/train`.
 
-use std::io;
-
 use phdfs_common::{
     clock::Timestamp,
     stored::{Content, FileRecord, Node},
 };
 
-use crate::{
-    Error, Fields, Result,
-    manifest::{Builder, Manifest},
-    paths::is_within,
-};
+use crate::{Error, Fields, Result, manifest::Manifest, paths::is_within};
 
 /// Whether `manifest` lists nothing but what is at and below `top`.
 pub(super) fn is_all_within(manifest: &Manifest, top: &str) -> bool {
@@ -46,20 +40,13 @@ pub(super) fn narrow(
         }
         files.sort_unstable();
     }
+    let dirs = whole.dirs().filter(|(path, _)| is_within(path, top));
+    let rows = dirs
+        .map(|(path, attributes)| (path.to_owned(), Node::Dir(attributes)))
+        .chain(files.iter().map(|&file| (whole.path(file).to_owned(), node_of(whole, file))));
     let scratch = std::env::temp_dir();
-    let build = || -> io::Result<Manifest> {
-        let mut builder = Builder::new(&scratch)?;
-        for (path, attributes) in whole.dirs().filter(|(path, _)| is_within(path, top)) {
-            builder.extend("", &[(path.to_owned(), Node::Dir(attributes))])?;
-        }
-        for &file in &files {
-            builder.extend("", &[(whole.path(file).to_owned(), node_of(whole, file))])?;
-        }
-        let mut file = tempfile::tempfile_in(&scratch)?;
-        builder.finish(&mut file)?;
-        Manifest::open(&file)
-    };
-    let manifest = build().map_err(|cause| Error::local(&scratch, cause))?;
+    let manifest =
+        Manifest::of_rows(&scratch, rows).map_err(|cause| Error::local(&scratch, cause))?;
     Ok(Some((manifest, files)))
 }
 

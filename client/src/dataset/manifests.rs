@@ -73,12 +73,12 @@ pub(crate) async fn load(
     for (top, node) in tops {
         let is_dir = matches!(node, Node::Dir(_));
         let (mut builder, row) = (writing.await?.map_err(failed)?, (top.as_str().to_owned(), node));
-        writing = spawn_blocking(move || builder.extend("", &[row]).map(|()| builder));
+        writing = spawn_blocking(move || builder.extend("", [row]).map(|()| builder));
         let mut pages = Pages::new(scope.clone(), top.clone(), true);
         while is_dir && let Some(page) = pages.next_packed(&connection.namenodes).await? {
             let (mut builder, prefix) = (writing.await?.map_err(failed)?, prefix_of(&top));
             writing = spawn_blocking(move || {
-                builder.extend(&prefix, &page.decode().map_err(io::Error::other)?)?;
+                builder.extend(&prefix, page.decode().map_err(io::Error::other)?)?;
                 Ok(builder)
             });
         }
@@ -86,8 +86,7 @@ pub(crate) async fn load(
     let (builder, scratch) = (writing.await?.map_err(failed)?, dir.clone());
     let finishing = spawn_blocking(move || {
         let mut draft = tempfile::NamedTempFile::with_suffix_in(format!(".{EXTENSION}"), &scratch)?;
-        builder.finish(draft.as_file_mut())?;
-        let manifest = Manifest::open(draft.as_file())?;
+        let manifest = builder.finish(draft.as_file_mut())?;
         if keep {
             draft.persist(&cached)?;
             evict(&scratch)?;

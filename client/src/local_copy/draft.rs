@@ -29,12 +29,11 @@ use super::{Folder, Label, sealed, stored_len, write_at};
 use crate::{
     Error, Result,
     fetch::{PieceRequest, PileSource},
-    manifest::{Builder, Manifest},
+    manifest::Manifest,
 };
 
 /// The store path that a packed copy goes by.
 pub(crate) const PACKED: &str = "/packed";
-const ROWS_AT_ONCE: usize = 4096;
 /// Of a directory that the source has no entry for.
 const IMPLIED_DIR: Attributes = Attributes { mtime: Timestamp(0), mode: 0o755 };
 
@@ -168,14 +167,9 @@ impl Draft {
 
     /// Replaces what the directory held, and gives the label that is still to be written.
     pub fn finish(&self, folder: &Folder, schema: Schema) -> io::Result<Label> {
-        let (mut builder, piles) = (Builder::new(&folder.dir)?, self.piles.lock());
-        let mut rows = std::mem::take(&mut self.tree().0).into_iter().peekable();
-        while rows.peek().is_some() {
-            builder.extend("", &rows.by_ref().take(ROWS_AT_ONCE).collect::<Vec<_>>())?;
-        }
-        let mut file = tempfile::tempfile_in(&folder.dir)?;
-        builder.finish(&mut file)?;
-        let manifest = Manifest::open(&file)?;
+        let piles = self.piles.lock();
+        let rows = std::mem::take(&mut self.tree().0);
+        let manifest = Manifest::of_rows(&folder.dir, rows)?;
         // A worker that opens the copy again by its version must not get other files.
         let number = crc32c(manifest.bytes()).into();
         let version = Version { dataset: DatasetId(0), number, stamp: 0, schema };

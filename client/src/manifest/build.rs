@@ -15,7 +15,7 @@ use phdfs_common::{
     stored::{Attributes, FileRecord, Node},
 };
 
-use super::{MAGIC, MANY_PIECES, PIECE_BYTES, RECORD_BYTES, SECTIONS, Section};
+use super::{MAGIC, MANY_PIECES, Manifest, PIECE_BYTES, RECORD_BYTES, SECTIONS, Section};
 
 const SPILL_BYTES: usize = 1 << 20;
 
@@ -41,6 +41,15 @@ impl Spool {
     }
 }
 
+impl Manifest {
+    /// A manifest of `rows`, in a nameless file in `dir`.
+    pub fn of_rows(dir: &Path, rows: impl IntoIterator<Item = (String, Node)>) -> io::Result<Self> {
+        let mut builder = Builder::new(dir)?;
+        builder.extend("", rows)?;
+        builder.finish(&mut tempfile::tempfile_in(dir)?)
+    }
+}
+
 pub(crate) struct Builder {
     spools: Vec<Spool>,
     piles: HashMap<PileId, u32>,
@@ -62,20 +71,26 @@ impl Builder {
     }
 
     /// Adds rows, whose paths follow `prefix`.
-    pub fn extend(&mut self, prefix: &str, rows: &[(String, Node)]) -> io::Result<()> {
+    pub fn extend(
+        &mut self,
+        prefix: &str,
+        rows: impl IntoIterator<Item = (String, Node)>,
+    ) -> io::Result<()> {
         for (path, node) in rows {
-            match node {
-                Node::File(file) => self.push_file([prefix, path], file),
+            match &node {
+                Node::File(file) => self.push_file([prefix, path.as_str()], file),
                 Node::Dir(attributes) => {
                     let path = [prefix, path.trim_end_matches('/')];
                     self.push((Section::Dirs, Section::DirPaths), path, 0, attributes, [0; 3], 0);
                 }
             }
+            let mut full = self.spools.iter_mut().filter(|spool| spool.tail.len() >= SPILL_BYTES);
+            full.try_for_each(Spool::spill)?;
         }
         if self.spool(Section::Files).len() / RECORD_BYTES as u64 > u32::MAX.into() {
             return Err(io::Error::other("more than 2^32 files cannot be opened at once"));
         }
-        self.spools.iter_mut().filter(|s| s.tail.len() >= SPILL_BYTES).try_for_each(Spool::spill)
+        Ok(())
     }
 
     fn pile_number(&mut self, pile: PileId) -> u32 {
@@ -129,7 +144,8 @@ impl Builder {
         record.put_u16_le(flags);
     }
 
-    pub fn finish(mut self, output: &mut File) -> io::Result<()> {
+    /// Writes the manifest to `output`, and opens it.
+    pub fn finish(mut self, output: &mut File) -> io::Result<Manifest> {
         let mut header = MAGIC.to_vec();
         if self.has_hashes {
             header.put_u32_le(2);
@@ -148,6 +164,6 @@ impl Builder {
             spool.file.rewind()?;
             io::copy(&mut spool.file, output)?;
         }
-        Ok(())
+        Manifest::open(output)
     }
 }
