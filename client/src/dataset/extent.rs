@@ -25,20 +25,13 @@ pub(super) fn narrow(
     top: &str,
     fields: Option<&Fields>,
 ) -> Result<Option<(Manifest, Vec<usize>)>> {
-    let is_inside = |file: usize| is_within(whole.path(file), top);
-    let mut files: Vec<_> = (0..whole.len()).filter(|&file| is_inside(file)).collect();
+    let samples = fields
+        .filter(|fields| !fields.dirs_beside(top).is_empty())
+        .map(|fields| fields.unchecked_samples(whole.len(), |file| whole.path(file)))
+        .unwrap_or_default();
+    let files = samples.widen(whole.len(), |file| is_within(whole.path(file), top));
     if files.is_empty() && !whole.dirs().any(|(path, _)| path == top) {
         return Ok(None);
-    }
-    if let Some(fields) = fields.filter(|fields| !fields.dirs_beside(top).is_empty()) {
-        let samples = fields.unchecked_samples(whole.len(), |file| whole.path(file));
-        for (_, members) in (0..samples.len()).map(|sample| samples.get(sample)) {
-            let members = members.iter().map(|member| member.file as usize);
-            if members.clone().any(is_inside) {
-                files.extend(members.filter(|&file| !is_inside(file)));
-            }
-        }
-        files.sort_unstable();
     }
     let dirs = whole.dirs().filter(|(path, _)| is_within(path, top));
     let rows = dirs

@@ -356,7 +356,7 @@ pub(crate) struct SampleTable {
 }
 
 impl SampleTable {
-    pub fn push(&mut self, key: &str, members: impl IntoIterator<Item = Member>) {
+    fn push(&mut self, key: &str, members: impl IntoIterator<Item = Member>) {
         self.keys.push_str(key);
         self.members.extend(members);
         self.ends.push((self.keys.len(), self.members.len()));
@@ -371,6 +371,14 @@ impl SampleTable {
             }
         }
         kept
+    }
+
+    /// In order, each of `files` files that `is_wanted`, or shares a sample with one that is.
+    pub fn widen(&self, files: usize, is_wanted: impl Fn(usize) -> bool) -> Vec<usize> {
+        let mut is_taken: Vec<_> = (0..files).map(is_wanted).collect();
+        let samples = self.having(|file| is_taken[file]);
+        samples.members.iter().for_each(|member| is_taken[member.file as usize] = true);
+        (0..files).filter(|&file| is_taken[file]).collect()
     }
 
     pub fn len(&self) -> usize {

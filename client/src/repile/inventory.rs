@@ -81,20 +81,13 @@ impl Inventory {
     /// The files below the directory that was asked for, and the others of their samples.
     pub fn selected(&self) -> Result<Vec<u32>> {
         let manifest = self.manifest();
-        let all = 0..manifest.len() as u32;
         let Some(fields) = self.fields.as_ref().filter(|_| !self.dir.is_root()) else {
-            return Ok(all.collect());
+            return Ok((0..manifest.len() as u32).collect());
         };
         let prefix = format!("{}/", self.dir.as_str());
-        let mut is_selected: Vec<_> =
-            (0..manifest.len()).map(|file| manifest.path(file).starts_with(&prefix)).collect();
         let samples = fields.samples(manifest.len(), |file| manifest.path(file))?;
-        for members in (0..samples.len()).map(|sample| samples.get(sample).1) {
-            if members.iter().any(|member| is_selected[member.file as usize]) {
-                members.iter().for_each(|member| is_selected[member.file as usize] = true);
-            }
-        }
-        Ok(all.filter(|&file| is_selected[file as usize]).collect())
+        let files = samples.widen(manifest.len(), |file| manifest.path(file).starts_with(&prefix));
+        Ok(files.into_iter().map(|file| file as u32).collect())
     }
 
     /// Orders some of the files, as `put` would.

@@ -17,11 +17,8 @@ pub(super) fn is_in_place(
     let (layout, pile_bytes) = (&options.layout, options.write.pile_bytes as u64);
     let is_below = |file: usize| is_within(manifest.path(file), top.as_str());
     if let Some(fields) = fields {
-        let samples = fields.samples(manifest.len(), |file| manifest.path(file))?;
-        let is_ours =
-            |members: &&[Member]| members.iter().any(|member| is_below(member.file as usize));
-        let mut ours = samples.iter().map(|(_, members)| members).filter(is_ours);
-        if !ours.all(|members| is_together(manifest, members, pile_bytes)) {
+        let ours = fields.samples(manifest.len(), |file| manifest.path(file))?.having(is_below);
+        if !ours.iter().all(|(_, members)| is_together(manifest, members, pile_bytes)) {
             return Ok(false);
         }
     }
