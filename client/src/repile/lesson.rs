@@ -6,6 +6,7 @@ use phdfs_common::wire::namenode::BlockContents;
 use serde::Serialize;
 
 use super::{
+    RepileOptions,
     inventory::Inventory,
     learn::{Learned, learn},
     predict::Model,
@@ -34,70 +35,63 @@ pub struct Lesson {
     pub requests_after: u64,
 }
 
-/// Plans a repile: the traces, and what predicting their requests needs to know.
-pub(super) struct RepilePlanner {
-    pub traces: Vec<PathBuf>,
-    pub blocks: Vec<BlockContents>,
-    pub cache_bytes: usize,
-    pub pile_bytes: u64,
+/// Orders the files by the traces, and by the layout where they say nothing. `blocks` and
+/// `cache_bytes` serve to predict the traces' requests. This blocks.
+pub(super) fn plan(
+    inventory: &Inventory,
+    options: &RepileOptions,
+    blocks: &[BlockContents],
+    cache_bytes: usize,
+) -> Result<(Vec<Placed>, Option<Lesson>)> {
+    let RepileOptions { layout, traces, write, .. } = options;
+    if let Layout::Groups(grouping) = layout {
+        grouping.check(&|path| inventory.manifest().find(path).is_some())?;
+    }
+    let files = inventory.selected()?;
+    if traces.is_empty() {
+        return Ok((inventory.arrange(&files, layout)?, None));
+    }
+    let reads = load(traces, inventory, &files)?;
+    let learned = learn(&reads.files, inventory.details.len());
+    let placed = regroup(&inventory.arrange(&files, layout)?, &learned);
+
+    let groups = files.iter().filter_map(|&file| learned.place(file)).map(|(group, _)| group);
+    let grouped_files = groups.clone().filter(|group| *group < learned.groups).count() as u64;
+    let pile_bytes = write.pile_bytes as u64;
+    let mut model = Model::present(inventory, blocks);
+    let requests_before = model.requests(&reads, cache_bytes, pile_bytes);
+    model.pack(&placed, pile_bytes);
+    let lesson = Lesson {
+        reads: reads.files.len() as u64,
+        other_lines: reads.unknown,
+        groups: learned.groups.into(),
+        grouped_files,
+        sequenced_files: groups.count() as u64 - grouped_files,
+        requests_before,
+        requests_after: model.requests(&reads, cache_bytes, pile_bytes),
+    };
+    Ok((placed, Some(lesson)))
 }
 
-impl RepilePlanner {
-    /// Orders the files by the traces, and by `layout` where they say nothing. This blocks.
-    pub fn plan(
-        &self,
-        inventory: &Inventory,
-        layout: &Layout,
-    ) -> Result<(Vec<Placed>, Option<Lesson>)> {
-        if let Layout::Groups(grouping) = layout {
-            grouping.check(&|path| inventory.manifest().find(path).is_some())?;
-        }
-        let files = inventory.selected()?;
-        if self.traces.is_empty() {
-            return Ok((inventory.arrange(&files, layout)?, None));
-        }
-        let reads = self.load(inventory, &files)?;
-        let learned = learn(&reads.files, inventory.details.len());
-        let placed = regroup(&inventory.arrange(&files, layout)?, &learned);
-
-        let groups = files.iter().filter_map(|&file| learned.place(file)).map(|(group, _)| group);
-        let grouped_files = groups.clone().filter(|group| *group < learned.groups).count() as u64;
-        let size = |file| inventory.size(file);
-        let mut model = Model::present(inventory, &self.blocks);
-        let requests_before = model.requests(&reads, size, self.cache_bytes, self.pile_bytes);
-        model.pack(&placed, size, self.pile_bytes);
-        let lesson = Lesson {
-            reads: reads.files.len() as u64,
-            other_lines: reads.unknown,
-            groups: learned.groups.into(),
-            grouped_files,
-            sequenced_files: groups.count() as u64 - grouped_files,
-            requests_before,
-            requests_after: model.requests(&reads, size, self.cache_bytes, self.pile_bytes),
-        };
-        Ok((placed, Some(lesson)))
+fn load(traces: &[PathBuf], inventory: &Inventory, files: &[u32]) -> Result<Reads> {
+    let numbers: HashMap<_, _> =
+        files.iter().map(|&file| (inventory.manifest().path(file as usize), file)).collect();
+    let number = |path: &str| {
+        let (tree, inner) = path.strip_prefix('/')?.split_once('/')?;
+        let dataset = tree.split_once('@').map_or(tree, |(dataset, _)| dataset);
+        numbers.get(inner).copied().filter(|_| dataset == inventory.record.name.as_str())
+    };
+    let reads = Reads::load(traces, number)?;
+    if reads.files.is_empty() {
+        let why = format!(
+            "none of its {} lines is the whole path of a file to be repiled, such as /{}/{}",
+            reads.unknown,
+            inventory.record.name,
+            files.first().map_or("…", |&file| inventory.manifest().path(file as usize)),
+        );
+        return Err(Error::invalid(format!("trace {traces:?}"), why));
     }
-
-    fn load(&self, inventory: &Inventory, files: &[u32]) -> Result<Reads> {
-        let numbers: HashMap<_, _> =
-            files.iter().map(|&file| (inventory.manifest().path(file as usize), file)).collect();
-        let number = |path: &str| {
-            let (tree, inner) = path.strip_prefix('/')?.split_once('/')?;
-            let dataset = tree.split_once('@').map_or(tree, |(dataset, _)| dataset);
-            numbers.get(inner).copied().filter(|_| dataset == inventory.record.name.as_str())
-        };
-        let reads = Reads::load(&self.traces, number)?;
-        if reads.files.is_empty() {
-            let why = format!(
-                "none of its {} lines is the whole path of a file to be repiled, such as /{}/{}",
-                reads.unknown,
-                inventory.record.name,
-                files.first().map_or("…", |&file| inventory.manifest().path(file as usize)),
-            );
-            return Err(Error::invalid(format!("trace {:?}", self.traces), why));
-        }
-        Ok(reads)
-    }
+    Ok(reads)
 }
 
 /// Takes the units that have a learned place out of `placed`, and puts them first. A unit, such as

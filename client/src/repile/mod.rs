@@ -23,7 +23,6 @@ pub(crate) use compact::compact;
 pub use compact::{CompactOptions, Emptied};
 use inventory::Inventory;
 pub use lesson::Lesson;
-use lesson::RepilePlanner;
 use phdfs_common::{
     path::StorePath,
     stored::{Change, DatasetRecord, LayoutRecord, Schema},
@@ -109,22 +108,19 @@ pub(crate) async fn repile(
     path: &str,
     options: RepileOptions,
 ) -> Result<Repiled> {
-    let RepileOptions { layout, traces, write, is_dry_run, progress } = options;
+    let RepileOptions { write, is_dry_run, progress, .. } = options.clone();
     let path: StorePath = path.parse()?;
     write.check()?;
     let inventory = Inventory::take(connection, &path).await?;
-    let (record, blocks) = match traces[..] {
-        [] => (layout.record(), Vec::new()),
+    let (record, blocks) = match options.traces[..] {
+        [] => (options.layout.record(), Vec::new()),
         _ => (LayoutRecord::Learned, blocks_of(connection, &inventory.dataset).await?),
     };
     let cache_bytes = connection.config.guess_cache_size.as_u64() as usize;
-    let planner =
-        RepilePlanner { traces, blocks, cache_bytes, pile_bytes: write.pile_bytes as u64 };
     let planned = spawn_blocking(move || {
-        let (placed, lesson) = planner.plan(&inventory, &layout)?;
-        Result::<_>::Ok((inventory, placed, lesson))
+        lesson::plan(&inventory, &options, &blocks, cache_bytes).map(|plan| (inventory, plan))
     });
-    let (inventory, placed, lesson) = planned.await??;
+    let (inventory, (placed, lesson)) = planned.await??;
     if is_dry_run {
         return Ok(Repiled { lesson, ..inventory.forecast(&placed) });
     }

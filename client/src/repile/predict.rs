@@ -53,8 +53,9 @@ impl<'a> Model<'a> {
     }
 
     /// Moves files as a writer with piles of `pile_bytes` would.
-    pub fn pack(&mut self, placed: &[Placed], size: impl Fn(usize) -> u64, pile_bytes: u64) {
+    pub fn pack(&mut self, placed: &[Placed], pile_bytes: u64) {
         let manifest = self.manifest;
+        let size = |file: usize| manifest.file(file).size;
         let object = |file| Object {
             // Only its length matters, and a manifest holds no invalid path.
             path: manifest.path(file).to_owned().try_into().unwrap_or_default(),
@@ -63,7 +64,7 @@ impl<'a> Model<'a> {
             attributes: manifest.file(file).attributes,
         };
         let mut numbers = placed.iter().map(|turn| turn.file as usize);
-        for (piles, files) in Writer::dry_run(placed, &size, object, pile_bytes) {
+        for (piles, files) in Writer::dry_run(placed, size, object, pile_bytes) {
             for new in piles {
                 let pile = Pile { files: Vec::new(), entries: new.entries, next: Some(new.next) };
                 self.piles.insert(new.id, pile);
@@ -83,20 +84,14 @@ impl<'a> Model<'a> {
     }
 
     /// The requests that `reads` take, when each client has a cache of `cache_bytes`.
-    pub fn requests(
-        &self,
-        reads: &Reads,
-        size: impl Fn(usize) -> u64,
-        cache_bytes: usize,
-        pile_bytes: u64,
-    ) -> u64 {
+    pub fn requests(&self, reads: &Reads, cache_bytes: usize, pile_bytes: u64) -> u64 {
         let mut requests = 0;
         for files in reads.clients() {
             let mut held = Held::new(cache_bytes, Arc::default());
             for file in files.iter().map(|&file| file as usize) {
                 requests += match &self.locations[file] {
                     Some((piece, group)) => self.read(&mut held, piece, group.clone()),
-                    None => size(file).div_ceil(pile_bytes),
+                    None => self.manifest.file(file).size.div_ceil(pile_bytes),
                 };
             }
         }
