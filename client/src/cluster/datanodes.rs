@@ -142,12 +142,8 @@ impl Datanodes {
         self.suspect(peer, SHUN_SLOW_FOR);
     }
 
-    fn set_suspect(&self, node: NodeId, is_suspect: bool) -> bool {
-        self.get(node).is_suspect.swap(is_suspect, Relaxed)
-    }
-
     fn suspect(self: &Arc<Self>, peer: &Peer, at_least: Duration) {
-        if !self.set_suspect(peer.node, true) {
+        if !self.get(peer.node).is_suspect.swap(true, Relaxed) {
             tokio::spawn(probe(Arc::downgrade(self), peer.clone(), at_least));
         }
     }
@@ -159,7 +155,7 @@ async fn probe(all: Weak<Datanodes>, peer: Peer, first_pause: Duration) {
         tokio::time::sleep(if probe == 1 { first_pause } else { PROBE_EVERY }).await;
         let Some(all) = all.upgrade() else { return };
         if all.dialer.reach(Role::Datanode, &peer.address).await.is_ok() || probe == MAX_PROBES {
-            all.set_suspect(peer.node, false);
+            all.get(peer.node).is_suspect.store(false, Relaxed);
             return;
         }
     }

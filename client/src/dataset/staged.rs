@@ -3,7 +3,6 @@
 use std::{path::Path, sync::Arc};
 
 use phdfs_common::{path::StorePath, wire::Refusal};
-use tokio::runtime::Handle;
 
 use super::{Catalog, Dataset, OpenOptions, Origin, extent};
 use crate::{
@@ -20,8 +19,8 @@ impl Dataset {
         let Some(dir) = url.strip_prefix(SCHEME).filter(|dir| !dir.is_empty()) else {
             return Err(Error::invalid(format!("address {url:?}"), "write it as file://DIR"));
         };
-        let (dir, runtime) = (Path::new(dir).to_owned(), Handle::current());
-        tokio::task::spawn_blocking(move || Self::open_dir(&dir, options, runtime)).await?
+        let dir = Path::new(dir).to_owned();
+        tokio::task::spawn_blocking(move || Self::open_dir(&dir, options)).await?
     }
 
     /// The files that [`pack`](crate::staging::pack) could not read, and that this copy therefore
@@ -33,7 +32,7 @@ impl Dataset {
         }
     }
 
-    fn open_dir(dir: &Path, mut options: OpenOptions, runtime: Handle) -> Result<Self> {
+    fn open_dir(dir: &Path, mut options: OpenOptions) -> Result<Self> {
         let (StagedCopy { label, mut manifest, source }, below) = StagedCopy::find(dir)?;
         let mut path: StorePath = label.path.parse()?;
         if let Some(other) = options.version.filter(|&asked| asked != label.version.number) {
@@ -56,10 +55,9 @@ impl Dataset {
                 .ok_or_else(|| Refusal::NotFound(format!("{SCHEME}{}", dir.display())))?;
             owners = owners.map(|owners| owners.narrow(&files));
         }
-        let fetcher = Fetcher { runtime, ..Fetcher::local(source) };
         let catalog =
             Arc::new(Catalog::of_files(path, label.version, manifest.into()).choose(&options)?);
         let origin = Origin::Staged { owners: owners.map(Arc::new), missing_files: label.failures };
-        Self { catalog, fetcher, origin, share: None }.of_own_node()
+        Self { catalog, fetcher: Fetcher::local(source), origin, share: None }.of_own_node()
     }
 }

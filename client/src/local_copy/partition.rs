@@ -149,17 +149,14 @@ impl Owners {
             all.filter(|members| fields.missing(members).is_none()).collect()
         });
         let count = samples.as_ref().map_or(manifest.len(), Vec::len);
-        let mut own = EVERY_NODE;
-        for (position, (node, (_, share))) in (0..).zip(shares(&partition.rank_nodes, count)) {
-            if share.is_empty() {
-                let why = format!("{count} samples leave node {node} with none");
-                return Err(Error::invalid("node layout", why));
-            }
-            own = if node == partition.node { position } else { own };
+        let nodes = shares(&partition.rank_nodes, count);
+        if let Some((node, _)) = nodes.iter().find(|(_, (_, share))| share.is_empty()) {
+            let why = format!("{count} samples leave node {node} with none");
+            return Err(Error::invalid("node layout", why));
         }
-        if own == EVERY_NODE {
+        let Some(own) = nodes.keys().position(|&node| node == partition.node) else {
             return Err(Error::invalid(format!("node {}", partition.node), "no rank runs on it"));
-        }
+        };
         let mut by_file = partition.divide(count);
         if let Some(samples) = samples {
             let by_sample = std::mem::replace(&mut by_file, vec![EVERY_NODE; manifest.len()]);
@@ -167,7 +164,7 @@ impl Owners {
                 members.iter().for_each(|member| by_file[member.file as usize] = position);
             }
         }
-        Ok(Self { partition, by_file, own })
+        Ok(Self { partition, by_file, own: own as u32 })
     }
 
     /// The same for a manifest that has only these of the files.
