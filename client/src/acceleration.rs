@@ -19,6 +19,7 @@
 
 use std::path::PathBuf;
 
+use derive_setters::Setters;
 pub use phdfs_common::wire::slot_states::{Accelerator, Slot, SlotState};
 use phdfs_common::{
     path::Label,
@@ -30,11 +31,18 @@ use crate::{
 };
 
 /// How to make a slot.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Setters)]
+#[setters(strip_option)]
 pub struct SlotOptions {
+    #[setters(skip)]
     accelerator: String,
+    /// Sets its name.
+    #[setters(into)]
     name: Option<String>,
+    /// Sets the most file bytes that it holds.
     capacity_bytes: Option<u64>,
+    /// Sets where `phdfs mount --slot` mounts it: an absolute path.
+    #[setters(into)]
     mount: Option<PathBuf>,
 }
 
@@ -42,21 +50,6 @@ impl SlotOptions {
     /// A slot on `accelerator` that is named as its dataset is, and takes all the room left there.
     pub fn new(accelerator: impl Into<String>) -> Self {
         Self { accelerator: accelerator.into(), name: None, capacity_bytes: None, mount: None }
-    }
-
-    /// Sets its name.
-    pub fn name(self, name: impl Into<String>) -> Self {
-        Self { name: Some(name.into()), ..self }
-    }
-
-    /// Sets the most file bytes that it holds.
-    pub fn capacity_bytes(self, capacity_bytes: u64) -> Self {
-        Self { capacity_bytes: Some(capacity_bytes), ..self }
-    }
-
-    /// Sets where `phdfs mount --slot` mounts it: an absolute path.
-    pub fn mount(self, target: impl Into<PathBuf>) -> Self {
-        Self { mount: Some(target.into()), ..self }
     }
 
     pub(crate) fn into_change(
@@ -80,43 +73,25 @@ impl SlotOptions {
 }
 
 /// How to make a dataset.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Setters)]
+#[setters(strip_option)]
 pub struct DatasetOptions {
+    /// Sets the replicas of each block of a stored dataset.
     replication: Option<u8>,
+    /// Gives it a slot from the start.
     slot: Option<SlotOptions>,
+    /// Makes it a read-only view of an `s3://`, `hdfs://` or `file://` URL, which the datanodes of
+    /// its slot read with their own credentials.
+    #[setters(into)]
     source: Option<String>,
+    /// Sets which of a source's files share a pile: [`Layout::Dir`], or [`Layout::Mixed`] with the
+    /// seed 0.
     layout: Layout,
+    /// Declares the samples of a source, by patterns that start from its top.
     fields: Option<Fields>,
 }
 
 impl DatasetOptions {
-    /// Sets the replicas of each block of a stored dataset.
-    pub fn replication(self, replication: u8) -> Self {
-        Self { replication: Some(replication), ..self }
-    }
-
-    /// Gives it a slot from the start.
-    pub fn slot(self, slot: SlotOptions) -> Self {
-        Self { slot: Some(slot), ..self }
-    }
-
-    /// Makes it a read-only view of an `s3://`, `hdfs://` or `file://` URL, which the datanodes of
-    /// its slot read with their own credentials.
-    pub fn source(self, url: impl Into<String>) -> Self {
-        Self { source: Some(url.into()), ..self }
-    }
-
-    /// Sets which of a source's files share a pile: [`Layout::Dir`], or [`Layout::Mixed`] with the
-    /// seed 0.
-    pub fn layout(self, layout: Layout) -> Self {
-        Self { layout, ..self }
-    }
-
-    /// Declares the samples of a source, by patterns that start from its top.
-    pub fn fields(self, fields: Fields) -> Self {
-        Self { fields: Some(fields), ..self }
-    }
-
     pub(crate) fn into_change(self, dataset: &str) -> Result<Change> {
         let Self { replication, slot, source, layout, fields } = self;
         let name = dataset_name(dataset)?;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use derive_setters::Setters;
 use phdfs_common::{
     path::StorePath,
     stored::{Change, Version},
@@ -22,31 +23,46 @@ use crate::{
 };
 
 /// How to open a dataset.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Setters)]
+#[setters(strip_option)]
 pub struct OpenOptions {
+    /// Opens an earlier version, which a pin or snapshot must still keep.
     pub(super) version: Option<u64>,
+    #[setters(skip)]
     pub(super) fields: Option<Option<Fields>>,
+    /// Forms samples only of the files that `filter` accepts. Its patterns start from the opened
+    /// directory. Opening fails if there are files and it accepts none.
     pub(super) filter: Option<Filter>,
+    #[setters(skip)]
     pub(super) keys: Option<Vec<String>>,
+    /// Leaves out the samples that lack a required field, and the listed keys that name no sample,
+    /// where that would be an error.
     pub(super) drop_incomplete: bool,
     /// Samples with two files for one field count as incomplete.
+    #[setters(skip)]
     pub(super) drop_ambiguous: bool,
+    /// Fails if there are files and the fields match none. By default that is an error only at or
+    /// above a directory that declared fields, and any other opens as empty.
+    #[setters(rename = "require_samples")]
     pub(super) requires_samples: bool,
     /// Extensions match only in their own letter case.
+    #[setters(skip)]
     pub(super) is_case_sensitive: bool,
     /// Without fields, a directory still brings the files that the remembered fields would.
+    #[setters(skip)]
     keeps_samples_whole: bool,
+    #[setters(skip)]
     handover: Option<Arc<[u8]>>,
+    /// For a reader that will not want this version again. The pin ends minutes after the dataset
+    /// is dropped, where it would last for days, and neither manifest nor files are cached.
+    #[setters(rename = "brief")]
     is_brief: bool,
+    /// Bypasses the node cache.
+    #[setters(rename = "uncached")]
     is_uncached: bool,
 }
 
 impl OpenOptions {
-    /// Opens an earlier version, which a pin or snapshot must still keep.
-    pub fn version(self, version: u64) -> Self {
-        Self { version: Some(version), ..self }
-    }
-
     /// Forms samples by these fields, in place of those that the dataset remembers. Their patterns
     /// start from the opened directory.
     pub fn fields(self, fields: Fields) -> Self {
@@ -58,38 +74,9 @@ impl OpenOptions {
         Self { fields: Some(None), ..self }
     }
 
-    /// Forms samples only of the files that `filter` accepts. Its patterns start from the opened
-    /// directory. Opening fails if there are files and it accepts none.
-    pub fn filter(self, filter: Filter) -> Self {
-        Self { filter: Some(filter), ..self }
-    }
-
     /// Takes only the samples with these keys, in this order. A key may come more than once.
     pub fn keys(self, keys: impl IntoIterator<Item: Into<String>>) -> Self {
         Self { keys: Some(keys.into_iter().map(Into::into).collect()), ..self }
-    }
-
-    /// Leaves out the samples that lack a required field, and the listed keys that name no sample,
-    /// where that would be an error.
-    pub fn drop_incomplete(self, drop_incomplete: bool) -> Self {
-        Self { drop_incomplete, ..self }
-    }
-
-    /// Fails if there are files and the fields match none. By default that is an error only at or
-    /// above a directory that declared fields, and any other opens as empty.
-    pub fn require_samples(self, requires_samples: bool) -> Self {
-        Self { requires_samples, ..self }
-    }
-
-    /// For a reader that will not want this version again. The pin ends minutes after the dataset
-    /// is dropped, where it would last for days, and neither manifest nor files are cached.
-    pub fn brief(self, is_brief: bool) -> Self {
-        Self { is_brief, ..self }
-    }
-
-    /// Bypasses the node cache.
-    pub fn uncached(self, is_uncached: bool) -> Self {
-        Self { is_uncached, ..self }
     }
 
     /// Opens the [version](OpenOptions::version) that another process of this machine has open,

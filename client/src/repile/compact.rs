@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 
+use derive_setters::Setters;
 use phdfs_common::{
     limits::{BLOCK_ENTRIES, TINY_BLOCKS_PER_BLOCK},
     path::StorePath,
@@ -19,41 +20,27 @@ use crate::{
 };
 
 /// How to compact.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Setters)]
 pub struct CompactOptions {
+    /// Also ends the pins that nobody is reading, so that what only they keep is freed. A job that
+    /// was to resume on such a version no longer can.
     drop_idle_pins: bool,
+    /// Sets the size of the new piles and blocks. The other settings in `write` play no part.
     write: WriteOptions,
+    /// Only reports what would be done.
+    #[setters(rename = "dry_run")]
     is_dry_run: bool,
+    #[setters(skip)]
     spares_held: bool,
+    /// Keeps `progress` up to date.
     progress: Progress,
 }
 
 impl CompactOptions {
-    /// Also ends the pins that nobody is reading, so that what only they keep is freed. A job that
-    /// was to resume on such a version no longer can.
-    pub fn drop_idle_pins(self, drop_idle_pins: bool) -> Self {
-        Self { drop_idle_pins, ..self }
-    }
-
-    /// Sets the size of the new piles and blocks. The other settings in `write` play no part.
-    pub fn write(self, write: WriteOptions) -> Self {
-        Self { write, ..self }
-    }
-
     /// Leaves the blocks that would not be freed for now.
     #[doc(hidden)]
     pub fn spare_held(self) -> Self {
         Self { spares_held: true, ..self }
-    }
-
-    /// Only reports what would be done.
-    pub fn dry_run(self, is_dry_run: bool) -> Self {
-        Self { is_dry_run, ..self }
-    }
-
-    /// Keeps `progress` up to date.
-    pub fn progress(self, progress: Progress) -> Self {
-        Self { progress, ..self }
     }
 }
 

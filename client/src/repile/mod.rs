@@ -21,6 +21,7 @@ use std::path::PathBuf;
 
 pub(crate) use compact::compact;
 pub use compact::{CompactOptions, Emptied};
+use derive_setters::Setters;
 use inventory::Inventory;
 pub use lesson::Lesson;
 use phdfs_common::{
@@ -36,42 +37,28 @@ use crate::{
 };
 
 /// How to repile. By default each directory is put together.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Setters)]
 pub struct RepileOptions {
+    /// Sets which files share a pile.
     layout: Layout,
+    #[setters(skip)]
     traces: Vec<PathBuf>,
+    /// Sets the size of the new piles and blocks. The other settings in `write` play no part.
     write: WriteOptions,
+    /// Only reports what would be done.
+    #[setters(rename = "dry_run")]
     is_dry_run: bool,
+    /// Keeps `progress` up to date.
     progress: Progress,
 }
 
 impl RepileOptions {
-    /// Sets which files share a pile.
-    pub fn layout(self, layout: Layout) -> Self {
-        Self { layout, ..self }
-    }
-
     /// Learns from a [trace](crate::Config::trace) which files are read together, and puts them
     /// together. Give it once for each trace. Files that the traces say nothing about follow the
     /// [layout](Self::layout).
     pub fn trace(mut self, file: impl Into<PathBuf>) -> Self {
         self.traces.push(file.into());
         self
-    }
-
-    /// Sets the size of the new piles and blocks. The other settings in `write` play no part.
-    pub fn write(self, write: WriteOptions) -> Self {
-        Self { write, ..self }
-    }
-
-    /// Only reports what would be done.
-    pub fn dry_run(self, is_dry_run: bool) -> Self {
-        Self { is_dry_run, ..self }
-    }
-
-    /// Keeps `progress` up to date.
-    pub fn progress(self, progress: Progress) -> Self {
-        Self { progress, ..self }
     }
 }
 

@@ -10,6 +10,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use derive_setters::Setters;
 use phdfs_common::{
     durable,
     path::{InnerPath, StorePath, split_name},
@@ -31,16 +32,10 @@ const BUFFER_BYTES: usize = 2 << 20;
 const OTHER_FORMATS: [&str; 6] = ["gz", "tgz", "zst", "xz", "bz2", "zip"];
 
 /// How to write a tar.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Setters)]
 pub struct ExportOptions {
-    progress: Progress,
-}
-
-impl ExportOptions {
     /// Keeps `progress` up to date.
-    pub fn progress(self, progress: Progress) -> Self {
-        Self { progress }
-    }
+    progress: Progress,
 }
 
 /// The file to write, and unless it is a device or pipe, its temporary and final names.

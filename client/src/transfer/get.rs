@@ -9,6 +9,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use derive_setters::Setters;
 use phdfs_common::{
     path::{InnerPath, StorePath, split_name},
     stored::Attributes,
@@ -30,22 +31,12 @@ const BATCH_FILES: usize = 512;
 const BATCHES_IN_FLIGHT: usize = 4;
 
 /// How to copy a tree out.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Setters)]
 pub struct GetOptions {
-    overwrite: bool,
-    progress: Progress,
-}
-
-impl GetOptions {
     /// Replaces local files that have other contents, where they would be left and reported.
-    pub fn overwrite(self, overwrite: bool) -> Self {
-        Self { overwrite, ..self }
-    }
-
+    overwrite: bool,
     /// Keeps `progress` up to date.
-    pub fn progress(self, progress: Progress) -> Self {
-        Self { progress, ..self }
-    }
+    progress: Progress,
 }
 
 fn differs() -> io::Error {

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use derive_setters::Setters;
 use phdfs_common::{path::StorePath, wire::namenode::Describe};
 use tokio::task::spawn_blocking;
 
@@ -22,40 +23,27 @@ use crate::{
 const BUDGET_BYTES_PER_FILE: usize = 2048;
 
 /// How to store a tree or an archive.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Setters)]
+#[setters(strip_option)]
 pub struct PutOptions {
+    /// Sets replication, overwriting and the size of piles.
     pub(super) write: WriteOptions,
+    #[setters(skip)]
     pub(super) layout: Layout,
+    #[setters(skip)]
     pub(super) is_layout_chosen: bool,
+    /// Declares samples, by patterns that start from the target. The dataset remembers them.
     pub(super) fields: Option<Fields>,
+    /// Stores only some files, by patterns that start from the source.
     pub(super) filter: Filter,
+    /// Keeps `progress` up to date.
     pub(super) progress: Progress,
 }
 
 impl PutOptions {
-    /// Sets replication, overwriting and the size of piles.
-    pub fn write(self, write: WriteOptions) -> Self {
-        Self { write, ..self }
-    }
-
     /// Sets which files share a pile. The dataset remembers the last layout that was set.
     pub fn layout(self, layout: Layout) -> Self {
         Self { layout, is_layout_chosen: true, ..self }
-    }
-
-    /// Declares samples, by patterns that start from the target. The dataset remembers them.
-    pub fn fields(self, fields: Fields) -> Self {
-        Self { fields: Some(fields), ..self }
-    }
-
-    /// Stores only some files, by patterns that start from the source.
-    pub fn filter(self, filter: Filter) -> Self {
-        Self { filter, ..self }
-    }
-
-    /// Keeps `progress` up to date.
-    pub fn progress(self, progress: Progress) -> Self {
-        Self { progress, ..self }
     }
 }
 

@@ -12,6 +12,7 @@ use std::{
     thread,
 };
 
+use derive_setters::Setters;
 use phdfs_common::{
     ids::DatasetId,
     path::StorePath,
@@ -44,49 +45,26 @@ const WRITE_PIECES: usize = 1024;
 const FLUSH_BYTES: u64 = 32 << 20;
 
 /// How to stage.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Setters)]
+#[setters(strip_option)]
 pub struct StageOptions {
+    /// Stages an earlier version, which a pin or snapshot must still keep.
     version: Option<u64>,
+    /// Has the copy remember these fields, in place of the dataset's. Their patterns start from
+    /// the staged directory.
     fields: Option<Fields>,
+    /// Takes only one node's samples, and the files that belong to no sample.
     partition: Option<Partition>,
+    /// Replaces a complete copy of anything else, where that would be refused. A copy of the same
+    /// files is verified.
     overwrite: bool,
+    /// Checks every byte of a copy that is already complete, and fetches what is damaged.
     verify: bool,
+    /// Keeps `progress` up to date.
     progress: Progress,
 }
 
 impl StageOptions {
-    /// Stages an earlier version, which a pin or snapshot must still keep.
-    pub fn version(self, version: u64) -> Self {
-        Self { version: Some(version), ..self }
-    }
-
-    /// Has the copy remember these fields, in place of the dataset's. Their patterns start from
-    /// the staged directory.
-    pub fn fields(self, fields: Fields) -> Self {
-        Self { fields: Some(fields), ..self }
-    }
-
-    /// Takes only one node's samples, and the files that belong to no sample.
-    pub fn partition(self, partition: Partition) -> Self {
-        Self { partition: Some(partition), ..self }
-    }
-
-    /// Replaces a complete copy of anything else, where that would be refused. A copy of the same
-    /// files is verified.
-    pub fn overwrite(self, overwrite: bool) -> Self {
-        Self { overwrite, ..self }
-    }
-
-    /// Checks every byte of a copy that is already complete, and fetches what is damaged.
-    pub fn verify(self, verify: bool) -> Self {
-        Self { verify, ..self }
-    }
-
-    /// Keeps `progress` up to date.
-    pub fn progress(self, progress: Progress) -> Self {
-        Self { progress, ..self }
-    }
-
     fn trusts_copy(&self) -> bool {
         !self.verify && !self.overwrite
     }

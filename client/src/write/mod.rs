@@ -20,6 +20,7 @@ mod session;
 
 use std::{collections::VecDeque, sync::Arc, time::SystemTime};
 
+use derive_setters::Setters;
 use destination::{CommitTurn, Destination, Receipt};
 pub(crate) use file_list::{Copies, FileList, Header, PART_BYTES, Parts, PiledFiles, Whole};
 pub(crate) use ingest::Ingest;
@@ -45,12 +46,18 @@ const MIN_PILE_BYTES: usize = 4 << 10;
 const MAX_BLOCKS_IN_FLIGHT: usize = 2;
 
 /// How to write.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Setters)]
+#[setters(strip_option)]
 pub struct WriteOptions {
+    /// The replication of a dataset that the write creates. One that exists must already have it.
     pub(crate) replication: Option<u8>,
+    /// Replaces files that are stored with other contents, where they would be refused.
     pub(crate) overwrite: bool,
+    /// The most file bytes in a pile, from 4 KiB to the default of 4 MiB.
     pub(crate) pile_bytes: usize,
+    /// The most file bytes in a block, from one pile to the default of 64 MiB.
     block_bytes: usize,
+    #[setters(skip)]
     pub(crate) needs_all_replicas: bool,
 }
 
@@ -67,26 +74,6 @@ impl Default for WriteOptions {
 }
 
 impl WriteOptions {
-    /// The replication of a dataset that the write creates. One that exists must already have it.
-    pub fn replication(self, replication: u8) -> Self {
-        Self { replication: Some(replication), ..self }
-    }
-
-    /// Replaces files that are stored with other contents, where they would be refused.
-    pub fn overwrite(self, overwrite: bool) -> Self {
-        Self { overwrite, ..self }
-    }
-
-    /// The most file bytes in a pile, from 4 KiB to the default of 4 MiB.
-    pub fn pile_bytes(self, pile_bytes: usize) -> Self {
-        Self { pile_bytes, ..self }
-    }
-
-    /// The most file bytes in a block, from one pile to the default of 64 MiB.
-    pub fn block_bytes(self, block_bytes: usize) -> Self {
-        Self { block_bytes, ..self }
-    }
-
     /// One block fills while the others are in flight, and all must fit in the client's budget.
     pub(crate) fn block_bytes_for(&self, connection: &Connection) -> usize {
         self.block_bytes.min(connection.fetcher.budget_bytes / (MAX_BLOCKS_IN_FLIGHT + 1))
@@ -103,23 +90,16 @@ impl WriteOptions {
 
 /// What is kept of a file or directory beside its contents. By default: the time of writing, and
 /// the mode 644 or 755.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Setters)]
+#[setters(strip_option)]
 pub struct Metadata {
+    /// Sets the time of the last change.
     mtime: Option<SystemTime>,
+    /// Sets the Unix permission bits.
     mode: Option<u32>,
 }
 
 impl Metadata {
-    /// Sets the time of the last change.
-    pub fn mtime(self, mtime: SystemTime) -> Self {
-        Self { mtime: Some(mtime), ..self }
-    }
-
-    /// Sets the Unix permission bits.
-    pub fn mode(self, mode: u32) -> Self {
-        Self { mode: Some(mode), ..self }
-    }
-
     fn or_default(self, mode: u32) -> Attributes {
         let mtime = self.mtime.map_or_else(Timestamp::now, Timestamp::from);
         Attributes { mtime, mode: self.mode.unwrap_or(mode) & 0o777 }
