@@ -23,20 +23,18 @@ pub fn cores() -> usize {
 pub struct Lane {
     /// Runs tasks on the lane.
     pub runtime: Handle,
-    stop: DropGuard,
-    stopped: CancellationToken,
+    _stop: DropGuard,
     thread: thread::JoinHandle<()>,
 }
 
 impl Lane {
     /// Starts the thread.
     pub fn start() -> io::Result<Self> {
-        let (stop, stopped) = (CancellationToken::new(), CancellationToken::new());
-        let (told, done) = (stop.clone(), stopped.clone().drop_guard());
+        let stop = CancellationToken::new();
+        let told = stop.clone();
         let (started, handle) = std::sync::mpsc::channel();
         // Built there, since a runtime must not be dropped in another's task.
         let thread = thread::Builder::new().name("phdfs-lane".into()).spawn(move || {
-            let _done = done;
             let blocking = (BLOCKING_THREADS / cores()).max(MIN_BLOCKING_THREADS);
             match Builder::new_current_thread().max_blocking_threads(blocking).enable_all().build()
             {
@@ -52,7 +50,7 @@ impl Lane {
             }
         })?;
         let runtime = handle.recv().map_err(io::Error::other)??;
-        Ok(Self { runtime, stop: stop.drop_guard(), stopped, thread })
+        Ok(Self { runtime, _stop: stop.drop_guard(), thread })
     }
 }
 
@@ -64,14 +62,6 @@ impl NodeLanes {
     pub fn start() -> io::Result<Self> {
         crate::buffers::keep_freed_memory();
         (0..cores()).map(|_| Lane::start()).collect::<io::Result<_>>().map(Self)
-    }
-
-    /// Stops them without blocking.
-    pub async fn stop(mut self) {
-        while let Some(Lane { stop, stopped, .. }) = self.0.pop() {
-            drop(stop);
-            stopped.cancelled().await;
-        }
     }
 }
 

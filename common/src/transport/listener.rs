@@ -99,7 +99,7 @@ impl Listener {
         server.tasks.close();
         server.tasks.wait().await;
         // A restart needs the port.
-        lanes.stop().await;
+        let _ = tokio::task::spawn_blocking(move || drop(lanes)).await;
     }
 }
 
