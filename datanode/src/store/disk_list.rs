@@ -22,7 +22,7 @@ use super::disk::{Disk, DiskIdentity, load_record};
 use crate::Config;
 
 /// The contents of the file `NAME.disks` in the state directory.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct Record {
     cluster: ClusterId,
     /// Kept here too, so that the datanode stays the same one whichever of its disks are down.
@@ -35,7 +35,7 @@ pub(crate) struct DiskList {
     state_dir: PathBuf,
     path: PathBuf,
     record: Record,
-    saved: Option<Record>,
+    is_saved: bool,
     /// This process has written the list, which shows that it can.
     has_written: bool,
     pub identity: DiskIdentity,
@@ -52,16 +52,16 @@ impl DiskList {
         }
         let is_unreadable = loaded.is_err();
         let saved = loaded.ok().flatten().filter(|record| record.cluster == cluster);
-        let empty = Record { cluster, node: None, formatted: BTreeSet::new() };
-        let record = saved.clone().unwrap_or(empty);
+        let is_saved = saved.is_some();
+        let record = saved.unwrap_or(Record { cluster, node: None, formatted: BTreeSet::new() });
 
         let owners = disks.iter().filter_map(|disk| disk.owner().ok().flatten());
         let on_disks = { owners }.find(|owner| owner.cluster == cluster).map(|owner| owner.node);
         let node = record.node.or(on_disks).unwrap_or_else(NodeId::random);
         let identity = DiskIdentity { cluster, node };
-        let mut list = Self { state_dir, path, record, saved, has_written: false, identity };
+        let mut list = Self { state_dir, path, record, is_saved, has_written: false, identity };
         // The datanode has run before and there is no list, so any of its disks may have been in use.
-        if list.saved.is_none() && (is_unreadable || on_disks.is_some()) {
+        if !is_saved && (is_unreadable || on_disks.is_some()) {
             list.record.formatted = disks.iter().map(|disk| list.key(disk.dir())).collect();
         }
         list
@@ -77,18 +77,17 @@ impl DiskList {
         !self.record.formatted.contains(&self.key(dir))
     }
 
-    pub fn note_formatted(&mut self, dir: &Path) {
+    /// Puts `dir` on the list, and saves the list if its file is behind. Blocks.
+    pub fn note_formatted(&mut self, dir: &Path) -> io::Result<()> {
+        self.is_saved &= self.record.node.is_some() && !self.is_new(dir);
         self.record.node = Some(self.identity.node);
         self.record.formatted.insert(self.key(dir));
-    }
-
-    pub fn is_saved(&self) -> bool {
-        self.saved.as_ref() == Some(&self.record)
+        if self.is_saved { Ok(()) } else { self.save() }
     }
 
     /// Blocks.
     pub fn save(&mut self) -> io::Result<()> {
-        if self.has_written && self.is_saved() {
+        if self.has_written && self.is_saved {
             return Ok(());
         }
         let written = durable::create_dir_all(&self.state_dir)
@@ -100,7 +99,7 @@ impl DiskList {
                 self.path
             ))
         })?;
-        (self.saved, self.has_written) = (Some(self.record.clone()), true);
+        (self.is_saved, self.has_written) = (true, true);
         Ok(())
     }
 }

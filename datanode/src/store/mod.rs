@@ -175,10 +175,7 @@ impl Store {
         // A disk that could not be put on the list would be formatted again whenever it is missing.
         let may_format = || Ok(list.is_new(disk.dir()) && list.save().map(|()| true)?);
         let blocks = disk.attach(self.identity, may_format)?;
-        list.note_formatted(disk.dir());
-        if !list.is_saved()
-            && let Err(error) = list.save()
-        {
+        if let Err(error) = list.note_formatted(disk.dir()) {
             tracing::warn!("{error}");
         }
 
