@@ -77,7 +77,7 @@ impl Datanode {
         let credentials = Credentials::load_as(Role::Datanode, &config.tls)?;
         let (tasks, stop) = (TaskTracker::new(), CancellationToken::new());
         let store = Arc::new(Store::open(&config, credentials.identity(), tasks.token())?);
-        let slot_store = Arc::new(DiskSlotStore::open(&config, &store));
+        let slot_store = Arc::new(DiskSlotStore::open(&store));
         let worker_dir = store.first_disk().dir().join("worker");
         let revocations =
             RevocationFile::open(store.first_disk().dir().join("revocations"), &credentials);

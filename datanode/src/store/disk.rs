@@ -53,6 +53,8 @@ pub(crate) struct DiskSpace {
 pub(crate) struct Disk {
     dir: PathBuf,
     attachment: Mutex<Option<Attachment>>,
+    /// Why it is down, as that was last logged.
+    complaint: Mutex<Option<String>>,
 }
 
 struct Attachment {
@@ -75,7 +77,7 @@ pub(crate) fn load_record<T: DeserializeOwned>(path: &Path) -> io::Result<Option
 impl Disk {
     /// A disk that is not attached yet.
     pub fn new(dir: &Path) -> Self {
-        Self { dir: dir.to_owned(), attachment: Mutex::default() }
+        Self { dir: dir.to_owned(), attachment: Mutex::default(), complaint: Mutex::default() }
     }
 
     /// The datanode that the disk says it belongs to.
@@ -123,7 +125,16 @@ impl Disk {
         let blocks = self.blocks()?;
         let identity_file = self.identity_file()?;
         *self.attachment.lock() = Some(Attachment { identity_file, _lock: lock });
+        *self.complaint.lock() = None;
         Ok(blocks)
+    }
+
+    /// Logs why the disk cannot be attached, unless that is the same as last time.
+    pub fn complain(&self, cause: &io::Error) {
+        let cause = cause.to_string();
+        if self.complaint.lock().replace(cause.clone()).as_ref() != Some(&cause) {
+            tracing::error!("going on without the disk {:?}: {cause}", self.dir);
+        }
     }
 
     fn prepare_for_writing(&self, marker: Option<&Path>) -> io::Result<()> {

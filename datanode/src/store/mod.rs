@@ -50,8 +50,6 @@ pub(crate) struct Store {
     /// How many times a replica has been read in full to check it.
     pub scrubs: AtomicU64,
     disk_list: Mutex<DiskList>,
-    /// Why each disk is down, as it was last logged.
-    complaints: Mutex<HashMap<usize, String>>,
     reserve_bytes: u64,
     next_disk: AtomicUsize,
     replicas: Mutex<Replicas>,
@@ -142,7 +140,6 @@ impl Store {
             disks,
             scrubs: AtomicU64::new(0),
             disk_list: Mutex::new(disk_list),
-            complaints: Mutex::default(),
             reserve_bytes: config.reserve.as_u64(),
             next_disk: AtomicUsize::new(0),
             replicas: Mutex::default(),
@@ -156,16 +153,15 @@ impl Store {
                 Err(cause) if cause.kind() == io::ErrorKind::ResourceBusy => {
                     return Err(StartError::Disk { dir: disk.dir().to_owned(), cause });
                 }
-                Err(cause) => failures.push((number, cause)),
+                Err(cause) => failures.push((disk, cause)),
             }
         }
         if failures.len() == store.disks.len() {
-            let describe = |(number, cause): &(usize, io::Error)| {
-                format!("{}: {cause}", store.disks[*number].dir().display())
-            };
-            return Err(StartError::NoDisk(failures.iter().map(describe).collect()));
+            let causes =
+                failures.iter().map(|(disk, why)| format!("{}: {why}", disk.dir().display()));
+            return Err(StartError::NoDisk(causes.collect()));
         }
-        failures.iter().for_each(|(number, cause)| store.complain(*number, cause));
+        failures.into_iter().for_each(|(disk, cause)| disk.complain(&cause));
         Ok(store)
     }
 
@@ -189,13 +185,6 @@ impl Store {
             }
         }
         Ok(())
-    }
-
-    fn complain(&self, number: usize, cause: &io::Error) {
-        let cause = cause.to_string();
-        if self.complaints.lock().insert(number, cause.clone()).as_ref() != Some(&cause) {
-            tracing::error!("going on without the disk {:?}: {cause}", self.disks[number].dir());
-        }
     }
 
     /// The disks that can be written to, in the order of the config.
@@ -273,11 +262,8 @@ impl Store {
             }
         }
         match self.attach(number) {
-            Ok(()) => {
-                self.complaints.lock().remove(&number);
-                tracing::info!("the disk {:?} is in use", disk.dir());
-            }
-            Err(cause) => self.complain(number, &cause),
+            Ok(()) => tracing::info!("the disk {:?} is in use", disk.dir()),
+            Err(cause) => disk.complain(&cause),
         }
     }
 
@@ -440,22 +426,16 @@ impl Store {
 
     pub fn move_to_trash(&self, block: BlockId) -> io::Result<()> {
         // A disk that was down for a while may have a second copy.
-        for disk in self.disks.iter().filter(|disk| disk.is_up()) {
-            match disk.move_to_trash(block) {
-                Err(error)
-                    if error.kind() != io::ErrorKind::NotFound && self.is_on(block, disk) =>
-                {
-                    return Err(error);
-                }
-                _ => {}
+        for (number, disk) in self.disks.iter().enumerate().filter(|(_, disk)| disk.is_up()) {
+            if let Err(error) = disk.move_to_trash(block)
+                && error.kind() != io::ErrorKind::NotFound
+                && self.disk_of(block) == Ok(number)
+            {
+                return Err(error);
             }
         }
         self.replicas.lock().remove(block);
         self.open.lock().pop(&block);
         Ok(())
-    }
-
-    fn is_on(&self, block: BlockId, disk: &Disk) -> bool {
-        self.disk_of(block).is_ok_and(|home| self.disks[home].dir() == disk.dir())
     }
 }

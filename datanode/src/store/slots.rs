@@ -29,7 +29,6 @@ use super::{
     Store,
     open_files::{OpenFiles, open_files},
 };
-use crate::Config;
 
 const MAX_OPEN_PILES: u64 = 65_536;
 
@@ -53,7 +52,6 @@ pub(crate) struct DiskSlotStore {
     /// Weak, because a stop waits until the disks are let go.
     store: Weak<Store>,
     dirs: Vec<PathBuf>,
-    reserve_bytes: u64,
     slots: Mutex<HashMap<DatasetId, SlotPiles>>,
     open: OpenFiles,
     supplier: Mutex<Option<Arc<dyn Supplier>>>,
@@ -72,8 +70,8 @@ fn entries_by_id<T: std::str::FromStr>(dir: &Path) -> impl Iterator<Item = (T, P
 
 impl DiskSlotStore {
     /// Finds what earlier runs cached. What cannot be listed is loaded again.
-    pub fn open(config: &Config, store: &Arc<Store>) -> Self {
-        let dirs: Vec<_> = config.disks.iter().map(|disk| disk.join("slots")).collect();
+    pub fn open(store: &Arc<Store>) -> Self {
+        let dirs: Vec<_> = store.disks.iter().map(|disk| disk.dir().join("slots")).collect();
         let mut slots = HashMap::<DatasetId, SlotPiles>::new();
         for (disk, dir) in dirs.iter().enumerate().filter(|(disk, _)| store.disks[*disk].is_up()) {
             for (dataset, dir) in entries_by_id(dir) {
@@ -93,7 +91,6 @@ impl DiskSlotStore {
             node: store.identity.node,
             store: Arc::downgrade(store),
             dirs,
-            reserve_bytes: config.reserve.as_u64(),
             slots: Mutex::new(slots),
             open: open_files(MAX_OPEN_PILES),
             supplier: Mutex::default(),
@@ -154,15 +151,16 @@ impl DiskSlotStore {
         is_sound
     }
 
-    /// The free bytes of a disk, if it can be written to.
-    fn free_bytes(&self, disk: usize) -> Option<u64> {
-        Some(self.store.upgrade()?.disks[disk].space().ok()?.free)
+    /// The free bytes of a disk beyond its reserve, if it can be written to.
+    fn room(&self, disk: usize) -> Option<u64> {
+        let store = self.store.upgrade()?;
+        Some(store.disks[disk].space().ok()?.free.saturating_sub(store.reserve_bytes))
     }
 
     /// A disk with room, which is never the last room for a replica.
     fn choose_disk(&self, pile: PileId) -> io::Result<usize> {
-        let needed = self.reserve_bytes.saturating_add(2 * MAX_BLOCK_BYTES);
-        let has_room = |&disk: &usize| self.free_bytes(disk).is_some_and(|free| free >= needed);
+        let has_room =
+            |&disk: &usize| self.room(disk).is_some_and(|room| room >= 2 * MAX_BLOCK_BYTES);
         let (disks, first) = (self.dirs.len(), (pile.0 >> 32) as usize);
         let found = (first..first + disks).map(|turn| turn % disks).find(has_room);
         found.ok_or_else(|| io::Error::new(io::ErrorKind::StorageFull, "no disk has room"))
@@ -185,7 +183,7 @@ impl SlotStore for DiskSlotStore {
         for (dataset, slot) in dropped {
             slot.piles.values().for_each(|cached| drop(self.open.lock().pop(&cached.id)));
             let dirs = self.dirs.iter().enumerate();
-            for (_, dir) in dirs.filter(|(disk, _)| self.free_bytes(*disk).is_some()) {
+            for (_, dir) in dirs.filter(|(disk, _)| self.room(*disk).is_some()) {
                 let removed = ignore_not_found(fs::remove_dir_all(dir.join(dataset.to_string())));
                 outcome = outcome.and(removed);
             }
