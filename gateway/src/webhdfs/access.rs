@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use axum::http::{header, request::Parts};
+use axum::http::header;
 use phdfs_client::{Client, ErrorKind};
 use serde_json::{Value, json};
 
@@ -46,11 +46,11 @@ impl Access {
         if self.local.is_some() { "http" } else { "https" }
     }
 
-    pub async fn admit(&self, head: &Parts, call: &Call, peer: SocketAddr) -> Result<Arc<User>> {
+    pub async fn admit(&self, call: &Call, peer: SocketAddr) -> Result<Arc<User>> {
         if self.local.is_some() {
-            refuse_web_pages(head, call)?;
+            refuse_web_pages(call)?;
         }
-        let token = match (token(head, call), &self.local) {
+        let token = match (token(call), &self.local) {
             (Some(token), _) => token,
             (None, Some(local)) => return local.admit(peer),
             (None, None) => return Err(Exception::Security(GIVE_A_TOKEN.into())),
@@ -77,10 +77,10 @@ impl Local {
     }
 }
 
-fn token(head: &Parts, call: &Call) -> Option<String> {
+fn token(call: &Call) -> Option<String> {
     let bearer = || {
         let (scheme, token) =
-            head.headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+            call.headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
         scheme.eq_ignore_ascii_case("bearer").then_some(token)
     };
     let given = bearer().or(call.text("delegation"))?.trim();
@@ -89,19 +89,16 @@ fn token(head: &Parts, call: &Call) -> Option<String> {
 
 /// A page in this machine's browser can reach loopback too. The browser then says where the request
 /// comes from, unless the page's own name was made to point here, which shows in the host.
-fn refuse_web_pages(head: &Parts, call: &Call) -> Result<()> {
+fn refuse_web_pages(Call { host, headers, .. }: &Call) -> Result<()> {
     // Some HTTP libraries name the URL that redirected them.
-    let own = format!("http://{}/", call.host);
-    let is_from_page = head.headers.contains_key(header::ORIGIN)
-        || head
-            .headers
-            .get(header::REFERER)
-            .is_some_and(|r| !r.as_bytes().starts_with(own.as_bytes()))
-        || head.headers.get("sec-fetch-site").is_some_and(|site| site != "none");
+    let own = format!("http://{host}/");
+    let is_from_page = headers.contains_key(header::ORIGIN)
+        || headers.get(header::REFERER).is_some_and(|r| !r.as_bytes().starts_with(own.as_bytes()))
+        || headers.get("sec-fetch-site").is_some_and(|site| site != "none");
     if is_from_page {
         return Err(Exception::AccessControl("web pages may not use this gateway".into()));
     }
-    let host = call.host.host();
+    let host = host.host();
     let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
     if address.is_ok_and(|ip| ip.to_canonical().is_loopback())
         || host.eq_ignore_ascii_case("localhost")

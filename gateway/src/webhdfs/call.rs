@@ -1,11 +1,11 @@
-//! What a request's URL says.
+//! What a request's URL and headers say.
 
 use std::{collections::HashMap, str::FromStr};
 
 use axum::{
     Json,
     extract::Query,
-    http::{StatusCode, Uri, header, request::Parts, uri::Authority},
+    http::{HeaderMap, StatusCode, Uri, header, uri::Authority},
     response::{IntoResponse, Response},
 };
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
@@ -22,8 +22,7 @@ pub(super) struct Call {
     pub path: String,
     /// The gateway, as the caller named it.
     pub host: Authority,
-    /// The `User-Agent` header.
-    pub agent: String,
+    pub headers: HeaderMap,
     pub scheme: &'static str,
     uri: Uri,
     /// By name in lower case. An empty value counts as none.
@@ -31,12 +30,12 @@ pub(super) struct Call {
 }
 
 impl Call {
-    pub fn parse(head: &Parts, scheme: &'static str) -> Result<Self> {
+    pub fn parse(uri: Uri, headers: HeaderMap, scheme: &'static str) -> Result<Self> {
         let illegal = |why: &str| Exception::IllegalArgument(why.into());
-        let named = || head.headers.get(header::HOST)?.to_str().ok()?.parse().ok();
-        let host = head.uri.authority().cloned().or_else(named);
+        let named = || headers.get(header::HOST)?.to_str().ok()?.parse().ok();
+        let host = uri.authority().cloned().or_else(named);
         let host = host.ok_or_else(|| illegal("the request has no valid Host header"))?;
-        let path = head.uri.path().strip_prefix(PREFIX);
+        let path = uri.path().strip_prefix(PREFIX);
         let Some(path) = path.filter(|path| path.is_empty() || path.starts_with('/')) else {
             return Err(Exception::FileNotFound(format!("WebHDFS paths start with {PREFIX}/")));
         };
@@ -44,15 +43,13 @@ impl Call {
         let decode = |text| {
             percent_decode_str(text).decode_utf8().map_err(|_| illegal("the URL is not UTF-8"))
         };
-        decode(head.uri.query().unwrap_or_default())?;
-        let Query(pairs) = Query::<Vec<(String, String)>>::try_from_uri(&head.uri)
+        decode(uri.query().unwrap_or_default())?;
+        let Query(pairs) = Query::<Vec<(String, String)>>::try_from_uri(&uri)
             .map_err(|rejection| illegal(&rejection.body_text()))?;
         let parameters = pairs.into_iter().filter(|(_, value)| !value.is_empty());
         let parameters = parameters.map(|(name, value)| (name.to_lowercase(), value)).collect();
-        let agent = head.headers.get(header::USER_AGENT).and_then(|agent| agent.to_str().ok());
-        let agent = agent.unwrap_or_default().to_owned();
-        let (path, uri) = (normal(&decode(path)?), head.uri.clone());
-        Ok(Self { path, host, agent, scheme, uri, parameters })
+        let path = normal(&decode(path)?);
+        Ok(Self { path, host, headers, scheme, uri, parameters })
     }
 
     pub fn text(&self, name: &str) -> Option<&str> {

@@ -211,8 +211,8 @@ async fn respond(
 
 async fn dispatch(shared: &Shared, peer: SocketAddr, request: Request) -> Result<Response> {
     let (head, body) = request.into_parts();
-    let call = Call::parse(&head, shared.access.scheme())?;
-    let user = shared.access.admit(&head, &call, peer).await?;
+    let call = Call::parse(head.uri, head.headers, shared.access.scheme())?;
+    let user = shared.access.admit(&call, peer).await?;
     let op = call.required("op")?.to_ascii_uppercase();
     let json = |value: Value| Json(value).into_response();
     Ok(match (head.method.as_str(), op.as_str()) {

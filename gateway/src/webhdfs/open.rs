@@ -29,9 +29,9 @@ pub(super) async fn find_file(client: &Client, path: &str) -> Result<StoredFile>
 /// for the file's bytes, even an error's text. It reads by length, through Python's `requests`, and
 /// is content with an answer that needs no redirect.
 fn ignores_errors_after_redirect(call: &Call) -> Result<bool> {
-    let is_like_fsspec =
-        call.agent.starts_with("python-requests/") && call.text("length").is_some();
-    Ok(is_like_fsspec && !call.flag("noredirect", false)?)
+    let agent = call.headers.get(header::USER_AGENT).and_then(|agent| agent.to_str().ok());
+    let is_requests = agent.is_some_and(|agent| agent.starts_with("python-requests/"));
+    Ok(is_requests && call.text("length").is_some() && !call.flag("noredirect", false)?)
 }
 
 pub(super) async fn open(shared: &Shared, user: &User, call: &Call) -> Result<Response> {
