@@ -13,7 +13,7 @@ use fuser::{
     KernelConfig, LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyDirectory, ReplyDirectoryPlus,
     ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, Request,
 };
-use phdfs_client::{Dataset, ErrorKind, Reader};
+use phdfs_client::{ErrorKind, Reader};
 use tokio::runtime::Handle;
 
 use super::tree::{Node, Tree};
@@ -29,7 +29,6 @@ const MAX_NAME_BYTES: u32 = 255;
 const MAX_READS_IN_FLIGHT: u16 = 256;
 
 pub(super) struct Filesystem {
-    dataset: Dataset,
     tree: Tree,
     reader: Reader,
     runtime: Handle,
@@ -39,11 +38,10 @@ pub(super) struct Filesystem {
 }
 
 impl Filesystem {
-    pub fn new(dataset: Dataset, tree: Tree, runtime: Handle) -> Self {
+    pub fn new(tree: Tree, runtime: Handle) -> Self {
         Self {
+            reader: tree.dataset.reader(),
             tree,
-            reader: dataset.reader(),
-            dataset,
             runtime,
             owner: (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw()),
             sectors: OnceLock::new(),
@@ -54,11 +52,11 @@ impl Filesystem {
     fn attributes(&self, node: Node) -> FileAttr {
         let (kind, size, mtime, mode, links) = match node {
             Node::File(file) => {
-                let file = self.dataset.file(file);
+                let file = self.tree.dataset.file(file);
                 (FileType::RegularFile, file.size, file.mtime, file.mode, 1)
             }
             Node::Dir(dir) => {
-                let dir = self.tree.dir(dir);
+                let dir = &self.tree.dirs[dir];
                 (FileType::Directory, 0, dir.mtime, dir.mode, 2 + dir.subdirs.len())
             }
         };
@@ -212,8 +210,9 @@ impl fuser::Filesystem for Filesystem {
     }
 
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
-        let sectors_of = |file| self.dataset.file(file).size.div_ceil(SECTOR_BYTES.into());
-        let files = (0..self.dataset.file_count()).filter(|&file| self.dataset.holds(file));
+        let dataset = &self.tree.dataset;
+        let sectors_of = |file| dataset.file(file).size.div_ceil(SECTOR_BYTES.into());
+        let files = (0..dataset.file_count()).filter(|&file| dataset.holds(file));
         let used = self.sectors.get_or_init(|| files.map(sectors_of).sum());
         let inodes = self.tree.inodes();
         reply.statfs(*used, 0, 0, inodes, 0, PREFERRED_READ_BYTES, MAX_NAME_BYTES, SECTOR_BYTES);

@@ -94,7 +94,7 @@ impl Mount {
         config.acl = if options.allow_other { SessionACL::All } else { SessionACL::Owner };
         let cores = thread::available_parallelism().map_or(1, NonZero::get);
         config.n_threads = Some(cores.min(MAX_THREADS));
-        let mut session = Session::new(Filesystem::new(dataset, tree, runtime), &dir, &config)?;
+        let mut session = Session::new(Filesystem::new(tree, runtime), &dir, &config)?;
         let (unmounter, (end, ended)) = (session.unmount_callable(), oneshot::channel());
         thread::Builder::new().name("mount".into()).spawn(move || end.send(session.run()))?;
         Ok(Self { device: fs::metadata(&dir)?.dev(), dir, unmounter, ended })

@@ -6,6 +6,7 @@
 use std::{collections::HashMap, iter, time::SystemTime};
 
 use phdfs_client::Dataset;
+use phdfs_common::path::split_name;
 
 #[derive(Clone, Copy)]
 pub(super) enum Node {
@@ -27,13 +28,13 @@ pub(super) struct Dir {
 
 impl Dir {
     fn name(&self) -> &str {
-        self.prefix.trim_end_matches('/').rsplit('/').next().unwrap_or_default()
+        split_name(self.prefix.trim_end_matches('/')).1
     }
 }
 
 pub(super) struct Tree {
-    dataset: Dataset,
-    dirs: Vec<Dir>,
+    pub dataset: Dataset,
+    pub dirs: Vec<Dir>,
 }
 
 impl Tree {
@@ -41,8 +42,7 @@ impl Tree {
     pub fn new(dataset: Dataset) -> Option<Self> {
         let (mut dirs, mut places) = (Vec::<Dir>::new(), HashMap::<&str, usize>::new());
         for info in dataset.dirs() {
-            let parent_path = info.path.rsplit_once('/').map_or("", |(parent, _)| parent);
-            let (parent, place) = (places.get(parent_path).copied(), dirs.len());
+            let (parent, place) = (places.get(split_name(info.path).0).copied(), dirs.len());
             if let Some(parent) = parent {
                 dirs[parent].subdirs.push(place);
             }
@@ -63,10 +63,6 @@ impl Tree {
         }
         drop(places);
         (!dirs.is_empty()).then_some(Self { dataset, dirs })
-    }
-
-    pub fn dir(&self, dir: usize) -> &Dir {
-        &self.dirs[dir]
     }
 
     pub fn inodes(&self) -> u64 {
