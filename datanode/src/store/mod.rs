@@ -68,7 +68,12 @@ struct Replicas {
 }
 
 impl Replicas {
-    fn add(&mut self, block: BlockId, disk: usize) {
+    /// Damage is announced first, so that no namenode counts on the replica for even a moment.
+    fn add(&mut self, block: BlockId, disk: usize, is_damaged: bool) {
+        if is_damaged {
+            self.damaged.insert(block);
+            self.announce((block, BlockEvent::Damaged));
+        }
         self.disk_of.insert(block, disk);
         self.announce((block, BlockEvent::Added));
     }
@@ -78,14 +83,6 @@ impl Replicas {
         self.damaged.remove(&block);
         self.salvaged.remove(&block);
         self.announce((block, BlockEvent::Removed));
-    }
-
-    /// Adds a replica that is known to be damaged. That is announced first, so that no namenode
-    /// counts on it for even a moment.
-    fn add_damaged(&mut self, block: BlockId, disk: usize) {
-        self.damaged.insert(block);
-        self.announce((block, BlockEvent::Damaged));
-        self.add(block, disk);
     }
 
     fn announce(&mut self, event: Event) {
@@ -177,11 +174,9 @@ impl Store {
 
         let (damaged, mut replicas) = (disk.damaged_blocks(), self.replicas.lock());
         for block in blocks {
-            match replicas.disk_of.contains_key(&block) {
-                // It was made again on another disk while this one was down.
-                true => {}
-                false if damaged.contains(&block) => replicas.add_damaged(block, number),
-                false => replicas.add(block, number),
+            // It may have been made again on another disk while this one was down.
+            if !replicas.disk_of.contains_key(&block) {
+                replicas.add(block, number, damaged.contains(&block));
             }
         }
         Ok(())
@@ -285,7 +280,7 @@ impl Store {
                 // Looked at again under the lock, in case it was just published or deleted.
                 let mut replicas = self.replicas.lock();
                 match (disk.block_path(block).is_file(), replicas.disk_of.get(&block)) {
-                    (true, None) => replicas.add(block, number),
+                    (true, None) => replicas.add(block, number, false),
                     (false, Some(&home)) if home == number => {
                         tracing::warn!("block {block} has vanished from {:?}", disk.dir());
                         replicas.remove(block);
@@ -408,11 +403,9 @@ impl Store {
         }
         disk.publish(block, &draft.file).map_err(write_failure(block))?;
         self.open.lock().pop(&block);
+        self.replicas.lock().add(block, draft.disk, !is_sound);
         if is_sound {
-            self.replicas.lock().add(block, draft.disk);
             self.set_damaged(block, false);
-        } else {
-            self.replicas.lock().add_damaged(block, draft.disk);
         }
         Ok(())
     }
