@@ -104,7 +104,6 @@ impl Datanode {
             tasks.clone(),
             stop.clone(),
         );
-        let orders = Arc::new(orders);
 
         let advertised = config.advertise.unwrap_or_else(|| address.to_string());
         let reporter = Reporter {
@@ -112,7 +111,7 @@ impl Datanode {
             rack: config.rack,
             store: store.clone(),
             dialer: dialer.clone(),
-            orders,
+            orders: Arc::new(orders),
             revocations,
             probe: probe.clone(),
         };

@@ -29,7 +29,7 @@ pub(crate) struct Reporter {
     pub store: Arc<Store>,
     pub dialer: Arc<Dialer>,
     pub orders: Arc<Orders>,
-    pub revocations: Arc<RevocationFile>,
+    pub revocations: RevocationFile,
     pub probe: Arc<DatanodeProbe>,
 }
 

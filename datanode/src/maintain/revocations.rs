@@ -3,7 +3,6 @@
 use std::{
     io,
     path::{Path, PathBuf},
-    sync::Arc,
     time::Duration,
 };
 
@@ -34,13 +33,13 @@ pub(crate) struct RevocationFile {
 impl RevocationFile {
     /// Adds what the file at `path` holds to the revocations of `credentials`. A damaged file is
     /// left for the next namenode's list to replace. This blocks.
-    pub fn open(path: PathBuf, credentials: &Credentials) -> Arc<Self> {
+    pub fn open(path: PathBuf, credentials: &Credentials) -> Self {
         let list = read_list(&path).unwrap_or_else(|cause| {
             tracing::warn!("cannot use {cause}; a namenode must send it again");
             None
         });
         credentials.revocations().extend(list.iter().flat_map(|list| list.revocations.clone()));
-        Arc::new(Self { path, credentials: credentials.clone(), list: Mutex::new(list) })
+        Self { path, credentials: credentials.clone(), list: Mutex::new(list) }
     }
 
     /// Keeps this copy and that of the namenode at `address` in step. It never ends.
