@@ -76,33 +76,50 @@ impl<T> Blocking<T> {
     }
 }
 
-/// Methods that wait for the async method of the same name.
-macro_rules! wait_for {
-    ($type:ident: $(fn $name:ident($($receiver:ident)+ $(, $argument:ident: $kind:ty)*) -> $output:ty;)*) => {$(
-        wait_for!(@one $type $name [$($receiver)+] [$($argument: $kind),*] $output);
+/// Methods that call the method of the same name. The first word in the brackets says how: `shared`,
+/// `mutable` and `owned` wait for it, on that kind of receiver. `wrapped` also makes its result
+/// blocking, and `ready` and `try_ready` do only that.
+macro_rules! forward {
+    ($type:ident: $(fn $name:ident($how:ident $(, $argument:ident: $kind:ty)*) -> $output:ty;)*) => {$(
+        forward! {
+            @$how #[doc = concat!("See [`crate::", stringify!($type), "::", stringify!($name), "`].")]
+            $name($($argument: $kind),*) -> $output
+        }
     )*};
-    (@one $type:ident $name:ident [shared] [$($argument:ident: $kind:ty),*] $output:ty) => {
-        #[doc = concat!("See [`crate::", stringify!($type), "::", stringify!($name), "`].")]
+    (@shared #[$doc:meta] $name:ident($($argument:ident: $kind:ty),*) -> $output:ty) => {
+        #[$doc]
         pub fn $name(&self, $($argument: $kind),*) -> Result<$output> {
             self.runtime.block_on(self.inner.$name($($argument),*))
         }
     };
-    (@one $type:ident $name:ident [mutable] [$($argument:ident: $kind:ty),*] $output:ty) => {
-        #[doc = concat!("See [`crate::", stringify!($type), "::", stringify!($name), "`].")]
+    (@mutable #[$doc:meta] $name:ident($($argument:ident: $kind:ty),*) -> $output:ty) => {
+        #[$doc]
         pub fn $name(&mut self, $($argument: $kind),*) -> Result<$output> {
             self.runtime.block_on(self.inner.$name($($argument),*))
         }
     };
-    (@one $type:ident $name:ident [owned] [] $output:ty) => {
-        #[doc = concat!("See [`crate::", stringify!($type), "::", stringify!($name), "`].")]
+    (@owned #[$doc:meta] $name:ident() -> $output:ty) => {
+        #[$doc]
         pub fn $name(self) -> Result<$output> {
             self.runtime.block_on(self.inner.$name())
         }
     };
-    (@one $type:ident $name:ident [wrapped] [$($argument:ident: $kind:ty),*] $output:ty) => {
-        #[doc = concat!("See [`crate::", stringify!($type), "::", stringify!($name), "`].")]
+    (@wrapped #[$doc:meta] $name:ident($($argument:ident: $kind:ty),*) -> $output:ty) => {
+        #[$doc]
         pub fn $name(&self, $($argument: $kind),*) -> Result<$output> {
             Ok(self.wrap(self.runtime.block_on(self.inner.$name($($argument),*))?))
+        }
+    };
+    (@ready #[$doc:meta] $name:ident($($argument:ident: $kind:ty),*) -> $output:ty) => {
+        #[$doc]
+        pub fn $name(&self, $($argument: $kind),*) -> $output {
+            self.wrap(self.inner.$name($($argument),*))
+        }
+    };
+    (@try_ready #[$doc:meta] $name:ident($($argument:ident: $kind:ty),*) -> $output:ty) => {
+        #[$doc]
+        pub fn $name(&self, $($argument: $kind),*) -> Result<$output> {
+            Ok(self.wrap(self.inner.$name($($argument),*)?))
         }
     };
 }
@@ -123,7 +140,7 @@ impl Client {
         self.inner.user()
     }
 
-    wait_for! { Client:
+    forward! { Client:
         fn stat(shared, path: &str) -> Entry;
         fn list(wrapped, path: &str) -> Blocking<Listing>;
         fn walk(wrapped, path: &str) -> Blocking<Listing>;
@@ -218,68 +235,23 @@ impl Dataset {
         Self::start(crate::Dataset::open_staged(url, options))
     }
 
-    /// See [`crate::Dataset::epoch`].
-    pub fn epoch(&self, epoch: &Epoch) -> Result<Blocking<Samples>> {
-        Ok(self.wrap(self.inner.epoch(epoch)?))
-    }
-
-    /// See [`crate::Dataset::stream_epoch`].
-    pub fn stream_epoch(&self, epoch: &Epoch) -> Result<Blocking<Chunks>> {
-        Ok(self.wrap(self.inner.stream_epoch(epoch)?))
-    }
-
-    /// See [`crate::Dataset::subset`].
-    pub fn subset(&self, samples: impl IntoIterator<Item = usize>) -> Self {
-        self.wrap(self.inner.subset(samples))
-    }
-
-    /// See [`crate::Dataset::alone`].
-    pub fn alone(&self) -> Self {
-        self.wrap(self.inner.alone())
-    }
-
-    /// See [`crate::Dataset::reader`].
-    pub fn reader(&self) -> Reader {
-        self.wrap(self.inner.reader())
-    }
-
-    /// See [`crate::Dataset::read_samples`].
-    pub fn read_samples(
-        &self,
-        samples: impl IntoIterator<Item = usize, IntoIter: Send + 'static>,
-    ) -> Blocking<Samples> {
-        self.wrap(self.inner.read_samples(samples))
-    }
-
-    /// See [`crate::Dataset::read_files`].
-    pub fn read_files(
-        &self,
-        files: impl IntoIterator<Item = usize, IntoIter: Send + 'static>,
-    ) -> Blocking<Files> {
-        self.wrap(self.inner.read_files(files))
-    }
-
-    /// See [`crate::Dataset::stream_files`].
-    pub fn stream_files(
-        &self,
-        files: impl IntoIterator<Item = usize, IntoIter: Send + 'static>,
-    ) -> Blocking<Chunks> {
-        self.wrap(self.inner.stream_files(files))
-    }
-
-    /// See [`crate::Dataset::read_many`].
-    pub fn read_many(&self, paths: impl IntoIterator<Item: AsRef<str>>) -> Result<Blocking<Files>> {
-        Ok(self.wrap(self.inner.read_many(paths)?))
-    }
-
-    wait_for! { Dataset:
+    forward! { Dataset:
+        fn epoch(try_ready, epoch: &Epoch) -> Blocking<Samples>;
+        fn stream_epoch(try_ready, epoch: &Epoch) -> Blocking<Chunks>;
+        fn subset(ready, samples: impl IntoIterator<Item = usize>) -> Self;
+        fn alone(ready) -> Self;
+        fn reader(ready) -> Reader;
+        fn read_samples(ready, samples: impl IntoIterator<Item = usize, IntoIter: Send + 'static>) -> Blocking<Samples>;
+        fn read_files(ready, files: impl IntoIterator<Item = usize, IntoIter: Send + 'static>) -> Blocking<Files>;
+        fn stream_files(ready, files: impl IntoIterator<Item = usize, IntoIter: Send + 'static>) -> Blocking<Chunks>;
+        fn read_many(try_ready, paths: impl IntoIterator<Item: AsRef<str>>) -> Blocking<Files>;
         fn read(shared, path: &str) -> Bytes;
         fn read_range(shared, path: &str, range: impl RangeBounds<u64>) -> Bytes;
     }
 }
 
 impl Reader {
-    wait_for! { Reader:
+    forward! { Reader:
         fn read_range(shared, file: usize, range: impl RangeBounds<u64>) -> Bytes;
     }
 }
@@ -290,7 +262,7 @@ impl StoredFile {
         self.inner.size()
     }
 
-    wait_for! { StoredFile:
+    forward! { StoredFile:
         fn read_range(shared, range: impl RangeBounds<u64>) -> Bytes;
     }
 }
@@ -318,7 +290,7 @@ impl Writer {
         self.inner.keep_together(files, bytes);
     }
 
-    wait_for! { Writer:
+    forward! { Writer:
         fn add(mutable, path: &str, contents: impl AsRef<[u8]>) -> ();
         fn add_with(mutable, path: &str, metadata: Metadata, contents: impl AsRef<[u8]>) -> ();
         fn add_dir(mutable, path: &str, metadata: Metadata) -> ();
@@ -328,7 +300,7 @@ impl Writer {
 }
 
 impl FileWriter<'_> {
-    wait_for! { FileWriter:
+    forward! { FileWriter:
         fn write(mutable, bytes: &[u8]) -> ();
         fn finish(owned) -> ();
     }

@@ -60,16 +60,8 @@ impl Report {
 }
 
 /// A report that has no failures. It reads as the report does, and may be ignored.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, derive_more::Deref)]
 pub struct Checked<T>(pub(crate) T);
-
-impl<T> Deref for Checked<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.0
-    }
-}
 
 /// How far a transfer has come. Hand it a clone, and look at this one from any thread.
 #[derive(Clone, Debug, Default)]

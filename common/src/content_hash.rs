@@ -3,7 +3,7 @@
 //! A CRC will not do, because it is linear. All files of one size that end in their own CRC32C, as
 //! every Zarr v3 chunk does, have the same CRC32C.
 
-use std::{fmt, io};
+use std::{io};
 
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +11,9 @@ use serde::{Deserialize, Serialize};
 ///
 /// It prints as `b3sum --length 16` does.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(derive_more::Debug, derive_more::Display)]
+#[display("{:032x}", u128::from_be_bytes(self.0))]
+#[debug("{self}")]
 pub struct ContentHash([u8; Self::BYTES]);
 
 impl ContentHash {
@@ -36,18 +39,6 @@ impl ContentHash {
     #[doc(hidden)]
     pub fn to_stored(hash: Option<Self>) -> [u8; Self::BYTES] {
         hash.map_or([0; Self::BYTES], |hash| hash.0)
-    }
-}
-
-impl fmt::Display for ContentHash {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:032x}", u128::from_be_bytes(self.0))
-    }
-}
-
-impl fmt::Debug for ContentHash {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }
 

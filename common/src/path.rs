@@ -2,6 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{MAX_NAME_BYTES, MAX_PATH_BYTES};
@@ -62,7 +63,7 @@ pub fn names_dir(typed: &str) -> bool {
 }
 
 /// The name of a dataset or of a snapshot.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display)]
 #[serde(try_from = "String")]
 pub struct Label(String);
 
@@ -82,12 +83,6 @@ impl TryFrom<String> for Label {
         }
         check_name(&name).map_err(|flaw| flaw.of(&name))?;
         Ok(Self(name))
-    }
-}
-
-impl fmt::Display for Label {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
     }
 }
 
@@ -187,7 +182,8 @@ impl fmt::Display for Tree {
 }
 
 /// A whole path to a dataset or to something in one.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, Display)]
+#[display("{}", tree.path_of(inner.as_str()))]
 pub struct StorePath {
     /// The first name.
     pub tree: Tree,
@@ -223,12 +219,6 @@ impl FromStr for StorePath {
 
     fn from_str(path: &str) -> Result<Self, PathError> {
         Self::parse_or_root(path)?.ok_or_else(|| Flaw::Root.of(path))
-    }
-}
-
-impl fmt::Display for StorePath {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.tree.path_of(self.inner.as_str()))
     }
 }
 

@@ -11,7 +11,7 @@ mod tree;
 mod users;
 mod write;
 
-use std::{fmt, sync::Arc};
+use std::{sync::Arc};
 
 pub use fork::Pause;
 use phdfs_common::stored::Change;
@@ -20,7 +20,8 @@ pub use stored_file::StoredFile;
 use crate::{Config, Result, Stats, connection::Connection, prefetch::GuessCache};
 
 /// A connection to a cluster. Clones share connections, caches and statistics.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Client({:?})", connection.config.namenodes)]
 pub struct Client {
     connection: Connection,
     guesses: Arc<GuessCache>,
@@ -58,11 +59,5 @@ impl Client {
     pub async fn flush_trace(&self) -> Result<()> {
         let Some(trace) = self.connection.fetcher.trace.clone() else { return Ok(()) };
         tokio::task::spawn_blocking(move || trace.flush()).await?
-    }
-}
-
-impl fmt::Debug for Client {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Client").field("namenodes", &self.connection.config.namenodes).finish()
     }
 }

@@ -12,7 +12,7 @@ mod selection;
 mod staged;
 mod survey;
 
-use std::{fmt, ops::RangeBounds, sync::Arc, time::SystemTime};
+use std::{ops::RangeBounds, sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
 use catalog::Catalog;
@@ -51,7 +51,8 @@ use crate::{
 /// Paths and keys start below the dataset, also when only a directory was opened. A directory's
 /// samples are whole: those of their files that lie outside it are among the dataset's files too.
 /// Methods panic on a number that is out of range, as slices do.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Dataset({}, version {}, {} samples)", self.path(), self.version(), self.len())]
 pub struct Dataset {
     catalog: Arc<Catalog>,
     fetcher: Fetcher,
@@ -384,12 +385,5 @@ impl Dataset {
         let pieces = self.catalog.manifest.pieces(&self.catalog.manifest.file(file));
         let bytes = self.fetcher.read_range(pieces, &range).await;
         bytes.map_err(|error| error.reading(self.catalog.whole_path(file)))
-    }
-}
-
-impl fmt::Debug for Dataset {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (path, version) = (self.path(), self.version());
-        write!(f, "Dataset({path}, version {version}, {} samples)", self.len())
     }
 }

@@ -1,7 +1,6 @@
 //! Reading whole samples.
 
 use std::{
-    fmt,
     sync::{Arc, mpsc},
     vec,
 };
@@ -12,7 +11,8 @@ use super::{Catalog, Dataset};
 use crate::{Field, Files, Result, fetch::Locality};
 
 /// The files that one training example needs.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Sample({:?}, {} files)", self.key(), self.files().len())]
 pub struct Sample {
     catalog: Arc<Catalog>,
     index: usize,
@@ -49,12 +49,6 @@ impl Sample {
             let contents = at.checked_sub(1).map_or(&self.first, |at| &self.others[at]);
             (field, self.catalog.manifest.path(file), contents)
         })
-    }
-}
-
-impl fmt::Debug for Sample {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Sample({:?}, {} files)", self.key(), self.files().len())
     }
 }
 

@@ -1,6 +1,6 @@
 //! The URL of a source. As in `aws s3` and `hdfs dfs`, its path is literal: `%20` is not a space.
 
-use std::{fmt, str::FromStr};
+use std::{str::FromStr};
 
 use crate::Error;
 
@@ -12,7 +12,8 @@ pub(crate) enum Scheme {
 }
 
 /// A parsed URL.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("{}", self.url_of(""))]
 pub struct Address {
     pub(crate) scheme: Scheme,
     /// A bucket, or an HDFS namenode or name service.
@@ -36,12 +37,6 @@ impl Address {
             Scheme::File => "file",
         };
         format!("{scheme}://{}/{}", self.host, self.path_of(below))
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.url_of(""))
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{HashMap, hash_map::Entry},
-    fmt,
     fs::File,
     io::{self, Read},
     path::{Path, PathBuf},
@@ -32,6 +31,8 @@ const MAX_EMPTY_ROWS: usize = 2 << 20;
 /// let options = PutOptions::default().layout(Layout::Groups(std::sync::Arc::new(groups)));
 /// # Ok::<(), phdfs_client::Error>(())
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("Groups({file:?}, {} paths)", rows.len())]
 pub struct Groups {
     file: PathBuf,
     /// By path below the dataset, with accents composed, as macOS often does not store them.
@@ -102,12 +103,6 @@ impl Grouping for Groups {
              directory or archive being packed"
         );
         Err(invalid(&self.file, why))
-    }
-}
-
-impl fmt::Debug for Groups {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Groups({:?}, {} paths)", self.file, self.rows.len())
     }
 }
 

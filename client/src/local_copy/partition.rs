@@ -7,7 +7,7 @@
 //! A copy does not store who has what, but works it out when it is opened. So none of this may
 //! ever change.
 
-use std::{collections::BTreeMap, fmt, iter::repeat_n, ops::Range};
+use std::{collections::BTreeMap, iter::repeat_n, ops::Range};
 
 use serde::{Deserialize, Serialize};
 
@@ -18,7 +18,8 @@ const MAX_RANKS: usize = 1 << 20;
 const DEALING_SEED: u64 = u64::from_le_bytes(*b"partitio");
 
 /// One node's place in a job. Its share of a dataset is a fair sample, in proportion to its ranks.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, derive_more::Display)]
+#[display("the partition of node {node}, for ranks {:?} of {}", self.ranks(), rank_nodes.len())]
 pub struct Partition {
     rank_nodes: Vec<usize>,
     node: usize,
@@ -119,13 +120,6 @@ impl Partition {
         let in_last_round = ranks.partition_point(|&rank| rank < start % world_size);
         let start = start / world_size * ranks.len() + in_last_round;
         Ok(epoch.seed(derive(seed, self.node as u64)).rank(own, ranks.len()).start_at(start))
-    }
-}
-
-impl fmt::Display for Partition {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (node, ranks, all) = (self.node, self.ranks(), self.rank_nodes.len());
-        write!(f, "the partition of node {node}, for ranks {ranks:?} of {all}")
     }
 }
 

@@ -1,6 +1,6 @@
 //! Samples whose parts lie in several datasets.
 
-use std::{collections::HashMap, fmt, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
 use bytes::Bytes;
 
@@ -14,7 +14,8 @@ const DATA: &str = "data";
 /// A sample is made of named *items*. A source with at most one field gives one item, named as the
 /// source is. One with more gives an item `source.field` for each. A single dataset converts into
 /// a join whose items are its fields, or `data`.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Join({:?})", self.sources())]
 pub struct Join(Arc<Joined>);
 
 struct Joined {
@@ -179,12 +180,6 @@ impl Join {
 
     fn source_of(&self, item: usize) -> &Dataset {
         &self.0.sources[self.0.items[item].source]
-    }
-}
-
-impl fmt::Debug for Join {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Join").field(&self.0.sources).finish()
     }
 }
 

@@ -1,7 +1,5 @@
 //! Users' tokens, and the grants that prove their rights to datanodes.
 
-use std::fmt;
-
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -28,7 +26,8 @@ pub fn check_user_name(name: &str) -> Result<(), Refusal> {
 }
 
 /// What a user shows to a gateway: the name, a dot, and a random secret.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize, derive_more::Debug)]
+#[debug("Token")]
 pub struct Token(pub String);
 
 impl Token {
@@ -42,12 +41,6 @@ impl Token {
 
     pub fn fingerprint(&self) -> Fingerprint {
         Fingerprint::of(self.0.as_bytes())
-    }
-}
-
-impl fmt::Debug for Token {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Token")
     }
 }
 

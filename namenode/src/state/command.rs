@@ -1,6 +1,6 @@
 //! The entries of the replicated log.
 
-use std::{fmt, time::Duration};
+use std::{time::Duration};
 
 use phdfs_common::{
     clock::Timestamp,
@@ -21,7 +21,8 @@ const REMEMBER_REQUESTS_FOR: Duration = Duration::from_secs(3600);
 const REQUESTS_FORGOTTEN_AT_ONCE: usize = 1 << 17;
 
 /// A change with everything that the leader chose for it, so that every member applies it alike.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, derive_more::Display)]
+#[display("request {id} of {caller}")]
 pub struct Command {
     pub caller: String,
     pub id: RequestId,
@@ -66,12 +67,6 @@ impl Command {
     /// The caller, if that is a user.
     pub fn user(&self) -> Option<&str> {
         matches!(self.action, Action::User(_)).then_some(&self.caller)
-    }
-}
-
-impl fmt::Display for Command {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "request {} of {}", self.id, self.caller)
     }
 }
 

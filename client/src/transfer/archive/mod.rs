@@ -9,7 +9,6 @@ mod tar;
 mod zip;
 
 use std::{
-    fmt,
     fs::File,
     io::{self, Cursor, Read},
     path::{Path, PathBuf},
@@ -41,6 +40,8 @@ const LOOK_AHEAD_BYTES: u64 = 256 << 20;
 /// let archive = Archive::from("pets.zip").name_encoding("gbk".parse()?);
 /// # Ok::<(), phdfs_client::Error>(())
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("Archive({name:?})")]
 pub struct Archive {
     pub(super) name: PathBuf,
     /// Absent when `name` is a path to open.
@@ -66,12 +67,6 @@ impl<P: AsRef<Path>> From<P> for Archive {
             expansion,
             verifies_first: false,
         }
-    }
-}
-
-impl fmt::Debug for Archive {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Archive({:?})", self.name)
     }
 }
 
