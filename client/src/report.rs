@@ -1,7 +1,6 @@
 //! What a job over many files has done, during it and afterwards.
 
 use std::{
-    ops::Deref,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},

@@ -298,7 +298,8 @@ class Source:
         sample = READY.get().get((id(self), row)) or self._fetch([row])[id(self), row]
         if isinstance(sample, BaseException):
             raise sample
-        return dict(sample)
+        # The caller's code may change it, and the same sample may be made again.
+        return {name: item[:] if type(item) is list else item for name, item in sample.items()}
 
     def __getitem__(self, index: int) -> Any:
         sample = self._sample(index)

@@ -154,6 +154,8 @@ class FileSystem(LiteralPaths):
             source, target = self._strip_protocol([path1, path2])
             is_whole = source.split("/")[1] == target.split("/")[1] and maxdepth is None
             if is_whole and self.exists(source) and not self.exists(target):
+                if target.startswith(f"{source}/"):
+                    raise ValueError(f"cannot move {source} into itself, to {target}")
                 self.makedirs(self._parent(target), exist_ok=True)
                 self._store.rename(source, target)
                 return

@@ -187,10 +187,12 @@ def test_a_refused_move_changes_nothing(store, fs):
         (["a", "typo"], ["b", "c"], FileNotFoundError),
         (["a", "typo"], "d/", FileNotFoundError),
         ("d", "a", FileExistsError),
+        ("d", "d/new/d", ValueError),
     ]:
         with pytest.raises(error):
             fs.mv(below(path, source), below(path, target), recursive=True)
     assert contents(fs, path) == files
+    assert not fs.exists(f"{path}/d/new")
 
 
 def test_a_removal_touches_only_what_it_names(store, fs):

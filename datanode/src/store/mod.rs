@@ -11,6 +11,7 @@ use std::{
     collections::{BTreeMap, HashMap, HashSet},
     fs::{self, File},
     io::{self, Write},
+    os::unix::fs::MetadataExt,
     path::PathBuf,
     sync::{
         Arc,
@@ -280,7 +281,7 @@ impl Store {
                 // Looked at again under the lock, in case it was just published or deleted.
                 let mut replicas = self.replicas.lock();
                 match (disk.block_path(block).is_file(), replicas.disk_of.get(&block)) {
-                    (true, None) => replicas.add(block, number, false),
+                    (true, None) => replicas.add(block, number, disk.damage_mark(block).exists()),
                     (false, Some(&home)) if home == number => {
                         tracing::warn!("block {block} has vanished from {:?}", disk.dir());
                         replicas.remove(block);
@@ -338,9 +339,15 @@ impl Store {
 
     /// The file that has the replica's name now, which may not be the one that is open.
     pub fn reopen(&self, block: BlockId) -> Result<Arc<File>, Refusal> {
-        match File::open(self.disks[self.disk_of(block)?].block_path(block)).map(Arc::new) {
+        let path = self.disks[self.disk_of(block)?].block_path(block);
+        match File::open(&path).map(Arc::new) {
             Ok(file) => {
                 self.open.lock().put(block, file.clone());
+                // If it was replaced or deleted meanwhile, the old file would go on being read.
+                let inode = |found: io::Result<fs::Metadata>| found.ok().map(|found| found.ino());
+                if inode(path.metadata()) != inode(file.metadata()) {
+                    self.open.lock().pop(&block);
+                }
                 Ok(file)
             }
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
@@ -406,6 +413,8 @@ impl Store {
         self.replicas.lock().add(block, draft.disk, !is_sound);
         if is_sound {
             self.set_damaged(block, false);
+            // A damaged replica that has vanished leaves its mark behind.
+            let _ = fs::remove_file(disk.damage_mark(block));
         }
         Ok(())
     }

@@ -154,7 +154,8 @@ impl Datanodes {
 
     fn remove_replica(&mut self, block: BlockId, id: NodeId) {
         if let Some(node) = self.nodes.get_mut(&id) {
-            for set in [&mut node.blocks, &mut node.damaged, &mut node.doomed, &mut node.verified] {
+            let Datanode { blocks, damaged, doomed, verified, asked, .. } = node;
+            for set in [blocks, damaged, doomed, verified, asked] {
                 set.remove(&block);
             }
         }
