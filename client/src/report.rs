@@ -1,10 +1,8 @@
 //! What a job over many files has done, during it and afterwards.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 use crate::{Error, Result, error::Detail};

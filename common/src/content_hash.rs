@@ -3,15 +3,24 @@
 //! A CRC will not do, because it is linear. All files of one size that end in their own CRC32C, as
 //! every Zarr v3 chunk does, have the same CRC32C.
 
-use std::{io};
+use std::io;
 
 use serde::{Deserialize, Serialize};
 
 /// The hash of a file's contents. Two files with the same one are the same.
 ///
 /// It prints as `b3sum --length 16` does.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[derive(derive_more::Debug, derive_more::Display)]
+#[derive(
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    derive_more::Debug,
+    derive_more::Display,
+)]
 #[display("{:032x}", u128::from_be_bytes(self.0))]
 #[debug("{self}")]
 pub struct ContentHash([u8; Self::BYTES]);

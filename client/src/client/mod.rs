@@ -11,7 +11,7 @@ mod tree;
 mod users;
 mod write;
 
-use std::{sync::Arc};
+use std::sync::Arc;
 
 pub use fork::Pause;
 use phdfs_common::stored::Change;

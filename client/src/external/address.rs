@@ -1,6 +1,6 @@
 //! The URL of a source. As in `aws s3` and `hdfs dfs`, its path is literal: `%20` is not a space.
 
-use std::{str::FromStr};
+use std::str::FromStr;
 
 use crate::Error;
 

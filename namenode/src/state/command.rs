@@ -1,6 +1,6 @@
 //! The entries of the replicated log.
 
-use std::{time::Duration};
+use std::time::Duration;
 
 use phdfs_common::{
     clock::Timestamp,

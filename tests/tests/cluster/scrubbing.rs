@@ -86,6 +86,23 @@ async fn verifying_names_the_files_at_risk_and_lost_and_what_cannot_be_mended_is
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_damaged_replica_that_vanishes_and_comes_back_is_still_damaged() {
+    let cluster = Cluster::start(1).await;
+    let client = cluster.client().await;
+    store(&client, 10).await;
+    let (block, aside) = (only_block(&cluster, 0), only_block(&cluster, 0).with_extension("aside"));
+    damage(&block, &contents(3, 1000));
+    assert!(!client.verify("/ds", Progress::default()).await.unwrap().is_sound());
+    for (from, to, missing) in [(&block, &aside, 1), (&aside, &block, 0)] {
+        fs::rename(from, to).unwrap();
+        let is_noticed = async || client.check("/ds").await.unwrap().missing == missing;
+        wait_until("the datanode has noticed", is_noticed).await;
+    }
+    let problems = client.check("/ds").await.unwrap().problems;
+    assert_eq!((problems[0].replicas, problems[0].damaged), (0, 1));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn lowering_replication_never_keeps_a_damaged_replica_over_a_sound_one() {
     for damaged in [[0, 1], [1, 2], [0, 2]] {
         let cluster = Cluster::start(3).await;
