@@ -281,9 +281,13 @@ class Engine:
 
         is_batched = loader.batch_sampler is not None
         init = loader.worker_init_fn
-        is_by_piles = _native.keeps_piles_together(loader._schedule.shuffle)
         builder = _worker.BatchBuilder(
-            loader.dataset, loader.collate_fn, is_batched, budget, is_by_piles, init
+            loader.dataset,
+            loader.collate_fn,
+            is_batched,
+            budget,
+            loader._schedule.is_by_piles,
+            init,
         )
         self._sampler, self._generator = _Tasks(), torch.Generator()
         self._loader = data.DataLoader(

@@ -92,6 +92,10 @@ class Schedule:
         return "global" if is_overruled else self.asked_shuffle
 
     @property
+    def is_by_piles(self) -> bool:
+        return self.shuffle != GIVEN and _native.keeps_piles_together(self.shuffle)
+
+    @property
     def _is_shuffled(self) -> bool:
         return self.shuffle not in ("none", GIVEN)
 
@@ -127,7 +131,7 @@ class Schedule:
         versions = self._versions()
         if self._fingerprint is None or self._fingerprint[0] != versions:
             columns: list[Sequence[float]] = [self._sizes()] if self.balance == "nearest" else []
-            if _native.keeps_piles_together(self.shuffle):
+            if self.is_by_piles:
                 columns.append(_tree.column(self.dataset, "piles"))
             self._fingerprint = versions, _tree.fingerprint(self.dataset, *columns)
         return self._fingerprint[1]
@@ -160,7 +164,7 @@ class Schedule:
 
     def _steps(self, start: Place, seed: int) -> _native.Steps:
         planner, ranks = self._planner(), self.ranks.get(required=not awaits_framework())
-        if _native.keeps_piles_together(self.shuffle):
+        if self.is_by_piles:
             planner = planner.with_piles(_tree.column(self.dataset, "piles"))
         if self.balance:
             planner = planner.with_balance(self._sizes(), self.balance == "nearest", self.speeds)
@@ -251,7 +255,7 @@ class Schedule:
         self.ranks.agree(f"change {Ranks.changes}", self.describe)
         if self._is_shuffled:
             self.seed.warn_if_not_agreed()
-        if _native.keeps_piles_together(self.shuffle):
+        if self.is_by_piles:
             step_samples = min((self.batch_size or 1) * world, len(self.dataset))
             for source in _tree.sources(self.dataset):
                 if warning := source._table.mix_warning(self.shuffle, step_samples):
