@@ -9,20 +9,17 @@ use std::{
     time::Duration,
 };
 
-use futures::FutureExt;
 use parking_lot::Mutex;
 use phdfs_common::{
     ids::{BlockId, NodeId, PileId},
     transport::{Dialer, Role},
     wire::{Peer, slots::SlotOf},
 };
-use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
-    task::coop::unconstrained,
-};
+use tokio::sync::oneshot;
 
-/// The requests in flight to one datanode, each on a connection. They start in the order they were
-/// made, so a prefetcher's first window finishes first. Small ones have turns of their own.
+use super::turns::{Turn, Turns};
+
+/// The requests in flight to one datanode, each on a connection. Small ones have turns of their own.
 const LARGE_IN_FLIGHT: usize = 4;
 const SMALL_IN_FLIGHT: usize = 16;
 /// A request this small does not queue behind prefetching.
@@ -43,8 +40,8 @@ pub(crate) struct Datanodes {
 type Upcoming = Vec<(BlockId, PileId)>;
 
 pub(crate) struct Datanode {
-    large_turns: Arc<Semaphore>,
-    small_turns: Arc<Semaphore>,
+    large_turns: Arc<Turns>,
+    small_turns: Arc<Turns>,
     /// It failed to answer, and is the last choice until a probe reaches it.
     is_suspect: AtomicBool,
     /// What requests that have been made, sent or not, still have to bring.
@@ -78,25 +75,20 @@ impl Drop for Backlog {
 
 impl Datanode {
     fn new() -> Arc<Self> {
-        let (large_turns, small_turns) =
-            (Semaphore::new(LARGE_IN_FLIGHT).into(), Semaphore::new(SMALL_IN_FLIGHT).into());
+        let (large_turns, small_turns) = (Turns::new(LARGE_IN_FLIGHT), Turns::new(SMALL_IN_FLIGHT));
         let (is_suspect, backlog_bytes, upcoming) = Default::default();
         Arc::new(Self { large_turns, small_turns, is_suspect, backlog_bytes, upcoming })
     }
 
-    /// Waits until it may be sent another request for so many bytes. The place in the queue is
-    /// taken by this call, so the order does not depend on which lane first gets round to waiting.
-    pub fn turn(&self, bytes: usize) -> impl Future<Output = Option<OwnedSemaphorePermit>> + use<> {
-        let turns = if bytes > SMALL_REQUEST_BYTES { &self.large_turns } else { &self.small_turns };
-        let mut waiting = Box::pin(unconstrained(turns.clone().acquire_owned()));
-        let at_once = (&mut waiting).now_or_never();
-        async move { if let Some(turn) = at_once { turn.ok() } else { waiting.await.ok() } }
+    /// Waits until it may be sent another request for so many bytes, of the fetch with this number.
+    pub fn turn(&self, bytes: usize, fetch: u64) -> oneshot::Receiver<Turn> {
+        if bytes > SMALL_REQUEST_BYTES { &self.large_turns } else { &self.small_turns }.take(fetch)
     }
 
     /// Whether a small request may run in its caller's future. A caller may stop polling that, so
     /// half of the turns are kept for requests on tasks of their own, which always move.
     pub fn has_spare_turns(&self) -> bool {
-        self.small_turns.available_permits() > SMALL_IN_FLIGHT / 2
+        self.small_turns.free() > SMALL_IN_FLIGHT / 2
     }
 
     pub fn is_suspect(&self) -> bool {

@@ -6,6 +6,7 @@ mod lanes;
 mod locator;
 mod namenodes;
 mod pages;
+mod turns;
 
 pub(crate) use datanodes::{Backlog, Datanode, Datanodes, SMALL_REQUEST_BYTES};
 pub(crate) use grants::{Grants, present};

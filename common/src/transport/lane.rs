@@ -13,6 +13,10 @@ const MAX_LANES: usize = 16;
 /// Shared out among a node's lanes. Each block that is being written holds one.
 const BLOCKING_THREADS: usize = 512;
 const MIN_BLOCKING_THREADS: usize = 128;
+/// After this many tasks, a lane turns to its sockets, its timers and what other threads have sent
+/// it. A task may run for a megabyte, so at tokio's usual pace a busy node would take so long to
+/// greet a new caller that it would count as gone.
+const LOOK_AROUND_EVERY: u32 = 4;
 
 /// The lanes that this machine can keep busy.
 pub fn cores() -> usize {
@@ -36,8 +40,9 @@ impl Lane {
         // Built there, since a runtime must not be dropped in another's task.
         let thread = thread::Builder::new().name("phdfs-lane".into()).spawn(move || {
             let blocking = (BLOCKING_THREADS / cores()).max(MIN_BLOCKING_THREADS);
-            match Builder::new_current_thread().max_blocking_threads(blocking).enable_all().build()
-            {
+            let mut builder = Builder::new_current_thread();
+            builder.global_queue_interval(LOOK_AROUND_EVERY).event_interval(LOOK_AROUND_EVERY);
+            match builder.max_blocking_threads(blocking).enable_all().build() {
                 Ok(runtime) => {
                     let _ = started.send(Ok(runtime.handle().clone()));
                     runtime.block_on(async {

@@ -15,7 +15,10 @@
 //! slot take the place of replicas, since each can fetch what it lacks.
 
 use std::{
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -44,6 +47,8 @@ use crate::{
 
 /// How long a retry waits to hear where its piles are now.
 const NAMENODE_PATIENCE: Duration = Duration::from_millis(500);
+/// The number that every hedge has as a fetch, which puts it before all others.
+const HEDGE: u64 = 0;
 
 pub(crate) struct ClusterSource {
     dialer: Arc<Dialer>,
@@ -54,6 +59,7 @@ pub(crate) struct ClusterSource {
     buffers: BufferPool,
     timeout: Duration,
     pace: Pace,
+    next_fetch: AtomicU64,
     counters: Arc<Counters>,
 }
 
@@ -84,6 +90,7 @@ impl ClusterSource {
             buffers: BufferPool::new(config.memory_budget.as_u64() as usize / 3),
             timeout: config.timeout,
             pace: Pace::default(),
+            next_fetch: AtomicU64::new(HEDGE + 1),
             counters,
         })
     }
@@ -112,8 +119,7 @@ impl ClusterSource {
         locations
     }
 
-    async fn fetch_all(self: Arc<Self>, wants: Vec<PieceRequest>) -> Vec<Result<Bytes>> {
-        let mut fetch = Fetch::new(wants);
+    async fn fetch_all(self: Arc<Self>, mut fetch: Fetch) -> Vec<Result<Bytes>> {
         let mut pending = fetch.pending();
         match self.locator.locate(&fetch.piles(&pending)).await {
             Ok(places) => fetch.set_places(&pending, places),
@@ -134,7 +140,7 @@ impl ClusterSource {
         let (mut has_asked_namenode, mut refreshing) = (false, None);
         loop {
             let asked = pending.len();
-            pending = self.round(&mut fetch, pending, false).await;
+            pending = self.round(&mut fetch, pending).await;
             // A slow source answers a part at a time.
             if pending.len() < asked {
                 retry = Retry::new(self.timeout);
@@ -167,7 +173,7 @@ impl ClusterSource {
     async fn ask_copies(self: &Arc<Self>, fetch: &mut Fetch, pending: Vec<usize>) -> Vec<usize> {
         let mut left = Vec::new();
         let requests = fetch.assign(&pending, true, &self.datanodes, &mut left);
-        for (_, wants, outcomes) in self.send_all(requests, false).await {
+        for (_, wants, outcomes) in self.send_all(requests, fetch.number).await {
             for ((at, _), outcome) in wants.into_iter().zip(outcomes) {
                 match outcome {
                     Ok(bytes) => fetch.outcomes[at] = Ok(bytes),
@@ -180,17 +186,12 @@ impl ClusterSource {
     }
 
     /// Gives each replica at most one turn, and returns the wants that none could serve.
-    async fn round(
-        self: &Arc<Self>,
-        fetch: &mut Fetch,
-        mut pending: Vec<usize>,
-        is_hedge: bool,
-    ) -> Vec<usize> {
+    async fn round(self: &Arc<Self>, fetch: &mut Fetch, mut pending: Vec<usize>) -> Vec<usize> {
         let mut unserved = Vec::new();
         while !pending.is_empty() {
             let requests = fetch.assign(&pending, false, &self.datanodes, &mut unserved);
             pending.clear();
-            for (node, wants, outcomes) in self.send_all(requests, is_hedge).await {
+            for (node, wants, outcomes) in self.send_all(requests, fetch.number).await {
                 for ((at, _), outcome) in wants.into_iter().zip(outcomes) {
                     if let Err(error) = &outcome {
                         let (pile, failure) = (fetch.pile(at), (node, error.kind()));
@@ -210,14 +211,11 @@ impl ClusterSource {
         unserved
     }
 
-    async fn send_all(
-        self: &Arc<Self>,
-        mut requests: Vec<ReadRequest>,
-        is_hedge: bool,
-    ) -> Vec<Answer> {
+    async fn send_all(self: &Arc<Self>, mut requests: Vec<ReadRequest>, fetch: u64) -> Vec<Answer> {
         let send = |mut request: ReadRequest, dialer: Arc<Dialer>| {
             let (source, datanode) = (self.clone(), request.backlog.datanode.clone());
-            let (was_suspect, turn) = (datanode.is_suspect(), datanode.turn(request.reply_bytes));
+            let (was_suspect, turn) =
+                (datanode.is_suspect(), datanode.turn(request.reply_bytes, fetch));
             async move {
                 let _turn = turn.await;
                 // Requests that queued for a datanode which has died since do not each wait for it.
@@ -225,7 +223,7 @@ impl ClusterSource {
                     source.fail(&request, TransportError::Silent)
                 } else {
                     request.read.upcoming = datanode.take_upcoming(request.read.slot);
-                    source.send(&request, &dialer, is_hedge).await
+                    source.send(&request, &dialer, fetch == HEDGE).await
                 };
                 (request.peer.node, request.wants, outcomes)
             }
@@ -327,7 +325,7 @@ impl ClusterSource {
         self: Arc<Self>,
         slow: &ReadRequest,
     ) -> BoxFuture<'static, Option<Vec<Result<Bytes>>>> {
-        let (mut fetch, slow) = (Fetch::new(slow.pieces().collect()), slow.peer.node);
+        let (mut fetch, slow) = (Fetch::new(HEDGE, slow.pieces().collect()), slow.peer.node);
         Box::pin(async move {
             let pending = fetch.pending();
             let piles = fetch.piles(&pending);
@@ -340,7 +338,7 @@ impl ClusterSource {
             fetch
                 .failed
                 .extend(piles.into_iter().map(|pile| (pile, vec![(slow, ErrorKind::Unavailable)])));
-            let unserved = self.round(&mut fetch, pending, true).await;
+            let unserved = self.round(&mut fetch, pending).await;
             unserved.is_empty().then_some(fetch.outcomes)
         })
     }
@@ -348,7 +346,8 @@ impl ClusterSource {
 
 impl PileSource for ClusterSource {
     fn fetch(self: Arc<Self>, wants: Vec<PieceRequest>) -> BoxFuture<'static, Vec<Result<Bytes>>> {
-        Box::pin(self.fetch_all(wants))
+        let fetch = Fetch::new(self.next_fetch.fetch_add(1, Relaxed), wants);
+        Box::pin(self.fetch_all(fetch))
     }
 
     fn breadth(&self) -> usize {

@@ -17,6 +17,8 @@ use crate::{
 
 /// One fetch's progress. Its wants are known by their positions.
 pub(super) struct Fetch {
+    /// Fetches are numbered as they are made, which is the order that their readers need them in.
+    pub number: u64,
     wants: Vec<PieceRequest>,
     pub outcomes: Vec<Result<Bytes>>,
     /// That of each want's pile, unless it has been freed.
@@ -68,9 +70,9 @@ impl Met<'_> {
 }
 
 impl Fetch {
-    pub fn new(wants: Vec<PieceRequest>) -> Self {
+    pub fn new(number: u64, wants: Vec<PieceRequest>) -> Self {
         let (outcomes, places) = (vec![Ok(Bytes::new()); wants.len()], vec![None; wants.len()]);
-        Self { wants, outcomes, places, failed: HashMap::new() }
+        Self { number, wants, outcomes, places, failed: HashMap::new() }
     }
 
     /// The positions of the wants that have any bytes, sorted.
