@@ -7,7 +7,7 @@ use crate::stored::{Fingerprint, RevocationList};
 /// A datanode compares its list with a namenode's, as often as it sends a heartbeat.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SyncRevocations {
-    /// The [`Revocation::digest`] of the datanode's list.
+    /// The [digest](crate::stored::Revocation::digest) of the datanode's list.
     pub digest: Fingerprint,
     /// The list itself, if the namenode's last reply lacked some of it.
     pub list: Option<RevocationList>,
