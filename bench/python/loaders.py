@@ -50,6 +50,8 @@ def from_streaming(workload: Workload, turn: argparse.Namespace) -> Iterable[lis
         shuffle_seed=turn.seed,
         batch_size=BATCH_SIZE,
     )
+    # Or its forked workers would share the connection that fetched the index, and mix their bytes.
+    dataset.streams[0]._downloader.clean_up()
     return torch.utils.data.DataLoader(
         dataset, BATCH_SIZE, num_workers=turn.workers, collate_fn=check
     )

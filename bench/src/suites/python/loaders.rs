@@ -115,9 +115,7 @@ fn compare(stage: &Stage, report: &mut Report, files: &Workload, peers: Match) -
         let files = peer.shards * peer.files_each;
         let mut settings = vec![format!("--workers={PEER_WORKERS}"), format!("--files={files}")];
         settings.extend(peer.settings.iter().map(ToString::to_string));
-        // Now and then Streaming fails on a shard that it is downloading.
-        let attempt = || turn(Cache::Warm, peer.loader, &source, &settings, run);
-        attempt().inspect_err(|error| eprintln!("Repeating a turn: {error}")).or_else(|_| attempt())
+        turn(Cache::Warm, peer.loader, &source, &settings, run)
     };
     let bare = |run| network.over(Link::Mtu1500, || tls.read(files, run));
     let megabytes = |runs: &[Measured]| Series::of(runs, Measured::megabytes_per_second);
