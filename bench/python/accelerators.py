@@ -3,6 +3,7 @@
 An accelerator is a process that takes a batch and then sleeps for a step. Each reads its own random
 choice of files. All warm up and then start together with nothing fetched ahead, so
 the wait for the first batch counts, and no buffer hides a shortfall. The least busy one decides.
+Both contestants fetch and check on other threads than the one that steps.
 """
 
 import argparse
@@ -35,7 +36,7 @@ TIMEOUT_SECONDS = 120
 def from_phdfs(turn: argparse.Namespace, order: list[int]) -> Iterable[list[int]]:
     dataset = phdfs.Dataset(turn.source, views=True)
     batch_bytes = BATCH_SIZE * turn.workload.total_bytes // len(turn.workload)
-    return phdfs.torch.DataLoader(
+    loader = phdfs.torch.DataLoader(
         dataset,
         BATCH_SIZE,
         sampler=order,
@@ -43,6 +44,16 @@ def from_phdfs(turn: argparse.Namespace, order: list[int]) -> Iterable[list[int]
         # A quarter of it goes to idle buffers.
         memory_budget=BATCHES_AHEAD * batch_bytes * 4 // 3,
     )
+
+    def batches() -> Iterator[list[int]]:
+        with ThreadPoolExecutor(1) as pool:
+            checked = iter(loader)
+            coming = pool.submit(next, checked, None)
+            while (batch := coming.result()) is not None:
+                coming = pool.submit(next, checked, None)
+                yield batch
+
+    return batches()
 
 
 def from_hdfs(turn: argparse.Namespace, order: list[int]) -> Iterable[list[int]]:

@@ -12,11 +12,12 @@ import shutil
 import tempfile
 from collections.abc import Iterable
 
+import numpy
 import torch
 from clock import Clock
 from workload import Workload
 
-BATCH_SIZE = 256
+BATCH_SIZE, WINDOW_TOKENS, MIXED_SOURCES = 256, 2048, 100
 # What WebDataset's documentation shuffles: this many shards, and then this many samples.
 SHARD_BUFFER, SAMPLE_BUFFER = 100, 1000
 
@@ -36,10 +37,33 @@ def from_phdfs(workload: Workload, turn: argparse.Namespace) -> Iterable[list[in
     return loader if check else map(workload.check_columns, loader)
 
 
+def from_phdfs_rows(workload: Workload, turn: argparse.Namespace) -> Iterable[list[int]]:
+    import phdfs.torch
+
+    if turn.loader == "phdfs-mix":
+        paths = [f"{turn.source}/{number:04}.parquet.rows" for number in range(MIXED_SOURCES)]
+        rows = phdfs.Mix({path: phdfs.Rows(path) for path in paths})
+    else:
+        rows = phdfs.Rows(turn.source)
+    loader = phdfs.torch.DataLoader(rows, BATCH_SIZE, True, seed=turn.seed)
+    return (workload.check(zip(b["number"].tolist(), b["data"], strict=True)) for b in loader)
+
+
+def from_phdfs_windows(workload: Workload, turn: argparse.Namespace) -> Iterable[list[int]]:
+    import phdfs.torch
+
+    windows = phdfs.Windows(turn.source, WINDOW_TOKENS, "uint16")
+    loader = phdfs.torch.DataLoader(windows, BATCH_SIZE, True, seed=turn.seed)
+    return (workload.check_windows(batch["data"].numpy()) for batch in loader)
+
+
 def from_streaming(workload: Workload, turn: argparse.Namespace) -> Iterable[list[int]]:
     import streaming
 
     def check(samples: list[dict]) -> list[int]:
+        if turn.has_windows:
+            windows = [numpy.frombuffer(sample["tokens"], "uint16") for sample in samples]
+            return workload.check_windows(windows)
         return workload.check([(sample["number"], sample["data"]) for sample in samples])
 
     os.environ["S3_ENDPOINT_URL"] = os.environ["AWS_ENDPOINT_URL"]
@@ -81,10 +105,12 @@ def from_litdata(workload: Workload, turn: argparse.Namespace) -> Iterable[list[
         shuffle=True,
         seed=turn.seed,
         batch_decode=turn.batch_decode,
+        item_loader=litdata.TokensLoader(WINDOW_TOKENS) if turn.has_windows else None,
         storage_options={"endpoint_url": os.environ["AWS_ENDPOINT_URL"]},
     )
+    check = workload.check_windows if turn.has_windows else workload.check
     return litdata.StreamingDataLoader(
-        dataset, batch_size=BATCH_SIZE, num_workers=turn.workers, collate_fn=workload.check
+        dataset, batch_size=BATCH_SIZE, num_workers=turn.workers, collate_fn=check
     )
 
 
@@ -94,23 +120,38 @@ LOADERS = {
     "webdataset": ("webdataset", from_webdataset),
     "streaming": ("streaming", from_streaming),
     "litdata": ("litdata", from_litdata),
+    "phdfs-rows": ("phdfs.torch", from_phdfs_rows),
+    "phdfs-mix": ("phdfs.torch", from_phdfs_rows),
+    "phdfs-windows": ("phdfs.torch", from_phdfs_windows),
+    "streaming-windows": ("streaming", from_streaming),
+    "litdata-windows": ("litdata", from_litdata),
 }
 
 
 def measure(workload: Workload, turn: argparse.Namespace) -> dict[str, float]:
     module, make_loader = LOADERS[turn.loader]
     importlib.import_module(module)
+    turn.has_windows = turn.loader.endswith("-windows")
     if turn.forget:
         shutil.rmtree(turn.forget)
     with tempfile.TemporaryDirectory(dir=turn.scratch) as turn.cache:
         clock, numbers = Clock(), []
-        for batch in make_loader(workload, turn):
+        batches = make_loader(workload, turn)
+        open_seconds = clock.read()["seconds"]
+        for batch in batches:
             numbers += batch
             # Stopping the workers is not timed.
             if len(numbers) == len(workload):
                 measured = clock.read()
-    workload.expect_each_once(numbers)
-    return measured | {"files": len(workload), "bytes": workload.total_bytes}
+    (workload.expect_each_window_once if turn.has_windows else workload.expect_each_once)(numbers)
+    measured |= {
+        "files": len(workload),
+        "bytes": workload.total_bytes,
+        "open_seconds": open_seconds,
+    }
+    if module == "phdfs.torch":
+        measured["fetched_bytes"] = importlib.import_module("phdfs").stats()["fetched_bytes"]
+    return measured
 
 
 if __name__ == "__main__":

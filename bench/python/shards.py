@@ -1,9 +1,13 @@
-"""Packs a workload as a peer's shards or chunks, shuffled as all advise."""
+"""Packs a workload as shards or chunks, shuffled as all peers advise.
+
+As windows, each file is so many tokens of 16 bits.
+"""
 
 import argparse
 import random
 from pathlib import Path
 
+import numpy
 from workload import Workload
 
 
@@ -39,7 +43,55 @@ def for_streaming(workload: Workload, order: list[int], target: Path, each: int)
             shards.write({"number": number, "data": workload.read(number)})
 
 
-FORMATS = {"streaming": for_streaming, "webdataset": for_webdataset, "litdata": for_litdata}
+def tokens(workload: Workload, number: int) -> numpy.ndarray:
+    return numpy.frombuffer(workload.read(number), "uint16")
+
+
+def windows_for_litdata(workload: Workload, order: list[int], target: Path, each: int) -> None:
+    from litdata.streaming import Cache, TokensLoader
+
+    length = len(tokens(workload, 0))
+    chunks = Cache(str(target), chunk_size=each * length, item_loader=TokensLoader(length))
+    for index, number in enumerate(order):
+        chunks[index] = tokens(workload, number)
+    chunks.done()
+    chunks.merge()
+
+
+def windows_for_streaming(workload: Workload, order: list[int], target: Path, each: int) -> None:
+    from streaming import MDSWriter
+
+    # Bytes, as MosaicML's own text datasets have them.
+    limit = each * (len(workload.read(0)) + 8) + 1000
+    with MDSWriter(out=str(target), columns={"tokens": "bytes"}, size_limit=limit) as shards:
+        for number in order:
+            shards.write({"tokens": workload.read(number)})
+
+
+def as_parquet(workload: Workload, order: list[int], target: Path, each: int) -> None:
+    import pyarrow.parquet
+
+    for start in range(0, len(order), each):
+        numbers = order[start : start + each]
+        table = pyarrow.table({"number": numbers, "data": list(map(workload.read, numbers))})
+        pyarrow.parquet.write_table(table, target / f"{start // each:04}.parquet")
+
+
+def as_bin(workload: Workload, order: list[int], target: Path, each: int) -> None:
+    for start in range(0, len(order), each):
+        contents = b"".join(map(workload.read, order[start : start + each]))
+        (target / f"{start // each:04}.bin").write_bytes(contents)
+
+
+FORMATS = {
+    "streaming": for_streaming,
+    "webdataset": for_webdataset,
+    "litdata": for_litdata,
+    "streaming-windows": windows_for_streaming,
+    "litdata-windows": windows_for_litdata,
+    "parquet": as_parquet,
+    "bin": as_bin,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from crc32c import crc32c
 
@@ -44,6 +45,16 @@ class Workload:
         return self.check(
             zip([int(key[-11:-4]) for key in batch["key"]], batch["data"], strict=True)
         )
+
+    def check_windows(self, windows: Iterable[Any]) -> list[int]:
+        """Windows of tokens do not say which file they were, so this gives their checksums."""
+        return list(map(crc32c, windows))
+
+    def expect_each_window_once(self, checksums: list[int]) -> None:
+        if sorted(checksums) != sorted(self._checksums):
+            raise RuntimeError(
+                f"{len(checksums)} windows arrived, and not each of {len(self)} once"
+            )
 
     def expect_each_once(self, numbers: list[int]) -> None:
         if sorted(numbers) != list(range(len(self))):

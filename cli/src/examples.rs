@@ -19,6 +19,7 @@ phdfs get /imagenet/val ./val
 phdfs get /imagenet@v1 ./imagenet --overwrite
 phdfs import train-*.tar.zst /laion/train --exclude '*.json'
 phdfs import - /scans < scans.tar
+phdfs import --rows train-*.jsonl.gz /reviews/train
 phdfs export /coco coco.tar
 phdfs export /coco@v1 - | zstd > coco.tar.zst
 phdfs ls /

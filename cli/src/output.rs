@@ -102,6 +102,7 @@ impl Output {
         report.warnings.iter().for_each(|why| note(format_args!("phdfs: warning: {why}")));
         let (failed, seconds) = (failures.len() as u64, took.as_secs_f64());
         let others = nonzero_counts(&[
+            (report.rows, "rows read"),
             (*already_there, "already there"),
             (*excluded, "excluded"),
             (*litter, "left out as macOS litter"),
@@ -110,7 +111,7 @@ impl Output {
         let json = || {
             json!({
                 "files": files, "bytes": bytes, "already_there": already_there, "failed": failed,
-                "excluded": excluded, "litter": litter, "seconds": seconds,
+                "excluded": excluded, "litter": litter, "rows": report.rows, "seconds": seconds,
             })
         };
         self.row(json, format_args!("{verb} {}{others}", throughput(*files, *bytes, took)))

@@ -177,6 +177,7 @@ impl Client {
         fn put_url(shared, url: &str, target: &str, options: PutOptions) -> Report;
         fn get(shared, source: &str, target: impl AsRef<Path>, options: GetOptions) -> Report;
         fn import(shared, archives: impl IntoIterator<Item: Into<Archive>>, target: &str, options: PutOptions) -> Report;
+        fn import_rows(shared, tables: impl IntoIterator<Item: Into<Archive>>, target: &str, options: PutOptions) -> Report;
         fn export(shared, source: &str, target: impl AsRef<Path>, options: ExportOptions) -> Report;
         fn export_to(shared, source: &str, output: impl Write + Send + 'static, options: ExportOptions) -> Report;
 

@@ -73,6 +73,10 @@ impl Filter {
         format!("{:?} but not {:?}", self.include.texts, self.exclude.texts)
     }
 
+    pub(crate) fn takes_all(&self) -> bool {
+        self.include.texts.is_empty() && self.exclude.texts.is_empty()
+    }
+
     /// Takes the files that match any of `include`, or all if there is none, less those that match
     /// any of `exclude`.
     pub fn new(

@@ -45,7 +45,7 @@
 //! | to | use |
 //! |---|---|
 //! | Store files | [`Client::put`], [`Client::import`], [`Writer`]; [`Layout`] and [`Fields`] decide what shares a pile |
-//! | Read epochs | [`Client::open`], [`Dataset::epoch`], [`Epoch`]; [`training`] for batches, joins and balancing |
+//! | Read epochs | [`Client::open`], [`Dataset::epoch`], [`Epoch`]; [`training`] for batches, joins, rows, token windows, mixes and balancing |
 //! | Read by path | [`Client::read_many`] if the paths are known, and otherwise [`Client::read`] |
 //! | Copy files out | [`Client::get`], [`Client::export`], [`Client::stage`] |
 //! | Change the tree | [`Client::list`], [`Client::rename`], [`Client::remove_all`], [`Client::create_snapshot`] |
@@ -59,7 +59,8 @@
 //!
 //! # Features
 //!
-//! `sources` lets [`Client::put_url`] read `s3://` and `hdfs://`. The items that these pages hide are
+//! `sources` lets [`Client::put_url`] read `s3://` and `hdfs://`, and `parquet` lets
+//! [`Client::import_rows`] read Parquet. The items that these pages hide are
 //! for phdfs's own crates, and may change in any version.
 
 #[cfg(doctest)]
@@ -85,12 +86,13 @@ mod fields;
 
 mod layout;
 
-// Floor 2: nodes, outside sources, local files, and a version's file list.
+// Floor 2: nodes, outside sources, local files, a version's file list, and files of rows.
 mod cluster;
 mod local_files;
 mod manifest;
 
 mod external;
+mod row_file;
 
 // Floor 3: moving bytes.
 mod fetch;
@@ -150,7 +152,7 @@ pub use fields::{Field, Fields};
 pub use filter::Filter;
 pub use layout::{Grouping, Groups, Layout};
 pub use namespace::{Access, DatasetInfo, Entry, Listing, Right, Snapshot, Usage};
-pub use order::{Epoch, Order, Shuffle};
+pub use order::{Epoch, Order, Shuffle, Split};
 pub use phdfs_common::content_hash::ContentHash;
 pub use prefetch::Reader;
 pub use repile::{CompactOptions, Emptied, Lesson, RepileOptions, Repiled};

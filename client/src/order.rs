@@ -5,6 +5,8 @@
 
 use std::{fmt, str::FromStr, sync::Arc};
 
+use phdfs_common::content_hash::ContentHash;
+
 use crate::{Error, Result};
 
 const DEFAULT_WINDOW_PILES: u32 = 16;
@@ -120,6 +122,52 @@ pub(crate) fn mix(mut x: u64) -> u64 {
 /// A key that depends on `key` and `value`.
 pub(crate) fn derive(key: u64, value: u64) -> u64 {
     mix(mix(key.wrapping_add(GOLDEN_GAMMA)) ^ value)
+}
+
+/// A key that depends on `key` and `text`.
+pub(crate) fn derive_from_text(key: u64, text: &str) -> u64 {
+    let hash = ContentHash::to_stored(Some(ContentHash::of(text.as_bytes())));
+    derive(key, u128::from_le_bytes(hash) as u64)
+}
+
+/// A number from 0 up to but not including 1.
+pub(crate) fn fraction(key: u64) -> f64 {
+    (key >> 11) as f64 / (1u64 << 53) as f64
+}
+
+/// Divides samples by their keys alone, so that each stays on its side when others come or go.
+#[derive(Clone, Debug)]
+pub struct Split {
+    /// Where each side but the last ends, between 0 and 1.
+    ends: Vec<f64>,
+    seed: u64,
+}
+
+impl Split {
+    /// A sample goes to each side with a chance in proportion to its number among `shares`.
+    pub fn new(shares: &[f64], seed: u64) -> Result<Self> {
+        let total: f64 = shares.iter().sum();
+        if shares.len() < 2 || !total.is_normal() || shares.iter().any(|share| *share < 0.0) {
+            let why = "give two or more numbers that are not negative, such as 0.9 and 0.1";
+            return Err(Error::invalid("shares", why));
+        }
+        let ends = shares[..shares.len() - 1].iter().scan(0.0, |end, share| {
+            *end += share;
+            Some(*end / total)
+        });
+        Ok(Self { ends: ends.collect(), seed })
+    }
+
+    /// How many sides there are.
+    pub fn sides(&self) -> usize {
+        self.ends.len() + 1
+    }
+
+    /// The side of the sample with this key.
+    pub fn side(&self, key: &str) -> usize {
+        let point = fraction(derive_from_text(self.seed, key));
+        self.ends.partition_point(|end| *end <= point)
+    }
 }
 
 /// A keyed permutation of `0..len` that takes no memory: a Feistel network over the next power of

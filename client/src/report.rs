@@ -16,6 +16,8 @@ pub struct Report {
     pub files: u64,
     /// The bytes in them.
     pub bytes: u64,
+    /// The rows in the tables that [`Client::import_rows`](crate::Client::import_rows) read.
+    pub rows: u64,
     /// The files that were already there with the same contents.
     pub already_there: u64,
     /// What a [`Filter`](crate::Filter) left out. A local directory that was not walked counts as one.
@@ -48,6 +50,7 @@ impl Report {
     pub(crate) fn merge(&mut self, other: Self) {
         self.files += other.files;
         self.bytes += other.bytes;
+        self.rows += other.rows;
         self.already_there += other.already_there;
         self.excluded += other.excluded;
         self.litter += other.litter;

@@ -3,9 +3,6 @@
 
 use crc_fast::{CrcAlgorithm, Digest};
 
-/// An entry larger than this has a checksum for each chunk too, so a range read stays cheap.
-pub const CHUNK_BYTES: u32 = 64 << 10;
-
 /// The checksum of `bytes`.
 pub fn crc32c(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)

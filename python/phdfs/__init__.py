@@ -11,7 +11,9 @@ from types import ModuleType
 from . import _native
 from ._config import stats
 from ._dataset import Dataset, Join
+from ._mix import Mix
 from ._native import Consumer
+from ._rows import Rows, Windows
 from ._scheduler import PartitionedDataset, ShardedDataset, scheduler
 from ._source import Partition
 
@@ -19,9 +21,12 @@ __all__ = [
     "Consumer",
     "Dataset",
     "Join",
+    "Mix",
     "Partition",
     "PartitionedDataset",
+    "Rows",
     "ShardedDataset",
+    "Windows",
     "scheduler",
     "stats",
 ]

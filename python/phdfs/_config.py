@@ -3,7 +3,7 @@
 import os
 
 from . import _native
-from ._source import bounded
+from ._checks import bounded
 
 ConfigPath = str | os.PathLike[str] | None
 

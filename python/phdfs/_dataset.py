@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from . import _native
+from ._batchable import READY, Sample
+from ._checks import bounded, counted, listed
 from ._config import STAGED, ConfigPath, config_path, store_path
-from ._source import READY, Sample, Select, Source, Spec, bounded, listed, whole
+from ._source import Select, Source, Spec
 
 Texts = str | Iterable[str]
 
@@ -26,27 +28,8 @@ def _joined_keys(keys: Texts) -> str:
     return joined
 
 
-class Dataset(Source):
-    """A dataset, a snapshot (`/ds@name`) or a directory of either, as it was when opened.
-
-    A sample is a dict of `key` and `data`, or of `key` and one item for each field. Indices follow
-    the bytewise order of the keys.
-
-    Args:
-        path: What to open. `file://DIR` is a staged copy, which needs no cluster or config.
-        fields: Patterns that join files into samples, such as `{"image": "{}.jpg"}`, in place of
-            those that the dataset remembers. With `{}`, each file is a sample.
-        keys: Only these samples, in this order.
-        include: Only the files that match one of these globs.
-        exclude: None of the files that match one of these globs.
-        drop_incomplete: Leave out samples that lack a required field. `dropped_samples` counts
-            them.
-        select: `select(key, names, rng)` gives those of a list field's `names` to fetch.
-        transform: Applied to each whole sample.
-        views: Give contents as read-only `memoryview`s of the buffers they arrived in.
-        version: An earlier version, which a pin or snapshot must still keep.
-        config: The client's config file. By default, the one that `PHDFS_CONFIG` names.
-    """
+class Stored(Source):
+    """The samples of one path."""
 
     def __init__(
         self,
@@ -64,12 +47,10 @@ class Dataset(Source):
         config: ConfigPath = None,
     ) -> None:
         path = store_path(bounded(os.fspath(path)))
-        if version is not None and not 0 <= whole("version", version) < 1 << 64:
-            raise ValueError(f"invalid version {version}: it must fit 64 bits and not be negative")
         spec = Spec(
             config=None if path.startswith(STAGED) else config_path(config),
             path=path,
-            version=version,
+            version=None if version is None else counted("version", version, bits=64),
             fields=None if fields is None else _field_texts(fields),
             include=listed(include),
             exclude=listed(exclude),
@@ -99,6 +80,33 @@ class Dataset(Source):
         """The version that is being read."""
         return self._rows.opened()[0][1]
 
+    def __repr__(self) -> str:
+        spec = self._specs[0]
+        return f"{type(self).__name__}({spec.path!r}, version={spec.version})"
+
+
+class Dataset(Stored):
+    """A dataset, a snapshot (`/ds@name`) or a directory of either, as it was when opened.
+
+    A sample is a dict of `key` and `data`, or of `key` and one item for each field. Indices follow
+    the bytewise order of the keys.
+
+    Args:
+        path: What to open. `file://DIR` is a staged copy, which needs no cluster or config.
+        fields: Patterns that join files into samples, such as `{"image": "{}.jpg"}`, in place of
+            those that the dataset remembers. With `{}`, each file is a sample.
+        keys: Only these samples, in this order.
+        include: Only the files that match one of these globs.
+        exclude: None of the files that match one of these globs.
+        drop_incomplete: Leave out samples that lack a required field. `dropped_samples` counts
+            them.
+        select: `select(key, names, rng)` gives those of a list field's `names` to fetch.
+        transform: Applied to each whole sample.
+        views: Give contents as read-only `memoryview`s of the buffers they arrived in.
+        version: An earlier version, which a pin or snapshot must still keep.
+        config: The client's config file. By default, the one that `PHDFS_CONFIG` names.
+    """
+
     def read(self, path: str) -> Any:
         """The contents of the file at `path`, below the dataset. It need not be in a sample."""
         row = None if self._rows.has_fields() else self._rows.find(path)
@@ -109,10 +117,6 @@ class Dataset(Source):
     def read_many(self, paths: Iterable[str]) -> list[Any]:
         """The contents of many files, far faster than one at a time."""
         return self._rows.read_many(listed(paths))
-
-    def __repr__(self) -> str:
-        spec = self._specs[0]
-        return f"{type(self).__name__}({spec.path!r}, version={spec.version})"
 
 
 class Join(Source):

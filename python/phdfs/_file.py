@@ -16,6 +16,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from fsspec.caching import ReadAheadCache, register_cache
 from fsspec.compression import compr
 from fsspec.spec import AbstractBufferedFile
 
@@ -55,6 +56,28 @@ class _Wrappable:
         return not is_dropped
 
 
+class GrowingCache(ReadAheadCache):  # type: ignore[misc]
+    """Reads ahead as far as the reader has come without a jump, up to the block size.
+
+    fsspec's own reads a block ahead of every read, so a scattered 4 KiB would cost 5 MiB.
+    """
+
+    name = "phdfs"
+
+    def __init__(self, blocksize: int, fetcher: Any, size: int) -> None:
+        super().__init__(0, fetcher, size)
+        self._most, self._run = blocksize, range(0)
+
+    def _fetch(self, start: int, end: int) -> bytes:
+        first = self._run.start if self._run.start <= start <= self._run.stop else start
+        self.blocksize, self._run = min(4 * (start - first), self._most), range(first, end)
+        data: bytes = super()._fetch(start, end)
+        return data
+
+
+register_cache(GrowingCache, clobber=True)
+
+
 class File(_Wrappable, AbstractBufferedFile):  # type: ignore[misc]
     """A file that is read by ranges, or that appears whole when it is closed."""
 
@@ -63,7 +86,7 @@ class File(_Wrappable, AbstractBufferedFile):  # type: ignore[misc]
             self._spool = tempfile.SpooledTemporaryFile(SPOOL_BYTES)  # noqa: SIM115
         self._may_replace = mode != "xb"
         self._failing_blocks_at_open = _failing_blocks()
-        super().__init__(fs, path, mode, **options)
+        super().__init__(fs, path, mode, **{"cache_type": GrowingCache.name, **options})
 
     def _fetch_range(self, start: int, end: int) -> bytes:
         data: bytes = self.fs._store.read_range(self.path, start, end)

@@ -14,7 +14,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractFileSystem
 from fsspec.utils import other_paths, stringify_path
 
-from ._source import brief
+from ._checks import brief
 
 
 class LiteralPaths(AbstractFileSystem):  # type: ignore[misc]

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence, Sized
 from numbers import Integral
 
 from . import _native
+from ._samples import View
 from ._source import Source
 
-Sizes = Source | Iterable[float]
+Sizes = Source | View | Iterable[float]
 
 MAX_RANKS = 1 << 20
 # A scheduler holds every sample's size in memory.
@@ -21,7 +22,7 @@ class Scheduler:
             raise ValueError(f"invalid groups: a job can have at most {MAX_RANKS} ranks")
         if isinstance(sizes, Sized) and len(sizes) > MAX_SAMPLES:
             raise ValueError(f"invalid sizes: a scheduler holds at most {MAX_SAMPLES} samples")
-        listed = list(sizes.sizes if isinstance(sizes, Source) else sizes)
+        listed = list(sizes.sizes if isinstance(sizes, Source | View) else sizes)
         self._are_whole = all(issubclass(kind, Integral) for kind in set(map(type, listed)))
         self._staged = staged = sizes.staged_partition if isinstance(sizes, Source) else None
         if staged and not (partition and list(groups) == staged.rank_nodes):

@@ -1,71 +1,27 @@
-"""What datasets and joins have in common.
+"""What datasets, joins, rows and windows have in common: samples that come from the store."""
 
-A sample is always handed out by `__getitem__`, so that a subclass's is honoured. Whoever has
-fetched it ahead leaves it in `READY` for the length of that call.
-"""
-
-import contextlib
 import operator
 import random
-import reprlib
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from multiprocessing.reduction import ForkingPickler
-from types import MappingProxyType
-from typing import Any, overload
+from typing import Any
 
 from . import _native
+from ._batchable import READY, Place, Sample, fetch, holding
+from ._checks import bounded, listed
+from ._samples import Samples
 
-Sample = dict[str, Any]
 Select = Callable[[str, list[str], random.Random], Iterable[str]]
 Wanted = tuple[_native.Table, int, Callable[[list[str]], list[str]] | None]
-# By the `id` of the source, and the sample's row.
-Fetched = Mapping[tuple[int, int], Sample | BaseException]
 
-# Far above the longest path, which bounds what a key, a name or a pattern can usefully be.
-MAX_TEXT_CHARACTERS = 1 << 16
 MAX_CONSUMERS = 1024
+IMMUTABLE = frozenset([str, bytes, memoryview, int, float, bool, type(None)])
 
-READY: ContextVar[Fetched] = ContextVar("READY", default=MappingProxyType({}))
-
-
-@contextlib.contextmanager
-def ready(samples: Fetched) -> Iterator[None]:
-    token = READY.set(samples)
-    try:
-        yield
-    finally:
-        READY.reset(token)
-
-
-def brief(value: object) -> str:
-    """A `repr` that is fit for a message, however large the value."""
-    shortener = reprlib.Repr()
-    shortener.maxstring = shortener.maxother = 300
-    return shortener.repr(value)
-
-
-def bounded(text: str) -> str:
-    """Refuses an absurd path, key, name or pattern before any work is done on it."""
-    if len(text) > MAX_TEXT_CHARACTERS:
-        raise ValueError(
-            f"invalid argument {brief(text)}: it has {len(text)} characters, and a path, key, "
-            f"name or pattern may have {MAX_TEXT_CHARACTERS}"
-        )
-    return text
-
-
-def listed(texts: str | Iterable[str]) -> list[str]:
-    return list(map(bounded, [texts] if isinstance(texts, str) else texts))
-
-
-def whole(name: str, number: Any) -> int:
-    try:
-        return operator.index(number)
-    except TypeError:
-        raise TypeError(f"`{name}` must be a whole number, and is {brief(number)}") from None
+# While a sample is made for `with_table`: its source's `id`, its row, and the columns to add.
+COLUMNS: ContextVar[tuple[int, int, Sample] | None] = ContextVar("COLUMNS", default=None)
 
 
 def order_name(shuffle: bool | str | None) -> str:
@@ -105,42 +61,19 @@ class Partition:
     is_dealt: bool = True
 
 
-class Keys(Sequence[str]):
-    """The samples' keys, which stay in the memory that processes share until one is asked for."""
-
-    def __init__(self, source: "Source") -> None:
-        self._source = source
-
-    def __len__(self) -> int:
-        return self._source._count()
-
-    @overload
-    def __getitem__(self, index: int) -> str: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[str]: ...
-    def __getitem__(self, index: int | slice) -> str | list[str]:
-        key, found = self._source._key, range(len(self))[index]
-        return key(found) if isinstance(found, int) else list(map(key, found))
-
-    def __iter__(self) -> Iterator[str]:
-        return map(self._source._key, range(len(self)))
-
-    def __contains__(self, key: object) -> bool:
-        return isinstance(key, str) and self._source._table.find(key) is not None
-
-    def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
-        found = self._source._table.find(value)
-        if found is None:
-            raise ValueError(f"there is no sample with the key {brief(value)}")
-        if found in range(len(self))[start:stop]:
-            return found
-        return super().index(value, start, len(self) if stop is None else stop)
-
-    def __repr__(self) -> str:
-        return f"<{len(self)} keys, from {self[:3]}>"
+def _copied(item: Any) -> Any:
+    """A sample's item, with nothing in it that a change would share with the original."""
+    kind = type(item)
+    if kind in IMMUTABLE:
+        return item
+    if kind is dict:
+        return {name: _copied(member) for name, member in item.items()}
+    if kind is list:
+        return item[:] if IMMUTABLE.issuperset(map(type, item)) else list(map(_copied, item))
+    return item.copy()
 
 
-class Source:
+class Source(Samples):
     """Samples by index, at versions that do not change.
 
     `_table` has the samples in index order, for whatever concerns them all. One sample is fetched
@@ -216,24 +149,21 @@ class Source:
             specs = [replace(spec, handover=handover) for spec, handover in handovers]
         return {**vars(self), "_specs": specs, "_opened": None, "_derived": {}}
 
-    def __len__(self) -> int:
-        return self._count()
+    def _find(self, key: str) -> int | None:
+        return self._table.find(key)
 
-    def __add__(self, other: Any) -> Any:
-        """A `ConcatDataset`, as with torch's own datasets."""
-        from torch.utils.data import ConcatDataset
+    def _find_all(self, keys: Sequence[str]) -> Sequence[int]:
+        return array("q", self._table.find_all(keys))
 
-        parts: list[Any] = [self, other]
-        return ConcatDataset(parts)
+    def _origin(self) -> tuple[_native.Table, None]:
+        return self._table, None
 
-    @property
-    def keys(self) -> Keys:
-        """The samples' keys, in index order."""
-        return Keys(self)
+    def _item_names(self) -> list[str]:
+        return self._rows.item_names()
 
     @property
     def sizes(self) -> Sequence[int]:
-        """The bytes in each sample's files, in index order."""
+        """The bytes that are fetched for each sample, in index order."""
         table = self._table
         sizes: Sequence[int] = self._derive("sizes", lambda: array("Q", table.sizes()))
         return sizes
@@ -257,15 +187,6 @@ class Source:
         if note not in getattr(error, "__notes__", ()):
             error.add_note(note)
 
-    def _item(self, index: Any) -> Any:
-        """`self[index]`, with the sample named if a subclass's `__getitem__` fails."""
-        try:
-            return self[index]
-        except Exception as error:
-            if (row := self._own_index(index)) is not None:
-                self._name_sample(error, self._rows.key(row))
-            raise
-
     def _want(self, row: int, seed: int | None = None) -> Wanted:
         table, select = self._rows, self._select
         if select is None:
@@ -282,49 +203,46 @@ class Source:
 
         return table, row, pick
 
-    def _fetch(self, rows: Sequence[int]) -> Fetched:
-        # With a smaller budget, the batch would be cut into several requests to each datanode.
-        batch = _native.Lookahead(self._rows.memory_budget())
-        batch.push([self._want(row) for row in rows])
-        return dict(zip([(id(self), row) for row in rows], batch.pop(), strict=True))
-
-    def _sample(self, index: int) -> Sample:
-        index, count = operator.index(index), self._count()
-        if not -count <= index < count:
-            raise IndexError(f"there is no sample {index} among {count}")
-        return self._sample_in_row(self._row(index % count))
+    def _sample(self, index: int | str) -> Sample:
+        return self._sample_in_row(self._row(self._index(index)))
 
     def _sample_in_row(self, row: int) -> Sample:
-        sample = READY.get().get((id(self), row)) or self._fetch([row])[id(self), row]
+        name = id(self), row
+        sample = READY.get().get(name) or fetch([(self, row)])[name]
         if isinstance(sample, BaseException):
             raise sample
         # The caller's code may change it, and the same sample may be made again.
-        return {name: item[:] if type(item) is list else item for name, item in sample.items()}
+        own = {name: _copied(item) for name, item in sample.items()}
+        added = COLUMNS.get()
+        return own | added[2] if added and added[:2] == name else own
 
-    def __getitem__(self, index: int) -> Any:
-        sample = self._sample(index)
+    def _with_columns(self, index: int, columns: Sample) -> Any:
+        if not columns:
+            return self._item(index)
+        with holding(COLUMNS, (id(self), self._row(index), columns)):
+            return self._item(index)
+
+    def __getitem__(self, index: int | str | slice) -> Any:
+        """The sample at an index or with a key, or a dataset of a slice of the samples."""
+        if isinstance(index, slice):
+            return self._slice(index)
+        index = self._index(index)
+        sample = self._sample_in_row(self._row(index))
         if self.transform is None:
             return sample
-        key = sample["key"]
         try:
             return self.transform(sample)
         except Exception as error:
-            self._name_sample(error, key)
+            self._name_sample(error, self._key(index))
             raise
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        """`[self[index] for index in indices]`, with one fetch for all."""
-        known = READY.get()
-        wanted = {own for own in map(self._own_index, indices) if own is not None}
-        missing = [row for row in sorted(wanted) if (id(self), row) not in known]
-        with ready({**known, **self._fetch(missing)}):
-            return [self._item(index) for index in indices]
-
-    def _own_index(self, index: Any) -> int | None:
-        """The row that `self[index]` will read, unless a subclass numbers samples its own way."""
+    def _place(self, index: Any) -> Place | None:
         count = self._count()
+        # A subclass may number samples its own way.
+        if len(self) != count:
+            return None
         try:
-            return self._row(range(count)[operator.index(index)]) if len(self) == count else None
+            return self, self._row(range(count)[operator.index(index)])
         except (TypeError, IndexError, FileNotFoundError):
             return None
 
@@ -360,12 +278,11 @@ class Source:
         wants = list(map(listed, fields))
         return _native.Consumer._start(self._table, steps, depth, wants, timeout)
 
-    def _is_plain(self) -> bool:
-        """Whether samples come as they were fetched, with none of the caller's code run."""
+    def _is_raw(self) -> bool:
         return self.transform is None and type(self).__getitem__ is Source.__getitem__
 
     def _check_is_plain(self, user: str) -> None:
-        if not self._is_plain() or self._select is not None:
+        if not self._is_raw() or self._select is not None:
             raise ValueError(
                 f"{user} would bypass the `transform`, `select` or `__getitem__` of {self!r}"
             )

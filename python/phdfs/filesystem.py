@@ -14,10 +14,10 @@ from fsspec.core import get_compression
 from fsspec.utils import stringify_path
 
 from . import _moves, _native
+from ._checks import bounded, brief
 from ._config import ConfigPath, config_path
 from ._file import Compressed, File, parts_of
 from ._paths import LiteralPaths, LocalFiles, check_local, check_not_staged, copied_paths
-from ._source import bounded, brief
 
 __all__ = ["FileSystem"]
 

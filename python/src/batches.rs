@@ -1,91 +1,27 @@
-//! Fetching batches, and turning their samples into dicts.
+//! Fetching batches.
 
 use std::{
     collections::VecDeque,
-    ffi::c_int,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use phdfs_client::{
-    Bytes, Shuffle,
-    training::{self, Item, Join, Request, Row},
+    Shuffle,
+    training::{self, Join, Request, Row},
 };
 use pyo3::{
-    exceptions::{PyTimeoutError, PyValueError},
-    ffi, intern,
+    exceptions::{PyIndexError, PyTimeoutError, PyValueError},
     prelude::*,
-    types::{PyBytes, PyDict, PyList, PyMemoryView, PyString},
+    types::{PyDict, PyString},
 };
 
 use crate::{
     process::{Local, exception, wait},
+    shape::Shape,
     steps::Steps,
     table::Table,
 };
-
-/// Keeps fetched bytes alive for a `memoryview`.
-#[pyclass(frozen, module = "phdfs._native")]
-struct Buffer(Bytes);
-
-#[pymethods]
-impl Buffer {
-    unsafe fn __getbuffer__(
-        this: Bound<'_, Self>,
-        view: *mut ffi::Py_buffer,
-        flags: c_int,
-    ) -> PyResult<()> {
-        let bytes = &this.get().0;
-        let (start, len) = (bytes.as_ptr().cast_mut().cast(), bytes.len() as isize);
-        // SAFETY: Python gives a valid `view`. The call marks it read-only and makes it own a
-        // reference to this frozen object, so the bytes neither change nor go while it lives.
-        let status = unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, len, 1, flags) };
-        if status == 0 { Ok(()) } else { Err(PyErr::fetch(this.py())) }
-    }
-}
-
-/// How a table's samples look in Python.
-pub struct Shape {
-    items: Vec<(Item, Py<PyString>)>,
-    pub views: bool,
-}
-
-impl Shape {
-    pub fn new(py: Python<'_>, items: &[Item], views: bool) -> Self {
-        let named = |item: &Item| (item.clone(), PyString::intern(py, &item.name).unbind());
-        Self { items: items.iter().map(named).collect(), views }
-    }
-
-    pub fn has_lists(&self) -> bool {
-        self.items.iter().any(|(item, _)| item.is_list)
-    }
-
-    pub fn contents<'py>(&self, py: Python<'py>, bytes: &Bytes) -> PyResult<Bound<'py, PyAny>> {
-        if !self.views {
-            return Ok(PyBytes::new(py, bytes).into_any());
-        }
-        Ok(PyMemoryView::from(Bound::new(py, Buffer(bytes.clone()))?.as_any())?.into_any())
-    }
-
-    fn sample(
-        &self,
-        py: Python<'_>,
-        row: &Row,
-        items: impl Iterator<Item = usize>,
-    ) -> PyResult<Py<PyAny>> {
-        let sample = PyDict::new(py);
-        sample.set_item(intern!(py, "key"), row.key())?;
-        for (item, name) in items.map(|item| &self.items[item]) {
-            let mut files = row.item(&item.name).map(|bytes| self.contents(py, bytes));
-            if item.is_list {
-                sample.set_item(name, PyList::new(py, files.collect::<PyResult<Vec<_>>>()?)?)?;
-            } else {
-                sample.set_item(name, files.next().transpose()?)?;
-            }
-        }
-        Ok(sample.into_any().unbind())
-    }
-}
 
 /// A sample, and the function that picks among the paths of each of its lists.
 type Wanted<'py> = (Bound<'py, Table>, usize, Option<Bound<'py, PyAny>>);
@@ -101,6 +37,36 @@ fn request(join: &Join, (table, sample, pick): &Wanted<'_>) -> PyResult<Request>
         }
     }
     Ok(request)
+}
+
+/// Tables laid end to end, as this process reads them.
+#[pyclass(frozen, module = "phdfs._native")]
+pub struct Concat {
+    parts: Local<Vec<(Join, Arc<Shape>)>>,
+    /// The samples before each, and then those of all.
+    starts: Vec<usize>,
+}
+
+#[pymethods]
+impl Concat {
+    /// With a `label`, each sample has an item of that name: its table's name among `names`.
+    #[new]
+    fn new(
+        py: Python<'_>,
+        tables: Vec<Bound<'_, Table>>,
+        label: Option<Bound<'_, PyString>>,
+        names: Vec<Bound<'_, PyString>>,
+    ) -> PyResult<Self> {
+        let (mut parts, mut starts) = (Vec::new(), vec![0]);
+        for (at, table) in tables.iter().map(Bound::get).enumerate() {
+            let (join, mut shape) = (table.live(py)?, Shape::clone(&table.shape));
+            let label = label.clone().zip(names.get(at).cloned());
+            shape.label = label.map(|label| Arc::new([label.0.unbind(), label.1.unbind()]));
+            starts.push(starts[at] + join.len());
+            parts.push((join, Arc::new(shape)));
+        }
+        Ok(Self { parts: Local::new(parts), starts })
+    }
 }
 
 /// What goes wrong with a sample is given in its place, when its batch's turn has come.
@@ -148,29 +114,29 @@ impl Lookahead {
         Ok(())
     }
 
-    /// The same for samples of one table, with all their files.
-    fn push_samples(&mut self, py: Python<'_>, table: &Table, samples: Vec<usize>) -> PyResult<()> {
-        let join = table.live(py)?;
-        let requests = samples.iter().map(|&sample| Ok(join.request(table.check(sample)?)));
-        self.queue.own()?.get_mut().push(requests.collect::<PyResult<_>>()?);
-        self.shapes.push_back(samples.iter().map(|_| Ok(table.shape.clone())).collect());
+    /// The same for whole samples by their numbers in `tables`.
+    fn push_samples(&mut self, tables: &Concat, samples: Vec<usize>) -> PyResult<()> {
+        let mut requests = Vec::with_capacity(samples.len());
+        let mut shapes = Vec::with_capacity(samples.len());
+        for sample in samples {
+            let part = tables.starts.partition_point(|&start| start <= sample) - 1;
+            let found = tables.parts.inherited().get(part);
+            let (join, shape) = found.ok_or_else(|| PyIndexError::new_err(sample))?;
+            requests.push(join.request(sample - tables.starts[part]));
+            shapes.push(Ok(shape.clone()));
+        }
+        self.queue.own()?.get_mut().push(requests);
+        self.shapes.push_back(shapes);
         Ok(())
     }
 
-    /// A batch from `push_samples` as torch's default collation would give it: a list for each item.
-    fn pop_columns<'py>(&mut self, py: Python<'py>, table: &Table) -> PyResult<Bound<'py, PyDict>> {
+    /// A batch from `push_samples` of tables that have the same items: see [`Shape::columns`].
+    fn pop_columns<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let rows = self.next_rows(py)?.into_iter();
-        self.shapes.pop_front();
-        let (rows, columns) =
-            (rows.collect::<Result<Vec<_>, _>>().map_err(exception)?, PyDict::new(py));
-        columns.set_item(intern!(py, "key"), PyList::new(py, rows.iter().map(Row::key))?)?;
-        for (item, name) in &table.shape.items {
-            let contents = |row: &Row| {
-                row.item(&item.name).next().map(|bytes| table.shape.contents(py, bytes)).transpose()
-            };
-            columns.set_item(name, rows.iter().map(contents).collect::<PyResult<Vec<_>>>()?)?;
-        }
-        Ok(columns)
+        let shapes: Vec<_> = self.shapes.pop_front().into_iter().flatten().flatten().collect();
+        let rows = rows.collect::<Result<Vec<_>, _>>().map_err(exception)?;
+        let labels = shapes.iter().filter_map(|shape| Some(&shape.label.as_deref()?[1]));
+        shapes.first().map_or(Ok(PyDict::new(py)), |shape| shape.columns(py, &rows, labels))
     }
 
     fn pop(&mut self, py: Python<'_>) -> PyResult<Vec<Py<PyAny>>> {
@@ -178,7 +144,7 @@ impl Lookahead {
         let sample = |shape: PyResult<Arc<Shape>>| {
             let shape = shape?;
             let row = rows.next().expect("a row for each request").map_err(exception)?;
-            shape.sample(py, &row, 0..shape.items.len())
+            shape.whole_sample(py, &row).map(Bound::unbind)
         };
         let samples = self.shapes.pop_front().into_iter().flatten().map(sample);
         Ok(samples.map(|sample| sample.unwrap_or_else(|e| e.into_value(py).into_any())).collect())
@@ -227,7 +193,8 @@ impl Consumer {
             let hint = "another consumer may be `depth` batches behind: read it or close it";
             return Err(PyTimeoutError::new_err(format!("no batch came in {timeout:?}; {hint}")));
         };
-        let sample = |row: &Row| self.shape.sample(py, row, batches.items().iter().copied());
+        let items = || batches.items().iter().copied();
+        let sample = |row: &Row| self.shape.sample(py, row, items()).map(Bound::unbind);
         rows.map(|rows| rows.map_err(exception)?.iter().map(sample).collect()).transpose()
     }
 

@@ -2,9 +2,11 @@
 #![cfg(feature = "extension")]
 
 mod batches;
+mod draws;
 mod position;
 mod process;
 mod schedule;
+mod shape;
 mod steps;
 mod store;
 mod table;
@@ -13,7 +15,8 @@ mod table;
 mod _native {
     #[pymodule_export]
     use crate::{
-        batches::{Consumer, Lookahead},
+        batches::{Concat, Consumer, Lookahead},
+        draws::{Mix, Weights},
         position::{Place, Position},
         process::{limit_memory, pause, resume},
         schedule::Scheduler,

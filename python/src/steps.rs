@@ -6,7 +6,11 @@ use phdfs_client::{
 };
 use pyo3::{exceptions::PyValueError, prelude::*};
 
-use crate::{process::exception, table::Table};
+use crate::{
+    draws::{Mix, Weights},
+    process::exception,
+    table::Table,
+};
 
 /// A position, and each phase's end, batch size and speeds.
 pub type PlainCursor = (usize, Vec<(usize, usize, Vec<f64>)>);
@@ -60,6 +64,14 @@ impl Planner {
 
     fn with_piles(&self, piles: Vec<usize>) -> Self {
         Self(self.0.clone().piles(|sample| piles[sample]))
+    }
+
+    fn with_mix(&self, mix: &Mix, position: u64) -> Self {
+        Self(self.0.clone().mix(mix.0.clone(), position))
+    }
+
+    fn with_weights(&self, weights: &Weights) -> Self {
+        Self(self.0.clone().weights(weights.0.clone()))
     }
 
     fn with_partition(&self, table: &Table) -> PyResult<Self> {

@@ -1,14 +1,17 @@
 //! An open dataset or join.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{borrow::Cow, path::PathBuf, sync::Arc};
 
 use parking_lot::Mutex;
-use phdfs_client::{Dataset, Epoch, Fields, Filter, OpenOptions, training::Join};
+use phdfs_client::{
+    Dataset, Epoch, Fields, Filter, OpenOptions, Split,
+    training::{Join, WindowOptions},
+};
 use pyo3::{exceptions::PyIndexError, prelude::*, types::PyBytes};
 
 use crate::{
-    batches::Shape,
     process::{Local, call, client, exception, runtime},
+    shape::{Contents, Shape},
 };
 
 #[pyclass(frozen, module = "phdfs._native")]
@@ -22,8 +25,13 @@ pub struct Table {
 }
 
 impl Table {
-    fn new(py: Python<'_>, join: Join, configs: Vec<Option<PathBuf>>, views: bool) -> Self {
-        let shape = Arc::new(Shape::new(py, join.items(), views));
+    fn new(
+        py: Python<'_>,
+        join: Join,
+        configs: Vec<Option<PathBuf>>,
+        contents: Arc<Contents>,
+    ) -> Self {
+        let shape = Arc::new(Shape::new(py, join.items(), contents));
         Self { opened: Local::new(join), forked: Mutex::new(None), configs, shape }
     }
 
@@ -71,7 +79,7 @@ impl Table {
         change: impl FnOnce(&Dataset) -> phdfs_client::Result<Dataset>,
     ) -> PyResult<Self> {
         let changed = change(&self.live(py)?.sources()[0]).map_err(exception)?;
-        Ok(Self::new(py, changed.into(), self.configs.clone(), self.shape.views))
+        Ok(Self::new(py, changed.into(), self.configs.clone(), self.shape.contents.clone()))
     }
 
     pub fn check(&self, sample: usize) -> PyResult<usize> {
@@ -86,6 +94,15 @@ impl Table {
             || (0..self.names().len()).flat_map(|at| of(at).to_ne_bytes()).collect::<Vec<_>>();
         PyBytes::new(py, &py.detach(all)).unbind()
     }
+}
+
+fn files(views: bool) -> Arc<Contents> {
+    Arc::new(if views { Contents::Views } else { Contents::Bytes })
+}
+
+/// The bytes of an `array("q")`.
+fn packed(py: Python<'_>, numbers: impl IntoIterator<Item = i64>) -> Py<PyBytes> {
+    PyBytes::new(py, &numbers.into_iter().flat_map(i64::to_ne_bytes).collect::<Vec<_>>()).unbind()
 }
 
 #[derive(FromPyObject)]
@@ -135,7 +152,7 @@ impl Table {
             Some(config) => call(py, client(py, config)?.open_with(&spec.path, options))?,
             None => call(py, Dataset::open_staged(&spec.path, options))?,
         };
-        Ok(Self::new(py, dataset.into(), vec![spec.config], views))
+        Ok(Self::new(py, dataset.into(), vec![spec.config], files(views)))
     }
 
     #[staticmethod]
@@ -151,7 +168,27 @@ impl Table {
             configs.push(table.get().configs[0].clone());
         }
         let join = py.detach(|| Join::new(datasets, drop_incomplete)).map_err(exception)?;
-        Ok(Self::new(py, join, configs, views))
+        Ok(Self::new(py, join, configs, files(views)))
+    }
+
+    /// The rows in this table's files.
+    fn rows(&self, py: Python<'_>, columns: Option<Vec<String>>) -> PyResult<Self> {
+        let rows = call(py, Join::rows(&self.live(py)?.sources()[0], columns))?;
+        Ok(Self::new(py, rows, self.configs.clone(), Contents::Values.into()))
+    }
+
+    /// The windows over this table's files. `cut` is their length, stride, dtype and header's bytes.
+    fn windows(
+        &self,
+        py: Python<'_>,
+        cut: (usize, usize, String, u64),
+        any_name: bool,
+        make_array: Py<PyAny>,
+    ) -> PyResult<Self> {
+        let options = WindowOptions::new(cut.0, &cut.2).stride(cut.1).header_bytes(cut.3);
+        let windows =
+            call(py, Join::windows(&self.live(py)?.sources()[0], options.any_name(any_name)))?;
+        Ok(Self::new(py, windows, self.configs.clone(), Contents::Arrays(make_array).into()))
     }
 
     /// Which of `paths` the globs take.
@@ -196,12 +233,40 @@ impl Table {
         self.names().len()
     }
 
-    fn key(&self, sample: usize) -> PyResult<&str> {
-        Ok(self.names().key(self.check(sample)?))
+    fn key(&self, sample: usize) -> PyResult<Cow<'_, str>> {
+        Ok(self.names().full_key(self.check(sample)?))
     }
 
     fn find(&self, key: &str) -> Option<usize> {
-        self.first().find_sample(key)
+        self.names().find_sample(key)
+    }
+
+    /// The sample of each key, or -1.
+    fn find_all(&self, py: Python<'_>, keys: Vec<String>) -> Py<PyBytes> {
+        packed(py, keys.iter().map(|key| self.find(key).map_or(-1, |sample| sample as i64)))
+    }
+
+    /// The samples on each side of a split. With `among`, an `array("q")` of samples, their positions
+    /// in that.
+    fn split(
+        &self,
+        py: Python<'_>,
+        shares: Vec<f64>,
+        seed: u64,
+        among: Option<&[u8]>,
+    ) -> PyResult<Vec<Py<PyBytes>>> {
+        let split = Split::new(&shares, seed).map_err(exception)?;
+        let (among, mut sides) =
+            (among.map(|all| all.as_chunks().0), vec![Vec::new(); split.sides()]);
+        for at in 0..among.map_or(self.names().len(), <[_]>::len) {
+            let sample = among.map_or(at, |among| u64::from_ne_bytes(among[at]) as usize);
+            sides[split.side(&self.key(sample)?)].push(at as i64);
+        }
+        Ok(sides.into_iter().map(|side| packed(py, side)).collect())
+    }
+
+    fn item_names(&self) -> Vec<&str> {
+        self.shape.names()
     }
 
     fn size(&self, sample: usize) -> PyResult<u64> {
@@ -213,7 +278,7 @@ impl Table {
     }
 
     fn piles(&self, py: Python<'_>) -> Py<PyBytes> {
-        self.column(py, |sample| self.first().sample_pile(sample) as u64)
+        self.column(py, |sample| self.names().sample_pile(sample) as u64)
     }
 
     fn dirs(&self) -> Vec<&str> {
@@ -225,8 +290,7 @@ impl Table {
     }
 
     fn fingerprints(&self, py: Python<'_>) -> Vec<u64> {
-        let sources = self.names().sources().iter();
-        py.detach(|| sources.map(|source| source.of_all_nodes().fingerprint()).collect())
+        py.detach(|| self.names().fingerprints())
     }
 
     fn content_hashes(&self, py: Python<'_>) -> Vec<Option<String>> {
@@ -255,6 +319,9 @@ impl Table {
     }
 
     fn mix_warning(&self, shuffle: &str, batch_size: usize) -> PyResult<Option<String>> {
+        if matches!(*self.shape.contents, Contents::Values | Contents::Arrays(_)) {
+            return Ok(None);
+        }
         let epoch = Epoch::new(0).shuffle(shuffle.parse().map_err(exception)?);
         Ok(self.first().alone().class_mix(&epoch, batch_size).map_err(exception)?.warning())
     }

@@ -44,6 +44,12 @@ def store(fs):
     return store
 
 
+@pytest.fixture
+def new_path():
+    """The path of a dataset that does not exist yet."""
+    return f"/ds{next(_names)}"
+
+
 @pytest.fixture(scope="session")
 def numbered(store):
     """Stores a new dataset of `count` samples whose keys and contents tell their indices."""

@@ -1,9 +1,11 @@
 """What tests share with the workers and jobs that they start."""
 
 import contextlib
+import json
 import os
 import random
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -60,6 +62,17 @@ def job_environment():
         "OMP_NUM_THREADS": "1",
         "PYTHONPATH": os.pathsep.join([str(JOBS.parent), *sys.path]),
     }
+
+
+def run_job(job, argument, out):
+    """Runs a script of `jobs`, and gives what it has seen."""
+    command = [sys.executable, JOBS / job, out, json.dumps(argument)]
+    subprocess.run(command, env=job_environment(), cwd=out, check=True)
+    return json.loads((out / "seen.json").read_text())
+
+
+def cli(*arguments):
+    return subprocess.run(["phdfs", *map(str, arguments)], capture_output=True, text=True)
 
 
 def wait_until(what, condition):

@@ -1,13 +1,10 @@
 """Real jobs under Lightning, Fabric, Accelerate and `Trainer`. Torch's loader is the oracle."""
 
 import io
-import json
-import subprocess
-import sys
 
 import pytest
 from PIL import Image
-from support import JOBS, flat, indexed, job_environment, listed, steps
+from support import flat, indexed, listed, run_job, steps
 
 from phdfs.torch import DataLoader
 
@@ -15,12 +12,6 @@ pytestmark = pytest.mark.timeout(900)
 
 IMAGES, BATCH_SIZE, SAVE_AT, EPOCHS = 60, 5, 8, 3
 FRAMEWORKS = ["torch", "lightning", "fabric", "accelerate", "trainer"]
-
-
-def run(job, argument, out):
-    command = [sys.executable, JOBS / job, out, json.dumps(argument)]
-    subprocess.run(command, env=job_environment(), cwd=out, check=True)
-    return json.loads((out / "seen.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +22,7 @@ def trained(store, tmp_path_factory):
 
     root = store({f"{number % 3}/{number}.png": png(number) for number in range(IMAGES)})
     settings = dict(root=root, batch_size=BATCH_SIZE, save_at=SAVE_AT, compare=True)
-    return run("training.py", settings, tmp_path_factory.mktemp("training"))
+    return run_job("training.py", settings, tmp_path_factory.mktemp("training"))
 
 
 @pytest.mark.parametrize("script", [*FRAMEWORKS, "accelerate, skipping", "trainer, unprepared"])
@@ -62,7 +53,7 @@ def test_a_script_has_the_rates_and_epochs_that_it_has_with_torchs_loader(
 
 @pytest.fixture(scope="module")
 def seen(hundred, tmp_path_factory):
-    return run("frameworks.py", hundred, tmp_path_factory.mktemp("frameworks"))
+    return run_job("frameworks.py", hundred, tmp_path_factory.mktemp("frameworks"))
 
 
 def two_epochs(path, seed):

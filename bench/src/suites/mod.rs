@@ -49,6 +49,8 @@ pub enum Suite {
     Mechanisms,
     /// A first epoch into Python, beside bare TLS, and WebDataset, LitData and Streaming on S3
     Loaders,
+    /// Rows, token windows and a mix into Python, beside LitData and Streaming on S3
+    Rows,
     /// The Fashion-MNIST example, beside HDFS and local files
     Training,
     /// Emulated accelerators kept busy, beside HDFS
@@ -85,6 +87,7 @@ impl Suite {
             Self::Datanodes => datanodes::run(options, report),
             Self::Mechanisms => mechanisms::run(options, report),
             Self::Loaders => python::loaders(options, report),
+            Self::Rows => python::rows(options, report),
             Self::Training => python::training(options, report),
             Self::Accelerators => python::accelerators(options, report),
             Self::Folders => by_path::folders(options, report),

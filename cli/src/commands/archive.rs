@@ -72,17 +72,20 @@ impl Unpacking {
     }
 }
 
-/// Store the files of tar or zip archives, without unpacking them to disk
+/// Store the files of tar or zip archives, without unpacking them to disk, or the rows of tables
 ///
 /// A tar may be compressed with gzip, zstd, xz or bzip2. A link to a file in the archive is stored
 /// as a copy, and any other link is named. Running it again finishes an interrupted run.
 #[derive(Args)]
 pub struct Import {
-    /// Archives on this machine, or - for stdin
-    #[arg(required = true, value_name = "ARCHIVE")]
+    /// Archives or tables on this machine, or - for an archive on stdin
+    #[arg(required = true, value_name = "FILE")]
     archives: Vec<PathBuf>,
     /// /dataset or /dataset/dir, which is created
     target: String,
+    /// The files are JSONL, CSV or Parquet, to be read with phdfs.Rows
+    #[arg(long, conflicts_with_all = ["pile_by", "groups", "fields", "include", "exclude"])]
+    rows: bool,
     #[command(flatten)]
     packing: Packing,
     #[command(flatten)]
@@ -99,7 +102,10 @@ impl Import {
             self.target
         );
         let (options, client) = (self.packing.options(&self.target)?, cx.client().await?);
-        let import = |progress| client.import(archives, &self.target, options.progress(progress));
+        let import = async |progress| match self.rows {
+            true => client.import_rows(archives, &self.target, options.progress(progress)).await,
+            false => client.import(archives, &self.target, options.progress(progress)).await,
+        };
         let (report, took) = with_bar("Importing", import).await?;
         cx.out.report("Stored", &report, took)
     }

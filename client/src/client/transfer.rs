@@ -57,6 +57,21 @@ impl Client {
         transfer::import(&self.connection, archives, target, options).await
     }
 
+    /// Stores the rows of JSONL, CSV and Parquet files below `target`, which is created, for
+    /// [`Join::rows`](crate::training::Join::rows) to read. The first two may be compressed.
+    ///
+    /// Each becomes one file, with `.rows` after its name. One with a malformed row is named in the
+    /// report with that row's line, stores nothing, and does not stop the others.
+    pub async fn import_rows(
+        &self,
+        tables: impl IntoIterator<Item: Into<Archive>>,
+        target: &str,
+        options: PutOptions,
+    ) -> Result<Report> {
+        let tables = tables.into_iter().map(Into::into).collect();
+        transfer::import_rows(&self.connection, tables, target, options).await
+    }
+
     /// Copies the contents of the stored directory `source` into `target`, which is created. A
     /// single file lands where `cp` would put it. All files come from one version, and are on
     /// disk when this returns.

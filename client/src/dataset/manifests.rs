@@ -1,7 +1,8 @@
 //! The directory of manifests that a user's processes share.
 //!
 //! A manifest is named for everything that decides its contents, so it is never out of date. One
-//! that is damaged or of another format is fetched again, so none needs an fsync.
+//! that is damaged or of another format is fetched again, so none needs an fsync. The indexes of
+//! files of rows are kept here in the same way.
 
 use std::{
     fs::{self, File},
@@ -29,7 +30,7 @@ use crate::{
 /// Beyond these, the manifests that were opened longest ago are removed.
 const MAX_CACHED_BYTES: u64 = 4 << 30;
 const MAX_CACHED_FILES: usize = 256;
-const EXTENSION: &str = "manifest";
+pub(super) const EXTENSION: &str = "manifest";
 
 /// The manifest of `path`, a directory or file, and of those of the directories `beside` it that
 /// exist, in a pinned `version`. It comes with its place in the cache. Without `keep`, one that has
@@ -50,7 +51,7 @@ pub(crate) async fn load(
     let Version { dataset, number, stamp, .. } = *version;
     let place = dir.join(format!("{dataset}-{number}-{stamp:016x}-{root:016x}.{EXTENSION}"));
     let (found, cached) = (place.clone(), place.clone());
-    if let Ok(manifest) = spawn_blocking(move || reopen(&found)).await? {
+    if let Ok(manifest) = spawn_blocking(move || Manifest::open(&reopen(&found)?)).await? {
         return Ok((manifest, place));
     }
 
@@ -61,11 +62,7 @@ pub(crate) async fn load(
     }
     let tops = outermost(tops.into_iter().zip(nodes).filter_map(|(top, node)| Some((top, node?))));
 
-    let failed = |cause: io::Error| {
-        let hint =
-            format!("cannot keep a manifest there ({cause}); set `manifest_dir` in the config");
-        Error::local(&dir, io::Error::new(cause.kind(), hint))
-    };
+    let failed = |cause| cannot_keep(&dir, cause);
     // Each step hands the builder on, so one page is decoded and written while the next is fetched.
     let scratch = dir.clone();
     let mut writing =
@@ -96,6 +93,11 @@ pub(crate) async fn load(
     Ok((finishing.await?.map_err(failed)?, place))
 }
 
+pub(super) fn cannot_keep(dir: &Path, cause: io::Error) -> Error {
+    let hint = format!("cannot keep a manifest there ({cause}); set `manifest_dir` in the config");
+    Error::local(dir, io::Error::new(cause.kind(), hint))
+}
+
 /// What the paths below `dir` start with.
 fn prefix_of(dir: &InnerPath) -> String {
     if dir.is_root() { String::new() } else { format!("{}/", dir.as_str()) }
@@ -123,14 +125,14 @@ pub(crate) fn restore(manifest: &Manifest, place: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn reopen(path: &Path) -> io::Result<Manifest> {
+pub(super) fn reopen(path: &Path) -> io::Result<File> {
     let file = File::open(path)?;
     // Only marks it as used, which a cache that is not ours to write can do without.
     let _ = file.set_modified(SystemTime::now());
-    Manifest::open(&file)
+    Ok(file)
 }
 
-fn evict(dir: &Path) -> io::Result<()> {
+pub(super) fn evict(dir: &Path) -> io::Result<()> {
     // Another process may be removing the same files.
     let mut cached: Vec<_> = (fs::read_dir(dir)?.flatten())
         .filter(|entry| entry.path().extension().is_some_and(|extension| extension == EXTENSION))

@@ -7,6 +7,7 @@ mod handover;
 mod manifests;
 mod open;
 mod partition;
+mod ranges;
 mod samples;
 mod selection;
 mod staged;

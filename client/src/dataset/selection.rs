@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use phdfs_common::{path::StorePath, stored::Version};
 
 use super::{Catalog, Dataset, OpenOptions};
-use crate::{Error, Fields, Result, error::Detail, manifest::Manifest, paths::is_within};
+use crate::{Error, Fields, Result, Split, error::Detail, manifest::Manifest, paths::is_within};
 
 /// Four bytes a sample, in one array that forked workers can share.
 pub(super) struct Selection {
@@ -136,6 +136,13 @@ impl Catalog {
 }
 
 impl Dataset {
+    /// A dataset for each side of `split`.
+    pub fn split(&self, split: &Split) -> Vec<Self> {
+        let mut sides = vec![Vec::new(); split.sides()];
+        (0..self.len()).for_each(|sample| sides[split.side(self.key(sample))].push(sample));
+        sides.into_iter().map(|samples| self.subset(samples)).collect()
+    }
+
     /// A dataset of these samples, numbered in the order given.
     pub fn subset(&self, samples: impl IntoIterator<Item = usize>) -> Self {
         let catalog = &self.catalog;

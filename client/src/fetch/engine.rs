@@ -42,6 +42,9 @@ const SMALL_PIECE_BYTES: usize = 32 << 10;
 /// The steps of a plan that is known from the start, made as they are needed.
 pub(super) type LazySteps = Box<dyn Iterator<Item = Step> + Send>;
 
+/// Takes a step, with the fetcher that has it.
+pub(crate) type AddStep<'a> = &'a mut dyn FnMut(&Fetcher, Step);
+
 pub(super) struct Engine {
     /// Where the steps are fetched from. Only a join or a concatenation has more than one.
     fetchers: Vec<Fetcher>,
@@ -98,12 +101,12 @@ impl Engine {
         }
     }
 
-    /// Adds a batch to the plan. Its reader will hold all of it at once, so the budget grows to
-    /// that if it is smaller.
-    pub fn announce<'a>(&mut self, batch: impl Iterator<Item = (&'a Fetcher, Step)>) {
+    /// Adds the steps that `batch` hands over to the plan. Their reader will hold all of them at once,
+    /// so the budget grows to that if it is smaller.
+    pub fn announce(&mut self, batch: impl FnOnce(AddStep)) {
         debug_assert!(self.lazy_steps.is_none());
         let before = self.waiting_bytes;
-        for (fetcher, step) in batch {
+        batch(&mut |fetcher, step| {
             let known = self.fetchers.iter().position(|f| Arc::ptr_eq(&f.source, &fetcher.source));
             let number = known.unwrap_or_else(|| {
                 self.fetchers.push(fetcher.clone());
@@ -111,7 +114,7 @@ impl Engine {
             });
             self.waiting_bytes += step.cost();
             self.waiting.push_back((step, number));
-        }
+        });
         self.budget_bytes = self.budget_bytes.max(self.waiting_bytes - before);
         self.start_windows();
     }

@@ -15,13 +15,14 @@ use std::{
 };
 
 use bytes::Bytes;
+pub(crate) use engine::AddStep;
 use engine::Engine;
 use futures::{
     FutureExt,
     future::{BoxFuture, Shared},
 };
 use phdfs_common::{path::Tree, stored::Piece};
-pub(crate) use plan::{Locality, PIECE_OVERHEAD_BYTES, Step};
+pub(crate) use plan::{Locality, PIECE_OVERHEAD_BYTES, PieceMap, Step};
 pub(crate) use source::{ClusterSource, PieceRequest, PileSource, REQUEST_BYTES, Routes};
 use streams::PathOf;
 pub use streams::{Chunk, Chunks, Files};
@@ -94,16 +95,7 @@ impl Fetcher {
         pieces: impl IntoIterator<Item = Piece>,
         range: &impl RangeBounds<u64>,
     ) -> Result<Bytes> {
-        let Range { start, end } = within(range, u64::MAX);
-        let mut wants = Vec::new();
-        let mut offset = 0;
-        for piece in pieces {
-            let inside = |edge: u64| edge.saturating_sub(offset).min(piece.len.into()) as u32;
-            if inside(start) < inside(end) {
-                wants.push(PieceRequest { range: inside(start)..inside(end), ..piece.into() });
-            }
-            offset += u64::from(piece.len);
-        }
+        let wants: Vec<_> = PieceMap::new(pieces).wants(within(range, u64::MAX)).collect();
         if wants.len() > 1 {
             let mut files = self.run(Step::of_wants(0, wants), Locality::Any, None).into_files();
             return files.next().await.unwrap_or(Err(Detail::Cancelled.into()));

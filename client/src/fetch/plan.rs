@@ -1,5 +1,7 @@
 //! What a plan is made of.
 
+use std::ops::Range;
+
 use phdfs_common::stored::Piece;
 
 use super::PieceRequest;
@@ -53,6 +55,49 @@ impl Step {
     /// What it takes of the memory budget.
     pub fn cost(&self) -> usize {
         self.want.range.len() + PIECE_OVERHEAD_BYTES
+    }
+}
+
+/// A file's pieces, each with where it ends, for finding ranges of the file.
+pub(crate) struct PieceMap(Vec<(u64, Piece)>);
+
+impl PieceMap {
+    pub fn new(pieces: impl IntoIterator<Item = Piece>) -> Self {
+        let placed = pieces.into_iter().scan(0, |end, piece| {
+            *end += u64::from(piece.len);
+            Some((*end, piece))
+        });
+        Self(placed.collect())
+    }
+
+    pub fn pieces(&self) -> impl ExactSizeIterator<Item = &Piece> {
+        self.0.iter().map(|(_, piece)| piece)
+    }
+
+    /// The file's size.
+    pub fn size(&self) -> u64 {
+        self.0.last().map_or(0, |(end, _)| *end)
+    }
+
+    /// The number of the piece that has the byte at `offset`.
+    pub fn piece_at(&self, offset: u64) -> usize {
+        self.0.partition_point(|(end, _)| *end <= offset)
+    }
+
+    /// What must be fetched for the part of the file that lies within `range`.
+    pub fn wants(&self, range: Range<u64>) -> impl Iterator<Item = PieceRequest> {
+        self.0[self.piece_at(range.start)..].iter().map_while(move |&(end, piece)| {
+            let start = end - u64::from(piece.len);
+            let inside = |edge: u64| (edge.clamp(start, end) - start) as u32;
+            let range = inside(range.start)..inside(range.end);
+            (!range.is_empty()).then(|| PieceRequest { range, ..piece.into() })
+        })
+    }
+
+    /// The steps that read `range`, which is not empty and lies within the file, as if it were a file.
+    pub fn steps(&self, file: usize, range: Range<u64>) -> impl Iterator<Item = Step> {
+        debug_assert!(range.start < range.end && range.end <= self.size());
+        Step::of_parts(file, range.end - range.start, self.wants(range))
     }
 }
 

@@ -4,9 +4,8 @@ use bytes::Bytes;
 use phdfs_common::content_hash::{ContentHash, ContentHasher};
 
 use super::{
-    Fetcher,
-    engine::Engine,
-    plan::{Locality, Part, Step},
+    engine::{AddStep, Engine},
+    plan::{Locality, Part},
 };
 use crate::{Error, Result, error::Detail};
 
@@ -93,8 +92,8 @@ impl Files {
         Chunks::new(Engine::new(budget_bytes, locality), None).into_files()
     }
 
-    /// Adds the steps of a batch of whole files to the plan, each with the fetcher that has it.
-    pub(crate) fn announce<'a>(&mut self, batch: impl Iterator<Item = (&'a Fetcher, Step)>) {
+    /// Adds the steps of a batch of whole files to the plan.
+    pub(crate) fn announce(&mut self, batch: impl FnOnce(AddStep)) {
         self.chunks.engine.announce(batch);
     }
 

@@ -30,7 +30,9 @@ use crate::{fetch::PieceRequest, order::derive};
 
 /// Of this many pieces, one is looked at to see whether they must come from disk.
 const PIECES_PER_PROBE: usize = 32;
-const REMEMBERED_CHECKS: usize = 32;
+/// A piece this large is checked once for all its ranges. No two such pieces start in one stretch of
+/// this size, so a bit for each stretch remembers that.
+const STRETCH_BYTES: usize = 64 << 10;
 const SEAL_BYTES: u64 = 4;
 
 /// The bytes that a piece takes in a piece file.
@@ -55,8 +57,12 @@ pub(crate) struct PieceFile {
     pub index: Arc<Index>,
     pub file: Arc<File>,
     data: Bytes,
-    /// Pieces that recently passed their check in a partial read. Reading the next part skips it.
-    checked: Arc<[AtomicU64; REMEMBERED_CHECKS]>,
+    /// Which large pieces have passed their check in a partial read. Reading another part skips it.
+    checked: Arc<[AtomicU64]>,
+}
+
+fn unchecked(data: &[u8]) -> Arc<[AtomicU64]> {
+    (0..=data.len() / STRETCH_BYTES / 64).map(|_| AtomicU64::new(0)).collect()
 }
 
 fn map(file: &File) -> io::Result<Bytes> {
@@ -68,7 +74,7 @@ fn map(file: &File) -> io::Result<Bytes> {
 impl PieceFile {
     pub fn new(index: Index, file: File) -> io::Result<Self> {
         let data = map(&file)?;
-        Ok(Self { index: index.into(), file: file.into(), data, checked: Arc::default() })
+        Ok(Self { index: index.into(), file: file.into(), checked: unchecked(&data), data })
     }
 
     /// The bytes of data that are mapped.
@@ -81,6 +87,7 @@ impl PieceFile {
         let status = rustix::fs::fstat(&self.file)?;
         if status.st_size as u64 != self.len() {
             self.data = map(&self.file)?;
+            self.checked = unchecked(&self.data);
         }
         Ok(status.st_nlink > 0)
     }
@@ -104,9 +111,11 @@ impl PieceFile {
     pub fn read(&self, wants: &[PieceRequest]) -> Vec<Option<Bytes>> {
         let spans: Vec<_> = wants.iter().map(|want| self.span(&want.piece)).collect();
         let is_cold =
-            |span: &Range<usize>| !is_cached(&self.file, span.start as u64..span.end as u64);
-        if spans.iter().flatten().step_by(PIECES_PER_PROBE).any(is_cold) {
-            self.load(spans.iter().flatten().cloned().collect());
+            |span: Range<usize>| !is_cached(&self.file, span.start as u64..span.end as u64);
+        let touched = wants.iter().zip(&spans);
+        let touched = touched.filter_map(|(want, span)| Some(self.touched(want, span.as_ref()?)));
+        if touched.clone().step_by(PIECES_PER_PROBE).any(is_cold) {
+            self.load(touched.collect());
         }
         let read = |(want, span): (&PieceRequest, Option<Range<usize>>)| {
             let Range { start, end } = want.range;
@@ -121,19 +130,28 @@ impl PieceFile {
 
     fn is_sound(&self, want: &PieceRequest, span: &Range<usize>) -> bool {
         let PieceRequest { piece, range, .. } = want;
-        let check = || self.check(piece, span.clone());
-        if range.len() == piece.len as usize {
-            return check();
+        if range.len() == piece.len as usize || span.len() < STRETCH_BYTES {
+            return self.check(piece, span.clone());
         }
-        let mark = derive(derive(piece.pile.0, piece.entry.into()), span.start as u64);
-        let memory = &self.checked[mark as usize % REMEMBERED_CHECKS];
-        if memory.load(Relaxed) != mark {
-            if !check() {
-                return false;
-            }
-            memory.store(mark, Relaxed);
+        let (word, bit) = self.mark(span);
+        if word.load(Relaxed) & bit == 0 && self.check(piece, span.clone()) {
+            word.fetch_or(bit, Relaxed);
         }
-        true
+        word.load(Relaxed) & bit != 0
+    }
+
+    fn mark(&self, span: &Range<usize>) -> (&AtomicU64, u64) {
+        let stretch = span.start / STRETCH_BYTES;
+        (&self.checked[stretch / 64], 1 << (stretch % 64))
+    }
+
+    /// The bytes that serving `want` will touch, if its piece lies at `span`.
+    fn touched(&self, want: &PieceRequest, span: &Range<usize>) -> Range<usize> {
+        let (word, bit) = self.mark(span);
+        match span.len() >= STRETCH_BYTES && word.load(Relaxed) & bit != 0 {
+            true => span.start + want.range.start as usize..span.start + want.range.end as usize,
+            false => span.clone(),
+        }
     }
 
     /// Has the disk start on all of `spans` at once. Page faults would read them one at a time,

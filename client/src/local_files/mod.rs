@@ -156,18 +156,30 @@ impl LocalFile {
     /// The next bytes, up to `most`.
     pub fn read(&mut self, most: usize) -> io::Result<Vec<u8>> {
         let len = self.unread.min(most as u64) as usize;
-        self.unread -= len as u64;
         // Asking for one byte too many at the end finds a file that is longer than it claims.
-        let mut bytes = Vec::with_capacity(len + usize::from(self.is_finished()));
+        let mut bytes = Vec::with_capacity(len + usize::from(len as u64 == self.unread));
+        self.append(&mut bytes, len).map(|()| bytes)
+    }
+
+    /// Adds the rest of the file to `bytes`.
+    pub fn read_rest(&mut self, bytes: &mut Vec<u8>) -> io::Result<()> {
+        bytes.reserve(self.unread as usize + 1);
+        self.append(bytes, self.unread as usize)
+    }
+
+    /// Reads into all the spare room of `bytes`, and expects `len` bytes to come.
+    fn append(&mut self, bytes: &mut Vec<u8>, len: usize) -> io::Result<()> {
+        let end = bytes.len() + len;
+        self.unread -= len as u64;
         // One system call as a rule, where `read_to_end` would make several.
-        while retry_on_intr(|| rustix::io::read(&self.file, spare_capacity(&mut bytes)))? > 0
-            && bytes.len() < len
+        while retry_on_intr(|| rustix::io::read(&self.file, spare_capacity(bytes)))? > 0
+            && bytes.len() < end
         {}
         let stamp =
             |m: &fs::Metadata| (m.len(), m.mtime(), m.mtime_nsec(), m.ctime(), m.ctime_nsec());
-        let has_changed = bytes.len() != len
+        let has_changed = bytes.len() != end
             || (self.is_finished() && stamp(&self.file.metadata()?) != stamp(&self.opened));
-        if has_changed { Err(changed()) } else { Ok(bytes) }
+        if has_changed { Err(changed()) } else { Ok(()) }
     }
 
     /// The hash of the file at `path`.

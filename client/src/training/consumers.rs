@@ -12,11 +12,7 @@ use futures::{
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{
-    Lookahead,
-    join::{Join, Row},
-    lookahead::FetchedBatch,
-};
+use super::{Join, Lookahead, Row, lookahead::FetchedBatch};
 use crate::{Error, Result};
 
 /// The whole queue is fetched at once, and held in memory.
@@ -121,7 +117,7 @@ impl Consumer {
         let batch = fetch.await;
         self.next += 1;
         self.report(Some((self.next, self.items.clone())));
-        Some(batch.rows(|item| self.items.contains(&item)).collect())
+        Some(Arc::unwrap_or_clone(batch).into_rows(|item| self.items.contains(&item)).collect())
     }
 
     fn report(&self, place: Option<(usize, Vec<usize>)>) {

@@ -1,19 +1,19 @@
-//! Samples whose parts lie in several datasets.
+//! The samples of a training job, and their named parts.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{borrow::Cow, sync::Arc};
 
-use bytes::Bytes;
-
-use crate::{Dataset, Error, Field, Result};
+use super::{Lookahead, Row, slices::Slices};
+use crate::{Dataset, Error, Result, error::Detail, order::derive};
 
 /// What a dataset without fields calls its samples' contents.
-const DATA: &str = "data";
+pub(super) const DATA: &str = "data";
 
 /// Named datasets, joined by key. The first decides which samples there are, and their order.
 ///
 /// A sample is made of named *items*. A source with at most one field gives one item, named as the
 /// source is. One with more gives an item `source.field` for each. A single dataset converts into
-/// a join whose items are its fields, or `data`.
+/// a join whose items are its fields, or `data`. [`Join::rows`] and [`Join::windows`] cut a single
+/// dataset's files into samples.
 #[derive(Clone, derive_more::Debug)]
 #[debug("Join({:?})", self.sources())]
 pub struct Join(Arc<Joined>);
@@ -23,6 +23,8 @@ struct Joined {
     sources: Vec<Dataset>,
     items: Vec<Item>,
     dropped_samples: usize,
+    /// Present when the samples are ranges of the only source's files.
+    slices: Option<Arc<Slices>>,
 }
 
 /// One named part of a [`Join`]'s samples.
@@ -33,8 +35,8 @@ pub struct Item {
     pub name: String,
     /// Whether a sample can have several files in it.
     pub is_list: bool,
-    source: usize,
-    field: Option<String>,
+    pub(super) source: usize,
+    pub(super) field: Option<String>,
 }
 
 /// One item for each name among the dataset's fields.
@@ -56,7 +58,7 @@ fn items_of(dataset: &Dataset, source: usize) -> Vec<Item> {
 impl From<Dataset> for Join {
     fn from(dataset: Dataset) -> Self {
         let (items, dropped_samples) = (items_of(&dataset, 0), dataset.dropped_samples());
-        Self(Arc::new(Joined { sources: vec![dataset], items, dropped_samples }))
+        Self(Arc::new(Joined { sources: vec![dataset], items, dropped_samples, slices: None }))
     }
 }
 
@@ -101,7 +103,21 @@ impl Join {
         let dropped_samples = first.dropped_samples() + first.len() - chosen[0].len();
         let sources =
             sources.iter().zip(chosen).map(|(source, own)| source.1.subset(own)).collect();
-        Ok(Self(Arc::new(Joined { sources, items, dropped_samples })))
+        Ok(Self(Arc::new(Joined { sources, items, dropped_samples, slices: None })))
+    }
+
+    pub(super) fn sliced(dataset: &Dataset, slices: Slices, names: Vec<String>) -> Self {
+        let item = |name| Item { name, is_list: false, source: 0, field: None };
+        let (sources, items) = (vec![dataset.clone()], names.into_iter().map(item).collect());
+        Self(Arc::new(Joined { sources, items, dropped_samples: 0, slices: Some(slices.into()) }))
+    }
+
+    pub(super) fn slices(&self) -> Option<&Slices> {
+        self.0.slices.as_deref()
+    }
+
+    pub(super) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
     /// The sources, cut down to the joined samples and numbered as those are.
@@ -116,7 +132,7 @@ impl Join {
 
     /// The number of samples.
     pub fn len(&self) -> usize {
-        self.0.sources[0].len()
+        self.slices().map_or(self.0.sources[0].len(), Slices::len)
     }
 
     /// Whether there are no samples.
@@ -129,14 +145,56 @@ impl Join {
         self.0.dropped_samples
     }
 
-    /// A sample's key.
+    /// A sample's key. For a row or a window, that of its file.
     pub fn key(&self, sample: usize) -> &str {
-        self.0.sources[0].key(sample)
+        let first = &self.0.sources[0];
+        let file_key =
+            |slices: &Slices| first.manifest().path(slices.file(slices.locate(sample).0).number);
+        self.slices().map_or_else(|| first.key(sample), file_key)
     }
 
-    /// The bytes in all of a sample's files.
+    /// The same, but a row's or a window's goes on with `:` and the rows or tokens before it.
+    pub fn full_key(&self, sample: usize) -> Cow<'_, str> {
+        match self.slices() {
+            Some(slices) => slices.key(&self.0.sources[0], sample).into(),
+            None => self.key(sample).into(),
+        }
+    }
+
+    /// The first sample with this [full key](Join::full_key).
+    pub fn find_sample(&self, key: &str) -> Option<usize> {
+        let first = &self.0.sources[0];
+        self.slices().map_or_else(|| first.find_sample(key), |slices| slices.find(first, key))
+    }
+
+    /// The bytes that are fetched for a sample.
     pub fn sample_size(&self, sample: usize) -> u64 {
-        self.0.sources.iter().map(|source| source.sample_size(sample)).sum()
+        let Some(slices) = self.slices() else {
+            return self.0.sources.iter().map(|source| source.sample_size(sample)).sum();
+        };
+        let mut size = 0;
+        slices.ranges(sample, |_, range| size += range.end - range.start);
+        size
+    }
+
+    /// A number for the pile in which a sample starts.
+    pub fn sample_pile(&self, sample: usize) -> usize {
+        let first = &self.0.sources[0];
+        self.slices().map_or_else(|| first.sample_pile(sample), |slices| slices.pile(sample))
+    }
+
+    /// Each source's [fingerprint](Dataset::fingerprint), over all nodes of a partitioned job. It
+    /// also covers how files are cut into samples.
+    pub fn fingerprints(&self) -> Vec<u64> {
+        let cut = |own| self.slices().map_or(own, |slices| derive(own, slices.digest()));
+        self.0.sources.iter().map(|source| cut(source.of_all_nodes().fingerprint())).collect()
+    }
+
+    /// Fetches one sample. A [`Lookahead`] is far faster for many.
+    pub async fn read(&self, sample: usize) -> Result<Row> {
+        let mut plan = Lookahead::new(self.0.sources[0].memory_budget());
+        plan.push(vec![self.request(sample)]);
+        plan.next().await.and_then(|mut rows| rows.pop()).ok_or(Detail::Cancelled)?
     }
 
     /// The same join, with each source replaced by what [`Dataset::through`] or
@@ -146,10 +204,10 @@ impl Join {
     /// If `sources` are not as many, and as long, as its own.
     #[doc(hidden)]
     pub fn with_sources(&self, sources: Vec<Dataset>) -> Self {
-        let Joined { sources: own, items, dropped_samples } = &*self.0;
+        let Joined { sources: own, items, dropped_samples, slices } = &*self.0;
         assert!(sources.iter().map(Dataset::len).eq(own.iter().map(Dataset::len)), "other sources");
         let (items, dropped_samples) = (items.clone(), *dropped_samples);
-        Self(Arc::new(Joined { sources, items, dropped_samples }))
+        Self(Arc::new(Joined { sources, items, dropped_samples, slices: slices.clone() }))
     }
 
     /// The numbers of the items with these names. A source's name stands for all its items.
@@ -167,113 +225,7 @@ impl Join {
         Ok(found)
     }
 
-    /// Asks for all of a sample's files.
-    pub fn request(&self, sample: usize) -> Request {
-        let mut files = Vec::with_capacity(self.items().len());
-        for (number, item) in self.items().iter().enumerate() {
-            let all = self.0.sources[item.source].sample_files(sample);
-            let own = all.filter(|(field, _)| field.map(Field::name) == item.field.as_deref());
-            files.extend(own.map(|(_, file)| (number, file)));
-        }
-        Request { join: self.clone(), sample, files }
-    }
-
-    fn source_of(&self, item: usize) -> &Dataset {
+    pub(super) fn source_of(&self, item: usize) -> &Dataset {
         &self.0.sources[self.0.items[item].source]
-    }
-}
-
-/// The files to fetch for one sample.
-#[derive(Clone, Debug)]
-pub struct Request {
-    join: Join,
-    sample: usize,
-    /// Each with the number of its item.
-    files: Vec<(usize, usize)>,
-}
-
-impl Request {
-    fn files_of(&self, item: usize) -> impl Iterator<Item = usize> {
-        self.files.iter().filter(move |file| file.0 == item).map(|file| file.1)
-    }
-
-    /// The paths of an item's files, below their dataset.
-    pub fn paths(&self, item: usize) -> impl Iterator<Item = &str> {
-        self.files_of(item).map(move |file| self.join.source_of(item).manifest().path(file))
-    }
-
-    /// Asks for only these of an item's [paths](Request::paths), in this order.
-    pub fn pick(&mut self, item: usize, paths: impl IntoIterator<Item: AsRef<str>>) -> Result<()> {
-        let own: HashMap<_, _> = self.paths(item).zip(self.files_of(item)).collect();
-        let picked = paths.into_iter().map(|path| {
-            let (path, key) = (path.as_ref(), self.join.key(self.sample));
-            own.get(path).map(|&file| (item, file)).ok_or_else(|| {
-                let why =
-                    format!("it is not among the {} of {key:?}", self.join.items()[item].name);
-                Error::invalid(format!("choice {path:?}"), why)
-            })
-        });
-        let picked = picked.collect::<Result<Vec<_>>>()?;
-        self.files.retain(|file| file.0 != item);
-        self.files.extend(picked);
-        Ok(())
-    }
-
-    /// Asks for only these items.
-    pub fn retain(&mut self, items: &[usize]) {
-        self.files.retain(|file| items.contains(&file.0));
-    }
-
-    pub(super) fn files(&self) -> impl ExactSizeIterator<Item = (&Dataset, usize)> {
-        self.files.iter().map(|&(item, file)| (self.join.source_of(item), file))
-    }
-
-    /// Makes a row of `contents`, which are those of [`Request::files`]. A file that failed matters
-    /// only if its item is wanted.
-    pub(super) fn row(
-        &self,
-        contents: &[Result<Bytes>],
-        is_wanted: impl Fn(usize) -> bool,
-    ) -> Result<Row> {
-        let wanted = self.files.iter().zip(contents).filter(|((item, _), _)| is_wanted(*item));
-        let contents = wanted.map(|(&(item, file), outcome)| match outcome {
-            Ok(bytes) => Ok((item, bytes.clone())),
-            Err(error) => Err(error.clone().reading(self.join.source_of(item).whole_path(file))),
-        });
-        let contents = contents.collect::<Result<_>>()?;
-        Ok(Row { join: self.join.clone(), sample: self.sample, contents })
-    }
-}
-
-/// Makes looking up the requests' samples in their first sources cheap for the next moment.
-pub(super) fn preload(requests: &[Request], with_keys: bool) {
-    for run in requests.chunk_by(|a, b| Arc::ptr_eq(&a.join.0, &b.join.0)) {
-        run[0].join.sources()[0].preload(run.iter().map(|request| request.sample), with_keys);
-    }
-}
-
-/// A sample of a [`Join`], with the files that were asked for.
-#[derive(Clone, Debug)]
-pub struct Row {
-    join: Join,
-    sample: usize,
-    contents: Vec<(usize, Bytes)>,
-}
-
-impl Row {
-    /// Its number in the join.
-    pub fn index(&self) -> usize {
-        self.sample
-    }
-
-    /// Its key.
-    pub fn key(&self) -> &str {
-        self.join.key(self.sample)
-    }
-
-    /// The contents of its files in the item `name`: none, one, or a list.
-    pub fn item(&self, name: &str) -> impl Iterator<Item = &Bytes> {
-        let is_named = move |item: usize| self.join.items()[item].name == name;
-        self.contents.iter().filter(move |(item, _)| is_named(*item)).map(|(_, bytes)| bytes)
     }
 }

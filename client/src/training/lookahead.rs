@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 
-use super::join::{Request, Row, preload};
+use super::request::{Request, Row, preload};
 use crate::{Files, Result, Shuffle, error::Detail};
 
 /// A queue of batches that are fetched ahead of their reader, as far as a memory budget allows.
@@ -34,10 +34,7 @@ impl Lookahead {
     /// Announces a batch.
     pub fn push(&mut self, batch: Vec<Request>) {
         preload(&batch, false);
-        let steps = batch.iter().flat_map(Request::files).flat_map(|(dataset, file)| {
-            dataset.steps(file).map(move |step| (dataset.fetcher(), step))
-        });
-        self.files.announce(steps);
+        self.files.announce(|add| batch.iter().for_each(|request| request.steps(add)));
         self.batches.push_back(batch);
     }
 
@@ -46,12 +43,12 @@ impl Lookahead {
     ///
     /// Dropping the future before it is ready loses nothing.
     pub async fn next(&mut self) -> Option<Vec<Result<Row>>> {
-        Some(self.next_fetched().await?.rows(|_| true).collect())
+        Some(self.next_fetched().await?.into_rows(|_| true).collect())
     }
 
     /// The same, with the outcome of each file apart.
     pub(super) async fn next_fetched(&mut self) -> Option<FetchedBatch> {
-        let files: usize = self.batches.front()?.iter().map(|one| one.files().len()).sum();
+        let files: usize = self.batches.front()?.iter().map(Request::len).sum();
         self.arrived.reserve(files - self.arrived.len());
         while self.arrived.len() < files {
             let contents = self.files.next().await;
@@ -64,19 +61,15 @@ impl Lookahead {
 }
 
 /// A batch, and the outcome of each of its files in turn.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct FetchedBatch {
     requests: Vec<Request>,
     contents: Vec<Result<Bytes>>,
 }
 
 impl FetchedBatch {
-    pub fn rows(&self, is_wanted: impl Fn(usize) -> bool) -> impl Iterator<Item = Result<Row>> {
-        let mut rest = &self.contents[..];
-        self.requests.iter().map(move |request| {
-            let own;
-            (own, rest) = rest.split_at(request.files().len());
-            request.row(own, &is_wanted)
-        })
+    pub fn into_rows(self, is_wanted: impl Fn(usize) -> bool) -> impl Iterator<Item = Result<Row>> {
+        let mut contents = self.contents.into_iter();
+        self.requests.into_iter().map(move |request| request.into_row(&mut contents, &is_wanted))
     }
 }

@@ -24,17 +24,27 @@ mod balance;
 mod consumers;
 mod join;
 mod lookahead;
+mod mix;
 mod node;
 mod pool;
 mod position;
+mod request;
+mod rows;
 mod schedule;
+mod slices;
 mod steps;
+mod weights;
+mod windows;
 
 pub use consumers::Consumer;
-pub use join::{Item, Join, Request, Row};
+pub use join::{Item, Join};
 pub use lookahead::Lookahead;
+pub use mix::{Mix, MixSource};
 pub use pool::Sizes;
 #[doc(hidden)]
 pub use position::{Pass, Place, Position};
+pub use request::{Request, Row};
 pub use schedule::{Drawn, PartitionedDataset, Scheduler, ShardedDataset, scheduler};
 pub use steps::{Balance, Batch, Cursor, Phase, Planner, Steps, Tail, sample_seed};
+pub use weights::Weights;
+pub use windows::WindowOptions;

@@ -10,6 +10,7 @@ use std::{ops::Range, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use super::{
+    Mix, Weights,
     balance::{self, Assigned},
     node::Node,
     pool::{Pool, Sizes},
@@ -115,13 +116,33 @@ pub struct Planner {
     piles: Option<Arc<PileSamples>>,
     balance: Option<(Balance, Sizes)>,
     node: Option<Arc<Node>>,
+    draws: Option<Draws>,
+}
+
+/// What decides an epoch's samples, where it does not take each once.
+#[derive(Clone)]
+enum Draws {
+    Weighted(Weights),
+    /// With its position at the first step.
+    Mixed(Arc<Mix>, u64),
 }
 
 impl Planner {
     /// For `samples` samples, of which each rank takes `batch_size` a step.
     pub fn new(samples: usize, batch_size: usize) -> Self {
-        let (tail, is_padding_last) = (Tail::Pad, false);
-        Self { samples, batch_size, tail, is_padding_last, piles: None, balance: None, node: None }
+        let (tail, is_padding_last, piles, balance, node, draws) = Default::default();
+        Self { samples, batch_size, tail, is_padding_last, piles, balance, node, draws }
+    }
+
+    /// Makes an epoch's samples so many draws by `weights`.
+    pub fn weights(self, weights: Weights) -> Self {
+        Self { draws: Some(Draws::Weighted(weights)), ..self }
+    }
+
+    /// Takes the samples from `mix`, with its sources laid end to end. The first step starts at its
+    /// `position`, whichever the epoch is and wherever that is resumed.
+    pub fn mix(self, mix: impl Into<Arc<Mix>>, position: u64) -> Self {
+        Self { draws: Some(Draws::Mixed(mix.into(), position)), ..self }
     }
 
     /// Sets the tail.
@@ -201,6 +222,7 @@ impl Planner {
         Ok(Steps {
             planner: self.clone(),
             key: derive(epoch.seed, epoch.number),
+            seed: epoch.seed,
             is_shuffled: shuffle != Shuffle::None,
             last: cursor.position + total - last_samples..cursor.position + total,
             pool: None,
@@ -224,12 +246,23 @@ impl Planner {
             let why = format!("it must be below the world size, which is {world_size}");
             return Err(Error::invalid(format!("rank {rank}"), why));
         }
+        if self.draws.is_some()
+            && (shuffle.keeps_piles_together() || self.is_nearest() || self.node.is_some())
+        {
+            let why = "they do not go with `piles` order, nearest-size balance or a partition";
+            return Err(Error::invalid("use of a mix, weights or steps", why));
+        }
         if shuffle.keeps_piles_together() && self.piles.is_none() {
             return Err(Error::invalid("shuffle", "`piles` needs each sample's pile"));
         }
-        let sizes = self.balance.as_ref().map_or(self.samples, |(_, sizes)| sizes.as_slice().len());
-        if sizes != self.samples {
-            let why = format!("there are {sizes} for {} samples", self.samples);
+        let population = match &self.draws {
+            None => self.samples,
+            Some(Draws::Weighted(weights)) => weights.population(),
+            Some(Draws::Mixed(mix, _)) => mix.population(),
+        };
+        let sizes = self.balance.as_ref().map_or(population, |(_, sizes)| sizes.as_slice().len());
+        if sizes != population {
+            let why = format!("there are {sizes} for {population} samples");
             return Err(Error::invalid("sizes", why));
         }
         let mut drawn = 0;
@@ -286,6 +319,8 @@ fn check_speeds(speeds: &[f64], ranks: usize) -> Result<&[f64]> {
 pub struct Steps {
     planner: Planner,
     order: Order,
+    seed: u64,
+    /// That of the seed and the epoch.
     key: u64,
     is_shuffled: bool,
     rank: usize,
@@ -343,6 +378,20 @@ impl Steps {
         pool
     }
 
+    fn sample_at(&self, position: usize) -> usize {
+        let samples = self.planner.samples;
+        match &self.planner.draws {
+            None => self.order.get(position % samples),
+            Some(Draws::Weighted(weights)) => {
+                weights.draw(self.order.get(position % samples), samples, !self.key)
+            }
+            Some(Draws::Mixed(mix, first)) => {
+                let position = first + (position - self.start.position) as u64;
+                mix.get_joined(self.is_shuffled.then_some(self.seed), position)
+            }
+        }
+    }
+
     fn deal(&mut self, mut positions: Range<usize>) -> Vec<Assigned> {
         let (samples, world) = (self.planner.samples, self.speeds.len());
         let Range { start, end } = positions;
@@ -355,15 +404,21 @@ impl Steps {
         }
         let sizes = self.planner.balance.as_ref().map(|(_, sizes)| sizes.as_slice());
         let slot = |position: usize| {
-            let sample = self.order.get(position % samples);
+            let sample = self.sample_at(position);
             Assigned { sample, position, size: sizes.map_or(0.0, |sizes| sizes[sample]) }
         };
         let is_padded = self.planner.tail == Tail::Pad && end > samples;
         let is_in_order = !self.is_shuffled && sizes.is_none() && self.planner.node.is_none();
-        let own_run = (self.planner.is_padding_last && (is_padded || is_in_order)).then(|| {
+        // The sources of a mix come in a pattern. Dealt in turn, a rank might never get some of them.
+        let is_mixed = sizes.is_none()
+            && matches!(&self.planner.draws, Some(Draws::Mixed(mix, _)) if mix.sources().len() > 1);
+        let is_in_runs = is_mixed || (self.planner.is_padding_last && (is_padded || is_in_order));
+        let own_run = is_in_runs.then(|| {
             let (each, extra) = ((end - start) / world, (end - start) % world);
-            let edge = |rank: usize| rank * each + rank.min(extra);
-            edge(self.rank)..edge(self.rank + 1)
+            let turn = if is_mixed && extra == 0 { derive(self.key, start as u64) } else { 0 };
+            let run = (self.rank + turn as usize % world) % world;
+            let edge = |run: usize| run * each + run.min(extra);
+            edge(run)..edge(run + 1)
         });
         if sizes.is_none() {
             return match own_run {

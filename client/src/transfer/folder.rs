@@ -2,12 +2,14 @@
 
 use std::{
     io,
+    ops::Range,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
+use bytes::Bytes;
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream};
-use phdfs_common::path::InnerPath;
+use phdfs_common::{content_hash::ContentHash, path::InnerPath};
 use tokio::task::spawn_blocking;
 
 use crate::{
@@ -39,13 +41,31 @@ pub(super) async fn store_scan(
     ingest.store(Arc::new(scan), placed).await
 }
 
-fn read_whole(path: &Path, inner: &InnerPath) -> io::Result<Whole> {
-    let mut file = LocalFile::open(path)?;
-    let contents = file.read(PART_BYTES as usize)?;
-    if !file.is_finished() {
-        return Err(io::Error::other("it grew while the tree was being read"));
-    }
-    Ok(Whole::new(Header::new(inner.clone(), file.attributes()), contents.into()))
+/// Reads small files into one buffer. Memory for each file would be freed on another thread than
+/// took it, which the allocator does slowly.
+fn read_batch(scan: &Scan, files: &[usize]) -> Vec<Result<Whole>> {
+    let listed_bytes: u64 = files.iter().map(|&file| scan.size(file)).sum();
+    let mut buffer = Vec::with_capacity(listed_bytes as usize + 1);
+    let mut read = |path: &Path| {
+        let (mut file, start) = (LocalFile::open(path)?, buffer.len());
+        if file.size() > PART_BYTES {
+            return Err(io::Error::other("it grew while the tree was being read"));
+        }
+        file.read_rest(&mut buffer)?;
+        // While the bytes are still in the core's cache.
+        Ok((file.attributes(), start..buffer.len(), ContentHash::of(&buffer[start..])))
+    };
+    let paths = files.iter().map(|&file| &scan.files[file].0);
+    let local = paths.clone().map(|inner| scan.local_path(inner));
+    let found: Vec<_> =
+        local.map(|path| read(&path).map_err(|cause| Error::local(path, cause))).collect();
+    let buffer = Bytes::from(buffer);
+    let whole = |(inner, found): (&InnerPath, Result<(_, Range<usize>, _)>)| {
+        let (attributes, span, hash) = found?;
+        let header = Header::new(inner.clone(), attributes);
+        Ok(Whole { header, contents: buffer.slice(span), hash })
+    };
+    paths.zip(found).map(whole).collect()
 }
 
 impl FileList for Scan {
@@ -54,11 +74,7 @@ impl FileList for Scan {
     }
 
     fn load(self: Arc<Self>, files: Vec<usize>) -> BoxFuture<'static, Result<Vec<Result<Whole>>>> {
-        let load = move |file: usize| {
-            let path = self.local_path(&self.files[file].0);
-            read_whole(&path, &self.files[file].0).map_err(|cause| Error::local(path, cause))
-        };
-        async { Ok(spawn_blocking(|| files.into_iter().map(load).collect()).await?) }.boxed()
+        async { Ok(spawn_blocking(move || read_batch(&self, &files)).await?) }.boxed()
     }
 
     fn open(self: Arc<Self>, file: usize) -> BoxFuture<'static, Result<Parts<'static>>> {

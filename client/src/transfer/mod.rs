@@ -10,6 +10,7 @@ mod pack;
 mod plan;
 mod put;
 mod put_url;
+mod rows;
 mod stage;
 
 pub use archive::{Archive, NameEncoding};
@@ -23,5 +24,6 @@ pub use pack::pack;
 pub use put::PutOptions;
 pub(crate) use put::put;
 pub(crate) use put_url::put_url;
+pub(crate) use rows::import_rows;
 pub(crate) use stage::stage_from_cluster;
 pub use stage::{StageOptions, stage};

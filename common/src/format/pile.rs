@@ -3,7 +3,8 @@
 //! ```text
 //! pile:    file bytes ... | table | names | shape
 //! table:   for each entry: offset u32, length u32, crc u32, first chunk sum u32
-//!          then the chunk sums: a u32 for each 64 KiB of each entry longer than that
+//!          then the chunk sums: a u32 for each 64 KiB of each entry longer than that, or for
+//!          each 4 KiB where the top bit of its first chunk sum's number is set
 //! names:   for each entry: file id u64, write order i64, mtime i64, mode u32, group u32,
 //!          piece offset u64, file size u64 (all ones except in the last piece),
 //!          content hash (16 bytes, zeros except in the last piece), path (u16, UTF-8)
@@ -13,7 +14,7 @@
 //!
 //! Reads need only the table. The names serve recovery and extraction; a rename outdates them.
 //!
-//! A pile of format 1 has "PIL1" in its shape, and no content hash in its names.
+//! A pile of format 1 has "PIL1" in its shape, no content hash in its names, and no 4 KiB chunks.
 
 mod rebuild;
 
@@ -24,7 +25,7 @@ pub(super) use rebuild::RebuiltPile;
 
 use super::{Fields, FormatError, put_text, seal};
 use crate::{
-    checksum::{CHUNK_BYTES, crc32c},
+    checksum::crc32c,
     clock::Timestamp,
     content_hash::ContentHash,
     ids::{FileId, PileId},
@@ -38,6 +39,14 @@ const MAGIC_V1: [u8; 4] = *b"PIL1";
 const TABLE_ENTRY_BYTES: usize = 16;
 const NAME_FIXED_BYTES: usize = 66;
 const NOT_LAST_PIECE: u64 = u64::MAX;
+/// An entry larger than this has a checksum for each chunk too, so a range read stays cheap.
+const CHUNK_BYTES: u32 = 64 << 10;
+/// Rows and token windows are small ranges of large entries, so those have smaller chunks. For all
+/// entries, that would make the tables of a set of photos five times as large.
+const FINE_CHUNK_BYTES: u32 = 4 << 10;
+const MIN_FINE_ENTRY_BYTES: usize = 1 << 20;
+const HAS_FINE_CHUNKS: u32 = 1 << 31;
+const MAX_CHUNK_SUMS: u32 = 2 * MAX_PILE_DATA_BYTES / FINE_CHUNK_BYTES;
 
 /// The sizes and checksums of a pile's sections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -122,7 +131,7 @@ impl PileShape {
             [MAGIC, MAGIC_V1].contains(&magic)
                 && shape.data_len <= MAX_PILE_DATA_BYTES
                 && shape.entries <= MAX_PILE_ENTRIES
-                && shape.chunk_sums <= 2 * MAX_PILE_DATA_BYTES / CHUNK_BYTES
+                && shape.chunk_sums <= MAX_CHUNK_SUMS
                 && shape.names_len <= MAX_PILE_NAMES_BYTES,
         )?;
         Ok(shape)
@@ -157,17 +166,28 @@ pub struct TableEntry {
     pub len: u32,
     /// The checksum of the whole entry.
     pub crc: u32,
-    first_sum: u32,
+    /// The number of its first chunk sum, and [`HAS_FINE_CHUNKS`].
+    sums: u32,
 }
 
 impl TableEntry {
     fn decode(fields: &mut Fields) -> Result<Self, FormatError> {
         let mut next = || fields.u32();
-        Ok(Self { offset: next()?, len: next()?, crc: next()?, first_sum: next()? })
+        Ok(Self { offset: next()?, len: next()?, crc: next()?, sums: next()? })
+    }
+
+    fn first_sum(&self) -> u32 {
+        self.sums & !HAS_FINE_CHUNKS
+    }
+
+    /// The bytes that each of its chunk sums covers.
+    pub fn chunk_bytes(&self) -> u32 {
+        if self.sums & HAS_FINE_CHUNKS == 0 { CHUNK_BYTES } else { FINE_CHUNK_BYTES }
     }
 
     fn stored_sums(&self) -> usize {
-        if self.len > CHUNK_BYTES { self.len.div_ceil(CHUNK_BYTES) as usize } else { 0 }
+        let chunk = self.chunk_bytes();
+        if self.len > chunk { self.len.div_ceil(chunk) as usize } else { 0 }
     }
 }
 
@@ -186,7 +206,8 @@ impl Table {
             let entry = TableEntry::decode(&mut fields)?;
             fields.ensure(
                 u64::from(entry.offset) + u64::from(entry.len) <= u64::from(shape.data_len)
-                    && entry.first_sum as usize + entry.stored_sums() <= shape.chunk_sums as usize,
+                    && entry.first_sum() as usize + entry.stored_sums()
+                        <= shape.chunk_sums as usize,
             )?;
             entries.push(entry);
         }
@@ -203,7 +224,7 @@ impl Table {
     pub fn chunk_sums<'a>(&'a self, entry: &'a TableEntry) -> &'a [u32] {
         match entry.stored_sums() {
             0 => std::slice::from_ref(&entry.crc),
-            count => &self.chunk_sums[entry.first_sum as usize..][..count],
+            count => &self.chunk_sums[entry.first_sum() as usize..][..count],
         }
     }
 
@@ -305,14 +326,15 @@ impl PileBuilder {
         let path_bytes = self.names.len() - number * NAME_FIXED_BYTES + name.path.as_str().len();
         assert!(Self::can_index(number + 1, path_bytes));
         assert!(self.data.len() + data.len() <= MAX_PILE_DATA_BYTES as usize);
+        let flag = if data.len() >= MIN_FINE_ENTRY_BYTES { HAS_FINE_CHUNKS } else { 0 };
         let entry = TableEntry {
             offset: self.data.len() as u32,
             len: data.len() as u32,
             crc: crc32c(data),
-            first_sum: self.table.chunk_sums.len() as u32,
+            sums: self.table.chunk_sums.len() as u32 | flag,
         };
         if entry.stored_sums() > 0 {
-            self.table.chunk_sums.extend(data.chunks(CHUNK_BYTES as usize).map(crc32c));
+            self.table.chunk_sums.extend(data.chunks(entry.chunk_bytes() as usize).map(crc32c));
         }
         if self.data.capacity() < self.data.len() + data.len() {
             // Straight to the full size, with room for a usual index: untouched pages cost nothing.
@@ -331,7 +353,7 @@ impl PileBuilder {
         let data_len = bytes.len();
         bytes.reserve_exact(table.bytes() + names.len() + PileShape::BYTES);
         for entry in &table.entries {
-            for field in [entry.offset, entry.len, entry.crc, entry.first_sum] {
+            for field in [entry.offset, entry.len, entry.crc, entry.sums] {
                 bytes.put_u32_le(field);
             }
         }

@@ -10,7 +10,6 @@ use std::{
 use lru::LruCache;
 use parking_lot::Mutex;
 use phdfs_common::{
-    checksum::CHUNK_BYTES,
     format::{Block, PlacedPile, Table, TableEntry},
     ids::{BlockId, PileId},
     wire::{Refusal, datanode::EntryRead},
@@ -47,9 +46,9 @@ impl PileIndex {
         entry: &'a TableEntry,
         part: Range<u32>,
     ) -> (Range<u64>, &'a [u32]) {
-        let chunks = part.start / CHUNK_BYTES..part.end.div_ceil(CHUNK_BYTES);
-        let edge =
-            |chunk: u32| self.span(entry).start + u64::from(entry.len.min(chunk * CHUNK_BYTES));
+        let size = entry.chunk_bytes();
+        let chunks = part.start / size..part.end.div_ceil(size);
+        let edge = |chunk: u32| self.span(entry).start + u64::from(entry.len.min(chunk * size));
         let sums = self.table.chunk_sums(entry).get(chunks.start as usize..chunks.end as usize);
         (edge(chunks.start)..edge(chunks.end), sums.unwrap_or_default())
     }

@@ -21,11 +21,16 @@ def _after_absent(column: Sequence[Any], **_: Any) -> Sequence[Any]:
     return column
 
 
+def collate_column(column: list[Any]) -> Any:
+    """One item of each of a batch's samples."""
+    return collate(column, collate_fn_map={type(None): _after_absent, **default_collate_fn_map})
+
+
 def with_absent_fields(samples: list[Any]) -> Any:
     """`default_collate`, which fails on just the batches whose first sample lacks a field."""
     if samples[0] is None:  # No field but a whole sample, as from a transform with no `return`.
         return default_collate(samples)
-    return collate(samples, collate_fn_map={type(None): _after_absent, **default_collate_fn_map})
+    return collate_column(samples)
 
 
 def emptied(batch: Any, is_default: bool) -> Any:

@@ -266,7 +266,10 @@ class ImageFolder(Dataset):
     def targets(self, targets: list[Any]) -> None:
         self._listing.lists["targets"] = targets
 
-    def __getitem__(self, index: int) -> tuple[Any, Any]:
+    def __getitem__(self, index: int | str | slice) -> Any:
+        if isinstance(index, slice):
+            return self._slice(index)
+        index = self._index(index)
         sample, samples = self._sample(index), self._listing.lists.get("samples")
         target = self._listing.target(index) if samples is None else samples[index][1]
         try:

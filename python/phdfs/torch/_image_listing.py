@@ -10,7 +10,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from .. import _native
-from .._source import Spec, brief
+from .._checks import brief
+from .._source import Spec
 
 # No file has this name, so a glob that matches it in a directory matches all that is there.
 ANY_NAME = "\0" * 8

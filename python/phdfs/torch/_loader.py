@@ -14,12 +14,17 @@ import torch
 from torch.utils import data
 
 from .. import _native
-from .._source import bounded, brief, order_name, whole
+from .._checks import bounded, brief, counted
+from .._mix import Mix
+from .._source import order_name
 from . import _frameworks, _tree, _worker
+from ._draws import SampleWeights
+from ._mixing import Mixing
 from ._ranks import Ranks
 from ._samplers import Sampler
 from ._schedule import GIVEN, Batch, Pass, Schedule
 from ._seed import Seed
+from ._skip import Replacer, Skips
 
 T = TypeVar("T")
 
@@ -41,6 +46,24 @@ class Waits:
     for_storage: float = 0.0
 
 
+def _check_draws(dataset: Any, has_sampler: bool, has_weights: bool, has_steps: bool) -> None:
+    """Refuses what would decide an epoch's samples twice, or give the same ones in each epoch."""
+    is_mix = isinstance(dataset, Mix)
+    if has_sampler and (is_mix or has_weights or has_steps):
+        raise ValueError(
+            "a sampler is taken as given, so a mix, `weights` and `steps` cannot apply"
+        )
+    if is_mix and has_weights:
+        raise ValueError("`weights` are for each sample. Give the mix those of its sources.")
+    if is_mix and type(dataset).__getitem__ is not Mix.__getitem__:
+        raise TypeError("the loader would bypass this mix's `__getitem__`: give it a `transform`")
+    if any(isinstance(node, Mix) and node is not dataset for node in _tree.all_nodes(dataset)):
+        raise ValueError(
+            "a mix inside another dataset would give the same samples in every epoch: give the "
+            "loader the mix itself, and split or wrap its sources"
+        )
+
+
 class DataLoader(data.DataLoader[T]):
     """Torch's loader, which also prefetches, gives each rank its share, and resumes exactly.
 
@@ -55,6 +78,10 @@ class DataLoader(data.DataLoader[T]):
         balance: `"regroup"` or `"nearest"`, to give the ranks of a step equal work.
         sizes: What each sample costs, for `balance`. By default, its bytes.
         speeds: Each rank's speed, for `balance="nearest"`.
+        weights: One for each sample. An epoch then draws samples in proportion to them.
+        steps: The steps of an epoch, in place of those that the dataset's length gives.
+        on_error: With `"skip"`, another sample takes the place of one that fails to decode.
+        max_error_share: The share of a pass's samples that may be skipped.
         rank: With `world_size`, in place of those of `torch.distributed`.
         group: The process group, or dimension of a device mesh, that shares out the data.
         memory_budget: The bytes that all workers together may fetch ahead.
@@ -78,6 +105,10 @@ class DataLoader(data.DataLoader[T]):
         balance: str | None = None,
         sizes: Sequence[float] | None = None,
         speeds: Iterable[float] | None = None,
+        weights: Any = None,
+        steps: int | None = None,
+        on_error: str = "raise",
+        max_error_share: float = 0.01,
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
@@ -103,8 +134,16 @@ class DataLoader(data.DataLoader[T]):
             raise ValueError(f"`drop_last` contradicts tail={tail!r}")
         if tail == "even" and self.batch_size is None and not is_given:
             raise ValueError('tail="even" needs a `batch_size`')
-        if seed is not None and not 0 <= (seed := whole("seed", seed)) < 1 << 64:
-            raise ValueError(f"invalid seed {seed}: it must fit 64 bits and not be negative")
+        seed = None if seed is None else counted("seed", seed, bits=64)
+        steps = None if steps is None else counted("steps", steps, 1, bits=38)
+        if on_error not in ("raise", "skip"):
+            raise ValueError(f'invalid on_error {brief(on_error)}: use "raise" or "skip"')
+        if not 0 <= max_error_share <= 1:
+            raise ValueError(f"invalid max_error_share {max_error_share}: it must be from 0 to 1")
+        _check_draws(dataset, is_given, weights is not None, steps is not None)
+        is_mix = isinstance(dataset, Mix)
+        if order == "none" and (is_mix or weights is not None):
+            order = "global"
         self._check_sizes(memory_budget)
         # To predict, Lightning makes the loader again around its own sampler.
         is_remade = isinstance(getattr(batch_sampler, "sampler", sampler), _frameworks.RankSampler)
@@ -132,13 +171,17 @@ class DataLoader(data.DataLoader[T]):
             balance=balance,
             sizes=sizes,
             sampler=Sampler(self, ranks) if is_given else None,
+            epoch_steps=steps,
+            weights=None if weights is None else SampleWeights(weights, len(dataset)),
+            mixing=Mixing(dataset) if is_mix or (steps and weights is None) else None,
         )
         self._schedule.set_speeds(() if speeds is None else speeds)
         if not is_given:
             self._show_own_samplers()
         # Lightning makes a loader again from the public entries of its `__dict__`.
         vars(self)["seed"], self.memory_budget = seed, memory_budget
-        self._waits = Waits()
+        self.on_error, self.max_error_share = on_error, max_error_share
+        self._waits, self._skipped = Waits(), 0
         # Set once Accelerate has prepared the loader: where batches go, or `False` for nowhere.
         self._device: Any = None
         self._idle_engines: list[Engine] = []
@@ -229,6 +272,11 @@ class DataLoader(data.DataLoader[T]):
         """The part of `wait_share` that went to storage, and not to transforms or workers."""
         return self._waits.for_storage / (self._waits.seconds or 1.0)
 
+    @property
+    def skipped_samples(self) -> int:
+        """How many samples this rank has skipped under `on_error="skip"`, in all passes."""
+        return self._skipped
+
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next pass's epoch. A loaded position in that epoch is kept."""
         self._schedule.set_epoch(int(epoch))
@@ -280,15 +328,21 @@ class Engine:
         self._depth = max(samples // batch_size, MIN_ANNOUNCED_BATCHES)
 
         is_batched = loader.batch_sampler is not None
-        init = loader.worker_init_fn
+        schedule, replacer = loader._schedule, None
+        if loader.on_error == "skip":
+            dataset = _tree.indexed(loader.dataset)
+            replacer = Replacer(dataset, schedule.weights, schedule.sampler is not None)
         builder = _worker.BatchBuilder(
             loader.dataset,
             loader.collate_fn,
             is_batched,
             budget,
-            loader._schedule.is_by_piles,
-            init,
+            schedule.is_by_piles,
+            loader.worker_init_fn,
+            replacer,
         )
+        # When a mix's weights change, the same workers start over in mid-pass.
+        keeps_workers = isinstance(loader.dataset, Mix) and loader.num_workers > 0
         self._sampler, self._generator = _Tasks(), torch.Generator()
         self._loader = data.DataLoader(
             builder,
@@ -300,7 +354,7 @@ class Engine:
             generator=self._generator,
             num_workers=loader.num_workers,
             multiprocessing_context=loader.multiprocessing_context,
-            persistent_workers=loader.persistent_workers,
+            persistent_workers=loader.persistent_workers or keeps_workers,
             prefetch_factor=loader.prefetch_factor,
             pin_memory=loader.pin_memory,
             timeout=loader.timeout,
@@ -328,6 +382,9 @@ class Batches(Iterator[Any]):
         self._outer = self._position.latest()
         self._engine: Engine | None = None
         self._results: Iterator[Any] = iter(())
+        # The batches that were handed over before the engine was last started.
+        self._earlier_steps = 0
+        self._skips = Skips(loader.max_error_share)
         self._waits = Waits()
 
     def __len__(self) -> int:
@@ -343,9 +400,14 @@ class Batches(Iterator[Any]):
             tables = [source._table for source in _tree.sources(self._loader.dataset)]
             idle[:] = [engine for engine in idle if engine.tables == tables]
             self._engine = idle.pop() if idle else Engine(self._loader, tables)
-            workers_seed = self._schedule.workers_seed(one, seed)
-            self._results = self._engine.start(batches, seed, one.start.epoch, workers_seed)
+            self._start(one, batches, seed)
         return one
+
+    def _start(self, one: Pass, batches: Iterator[Batch], seed: int) -> None:
+        assert self._engine is not None
+        workers_seed = self._schedule.workers_seed(one, seed)
+        self._results = self._engine.start(batches, seed, one.start.epoch, workers_seed)
+        self._earlier_steps = one.handed
 
     def __next__(self) -> Any:
         if self._is_done:
@@ -354,8 +416,10 @@ class Batches(Iterator[Any]):
         if self._pass is None:
             self._began, self._pass = asked, self._begin()
         one, waits = self._pass, self._waits
+        if (batches := self._schedule.follow_weights(one)) is not None:
+            self._start(one, batches, one.seed)
         try:
-            step, is_last, for_storage, batch = next(self._results)
+            outcome, batch = next(self._results)
         except StopIteration:
             self._finish(one)
             raise
@@ -366,18 +430,21 @@ class Batches(Iterator[Any]):
                     'If samples cannot share a batch, give the loader tail="exact" or tail="pad".'
                 )
             raise
+        step, is_last = self._earlier_steps + outcome.step, outcome.is_last
+        self._loader._skipped += len(outcome.skipped)
+        self._skips.note(outcome.samples, outcome.skipped)
         if step == 1:
             self._schedule.check_running()
         # A rank may take one step less than the job, and a single step may be a look.
         job_steps = step + 1 if one.steps is None else one.steps.global_len()
         if is_last and job_steps > 2 and not self._is_nested:
-            self._schedule.check_whole_pass(one.start)
+            self._schedule.check_whole_pass(one)
         if one.steps is not None:
             # Such a rank must not call the epoch over before the others have taken the last step.
             is_last = (step or one.first_step) + 1 == job_steps
         self.is_last = is_last
         one.handed = step + 1
-        self._position.hand_over(one.id, one.reached(), is_last)
+        self._schedule.hand_over(one, is_last)
         # A pass of one batch may be a look, unless the caller comes back for more.
         if is_last and step:
             self._finish(one)
@@ -385,7 +452,7 @@ class Batches(Iterator[Any]):
         now = time.perf_counter()
         waits.seconds = now - self._began
         waits.for_batches += now - asked
-        waits.for_storage += min(for_storage, now - asked)
+        waits.for_storage += min(outcome.seconds_for_storage, now - asked)
         self._loader._waits = waits
         return batch
 
@@ -396,7 +463,7 @@ class Batches(Iterator[Any]):
 
     def _finish(self, one: Pass) -> None:
         self._is_done = True
-        self._position.finish(one.id)
+        self._schedule.finish(one)
         self._release()
         if one.handed:
             self._schedule.check_evaluation(self._has_gradients)

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .._checks import whole
 from .._scheduler import MAX_RANKS
-from .._source import whole
 
 # After this, a rank that has not heard from rank 0 offers its own seed to the others.
 FIRST_RANK_WAIT_SECONDS = 10

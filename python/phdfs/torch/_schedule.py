@@ -3,13 +3,15 @@
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .. import _native
 from .._native import Place, Position
 from .._scheduler import MAX_RANKS
-from . import _tree
+from . import _tree, _versions
+from ._draws import MixProgress, SampleWeights
+from ._mixing import Mixing
 from ._ranks import Ranks, awaits_framework
 from ._samplers import Sampler
 from ._seed import Seed
@@ -48,12 +50,20 @@ class Pass:
     # out to be no look still has the samples that the other ranks leave to it.
     first_step: int = 0
     handed: int = 0
+    # Present for a mix, with the seed of its shuffles.
+    progress: MixProgress | None = None
+    seed: int = 0
 
     def reached(self) -> tuple[int, list[Any]]:
         """The job's cursor after the batches that have been handed over."""
         if self.steps is None:
             return self.start.cursor[0] + self.handed, []
         return self.steps.cursor_after(self.first_step + 1 if self.handed == 1 else self.handed)
+
+
+def _describe_mix(one: Pass) -> str:
+    progress = one.progress
+    return "" if progress is None else f" mix {sorted(progress.counts.items())} {progress.offset}"
 
 
 @dataclass
@@ -69,6 +79,10 @@ class Schedule:
     balance: str | None
     sizes: Sequence[float] | None
     sampler: Sampler | None
+    # The steps of an epoch, if the caller has chosen them.
+    epoch_steps: int | None
+    weights: SampleWeights | None
+    mixing: Mixing | None
     speeds: list[float] = field(default_factory=list)
     position: Position = field(default_factory=Position)
 
@@ -107,20 +121,18 @@ class Schedule:
 
     def _tail(self) -> str:
         # Padding would count some samples twice in a metric. A single sample cannot be left empty.
+        if self.mixing is not None and self.batch_size:
+            # Padding would repeat samples that the next epoch starts with.
+            return self.tail or "even"
         usual = "even" if self.shuffle == "none" and self.batch_size else "pad"
         return self.tail or self.default_tail or usual
 
-    def _versions(self) -> list[list[tuple[str, int]]]:
-        return [source._table.opened() for source in _tree.sources(self.dataset)]
-
     def _sizes(self) -> Sequence[float]:
-        sizes = self.sizes
+        sizes, dataset = self.sizes, _tree.indexed(self.dataset)
         if sizes is None:
-            return _tree.column(self.dataset, "sizes")
-        if len(sizes) != len(self.dataset):
-            raise ValueError(
-                f"invalid sizes: there are {len(sizes)} for {len(self.dataset)} samples"
-            )
+            return _tree.column(dataset, "sizes")
+        if len(sizes) != len(dataset):
+            raise ValueError(f"invalid sizes: there are {len(sizes)} for {len(dataset)} samples")
         return getattr(sizes, "tolist", lambda: sizes)()
 
     def _identity(self) -> str:
@@ -128,7 +140,7 @@ class Schedule:
         if self.sampler is not None:
             # Under the caller's sampler, each rank may have a `Subset` of its own.
             return str(_tree.contents(self.dataset))
-        versions = self._versions()
+        versions = _versions.versions(self.dataset)
         if self._fingerprint is None or self._fingerprint[0] != versions:
             columns: list[Sequence[float]] = [self._sizes()] if self.balance == "nearest" else []
             if self.is_by_piles:
@@ -136,8 +148,19 @@ class Schedule:
             self._fingerprint = versions, _tree.fingerprint(self.dataset, *columns)
         return self._fingerprint[1]
 
+    def _step_samples(self) -> int:
+        return (self.batch_size or 1) * self.ranks.get(required=False)[1]
+
+    def _epoch_samples(self) -> int:
+        steps = self.epoch_steps
+        return len(self.dataset) if steps is None else steps * self._step_samples()
+
+    def _consumed_by_epoch(self) -> int:
+        samples = self._epoch_samples()
+        return samples - samples % self._step_samples() if self._tail() == "drop" else samples
+
     def _planner(self) -> _native.Planner:
-        count, own = len(self.dataset), _tree.partitioned(self.dataset)
+        count, own = self._epoch_samples(), _tree.partitioned(self.dataset)
         planner = _native.Planner(count, self.batch_size or 1, self._tail(), self.is_gathered)
         return planner if own is None else planner.with_partition(own._table)
 
@@ -160,10 +183,15 @@ class Schedule:
         """Whether the pass's next batch is the last, and may hold two samples in place of one."""
         is_next_last = one.steps is not None and one.handed + 1 == one.steps.global_len()
         is_doubling = self.batch_size == 1 and self._tail() == "even"
-        return is_next_last and is_doubling and len(self.dataset) % self.ranks.get()[1] > 0
+        return is_next_last and is_doubling and self._epoch_samples() % self.ranks.get()[1] > 0
 
-    def _steps(self, start: Place, seed: int) -> _native.Steps:
+    def _steps(self, start: Place, seed: int, progress: MixProgress | None = None) -> _native.Steps:
         planner, ranks = self._planner(), self.ranks.get(required=not awaits_framework())
+        if self.mixing is not None:
+            progress = progress or self.mixing.progress_at(start, self._consumed_by_epoch())
+            planner = self.mixing.plan(planner, progress, start.cursor[0])
+        if self.weights is not None:
+            planner = planner.with_weights(self.weights.native)
         if self.is_by_piles:
             planner = planner.with_piles(_tree.column(self.dataset, "piles"))
         if self.balance:
@@ -213,14 +241,52 @@ class Schedule:
             return one, *self._sampled_pass(sampler, one, seed)
 
         # Only a shuffled order can give a look another batch. Others get other random numbers.
-        seed = _variant(seed, one.twin, 0 if self._is_shuffled else one.turn)
-        one.steps = steps = self._steps(start, seed)
+        one.seed = seed = _variant(seed, one.twin, 0 if self._is_shuffled else one.turn)
+        if self.mixing is not None:
+            one.progress = self.mixing.progress_at(start, self._consumed_by_epoch())
+        one.steps = steps = self._steps(start, seed, one.progress)
         one.first_step = one.turn % len(steps) if self._is_shuffled and len(steps) else 0
         if not one.first_step:
             return one, steps, seed
-        first = next(self._steps(Place(start.epoch, steps.cursor_after(one.first_step)), seed))
+        later = Place(start.epoch, steps.cursor_after(one.first_step))
+        first = next(self._steps(later, seed, one.progress))
         others = (batch for step, batch in enumerate(steps) if step != one.first_step)
         return one, itertools.chain([first], others), seed
+
+    def follow_weights(self, one: Pass) -> Iterator[Batch] | None:
+        """The rest of a pass's batches, if the weights of its mix have changed since its last."""
+        if self.mixing is None or one.progress is None or not self.mixing.is_outdated(one.progress):
+            return None
+        # Until then, the steps that have been taken are not the epoch's first.
+        if one.handed <= one.first_step:
+            return None
+        place = Place(one.start.epoch, one.reached())
+        one.progress = self.mixing.reweighted(one.progress, place.cursor[0])
+        occasion = f"weights at sample {place.cursor[0]} of epoch {place.epoch}, {Ranks.changes}"
+        self.ranks.agree(occasion, lambda: _describe_mix(one))
+        return self._steps(place, one.seed, one.progress)
+
+    def hand_over(self, one: Pass, is_last: bool) -> None:
+        """Notes that the caller has taken one more batch of a pass."""
+        reached = one.reached()
+        self.position.hand_over(one.id, reached, is_last)
+        if self.mixing is not None and one.progress and self.position.latest() == one.id:
+            is_look = one.handed == 1
+            self.mixing.note(
+                one.id, one.progress, None if is_look else reached[0], is_look and not one.turn
+            )
+
+    def finish(self, one: Pass) -> None:
+        """Notes that a pass has run out."""
+        if (
+            self.mixing
+            and one.progress
+            and one.steps is not None
+            and self.position.latest() == one.id
+        ):
+            reached = one.steps.cursor_after(one.steps.global_len())[0]
+            self.mixing.note(one.id, one.progress, reached, False)
+        self.position.finish(one.id)
 
     def _follow_sampler_epoch(self, sampler: Sampler) -> None:
         loaded, start = self._loaded_sampler_epoch, self.position.start()
@@ -268,14 +334,15 @@ class Schedule:
         if self._shares_a_draw and not self.seed.is_given:
             self.ranks.agree_on_name()
 
-    def check_whole_pass(self, start: Place) -> None:
+    def check_whole_pass(self, one: Pass) -> None:
         """Raises if the ranks have just gone through different epochs, or parts of one."""
         if self.sampler is not None and not self._shares_a_draw:
             return
         self._whole_passes += 1
-        epoch = f" of epoch {start.epoch}" if self._shares_a_draw else ""
+        epoch = f" of epoch {one.start.epoch}" if self._shares_a_draw else ""
         occasion = f"pass {self._whole_passes} after set_epoch({self._chosen_epoch})"
-        self.ranks.agree(occasion, lambda: f"began at sample {start.cursor[0]}{epoch}")
+        began = f"began at sample {one.start.cursor[0]}{epoch}"
+        self.ranks.agree(occasion, lambda: began + _describe_mix(one))
 
     def check_evaluation(self, has_gradients: bool) -> None:
         """At the end of a pass that may have been for a metric, other ranks must have the rest."""
@@ -290,9 +357,13 @@ class Schedule:
         if self.sampler is None:
             layout = self._node_layout() or ""
             settings += f", seed {self.seed.get()}, speeds {self.speeds} {layout}"
+            if self.mixing is not None and self.mixing.mix is not None:
+                settings += f", weights {sorted(self.mixing.mix.weights.items())}"
+            if self.weights is not None:
+                settings += f", weights {self.weights.digest}"
         elif self._shares_a_draw:
             settings += f", seed {self.seed.get()}"
-        return f"paths and versions {self._versions()}\nsamples {settings}"
+        return f"paths and versions {_versions.versions(self.dataset)}\nsamples {settings}"
 
     def set_epoch(self, epoch: int) -> None:
         if not 0 <= epoch < 1 << 63:
@@ -307,13 +378,17 @@ class Schedule:
         settings: dict[str, Any] = {"shuffle": self.shuffle, "nearest": self.balance == "nearest"}
         if self.sampler is not None:
             settings["sampler"] = [self.batch_size or 1, self.ranks.get(required=False)[1]]
+        if self.weights is not None:
+            settings["weights"] = [self.weights.digest, self._epoch_samples()]
+        if self.mixing is not None:
+            settings["mix"] = True
         return settings | self._node_layout()
 
     def state_dict(self, *, forgets_pass: bool = False) -> dict[str, Any]:
         """With `forgets_pass`, a job resumes with a whole epoch, and not where it left a pass."""
         place = Place(self.position.epoch()) if forgets_pass else self.position.place()
         sampler = self.sampler
-        return {
+        state = {
             "format": STATE_FORMAT,
             "epoch": place.epoch,
             "position": place.cursor[0],
@@ -325,32 +400,47 @@ class Schedule:
             "seed": self.seed.get(),
             "speeds": list(self.speeds),
             "settings": self._settings(),
-            "versions": [[list(opened) for opened in source] for source in self._versions()],
-            "fingerprint": self._identity(),
-            "content_hashes": _tree.content_hashes(self.dataset),
+            **_versions.describe(self.dataset, self._identity()),
         }
+        if self.mixing is not None:
+            latest = self.position.latest()
+            state["mix"] = self.mixing.state(place, latest, self._consumed_by_epoch())
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or state.get("format") != STATE_FORMAT:
             raise ValueError(f"this is not a phdfs loader's state of format {STATE_FORMAT}")
-        if state["position"] and state["settings"]["shuffle"] == self.asked_shuffle:
-            # The epoch was begun where no framework overruled `shuffle`, and must end in its order.
-            self.must_shuffle = False
-        if state["position"] and state["settings"] != self._settings():
+        # An epoch that was begun where no framework overruled `shuffle` must end in its order.
+        is_as_asked = state["position"] and state["settings"]["shuffle"] == self.asked_shuffle
+        loaded = replace(
+            self, must_shuffle=self.must_shuffle and not is_as_asked, _fingerprint=None
+        )
+        if state["position"] and state["settings"] != loaded._settings():
             raise ValueError(
                 f"the state was saved in mid-epoch with {state['settings']}, and this loader has "
-                f"{self._settings()}"
+                f"{loaded._settings()}"
             )
-        self._open_versions_of(state)
+        loaded._open_versions_of(state)
+        self.must_shuffle, self._fingerprint = loaded.must_shuffle, loaded._fingerprint
         phases = [(end, size, list(speeds)) for end, size, speeds in state["phases"]]
         place = Place(state["epoch"], (state["position"], phases), state["follows_last_step"])
         self.position.load(place, state.get("is_stepping", False))
+        if self.mixing is not None:
+            self.mixing.load(state.get("mix"), place)
         self.seed.set(state["seed"])
         Ranks.changes += 1
         if self.sampler is not None:
             self._resume_sampler(self.sampler, state)
         if self.balance == "nearest" and len(self.speeds) in (0, len(state["speeds"])):
             self.speeds, self._are_speeds_loaded = list(state["speeds"]), True
+
+    def _open_versions_of(self, state: Mapping[str, Any]) -> None:
+        if self.mixing is not None and self.mixing.mix is not None and "mix" in state:
+            self.mixing.open_versions_of(state["mix"])
+            return
+        given = {"has_sampler": self.sampler is not None, "has_weights": self.weights is not None}
+        with _versions.opened_as(self.dataset, state, self._identity, **given):
+            pass
 
     def _resume_sampler(self, sampler: Sampler, state: Mapping[str, Any]) -> None:
         sampler.set_epoch(state["sampler_epoch"])
@@ -374,49 +464,3 @@ class Schedule:
         if listed and self.balance != "nearest":
             raise ValueError('`speeds` needs balance="nearest"')
         self.speeds, self._are_speeds_loaded = listed, False
-
-    def _has_data_of(self, state: Mapping[str, Any]) -> bool:
-        hashes = zip(
-            _tree.content_hashes(self.dataset), state.get("content_hashes", []), strict=False
-        )
-        differs = any(own and saved and own != saved for own, saved in hashes)
-        return self._identity() == state["fingerprint"] and not differs
-
-    def _open_versions_of(self, state: Mapping[str, Any]) -> None:
-        """Moves the sources to the state's versions, unless they hold the same samples already."""
-        self._fingerprint = None
-        if self._has_data_of(state):
-            return
-        sources, saved = _tree.sources(self.dataset), state["versions"]
-        refusal = ValueError(
-            f"the state is from other data: it was saved on {saved}, and this loader has "
-            f"{self._versions()}. Fields, keys, filters and subsets must be the same too; to "
-            "split a dataset that has changed since, open it with the `version` it was saved on."
-        )
-        paths = [[[path for path, _ in one] for one in side] for side in (saved, self._versions())]
-        if paths[0] != paths[1]:
-            raise refusal
-        # What the caller has worked out from the present samples would not follow them.
-        stale, count = _tree.own_columns(self.dataset), len(self.dataset)
-        before = [dict(vars(source)) for source in sources]
-        try:
-            for source, opened in zip(sources, saved, strict=True):
-                source._move_to(version for _, version in opened)
-            _tree.recount(self.dataset)
-            if not self._has_data_of(state):
-                raise refusal
-            is_split = _tree.has_subset(self.dataset)
-            if self.sampler is not None and (is_split or len(self.dataset) != count):
-                stale.append("the sampler")
-            if stale:
-                raise ValueError(
-                    f"the data has changed since the state was saved on {saved}, and {stale[0]} "
-                    "would not match it. Open the dataset with that `version`."
-                )
-        except BaseException as error:
-            for source, attributes in zip(sources, before, strict=True):
-                vars(source).update(attributes)
-            _tree.recount(self.dataset)
-            if isinstance(error, IndexError):
-                raise refusal from error
-            raise

@@ -1,4 +1,4 @@
-"""Seeing through `Subset` and `ConcatDataset` to the sources below."""
+"""Seeing through subsets, concatenations and mixes to the sources below."""
 
 import bisect
 import contextlib
@@ -11,10 +11,14 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from .._source import Keys, Source
+from .._batchable import Batchable, Place
+from .._mix import Mix, Pool
+from .._samples import Keys, View
+from .._source import Source
 
 # The attributes that a source updates itself when it moves to another version.
 OUR_ATTRIBUTES = {"_specs", "_opened", "_derived", "_names", "_listing", "classes", "class_to_idx"}
+OUR_ATTRIBUTES |= {"_cut", "_chosen_columns"}
 
 
 def _children(dataset: Any) -> Sequence[Any]:
@@ -22,10 +26,12 @@ def _children(dataset: Any) -> Sequence[Any]:
         return [dataset.dataset]
     if isinstance(dataset, ConcatDataset):
         return dataset.datasets
-    return []
+    return dataset._parts() if isinstance(dataset, Batchable) else []
 
 
-def _indices(subset: Subset[Any]) -> Sequence[int]:
+def _indices(subset: Subset[Any] | View) -> Sequence[int]:
+    if isinstance(subset, View):
+        return subset._indices
     return getattr(subset.indices, "tolist", lambda: subset.indices)()
 
 
@@ -34,7 +40,7 @@ def _datasets_in(value: Any) -> list[Any]:
     if not isinstance(value, dict | list | tuple):
         items = [value]
     # The first speaks for all, so that a million labels are not gone through.
-    return list(items) if isinstance(next(iter(items), None), Source | Dataset) else []
+    return list(items) if isinstance(next(iter(items), None), Batchable | Dataset) else []
 
 
 def all_nodes(dataset: Any) -> list[Any]:
@@ -57,7 +63,7 @@ def sources(dataset: Any) -> list[Source]:
 
 
 def has_subset(dataset: Any) -> bool:
-    return any(isinstance(node, Subset) for node in all_nodes(dataset))
+    return any(isinstance(node, Subset | View) for node in all_nodes(dataset))
 
 
 def partitioned(dataset: Any) -> Source | None:
@@ -76,17 +82,27 @@ def partitioned(dataset: Any) -> Source | None:
 
 
 def recount(dataset: Any) -> None:
-    """A `ConcatDataset` remembers its parts' lengths, which change with their versions."""
-    for node in reversed(all_nodes(dataset)):
-        if isinstance(node, ConcatDataset):
-            node.cumulative_sizes = list(itertools.accumulate(map(len, _children(node))))
+    """Updates what depends on the sources' samples, which change with their versions."""
+    for child in _children(dataset):
+        recount(child)
+    if isinstance(dataset, ConcatDataset):
+        dataset.cumulative_sizes = list(itertools.accumulate(map(len, _children(dataset))))
+    elif isinstance(dataset, View):
+        dataset._choose_again()
+    elif isinstance(dataset, Pool):
+        dataset._recount()
+    elif not _children(dataset):
+        for value in getattr(dataset, "__dict__", {}).values():
+            for held in _datasets_in(value):
+                if not any(node is dataset for node in all_nodes(held)):
+                    recount(held)
 
 
 def own_columns(dataset: Any) -> list[str]:
     """The attributes in which a subclass or wrapper seems to keep an item for each sample."""
     found = []
     for node in all_nodes(dataset):
-        if type(node) in (Subset, ConcatDataset) or not (below := sources(node)):
+        if type(node) in (Subset, ConcatDataset, View, Pool, Mix) or not (below := sources(node)):
             continue
         counts = {operator.length_hint(node, -1), *(len(source._table) for source in below)}
         for name, value in vars(node).items():
@@ -98,17 +114,22 @@ def own_columns(dataset: Any) -> list[str]:
     return found
 
 
+def indexed(dataset: Any) -> Any:
+    """The dataset that the indices of the loader's batches refer to."""
+    return dataset._pool if isinstance(dataset, Mix) else dataset
+
+
 def nodes(dataset: Any) -> Iterator[Any]:
     yield dataset
     for child in _children(dataset):
         yield from nodes(child)
 
 
-def locate(dataset: Any, index: Any) -> tuple[Source, int] | None:
+def locate(dataset: Any, index: Any) -> Place | None:
     """The sample that `dataset[index]` will read. If that is unknown, it is left to do so."""
     try:
         index = operator.index(index)
-        while not isinstance(dataset, Source):
+        while not isinstance(dataset, Batchable):
             if isinstance(dataset, Subset):
                 dataset, index = dataset.dataset, operator.index(dataset.indices[index])
             elif isinstance(dataset, ConcatDataset):
@@ -119,16 +140,18 @@ def locate(dataset: Any, index: Any) -> tuple[Source, int] | None:
                 return None
     except (TypeError, IndexError):
         return None
-    own = dataset._own_index(index)
-    return None if own is None else (dataset, own)
+    return dataset._place(index)
 
 
 def is_plain(dataset: Any) -> bool:
     """Whether samples come as they were fetched, with none of the caller's code run."""
-    return not has_own_batching(dataset) and all(
-        node._is_plain() if isinstance(node, Source) else type(node) in (Subset, ConcatDataset)
-        for node in nodes(dataset)
-    )
+    return not has_own_batching(dataset) and all(map(_changes_nothing, nodes(dataset)))
+
+
+def _changes_nothing(node: Any) -> bool:
+    if isinstance(node, Source):
+        return node._is_raw()
+    return node._is_plain() if isinstance(node, View) else type(node) in (Subset, ConcatDataset)
 
 
 def has_own_batching(dataset: Any) -> bool:
@@ -136,19 +159,19 @@ def has_own_batching(dataset: Any) -> bool:
     batching = getattr(type(dataset), "__getitems__", None)
     if batching is Subset.__getitems__:
         return has_own_batching(dataset.dataset)
-    return batching not in (None, Source.__getitems__)
+    return batching not in (None, Batchable.__getitems__)
 
 
 def column(dataset: Any, name: str) -> Sequence[int]:
     """Each sample's `sizes` or `piles`. Different sources have different piles."""
     if isinstance(dataset, Source) and len(dataset) == len(dataset._table):
         return array("Q", getattr(dataset._table, name)())
-    if isinstance(dataset, Subset):
-        return array("Q", map(column(dataset.dataset, name).__getitem__, _indices(dataset)))
-    if not isinstance(dataset, ConcatDataset):
+    if isinstance(dataset, Subset | View):
+        return array("Q", map(column(_children(dataset)[0], name).__getitem__, _indices(dataset)))
+    if not isinstance(dataset, ConcatDataset | Pool):
         raise ValueError(f"the {name} of the samples of a {type(dataset).__name__} are unknown")
     joined, first = array("Q"), 0
-    for part in dataset.datasets:
+    for part in _children(dataset):
         values = column(part, name)
         joined.extend([first + value for value in values])
         first += max(values, default=0) + 1 if name == "piles" else 0
@@ -176,6 +199,8 @@ def fingerprint(dataset: Any, *columns: Sequence[float]) -> str:
     for node in all_nodes(dataset):
         if isinstance(node, Subset):
             digest.update(array("q", _indices(node)))
+        elif isinstance(node, View):
+            digest.update(node._digest)
     for values in () if partition else columns:
         digest.update(array("d", values))
     return digest.hexdigest()[:32]

@@ -2,14 +2,18 @@
 
 mod accelerators;
 mod loaders;
+mod rows;
+
 mod staged;
 mod training;
+mod turns;
 
 use std::{net::Ipv4Addr, path::Path, process::Command};
 
 pub use accelerators::run as accelerators;
 use anyhow::{Context, Result};
 pub use loaders::run as loaders;
+pub use rows::run as rows;
 use serde::de::DeserializeOwned;
 pub use staged::run as staged;
 pub use training::run as training;

@@ -176,6 +176,15 @@ impl Archive {
         }
     }
 
+    /// The bytes of a file that is no archive but may be compressed, within the same limits.
+    pub(super) fn decompressed(&self) -> io::Result<Box<dyn Read>> {
+        let (head, input) = peek(File::open(&self.name)?, HEAD_BYTES)?;
+        let Some(compression) = Compression::of(&head) else { return Ok(Box::new(input)) };
+        let expansion = self.expansion.restarted();
+        let input = compression.decompress(input, self.window, expansion.clone())?;
+        Ok(Box::new(Limited(input, expansion)))
+    }
+
     pub(super) fn read(mut self, visit: Visit) -> io::Result<()> {
         let copy = self.second_copy()?;
         let input: Box<dyn Read + Send> = match self.stream.take() {
@@ -270,6 +279,16 @@ impl Archive {
         let _ = File::open(&self.name)
             .and_then(|file| self.read_tar(file, &self.expansion, &mut names, &mut visit));
         names.has_code_page
+    }
+}
+
+/// Decompressed bytes that count against a limit.
+struct Limited<R>(R, Expansion);
+
+impl<R: Read> Read for Limited<R> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let len = self.0.read(into).map_err(explain)?;
+        self.1.add(len as u64).map(|()| len)
     }
 }
 

@@ -29,7 +29,7 @@ fn table_entry(bytes: &[u8]) -> Option<TableEntry> {
 fn table_at(pile: &[u8], position: usize) -> Option<FoundTable> {
     let mut found = FoundTable { data_len: 0, entries: 0, chunk_sums: 0 };
     for entry in pile[position..].chunks(TABLE_ENTRY_BYTES).map_while(table_entry) {
-        let follows = (entry.offset, entry.first_sum) == (found.data_len, found.chunk_sums);
+        let follows = (entry.offset, entry.first_sum()) == (found.data_len, found.chunk_sums);
         let fits = entry.len <= MAX_PILE_DATA_BYTES - found.data_len;
         if !follows || !fits || (found.entries == 0 && entry.len == 0) {
             break;

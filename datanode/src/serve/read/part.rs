@@ -5,7 +5,7 @@ use std::{io, ops::Range, sync::Arc};
 use bytes::Bytes;
 use phdfs_common::{
     buffers::Buffer,
-    checksum::{CHUNK_BYTES, crc32c},
+    checksum::crc32c,
     read_ahead::announce,
     wire::{
         Refusal,
@@ -28,6 +28,8 @@ pub(super) struct Part {
     reply: ReplyBuilder,
     spans: Vec<Range<u64>>,
     scratch: Vec<u8>,
+    /// The checked chunks around a range.
+    chunks: Buffer,
 }
 
 /// Whole entries of one pile are read together, and a range of one alone.
@@ -39,8 +41,8 @@ fn runs(entries: &[EntryRead]) -> impl Iterator<Item = &[EntryRead]> {
 
 impl Part {
     pub fn new(read: Arc<PendingRead>, entries: Range<usize>, buffer: Buffer) -> Self {
-        let (reply, spans, scratch) = Default::default();
-        Self { read, entries, buffer, reply, spans, scratch }
+        let (reply, spans, scratch, chunks) = Default::default();
+        Self { read, entries, buffer, reply, spans, scratch, chunks }
     }
 
     fn unread(&self) -> Range<usize> {
@@ -123,16 +125,19 @@ impl Part {
             return read_spans(file, &self.spans, &mut output[..len], &mut self.scratch, reach)
                 .map(|()| 0);
         };
-        let (mut chunks, span) = (self.read.reader.buffers.take(len), first.span());
-        read_spans(file, &self.spans, &mut chunks, &mut self.scratch, reach)?;
+        if self.chunks.len() < len {
+            self.chunks = self.read.reader.buffers.take(len);
+        }
+        let (chunks, span) = (&mut self.chunks[..len], first.span());
+        read_spans(file, &self.spans, chunks, &mut self.scratch, reach)?;
         let sums = index.chunks(entry, span.clone()).1.iter().copied();
-        if !chunks.chunks(CHUNK_BYTES as usize).map(crc32c).eq(sums) {
+        if !chunks.chunks(entry.chunk_bytes() as usize).map(crc32c).eq(sums) {
             return Err(io::Error::other(format!(
                 "entry {} does not match its checksum",
                 first.entry
             )));
         }
-        let wanted = &chunks[(span.start % CHUNK_BYTES) as usize..][..span.len()];
+        let wanted = &chunks[(span.start % entry.chunk_bytes()) as usize..][..span.len()];
         output[..span.len()].copy_from_slice(wanted);
         Ok(crc32c(wanted))
     }
