@@ -158,6 +158,13 @@ impl Split {
         Ok(Self { ends: ends.collect(), seed })
     }
 
+    /// The same for samples that have come from `depth` splits. With the seed of one of those, they
+    /// would all fall on the same side again.
+    pub fn nested(&self, depth: u64) -> Self {
+        let seed = if depth == 0 { self.seed } else { derive(self.seed, depth) };
+        Self { ends: self.ends.clone(), seed }
+    }
+
     /// How many sides there are.
     pub fn sides(&self) -> usize {
         self.ends.len() + 1

@@ -4,6 +4,7 @@ It is written in Arrow's format to a temporary file, which each process maps. A 
 inherits the mapping, and a spawned one is sent the file's descriptor.
 """
 
+import math
 import mmap
 import os
 import tempfile
@@ -31,7 +32,13 @@ def _is_text_or_integer(kind: Any) -> bool:
 def _checked(table: Any, on: str) -> Any:
     if isinstance(table, str | os.PathLike):
         raise TypeError(f"`with_table` needs a table, such as pandas.read_parquet({brief(table)})")
-    table = pyarrow.table(table)
+    try:
+        table = pyarrow.table(table)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise TypeError(
+            f"`with_table` needs a data frame or a dict of lists, and pyarrow made no table of this "
+            f"{type(table).__name__}: {error}"
+        ) from error
     # Pandas adds a filtered frame's row numbers.
     names = [name for name in table.column_names if name == on or "__index_level_" not in name]
     if len(set(names)) < len(names):
@@ -45,6 +52,10 @@ def _checked(table: Any, on: str) -> Any:
         )
     if keys.null_count:
         raise ValueError(f"{keys.null_count} of the table's rows have no {on!r}")
+    for at, column in enumerate(table.columns):
+        # Arrow takes a NaN of pandas for a missing value, which no tensor can hold.
+        if column.null_count and column.type in (pyarrow.float32(), pyarrow.float64()):
+            table = table.set_column(at, table.field(at), column.fill_null(math.nan))
     # The file format takes one dictionary for each column.
     return table.select(names).unify_dictionaries()
 
@@ -80,6 +91,11 @@ class Columns:
     def keys(self) -> Iterator[list[str]]:
         for start in range(0, len(self._table), KEYS_AT_ONCE):
             yield list(map(str, self._table[self._on].slice(start, KEYS_AT_ONCE).to_pylist()))
+
+    def values(self) -> Iterator[list[Any]]:
+        for _, column in self._columns:
+            for start in range(0, len(column), KEYS_AT_ONCE):
+                yield column.slice(start, KEYS_AT_ONCE).to_pylist()
 
     def key(self, row: int) -> str:
         return str(self._table[self._on][row].as_py())

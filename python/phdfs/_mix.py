@@ -129,6 +129,20 @@ class Mix(Batchable):
     def _order(self, weights: dict[str, float]) -> _native.Mix:
         return _native.Mix([(n, len(one), weights[n], 0, 0.0) for n, one in self.sources.items()])
 
+    def _check_items_alike(self) -> None:
+        """Torch's collation takes a batch's items from its first sample."""
+        raw = {
+            name: sorted(source._item_names())
+            for name, source in self.sources.items()
+            if isinstance(source, Samples) and source._is_raw() and self._pool.transform is None
+        }
+        for one, other in itertools.pairwise(raw):
+            if raw[one] != raw[other]:
+                raise ValueError(
+                    f"the samples of {one!r} have {brief(raw[one])}, and those of {other!r} have "
+                    f"{brief(raw[other])}: make them alike with a `transform`, or give a `collate_fn`"
+                )
+
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch that indices refer to. Only a loader other than phdfs's needs this."""
         self._epoch = counted("epoch", epoch, bits=32)

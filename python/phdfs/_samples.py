@@ -3,9 +3,10 @@
 import functools
 import hashlib
 import itertools
+import warnings
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, cast, overload
 
 from . import _native
 from ._batchable import Batchable, Place, Sample, checked_index
@@ -54,6 +55,9 @@ class Keys(Sequence[str]):
 
 class Samples(Batchable):
     """What datasets, joins, rows, windows and choices among any of them have in common."""
+
+    # The splits that it has come from.
+    _splits = 0
 
     def _count(self) -> int:
         """Its length, whatever a subclass says."""
@@ -153,10 +157,15 @@ class Samples(Batchable):
             raise TypeError("`split` needs a share for each side, such as [0.9, 0.1]")
         self._check_numbering()
         shares, seed = list(shares), counted("seed", seed, bits=64)
-        return [
+        sides = [
             View(self, functools.partial(_side, shares, seed, at), f".split(...)[{at}]", indices)
             for at, indices in enumerate(_sides(shares, seed, self))
         ]
+        for side, share in zip(sides, shares, strict=True):
+            side._splits += 1
+            if share and not len(side):
+                warnings.warn(f"{side!r} has none of the {len(self)} samples", stacklevel=2)
+        return sides
 
 
 def _sliced(part: slice, samples: Samples) -> Sequence[int]:
@@ -166,7 +175,7 @@ def _sliced(part: slice, samples: Samples) -> Sequence[int]:
 def _sides(shares: list[float], seed: int, samples: Samples) -> list[Sequence[int]]:
     table, among = samples._origin()
     packed = None if among is None else array("q", among).tobytes()
-    return [array("q", side) for side in table.split(shares, seed, packed)]
+    return [array("q", side) for side in table.split(shares, seed, samples._splits, packed)]
 
 
 def _side(shares: list[float], seed: int, side: int, samples: Samples) -> Sequence[int]:
@@ -175,6 +184,10 @@ def _side(shares: list[float], seed: int, side: int, samples: Samples) -> Sequen
 
 def _named(columns: "Columns", drops: bool, samples: Samples) -> Sequence[int]:
     """The index that each row names, or -1."""
+    if isinstance(samples, View) and samples._repeats_keys():
+        raise ValueError(
+            f"some keys name several samples of {samples!r}: join the tables before `with_table`"
+        )
     found = array("q")
     for keys in columns.keys():  # noqa: SIM118
         found.extend(samples._find_all(keys))
@@ -204,7 +217,7 @@ class View(Samples):
     ) -> None:
         self.transform = transform
         self._base, self._choose, self._description = base, choose, description
-        self._columns = columns
+        self._columns, self._splits = columns, base._splits
         self._choose_again(chosen)
 
     def _choose_again(self, chosen: Sequence[int] | None = None) -> None:
@@ -225,11 +238,19 @@ class View(Samples):
         numbers = self._origin()[1] or []
         return dict(zip(reversed(numbers), reversed(range(len(numbers))), strict=True))
 
+    def _repeats_keys(self) -> bool:
+        return len(set(self._origin()[1])) < self._count()
+
     @functools.cached_property
     def _digest(self) -> bytes:
         indices = self._indices
         described = indices if isinstance(indices, array) else repr(indices).encode()
-        return hashlib.sha256(described).digest()
+        digest = hashlib.sha256(described)
+        # Rows with the same key are told apart only by their columns.
+        if self._columns is not None and self._repeats_keys():
+            for values in self._columns.values():
+                digest.update(repr(values).encode())
+        return digest.digest()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_positions"}
@@ -286,6 +307,21 @@ class View(Samples):
         """The bytes that are fetched for each sample, in index order."""
         table, numbers = self._origin()
         return array("Q", map(table.size, numbers))
+
+    @property
+    def indices(self) -> Sequence[int]:
+        """Each sample's index in the dataset that it was chosen from."""
+        return self._indices[:]
+
+    @property
+    def targets(self) -> list[Any]:
+        """Each sample's class index, if it was chosen from an `ImageFolder`."""
+        return list(map(cast(Any, self._base).targets.__getitem__, self._indices))
+
+    @property
+    def classes(self) -> list[str]:
+        """The classes of the `ImageFolder` that it was chosen from."""
+        return list(cast(Any, self._base).classes)
 
     @property
     def dropped_samples(self) -> int:

@@ -253,9 +253,10 @@ impl Table {
         py: Python<'_>,
         shares: Vec<f64>,
         seed: u64,
+        depth: u64,
         among: Option<&[u8]>,
     ) -> PyResult<Vec<Py<PyBytes>>> {
-        let split = Split::new(&shares, seed).map_err(exception)?;
+        let split = Split::new(&shares, seed).map_err(exception)?.nested(depth);
         let (among, mut sides) =
             (among.map(|all| all.as_chunks().0), vec![Vec::new(); split.sides()]);
         for at in 0..among.map_or(self.names().len(), <[_]>::len) {

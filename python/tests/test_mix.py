@@ -228,3 +228,43 @@ def test_weights_balance_classes_over_ranks_and_resume(hundred, kind):
 def test_weights_that_do_not_fit_are_refused(hundred, weights):
     with pytest.raises(ValueError, match="invalid weight"):
         DataLoader(indexed(hundred), weights=weights)
+
+
+@pytest.mark.parametrize("taken", [1, 2, 3])
+def test_epochs_that_are_never_run_out_resume_from_each_step(taken):
+    def run(loader, first_epoch, first_step):
+        for epoch in range(first_epoch, 4):
+            loader.set_epoch(epoch)
+            left = taken - (first_step if epoch == first_epoch else 0)
+            for batch in itertools.islice(loader, left):
+                yield batch.tolist(), loader.state_dict()
+
+    def new():
+        return DataLoader(list(range(100)), 2, steps=3)
+
+    batches, states = zip(*run(new(), 0, 0), strict=True)
+    assert flat(batches) == list(range(8 * taken))
+    for done, state in enumerate(states, 1):
+        (resumed := new()).load_state_dict(state)
+        assert tuple(batch for batch, _ in run(resumed, *divmod(done, taken))) == batches[done:]
+
+
+def test_weights_cannot_change_while_it_is_unknown_what_looks_have_consumed():
+    mix = phdfs.Mix({"a": Named(40), "b": Named(40)})
+    loader = DataLoader(mix, 4, collate_fn=pairs)
+    next(iter(loader)), next(iter(loader))
+    next(batches := iter(loader))
+    mix.weights = {"a": 0, "b": 1}
+    for iterator in batches, iter(loader):
+        with pytest.raises(RuntimeError, match="one iterator"):
+            next(iterator)
+    del batches, iterator
+    loader.set_epoch(loader.epoch)
+    assert {name for name, _ in next(iter(loader))} == {"b"}
+
+
+def test_sources_with_other_items_are_named(hundred):
+    plain = phdfs.Dataset(hundred)
+    more = plain.with_table({"key": plain.keys[:2], "label": [1, 2]})
+    with pytest.raises(ValueError, match=r"'plain' have .* 'more' have .*label"):
+        DataLoader(phdfs.Mix({"plain": plain, "more": more}), 2)

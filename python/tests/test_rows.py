@@ -235,3 +235,18 @@ def test_files_that_hold_no_rows_are_refused(store):
         phdfs.Rows(store({"a.jsonl": b"{}"}))
     with pytest.raises(ValueError, match=r"a\.rows.*not a whole file of rows"):
         phdfs.Rows(store({"a.rows": b"x" * 99}))
+
+
+@pytest.mark.parametrize(
+    ("texts", "values", "warning"),
+    [
+        (["a;x\n1;1.234\n2;12,5\n"], ["1.234", "12,5"], '"12,5" in line 3'),
+        (["a,x\n1,1\n2,2\n3,#DIV/0!\n"], ["1", "2", "#DIV/0!"], "in line 4"),
+        (["a,x\n1,007\n", "a,x\n2,9\n"], ["007", 9], "text in an earlier table"),
+        (["a,x\n1,NA\n,\n2,-inf\n"], [None, -math.inf], "first in line 3"),
+        (['a\tx\n1\t"b\n2\tc"\n'], ["b\n2\tc"], "may hold other rows"),
+    ],
+)
+def test_what_a_table_may_not_have_meant_is_pointed_out(imported, new_path, texts, values, warning):
+    assert warning in imported({f"{at}.csv": text for at, text in enumerate(texts)}).stderr
+    assert [row["x"] for row in phdfs.Rows(new_path)] == values

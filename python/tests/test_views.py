@@ -113,3 +113,32 @@ def test_a_split_keeps_each_sample_on_its_side_when_the_dataset_grows(fs, number
     assert {n for n in sides["val"] if n < 400} == val < set(sides["val"])
     (second := DataLoader(sides["val"], 10, True)).load_state_dict(state)
     assert listed(second) == rest
+
+
+def test_a_side_is_split_afresh_and_an_empty_one_is_pointed_out(hundred):
+    dataset = phdfs.Dataset(hundred)
+    for half in dataset.split([1, 1]):
+        assert all(len(quarter) > 10 for quarter in half[:].split([1, 1]))
+        assert [dataset.keys[index] for index in half.indices] == list(half.keys)
+    with pytest.warns(UserWarning, match="none of the 100"):
+        dataset.split([1, 1e-9])
+
+
+def test_rows_with_the_same_key_are_not_taken_for_each_other(hundred):
+    def captioned(captions):
+        dataset = phdfs.Dataset(hundred)
+        return dataset.with_table({"key": [dataset.keys[0]] * 2, "caption": captions})
+
+    view = captioned(["a", "b"])
+    with pytest.raises(ValueError, match="several samples"):
+        view.with_table({"key": view.keys[:1], "more": [1]})
+    next(iter(loader := DataLoader(view)))
+    DataLoader(captioned(["a", "b"])).load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match="other"):
+        DataLoader(captioned(["b", "a"])).load_state_dict(loader.state_dict())
+
+
+def test_a_missing_float_is_nan(hundred):
+    dataset = phdfs.Dataset(hundred)
+    view = dataset.with_table({"key": dataset.keys[:2], "score": [1.0, None]})
+    assert next(iter(DataLoader(view, 2)))["score"].isnan().tolist() == [False, True]

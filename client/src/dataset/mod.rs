@@ -60,6 +60,8 @@ pub struct Dataset {
     origin: Origin,
     /// Present when these are one node's samples.
     share: Option<Arc<NodeSamples>>,
+    /// The splits that it has come from.
+    splits: u64,
 }
 
 #[derive(Clone)]

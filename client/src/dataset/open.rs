@@ -164,7 +164,7 @@ impl Dataset {
                 fetcher.source = cache.clone();
             }
             let origin = Origin::Cluster { connection, opened, locations, cache };
-            Ok(Self { catalog, fetcher, origin, share: None })
+            Ok(Self { catalog, fetcher, origin, share: None, splits: 0 })
         })
         .await?
     }

@@ -138,9 +138,10 @@ impl Catalog {
 impl Dataset {
     /// A dataset for each side of `split`.
     pub fn split(&self, split: &Split) -> Vec<Self> {
+        let (split, splits) = (split.nested(self.splits), self.splits + 1);
         let mut sides = vec![Vec::new(); split.sides()];
         (0..self.len()).for_each(|sample| sides[split.side(self.key(sample))].push(sample));
-        sides.into_iter().map(|samples| self.subset(samples)).collect()
+        sides.into_iter().map(|samples| Self { splits, ..self.subset(samples) }).collect()
     }
 
     /// A dataset of these samples, numbered in the order given.

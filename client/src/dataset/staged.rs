@@ -58,6 +58,7 @@ impl Dataset {
         let catalog =
             Arc::new(Catalog::of_files(path, label.version, manifest.into()).choose(&options)?);
         let origin = Origin::Staged { owners: owners.map(Arc::new), missing_files: label.failures };
-        Self { catalog, fetcher: Fetcher::local(source), origin, share: None }.of_own_node()
+        Self { catalog, fetcher: Fetcher::local(source), origin, share: None, splits: 0 }
+            .of_own_node()
     }
 }

@@ -273,7 +273,7 @@ impl Planner {
         }
         let expected = if self.is_nearest() { cursor.position } else { 0 };
         if cursor.position > self.last_position() || drawn != expected {
-            let why = "it was reached with other samples or another kind of balance";
+            let why = "it was reached with other samples, more steps, or another kind of balance";
             return Err(Error::invalid(format!("position {}", cursor.position), why));
         }
         self.step_samples(self.batch_size, world_size)

@@ -52,8 +52,8 @@ class MixProgress:
     """
 
     counts: Mapping[str, Count]
-    # The mix's position at the start of `epoch`. It is negative if the weights changed later in it.
     epoch: int = 0
+    # The mix's position at the start of `epoch`. It is negative if the weights changed later in it.
     offset: int = 0
     # The samples consumed in that epoch, unless it has not begun.
     reached: int | None = None

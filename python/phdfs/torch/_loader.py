@@ -142,6 +142,8 @@ class DataLoader(data.DataLoader[T]):
             raise ValueError(f"invalid max_error_share {max_error_share}: it must be from 0 to 1")
         _check_draws(dataset, is_given, weights is not None, steps is not None)
         is_mix = isinstance(dataset, Mix)
+        if is_mix and self.collate_fn is data.default_collate:
+            dataset._check_items_alike()
         if order == "none" and (is_mix or weights is not None):
             order = "global"
         self._check_sizes(memory_budget)

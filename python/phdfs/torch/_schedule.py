@@ -11,7 +11,7 @@ from .._native import Place, Position
 from .._scheduler import MAX_RANKS
 from . import _tree, _versions
 from ._draws import MixProgress, SampleWeights
-from ._mixing import Mixing
+from ._mixing import CHANGED_AMONG_LOOKS, Mixing
 from ._ranks import Ranks, awaits_framework
 from ._samplers import Sampler
 from ._seed import Seed
@@ -243,7 +243,7 @@ class Schedule:
         # Only a shuffled order can give a look another batch. Others get other random numbers.
         one.seed = seed = _variant(seed, one.twin, 0 if self._is_shuffled else one.turn)
         if self.mixing is not None:
-            one.progress = self.mixing.progress_at(start, self._consumed_by_epoch())
+            one.progress = self.mixing.progress_at(start, self._consumed_by_epoch(), one.turn)
         one.steps = steps = self._steps(start, seed, one.progress)
         one.first_step = one.turn % len(steps) if self._is_shuffled and len(steps) else 0
         if not one.first_step:
@@ -259,7 +259,7 @@ class Schedule:
             return None
         # Until then, the steps that have been taken are not the epoch's first.
         if one.handed <= one.first_step:
-            return None
+            raise RuntimeError(CHANGED_AMONG_LOOKS)
         place = Place(one.start.epoch, one.reached())
         one.progress = self.mixing.reweighted(one.progress, place.cursor[0])
         occasion = f"weights at sample {place.cursor[0]} of epoch {place.epoch}, {Ranks.changes}"
@@ -271,10 +271,11 @@ class Schedule:
         reached = one.reached()
         self.position.hand_over(one.id, reached, is_last)
         if self.mixing is not None and one.progress and self.position.latest() == one.id:
-            is_look = one.handed == 1
-            self.mixing.note(
-                one.id, one.progress, None if is_look else reached[0], is_look and not one.turn
-            )
+            # One batch is all that some epochs are given, and all that some resumed ones have left.
+            is_chosen = self._chosen_epoch == one.start.epoch or one.start.cursor[0] > 0
+            is_first = one.handed == 1
+            consumed = reached[0] if not is_first or (is_chosen and not one.turn) else None
+            self.mixing.note(one.id, one.progress, consumed, is_first and not one.turn)
 
     def finish(self, one: Pass) -> None:
         """Notes that a pass has run out."""

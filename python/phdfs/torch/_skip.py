@@ -60,6 +60,12 @@ class Replacer:
             except Exception as error:
                 if not _is_sample_at_fault(error):
                     raise
+                if self.has_sampler and len(skipped) + 1 == len(indices):
+                    error.add_note(
+                        "Under a sampler only another sample of the batch can take its place, and "
+                        "none is sound."
+                    )
+                    raise
                 if len(skipped) == MAX_ATTEMPTS:
                     error.add_note(f"So did the {MAX_ATTEMPTS} samples before it in its place.")
                     raise

@@ -188,7 +188,13 @@ class BatchBuilder(torch.utils.data.Dataset[Any]):
     def _empty_batch(self) -> Any:
         """For a rank that has no sample in a step, but must take part in it."""
         with generators_kept():
-            return emptied(self._finish([self._dataset[0]]), self._collate is with_absent_fields)
+            return emptied(self._finish([self._any_sample()]), self._collate is with_absent_fields)
+
+    def _any_sample(self) -> Any:
+        if self._replacer is None:
+            return self._dataset[0]
+        with holding(READY, {}):
+            return self._replacer.make(self._dataset.__getitem__, [0], 0, 0)[0]
 
     def _finish(self, samples: Any) -> Any:
         return self._collate(samples if self._is_batched else samples[0])

@@ -2,7 +2,10 @@
 
 use std::io::{self, BufRead, Read};
 
-use jiter::JsonValue;
+use jiter::{
+    JsonErrorType::{LoneLeadingSurrogateInHexEscape, UnexpectedEndOfHexEscape},
+    JsonValue,
+};
 use rmp::encode;
 
 use super::at;
@@ -41,6 +44,17 @@ fn add_line(line: &[u8], rows: &mut RowWriter) -> io::Result<()> {
             }
             Ok(_) => "it is not a JSON object",
             Err(_) if str::from_utf8(line).is_err() => "it is not UTF-8 text",
+            Err(_) if line.contains(&b'\r') => {
+                "its lines end in CR alone; `tr '\\r' '\\n'` mends that"
+            }
+            Err(cause)
+                if matches!(
+                    cause.error_type,
+                    LoneLeadingSurrogateInHexEscape | UnexpectedEndOfHexEscape
+                ) =>
+            {
+                "a `\\u` escape is half of a surrogate pair, which UTF-8 cannot hold"
+            }
             Err(cause) => {
                 let (why, byte) = (cause.error_type, cause.index + 1);
                 return Err(io::Error::other(format!("it is not JSON: {why}, at byte {byte}")));

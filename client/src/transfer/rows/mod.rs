@@ -41,7 +41,11 @@ fn at(unit: &str, number: u64, why: impl std::fmt::Display) -> io::Error {
 }
 
 /// Writes the rows of `table`, and gives warnings.
-fn read(table: &Archive, rows: &mut RowWriter) -> io::Result<Vec<String>> {
+fn read(
+    table: &Archive,
+    rows: &mut RowWriter,
+    earlier: &mut csv::Earlier,
+) -> io::Result<Vec<String>> {
     let name = table.name.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     let is_named = |kinds: &[&str]| name.split('.').skip(1).any(|part| kinds.contains(&part));
     let mut head = Vec::new();
@@ -53,7 +57,7 @@ fn read(table: &Archive, rows: &mut RowWriter) -> io::Result<Vec<String>> {
         return Err(io::Error::other("phdfs-client was built without its feature `parquet`"));
     }
     if is_named(&["csv", "tsv"]) {
-        csv::read(|| text_of(table), rows)
+        csv::read(|| text_of(table), rows, earlier)
     } else if is_named(&["jsonl", "ndjson", "json"]) || head.trim_ascii().starts_with(b"{") {
         jsonl::read(text_of(table)?, rows).map(|()| Vec::new())
     } else {
@@ -104,15 +108,17 @@ pub(crate) async fn import_rows(
     let (mut ingest, _) =
         Ingest::start(connection, &target, options.write, Default::default()).await?;
 
+    let mut earlier = csv::Earlier::new();
     for (table, (header, size)) in tables.into_iter().zip(headers) {
+        let mut columns = earlier.clone();
         let (name, (sender, mut receiver)) = (table.name.clone(), mpsc::channel(PARTS_AHEAD));
         let mut reading = spawn_blocking(move || {
             let mut send = |part: Bytes| {
                 sender.blocking_send(part).map_err(|_| io::ErrorKind::BrokenPipe.into())
             };
             let mut rows = RowWriter::new(&mut send);
-            let warnings = read(&table, &mut rows)?;
-            io::Result::Ok((rows.finish()?, warnings))
+            let warnings = read(&table, &mut rows, &mut columns)?;
+            io::Result::Ok((rows.finish()?, warnings, columns))
         });
         let mut outcome = None;
         // The file ends well only if the reading does.
@@ -125,7 +131,8 @@ pub(crate) async fn import_rows(
         let parts = Parts { header, size: 0, parts: parts.chain(stream::once(end)).boxed() };
         let failure = ingest.store_large(Hints::default(), parts, None).await?;
         ingest.report.failures.extend(failure);
-        if let Some((rows, mut warnings)) = outcome {
+        if let Some((rows, mut warnings, columns)) = outcome {
+            earlier = columns;
             warnings.extend((rows == 0).then(|| "it holds no rows".to_owned()));
             ingest.report.rows += rows;
             ingest.report.warnings.extend(warnings.iter().map(|text| format!("{name:?}: {text}")));

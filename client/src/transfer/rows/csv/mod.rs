@@ -4,91 +4,34 @@
 //! second writes the rows. A column is numbers only if all its cells are, as they are written, so
 //! `007` stays text.
 
+mod column;
 mod dialect;
 mod records;
 
-use std::io::{self, Read};
+use std::{
+    collections::HashMap,
+    io::{self, Read},
+};
 
-use rmp::encode;
-
-use self::{dialect::Dialect, records::Records};
+use self::{
+    column::{Column, Kind},
+    dialect::Dialect,
+    records::Records,
+};
 use super::at;
 use crate::row_file::RowWriter;
 
-/// What all the cells of a column are, apart from the empty ones.
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    Unknown,
-    Integer,
-    Float,
-    Bool,
-    Text,
-}
+/// What the columns of an import's earlier tables hold, by name.
+pub(super) type Earlier = HashMap<String, &'static str>;
 
-/// The number in a cell. Where semicolons separate cells, a comma is the decimal point.
-fn float(cell: &str, separator: u8) -> Option<f64> {
-    let digits = cell.strip_prefix('-').unwrap_or(cell).as_bytes();
-    let is_plain = !matches!(digits, [b'0', b'0'..=b'9', ..] | [b'+', ..]);
-    // A longer run of digits is some kind of id, which a float would round.
-    let is_long_id = digits.len() > 15 && digits.iter().all(u8::is_ascii_digit);
-    let is_number = is_plain && !is_long_id && digits.iter().any(u8::is_ascii_digit);
-    let number = match separator == b';' && is_number {
-        true => cell.replace(',', ".").parse::<f64>(),
-        false => cell.parse(),
-    };
-    number.ok().filter(|number| is_number && number.is_finite())
-}
-
-impl Kind {
-    fn of(cell: &str, separator: u8) -> Self {
-        let is = |word: &str| cell.eq_ignore_ascii_case(word);
-        if cell.is_empty() || is("nan") {
-            Self::Unknown
-        } else if cell.parse::<i64>().is_ok_and(|number| number.to_string() == cell) {
-            Self::Integer
-        } else if is("true") || is("false") {
-            Self::Bool
-        } else {
-            float(cell, separator).map_or(Self::Text, |_| Self::Float)
-        }
-    }
-
-    fn with(self, other: Self) -> Self {
-        match (self, other) {
-            (Self::Unknown, kind) | (kind, Self::Unknown) => kind,
-            (Self::Integer, Self::Float) | (Self::Float, Self::Integer) => Self::Float,
-            _ if self == other => self,
-            _ => Self::Text,
-        }
-    }
-
-    fn write(self, cell: &str, separator: u8, bytes: &mut Vec<u8>) -> io::Result<()> {
-        let trimmed = cell.trim();
-        let changed = || io::Error::other("the file changed while it was being read");
-        match self {
-            Self::Text | Self::Unknown => encode::write_str(bytes, cell)?,
-            _ if Self::of(trimmed, separator) == Self::Unknown => encode::write_nil(bytes)?,
-            Self::Bool => encode::write_bool(bytes, trimmed.eq_ignore_ascii_case("true"))?,
-            Self::Integer => {
-                _ = encode::write_sint(bytes, trimmed.parse().map_err(|_| changed())?)?
-            }
-            Self::Float => {
-                let number = float(trimmed, separator).or_else(|| trimmed.parse().ok());
-                encode::write_f64(bytes, number.ok_or_else(changed)?)?;
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Hands `visit` the cells of each row below the header.
+/// Hands `visit` each row below the header, and its line. The result is a warning.
 fn each_row(
     text: impl Read,
     dialect: &Dialect,
-    mut visit: impl FnMut(&csv::StringRecord) -> io::Result<()>,
-) -> io::Result<()> {
+    mut visit: impl FnMut(&csv::StringRecord, u64) -> io::Result<()>,
+) -> io::Result<Option<String>> {
     let mut records = Records::new(text, dialect.separator, dialect.has_quotes);
-    let names = &dialect.names;
+    let (names, mut last) = (&dialect.names, 0);
     while let Some((line, record)) = records.next()? {
         let cells = || record.iter().map(dialect::name);
         // Tables that were joined repeat their header.
@@ -100,40 +43,50 @@ fn each_row(
             let why = format!("it has {found} cells, and the header in line {header} has {wanted}");
             return Err(at("line", line, why));
         }
-        visit(record).map_err(|cause| at("line", line, cause))?;
+        visit(record, line).map_err(|cause| at("line", line, cause))?;
+        last = line;
     }
-    Ok(())
+    let left_out = records.first_blank.filter(|line| *line < last);
+    Ok(left_out.map(|line| format!("rows of empty cells were left out, first in line {line}")))
 }
 
-/// What each column holds.
-fn kinds(text: impl Read, dialect: &Dialect) -> io::Result<Vec<Kind>> {
-    let mut kinds = vec![Kind::Unknown; dialect.names.len()];
-    each_row(text, dialect, |record| {
-        for (kind, cell) in kinds.iter_mut().zip(record).filter(|(kind, _)| **kind != Kind::Text) {
-            *kind = kind.with(Kind::of(cell.trim(), dialect.separator));
+/// What each column holds, and warnings.
+fn survey(text: impl Read, dialect: &Dialect) -> io::Result<(Vec<Column>, Vec<String>)> {
+    let (mut columns, mut swallowed) = (vec![Column::default(); dialect.names.len()], None);
+    let blank = each_row(text, dialect, |record, line| {
+        for (column, cell) in columns.iter_mut().zip(record) {
+            column.note(cell, dialect.separator, line);
+            if dialect.separator == b'\t' && cell.contains('\n') && cell.contains('\t') {
+                swallowed.get_or_insert(line);
+            }
         }
         Ok(())
     })?;
-    Ok(kinds)
+    let swallowed = swallowed.map(|line| {
+        format!("a quoted cell in line {line} has tabs and line breaks, and so may hold other rows")
+    });
+    Ok((columns, blank.into_iter().chain(swallowed).collect()))
 }
 
 /// `open` gives the text from its start. The result is warnings.
 pub(super) fn read<R: Read>(
     open: impl Fn() -> io::Result<R>,
     rows: &mut RowWriter,
+    earlier: &mut Earlier,
 ) -> io::Result<Vec<String>> {
     let Some(mut dialect) = Dialect::of(open()?)? else { return Ok(Vec::new()) };
-    let kinds = match kinds(open()?, &dialect) {
+    let (seen, mut remarks) = match survey(open()?, &dialect) {
         // Many programs that write tabs never quote, so their quotes are plain text.
         Err(cause) if dialect.separator == b'\t' && dialect.has_quotes => {
             dialect.has_quotes = false;
-            kinds(open()?, &dialect).map_err(|_| cause)?
+            survey(open()?, &dialect).map_err(|_| cause)?
         }
-        kinds => kinds?,
+        found => found?,
     };
     let (mut columns, mut warnings) = (Vec::new(), std::mem::take(&mut dialect.warnings));
-    for (at_cell, (name, &kind)) in dialect.names.iter().zip(&kinds).enumerate() {
-        if name.is_empty() && kind == Kind::Unknown {
+    for (at_cell, (name, column)) in dialect.names.iter().zip(&seen).enumerate() {
+        let kind = column.kind;
+        if name.is_empty() && kind == Kind::Missing {
             continue;
         }
         // What pandas calls it, which writes its index with no name.
@@ -147,14 +100,24 @@ pub(super) fn read<R: Read>(
             warnings
                 .push(format!("line {line} was taken as the header, though it looks like a row"));
         }
+        if let Some(cell) = column.odd_one() {
+            remarks.push(format!("the column {name:?} is text because of {cell}"));
+        }
+        if let Some(here) = kind.name()
+            && let there = *earlier.entry(name.clone()).or_insert(here)
+            && there != here
+        {
+            remarks
+                .push(format!("the column {name:?} has {here}, and {there} in an earlier table"));
+        }
         columns.push((at_cell, kind));
     }
-    each_row(open()?, &dialect, |record| {
+    each_row(open()?, &dialect, |record, _| {
         for (column, &(at_cell, kind)) in columns.iter().enumerate() {
             let cell = record.get(at_cell).unwrap_or_default();
             rows.cell(column, |bytes| kind.write(cell, dialect.separator, bytes))?;
         }
         rows.end_row()
     })?;
-    Ok(warnings)
+    Ok([warnings, remarks].concat())
 }

@@ -31,6 +31,9 @@ pub(super) struct Records<R> {
     follows_return: bool,
     cell: Vec<u8>,
     record: StringRecord,
+    /// The first line that was passed over though it has cells, all empty.
+    pub first_blank: Option<u64>,
+    is_quoted: bool,
 }
 
 fn end_cell(cell: &mut Vec<u8>, record: &mut StringRecord) -> io::Result<()> {
@@ -43,7 +46,17 @@ fn end_cell(cell: &mut Vec<u8>, record: &mut StringRecord) -> io::Result<()> {
 impl<R: Read> Records<R> {
     pub fn new(text: R, separator: u8, has_quotes: bool) -> Self {
         let (text, cell, record) = (BufReader::new(text), Vec::new(), StringRecord::new());
-        Self { text, separator, has_quotes, line: 1, follows_return: false, cell, record }
+        Self {
+            text,
+            separator,
+            has_quotes,
+            line: 1,
+            follows_return: false,
+            cell,
+            record,
+            first_blank: None,
+            is_quoted: false,
+        }
     }
 
     /// The next record that has anything in it, and the line on which it starts.
@@ -55,6 +68,8 @@ impl<R: Read> Records<R> {
                 return Ok(Some((line, &self.record)));
             } else if !has_more {
                 return Ok(None);
+            } else if self.record.len() > 1 || self.is_quoted {
+                self.first_blank.get_or_insert(line);
             }
         }
     }
@@ -65,6 +80,7 @@ impl<R: Read> Records<R> {
         let Self { text, cell, record, .. } = self;
         let (mut state, refuse) = (State::CellStart, |why: &str| Err(io::Error::other(why)));
         record.clear();
+        self.is_quoted = false;
         loop {
             let bytes = text.fill_buf()?;
             match bytes {
@@ -94,7 +110,7 @@ impl<R: Read> Records<R> {
                     }
                     (State::CellStart, b'"') if self.has_quotes => {
                         cell.clear();
-                        state = State::Quoted;
+                        (state, self.is_quoted) = (State::Quoted, true);
                     }
                     (State::CellStart, b' ') => cell.push(byte),
                     (State::CellStart | State::Bare, _) => {
