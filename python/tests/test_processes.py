@@ -73,11 +73,11 @@ print("opened", flush=True)
 input()
 
 def watch(main=threading.get_ident()):
-    while sys._current_frames()[main].f_code.co_name != "_fetch":
+    while sys._current_frames()[main].f_code.co_name != "fetch":
         time.sleep(0.01)
     print("another thread ran", flush=True)
 
-threading.Thread(target=watch).start()
+threading.Thread(target=watch, daemon=True).start()
 dataset[0]
 """
 
