@@ -132,7 +132,7 @@ def measure(workload: Workload, turn: argparse.Namespace) -> dict[str, float]:
     module, make_loader = LOADERS[turn.loader]
     importlib.import_module(module)
     turn.has_windows = turn.loader.endswith("-windows")
-    if turn.forget:
+    if turn.forget and os.path.exists(turn.forget):
         shutil.rmtree(turn.forget)
     with tempfile.TemporaryDirectory(dir=turn.scratch) as turn.cache:
         clock, numbers = Clock(), []

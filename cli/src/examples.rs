@@ -17,6 +17,12 @@ phdfs put ./imagenet /imagenet --pile-by mixed
 phdfs put ./coco /coco --field 'image=images/{}.jpg' --field 'label?=labels/{}.txt'
 phdfs get /imagenet/val ./val
 phdfs get /imagenet@v1 ./imagenet --overwrite
+phdfs get '/coco/labels/00*.txt' ./labels
+phdfs get /imagenet s3://backups/imagenet
+phdfs sync ./imagenet /imagenet --delete
+phdfs sync /imagenet@v1 ./imagenet --dry-run
+phdfs sync s3://corpus/imagenet /imagenet
+phdfs import s3://corpus/shards /laion/train
 phdfs import train-*.tar.zst /laion/train --exclude '*.json'
 phdfs import - /scans < scans.tar
 phdfs import --rows train-*.jsonl.gz /reviews/train
@@ -24,6 +30,7 @@ phdfs export /coco coco.tar
 phdfs export /coco@v1 - | zstd > coco.tar.zst
 phdfs ls /
 phdfs ls -R -h /imagenet/val
+phdfs find /coco --name '*.jpg' --size +1M
 phdfs cat /coco/labels/0001.txt
 phdfs stat /coco/images/0001.jpg --json
 phdfs du -h /
@@ -33,6 +40,18 @@ phdfs mv /scans/incoming/a.dcm /scans/2024
 phdfs mv /scans /ct-scans
 phdfs rm /scans/2024/a.dcm
 phdfs rm -r /scans
+phdfs rm --purge '/scans/2024/*.tmp'
+phdfs cp -r /coco/labels /coco/labels-old
+phdfs cp -r /imagenet@v1 /imagenet-100 --keys keys.txt
+phdfs log /imagenet -n 10
+phdfs diff /imagenet@v1 /imagenet
+phdfs diff /imagenet/val ./val
+phdfs restore /imagenet@v1
+phdfs restore /imagenet/val --version 41
+phdfs undelete /scans
+phdfs setundo 7days /imagenet
+phdfs accept /imagenet
+phdfs fields /coco --clear
 phdfs setrep -w 2 /imagenet
 phdfs access show /imagenet
 phdfs access allow /imagenet bob --write

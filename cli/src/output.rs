@@ -16,7 +16,7 @@ use std::{
 use anyhow::Result;
 use bytesize::ByteSize;
 use indicatif::HumanCount;
-use phdfs_client::{ErrorKind, Report};
+use phdfs_client::{Difference, ErrorKind, Report};
 use serde_json::{Value, json};
 
 use crate::{logs, progress};
@@ -104,6 +104,7 @@ impl Output {
         let others = nonzero_counts(&[
             (report.rows, "rows read"),
             (*already_there, "already there"),
+            (report.deleted, "deleted"),
             (*excluded, "excluded"),
             (*litter, "left out as macOS litter"),
             (failed, "failed"),
@@ -111,7 +112,9 @@ impl Output {
         let json = || {
             json!({
                 "files": files, "bytes": bytes, "already_there": already_there, "failed": failed,
-                "excluded": excluded, "litter": litter, "rows": report.rows, "seconds": seconds,
+                "excluded": excluded, "litter": litter, "rows": report.rows, "deleted": report.deleted,
+                "planned": report.planned.iter().map(difference).collect::<Value>(),
+                "seconds": seconds,
             })
         };
         self.row(json, format_args!("{verb} {}{others}", throughput(*files, *bytes, took)))
@@ -182,6 +185,10 @@ fn without_controls(text: &str, is_json: bool) -> Cow<'_, str> {
         false => c.to_string(),
     };
     text.chars().map(escaped).collect()
+}
+
+pub fn difference(Difference { path, change, .. }: &Difference) -> Value {
+    json!({ "path": path, "change": change.to_string() })
 }
 
 /// "1 file", "70,000 files".

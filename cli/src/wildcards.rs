@@ -1,43 +1,71 @@
 //! Wildcards in stored paths, which a shell cannot expand.
 
+use anyhow::{Result, ensure};
 use globset::GlobBuilder;
-use phdfs_client::{Client, ErrorKind, Result};
+use phdfs_client::{Client, Entry, ErrorKind};
+use phdfs_common::path::{SCHEME, names_dir};
 
-/// The stored paths that `pattern` matches, as a shell would find them: a wildcard stands for part
-/// of one name. There are none if it has no wildcard.
-pub async fn matches(client: &Client, pattern: &str) -> Result<Vec<String>> {
-    let has_wildcard = |text: &str| text.contains(['*', '?', '[', '{']);
-    let mut paths: Vec<_> = has_wildcard(pattern).then(String::new).into_iter().collect();
-    for name in pattern.split('/').filter(|name| !name.is_empty()) {
+pub fn has_wildcard(text: &str) -> bool {
+    text.contains(['*', '?', '[', '{'])
+}
+
+/// What `typed` names, or else what it matches, as a shell would find it: a wildcard stands for part
+/// of one name, and `**` for any number of directories. A name that exists always wins.
+pub async fn expand(client: &Client, typed: &str) -> Result<Vec<Entry>> {
+    if let Some(entry) = if_found(client.stat(typed).await)? {
+        return Ok(vec![entry]);
+    } else if !has_wildcard(typed) {
+        return Ok(Vec::new());
+    }
+    let has_range = typed.split_once('{').is_some_and(|(_, rest)| rest.contains(".."));
+    ensure!(!has_range, "{typed} has a range, which only a shell expands; leave it unquoted");
+    let mut found = vec![client.stat("/").await?];
+    let mut names = typed
+        .trim_start_matches(SCHEME)
+        .split('/')
+        .filter(|name| !["", "."].contains(name))
+        .peekable();
+    while let Some(name) = names.next() {
         let glob = GlobBuilder::new(name).build().ok().filter(|_| has_wildcard(name));
         let glob = glob.map(|glob| glob.compile_matcher());
-        for dir in std::mem::take(&mut paths) {
-            let Some(glob) = &glob else {
-                let path = format!("{dir}/{name}");
-                paths.extend(if_found(client.stat(&path).await)?.map(|_| path));
+        for dir in std::mem::take(&mut found).into_iter().filter(|entry| entry.is_dir) {
+            let start = format!("{}/", dir.path.trim_end_matches('/'));
+            let literal = if_found(client.stat(&format!("{start}{name}")).await)?;
+            let (None, Some(glob)) = (&literal, &glob) else {
+                found.extend(literal);
                 continue;
             };
-            let Some(mut entries) = if_found(client.list(&format!("{dir}/")).await)? else {
-                continue;
-            };
+            let is_deep = name == "**";
+            let mut entries =
+                if is_deep { client.walk(&start).await } else { client.list(&start).await }?;
+            found.extend((is_deep && names.peek().is_some()).then_some(dir));
             while let Some(entry) = entries.next().await.transpose()? {
-                // A file lists as itself, and so has no name below `dir`.
-                let name = entry.path.strip_prefix(&dir).and_then(|rest| rest.strip_prefix('/'));
-                if name.is_some_and(|name| glob.is_match(name)) {
-                    paths.push(entry.path);
-                }
+                found.extend(glob.is_match(&entry.path[start.len()..]).then_some(entry));
             }
+        }
+    }
+    found.retain(|entry| entry.is_dir || !names_dir(typed));
+    found.sort_by(|a, b| a.path.cmp(&b.path));
+    found.dedup();
+    Ok(found)
+}
+
+/// The paths that `typed` stands for. One that matches nothing stays, for the command to report.
+pub async fn paths(client: &Client, typed: &[String]) -> Result<Vec<String>> {
+    let mut paths = Vec::new();
+    for typed in typed {
+        let found = if has_wildcard(typed) { expand(client, typed).await? } else { Vec::new() };
+        // As it was typed, since a `/` at its end may matter.
+        let is_itself = matches!(&found[..], [only] if only.path == typed.trim_end_matches('/'));
+        match found.is_empty() || is_itself {
+            true => paths.push(typed.clone()),
+            false => paths.extend(found.into_iter().map(|entry| entry.path)),
         }
     }
     Ok(paths)
 }
 
-/// Whether `pattern` has `**` or a range such as `{0..9}`, so that [`matches()`] may miss some paths.
-pub fn may_match_more(pattern: &str) -> bool {
-    pattern.contains("**") || pattern.split_once('{').is_some_and(|(_, rest)| rest.contains(".."))
-}
-
-fn if_found<T>(outcome: Result<T>) -> Result<Option<T>> {
+pub fn if_found<T>(outcome: phdfs_client::Result<T>) -> phdfs_client::Result<Option<T>> {
     match outcome {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotDirectory) => {
             Ok(None)

@@ -21,11 +21,11 @@ use std::{
 use tokio::runtime::Runtime;
 
 use crate::{
-    Archive, Bytes, Chunk, Chunks, ClusterStatus, CompactOptions, Config, DatasetInfo, Entry,
-    Epoch, Error, ExportOptions, Files, GetOptions, Health, Listing, Metadata, NewUser,
-    OpenOptions, Progress, PutOptions, Recovered, RepileOptions, Repiled, Report, Result,
-    RevokedCertificate, Right, Sample, Samples, Stats, Survey, Usage, User, Verification,
-    WriteOptions,
+    Archive, Bytes, Chunk, Chunks, ClusterStatus, CompactOptions, Config, CopyOptions, DatasetInfo,
+    DeletedDataset, Difference, Entry, Epoch, Error, ExportOptions, Files, GetOptions, Health,
+    Listing, LogEntry, Metadata, NewUser, OpenOptions, Progress, PutOptions, Recovered,
+    RepileOptions, Repiled, Report, Result, RevokedCertificate, Right, Sample, Samples, Stats,
+    Survey, SyncOptions, Usage, User, Verification, WriteOptions,
     acceleration::{Accelerator, DatasetOptions, Slot, SlotOptions},
     staging::{StageOptions, Staged},
 };
@@ -158,6 +158,21 @@ impl Client {
         fn drop_idle_pins(shared, dataset: &str) -> ();
         fn dataset_info(shared, dataset: &str) -> DatasetInfo;
 
+        fn as_command(ready, summary: &str) -> Self;
+        fn sync(shared, source: &str, target: &str, options: SyncOptions) -> Report;
+        fn diff(shared, earlier: &str, later: &str, checksum: bool) -> Vec<Difference>;
+        fn copy(shared, pairs: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>, options: CopyOptions) -> Report;
+        fn restore(shared, path: &str, version: Option<u64>) -> Report;
+        fn undelete(shared, path: &str) -> Report;
+        fn purge(shared, path: &str, recursive: bool) -> ();
+        fn log(shared, dataset: &str, most: usize) -> Vec<LogEntry>;
+        fn deleted_datasets(shared) -> Vec<DeletedDataset>;
+        fn set_undo(shared, dataset: &str, undo: Option<Duration>) -> ();
+        fn purge_undo(shared, dataset: &str) -> ();
+        fn accept(shared, dataset: &str) -> ();
+        fn clear_fields(shared, path: &str) -> ();
+        fn atomic_writer(wrapped, dir: &str, options: WriteOptions) -> Writer;
+
         fn read(shared, path: &str) -> Bytes;
         fn read_range(shared, path: &str, range: impl RangeBounds<u64>) -> Bytes;
         fn read_many(wrapped, paths: impl IntoIterator<Item: AsRef<str>>) -> Blocking<Files>;
@@ -174,6 +189,8 @@ impl Client {
         fn flush_trace(shared) -> ();
         fn writer(wrapped, dir: &str, options: WriteOptions) -> Writer;
         fn put(shared, source: impl AsRef<Path>, target: &str, options: PutOptions) -> Report;
+        fn put_all(shared, sources: impl IntoIterator<Item: AsRef<Path>>, target: &str, options: PutOptions) -> Report;
+        fn get_all(shared, sources: impl IntoIterator<Item: AsRef<str>>, target: impl AsRef<Path>, options: GetOptions) -> Report;
         fn put_url(shared, url: &str, target: &str, options: PutOptions) -> Report;
         fn get(shared, source: &str, target: impl AsRef<Path>, options: GetOptions) -> Report;
         fn import(shared, archives: impl IntoIterator<Item: Into<Archive>>, target: &str, options: PutOptions) -> Report;
@@ -297,6 +314,7 @@ impl Writer {
         fn add_dir(mutable, path: &str, metadata: Metadata) -> ();
         fn flush(mutable) -> Report;
         fn finish(owned) -> Report;
+        fn abort(owned) -> ();
     }
 }
 

@@ -123,6 +123,11 @@ pub enum Detail {
     NotOpened { path: String, opened: String },
     #[error("{path} is kept in {kept_in}, because {why}")]
     Displaced { path: String, kept_in: String, why: String },
+    #[error(
+        "nothing that was deleted at {0} can be brought back; for a file that was overwritten, use \
+         `phdfs restore` with a version from `phdfs log`"
+    )]
+    NothingDeleted(String),
     #[error("{first} (and {others} more)")]
     Several { first: Error, others: u64 },
 }
@@ -161,6 +166,7 @@ impl Error {
             Detail::Freed
             | Detail::NoSuchKey { .. }
             | Detail::NotOpened { .. }
+            | Detail::NothingDeleted(_)
             | Detail::Displaced { .. } => NotFound,
             Detail::Slot { state: SlotState::Denied, .. } => PermissionDenied,
             Detail::NoReplica
@@ -250,6 +256,8 @@ fn kind_of(refusal: &Refusal) -> ErrorKind {
         | CannotSpare { .. }
         | Regroup(_)
         | AwaitsRecovery
+        | OperationEnded
+        | Incomplete { .. }
         | BadUserName(_)
         | Malformed(_) => ErrorKind::InvalidInput,
         NoSuchEntry { .. } | BadBlock { .. } => ErrorKind::Corrupt,
@@ -260,6 +268,7 @@ fn kind_of(refusal: &Refusal) -> ErrorKind {
         | DatanodesFull { .. }
         | AwaitsRepair(_)
         | Busy
+        | Publishing(_)
         | TooSlow
         | NoSuchBlock(_)
         | Storage(_)

@@ -49,6 +49,7 @@
 //! | Read by path | [`Client::read_many`] if the paths are known, and otherwise [`Client::read`] |
 //! | Copy files out | [`Client::get`], [`Client::export`], [`Client::stage`] |
 //! | Change the tree | [`Client::list`], [`Client::rename`], [`Client::remove_all`], [`Client::create_snapshot`] |
+//! | Change a dataset safely | [`Client::sync`], [`Client::atomic_writer`], [`Client::log`], [`Client::diff`], [`Client::restore`], [`Client::undelete`] |
 //! | Make reads faster | [`Client::survey`], [`Client::repile`], [`Config::node_cache`], [`acceleration`] |
 //! | Run a cluster | [`Client::status`], [`Client::check`], [`Client::add_user`], [`Client::backup`] |
 //!
@@ -151,15 +152,18 @@ pub use fetch::{Chunk, Chunks, Files};
 pub use fields::{Field, Fields};
 pub use filter::Filter;
 pub use layout::{Grouping, Groups, Layout};
-pub use namespace::{Access, DatasetInfo, Entry, Listing, Right, Snapshot, Usage};
+pub use namespace::{
+    Access, DatasetInfo, DeletedDataset, Entry, Listing, LogEntry, Right, Snapshot, Unfinished,
+    Usage,
+};
 pub use order::{Epoch, Order, Shuffle, Split};
 pub use phdfs_common::content_hash::ContentHash;
 pub use prefetch::Reader;
 pub use repile::{CompactOptions, Emptied, Lesson, RepileOptions, Repiled};
-pub use report::{Checked, Progress, Report};
+pub use report::{Checked, Difference, FileChange, Progress, Report};
 pub use stats::Stats;
 pub use transfer::{
-    Archive, BlockEntry, BlockFile, ExportOptions, GetOptions, NameEncoding, PutOptions,
-    extract_blocks, find_blocks,
+    Archive, BlockEntry, BlockFile, CopyOptions, ExportOptions, GetOptions, NameEncoding,
+    PutOptions, SyncOptions, extract_blocks, find_blocks,
 };
 pub use write::{FileWriter, Metadata, WriteOptions, Writer};

@@ -2,6 +2,7 @@
 
 use std::cmp::Ordering;
 
+pub(crate) use phdfs_common::path::is_within;
 use phdfs_common::path::{Label, StorePath};
 
 use crate::{Error, Result};
@@ -14,12 +15,6 @@ pub(crate) fn dataset_name(path: &str) -> Result<Label> {
         return Err(Error::invalid(format!("dataset {path:?}"), why));
     }
     Ok(tree.dataset)
-}
-
-/// Whether `path` is `top` or lies below it. The dataset itself has the empty path.
-pub(crate) fn is_within(path: &str, top: &str) -> bool {
-    let is_whole_name = |rest: &str| rest.is_empty() || rest.starts_with('/');
-    top.is_empty() || path.strip_prefix(top).is_some_and(is_whole_name)
 }
 
 /// Orders text with runs of digits taken as numbers, so that `frame2` comes before `frame10`.

@@ -20,6 +20,10 @@ pub struct Report {
     pub rows: u64,
     /// The files that were already there with the same contents.
     pub already_there: u64,
+    /// The files that a sync or a restore deleted.
+    pub deleted: u64,
+    /// What a dry run would have done.
+    pub planned: Vec<Difference>,
     /// What a [`Filter`](crate::Filter) left out. A local directory that was not walked counts as one.
     pub excluded: u64,
     /// The files of macOS's own that an import left out: `._*`, `.DS_Store` and all of `__MACOSX`.
@@ -28,6 +32,8 @@ pub struct Report {
     pub failures: Vec<Error>,
     /// What may be a mistake, such as a field that matches no file.
     pub warnings: Vec<String>,
+    /// A source could not be read to its end, so files may be missing that `failures` does not name.
+    pub is_cut_short: bool,
 }
 
 impl Report {
@@ -52,11 +58,37 @@ impl Report {
         self.bytes += other.bytes;
         self.rows += other.rows;
         self.already_there += other.already_there;
+        self.deleted += other.deleted;
+        self.is_cut_short |= other.is_cut_short;
         self.excluded += other.excluded;
         self.litter += other.litter;
         self.failures.extend(other.failures);
         self.warnings.extend(other.warnings);
     }
+}
+
+/// A file in which one tree differs from another.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct Difference {
+    /// From the top of the trees, or the file's name if they are single files.
+    pub path: String,
+    /// What has happened to it.
+    pub change: FileChange,
+}
+
+/// How a file differs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+pub enum FileChange {
+    /// Only the later tree has it.
+    #[display("added")]
+    Added,
+    /// Only the earlier tree has it.
+    #[display("removed")]
+    Removed,
+    /// Its contents differ.
+    #[display("changed")]
+    Changed,
 }
 
 /// A report that has no failures. It reads as the report does, and may be ignored.

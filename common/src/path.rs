@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::limits::{MAX_NAME_BYTES, MAX_PATH_BYTES};
 
+/// May stand for a path's first `/`.
+pub const SCHEME: &str = "phdfs://";
+
 /// A path that phdfs cannot hold.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[error("invalid path {shown:?}: {flaw}")]
@@ -115,9 +118,14 @@ impl InnerPath {
 
     /// Whether this path is `ancestor` or lies below it.
     pub fn starts_with(&self, ancestor: &Self) -> bool {
-        let rest = self.0.strip_prefix(&ancestor.0);
-        ancestor.is_root() || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        is_within(&self.0, &ancestor.0)
     }
+}
+
+/// Whether `path` is `top` or lies below it. The dataset itself has the empty path.
+pub fn is_within(path: &str, top: &str) -> bool {
+    let is_whole_name = |rest: &str| rest.is_empty() || rest.starts_with('/');
+    top.is_empty() || path.strip_prefix(top).is_some_and(is_whole_name)
 }
 
 /// The parent's path, which is empty at the top, and the last name.
@@ -194,7 +202,8 @@ pub struct StorePath {
 impl StorePath {
     /// Parses a path that may be `/`, which gives `None`.
     pub fn parse_or_root(path: &str) -> Result<Option<Self>, PathError> {
-        let mut rest = path.strip_prefix('/').ok_or_else(|| Flaw::Relative.of(path))?;
+        let rest = path.strip_prefix(SCHEME).or(path.strip_prefix('/'));
+        let mut rest = rest.ok_or_else(|| Flaw::Relative.of(path))?;
         let in_whole = |error: PathError| error.flaw.of(path);
         while let Some((_, after)) = rest.split_once('/').filter(|(name, _)| is_filler(name)) {
             rest = after;

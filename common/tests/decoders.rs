@@ -130,7 +130,7 @@ fn commit_of(content: Content) -> Request {
     };
     let commit =
         Commit { dataset: DatasetId(2), block: Some(block), dirs: Vec::new(), files: vec![file] };
-    Submit { id: RequestId(1), change: Change::Commit(commit) }.into()
+    Submit { cause: None, id: RequestId(1), change: Change::Commit(commit) }.into()
 }
 
 fn messages() -> impl Strategy<Value = Vec<u8>> {
@@ -138,7 +138,8 @@ fn messages() -> impl Strategy<Value = Vec<u8>> {
     let entries = vec![datanode::EntryRead { block, pile, entry: 1, len: 9, range: Some(0..1) }];
     let page = Page { rows: vec![("dir/".to_owned(), Node::Dir(ATTRIBUTES))], is_last: true };
     let path = "/ds@v1/a".parse().unwrap();
-    let delete = Submit { id: RequestId(1), change: Change::Delete { path, recursive: true } };
+    let delete =
+        Submit { cause: None, id: RequestId(1), change: Change::Delete { path, recursive: true } };
     proptest::sample::select(vec![
         codec::encode(&commit()),
         codec::encode(&Request::from(delete)),
@@ -226,7 +227,7 @@ proptest! {
 fn a_message_keeps_its_bytes_and_no_part_of_it_decodes() {
     let golden =
         b"\x01\x00\x01\x0c\x02\x01\x03\x08\x01\x01\x04\xfb\x2c\x01\x02\x05\x00\x01\x09\x00\x01\
-        \x03a/b\xfb\x2c\x01\x06\x0a\xfb\xa4\x01\x0e\x00\x01\x04\x01\xfb\x2c\x01\x06\x00\x02\x00";
+        \x03a/b\xfb\x2c\x01\x06\x0a\xfb\xa4\x01\x0e\x00\x01\x04\x01\xfb\x2c\x01\x06\x00\x02\x00\x00";
     let commit = commit_of(Content::PiledV1 { pieces: vec![PIECE], group: 0..2 });
     assert_eq!(codec::encode(&commit), golden);
     assert_eq!(codec::decode::<Request>(golden).unwrap(), commit);

@@ -37,6 +37,7 @@ fn to_read(scope: &Scope) -> (&'static [Role], Need) {
     match scope {
         Scope::Named(tree) => (CLIENTS_AND_WORKERS, Need::named(Right::Read, &tree.dataset)),
         Scope::Pinned { dataset, .. } => (CLIENTS_AND_WORKERS, Need::ById(Right::Read, *dataset)),
+        Scope::Stage { dataset, .. } => (CLIENTS, Need::ById(Right::Write, *dataset)),
         Scope::Draft(_) => (&[Role::Datanode], Need::Admin),
     }
 }
@@ -62,6 +63,7 @@ fn rule(request: &Request) -> (&'static [Role], Need) {
         Request::Status(_)
         | Request::WhoAmI(_)
         | Request::ListDatasets(_)
+        | Request::ListDeleted(_)
         | Request::ListSlots(_) => (CLIENTS, Need::Nothing),
         // These take the random ids of piles, and give nothing that opens one.
         Request::Locate(_) | Request::Inspect(_) => (CLIENTS_AND_WORKERS, Need::Nothing),
@@ -72,6 +74,8 @@ fn rule(request: &Request) -> (&'static [Role], Need) {
         }
         Request::Describe(call) => (CLIENTS_AND_WORKERS, Need::named(Right::Read, &call.dataset)),
         Request::Check(Check { dataset: Some(name) }) => (CLIENTS, Need::named(Right::Read, name)),
+        Request::Log(call) => (CLIENTS, Need::named(Right::Read, &call.dataset)),
+        Request::Changes(call) => (CLIENTS, Need::ById(Right::Read, call.dataset)),
         Request::GrantRead(call) => (&[Role::User], Need::ById(Right::Read, call.0)),
         Request::Submit(call) => {
             let roles = match call.change {

@@ -1,7 +1,7 @@
-//! Which requests go to the audit log, and in what words.
+//! Which requests go to the audit log, and the words for a change there and in a dataset's log.
 
 use phdfs_common::{
-    stored::{AccessChange, Change, Right, SlotChange, UserChange},
+    stored::{AccessChange, Change, HistoryChange, Right, SlotChange, UserChange},
     transport::Role,
     wire::{Refusal, namenode::Regroup},
 };
@@ -43,6 +43,19 @@ pub(crate) fn regrouping(change: &Regroup) -> String {
     match change {
         Regroup::Add { id, address } => format!("add namenode {id} at {address}"),
         Regroup::Remove { id } => format!("remove namenode {id}"),
+    }
+}
+
+/// How a dataset's log words a change that is a command of its own.
+pub(crate) fn summary(change: &Change) -> String {
+    match change {
+        Change::Mkdir { path, .. } => format!("mkdir {path}"),
+        Change::Rename { from, to } => format!("mv {from} {to}"),
+        Change::Delete { path, .. } | Change::RemoveDir { path } => format!("rm {path}"),
+        Change::History(HistoryChange::Purge { path, .. }) => format!("rm --purge {path}"),
+        Change::SetSchema { .. } => "set the fields or layout".into(),
+        Change::Commit(_) => "write".into(),
+        _ => action(change).unwrap_or_default(),
     }
 }
 
@@ -90,6 +103,13 @@ pub(crate) fn action(change: &Change) -> Option<String> {
         Change::SetLeaving { node, is_leaving: true } => format!("decommission datanode {node}"),
         Change::SetLeaving { node, is_leaving: false } => format!("recommission datanode {node}"),
         Change::RecoverDataset { name, .. } => format!("recover /{name}"),
+        Change::History(HistoryChange::Purge { path, .. }) => format!("purge {path}"),
+        Change::History(HistoryChange::PurgeUndo(name)) => format!("purge the undo of /{name}"),
+        Change::History(HistoryChange::Undelete(name)) => format!("undelete /{name}"),
+        Change::History(HistoryChange::SetUndo { dataset, undo }) => match undo {
+            Some(undo) => format!("set the undo of /{dataset} to {} s", undo.as_secs()),
+            None => format!("set the undo of /{dataset} to the cluster's"),
+        },
         Change::Reconcile => "end a recovery".into(),
         Change::Slots(change) => match change {
             SlotChange::CreateAccelerator(new) => format!("create accelerator {}", new.name),

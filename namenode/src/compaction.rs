@@ -14,7 +14,7 @@ use phdfs_common::{
 
 use crate::state::{
     Result, View, decode, keys,
-    rows::{BlockRow, DatasetRow, Hold, PileRow},
+    rows::{BlockRow, DatasetRow, History, Hold, PileRow},
 };
 
 /// Fewer tiny blocks than these cost readers little, and are not worth a new version.
@@ -24,8 +24,9 @@ const MAX_SCANS_WHILE_CHANGING: u32 = 6;
 /// The scans after which an unchanged dataset is examined again, in case a compaction failed.
 const SCANS_BEFORE_RETRY: u32 = 36;
 
-/// A dataset's version and its number of holds. Space can be won only after one has changed.
-type Revision = (u64, usize);
+/// A dataset's version, its number of holds, and the first version that undo keeps. Space can be won
+/// only after one has changed.
+type Revision = (u64, usize, Option<u64>);
 
 #[derive(Clone, Copy, Default)]
 struct Watch {
@@ -57,14 +58,16 @@ impl WasteScanner {
     pub fn scan(&mut self, view: &dyn View) -> Result<Vec<Label>> {
         let earlier = std::mem::take(&mut self.0);
         let mut due = HashMap::new();
-        for DatasetRow { record, is_deleted, .. } in view.values(&[keys::DATASETS])? {
+        for dataset in view.values::<DatasetRow>(&[keys::DATASETS])? {
+            let kept_from = History::of(view, &dataset)?.kept_from();
+            let DatasetRow { record, is_deleted, .. } = dataset;
             let id = record.current.dataset;
             if is_deleted {
                 continue;
             }
             let holds = view.values::<Hold>(&keys::key(keys::HOLDS, &[id.0]))?.len();
             let watch = self.0.entry(id).or_insert(earlier.get(&id).copied().unwrap_or_default());
-            if watch.is_due((record.current.number, holds)) {
+            if watch.is_due((record.current.number, holds, kept_from)) {
                 due.insert(id, (record.name, Waste::default()));
             }
         }
@@ -116,7 +119,11 @@ mod tests {
 
     fn examinations(versions: impl Iterator<Item = u64>) -> Vec<usize> {
         let mut watch = Watch::default();
-        versions.enumerate().filter(|&(_, v)| watch.is_due((v, 0))).map(|(look, _)| look).collect()
+        versions
+            .enumerate()
+            .filter(|&(_, v)| watch.is_due((v, 0, None)))
+            .map(|(look, _)| look)
+            .collect()
     }
 
     #[test]

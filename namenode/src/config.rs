@@ -83,6 +83,9 @@ pub struct Timing {
     /// How long datanodes honour a user's grant, and so how long a right that is taken away lingers.
     #[serde(with = "config::duration")]
     pub grant: Duration,
+    /// How long what is deleted or overwritten can be brought back, unless its dataset says otherwise.
+    #[serde(with = "config::duration")]
+    pub undo: Duration,
 }
 
 impl Default for Timing {
@@ -96,6 +99,7 @@ impl Default for Timing {
             pin_retention: Duration::from_secs(7 * 24 * 3600),
             compact_after: Duration::from_secs(600),
             grant: Duration::from_secs(900),
+            undo: Duration::from_secs(24 * 3600),
         }
     }
 }

@@ -19,13 +19,13 @@ use std::{
 use phdfs_common::{
     ids::random_u64,
     path::Label,
-    stored::{Change, Condition, Listing, ListingStep},
+    stored::{Change, Condition, HistoryChange, Listing, ListingStep},
     wire::namenode::ReadLease,
 };
 
 use crate::{
     service::Service,
-    state::{Result, keys, rows::DatasetRow},
+    state::{Result, keys, queries, rows::DatasetRow},
 };
 
 const LEASE: Duration = Duration::from_secs(1);
@@ -120,7 +120,15 @@ impl Drop for ChangeGuard<'_> {
 impl Service {
     /// A lease on `dataset`, unless it is being changed. The caller has just caught up, and reads
     /// the paths after this.
-    pub fn grant_read_lease(&self, dataset: &Label) -> Option<ReadLease> {
+    pub async fn grant_read_lease(&self, dataset: &Label) -> Result<Option<ReadLease>> {
+        let Some(lease) = self.note_read_lease(dataset) else { return Ok(None) };
+        // A draft becomes the current version with no wait. One that starts after this does wait.
+        let dataset = dataset.clone();
+        let is_publishing = self.read_small(move |view| queries::is_publishing(view, &dataset));
+        Ok((!is_publishing.await?).then_some(lease))
+    }
+
+    fn note_read_lease(&self, dataset: &Label) -> Option<ReadLease> {
         let ((term, applied), mut leases) = (self.consensus.leadership()?, self.read_leases.lock());
         leases.enter_term(term, Instant::now());
         (applied >= leases.unsettled_until).then_some(())?;
@@ -155,8 +163,13 @@ impl Service {
     /// looks the same here.
     async fn datasets_invalidated_by(&self, change: &Change) -> Result<Vec<Label>> {
         let id = match change {
-            Change::Delete { path, .. } => return Ok(vec![path.tree.dataset.clone()]),
-            Change::DeleteSnapshot { dataset, .. } => return Ok(vec![dataset.clone()]),
+            Change::Delete { path, .. } | Change::History(HistoryChange::Purge { path, .. }) => {
+                return Ok(vec![path.tree.dataset.clone()]);
+            }
+            Change::DeleteSnapshot { dataset, .. }
+            | Change::History(HistoryChange::Publish { dataset, .. }) => {
+                return Ok(vec![dataset.clone()]);
+            }
             Change::Rename { from, to } => {
                 return Ok(vec![from.tree.dataset.clone(), to.tree.dataset.clone()]);
             }

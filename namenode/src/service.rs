@@ -37,7 +37,10 @@ use crate::{
     pile_manager::{Liveness, SharedPileManager},
     read_leases::ReadLeases,
     revocations::DatanodeLists,
-    state::{self, Action, Command, Policy, Result, View, keys, listing, queries, slots, users},
+    state::{
+        self, Action, Command, Policy, Result, View, journal, keys, listing, queries, slots, undo,
+        users,
+    },
 };
 
 pub(crate) struct Service {
@@ -125,7 +128,25 @@ impl Service {
                 self.query(caller, stream, call, move |view, call| own.list_datasets(view, call))
                     .await
             }
-            Request::Describe(call) => self.query(caller, stream, call, queries::describe).await,
+            Request::Describe(call) => {
+                let undo = self.config.timing.undo;
+                self.query(caller, stream, call, move |view, call| {
+                    queries::describe(view, call, undo)
+                })
+                .await
+            }
+            Request::Log(call) => self.query(caller, stream, call, journal::log).await,
+            Request::Changes(call) => self.query(caller, stream, call, journal::changes).await,
+            Request::ListDeleted(call) => {
+                let own = caller.clone();
+                let list = move |view: &dyn View, _| {
+                    Ok(undo::deleted(view)?
+                        .into_iter()
+                        .filter(|one| own.sees(&one.record))
+                        .collect())
+                };
+                self.query(caller, stream, call, list).await
+            }
             Request::Inspect(call) => self.query(caller, stream, call, queries::inspect).await,
             Request::Locate(call) => reply::<Locate>(stream, self.locate(call).await).await,
             Request::Backup(call) => backup::serve(&self, &caller, call, stream).await,
@@ -251,7 +272,7 @@ impl Service {
     async fn walk(&self, caller: Caller, call: Walk) -> Result<Rows> {
         self.consensus.catch_up().await?;
         let lease = match &call.scope {
-            Scope::Named(tree) if call.wants_lease => self.grant_read_lease(&tree.dataset),
+            Scope::Named(tree) if call.wants_lease => self.grant_read_lease(&tree.dataset).await?,
             _ => None,
         };
         let walk =
@@ -263,7 +284,7 @@ impl Service {
 
     async fn members(&self, caller: Caller, call: Members) -> Result<PileMembers> {
         self.consensus.catch_up().await?;
-        let lease = self.grant_read_lease(&call.tree.dataset);
+        let lease = self.grant_read_lease(&call.tree.dataset).await?;
         let found =
             self.read(move |view| caller.check(view).and_then(|()| queries::members(view, call)));
         Ok(PileMembers { lease, ..found.await? })

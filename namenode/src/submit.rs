@@ -11,8 +11,8 @@ use phdfs_common::{
     ids::RequestId,
     limits::{MAX_FILE_BYTES, MAX_PILE_DATA_BYTES},
     stored::{
-        Adoption, Change, Commit, Content, FileRecord, Fingerprint, Listing, ListingStep,
-        UserChange,
+        Adoption, Cause, Change, Commit, Content, FileRecord, Fingerprint, Listing, ListingStep,
+        OperationKind, UserChange,
     },
     transport::Role,
     wire::{Refusal, access::Permit, change::Outcome, namenode::Submit},
@@ -20,12 +20,19 @@ use phdfs_common::{
 
 use crate::{
     admission::Caller,
+    audit,
     service::Service,
-    state::{Action, Result, ensure, leases, listing},
+    state::{Action, Logged, Result, ensure, leases, listing},
 };
 
+const MAX_SUMMARY_BYTES: usize = 1024;
+
 impl Service {
-    pub async fn submit(&self, caller: &Caller, Submit { id, change }: Submit) -> Result<Outcome> {
+    pub async fn submit(
+        &self,
+        caller: &Caller,
+        Submit { id, change, cause }: Submit,
+    ) -> Result<Outcome> {
         self.check_change(caller, &change).await?;
         let mut allocation = None;
         if let Change::Allocate { dataset, lease, ref avoid, .. } = change {
@@ -36,9 +43,20 @@ impl Service {
         }
         let revokes = matches!(change, Change::Revoke(_) | Change::User(UserChange::Revoke { .. }));
         let id = logged_id(caller, id, &change);
-        let no_read_leases = self.wait_out_read_leases(&change).await?;
-        let action = if caller.role() == Role::User { Action::User } else { Action::Client };
-        let command = self.command(caller.name(), id, action(change));
+        let mut cause = cause.unwrap_or_else(|| Cause {
+            command: id.0,
+            summary: audit::summary(&change),
+            operation: None,
+        });
+        cause.summary.truncate(cause.summary.floor_char_boundary(MAX_SUMMARY_BYTES));
+        let kind = cause.operation.as_ref().map(|operation| operation.kind);
+        let no_read_leases = match (&change, kind) {
+            (Change::Commit(_), Some(OperationKind::Staged { .. })) => None,
+            _ => self.wait_out_read_leases(&change).await?,
+        };
+        let (is_user, undo) = (caller.role() == Role::User, self.config.timing.undo);
+        let action = Action::Logged(Logged { change, is_user, cause, undo }.into());
+        let command = self.command(caller.name(), id, action);
         let outcome = self.consensus.propose(command).await;
         if let (Err(Refusal::Busy | Refusal::NotLeader { .. }), Some(guard)) =
             (&outcome, no_read_leases)

@@ -11,11 +11,25 @@ from types import ModuleType
 from . import _native
 from ._config import stats
 from ._dataset import Dataset, Join
+from ._history import (
+    copy,
+    create_snapshot,
+    delete_snapshot,
+    diff,
+    log,
+    restore,
+    snapshots,
+    sync,
+    undelete,
+)
 from ._mix import Mix
 from ._native import Consumer
 from ._rows import Rows, Windows
 from ._scheduler import PartitionedDataset, ShardedDataset, scheduler
 from ._source import Partition
+from ._writer import Writer
+
+__version__ = _native.VERSION
 
 __all__ = [
     "Consumer",
@@ -27,8 +41,18 @@ __all__ = [
     "Rows",
     "ShardedDataset",
     "Windows",
+    "Writer",
+    "copy",
+    "create_snapshot",
+    "delete_snapshot",
+    "diff",
+    "log",
+    "restore",
     "scheduler",
+    "snapshots",
     "stats",
+    "sync",
+    "undelete",
 ]
 
 os.register_at_fork(before=_native.pause, after_in_parent=_native.resume)

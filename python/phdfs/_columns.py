@@ -36,8 +36,8 @@ def _checked(table: Any, on: str) -> Any:
         table = pyarrow.table(table)
     except (TypeError, ValueError, AttributeError) as error:
         raise TypeError(
-            f"`with_table` needs a data frame or a dict of lists, and pyarrow made no table of this "
-            f"{type(table).__name__}: {error}"
+            f"`with_table` needs a data frame or a dict of lists, and pyarrow made no table of "
+            f"this {type(table).__name__}: {error}"
         ) from error
     # Pandas adds a filtered frame's row numbers.
     names = [name for name in table.column_names if name == on or "__index_level_" not in name]

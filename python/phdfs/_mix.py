@@ -140,7 +140,8 @@ class Mix(Batchable):
             if raw[one] != raw[other]:
                 raise ValueError(
                     f"the samples of {one!r} have {brief(raw[one])}, and those of {other!r} have "
-                    f"{brief(raw[other])}: make them alike with a `transform`, or give a `collate_fn`"
+                    f"{brief(raw[other])}: make them alike with a `transform`, or give a "
+                    "`collate_fn`"
                 )
 
     def set_epoch(self, epoch: int) -> None:

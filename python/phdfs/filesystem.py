@@ -50,6 +50,7 @@ class FileSystem(LiteralPaths):
     def __init__(self, config: ConfigPath = None, **options: Any) -> None:
         super().__init__(**options)
         self._store = _native.Store(config_path(config))
+        self._history = _native.History(config_path(config))
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
@@ -160,8 +161,7 @@ class FileSystem(LiteralPaths):
                 self._store.rename(source, target)
                 return
         moves = _moves.plan(self, path1, path2, recursive, maxdepth)
-        for move in moves:
-            self.cp_file(move.source, move.target)
+        self._copy((move.source, move.target) for move in moves)
         for move in reversed(moves):
             if not move.is_dir:
                 self.rm_file(move.source)
@@ -267,7 +267,18 @@ class FileSystem(LiteralPaths):
         **options: Any,
     ) -> None:
         sources, targets = copied_paths(self, path1, self, path2, recursive, maxdepth)
-        super().copy(sources, targets, on_error=on_error or "raise", **options)
+        self._copy(zip(sources, targets, strict=True), on_error or "raise")
+
+    def _copy(self, pairs: Iterable[tuple[str, str]], on_error: str = "raise") -> None:
+        """Copies files in one step. A directory is only made, since its files come by name."""
+        files = []
+        for source, target in (self._strip_protocol(list(pair)) for pair in pairs):
+            kind = self.info(source)["type"] if on_error == "raise" else self._kind(source)
+            if kind == "directory":
+                self.makedirs(target, exist_ok=True)
+            elif kind and source != target:
+                files.append((source, target))
+        self._history.copy(files, None)
 
     def put_file(
         self,
@@ -289,11 +300,7 @@ class FileSystem(LiteralPaths):
             uploads.append((rpath, parts()))
 
     def cp_file(self, path1: str, path2: str, **_: Any) -> None:
-        if self.isdir(path1):
-            self.makedirs(path2, exist_ok=True)
-        else:
-            with self.open(path1, "rb", cache_type="none") as source:
-                self._write([(path2, parts_of(source))])
+        self._copy([(path1, path2)])
 
     def open(
         self,

@@ -2,6 +2,7 @@
 #![cfg(feature = "extension")]
 
 mod batches;
+mod changes;
 mod draws;
 mod position;
 mod process;
@@ -16,6 +17,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         batches::{Concat, Consumer, Lookahead},
+        changes::{History, Writer},
         draws::{Mix, Weights},
         position::{Place, Position},
         process::{limit_memory, pause, resume},
@@ -24,6 +26,9 @@ mod _native {
         store::Store,
         table::Table,
     };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
 
     /// Prints the client's warnings on stderr, such as what a stalled call is waiting for.
     /// `PHDFS_LOG` chooses others, as it does for the command.

@@ -11,6 +11,8 @@ import pandas
 import pytest
 from PIL import Image
 
+import phdfs
+
 MANUAL = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
 RECIPES = {text.partition("\n")[0]: text for text in MANUAL.split("\n## ")[1:]}
 
@@ -81,3 +83,12 @@ def test_pretraining(follow):
     write("textbooks-0.jsonl.gz", gzip.compress(b'{"text": "Once"}\n' * 30))
     assert follow("Pretrain a language model")["seen"] == {"web": 320, "books": 80}
     assert follow("Pretrain a language model")["seen"] == {"web": 50, "books": 50}
+
+
+def test_relabelling(follow):
+    for number in range(6):
+        write(f"pets/{'cat' if number < 4 else 'dog'}/{number:03}.jpg")
+    variables = follow("Publish, relabel, compare and roll back")
+    assert variables["changes"] == [("cat/003.jpg", "removed"), ("dog/003.jpg", "added")]
+    assert variables["seen"] == {"v1": {0: 4, 1: 2}, "v2": {0: 3, 1: 3}}
+    assert phdfs.diff("/pets@v1", "/pets") == []

@@ -34,7 +34,8 @@ pub fn contents(seed: u64, len: usize) -> Vec<u8> {
     bytes
 }
 
-/// Short enough that tests see repair and expiry, long enough for a busy machine.
+/// Short enough that tests see repair and expiry, long enough for a busy machine. What is deleted
+/// is freed at once.
 pub fn quick_timing() -> Timing {
     Timing {
         heartbeat: Duration::from_millis(50),
@@ -42,6 +43,7 @@ pub fn quick_timing() -> Timing {
         repair_after: Duration::from_secs(2),
         lease: Duration::from_secs(4),
         pin_idle_after: Duration::from_secs(4),
+        undo: Duration::ZERO,
         ..Timing::default()
     }
 }

@@ -1,6 +1,7 @@
 //! The measurements, and their targets.
 
 mod by_path;
+mod changes;
 mod class_mix;
 mod datanodes;
 mod epochs;
@@ -65,6 +66,8 @@ pub enum Suite {
     ClassMix,
     /// A tar.xz archive, beside xz alone
     Import,
+    /// sync, diff, cp and phdfs.Writer on a million files, beside rsync, ls and put
+    Changes,
     /// Stalls when a datanode or the leader is killed
     Failover,
     /// Ten million tiny files, beside one million
@@ -95,6 +98,7 @@ impl Suite {
             Self::Repile => repile::run(options, report),
             Self::ClassMix => class_mix::run(options, report),
             Self::Import => import::run(options, report),
+            Self::Changes => changes::run(options, report),
             Self::Failover => failover::run(options, report),
             Self::Scale => scale::run(options, report),
             Self::Slot => slot::run(options, report),

@@ -1,15 +1,17 @@
 //! `import` and `export`.
 
 use std::{
+    ffi::OsString,
     io::{self, IsTerminal},
     os::fd::AsFd,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use bytesize::ByteSize;
-use clap::Args;
+use clap::{Args, ValueHint};
 use phdfs_client::{Archive, ExportOptions, NameEncoding};
+use phdfs_common::local_path::{self, split_url};
 
 use super::packing::Packing;
 use crate::{
@@ -74,13 +76,14 @@ impl Unpacking {
 
 /// Store the files of tar or zip archives, without unpacking them to disk, or the rows of tables
 ///
-/// A tar may be compressed with gzip, zstd, xz or bzip2. A link to a file in the archive is stored
+/// Any part of a split archive stands for all of it. A tar may be compressed with gzip, zstd, xz or
+/// bzip2. A link to a file in the archive is stored
 /// as a copy, and any other link is named. Running it again finishes an interrupted run.
 #[derive(Args)]
 pub struct Import {
-    /// Archives or tables on this machine, or - for an archive on stdin
-    #[arg(required = true, value_name = "FILE")]
-    archives: Vec<PathBuf>,
+    /// Archives or tables on this machine, archives at s3:// or hdfs:// URLs, or - for one on stdin
+    #[arg(required = true, value_name = "FILE", value_hint = ValueHint::AnyPath)]
+    archives: Vec<OsString>,
     /// /dataset or /dataset/dir, which is created
     target: String,
     /// The files are JSONL, CSV or Parquet, to be read with phdfs.Rows
@@ -94,7 +97,13 @@ pub struct Import {
 
 impl Import {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let archives = self.unpacking.archives(&self.archives)?;
+        let resolve = |typed: &OsString| match typed.to_str().and_then(split_url) {
+            Some(_) if !self.rows => Ok(typed.into()),
+            _ => local_path::resolve(typed.as_ref())
+                .map_err(|why| anyhow!("invalid path {typed:?}: {why}")),
+        };
+        let typed: Vec<_> = self.archives.iter().map(resolve).collect::<Result<_>>()?;
+        let archives = self.unpacking.archives(&typed)?;
         // A forgotten target would otherwise make a dataset of the last shard's path.
         ensure!(
             !Path::new(&self.target).is_file(),
@@ -118,14 +127,14 @@ impl Import {
 pub struct Export {
     /// /dataset, /dataset@snapshot, or a path in either
     source: String,
-    /// The tar to write, in place of any file there, or - for stdout
-    #[arg(value_name = "FILE.tar")]
-    dest: PathBuf,
+    /// The tar to write, in place of any file there: a local path, an s3:// URL, or - for stdout
+    #[arg(value_name = "FILE.tar", value_hint = ValueHint::AnyPath)]
+    dest: OsString,
 }
 
 impl Export {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let is_piped = is_dash(&self.dest);
+        let is_piped = is_dash(self.dest.as_ref());
         ensure!(!is_piped || !io::stdout().is_terminal(), "stdout is a terminal; redirect it");
         let (client, options) = (cx.client().await?, ExportOptions::default());
         if !is_piped {

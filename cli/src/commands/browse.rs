@@ -8,7 +8,7 @@ use clap::{ArgAction, Args};
 use phdfs_client::Entry;
 use serde_json::{Value, json};
 
-use crate::{context::Context, output};
+use crate::{context::Context, output, wildcards};
 
 /// `-h` as `ls` and `du` have it everywhere, which leaves help only its long form.
 #[derive(Args)]
@@ -36,7 +36,7 @@ fn checksum(entry: &Entry) -> Option<String> {
     entry.crc32c.map(|crc| format!("{crc:08x}"))
 }
 
-fn as_json(entry: &Entry) -> Value {
+pub fn as_json(entry: &Entry) -> Value {
     json!({
         "path": entry.path,
         "type": kind(entry),
@@ -59,7 +59,7 @@ fn permissions(entry: &Entry) -> String {
 #[derive(Args)]
 #[command(disable_help_flag = true)]
 pub struct Ls {
-    /// Directories or files; / lists the datasets
+    /// Directories or files, which may have quoted wildcards; / lists the datasets
     #[arg(default_value = "/")]
     paths: Vec<String>,
     /// List everything below them
@@ -68,6 +68,9 @@ pub struct Ls {
     /// Print only the paths
     #[arg(short = 'C', long)]
     paths_only: bool,
+    /// Print modes, sizes and mtimes, as is the default
+    #[arg(short, short_alias = 'a')]
+    long: bool,
     #[command(flatten)]
     sizes: Sizes,
 }
@@ -75,7 +78,7 @@ pub struct Ls {
 impl Ls {
     pub async fn run(self, cx: &Context) -> Result<()> {
         let client = cx.client().await?;
-        for path in &self.paths {
+        for path in &wildcards::paths(&client, &self.paths).await? {
             let listing =
                 if self.recursive { client.walk(path).await } else { client.list(path).await };
             let Some(mut listing) = cx.out.attempt(listing)? else { continue };

@@ -1,9 +1,11 @@
-//! `mkdir`, `mv`, `rm` and `setrep`. They print nothing when they succeed.
+//! `mkdir`, `mv`, `rm`, `setrep` and `fields`. They print nothing when they have made a change.
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use futures::{StreamExt, stream};
 use phdfs_client::ErrorKind;
-use phdfs_common::path::{names_dir, split_name};
+use phdfs_common::path::{StorePath, is_within, names_dir, split_name};
+use serde_json::json;
 
 use crate::{
     context::Context,
@@ -25,7 +27,7 @@ pub struct Mkdir {
 
 impl Mkdir {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let client = cx.client().await?;
+        let client = cx.client().await?.as_command(&format!("mkdir {}", self.paths.join(" ")));
         for path in &self.paths {
             cx.out.attempt(match self.parents {
                 true => client.create_dir_all(path).await,
@@ -49,6 +51,7 @@ pub struct Mv {
 impl Mv {
     pub async fn run(self, cx: &Context) -> Result<()> {
         let (client, target) = (cx.client().await?, &self.target);
+        let client = client.as_command(&format!("mv {} {target}", self.sources.join(" ")));
         let is_into = match client.stat(target).await {
             Err(error) if error.kind() == ErrorKind::NotFound => false,
             found => found?.is_dir,
@@ -66,9 +69,11 @@ impl Mv {
 }
 
 /// Delete files, directories or datasets
+///
+/// `undelete` brings them back, usually for 24 hours. Until then they take space.
 #[derive(Args)]
 pub struct Rm {
-    /// What to delete
+    /// What to delete, which may have quoted wildcards
     #[arg(required = true)]
     paths: Vec<String>,
     /// Delete directories and datasets with everything in them
@@ -77,37 +82,72 @@ pub struct Rm {
     /// Accept a path that does not exist
     #[arg(short, long)]
     force: bool,
+    /// Free the space at once, with no way back; this also frees a dataset that was deleted before
+    #[arg(long)]
+    purge: bool,
 }
+
+/// Each waits for the namenodes' disks, which can take several at a time.
+const DELETES_AT_ONCE: usize = 32;
 
 impl Rm {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let client = cx.client().await?;
-        for path in &self.paths {
-            let removed = match self.recursive {
-                true => client.remove_all(path).await,
-                false => client.remove(path).await,
-            };
-            match removed {
-                Err(error) if error.kind() == ErrorKind::NotFound => {
-                    match &wildcards::matches(&client, path).await?[..] {
-                        [] if wildcards::may_match_more(path) => {
-                            cx.out
-                                .fail(format_args!("{error}, and `rm` does not expand wildcards"));
-                        }
-                        [] if self.force => {}
-                        [] => cx.out.fail(error),
-                        matches @ [first, ..] => cx.out.fail(format_args!(
-                            "{error}, and `rm` does not expand wildcards; name the {} that it \
-                             matches, such as {first}",
-                            count(matches.len() as u64, "path")
-                        )),
+        let summary =
+            format!("rm{} {}", if self.purge { " --purge" } else { "" }, self.paths.join(" "));
+        let client = &cx.client().await?.as_command(&summary);
+        let delete = async |path: String| match (self.purge, self.recursive) {
+            (true, recursive) => client.purge(&path, recursive).await,
+            (false, true) => client.remove_all(&path).await,
+            (false, false) => client.remove(&path).await,
+        };
+        for typed in self.paths.chunks(1) {
+            let paths = wildcards::paths(client, typed).await?;
+            // One match may lie inside another.
+            let may_be_gone = self.force || paths != typed;
+            let mut deletes = stream::iter(paths).map(&delete).buffered(DELETES_AT_ONCE);
+            while let Some(deleted) = deletes.next().await {
+                match deleted {
+                    Err(error) if error.kind() == ErrorKind::NotFound && may_be_gone => {}
+                    Err(error) if error.kind() == ErrorKind::NotFound && self.purge => {
+                        cx.out.fail(format_args!(
+                            "{error}; `compact --purge` frees files that were deleted \
+                             before, and a deleted dataset is purged by its whole name"
+                        ));
                     }
+                    Err(error) if error.kind() == ErrorKind::IsDirectory => {
+                        cx.out.fail(format_args!(
+                            "{error}; `rm -r` deletes it with all that is in it"
+                        ));
+                    }
+                    deleted => drop(cx.out.attempt(deleted)?),
                 }
-                Err(error) if error.kind() == ErrorKind::IsDirectory => {
-                    cx.out.fail(format_args!("{error}; `rm -r` deletes it with all that is in it"));
-                }
-                removed => drop(cx.out.attempt(removed)?),
             }
+        }
+        Ok(())
+    }
+}
+
+/// List the fields that a dataset remembers, or forget them
+#[derive(Args)]
+pub struct Fields {
+    /// /dataset, or a directory for those that were declared at or below it
+    path: String,
+    /// Forget them, so that each file is a sample; `put --field` declares others
+    #[arg(long)]
+    clear: bool,
+}
+
+impl Fields {
+    pub async fn run(self, cx: &Context) -> Result<()> {
+        let (client, path) = (cx.client().await?, self.path.parse::<StorePath>()?);
+        if self.clear {
+            return Ok(client.clear_fields(&self.path).await?);
+        }
+        let fields = client.dataset_info(&path.tree.to_string()).await?.fields;
+        let fields = fields.iter().flat_map(|fields| fields.iter());
+        for field in fields.filter(|field| is_within(field.dir(), path.inner.as_str())) {
+            let dir = path.tree.path_of(field.dir());
+            cx.out.row(|| json!({ "path": dir, "name": field.name() }), field)?;
         }
         Ok(())
     }

@@ -2,16 +2,20 @@
 
 use anyhow::Result;
 use clap::Args;
-use phdfs_client::{Client, DatasetInfo, Entry};
+use phdfs_client::{Client, DatasetInfo, DeletedDataset, Entry};
 use phdfs_common::path::StorePath;
 use serde_json::json;
 
 use super::browse::{Sizes, kind};
-use crate::{context::Context, output::count};
+use crate::{
+    context::Context,
+    output::{self, count},
+};
 
 /// Show the size of each thing in a directory, and the space that its replicas take
 ///
-/// For a whole dataset, a last line shows what only its snapshots and pins keep from being freed.
+/// For a whole dataset, a last line shows what only undo, snapshots and pins keep from being freed.
+/// `du /` also shows the deleted datasets that can be brought back.
 #[derive(Args)]
 #[command(disable_help_flag = true)]
 pub struct Du {
@@ -55,6 +59,9 @@ impl Du {
             for dataset in client.list("/").await?.collect().await? {
                 self.measure(cx, &client, dataset, true).await?;
             }
+            for deleted in client.deleted_datasets().await? {
+                self.print_deleted(cx, deleted)?;
+            }
         }
         Ok(())
     }
@@ -76,16 +83,39 @@ impl Du {
             }
         }
         total.map_or(Ok(()), |total| self.print(cx, &total, &dataset))?;
-        if top.path != dataset.path || dataset.held_bytes == 0 {
+        if top.path != dataset.path || dataset.held_bytes + staged_bytes(&dataset) == 0 {
             return Ok(());
+        }
+        if let bytes @ 1.. = staged_bytes(&dataset) {
+            let columns = self.columns(bytes, &dataset);
+            cx.out
+                .text(format_args!("{columns} {} (sent by unfinished commands)", dataset.path))?;
         }
         if !is_sum {
             cx.out.json(|| as_json(&Total::new(top), &dataset))?;
         }
         let snapshots = count(dataset.snapshots.len() as u64, "snapshot");
-        let holders = format!("held back by {snapshots} and {}", count(dataset.pins, "pin"));
+        let undo = if dataset.kept_from < dataset.version { "undo, " } else { "" };
+        let holders = format!("held back by {undo}{snapshots} and {}", count(dataset.pins, "pin"));
         let columns = self.columns(dataset.held_bytes, &dataset);
         cx.out.text(format_args!("{columns} {} ({holders})", dataset.path))
+    }
+
+    fn print_deleted(&self, cx: &Context, deleted: DeletedDataset) -> Result<()> {
+        let DeletedDataset { path, kept_until, used_bytes, replication, .. } = deleted;
+        let until = output::time(kept_until).to_string();
+        let row = || {
+            json!({
+                "path": path, "type": "deleted", "size": 0, "files": 0, "replication": replication,
+                "held_bytes": used_bytes, "kept_until": until,
+            })
+        };
+        let (one, all) =
+            (self.sizes.show(used_bytes), self.sizes.show(used_bytes * u64::from(replication)));
+        cx.out.row(
+            row,
+            format_args!("{one:<13} {all:<13} {path} (deleted; undo holds it until {until})"),
+        )
     }
 
     fn print(&self, cx: &Context, total: &Total, dataset: &DatasetInfo) -> Result<()> {
@@ -97,6 +127,10 @@ impl Du {
         let replicated = self.sizes.show(bytes * u64::from(replication(dataset)));
         format!("{:<13} {replicated:<13}", self.sizes.show(bytes))
     }
+}
+
+pub fn staged_bytes(dataset: &DatasetInfo) -> u64 {
+    dataset.unfinished.iter().map(|one| one.staged_bytes).sum()
 }
 
 /// A view of an outside source has no replicas.
@@ -116,6 +150,8 @@ fn as_json(Total { entry, files, bytes }: &Total, dataset: &DatasetInfo) -> serd
         row["held_bytes"] = dataset.held_bytes.into();
         row["snapshots"] = dataset.snapshots.len().into();
         row["pins"] = dataset.pins.into();
+        row["staged_bytes"] = staged_bytes(dataset).into();
+        row["undo_seconds"] = dataset.undo.as_secs().into();
     }
     row
 }

@@ -8,13 +8,16 @@ mod block;
 mod browse;
 mod change;
 mod completions;
+mod copy;
 mod dataset;
 mod demo;
 mod dev;
 mod du;
 mod epoch;
+mod find;
 mod gateway;
 mod health;
+mod history;
 mod init;
 mod mount;
 mod node;
@@ -23,6 +26,7 @@ mod repile;
 mod slot;
 mod snapshot;
 mod stage;
+mod sync;
 mod transfer;
 
 use anyhow::Result;
@@ -57,15 +61,25 @@ commands! {
     Datanode(node::Datanode),
     Put(transfer::Put),
     Get(transfer::Get),
+    Sync(sync::Sync),
     Import(archive::Import),
     Export(archive::Export),
     Ls(browse::Ls),
+    Find(find::Find),
     Cat(browse::Cat),
     Stat(browse::Stat),
     Du(du::Du),
     Mkdir(change::Mkdir),
+    Cp(copy::Cp),
     Mv(change::Mv),
     Rm(change::Rm),
+    Log(history::Log),
+    Diff(sync::Diff),
+    Restore(history::Restore),
+    Undelete(history::Undelete),
+    Setundo(history::Setundo),
+    Accept(history::Accept),
+    Fields(change::Fields),
     Setrep(change::Setrep),
     #[command(subcommand)]
     Access(access::Access),
@@ -91,6 +105,8 @@ commands! {
     #[command(subcommand)]
     Block(block::Block),
     Completions(completions::Completions),
+    #[command(hide = true)]
+    Complete(completions::Complete),
 }
 
 impl Command {

@@ -89,6 +89,9 @@ pub struct Compact {
     /// Also end the pins that nobody is reading. A job can then no longer resume on their versions
     #[arg(long)]
     drop_idle_pins: bool,
+    /// First give up the earlier versions that only undo keeps, and what interrupted syncs have sent
+    #[arg(long)]
+    purge: bool,
     /// Show what would be moved, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -99,6 +102,14 @@ impl Compact {
         let options = CompactOptions::default().drop_idle_pins(self.drop_idle_pins);
         let options = options.dry_run(self.dry_run);
         let client = cx.client().await?;
+        if self.purge && !self.dry_run {
+            client.purge_undo(&self.dataset).await?;
+            if let bytes @ 1.. = super::du::staged_bytes(&client.dataset_info(&self.dataset).await?)
+            {
+                let why = "by commands that may still be running; try again in two minutes";
+                crate::output::note(format_args!("phdfs: {} stay, sent {why}", ByteSize(bytes)));
+            }
+        }
         let compact = |progress| client.compact(&self.dataset, options.progress(progress));
         let (repiled, took) = with_bar("Compacting", compact).await?;
 

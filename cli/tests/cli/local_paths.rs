@@ -32,11 +32,11 @@ fn a_url_never_becomes_a_folder() {
         &["block", "extract", "cluster"],
         &["dev", "--dir"],
     ] {
-        dev.run(&[command, &["s3://bucket/out"]].concat()).fails_with("it is a URL");
+        dev.run(&[command, &["ftp://host/out"]].concat()).fails_with("it is a URL");
     }
-    assert!(!dev.path("s3:").exists());
+    assert!(!dev.path("ftp:").exists());
     let client = Client::connect(Config::load(dev.path("cluster/client.toml")).unwrap()).unwrap();
-    let refused = client.get("/ds", "s3://bucket/out", Default::default()).unwrap_err();
+    let refused = client.get("/ds", "ftp://host/out", Default::default()).unwrap_err();
     assert_eq!(refused.kind(), ErrorKind::InvalidInput);
 
     dev.run(&["get", "/ds", &format!("file://{}", dev.path("out").display())]).ok();

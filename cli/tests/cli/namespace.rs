@@ -98,7 +98,7 @@ fn du_sums_each_child_and_shows_what_snapshots_hold_back() {
     wait_until("the pile is seen to be held", || total()["held_bytes"] == 18);
     assert_eq!((&total()["size"], &total()["snapshots"]), (&0.into(), &1.into()));
     let last = dev.run(&["du", "/pets"]).ok().lines().pop().unwrap();
-    assert!(last.starts_with("18 ") && last.ends_with("by 1 snapshot and 0 pins)"), "{last}");
+    assert!(last.starts_with("18 ") && last.ends_with("undo, 1 snapshot and 0 pins)"), "{last}");
     assert_eq!(sizes(&["-s", "/pets@v1"]), ["18 /pets@v1"]);
 }
 
@@ -145,13 +145,22 @@ fn a_trailing_slash_deletes_only_a_directory() {
 }
 
 #[test]
-fn rm_does_not_pass_over_a_wildcard_that_matches() {
+fn rm_deletes_what_a_wildcard_matches_and_nothing_else() {
     let dev = pets(1);
     let before = paths(&dev, "/");
-    let globs = ["/pets/*.txt", "/pets/*/[12]", "/pe?s/cat/big/2", "/pets/{cat,emu}"];
-    for pattern in globs.into_iter().chain(["/pets/**/cat.txt", "/pets/cat/{0..2}"]) {
-        dev.run(&["rm", "-rf", pattern]).fails_with("does not expand wildcards");
+    for (pattern, gone) in [
+        ("/pets/*.txt", "/pets/cat.txt"),
+        ("/pets/*/[12]", "/pets/cat/1"),
+        ("/pe?s/cat/big/2", "/pets/cat/big/2"),
+        ("/pets/{cat,emu}", "/pets/cat"),
+        ("/pets/**/cat.txt", "/pets/cat.txt"),
+    ] {
+        dev.run(&["rm", "-r", pattern]).ok();
+        dev.run(&["stat", gone]).fails_with("does not exist");
+        dev.run(&["stat", "/pets/dog"]).ok();
+        dev.run(&["undelete", "/pets"]).ok();
     }
+    dev.run(&["rm", "-rf", "/pets/cat/{0..2}"]).fails_with("only a shell expands");
     dev.run(&["rm", "-f", "/pets/*.png", "/pets/take[1].wav", "/pets/cat.txt/*", "/none/*"]).ok();
     assert_eq!(paths(&dev, "/"), before);
 }

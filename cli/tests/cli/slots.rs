@@ -210,6 +210,25 @@ fn a_bucket_is_listed_loaded_reloaded_and_put_through_denial_and_an_outage() {
     put(&["s3://corpus/typo", "/none"]).fails_with("it holds no files");
     put(&["s3://nowhere", "/none"]).fails_with("404 NoSuchBucket");
 
+    let with_s3 = |args: &[&str]| run(dev.command(args).arg("--json").envs(env.clone()));
+    let copied = |args: &[&str]| with_s3(args).ok().json()["files"].as_u64().unwrap();
+    write_tree(&dev.path("."), [("in parts", contents(3, 17 << 20))]);
+    dev.run(&["put", "in parts", "/copy"]).ok();
+    dev.run(&["rm", "-r", "/copy/[012]", "/copy/void"]).ok();
+    assert_eq!([(); 2].map(|()| copied(&["get", "/copy", "s3://corpus/out"])), [10, 0]);
+    assert_eq!([(); 2].map(|()| copied(&["sync", "s3://corpus/out", "/synced"])), [10, 0]);
+    s3.curl("PUT", "corpus/out/new");
+    with_s3(&["get", "/copy", "s3://corpus/out"]).fails_with("exists with other contents");
+    with_s3(&["export", "/synced", "s3://corpus/all.tar"]).ok();
+    with_s3(&["export", "/synced", "s3://nowhere/all.tar"]).fails_with("NoSuchBucket");
+    assert_eq!(copied(&["import", "s3://corpus/all.tar", "/imported"]), 10);
+    assert_eq!(dev.run(&["diff", "/copy", "/imported"]).ok().text(), "");
+    s3.curl("DELETE", "corpus/out/empty");
+    assert_eq!(
+        with_s3(&["sync", "s3://corpus/out", "/synced", "--delete"]).ok().json()["deleted"],
+        1
+    );
+
     printed += &fs::read_to_string(dev.path("cluster/datanode-1/log")).unwrap();
     assert!(
         [KEY_ID, SECRET, "a-wrong-secret"].iter().all(|key| !printed.contains(key)),

@@ -2,6 +2,7 @@
 
 mod fork;
 mod health;
+mod history;
 mod operations;
 mod read;
 mod slots;

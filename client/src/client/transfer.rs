@@ -26,13 +26,39 @@ impl Client {
         transfer::put(&self.connection, source, target, options).await
     }
 
+    /// Stores each of `sources` under its own name in the directory `target`, as one upload. Files
+    /// of one local directory are packed together. A source may be a URL.
+    pub async fn put_all(
+        &self,
+        sources: impl IntoIterator<Item: AsRef<Path>>,
+        target: &str,
+        options: PutOptions,
+    ) -> Result<Report> {
+        let sources = sources.into_iter().map(|source| source.as_ref().to_owned()).collect();
+        transfer::put_all(&self.connection, sources, target, options).await
+    }
+
+    /// Copies each of `sources` under its own name into the directory `target`, as [`Client::get`]
+    /// does. One that is missing is named in the report.
+    pub async fn get_all(
+        &self,
+        sources: impl IntoIterator<Item: AsRef<str>>,
+        target: impl AsRef<Path>,
+        options: GetOptions,
+    ) -> Result<Report> {
+        let sources =
+            sources.into_iter().map(|source| source.as_ref().parse()).collect::<Result<_, _>>()?;
+        transfer::get_all(&self.connection, sources, target.as_ref(), options).await
+    }
+
     /// Does what [`Client::put`] does, from an `s3://`, `hdfs://` or `file://` URL. This process
     /// reads the source, with its own credentials. The first two need the feature `sources`.
     pub async fn put_url(&self, url: &str, target: &str, options: PutOptions) -> Result<Report> {
         transfer::put_url(&self.connection, url, target, options).await
     }
 
-    /// Stores the members of `archives` below `target`, which is created.
+    /// Stores the members of `archives` below `target`, which is created. An archive may be an
+    /// `s3://` or `hdfs://` URL, or any part of a split one.
     ///
     /// A link to a file in the archives is stored as a copy of it. Of a tar's members with one
     /// name the last wins, but one archive replaces another's file only when told to overwrite.
@@ -74,7 +100,7 @@ impl Client {
 
     /// Copies the contents of the stored directory `source` into `target`, which is created. A
     /// single file lands where `cp` would put it. All files come from one version, and are on
-    /// disk when this returns.
+    /// disk when this returns. The target may be an `s3://` URL.
     ///
     /// Local files that already have the same contents are skipped. A file that cannot be copied
     /// is named in the report, and does not stop the others, unless the whole cluster is down.
@@ -84,11 +110,12 @@ impl Client {
         target: impl AsRef<Path>,
         options: GetOptions,
     ) -> Result<Report> {
-        transfer::get(&self.connection, source, target, options).await
+        transfer::get_anywhere(&self.connection, source, target.as_ref(), options).await
     }
 
     /// Writes the contents of the stored directory `source` as a tar at `target`, in place of any
-    /// file there. All files come from one version, and a sample's files are side by side.
+    /// file there. All files come from one version, and a sample's files are side by side. The
+    /// target may be an `s3://` URL.
     ///
     /// The tar appears only once it is whole, so a file that cannot be read is an error.
     pub async fn export(
@@ -130,7 +157,7 @@ impl Client {
     /// A sample moves as a whole, even if some of its files lie outside the directory. The old
     /// piles take space until no snapshot or pin reaches them.
     pub async fn repile(&self, path: &str, options: RepileOptions) -> Result<Repiled> {
-        repile::repile(&self.connection, path, options).await
+        repile::repile(&self.connection.for_command(format!("repile {path}")), path, options).await
     }
 
     /// Moves the files out of a dataset's blocks that are more than half dead, and merges its tiny
@@ -138,6 +165,11 @@ impl Client {
     ///
     /// An emptied block is freed once no snapshot or pin reaches it.
     pub async fn compact(&self, dataset: &str, options: CompactOptions) -> Result<Repiled> {
-        repile::compact(&self.connection, dataset, options).await
+        repile::compact(
+            &self.connection.for_command(format!("compact {dataset}")),
+            dataset,
+            options,
+        )
+        .await
     }
 }

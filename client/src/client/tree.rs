@@ -3,7 +3,7 @@
 use phdfs_common::{
     clock::Timestamp,
     path::{Label, StorePath, names_dir},
-    stored::{Attributes, Change, Node},
+    stored::{Attributes, Change, HistoryChange, Node},
     wire::{Refusal, change::Outcome},
 };
 
@@ -68,7 +68,7 @@ impl Client {
 
     /// Deletes a file.
     pub async fn remove(&self, path: &str) -> Result<()> {
-        self.delete(path, false).await
+        self.delete(path, false, false).await
     }
 
     /// Removes a directory or a dataset, unless there is something in it.
@@ -80,15 +80,26 @@ impl Client {
     /// Deletes a file, or a directory or dataset with everything in it, in one step. A path that
     /// ends in `/` deletes no file of that name.
     pub async fn remove_all(&self, path: &str) -> Result<()> {
-        self.delete(path, true).await
+        self.delete(path, true, false).await
     }
 
-    async fn delete(&self, typed: &str, recursive: bool) -> Result<()> {
+    /// Deletes a file, or with `recursive` anything, with no way back. What a snapshot or pin has
+    /// stays for that. At the top it also frees the deleted datasets of that name.
+    pub async fn purge(&self, path: &str, recursive: bool) -> Result<()> {
+        self.delete(path, recursive, true).await
+    }
+
+    async fn delete(&self, typed: &str, recursive: bool, purges: bool) -> Result<()> {
         let path: StorePath = typed.parse()?;
         if names_dir(typed) && matches!(self.connection.node(&path).await, Ok(Node::File(_))) {
             return Err(Refusal::NotDirectory(path.to_string()).into());
         }
-        self.change_paths(path.tree.dataset.clone(), Change::Delete { path, recursive }).await
+        let dataset = path.tree.dataset.clone();
+        let change = match purges {
+            true => Change::History(HistoryChange::Purge { path, recursive }),
+            false => Change::Delete { path, recursive },
+        };
+        self.change_paths(dataset, change).await
     }
 
     /// Sets how many replicas a dataset's blocks have. The copying goes on in the background.

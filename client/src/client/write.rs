@@ -14,6 +14,12 @@ impl Client {
         Ok(Writer::start(&self.connection, dir, options).await?.0)
     }
 
+    /// Starts a writer whose files all appear in one version when it finishes, or not at all. Any
+    /// number may run at once. Of two that have a file of the same name, the later to finish wins.
+    pub async fn atomic_writer(&self, dir: &str, options: WriteOptions) -> Result<Writer> {
+        Writer::start_atomic(&self.connection, dir, options).await
+    }
+
     /// Stores one file, in place of any at its path. For many files a [`Writer`] is far faster.
     pub async fn write(&self, path: &str, contents: impl AsRef<[u8]>) -> Result<()> {
         let StorePath { tree, inner } = path.parse()?;
@@ -24,7 +30,8 @@ impl Client {
             ));
         }
         let options = WriteOptions::default().overwrite(true);
-        let mut writer = self.writer(&tree.to_string(), options).await?;
+        let client = self.as_command(&format!("write {path}"));
+        let mut writer = client.writer(&tree.to_string(), options).await?;
         writer.add(inner.as_str(), contents).await?;
         writer.finish().await?.into_result().map(drop)
     }

@@ -8,7 +8,7 @@ use phdfs_common::{
     ids::{PileId, RequestId},
     limits::MAX_REQUEST_ITEMS,
     path::InnerPath,
-    stored::{Change, Node},
+    stored::{Cause, Change, Node},
     transport::{Dialer, Role, TransportError},
     wire::{
         Refusal,
@@ -44,21 +44,24 @@ struct LeaderHint {
 }
 
 /// A cluster's namenodes, asked as one.
+#[derive(Clone)]
 pub struct Namenodes {
     dialer: Arc<Dialer>,
     addresses: Vec<String>,
-    leader: Mutex<LeaderHint>,
-    first_contact: OnceCell<()>,
+    leader: Arc<Mutex<LeaderHint>>,
+    first_contact: Arc<OnceCell<()>>,
     timeout: Duration,
     counters: Arc<Counters>,
     /// Sent before each request, to act for a user.
     preface: Option<Request>,
+    /// Sent with each change.
+    cause: Option<Cause>,
 }
 
 /// Whether asking again, perhaps another namenode, may succeed.
 fn is_transient(refusal: &Refusal) -> bool {
-    use Refusal::{Busy, NotLeader, Stopping, TooSlow};
-    matches!(refusal, NotLeader { .. } | Stopping | Busy | TooSlow)
+    use Refusal::{Busy, NotLeader, Publishing, Stopping, TooSlow};
+    matches!(refusal, NotLeader { .. } | Stopping | Busy | TooSlow | Publishing(_))
 }
 
 impl Namenodes {
@@ -69,17 +72,30 @@ impl Namenodes {
         counters: Arc<Counters>,
     ) -> Self {
         let (leader, first_contact) = Default::default();
-        Self { dialer, addresses, leader, first_contact, timeout, counters, preface: None }
+        Self {
+            dialer,
+            addresses,
+            leader,
+            first_contact,
+            timeout,
+            counters,
+            preface: None,
+            cause: None,
+        }
     }
 
     /// The same namenodes, asked with the rights of the token's user.
     pub fn as_user(&self, token: Token) -> Self {
-        let Self { dialer, addresses, timeout, counters, .. } = self;
-        Self {
-            preface: Some(AsUser(token).into()),
-            leader: Mutex::new(self.leader.lock().clone()),
-            ..Self::new(dialer.clone(), addresses.clone(), *timeout, counters.clone())
-        }
+        Self { preface: Some(AsUser(token).into()), ..self.clone() }
+    }
+
+    pub(crate) fn cause(&self) -> Option<&Cause> {
+        self.cause.as_ref()
+    }
+
+    /// The same namenodes, told that all changes have this cause.
+    pub(crate) fn with_cause(&self, cause: Cause) -> Self {
+        Self { cause: Some(cause), ..self.clone() }
     }
 
     /// Starts with a namenode that answers. Otherwise, for as long as the first is down, every new
@@ -137,7 +153,9 @@ impl Namenodes {
                 Ok(Ok(reply)) => return Ok(reply),
                 Ok(Err(refusal)) if !is_transient(&refusal) => return Err(refusal.into()),
                 Ok(Err(refusal)) => {
-                    if let Refusal::NotLeader { leader } = &refusal {
+                    if let Refusal::Publishing(_) = refusal {
+                        next = hint.clone();
+                    } else if let Refusal::NotLeader { leader } = &refusal {
                         match self.addresses.iter().position(|a| Some(a) == leader.as_ref()) {
                             Some(named) => next.at = named,
                             None => next.unlisted = leader.as_deref().map(Arc::from),
@@ -171,7 +189,7 @@ impl Namenodes {
 
     /// Makes a change exactly once, however often it has to be sent.
     pub async fn submit(&self, change: Change) -> Result<Outcome> {
-        self.call(Submit { id: RequestId::random(), change }).await
+        self.call(Submit { id: RequestId::random(), change, cause: self.cause.clone() }).await
     }
 
     /// Renews a lease or pin until the handle is dropped or the namenode refuses.

@@ -4,15 +4,23 @@ use std::collections::HashMap;
 
 use phdfs_common::{
     path::{InnerPath, StorePath, Tree},
-    stored::{Content, FileRecord, Node},
-    wire::{Refusal, namenode::Scope},
+    stored::{Change, Content, FileRecord, HistoryChange, Node, Version},
+    wire::{Refusal, change::Outcome, namenode::Scope},
 };
 
 use super::Connection;
 use crate::{
     Chunks, Result,
+    error::Detail,
     fetch::{Locality, Step},
 };
+
+pub(crate) struct Pinned {
+    pub version: Version,
+    pub renew_every_ms: u64,
+    /// Why it may lack files that the caller expects.
+    pub caveat: Option<String>,
+}
 
 fn expect_file(node: Option<Node>, path: &StorePath) -> Result<FileRecord> {
     match node {
@@ -26,6 +34,30 @@ impl Connection {
     pub(crate) async fn node(&self, path: &StorePath) -> Result<Node> {
         let found = self.namenodes.find(&Scope::Named(path.tree.clone()), &path.inner).await?;
         Ok(found.ok_or_else(|| Refusal::NotFound(path.to_string()))?)
+    }
+
+    /// Pins a version of the tree that has `path`. If no version is named and it `must_be_whole`, no
+    /// upload to the path is half done in it.
+    pub(crate) async fn pin(
+        &self,
+        path: &StorePath,
+        version: Option<u64>,
+        resumable: bool,
+        must_be_whole: bool,
+    ) -> Result<Pinned> {
+        let change = match version.is_none() && must_be_whole {
+            true => Change::History(HistoryChange::Open { path: path.clone(), resumable }),
+            false => Change::Pin { tree: path.tree.clone(), version, resumable },
+        };
+        let Outcome::Version { version, renew_every_ms, caveat } =
+            self.namenodes.submit(change).await?
+        else {
+            return Err(Detail::Unexpected.into());
+        };
+        if let Some(caveat) = &caveat {
+            tracing::warn!("{path} is read as of version {}: {caveat}", version.number);
+        }
+        Ok(Pinned { version, renew_every_ms, caveat })
     }
 
     pub(crate) fn traced(&self, path: &str) -> Result<StorePath> {

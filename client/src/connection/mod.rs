@@ -2,10 +2,13 @@
 
 mod changes;
 mod lookup;
+mod operation;
 
 use std::sync::Arc;
 
 pub(crate) use changes::OwnChanges;
+pub(crate) use lookup::Pinned;
+pub(crate) use operation::Operation;
 use phdfs_common::{
     ids::ClusterId,
     path::Label,

@@ -7,7 +7,7 @@ use phdfs_common::{
     path::StorePath,
     stored::{Change, Version},
     transport::Role,
-    wire::{Refusal, change::Outcome},
+    wire::Refusal,
 };
 
 use super::{
@@ -17,8 +17,7 @@ use super::{
 };
 use crate::{
     Fields, Filter, Result,
-    connection::Connection,
-    error::Detail,
+    connection::{Connection, Pinned},
     local_copy::{CachedSource, SCHEME},
 };
 
@@ -26,7 +25,7 @@ use crate::{
 #[derive(Clone, Debug, Default, Setters)]
 #[setters(strip_option)]
 pub struct OpenOptions {
-    /// Opens an earlier version, which a pin or snapshot must still keep.
+    /// Opens an earlier version, which undo, a pin or a snapshot must still keep.
     pub(super) version: Option<u64>,
     #[setters(skip)]
     pub(super) fields: Option<Option<Fields>>,
@@ -119,11 +118,9 @@ impl Dataset {
         let (version, renew_every_ms, routes) = match handover {
             Some(handover) => (handover.version, handover.renew_every_ms, Some(handover.routes)),
             None => {
-                let (tree, version) = (path.tree.clone(), options.version);
-                match connection.namenodes.submit(Change::Pin { tree, version, resumable }).await? {
-                    Outcome::Version { version, renew_every_ms } => (version, renew_every_ms, None),
-                    _ => return Err(Detail::Unexpected.into()),
-                }
+                let Pinned { version, renew_every_ms, .. } =
+                    connection.pin(&path, options.version, resumable, resumable).await?;
+                (version, renew_every_ms, None)
             }
         };
         let dataset = version.dataset;

@@ -1,6 +1,6 @@
 //! The URL of a source. As in `aws s3` and `hdfs dfs`, its path is literal: `%20` is not a space.
 
-use std::str::FromStr;
+use std::{path::Path, str::FromStr};
 
 use crate::Error;
 
@@ -23,6 +23,13 @@ pub struct Address {
 }
 
 impl Address {
+    /// What a caller means by `target`, if that is an `s3://` URL and no local path.
+    pub(crate) fn of_bucket(target: &Path) -> Result<Option<Self>, Error> {
+        let url =
+            target.to_str().filter(|url| matches!(url.split_once("://"), Some(("s3" | "s3a", _))));
+        url.map(str::parse).transpose()
+    }
+
     /// The path, from the top of the bucket or filesystem, of what lies at `below`.
     pub fn path_of(&self, below: &str) -> String {
         let separator = if self.path.is_empty() || below.is_empty() { "" } else { "/" };

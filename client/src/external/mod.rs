@@ -1,7 +1,7 @@
 //! Reading an outside source: S3, HDFS, or a directory that the machine has mounted.
 //!
-//! Nothing here writes to a source. A listing gives each object a *tag*, which changes when the
-//! object does, and a read gives bytes only of an object that still has its tag.
+//! A listing gives each object a *tag*, which changes when the object does, and a read gives bytes
+//! only of an object that still has its tag. Only `get` and `export` write, and only to S3.
 
 mod address;
 mod contents;
@@ -17,7 +17,7 @@ pub use address::Address;
 pub(crate) use address::Scheme;
 use bytes::Bytes;
 pub use contents::{Contents, Object};
-use futures::FutureExt;
+use futures::{FutureExt, stream::BoxStream};
 use phdfs_common::wire::{Refusal, slots::SourceFault};
 use tokio::task::spawn_blocking;
 
@@ -116,6 +116,24 @@ impl Source {
             return Err(Failure(SourceFault::Missing, why).at(url));
         }
         Ok(contents)
+    }
+
+    /// Stores `parts`, of `about` so many bytes, as the object at `below`. It appears only if all come.
+    pub(crate) async fn write(
+        &self,
+        below: &str,
+        about: u64,
+        parts: BoxStream<'_, crate::Result<Bytes>>,
+    ) -> crate::Result<()> {
+        #[cfg(feature = "sources")]
+        if let Backend::S3(bucket) = &self.backend {
+            return bucket.write(below, about, parts).await;
+        }
+        let _ = (about, parts);
+        Err(crate::Error::invalid(
+            format!("target {}", self.address.url_of(below)),
+            "only S3 can be written",
+        ))
     }
 
     /// Reads a span of an object, unless that has changed since it was listed.

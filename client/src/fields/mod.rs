@@ -45,6 +45,11 @@ impl Field {
         &self.0.name
     }
 
+    /// The directory, below the dataset, from which the patterns of a remembered field start.
+    pub fn dir(&self) -> &str {
+        &self.0.root
+    }
+
     /// Whether a sample can have several files in this field.
     pub fn is_list(&self) -> bool {
         self.0.patterns.iter().any(|pattern| pattern.contains('*'))

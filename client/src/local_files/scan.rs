@@ -25,6 +25,8 @@ pub(crate) struct Scan {
     target: InnerPath,
     /// Each with its size.
     pub files: Vec<(InnerPath, u64)>,
+    /// Those of `files`, as the walk found them.
+    pub file_attributes: Vec<Attributes>,
     /// Each before those inside it.
     pub dirs: Vec<(InnerPath, Attributes)>,
     pub excluded: u64,
@@ -35,6 +37,11 @@ impl Scan {
     /// Walks all of `source` in one round, with paths that start from it.
     pub fn whole(source: PathBuf, filter: Filter, progress: Progress) -> Self {
         Walk::start(source, InnerPath::default(), filter, progress).next_round(usize::MAX)
+    }
+
+    /// Some files that an earlier walk has found.
+    pub fn of(source: PathBuf, target: InnerPath, files: Vec<(InnerPath, u64)>) -> Self {
+        Self { source, target, files, ..Self::default() }
     }
 
     /// Where the file or directory that will be at `path` is now.
@@ -54,6 +61,7 @@ struct UnreadDir {
 pub(crate) struct Walk {
     filter: Filter,
     progress: Progress,
+    follows_links: bool,
     /// In reverse natural order, so the last is read next.
     pending: Vec<UnreadDir>,
     found: Scan,
@@ -63,11 +71,16 @@ impl Walk {
     /// A walk of `source`, a directory or a file, that will have the path `target`.
     pub fn start(source: PathBuf, target: InnerPath, filter: Filter, progress: Progress) -> Self {
         let found = Scan { source, target, ..Scan::default() };
-        let mut walk = Self { filter, progress, pending: Vec::new(), found };
+        let mut walk = Self { filter, progress, follows_links: true, pending: Vec::new(), found };
         if let Err(cause) = walk.note_source() {
             walk.found.failures.push(Error::local(&walk.found.source, cause));
         }
         walk
+    }
+
+    /// If it does not, a link below the source counts as a file of a size that no file has.
+    pub fn following_links(self, follows_links: bool) -> Self {
+        Self { follows_links, ..self }
     }
 
     pub fn is_finished(&self) -> bool {
@@ -119,7 +132,8 @@ impl Walk {
         let parent = below(&self.found.target, dir.as_str());
         for entry in entries {
             let entry = entry?;
-            let (name, metadata) = (entry.file_name(), follow(&entry));
+            let name = entry.file_name();
+            let metadata = if self.follows_links { follow(&entry) } else { entry.metadata() };
             let relative = Path::new(parent).join(&name);
             let is_excluded = match &metadata {
                 Ok(dir) if dir.is_dir() => self.filter.excludes_dir(&relative.to_string_lossy()),
@@ -151,6 +165,10 @@ impl Walk {
                 .map_err(io::Error::other)?;
             self.progress.found(1, metadata.len());
             self.found.files.push((path, metadata.len()));
+            self.found.file_attributes.push(attributes(metadata));
+        } else if metadata.is_symlink() {
+            self.found.files.push((path, u64::MAX));
+            self.found.file_attributes.push(attributes(metadata));
         } else if metadata.is_dir() {
             let identity = (metadata.dev(), metadata.ino());
             if ancestors.contains(&identity) {

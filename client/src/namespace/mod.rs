@@ -1,10 +1,16 @@
 //! Describing the tree: its entries, listings and datasets.
 
 mod access;
+mod history;
 
-use std::{collections::VecDeque, time::SystemTime};
+use std::{
+    collections::VecDeque,
+    time::{Duration, SystemTime},
+};
 
 pub use access::{Access, Right};
+pub use history::{DeletedDataset, LogEntry, Unfinished};
+pub(crate) use history::{deleted_datasets, log};
 use phdfs_common::{
     content_hash::ContentHash,
     path::{InnerPath, StorePath},
@@ -79,7 +85,7 @@ pub struct DatasetInfo {
     pub piles: u64,
     /// The file bytes in its piles, including those of files deleted since.
     pub used_bytes: u64,
-    /// The part of `used_bytes` that only snapshots and pins keep from being freed.
+    /// The part of `used_bytes` that only undo, snapshots and pins keep from being freed.
     pub held_bytes: u64,
     /// The versions that readers have pinned.
     pub pins: u64,
@@ -87,6 +93,12 @@ pub struct DatasetInfo {
     pub source: Option<String>,
     /// Its snapshots, by name.
     pub snapshots: Vec<Snapshot>,
+    /// How long a change can be undone.
+    pub undo: Duration,
+    /// This version and all later ones can be opened and restored.
+    pub kept_from: u64,
+    /// The first 64 of the writes that have not ended.
+    pub unfinished: Vec<Unfinished>,
 }
 
 impl DatasetInfo {
@@ -98,7 +110,16 @@ impl DatasetInfo {
             version: snapshot.version,
             created: snapshot.created.into(),
         });
+        let unfinished = found.unfinished.into_iter().map(|one| Unfinished {
+            user: one.author.user,
+            summary: one.author.summary,
+            last_active: one.last_active.into(),
+            staged_bytes: one.staged_bytes,
+        });
         Ok(Self {
+            undo: found.undo,
+            kept_from: found.kept_from,
+            unfinished: unfinished.collect(),
             path: format!("/{name}"),
             version: current.number,
             replication,

@@ -10,19 +10,23 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use bytes::Bytes;
 use derive_setters::Setters;
+use futures::{StreamExt, stream};
 use phdfs_common::{
     durable,
     path::{InnerPath, StorePath, split_name},
-    stored::Attributes,
+    stored::{Attributes, FieldRecord},
 };
 use tar::{Builder, EntryType, Header};
 use tempfile::TempPath;
-use tokio::task::spawn_blocking;
+use tokio::{sync::mpsc, task::spawn_blocking};
 
+use super::{archive::FIELDS_COMMENT, plan::moved_fields};
 use crate::{
     Chunk, Dataset, Error, Fields, OpenOptions, Progress, Report, Result,
     connection::Connection,
+    external::{Address, OnOutage, Source},
     local_files::{below, resolve},
     manifest::Manifest,
 };
@@ -68,6 +72,10 @@ async fn write_tar<W: Write + Send + 'static>(
     let mut chunks = dataset.stream_files(files);
     let mut dirs = manifest.dirs().rev().filter(|(path, _)| *path != top.as_str());
     let mut tar = Builder::new(Vec::new());
+    let fields = moved_fields(&dataset.version_record().schema.fields, &top, &InnerPath::default());
+    if !fields.is_empty() && manifest.dirs().next().is_some() {
+        append_fields(&mut tar, &fields).map_err(failed)?;
+    }
     loop {
         let mut is_end = false;
         if let Some(Chunk { file, data, bytes_after }) = chunks.next().await.transpose()? {
@@ -105,6 +113,19 @@ async fn write_tar<W: Write + Send + 'static>(
             return Ok((report, output));
         }
     }
+}
+
+/// Notes the fields as a comment in a global PAX header, where `git archive` notes its commit.
+fn append_fields(tar: &mut Builder<Vec<u8>>, fields: &[FieldRecord]) -> io::Result<()> {
+    let rest = format!(" comment={FIELDS_COMMENT}{}\n", serde_json::to_string(fields)?);
+    // A record starts with its length, which counts its own digits.
+    let digits = |len: usize| len.to_string().len();
+    let record = format!("{}{rest}", rest.len() + digits(rest.len() + digits(rest.len())));
+    let mut header = Header::new_ustar();
+    header.set_entry_type(EntryType::XGlobalHeader);
+    header.set_size(record.len() as u64);
+    header.set_mode(0o644);
+    tar.append_data(&mut header, "pax_global_header", record.as_bytes())
 }
 
 /// A directory has no `size`. A file's contents are left to the caller.
@@ -157,11 +178,16 @@ pub(crate) async fn export(
     target: impl AsRef<Path>,
     options: ExportOptions,
 ) -> Result<Report> {
-    let target = resolve(target.as_ref())?;
+    let target = target.as_ref();
     if OTHER_FORMATS.iter().any(|&format| target.extension().is_some_and(|own| own == format)) {
         let why = "an export is a plain tar; name it .tar, or pipe it through a compressor";
         return Err(Error::invalid(format!("name {target:?}"), why));
     }
+    if let Some(bucket) = Address::of_bucket(target)? {
+        let (dataset, top) = open_for_export(connection, source).await?;
+        return export_to_bucket(dataset, top, bucket, options).await;
+    }
+    let target = resolve(target)?;
     let (dataset, top) = open_for_export(connection, source).await?;
     let failed = |cause| Error::local(&target, cause);
     let path = target.clone();
@@ -172,6 +198,50 @@ pub(crate) async fn export(
         spawn_blocking(publish).await?.map_err(failed)?;
     }
     Ok(report)
+}
+
+/// Hands what is written to another task.
+struct Pipe(mpsc::Sender<Result<Bytes>>);
+
+impl Write for Pipe {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let sent = self.0.blocking_send(Ok(Bytes::copy_from_slice(bytes)));
+        sent.map(|()| bytes.len()).map_err(|_| io::ErrorKind::BrokenPipe.into())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+async fn export_to_bucket(
+    dataset: Dataset,
+    top: InnerPath,
+    object: Address,
+    options: ExportOptions,
+) -> Result<Report> {
+    if object.path.is_empty() {
+        return Err(Error::invalid(
+            format!("target {object}"),
+            "name the tar, as in s3://bucket/data.tar",
+        ));
+    }
+    let (name, manifest) = (PathBuf::from(object.to_string()), dataset.manifest());
+    let about = (0..manifest.len()).map(|file| manifest.file(file).size + 4 * BLOCK_BYTES).sum();
+    let (bucket, (sender, mut receiver)) =
+        (Source::connect(object, OnOutage::Wait).await?, mpsc::channel(2));
+    let write = async {
+        let written = write_tar(dataset, top, Pipe(sender.clone()), &name, options).await;
+        if let Err(error) = &written {
+            // So that no object is made of the part that was written.
+            let _ = sender.send(Err(error.clone())).await;
+        }
+        drop(sender);
+        written.map(|(report, _)| report)
+    };
+    let parts = stream::poll_fn(move |context| receiver.poll_recv(context)).boxed();
+    let (report, stored) = tokio::join!(write, bucket.write("", about, parts));
+    stored.and(report)
 }
 
 /// Writes a stored directory as a tar to `output`.

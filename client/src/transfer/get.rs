@@ -1,6 +1,7 @@
 //! Copying a stored tree to this machine.
 
 use std::{
+    collections::HashSet,
     fs::File,
     io,
     path::{Path, PathBuf},
@@ -34,17 +35,20 @@ const BATCHES_IN_FLIGHT: usize = 4;
 #[derive(Clone, Debug, Default, Setters)]
 pub struct GetOptions {
     /// Replaces local files that have other contents, where they would be left and reported.
-    overwrite: bool,
+    pub(super) overwrite: bool,
     /// Keeps `progress` up to date.
-    progress: Progress,
+    pub(super) progress: Progress,
+    /// Only these files and directories. With `overwrite`, they are known to differ from what is there.
+    #[setters(skip)]
+    pub(super) chosen: Option<Arc<HashSet<String>>>,
 }
 
-fn differs() -> io::Error {
+pub(super) fn differs() -> io::Error {
     io::Error::other("it exists with other contents; overwrite it or move it")
 }
 
 /// Gives the file or directory at `path` its stored mtime and mode.
-fn restore(path: &Path, attributes: Attributes) -> Result<()> {
+pub(super) fn restore(path: &Path, attributes: Attributes) -> Result<()> {
     let restored = File::open(path).and_then(|file| restore_attributes(&file, attributes));
     restored.map_err(|cause| Error::local(path, cause))
 }
@@ -72,6 +76,14 @@ impl Target {
         join_below(&self.root, &self.source, path)
     }
 
+    fn is_chosen(&self, path: &str) -> bool {
+        self.options.chosen.as_ref().is_none_or(|chosen| chosen.contains(path))
+    }
+
+    fn dirs(&self) -> impl DoubleEndedIterator<Item = (&str, Attributes)> {
+        self.dataset.manifest().dirs().filter(|(path, _)| self.is_chosen(path))
+    }
+
     fn local_file(&self, file: usize) -> PathBuf {
         self.local(self.dataset.manifest().path(file))
     }
@@ -85,7 +97,7 @@ impl Target {
         if is_file {
             TempFile::remove_abandoned(top);
         }
-        for dir in manifest.dirs().map(|(path, _)| self.local(path)) {
+        for dir in self.dirs().map(|(path, _)| self.local(path)) {
             match filesystems.create_dir_all(&dir) {
                 Ok(()) if self.was_there => TempFile::remove_abandoned(&dir),
                 Ok(()) => {}
@@ -93,8 +105,9 @@ impl Target {
             }
         }
         let mut files = manifest.in_pile_order();
-        let is_taken =
-            |&file: &usize| self.was_there && self.local_file(file).symlink_metadata().is_ok();
+        files.retain(|&file| self.is_chosen(manifest.path(file as usize)));
+        let compares = self.was_there && !(self.options.chosen.is_some() && self.options.overwrite);
+        let is_taken = |&file: &usize| compares && self.local_file(file).symlink_metadata().is_ok();
         let taken = files.iter().map(|&file| file as usize).filter(is_taken).collect();
         let mut is_needed = vec![true; manifest.len()];
         for (file, is_same) in self.compare(taken) {
@@ -170,7 +183,7 @@ impl Target {
 
     /// Sets the directories' mtimes and modes, the innermost first, once nothing more goes in them.
     fn finish(&self, report: &mut Report) {
-        for (path, attributes) in self.dataset.manifest().dirs().rev() {
+        for (path, attributes) in self.dirs().rev() {
             let dir = self.local(path);
             if dir.is_dir() && !(self.was_there && dir == self.root) {
                 report.failures.extend(restore(&dir, attributes).err());
@@ -267,10 +280,23 @@ pub(crate) async fn get(
     target: impl AsRef<Path>,
     options: GetOptions,
 ) -> Result<Report> {
-    let root = resolve(target.as_ref())?;
-    let brief = OpenOptions::default().without_fields().brief(true);
-    let dataset = Dataset::open(connection, source, brief).await?;
-    let source: StorePath = source.parse()?;
+    get_version(connection, &source.parse()?, None, resolve(target.as_ref())?, options).await
+}
+
+pub(super) async fn get_version(
+    connection: &Connection,
+    source: &StorePath,
+    version: Option<u64>,
+    root: PathBuf,
+    options: GetOptions,
+) -> Result<Report> {
+    let brief = version
+        .into_iter()
+        .fold(OpenOptions::default(), OpenOptions::version)
+        .without_fields()
+        .brief(true);
+    let (dataset, source) =
+        (Dataset::open(connection, &source.to_string(), brief).await?, source.clone());
     let prepared = spawn_blocking(move || {
         let target = Target::new(dataset, source.inner, root, options);
         let (mut filesystems, mut report) = Default::default();

@@ -44,6 +44,7 @@ pub async fn pack(
     }
     options.fields = options.fields.map(|own| own.declared_in("", Vec::new())).transpose()?;
     let sources: Vec<_> = sources.into_iter().map(Into::into).collect();
+    let sources = spawn_blocking(move || Archive::join_parts(sources)).await?;
     let dir = &resolve(dir.as_ref())?;
     let target = dir.to_owned();
     let (is_tree, sources) = spawn_blocking(move || (is_tree(&sources, &target), sources)).await?;
@@ -120,7 +121,8 @@ fn archives_digest(settings: u64, archives: &[Archive], options: &PutOptions) ->
         let name = archive.name.file_name().filter(|_| !archive.is_stream())?;
         let encoding = archive.encoding.map(|encoding| text_digest(&encoding.to_string()));
         let digest = encoding.into_iter().fold(digest, derive);
-        with_file(derive(digest, text_digest(&name.to_string_lossy())), &archive.name)
+        let digest = derive(digest, text_digest(&name.to_string_lossy()));
+        archive.files().iter().try_fold(digest, |digest, file| with_file(digest, file))
     })
 }
 

@@ -1,10 +1,14 @@
 //! From a list of files that are to be put, to where they land and the order they are packed in.
 
-use std::{collections::HashSet, io, path::Path};
+use std::{
+    collections::HashSet,
+    io,
+    path::{Path, PathBuf},
+};
 
 use phdfs_common::{
-    path::{InnerPath, StorePath, names_dir, split_name},
-    stored::{Change, Node, Schema, Version},
+    path::{InnerPath, StorePath, is_within, names_dir, split_name},
+    stored::{Change, FieldRecord, Node, OperationKind, Schema, Version},
     wire::Refusal,
 };
 use tokio::task::spawn_blocking;
@@ -12,7 +16,7 @@ use tokio::task::spawn_blocking;
 use super::PutOptions;
 use crate::{
     Error, ErrorKind, Fields, Layout, Result,
-    connection::Connection,
+    connection::{Connection, Operation},
     layout::{Placed, arrange},
     local_files::below,
     write::Ingest,
@@ -27,7 +31,7 @@ pub(super) struct Plan<T> {
 }
 
 /// Warnings about files that do not fit `fields`. Those `declared_in` a directory are new.
-fn field_warnings<'a>(
+pub(super) fn field_warnings<'a>(
     fields: &Fields,
     declared_in: Option<&str>,
     placed: &[Placed],
@@ -63,19 +67,35 @@ pub(super) fn check_groups(
 
 /// The dataset's fields once `own`, which start from the directory `root`, are added to them.
 pub(super) fn all_fields(
-    current: &Version,
+    schema: &Schema,
     root: &InnerPath,
     own: Option<&Fields>,
 ) -> Result<Option<Fields>> {
-    let known = current.schema.fields.clone();
+    let known = schema.fields.clone();
     match own {
         Some(own) => own.declared_in(root.as_str(), known).map(Some),
         None => Fields::from_records(known),
     }
 }
 
-/// Has the dataset remember a layout that was asked for, and those of `fields` that were
+/// What has the dataset remember a layout that was asked for, and those of `fields` that were
 /// `declared_in` a directory. The others may have changed since they were read.
+pub(super) fn schema_update(
+    known: &Schema,
+    fields: Option<&Fields>,
+    declared_in: Option<&str>,
+    layout: Option<&Layout>,
+) -> Option<Schema> {
+    let mut fields = fields.map(Fields::records).unwrap_or_default();
+    fields.retain(|field| Some(field.root.as_str()) == declared_in);
+    let layout = layout.map(Layout::record).or(known.layout);
+    let schema = Schema { fields, layout: layout.or(Some(Layout::default().record())) };
+    let mut updated = known.clone();
+    updated.update(&schema);
+    (updated != *known).then_some(schema)
+}
+
+/// Makes the [`schema_update`].
 pub(super) async fn remember(
     connection: &Connection,
     current: &Version,
@@ -83,17 +103,50 @@ pub(super) async fn remember(
     declared_in: Option<&str>,
     layout: Option<&Layout>,
 ) -> Result<()> {
-    let mut fields = fields.map(Fields::records).unwrap_or_default();
-    fields.retain(|field| Some(field.root.as_str()) == declared_in);
-    let layout = layout.map(Layout::record).or(current.schema.layout);
-    let schema = Schema { fields, layout: layout.or(Some(Layout::default().record())) };
-    let mut updated = current.schema.clone();
-    updated.update(&schema);
-    if updated != current.schema {
+    if let Some(schema) = schema_update(&current.schema, fields, declared_in, layout) {
         let change = Change::SetSchema { dataset: current.dataset, schema };
         connection.namenodes.submit(change).await?;
     }
     Ok(())
+}
+
+/// Those of `fields` that were declared at or below `from`, as they are when that lands at `to`.
+pub(super) fn moved_fields(
+    fields: &[FieldRecord],
+    from: &InnerPath,
+    to: &InnerPath,
+) -> Vec<FieldRecord> {
+    let within = fields.iter().filter(|field| is_within(&field.root, from.as_str()));
+    let moved = |field: &FieldRecord| {
+        Some(FieldRecord { root: to.join(below(from, &field.root)).ok()?.into(), ..field.clone() })
+    };
+    within.filter_map(moved).collect()
+}
+
+/// The operation of a put or an import. A run with the same sources and filter takes over from it,
+/// however their paths are spelt.
+pub(super) async fn upload(
+    connection: &Connection,
+    verb: &str,
+    sources: Vec<PathBuf>,
+    options: &PutOptions,
+    target: &StorePath,
+    has_many: bool,
+) -> Result<Operation> {
+    let first = sources.first().map(|first| first.display().to_string()).unwrap_or_default();
+    let more =
+        if sources.len() > 1 { format!(" and {} more", sources.len() - 1) } else { String::new() };
+    let real = |source: PathBuf| source.canonicalize().unwrap_or(source);
+    let sources = spawn_blocking(move || sources.into_iter().map(real).collect::<Vec<_>>()).await?;
+    let identity = format!("{sources:?} {}", options.filter.describe());
+    let kind = if has_many { OperationKind::Upload } else { OperationKind::File };
+    Ok(Operation::new(
+        connection,
+        &format!("{verb} {first}{more} {target}"),
+        Some(&identity),
+        target,
+        kind,
+    ))
 }
 
 async fn find(connection: &Connection, path: &StorePath) -> Result<Option<Node>> {
@@ -158,7 +211,8 @@ pub(super) async fn plan<T: Send + 'static>(
 
     let (mut ingest, dataset) = Ingest::start(connection, target, write, progress).await?;
     let declared_in = fields.is_some().then_some(root);
-    let fields = all_fields(&dataset.current, &root.to_owned().try_into()?, fields.as_ref())?;
+    let fields =
+        all_fields(&dataset.current.schema, &root.to_owned().try_into()?, fields.as_ref())?;
     let own = (fields.clone(), layout.clone(), declared_in.map(str::to_owned));
     let arranged = spawn_blocking(move || {
         let (fields, layout, declared_in) = own;

@@ -1,6 +1,6 @@
 //! Storing a local tree.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use derive_setters::Setters;
 use phdfs_common::{path::StorePath, wire::namenode::Describe};
@@ -8,7 +8,7 @@ use tokio::task::spawn_blocking;
 
 use super::{
     folder::{on_file, store_scan},
-    plan::{Plan, plan, resolve_target},
+    plan::{Plan, plan, resolve_target, upload},
 };
 use crate::{
     ErrorKind, Fields, Filter, Layout, Progress, Report, Result, WriteOptions,
@@ -62,6 +62,17 @@ pub(crate) async fn put(
     spawn_blocking(move || StagedCopy::refuse_as_folder(&own)).await??;
     let is_dir = on_file(source.clone(), |source| Ok(source.metadata()?.is_dir())).await?;
     let target = resolve_target(connection, &source, is_dir, target).await?;
+    let upload = upload(connection, "put", vec![source.clone()], &options, &target, is_dir).await?;
+    upload.run(Box::pin(put_resolved(&upload.connection, source, is_dir, target, options))).await
+}
+
+async fn put_resolved(
+    connection: &Connection,
+    source: PathBuf,
+    is_dir: bool,
+    target: StorePath,
+    options: PutOptions,
+) -> Result<Report> {
     let round_files = match goes_by_directory(connection, &target, &options).await? {
         true => connection.fetcher.budget_bytes / BUDGET_BYTES_PER_FILE,
         false => usize::MAX,

@@ -17,7 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     PutOptions,
-    plan::{Plan, plan, resolve_target},
+    plan::{Plan, plan, resolve_target, upload},
     put,
 };
 use crate::{
@@ -31,14 +31,18 @@ const SMALL_OBJECTS_AT_ONCE: usize = 32;
 const PARTS_AT_ONCE: usize = 8;
 
 /// The objects that a listing has found, by the paths that they will have.
-struct Objects {
-    source: Source,
+pub(super) struct Objects {
+    source: Arc<Source>,
     files: Vec<(InnerPath, Object)>,
     /// Limits the small objects in flight over all batches. Waiters are served in order.
     permits: Semaphore,
 }
 
 impl Objects {
+    pub fn new(source: Arc<Source>, files: Vec<(InnerPath, Object)>) -> Arc<Self> {
+        Arc::new(Self { source, files, permits: Semaphore::new(SMALL_OBJECTS_AT_ONCE) })
+    }
+
     fn header(&self, file: usize) -> Header {
         Header::new(self.files[file].0.clone(), self.files[file].1.attributes)
     }
@@ -96,7 +100,7 @@ impl FileList for Objects {
 }
 
 /// Drops what `filter` does not accept, and gives the number of files among that.
-fn apply(filter: &Filter, contents: &mut Contents, name: &str) -> u64 {
+pub(super) fn apply(filter: &Filter, contents: &mut Contents, name: &str) -> u64 {
     let found = contents.objects.len();
     let is_in_excluded =
         |path: &str| path.match_indices('/').any(|(at, _)| filter.excludes_dir(&path[..at]));
@@ -134,16 +138,20 @@ pub(crate) async fn put_url(
         }
     }
     options.progress.found(files.len() as u64, files.iter().map(|(_, object)| object.size).sum());
-    let Plan { mut ingest, files, placed } =
-        plan(connection, files, is_dir, &target, options).await?;
-    (ingest.report.excluded, ingest.report.failures) = (excluded, failures);
-    for (dir, attributes) in contents.dirs {
-        if let Some(attributes) = attributes {
-            ingest.add_dir(target.inner.join(&dir)?, attributes).await?;
+    let upload =
+        upload(connection, "put", vec![address.to_string().into()], &options, &target, is_dir)
+            .await?;
+    let store = async {
+        let Plan { mut ingest, files, placed } =
+            plan(&upload.connection, files, is_dir, &target, options).await?;
+        (ingest.report.excluded, ingest.report.failures) = (excluded, failures);
+        for (dir, attributes) in contents.dirs {
+            if let Some(attributes) = attributes {
+                ingest.add_dir(target.inner.join(&dir)?, attributes).await?;
+            }
         }
-    }
-
-    let permits = Semaphore::new(SMALL_OBJECTS_AT_ONCE);
-    ingest.store(Arc::new(Objects { source, files, permits }), placed).await?;
-    ingest.finish().await
+        ingest.store(Objects::new(source.into(), files), placed).await?;
+        ingest.finish().await
+    };
+    upload.run(Box::pin(store)).await
 }

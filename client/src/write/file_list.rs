@@ -7,13 +7,13 @@ use std::{iter, sync::Arc};
 
 use bytes::Bytes;
 use futures::{
-    FutureExt, StreamExt,
+    FutureExt, StreamExt, TryStreamExt,
     future::BoxFuture,
     stream::{self, BoxStream},
 };
 use phdfs_common::{
     clock::Timestamp,
-    content_hash::ContentHash,
+    content_hash::{ContentHash, ContentHasher},
     limits::MAX_PILE_DATA_BYTES,
     path::InnerPath,
     stored::{Attributes, FileRecord, Piece},
@@ -88,11 +88,25 @@ pub(crate) struct Parts<'a> {
     pub parts: BoxStream<'a, Result<Bytes>>,
 }
 
+impl Parts<'_> {
+    pub async fn hash(mut self) -> Result<ContentHash> {
+        let mut hasher = ContentHasher::default();
+        while let Some(part) = self.parts.try_next().await? {
+            hasher.update(&part);
+        }
+        Ok(hasher.finish())
+    }
+}
+
 /// Files that lie in piles already, and are to be stored again.
 pub(crate) trait PiledFiles: Send + Sync + 'static {
     fn fetcher(&self) -> &Fetcher;
     fn size_of(&self, file: usize) -> u64;
     fn describe(&self, file: usize) -> Result<(Header, Vec<Piece>)>;
+    /// Its hash, if that need not be taken again. Reading checks that the bytes are those stored.
+    fn hash_of(&self, _file: usize) -> Option<ContentHash> {
+        None
+    }
     /// Where it is read from, for messages.
     fn whole_path(&self, file: usize) -> String;
 }
@@ -115,13 +129,16 @@ impl<T: PiledFiles> FileList for T {
 
     fn load(self: Arc<Self>, files: Vec<usize>) -> BoxFuture<'static, Result<Vec<Result<Whole>>>> {
         Box::pin(async move {
-            let (headers, chunks) = read_piled(self, &files)?;
-            let (mut contents, mut files) = (chunks.into_files(), Vec::new());
-            for header in headers {
+            let (headers, chunks) = read_piled(self.clone(), &files)?;
+            let (mut contents, mut loaded) = (chunks.into_files(), Vec::new());
+            for (header, file) in headers.into_iter().zip(files) {
                 let contents = contents.next().await.ok_or(Detail::Cancelled)?;
-                files.push(contents.map(|contents| Whole::new(header, contents)));
+                loaded.push(contents.map(|contents| match self.hash_of(file) {
+                    Some(hash) => Whole { header, contents, hash },
+                    None => Whole::new(header, contents),
+                }));
             }
-            Ok(files)
+            Ok(loaded)
         })
     }
 
@@ -153,6 +170,10 @@ impl PiledFiles for Copies {
 
     fn describe(&self, file: usize) -> Result<(Header, Vec<Piece>)> {
         Ok((self.files[file].0.clone(), self.files[file].1.pieces().to_vec()))
+    }
+
+    fn hash_of(&self, file: usize) -> Option<ContentHash> {
+        self.files[file].1.hash()
     }
 
     fn whole_path(&self, file: usize) -> String {
@@ -193,4 +214,25 @@ pub(super) fn read_ahead(
         })
     });
     stream::iter(batches).buffered(BATCHES_AHEAD).boxed()
+}
+
+/// The hashes of the first `count` files of `list`. One that cannot be read has none.
+pub(crate) async fn hash_all(
+    list: Arc<dyn FileList>,
+    count: usize,
+) -> Result<Vec<Option<ContentHash>>> {
+    let placed = (0..count as u32).map(|file| Placed { file, ..Placed::default() });
+    let (mut batches, mut hashes) = (read_ahead(list.clone(), placed.collect()), Vec::new());
+    while let Some(batch) = batches.try_next().await? {
+        match batch {
+            Batch::Small(files) => {
+                hashes.extend(files.into_iter().map(|(_, read)| read.ok().map(|file| file.hash)));
+            }
+            Batch::Large((file, _)) => {
+                let hash = async { list.clone().open(file).await?.hash().await };
+                hashes.push(hash.await.ok());
+            }
+        }
+    }
+    Ok(hashes)
 }

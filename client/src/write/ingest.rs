@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use futures::TryStreamExt;
 use phdfs_common::{
-    content_hash::ContentHasher,
     path::{InnerPath, StorePath},
     stored::{Attributes, Condition, DatasetRecord, FileRecord, Node},
     wire::{Refusal, namenode::Scope},
@@ -155,12 +154,8 @@ impl Ingest {
         let occupant = self.ledger.occupant(header.archive, &header.path, stored);
         if let Some(again) = again {
             if occupant.could_match(size, header.attributes) {
-                let hash = |mut hasher: ContentHasher, part: bytes::Bytes| async move {
-                    hasher.update(&part);
-                    Ok(hasher)
-                };
-                match again.parts.try_fold(ContentHasher::default(), hash).await {
-                    Ok(hasher) => summary.hash = Some(hasher.finish()),
+                match again.hash().await {
+                    Ok(hash) => summary.hash = Some(hash),
                     Err(error) => return Ok(Some(self.skip(error, size))),
                 }
             }

@@ -22,7 +22,9 @@ use std::{collections::VecDeque, sync::Arc, time::SystemTime};
 
 use derive_setters::Setters;
 use destination::{CommitTurn, Destination, Receipt};
-pub(crate) use file_list::{Copies, FileList, Header, PART_BYTES, Parts, PiledFiles, Whole};
+pub(crate) use file_list::{
+    Copies, FileList, Header, PART_BYTES, Parts, PiledFiles, Whole, hash_all,
+};
 pub(crate) use ingest::Ingest;
 pub use outline::outline;
 pub(crate) use packer::Hints;
@@ -32,14 +34,19 @@ use phdfs_common::{
     content_hash::{ContentHash, ContentHasher},
     limits::{BLOCK_DATA_BYTES, MAX_FILE_BYTES, MAX_PILE_DATA_BYTES, MAX_REPLICATION},
     path::{InnerPath, StorePath},
-    stored::{Attributes, Change, Condition, DatasetRecord},
+    stored::{Attributes, Change, Condition, DatasetRecord, OperationKind},
     wire::{Refusal, change::Outcome},
 };
 use session::Session;
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Error, Report, Result, connection::Connection, error::Detail, local_copy::Draft};
+use crate::{
+    Error, Report, Result,
+    connection::{Connection, Operation},
+    error::Detail,
+    local_copy::Draft,
+};
 
 const MIN_PILE_BYTES: usize = 4 << 10;
 /// Two overlap one block's transfer with another's fsync. More gain nothing.
@@ -132,6 +139,8 @@ pub struct Writer {
     outcomes: Option<Vec<Result<bool>>>,
     failure: Option<Error>,
     created_dataset: bool,
+    /// Present if its files are to appear together.
+    staged_for: Option<Operation>,
 }
 
 impl Writer {
@@ -146,12 +155,26 @@ impl Writer {
         if tree.snapshot.is_some() {
             return Err(Refusal::ReadOnly(tree.to_string()).into());
         }
+        let connection = &connection.for_command(format!("write {}", tree.path_of(inner.as_str())));
         let ensure = Change::EnsureDataset { name: tree.dataset, replication: options.replication };
         let Outcome::Dataset { record, is_new } = connection.namenodes.submit(ensure).await? else {
             return Err(Detail::Unexpected.into());
         };
         let writer = Self::to_dataset(connection, record.clone(), &options);
         Ok((Self { dir: inner, created_dataset: is_new, ..writer }, record))
+    }
+
+    /// A writer whose files all appear when it finishes.
+    pub(crate) async fn start_atomic(
+        connection: &Connection,
+        dir: &str,
+        options: WriteOptions,
+    ) -> Result<Self> {
+        let kind = OperationKind::Staged { may_displace: false };
+        let operation =
+            Operation::new(connection, &format!("write {dir}"), None, &dir.parse()?, kind);
+        let (writer, _) = Self::start(&operation.connection, dir, options).await?;
+        Ok(Self { staged_for: Some(operation), created_dataset: false, ..writer })
     }
 
     /// A writer to a dataset that is known to exist.
@@ -183,6 +206,7 @@ impl Writer {
             outcomes: None,
             failure: None,
             created_dataset: false,
+            staged_for: None,
         }
     }
 
@@ -316,11 +340,30 @@ impl Writer {
     }
 
     /// Stores everything added so far and ends the write. Files that were refused are in the
-    /// report, and do not make this an error.
+    /// report, and do not make this an error, unless the writer is atomic.
     pub async fn finish(mut self) -> Result<Report> {
         let report = self.drain(true).await;
         self.destination.end().await;
-        report
+        let Some(operation) = &self.staged_for else { return report };
+        let publish = async {
+            let report = report?.into_result()?.0;
+            operation.publish(&[], None).await.map(|()| report)
+        };
+        let published = publish.await;
+        if published.is_err() {
+            operation.give_up(false).await;
+        }
+        published
+    }
+
+    /// Drops what has not appeared yet, and frees its space without the wait that follows a drop.
+    pub async fn abort(mut self) -> Result<()> {
+        self.in_flight.clear();
+        self.destination.end().await;
+        match &self.staged_for {
+            Some(operation) => operation.end().await,
+            None => Ok(()),
+        }
     }
 
     async fn drain(&mut self, is_end: bool) -> Result<Report> {
@@ -328,7 +371,12 @@ impl Writer {
         self.send_full(is_end).await?;
         self.wait_until(0).await?;
         self.packer.spare.clear();
-        Ok(std::mem::take(&mut self.report))
+        // An atomic writer must still know of a failure when it finishes.
+        Ok(if self.staged_for.is_some() {
+            self.report.clone()
+        } else {
+            std::mem::take(&mut self.report)
+        })
     }
 }
 

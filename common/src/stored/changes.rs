@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AccessChange, Attributes, FileRecord, Listing, Revocation, Schema, SlotChange, UserChange,
+    AccessChange, Attributes, FileRecord, HistoryChange, Listing, Revocation, Schema, SlotChange,
+    UserChange,
 };
 use crate::{
     ids::{BlockId, ClusterId, DatasetId, LeaseId, NodeId, PileId},
@@ -104,6 +105,7 @@ pub enum Change {
     Listing(Listing),
     /// Revokes keys, and the users who hold them. Doing so twice is harmless.
     Revoke(Vec<Revocation>),
+    History(HistoryChange),
 }
 
 /// Makes a block's files appear.

@@ -169,7 +169,7 @@ pub struct Space {
     pub files: u64,
     /// The file bytes in those piles, wanted or not.
     pub pile_bytes: u64,
-    /// The part of them in piles that only snapshots and pins reach.
+    /// The part of them in piles that only undo, snapshots and pins reach.
     pub held_bytes: u64,
 }
 

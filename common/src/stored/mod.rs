@@ -9,9 +9,11 @@
 mod access;
 mod changes;
 mod files;
+mod history;
 mod slots;
 
 pub use access::*;
 pub use changes::*;
 pub use files::*;
+pub use history::*;
 pub use slots::*;

@@ -4,17 +4,29 @@ use serde::{Deserialize, Serialize};
 
 use super::{Peer, Refusal, access::Grant};
 use crate::{
-    ids::BlockId,
+    ids::{BlockId, DatasetId},
     stored::{DatasetRecord, Version},
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Outcome {
     Done,
-    Dataset { record: DatasetRecord, is_new: bool },
-    Version { version: Version, renew_every_ms: u64 },
+    Dataset {
+        record: DatasetRecord,
+        is_new: bool,
+    },
+    Version {
+        version: Version,
+        renew_every_ms: u64,
+        /// Why this may not be what the caller expects.
+        caveat: Option<String>,
+    },
     Allocated(Allocated),
     Committed(Committed),
+    Publishing {
+        dataset: DatasetId,
+        version: u64,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

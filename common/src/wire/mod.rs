@@ -10,6 +10,7 @@ pub mod access;
 pub mod change;
 pub mod datanode;
 pub mod heartbeat;
+pub mod history;
 pub mod job;
 pub mod namenode;
 mod refusal;

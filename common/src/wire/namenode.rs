@@ -10,6 +10,7 @@ use super::{
     access::{AsUser, GrantRead, Granted, ListUsers, WhoAmI},
     change::Outcome,
     heartbeat::{Heartbeat, HeartbeatReply},
+    history::{Changes, Deleted, ListDeleted, Log, LogLine, Note, Unfinished},
     job::{Assignment, NextJob},
     revocation::{ListRevocations, RevocationUpdate, SyncRevocations},
     slots::{
@@ -20,7 +21,7 @@ use super::{
 use crate::{
     ids::{BlockId, ClusterId, DatasetId, PileId, RequestId},
     path::{InnerPath, Label, Tree},
-    stored::{Change, DatasetRecord, Node, Piece, Revocation, SnapshotRecord, UserRecord},
+    stored::{Cause, Change, DatasetRecord, Node, Piece, Revocation, SnapshotRecord, UserRecord},
 };
 
 /// A request whose reply has a known type.
@@ -77,6 +78,9 @@ calls! {
     Origins -> FoundOrigins,
     ListRevocations -> Vec<Revocation>,
     SyncRevocations -> RevocationUpdate,
+    Log -> Page<LogLine>,
+    Changes -> Option<Page<Note>>,
+    ListDeleted -> Vec<Deleted>,
 }
 
 /// Part of a listing. To go on, ask for what comes after its last row.
@@ -91,6 +95,8 @@ pub struct Page<T> {
 pub struct Submit {
     pub id: RequestId,
     pub change: Change,
+    /// Without one, the change is a command of its own.
+    pub cause: Option<Cause>,
 }
 
 /// Which state of which dataset to read.
@@ -104,6 +110,11 @@ pub enum Scope {
     },
     /// What the listing of an outside source has made of the dataset so far.
     Draft(DatasetId),
+    /// What an operation has staged.
+    Stage {
+        dataset: DatasetId,
+        operation: u64,
+    },
 }
 
 /// Finds what each path names. To bound its size, the reply may cover only the first paths.
@@ -196,7 +207,7 @@ pub struct PileFacts {
     pub entries: u32,
     /// The pile that was written next. It may be gone.
     pub next: PileId,
-    /// A snapshot, pin or backup keeps files in it that are no longer live.
+    /// Undo, or a snapshot, pin or backup, keeps files in it that are no longer live.
     pub is_held: bool,
 }
 
@@ -217,6 +228,12 @@ pub struct Description {
     pub pins: u64,
     /// The URL of its outside source.
     pub source: Option<String>,
+    /// How long a change can be undone.
+    pub undo: Duration,
+    /// This version and all later ones can be opened.
+    pub kept_from: u64,
+    /// The first few.
+    pub unfinished: Vec<Unfinished>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

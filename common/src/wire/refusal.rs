@@ -6,7 +6,7 @@ use crate::{
     path::PathError,
 };
 
-const DEAD_BYTES: &str = "; deleted files count until `phdfs compact`, and `phdfs du` shows what snapshots and pins keep";
+const DEAD_BYTES: &str = "; deleted files count until `phdfs compact --purge`, a sync needs room for the files that it replaces too, and `phdfs du` shows what undo, snapshots and pins keep";
 
 /// Why a node did not do what it was asked.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
@@ -122,13 +122,23 @@ pub enum Refusal {
     Overbooked { accelerator: String, capacity_bytes: u64, slot_bytes: u64 },
     #[error(
         "the disks of {full} datanodes are full, which leaves {usable} of the {needed} that the \
-         write needs; delete data, or add disks or datanodes"
+         write needs; free space with `phdfs rm --purge` or `phdfs compact --purge`, or add disks \
+         or datanodes"
     )]
     DatanodesFull { needed: u8, usable: u8, full: u64 },
     #[error(
         "the index of block {0} is damaged, and is waiting for the namenode to have it repaired"
     )]
     AwaitsRepair(BlockId),
+    #[error("another command is publishing its changes to {0}")]
+    Publishing(String),
+    #[error("the same command was started again, or what it had staged was dropped")]
+    OperationEnded,
+    #[error(
+        "{path} is incomplete, because {summary:?} by {user} is running or was interrupted; wait \
+         for it, run it again, or take what is stored with `phdfs accept /{dataset}`"
+    )]
+    Incomplete { path: String, dataset: String, user: String, summary: String },
 }
 
 impl Refusal {

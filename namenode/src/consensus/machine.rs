@@ -22,7 +22,7 @@ use super::{
 use crate::{
     database::Database,
     pile_manager::SharedPileManager,
-    state::{self, Action, Command, Result, View, Writes, keys, users},
+    state::{self, Result, View, Writes, keys, users},
 };
 
 pub(super) type Applied = (Option<LogIdOf<Types>>, StoredMembershipOf<Types>);
@@ -90,11 +90,8 @@ impl Machine {
         // So that a block can be read before its datanodes' next heartbeats. Only the member that
         // proposed the commit: another may be applying it long after those replicas were removed.
         if is_own
-            && let EntryPayload::Normal(Command {
-                action: Action::Client(change) | Action::User(change),
-                ..
-            }) = &entry.payload
-            && let Change::Commit(Commit { block: Some(block), .. }) = change
+            && let EntryPayload::Normal(command) = &entry.payload
+            && let Some(Change::Commit(Commit { block: Some(block), .. })) = command.change()
             && writes.contains_key(&keys::block(block.id))
         {
             piles.note_replicas(block.id, &block.replicas);
@@ -206,7 +203,7 @@ mod tests {
                 Change::Commit(Commit { dataset, block, dirs: Vec::new(), files: Vec::new() }),
             ];
             for (change, number) in changes.into_iter().zip(1u64..) {
-                let command = Command {
+                let command = state::Command {
                     caller: String::new(),
                     id: RequestId(number),
                     now: Timestamp(0),
@@ -217,7 +214,7 @@ mod tests {
                         pin_idle_after: long,
                         pin_retention: long,
                     },
-                    action: Action::Client(change),
+                    action: state::Action::Client(change),
                 };
                 let entry = EntryOf::<Types>::new_normal(log_id::<Types>(1, 1, number), command);
                 machine.apply_entry(entry, is_own).unwrap().unwrap();

@@ -11,8 +11,8 @@ use std::{collections::HashMap, fs, path::Path};
 use phdfs_common::{
     codec,
     stored::{
-        AcceleratorRecord, Authority, Origin, Revocation, RevocationList, SlotRecord,
-        SnapshotRecord, UserRecord,
+        AcceleratorRecord, Authority, ChangedPaths, LogRecord, Origin, Revocation, RevocationList,
+        SlotRecord, SnapshotRecord, UserRecord,
     },
 };
 use serde::{Serialize, de::DeserializeOwned};
@@ -85,6 +85,12 @@ fn records_keep_their_bytes() {
         .with::<rows::Claim>("claim")
         .with::<rows::Chore>("chore")
         .with::<rows::Lineage>("lineage")
+        .with::<rows::History>("history")
+        .with::<rows::VersionKind>("version-kind")
+        .with::<rows::OperationRow>("operation")
+        .with::<rows::Draft>("draft")
+        .with::<LogRecord>("log")
+        .with::<ChangedPaths>("changed-paths")
         .with::<SnapshotRecord>("snapshot")
         .with::<UserRecord>("user")
         .with::<AcceleratorRecord>("accelerator")

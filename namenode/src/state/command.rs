@@ -6,14 +6,14 @@ use phdfs_common::{
     clock::Timestamp,
     codec,
     ids::{BlockId, NodeId, RequestId},
-    stored::Change,
+    stored::{Author, Cause, Change, HistoryChange},
     wire::{Refusal, change::Outcome},
 };
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Result, View, Writes, commit, datasets, holds, keys, leases, listing, namespace, recovery,
-    rights::Need, rows::BlockRow, slots, sweep, txn::Txn, users,
+    Result, View, Writes, commit, datasets, holds, keys, leases, listing, namespace, operations,
+    publish, recovery, rights::Need, rows::BlockRow, slots, sweep, txn::Txn, undo, users,
 };
 
 /// A client gives up long before its request is forgotten.
@@ -51,6 +51,7 @@ impl Policy {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Action {
+    /// A change as 0.1.0 logged it, which keeps no history.
     Client(Change),
     /// Ends the leases and pins that have run out, and forgets old requests.
     Expire,
@@ -59,14 +60,42 @@ pub enum Action {
     /// Names the datanode that drops a surplus replica, or notes that it has.
     Trim(Vec<(BlockId, Option<NodeId>)>),
     KeepForBackup(Duration),
-    /// A change that applies only if the caller, a user, has the right to it.
+    /// The same as `Client`, by a user.
     User(Change),
+    Logged(Box<Logged>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Logged {
+    pub change: Change,
+    /// It applies only if the caller has the right to it.
+    pub is_user: bool,
+    pub cause: Cause,
+    /// The cluster's setting.
+    pub undo: Duration,
 }
 
 impl Command {
     /// The caller, if that is a user.
     pub fn user(&self) -> Option<&str> {
-        matches!(self.action, Action::User(_)).then_some(&self.caller)
+        let is_user = self.logged().is_some_and(|logged| logged.is_user);
+        (is_user || matches!(self.action, Action::User(_))).then_some(&self.caller)
+    }
+
+    pub fn logged(&self) -> Option<&Logged> {
+        if let Action::Logged(logged) = &self.action { Some(logged) } else { None }
+    }
+
+    pub fn change(&self) -> Option<&Change> {
+        match &self.action {
+            Action::Client(change) | Action::User(change) => Some(change),
+            _ => Some(&self.logged()?.change),
+        }
+    }
+
+    pub fn author(&self) -> Option<Author> {
+        let Cause { command, summary, .. } = &self.logged()?.cause;
+        Some(Author { user: self.caller.clone(), command: *command, summary: summary.clone() })
     }
 }
 
@@ -75,25 +104,13 @@ pub fn execute(view: &dyn View, command: &Command) -> Result<(Outcome, Writes)> 
     let mut txn = Txn::new(view, command);
     let mut outcome = Outcome::Done;
     match &command.action {
-        // A renewal may apply twice, and is too frequent to be worth remembering.
-        Action::Client(change) | Action::User(change)
-            if matches!(change, Change::RenewLease(_) | Change::RenewPin { .. }) =>
-        {
-            outcome = apply(&mut txn, change)?;
-        }
-        Action::Client(change) | Action::User(change) => {
-            if let Some(earlier) = view.get_raw(&keys::request(command.id))? {
-                // An outcome is a message. One that does not decode was for a client of another
-                // protocol, which can no longer be waiting for it.
-                return Ok((codec::decode(&earlier).unwrap_or(Outcome::Done), Writes::new()));
-            }
-            outcome = apply(&mut txn, change)?;
-            txn.put(keys::request(command.id), &outcome);
-            txn.put(keys::request_time(command.now, command.id), &());
-        }
+        Action::Client(change) | Action::User(change) => outcome = apply_once(&mut txn, change)?,
+        Action::Logged(logged) => outcome = apply_once(&mut txn, &logged.change)?,
         Action::Expire => {
             leases::expire(&mut txn)?;
             holds::expire(&mut txn)?;
+            operations::expire(&mut txn)?;
+            undo::expire(&mut txn)?;
             forget_requests(&mut txn)?;
         }
         Action::KeepForBackup(span) => holds::keep_for_backup(&mut txn, *span)?,
@@ -101,6 +118,23 @@ pub fn execute(view: &dyn View, command: &Command) -> Result<(Outcome, Writes)> 
         Action::Trim(decisions) => trim(&mut txn, decisions)?,
     }
     Ok((outcome, txn.writes))
+}
+
+fn apply_once(txn: &mut Txn, change: &Change) -> Result<Outcome> {
+    // A renewal may apply twice, and is too frequent to be worth remembering.
+    if matches!(change, Change::RenewLease(_) | Change::RenewPin { .. }) {
+        return apply(txn, change);
+    }
+    let Command { id, now, .. } = *txn.command;
+    if let Some(earlier) = txn.view().get_raw(&keys::request(id))? {
+        // An outcome is a message. One that does not decode was for a client of another protocol,
+        // which can no longer be waiting for it.
+        return Ok(codec::decode(&earlier).unwrap_or(Outcome::Done));
+    }
+    let outcome = apply(txn, change)?;
+    txn.put(keys::request(id), &outcome);
+    txn.put(keys::request_time(now, id), &());
+    Ok(outcome)
 }
 
 fn apply(txn: &mut Txn, change: &Change) -> Result<Outcome> {
@@ -111,7 +145,9 @@ fn apply(txn: &mut Txn, change: &Change) -> Result<Outcome> {
     listing::check_writable(txn.view(), change)?;
     match change {
         Change::EnsureDataset { name, replication } => {
-            return datasets::ensure(txn, name, *replication);
+            let outcome = datasets::ensure(txn, name, *replication)?;
+            operations::begin(txn, name, matches!(outcome, Outcome::Dataset { is_new: true, .. }))?;
+            return Ok(outcome);
         }
         Change::CreateSnapshot { dataset, name } => return holds::snapshot(txn, dataset, name),
         Change::Pin { tree, version, resumable } => {
@@ -123,6 +159,7 @@ fn apply(txn: &mut Txn, change: &Change) -> Result<Outcome> {
         Change::Commit(commit) => return commit::commit(txn, commit).map(Outcome::Committed),
         Change::RecoverDataset { id, name } => return recovery::target_dataset(txn, *id, name),
         Change::Adopt(adoption) => return recovery::adopt(txn, adoption),
+        Change::History(change) => return apply_to_history(txn, change),
         Change::Slots(change) => slots::apply(txn, change)?,
         Change::Listing(step) => listing::apply(txn, step)?,
         Change::Reconcile => recovery::reconcile(txn)?,
@@ -133,7 +170,7 @@ fn apply(txn: &mut Txn, change: &Change) -> Result<Outcome> {
         Change::SetAccess { dataset, change } => users::set_access(txn, dataset, change)?,
         Change::Mkdir { path, parents } => namespace::mkdir(txn, path, *parents)?,
         Change::Rename { from, to } => namespace::rename(txn, from, to)?,
-        Change::Delete { path, recursive } => namespace::delete(txn, path, *recursive)?,
+        Change::Delete { path, recursive } => namespace::delete(txn, path, *recursive, true)?,
         Change::RemoveDir { path } => namespace::remove_dir(txn, path)?,
         Change::SetReplication { dataset, replication } => {
             datasets::set_replication(txn, dataset, *replication)?;
@@ -151,6 +188,28 @@ fn apply(txn: &mut Txn, change: &Change) -> Result<Outcome> {
         Change::EndLease(lease) => leases::end(txn, *lease),
     }
     Ok(Outcome::Done)
+}
+
+fn apply_to_history(txn: &mut Txn, change: &HistoryChange) -> Result<Outcome> {
+    use HistoryChange::*;
+    match change {
+        Open { path, resumable } => return operations::open(txn, path, *resumable),
+        Publish { dataset, removals, schema } => {
+            return publish::start(txn, dataset, *removals, schema.as_ref());
+        }
+        Proceed { dataset, version } => return publish::proceed_to(txn, *dataset, *version),
+        Unstage { dataset, paths } => operations::unstage(txn, dataset, paths),
+        StageRemovals { dataset, number, paths } => {
+            operations::stage_removals(txn, dataset, *number, paths)
+        }
+        End { dataset, is_to_resume } => operations::end(txn, dataset, *is_to_resume),
+        Accept(dataset) => operations::accept(txn, dataset),
+        Undelete(dataset) => undo::undelete(txn, dataset),
+        Purge { path, recursive } => undo::purge(txn, path, *recursive),
+        PurgeUndo(dataset) => undo::purge_versions(txn, dataset),
+        SetUndo { dataset, undo } => undo::set(txn, dataset, *undo),
+    }
+    .map(|()| Outcome::Done)
 }
 
 fn forget_requests(txn: &mut Txn) -> Result<()> {

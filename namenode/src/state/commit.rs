@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use phdfs_common::{
     ids::{BlockId, LeaseId},
     limits::{MAX_BLOCK_PILES, MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES, MAX_REQUEST_ITEMS},
-    path::InnerPath,
+    path::{InnerPath, split_name},
     stored::{Attributes, Commit, Condition, Content, FileRecord, NewFile, NewPile, StoredBlock},
     wire::{Refusal, change::Committed},
 };
@@ -15,16 +15,20 @@ use phdfs_common::{
 use super::{
     Result, datasets,
     edit::Edit,
-    keys, leases, quota,
+    keys, leases, operations, quota,
     recovery::LOST_AND_FOUND,
-    rows::{BlockRow, Body, Claim, DirId, Row},
+    rows::{BlockRow, Body, Claim, DirId, ROOT_DIR, Row, VersionKind},
+    tree::TreeReader,
     txn::Txn,
 };
 
 pub fn commit(txn: &mut Txn, commit: &Commit) -> Result<Committed> {
     let dataset = datasets::by_id(txn.view(), commit.dataset)?;
     let before = dataset.record.clone();
-    let mut edit = Edit::new(txn, dataset);
+    let mut edit = Edit::new(txn, dataset)?;
+    let piles = commit.block.iter().flat_map(|block| &block.piles);
+    let bytes: u64 = piles.map(|pile| u64::from(pile.data_len)).sum();
+    operations::enter(&mut edit, bytes.max((!commit.files.is_empty()).into()))?;
     if let Some(block) = &commit.block {
         add_block(&mut edit, block)?;
     }
@@ -35,7 +39,8 @@ pub fn commit(txn: &mut Txn, commit: &Commit) -> Result<Committed> {
 /// Links directories and then files, and finishes the edit.
 pub fn link(edit: Edit, dirs: &[(InnerPath, Attributes)], files: &[NewFile]) -> Result<Committed> {
     Refusal::check_range("a commit's files", dirs.len() + files.len(), 0..=MAX_REQUEST_ITEMS)?;
-    let mut linker = Linker { edit, dirs: HashMap::new() };
+    let mut linker =
+        Linker { edit, dirs: HashMap::new(), live_dirs: HashMap::new(), replacements: 0 };
     let mut committed = Committed::default();
     let note = |refused: &mut Vec<_>, position, refusal| match refusal {
         Refusal::Storage(_) | Refusal::Malformed(_) => Err(refusal),
@@ -57,6 +62,8 @@ pub fn link(edit: Edit, dirs: &[(InnerPath, Attributes)], files: &[NewFile]) -> 
             Err(refusal) => note(&mut committed.refused_files, position, refusal)?,
         }
     }
+    let dataset = linker.edit.id();
+    operations::count_replacements(linker.edit.txn, dataset, linker.replacements)?;
     linker.edit.finish()?;
     Ok(committed)
 }
@@ -120,6 +127,11 @@ fn is_same(old: &FileRecord, new: &FileRecord) -> bool {
     }
 }
 
+/// Whether `new` is `old` in other piles.
+pub fn is_moved(old: &FileRecord, new: &FileRecord) -> bool {
+    (old.written, old.attributes) == (new.written, new.attributes) && old.has_same_contents(new)
+}
+
 enum Added {
     New,
     AlreadyStored,
@@ -130,6 +142,9 @@ enum Added {
 struct Linker<'t, 'a, 'c> {
     edit: Edit<'t, 'a>,
     dirs: HashMap<&'c str, DirId>,
+    /// For a stage: the directories that are at its paths now.
+    live_dirs: HashMap<&'c str, Option<DirId>>,
+    replacements: u64,
 }
 
 impl<'c> Linker<'_, '_, 'c> {
@@ -142,11 +157,40 @@ impl<'c> Linker<'_, '_, 'c> {
         Ok(dir)
     }
 
+    /// What is now at a path that is being staged. It is refused if publishing would have to put a
+    /// directory in place of a file, or the reverse.
+    fn live(&mut self, path: &'c str, is_dir: bool) -> Result<Option<Body>> {
+        let (above, name) = split_name(path);
+        let parent = match self.live_dirs.get(above) {
+            _ if above.is_empty() => Some(ROOT_DIR),
+            Some(&known) => known,
+            None => {
+                let dir = if let Some(Body::Dir(dir, _)) = self.live(above, true)? {
+                    Some(dir)
+                } else {
+                    None
+                };
+                *self.live_dirs.entry(above).or_insert(dir)
+            }
+        };
+        let tree = TreeReader { root: ROOT_DIR, ..self.edit.tree() };
+        match parent.map(|dir| tree.child(dir, name)).transpose()?.flatten().map(|row| row.body) {
+            Some(body) if matches!(body, Body::Dir(..)) == is_dir => Ok(Some(body)),
+            Some(_) if operations::may_displace(self.edit.txn) => Ok(None),
+            Some(Body::Dir(..)) => Err(Refusal::IsDirectory(self.edit.show(path))),
+            Some(Body::File(_)) => Err(Refusal::NotDirectory(self.edit.show(path))),
+            None => Ok(None),
+        }
+    }
+
     fn add_dir(&mut self, path: &'c InnerPath, attributes: Attributes) -> Result<()> {
         let Some((parent, name)) = path.split() else {
             self.edit.dataset.record.attributes = attributes;
             return Ok(());
         };
+        if self.edit.is_staged() {
+            self.live(path.as_str(), true)?;
+        }
         let parent = self.dir(parent)?;
         let dir = match self.edit.tree().child(parent, name)? {
             Some(Row { body: Body::Dir(dir, old), .. }) if old == attributes => dir,
@@ -173,6 +217,20 @@ impl<'c> Linker<'_, '_, 'c> {
         let Some((parent_path, name)) = path.split() else {
             return Err(Refusal::IsDirectory(self.edit.show("")));
         };
+        let mut replaces = false;
+        if self.edit.is_staged() {
+            let is_plain = matches!(condition, Condition::Absent | Condition::Overwrite);
+            ensure(is_plain, "a staged file has a condition that publishing cannot keep")?;
+            match (self.live(path.as_str(), false)?, condition) {
+                (Some(Body::File(old)), Condition::Absent) if is_same(&old, record) => {
+                    return Ok(Added::AlreadyStored);
+                }
+                (Some(_), Condition::Absent) => {
+                    return Err(Refusal::Differs(self.edit.show(path.as_str())));
+                }
+                (live, _) => replaces = live.is_some(),
+            }
+        }
         let is_relocation = matches!(condition, Condition::Replaces { .. });
         // A relocation must not bring back a directory that was removed meanwhile.
         if is_relocation
@@ -183,6 +241,7 @@ impl<'c> Linker<'_, '_, 'c> {
         }
         let parent = self.dir(parent_path)?;
         let old = self.edit.tree().child(parent, name)?;
+        self.replacements += u64::from(replaces && old.is_none());
         let mut added = Added::New;
         if let (Some(Row { body: Body::File(old), .. }), Condition::Newer) = (&old, condition)
             && !is_same(old, record)
@@ -207,6 +266,13 @@ impl<'c> Linker<'_, '_, 'c> {
             (Some(Body::File(old)), _) if is_same(old, record) => return Ok(Added::AlreadyStored),
             (Some(Body::File(_)), Condition::Absent) => return Err(Refusal::Differs(shown())),
         }
+        let is_move = matches!(&old, Some(Row { body: Body::File(old), .. }) if is_relocation && is_moved(old, record));
+        if is_move {
+            let version = self.edit.new_version();
+            self.edit.journal.set_kind(self.edit.txn, version, VersionKind::Move);
+        } else if !self.edit.is_staged() {
+            self.edit.journal.note_change(path);
+        }
         if let Some(old) = old {
             self.edit.unlink(parent, name, old)?;
         }
@@ -217,6 +283,9 @@ impl<'c> Linker<'_, '_, 'c> {
     /// Keeps the earlier of two writes of `path`. It may have been renamed, and not replaced.
     fn set_aside(&mut self, path: &InnerPath, file: &FileRecord) -> Result<()> {
         let dir = self.edit.make_dirs(&format!("{LOST_AND_FOUND}/earlier/{}", path.as_str()))?;
+        self.edit
+            .journal
+            .note_change(&LOST_AND_FOUND.to_owned().try_into().map_err(Refusal::BadPath)?);
         let name = format!("{}-{:08x}", file.written.0, file.crc);
         match self.edit.tree().child(dir, &name)? {
             Some(_) => Ok(()),

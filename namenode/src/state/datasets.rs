@@ -12,9 +12,10 @@ use phdfs_common::{
 use super::{
     Result, View,
     edit::{Edit, new_dir_attributes},
-    holds, keys, listing,
+    holds, keys, listing, operations,
     rows::{DatasetRow, ROOT_DIR},
     txn::Txn,
+    undo,
 };
 
 pub fn find(view: &dyn View, name: &Label) -> Result<Option<DatasetRow>> {
@@ -87,7 +88,7 @@ pub fn set_replication(txn: &mut Txn, name: &Label, replication: u8) -> Result<(
     check_replication(replication)?;
     let mut dataset = named(txn.view(), name)?;
     dataset.record.replication = replication;
-    Edit::new(txn, dataset).finish()
+    Edit::new(txn, dataset)?.finish()
 }
 
 pub fn check_fields(fields: &[FieldRecord]) -> Result<()> {
@@ -99,7 +100,7 @@ pub fn check_fields(fields: &[FieldRecord]) -> Result<()> {
 pub fn set_schema(txn: &mut Txn, id: DatasetId, schema: &Schema) -> Result<()> {
     check_fields(&schema.fields)?;
     let dataset = by_id(txn.view(), id)?;
-    let mut edit = Edit::new(txn, dataset);
+    let mut edit = Edit::new(txn, dataset)?;
     edit.new_version();
     let known = &mut edit.dataset.record.current.schema;
     known.update(schema);
@@ -113,22 +114,46 @@ pub fn rename(txn: &mut Txn, mut dataset: DatasetRow, name: &Label) -> Result<()
     }
     txn.delete(keys::name(&std::mem::replace(&mut dataset.record.name, name.clone())));
     txn.put(keys::name(name), &dataset.record.current.dataset);
-    Edit::new(txn, dataset).finish()
+    let mut edit = Edit::new(txn, dataset)?;
+    edit.journal.is_notable = true;
+    edit.finish()
 }
 
-/// Frees the name at once, and the rest as `rm -r` of the root would. Versions that are being read
-/// are kept until their readers are done.
-pub fn delete(txn: &mut Txn, mut dataset: DatasetRow) -> Result<()> {
-    let snapshots = keys::key(keys::SNAPSHOTS, &[dataset.record.current.dataset.0]);
-    if !txn.view().list::<SnapshotRecord>(&snapshots, &[], 1)?.is_empty() {
+pub fn has_snapshots(view: &dyn View, id: DatasetId) -> Result<bool> {
+    Ok(!view.list::<SnapshotRecord>(&keys::key(keys::SNAPSHOTS, &[id.0]), &[], 1)?.is_empty())
+}
+
+/// Frees the name at once, and the rest once that can no longer be undone.
+pub fn delete(txn: &mut Txn, mut dataset: DatasetRow, is_undoable: bool) -> Result<()> {
+    if has_snapshots(txn.view(), dataset.record.current.dataset)? {
         return Err(Refusal::HasSnapshots(format!("/{}", dataset.record.name)));
     }
     dataset.is_deleted = true;
     txn.delete(keys::name(&dataset.record.name));
     txn.delete(keys::slot(dataset.record.current.dataset));
+    let mut edit = Edit::new(txn, dataset)?;
+    edit.check_no_draft()?;
+    let has_undo = edit.journal.author.is_some() && !edit.journal.history.undo.is_zero();
+    if !(is_undoable && has_undo && edit.dataset.record.space.piles > 0) {
+        let dataset = edit.dataset;
+        return free(txn, dataset);
+    }
+    (edit.journal.history.deleted, edit.journal.is_notable) = (Some(edit.txn.command.now), true);
+    edit.finish()
+}
+
+/// Frees a dataset that has lost its name, as `rm -r` of the root would. Versions that are being
+/// read are kept until their readers are done.
+pub fn free(txn: &mut Txn, mut dataset: DatasetRow) -> Result<()> {
+    let id = dataset.record.current.dataset;
+    for operation in operations::list(txn.view(), id, usize::MAX)? {
+        operations::discard(txn, id, &operation)?;
+    }
+    undo::end_history(txn, id)?;
     listing::end_draft(txn, &mut dataset);
     holds::drop_idle_pins(txn, &dataset)?;
-    let mut edit = Edit::new(txn, dataset);
+    let mut edit = Edit::new(txn, dataset)?;
+    edit.journal.author = None;
     let until = edit.new_version();
     edit.abandon(ROOT_DIR, until);
     edit.finish()

@@ -4,24 +4,35 @@ use std::collections::{BTreeMap, btree_map::Entry};
 
 use phdfs_common::{
     ids::{BlockId, DatasetId, PileId},
-    path::split_name,
+    limits::MAX_REQUEST_ITEMS,
+    path::{InnerPath, split_name},
     stored::{Attributes, FileRecord, NO_BLOCK, NewPile, Piece, Space},
     wire::Refusal,
 };
 
 use super::{
-    Result, keys,
+    Result,
+    journal::Journal,
+    keys,
     rows::{BlockRow, Body, DatasetRow, DirId, Hold, Member, PileRow, ROOT_DIR, Row, Task},
     tree::{PRESENT, TreeReader},
     txn::Txn,
 };
 
 const DEFAULT_DIR_MODE: u32 = 0o755;
+/// The `since` of a staged directory whose attributes are not to replace those of a live one.
+pub const IMPLIED: u64 = 0;
 
 /// Nothing is written for piles or the dataset itself until [`Edit::finish`].
 pub struct Edit<'t, 'a> {
     pub txn: &'t mut Txn<'a>,
     pub dataset: DatasetRow,
+    pub journal: Journal,
+    /// Where paths start. What is changed in a stage makes no version, and leaves no history.
+    pub root: DirId,
+    /// Its live rows are ahead of its current version, and only the draft's maker may change them.
+    has_draft: bool,
+    pub makes_draft: bool,
     is_new_version: bool,
     /// The held versions, in order, once they have been needed.
     holds: Option<Vec<u64>>,
@@ -44,15 +55,28 @@ pub fn new_dir_attributes(txn: &Txn) -> Attributes {
 }
 
 impl<'t, 'a> Edit<'t, 'a> {
-    pub fn new(txn: &'t mut Txn<'a>, dataset: DatasetRow) -> Self {
+    pub fn new(txn: &'t mut Txn<'a>, dataset: DatasetRow) -> Result<Self> {
+        let makes_draft = dataset.has_draft();
+        let draft = keys::draft(dataset.record.current.dataset);
         let (holds, piles, members) = Default::default();
-        Self { txn, dataset, is_new_version: false, holds, piles, members }
+        Ok(Self {
+            journal: Journal::open(txn, &dataset)?,
+            root: ROOT_DIR,
+            has_draft: makes_draft || txn.view().contains(&draft)?,
+            makes_draft,
+            is_new_version: false,
+            txn,
+            dataset,
+            holds,
+            piles,
+            members,
+        })
     }
 
     /// Edits a dataset that may have been deleted.
     pub fn by_id(txn: &'t mut Txn<'a>, dataset: DatasetId) -> Result<Self> {
         let dataset = txn.view().require(&keys::dataset(dataset))?;
-        Ok(Self::new(txn, dataset))
+        Self::new(txn, dataset)
     }
 
     pub fn id(&self) -> DatasetId {
@@ -60,7 +84,28 @@ impl<'t, 'a> Edit<'t, 'a> {
     }
 
     pub fn tree(&self) -> TreeReader<'_> {
-        TreeReader { view: self.txn.view(), dataset: self.id(), version: PRESENT }
+        TreeReader { view: self.txn.view(), dataset: self.id(), version: PRESENT, root: self.root }
+    }
+
+    pub fn is_staged(&self) -> bool {
+        self.root != ROOT_DIR
+    }
+
+    /// Refuses while another command's draft is being made the next version.
+    pub fn check_no_draft(&self) -> Result<()> {
+        match self.has_draft && !self.makes_draft {
+            true => Err(Refusal::Publishing(format!("/{}", self.dataset.record.name))),
+            false => Ok(()),
+        }
+    }
+
+    /// Makes the draft the current version.
+    pub fn end_draft(&mut self) {
+        (self.has_draft, self.is_new_version) = (false, false);
+        let (dataset, version) = (self.id(), self.new_version());
+        self.txn.delete(keys::draft(dataset));
+        self.txn
+            .add_chore(Task::Prune { dataset }, keys::key(keys::HISTORY, &[dataset.0, version]));
     }
 
     /// The whole path of `inner`, for a message.
@@ -70,20 +115,30 @@ impl<'t, 'a> Edit<'t, 'a> {
 
     /// Makes this command a new version, and gives its number. A draft has its number already.
     pub fn new_version(&mut self) -> u64 {
-        if self.dataset.has_draft() {
-            return self.dataset.record.current.number + 1;
-        }
         let current = &mut self.dataset.record.current;
-        if !std::mem::replace(&mut self.is_new_version, true) {
+        let is_first = !std::mem::replace(&mut self.is_new_version, true);
+        if self.has_draft {
+            return current.number + 1;
+        } else if is_first {
+            self.journal.start_version(current, self.txn.command.now);
             (current.number, current.stamp) = (current.number + 1, self.txn.command.fresh);
         }
         current.number
     }
 
-    /// Whether a snapshot or pin sees a row that was live from `since` until `until`.
+    /// The version at which a row ends that this command unlinks. No version sees a staged one.
+    fn until(&mut self) -> u64 {
+        if self.is_staged() { 0 } else { self.new_version() }
+    }
+
+    /// Whether undo keeps a row that was live from `since` until `until`.
+    pub fn is_undoable(&mut self, since: u64, until: u64) -> Result<bool> {
+        Ok(since < until && self.journal.keeps(self.txn.view(), until)?)
+    }
+
+    /// Whether a snapshot or pin sees such a row.
     pub fn is_held(&mut self, since: u64, until: u64) -> Result<bool> {
-        if self.dataset.has_draft() && (since..until).contains(&self.dataset.record.current.number)
-        {
+        if self.has_draft && (since..until).contains(&self.dataset.record.current.number) {
             return Ok(true);
         }
         let prefix = keys::key(keys::HOLDS, &[self.id().0]);
@@ -160,7 +215,9 @@ impl<'t, 'a> Edit<'t, 'a> {
 
     fn link(&mut self, parent: DirId, name: &str, body: Body) {
         let key = keys::row(self.id(), parent, name, matches!(body, Body::Dir(..)));
-        let row = Row { since: self.new_version(), until: None, body };
+        let next = self.dataset.record.current.number + 1;
+        let since = if self.is_staged() { next } else { self.new_version() };
+        let row = Row { since, until: None, body };
         self.txn.put(key, &row);
     }
 
@@ -183,38 +240,66 @@ impl<'t, 'a> Edit<'t, 'a> {
     /// Takes a live row out of the next version. A directory's contents are left as they are.
     pub fn unlink(&mut self, parent: DirId, name: &str, row: Row) -> Result<()> {
         let key = keys::row(self.id(), parent, name, matches!(row.body, Body::Dir(..)));
-        let until = self.new_version();
+        let until = self.until();
         self.retire(key, row, until)
     }
 
     /// Unlinks a row, and leaves the contents of a directory to be swept.
     pub fn remove(&mut self, parent: DirId, name: &str, row: Row) -> Result<()> {
         if let Body::Dir(dir, _) = row.body {
-            let until = self.new_version();
+            let until = self.until();
             self.abandon(dir, until);
         }
         self.unlink(parent, name, row)
     }
 
+    /// Removes those of `paths` that exist.
+    pub fn remove_all(&mut self, paths: &[InnerPath]) -> Result<()> {
+        Refusal::check_range("the paths to remove", paths.len(), 0..=MAX_REQUEST_ITEMS)?;
+        for path in paths {
+            let Some((_, name)) = path.split() else { continue };
+            // It may have gone with its directory.
+            let Some((parent, row)) = self.tree().find(path.as_str())? else { continue };
+            self.remove(parent, name, row)?;
+            if !self.is_staged() {
+                self.journal.note_deletion(path);
+            }
+        }
+        Ok(())
+    }
+
     /// Ends the live row at `key` as of the version `until`.
     pub fn retire(&mut self, key: Vec<u8>, mut row: Row, until: u64) -> Result<()> {
-        let is_held = self.is_held(row.since, until)?;
+        let is_kept = self.is_undoable(row.since, until)? || self.is_held(row.since, until)?;
         if let Body::File(file) = &row.body {
             for (number, piece) in file.pieces().iter().enumerate() {
                 let pile = self.pile(piece.pile)?;
                 pile.live_refs -= 1;
                 pile.live_files -= u32::from(number == 0);
                 pile.live_bytes = pile.live_bytes.wrapping_sub(piece.len);
-                pile.history_refs += u32::from(is_held);
+                pile.history_refs += u32::from(is_kept);
             }
         }
-        if is_held {
+        if is_kept {
             let (history_key, index_key) = keys::history(&key, row.since, until);
             row.until = Some(until);
             self.txn.put(history_key, &row);
             self.txn.put(index_key, &());
         }
         self.txn.delete(key);
+        Ok(())
+    }
+
+    /// Drops the history row at `key` if it is a file's that no snapshot or pin sees.
+    pub fn purge_history(&mut self, key: Vec<u8>, row: &Row) -> Result<()> {
+        let (Body::File(file), Some(until)) = (&row.body, row.until) else { return Ok(()) };
+        if !self.is_held(row.since, until)? {
+            for piece in file.pieces() {
+                self.pile(piece.pile)?.history_refs -= 1;
+            }
+            self.txn.delete(keys::history(keys::live_key(&key), row.since, until).1);
+            self.txn.delete(key);
+        }
         Ok(())
     }
 
@@ -227,13 +312,24 @@ impl<'t, 'a> Edit<'t, 'a> {
 
     /// The directory at `path`. Those that are missing on the way are made.
     pub fn make_dirs(&mut self, path: &str) -> Result<DirId> {
-        let (mut dir, mut walked) = (ROOT_DIR, 0);
+        let (mut dir, mut walked) = (self.root, 0);
         for name in path.split_terminator('/') {
             walked += name.len() + 1;
             dir = match self.tree().subdir(dir, name)? {
                 Some(subdir) => subdir,
-                None => self.make_dir(dir, &path[..walked - 1], new_dir_attributes(self.txn))?,
+                None => self.imply_dir(dir, &path[..walked - 1])?,
             };
+        }
+        Ok(dir)
+    }
+
+    /// Makes a directory that is only on the way to something.
+    fn imply_dir(&mut self, parent: DirId, path: &str) -> Result<DirId> {
+        let attributes = new_dir_attributes(self.txn);
+        let dir = self.make_dir(parent, path, attributes)?;
+        if self.is_staged() {
+            let row = Row { since: IMPLIED, until: None, body: Body::Dir(dir, attributes) };
+            self.txn.put(keys::row(self.id(), parent, split_name(path).1, true), &row);
         }
         Ok(dir)
     }
@@ -251,7 +347,11 @@ impl<'t, 'a> Edit<'t, 'a> {
 
     /// Writes the dataset and its piles, and frees the piles that nothing refers to.
     pub fn finish(self) -> Result<()> {
-        let Self { txn, mut dataset, piles, members, .. } = self;
+        if self.is_new_version {
+            self.check_no_draft()?;
+        }
+        let Self { txn, mut dataset, journal, piles, members, .. } = self;
+        journal.finish(txn, &dataset.record.current, self.has_draft)?;
         members.into_iter().for_each(|(key, members)| txn.put(key, &members));
         let total = &mut dataset.record.space;
         for (id, (before, pile)) in piles {

@@ -4,14 +4,15 @@ use phdfs_common::{
     ids::DatasetId,
     limits::MAX_SNAPSHOTS,
     path::{Label, Tree},
-    stored::SnapshotRecord,
+    stored::{SnapshotRecord, Version},
     wire::{Refusal, change::Outcome},
 };
 
 use super::{
-    Policy, Result, View, datasets, keys, listing,
-    rows::{DatasetRow, Hold, Pin, Task},
+    Policy, Result, View, datasets, keys, listing, operations,
+    rows::{DatasetRow, History, Hold, Pin, Task},
     txn::Txn,
+    undo,
 };
 
 /// The hold on a version. The current version can be given one, and any other must have one.
@@ -42,6 +43,7 @@ pub fn snapshot_of(view: &dyn View, id: DatasetId, tree: &Tree) -> Result<Option
 pub fn snapshot(txn: &mut Txn, dataset: &Label, name: &Label) -> Result<Outcome> {
     let row = datasets::named(txn.view(), dataset)?;
     listing::check_listed(&row)?;
+    operations::check_complete(txn.view(), &row)?;
     let (id, number) = (row.record.current.dataset, row.record.current.number);
     if txn.view().contains(&keys::snapshot(id, name))? {
         return Err(Refusal::Exists(format!("/{dataset}@{name}")));
@@ -53,7 +55,7 @@ pub fn snapshot(txn: &mut Txn, dataset: &Label, name: &Label) -> Result<Outcome>
     let mut hold = hold_on(txn.view(), &row, number)?;
     hold.snapshots += 1;
     save(txn, &hold);
-    Ok(Outcome::Version { version: hold.version, renew_every_ms: 0 })
+    Ok(Outcome::Version { version: hold.version, renew_every_ms: 0, caveat: None })
 }
 
 pub fn delete_snapshot(txn: &mut Txn, dataset: &Label, name: &Label) -> Result<()> {
@@ -86,11 +88,22 @@ pub fn pin(txn: &mut Txn, tree: &Tree, version: Option<u64>, resumable: bool) ->
     {
         return Err(Refusal::NotFound(format!("version {asked} of {tree}")));
     }
-    let mut hold = hold_on(txn.view(), &dataset, version.or(snapshot).unwrap_or(current.number))?;
+    let number = version.or(snapshot).unwrap_or(current.number);
+    let mut caveat = None;
+    let mut hold = match hold_on(txn.view(), &dataset, number) {
+        Err(gone @ Refusal::VersionGone(_)) => {
+            let kept = undo::kept_version(txn.view(), &dataset, number)?.ok_or(gone)?;
+            let is_changed = number < History::of(txn.view(), &dataset)?.last_purge;
+            caveat = is_changed.then(|| "it lacks any files that have been purged since".into());
+            let version = Version { stamp: txn.command.fresh, ..kept };
+            Hold { version, snapshots: 0, pin: None, backup: None }
+        }
+        hold => hold?,
+    };
     // A snapshot is itself the promise that its version can be opened again.
     extend_pin(txn, &mut hold, resumable && snapshot.is_none());
     let renew_every_ms = Policy::renew_every_ms(txn.command.policy.pin_idle_after);
-    Ok(Outcome::Version { version: hold.version, renew_every_ms })
+    Ok(Outcome::Version { version: hold.version, renew_every_ms, caveat })
 }
 
 pub fn renew_pin(txn: &mut Txn, id: DatasetId, version: u64, resumable: bool) -> Result<()> {

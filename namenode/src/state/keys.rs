@@ -61,6 +61,25 @@ pub const ORIGINS: u8 = b'o';
 /// Dataset to `SlotRecord`.
 pub const SLOTS: u8 = b's';
 
+/// Dataset to `History`.
+pub const HISTORIES: u8 = b'h';
+/// Dataset and line to `LogRecord`.
+pub const LOG: u8 = b'j';
+/// Dataset, version and note to `ChangedPaths`.
+pub const CHANGED: u8 = b'c';
+/// The same for the paths that were deleted.
+pub const DELETED: u8 = b'e';
+/// Dataset and version to the `Schema` that it replaced.
+pub const SCHEMAS: u8 = b'f';
+/// Dataset and version to `VersionKind`, for one that is not ordinary.
+pub const VERSION_KINDS: u8 = b'v';
+/// Dataset and id to `OperationRow`.
+pub const OPERATIONS: u8 = b'O';
+/// Dataset, stage and number to `Vec<InnerPath>`.
+pub const STAGED_REMOVALS: u8 = b'r';
+/// Dataset to `Draft`.
+pub const DRAFTS: u8 = b'W';
+
 /// The entries of a pile that share a row of the reverse index.
 pub const MEMBERS_PER_ROW: u32 = 64;
 
@@ -120,6 +139,18 @@ pub fn slot(dataset: DatasetId) -> Vec<u8> {
 
 pub fn dataset(dataset: DatasetId) -> Vec<u8> {
     key(DATASETS, &[dataset.0])
+}
+
+pub fn history_of(dataset: DatasetId) -> Vec<u8> {
+    key(HISTORIES, &[dataset.0])
+}
+
+pub fn operation(dataset: DatasetId, id: u64) -> Vec<u8> {
+    key(OPERATIONS, &[dataset.0, id])
+}
+
+pub fn draft(dataset: DatasetId) -> Vec<u8> {
+    key(DRAFTS, &[dataset.0])
 }
 
 pub fn name(name: &Label) -> Vec<u8> {
@@ -183,6 +214,11 @@ pub fn history(live_key: &[u8], since: u64, until: u64) -> (Vec<u8>, Vec<u8>) {
     let row = [live_key, &since.to_be_bytes()].concat();
     let index = [&key(HISTORY, &[number(live_key, 0), until, since]), &row[..]].concat();
     (row, index)
+}
+
+/// The key that a history row had while it was live.
+pub fn live_key(history: &[u8]) -> &[u8] {
+    &history[..history.len().saturating_sub(size_of::<u64>())]
 }
 
 /// The `since`, `until` and row key in a key of [`HISTORY`].

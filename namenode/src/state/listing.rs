@@ -9,10 +9,11 @@ use std::collections::{HashMap, hash_map::Entry};
 
 use phdfs_common::{
     ids::PileId,
-    limits::{MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES, MAX_REQUEST_ITEMS},
-    path::{InnerPath, Label, StorePath},
+    limits::{MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES},
+    path::{Label, StorePath},
     stored::{
-        Change, Content, FileRecord, Listing, ListingStep, NO_BLOCK, NewFile, NewPile, Origin,
+        Change, Content, FileRecord, HistoryChange, Listing, ListingStep, NO_BLOCK, NewFile,
+        NewPile, Origin,
     },
     wire::{
         Refusal,
@@ -35,12 +36,13 @@ pub fn check_writable(view: &dyn View, change: &Change) -> Result<()> {
         false => datasets::find(view, &path.tree.dataset),
     };
     let dataset = match change {
-        Change::EnsureDataset { name, .. } | Change::SetReplication { dataset: name, .. } => {
-            datasets::find(view, name)?
-        }
-        Change::Mkdir { path, .. } | Change::Delete { path, .. } | Change::RemoveDir { path } => {
-            inside(path)?
-        }
+        Change::History(HistoryChange::SetUndo { dataset: name, .. })
+        | Change::EnsureDataset { name, .. }
+        | Change::SetReplication { dataset: name, .. } => datasets::find(view, name)?,
+        Change::History(HistoryChange::Purge { path, .. })
+        | Change::Mkdir { path, .. }
+        | Change::Delete { path, .. }
+        | Change::RemoveDir { path } => inside(path)?,
         Change::Rename { from, .. } => inside(from)?,
         Change::Commit(commit) => view.get(&keys::dataset(commit.dataset))?,
         Change::Adopt(adoption) => view.get(&keys::dataset(adoption.dataset))?,
@@ -98,15 +100,17 @@ pub fn apply(txn: &mut Txn, Listing { dataset, lister, number, step }: &Listing)
     match step {
         ListingStep::Begin => {
             source.lister = *lister;
-            Edit::new(txn, dataset).finish()
+            Edit::new(txn, dataset)?.finish()
         }
         ListingStep::Remove(paths) => {
             source.has_draft = true;
-            remove(Edit::new(txn, dataset), paths)
+            let mut edit = Edit::new(txn, dataset)?;
+            edit.remove_all(paths)?;
+            edit.finish()
         }
         ListingStep::Add { dirs, piles, files } => {
             source.has_draft = true;
-            let mut edit = Edit::new(txn, dataset);
+            let mut edit = Edit::new(txn, dataset)?;
             add_piles(&mut edit, piles, files)?;
             let committed = commit::link(edit, dirs, files)?;
             let refused = committed.refused_dirs.into_iter().chain(committed.refused_files).next();
@@ -115,24 +119,13 @@ pub fn apply(txn: &mut Txn, Listing { dataset, lister, number, step }: &Listing)
         ListingStep::Publish(left_out) => {
             (source.listings_done, source.left_out) = (*number, left_out.clone());
             let has_changes = end_draft(txn, &mut dataset);
-            let mut edit = Edit::new(txn, dataset);
+            let mut edit = Edit::new(txn, dataset)?;
             if has_changes {
                 edit.new_version();
             }
             edit.finish()
         }
     }
-}
-
-fn remove(mut edit: Edit, paths: &[InnerPath]) -> Result<()> {
-    Refusal::check_range("the paths to remove", paths.len(), 0..=MAX_REQUEST_ITEMS)?;
-    for path in paths {
-        let Some((_, name)) = path.split() else { continue };
-        // It may have gone with its directory.
-        let Some((parent, row)) = edit.tree().find(path.as_str())? else { continue };
-        edit.remove(parent, name, row)?;
-    }
-    edit.finish()
 }
 
 /// Records piles that no block holds, and what each of their entries stands for.

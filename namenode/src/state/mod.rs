@@ -6,7 +6,7 @@
 //! since which it has been. When it is replaced or removed it is dropped at once, unless a *hold*
 //! (a snapshot or a pin) is on a version that sees it; then it becomes *history*, with the version
 //! until which it was live. So a snapshot is one row, a lookup of the present is one point read,
-//! and a dataset that nobody holds leaves no garbage.
+//! and a dataset that nobody holds leaves no garbage. [`undo`] holds all recent versions alike.
 //!
 //! # Space
 //!
@@ -29,10 +29,13 @@ mod commit;
 mod datasets;
 mod edit;
 mod holds;
+pub(crate) mod journal;
 pub(crate) mod keys;
 pub(crate) mod leases;
 pub(crate) mod listing;
 mod namespace;
+pub(crate) mod operations;
+mod publish;
 pub(crate) mod queries;
 mod quota;
 mod recovery;
@@ -44,9 +47,10 @@ pub(crate) mod slots;
 mod sweep;
 mod tree;
 mod txn;
+pub(crate) mod undo;
 pub(crate) mod users;
 
-pub(crate) use command::{Action, Command, Policy, execute};
+pub(crate) use command::{Action, Command, Logged, Policy, execute};
 pub(crate) use commit::ensure;
 pub(crate) use recovery::{RECOVERY_LEASE, lacks_files, lineage, strays};
 pub(crate) use sweep::has_chores;

@@ -9,7 +9,8 @@ use phdfs_common::{
 use super::{
     Result, datasets,
     edit::{Edit, new_dir_attributes},
-    rows::{Body, DirId, Row},
+    keys, operations,
+    rows::{Body, DirId, Row, VersionKind},
     txn::Txn,
 };
 
@@ -37,7 +38,7 @@ pub fn mkdir(txn: &mut Txn, path: &StorePath, parents: bool) -> Result<()> {
         None if parents => datasets::create(txn, name, None)?,
         None => return Err(Refusal::NotFound(path.tree.to_string())),
     };
-    let mut edit = Edit::new(txn, dataset);
+    let mut edit = Edit::new(txn, dataset)?;
     if parents {
         edit.make_dirs(path.inner.as_str())?;
     } else {
@@ -58,13 +59,15 @@ pub fn rename(txn: &mut Txn, from: &StorePath, to: &StorePath) -> Result<()> {
     }
     let into_itself = || Refusal::IntoItself { from: from.to_string(), to: to.to_string() };
     let (_, old_name) = from.inner.split().ok_or_else(into_itself)?;
-    let mut edit = Edit::new(txn, dataset);
+    let mut edit = Edit::new(txn, dataset)?;
     let (old_parent, row) = existing(&edit, from)?;
     let (parent, name) = free_name(&edit, to)?;
     if to.inner.starts_with(&from.inner) {
         return Err(into_itself());
     }
     edit.unlink(old_parent, old_name, row.clone())?;
+    edit.journal.note_change(&from.inner);
+    edit.journal.note_change(&to.inner);
     match row.body {
         Body::File(file) => edit.link_file(parent, name, file)?,
         Body::Dir(dir, attributes) => {
@@ -94,26 +97,40 @@ fn move_fields(fields: &mut Vec<FieldRecord>, from: &InnerPath, to: &InnerPath) 
 
 pub fn remove_dir(txn: &mut Txn, path: &StorePath) -> Result<()> {
     let dataset = datasets::named(txn.view(), datasets::writable(&path.tree)?)?;
-    let edit = Edit::new(txn, dataset);
+    let edit = Edit::new(txn, dataset)?;
     let Some(dir) = edit.tree().dir(path.inner.as_str())? else {
         return existing(&edit, path).and(Err(Refusal::NotDirectory(path.to_string())));
     };
-    // The walk stops at the first row, so it reaches the end only if there is none.
-    let is_empty = edit.tree().walk(dir, false, "", &mut |_, _| Ok(false))?;
-    if is_empty { delete(txn, path, true) } else { Err(Refusal::NotEmpty(path.to_string())) }
+    match edit.tree().is_empty(dir)? {
+        true => delete(txn, path, true, true),
+        false => Err(Refusal::NotEmpty(path.to_string())),
+    }
 }
 
-pub fn delete(txn: &mut Txn, path: &StorePath, recursive: bool) -> Result<()> {
+pub fn delete(txn: &mut Txn, path: &StorePath, recursive: bool, is_undoable: bool) -> Result<()> {
     let dataset = datasets::named(txn.view(), datasets::writable(&path.tree)?)?;
     let allow_dir =
         || recursive.then_some(()).ok_or_else(|| Refusal::IsDirectory(path.to_string()));
     let Some((_, name)) = path.inner.split() else {
-        return allow_dir().and_then(|()| datasets::delete(txn, dataset));
+        return allow_dir().and_then(|()| datasets::delete(txn, dataset, is_undoable));
     };
-    let mut edit = Edit::new(txn, dataset);
+    let mut edit = Edit::new(txn, dataset)?;
     let (parent, row) = existing(&edit, path)?;
     if let Body::Dir(..) = row.body {
         allow_dir()?;
+    }
+    // An upload deletes only what it has stored from an archive that proved to be damaged.
+    if is_undoable && !operations::is_upload(edit.txn) {
+        edit.journal.note_deletion(&path.inner);
+    } else {
+        let version = edit.new_version();
+        edit.journal.set_kind(edit.txn, version, VersionKind::Purge);
+        edit.journal.note_change(&path.inner);
+    }
+    if !is_undoable {
+        edit.journal.history.last_purge = edit.new_version();
+        let earlier = edit.txn.view().list_all(&keys::row(edit.id(), parent, name, false))?;
+        earlier.into_iter().try_for_each(|(key, row)| edit.purge_history(key, &row))?;
     }
     edit.remove(parent, name, row)?;
     edit.finish()

@@ -1,13 +1,18 @@
 //! Answers from layer 2.
 
-use std::collections::{HashMap, HashSet, hash_map::Entry};
+use std::{
+    collections::{HashMap, HashSet, hash_map::Entry},
+    time::Duration,
+};
 
 use phdfs_common::{
     ids::DatasetId,
     limits::MAX_REQUEST_ITEMS,
+    path::Label,
     stored::{DatasetRecord, NO_BLOCK, Node},
     wire::{
         Refusal, RowPacker, Rows,
+        history::Unfinished,
         namenode::{
             BlockContents, Describe, Description, Inspect, ListDatasets, Lookup, Members, Page,
             PileFacts, PileMembers, Scope, Walk,
@@ -16,14 +21,15 @@ use phdfs_common::{
 };
 
 use super::{
-    Result, View, datasets, holds, keys,
-    rows::{BlockRow, DatasetRow, DirId, Hold, Member, PileRow, ROOT_DIR},
+    Result, View, datasets, holds, keys, operations,
+    rows::{BlockRow, DatasetRow, DirId, History, Hold, Member, OperationRow, PileRow, ROOT_DIR},
     tree::{PRESENT, TreeReader},
 };
 
 /// A reply ends at the row that takes it past about this size.
 const REPLY_BYTES: usize = 4 << 20;
 const DATASETS_PER_PAGE: usize = 256;
+const UNFINISHED_LISTED: usize = 64;
 
 fn reply_bytes(node: &Node) -> usize {
     match node {
@@ -43,17 +49,33 @@ fn open<'a>(view: &'a dyn View, scope: &Scope) -> Result<(DatasetRecord, TreeRea
             view.get_raw(&keys::hold(dataset, version))?.ok_or(Refusal::VersionGone(version))?;
             (view.require(&keys::dataset(dataset))?, version)
         }
-        Scope::Draft(dataset) => (datasets::by_id(view, dataset)?, PRESENT),
+        Scope::Draft(dataset) | Scope::Stage { dataset, .. } => {
+            (datasets::by_id(view, dataset)?, PRESENT)
+        }
     };
     let current = &row.record.current;
     let version = match scope {
-        Scope::Draft(_) => PRESENT,
-        _ if row.has_draft() => version.min(current.number),
+        Scope::Draft(_) | Scope::Stage { .. } => PRESENT,
+        _ if row.has_draft() || view.contains(&keys::draft(current.dataset))? => {
+            version.min(current.number)
+        }
         _ if version == current.number => PRESENT,
         _ => version,
     };
-    let tree = TreeReader { view, dataset: current.dataset, version };
+    let root = match *scope {
+        Scope::Stage { dataset, operation } => {
+            let row = view.get::<OperationRow>(&keys::operation(dataset, operation))?;
+            row.and_then(|row| row.stage).ok_or(Refusal::OperationEnded)?
+        }
+        _ => ROOT_DIR,
+    };
+    let tree = TreeReader { view, dataset: current.dataset, version, root };
     Ok((row.record, tree))
+}
+
+/// Whether a stage is being made the dataset's next version.
+pub fn is_publishing(view: &dyn View, name: &Label) -> Result<bool> {
+    view.get(&keys::name(name))?.map_or(Ok(false), |id| view.contains(&keys::draft(id)))
 }
 
 pub fn lookup(view: &dyn View, Lookup { scope, paths }: Lookup) -> Result<Vec<Option<Node>>> {
@@ -168,11 +190,27 @@ pub fn list_datasets(view: &dyn View, request: ListDatasets) -> Result<Page<Data
     Ok(Page { is_last: ids.len() < DATASETS_PER_PAGE, rows: rows.collect::<Result<_>>()? })
 }
 
-pub fn describe(view: &dyn View, request: Describe) -> Result<Description> {
-    let DatasetRow { record, source, .. } = datasets::named(view, &request.dataset)?;
+/// `undo` is the cluster's setting.
+pub fn describe(view: &dyn View, request: Describe, undo: Duration) -> Result<Description> {
+    let dataset = datasets::named(view, &request.dataset)?;
+    let (history, DatasetRow { record, source, .. }) = (History::of(view, &dataset)?, dataset);
+    let unfinished = operations::list(view, record.current.dataset, UNFINISHED_LISTED)?.into_iter();
+    let unfinished = unfinished.map(|row| Unfinished {
+        author: row.author,
+        last_active: row.last_active,
+        staged_bytes: row.stage.map_or(0, |_| row.bytes),
+    });
     let id = [record.current.dataset.0];
     let snapshots = view.values(&keys::key(keys::SNAPSHOTS, &id))?;
     let holds = view.values::<Hold>(&keys::key(keys::HOLDS, &id))?;
     let pins = holds.iter().filter(|hold| hold.pin.is_some()).count() as u64;
-    Ok(Description { record, snapshots, pins, source: source.map(|source| source.url) })
+    Ok(Description {
+        undo: if source.is_some() { Duration::ZERO } else { history.own_undo.unwrap_or(undo) },
+        kept_from: history.kept_from().unwrap_or(record.current.number),
+        unfinished: unfinished.collect(),
+        source: source.map(|source| source.url),
+        record,
+        snapshots,
+        pins,
+    })
 }

@@ -16,7 +16,7 @@ use phdfs_common::{
 use super::{
     Result, View, commit, datasets, decode,
     edit::Edit,
-    keys, leases,
+    keys, leases, operations,
     rows::{BlockRow, Claim, DatasetRow, Lineage},
     txn::Txn,
 };
@@ -110,7 +110,7 @@ pub fn target_dataset(txn: &mut Txn, id: DatasetId, name: &Label) -> Result<Outc
 pub fn adopt(txn: &mut Txn, adoption: &Adoption) -> Result<Outcome> {
     let Adoption { dataset, block, piles, replicas, files } = adoption;
     let dataset = datasets::by_id(txn.view(), *dataset)?;
-    let mut edit = Edit::new(txn, dataset);
+    let mut edit = Edit::new(txn, dataset)?;
     if *block == NO_BLOCK || edit.txn.view().contains(&keys::doomed(*block))? {
         return Err(Refusal::NotFound(format!("block {block}")));
     }
@@ -140,6 +140,9 @@ pub fn adopt(txn: &mut Txn, adoption: &Adoption) -> Result<Outcome> {
 /// Lets deletions go on, and starts a lineage that outranks any log that the datanodes have seen.
 pub fn reconcile(txn: &mut Txn) -> Result<()> {
     let number = (txn.command.now.0 as u64).max(lineage(txn.view())?.number + 1);
+    if lineage(txn.view())?.is_restored {
+        operations::drop_all_stages(txn)?;
+    }
     txn.put(keys::LINEAGE.to_vec(), &Lineage { number, is_restored: false });
     leases::end(txn, RECOVERY_LEASE);
     Ok(())

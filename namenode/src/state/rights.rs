@@ -6,7 +6,7 @@
 use phdfs_common::{
     ids::{DatasetId, LeaseId},
     path::Label,
-    stored::{AccessChange, Change, Right, UserRecord},
+    stored::{AccessChange, Change, HistoryChange, Right, UserRecord},
     wire::Refusal,
 };
 
@@ -53,6 +53,7 @@ impl Need {
             | Change::RemoveDir { path } => {
                 Self::named(if path.inner.is_root() { Own } else { Write }, &path.tree.dataset)
             }
+            Change::History(change) => Self::of_history(change),
             Change::Pin { tree, .. } => Self::named(Read, &tree.dataset),
             Change::RenewPin { dataset, .. } => Self::ById(Read, *dataset),
             Change::SetSchema { dataset, .. } => Self::ById(Write, *dataset),
@@ -80,6 +81,23 @@ impl Need {
             | Change::Reconcile
             | Change::Slots(_)
             | Change::Listing(_) => Self::Admin,
+        }
+    }
+
+    fn of_history(change: &HistoryChange) -> Self {
+        use HistoryChange::*;
+        match change {
+            Open { path, .. } => Self::named(Right::Read, &path.tree.dataset),
+            Unstage { dataset, .. }
+            | StageRemovals { dataset, .. }
+            | Publish { dataset, .. }
+            | End { dataset, .. }
+            | Accept(dataset) => Self::named(Right::Write, dataset),
+            Proceed { dataset, .. } => Self::ById(Right::Write, *dataset),
+            // The command itself looks only among the caller's own.
+            Undelete(_) => Self::Nothing,
+            Purge { path, .. } => Self::named(Right::Own, &path.tree.dataset),
+            PurgeUndo(dataset) | SetUndo { dataset, .. } => Self::named(Right::Own, dataset),
         }
     }
 

@@ -1,9 +1,15 @@
 //! The values in the key space. See [`phdfs_common::codec`] for what may change in them.
 
+use std::{ops::Range, time::Duration};
+
 use phdfs_common::{
     clock::Timestamp,
     ids::{BlockId, DatasetId, LeaseId, NodeId, PileId},
-    stored::{Attributes, DatasetRecord, FileRecord, LeftOut, Node, Version},
+    path::InnerPath,
+    stored::{
+        Attributes, Author, DatasetRecord, FileRecord, LeftOut, Node, Operation, SchemaEdit,
+        Version,
+    },
 };
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +21,7 @@ pub const ROOT_DIR: DirId = 0;
 pub struct DatasetRow {
     pub record: DatasetRecord,
     pub last_dir: DirId,
-    /// It has lost its name, and is left for readers that still have it open.
+    /// It has lost its name, and is left for undo, and for readers that still have it open.
     pub is_deleted: bool,
     pub source: Option<SourceRow>,
 }
@@ -149,6 +155,92 @@ pub enum Task {
     Prune { dataset: DatasetId },
     /// Let go of an ended lease's claims.
     Release { lease: LeaseId },
+    /// As `Prune`, for the rows that ended by the version `until`.
+    PruneUpTo { dataset: DatasetId, until: u64 },
+    /// Drop the dataset's rows of `table` whose second number is at most `last`.
+    Forget { table: u8, dataset: DatasetId, last: u64 },
+    /// Go on with the dataset's draft.
+    Publish { dataset: DatasetId },
+}
+
+/// What is kept of a dataset's past. One that has not changed since 0.1.0 has none.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct History {
+    /// The dataset's own setting.
+    pub own_undo: Option<Duration>,
+    /// That or the cluster's, as of the last change.
+    pub undo: Duration,
+    /// The runs of changes that can be undone, oldest first.
+    pub periods: Vec<Period>,
+    /// When it was deleted, if that can be undone.
+    pub deleted: Option<Timestamp>,
+    /// The changed paths of all versions after this one are known.
+    pub changes_from: u64,
+    /// How many notes of changed paths, and how many lines of the log, there have been.
+    pub notes: u64,
+    pub lines: u64,
+    /// How many versions have only moved files to other piles.
+    pub moves: u64,
+    /// The latest version that purged files.
+    pub last_purge: u64,
+    /// The last few commands, each with its line.
+    pub recent: Vec<(u64, u64)>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Period {
+    /// The version that its first change replaced.
+    pub from: u64,
+    pub first: Timestamp,
+    pub last: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum VersionKind {
+    /// Undo does not keep what it removed.
+    Purge,
+    /// It may have moved files to other piles.
+    Move,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OperationRow {
+    pub operation: Operation,
+    pub author: Author,
+    pub last_active: Timestamp,
+    /// The version at which it began, and [`History::moves`] then.
+    pub base: u64,
+    pub base_moves: u64,
+    /// How many versions it has made that changed files.
+    pub versions: u64,
+    /// Those of the blocks that it has committed. Even empty files count for one.
+    pub bytes: u64,
+    /// How many of its staged files will replace one.
+    pub replacements: u64,
+    /// The dataset is there only for it and others like it.
+    pub made_dataset: bool,
+    pub stage: Option<DirId>,
+}
+
+/// A stage that is being made the next version.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Draft {
+    pub author: Author,
+    pub stage: DirId,
+    /// The lists of removals that are still to be applied.
+    pub removals: Range<u32>,
+    pub schema: Option<SchemaEdit>,
+    /// The directories that are being merged, the innermost last.
+    pub merges: Vec<Merge>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Merge {
+    pub staged: DirId,
+    pub live: DirId,
+    pub path: InnerPath,
+    /// The first key in `staged` that is still to be looked at.
+    pub resume_at: Vec<u8>,
 }
 
 /// Which life of the namespace this is.

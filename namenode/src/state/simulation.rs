@@ -2,6 +2,7 @@
 //! worked out again from the rows, and every held version is compared with what it was.
 
 mod arbitrary;
+mod history;
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -42,7 +43,13 @@ struct World {
     now: Timestamp,
     /// Allocated and not yet committed.
     uploads: Vec<(DatasetId, LeaseId, BlockId)>,
-    held: BTreeMap<(DatasetId, u64), Listing>,
+    /// By dataset, version and stamp.
+    held: BTreeMap<(DatasetId, u64, u64), Listing>,
+    /// What each version had when it was current.
+    past: BTreeMap<(DatasetId, u64), Listing>,
+    /// With none, changes are made as 0.1.0 logged them.
+    undo: Option<Duration>,
+    operation: Option<Operation>,
 }
 
 fn label(name: &str) -> Label {
@@ -57,8 +64,9 @@ fn seeds(usual: u64) -> impl Iterator<Item = u64> {
 
 impl World {
     fn new(seed: u64) -> Self {
-        let (memory, now, uploads, held) = Default::default();
-        Self { memory, random: Rng::with_seed(seed), now, uploads, held }
+        let (memory, now, uploads, held, past, operation) = Default::default();
+        let undo = [None, Some(0), Some(40), Some(400)][seed as usize % 4].map(Duration::from_secs);
+        Self { memory, random: Rng::with_seed(seed), now, uploads, held, past, undo, operation }
     }
 
     fn rows<T: serde::de::DeserializeOwned>(&self, table: u8) -> Vec<(Vec<u8>, T)> {
@@ -92,7 +100,13 @@ impl World {
     }
 
     fn change(&mut self, change: Change) -> Result<Outcome> {
-        self.run(Action::Client(change))
+        self.run(self.action(change))
+    }
+
+    fn action(&self, change: Change) -> Action {
+        let Some(undo) = self.undo else { return Action::Client(change) };
+        let cause = Cause { command: 1, summary: String::new(), operation: self.operation.clone() };
+        Action::Logged(Logged { change, is_user: false, cause, undo }.into())
     }
 
     fn inner_path(&mut self) -> InnerPath {
@@ -149,7 +163,7 @@ impl World {
             lease,
             ends_lease: self.random.bool(),
             piles,
-            replicas: vec![NodeId(1)],
+            replicas: vec![NodeId(1), NodeId(2)],
         };
         let is_late = !self.memory.contains_key(&keys::lease(lease));
         let outcome =
@@ -160,6 +174,9 @@ impl World {
 
     fn step(&mut self) -> Result<Outcome> {
         let (dataset, name) = (label("ds"), label(["s1", "s2"][self.random.usize(..2)]));
+        if self.undo.is_some() && self.random.u8(..3) == 0 {
+            return self.history_step();
+        }
         let change = match self.random.u8(..41) {
             0..7 => return self.allocate(),
             7..14 => return self.commit(),
@@ -180,7 +197,7 @@ impl World {
 
     /// Walks in pages of `page` rows.
     fn list(&self, dataset: DatasetId, version: u64, page: usize) -> Listing {
-        let tree = TreeReader { view: &self.memory, dataset, version };
+        let tree = TreeReader { view: &self.memory, dataset, version, root: ROOT_DIR };
         let mut rows = Listing::new();
         loop {
             let after = rows.last().map_or(String::new(), |(path, _)| path.clone());
@@ -197,8 +214,15 @@ impl World {
 
     /// Lets every lease and pin run out, and sweeps up.
     fn finish_chores(&mut self) {
-        self.now = self.now.after(Duration::from_secs(7200));
-        self.run(Action::Expire).unwrap();
+        // The end of a pin or a draft lets more expire.
+        for _ in 0..2 {
+            self.now = self.now.after(Duration::from_secs(7200));
+            self.run(Action::Expire).unwrap();
+            self.sweep_up();
+        }
+    }
+
+    fn sweep_up(&mut self) {
         while has_chores(&self.memory).unwrap() {
             self.run(Action::Sweep).unwrap();
         }
@@ -212,7 +236,9 @@ impl World {
     }
 
     fn check_held_versions(&mut self) {
-        for (_, Hold { version: Version { dataset, number, .. }, .. }) in self.rows(keys::HOLDS) {
+        for (_, Hold { version: Version { dataset, number, stamp, .. }, .. }) in
+            self.rows(keys::HOLDS)
+        {
             let row: DatasetRow =
                 (&self.memory as &dyn View).require(&keys::dataset(dataset)).unwrap();
             // The version that a deletion makes has no files, only rows that wait for the sweep.
@@ -221,7 +247,10 @@ impl World {
             }
             let page = self.random.usize(1..20);
             let rows = self.list(dataset, number, page);
-            assert_eq!(self.held.entry((dataset, number)).or_insert_with(|| rows.clone()), &rows);
+            assert_eq!(
+                self.held.entry((dataset, number, stamp)).or_insert_with(|| rows.clone()),
+                &rows
+            );
         }
     }
 
@@ -290,10 +319,12 @@ fn held_versions_never_change_counts_stay_true_and_nothing_is_left_behind() {
     for seed in seeds(60) {
         println!("seed {seed}");
         let mut world = World::new(seed);
-        for _ in 0..100 {
+        for _ in 0..150 {
             let _ = world.step();
             world.check();
+            world.check_undo();
         }
+        world.sweep_up();
         for name in ["s1", "s2"] {
             let _ =
                 world.change(Change::DeleteSnapshot { dataset: label("ds"), name: label(name) });

@@ -9,7 +9,7 @@ use phdfs_common::{
 
 use super::{
     Result, View, decode, keys,
-    rows::{Body, DirId, ROOT_DIR, Row},
+    rows::{Body, DirId, Row},
     storage,
 };
 
@@ -21,6 +21,8 @@ pub struct TreeReader<'a> {
     pub view: &'a dyn View,
     pub dataset: DatasetId,
     pub version: u64,
+    /// Where paths start: the dataset's top, or a stage.
+    pub root: DirId,
 }
 
 /// A directory being walked: its id, the length of its path, and the last name taken from it.
@@ -62,7 +64,7 @@ impl TreeReader<'_> {
     }
 
     pub fn dir(&self, path: &str) -> Result<Option<DirId>> {
-        let mut dir = ROOT_DIR;
+        let mut dir = self.root;
         for name in path.split_terminator('/') {
             let Some(subdir) = self.subdir(dir, name)? else { return Ok(None) };
             dir = subdir;
@@ -75,6 +77,11 @@ impl TreeReader<'_> {
         let (parent, name) = split_name(path);
         let Some(parent) = self.dir(parent)? else { return Ok(None) };
         Ok(self.child(parent, name)?.map(|row| (parent, row)))
+    }
+
+    pub fn is_empty(&self, dir: DirId) -> Result<bool> {
+        // The walk stops at the first row, so it reaches the end only if there is none.
+        self.walk(dir, false, "", &mut |_, _| Ok(false))
     }
 
     /// Visits what is in `dir` in bytewise order of relative paths, starting after the path `after`,

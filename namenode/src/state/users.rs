@@ -121,5 +121,5 @@ pub fn set_access(txn: &mut Txn, name: &Label, change: &AccessChange) -> Result<
         AccessChange::QuotaBytes(bytes) => access.quota.bytes = bytes,
         AccessChange::QuotaFiles(files) => access.quota.files = files,
     }
-    Edit::new(txn, dataset).finish()
+    Edit::new(txn, dataset)?.finish()
 }

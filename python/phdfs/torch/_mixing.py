@@ -15,7 +15,6 @@ from .._native import Place
 from . import _tree, _versions
 from ._draws import Count, MixProgress
 
-
 CHANGED_AMONG_LOOKS = (
     "the mix's weights were changed after several iterators had been left at their first batch, so "
     "it is not known which samples were trained on. Take all steps from one iterator, or call "

@@ -1,10 +1,13 @@
 //! Random operations against a cluster and against a map in memory, which must agree.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fs, time::Duration};
 
 use fastrand::Rng;
-use phdfs_client::{Client, Dataset, ErrorKind, ErrorKind::*, WriteOptions};
-use phdfs_tests::{Cluster, contents, wait_until};
+use phdfs_client::{
+    Client, Dataset, ErrorKind, ErrorKind::*, FileChange, SyncOptions, WriteOptions,
+};
+use phdfs_namenode::Timing;
+use phdfs_tests::{Cluster, contents, quick_timing, wait_until};
 
 /// Chosen so that bytewise order of paths differs from order of names: `a-` < `a/` < `a0`.
 const NAMES: [&str; 4] = ["a", "a-", "a0", "é"];
@@ -74,6 +77,34 @@ impl Tree {
         Ok(())
     }
 
+    /// What is at or below `from`, as if that were at `to`.
+    fn part(&self, from: &str, to: &str) -> Vec<(String, Option<Vec<u8>>)> {
+        let within = self.0.iter().filter(|(path, _)| is_within(path, from));
+        within.map(|(path, node)| (path.replacen(from, to, 1), node.clone())).collect()
+    }
+
+    /// Adds each of `items` that no file or directory is in the way of, and says whether all were.
+    fn add_all(&mut self, items: Vec<(String, Option<Vec<u8>>)>) -> bool {
+        let add = |(path, node): (String, Option<Vec<u8>>)| match node {
+            Some(bytes) => self.write(&path, &bytes, true),
+            None => self.make_dirs(&path),
+        };
+        items.into_iter().map(add).filter(Result::is_err).count() == 0
+    }
+
+    fn changes_to(&self, later: &Self) -> Vec<(String, FileChange)> {
+        let (old, new): (BTreeMap<_, _>, BTreeMap<_, _>) =
+            (self.files().collect(), later.files().collect());
+        let change = |path| match (old.get(path), new.get(path)) {
+            (None, _) => Some(FileChange::Added),
+            (_, None) => Some(FileChange::Removed),
+            (a, b) => (a != b).then_some(FileChange::Changed),
+        };
+        let paths =
+            old.keys().chain(new.keys()).filter_map(|path| Some(((*path).clone(), change(path)?)));
+        paths.collect::<BTreeMap<_, _>>().into_iter().collect()
+    }
+
     fn files(&self) -> impl Iterator<Item = (&String, &Vec<u8>)> {
         self.0.iter().filter_map(|(path, node)| Some((path, node.as_ref()?)))
     }
@@ -111,6 +142,7 @@ struct Run {
     tree: Tree,
     snapshots: BTreeMap<&'static str, Tree>,
     open: Vec<(Dataset, Tree)>,
+    versions: BTreeMap<u64, Tree>,
 }
 
 impl Run {
@@ -141,7 +173,61 @@ impl Run {
         assert!(failures.iter().map(|error| error.kind()).eq(refusals), "{failures:?}");
     }
 
+    /// Makes the dataset a few random files, through a local folder.
+    async fn sync(&mut self) {
+        let (dir, mut tree) = (tempfile::tempdir().unwrap(), Tree::default());
+        for _ in 0..self.random.usize(1..12) {
+            let (path, bytes) = (self.old_path(), contents(self.random.u64(..2), 1500));
+            if tree.write(&path, &bytes, true).is_ok() {
+                fs::create_dir_all(dir.path().join(&path).parent().unwrap()).unwrap();
+                fs::write(dir.path().join(path), bytes).unwrap();
+            }
+        }
+        let options = SyncOptions::default().delete(true).checksum(true);
+        let synced = self.client.sync(dir.path().to_str().unwrap(), &self.root, options).await;
+        synced.unwrap().into_result().unwrap();
+        self.tree = tree;
+    }
+
+    async fn history_step(&mut self) {
+        let (old, new, client) = (self.old_path(), self.new_path(), self.client.clone());
+        let (root, kind) = (self.root.clone(), self.random.usize(..10));
+        let (&version, then) = self.random.choice(&self.versions).unwrap();
+        let (then, whole) = (then.clone(), |path: &str| format!("{root}/{path}"));
+        match kind {
+            0 | 1 => self.sync().await,
+            2 | 3 if self.tree.0.contains_key(&old) && !is_within(&new, &old) => {
+                let copied = client.copy([(whole(&old), whole(&new))], Default::default()).await;
+                let is_whole = self.tree.add_all(self.tree.part(&old, &new));
+                assert_eq!(copied.unwrap().failures.is_empty(), is_whole, "{old} {new}");
+            }
+            4 => {
+                client.restore(&root, Some(version)).await.unwrap().into_result().unwrap();
+                self.tree = then;
+            }
+            5 if self.tree.0.contains_key(&old) => {
+                client.remove_all(&whole(&old)).await.unwrap();
+                client.undelete(&whole(&old)).await.unwrap().into_result().unwrap();
+            }
+            6 if self.snapshots.is_empty() && self.tree.files().next().is_some() => {
+                client.remove_all(&root).await.unwrap();
+                client.undelete(&root).await.unwrap().into_result().unwrap();
+            }
+            7 => drop(client.compact(&root, Default::default()).await.unwrap()),
+            _ => {
+                let found = client.diff(&format!("{root}@{version}"), &root, false).await.unwrap();
+                let found: Vec<_> = found.into_iter().map(|one| (one.path, one.change)).collect();
+                assert_eq!(found, then.changes_to(&self.tree));
+            }
+        }
+    }
+
     async fn step(&mut self) {
+        let version = self.client.dataset_info(&self.root).await.unwrap().version;
+        self.versions.insert(version, self.tree.clone());
+        if self.random.usize(..3) == 0 {
+            return self.history_step().await;
+        }
         let (old, new) = (self.old_path(), self.new_path());
         let (old_whole, new_whole) =
             (format!("{}/{old}", self.root), format!("{}/{new}", self.root));
@@ -192,13 +278,16 @@ impl Run {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn random_operations_agree_with_the_model_and_deleting_everything_frees_every_block() {
-    let mut cluster = Cluster::start(1).await;
+    let mut cluster =
+        Cluster::start_with(1, 1, Timing { undo: Duration::from_secs(3600), ..quick_timing() })
+            .await;
     for seed in 0..4 {
         println!("seed {seed}");
         let (client, root) = (cluster.client().await, format!("/seed-{seed}"));
         client.create_dir(&root).await.unwrap();
-        let (tree, snapshots, open) = Default::default();
-        let mut run = Run { client, random: Rng::with_seed(seed), root, tree, snapshots, open };
+        let (tree, snapshots, open, versions) = Default::default();
+        let mut run =
+            Run { client, random: Rng::with_seed(seed), root, tree, snapshots, open, versions };
         for step in 1..=150 {
             run.step().await;
             if (seed, step) == (0, 100) {
@@ -212,6 +301,7 @@ async fn random_operations_agree_with_the_model_and_deleting_everything_frees_ev
         for name in run.snapshots.keys() {
             run.client.delete_snapshot(&run.root, name).await.unwrap();
         }
+        run.client.set_undo(&run.root, Some(Duration::from_secs(1))).await.unwrap();
         run.client.remove_all(&run.root).await.unwrap();
         for (dataset, tree) in &run.open {
             tree.assert_is_in(dataset).await;

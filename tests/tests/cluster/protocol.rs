@@ -115,7 +115,7 @@ async fn a_request_that_is_sent_twice_applies_once() {
         (dialer(&files(&cluster, "admin")), cluster.namenodes[0].config.listen.to_string());
     let mkdir = async |id| {
         let change = Change::Mkdir { path: "/ds".parse().unwrap(), parents: false };
-        let request = Request::from(Submit { id: RequestId(id), change });
+        let request = Request::from(Submit { cause: None, id: RequestId(id), change });
         dialer.call::<_, Outcome>(Role::Namenode, &address, &request).await.unwrap()
     };
     assert_eq!([mkdir(1).await, mkdir(1).await], [Ok(Outcome::Done), Ok(Outcome::Done)]);

@@ -396,7 +396,7 @@ async fn half_a_listing_is_never_seen_and_the_next_lister_goes_on_from_it() {
     let namenode = cluster.namenodes[0].config.listen.to_string();
     let take = async |step| {
         let change = Change::Listing(Listing { dataset, lister: 1, number: 2, step });
-        let request = Request::from(Submit { id: RequestId::random(), change });
+        let request = Request::from(Submit { cause: None, id: RequestId::random(), change });
         dialer.call::<_, Outcome>(Role::Namenode, &namenode, &request).await.unwrap()
     };
     take(ListingStep::Begin).await.unwrap();

@@ -51,7 +51,7 @@ async fn a_change_that_only_just_fits_in_a_message_is_refused_and_the_log_goes_o
     let field = FieldRecord { name, root: String::new(), patterns: Vec::new(), optional: false };
     let schema = Schema { fields: vec![field], layout: None };
     let change = Change::SetSchema { dataset: DatasetId(1), schema };
-    let request = Request::from(Submit { id: RequestId(1), change });
+    let request = Request::from(Submit { cause: None, id: RequestId(1), change });
 
     let admin = dialer(&cluster, "admin");
     let answer = admin.call::<_, Outcome>(Role::Namenode, &leader, &request).await.unwrap();

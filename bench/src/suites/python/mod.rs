@@ -36,7 +36,7 @@ fn script(options: &Options, path: &str) -> Command {
 }
 
 /// The same, set up for a cluster as its command line is.
-fn script_on(options: &Options, phdfs: &Phdfs, path: &str) -> Command {
+pub fn script_on(options: &Options, phdfs: &Phdfs, path: &str) -> Command {
     let mut command = script(options, path);
     command.envs(phdfs.command().get_envs().filter_map(|(name, value)| Some((name, value?))));
     command

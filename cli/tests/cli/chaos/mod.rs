@@ -5,6 +5,7 @@
 
 mod faults;
 mod full_disks;
+mod history;
 mod ledger;
 mod network;
 mod site;
@@ -33,8 +34,13 @@ use crate::harness::wait_until;
 const REPLICATION: usize = 3;
 const PATIENCE: Duration = Duration::from_secs(120);
 /// Each has a hasty client and a patient one, with the longest pause between turns in milliseconds.
-const TASKS: [(Task, u64); 4] =
-    [(Task::Write, 300), (Task::Delete, 400), (Task::ReadByPath, 80), (Task::ReadEpoch, 2000)];
+const TASKS: [(Task, u64); 5] = [
+    (Task::Write, 300),
+    (Task::Delete, 400),
+    (Task::ReadByPath, 80),
+    (Task::ReadEpoch, 2000),
+    (Task::History, 4000),
+];
 /// A hasty client leaves changes in doubt, and is the first to find a new leader.
 const TIMEOUTS: [Duration; 2] = [Duration::from_millis(700), Duration::from_secs(5)];
 /// A client goes on starting turns while this many are stuck.
@@ -164,6 +170,8 @@ fn play(seed: u64, site: &mut Site, runtime: &Runtime) {
     println!("[succeeded, failed]: {tally:?}");
 
     succeed_at(Task::ReadEpoch, &mut own);
+    succeed_at(Task::History, &mut own);
+    runtime.block_on(workload.histories.check_and_free(&client));
     runtime.block_on(eventually(async || has_healed(site, &client).await));
     println!("healed after {:.1?}", calm.elapsed());
     assert!(!{ NODES }.any(|node| site.has_exited(node)), "a node has stopped by itself");

@@ -48,7 +48,7 @@ pub fn address(node: usize) -> String {
 }
 
 /// Short enough that a fault of a second or two leads to repair and compaction, and to the end of
-/// leases and pins.
+/// leases, pins and undo.
 fn settings(node: usize) -> Table {
     if DATANODES.contains(&node) {
         return toml! { reserve = "0 B" };
@@ -62,6 +62,7 @@ fn settings(node: usize) -> Table {
         lease = "4s"
         pin_idle_after = (format!("{PIN_LASTS:?}"))
         compact_after = "1s"
+        undo = "2s"
     }
 }
 

@@ -10,6 +10,7 @@ use fastrand::Rng;
 use phdfs_client::{Client, Epoch, Error, ErrorKind, OpenOptions, Result, Shuffle, WriteOptions};
 
 use super::{
+    history::Histories,
     ledger::{Ledger, Seen, Text},
     site::PIN_LASTS,
 };
@@ -24,11 +25,13 @@ pub enum Task {
     Delete,
     ReadByPath,
     ReadEpoch,
+    History,
 }
 
 #[derive(Default)]
 pub struct Workload {
     ledger: Mutex<Ledger>,
+    pub histories: Histories,
     /// How often each task succeeded, and how often the cluster was not available for it.
     pub tally: Mutex<BTreeMap<Task, [usize; 2]>>,
 }
@@ -49,6 +52,7 @@ impl Workload {
             Task::Delete => self.delete(client, random).await,
             Task::ReadByPath => self.read_by_path(client, random).await,
             Task::ReadEpoch => self.read_epoch(client, random).await,
+            Task::History => self.histories.play(client, random).await,
         };
         let is_done = match outcome {
             Err(error) if error.kind() != ErrorKind::Unavailable => {

@@ -1,11 +1,12 @@
 //! S3 as a source. An object's tag is its ETag.
 //!
-//! `object_store` finds roles and signs. The two requests are made here, because its own listing
+//! `object_store` finds roles and signs. The requests are made here, because its own listing
 //! fails as a whole on one key with `//` or a control character, cannot tell a folder marker from an
 //! empty file, and quotes error bodies, which may hold the key id and session token.
 
 mod credentials;
 mod settings;
+mod upload;
 
 use std::{
     error::Error,
@@ -18,11 +19,12 @@ use bytes::Bytes;
 use credentials::{Credentials, no_credentials};
 use object_store::{
     aws::{AwsAuthorizer, AwsCredential},
-    client::{HttpClient, HttpRequest, HttpRequestBody},
+    client::{HttpClient, HttpRequest},
 };
 use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use phdfs_common::{stored::Attributes, wire::slots::SourceFault};
+use reqwest::Method;
 use serde::Deserialize;
 use settings::Profile;
 
@@ -51,6 +53,20 @@ pub(super) struct Bucket {
     on_outage: OnOutage,
     /// Until a request has succeeded, a failure more likely comes from a wrong setting than an outage.
     has_worked: AtomicBool,
+}
+
+struct Call {
+    method: Method,
+    /// The escaped key and query.
+    target: String,
+    headers: Vec<(&'static str, String)>,
+    body: Bytes,
+}
+
+impl Call {
+    fn new(method: Method, target: String) -> Self {
+        Self { method, target, headers: Vec::new(), body: Bytes::new() }
+    }
 }
 
 /// Why an attempt failed, and whether another may succeed.
@@ -137,8 +153,7 @@ impl Bucket {
 
     fn request(
         &self,
-        target: &str,
-        headers: &[(&'static str, String)],
+        Call { method, target, headers, body }: &Call,
         region: &str,
         keys: Option<&AwsCredential>,
     ) -> Result<HttpRequest, Failure> {
@@ -153,7 +168,8 @@ impl Bucket {
         let url = url.filter(|url| url.scheme().starts_with("http") && url.has_host());
         let url = url.filter(|_| region.bytes().all(|byte| byte.is_ascii_graphic()));
         let bad = "the endpoint must be a URL such as https://host:9000, and the region a name";
-        let mut request = HttpRequest::new(HttpRequestBody::empty());
+        let mut request = HttpRequest::new(body.clone().into());
+        *request.method_mut() = method.clone();
         *request.uri_mut() = url
             .and_then(|url| url.as_str().parse().ok())
             .ok_or_else(|| Failure::unreachable(bad))?;
@@ -168,15 +184,10 @@ impl Bucket {
     }
 
     /// Gives the body, and the ETag if there is one.
-    async fn get_once(
-        &self,
-        target: &str,
-        headers: &[(&'static str, String)],
-    ) -> Result<(Bytes, Option<String>), AttemptError> {
+    async fn send_once(&self, call: &Call) -> Result<(Bytes, Option<String>), AttemptError> {
         let region = self.region.lock().clone();
         let keys = self.credentials.keys().await.map_err(AttemptError::Outage)?;
-        let request =
-            self.request(target, headers, &region, keys.as_deref()).map_err(AttemptError::Final)?;
+        let request = self.request(call, &region, keys.as_deref()).map_err(AttemptError::Final)?;
         let exchange = async {
             let (head, body) = self.http.execute(request).await.map_err(root_cause)?.into_parts();
             Ok((head, body.bytes().await.map_err(root_cause)?))
@@ -198,16 +209,15 @@ impl Bucket {
         Err(refused(head.status.as_u16(), &body))
     }
 
-    async fn get(
+    async fn send(
         &self,
-        target: &str,
-        headers: &[(&'static str, String)],
+        call: Call,
         on_outage: OnOutage,
     ) -> Result<(Bytes, Option<String>), Failure> {
         let (mut briefly, mut at_length) = (Retry::new(RETRY_BRIEFLY), Retry::new(RETRY_LONG));
         loop {
             let has_worked = self.has_worked.load(Relaxed);
-            let (failure, is_transient) = match self.get_once(target, headers).await {
+            let (failure, is_transient) = match self.send_once(&call).await {
                 Ok(answer) => return Ok(answer),
                 Err(AttemptError::Throttled(failure)) => (failure, true),
                 Err(AttemptError::Outage(failure)) => (failure, has_worked),
@@ -239,7 +249,7 @@ impl Bucket {
         let token = token.map(|token| format!("continuation-token={}&", escaped(token)));
         let (token, prefix) = (token.unwrap_or_default(), escaped(prefix));
         let target = format!("?{token}encoding-type=url&list-type=2&prefix={prefix}");
-        let (body, _) = self.get(&target, &[], on_outage).await?;
+        let (body, _) = self.send(Call::new(Method::GET, target), on_outage).await?;
         let unreadable = |_| Failure::unreachable("the server's answer is not an S3 listing");
         let mut page: Page = quick_xml::de::from_reader(&body[..]).map_err(unreadable)?;
         if page.encoding_type.as_deref() == Some("url") {
@@ -280,9 +290,8 @@ impl Bucket {
         if span != (0..object.size) {
             headers.push(("range", format!("bytes={}-{}", span.start, span.end - 1)));
         }
-        let (bytes, tag) = self
-            .get(&utf8_percent_encode(&key, IN_PATH).to_string(), &headers, self.on_outage)
-            .await?;
+        let call = Call::new(Method::GET, utf8_percent_encode(&key, IN_PATH).to_string());
+        let (bytes, tag) = self.send(Call { headers, ..call }, self.on_outage).await?;
         // Not every server heeds the condition.
         match tag.is_some_and(|tag| tag.trim_matches('"') != object.tag.trim_matches('"')) {
             true => Err(Failure::changed()),

@@ -5,10 +5,12 @@ mod expansion;
 mod names;
 mod pax;
 mod sparse;
+mod split;
 mod tar;
 mod zip;
 
 use std::{
+    collections::HashSet,
     fs::File,
     io::{self, Cursor, Read},
     path::{Path, PathBuf},
@@ -16,14 +18,17 @@ use std::{
 
 use phdfs_common::{limits::MAX_PATH_BYTES, stored::Attributes};
 
-pub(super) use self::expansion::LinkBudget;
 pub use self::names::NameEncoding;
 use self::{
     decompress::{Compression, Counted, Window},
     expansion::{Expansion, is_past_limit},
     names::TarNames,
+    split::Joined,
 };
+pub(super) use self::{expansion::LinkBudget, split::later_parts};
 
+/// Starts the comment in which an exported tar has its fields, as JSON.
+pub(super) const FIELDS_COMMENT: &str = "phdfs fields ";
 /// Enough to hold a tar header.
 const HEAD_BYTES: u64 = 512;
 /// How much of a tar is searched for a name that is not UTF-8, before others are taken for it.
@@ -44,6 +49,8 @@ const LOOK_AHEAD_BYTES: u64 = 256 << 20;
 #[debug("Archive({name:?})")]
 pub struct Archive {
     pub(super) name: PathBuf,
+    /// All the files of an archive that is split, in order.
+    parts: Vec<PathBuf>,
     /// Absent when `name` is a path to open.
     stream: Option<Box<dyn Read + Send>>,
     pub(super) encoding: Option<NameEncoding>,
@@ -60,6 +67,7 @@ impl<P: AsRef<Path>> From<P> for Archive {
         let (window, expansion) = Default::default();
         Self {
             name: path.as_ref().to_owned(),
+            parts: Vec::new(),
             stream: None,
             encoding: None,
             window,
@@ -81,6 +89,8 @@ pub(super) enum Kind {
     HardLink(String),
     /// Cannot be stored, for this reason. The members after it can.
     Unusable(String),
+    /// No file, but a remark on the whole tar.
+    Comment(String),
 }
 
 impl Kind {
@@ -166,14 +176,49 @@ impl Archive {
         }
         match self.name.metadata()? {
             dir if dir.is_dir() => Err(io::Error::other("it is a directory; store it with `put`")),
-            other => Ok(other.is_file().then(|| Self {
-                encoding: self.encoding,
-                window: self.window,
-                blocking_factor: self.blocking_factor,
-                expansion: self.expansion.restarted(),
-                ..Self::from(&self.name)
-            })),
+            other => Ok(other.is_file().then(|| self.with_name(self.name.clone()))),
         }
+    }
+
+    fn with_name(&self, name: PathBuf) -> Self {
+        Self {
+            parts: self.parts.clone(),
+            encoding: self.encoding,
+            window: self.window,
+            blocking_factor: self.blocking_factor,
+            expansion: self.expansion.restarted(),
+            ..Self::from(name)
+        }
+    }
+
+    /// Another archive with the same settings.
+    pub(super) fn with_stream(&self, name: String, stream: impl Read + Send + 'static) -> Self {
+        Self { stream: Some(Box::new(stream)), ..self.with_name(name.into()) }
+    }
+
+    /// Puts the whole of a split archive in place of those of its parts that are among `named`.
+    pub(super) fn join_parts(named: Vec<Self>) -> Vec<Self> {
+        let mut seen = HashSet::new();
+        let join = |one: Self| match seen.contains(&one.name) {
+            true => None,
+            false => Some(match split::parts(&one.name).filter(|_| !one.is_stream()) {
+                Some(parts) => {
+                    seen.extend(parts.clone());
+                    Self { name: parts[0].clone(), parts, ..one }
+                }
+                None => one,
+            }),
+        };
+        named.into_iter().filter_map(join).collect()
+    }
+
+    /// The one file that it is, or its parts.
+    pub(super) fn files(&self) -> &[PathBuf] {
+        if self.parts.is_empty() { std::slice::from_ref(&self.name) } else { &self.parts }
+    }
+
+    fn open(&self) -> io::Result<Joined> {
+        Joined::new(self.files().iter().map(File::open).collect::<io::Result<_>>()?)
     }
 
     /// The bytes of a file that is no archive but may be compressed, within the same limits.
@@ -189,6 +234,7 @@ impl Archive {
         let copy = self.second_copy()?;
         let input: Box<dyn Read + Send> = match self.stream.take() {
             Some(stream) => stream,
+            None if copy.is_some() => Box::new(self.open()?),
             None => Box::new(File::open(&self.name)?),
         };
         let (head, input) = peek(input, HEAD_BYTES)?;
@@ -196,7 +242,7 @@ impl Archive {
             return self.read_zip(&head, input, copy.is_some(), visit);
         }
         if let Some(copy) = &copy {
-            self.expansion.set_size(self.name.metadata()?.len());
+            self.expansion.set_size(self.open()?.len());
             copy.probe(self.verifies_first && !tar::starts(&head))?;
         }
         let look_ahead = || copy.is_some_and(|copy| copy.has_code_page());
@@ -218,12 +264,12 @@ impl Archive {
         let first =
             if has_stub { zip::first_member(&head).ok_or_else(|| unknown(&head))? } else { 0 };
         if is_file {
-            return zip::read(&File::open(&self.name)?, first, self, visit);
+            return zip::read(&self.open()?, first, self, visit);
         }
         // A zip's index is at its end.
         let mut spool = tempfile::tempfile()?;
         io::copy(&mut input, &mut spool)?;
-        zip::read(&spool, first, self, visit)
+        zip::read(&Joined::new(vec![spool])?, first, self, visit)
     }
 
     fn read_tar(
@@ -258,9 +304,9 @@ impl Archive {
     /// once the compression ratio looks ordinary, unless it reads `to_end` and find damage too.
     /// Other errors are left for the real read to report.
     fn probe(&self, to_end: bool) -> io::Result<()> {
-        let file = File::open(&self.name)?;
+        let file = self.open()?;
         let expansion = if to_end { self.expansion.restarted() } else { self.expansion.probe() };
-        expansion.set_size(file.metadata()?.len());
+        expansion.set_size(file.len());
         match self.read_tar(file, &expansion, &mut TarNames::default(), &mut |_, _| Ok(())) {
             Err(error) if is_past_limit(&error) || (to_end && taints_members(&error)) => Err(error),
             _ => Ok(()),
@@ -276,7 +322,8 @@ impl Archive {
             if bytes > LOOK_AHEAD_BYTES { Err(io::ErrorKind::Other.into()) } else { Ok(()) }
         };
         // An error is left for the real reading to report.
-        let _ = File::open(&self.name)
+        let _ = self
+            .open()
             .and_then(|file| self.read_tar(file, &self.expansion, &mut names, &mut visit));
         names.has_code_page
     }

@@ -17,6 +17,7 @@ pub(super) struct Pax {
     pub link_target: Option<Vec<u8>>,
     pub size: Option<u64>,
     pub mtime: Option<Timestamp>,
+    pub comment: Option<String>,
     pub sparse: Sparse,
 }
 
@@ -48,6 +49,7 @@ impl Pax {
                 b"path" if !value.is_empty() => pax.name = Some(value.to_owned()),
                 b"linkpath" if !value.is_empty() => pax.link_target = Some(value.to_owned()),
                 b"size" => pax.size = text.and_then(|text| text.parse().ok()),
+                b"comment" => pax.comment = text.map(Into::into),
                 b"mtime" => pax.mtime = text.and_then(parse_time),
                 _ => {
                     if let Some(key) = key.strip_prefix(b"GNU.sparse.") {

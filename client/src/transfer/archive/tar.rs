@@ -122,7 +122,15 @@ fn read_members(
         if entry.header().entry_type() == EntryType::XGlobalHeader {
             let mut records = Vec::new();
             entry.read_to_end(&mut records)?;
-            global_mtime = Pax::parse(&records)?.mtime.or(global_mtime);
+            let Pax { mtime, comment, .. } = Pax::parse(&records)?;
+            global_mtime = mtime.or(global_mtime);
+            if let Some(comment) = comment {
+                let attributes = attributes(entry.header(), None);
+                visit(
+                    Member::new(b"", Ok(String::new()), Kind::Comment(comment), attributes),
+                    &mut io::empty(),
+                )?;
+            }
             expansion.add(state.headers.take().len() as u64)?;
             state.contents_end.set(state.position.get().next_multiple_of(BLOCK_BYTES));
             continue;

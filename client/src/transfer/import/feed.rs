@@ -12,14 +12,20 @@ use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use phdfs_common::{limits::MAX_FILE_BYTES, path::InnerPath, stored::Attributes};
+use phdfs_common::{
+    limits::MAX_FILE_BYTES,
+    path::InnerPath,
+    stored::{Attributes, FieldRecord},
+};
 use tokio::sync::mpsc;
 
 use super::links::Link;
 use crate::{
     Error, Filter, Result,
     error::{Detail, Excerpt},
-    transfer::archive::{Archive, Kind, LinkBudget, Member, plain_path, taints_members},
+    transfer::archive::{
+        Archive, FIELDS_COMMENT, Kind, LinkBudget, Member, plain_path, taints_members,
+    },
     write::PART_BYTES,
 };
 
@@ -41,6 +47,8 @@ pub(super) enum Item {
     Abandoned,
     Dir(InnerPath, Attributes),
     Link(InnerPath, Link),
+    /// Those that an export has noted, with roots that start from the top of the archive.
+    Fields(Vec<FieldRecord>),
     Excluded,
     Litter,
     /// A member, or the rest of an archive, cannot be stored.
@@ -173,6 +181,11 @@ impl Reader {
         if starts_next_tar {
             self.send(Item::NextTar)?;
         }
+        if let Kind::Comment(text) = &kind {
+            let fields =
+                text.strip_prefix(FIELDS_COMMENT).and_then(|json| serde_json::from_str(json).ok());
+            return fields.map_or(Ok(()), |fields| self.send(Item::Fields(fields)));
+        }
         let relative = plain_path(&name);
         let names: Vec<_> = relative.split_terminator('/').collect();
         let is_dir = matches!(kind, Kind::Dir);
@@ -199,6 +212,7 @@ impl Reader {
             // A link that is not wanted may still lie on the way from one that is.
             (Ok(path), Kind::Symlink(target)) => Item::Link(path, link(target, false)),
             (Ok(path), Kind::HardLink(target)) => Item::Link(path, link(target, true)),
+            (_, Kind::Comment(_)) => return Ok(()),
             _ if !is_wanted => return Ok(()),
             (Err(why), _) | (_, Kind::Unusable(why)) => failed(why),
             (Ok(path), Kind::Dir) => Item::Dir(path, attributes),

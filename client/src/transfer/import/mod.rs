@@ -11,21 +11,22 @@
 mod feed;
 mod fit;
 mod links;
+mod sources;
 mod unpack;
 
 use std::{collections::HashSet, sync::Arc};
 
 use phdfs_common::{
     path::{InnerPath, StorePath},
-    stored::Change,
+    stored::{Change, Schema},
 };
 use tokio::task::spawn_blocking;
 
-use self::feed::Item;
-pub(super) use self::{feed::Feed, unpack::Unpacker};
+pub(super) use self::{feed::Feed, sources::names, unpack::Unpacker};
+use self::{feed::Item, sources::gather};
 use super::{
     Archive, PutOptions,
-    plan::{all_fields, check_groups, remember},
+    plan::{all_fields, check_groups, moved_fields, remember, upload},
 };
 use crate::{
     Dataset, Error, ErrorKind, Fields, Layout, OpenOptions, RepileOptions, Report, Result,
@@ -60,8 +61,19 @@ pub(crate) async fn import(
     target: &str,
     options: PutOptions,
 ) -> Result<Report> {
-    let PutOptions { write, layout, is_layout_chosen, fields, filter, progress } = options.clone();
     let target: StorePath = target.parse()?;
+    let archives = gather(archives).await?;
+    let upload = upload(connection, "import", names(&archives), &options, &target, true).await?;
+    upload.run(Box::pin(import_all(&upload.connection, archives, target, options))).await
+}
+
+async fn import_all(
+    connection: &Connection,
+    archives: Vec<Archive>,
+    target: StorePath,
+    options: PutOptions,
+) -> Result<Report> {
+    let PutOptions { write, layout, is_layout_chosen, fields, filter, progress } = options.clone();
     let (mut archives, copies) = spawn_blocking(move || {
         let copy = |one: &Archive| one.second_copy().map_err(|e| Error::local(&one.name, e));
         let copies: Result<Vec<_>> = archives.iter().map(copy).collect();
@@ -80,13 +92,29 @@ pub(crate) async fn import(
         return Err(error.clone());
     }
 
-    let (ingest, dataset) =
+    let (ingest, mut dataset) =
         Ingest::start(connection, &target, write.clone(), progress.clone()).await?;
+    if let (None, [Item::Fields(exported), ..]) = (&fields, feed.peek().await?) {
+        let (schema, mut own) = (
+            &mut dataset.current.schema,
+            moved_fields(exported, &InnerPath::default(), &target.inner),
+        );
+        own.retain(|new| schema.fields.iter().all(|known| known.root != new.root));
+        if !own.is_empty() {
+            let update = Schema { fields: own, layout: schema.layout };
+            schema.update(&update);
+            Fields::from_records(schema.fields.clone())?;
+            connection
+                .namenodes
+                .submit(Change::SetSchema { dataset: dataset.current.dataset, schema: update })
+                .await?;
+        }
+    }
     if !target.inner.is_root() {
         connection.namenodes.submit(Change::Mkdir { path: target.clone(), parents: true }).await?;
     }
     let declared_in = fields.is_some().then_some(target.inner.as_str());
-    let fields = all_fields(&dataset.current, &target.inner, fields.as_ref())?;
+    let fields = all_fields(&dataset.current.schema, &target.inner, fields.as_ref())?;
     let cluster = Some((connection.clone(), target.tree.clone()));
     let mut unpacker = Unpacker::run(feed, ingest, fields.clone(), cluster).await?;
     let ingest = &mut unpacker.ingest;

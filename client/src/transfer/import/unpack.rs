@@ -81,6 +81,7 @@ impl Unpacker {
         if self.cluster.is_none() && error.kind() == ErrorKind::Io {
             return Err(error);
         }
+        self.ingest.report.is_cut_short |= error.kind() == ErrorKind::Io;
         self.ingest.fail(error);
         Ok(())
     }
@@ -111,6 +112,7 @@ impl Unpacker {
                     self.make_way(&path).await?;
                     self.links.insert(path, link);
                 }
+                Item::Fields(_) => {}
                 Item::Excluded => self.ingest.report.excluded += 1,
                 Item::Litter => self.ingest.report.litter += 1,
                 Item::Failed(error) => self.fail(error)?,

@@ -17,7 +17,7 @@ use futures::{StreamExt, stream};
 use phdfs_common::path::StorePath;
 use tokio::{sync::mpsc, task::spawn_blocking};
 
-use super::{Archive, PutOptions};
+use super::{Archive, PutOptions, import::names, plan::upload};
 use crate::{
     Error, Report, Result,
     connection::Connection,
@@ -99,6 +99,17 @@ pub(crate) async fn import_rows(
         return Err(Error::invalid("options", "rows take no fields, layout or filter"));
     }
     let target: StorePath = target.parse()?;
+    let upload =
+        upload(connection, "import", names(&tables), &options, &target, tables.len() > 1).await?;
+    upload.run(Box::pin(store(&upload.connection, tables, target, options))).await
+}
+
+async fn store(
+    connection: &Connection,
+    tables: Vec<Archive>,
+    target: StorePath,
+    options: PutOptions,
+) -> Result<Report> {
     let top = target.clone();
     let checked = spawn_blocking(move || headers(&tables, &top).map(|headers| (tables, headers)));
     let (tables, headers) = checked.await??;

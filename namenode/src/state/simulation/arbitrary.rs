@@ -134,7 +134,7 @@ impl World {
         self.mutate("", &mut value, odds);
         let change: Change = serde_json::from_value(value).ok()?;
         let variant = format!("{change:?}").chars().take_while(char::is_ascii_alphabetic).collect();
-        self.run_any(Action::Client(change)).ok().map(|_| variant)
+        self.run_any(self.action(change)).ok().map(|_| variant)
     }
 }
 

@@ -122,6 +122,6 @@ async fn nothing_is_kept_of_a_tar_with_a_hole_or_a_tail_of_zeros() {
              dd if=/dev/zero of=hole bs=4096 seek=3 count=4 conv=notrunc");
     for name in ["tail", "hole"] {
         assert!(complaints(&desk, name, "/ds").await.contains("blocks of zeros"), "{name}");
-        assert!(desk.stored("/ds").await.is_empty(), "{name}");
+        assert_eq!(desk.client.usage("/").await.unwrap().files, 0, "{name}");
     }
 }

@@ -69,13 +69,15 @@ async fn a_zip_whose_index_does_not_cover_the_file_is_refused() {
              { cat a.zip; echo 'Rar!'; } > with-rar; { echo 070701; cat a.zip; } > in-cpio
              head -c 150000 /dev/urandom > c; zip -q -s 64k split.zip c a
              cat split.z01 split.z02 split.zip > parts");
+    assert!(desk.listing_of("split.z02").await.starts_with("a=1"));
+    desk.sh("mv split.z01 lone.z01");
     desk.python(
         "a = open('a.zip', 'rb').read(); write('miscounted', a[:-14], b'\\1\\0\\1\\0', a[-10:])",
     );
     let joined =
         ["twins", "joined", "stub-joined", "joined-cut", "with-tar", "with-rar", "wrapped"];
     assert!(desk.refusal("in-cpio").await.contains("not a zip or a tar"));
-    for name in joined.into_iter().chain(["split.z01", "split.zip", "parts", "miscounted"]) {
+    for name in joined.into_iter().chain(["lone.z01", "split.zip", "parts", "miscounted"]) {
         let message = desk.refusal(name).await;
         assert!(message.contains(name) && message.contains("truncated"), "{message}");
     }

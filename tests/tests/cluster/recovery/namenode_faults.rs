@@ -207,7 +207,7 @@ async fn a_change_that_the_leader_took_as_its_majority_went_is_answered() {
     let write_until_refused = async {
         loop {
             let change = Change::Mkdir { path: "/ds".parse().unwrap(), parents: true };
-            let request = Request::from(Submit { id: RequestId::random(), change });
+            let request = Request::from(Submit { cause: None, id: RequestId::random(), change });
             let answer = dialer.call::<_, Outcome>(Role::Namenode, &leader, &request).await;
             if let Err(refusal) = answer.unwrap() {
                 return refusal;

@@ -20,6 +20,7 @@ use phdfs_common::{
         change::*,
         datanode::{self, EntryRead},
         heartbeat::Heartbeat,
+        history::*,
         job::NextJob,
         namenode::*,
         revocation::*,
@@ -201,6 +202,27 @@ fn changes(dataset: DatasetId) -> Vec<(&'static str, Change)> {
         ("A", access(AccessChange::QuotaBytes(None))),
         ("A", access(AccessChange::QuotaFiles(None))),
         ("A", Change::Revoke(vec![])),
+        ("Aowr", Change::History(HistoryChange::Open { path: path("/ds"), resumable: false })),
+        ("Aow", Change::History(HistoryChange::Unstage { dataset: ds(), paths: vec![] })),
+        (
+            "Aow",
+            Change::History(HistoryChange::StageRemovals {
+                dataset: ds(),
+                number: 0,
+                paths: vec![],
+            }),
+        ),
+        (
+            "Aow",
+            Change::History(HistoryChange::Publish { dataset: ds(), removals: 0, schema: None }),
+        ),
+        ("Aow", Change::History(HistoryChange::Proceed { dataset, version: 0 })),
+        ("Aow", Change::History(HistoryChange::End { dataset: ds(), is_to_resume: true })),
+        ("Aow", Change::History(HistoryChange::Accept(ds()))),
+        ("Aowrs", Change::History(HistoryChange::Undelete(ds()))),
+        ("Ao", Change::History(HistoryChange::Purge { path: none(), recursive: true })),
+        ("Ao", Change::History(HistoryChange::PurgeUndo(ds()))),
+        ("Ao", Change::History(HistoryChange::SetUndo { dataset: ds(), undo: None })),
         ("A", Change::Slots(SlotChange::Stop(label("none")))),
         ("D", Change::Listing(Listing { dataset, lister: 1, number: 1, step: ListingStep::Begin })),
     ]
@@ -245,6 +267,10 @@ fn queries(dataset: DatasetId, pile: PileId) -> Vec<(&'static str, Request)> {
         ("DAowrs", Inspect { piles: vec![pile] }.into()),
         ("Aowrs", ListDatasets { after: None }.into()),
         ("Aowrs", Status.into()),
+        ("Aow", walk(Scope::Stage { dataset, operation: 0 })),
+        ("Aowr", Log { dataset: label("ds"), before: None }.into()),
+        ("Aowr", Changes { dataset, from: (1, 0), until: 1, are_deletions: false }.into()),
+        ("Aowrs", ListDeleted.into()),
         ("Aowrs", WhoAmI.into()),
         ("Aowrs", ListSlots.into()),
         ("Aowr", Check { dataset: Some(label("ds")) }.into()),
@@ -271,8 +297,9 @@ async fn a_namenode_answers_each_request_for_just_these_callers() {
     let (cluster, dataset, read) = prepare().await;
     let (allowed, changes): (Vec<_>, Vec<_>) = changes(dataset).into_iter().unzip();
     assert_has_every_variant(&changes);
-    let submits =
-        changes.into_iter().map(|change| Submit { id: RequestId::random(), change }.into());
+    let submits = changes
+        .into_iter()
+        .map(|change| Submit { cause: None, id: RequestId::random(), change }.into());
     let rows: Vec<_> =
         allowed.into_iter().zip(submits).chain(queries(dataset, read.pile)).collect();
     let token = |dir: &str| {
@@ -369,7 +396,8 @@ async fn a_grant_to_write_is_for_one_block_of_one_dataset_on_the_chosen_datanode
     for corruption in ["block", "pipeline", "dataset", "none"] {
         let change =
             Change::Allocate { dataset: own, lease: LeaseId(1), starts_lease: true, avoid: vec![] };
-        let outcome = stranger.call(&cluster, Submit { id: RequestId::random(), change }).await;
+        let outcome =
+            stranger.call(&cluster, Submit { cause: None, id: RequestId::random(), change }).await;
         let Ok(Outcome::Allocated(Allocated { block, mut pipeline, grant, .. })) = outcome else {
             panic!("{outcome:?}")
         };

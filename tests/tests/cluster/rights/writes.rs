@@ -30,13 +30,14 @@ async fn a_repeated_request_id_gives_no_grant_for_a_finished_block_and_nobody_el
         (alice.dataset(&cluster, "/ds").await, bob.dataset(&cluster, "/own").await);
     let allocate = async |holder: &Holder, dataset, lease| {
         let change = Change::Allocate { dataset, lease, starts_lease: true, avoid: vec![] };
-        match holder.call(&cluster, Submit { id: RequestId(7), change }).await? {
+        match holder.call(&cluster, Submit { cause: None, id: RequestId(7), change }).await? {
             Outcome::Allocated(allocated) => Ok::<_, Refusal>(allocated.block),
             other => panic!("{other:?}"),
         }
     };
-    let submit =
-        async |change| alice.call(&cluster, Submit { id: RequestId::random(), change }).await;
+    let submit = async |change| {
+        alice.call(&cluster, Submit { cause: None, id: RequestId::random(), change }).await
+    };
 
     let lease = LeaseId(1);
     let id = allocate(&alice, dataset, lease).await.unwrap();
@@ -78,7 +79,8 @@ async fn a_commit_of_empty_repeated_or_oversized_pieces_is_refused() {
         let files =
             vec![NewFile { path: file.inner.clone(), record, condition: Condition::Overwrite }];
         let change = Change::Commit(Commit { dataset, block: None, dirs: vec![], files });
-        let refusal = alice.call(&cluster, Submit { id: RequestId::random(), change }).await;
+        let refusal =
+            alice.call(&cluster, Submit { cause: None, id: RequestId::random(), change }).await;
         assert!(refusal.as_ref().unwrap_err().to_string().contains(why), "{refusal:?}");
     }
     assert_eq!(cluster.client().await.read("/ds/file").await.unwrap(), "x");

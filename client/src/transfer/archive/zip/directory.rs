@@ -8,7 +8,7 @@
 //! overlap, and no other archive follows. Otherwise it may be that of a zip inside a truncated one,
 //! or of the last of several joined ones, and the rest would be lost without a word.
 
-use std::{fs::File, io, os::unix::fs::FileExt};
+use std::io;
 
 use phdfs_common::{clock::Timestamp, limits::MAX_PATH_BYTES, stored::Attributes};
 use rawzip::{
@@ -17,7 +17,7 @@ use rawzip::{
 };
 
 use super::{
-    super::{HEAD_BYTES, decompress::Compression, is_other_archive, tar},
+    super::{HEAD_BYTES, decompress::Compression, is_other_archive, split::Joined, tar},
     LocalHeader, WRAP,
 };
 use crate::error::Excerpt;
@@ -26,6 +26,7 @@ const UNIX_TYPE_MASK: u32 = 0o170_000;
 const UNIX_DIR: u32 = 0o040_000;
 const UNIX_SYMLINK: u32 = 0o120_000;
 const DOS_DIR: u32 = 0x10;
+const PART_NUMBER_AT: u64 = 34;
 
 /// What the directory says of a member.
 pub(super) struct Entry {
@@ -53,7 +54,7 @@ pub(super) struct Entry {
 
 /// A file from `start` on.
 struct Tail<'a> {
-    file: &'a File,
+    file: &'a Joined,
     start: u64,
 }
 
@@ -63,35 +64,53 @@ impl ReaderAt for Tail<'_> {
     }
 }
 
-pub(super) fn range(file: &File, range: std::ops::Range<u64>) -> impl io::Read {
+pub(super) fn range(file: &Joined, range: std::ops::Range<u64>) -> impl io::Read {
     RangeReader::new(Tail { file, start: 0 }, range)
 }
 
 fn unsound(why: impl std::fmt::Display) -> io::Error {
     io::Error::other(format!(
-        "the archive is truncated or damaged ({why}); if it is a part of a split zip, join the \
-         parts with `zip -s0`"
+        "the archive is truncated or damaged ({why}); if it is a part of a split zip, put all \
+         parts in one directory, or join them with `zip -s0`"
     ))
 }
 
 /// The members in the directory's order. `first` is where the file's first local header lies.
-pub(super) fn read(file: &File, first: u64) -> io::Result<Vec<Entry>> {
-    // Behind a stub, offsets start either from the file's first byte or from the stub's end.
-    read_from(file, 0, first).or_else(|error| match first {
+pub(super) fn read(file: &Joined, first: u64) -> io::Result<Vec<Entry>> {
+    // In a zip that spans files, offsets start from the file that they point into.
+    let starts = (0..file.parts()).rev().filter_map(|part| file.start_of(part));
+    let spanned = starts.filter(|_| first == super::MARKER_BYTES && file.parts() > 1);
+    if let Some(entries) =
+        spanned.map(|start| read_from(file, start, first, true)).find_map(Result::ok)
+    {
+        return Ok(entries);
+    }
+    // Behind a stub, they start either from the file's first byte or from the stub's end.
+    read_from(file, 0, first, false).or_else(|error| match first {
         0 => Err(error),
-        _ => read_from(file, first, first).map_err(|_| error),
+        _ => read_from(file, first, first, false).map_err(|_| error),
     })
 }
 
-fn read_from(file: &File, start: u64, first: u64) -> io::Result<Vec<Entry>> {
-    let len = file.metadata()?.len();
+fn read_from(file: &Joined, start: u64, first: u64, is_spanned: bool) -> io::Result<Vec<Entry>> {
+    let len = file.len();
     let mut buffer = vec![0; rawzip::MAX_CENTRAL_DIRECTORY_RECORD_SIZE];
     let archive = ZipLocator::new()
         .locate_in_reader(Tail { file, start }, &mut buffer, len.saturating_sub(start))
         .map_err(|(_, cause)| unsound(cause))?;
     let (mut records, mut entries) = (archive.entries(&mut buffer), Vec::new());
     while let Some(record) = records.next_entry().map_err(unsound)? {
-        entries.push(describe(&record, start));
+        let mut own_start = start;
+        if is_spanned {
+            // `rawzip` does not give the number of a member's file.
+            let (mut part, at) =
+                ([0; 2], start + record.central_directory_offset() + PART_NUMBER_AT);
+            io::Read::read_exact(&mut range(file, at..at + 2), &mut part)?;
+            own_start = file
+                .start_of(u16::from_le_bytes(part).into())
+                .ok_or_else(|| unsound("a part is missing"))?;
+        }
+        entries.push(describe(&record, own_start));
     }
     let (stated, found) = (archive.entries_hint(), entries.len() as u64);
     let is_too_many = found > 0xffff && [found % 0x1_0000, 0xffff].contains(&stated);
@@ -112,10 +131,10 @@ fn read_from(file: &File, start: u64, first: u64) -> io::Result<Vec<Entry>> {
 }
 
 /// Bytes after the directory are harmless, unless they show that the zip is only a part of the file.
-fn check_nothing_follows(file: &File, end: u64, first: u64) -> io::Result<()> {
+fn check_nothing_follows(file: &Joined, end: u64, first: u64) -> io::Result<()> {
     // The directory is looked for only near the file's end, so this is short.
     let mut rest = Vec::new();
-    io::Read::read_to_end(&mut range(file, end..file.metadata()?.len().max(end)), &mut rest)?;
+    io::Read::read_to_end(&mut range(file, end..file.len().max(end)), &mut rest)?;
     let Some(at) = rest.iter().position(|&byte| byte != 0 && !byte.is_ascii_whitespace()) else {
         return Ok(());
     };
@@ -160,7 +179,7 @@ fn lay_out(entries: &mut [Entry], first: u64, directory: u64) -> io::Result<()> 
 
 /// Restores the high bits of offsets and compressed sizes. Each member lies at the first place
 /// after the one before that has its offset's low bits and a local header.
-fn unwrap_offsets(file: &File, entries: &mut [Entry], first: u64, end: u64) -> io::Result<()> {
+fn unwrap_offsets(file: &Joined, entries: &mut [Entry], first: u64, end: u64) -> io::Result<()> {
     let mut earliest = first;
     for entry in entries.iter_mut() {
         let nearest = earliest.saturating_add(entry.offset.wrapping_sub(earliest) % WRAP);

@@ -1,11 +1,11 @@
 //! The header before each member's data, which repeats what the directory says and so checks it.
 
-use std::{
-    fs::File,
-    io::{self, Read},
-};
+use std::io::{self, Read};
 
-use super::directory::{self, Entry};
+use super::{
+    Joined,
+    directory::{self, Entry},
+};
 
 /// The flag of a member whose checksum and sizes follow its data.
 const HAS_DESCRIPTOR: usize = 1 << 3;
@@ -66,7 +66,7 @@ impl LocalHeader {
 }
 
 /// The name of a member that lies right after `entry`, and is not in the directory.
-pub(super) fn unlisted_after(file: &File, entry: &Entry) -> Option<Vec<u8>> {
+pub(super) fn unlisted_after(file: &Joined, entry: &Entry) -> Option<Vec<u8>> {
     let header = LocalHeader::read(directory::range(file, entry.offset..entry.end)).ok()?;
     let gap = entry.least_end() + (header.name_len() + header.extra_len()) as u64..entry.end;
     if gap.end <= gap.start + LocalHeader::BYTES as u64 {

@@ -8,7 +8,6 @@ mod local_header;
 
 use std::{
     collections::HashMap,
-    fs::File,
     io::{self, BufRead, BufReader, Cursor, Read},
 };
 
@@ -28,6 +27,7 @@ use super::{
     decompress::{Compression, Window},
     expansion::{Expansion, is_past_limit},
     names::{ASK_FOR_ENCODING, NameEncoding},
+    split::Joined,
 };
 
 /// The most that may come before the first member, such as the program of a self-extracting zip.
@@ -65,9 +65,9 @@ pub(super) fn first_member(head: &[u8]) -> Option<u64> {
 }
 
 /// Reads `file`, whose first member lies at `first`.
-pub(super) fn read(file: &File, first: u64, archive: &Archive, visit: Visit) -> io::Result<()> {
+pub(super) fn read(file: &Joined, first: u64, archive: &Archive, visit: Visit) -> io::Result<()> {
     let entries = directory::read(file, first)?;
-    check_expansion(&entries, file.metadata()?.len(), &archive.expansion)?;
+    check_expansion(&entries, file.len(), &archive.expansion)?;
     let encoding = archive.encoding.map_or_else(|| implied_encoding(&entries), Ok)?;
     let encoding_of = |e: &Entry| if e.is_name_utf8 { NameEncoding::utf8() } else { encoding };
     // After decoding, since a `\` can be the second byte of a character in Shift JIS or GBK.
@@ -166,7 +166,7 @@ fn replaced_members(
 }
 
 /// The hash of as many bytes as a member says it has, if they can be read.
-fn hash(file: &File, entry: &Entry, window: Window) -> Option<ContentHash> {
+fn hash(file: &Joined, entry: &Entry, window: Window) -> Option<ContentHash> {
     let contents =
         Contents::open(file, entry, window).ok().filter(|_| entry.size <= MAX_FILE_BYTES)?;
     let mut hasher = ContentHasher::default();
@@ -220,7 +220,7 @@ struct Contents<'a> {
 }
 
 impl<'a> Contents<'a> {
-    fn open(file: &'a File, entry: &Entry, window: Window) -> io::Result<Self> {
+    fn open(file: &'a Joined, entry: &Entry, window: Window) -> io::Result<Self> {
         let capacity = BUFFER_BYTES.min(entry.end - entry.offset) as usize;
         let range = directory::range(file, entry.offset..entry.end);
         let mut input = BufReader::with_capacity(capacity, range);

@@ -1,0 +1,60 @@
+//! Questions about a dataset's past.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    clock::Timestamp,
+    ids::DatasetId,
+    path::Label,
+    stored::{Author, ChangedPaths, DatasetRecord, LogRecord},
+};
+
+/// Lists a dataset's log from the newest line on, or from the one `before` a line's number.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Log {
+    pub dataset: Label,
+    pub before: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LogLine {
+    pub number: u64,
+    pub record: LogRecord,
+    /// Its version can still be opened.
+    pub is_kept: bool,
+    /// No purge can have taken files out of it.
+    pub is_whole: bool,
+}
+
+/// Lists what the versions up to `until` have changed. There is no list if that is no longer known.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Changes {
+    pub dataset: DatasetId,
+    /// The first version, and the first of its notes.
+    pub from: (u64, u64),
+    pub until: u64,
+    /// Only the paths that were deleted and can be brought back.
+    pub are_deletions: bool,
+}
+
+/// The version, the note's number, and what it says.
+pub type Note = ((u64, u64), ChangedPaths);
+
+/// Lists the deleted datasets that can be brought back.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ListDeleted;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Deleted {
+    pub record: DatasetRecord,
+    pub at: Timestamp,
+    pub kept_until: Timestamp,
+}
+
+/// An operation that is running or was interrupted.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unfinished {
+    pub author: Author,
+    pub last_active: Timestamp,
+    pub staged_bytes: u64,
+}
