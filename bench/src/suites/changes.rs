@@ -39,7 +39,9 @@ fn text(path: &Path) -> Result<&str> {
 
 pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     let workload = Workload::prepare(&options.work_dir, 1000, 1000, FILE_BYTES)?;
-    let phdfs = Phdfs::start(&options.phdfs, &options.work_dir)?;
+    let mut phdfs = Phdfs::start(&options.phdfs, &options.work_dir)?;
+    // Each turn writes 4 GB, which must not pile up.
+    phdfs.reconfigure("datanode-1", "trash_retention = '1s'")?;
     writing(options, report, &phdfs, &workload)?;
     syncing(options, report, &phdfs, &workload)
 }
