@@ -103,8 +103,9 @@ pub(super) fn parts(path: &Path) -> Option<Vec<PathBuf>> {
     let name = path.file_name()?.to_str()?;
     let spanned = (1..).map(|number| path.with_extension(format!("z{number:02}")));
     let last = path.with_extension("zip");
-    let mut parts: Vec<_> = spanned.take_while(|part| part.is_file()).chain([last]).collect();
-    if parts.len() == 1 || !parts.iter().any(|part| part == path) {
+    let mut parts: Vec<_> =
+        spanned.take_while(|part| part.is_file()).chain([last.clone()]).collect();
+    if parts.len() == 1 || !last.is_file() || !parts.iter().any(|part| part == path) {
         let first =
             first_names(name).into_iter().find(|first| path.with_file_name(first).is_file())?;
         let all = iter::once(first.clone())
