@@ -91,4 +91,4 @@ def test_relabelling(follow):
     variables = follow("Publish, relabel, compare and roll back")
     assert variables["changes"] == [("cat/003.jpg", "removed"), ("dog/003.jpg", "added")]
     assert variables["seen"] == {"v1": {0: 4, 1: 2}, "v2": {0: 3, 1: 3}}
-    assert phdfs.diff("/pets@v1", "/pets") == []
+    assert phdfs.diff("/animals@v1", "/animals") == []
