@@ -287,6 +287,15 @@ fn hdfs_is_waited_for_loaded_checked_for_changes_and_put() {
 
     run(dev.command(&["put", &url, "/copy"]).envs(env.clone())).ok();
     expect_files(&dev, "/copy", &files);
+    let sync = || {
+        let args = ["sync", &url, "/mirror", "--delete", "--json"];
+        let row = run(dev.command(&args).envs(env.clone())).ok().json();
+        ["files", "already_there", "deleted"].map(|key| row[key].as_u64().unwrap())
+    };
+    assert_eq!([sync(), sync()], [[5, 0, 0], [0, 5, 0]]);
+    dev.run(&["cp", "/mirror/large.bin", "/mirror/extra"]).ok();
+    assert_eq!(sync(), [0, 5, 1]);
+    expect_files(&dev, "/mirror", &files);
     let fields = ["--field=image={}.jpg", "--field=label={}.absent"];
     let partial = run(dev.command(&["put", &url, "/partial"]).args(fields).envs(env));
     assert!(partial.ok().stderr.contains("came without its \"label\""), "{}", partial.stderr);

@@ -80,8 +80,19 @@ fn a_sync_deletes_nothing_that_is_excluded_unreadable_unmounted_or_behind_a_link
     assert_eq!(paths(&dev, "/ds"), all);
     fs::remove_file(src.join("gone")).unwrap();
     let synced = dev.run(&["sync", "src", "/ds", "--delete", "--exclude", "*.log"]);
-    assert!(synced.ok().stderr.contains("its 2 stored files stay"));
+    assert!(synced.ok().stderr.contains("the stored ones stay (2)"));
     assert_eq!(paths(&dev, "/ds"), "gone/keep.log mount/1 mount/2 x");
+
+    // A mount point may have held a single file, and may have a marker in it.
+    write_tree(&dev.path("marked"), [("disk/only.tar", "1"), ("nfs/a/1", "1"), ("y", "y")]);
+    dev.run(&["sync", "marked", "/marked"]).ok();
+    fs::remove_file(dev.path("marked/disk/only.tar")).unwrap();
+    fs::remove_dir_all(dev.path("marked/nfs/a")).unwrap();
+    write_tree(&dev.path("marked"), [("nfs/.unmounted", "")]);
+    assert_eq!(counts(&dev, &["marked", "/marked", "--delete", "--exclude", ".*"]), [0, 1, 0]);
+    assert_eq!(paths(&dev, "/marked"), "disk/only.tar nfs/a/1 y");
+    fs::remove_dir(dev.path("marked/disk")).unwrap();
+    assert_eq!(counts(&dev, &["marked", "/marked", "--delete", "--exclude", ".*"]), [0, 1, 1]);
 
     write_tree(
         &dev.path("."),

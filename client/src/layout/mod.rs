@@ -80,6 +80,19 @@ pub struct Placed {
     pub runs: [u32; 2],
 }
 
+/// Keeps files in the order and the groups in which they were packed before. Each comes as its
+/// group, its entry in the group's pile, and its number.
+pub(crate) fn in_packed_order<G: Ord>(mut files: Vec<(G, u32, u32)>) -> Vec<Placed> {
+    files.sort_unstable();
+    let mut placed = Vec::with_capacity(files.len());
+    for group in files.chunk_by(|a, b| a.0 == b.0) {
+        let start = placed.len();
+        placed.extend(group.iter().map(|member| Placed { file: member.2, ..Placed::default() }));
+        (placed[start].starts_group, placed[start].runs[0]) = (true, group.len() as u32);
+    }
+    placed
+}
+
 struct Unit<'a> {
     dir: &'a str,
     name: &'a str,

@@ -16,7 +16,7 @@ use phdfs_common::{
 use super::{Repiled, inventory::Inventory};
 use crate::{
     Layout, Progress, Result, WriteOptions, connection::Connection, dataset::blocks_of,
-    layout::Placed, paths::dataset_name,
+    layout::{Placed, in_packed_order}, paths::dataset_name,
 };
 
 /// How to compact.
@@ -112,21 +112,15 @@ fn plan(
     for file in 0..manifest.len() {
         if pieces(file).any(|((block, ..), _)| chosen.binary_search(&block).is_ok()) {
             match pieces(file).next() {
-                Some(((block, pile, 2..), first)) => packed.push((block, pile, first.entry, file)),
+                Some(((block, pile, 2..), first)) => {
+                    let group = (block, pile, inventory.details[file].group.start);
+                    packed.push((group, first.entry, file as u32));
+                }
                 _ => singles.push(file as u32),
             }
         }
     }
-    packed.sort_unstable();
-    let group = |&(block, pile, _, file): &(_, _, u32, usize)| {
-        (block, pile, inventory.details[file].group.start)
-    };
-    let mut placed = Vec::with_capacity(packed.len() + singles.len());
-    for members in packed.chunk_by(|a, b| group(a) == group(b)) {
-        let start = placed.len();
-        placed.extend(members.iter().map(|m| Placed { file: m.3 as u32, ..Placed::default() }));
-        (placed[start].starts_group, placed[start].runs[0]) = (true, members.len() as u32);
-    }
+    let mut placed = in_packed_order(packed);
     placed.extend(inventory.arrange(&singles, &Layout::Dir)?);
     Ok((placed, emptied))
 }

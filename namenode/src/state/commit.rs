@@ -63,7 +63,7 @@ pub fn link(edit: Edit, dirs: &[(InnerPath, Attributes)], files: &[NewFile]) -> 
         }
     }
     let dataset = linker.edit.id();
-    operations::count_replacements(linker.edit.txn, dataset, linker.replacements)?;
+    operations::add_replacements(linker.edit.txn, dataset, linker.replacements)?;
     linker.edit.finish()?;
     Ok(committed)
 }

@@ -105,12 +105,16 @@ pub fn enter(edit: &mut Edit, bytes: u64) -> Result<()> {
     Ok(())
 }
 
-/// Adds to the staged files that will replace one, and gives how many there are.
-pub fn count_replacements(txn: &mut Txn, dataset: DatasetId, more: u64) -> Result<u64> {
-    let Some(mut row) = own(txn, dataset)? else { return Ok(0) };
-    row.replacements += more;
-    save(txn, dataset, &row);
-    Ok(row.replacements)
+/// How many of the files that the command's operation has staged will not add to the dataset's.
+pub fn replacements(txn: &Txn, dataset: DatasetId) -> Result<u64> {
+    Ok(own(txn, dataset)?.map_or(0, |row| row.replacements))
+}
+
+pub fn add_replacements(txn: &mut Txn, dataset: DatasetId, more: u64) -> Result<()> {
+    if let Some(row) = own(txn, dataset)?.filter(|_| more > 0) {
+        save(txn, dataset, &OperationRow { replacements: row.replacements + more, ..row });
+    }
+    Ok(())
 }
 
 /// Ends the uploads at or below `dir`, which is being made a whole copy of something.

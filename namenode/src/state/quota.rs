@@ -8,7 +8,7 @@ use phdfs_common::{
 use super::{Result, datasets, operations, txn::Txn};
 
 /// Checks a commit that has been applied to `txn`, against the dataset as it was before.
-pub fn check(txn: &mut Txn, commit: &Commit, before: &DatasetRecord) -> Result<()> {
+pub fn check(txn: &Txn, commit: &Commit, before: &DatasetRecord) -> Result<()> {
     // Compaction takes space in order to free more. On a user's word it gets as much again.
     let moves_only = commit.files.iter().all(|f| matches!(f.condition, Condition::Replaces { .. }));
     if moves_only && txn.command.user().is_none() {
@@ -17,7 +17,7 @@ pub fn check(txn: &mut Txn, commit: &Commit, before: &DatasetRecord) -> Result<(
     let leeway = if moves_only { 2 } else { 1 };
     let (quota, after) =
         (before.access.quota, datasets::by_id(txn.view(), commit.dataset)?.record.space);
-    let replacements = operations::count_replacements(txn, commit.dataset, 0)?;
+    let replacements = operations::replacements(txn, commit.dataset)?;
     for (unit, quota, had, would_have) in [
         ("bytes", quota.bytes, before.space.pile_bytes, after.pile_bytes),
         ("files", quota.files, before.space.files, after.files.saturating_sub(replacements)),

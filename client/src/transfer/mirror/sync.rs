@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    fs::DirEntry,
     io,
     path::{Path, PathBuf},
 };
@@ -23,10 +24,10 @@ use super::{
     update::{NOTHING_DELETED, Update},
 };
 use crate::{
-    Error, PutOptions, Report, Result,
+    Error, Filter, PutOptions, Report, Result,
     connection::Connection,
     local_copy::StagedCopy,
-    local_files::join_below,
+    local_files::{below, join_below},
     transfer::{
         folder::on_file,
         plan::{all_fields, resolve_target, schema_update},
@@ -91,13 +92,31 @@ impl SyncOptions {
             found.extra.clear();
         }
         let Place::Folder(root, top) = place else { return Ok(found) };
-        Ok(spawn_blocking(move || spare_empty_dirs(found, &root, &top)).await?)
+        let filter = self.put.filter.clone();
+        Ok(spawn_blocking(move || spare_empty_dirs(found, &root, &top, &filter)).await?)
     }
 }
 
+/// Whether `dir`, which `filter` knows as `path`, is a directory with nothing in it that is taken.
+fn looks_empty(dir: &Path, path: &str, filter: &Filter) -> bool {
+    let is_left_out = |entry: io::Result<DirEntry>| {
+        entry.is_ok_and(|entry| {
+            let path = format!("{path}/{}", entry.file_name().to_string_lossy());
+            let is_dir = entry.path().is_dir();
+            !(if is_dir { filter.accepts_dir(&path) } else { filter.accepts(&path) })
+        })
+    };
+    dir.read_dir().is_ok_and(|mut entries| entries.all(is_left_out))
+}
+
 /// Keeps the files of a directory that is empty in the source, which is how a mount point looks
-/// with nothing mounted. One that had a single file was more likely emptied.
-fn spare_empty_dirs(mut found: Differences, root: &Path, top: &InnerPath) -> Differences {
+/// with nothing mounted.
+fn spare_empty_dirs(
+    mut found: Differences,
+    root: &Path,
+    top: &InnerPath,
+    filter: &Filter,
+) -> Differences {
     let mut losses = BTreeMap::<&str, u64>::new();
     for file in found.extra.iter().filter(|item| !item.is_dir()) {
         let dirs = file.key.match_indices('/').map(|(at, _)| &file.key[..at]);
@@ -105,11 +124,11 @@ fn spare_empty_dirs(mut found: Differences, root: &Path, top: &InnerPath) -> Dif
             .for_each(|dir| *losses.entry(dir).or_default() += 1);
     }
     let mut empty = Vec::new();
-    for (dir, files) in losses.into_iter().filter(|(_, files)| *files > 1) {
+    for (dir, files) in losses {
         let local = join_below(root, top, dir);
-        if local.read_dir().is_ok_and(|mut entries| entries.next().is_none()) {
+        if looks_empty(&local, below(top, dir), filter) {
             let why = format!(
-                "it is empty, as if it were not mounted, so its {files} stored files stay; remove it to delete them"
+                "it has no files, as if it were not mounted, so the stored ones stay ({files}); remove it to delete them"
             );
             found.report.warnings.push(Error::local(local, io::Error::other(why)).to_string());
             empty.push(format!("{dir}/"));
@@ -210,8 +229,7 @@ pub(crate) async fn sync(
     };
     let Opened { side, target, is_dir, stored } = open(connection, from, target, &options).await?;
     let present = Stored::present(connection, &target.tree.dataset).await?;
-    let mut update = Update::new("sync", source, &target);
-    update.identity = identity;
+    let mut update = Update::new("sync", source, &target).resuming(identity);
     (update.reading, update.place) = (options.reading(&side.place), side.place.clone());
     let there = Side::at(connection, present.as_ref(), &target.inner).await?;
     let found = options.compare(connection, source, side, there, &target.inner).await?;

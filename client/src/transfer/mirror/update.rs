@@ -21,7 +21,7 @@ use crate::{
     cluster::Pages,
     connection::{Connection, Operation},
     error::Detail,
-    layout::{Placed, arrange},
+    layout::{Placed, arrange, in_packed_order},
     transfer::plan::field_warnings,
     write::Ingest,
 };
@@ -34,7 +34,7 @@ pub(super) struct Update {
     /// For the log.
     summary: String,
     /// That of the source. A run with the same one and the same target goes on from an earlier one.
-    pub identity: String,
+    identity: String,
     pub target: StorePath,
     /// The files whose contents are at `place`, and directories.
     pub sends: Vec<Item>,
@@ -71,6 +71,11 @@ impl Update {
             may_displace: false,
             report,
         }
+    }
+
+    /// Names the source in a way that does not depend on how it was typed.
+    pub fn resuming(self, identity: String) -> Self {
+        Self { identity, ..self }
     }
 
     /// Takes in what is added, changed and extra. With `is_own`, the source is the same dataset.
@@ -193,22 +198,10 @@ fn as_packed(files: &[Item]) -> Vec<Placed> {
     let place = |(file, item): (usize, &Item)| {
         let (record, next) = (item.record()?, piles.len());
         let first = record.pieces().first()?;
-        Some((
-            *piles.entry(first.pile).or_insert(next),
-            record.group().start,
-            first.entry,
-            file as u32,
-        ))
+        let pile = *piles.entry(first.pile).or_insert(next);
+        Some(((pile, record.group().start), first.entry, file as u32))
     };
-    let mut order: Vec<_> = files.iter().enumerate().filter_map(place).collect();
-    order.sort_unstable();
-    let mut placed = Vec::with_capacity(order.len());
-    for group in order.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)) {
-        let start = placed.len();
-        placed.extend(group.iter().map(|member| Placed { file: member.3, ..Placed::default() }));
-        (placed[start].starts_group, placed[start].runs[0]) = (true, group.len() as u32);
-    }
-    placed
+    in_packed_order(files.iter().enumerate().filter_map(place).collect())
 }
 
 /// Stages more names for contents that the dataset has.
