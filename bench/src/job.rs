@@ -10,7 +10,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    contestants::{http, phdfs, tls},
+    contestants::{http, phdfs, s3_client, tls},
     process,
 };
 
@@ -21,6 +21,7 @@ const FLAG: &str = "--job";
 pub enum Job {
     Phdfs(phdfs::Job),
     Http(http::Read),
+    S3(s3_client::Job),
     Tls(tls::Job),
 }
 
@@ -98,6 +99,7 @@ impl Job {
         match self {
             Self::Phdfs(job) => job.perform(),
             Self::Http(job) => job.perform(),
+            Self::S3(job) => job.perform(),
             Self::Tls(job) => job.perform(),
         }
     }

@@ -80,6 +80,7 @@ phdfs mount /imagenet@v1/train ./train
 phdfs mount file:///scratch/imagenet ./imagenet
 phdfs mount --slot pets
 phdfs gateway
+phdfs gateway --s3-listen 127.0.0.1:9000
 phdfs gateway --listen 0.0.0.0:9871 --tls-certificate gateway.pem --tls-key gateway.key
 phdfs accelerator create nvme --capacity 2TiB --datanodes datanode-1,datanode-2
 phdfs accelerator list
@@ -98,6 +99,7 @@ phdfs status
 phdfs status --json
 phdfs admin user add alice --dir users/alice
 phdfs admin user list
+phdfs admin user key alice
 phdfs admin user revoke alice
 phdfs admin certificate issue admin admin --dir new-tls
 phdfs admin certificate revoke datanode-2/tls/certificate.pem

@@ -46,8 +46,11 @@ pub fn start(level: LevelFilter, format: Format) {
     IS_JSON.store(format == Format::Json, Relaxed);
     let default = || EnvFilter::new(format!("error,phdfs={level}"));
     let filter = EnvFilter::try_from_env("PHDFS_LOG").unwrap_or_else(|_| default());
-    let messages: Directive = format!("{MESSAGES}=info").parse().expect("it is a directive");
-    let logs = tracing_subscriber::fmt().with_env_filter(filter.add_directive(messages));
+    // The S3 library logs whole requests, with the signatures of presigned URLs.
+    let fixed = [&format!("{MESSAGES}=info"), "s3s=off"];
+    let fixed = fixed.map(|text| text.parse::<Directive>().expect("it is a directive"));
+    let filter = fixed.into_iter().fold(filter, EnvFilter::add_directive);
+    let logs = tracing_subscriber::fmt().with_env_filter(filter);
     let logs = logs.with_ansi(false).with_writer(|| Log);
     match format {
         Format::Text => logs.with_target(false).init(),

@@ -235,7 +235,7 @@ fn kind_of(refusal: &Refusal) -> ErrorKind {
         Exists(_) | Differs(_) => ErrorKind::AlreadyExists,
         IsDirectory(_) => ErrorKind::IsDirectory,
         NotDirectory(_) => ErrorKind::NotDirectory,
-        Denied { .. } | Revoked(_) | BadToken | NeedsGrant(_) | BadGrant(_) => {
+        Denied { .. } | Revoked(_) | BadToken | BadAccessKey(_) | NeedsGrant(_) | BadGrant(_) => {
             ErrorKind::PermissionDenied
         }
         OverQuota { .. } => ErrorKind::QuotaExceeded,

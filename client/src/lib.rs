@@ -122,21 +122,22 @@ pub mod staging;
 pub mod blocking;
 mod opaque;
 
-/// What the worker needs beyond a user's API.
+/// What the worker and the gateway need beyond a user's API.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::{
+        client::{KeyHolder, KeyHolders},
         cluster::{Namenodes, Pages, distance},
         connection::Connection,
         error::Detail,
         external::{Address, Contents, Object, OnOutage, Source},
         layout::arrange,
-        write::outline,
+        write::{GatewayFile, outline},
     };
 }
 
 pub use admin::{
-    BlockProblem, ClusterStatus, DatanodeStatus, Health, NamenodeStatus, NewUser, Recovered,
+    AccessKey, BlockProblem, ClusterStatus, DatanodeStatus, Health, NamenodeStatus, NewUser, Recovered,
     Replica, RevokedCertificate, User, Verification,
 };
 pub use bytes::Bytes;

@@ -16,6 +16,10 @@ pub const MAX_SNAPSHOTS: usize = 1024;
 pub const MAX_RIGHTS: usize = 512;
 /// The most bytes of field patterns that a dataset remembers.
 pub const MAX_SCHEMA_BYTES: usize = 16 << 10;
+/// The most that [`ObjectMetadata::max_bytes`](crate::stored::ObjectMetadata::max_bytes) may be.
+pub const MAX_OBJECT_METADATA_BYTES: usize = 256 << 10;
+/// The most multipart uploads and other unfinished writes in one dataset.
+pub const MAX_UPLOADS: usize = 10_000;
 
 /// The most file bytes in a pile, and so in an entry.
 pub const MAX_PILE_DATA_BYTES: u32 = 4 << 20;

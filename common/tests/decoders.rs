@@ -71,6 +71,7 @@ fn block(piles: &[Vec<Vec<u8>>]) -> Vec<u8> {
                 piece_offset: 0,
                 file_size: Some(file.len() as u64),
                 hash: Some(ContentHash::of(file)),
+                object: None,
             };
             pile.push(&name, file);
         }
@@ -103,7 +104,7 @@ fn piles() -> impl Strategy<Value = Vec<Vec<Vec<u8>>>> {
 const PIECE: Piece = Piece { pile: PileId(4), entry: 1, len: 300, crc: 6 };
 
 fn commit() -> Request {
-    commit_of(Content::Piled { pieces: vec![PIECE], group: 0..2, hash: Some(ContentHash::of(b"")) })
+    commit_of(Content::Piled { pieces: vec![PIECE], group: 0..2, hash: Some(ContentHash::of(b"")), object: None })
 }
 
 fn commit_of(content: Content) -> Request {

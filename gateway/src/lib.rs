@@ -1,8 +1,10 @@
-//! Other ways into a phdfs cluster, built on the client's public API.
+//! Other ways into a phdfs cluster, built on the client's API.
 
 mod mount;
+mod s3;
+mod server;
 mod shared;
 mod webhdfs;
 
 pub use mount::{Mount, MountError, MountOptions};
-pub use webhdfs::{Gateway, GatewayError};
+pub use server::{Gateway, GatewayError};

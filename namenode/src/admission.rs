@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use phdfs_common::{
-    stored::{Change, DatasetRecord, Fingerprint, Right, UserRecord},
+    monitor::Actor,
+    stored::{ADMIN, Change, DatasetRecord, Fingerprint, Right, UserRecord},
     transport::{Identity, Revocations, Role},
     wire::{
         Refusal,
-        access::{GrantRead, Granted, Permit, Token},
+        access::{FindAccessKeys, GrantRead, Granted, Permit, Proof},
         namenode::{Check, ListDatasets, Page, Request, Scope},
         slots::Accelerators,
     },
@@ -22,8 +23,8 @@ use crate::{
 #[derive(Clone)]
 pub(crate) struct Caller {
     pub identity: Arc<Identity>,
-    /// A gateway, which is an admin, asks for the user of this token.
-    token: Option<Token>,
+    /// A gateway, which is an admin, asks for the user who showed this.
+    proof: Option<Proof>,
     need: Need,
     /// After a restore, these include users whose rows are still those of the backup.
     revoked: Revocations,
@@ -57,6 +58,7 @@ fn rule(request: &Request) -> (&'static [Role], Need) {
         | Request::Regroup(_)
         | Request::Rebalance(_)
         | Request::ListUsers(_)
+        | Request::FindAccessKeys(_)
         | Request::ListRevocations(_)
         | Request::Check(Check { dataset: None }) => (CLIENTS, Need::Admin),
         Request::AsUser(_) => (&[], Need::Admin),
@@ -75,6 +77,7 @@ fn rule(request: &Request) -> (&'static [Role], Need) {
         Request::Describe(call) => (CLIENTS_AND_WORKERS, Need::named(Right::Read, &call.dataset)),
         Request::Check(Check { dataset: Some(name) }) => (CLIENTS, Need::named(Right::Read, name)),
         Request::Log(call) => (CLIENTS, Need::named(Right::Read, &call.dataset)),
+        Request::ListUploads(call) => (CLIENTS, Need::named(Right::Read, &call.dataset)),
         Request::Changes(call) => (CLIENTS, Need::ById(Right::Read, call.dataset)),
         Request::GrantRead(call) => (&[Role::User], Need::ById(Right::Read, call.0)),
         Request::Submit(call) => {
@@ -93,13 +96,30 @@ fn rule(request: &Request) -> (&'static [Role], Need) {
     }
 }
 
+fn bad_key(id: &str) -> Refusal {
+    Refusal::BadAccessKey(format!("{id:.80}"))
+}
+
 impl Caller {
     pub fn role(&self) -> Role {
-        if self.token.is_some() { Role::User } else { self.identity.role }
+        match &self.proof {
+            Some(Proof::AccessKey { user, .. }) if user == ADMIN => Role::Admin,
+            Some(_) => Role::User,
+            None => self.identity.role,
+        }
     }
 
     pub fn name(&self) -> &str {
-        self.token.as_ref().map_or(&self.identity.name, Token::user)
+        self.proof.as_ref().map_or(&self.identity.name, Proof::user)
+    }
+
+    /// How the audit log names the caller.
+    pub fn actor(&self) -> Actor<'_> {
+        let access_key = match &self.proof {
+            Some(Proof::AccessKey { id, .. }) => Some(id.as_str()),
+            _ => None,
+        };
+        Actor { role: self.role(), name: self.name(), access_key }
     }
 
     /// The key that a user's grants are made out to, unless a gateway reads and writes for them.
@@ -110,8 +130,11 @@ impl Caller {
     fn user(&self, view: &dyn View) -> Result<UserRecord> {
         let user =
             users::active(view, self.name())?.filter(|user| !self.revoked.contains(user.key));
-        match &self.token {
-            Some(token) => user.filter(|u| u.token == token.fingerprint()).ok_or(Refusal::BadToken),
+        match &self.proof {
+            Some(Proof::Token(token)) => {
+                user.filter(|user| user.token == token.fingerprint()).ok_or(Refusal::BadToken)
+            }
+            Some(Proof::AccessKey { id, .. }) => user.ok_or_else(|| bad_key(id)),
             None => user
                 .filter(|user| user.key == self.identity.key)
                 .ok_or_else(|| Refusal::Revoked(self.name().into())),
@@ -119,6 +142,10 @@ impl Caller {
     }
 
     pub fn check(&self, view: &dyn View) -> Result<()> {
+        if let Some(Proof::AccessKey { id, user }) = &self.proof {
+            let found = users::access_keys(view, &self.revoked, FindAccessKeys::WithId(id.clone()))?;
+            found.iter().find(|key| key.user == *user).ok_or_else(|| bad_key(id))?;
+        }
         if self.role() == Role::User { self.need.check(view, &self.user(view)?) } else { Ok(()) }
     }
 
@@ -148,24 +175,24 @@ impl Service {
     pub async fn admit(
         &self,
         identity: Arc<Identity>,
-        token: Option<Token>,
+        proof: Option<Proof>,
         request: &Request,
     ) -> Result<Caller> {
         let (roles, need) = rule(request);
-        let may_stand_in = token.is_none() || identity.role == Role::Admin;
+        let may_stand_in = proof.is_none() || identity.role == Role::Admin;
         let revoked = self.credentials.revocations().clone();
-        let caller = Caller { identity, token: token.filter(|_| may_stand_in), need, revoked };
+        let caller = Caller { identity, proof: proof.filter(|_| may_stand_in), need, revoked };
         let admitted = match may_stand_in && roles.contains(&caller.role()) {
             true => self.authorize(&caller).await,
             false => Err(Refusal::Forbidden { role: caller.role().as_str().into() }),
         };
         match &admitted {
             Ok(()) | Err(Refusal::NotLeader { .. } | Refusal::Stopping) => {}
-            // The name in a bad token is unverified, so the log names the certificate's holder.
-            Err(refusal @ Refusal::BadToken) => {
-                self.audit.refusal((caller.identity.role, &caller.identity.name), refusal).await;
+            // The name with a bad token or key is unverified, so the log names the certificate's holder.
+            Err(refusal @ (Refusal::BadToken | Refusal::BadAccessKey(_))) => {
+                self.audit.refusal(Actor::from(&*caller.identity), refusal).await;
             }
-            Err(refusal) => self.audit.refusal((caller.role(), caller.name()), refusal).await,
+            Err(refusal) => self.audit.refusal(caller.actor(), refusal).await,
         }
         admitted.map(|()| caller)
     }
@@ -178,7 +205,7 @@ impl Service {
             let caller = caller.clone();
             self.read_small(move |view| caller.check(view))
         };
-        if caller.role() != Role::User || check().await.is_ok() {
+        if (caller.role() != Role::User && caller.proof.is_none()) || check().await.is_ok() {
             return Ok(());
         }
         self.consensus.catch_up().await?;

@@ -1,7 +1,7 @@
 //! Which requests go to the audit log, and the words for a change there and in a dataset's log.
 
 use phdfs_common::{
-    stored::{AccessChange, Change, HistoryChange, Right, SlotChange, UserChange},
+    stored::{AccessChange, Change, Fingerprint, HistoryChange, ObjectChange, Right, SlotChange, UserChange},
     transport::Role,
     wire::{Refusal, namenode::Regroup},
 };
@@ -16,7 +16,7 @@ impl Service {
         action: Option<String>,
         outcome: Result<T>,
     ) -> Result<T> {
-        let who = (caller.role(), caller.name());
+        let who = caller.actor();
         match (outcome.as_ref().err(), action) {
             (Some(Refusal::NotLeader { .. }), _) => {}
             (
@@ -28,7 +28,7 @@ impl Service {
                 self.audit.refusal(who, no).await;
             }
             // Any user can fail as often as they like, so that must be limited as refusals are.
-            (Some(failure), Some(_)) if who.0 == Role::User => {
+            (Some(failure), Some(_)) if who.role == Role::User => {
                 self.audit.refusal(who, failure).await
             }
             (failure, Some(action)) => self.audit.action(who, &action, failure).await,
@@ -55,6 +55,10 @@ pub(crate) fn summary(change: &Change) -> String {
         Change::History(HistoryChange::Purge { path, .. }) => format!("rm --purge {path}"),
         Change::SetSchema { .. } => "set the fields or layout".into(),
         Change::Commit(_) => "write".into(),
+        Change::Object(ObjectChange::Delete { dataset, keys }) => match &keys[..] {
+            [only] => format!("S3 delete /{dataset}/{}", only.path.as_str()),
+            all => format!("S3 delete of {} keys", all.len()),
+        },
         _ => action(change).unwrap_or_default(),
     }
 }
@@ -71,6 +75,15 @@ pub(crate) fn action(change: &Change) -> Option<String> {
         }
         Change::User(UserChange::Add { name, .. }) => format!("add user {name:.80}"),
         Change::User(UserChange::Revoke { name }) => format!("revoke user {name:.80}"),
+        Change::User(UserChange::AddKey(key)) => {
+            format!("add the access key {:.80} for {:.80}", key.id, key.user)
+        }
+        Change::Revoke(revocations)
+            if let [only] = &revocations[..]
+                && only.key == Fingerprint::of(only.name.as_bytes()) =>
+        {
+            format!("revoke the access key {:.80}", only.name)
+        }
         Change::Revoke(revocations) => {
             let each = revocations.iter().map(|one| format!("{:.80} ({})", one.name, one.key));
             format!("revoke the certificate of {}", each.collect::<Vec<_>>().join(", "))

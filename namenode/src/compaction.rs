@@ -94,10 +94,11 @@ struct Waste {
 
 impl Waste {
     fn add(&mut self, view: &dyn View, block: &BlockRow) -> Result<()> {
-        let (mut files, mut live_bytes, mut is_held) = (0, 0, false);
+        let (mut files, mut starts, mut live_bytes, mut is_held) = (0, 0, 0, false);
         for &pile in &block.piles {
             let pile: PileRow = view.require(&keys::pile(pile))?;
             files += u64::from(pile.live_refs);
+            starts += u64::from(pile.live_files);
             live_bytes += u64::from(pile.live_bytes);
             is_held |= pile.history_refs > 0;
         }
@@ -105,7 +106,8 @@ impl Waste {
         if files > 0 && !is_held {
             self.dead += u64::from(live_bytes * 2 < block.data_bytes);
             self.tiny += u64::from(
-                live_bytes * TINY_BLOCKS_PER_BLOCK < BLOCK_DATA_BYTES
+                // A block in which no file starts goes with the large file that it is a part of.
+                starts > 0 && live_bytes * TINY_BLOCKS_PER_BLOCK < BLOCK_DATA_BYTES
                     && files * TINY_BLOCKS_PER_BLOCK < BLOCK_ENTRIES as u64,
             );
         }

@@ -130,7 +130,7 @@ impl Namenode {
         listener.on_revoked(move |caller, refusal| {
             let (own, caller, refusal) = (own.clone(), caller.clone(), refusal.clone());
             audits.spawn(async move {
-                own.audit.refusal((caller.role, &caller.name), &refusal).await;
+                own.audit.refusal((&caller).into(), &refusal).await;
             });
         });
         let own = service.clone();

@@ -19,7 +19,7 @@ use std::{
 use phdfs_common::{
     ids::random_u64,
     path::Label,
-    stored::{Change, Condition, HistoryChange, Listing, ListingStep},
+    stored::{Change, Condition, HistoryChange, Listing, ListingStep, ObjectChange},
     wire::namenode::ReadLease,
 };
 
@@ -167,6 +167,7 @@ impl Service {
                 return Ok(vec![path.tree.dataset.clone()]);
             }
             Change::DeleteSnapshot { dataset, .. }
+            | Change::Object(ObjectChange::Delete { dataset, .. })
             | Change::History(HistoryChange::Publish { dataset, .. }) => {
                 return Ok(vec![dataset.clone()]);
             }

@@ -38,7 +38,7 @@ use crate::{
     read_leases::ReadLeases,
     revocations::DatanodeLists,
     state::{
-        self, Action, Command, Policy, Result, View, journal, keys, listing, queries, slots, undo,
+        self, Action, Command, Policy, Result, View, journal, keys, listing, objects, queries, slots, undo,
         users,
     },
 };
@@ -70,11 +70,11 @@ impl Service {
         identity: Arc<Identity>,
         mut stream: Stream,
     ) -> Result<(), TransportError> {
-        let (token, request) = match stream.receive_request().await? {
-            Request::AsUser(AsUser(token)) => (Some(token), stream.receive_request().await?),
+        let (proof, request) = match stream.receive_request().await? {
+            Request::AsUser(AsUser(proof)) => (Some(proof), stream.receive_request().await?),
             request => (None, request),
         };
-        let caller = match self.admit(identity, token, &request).await {
+        let caller = match self.admit(identity, proof, &request).await {
             Ok(caller) => caller,
             Err(refusal) => return stream.refuse(refusal).await,
         };
@@ -174,6 +174,14 @@ impl Service {
             Request::SlotPiles(call) => self.query(caller, stream, call, slots::piles).await,
             Request::Origins(call) => self.query(caller, stream, call, listing::origins).await,
             Request::ListUsers(call) => self.query(caller, stream, call, users::list).await,
+            Request::ListUploads(call) => {
+                self.query(caller, stream, call, objects::list_uploads).await
+            }
+            Request::FindAccessKeys(call) => {
+                let revoked = self.credentials.revocations().clone();
+                let find = move |view: &dyn View, call| users::access_keys(view, &revoked, call);
+                self.query(caller, stream, call, find).await
+            }
             Request::ListRevocations(call) => {
                 let revoked = self.credentials.revocations().clone();
                 self.query(caller, stream, call, move |_, _| Ok(revoked.to_vec())).await
@@ -191,7 +199,7 @@ impl Service {
                 let grant = move |view: &dyn View, call| own.grant_read(view, holder, call);
                 self.query(caller, stream, call, grant).await
             }
-            Request::AsUser(_) => stream.refuse(Refusal::Malformed("two tokens".into())).await,
+            Request::AsUser(_) => stream.refuse(Refusal::Malformed("two users".into())).await,
             Request::Heartbeat(call) => {
                 reply::<Heartbeat>(stream, self.heartbeat(&caller.identity, call).await).await
             }
@@ -284,7 +292,10 @@ impl Service {
 
     async fn members(&self, caller: Caller, call: Members) -> Result<PileMembers> {
         self.consensus.catch_up().await?;
-        let lease = self.grant_read_lease(&call.tree.dataset).await?;
+        let lease = match call.wants_lease {
+            true => self.grant_read_lease(&call.tree.dataset).await?,
+            false => None,
+        };
         let found =
             self.read(move |view| caller.check(view).and_then(|()| queries::members(view, call)));
         Ok(PileMembers { lease, ..found.await? })

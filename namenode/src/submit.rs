@@ -9,10 +9,10 @@ use std::collections::HashSet;
 use phdfs_common::{
     codec,
     ids::RequestId,
-    limits::{MAX_FILE_BYTES, MAX_PILE_DATA_BYTES},
+    limits::{MAX_FILE_BYTES, MAX_OBJECT_METADATA_BYTES, MAX_PILE_DATA_BYTES},
     stored::{
         Adoption, Cause, Change, Commit, Content, FileRecord, Fingerprint, Listing, ListingStep,
-        OperationKind, UserChange,
+        ObjectChange, UserChange,
     },
     transport::Role,
     wire::{Refusal, access::Permit, change::Outcome, namenode::Submit},
@@ -51,7 +51,7 @@ impl Service {
         cause.summary.truncate(cause.summary.floor_char_boundary(MAX_SUMMARY_BYTES));
         let kind = cause.operation.as_ref().map(|operation| operation.kind);
         let no_read_leases = match (&change, kind) {
-            (Change::Commit(_), Some(OperationKind::Staged { .. })) => None,
+            (Change::Commit(_), Some(kind)) if kind.stages_files() => None,
             _ => self.wait_out_read_leases(&change).await?,
         };
         let (is_user, undo) = (caller.role() == Role::User, self.config.timing.undo);
@@ -95,6 +95,9 @@ impl Service {
             Change::Listing(Listing { step: ListingStep::Add { files, .. }, .. }) => {
                 files.iter().try_for_each(|file| check_pieces(&file.record))
             }
+            Change::Object(ObjectChange::StartUpload { headers, .. }) => {
+                check_object_bytes(codec::encode(headers).len())
+            }
             Change::SetLeaving { node, is_leaving: true } => {
                 self.consensus.catch_up().await?;
                 self.piles.lock().can_spare(*node, self.liveness())
@@ -113,10 +116,15 @@ impl Service {
     }
 }
 
+fn check_object_bytes(bytes: usize) -> Result<()> {
+    Refusal::check_range("the bytes of a file's S3 metadata", bytes, 0..=MAX_OBJECT_METADATA_BYTES)
+}
+
 /// Refuses a list of pieces that no writer makes, and that could be very long at no cost in space.
 fn check_pieces(file: &FileRecord) -> Result<()> {
     Refusal::check_range("a file's bytes", file.size as usize, 0..=MAX_FILE_BYTES as usize)?;
-    let pieces = file.pieces();
+    check_object_bytes(file.object().map_or(0, |object| object.max_bytes()))?;
+    let pieces = file.held_pieces();
     let all_fit = pieces.iter().all(|piece| piece.len <= MAX_PILE_DATA_BYTES);
     ensure(all_fit, "a piece is larger than a pile")?;
     let has_gap = pieces.iter().rev().skip(1).any(|piece| piece.len == 0);

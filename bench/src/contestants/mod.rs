@@ -5,5 +5,6 @@ pub mod hdfs;
 pub mod http;
 pub mod phdfs;
 pub mod s3;
+pub mod s3_client;
 pub mod seaweedfs;
 pub mod tls;

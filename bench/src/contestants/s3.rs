@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use super::http;
+use super::{http, s3_client::Endpoint};
 use crate::{
     job::Measured,
     process::{self, Server},
@@ -21,13 +21,18 @@ use crate::{
 };
 
 pub const BUCKET: &str = "corpus";
-const KEYS: [(&str, &str); 2] =
+pub const KEYS: [(&str, &str); 2] =
     [("AWS_ACCESS_KEY_ID", "bench"), ("AWS_SECRET_ACCESS_KEY", "bench-secret")];
 
 fn script(action: &str) -> Command {
     let mut command = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/s3"));
     command.arg(action).envs(KEYS);
     command
+}
+
+/// That of a peer which was started with [`KEYS`].
+pub fn peer_endpoint(address: SocketAddr) -> Endpoint {
+    Endpoint { address, access_key: KEYS[0].1.into(), secret_key: KEYS[1].1.into() }
 }
 
 pub struct Minio {
@@ -57,6 +62,10 @@ impl Minio {
         }]});
         put(&format!("{bucket}?policy="), &policy.to_string())?;
         Ok(Self { _server: server, address, dir: dir.to_owned() })
+    }
+
+    pub fn endpoint(&self) -> Endpoint {
+        peer_endpoint(self.address)
     }
 
     pub fn url(&self, key: &str) -> String {

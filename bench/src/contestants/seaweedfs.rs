@@ -11,7 +11,11 @@ use anyhow::{Result, bail};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use super::http::{self, CONNECTIONS, Connection};
+use super::{
+    http::{self, CONNECTIONS, Connection},
+    s3::{KEYS, peer_endpoint},
+    s3_client::Endpoint,
+};
 use crate::{
     job::Measured,
     machine::Clock,
@@ -22,7 +26,7 @@ use crate::{
 const INGEST_ATTEMPTS: usize = 3;
 
 pub struct Seaweedfs {
-    _server: Server,
+    server: Server,
     weed: PathBuf,
     filer: SocketAddr,
     filer_grpc_port: u16,
@@ -31,8 +35,23 @@ pub struct Seaweedfs {
 
 impl Seaweedfs {
     pub fn start(weed: &Path, work_dir: &Path, host: Ipv4Addr) -> Result<Self> {
+        Self::start_with(weed, work_dir, host, &[])
+    }
+
+    /// The same on loopback, with S3 at its usual port. It is for a network namespace of one's own.
+    pub fn start_with_s3(weed: &Path, work_dir: &Path) -> Result<(Self, Endpoint)> {
+        // Each bucket takes volumes of its own.
+        let flags = ["-s3", "-s3.localSocket=s3.sock", "-volume.max=100", "-master.volumeSizeLimitMB=2048"];
+        let mut own = Self::start_with(weed, work_dir, Ipv4Addr::LOCALHOST, &flags)?;
+        let endpoint = peer_endpoint((Ipv4Addr::LOCALHOST, 8333).into());
+        own.server.wait_for(|| endpoint.prepare())?;
+        Ok((own, endpoint))
+    }
+
+    fn start_with(weed: &Path, work_dir: &Path, host: Ipv4Addr, flags: &[&str]) -> Result<Self> {
         let dir = TempDir::new_in(work_dir)?;
         let mut command = Command::new(weed);
+        command.envs(KEYS).env("AWS_EC2_METADATA_DISABLED", "true");
         command.args([
             "-logtostderr",
             "server",
@@ -47,6 +66,7 @@ impl Seaweedfs {
             "-volume.hasSlowRead=false",
             "-volume.preStopSeconds=0",
         ]);
+        command.args(flags);
         let (mut held, mut addresses) = (Vec::new(), Vec::new());
         for flag in ["filer.port", "master.port", "volume.port"] {
             for suffix in ["", ".grpc"] {
@@ -62,7 +82,7 @@ impl Seaweedfs {
         // The first write also makes the volumes, which is not to be timed.
         server
             .wait_for(|| Connection::open(filer, 0)?.request("PUT", "/ready", "yes").map(drop))?;
-        Ok(Self { _server: server, weed: weed.to_owned(), filer, filer_grpc_port, dir })
+        Ok(Self { server, weed: weed.to_owned(), filer, filer_grpc_port, dir })
     }
 
     /// Stores the files below `dataset` with SeaweedFS's own bulk loader.

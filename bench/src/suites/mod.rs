@@ -14,6 +14,7 @@ mod piles;
 mod python;
 mod readers;
 mod repile;
+mod s3;
 mod scale;
 mod slot;
 mod staging;
@@ -78,6 +79,10 @@ pub enum Suite {
     Staging,
     /// tar over a fresh mount, beside SeaweedFS's mount
     Mount,
+    /// Small and large objects through the S3 gateway, beside MinIO and SeaweedFS
+    S3,
+    /// Listing a million keys, beside the same
+    S3Listing,
 }
 
 impl Suite {
@@ -104,6 +109,8 @@ impl Suite {
             Self::Slot => slot::run(options, report),
             Self::Staging => staging::run(options, report),
             Self::Mount => mount::run(options, report),
+            Self::S3 => s3::objects(options, report),
+            Self::S3Listing => s3::listing(options, report),
         }
     }
 }

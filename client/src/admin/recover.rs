@@ -13,14 +13,14 @@ use phdfs_common::{
     ids::{BlockId, DatasetId, FileId, PileId},
     path::{InnerPath, Label, StorePath, split_name},
     stored::{
-        Adoption, Attributes, Change, Commit, Condition, Content, FileRecord, NewFile, NewPile,
-        Piece,
+        Adoption, Attributes, Change, Commit, CompletedUpload, Condition, Content, FileRecord,
+        NewFile, NewPile, Node, ObjectChange, ObjectKey, Piece, part_path,
     },
     transport::{Dialer, RemoteBlock},
     wire::{
         Refusal,
         change::{Committed, Outcome},
-        namenode::{BlockLocation, Strays},
+        namenode::{BlockLocation, Scope, Strays},
     },
 };
 
@@ -130,14 +130,21 @@ impl FoundFile {
         end.is_some() && end == self.name.file_size
     }
 
+    /// The upload whose parts have this file's bytes, unless it has been written whole since.
+    fn upload(&self) -> Option<&CompletedUpload> {
+        let is_only_named = self.pieces.values().all(|piece| piece.len == 0);
+        self.name.object.as_ref()?.upload.as_ref().filter(|_| is_only_named)
+    }
+
     fn file(&self, path: InnerPath, pieces: Vec<Piece>) -> NewFile {
         let hash = self.name.hash.filter(|_| self.is_whole());
+        let object = self.name.object.clone().filter(|_| self.is_whole());
         let record = FileRecord {
             size: pieces.iter().map(|piece| u64::from(piece.len)).sum(),
             crc: crc32c_joined(pieces.iter().map(|piece| (piece.crc, piece.len))),
             attributes: self.name.attributes,
             written: self.name.written,
-            content: Content::Piled { pieces, group: self.group.clone(), hash },
+            content: Content::Piled { pieces, group: self.group.clone(), hash, object },
         };
         NewFile { path, record, condition: Condition::Newer }
     }
@@ -228,6 +235,7 @@ impl Recovery<'_> {
             if let Some((_, known)) = self.waiting.remove(&found.name.file) {
                 found.name.file_size = found.name.file_size.or(known.name.file_size);
                 found.name.hash = found.name.hash.or(known.name.hash);
+                found.name.object = found.name.object.or(known.name.object);
                 found.pieces.extend(known.pieces);
                 found.group = 0..1;
             }
@@ -261,6 +269,28 @@ impl Recovery<'_> {
         }
         file.finish().await?;
         writer.finish().await?.into_result().map(drop)
+    }
+
+    /// Gives a file that was joined from uploaded parts their pieces, if they have all been
+    /// recovered. The result is the parts that it has taken the place of.
+    async fn add_parts(&self, home: &Home, found: &mut FoundFile) -> Result<Vec<ObjectKey>> {
+        let Some(CompletedUpload { id, parts }) = found.upload() else { return Ok(Vec::new()) };
+        let paths = parts.iter().map(|part| home.dir.join(&part_path(*id, part.number)));
+        let paths = paths.collect::<Result<Vec<_>, _>>()?;
+        let scope = Scope::Named(home.name.clone().into());
+        let (mut pieces, mut end) = (BTreeMap::new(), 0);
+        for (node, part) in self.connection.namenodes.lookup(&scope, &paths).await?.iter().zip(parts) {
+            let Some(Node::File(file)) = node else { return Ok(Vec::new()) };
+            if (file.size, file.crc) != (part.size, part.crc) {
+                return Ok(Vec::new());
+            }
+            for &piece in file.pieces().iter().filter(|piece| piece.len > 0) {
+                pieces.insert(end, piece);
+                end += u64::from(piece.len);
+            }
+        }
+        found.pieces.extend(pieces);
+        Ok(paths.into_iter().map(|path| ObjectKey { path, is_marker: false }).collect())
     }
 
     /// Gives a waiting file its own path if it can have it, and otherwise one in `lost+found`.
@@ -351,9 +381,19 @@ pub(crate) async fn recover(
     if !is_forced && let unfinished @ Some(_) = reason_to_wait(connection, unread_blocks).await? {
         return Ok(Recovered { unfinished, ..recovery.recovered });
     }
-    for (home, found) in std::mem::take(&mut recovery.waiting).into_values() {
+    let mut waiting = Vec::from_iter(std::mem::take(&mut recovery.waiting).into_values());
+    // Parts must be linked before the files that were joined from them.
+    waiting.sort_by_key(|(_, found)| found.upload().is_some());
+    let mut used_parts = Vec::new();
+    for (home, mut found) in waiting {
+        let keys = recovery.add_parts(&home, &mut found).await?;
         recovery.link_waiting(&home, &found).await?;
+        used_parts.extend((!keys.is_empty()).then_some((home.name, keys)));
     }
     connection.namenodes.submit(Change::Reconcile).await?;
+    for (name, keys) in used_parts {
+        let delete = ObjectChange::Delete { dataset: name.clone(), keys };
+        connection.change(&name, Change::Object(delete)).await?;
+    }
     Ok(recovery.recovered)
 }

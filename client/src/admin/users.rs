@@ -8,8 +8,10 @@ use std::{
 };
 
 use phdfs_common::{
+    clock::Timestamp,
     config, durable,
-    stored::{Change, Revocation, UserChange},
+    ids::random_u64,
+    stored::{AccessKeyRecord, Change, Fingerprint, Revocation, UserChange},
     transport::{CertificateAuthority, Credentials, Role, TlsFiles},
     wire::{
         Refusal,
@@ -42,6 +44,32 @@ impl NewUser {
     pub fn may_create(self, may_create: bool) -> Self {
         Self { may_create: Some(may_create), ..self }
     }
+}
+
+/// A key that signs S3 requests.
+#[derive(Clone, derive_more::Debug)]
+#[non_exhaustive]
+pub struct AccessKey {
+    /// What S3 clients call the access key id.
+    pub id: String,
+    /// What they call the secret access key.
+    #[debug(skip)]
+    pub secret: String,
+    /// When it was made.
+    pub added: SystemTime,
+}
+
+impl From<AccessKeyRecord> for AccessKey {
+    fn from(key: AccessKeyRecord) -> Self {
+        Self { id: key.id, secret: key.secret, added: key.added.into() }
+    }
+}
+
+/// Its id and secret have the lengths of Amazon's, which some clients insist on.
+pub(crate) fn random_access_key(user: &str, holder: Fingerprint) -> AccessKeyRecord {
+    let id = format!("PHDF{:016X}", random_u64());
+    let secret = format!("{:016x}{:016x}{:08x}", random_u64(), random_u64(), random_u64() >> 32);
+    AccessKeyRecord { id, secret, user: user.into(), holder, added: Timestamp::now() }
 }
 
 /// A user.

@@ -1,6 +1,7 @@
 //! The front door. Each file here has one topic's methods, and hands the floors below what they need.
 
 mod fork;
+mod gateway;
 mod health;
 mod history;
 mod operations;
@@ -15,6 +16,7 @@ mod write;
 use std::sync::Arc;
 
 pub use fork::Pause;
+pub use gateway::{KeyHolder, KeyHolders};
 use phdfs_common::stored::Change;
 pub use stored_file::StoredFile;
 
@@ -35,7 +37,7 @@ impl Client {
     }
 
     fn on(connection: Connection) -> Self {
-        Self { guesses: GuessCache::new(&connection), connection }
+        Self { guesses: GuessCache::new(&connection, true), connection }
     }
 
     /// Makes a change whose outcome tells nothing more than that it was made.
@@ -43,7 +45,7 @@ impl Client {
         self.connection.namenodes.submit(change).await.map(drop)
     }
 
-    /// For the worker.
+    /// For the worker and the gateway.
     #[doc(hidden)]
     pub fn connection(&self) -> &Connection {
         &self.connection

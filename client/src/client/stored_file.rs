@@ -22,12 +22,16 @@ impl Client {
     /// Looks a file up, to read ranges of it with no further call to a namenode.
     pub async fn stored_file(&self, path: &str) -> Result<StoredFile> {
         let path = self.connection.traced(path)?;
-        let record = Arc::new(Mutex::new(Arc::new(self.connection.file(&path).await?)));
-        Ok(StoredFile { client: self.clone(), path: Arc::new(path), record })
+        let record = self.connection.file(&path).await?;
+        Ok(StoredFile::new(self.clone(), path, record))
     }
 }
 
 impl StoredFile {
+    pub(super) fn new(client: Client, path: StorePath, record: FileRecord) -> Self {
+        Self { client, path: Arc::new(path), record: Arc::new(Mutex::new(Arc::new(record))) }
+    }
+
     /// In bytes.
     pub fn size(&self) -> u64 {
         self.record.lock().size

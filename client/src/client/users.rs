@@ -4,17 +4,18 @@ use std::path::{Path, PathBuf};
 
 use phdfs_common::{
     clock::Timestamp,
-    stored::{AccessChange, Change, Revocation, UserChange},
+    stored::{AccessChange, Change, Fingerprint, Revocation, UserChange},
     transport::Identity,
     wire::{
-        access::{ListUsers, Token},
+        access::{FindAccessKeys, ListUsers, Proof, Token},
+        Refusal,
         revocation::ListRevocations,
     },
 };
 use tokio::task::spawn_blocking;
 
 use crate::{
-    Client, Error, NewUser, Result, RevokedCertificate, Right, User, admin, paths::dataset_name,
+    AccessKey, Client, Error, NewUser, Result, RevokedCertificate, Right, User, admin, paths::dataset_name,
 };
 
 impl Client {
@@ -23,10 +24,35 @@ impl Client {
         admin::add_user(&self.connection, user).await
     }
 
-    /// Ends a user's certificate and token, at the namenodes and at all datanodes that are up. Their
+    /// Ends a user's certificate, token and access keys, at the namenodes and at all datanodes that are up. Their
     /// datasets stay.
     pub async fn revoke_user(&self, name: &str) -> Result<()> {
         self.submit(Change::User(UserChange::Revoke { name: name.to_owned() })).await
+    }
+
+    /// Makes a key with which S3 clients act as `user`. One for `admin` has all rights, and ends
+    /// if this client's certificate is revoked. It takes an admin.
+    pub async fn add_access_key(&self, user: &str) -> Result<AccessKey> {
+        let key = admin::random_access_key(user, self.connection.key);
+        self.submit(Change::User(UserChange::AddKey(key.clone()))).await?;
+        Ok(key.into())
+    }
+
+    /// A user's access keys, oldest first. It takes an admin.
+    pub async fn access_keys(&self, user: &str) -> Result<Vec<AccessKey>> {
+        let mut keys = self.connection.namenodes.call(FindAccessKeys::OfUser(user.into())).await?;
+        keys.sort_by_key(|key| key.added);
+        Ok(keys.into_iter().map(Into::into).collect())
+    }
+
+    /// Ends one of a user's access keys for good, at all gateways. It takes an admin.
+    pub async fn revoke_access_key(&self, user: &str, id: &str) -> Result<()> {
+        if !self.access_keys(user).await?.iter().any(|key| key.id == id) {
+            // What was given may be the secret, by mistake.
+            return Err(Refusal::NotFound(format!("such an access key of {user}")).into());
+        }
+        let (key, name) = (Fingerprint::of(id.as_bytes()), id.to_owned());
+        self.submit(Change::Revoke(vec![Revocation { key, name, time: Timestamp::now() }])).await
     }
 
     /// Revokes the certificate in a PEM file, and all others for its key, for good. It may be an
@@ -78,7 +104,7 @@ impl Client {
     /// It shares this one's connections and caches no files, and the namenode checks the token
     /// with every call.
     pub async fn as_user(&self, token: &str) -> Result<Self> {
-        Ok(Self::on(self.connection.as_user(Token(token.trim().to_owned())).await?))
+        Ok(Self::on(self.connection.as_user(Proof::Token(Token(token.trim().to_owned()))).await?))
     }
 
     /// Gives a user this right in place of any other, or with `None` takes theirs away. It takes

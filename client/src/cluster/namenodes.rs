@@ -12,7 +12,7 @@ use phdfs_common::{
     transport::{Dialer, Role, TransportError},
     wire::{
         Refusal,
-        access::{AsUser, Token},
+        access::{AsUser, Proof},
         change::Outcome,
         namenode::{BlockLocation, Call, Locate, Lookup, Request, Scope, Submit},
     },
@@ -84,9 +84,9 @@ impl Namenodes {
         }
     }
 
-    /// The same namenodes, asked with the rights of the token's user.
-    pub fn as_user(&self, token: Token) -> Self {
-        Self { preface: Some(AsUser(token).into()), ..self.clone() }
+    /// The same namenodes, asked with the rights of a gateway's user.
+    pub fn as_user(&self, proof: Proof) -> Self {
+        Self { preface: Some(AsUser(proof).into()), ..self.clone() }
     }
 
     pub(crate) fn cause(&self) -> Option<&Cause> {

@@ -70,7 +70,7 @@ impl Connection {
         expect_file(Some(self.counters.waiting(self.node(path)).await?), path)
     }
 
-    /// Looks up `paths`, for comparing contents. A file of format 1 has no hash on record, so it is
+    /// Looks up `paths`, for comparing contents. A file with no hash on record is
     /// read and hashed here, if `is_wanted` says so of its position and record. One that cannot be
     /// read stays without a hash, and so equals nothing.
     pub(crate) async fn look_up_with_hashes(
@@ -95,7 +95,7 @@ impl Connection {
             match chunks.hash_next_file().await {
                 Ok(hash) => {
                     let (pieces, group) = (file.pieces().to_vec(), file.group());
-                    file.content = Content::Piled { pieces, group, hash: Some(hash) };
+                    file.content = Content::Piled { pieces, group, hash: Some(hash), object: None };
                 }
                 Err(error) => {
                     let path = tree.path_of(paths[position].as_str());

@@ -12,10 +12,10 @@ pub(crate) use operation::Operation;
 use phdfs_common::{
     ids::ClusterId,
     path::Label,
-    stored::Change,
+    stored::{Change, Fingerprint},
     transport::{Credentials, Dialer, Identity, Role},
     wire::{
-        access::{Token, WhoAmI},
+        access::{Proof, WhoAmI},
         change::Outcome,
     },
 };
@@ -40,6 +40,8 @@ pub struct Connection {
     pub(crate) config: Arc<Config>,
     /// That of the certificate.
     pub(crate) role: Role,
+    /// The certificate's key.
+    pub(crate) key: Fingerprint,
     /// The name in the certificate, or in the token that it acts for.
     pub(crate) user: Arc<str>,
     pub(crate) source: Arc<ClusterSource>,
@@ -54,7 +56,7 @@ impl Connection {
         let credentials = tokio::task::spawn_blocking(move || Credentials::load(&tls)).await??;
         let trace = config.trace.clone();
         let trace = tokio::task::spawn_blocking(|| trace.map(Recorder::open).transpose()).await??;
-        let Identity { cluster, role, name: user, .. } = credentials.identity().clone();
+        let Identity { cluster, role, name: user, key, .. } = credentials.identity().clone();
         let counters = Arc::<Counters>::default();
         let dialer = Arc::new(Dialer::new(credentials));
         let addresses = config.namenodes.clone();
@@ -75,6 +77,7 @@ impl Connection {
             config,
             cluster,
             role,
+            key,
             user,
             dialer,
             namenodes,
@@ -85,16 +88,16 @@ impl Connection {
         })
     }
 
-    /// The same connection with only the rights of the token's user, and no cache of guesses.
-    pub(crate) async fn as_user(&self, token: Token) -> Result<Self> {
-        let namenodes = Arc::new(self.namenodes.as_user(token));
+    /// The same connection with only the rights of a gateway's user, and no cache of guesses.
+    pub(crate) async fn as_user(&self, proof: Proof) -> Result<Self> {
+        let namenodes = Arc::new(self.namenodes.as_user(proof));
         let user = namenodes.call(WhoAmI).await?.into();
         let config = Arc::new(Config::clone(&self.config).guess_cache_size(0));
         Ok(Self { config, user, namenodes, ..self.clone() })
     }
 
     /// Makes a change that may alter what the paths in `dataset` name.
-    pub(crate) async fn change(&self, dataset: &Label, change: Change) -> Result<Outcome> {
+    pub async fn change(&self, dataset: &Label, change: Change) -> Result<Outcome> {
         // Also when the call fails or is cancelled, since it may have been applied all the same.
         let _change = self.changes.count_on_drop(dataset);
         self.namenodes.submit(change).await

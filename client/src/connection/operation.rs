@@ -25,7 +25,7 @@ impl Connection {
         self.namenodes.cause().cloned().unwrap_or_else(new)
     }
 
-    fn with_cause(&self, cause: Cause) -> Self {
+    pub(crate) fn with_cause(&self, cause: Cause) -> Self {
         Self { namenodes: Arc::new(self.namenodes.with_cause(cause)), ..self.clone() }
     }
 

@@ -46,7 +46,7 @@ pub(super) fn narrow(
 fn node_of(manifest: &Manifest, file: usize) -> Node {
     let record = manifest.file(file);
     let (pieces, hash) = (manifest.pieces(&record).collect(), manifest.hash(file));
-    let content = Content::Piled { pieces, group: 0..1, hash };
+    let content = Content::Piled { pieces, group: 0..1, hash, object: None };
     let (size, crc, attributes) = (record.size, record.crc, record.attributes);
     Node::File(FileRecord { size, crc, attributes, written: Timestamp(0), content })
 }

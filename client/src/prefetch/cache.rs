@@ -55,6 +55,8 @@ const ASK_AGAIN_AFTER: Duration = Duration::from_millis(500);
 pub(crate) struct GuessCache {
     namenodes: Arc<Namenodes>,
     fetcher: Fetcher,
+    /// Without, every read must look its path up, and no writer ever waits for this cache.
+    takes_leases: bool,
     max_staleness: Duration,
     changes: Arc<OwnChanges>,
     state: Mutex<State>,
@@ -142,7 +144,7 @@ impl State {
 }
 
 impl GuessCache {
-    pub fn new(connection: &Connection) -> Arc<Self> {
+    pub fn new(connection: &Connection, takes_leases: bool) -> Arc<Self> {
         let Connection { config, namenodes, fetcher, changes, .. } = connection.clone();
         let bytes = config.guess_cache_size.as_u64() as usize;
         let held = Held::new(bytes, fetcher.counters.clone());
@@ -150,6 +152,7 @@ impl GuessCache {
             namenodes,
             // A guess still under way must not keep the trace from being closed.
             fetcher: Fetcher { trace: None, ..fetcher },
+            takes_leases,
             max_staleness: config.max_staleness,
             changes,
             state: Mutex::new(State {
@@ -222,7 +225,7 @@ impl GuessCache {
     /// The generation of the lease on `tree`, if there is one now. It is renewed in the background
     /// for as long as it is asked about.
     fn lease(self: &Arc<Self>, state: &mut State, tree: &Tree) -> Option<u64> {
-        let lease = state.leases.get_mut(&tree.dataset)?;
+        let lease = state.leases.get_mut(&tree.dataset).filter(|_| self.takes_leases)?;
         if lease.renew_at <= Instant::now() {
             lease.renew_at = Instant::now() + ASK_AGAIN_AFTER;
             let (cache, tree) = (self.clone(), tree.clone());
@@ -317,8 +320,8 @@ impl GuessCache {
         entries: Range<u32>,
     ) -> Option<(Found<Arc<str>>, Listed)> {
         let (at, changes) = (Instant::now(), self.changes.count(&tree.dataset));
-        let found =
-            self.namenodes.call(Members { tree: tree.clone(), pile, entries }).await.ok()?;
+        let members = Members { tree: tree.clone(), pile, entries, wants_lease: self.takes_leases };
+        let found = self.namenodes.call(members).await.ok()?;
         let files = found.files.iter().map(|(path, piece)| (tree.path_of(path).into(), *piece));
         let files: Vec<_> = files.collect();
         let listed = Listed { at, changes, generation: found.lease.map(|lease| lease.generation) };

@@ -95,6 +95,8 @@ fn plan(
 
     let is_dead = |block: usize| usage[block].bytes_to_move * 2 < blocks[block].data_bytes;
     let is_tiny = |block: usize| {
+        // A block with no bytes and no piece to read only names a file that was joined from parts.
+        usage[block].pieces + blocks[block].data_bytes > 0 &&
         usage[block].bytes_to_move * TINY_BLOCKS_PER_BLOCK < block_bytes
             && usage[block].pieces * TINY_BLOCKS_PER_BLOCK < BLOCK_ENTRIES as u64
     };

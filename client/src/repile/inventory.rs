@@ -1,11 +1,11 @@
 //! One pinned version of a dataset, with all that it takes to store its files again.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use phdfs_common::{
     clock::Timestamp,
     path::{InnerPath, StorePath},
-    stored::{DatasetRecord, Node},
+    stored::{DatasetRecord, Node, ObjectMetadata},
     wire::{
         Refusal,
         namenode::{Describe, Scope},
@@ -34,6 +34,7 @@ pub(super) struct Inventory {
 pub(super) struct FileDetails {
     pub written: Timestamp,
     pub group: Range<u32>,
+    pub object: Option<Arc<ObjectMetadata>>,
 }
 
 impl Inventory {
@@ -59,7 +60,7 @@ impl Inventory {
         while let Some(rows) = pages.next(&connection.namenodes).await? {
             details.extend(rows.iter().filter_map(|(_, node)| match node {
                 Node::File(file) => {
-                    Some(FileDetails { written: file.written, group: file.group() })
+                    Some(FileDetails { written: file.written, group: file.group(), object: file.object().cloned() })
                 }
                 Node::Dir(_) => None,
             }));

@@ -30,7 +30,8 @@ impl PiledFiles for Inventory {
         let moved_from =
             Some((self.details[file].written, *pieces.first().ok_or(Detail::Unexpected)?));
         let path = self.manifest().path(file).to_owned().try_into()?;
-        Ok((Header { moved_from, ..Header::new(path, record.attributes) }, pieces))
+        let object = self.details[file].object.clone();
+        Ok((Header { moved_from, object, ..Header::new(path, record.attributes) }, pieces))
     }
 
     fn whole_path(&self, file: usize) -> String {

@@ -16,7 +16,7 @@ use phdfs_common::{
     content_hash::{ContentHash, ContentHasher},
     limits::MAX_PILE_DATA_BYTES,
     path::InnerPath,
-    stored::{Attributes, FileRecord, Piece},
+    stored::{Attributes, FileRecord, ObjectMetadata, Piece},
 };
 
 use super::Hints;
@@ -60,11 +60,13 @@ pub(crate) struct Header {
     pub archive: usize,
     /// For a file that only moves to another pile: its place in write order, and its first piece.
     pub moved_from: Option<(Timestamp, Piece)>,
+    /// For a file that was stored through S3, and is moved or copied.
+    pub object: Option<Arc<ObjectMetadata>>,
 }
 
 impl Header {
     pub fn new(path: InnerPath, attributes: Attributes) -> Self {
-        Self { path, attributes, archive: 0, moved_from: None }
+        Self { path, attributes, archive: 0, moved_from: None, object: None }
     }
 }
 
@@ -169,7 +171,9 @@ impl PiledFiles for Copies {
     }
 
     fn describe(&self, file: usize) -> Result<(Header, Vec<Piece>)> {
-        Ok((self.files[file].0.clone(), self.files[file].1.pieces().to_vec()))
+        let (header, record) = &self.files[file];
+        let header = Header { object: record.object().cloned(), ..header.clone() };
+        Ok((header, record.pieces().to_vec()))
     }
 
     fn hash_of(&self, file: usize) -> Option<ContentHash> {

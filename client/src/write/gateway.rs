@@ -1,13 +1,61 @@
 //! Ways of writing that only the gateway needs. They may change in any version.
 
-use std::iter;
+use std::{iter, sync::Arc};
 
-use phdfs_common::stored::{Condition, Piece};
+use phdfs_common::{
+    path::InnerPath,
+    stored::{Attributes, Condition, ObjectMetadata, Piece},
+};
 
-use super::Writer;
+use super::{FileWriter, Writer, packer::Incoming};
 use crate::Result;
 
+/// All but the contents of a file that a gateway stores.
+#[derive(Clone)]
+#[allow(missing_docs)]
+pub struct GatewayFile {
+    /// Below the dataset.
+    pub path: InnerPath,
+    pub attributes: Attributes,
+    pub condition: Condition,
+    pub object: Option<Arc<ObjectMetadata>>,
+}
+
+#[doc(hidden)]
+impl FileWriter<'_> {
+    /// Gives the file metadata that depends on its contents.
+    pub fn set_object(&mut self, object: Arc<ObjectMetadata>) {
+        self.file.object = Some(object);
+    }
+}
+
 impl Writer {
+    fn arriving(&mut self, file: GatewayFile) -> Incoming {
+        let GatewayFile { path, attributes, condition, object } = file;
+        Incoming { condition, object, ..self.incoming(path, attributes) }
+    }
+
+    /// Like [`Writer::add`].
+    #[doc(hidden)]
+    pub async fn add_for_gateway(&mut self, file: GatewayFile, contents: &[u8]) -> Result<()> {
+        let file = self.arriving(file);
+        self.add_incoming(file, contents, None).await
+    }
+
+    /// Like [`Writer::create`].
+    #[doc(hidden)]
+    pub fn create_for_gateway(&mut self, file: GatewayFile) -> FileWriter<'_> {
+        let file = self.arriving(file);
+        self.create_incoming(file)
+    }
+
+    /// Adds a file that is made of `pieces` which the dataset has already.
+    #[doc(hidden)]
+    pub fn join(&mut self, file: GatewayFile, pieces: Vec<Piece>) {
+        let file = self.arriving(file);
+        self.packer.add_joined(file, pieces);
+    }
+
     /// Has the next file replace the one that starts with `first`, and be refused if that is gone.
     pub(crate) fn replace_only(&mut self, first: &Piece) {
         self.condition = Condition::Replaces { pile: first.pile, entry: first.entry };

@@ -199,7 +199,7 @@ impl Ingest {
             None if occupant.may_replace => (file.written, Condition::Overwrite),
             None => (file.written, Condition::Absent),
         };
-        Incoming { written, condition, ..file }
+        Incoming { written, condition, object: header.object.clone(), ..file }
     }
 
     fn record(&mut self, header: Header, occupant: Occupant, file: Summary, is_sent: bool) {

@@ -25,6 +25,7 @@ use destination::{CommitTurn, Destination, Receipt};
 pub(crate) use file_list::{
     Copies, FileList, Header, PART_BYTES, Parts, PiledFiles, Whole, hash_all,
 };
+pub use gateway::GatewayFile;
 pub(crate) use ingest::Ingest;
 pub use outline::outline;
 pub(crate) use packer::Hints;
@@ -107,7 +108,8 @@ pub struct Metadata {
 }
 
 impl Metadata {
-    fn or_default(self, mode: u32) -> Attributes {
+    #[doc(hidden)]
+    pub fn or_default(self, mode: u32) -> Attributes {
         let mtime = self.mtime.map_or_else(Timestamp::now, Timestamp::from);
         Attributes { mtime, mode: self.mode.unwrap_or(mode) & 0o777 }
     }
@@ -213,7 +215,8 @@ impl Writer {
     /// A file at `path`, below the dataset, with the next place in write order.
     fn incoming(&mut self, path: InnerPath, attributes: Attributes) -> Incoming {
         self.last_written = Timestamp::now().max(Timestamp(self.last_written.0 + 1));
-        Incoming { path, attributes, written: self.last_written, condition: self.condition }
+        let (written, condition) = (self.last_written, self.condition);
+        Incoming { path, attributes, written, condition, object: None }
     }
 
     fn describe(&mut self, path: &str, metadata: Metadata) -> Result<Incoming> {

@@ -3,6 +3,8 @@
 //! It packs for a cluster and for a local directory. It can also place files by their sizes alone:
 //! the objects of an outside source, and the files of a repile whose gain is being predicted.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use phdfs_common::{
     checksum::crc32c_joined,
@@ -12,7 +14,7 @@ use phdfs_common::{
     ids::{FileId, PileId, random_u64},
     limits::{BLOCK_ENTRIES, MAX_BLOCK_PILES, MAX_PILE_ENTRIES},
     path::InnerPath,
-    stored::{Attributes, Condition, Content, FileRecord, NewFile, NewPile, Piece},
+    stored::{Attributes, Condition, Content, FileRecord, NewFile, NewPile, ObjectMetadata, Piece},
 };
 
 use crate::layout::Placed;
@@ -46,6 +48,14 @@ pub(crate) struct Incoming {
     pub attributes: Attributes,
     pub written: Timestamp,
     pub condition: Condition,
+    pub object: Option<Arc<ObjectMetadata>>,
+}
+
+impl Incoming {
+    /// What it adds to a pile's names and to a commit, beyond what every file does.
+    fn name_bytes(&self) -> usize {
+        self.path.as_str().len() + self.object.as_ref().map_or(0, |object| object.max_bytes())
+    }
 }
 
 /// The pieces so far of a file that is larger than a pile.
@@ -181,9 +191,19 @@ impl Packer {
 
     /// Adds a file that fits in a pile.
     pub fn add_file(&mut self, file: Incoming, data: &[u8], hash: ContentHash) {
-        self.make_room(1, data.len() as u64, file.path.as_str().len());
+        self.make_room(1, data.len() as u64, file.name_bytes());
         let pieces = self.start_pieces();
-        self.end_file(file, pieces, data, hash);
+        self.end_file(file, pieces, data, Some(hash));
+    }
+
+    /// Adds a file whose `pieces` are stored already. An empty entry names it in this block.
+    pub fn add_joined(&mut self, file: Incoming, mut pieces: Vec<Piece>) {
+        self.make_room(1, 0, file.name_bytes());
+        pieces.retain(|piece| piece.len > 0);
+        let bytes = pieces.iter().map(|piece| u64::from(piece.len)).sum();
+        let pieces = Pieces { pieces, bytes, ..self.start_pieces() };
+        self.end_file(file, pieces, &[], None);
+        self.leave_group();
     }
 
     pub fn start_pieces(&mut self) -> Pieces {
@@ -194,7 +214,7 @@ impl Packer {
     /// Adds a piece that is not its file's last. It gets a pile to itself.
     pub fn add_piece(&mut self, file: &Incoming, pieces: &mut Pieces, data: &[u8]) {
         self.close_pile(false);
-        self.push(file, pieces, data, None);
+        self.push(file, pieces, data, false, None);
         self.close_pile(true);
     }
 
@@ -208,7 +228,7 @@ impl Packer {
     ) {
         let earlier = self.block.piles.iter_mut().rev().take(pieces.pieces.len());
         earlier.for_each(|pile| pile.is_awaited = false);
-        self.end_file(file, pieces, data, hash);
+        self.end_file(file, pieces, data, Some(hash));
         // Its group is in its first pile, where it is alone.
         self.leave_group();
     }
@@ -235,7 +255,7 @@ impl Packer {
     fn count(&mut self, file: &Incoming, len: u32) {
         self.fill.entries += 1;
         self.fill.bytes += u64::from(len);
-        self.fill.path_bytes += file.path.as_str().len();
+        self.fill.path_bytes += file.name_bytes();
     }
 
     /// Adds a piece to the open pile. The file's last piece comes with the `hash` of the whole.
@@ -244,6 +264,7 @@ impl Packer {
         file: &Incoming,
         pieces: &mut Pieces,
         data: &[u8],
+        is_last: bool,
         hash: Option<ContentHash>,
     ) {
         let end = pieces.bytes + data.len() as u64;
@@ -254,8 +275,9 @@ impl Packer {
             attributes: file.attributes,
             group: self.group_start.0,
             piece_offset: pieces.bytes,
-            file_size: hash.map(|_| end),
+            file_size: is_last.then_some(end),
             hash,
+            object: file.object.clone().filter(|_| is_last),
         };
         let piece = self.pile.push(&name, data);
         self.count(file, piece.len);
@@ -265,16 +287,17 @@ impl Packer {
     }
 
     /// Adds a file's last or only piece, and lists the file in the block.
-    fn end_file(&mut self, file: Incoming, mut pieces: Pieces, data: &[u8], hash: ContentHash) {
-        self.push(&file, &mut pieces, data, Some(hash));
+    fn end_file(&mut self, file: Incoming, mut pieces: Pieces, data: &[u8], hash: Option<ContentHash>) {
+        self.push(&file, &mut pieces, data, true, hash);
         let Pieces { pieces, bytes: size, .. } = pieces;
         let crc = crc32c_joined(pieces.iter().map(|piece| (piece.crc, piece.len)));
-        self.list(file, size, crc, Content::Piled { pieces, group: 0..1, hash: Some(hash) });
+        let content = Content::Piled { pieces, group: 0..1, hash, object: file.object.clone() };
+        self.list(file, size, crc, content);
     }
 
     fn list(&mut self, file: Incoming, size: u64, crc: u32, content: Content) {
-        let Incoming { path, attributes, written, condition } = file;
-        self.block.path_bytes += path.as_str().len();
+        self.block.path_bytes += file.name_bytes();
+        let Incoming { path, attributes, written, condition, .. } = file;
         let record = FileRecord { size, crc, attributes, written, content };
         self.block.files.push(NewFile { path, record, condition });
     }
@@ -333,6 +356,7 @@ mod tests {
             attributes: Attributes { mtime: Timestamp(0), mode: 0 },
             written: Timestamp(0),
             condition: Condition::Absent,
+            object: None,
         };
         let data = vec![0; len];
         packer.add_file(file, &data, ContentHash::of(&data));

@@ -16,7 +16,9 @@ pub use block::{Block, BlockHeader, BlockTail, Directory, PlacedPile, ReadAt};
 pub use pile::{Corruption, CorruptionKind, EntryName, PileBuilder, PileShape, Table, TableEntry};
 pub use salvage::Salvage;
 
-use crate::{checksum::crc32c, ids::PileId};
+use serde::de::DeserializeOwned;
+
+use crate::{checksum::crc32c, codec, ids::PileId};
 
 /// Why a block, pile or backup could not be read.
 #[derive(Debug, thiserror::Error)]
@@ -77,6 +79,14 @@ impl<'a> Fields<'a> {
 
     fn u64(&mut self) -> Result<u64, FormatError> {
         self.array().map(u64::from_le_bytes)
+    }
+
+    /// A 32-bit length and an encoded `T` of that many bytes, unless there are none.
+    fn record<T: DeserializeOwned>(&mut self) -> Result<Option<T>, FormatError> {
+        let len = self.u32()? as usize;
+        let decode = |bytes| codec::decode(bytes).ok();
+        let record = (len > 0).then(|| self.rest.split_off(..len).and_then(decode));
+        record.map(|record| record.ok_or(FormatError::Damaged(self.part))).transpose()
     }
 
     /// A 16-bit length and that much UTF-8, validated as a `T`.

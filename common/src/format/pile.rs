@@ -7,18 +7,19 @@
 //!          each 4 KiB where the top bit of its first chunk sum's number is set
 //! names:   for each entry: file id u64, write order i64, mtime i64, mode u32, group u32,
 //!          piece offset u64, file size u64 (all ones except in the last piece),
-//!          content hash (16 bytes, zeros except in the last piece), path (u16, UTF-8)
+//!          content hash (16 bytes, zeros except in the last piece), path (u16, UTF-8),
+//!          S3 metadata (u32, and that many bytes of its record; only in the last piece)
 //! shape:   "PIL2", pile id u64, file bytes u32, entries u32, chunk sums u32, table crc u32,
 //!          names bytes u32, names crc u32, crc of the shape u32
 //! ```
 //!
 //! Reads need only the table. The names serve recovery and extraction; a rename outdates them.
 //!
-//! A pile of format 1 has "PIL1" in its shape, no content hash in its names, and no 4 KiB chunks.
+//! A pile of format 1 has "PIL1" in its shape, no content hash or S3 metadata in its names, and no 4 KiB chunks.
 
 mod rebuild;
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use bytes::{BufMut, Bytes};
 pub(super) use rebuild::RebuiltPile;
@@ -27,17 +28,18 @@ use super::{Fields, FormatError, put_text, seal};
 use crate::{
     checksum::crc32c,
     clock::Timestamp,
+    codec,
     content_hash::ContentHash,
     ids::{FileId, PileId},
     limits::{MAX_PATH_BYTES, MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES, MAX_PILE_NAMES_BYTES},
     path::InnerPath,
-    stored::{Attributes, Piece},
+    stored::{Attributes, ObjectMetadata, Piece},
 };
 
 const MAGIC: [u8; 4] = *b"PIL2";
 const MAGIC_V1: [u8; 4] = *b"PIL1";
 const TABLE_ENTRY_BYTES: usize = 16;
-const NAME_FIXED_BYTES: usize = 66;
+const NAME_FIXED_BYTES: usize = 70;
 const NOT_LAST_PIECE: u64 = u64::MAX;
 /// An entry larger than this has a checksum for each chunk too, so a range read stays cheap.
 const CHUNK_BYTES: u32 = 64 << 10;
@@ -253,6 +255,8 @@ pub struct EntryName {
     pub file_size: Option<u64>,
     /// The hash of the whole file, which likewise only the last piece has.
     pub hash: Option<ContentHash>,
+    /// What S3 keeps of the file, again in the last piece.
+    pub object: Option<Arc<ObjectMetadata>>,
 }
 
 impl EntryName {
@@ -274,6 +278,7 @@ impl EntryName {
                 _ => ContentHash::from_stored(fields.array()?),
             },
             path: fields.text()?,
+            object: if magic == MAGIC_V1 { None } else { fields.record()? },
         })
     }
 
@@ -287,6 +292,9 @@ impl EntryName {
         bytes.put_u64_le(self.file_size.unwrap_or(NOT_LAST_PIECE));
         bytes.extend(ContentHash::to_stored(self.hash));
         put_text(bytes, self.path.as_str());
+        let object = self.object.as_ref().map(codec::encode).unwrap_or_default();
+        bytes.put_u32_le(object.len() as u32);
+        bytes.extend(object);
     }
 }
 
@@ -310,7 +318,7 @@ impl PileBuilder {
         Self { id, data: spare, table: Table::default(), names: Vec::new() }
     }
 
-    /// Whether a pile's index has room for `entries` whose paths have `path_bytes` in all.
+    /// Whether a pile's index has room for `entries` whose paths and S3 metadata have `path_bytes`.
     pub fn can_index(entries: usize, path_bytes: usize) -> bool {
         entries <= MAX_PILE_ENTRIES as usize
             && entries * NAME_FIXED_BYTES + path_bytes <= MAX_PILE_NAMES_BYTES as usize
@@ -323,8 +331,8 @@ impl PileBuilder {
     pub fn push(&mut self, name: &EntryName, data: &[u8]) -> Piece {
         const _: () = assert!(MAX_PATH_BYTES <= u16::MAX as usize);
         let number = self.table.entries.len();
-        let path_bytes = self.names.len() - number * NAME_FIXED_BYTES + name.path.as_str().len();
-        assert!(Self::can_index(number + 1, path_bytes));
+        name.encode(&mut self.names);
+        assert!(Self::can_index(number + 1, self.names.len() - (number + 1) * NAME_FIXED_BYTES));
         assert!(self.data.len() + data.len() <= MAX_PILE_DATA_BYTES as usize);
         let flag = if data.len() >= MIN_FINE_ENTRY_BYTES { HAS_FINE_CHUNKS } else { 0 };
         let entry = TableEntry {
@@ -343,7 +351,6 @@ impl PileBuilder {
         let piece = Piece { pile: self.id, entry: number as u32, len: entry.len, crc: entry.crc };
         self.data.extend_from_slice(data);
         self.table.entries.push(entry);
-        name.encode(&mut self.names);
         piece
     }
 

@@ -13,11 +13,27 @@ use std::{
 use parking_lot::Mutex;
 use serde_json::json;
 
-use crate::{durable, transport::Role, wire::Refusal};
+use crate::{durable, transport::{Identity, Role}, wire::Refusal};
 
 /// A caller's further refusals within the window are only counted, so that it cannot fill the disk.
 const REFUSALS_PER_WINDOW: u64 = 100;
 const WINDOW: Duration = Duration::from_secs(60);
+
+/// Whom a line is about.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Actor<'a> {
+    pub role: Role,
+    pub name: &'a str,
+    /// The id of the key that signed the S3 request.
+    pub access_key: Option<&'a str>,
+}
+
+impl<'a> From<&'a Identity> for Actor<'a> {
+    fn from(identity: &'a Identity) -> Self {
+        Self { role: identity.role, name: &identity.name, access_key: None }
+    }
+}
 
 /// A node's `audit.log`.
 pub struct AuditLog {
@@ -33,7 +49,7 @@ impl AuditLog {
     }
 
     /// Notes an action, with the reason if it failed. The line is on disk when this returns.
-    pub async fn action(&self, who: (Role, &str), action: &str, failure: Option<&Refusal>) {
+    pub async fn action(&self, who: Actor<'_>, action: &str, failure: Option<&Refusal>) {
         let mut line = json!({ "event": "action", "action": action });
         if let Some(failure) = failure {
             line["failed"] = failure.to_string().into();
@@ -42,8 +58,8 @@ impl AuditLog {
     }
 
     /// Notes that a caller was not allowed to make a request.
-    pub async fn refusal(&self, who: (Role, &str), refusal: &Refusal) {
-        let Some(unlogged) = self.admit(who.1, Instant::now()) else { return };
+    pub async fn refusal(&self, who: Actor<'_>, refusal: &Refusal) {
+        let Some(unlogged) = self.admit(who.name, Instant::now()) else { return };
         let mut line = json!({ "event": "refusal", "reason": refusal.to_string() });
         if unlogged > 0 {
             line["earlier_unlogged"] = unlogged.into();
@@ -64,9 +80,12 @@ impl AuditLog {
         (*refusals <= REFUSALS_PER_WINDOW).then_some(unlogged)
     }
 
-    async fn append(&self, (role, name): (Role, &str), mut line: serde_json::Value, sync: bool) {
+    async fn append(&self, who: Actor<'_>, mut line: serde_json::Value, sync: bool) {
         line["time"] = humantime::format_rfc3339_millis(SystemTime::now()).to_string().into();
-        (line["role"], line["name"]) = (role.as_str().into(), name.into());
+        (line["role"], line["name"]) = (who.role.as_str().into(), who.name.into());
+        if let Some(id) = who.access_key {
+            line["access_key"] = id.into();
+        }
         let (path, line) = (self.path.clone(), format!("{line}\n"));
         let write = move || -> io::Result<()> {
             let mut file = durable::private_file().append(true).create(true).open(&path)?;

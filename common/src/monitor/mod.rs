@@ -15,7 +15,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-pub use audit::AuditLog;
+pub use audit::{Actor, AuditLog};
 use axum::{
     Router,
     http::{StatusCode, header::CONTENT_TYPE},

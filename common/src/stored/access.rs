@@ -11,6 +11,9 @@ use crate::clock::Timestamp;
 /// Stands for every user in [`Access::rights`].
 pub const EVERYONE: &str = "*";
 
+/// Stands for the admins as the user of an access key.
+pub const ADMIN: &str = "admin";
+
 /// The SHA-256 of a public key, a token or a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Fingerprint([u8; 32]);
@@ -43,6 +46,18 @@ pub struct UserRecord {
     pub may_create: bool,
     pub added: Timestamp,
     pub revoked: Option<Timestamp>,
+}
+
+/// A key that signs S3 requests. To check a signature takes the secret itself, and not its hash.
+#[derive(Clone, PartialEq, Serialize, Deserialize, derive_more::Debug)]
+pub struct AccessKeyRecord {
+    pub id: String,
+    #[debug(skip)]
+    pub secret: String,
+    pub user: String,
+    /// The certificate key of the user, or of the admin who made it. It ends when that is revoked.
+    pub holder: Fingerprint,
+    pub added: Timestamp,
 }
 
 /// Each includes those before it.
@@ -96,9 +111,12 @@ pub enum UserChange {
     Revoke {
         name: String,
     },
+    /// A user's own certificate key takes the place of its `holder`.
+    AddKey(AccessKeyRecord),
 }
 
 /// A key that no node accepts any more, whichever certificate it comes with. It is never undone.
+/// An access key is revoked in the same way, by the fingerprint of its id.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Revocation {
     pub key: Fingerprint,

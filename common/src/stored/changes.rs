@@ -3,10 +3,11 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AccessChange, Attributes, FileRecord, HistoryChange, Listing, Revocation, Schema, SlotChange,
+    AccessChange, Attributes, FileRecord, HistoryChange, Listing, ObjectChange, Revocation, Schema, SlotChange,
     UserChange,
 };
 use crate::{
+    clock::Timestamp,
     ids::{BlockId, ClusterId, DatasetId, LeaseId, NodeId, PileId},
     path::{InnerPath, Label, StorePath, Tree},
 };
@@ -106,6 +107,7 @@ pub enum Change {
     /// Revokes keys, and the users who hold them. Doing so twice is harmless.
     Revoke(Vec<Revocation>),
     History(HistoryChange),
+    Object(ObjectChange),
 }
 
 /// Makes a block's files appear.
@@ -170,6 +172,8 @@ pub enum Condition {
     Replaces { pile: PileId, entry: u32 },
     /// For a recovery: the later write has the path, and an earlier one that differs is set aside.
     Newer,
+    /// Only in place of the file with this place in write order, whichever piles it has moved to.
+    Unchanged { written: Timestamp },
 }
 
 /// Who gives the orders. A datanode never obeys one that is behind one it has seen.

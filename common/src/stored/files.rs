@@ -1,9 +1,10 @@
 //! Files, directories and datasets.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
+use super::ObjectMetadata;
 use crate::{
     clock::Timestamp,
     content_hash::ContentHash,
@@ -45,12 +46,14 @@ pub enum Content {
     /// In the cluster's own blocks.
     #[serde(rename = "PiledV2")]
     Piled {
-        /// In order. Even an empty file has one, so that its block names it.
+        /// In order. Even an empty file has one, so that its block names it. For the same reason,
+        /// a file that was joined from uploaded parts has an empty one after theirs.
         pieces: Vec<Piece>,
         /// The entries of the first piece's pile that are likely to be read with this file.
         group: Range<u32>,
-        /// Absent for a file that was recovered from a block of format 1.
+        /// Absent for a file that was joined from parts, or recovered from a block of format 1.
         hash: Option<ContentHash>,
+        object: Option<Arc<ObjectMetadata>>,
     },
 }
 
@@ -67,7 +70,16 @@ pub struct FileRecord {
 }
 
 impl FileRecord {
+    /// The pieces to read. Only an empty file has an empty one.
     pub fn pieces(&self) -> &[Piece] {
+        match self.held_pieces() {
+            [data @ .., Piece { len: 0, .. }] if !data.is_empty() => data,
+            all => all,
+        }
+    }
+
+    /// The pieces that the file keeps from being freed.
+    pub fn held_pieces(&self) -> &[Piece] {
         let (Content::Piled { pieces, .. }
         | Content::PiledV1 { pieces, .. }
         | Content::Outside { pieces, .. }) = &self.content;
@@ -92,6 +104,11 @@ impl FileRecord {
             Content::Piled { hash, .. } => hash,
             Content::PiledV1 { .. } | Content::Outside { .. } => None,
         }
+    }
+
+    /// What S3 keeps of the file, if it was stored that way.
+    pub fn object(&self) -> Option<&Arc<ObjectMetadata>> {
+        if let Content::Piled { object, .. } = &self.content { object.as_ref() } else { None }
     }
 
     /// Whether the two records alone prove that the contents are the same: by their hashes, or

@@ -41,6 +41,22 @@ pub enum OperationKind {
         /// It makes its target a whole copy, so a file may replace a directory, and the reverse.
         may_displace: bool,
     },
+    /// An S3 upload to its target, whose parts gather in a stage.
+    Multipart {
+        /// The commit is that of the whole file, and ends the upload.
+        is_completion: bool,
+    },
+}
+
+impl OperationKind {
+    pub fn has_stage(self) -> bool {
+        matches!(self, Self::Staged { .. } | Self::Multipart { .. })
+    }
+
+    /// Whether a commit goes into the stage.
+    pub fn stages_files(self) -> bool {
+        self.has_stage() && self != Self::Multipart { is_completion: true }
+    }
 }
 
 /// Those that name no operation work on that of their [`Cause`].

@@ -10,10 +10,12 @@ mod access;
 mod changes;
 mod files;
 mod history;
+mod objects;
 mod slots;
 
 pub use access::*;
 pub use changes::*;
 pub use files::*;
 pub use history::*;
+pub use objects::*;
 pub use slots::*;

@@ -7,7 +7,7 @@ use super::{Peer, Refusal};
 use crate::{
     clock::Timestamp,
     ids::{BlockId, DatasetId, random_u64},
-    stored::Fingerprint,
+    stored::{ADMIN, Fingerprint},
 };
 
 const MAX_USER_NAME_BYTES: usize = 64;
@@ -16,7 +16,7 @@ const MAX_USER_NAME_BYTES: usize = 64;
 pub fn check_user_name(name: &str) -> Result<(), Refusal> {
     let is_plain = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit();
     // Those of nodes and admins, and what stands for no owner.
-    let is_taken = ["admin", "none"].contains(&name)
+    let is_taken = [ADMIN, "none"].contains(&name)
         || ["namenode-", "datanode-"].iter().any(|role| name.starts_with(role));
     let is_valid = !is_taken
         && name.bytes().next().is_some_and(is_plain)
@@ -46,7 +46,31 @@ impl Token {
 
 /// Comes before another request on the same stream, which then has only this user's rights.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct AsUser(pub Token);
+pub struct AsUser(pub Proof);
+
+/// What a gateway was shown by the user whom it acts for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Proof {
+    Token(Token),
+    /// The gateway has checked a signature made with its secret.
+    AccessKey { id: String, user: String },
+}
+
+impl Proof {
+    pub fn user(&self) -> &str {
+        match self {
+            Self::Token(token) => token.user(),
+            Self::AccessKey { user, .. } => user,
+        }
+    }
+}
+
+/// Answered with those that are valid, secrets included.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum FindAccessKeys {
+    WithId(String),
+    OfUser(String),
+}
 
 /// Answered with the caller's name.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

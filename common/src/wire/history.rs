@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 use crate::{
     clock::Timestamp,
     ids::DatasetId,
-    path::Label,
-    stored::{Author, ChangedPaths, DatasetRecord, LogRecord},
+    path::{InnerPath, Label},
+    stored::{Headers, Author, ChangedPaths, DatasetRecord, LogRecord},
 };
 
 /// Lists a dataset's log from the newest line on, or from the one `before` a line's number.
@@ -57,4 +57,27 @@ pub struct Unfinished {
     pub author: Author,
     pub last_active: Timestamp,
     pub staged_bytes: u64,
+}
+
+/// Lists a dataset's multipart uploads, or finds one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ListUploads {
+    pub dataset: Label,
+    pub id: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Uploads {
+    pub dataset: DatasetRecord,
+    pub uploads: Vec<Upload>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Upload {
+    pub id: u64,
+    pub path: InnerPath,
+    pub user: String,
+    pub started: Timestamp,
+    /// Those that its file is to have. A list of all uploads leaves them out.
+    pub headers: Headers,
 }

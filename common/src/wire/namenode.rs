@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
     Peer, Rows,
-    access::{AsUser, GrantRead, Granted, ListUsers, WhoAmI},
+    access::{AsUser, FindAccessKeys, GrantRead, Granted, ListUsers, WhoAmI},
     change::Outcome,
     heartbeat::{Heartbeat, HeartbeatReply},
-    history::{Changes, Deleted, ListDeleted, Log, LogLine, Note, Unfinished},
+    history::{Changes, Deleted, ListDeleted, ListUploads, Log, LogLine, Note, Unfinished, Uploads},
     job::{Assignment, NextJob},
     revocation::{ListRevocations, RevocationUpdate, SyncRevocations},
     slots::{
@@ -21,7 +21,7 @@ use super::{
 use crate::{
     ids::{BlockId, ClusterId, DatasetId, PileId, RequestId},
     path::{InnerPath, Label, Tree},
-    stored::{Cause, Change, DatasetRecord, Node, Piece, Revocation, SnapshotRecord, UserRecord},
+    stored::{AccessKeyRecord, Cause, Change, DatasetRecord, Node, Piece, Revocation, SnapshotRecord, UserRecord},
 };
 
 /// A request whose reply has a known type.
@@ -81,6 +81,8 @@ calls! {
     Log -> Page<LogLine>,
     Changes -> Option<Page<Note>>,
     ListDeleted -> Vec<Deleted>,
+    ListUploads -> Uploads,
+    FindAccessKeys -> Vec<AccessKeyRecord>,
 }
 
 /// Part of a listing. To go on, ask for what comes after its last row.
@@ -144,6 +146,7 @@ pub struct Members {
     pub tree: Tree,
     pub pile: PileId,
     pub entries: Range<u32>,
+    pub wants_lease: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -139,6 +139,8 @@ pub enum Refusal {
          for it, run it again, or take what is stored with `phdfs accept /{dataset}`"
     )]
     Incomplete { path: String, dataset: String, user: String, summary: String },
+    #[error("the access key {0} is unknown, or has been revoked")]
+    BadAccessKey(String),
 }
 
 impl Refusal {

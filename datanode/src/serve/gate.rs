@@ -82,7 +82,7 @@ impl Gate {
         };
         // Asking for a grant is how every reader starts.
         if let Err(refusal @ (Refusal::Forbidden { .. } | Refusal::BadGrant(_))) = &admitted {
-            self.audit.refusal((caller.role, &caller.name), refusal).await;
+            self.audit.refusal(caller.into(), refusal).await;
         }
         admitted
     }

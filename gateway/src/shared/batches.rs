@@ -1,29 +1,24 @@
 //! Small files that arrive together share piles, a block and a commit.
 //!
-//! This is group commit. Each dataset has a queue, with one batch in progress, and the files that
-//! arrive meanwhile make up the next. So nobody waits for a timer, and batches grow with the load.
-//! A file is acknowledged only when its batch is committed.
+//! This is group commit, with a [queue](super::queues) for each dataset. A file is acknowledged only
+//! when its batch is committed.
 
-use std::{
-    collections::{HashMap, hash_map::Entry},
-    sync::Arc,
+use std::sync::Arc;
+
+use phdfs_client::{Client, ErrorKind, WriteOptions, Writer, internal::GatewayFile};
+use phdfs_common::{
+    path::{Label, split_name},
+    wire::namenode::Describe,
 };
-
-use parking_lot::Mutex;
-use phdfs_client::{Client, ErrorKind, Metadata, WriteOptions, Writer};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use super::path::{split, split_dataset};
+use super::queues::Queues;
 
-/// Where a file goes, and how.
-pub(crate) struct Target {
-    pub path: String,
-    pub overwrite: bool,
-    pub metadata: Metadata,
-}
+/// Up to this size, a file is gathered in memory and shares a block with others.
+pub(crate) const MAX_SMALL_FILE_BYTES: usize = 1 << 20;
 
 pub(crate) struct SmallFile {
-    pub target: Target,
+    pub header: GatewayFile,
     pub contents: Vec<u8>,
     /// Counts the contents against the gateway's limit, even if their request is gone.
     pub _permit: OwnedSemaphorePermit,
@@ -46,51 +41,56 @@ struct QueuedFile {
     done: oneshot::Sender<Outcome>,
 }
 
-/// A dataset, and whether files are overwritten.
-type QueueKey = (String, bool);
+/// What a write to a dataset that is missing does.
+#[derive(Clone, Copy)]
+pub(crate) enum IfMissing {
+    Create,
+    Fail,
+}
 
 pub(crate) struct Batches {
     client: Client,
-    /// A queue is here while its task runs.
-    queues: Mutex<HashMap<QueueKey, Vec<QueuedFile>>>,
+    if_missing: IfMissing,
+    queues: Queues<Label, QueuedFile>,
 }
 
 impl Batches {
-    pub fn new(client: Client) -> Self {
-        Self { client, queues: Mutex::default() }
+    pub fn new(client: Client, if_missing: IfMissing) -> Arc<Self> {
+        Arc::new(Self { client, if_missing, queues: Queues::new() })
     }
 
-    pub async fn store(self: &Arc<Self>, file: Arc<SmallFile>) -> Outcome {
+    pub async fn store(self: &Arc<Self>, dataset: &Label, file: Arc<SmallFile>) -> Outcome {
         let (done, outcome) = oneshot::channel();
-        let Target { path, overwrite, .. } = &file.target;
-        let queued = QueuedFile { file: file.clone(), done };
-        match self.queues.lock().entry((split_dataset(path).0.into(), *overwrite)) {
-            Entry::Occupied(queue) => queue.into_mut().push(queued),
-            Entry::Vacant(queue) => {
-                tokio::spawn(self.clone().drain(queue.key().clone()));
-                queue.insert(vec![queued]);
-            }
+        if self.queues.push(dataset, QueuedFile { file, done }) {
+            tokio::spawn(self.clone().drain(dataset.clone()));
         }
         outcome.await.unwrap_or(Ok(Verdict::Unknown))
     }
 
-    async fn drain(self: Arc<Self>, key: QueueKey) {
-        loop {
-            let writer = self.client.writer(&key.0, WriteOptions::default().overwrite(key.1)).await;
-            let mut batch =
-                self.queues.lock().get_mut(&key).map(std::mem::take).unwrap_or_default();
-            batch.sort_by(|a, b| a.file.target.path.cmp(&b.file.target.path));
-            let outcomes = match writer {
-                Ok(writer) => write(writer, &batch).await,
+    async fn writer(&self, dataset: &Label) -> phdfs_client::Result<Writer> {
+        let options = WriteOptions::default();
+        match self.if_missing {
+            IfMissing::Create => self.client.writer(&format!("/{dataset}"), options).await,
+            IfMissing::Fail => {
+                let describe = Describe { dataset: dataset.clone() };
+                let found = self.client.connection().namenodes.call(describe).await?;
+                Ok(self.client.writer_to(found.record, &options))
+            }
+        }
+    }
+
+    async fn drain(self: Arc<Self>, dataset: Label) {
+        while let Some(mut batch) = self.queues.next_batch(&dataset) {
+            let outcomes = match self.writer(&dataset).await {
+                Ok(writer) => {
+                    batch.extend(self.queues.latecomers(&dataset));
+                    batch.sort_by(|a, b| a.file.header.path.cmp(&b.file.header.path));
+                    write(writer, &batch).await
+                }
                 Err(error) => batch.iter().map(|_| Err(error.clone())).collect(),
             };
             for (queued, outcome) in batch.into_iter().zip(outcomes) {
                 let _ = queued.done.send(outcome);
-            }
-            let mut queues = self.queues.lock();
-            if queues.get(&key).is_none_or(Vec::is_empty) {
-                queues.remove(&key);
-                return;
             }
         }
     }
@@ -101,13 +101,12 @@ async fn write(mut writer: Writer, batch: &[QueuedFile]) -> Vec<Outcome> {
     writer.track_each_file();
     let (mut last_dir, mut added) = ("", Vec::new());
     for QueuedFile { file, .. } in batch {
-        let Target { path, metadata, .. } = &file.target;
-        let (dir, _) = split(path);
+        let (dir, _) = split_name(file.header.path.as_str());
         if std::mem::replace(&mut last_dir, dir) != dir {
             writer.start_group();
         }
-        // A bad path fails only its own file. After any other failure, nothing more is committed.
-        added.push(writer.add_with(split_dataset(path).1, *metadata, &file.contents).await);
+        // After a failure, nothing more is committed.
+        added.push(writer.add_for_gateway(file.header.clone(), &file.contents).await);
     }
     let mut committed = writer.finish_each().await;
     let outcome = |added: phdfs_client::Result<()>| match added.map(|()| committed.next()) {

@@ -10,7 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 /// Hadoop's client always asks for the rest of the file, and hangs up when it seeks. So a download
 /// starts with a small part, and is never more than a few parts ahead of its reader.
-const FIRST_PART_BYTES: u64 = 512 << 10;
+pub(crate) const FIRST_PART_BYTES: u64 = 512 << 10;
 const MAX_PART_BYTES: u64 = 2 << 20;
 const PARTS_AHEAD: usize = 3;
 

@@ -4,4 +4,6 @@ pub mod batches;
 pub mod download;
 pub mod path;
 pub mod peer_uid;
+pub mod queues;
+pub mod upload;
 pub mod users;

@@ -10,12 +10,12 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use phdfs_client::{Client, DatasetInfo, Result};
 
-use super::{batches::Batches, path::split_dataset};
+use super::{batches::{Batches, IfMissing}, path::split_dataset};
 
 /// A dataset's settings go into every status, and are asked for again after this long.
 const SETTINGS_LIFETIME: Duration = Duration::from_secs(5);
 const MAX_DATASETS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
-const MAX_USERS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+pub(crate) const MAX_USERS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
 pub(crate) struct Users {
     gateway: Client,
@@ -47,8 +47,8 @@ pub(crate) struct User {
 
 impl User {
     pub fn new(client: Client, token: Option<String>) -> Arc<Self> {
-        let (batches, datasets) = (Batches::new(client.clone()), LruCache::new(MAX_DATASETS));
-        Arc::new(Self { client, batches: Arc::new(batches), token, datasets: Mutex::new(datasets) })
+        let (batches, datasets) = (Batches::new(client.clone(), IfMissing::Create), LruCache::new(MAX_DATASETS));
+        Arc::new(Self { client, batches, token, datasets: Mutex::new(datasets) })
     }
 
     /// The dataset that holds `path`, as it was a few seconds ago at most.

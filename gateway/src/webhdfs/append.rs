@@ -15,11 +15,14 @@ use phdfs_client::WriteOptions;
 use super::{
     Shared,
     call::Call,
-    create::{BLOCK_BYTES, Upload},
+    create::PACE,
     exception::{Exception, Result},
     open::find_file,
 };
-use crate::shared::users::User;
+use crate::shared::{
+    upload::{BLOCK_BYTES, Upload},
+    users::User,
+};
 
 /// Writing a file in many parts costs the square of its size, so a larger one is not appended to.
 const MAX_APPENDED_TO_BYTES: u64 = 256 << 20;
@@ -44,7 +47,7 @@ pub(super) async fn append(
         return call.redirect();
     }
     let _permits = (shared.transfers.enter()?, shared.large_uploads.enter()?);
-    let mut body = Upload::new(body);
+    let mut body = Upload::new(body, PACE);
     // fsspec ends with an empty part if the file is a whole number of parts long.
     if let Some(first) = body.next().await? {
         check_size()?;

@@ -3,13 +3,16 @@
 use std::{sync::Arc, time::Duration};
 
 use axum::{
-    body::{Body, BodyDataStream},
+    body::Body,
     http::{StatusCode, header},
     response::{IntoResponse, Response},
 };
-use bytes::Bytes;
-use futures::StreamExt;
-use phdfs_client::{Client, Metadata, WriteOptions};
+use phdfs_client::{Client, Error, Metadata, WriteOptions, internal::GatewayFile};
+use phdfs_common::{
+    path::{Label, StorePath},
+    stored::Condition,
+    wire::Refusal,
+};
 
 use super::{
     Shared,
@@ -18,20 +21,24 @@ use super::{
     status::find,
 };
 use crate::shared::{
-    batches::{SmallFile, Target, Verdict},
+    batches::{MAX_SMALL_FILE_BYTES, SmallFile, Verdict},
+    upload::{BLOCK_BYTES, Pace, Upload},
     path::{split, split_dataset},
     users::User,
 };
 
-/// Up to this size, a file is gathered in memory and shares a block with others.
-const MAX_SMALL_FILE_BYTES: usize = 1 << 20;
-/// An upload holds three blocks, so these are smaller than usual.
-pub(super) const BLOCK_BYTES: usize = 16 << 20;
 /// A job may hold its output open while it computes.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(60 * 60);
+pub(super) const PACE: Pace = Pace { bytes: 1, within: Duration::from_secs(60 * 60) };
 
 fn exists(path: &str) -> Exception {
     Exception::AlreadyExists(format!("{path} already exists"))
+}
+
+/// Where a file goes, and how.
+struct Target {
+    path: String,
+    overwrite: bool,
+    metadata: Metadata,
 }
 
 impl Target {
@@ -46,6 +53,17 @@ impl Target {
             overwrite: call.flag("overwrite", false)? || call.lists("createflag", "overwrite"),
             metadata: Metadata::default().mode(mode.unwrap_or(0o644)),
         })
+    }
+
+    /// Its dataset, and the rest of it as a batch takes it.
+    fn header(&self) -> phdfs_client::Result<(Label, GatewayFile)> {
+        let StorePath { tree, inner: path } = self.path.parse().map_err(Error::from)?;
+        if tree.snapshot.is_some() {
+            return Err(Refusal::ReadOnly(tree.to_string()).into());
+        }
+        let condition = if self.overwrite { Condition::Overwrite } else { Condition::Absent };
+        let attributes = self.metadata.or_default(0o644);
+        Ok((tree.dataset, GatewayFile { path, attributes, condition, object: None }))
     }
 
     /// Refuses early what the commit would refuse after the whole upload.
@@ -86,37 +104,6 @@ impl Target {
     }
 }
 
-const DISCARD_FOR: Duration = Duration::from_secs(5);
-
-/// A request's body.
-pub(super) struct Upload(futures::stream::Fuse<BodyDataStream>);
-
-impl Upload {
-    pub fn new(body: Body) -> Self {
-        Self(body.into_data_stream().fuse())
-    }
-
-    pub async fn next(&mut self) -> Result<Option<Bytes>> {
-        let next = tokio::time::timeout(IDLE_TIMEOUT, self.0.next()).await;
-        let next = next.map_err(|_| Exception::Io("the upload was idle for an hour".into()))?;
-        next.transpose().map_err(|cause| Exception::Io(format!("the upload broke off: {cause}")))
-    }
-}
-
-impl Drop for Upload {
-    /// Many clients look for an answer only once they have sent all. If an upload is refused halfway,
-    /// closing the connection would show them a broken pipe in place of the reason.
-    fn drop(&mut self) {
-        if !self.0.is_done()
-            && let Ok(runtime) = tokio::runtime::Handle::try_current()
-        {
-            let mut rest = std::mem::replace(&mut self.0, Body::empty().into_data_stream().fuse());
-            let discard = async move { while let Some(Ok(_)) = rest.next().await {} };
-            runtime.spawn(async { tokio::time::timeout(DISCARD_FOR, discard).await });
-        }
-    }
-}
-
 pub(super) async fn create(
     shared: &Shared,
     user: &User,
@@ -142,7 +129,7 @@ pub(super) async fn create(
         target.check(client, false).await?;
     }
     let permit = shared.transfers.enter()?;
-    let (mut body, mut start) = (Upload::new(body), Vec::new());
+    let (mut body, mut start) = (Upload::new(body, PACE), Vec::new());
     while start.len() <= MAX_SMALL_FILE_BYTES
         && let Some(bytes) = body.next().await?
     {
@@ -152,13 +139,14 @@ pub(super) async fn create(
         let _permit = shared.large_uploads.enter()?;
         target.store_alone(client, &start, &mut body).await?;
     } else {
-        let file = Arc::new(SmallFile { target, contents: start, _permit: permit });
-        match user.batches.store(file.clone()).await? {
+        let (dataset, header) = target.header()?;
+        let file = Arc::new(SmallFile { header, contents: start, _permit: permit });
+        match user.batches.store(&dataset, file.clone()).await? {
             Verdict::Stored => {}
-            Verdict::AlreadyThere => return Err(exists(&file.target.path)),
+            Verdict::AlreadyThere => return Err(exists(&target.path)),
             Verdict::Unknown => return Err(Exception::Retriable("the gateway is stopping".into())),
             Verdict::BatchOverQuota => {
-                file.target.store_alone(client, &file.contents, &mut body).await?;
+                target.store_alone(client, &file.contents, &mut body).await?;
             }
         }
     }

@@ -75,3 +75,9 @@ impl IntoResponse for Exception {
         (status, challenge, Json(json!({ "RemoteException": exception }))).into_response()
     }
 }
+
+impl From<std::io::Error> for Exception {
+    fn from(error: std::io::Error) -> Self {
+        Self::Io(error.to_string())
+    }
+}

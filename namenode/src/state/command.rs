@@ -12,7 +12,7 @@ use phdfs_common::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Result, View, Writes, commit, datasets, holds, keys, leases, listing, namespace, operations,
+    Result, View, Writes, commit, datasets, holds, keys, leases, listing, namespace, objects, operations,
     publish, recovery, rights::Need, rows::BlockRow, slots, sweep, txn::Txn, undo, users,
 };
 
@@ -160,6 +160,7 @@ fn apply(txn: &mut Txn, change: &Change) -> Result<Outcome> {
         Change::RecoverDataset { id, name } => return recovery::target_dataset(txn, *id, name),
         Change::Adopt(adoption) => return recovery::adopt(txn, adoption),
         Change::History(change) => return apply_to_history(txn, change),
+        Change::Object(change) => objects::apply(txn, change)?,
         Change::Slots(change) => slots::apply(txn, change)?,
         Change::Listing(step) => listing::apply(txn, step)?,
         Change::Reconcile => recovery::reconcile(txn)?,

@@ -15,7 +15,7 @@ use phdfs_common::{
 use super::{
     Result, datasets,
     edit::Edit,
-    keys, leases, operations, quota,
+    keys, leases, objects, operations, quota,
     recovery::LOST_AND_FOUND,
     rows::{BlockRow, Body, Claim, DirId, ROOT_DIR, Row, VersionKind},
     tree::TreeReader,
@@ -33,7 +33,11 @@ pub fn commit(txn: &mut Txn, commit: &Commit) -> Result<Committed> {
         add_block(&mut edit, block)?;
     }
     let committed = link(edit, &commit.dirs, &commit.files)?;
-    quota::check(txn, commit, &before).map(|()| committed)
+    quota::check(txn, commit, &before)?;
+    if committed == Committed::default() {
+        objects::end_if_completed(txn, commit.dataset)?;
+    }
+    Ok(committed)
 }
 
 /// Links directories and then files, and finishes the edit.
@@ -132,6 +136,14 @@ pub fn is_moved(old: &FileRecord, new: &FileRecord) -> bool {
     (old.written, old.attributes) == (new.written, new.attributes) && old.has_same_contents(new)
 }
 
+/// Whether `new` is `old` in other piles, but as it was before it got other attributes or metadata.
+fn is_outdated(old: &FileRecord, new: &FileRecord) -> bool {
+    matches!(new.content, Content::Piled { .. })
+        && (old.size, old.crc) == (new.size, new.crc)
+        && new.written <= old.written
+        && (old.written, old.attributes) != (new.written, new.attributes)
+}
+
 enum Added {
     New,
     AlreadyStored,
@@ -207,7 +219,7 @@ impl<'c> Linker<'_, '_, 'c> {
 
     fn add_file(&mut self, NewFile { path, record, condition }: &'c NewFile) -> Result<Added> {
         let mut size = 0;
-        for piece in record.pieces() {
+        for piece in record.held_pieces() {
             let pile = self.edit.find_pile(piece.pile)?;
             ensure(pile.is_some_and(|pile| piece.entry < pile.entries), "a piece is in no pile")?;
             size += u64::from(piece.len);
@@ -217,8 +229,9 @@ impl<'c> Linker<'_, '_, 'c> {
         let Some((parent_path, name)) = path.split() else {
             return Err(Refusal::IsDirectory(self.edit.show("")));
         };
-        let mut replaces = false;
-        if self.edit.is_staged() {
+        // A part of an upload is never published, so it meets no file and adds none.
+        let mut replaces = self.edit.is_staged() && objects::is_upload(self.edit.txn);
+        if self.edit.is_staged() && !replaces {
             let is_plain = matches!(condition, Condition::Absent | Condition::Overwrite);
             ensure(is_plain, "a staged file has a condition that publishing cannot keep")?;
             match (self.live(path.as_str(), false)?, condition) {
@@ -232,8 +245,8 @@ impl<'c> Linker<'_, '_, 'c> {
             }
         }
         let is_relocation = matches!(condition, Condition::Replaces { .. });
-        // A relocation must not bring back a directory that was removed meanwhile.
-        if is_relocation
+        // A replacement must not bring back a directory that was removed meanwhile.
+        if (is_relocation || matches!(condition, Condition::Unchanged { .. }))
             && !self.dirs.contains_key(parent_path)
             && self.edit.tree().dir(parent_path)?.is_none()
         {
@@ -256,8 +269,10 @@ impl<'c> Linker<'_, '_, 'c> {
         let shown = || self.edit.show(path.as_str());
         match (old.as_ref().map(|row| &row.body), condition) {
             (Some(Body::File(old)), &Condition::Replaces { pile, entry })
-                if old.pieces().first().is_some_and(|p| (p.pile, p.entry) == (pile, entry)) => {}
-            (_, Condition::Replaces { .. }) => return Err(Refusal::Moved(shown())),
+                if old.pieces().first().is_some_and(|p| (p.pile, p.entry) == (pile, entry))
+                    && !is_outdated(old, record) => {}
+            (Some(Body::File(old)), &Condition::Unchanged { written }) if old.written == written => {}
+            (_, Condition::Replaces { .. } | Condition::Unchanged { .. }) => return Err(Refusal::Moved(shown())),
             (Some(Body::Dir(..)), _) => return Err(Refusal::IsDirectory(shown())),
             (Some(Body::File(old)), Condition::Newer) if old.written >= record.written => {
                 return Ok(Added::AlreadyStored);

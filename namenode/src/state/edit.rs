@@ -189,7 +189,7 @@ impl<'t, 'a> Edit<'t, 'a> {
 
     /// Puts a file at a name that is free.
     pub fn link_file(&mut self, parent: DirId, name: &str, file: FileRecord) -> Result<()> {
-        for (number, piece) in file.pieces().iter().enumerate() {
+        for (number, piece) in file.held_pieces().iter().enumerate() {
             let pile = self.pile(piece.pile)?;
             // Retiring a row moves its references from one count to the other, so their sum must fit.
             if pile.live_refs.saturating_add(pile.history_refs) == u32::MAX {
@@ -272,7 +272,7 @@ impl<'t, 'a> Edit<'t, 'a> {
     pub fn retire(&mut self, key: Vec<u8>, mut row: Row, until: u64) -> Result<()> {
         let is_kept = self.is_undoable(row.since, until)? || self.is_held(row.since, until)?;
         if let Body::File(file) = &row.body {
-            for (number, piece) in file.pieces().iter().enumerate() {
+            for (number, piece) in file.held_pieces().iter().enumerate() {
                 let pile = self.pile(piece.pile)?;
                 pile.live_refs -= 1;
                 pile.live_files -= u32::from(number == 0);
@@ -294,7 +294,7 @@ impl<'t, 'a> Edit<'t, 'a> {
     pub fn purge_history(&mut self, key: Vec<u8>, row: &Row) -> Result<()> {
         let (Body::File(file), Some(until)) = (&row.body, row.until) else { return Ok(()) };
         if !self.is_held(row.since, until)? {
-            for piece in file.pieces() {
+            for piece in file.held_pieces() {
                 self.pile(piece.pile)?.history_refs -= 1;
             }
             self.txn.delete(keys::history(keys::live_key(&key), row.since, until).1);

@@ -80,6 +80,9 @@ pub const STAGED_REMOVALS: u8 = b'r';
 /// Dataset to `Draft`.
 pub const DRAFTS: u8 = b'W';
 
+/// The fingerprint of an access key's id to `AccessKeyRecord`.
+pub const ACCESS_KEYS: u8 = b'k';
+
 /// The entries of a pile that share a row of the reverse index.
 pub const MEMBERS_PER_ROW: u32 = 64;
 
@@ -163,6 +166,10 @@ pub fn user(name: &str) -> Vec<u8> {
 
 pub fn revoked(key: Fingerprint) -> Vec<u8> {
     with_text(vec![REVOKED], &key.to_string())
+}
+
+pub fn access_key(id: Fingerprint) -> Vec<u8> {
+    with_text(vec![ACCESS_KEYS], &id.to_string())
 }
 
 pub fn parent(dataset: DatasetId, dir: DirId) -> Vec<u8> {

@@ -13,7 +13,7 @@ use phdfs_common::{
     path::{Label, StorePath},
     stored::{
         Change, Content, FileRecord, HistoryChange, Listing, ListingStep, NO_BLOCK, NewFile,
-        NewPile, Origin,
+        NewPile, ObjectChange, Origin,
     },
     wire::{
         Refusal,
@@ -37,6 +37,9 @@ pub fn check_writable(view: &dyn View, change: &Change) -> Result<()> {
     };
     let dataset = match change {
         Change::History(HistoryChange::SetUndo { dataset: name, .. })
+        | Change::Object(
+            ObjectChange::StartUpload { dataset: name, .. } | ObjectChange::Delete { dataset: name, .. },
+        )
         | Change::EnsureDataset { name, .. }
         | Change::SetReplication { dataset: name, .. } => datasets::find(view, name)?,
         Change::History(HistoryChange::Purge { path, .. })

@@ -34,6 +34,7 @@ pub(crate) mod keys;
 pub(crate) mod leases;
 pub(crate) mod listing;
 mod namespace;
+pub mod objects;
 pub(crate) mod operations;
 mod publish;
 pub(crate) mod queries;

@@ -11,14 +11,14 @@ use phdfs_common::{
 use super::{
     Result, View, datasets,
     edit::Edit,
-    ensure, holds, keys,
+    ensure, holds, keys, objects,
     rows::{Body, DatasetRow, DirId, History, OperationRow, ROOT_DIR},
     tree::TreeReader,
     txn::Txn,
     undo,
 };
 
-fn operation<'a>(txn: &Txn<'a>) -> Option<&'a Operation> {
+pub fn operation<'a>(txn: &Txn<'a>) -> Option<&'a Operation> {
     txn.command.logged()?.cause.operation.as_ref()
 }
 
@@ -32,7 +32,7 @@ pub fn list(view: &dyn View, dataset: DatasetId, most: usize) -> Result<Vec<Oper
     rows.iter().filter_map(|(key, _)| view.get(key).transpose()).collect()
 }
 
-fn save(txn: &mut Txn, dataset: DatasetId, row: &OperationRow) {
+pub fn save(txn: &mut Txn, dataset: DatasetId, row: &OperationRow) {
     txn.put(keys::operation(dataset, row.operation.id), row);
 }
 
@@ -57,12 +57,14 @@ fn new_row(txn: &Txn) -> Option<OperationRow> {
         replacements: 0,
         made_dataset: false,
         stage: None,
+        upload: None,
     })
 }
 
 /// The command's operation, which has a stage, with that.
 pub fn own_stage(txn: &Txn, dataset: DatasetId) -> Result<(OperationRow, DirId)> {
-    let row = own(txn, dataset)?.ok_or(Refusal::OperationEnded)?;
+    let is_same_kind = |row: &OperationRow| row.upload.is_some() == objects::is_upload(txn);
+    let row = own(txn, dataset)?.filter(is_same_kind).ok_or(Refusal::OperationEnded)?;
     let stage = row.stage.ok_or(Refusal::OperationEnded)?;
     Ok((row, stage))
 }
@@ -72,7 +74,7 @@ pub fn begin(txn: &mut Txn, name: &Label, is_new: bool) -> Result<()> {
     let Some(mut row) = new_row(txn) else { return Ok(()) };
     let mut dataset = datasets::named(txn.view(), name)?;
     let (id, current) = (dataset.record.current.dataset, dataset.record.current.number);
-    let is_staged = matches!(row.operation.kind, OperationKind::Staged { .. });
+    let is_staged = row.operation.kind.has_stage();
     if let Some(earlier) = txn.view().get::<OperationRow>(&keys::operation(id, row.operation.id))? {
         ensure(earlier.stage.is_some() == is_staged, "the id is another kind of operation's")?;
         let OperationRow { operation, author, last_active, .. } = row;
@@ -93,14 +95,15 @@ pub fn begin(txn: &mut Txn, name: &Label, is_new: bool) -> Result<()> {
 pub fn enter(edit: &mut Edit, bytes: u64) -> Result<()> {
     let (id, Some(new)) = (edit.id(), new_row(edit.txn)) else { return Ok(()) };
     let known = edit.txn.view().get::<OperationRow>(&keys::operation(id, new.operation.id))?;
-    let mut row = match (new.operation.kind, known) {
-        (OperationKind::Staged { .. }, _) => own_stage(edit.txn, id)?.0,
+    let kind = new.operation.kind;
+    let mut row = match (kind, known) {
+        _ if kind.has_stage() => own_stage(edit.txn, id)?.0,
         (_, Some(OperationRow { stage: Some(_), .. })) => return Ok(()),
         // The same upload may run on several machines at once, and the end of one is not that of all.
         (_, known) => OperationRow { author: new.author.clone(), ..known.unwrap_or(new) },
     };
     (row.last_active, row.bytes) = (edit.txn.command.now, row.bytes.saturating_add(bytes));
-    edit.root = row.stage.unwrap_or(ROOT_DIR);
+    edit.root = row.stage.filter(|_| kind.stages_files()).unwrap_or(ROOT_DIR);
     save(edit.txn, id, &row);
     Ok(())
 }
@@ -179,10 +182,12 @@ pub fn close(txn: &mut Txn, id: DatasetId, row: &OperationRow) -> Result<()> {
     // What is in a stage that was never published is only waiting to be swept.
     let is_empty = dataset.record.space.piles == 0 || dataset.record.current.number == 0;
     let is_own = row.made_dataset && row.versions == dataset.record.current.number;
-    let is_wanted = datasets::has_snapshots(txn.view(), id)?
-        || txn.view().contains(&keys::draft(id))?
-        || !list(txn.view(), id, usize::MAX)?.is_empty();
-    let is_unused = is_empty && is_own && !is_wanted && !dataset.is_deleted;
+    let is_unused = is_empty
+        && is_own
+        && !dataset.is_deleted
+        && !datasets::has_snapshots(txn.view(), id)?
+        && !txn.view().contains(&keys::draft(id))?
+        && list(txn.view(), id, usize::MAX)?.is_empty();
     if is_unused { datasets::delete(txn, dataset, false) } else { Ok(()) }
 }
 

@@ -6,7 +6,7 @@
 use phdfs_common::{
     ids::{DatasetId, LeaseId},
     path::Label,
-    stored::{AccessChange, Change, HistoryChange, Right, UserRecord},
+    stored::{AccessChange, Change, HistoryChange, ObjectChange, Right, UserRecord},
     wire::Refusal,
 };
 
@@ -57,7 +57,10 @@ impl Need {
             Change::Pin { tree, .. } => Self::named(Read, &tree.dataset),
             Change::RenewPin { dataset, .. } => Self::ById(Read, *dataset),
             Change::SetSchema { dataset, .. } => Self::ById(Write, *dataset),
-            Change::CreateSnapshot { dataset, .. } => Self::named(Write, dataset),
+            Change::CreateSnapshot { dataset, .. }
+            | Change::Object(
+                ObjectChange::StartUpload { dataset, .. } | ObjectChange::Delete { dataset, .. },
+            ) => Self::named(Write, dataset),
             Change::Allocate { dataset, lease, .. } => {
                 Self::ById(Write, *dataset).with_lease(Some(*lease))
             }

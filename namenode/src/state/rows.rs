@@ -7,7 +7,7 @@ use phdfs_common::{
     ids::{BlockId, DatasetId, LeaseId, NodeId, PileId},
     path::InnerPath,
     stored::{
-        Attributes, Author, DatasetRecord, FileRecord, LeftOut, Node, Operation, SchemaEdit,
+        Attributes, Author, DatasetRecord, FileRecord, Headers, LeftOut, Node, Operation, SchemaEdit,
         Version,
     },
 };
@@ -220,6 +220,8 @@ pub struct OperationRow {
     /// The dataset is there only for it and others like it.
     pub made_dataset: bool,
     pub stage: Option<DirId>,
+    /// For a multipart upload: when it began, and the headers that its file is to have.
+    pub upload: Option<(Timestamp, Headers)>,
 }
 
 /// A stage that is being made the next version.

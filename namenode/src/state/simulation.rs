@@ -259,7 +259,7 @@ impl World {
         let mut refs = BTreeMap::<u64, (u32, u32, u32)>::new();
         for (_, row) in self.rows::<Row>(keys::ROWS) {
             let Body::File(file) = row.body else { continue };
-            for (number, piece) in file.pieces().iter().enumerate() {
+            for (number, piece) in file.held_pieces().iter().enumerate() {
                 let (live, history, files) = refs.entry(piece.pile.0).or_default();
                 *(if row.until.is_none() { live } else { history }) += 1;
                 *files += u32::from(row.until.is_none() && number == 0);

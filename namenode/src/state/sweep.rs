@@ -134,7 +134,7 @@ fn prune(txn: &mut Txn, dataset: DatasetId, last: u64, batch: &mut Batch) -> Res
             continue;
         }
         if let Body::File(file) = row.body {
-            for piece in file.pieces() {
+            for piece in file.held_pieces() {
                 edit.pile(piece.pile)?.history_refs -= 1;
             }
         }

@@ -3,15 +3,16 @@
 use phdfs_common::{
     limits::MAX_RIGHTS,
     path::Label,
-    stored::{AccessChange, EVERYONE, Revocation, Right, UserChange, UserRecord},
+    stored::{ADMIN, AccessChange, AccessKeyRecord, EVERYONE, Fingerprint, Revocation, Right, UserChange, UserRecord},
+    transport::Revocations,
     wire::{
         Refusal,
-        access::{ListUsers, check_user_name},
+        access::{FindAccessKeys, ListUsers, check_user_name},
         namenode::Page,
     },
 };
 
-use super::{Result, View, Writes, datasets, decode, edit::Edit, keys, txn::Txn};
+use super::{Result, View, Writes, datasets, decode, edit::Edit, ensure, keys, txn::Txn};
 
 const USERS_PER_PAGE: usize = 1024;
 
@@ -44,6 +45,7 @@ pub fn apply(txn: &mut Txn, change: &UserChange) -> Result<()> {
             let may_create = may_create.or(earlier.map(|user| user.may_create)).unwrap_or(true);
             UserRecord { name, key, token, may_create, added: now, revoked: None }
         }
+        UserChange::AddKey(key) => return add_key(txn, key),
         UserChange::Revoke { name } => {
             UserRecord { revoked: Some(now), ..require(txn.view(), &name)? }
         }
@@ -52,12 +54,54 @@ pub fn apply(txn: &mut Txn, change: &UserChange) -> Result<()> {
     Ok(())
 }
 
+fn add_key(txn: &mut Txn, mut key: AccessKeyRecord) -> Result<()> {
+    if key.user != ADMIN {
+        key.holder = require(txn.view(), &key.user)?.key;
+    }
+    let row = keys::access_key(Fingerprint::of(key.id.as_bytes()));
+    ensure(!txn.view().contains(&row)?, "the access key's id is in use")?;
+    txn.put(row, &key);
+    Ok(())
+}
+
+/// The access keys that were asked for, but for those that have ended with their own revocation or
+/// their holder's.
+pub fn access_keys(
+    view: &dyn View,
+    revoked: &Revocations,
+    wanted: FindAccessKeys,
+) -> Result<Vec<AccessKeyRecord>> {
+    let found = match wanted {
+        FindAccessKeys::WithId(id) => {
+            Vec::from_iter(view.get(&keys::access_key(Fingerprint::of(id.as_bytes())))?)
+        }
+        FindAccessKeys::OfUser(name) => {
+            if name != ADMIN {
+                require(view, &name)?;
+            }
+            let all = view.values::<AccessKeyRecord>(&[keys::ACCESS_KEYS])?;
+            all.into_iter().filter(|key| key.user == name).collect()
+        }
+    };
+    let mut valid = Vec::new();
+    for key in found {
+        let is_held = key.user == ADMIN
+            || active(view, &key.user)?.is_some_and(|user| user.key == key.holder);
+        let own = Fingerprint::of(key.id.as_bytes());
+        if is_held && !revoked.contains(key.holder) && !revoked.contains(own) {
+            valid.push(key);
+        }
+    }
+    Ok(valid)
+}
+
 pub fn revoke_keys(txn: &mut Txn, revocations: &[Revocation]) -> Result<()> {
     for revocation in without_rows(txn.view(), revocations.to_vec())? {
         let holder = active(txn.view(), &revocation.name)?;
         if let Some(user) = holder.filter(|user| user.key == revocation.key) {
             txn.put(keys::user(&user.name), &UserRecord { revoked: Some(revocation.time), ..user });
         }
+        txn.delete(keys::access_key(revocation.key));
         txn.put(keys::revoked(revocation.key), &revocation);
     }
     Ok(())

@@ -71,6 +71,7 @@ pub(super) async fn from_source(
         };
         let name = EntryName {
             hash: None,
+            object: None,
             file: FileId(pile.id.0.wrapping_add(entry.into())),
             written: Timestamp::default(),
             attributes: origin.attributes,

@@ -4,7 +4,7 @@ mod client;
 
 use std::{
     fs,
-    net::Ipv4Addr,
+    net::{Ipv4Addr, TcpListener},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -15,6 +15,7 @@ use phdfs_client::{Client, Config, PutOptions, blocking};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
+use super::s3_client::Endpoint;
 use crate::{
     job::{self, Measured},
     process::{self, Server},
@@ -94,6 +95,19 @@ impl Phdfs {
 
     pub fn config(&self) -> Result<Config> {
         config(self.dir())
+    }
+
+    /// Starts an S3 gateway on loopback, and makes a key for it.
+    pub fn s3_gateway(&self) -> Result<(Server, Endpoint)> {
+        let key = process::run(self.command().args(["admin", "user", "key", "admin", "--json"]))?;
+        let mut endpoint: serde_json::Value = serde_json::from_slice(&key.stdout)?;
+        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.to_string();
+        endpoint["address"] = address.as_str().into();
+        let (endpoint, dir): (Endpoint, _) = (serde_json::from_value(endpoint)?, self.dir().join("gateway"));
+        fs::create_dir_all(&dir)?;
+        let mut gateway = Server::start(self.command().args(["gateway", "--s3-listen", &address]), &dir, Signal::KILL)?;
+        gateway.wait_for(|| endpoint.prepare())?;
+        Ok((gateway, endpoint))
     }
 
     pub fn pid(&self, node: &str) -> Result<i32> {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand, ValueEnum};
-use phdfs_client::{NewUser, RevokedCertificate, User};
+use phdfs_client::{AccessKey, NewUser, RevokedCertificate, User};
 use phdfs_common::transport::{CertificateAuthority, Role, TlsFiles};
 use serde_json::json;
 
@@ -12,7 +12,7 @@ use crate::{context::Context, output::time};
 
 #[derive(Subcommand)]
 pub enum Action {
-    /// Add, list and revoke users
+    /// Add, list and revoke users and their S3 keys
     #[command(subcommand)]
     User(UserAction),
     /// Issue, revoke and list the certificates of admins and nodes
@@ -50,7 +50,18 @@ pub enum UserAction {
     },
     /// List the users
     List,
-    /// End a user's certificate and token
+    /// Make a key for S3 clients, with a user's rights, and print it
+    Key {
+        /// A user, or `admin` for all rights
+        name: String,
+        /// List their keys, without the secrets
+        #[arg(long)]
+        list: bool,
+        /// End this key of theirs
+        #[arg(long, value_name = "ACCESS_KEY", conflicts_with = "list")]
+        revoke: Option<String>,
+    },
+    /// End a user's certificate, token and S3 keys
     Revoke { name: String },
 }
 
@@ -171,6 +182,24 @@ impl Action {
             }
             Self::User(UserAction::List) => {
                 cx.client().await?.users().await?.iter().try_for_each(|user| print(cx, user))
+            }
+            Self::User(UserAction::Key { name, revoke: Some(id), .. }) => {
+                cx.client().await?.revoke_access_key(&name, &id).await?;
+                let json = || json!({ "name": name, "access_key": id });
+                cx.out.row(json, format_args!("Revoked the key {id} of {name}"))
+            }
+            Self::User(UserAction::Key { name, list: true, .. }) => {
+                cx.client().await?.access_keys(&name).await?.iter().try_for_each(|key| {
+                    let added = time(key.added).to_string();
+                    let json = || json!({ "name": name, "access_key": key.id, "added": added });
+                    cx.out.row(json, format_args!("{}  added {added}", key.id))
+                })
+            }
+            Self::User(UserAction::Key { name, .. }) => {
+                let AccessKey { id, secret, .. } = cx.client().await?.add_access_key(&name).await?;
+                let json = || json!({ "name": name, "access_key": id, "secret_key": secret });
+                let text = format_args!("export AWS_ACCESS_KEY_ID={id} AWS_SECRET_ACCESS_KEY={secret}");
+                cx.out.row(json, text)
             }
             Self::User(UserAction::Revoke { name }) => {
                 cx.client().await?.revoke_user(&name).await?;

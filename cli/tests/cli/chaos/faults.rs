@@ -14,7 +14,7 @@ use std::{
 use fastrand::Rng;
 use rustix::process::Signal;
 
-use super::site::{CLIENTS, DATANODES, NAMENODES, NODES, Site, name};
+use super::site::{CLIENTS, DATANODES, GATEWAY, NAMENODES, NODES, Site, name};
 
 /// From less than it takes to notice a fault to more than it takes to start repairing.
 const FAULT_LASTS_MS: std::ops::Range<u64> = 500..3500;
@@ -27,6 +27,7 @@ const MOST_HARMS_TO_A_BLOCK: usize = 2;
 enum Kind {
     KillLeader,
     KillDatanode,
+    KillGateway,
     KillAll,
     PauseLeader,
     PauseDatanode,
@@ -81,6 +82,7 @@ impl<'a> Faults<'a> {
         let mut kinds = [
             KillLeader,
             KillDatanode,
+            KillGateway,
             KillAll,
             PauseLeader,
             PauseDatanode,
@@ -144,7 +146,8 @@ impl<'a> Faults<'a> {
         match kind {
             Kind::KillLeader => Fault::Kill(vec![leader]),
             Kind::KillDatanode => Fault::Kill(vec![datanode]),
-            Kind::KillAll => Fault::Kill(NODES.collect()),
+            Kind::KillGateway => Fault::Kill(vec![GATEWAY]),
+            Kind::KillAll => Fault::Kill((0..=GATEWAY).collect()),
             Kind::PauseLeader => Fault::Pause(leader),
             Kind::PauseDatanode => Fault::Pause(datanode),
             Kind::CutOffLeader => {

@@ -8,6 +8,7 @@ mod full_disks;
 mod history;
 mod ledger;
 mod network;
+mod s3;
 mod site;
 mod workload;
 
@@ -26,7 +27,7 @@ use tokio::{runtime::Runtime, task::JoinSet, time::sleep};
 
 use self::{
     faults::Faults,
-    site::{DATANODES, NAMENODES, NODES, Site},
+    site::{DATANODES, GATEWAY, NAMENODES, NODES, Site},
     workload::{Task, Workload},
 };
 use crate::harness::wait_until;
@@ -34,7 +35,8 @@ use crate::harness::wait_until;
 const REPLICATION: usize = 3;
 const PATIENCE: Duration = Duration::from_secs(120);
 /// Each has a hasty client and a patient one, with the longest pause between turns in milliseconds.
-const TASKS: [(Task, u64); 5] = [
+const TASKS: [(Task, u64); 6] = [
+    (Task::S3, 800),
     (Task::Write, 300),
     (Task::Delete, 400),
     (Task::ReadByPath, 80),
@@ -124,6 +126,9 @@ fn play(seed: u64, site: &mut Site, runtime: &Runtime) {
     };
     let (faults, mut own) = (random.fork(), random.fork());
     (0..10).for_each(|_| succeed_at(Task::Write, &mut own));
+    let key = runtime.block_on(eventually(async || Ok(client.add_access_key("admin").await?)));
+    workload.s3.key.set(key).unwrap();
+    site.revive(GATEWAY);
 
     let is_over = Arc::new(AtomicBool::new(false));
     let mut clients = Vec::new();
@@ -156,7 +161,7 @@ fn play(seed: u64, site: &mut Site, runtime: &Runtime) {
     });
     let successes = |task| workload.tally.lock().unwrap().get(&task).map_or(0, |tally| tally[0]);
     let progress = || {
-        let goals = [(Task::Write, 8), (Task::Delete, 2), (Task::ReadEpoch, 1)];
+        let goals = [(Task::Write, 8), (Task::Delete, 2), (Task::ReadEpoch, 1), (Task::S3, 2)];
         for (task, goal) in goals.map(|(task, more)| (task, successes(task) + more)) {
             wait_until(&format!("{task:?} succeeds again"), || successes(task) >= goal);
         }
@@ -174,10 +179,11 @@ fn play(seed: u64, site: &mut Site, runtime: &Runtime) {
     runtime.block_on(workload.histories.check_and_free(&client));
     runtime.block_on(eventually(async || has_healed(site, &client).await));
     println!("healed after {:.1?}", calm.elapsed());
-    assert!(!{ NODES }.any(|node| site.has_exited(node)), "a node has stopped by itself");
+    assert!(!(0..=GATEWAY).any(|node| site.has_exited(node)), "a node has stopped by itself");
+    assert!(!site.log(GATEWAY).contains("panicked"), "the gateway panicked");
     // Both other namenodes must now take part, and one of them answers from its own state.
     site.kill(runtime.block_on(eventually(async || leader(&client).await)));
-    for task in [Task::Write, Task::Delete, Task::ReadEpoch] {
+    for task in [Task::Write, Task::Delete, Task::S3, Task::ReadEpoch] {
         succeed_at(task, &mut own);
     }
 }

@@ -25,6 +25,9 @@ pub const NAMENODES: Range<usize> = 0..3;
 pub const DATANODES: Range<usize> = 3..7;
 pub const NODES: Range<usize> = 0..7;
 pub const CLIENTS: usize = 7;
+/// The S3 gateway runs on the clients' host, once it is revived.
+pub const GATEWAY: usize = CLIENTS;
+pub const GATEWAY_ADDRESS: &str = "127.0.0.1:9000";
 
 pub const PIN_LASTS: Duration = Duration::from_secs(4);
 
@@ -39,6 +42,9 @@ fn role(node: usize) -> &'static str {
 }
 
 pub fn name(node: usize) -> String {
+    if node == GATEWAY {
+        return "gateway".into();
+    }
     let first = if NAMENODES.contains(&node) { NAMENODES.start } else { DATANODES.start };
     format!("{}-{}", role(node), node - first + 1)
 }
@@ -73,7 +79,8 @@ impl Site {
         let (namenodes, datanodes) = (addresses(NAMENODES), addresses(DATANODES));
         let init = ["init", "--namenodes", &namenodes, "--datanodes", &datanodes, "--dir"];
         run(phdfs(&init).arg(dir)).ok();
-        let (network, processes) = (Network::new(NODES.len()), NODES.map(|_| None).collect());
+        let (network, processes) = (Network::new(NODES.len()), (0..=GATEWAY).map(|_| None).collect());
+        fs::create_dir(dir.join(name(GATEWAY))).unwrap();
         let mut site = Self { network, dir: dir.to_owned(), processes };
         for node in NODES {
             let (path, disk) = (site.path(node, "config.toml"), site.path(node, "data"));
@@ -120,8 +127,11 @@ impl Site {
     /// Starts a node, if it was killed.
     pub fn revive(&mut self, node: usize) {
         let log = File::options().create(true).append(true).open(self.path(node, "log"));
-        let mut command = phdfs(&[role(node), "--config"]);
-        command.arg(self.path(node, "config.toml")).stderr(log.unwrap());
+        let (mut command, config) = match node {
+            GATEWAY => (phdfs(&["gateway", "--s3-listen", GATEWAY_ADDRESS]), self.dir.join("client.toml")),
+            _ => (phdfs(&[role(node)]), self.path(node, "config.toml")),
+        };
+        command.arg("--config").arg(config).stderr(log.unwrap());
         self.network.place(node, &mut command);
         self.processes[node].get_or_insert_with(|| Background::spawn(&mut command));
     }

@@ -12,6 +12,7 @@ use phdfs_client::{Client, Epoch, Error, ErrorKind, OpenOptions, Result, Shuffle
 use super::{
     history::Histories,
     ledger::{Ledger, Seen, Text},
+    s3::S3Client,
     site::PIN_LASTS,
 };
 
@@ -26,17 +27,19 @@ pub enum Task {
     ReadByPath,
     ReadEpoch,
     History,
+    S3,
 }
 
 #[derive(Default)]
 pub struct Workload {
     ledger: Mutex<Ledger>,
     pub histories: Histories,
+    pub s3: S3Client,
     /// How often each task succeeded, and how often the cluster was not available for it.
     pub tally: Mutex<BTreeMap<Task, [usize; 2]>>,
 }
 
-fn whole(path: &str) -> String {
+pub fn whole(path: &str) -> String {
     format!("{DATASET}/{path}")
 }
 
@@ -53,6 +56,7 @@ impl Workload {
             Task::ReadByPath => self.read_by_path(client, random).await,
             Task::ReadEpoch => self.read_epoch(client, random).await,
             Task::History => self.histories.play(client, random).await,
+            Task::S3 => Ok(self.change_through_s3(random).await.is_some()),
         };
         let is_done = match outcome {
             Err(error) if error.kind() != ErrorKind::Unavailable => {

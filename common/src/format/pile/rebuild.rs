@@ -59,6 +59,7 @@ impl EntryName {
             piece_offset: 0,
             file_size: Some(len.into()),
             hash: None,
+            object: None,
         }
     }
 }

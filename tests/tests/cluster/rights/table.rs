@@ -223,6 +223,8 @@ fn changes(dataset: DatasetId) -> Vec<(&'static str, Change)> {
         ("Ao", Change::History(HistoryChange::Purge { path: none(), recursive: true })),
         ("Ao", Change::History(HistoryChange::PurgeUndo(ds()))),
         ("Ao", Change::History(HistoryChange::SetUndo { dataset: ds(), undo: None })),
+        ("Aow", Change::Object(ObjectChange::StartUpload { dataset: ds(), headers: vec![] })),
+        ("Aow", Change::Object(ObjectChange::Delete { dataset: ds(), keys: vec![] })),
         ("A", Change::Slots(SlotChange::Stop(label("none")))),
         ("D", Change::Listing(Listing { dataset, lister: 1, number: 1, step: ListingStep::Begin })),
     ]
@@ -261,7 +263,7 @@ fn queries(dataset: DatasetId, pile: PileId) -> Vec<(&'static str, Request)> {
         ("DAowr", walk(Scope::Named(tree()))),
         ("DAowr", walk(Scope::Pinned { dataset, version: 1 })),
         ("D", walk(Scope::Draft(dataset))),
-        ("DAowr", Members { tree: tree(), pile, entries: 0..1 }.into()),
+        ("DAowr", Members { tree: tree(), pile, entries: 0..1, wants_lease: true }.into()),
         ("DAowr", Describe { dataset: label("ds") }.into()),
         ("DAowrs", Locate { piles: vec![pile] }.into()),
         ("DAowrs", Inspect { piles: vec![pile] }.into()),
@@ -282,6 +284,8 @@ fn queries(dataset: DatasetId, pile: PileId) -> Vec<(&'static str, Request)> {
         ("A", Rebalance { tolerance_percent: 255 }.into()),
         ("A", ListUsers { after: None }.into()),
         ("A", ListRevocations.into()),
+        ("A", FindAccessKeys::OfUser("owner".into()).into()),
+        ("Aowr", ListUploads { dataset: label("ds"), id: None }.into()),
         ("D", SyncRevocations { digest: Fingerprint::of(b""), list: None }.into()),
         ("D", heartbeat.into()),
         ("D", NextJob { running: vec![] }.into()),
@@ -304,7 +308,7 @@ async fn a_namenode_answers_each_request_for_just_these_callers() {
         allowed.into_iter().zip(submits).chain(queries(dataset, read.pile)).collect();
     let token = |dir: &str| {
         let token = std::fs::read_to_string(cluster.dir().join(dir).with_file_name("token"));
-        Request::from(AsUser(Token(token.unwrap().trim().into())))
+        Request::from(AsUser(Proof::Token(Token(token.unwrap().trim().into()))))
     };
     let requests = rows.iter().map(|row| row.1.clone()).chain([token("owner/tls")]);
     assert_has_every_variant(&requests.collect::<Vec<_>>());
