@@ -132,13 +132,13 @@ pub mod internal {
         error::Detail,
         external::{Address, Contents, Object, OnOutage, Source},
         layout::arrange,
-        write::{GatewayFile, outline},
+        write::{GatewayFile, SparePiles, outline},
     };
 }
 
 pub use admin::{
-    AccessKey, BlockProblem, ClusterStatus, DatanodeStatus, Health, NamenodeStatus, NewUser, Recovered,
-    Replica, RevokedCertificate, User, Verification,
+    AccessKey, BlockProblem, ClusterStatus, DatanodeStatus, Health, NamenodeStatus, NewUser,
+    Recovered, Replica, RevokedCertificate, User, Verification,
 };
 pub use bytes::Bytes;
 #[doc(hidden)]

@@ -104,7 +104,12 @@ fn piles() -> impl Strategy<Value = Vec<Vec<Vec<u8>>>> {
 const PIECE: Piece = Piece { pile: PileId(4), entry: 1, len: 300, crc: 6 };
 
 fn commit() -> Request {
-    commit_of(Content::Piled { pieces: vec![PIECE], group: 0..2, hash: Some(ContentHash::of(b"")), object: None })
+    commit_of(Content::Piled {
+        pieces: vec![PIECE],
+        group: 0..2,
+        hash: Some(ContentHash::of(b"")),
+        object: None,
+    })
 }
 
 fn commit_of(content: Content) -> Request {

@@ -97,7 +97,14 @@ impl Gateway {
         let failed = |cause| GatewayError::Listen(address, cause);
         let listener = TcpListener::bind(address).map_err(failed)?;
         let address = listener.local_addr().map_err(failed)?;
-        Ok(Self { client, listener, address, tls, protocol: Protocol::WebHdfs, stall_timeout: None })
+        Ok(Self {
+            client,
+            listener,
+            address,
+            tls,
+            protocol: Protocol::WebHdfs,
+            stall_timeout: None,
+        })
     }
 
     /// Serves S3 in place of WebHDFS. Every request must then be signed with an access key, and the

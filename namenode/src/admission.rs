@@ -143,7 +143,8 @@ impl Caller {
 
     pub fn check(&self, view: &dyn View) -> Result<()> {
         if let Some(Proof::AccessKey { id, user }) = &self.proof {
-            let found = users::access_keys(view, &self.revoked, FindAccessKeys::WithId(id.clone()))?;
+            let found =
+                users::access_keys(view, &self.revoked, FindAccessKeys::WithId(id.clone()))?;
             found.iter().find(|key| key.user == *user).ok_or_else(|| bad_key(id))?;
         }
         if self.role() == Role::User { self.need.check(view, &self.user(view)?) } else { Ok(()) }

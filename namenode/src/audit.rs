@@ -1,7 +1,10 @@
 //! Which requests go to the audit log, and the words for a change there and in a dataset's log.
 
 use phdfs_common::{
-    stored::{AccessChange, Change, Fingerprint, HistoryChange, ObjectChange, Right, SlotChange, UserChange},
+    stored::{
+        AccessChange, Change, Fingerprint, HistoryChange, ObjectChange, Right, SlotChange,
+        UserChange,
+    },
     transport::Role,
     wire::{Refusal, namenode::Regroup},
 };

@@ -107,7 +107,8 @@ impl Waste {
             self.dead += u64::from(live_bytes * 2 < block.data_bytes);
             self.tiny += u64::from(
                 // A block in which no file starts goes with the large file that it is a part of.
-                starts > 0 && live_bytes * TINY_BLOCKS_PER_BLOCK < BLOCK_DATA_BYTES
+                starts > 0
+                    && live_bytes * TINY_BLOCKS_PER_BLOCK < BLOCK_DATA_BYTES
                     && files * TINY_BLOCKS_PER_BLOCK < BLOCK_ENTRIES as u64,
             );
         }

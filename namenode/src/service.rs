@@ -38,8 +38,8 @@ use crate::{
     read_leases::ReadLeases,
     revocations::DatanodeLists,
     state::{
-        self, Action, Command, Policy, Result, View, journal, keys, listing, objects, queries, slots, undo,
-        users,
+        self, Action, Command, Policy, Result, View, journal, keys, listing, objects, queries,
+        slots, undo, users,
     },
 };
 

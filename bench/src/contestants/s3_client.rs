@@ -27,6 +27,7 @@ use crate::{
 const CONNECTIONS: usize = 64;
 /// The large object has one part for each connection.
 const PART_BYTES: usize = (1 << 30) / CONNECTIONS;
+pub const KEYS_PER_PREFIX: usize = 1000;
 const BUFFER_BYTES: usize = 128 << 10;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_').remove(b'~');
 
@@ -42,7 +43,7 @@ pub enum Task {
     Put(Workload),
     /// In the order of a listing, or shuffled by a seed.
     Get(Workload, Option<u64>),
-    /// Stores so many objects of one byte, 1,000 to a prefix.
+    /// Stores so many empty objects.
     Fill(usize),
     /// Lists as many, a page after another.
     List(usize),
@@ -72,12 +73,19 @@ impl Endpoint {
     }
 
     /// Has the connections do `work` for each number below `count`, taking them in order.
-    fn each<T: Send>(&self, count: usize, work: impl Fn(&mut Connection, usize) -> Result<T> + Sync) -> Result<Vec<(usize, T)>> {
+    fn each<T: Send>(
+        &self,
+        count: usize,
+        work: impl Fn(&mut Connection, usize) -> Result<T> + Sync,
+    ) -> Result<Vec<(usize, T)>> {
         let next = AtomicUsize::new(0);
         let done = process::on_threads(0..CONNECTIONS, |_| {
             let mut connection = Connection::open(self)?;
-            let numbers = std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&n| n < count);
-            numbers.map(|number| Ok((number, work(&mut connection, number)?))).collect::<Result<Vec<_>>>()
+            let numbers =
+                std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&n| n < count);
+            numbers
+                .map(|number| Ok((number, work(&mut connection, number)?)))
+                .collect::<Result<Vec<_>>>()
         })?;
         Ok(done.into_iter().flatten().collect())
     }
@@ -114,17 +122,25 @@ impl<'a> Connection<'a> {
     /// The head of a request, but for its empty last line. `query` is sorted and escaped.
     fn sign(&mut self, method: &str, key: &str, query: &str) -> String {
         let Endpoint { address, access_key, secret_key } = self.endpoint;
-        let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
+        let time = humantime::format_rfc3339_seconds(SystemTime::now())
+            .to_string()
+            .replace(['-', ':'], "");
         let scope = format!("{}/us-east-1/s3/aws4_request", &time[..8]);
         self.signer.take_if(|(known, _)| *known != scope);
         let (_, signer) = self.signer.get_or_insert_with(|| {
             let key = |bytes: &[u8]| hmac::Key::new(hmac::HMAC_SHA256, bytes);
-            let next = |last: hmac::Key, part: &str| key(hmac::sign(&last, part.as_bytes()).as_ref());
-            (scope.clone(), scope.split('/').fold(key(format!("AWS4{secret_key}").as_bytes()), next))
+            let next =
+                |last: hmac::Key, part: &str| key(hmac::sign(&last, part.as_bytes()).as_ref());
+            (
+                scope.clone(),
+                scope.split('/').fold(key(format!("AWS4{secret_key}").as_bytes()), next),
+            )
         });
         let names = "host;x-amz-content-sha256;x-amz-date";
-        let headers = format!("host:{address}\nx-amz-content-sha256:UNSIGNED-PAYLOAD\nx-amz-date:{time}\n");
-        let request = format!("{method}\n/{BUCKET}{key}\n{query}\n{headers}\n{names}\nUNSIGNED-PAYLOAD");
+        let headers =
+            format!("host:{address}\nx-amz-content-sha256:UNSIGNED-PAYLOAD\nx-amz-date:{time}\n");
+        let request =
+            format!("{method}\n/{BUCKET}{key}\n{query}\n{headers}\n{names}\nUNSIGNED-PAYLOAD");
         let hash = hex(digest::digest(&digest::SHA256, request.as_bytes()).as_ref());
         let signed = format!("AWS4-HMAC-SHA256\n{time}\n{scope}\n{hash}");
         let signature = hex(hmac::sign(signer, signed.as_bytes()).as_ref());
@@ -162,7 +178,11 @@ impl<'a> Connection<'a> {
         self.socket.get_mut().write_all(&[head.as_bytes(), length.as_bytes(), start].concat())?;
         self.socket.get_mut().write_all(rest)?;
         let (status, mut length) = (self.line()?, None);
-        ensure!(status.starts_with("HTTP/1.1 2"), "{status}, for {}", head.lines().next().unwrap_or_default());
+        ensure!(
+            status.starts_with("HTTP/1.1 2"),
+            "{status}, for {}",
+            head.lines().next().unwrap_or_default()
+        );
         while let Some((name, value)) = self.line()?.split_once(": ") {
             if name.eq_ignore_ascii_case("content-length") {
                 length = Some(value.parse()?);
@@ -204,11 +224,16 @@ fn put_large(endpoint: &Endpoint, key: &str) -> Result<Measured> {
     let (source, mut first) = (large_source(), Connection::open(endpoint)?);
     let clock = Clock::start()?;
     let started = first.text("POST", key, "uploads=", b"")?;
-    let id = utf8_percent_encode(element(&started, "UploadId").context("no upload id")?, ESCAPED).to_string();
+    let id = utf8_percent_encode(element(&started, "UploadId").context("no upload id")?, ESCAPED)
+        .to_string();
     let mut parts = endpoint.each(CONNECTIONS, |connection, part| {
         let query = format!("partNumber={}&uploadId={id}", part + 1);
         connection.bytes("PUT", key, &query, &source[part..][..PART_BYTES])?;
-        Ok(format!("<Part><PartNumber>{}</PartNumber><ETag>{}</ETag></Part>", part + 1, connection.etag))
+        Ok(format!(
+            "<Part><PartNumber>{}</PartNumber><ETag>{}</ETag></Part>",
+            part + 1,
+            connection.etag
+        ))
     })?;
     parts.sort_unstable();
     let parts: String = parts.into_iter().map(|(_, part)| part).collect();
@@ -222,30 +247,42 @@ fn get_large(endpoint: &Endpoint, key: &str) -> Result<Measured> {
     let source = large_source();
     let clock = Clock::start()?;
     endpoint.each(CONNECTIONS, |connection, part| {
-        let range = format!("range: bytes={}-{}\r\n", part * PART_BYTES, (part + 1) * PART_BYTES - 1);
-        let (head, mut expected) = (connection.sign("GET", key, "") + &range, Some(&source[part..][..PART_BYTES]));
-        connection.exchange(&head, b"", &mut |bytes| expected = expected.and_then(|rest| rest.strip_prefix(bytes)))?;
+        let range =
+            format!("range: bytes={}-{}\r\n", part * PART_BYTES, (part + 1) * PART_BYTES - 1);
+        let (head, mut expected) =
+            (connection.sign("GET", key, "") + &range, Some(&source[part..][..PART_BYTES]));
+        connection.exchange(&head, b"", &mut |bytes| {
+            expected = expected.and_then(|rest| rest.strip_prefix(bytes))
+        })?;
         ensure!(expected == Some(&[]), "part {part} arrived with the wrong bytes");
         Ok(())
     })?;
     clock.stop(1, (CONNECTIONS * PART_BYTES) as u64)
 }
 
+pub fn filler_prefix(number: usize) -> String {
+    format!("class{number:04}")
+}
+
 fn filler_key(number: usize) -> String {
-    format!("class{:04}/{number:07}.jpg", number / 1000)
+    format!("{}/{:07}.jpg", filler_prefix(number / KEYS_PER_PREFIX), number % KEYS_PER_PREFIX)
 }
 
 fn list(endpoint: &Endpoint, prefix: &str, count: usize) -> Result<Measured> {
     let (mut connection, mut token, mut listed) = (Connection::open(endpoint)?, String::new(), 0);
     let clock = Clock::start()?;
     loop {
-        let page = connection.text("GET", "", &format!("{token}list-type=2&prefix={prefix}%2F"), b"")?;
+        let page =
+            connection.text("GET", "", &format!("{token}list-type=2&prefix={prefix}%2F"), b"")?;
         for rest in page.split("<Key>").skip(1) {
             let is_next = rest[prefix.len() + 1..].starts_with(&filler_key(listed));
             ensure!(is_next, "key {listed} of the listing is wrong");
             listed += 1;
         }
-        let Some(next) = element(&page, "NextContinuationToken").filter(|next| !next.is_empty()) else { break };
+        let Some(next) = element(&page, "NextContinuationToken").filter(|next| !next.is_empty())
+        else {
+            break;
+        };
         token = format!("continuation-token={}&", utf8_percent_encode(next, ESCAPED));
     }
     ensure!(listed == count, "{listed} keys were listed, not {count}");
@@ -267,11 +304,13 @@ impl Job {
                 clock.stop(contents.len(), workload.bytes())
             }
             Task::Get(workload, seed) => {
-                let (checker, mut order) = (workload.checker()?, Vec::from_iter(0..workload.files()));
+                let (checker, mut order) =
+                    (workload.checker()?, Vec::from_iter(0..workload.files()));
                 seed.inspect(|&seed| fastrand::Rng::with_seed(seed).shuffle(&mut order));
                 let clock = Clock::start()?;
                 endpoint.each(order.len(), |connection, turn| {
-                    let bytes = connection.bytes("GET", &key(&workload.path(order[turn])), "", b"")?;
+                    let bytes =
+                        connection.bytes("GET", &key(&workload.path(order[turn])), "", b"")?;
                     checker.check(order[turn], &bytes)
                 })?;
                 let measured = clock.stop(order.len(), workload.bytes())?;
@@ -279,8 +318,10 @@ impl Job {
             }
             Task::Fill(count) => {
                 let clock = Clock::start()?;
-                endpoint.each(count, |connection, number| connection.bytes("PUT", &key(&filler_key(number)), "", b"x"))?;
-                clock.stop(count, count as u64)
+                endpoint.each(count, |connection, number| {
+                    connection.bytes("PUT", &key(&filler_key(number)), "", b"")
+                })?;
+                clock.stop(count, 0)
             }
             Task::List(count) => list(&endpoint, &prefix, count),
             Task::PutLarge => put_large(&endpoint, &key("large")),

@@ -41,7 +41,8 @@ impl Seaweedfs {
     /// The same on loopback, with S3 at its usual port. It is for a network namespace of one's own.
     pub fn start_with_s3(weed: &Path, work_dir: &Path) -> Result<(Self, Endpoint)> {
         // Each bucket takes volumes of its own.
-        let flags = ["-s3", "-s3.localSocket=s3.sock", "-volume.max=100", "-master.volumeSizeLimitMB=2048"];
+        let flags =
+            ["-s3", "-s3.localSocket=s3.sock", "-volume.max=100", "-master.volumeSizeLimitMB=2048"];
         let mut own = Self::start_with(weed, work_dir, Ipv4Addr::LOCALHOST, &flags)?;
         let endpoint = peer_endpoint((Ipv4Addr::LOCALHOST, 8333).into());
         own.server.wait_for(|| endpoint.prepare())?;

@@ -1,19 +1,22 @@
-//! The S3 gateway, beside MinIO and SeaweedFS's S3. All three get their objects through S3.
+//! The S3 gateway, beside MinIO and SeaweedFS's S3.
+
+use std::process::Command;
 
 use anyhow::Result;
 use tempfile::TempDir;
 
-use super::{Cache, alternate};
+use super::alternate;
 use crate::{
     Options,
     contestants::{
         phdfs::Phdfs,
         s3::Minio,
-        s3_client::{Endpoint, Task},
+        s3_client::{Endpoint, KEYS_PER_PREFIX, Task, filler_prefix},
         seaweedfs::Seaweedfs,
     },
     job::Measured,
     network::Network,
+    process,
     report::{Bound::AtLeast, Report, Series},
     workload::Workload,
 };
@@ -56,7 +59,7 @@ impl<'a> Servers<'a> {
         }
     }
 
-    /// Reports the rate of each, as a section of its own. Reads are from a warm page cache.
+    /// Reports the rate of each, as a section of its own. What is read has just been written.
     fn compare(
         &self,
         report: &mut Report,
@@ -67,26 +70,39 @@ impl<'a> Servers<'a> {
         report.section(format!("S3, {title}"));
         let turn = |nth, run| {
             let (prefix, task) = task(run);
-            let once = || self.turn(nth, &prefix, task.clone());
-            match task {
-                Task::Put(_) | Task::PutLarge => once(),
-                _ => Cache::Warm.turn(&self.options.work_dir, &once),
-            }
+            self.turn(nth, &prefix, task)
         };
-        let runs = alternate(self.options, [&|run| turn(0, run), &|run| turn(1, run), &|run| turn(2, run)])?;
-        let rate = if unit == "MB/s" { Measured::megabytes_per_second } else { Measured::files_per_second };
-        let rates = runs.map(|runs| Series::of(&runs, rate));
+        let runs = alternate(
+            self.options,
+            [&|run| turn(0, run), &|run| turn(1, run), &|run| turn(2, run)],
+        )?;
+        let rate = if unit == "MB/s" {
+            Measured::megabytes_per_second
+        } else {
+            Measured::files_per_second
+        };
+        let rates = runs.each_ref().map(|runs| Series::of(runs, rate));
         report.bars("s3", unit, NAMES.into_iter().zip(rates.clone()));
+        for (name, runs) in NAMES.into_iter().zip(&runs) {
+            report
+                .figure(&format!("{name}, CPU seconds"), &Series::of(runs, |run| run.cpu_seconds));
+            let from_disk = Series::of(runs, |run| run.disk_bytes as f64 / 1e6);
+            report.figure(&format!("{name}, MB read from disk"), &from_disk);
+        }
         Ok(rates)
     }
 }
 
 fn target_over_both(report: &mut Report, [own, minio, seaweedfs]: [Series; 3], times: f64) {
-    report.target("times the faster peer", &own.over(&minio).min(&own.over(&seaweedfs)), AtLeast(times));
+    report.target(
+        "times the faster peer",
+        &own.over(&minio).min(&own.over(&seaweedfs)),
+        AtLeast(times),
+    );
 }
 
 pub fn objects(options: &Options, report: &mut Report) -> Result<()> {
-    let workload = Workload::prepare(&options.work_dir, 40, 1000, 4096)?;
+    let workload = Workload::prepare(&options.work_dir, 20, 1000, 4096)?;
     let servers = Servers::start(options)?;
     let of_run = |run: u64, task| (format!("run{run}"), task);
     let mut compare = |title, unit, task: &dyn Fn(u64) -> Task, times| {
@@ -99,17 +115,33 @@ pub fn objects(options: &Options, report: &mut Report) -> Result<()> {
         anyhow::Ok(())
     };
     compare("4 KiB PUTs", "objects/s", &|_| Task::Put(workload.clone()), 2.0)?;
-    compare("4 KiB GETs in listing order", "objects/s", &|_| Task::Get(workload.clone(), None), 2.0)?;
-    compare("4 KiB GETs at random", "objects/s", &|run| Task::Get(workload.clone(), Some(run)), 1.0)?;
+    compare(
+        "4 KiB GETs in listing order",
+        "objects/s",
+        &|_| Task::Get(workload.clone(), None),
+        2.0,
+    )?;
+    compare(
+        "4 KiB GETs at random",
+        "objects/s",
+        &|run| Task::Get(workload.clone(), Some(run)),
+        1.0,
+    )?;
     compare("1 GiB up in 64 parts", "MB/s", &|_| Task::PutLarge, 0.8)?;
     compare("1 GiB down in 64 ranges", "MB/s", &|_| Task::GetLarge, 0.8)
 }
 
 pub fn listing(options: &Options, report: &mut Report) -> Result<()> {
     let servers = Servers::start(options)?;
-    for (nth, name) in NAMES.into_iter().enumerate() {
-        let filled = servers.turn(nth, "keys", Task::Fill(LISTED_KEYS))?;
-        eprintln!("{name} took {:.0} s to store the keys", filled.seconds);
+    for (nth, keys) in [LISTED_KEYS, KEYS_PER_PREFIX, LISTED_KEYS].into_iter().enumerate() {
+        servers.turn(nth, "keys", Task::Fill(keys))?;
+    }
+    // MinIO would take 20 minutes to store them all. It keeps a key's name only as a directory's.
+    let dir = |prefix| servers.minio.objects_dir().join("keys").join(filler_prefix(prefix));
+    for prefix in 1..LISTED_KEYS / KEYS_PER_PREFIX {
+        process::run(
+            Command::new("cp").args(["--archive", "--link"]).arg(dir(0)).arg(dir(prefix)),
+        )?;
     }
     let list = |_| ("keys".to_owned(), Task::List(LISTED_KEYS));
     let rates = servers.compare(report, "listing a million keys", "keys/s", list)?;

@@ -79,7 +79,8 @@ async fn watch(cx: &Context, cluster: &mut LocalCluster, s3: Option<SocketAddr>)
         export += &format!(
             "\nexport AWS_ENDPOINT_URL={url} AWS_ACCESS_KEY_ID={id} AWS_SECRET_ACCESS_KEY={secret}"
         );
-        (json["s3_url"], json["access_key"], json["secret_key"]) = (url.into(), id.into(), secret.into());
+        (json["s3_url"], json["access_key"], json["secret_key"]) =
+            (url.into(), id.into(), secret.into());
     }
     // The cluster is of use also when nobody reads this.
     let _ = cx.out.row(|| json, export).and_then(|()| cx.out.flush());

@@ -1,14 +1,14 @@
-//! Starting and stopping the gateway. What it serves is tested in `tests/` and `hadoop/`.
+//! Starting and stopping the gateway. What it serves is tested in `tests/`, `hadoop/` and `python/tests/s3/`.
 
 use std::{
     io::{BufRead, BufReader, Read, Write},
     net::TcpStream,
-    process::Stdio,
+    process::{Command, Stdio},
 };
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::harness::{Background, Dev, wait_until};
+use crate::harness::{Background, Dev, phdfs, run, wait_until};
 
 #[test]
 fn sigterm_lets_an_upload_finish_and_bad_settings_are_named() {
@@ -36,4 +36,25 @@ fn sigterm_lets_an_upload_finish_and_bad_settings_are_named() {
     assert!(answer.contains("201 Created"), "{answer}");
     assert!(gateway.0.wait().unwrap().success());
     assert_eq!(dev.run(&["cat", "/ds/file"]).ok().text(), "late");
+}
+
+#[test]
+fn dev_serves_s3_with_keys_that_outlast_a_restart() {
+    let dir = tempfile::tempdir().unwrap();
+    let start = || {
+        let mut command =
+            phdfs(&["dev", "--datanodes=1", "--s3-listen=127.0.0.1:0", "--json", "--dir"]);
+        let mut dev = Background::spawn(command.arg(dir.path()).stdout(Stdio::piped()));
+        let mut line = String::new();
+        BufReader::new(dev.0.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        let row: serde_json::Value = serde_json::from_str(&line).unwrap();
+        let [url, id, secret] =
+            ["s3_url", "access_key", "secret_key"].map(|key| row[key].as_str().unwrap().to_owned());
+        let mut curl = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/s3"));
+        curl.env("AWS_ACCESS_KEY_ID", &id).env("AWS_SECRET_ACCESS_KEY", secret);
+        assert!(run(curl.args(["curl", &format!("{url}/")])).ok().text().contains("<Buckets>"));
+        assert!(dev.end(Signal::INT).success());
+        id
+    };
+    assert_eq!(start(), start());
 }

@@ -11,7 +11,7 @@ pub use health::{BlockProblem, ClusterStatus, DatanodeStatus, Health, NamenodeSt
 pub(crate) use health::{check, status};
 pub use recover::Recovered;
 pub(crate) use recover::recover;
-pub(crate) use users::{add_user, random_access_key};
 pub use users::{AccessKey, NewUser, RevokedCertificate, User};
+pub(crate) use users::{add_user, random_access_key};
 pub(crate) use verify::verify;
 pub use verify::{Replica, Verification};

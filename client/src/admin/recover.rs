@@ -279,7 +279,9 @@ impl Recovery<'_> {
         let paths = paths.collect::<Result<Vec<_>, _>>()?;
         let scope = Scope::Named(home.name.clone().into());
         let (mut pieces, mut end) = (BTreeMap::new(), 0);
-        for (node, part) in self.connection.namenodes.lookup(&scope, &paths).await?.iter().zip(parts) {
+        for (node, part) in
+            self.connection.namenodes.lookup(&scope, &paths).await?.iter().zip(parts)
+        {
             let Some(Node::File(file)) = node else { return Ok(Vec::new()) };
             if (file.size, file.crc) != (part.size, part.crc) {
                 return Ok(Vec::new());

@@ -13,8 +13,7 @@ use phdfs_common::{
 };
 
 use crate::{
-    Client, Result, StoredFile, WriteOptions, Writer, connection::Connection,
-    prefetch::GuessCache,
+    Client, Result, StoredFile, WriteOptions, Writer, connection::Connection, prefetch::GuessCache,
 };
 
 /// The users of one gateway's access keys.

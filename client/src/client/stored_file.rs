@@ -37,7 +37,8 @@ impl StoredFile {
         self.record.lock().size
     }
 
-    pub(crate) fn record(&self) -> Arc<FileRecord> {
+    #[doc(hidden)]
+    pub fn record(&self) -> Arc<FileRecord> {
         self.record.lock().clone()
     }
 

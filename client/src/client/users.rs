@@ -7,15 +7,16 @@ use phdfs_common::{
     stored::{AccessChange, Change, Fingerprint, Revocation, UserChange},
     transport::Identity,
     wire::{
-        access::{FindAccessKeys, ListUsers, Proof, Token},
         Refusal,
+        access::{FindAccessKeys, ListUsers, Proof, Token},
         revocation::ListRevocations,
     },
 };
 use tokio::task::spawn_blocking;
 
 use crate::{
-    AccessKey, Client, Error, NewUser, Result, RevokedCertificate, Right, User, admin, paths::dataset_name,
+    AccessKey, Client, Error, NewUser, Result, RevokedCertificate, Right, User, admin,
+    paths::dataset_name,
 };
 
 impl Client {

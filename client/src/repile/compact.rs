@@ -15,8 +15,11 @@ use phdfs_common::{
 
 use super::{Repiled, inventory::Inventory};
 use crate::{
-    Layout, Progress, Result, WriteOptions, connection::Connection, dataset::blocks_of,
-    layout::{Placed, in_packed_order}, paths::dataset_name,
+    Layout, Progress, Result, WriteOptions,
+    connection::Connection,
+    dataset::blocks_of,
+    layout::{Placed, in_packed_order},
+    paths::dataset_name,
 };
 
 /// How to compact.
@@ -96,8 +99,8 @@ fn plan(
     let is_dead = |block: usize| usage[block].bytes_to_move * 2 < blocks[block].data_bytes;
     let is_tiny = |block: usize| {
         // A block with no bytes and no piece to read only names a file that was joined from parts.
-        usage[block].pieces + blocks[block].data_bytes > 0 &&
-        usage[block].bytes_to_move * TINY_BLOCKS_PER_BLOCK < block_bytes
+        usage[block].pieces + blocks[block].data_bytes > 0
+            && usage[block].bytes_to_move * TINY_BLOCKS_PER_BLOCK < block_bytes
             && usage[block].pieces * TINY_BLOCKS_PER_BLOCK < BLOCK_ENTRIES as u64
     };
     let mut chosen: Vec<_> = (0..blocks.len()).filter(|&b| is_dead(b) || is_tiny(b)).collect();

@@ -59,9 +59,11 @@ impl Inventory {
         let mut details = Vec::with_capacity(dataset.file_count());
         while let Some(rows) = pages.next(&connection.namenodes).await? {
             details.extend(rows.iter().filter_map(|(_, node)| match node {
-                Node::File(file) => {
-                    Some(FileDetails { written: file.written, group: file.group(), object: file.object().cloned() })
-                }
+                Node::File(file) => Some(FileDetails {
+                    written: file.written,
+                    group: file.group(),
+                    object: file.object().cloned(),
+                }),
                 Node::Dir(_) => None,
             }));
         }

@@ -1,7 +1,7 @@
 //! Reading block files with no cluster, from the index that each carries.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     fs::{self, File},
     io,
     path::{Path, PathBuf},
@@ -9,9 +9,10 @@ use std::{
 };
 
 use phdfs_common::{
-    checksum::crc32c,
+    checksum::{crc32c, crc32c_joined},
     format::{Block, BlockHeader, EntryName, FormatError, ReadAt, Salvage},
     ids::{BlockId, FileId},
+    stored::{UploadedPart, part_path},
 };
 
 use crate::{
@@ -251,6 +252,7 @@ pub fn extract_blocks(blocks: &[PathBuf], target: &Path) -> Result<Report> {
     let rank = |f: &FileVersion| (f.name.file_size.is_some(), f.name.written);
     files.sort_by(|a, b| a.name.path.cmp(&b.name.path).then(rank(b).cmp(&rank(a))));
     files.dedup_by(|older, newer| older.name.path == newer.name.path);
+    join_parts(&mut files);
     files.sort_by_key(|found| found.pieces.values().next().map(|replicas| replicas[0]));
     let mut reader = PieceReader { blocks, open: None };
     let mut filesystems = Filesystems::default();
@@ -262,6 +264,35 @@ pub fn extract_blocks(blocks: &[PathBuf], target: &Path) -> Result<Report> {
         }
     }
     filesystems.sync().map(|()| report)
+}
+
+/// Gives each file that was joined from uploaded parts their pieces, and drops those parts. `files`
+/// are in order of path.
+fn join_parts(files: &mut Vec<FileVersion>) {
+    let mut used = HashSet::new();
+    for joined in 0..files.len() {
+        let FileVersion { name, pieces } = &files[joined];
+        let upload = name.object.as_ref().and_then(|object| object.upload.as_ref());
+        let Some(upload) = upload.filter(|_| !pieces.contains_key(&0)) else { continue };
+        let find = |part: &UploadedPart| {
+            let path = part_path(upload.id, part.number);
+            let at = files.binary_search_by(|file| file.name.path.as_str().cmp(&path)).ok()?;
+            let sums = files[at].pieces.values().map(|replicas| (replicas[0].crc, replicas[0].len));
+            (files[at].name.file_size == Some(part.size) && crc32c_joined(sums) == part.crc)
+                .then_some(at)
+        };
+        let Some(parts) = upload.parts.iter().map(find).collect::<Option<Vec<_>>>() else {
+            continue;
+        };
+        let (mut whole, mut end) = (BTreeMap::new(), 0);
+        for replicas in parts.iter().flat_map(|&at| files[at].pieces.values()) {
+            whole.insert(end, replicas.clone());
+            end += u64::from(replicas[0].len);
+        }
+        used.extend(parts.into_iter().map(|at| files[at].name.file));
+        files[joined].pieces = whole;
+    }
+    files.retain(|file| !used.contains(&file.name.file));
 }
 
 /// Reads pieces, and keeps the last block file open.

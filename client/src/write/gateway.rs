@@ -7,7 +7,7 @@ use phdfs_common::{
     stored::{Attributes, Condition, ObjectMetadata, Piece},
 };
 
-use super::{FileWriter, Writer, packer::Incoming};
+use super::{FileWriter, SparePiles, Writer, packer::Incoming};
 use crate::Result;
 
 /// All but the contents of a file that a gateway stores.
@@ -23,6 +23,11 @@ pub struct GatewayFile {
 
 #[doc(hidden)]
 impl FileWriter<'_> {
+    /// For a part of an upload, whose hash would be of no use to the whole.
+    pub fn skip_hash(&mut self) {
+        self.is_hashed = false;
+    }
+
     /// Gives the file metadata that depends on its contents.
     pub fn set_object(&mut self, object: Arc<ObjectMetadata>) {
         self.file.object = Some(object);
@@ -33,6 +38,12 @@ impl Writer {
     fn arriving(&mut self, file: GatewayFile) -> Incoming {
         let GatewayFile { path, attributes, condition, object } = file;
         Incoming { condition, object, ..self.incoming(path, attributes) }
+    }
+
+    /// Has it fill memory that other writers have used.
+    #[doc(hidden)]
+    pub fn share_memory(&mut self, spare: &SparePiles) {
+        self.packer.spare = spare.clone();
     }
 
     /// Like [`Writer::add`].

@@ -17,6 +17,7 @@ mod lost_blocks;
 mod outline;
 mod packer;
 mod session;
+mod spare;
 
 use std::{collections::VecDeque, sync::Arc, time::SystemTime};
 
@@ -33,12 +34,14 @@ use packer::{Incoming, Packer, Pieces};
 use phdfs_common::{
     clock::Timestamp,
     content_hash::{ContentHash, ContentHasher},
+    format::PileBuilder,
     limits::{BLOCK_DATA_BYTES, MAX_FILE_BYTES, MAX_PILE_DATA_BYTES, MAX_REPLICATION},
     path::{InnerPath, StorePath},
     stored::{Attributes, Change, Condition, DatasetRecord, OperationKind},
     wire::{Refusal, change::Outcome},
 };
 use session::Session;
+pub use spare::SparePiles;
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -255,7 +258,7 @@ impl Writer {
             writer.write(contents).await?;
             return writer.finish().await;
         }
-        self.packer.add_file(file, contents, hash.unwrap_or_else(|| ContentHash::of(contents)));
+        self.packer.add_file(file, contents, hash.or_else(|| Some(ContentHash::of(contents))));
         self.send_full(false).await
     }
 
@@ -267,7 +270,14 @@ impl Writer {
 
     fn create_incoming(&mut self, file: Incoming) -> FileWriter<'_> {
         let pieces = self.packer.start_pieces();
-        FileWriter { writer: self, file, pieces, hasher: Default::default(), held: Vec::new() }
+        FileWriter {
+            writer: self,
+            file,
+            pieces,
+            hasher: Default::default(),
+            is_hashed: true,
+            held: Vec::new(),
+        }
     }
 
     /// Adds a directory, which may stay empty, or sets the metadata of one that exists.
@@ -317,9 +327,7 @@ impl Writer {
                     if let Some(tracked) = &mut self.outcomes {
                         tracked.extend(outcomes);
                     }
-                    // Only one block's worth, so that the writer stays within its budget.
-                    let unshared = piles.into_iter().filter_map(|pile| pile.try_into_mut().ok());
-                    self.packer.spare = unshared.map(Vec::from).collect();
+                    self.packer.spare.keep_unshared(piles);
                 }
                 Err(error) => {
                     self.in_flight.clear();
@@ -373,7 +381,7 @@ impl Writer {
         self.packer.close_block();
         self.send_full(is_end).await?;
         self.wait_until(0).await?;
-        self.packer.spare.clear();
+        self.packer.spare.release();
         // An atomic writer must still know of a failure when it finishes.
         Ok(if self.staged_for.is_some() {
             self.report.clone()
@@ -389,6 +397,7 @@ pub struct FileWriter<'a> {
     file: Incoming,
     pieces: Pieces,
     hasher: ContentHasher,
+    is_hashed: bool,
     /// The next piece. It is packed only once more bytes show that it is not the last.
     held: Vec<u8>,
 }
@@ -406,13 +415,19 @@ impl FileWriter<'_> {
         }
         while !bytes.is_empty() {
             if self.held.len() == pile_bytes {
-                self.writer.packer.add_piece(&self.file, &mut self.pieces, &self.held);
-                self.held.clear();
+                let piece = std::mem::take(&mut self.held);
+                self.writer.packer.add_piece(&self.file, &mut self.pieces, piece);
                 self.writer.send_full(false).await?;
+            }
+            if self.held.is_empty() {
+                self.held = self.writer.packer.spare.take();
+                self.held.reserve_exact(PileBuilder::CAPACITY);
             }
             let (part, rest) = bytes.split_at(bytes.len().min(pile_bytes - self.held.len()));
             self.held.extend_from_slice(part);
-            self.hasher.update(part);
+            if self.is_hashed {
+                self.hasher.update(part);
+            }
             bytes = rest;
         }
         Ok(())
@@ -420,10 +435,13 @@ impl FileWriter<'_> {
 
     /// Ends the file. It appears when the [`Writer`] commits its last piece.
     pub async fn finish(self) -> Result<()> {
-        let Self { writer, file, pieces, hasher, held } = self;
-        match pieces.bytes {
-            0 => writer.packer.add_file(file, &held, hasher.finish()),
-            _ => writer.packer.add_last_piece(file, pieces, &held, hasher.finish()),
+        let Self { writer, file, pieces, hasher, is_hashed, held } = self;
+        let hash = is_hashed.then(|| hasher.finish());
+        if pieces.bytes == 0 {
+            writer.packer.add_file(file, &held, hash);
+            writer.packer.spare.keep(held);
+        } else {
+            writer.packer.add_last_piece(file, pieces, held, hash);
         }
         writer.send_full(false).await
     }

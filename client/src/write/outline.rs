@@ -51,7 +51,8 @@ fn pack_sizes(
     (0..placed.len()).flat_map(move |turn| {
         packer.follow(Hints::new(&placed[turn..], &size));
         let Object { path, size, tag, attributes } = object(placed[turn].file as usize);
-        let file = Incoming { path, attributes, written, condition: Condition::Overwrite, object: None };
+        let file =
+            Incoming { path, attributes, written, condition: Condition::Overwrite, object: None };
         packer.add_outside(file, size, tag, piece_bytes);
         if turn + 1 == placed.len() {
             packer.close_block();

@@ -17,6 +17,7 @@ use phdfs_common::{
     stored::{Attributes, Condition, Content, FileRecord, NewFile, NewPile, ObjectMetadata, Piece},
 };
 
+use super::SparePiles;
 use crate::layout::Placed;
 
 /// The bytes of paths at which a block closes, so that its commit fits in a message.
@@ -89,6 +90,22 @@ impl PackedBlock {
     }
 }
 
+/// The bytes of a piece.
+enum Data<'a> {
+    Borrowed(&'a [u8]),
+    /// They start a pile, which takes over their memory.
+    Owned(Vec<u8>),
+}
+
+impl Data<'_> {
+    fn len(&self) -> usize {
+        match self {
+            Self::Borrowed(data) => data.len(),
+            Self::Owned(data) => data.len(),
+        }
+    }
+}
+
 /// How full the open pile is.
 #[derive(Clone, Copy, Default)]
 struct Fill {
@@ -110,8 +127,7 @@ pub(super) struct Packer {
     last_file: u64,
     /// Blocks that are full and not yet taken.
     full: Vec<PackedBlock>,
-    /// The memory of piles that have been stored. Fresh memory costs more to fault in than to fill.
-    pub spare: Vec<Vec<u8>>,
+    pub spare: SparePiles,
 }
 
 impl Packer {
@@ -129,7 +145,8 @@ impl Packer {
             // Counting from a random start is as safe as a random id for each file, and cheaper.
             last_file: random_u64(),
             full: Vec::new(),
-            spare: Vec::new(),
+            // Only one block's worth, so that the writer stays within its budget.
+            spare: SparePiles::new(block_bytes as usize),
         }
     }
 
@@ -190,10 +207,10 @@ impl Packer {
     }
 
     /// Adds a file that fits in a pile.
-    pub fn add_file(&mut self, file: Incoming, data: &[u8], hash: ContentHash) {
+    pub fn add_file(&mut self, file: Incoming, data: &[u8], hash: Option<ContentHash>) {
         self.make_room(1, data.len() as u64, file.name_bytes());
         let pieces = self.start_pieces();
-        self.end_file(file, pieces, data, Some(hash));
+        self.end_file(file, pieces, Data::Borrowed(data), hash);
     }
 
     /// Adds a file whose `pieces` are stored already. An empty entry names it in this block.
@@ -202,7 +219,7 @@ impl Packer {
         pieces.retain(|piece| piece.len > 0);
         let bytes = pieces.iter().map(|piece| u64::from(piece.len)).sum();
         let pieces = Pieces { pieces, bytes, ..self.start_pieces() };
-        self.end_file(file, pieces, &[], None);
+        self.end_file(file, pieces, Data::Borrowed(&[]), None);
         self.leave_group();
     }
 
@@ -212,9 +229,9 @@ impl Packer {
     }
 
     /// Adds a piece that is not its file's last. It gets a pile to itself.
-    pub fn add_piece(&mut self, file: &Incoming, pieces: &mut Pieces, data: &[u8]) {
+    pub fn add_piece(&mut self, file: &Incoming, pieces: &mut Pieces, data: Vec<u8>) {
         self.close_pile(false);
-        self.push(file, pieces, data, false, None);
+        self.push(file, pieces, Data::Owned(data), false, None);
         self.close_pile(true);
     }
 
@@ -223,12 +240,12 @@ impl Packer {
         &mut self,
         file: Incoming,
         pieces: Pieces,
-        data: &[u8],
-        hash: ContentHash,
+        data: Vec<u8>,
+        hash: Option<ContentHash>,
     ) {
         let earlier = self.block.piles.iter_mut().rev().take(pieces.pieces.len());
         earlier.for_each(|pile| pile.is_awaited = false);
-        self.end_file(file, pieces, data, Some(hash));
+        self.end_file(file, pieces, Data::Owned(data), hash);
         // Its group is in its first pile, where it is alone.
         self.leave_group();
     }
@@ -263,7 +280,7 @@ impl Packer {
         &mut self,
         file: &Incoming,
         pieces: &mut Pieces,
-        data: &[u8],
+        data: Data,
         is_last: bool,
         hash: Option<ContentHash>,
     ) {
@@ -279,7 +296,15 @@ impl Packer {
             hash,
             object: file.object.clone().filter(|_| is_last),
         };
-        let piece = self.pile.push(&name, data);
+        let piece = match data {
+            Data::Borrowed(data) => {
+                if self.fill.entries == 0 {
+                    self.pile = PileBuilder::reusing(self.pile_id, self.spare.take());
+                }
+                self.pile.push(&name, data)
+            }
+            Data::Owned(data) => self.pile.push_first(&name, data),
+        };
         self.count(file, piece.len);
         self.block.pieces.push(piece);
         pieces.pieces.push(piece);
@@ -287,7 +312,13 @@ impl Packer {
     }
 
     /// Adds a file's last or only piece, and lists the file in the block.
-    fn end_file(&mut self, file: Incoming, mut pieces: Pieces, data: &[u8], hash: Option<ContentHash>) {
+    fn end_file(
+        &mut self,
+        file: Incoming,
+        mut pieces: Pieces,
+        data: Data,
+        hash: Option<ContentHash>,
+    ) {
         self.push(&file, &mut pieces, data, true, hash);
         let Pieces { pieces, bytes: size, .. } = pieces;
         let crc = crc32c_joined(pieces.iter().map(|piece| (piece.crc, piece.len)));
@@ -305,7 +336,7 @@ impl Packer {
     fn seal_pile(&mut self, is_awaited: bool) {
         self.start_group();
         let id = std::mem::replace(&mut self.pile_id, PileId::random());
-        let next = PileBuilder::reusing(self.pile_id, self.spare.pop().unwrap_or_default());
+        let next = PileBuilder::new(self.pile_id);
         let (shape, bytes) = std::mem::replace(&mut self.pile, next).finish();
         let (fill, block) = (std::mem::take(&mut self.fill), &mut self.block);
         let (data_len, entries) = (fill.bytes as u32, fill.entries as u32);
@@ -359,7 +390,7 @@ mod tests {
             object: None,
         };
         let data = vec![0; len];
-        packer.add_file(file, &data, ContentHash::of(&data));
+        packer.add_file(file, &data, None);
     }
 
     #[test]

@@ -307,6 +307,10 @@ pub struct PileBuilder {
 }
 
 impl PileBuilder {
+    /// The memory of a full pile with a usual index. All is taken at once, since untouched pages
+    /// cost nothing.
+    pub const CAPACITY: usize = MAX_PILE_DATA_BYTES as usize + (256 << 10);
+
     /// An empty pile.
     pub fn new(id: PileId) -> Self {
         Self::reusing(id, Vec::new())
@@ -329,14 +333,31 @@ impl PileBuilder {
     /// # Panics
     /// If the pile has no room for it.
     pub fn push(&mut self, name: &EntryName, data: &[u8]) -> Piece {
+        let offset = self.data.len();
+        if self.data.capacity() < offset + data.len() {
+            self.data.reserve_exact(Self::CAPACITY - offset);
+        }
+        self.data.extend_from_slice(data);
+        self.index(name, offset)
+    }
+
+    /// The same for the first entry, with no copy: the pile takes the memory of `data`.
+    pub fn push_first(&mut self, name: &EntryName, data: Vec<u8>) -> Piece {
+        assert!(self.table.entries.is_empty());
+        self.data = data;
+        self.index(name, 0)
+    }
+
+    /// Makes an entry of the bytes from `offset` on.
+    fn index(&mut self, name: &EntryName, offset: usize) -> Piece {
         const _: () = assert!(MAX_PATH_BYTES <= u16::MAX as usize);
-        let number = self.table.entries.len();
+        let (number, data) = (self.table.entries.len(), &self.data[offset..]);
         name.encode(&mut self.names);
         assert!(Self::can_index(number + 1, self.names.len() - (number + 1) * NAME_FIXED_BYTES));
-        assert!(self.data.len() + data.len() <= MAX_PILE_DATA_BYTES as usize);
+        assert!(self.data.len() <= MAX_PILE_DATA_BYTES as usize);
         let flag = if data.len() >= MIN_FINE_ENTRY_BYTES { HAS_FINE_CHUNKS } else { 0 };
         let entry = TableEntry {
-            offset: self.data.len() as u32,
+            offset: offset as u32,
             len: data.len() as u32,
             crc: crc32c(data),
             sums: self.table.chunk_sums.len() as u32 | flag,
@@ -344,14 +365,8 @@ impl PileBuilder {
         if entry.stored_sums() > 0 {
             self.table.chunk_sums.extend(data.chunks(entry.chunk_bytes() as usize).map(crc32c));
         }
-        if self.data.capacity() < self.data.len() + data.len() {
-            // Straight to the full size, with room for a usual index: untouched pages cost nothing.
-            self.data.reserve_exact(MAX_PILE_DATA_BYTES as usize + (256 << 10) - self.data.len());
-        }
-        let piece = Piece { pile: self.id, entry: number as u32, len: entry.len, crc: entry.crc };
-        self.data.extend_from_slice(data);
         self.table.entries.push(entry);
-        piece
+        Piece { pile: self.id, entry: number as u32, len: entry.len, crc: entry.crc }
     }
 
     /// The pile's shape and all its bytes.

@@ -13,7 +13,11 @@ use std::{
 use parking_lot::Mutex;
 use serde_json::json;
 
-use crate::{durable, transport::{Identity, Role}, wire::Refusal};
+use crate::{
+    durable,
+    transport::{Identity, Role},
+    wire::Refusal,
+};
 
 /// A caller's further refusals within the window are only counted, so that it cannot fill the disk.
 const REFUSALS_PER_WINDOW: u64 = 100;

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AccessChange, Attributes, FileRecord, HistoryChange, Listing, ObjectChange, Revocation, Schema, SlotChange,
-    UserChange,
+    AccessChange, Attributes, FileRecord, HistoryChange, Listing, ObjectChange, Revocation, Schema,
+    SlotChange, UserChange,
 };
 use crate::{
     clock::Timestamp,

@@ -51,7 +51,8 @@ pub enum Content {
         pieces: Vec<Piece>,
         /// The entries of the first piece's pile that are likely to be read with this file.
         group: Range<u32>,
-        /// Absent for a file that was joined from parts, or recovered from a block of format 1.
+        /// Absent for an uploaded part and a file joined from such, and for one
+        /// recovered from a block of format 1.
         hash: Option<ContentHash>,
         object: Option<Arc<ObjectMetadata>>,
     },

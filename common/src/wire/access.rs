@@ -53,7 +53,10 @@ pub struct AsUser(pub Proof);
 pub enum Proof {
     Token(Token),
     /// The gateway has checked a signature made with its secret.
-    AccessKey { id: String, user: String },
+    AccessKey {
+        id: String,
+        user: String,
+    },
 }
 
 impl Proof {

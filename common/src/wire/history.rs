@@ -6,7 +6,7 @@ use crate::{
     clock::Timestamp,
     ids::DatasetId,
     path::{InnerPath, Label},
-    stored::{Headers, Author, ChangedPaths, DatasetRecord, LogRecord},
+    stored::{Author, ChangedPaths, DatasetRecord, Headers, LogRecord},
 };
 
 /// Lists a dataset's log from the newest line on, or from the one `before` a line's number.

@@ -10,7 +10,9 @@ use super::{
     access::{AsUser, FindAccessKeys, GrantRead, Granted, ListUsers, WhoAmI},
     change::Outcome,
     heartbeat::{Heartbeat, HeartbeatReply},
-    history::{Changes, Deleted, ListDeleted, ListUploads, Log, LogLine, Note, Unfinished, Uploads},
+    history::{
+        Changes, Deleted, ListDeleted, ListUploads, Log, LogLine, Note, Unfinished, Uploads,
+    },
     job::{Assignment, NextJob},
     revocation::{ListRevocations, RevocationUpdate, SyncRevocations},
     slots::{
@@ -21,7 +23,10 @@ use super::{
 use crate::{
     ids::{BlockId, ClusterId, DatasetId, PileId, RequestId},
     path::{InnerPath, Label, Tree},
-    stored::{AccessKeyRecord, Cause, Change, DatasetRecord, Node, Piece, Revocation, SnapshotRecord, UserRecord},
+    stored::{
+        AccessKeyRecord, Cause, Change, DatasetRecord, Node, Piece, Revocation, SnapshotRecord,
+        UserRecord,
+    },
 };
 
 /// A request whose reply has a known type.

@@ -60,7 +60,11 @@ impl Callers {
     }
 
     /// The caller of a request whose signature has been checked.
-    pub async fn of(&self, key: Option<&Credentials>, service: Option<&str>) -> S3Result<Arc<Caller>> {
+    pub async fn of(
+        &self,
+        key: Option<&Credentials>,
+        service: Option<&str>,
+    ) -> S3Result<Arc<Caller>> {
         match (key, service) {
             (Some(key), Some("s3")) => self.with_key(&key.access_key).await,
             _ => Err(s3_error!(AccessDenied, "the request must be signed for the service s3")),

@@ -13,7 +13,10 @@ use super::{
 /// Clients want one. A request may be signed for any.
 const REGION: &str = "us-east-1";
 
-pub(super) async fn create(caller: &Caller, request: S3Request<CreateBucketInput>) -> S3Result<CreateBucketOutput> {
+pub(super) async fn create(
+    caller: &Caller,
+    request: S3Request<CreateBucketInput>,
+) -> S3Result<CreateBucketOutput> {
     let name = request.input.bucket;
     let bucket = caller.bucket(&name)?;
     let exists = match bucket.check().await {
@@ -23,10 +26,12 @@ pub(super) async fn create(caller: &Caller, request: S3Request<CreateBucketInput
         found => found.is_ok(),
     };
     if !exists {
-        if !check_bucket_name(&name) || name.contains(SNAPSHOT_SEPARATOR) {
+        if !check_bucket_name(&name)
+            || [SNAPSHOT_SEPARATOR, ".-", "-."].iter().any(|bad| name.contains(bad))
+        {
             return Err(s3_error!(
                 InvalidBucketName,
-                "a new bucket's name has 3 to 63 of a-z, 0-9, `.` and `-`, and no `{SNAPSHOT_SEPARATOR}`"
+                "a new bucket's name is a host name with 3 to 63 of a-z, 0-9, `.` and `-`, and no `{SNAPSHOT_SEPARATOR}`"
             ));
         }
         match caller.client().create_dir(&format!("/{name}")).await {
@@ -46,28 +51,43 @@ pub(super) async fn create(caller: &Caller, request: S3Request<CreateBucketInput
     }
 }
 
-pub(super) async fn delete(caller: &Caller, request: S3Request<DeleteBucketInput>) -> S3Result<DeleteBucketOutput> {
+pub(super) async fn delete(
+    caller: &Caller,
+    request: S3Request<DeleteBucketInput>,
+) -> S3Result<DeleteBucketOutput> {
     let path = format!("/{}", caller.bucket(&request.input.bucket)?.writable()?);
     caller.client().remove_dir(&path).await.map(|()| Default::default()).map_err(to_s3)
 }
 
-pub(super) async fn head(caller: &Caller, request: S3Request<HeadBucketInput>) -> S3Result<HeadBucketOutput> {
+pub(super) async fn head(
+    caller: &Caller,
+    request: S3Request<HeadBucketInput>,
+) -> S3Result<HeadBucketOutput> {
     caller.bucket(&request.input.bucket)?.check().await?;
     Ok(HeadBucketOutput { bucket_region: Some(REGION.into()), ..Default::default() })
 }
 
 /// An empty location stands for [`REGION`].
-pub(super) async fn location(caller: &Caller, request: S3Request<GetBucketLocationInput>) -> S3Result<GetBucketLocationOutput> {
+pub(super) async fn location(
+    caller: &Caller,
+    request: S3Request<GetBucketLocationInput>,
+) -> S3Result<GetBucketLocationOutput> {
     caller.bucket(&request.input.bucket)?.check().await.map(|()| Default::default())
 }
 
 /// An empty answer says that the bucket has never had versions.
-pub(super) async fn versioning(caller: &Caller, request: S3Request<GetBucketVersioningInput>) -> S3Result<GetBucketVersioningOutput> {
+pub(super) async fn versioning(
+    caller: &Caller,
+    request: S3Request<GetBucketVersioningInput>,
+) -> S3Result<GetBucketVersioningOutput> {
     caller.bucket(&request.input.bucket)?.check().await.map(|()| Default::default())
 }
 
 /// The datasets that the caller may read.
-pub(super) async fn list(caller: &Caller, request: S3Request<ListBucketsInput>) -> S3Result<ListBucketsOutput> {
+pub(super) async fn list(
+    caller: &Caller,
+    request: S3Request<ListBucketsInput>,
+) -> S3Result<ListBucketsOutput> {
     let ListBucketsInput { prefix, continuation_token, max_buckets, .. } = request.input;
     let datasets = caller.client().list("/").await.map_err(to_s3)?;
     let datasets = datasets.after(&continuation_token.unwrap_or_default()).collect().await;
@@ -80,7 +100,8 @@ pub(super) async fn list(caller: &Caller, request: S3Request<ListBucketsInput>) 
         }
     }
     let most = max_buckets.map_or(usize::MAX, |most| most.max(1) as usize);
-    let continuation_token = (buckets.len() > most).then(|| buckets[most - 1].name.clone()).flatten();
+    let continuation_token =
+        (buckets.len() > most).then(|| buckets[most - 1].name.clone()).flatten();
     buckets.truncate(most);
     let owner = Some(owner(caller.client().user()));
     Ok(ListBucketsOutput { buckets: Some(buckets), continuation_token, owner, prefix })

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use phdfs_client::internal::SparePiles;
 use s3s::{S3Result, s3_error};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -12,6 +13,8 @@ pub(super) struct Budgets {
     pub small_uploads: Budget,
     pub large_uploads: Budget,
     pub downloads: Budget,
+    /// What large uploads have let go of.
+    pub spare: SparePiles,
 }
 
 pub(super) struct Budget {
@@ -23,12 +26,16 @@ pub(super) struct Budget {
 
 impl Budgets {
     pub fn new(patience: Duration) -> Self {
-        let budget =
-            |bytes, bytes_each| Budget { bytes: Semaphore::new(bytes).into(), bytes_each, patience };
+        let budget = |bytes, bytes_each| Budget {
+            bytes: Semaphore::new(bytes).into(),
+            bytes_each,
+            patience,
+        };
         Self {
             small_uploads: budget(128 << 20, u64::MAX),
             large_uploads: budget(512 << 20, 4 * BLOCK_BYTES as u64),
             downloads: budget(512 << 20, 16 << 20),
+            spare: SparePiles::new(128 << 20),
         }
     }
 }

@@ -23,7 +23,8 @@ pub(super) enum Algorithm {
 }
 
 impl Algorithm {
-    pub const ALL: [Self; 5] = [Self::Crc32, Self::Crc32c, Self::Crc64Nvme, Self::Sha1, Self::Sha256];
+    pub const ALL: [Self; 5] =
+        [Self::Crc32, Self::Crc32c, Self::Crc64Nvme, Self::Sha1, Self::Sha256];
 
     pub fn header(self) -> &'static str {
         match self {
@@ -83,7 +84,10 @@ macro_rules! checksum_in {
     ($fields:expr) => {{
         let from = $fields;
         let values = [
-            from.checksum_crc32, from.checksum_crc32c, from.checksum_crc64nvme, from.checksum_sha1,
+            from.checksum_crc32,
+            from.checksum_crc32c,
+            from.checksum_crc64nvme,
+            from.checksum_sha1,
             from.checksum_sha256,
         ];
         let mut given = $crate::s3::checksum::Algorithm::ALL.into_iter().zip(values);
@@ -136,7 +140,11 @@ impl Checksum {
 
     pub fn kind(&self) -> dto::ChecksumType {
         let is_composite = self.value.contains('-');
-        ChecksumType::from_static(if is_composite { ChecksumType::COMPOSITE } else { ChecksumType::FULL_OBJECT })
+        ChecksumType::from_static(if is_composite {
+            ChecksumType::COMPOSITE
+        } else {
+            ChecksumType::FULL_OBJECT
+        })
     }
 
     /// Fails unless this is what the caller `declared`. It may leave out the number of parts.

@@ -9,7 +9,10 @@ use phdfs_common::{
 };
 use s3s::{
     S3Request, S3Result,
-    dto::{CopyObjectInput, CopyObjectOutput, CopyObjectResult, CopySource, ETagCondition, MetadataDirective},
+    dto::{
+        CopyObjectInput, CopyObjectOutput, CopyObjectResult, CopySource, ETagCondition,
+        MetadataDirective,
+    },
     s3_error,
 };
 
@@ -22,7 +25,7 @@ use super::{
     payload::Payload,
     write::WriteConditions,
 };
-use crate::shared::download::download;
+use crate::shared::download::{MAX_PART_BYTES, download};
 
 /// The object that a copy reads.
 pub(super) struct Source<'a> {
@@ -48,7 +51,11 @@ macro_rules! source_of {
 pub(super) use source_of;
 
 impl Caller {
-    pub async fn source(&self, source: CopySource, conditions: Preconditions) -> S3Result<Source<'_>> {
+    pub async fn source(
+        &self,
+        source: CopySource,
+        conditions: Preconditions,
+    ) -> S3Result<Source<'_>> {
         let CopySource::Bucket { bucket, key, version_id } = source else {
             return Err(s3_error!(NotImplemented, "a copy's source must be BUCKET/KEY"));
         };
@@ -57,7 +64,10 @@ impl Caller {
         }
         let bucket = self.bucket(&bucket)?;
         let object = bucket.require(&key).await?;
-        conditions.is_wanted(&object)?.then_some(Source { bucket, key, object }).ok_or_else(precondition_failed)
+        conditions
+            .is_wanted(&object)?
+            .then_some(Source { bucket, key, object })
+            .ok_or_else(precondition_failed)
     }
 }
 
@@ -68,7 +78,7 @@ impl Source<'_> {
             return Ok(Payload::new(stream::empty(), 0));
         };
         let permit = self.bucket.caller.budgets.downloads.reserve(len).await?;
-        let parts = download(file, range, permit).await.map_err(to_s3)?;
+        let parts = download(file, range, MAX_PART_BYTES, permit).await.map_err(to_s3)?;
         Ok(Payload::new(parts.map_err(|cause| s3_error!(ServiceUnavailable, "{cause}")), len))
     }
 }
@@ -88,7 +98,10 @@ fn relinked(source: &FileRecord, headers: Headers) -> FileRecord {
     }
 }
 
-pub(super) async fn copy(caller: &Caller, request: S3Request<CopyObjectInput>) -> S3Result<CopyObjectOutput> {
+pub(super) async fn copy(
+    caller: &Caller,
+    request: S3Request<CopyObjectInput>,
+) -> S3Result<CopyObjectOutput> {
     let S3Request { input, headers: given, uri, .. } = request;
     let (bucket, target) = (caller.bucket(&input.bucket)?, parse_key(&input.key)?);
     let source = source_of!(caller, input).await?;
@@ -96,15 +109,21 @@ pub(super) async fn copy(caller: &Caller, request: S3Request<CopyObjectInput>) -
     let checksum = Checksum::kept_in(&headers);
     headers.retain(|(name, _)| Algorithm::of_header(name).is_none());
     let had = checksum.as_ref().map(|checksum| checksum.algorithm);
-    let algorithm = input.checksum_algorithm.map(|name| Algorithm::named(name.as_str())).transpose()?.or(had);
+    let algorithm =
+        input.checksum_algorithm.map(|name| Algorithm::named(name.as_str())).transpose()?.or(had);
     match input.metadata_directive.as_ref().map(MetadataDirective::as_str) {
         Some(MetadataDirective::REPLACE) => headers = headers_to_keep(&given, &uri)?,
         Some(MetadataDirective::COPY) | None => {
             if source.bucket.tree == bucket.tree && *source.key == input.key && algorithm == had {
-                return Err(s3_error!(InvalidRequest, "a copy of an object to itself must replace its metadata"));
+                return Err(s3_error!(
+                    InvalidRequest,
+                    "a copy of an object to itself must replace its metadata"
+                ));
             }
         }
-        Some(other) => return Err(s3_error!(InvalidArgument, "{other:.40?} is no metadata directive")),
+        Some(other) => {
+            return Err(s3_error!(InvalidArgument, "{other:.40?} is no metadata directive"));
+        }
     }
     let condition = |name| {
         let tag = given.get(name).map(|tag| ETagCondition::parse_http_header(tag.as_bytes()));
@@ -112,25 +131,32 @@ pub(super) async fn copy(caller: &Caller, request: S3Request<CopyObjectInput>) -
     };
     let conditions = WriteConditions(condition("if-match")?, condition("if-none-match")?);
 
-    let is_near = source.bucket.tree.dataset == *bucket.writable()? && algorithm == had && !target.is_marker;
-    let (e_tag, checksum) = match source.object.file().filter(|file| is_near && file.checksum().is_some()) {
-        Some(file) => {
-            headers.extend(checksum.map(Checksum::header));
-            let (record, condition) = (relinked(file, headers), bucket.condition(&input.key, conditions).await?);
-            let file = NewFile { path: target.path, record: record.clone(), condition };
-            bucket.commit(Vec::new(), vec![file]).await?;
-            let copy = Object(Node::File(record));
-            (Some(copy.etag()), copy.metadata().and_then(|own| Checksum::kept_in(&own.headers)))
-        }
-        None => {
-            let size = source.object.size();
-            let mut payload = source.read(0..size).await?;
-            payload.algorithm = algorithm;
-            let stored = bucket.store(&input.key, conditions, payload, headers).await?;
-            (etag_of(&stored), Checksum::kept_in(&stored.headers))
-        }
-    };
-    let (last_modified, checksum_type) = (Some(SystemTime::now().into()), checksum.as_ref().map(Checksum::kind));
+    let is_near =
+        source.bucket.tree.dataset == *bucket.writable()? && algorithm == had && !target.is_marker;
+    let (e_tag, checksum) =
+        match source.object.file().filter(|file| is_near && file.checksum().is_some()) {
+            Some(file) => {
+                headers.extend(checksum.map(Checksum::header));
+                let (record, condition) =
+                    (relinked(file, headers), bucket.condition(&input.key, conditions).await?);
+                let file = NewFile { path: target.path, record: record.clone(), condition };
+                bucket.commit(Vec::new(), vec![file]).await?;
+                let copy = Object(Node::File(record));
+                (Some(copy.etag()), copy.metadata().and_then(|own| Checksum::kept_in(&own.headers)))
+            }
+            None => {
+                let size = source.object.size();
+                let mut payload = source.read(0..size).await?;
+                payload.algorithm = algorithm;
+                let stored = bucket.store(&input.key, conditions, payload, headers).await?;
+                (etag_of(&stored), Checksum::kept_in(&stored.headers))
+            }
+        };
+    let (last_modified, checksum_type) =
+        (Some(SystemTime::now().into()), checksum.as_ref().map(Checksum::kind));
     let result = CopyObjectResult { e_tag, last_modified, checksum_type, ..Default::default() };
-    Ok(CopyObjectOutput { copy_object_result: Some(with_checksum!(result, checksum)), ..Default::default() })
+    Ok(CopyObjectOutput {
+        copy_object_result: Some(with_checksum!(result, checksum)),
+        ..Default::default()
+    })
 }

@@ -1,15 +1,26 @@
 //! The cluster's errors in S3's words.
 
 use axum::http::StatusCode;
+use bytes::Bytes;
 use phdfs_client::{Error, ErrorKind};
 use phdfs_common::wire::Refusal;
-use s3s::{S3Error, S3ErrorCode, s3_error};
+use s3s::{HttpResponse, S3Error, S3ErrorCode, s3_error};
 
 /// An error with a code that `s3s` does not know.
 pub(super) fn custom(code: &'static str, status: StatusCode, message: String) -> S3Error {
     let mut error = S3Error::with_message(S3ErrorCode::Custom(code.into()), message);
     error.set_status_code(status);
     error
+}
+
+/// Gives words to the commonest refusal of `s3s`, which has none.
+pub(super) fn explain(response: HttpResponse) -> Option<HttpResponse> {
+    let is_bare = |body: Bytes| body.ends_with(b"<Code>SignatureDoesNotMatch</Code></Error>");
+    if response.status() != StatusCode::FORBIDDEN || !response.body().bytes().is_some_and(is_bare) {
+        return Some(response);
+    }
+    let why = "the secret key is wrong, or a proxy has changed the host, path or headers";
+    s3_error!(SignatureDoesNotMatch, "{why}").to_http_response().ok()
 }
 
 pub(super) fn precondition_failed() -> S3Error {
@@ -25,7 +36,9 @@ pub(super) fn to_s3(error: impl Into<Error>) -> S3Error {
     let error: Error = error.into();
     let code = match (error.refusal(), error.kind()) {
         (Some(Refusal::NotFound(_) | Refusal::DatasetGone), _) => S3ErrorCode::NoSuchBucket,
-        (Some(Refusal::BadAccessKey(_) | Refusal::Revoked(_)), _) => S3ErrorCode::InvalidAccessKeyId,
+        (Some(Refusal::BadAccessKey(_) | Refusal::Revoked(_)), _) => {
+            S3ErrorCode::InvalidAccessKeyId
+        }
         (Some(Refusal::Differs(_) | Refusal::Moved(_)), _) => return precondition_failed(),
         (Some(Refusal::OperationEnded), _) => return no_such_upload(),
         (Some(Refusal::NotEmpty(_) | Refusal::HasSnapshots(_)), _) => S3ErrorCode::BucketNotEmpty,

@@ -35,7 +35,12 @@ impl Terms {
             return Err(s3_error!(InvalidArgument, "the only encoding-type is url"));
         }
         let delimiter = delimiter.filter(|delimiter| !delimiter.is_empty());
-        Ok(Self { prefix: prefix.unwrap_or_default(), delimiter, encoding, max_keys: page_size(max_keys)? })
+        Ok(Self {
+            prefix: prefix.unwrap_or_default(),
+            delimiter,
+            encoding,
+            max_keys: page_size(max_keys)?,
+        })
     }
 
     pub fn query<'a>(&'a self, after: &'a str) -> Query<'a> {
@@ -45,7 +50,11 @@ impl Terms {
 
     /// A key or a part of one, as the answer has it.
     pub fn encode(&self, key: &str) -> String {
-        if self.encoding.is_some() { utf8_percent_encode(key, ESCAPED).to_string() } else { key.into() }
+        if self.encoding.is_some() {
+            utf8_percent_encode(key, ESCAPED).to_string()
+        } else {
+            key.into()
+        }
     }
 
     pub fn prefix(&self) -> Option<String> {
@@ -57,7 +66,12 @@ impl Terms {
     }
 
     pub fn common_prefixes(&self, prefixes: &[String]) -> Option<Vec<CommonPrefix>> {
-        Some(prefixes.iter().map(|prefix| CommonPrefix { prefix: Some(self.encode(prefix)) }).collect())
+        Some(
+            prefixes
+                .iter()
+                .map(|prefix| CommonPrefix { prefix: Some(self.encode(prefix)) })
+                .collect(),
+        )
     }
 
     fn objects(&self, page: &Page, owner: Option<Owner>) -> Vec<Object> {
@@ -87,7 +101,10 @@ async fn owner_of(bucket: &bucket::Bucket<'_>) -> S3Result<Option<Owner>> {
     Ok(Some(owner(found.map_err(to_s3)?.record.access.owner.as_deref().unwrap_or(ADMIN))))
 }
 
-pub(super) async fn objects(caller: &Caller, request: S3Request<ListObjectsInput>) -> S3Result<ListObjectsOutput> {
+pub(super) async fn objects(
+    caller: &Caller,
+    request: S3Request<ListObjectsInput>,
+) -> S3Result<ListObjectsOutput> {
     let input = request.input;
     let terms = Terms::new(input.prefix, input.delimiter, input.encoding_type, input.max_keys)?;
     let (bucket, marker) = (caller.bucket(&input.bucket)?, input.marker.unwrap_or_default());
@@ -108,14 +125,19 @@ pub(super) async fn objects(caller: &Caller, request: S3Request<ListObjectsInput
     })
 }
 
-pub(super) async fn objects_v2(caller: &Caller, request: S3Request<ListObjectsV2Input>) -> S3Result<ListObjectsV2Output> {
+pub(super) async fn objects_v2(
+    caller: &Caller,
+    request: S3Request<ListObjectsV2Input>,
+) -> S3Result<ListObjectsV2Output> {
     let input = request.input;
     let terms = Terms::new(input.prefix, input.delimiter, input.encoding_type, input.max_keys)?;
     let after = match input.continuation_token.as_deref() {
         None | Some("") => input.start_after.clone().unwrap_or_default(),
         Some(token) => {
             let key = BASE64_URL_SAFE_NO_PAD.decode(token).ok().and_then(|key| key.try_into().ok());
-            key.ok_or_else(|| s3_error!(InvalidArgument, "the continuation token is not one of this server's"))?
+            key.ok_or_else(|| {
+                s3_error!(InvalidArgument, "the continuation token is not one of this server's")
+            })?
         }
     };
     let bucket = caller.bucket(&input.bucket)?;
@@ -127,7 +149,9 @@ pub(super) async fn objects_v2(caller: &Caller, request: S3Request<ListObjectsV2
         delimiter: terms.delimiter(),
         start_after: input.start_after.map(|key| terms.encode(&key)),
         continuation_token: input.continuation_token,
-        next_continuation_token: page.resume_after().map(|last| BASE64_URL_SAFE_NO_PAD.encode(last)),
+        next_continuation_token: page
+            .resume_after()
+            .map(|last| BASE64_URL_SAFE_NO_PAD.encode(last)),
         is_truncated: Some(page.is_truncated),
         key_count: Some((page.objects.len() + page.prefixes.len()) as i32),
         contents: Some(terms.objects(&page, owner)),
@@ -140,7 +164,10 @@ pub(super) async fn objects_v2(caller: &Caller, request: S3Request<ListObjectsV2
 
 /// As in any bucket without versioning, each object has the one version `null`. Tools list these
 /// to empty a bucket.
-pub(super) async fn versions(caller: &Caller, request: S3Request<ListObjectVersionsInput>) -> S3Result<ListObjectVersionsOutput> {
+pub(super) async fn versions(
+    caller: &Caller,
+    request: S3Request<ListObjectVersionsInput>,
+) -> S3Result<ListObjectVersionsOutput> {
     let input = request.input;
     let terms = Terms::new(input.prefix, input.delimiter, input.encoding_type, input.max_keys)?;
     let (bucket, marker) = (caller.bucket(&input.bucket)?, input.key_marker.unwrap_or_default());
@@ -148,7 +175,16 @@ pub(super) async fn versions(caller: &Caller, request: S3Request<ListObjectVersi
     let versions = terms.objects(&page, owner_of(&bucket).await?).into_iter().map(|object| {
         let Object { key, e_tag, size, last_modified, owner, .. } = object;
         let (version_id, is_latest) = (Some("null".into()), Some(true));
-        ObjectVersion { key, e_tag, size, last_modified, owner, version_id, is_latest, ..Default::default() }
+        ObjectVersion {
+            key,
+            e_tag,
+            size,
+            last_modified,
+            owner,
+            version_id,
+            is_latest,
+            ..Default::default()
+        }
     });
     Ok(ListObjectVersionsOutput {
         name: Some(input.bucket),

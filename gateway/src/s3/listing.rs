@@ -56,7 +56,9 @@ impl Page {
             return;
         }
         match prefix {
-            _ if self.objects.len() + self.prefixes.len() == query.max_keys => self.is_truncated = true,
+            _ if self.objects.len() + self.prefixes.len() == query.max_keys => {
+                self.is_truncated = true
+            }
             Some(prefix) => self.prefixes.push(prefix.into()),
             None => self.objects.push((key, Object(node))),
         }
@@ -76,7 +78,11 @@ impl Bucket<'_> {
     pub async fn list(&self, query: &Query<'_>) -> S3Result<Page> {
         let mut page = Page::default();
         let (top, start) = query.prefix.split_at(query.prefix.rfind('/').map_or(0, |at| at + 1));
-        let dir = if top.is_empty() { Ok(InnerPath::default()) } else { parse_key(top).map(|key| key.path) };
+        let dir = if top.is_empty() {
+            Ok(InnerPath::default())
+        } else {
+            parse_key(top).map(|key| key.path)
+        };
         let after = query.after.strip_prefix(top).or((query.after < top).then_some(""));
         let (Ok(dir), Some(after), 1..) = (dir, after, query.max_keys) else {
             return self.check().await.map(|()| page);
@@ -105,15 +111,19 @@ impl Bucket<'_> {
         let max_rows = (query.max_keys + query.max_keys / 16 + 4) as u32;
         let mut after = Some(just_before(start).max(after.to_owned()));
         while let Some(from) = after.take().filter(|_| !page.is_truncated) {
-            let rows = match self.caller.ask(self.walk(dir.clone(), recursive, from, max_rows)).await {
-                Err(error) if matches!(error.refusal(), Some(Refusal::NotFound(_))) => {
-                    return self.check().await.map(|()| page);
-                }
-                rows => rows.map_err(to_s3)?,
-            };
+            let rows =
+                match self.caller.ask(self.walk(dir.clone(), recursive, from, max_rows)).await {
+                    Err(error) if matches!(error.refusal(), Some(Refusal::NotFound(_))) => {
+                        return self.check().await.map(|()| page);
+                    }
+                    rows => rows.map_err(to_s3)?,
+                };
             for (path, node) in rows.decode().map_err(S3Error::internal_error)? {
                 let is_past = path.as_str() > start && !path.starts_with(start);
-                decide(&mut page, Some((if top.is_empty() { path } else { format!("{top}{path}") }, node)));
+                decide(
+                    &mut page,
+                    Some((if top.is_empty() { path } else { format!("{top}{path}") }, node)),
+                );
                 if is_past {
                     return Ok(page);
                 }

@@ -68,7 +68,7 @@ async fn respond(State(front): State<Front>, request: Request) -> Response {
     let has_body = !request.body().is_end_stream();
     let request = payload::receive(request, front.stall_timeout);
     let response = match screen::screen(&request) {
-        Ok(()) => front.service.call(request).await.ok(),
+        Ok(()) => front.service.call(request).await.ok().and_then(error::explain),
         Err(refusal) => refusal.to_http_response().ok(),
     };
     let Some(mut response) = response else {
@@ -77,7 +77,9 @@ async fn respond(State(front): State<Front>, request: Request) -> Response {
     if !response.status().is_success() && has_body {
         // A caller that waits for `100 Continue` never sends the body that is still expected here.
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-    } else if response.status().is_success() && response.headers().contains_key(header::CONTENT_RANGE) {
+    } else if response.status().is_success()
+        && response.headers().contains_key(header::CONTENT_RANGE)
+    {
         *response.status_mut() = StatusCode::PARTIAL_CONTENT;
     }
     let nosniff = HeaderValue::from_static("nosniff");

@@ -4,13 +4,13 @@ use std::{sync::Arc, time::SystemTime};
 
 use phdfs_client::internal::GatewayFile;
 use phdfs_common::{
-    wire::history::Upload,
     ids::random_u64,
     limits::MAX_FILE_BYTES,
     stored::{
-        Change, CompletedUpload, Condition, FileRecord, Headers, HistoryChange, ObjectChange,
-        ObjectKey, ObjectMetadata, UploadedPart, part_path,
+        Change, CompletedUpload, Condition, FileRecord, HistoryChange, ObjectChange, ObjectKey,
+        ObjectMetadata, UploadedPart, part_path,
     },
+    wire::history::Upload,
 };
 use s3s::{
     S3Request, S3Result,
@@ -64,16 +64,25 @@ fn is_composite(algorithm: Algorithm, kind: Option<&str>) -> S3Result<bool> {
     }
 }
 
-pub(super) async fn create(caller: &Caller, request: S3Request<CreateMultipartUploadInput>) -> S3Result<CreateMultipartUploadOutput> {
+pub(super) async fn create(
+    caller: &Caller,
+    request: S3Request<CreateMultipartUploadInput>,
+) -> S3Result<CreateMultipartUploadOutput> {
     let mut headers = headers_to_keep(&request.headers, &request.uri)?;
-    let CreateMultipartUploadInput { bucket: name, key, checksum_algorithm, mut checksum_type, .. } = request.input;
+    let CreateMultipartUploadInput {
+        bucket: name, key, checksum_algorithm, mut checksum_type, ..
+    } = request.input;
     let (bucket, ObjectKey { path, is_marker }) = (caller.bucket(&name)?, parse_key(&key)?);
     if is_marker {
-        return Err(s3_error!(InvalidArgument, "a key that ends in `/` is a directory, and has no parts"));
+        return Err(s3_error!(
+            InvalidArgument,
+            "a key that ends in `/` is a directory, and has no parts"
+        ));
     }
     if let Some(name) = &checksum_algorithm {
         let algorithm = Algorithm::named(name.as_str())?;
-        let kind = match is_composite(algorithm, checksum_type.as_ref().map(ChecksumType::as_str))? {
+        let kind = match is_composite(algorithm, checksum_type.as_ref().map(ChecksumType::as_str))?
+        {
             true => ChecksumType::COMPOSITE,
             false => ChecksumType::FULL_OBJECT,
         };
@@ -95,7 +104,12 @@ pub(super) async fn create(caller: &Caller, request: S3Request<CreateMultipartUp
 }
 
 impl Bucket<'_> {
-    async fn store_part(&self, open: OpenUpload, number: i32, mut payload: Payload) -> S3Result<(Option<ETag>, Option<Checksum>)> {
+    async fn store_part(
+        &self,
+        open: OpenUpload,
+        number: i32,
+        mut payload: Payload,
+    ) -> S3Result<(Option<ETag>, Option<Checksum>)> {
         let path = part_path(open.upload.id, part_number(number)?).try_into().map_err(to_s3)?;
         if let Some(algorithm) = open.algorithm()?
             && *payload.algorithm.get_or_insert(algorithm) != algorithm
@@ -104,12 +118,16 @@ impl Bucket<'_> {
         }
         let client = self.in_upload(open.upload.id, &open.upload.path, false);
         let file = new_file(path, Condition::Overwrite);
-        let stored = self.caller.store_alone(&client, open.dataset, file, payload, Headers::new()).await?;
+        let stored = self.caller.store_alone(&client, open.dataset, file, payload, None).await?;
         Ok((etag_of(&stored), Checksum::kept_in(&stored.headers)))
     }
 
     /// The stored parts that a completion lists, with their numbers.
-    async fn listed_parts(&self, open: &OpenUpload, listed: Vec<CompletedPart>) -> S3Result<Vec<(u16, FileRecord)>> {
+    async fn listed_parts(
+        &self,
+        open: &OpenUpload,
+        listed: Vec<CompletedPart>,
+    ) -> S3Result<Vec<(u16, FileRecord)>> {
         let numbers = listed.iter().map(|part| part_number(part.part_number.unwrap_or(0)));
         let numbers = numbers.collect::<S3Result<Vec<_>>>()?;
         if !numbers.is_sorted_by(|a, b| a < b) {
@@ -123,27 +141,47 @@ impl Bucket<'_> {
             let (etag, declared) = (listed.e_tag.clone(), checksum_in!(listed));
             let is_listed = |part: &Object| {
                 let kept = part.metadata().and_then(|own| Checksum::kept_in(&own.headers));
-                etag.is_some_and(|etag| etag.weak_cmp(&part.etag())) && (declared.is_none() || declared == kept)
+                etag.is_some_and(|etag| etag.weak_cmp(&part.etag()))
+                    && (declared.is_none() || declared == kept)
             };
             let part = node.map(Object).filter(is_listed);
-            let unknown = || s3_error!(InvalidPart, "no part {number} with that ETag and checksum was uploaded");
+            let unknown = || {
+                s3_error!(InvalidPart, "no part {number} with that ETag and checksum was uploaded")
+            };
             parts.push((number, part.as_ref().and_then(Object::file).ok_or_else(unknown)?.clone()));
         }
-        if let Some((number, _)) = parts.iter().rev().skip(1).find(|(_, part)| part.size < MIN_PART_BYTES) {
-            return Err(s3_error!(EntityTooSmall, "part {number} is not the last, and has less than 5 MiB"));
+        if let Some((number, _)) =
+            parts.iter().rev().skip(1).find(|(_, part)| part.size < MIN_PART_BYTES)
+        {
+            return Err(s3_error!(
+                EntityTooSmall,
+                "part {number} is not the last, and has less than 5 MiB"
+            ));
         }
         Ok(parts)
     }
 
-    async fn complete(&self, open: OpenUpload, mut input: CompleteMultipartUploadInput) -> S3Result<Arc<ObjectMetadata>> {
-        let listed = input.multipart_upload.take().and_then(|upload| upload.parts).filter(|parts| !parts.is_empty());
-        let listed = listed.ok_or_else(|| s3_error!(MalformedXML, "an upload needs at least one part"))?;
+    async fn complete(
+        &self,
+        open: OpenUpload,
+        mut input: CompleteMultipartUploadInput,
+    ) -> S3Result<Arc<ObjectMetadata>> {
+        let listed = input
+            .multipart_upload
+            .take()
+            .and_then(|upload| upload.parts)
+            .filter(|parts| !parts.is_empty());
+        let listed =
+            listed.ok_or_else(|| s3_error!(MalformedXML, "an upload needs at least one part"))?;
         let parts = self.listed_parts(&open, listed).await?;
         let size: u64 = parts.iter().map(|(_, part)| part.size).sum();
         if size > MAX_FILE_BYTES {
             return Err(s3_error!(EntityTooLarge, "an object has at most 1 TiB"));
         } else if input.mpu_object_size.is_some_and(|declared| declared as u64 != size) {
-            return Err(s3_error!(InvalidRequest, "the parts have {size} bytes, and not those declared"));
+            return Err(s3_error!(
+                InvalidRequest,
+                "the parts have {size} bytes, and not those declared"
+            ));
         }
         let conditions = WriteConditions(input.if_match.take(), input.if_none_match.take());
         let condition = self.condition(&input.key, conditions).await?;
@@ -155,11 +193,20 @@ impl Bucket<'_> {
         headers.retain(|(name, _)| name != ALGORITHM && name != CHECKSUM_TYPE);
         headers.extend(checksum.map(Checksum::header));
         let md5s: Vec<_> = parts.iter().filter_map(|(_, part)| part.object()?.md5).collect();
-        let summary = |(number, part): &(u16, FileRecord)| UploadedPart { number: *number, size: part.size, crc: part.crc };
+        let summary = |(number, part): &(u16, FileRecord)| UploadedPart {
+            number: *number,
+            size: part.size,
+            crc: part.crc,
+        };
         let upload = Some(CompletedUpload { id, parts: parts.iter().map(summary).collect() });
-        let metadata = Arc::new(ObjectMetadata { md5: Some(Md5::checksum(md5s.as_flattened())), headers, upload });
+        let metadata = Arc::new(ObjectMetadata {
+            md5: Some(Md5::checksum(md5s.as_flattened())),
+            headers,
+            upload,
+        });
 
-        let mut writer = self.in_upload(id, &path, true).writer_to(open.dataset, &Default::default());
+        let mut writer =
+            self.in_upload(id, &path, true).writer_to(open.dataset, &Default::default());
         let file = GatewayFile { object: Some(metadata.clone()), ..new_file(path, condition) };
         writer.join(file, parts.iter().flat_map(|(_, part)| part.pieces()).copied().collect());
         finish(writer).await.map(|()| metadata)
@@ -180,12 +227,16 @@ fn joined_checksum(
         (part.object().and_then(|own| Checksum::kept_in(&own.headers)), part.size)
     });
     let checksum = Checksum::of_parts(algorithm, is_composite(algorithm, kind)?, each);
-    let checksum = checksum.ok_or_else(|| s3_error!(InvalidRequest, "not all parts have a {}", algorithm.name()))?;
+    let checksum = checksum
+        .ok_or_else(|| s3_error!(InvalidRequest, "not all parts have a {}", algorithm.name()))?;
     declared.map(|declared| checksum.verify(&declared.value)).transpose()?;
     Ok(Some(checksum))
 }
 
-pub(super) async fn put_part(caller: &Caller, mut request: S3Request<UploadPartInput>) -> S3Result<UploadPartOutput> {
+pub(super) async fn put_part(
+    caller: &Caller,
+    mut request: S3Request<UploadPartInput>,
+) -> S3Result<UploadPartOutput> {
     let body = request.input.body.take();
     let (payload, input) = (Payload::of(&request, body)?, request.input);
     let bucket = caller.bucket(&input.bucket)?;
@@ -194,7 +245,10 @@ pub(super) async fn put_part(caller: &Caller, mut request: S3Request<UploadPartI
     Ok(with_checksum!(UploadPartOutput { e_tag, ..Default::default() }, checksum))
 }
 
-pub(super) async fn copy_part(caller: &Caller, request: S3Request<UploadPartCopyInput>) -> S3Result<UploadPartCopyOutput> {
+pub(super) async fn copy_part(
+    caller: &Caller,
+    request: S3Request<UploadPartCopyInput>,
+) -> S3Result<UploadPartCopyOutput> {
     let input = request.input;
     let bucket = caller.bucket(&input.bucket)?;
     let open = bucket.upload(&input.key, &input.upload_id).await?;
@@ -203,15 +257,30 @@ pub(super) async fn copy_part(caller: &Caller, request: S3Request<UploadPartCopy
     let range = match input.copy_source_range.as_deref().map(Range::parse) {
         None => 0..size,
         Some(Ok(Range::Int { first, last: Some(last) })) if last < size => first..last + 1,
-        Some(Ok(Range::Int { last: Some(_), .. })) => return Err(s3_error!(InvalidRange, "the source has {size} bytes")),
-        Some(_) => return Err(s3_error!(InvalidArgument, "the source's range must be bytes=FIRST-LAST")),
+        Some(Ok(Range::Int { last: Some(_), .. })) => {
+            return Err(s3_error!(InvalidRange, "the source has {size} bytes"));
+        }
+        Some(_) => {
+            return Err(s3_error!(InvalidArgument, "the source's range must be bytes=FIRST-LAST"));
+        }
     };
-    let (e_tag, checksum) = bucket.store_part(open, input.part_number, source.read(range).await?).await?;
-    let result = CopyPartResult { e_tag, last_modified: Some(SystemTime::now().into()), ..Default::default() };
-    Ok(UploadPartCopyOutput { copy_part_result: Some(with_checksum!(result, checksum)), ..Default::default() })
+    let (e_tag, checksum) =
+        bucket.store_part(open, input.part_number, source.read(range).await?).await?;
+    let result = CopyPartResult {
+        e_tag,
+        last_modified: Some(SystemTime::now().into()),
+        ..Default::default()
+    };
+    Ok(UploadPartCopyOutput {
+        copy_part_result: Some(with_checksum!(result, checksum)),
+        ..Default::default()
+    })
 }
 
-pub(super) async fn complete(caller: &Caller, request: S3Request<CompleteMultipartUploadInput>) -> S3Result<CompleteMultipartUploadOutput> {
+pub(super) async fn complete(
+    caller: &Caller,
+    request: S3Request<CompleteMultipartUploadInput>,
+) -> S3Result<CompleteMultipartUploadOutput> {
     let input = request.input;
     let (name, key) = (input.bucket.clone(), input.key.clone());
     let bucket = caller.bucket(&name)?;
@@ -221,7 +290,9 @@ pub(super) async fn complete(caller: &Caller, request: S3Request<CompleteMultipa
         None => {
             let (id, found) = (parse_id(&input.upload_id)?, bucket.find(&key).await?);
             let metadata = found.and_then(|object| object.file()?.object().cloned());
-            let is_same = |own: &Arc<ObjectMetadata>| own.upload.as_ref().is_some_and(|upload| upload.id == id);
+            let is_same = |own: &Arc<ObjectMetadata>| {
+                own.upload.as_ref().is_some_and(|upload| upload.id == id)
+            };
             metadata.filter(is_same).ok_or_else(no_such_upload)?
         }
     };
@@ -237,11 +308,15 @@ pub(super) async fn complete(caller: &Caller, request: S3Request<CompleteMultipa
     Ok(with_checksum!(output, checksum))
 }
 
-pub(super) async fn abort(caller: &Caller, request: S3Request<AbortMultipartUploadInput>) -> S3Result<AbortMultipartUploadOutput> {
+pub(super) async fn abort(
+    caller: &Caller,
+    request: S3Request<AbortMultipartUploadInput>,
+) -> S3Result<AbortMultipartUploadOutput> {
     let input = request.input;
     let bucket = caller.bucket(&input.bucket)?;
     let OpenUpload { dataset, upload } = bucket.upload(&input.key, &input.upload_id).await?;
-    let end = Change::History(HistoryChange::End { dataset: dataset.name.clone(), is_to_resume: false });
+    let end =
+        Change::History(HistoryChange::End { dataset: dataset.name.clone(), is_to_resume: false });
     let client = bucket.in_upload(upload.id, &upload.path, false);
     client.connection().change(&dataset.name, end).await.map(|_| Default::default()).map_err(to_s3)
 }

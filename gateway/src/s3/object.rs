@@ -19,7 +19,11 @@ use super::error::precondition_failed;
 const MD5_OF_NOTHING: &str = "d41d8cd98f00b204e9800998ecf8427e";
 const USER_METADATA: &str = "x-amz-meta-";
 const STANDARD_HEADERS: [&str; 6] = [
-    "cache-control", "content-disposition", "content-encoding", "content-language", "content-type",
+    "cache-control",
+    "content-disposition",
+    "content-encoding",
+    "content-language",
+    "content-type",
     "expires",
 ];
 const MAX_HEADER_BYTES: usize = 8 << 10;
@@ -139,18 +143,18 @@ pub(super) fn headers_to_keep(headers: &HeaderMap, uri: &Uri) -> S3Result<Header
         let name = name.to_ascii_lowercase();
         if name.starts_with(USER_METADATA) && !headers.contains_key(&name) {
             kept.push((name, value.into()));
-            to_header_map(&kept[kept.len() - 1..])?;
         }
     }
     if kept.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_HEADER_BYTES {
         return Err(s3_error!(MetadataTooLarge, "an object keeps at most 8 KiB of headers"));
     }
-    Ok(kept)
+    // What could not be sent back would make the object unreadable.
+    to_header_map(&kept).map(|_| kept)
 }
 
 pub(super) fn to_header_map(headers: &[(String, String)]) -> S3Result<HeaderMap> {
     let parse = |(name, value): &(String, String)| {
-        let header = name.try_into().ok().zip(value.try_into().ok());
+        let header = name.try_into().ok().zip(value.as_bytes().try_into().ok());
         header.ok_or_else(|| s3_error!(InvalidArgument, "{name:?} cannot be a header as it is"))
     };
     headers.iter().map(parse).collect()

@@ -118,9 +118,14 @@ impl Payload {
 
     pub fn of<T>(request: &S3Request<T>, body: Option<StreamingBlob>) -> S3Result<Self> {
         let text = |name| request.headers.get(name).map(|value| value.to_str().unwrap_or("?"));
-        let is_chunked = text("x-amz-content-sha256").is_some_and(|hash| hash.starts_with("STREAMING-"));
+        let is_chunked =
+            text("x-amz-content-sha256").is_some_and(|hash| hash.starts_with("STREAMING-"));
         let held = request.extensions.get::<HeldBytes>().cloned();
-        let len = match text(if is_chunked { "x-amz-decoded-content-length" } else { "content-length" }) {
+        let len = match text(if is_chunked {
+            "x-amz-decoded-content-length"
+        } else {
+            "content-length"
+        }) {
             None if held.is_none() => Some(0),
             len => len.and_then(|len| len.parse().ok()),
         };
@@ -134,7 +139,8 @@ impl Payload {
 
         let decode = |md5| BASE64_STANDARD.decode(md5).ok()?.try_into().ok();
         let malformed = || s3_error!(InvalidDigest, "Content-MD5 is not 16 bytes in Base64");
-        payload.md5 = text("content-md5").map(|md5| decode(md5).ok_or_else(malformed)).transpose()?;
+        payload.md5 =
+            text("content-md5").map(|md5| decode(md5).ok_or_else(malformed)).transpose()?;
 
         let in_header = |own: Algorithm| Some((own, Declared::Header(text(own.header())?.into())));
         let mut declared: Vec<_> = Algorithm::ALL.into_iter().filter_map(in_header).collect();
@@ -153,14 +159,21 @@ impl Payload {
     }
 
     pub fn digests(&self) -> Digests {
-        Digests { md5: Md5::new(), checksum: self.algorithm.map(Algorithm::hasher).unwrap_or_default() }
+        Digests {
+            md5: Md5::new(),
+            checksum: self.algorithm.map(Algorithm::hasher).unwrap_or_default(),
+        }
     }
 
     pub async fn next(&mut self) -> S3Result<Option<Bytes>> {
         let next = self.bytes.try_next().await?;
         self.received += next.as_ref().map_or(0, |bytes| bytes.len() as u64);
         if self.received > self.len || (next.is_none() && self.received < self.len) {
-            return Err(s3_error!(IncompleteBody, "the body does not have the {} bytes declared", self.len));
+            return Err(s3_error!(
+                IncompleteBody,
+                "the body does not have the {} bytes declared",
+                self.len
+            ));
         }
         Ok(next)
     }
@@ -169,7 +182,10 @@ impl Payload {
     pub fn verify(&self, digests: Digests, mut headers: Headers) -> S3Result<Arc<ObjectMetadata>> {
         let md5 = digests.md5.finalize();
         if self.md5.is_some_and(|declared| declared != md5) {
-            return Err(s3_error!(BadDigest, "The Content-MD5 you specified did not match what we received."));
+            return Err(s3_error!(
+                BadDigest,
+                "The Content-MD5 you specified did not match what we received."
+            ));
         }
         if let Some(checksum) = Checksum::finish(digests.checksum) {
             match &self.checksum {
@@ -177,7 +193,8 @@ impl Payload {
                 Declared::Header(value) => checksum.verify(value)?,
                 Declared::Trailer(trailers) => {
                     let name = checksum.algorithm.header();
-                    let trailers = trailers.as_ref().and_then(TrailingHeaders::take).unwrap_or_default();
+                    let trailers =
+                        trailers.as_ref().and_then(TrailingHeaders::take).unwrap_or_default();
                     let value = trailers.get(name).and_then(|value| value.to_str().ok());
                     let missing = || s3_error!(IncompleteBody, "the trailer {name} is missing");
                     checksum.verify(value.ok_or_else(missing)?)?;

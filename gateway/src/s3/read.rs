@@ -18,7 +18,10 @@ use super::{
     error::to_s3,
     object::{Object, Preconditions, to_header_map},
 };
-use crate::shared::download::{FIRST_PART_BYTES, download};
+use crate::shared::download::{MAX_PART_BYTES, download};
+
+/// Up to this, a download takes no more memory than its connection does, and is not counted.
+const SMALL_BYTES: u64 = 256 << 10;
 
 /// What a `GET` and a `HEAD` both ask.
 struct Read {
@@ -50,7 +53,9 @@ impl Read {
         let upload = object.metadata().and_then(|metadata| metadata.upload.as_ref());
         match (&self.range, self.part_number, upload) {
             (None, None, _) | (None, Some(1), None) => Ok(None),
-            (Some(_), Some(_), _) => Err(s3_error!(InvalidRequest, "ask for a range or a part, not both")),
+            (Some(_), Some(_), _) => {
+                Err(s3_error!(InvalidRequest, "ask for a range or a part, not both"))
+            }
             (Some(range), None, _) => {
                 let range = range.check(object.size()).ok().filter(|range| !range.is_empty());
                 let outside = || s3_error!(InvalidRange, "the object has {} bytes", object.size());
@@ -62,7 +67,9 @@ impl Read {
                 let start = before.iter().map(|part| part.size).sum();
                 Ok(Some(start..start + rest[0].size))
             }
-            (None, Some(number), _) => Err(s3_error!(InvalidPart, "the object has no part {number}")),
+            (None, Some(number), _) => {
+                Err(s3_error!(InvalidPart, "the object has no part {number}"))
+            }
         }
     }
 
@@ -92,7 +99,8 @@ impl Read {
             _ => {}
         }
         let (range, mut headers) = (range.unwrap_or(0..size), to_header_map(&headers)?);
-        let kind = if object.file().is_some() { "binary/octet-stream" } else { "application/x-directory" };
+        let kind =
+            if object.file().is_some() { "binary/octet-stream" } else { "application/x-directory" };
         headers.entry(header::CONTENT_TYPE).or_insert(HeaderValue::from_static(kind));
         headers.insert(header::ACCEPT_RANGES, HeaderValue::from_static("bytes"));
         headers.insert(header::CONTENT_LENGTH, (range.end - range.start).into());
@@ -109,7 +117,10 @@ impl Bucket<'_> {
     }
 }
 
-pub(super) async fn get(caller: &Caller, request: S3Request<GetObjectInput>) -> S3Result<S3Response<GetObjectOutput>> {
+pub(super) async fn get(
+    caller: &Caller,
+    request: S3Request<GetObjectInput>,
+) -> S3Result<S3Response<GetObjectOutput>> {
     let input = request.input;
     let bucket = caller.bucket(&input.bucket)?;
     let object = bucket.require(&input.key).await?;
@@ -128,10 +139,10 @@ pub(super) async fn get(caller: &Caller, request: S3Request<GetObjectInput>) -> 
     let (last_modified, bytes) = (Some(object.last_modified()), range.end - range.start);
     let body = match bucket.open(&input.key, object)?.filter(|_| bytes > 0) {
         None => Body::empty(),
-        Some(file) if bytes <= FIRST_PART_BYTES => file.read_range(range).await.map_err(to_s3)?.into(),
+        Some(file) if bytes <= SMALL_BYTES => file.read_range(range).await.map_err(to_s3)?.into(),
         Some(file) => {
             let permit = caller.budgets.downloads.reserve(bytes).await?;
-            let parts = download(file, range, permit).await.map_err(to_s3)?;
+            let parts = download(file, range, MAX_PART_BYTES, permit).await.map_err(to_s3)?;
             Body::http_body_unsync(axum::body::Body::from_stream(parts))
         }
     };
@@ -139,16 +150,23 @@ pub(super) async fn get(caller: &Caller, request: S3Request<GetObjectInput>) -> 
     Ok(S3Response::with_headers(output, headers))
 }
 
-pub(super) async fn head(caller: &Caller, request: S3Request<HeadObjectInput>) -> S3Result<S3Response<HeadObjectOutput>> {
+pub(super) async fn head(
+    caller: &Caller,
+    request: S3Request<HeadObjectInput>,
+) -> S3Result<S3Response<HeadObjectOutput>> {
     let input = request.input;
     let object = caller.bucket(&input.bucket)?.require(&input.key).await?;
     let (_, headers) = read_of!(input).answer(&object)?;
-    let output = HeadObjectOutput { last_modified: Some(object.last_modified()), ..Default::default() };
+    let output =
+        HeadObjectOutput { last_modified: Some(object.last_modified()), ..Default::default() };
     Ok(S3Response::with_headers(output, headers))
 }
 
 /// No object has tags. The AWS CLI asks for them before it copies a large one.
-pub(super) async fn tags(caller: &Caller, request: S3Request<dto::GetObjectTaggingInput>) -> S3Result<dto::GetObjectTaggingOutput> {
+pub(super) async fn tags(
+    caller: &Caller,
+    request: S3Request<dto::GetObjectTaggingInput>,
+) -> S3Result<dto::GetObjectTaggingOutput> {
     caller.bucket(&request.input.bucket)?.require(&request.input.key).await?;
     Ok(Default::default())
 }

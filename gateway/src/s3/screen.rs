@@ -11,14 +11,40 @@ const MAX_PRESIGNED_SECONDS: u64 = 7 * 24 * 60 * 60;
 
 /// Each after `x-amz-`, as a header or in the query.
 const AMZ_NAMES: &[&str] = &[
-    "algorithm", "api-version", "bypass-governance-retention", "checksum-algorithm",
-    "checksum-crc32", "checksum-crc32c", "checksum-crc64nvme", "checksum-mode", "checksum-sha1",
-    "checksum-sha256", "checksum-type", "content-sha256", "copy-source", "copy-source-if-match",
-    "copy-source-if-modified-since", "copy-source-if-none-match", "copy-source-if-unmodified-since",
-    "copy-source-range", "credential", "date", "decoded-content-length", "expires",
-    "metadata-directive", "mp-object-size", "optional-object-attributes", "request-payer",
-    "sdk-checksum-algorithm", "security-token", "signature", "signedheaders", "tagging-directive",
-    "te", "trailer", "user-agent",
+    "algorithm",
+    "api-version",
+    "bypass-governance-retention",
+    "checksum-algorithm",
+    "checksum-crc32",
+    "checksum-crc32c",
+    "checksum-crc64nvme",
+    "checksum-mode",
+    "checksum-sha1",
+    "checksum-sha256",
+    "checksum-type",
+    "content-sha256",
+    "copy-source",
+    "copy-source-if-match",
+    "copy-source-if-modified-since",
+    "copy-source-if-none-match",
+    "copy-source-if-unmodified-since",
+    "copy-source-range",
+    "credential",
+    "date",
+    "decoded-content-length",
+    "expires",
+    "metadata-directive",
+    "mp-object-size",
+    "optional-object-attributes",
+    "request-payer",
+    "sdk-checksum-algorithm",
+    "security-token",
+    "signature",
+    "signedheaders",
+    "tagging-directive",
+    "te",
+    "trailer",
+    "user-agent",
 ];
 /// Those that may have only the values which ask for nothing.
 const AMZ_DEFAULTS: &[(&str, &[&str])] = &[
@@ -30,10 +56,31 @@ const AMZ_DEFAULTS: &[(&str, &[&str])] = &[
 ];
 /// The other query parameters. An unknown one may name another operation than it would be taken for.
 const PARAMETERS: &[&str] = &[
-    "bucket-region", "continuation-token", "delete", "delimiter", "encoding-type", "fetch-owner",
-    "key-marker", "list-type", "location", "marker", "max-buckets", "max-keys", "max-parts",
-    "max-uploads", "part-number-marker", "partnumber", "prefix", "start-after", "tagging",
-    "upload-id-marker", "uploadid", "uploads", "version-id-marker", "versionid", "versioning",
+    "bucket-region",
+    "continuation-token",
+    "delete",
+    "delimiter",
+    "encoding-type",
+    "fetch-owner",
+    "key-marker",
+    "list-type",
+    "location",
+    "marker",
+    "max-buckets",
+    "max-keys",
+    "max-parts",
+    "max-uploads",
+    "part-number-marker",
+    "partnumber",
+    "prefix",
+    "start-after",
+    "tagging",
+    "upload-id-marker",
+    "uploadid",
+    "uploads",
+    "version-id-marker",
+    "versionid",
+    "versioning",
     "versions",
 ];
 
@@ -41,7 +88,8 @@ fn check_amz(name: &str, value: &str) -> S3Result<()> {
     let is_default = |(known, values): &(&str, &[&str])| {
         *known == name && values.iter().any(|default| default.eq_ignore_ascii_case(value))
     };
-    if AMZ_NAMES.contains(&name) || name.starts_with("meta-") || AMZ_DEFAULTS.iter().any(is_default) {
+    if AMZ_NAMES.contains(&name) || name.starts_with("meta-") || AMZ_DEFAULTS.iter().any(is_default)
+    {
         return Ok(());
     }
     // The value may be an encryption key.
@@ -62,8 +110,13 @@ fn check_query(query: &str) -> S3Result<Option<String>> {
     for (name, value) in url::form_urlencoded::parse(query.as_bytes()) {
         match name.to_ascii_lowercase().as_str() {
             "signature" | "awsaccesskeyid" | "expires" => return Err(needs_version_4()),
-            "x-amz-expires" if value.parse().is_ok_and(|life: u64| life > MAX_PRESIGNED_SECONDS) => {
-                return Err(s3_error!(AccessDenied, "a presigned URL may last at most 7 days"));
+            "x-amz-expires"
+                if !value.parse().is_ok_and(|life: u64| life <= MAX_PRESIGNED_SECONDS) =>
+            {
+                return Err(s3_error!(
+                    AccessDenied,
+                    "a presigned URL lasts from 1 second to 7 days"
+                ));
             }
             "x-amz-signedheaders" if name == "X-Amz-SignedHeaders" => {
                 signed = Some(value.into_owned());
@@ -79,7 +132,9 @@ fn check_query(query: &str) -> S3Result<Option<String>> {
             }
             name if let Some(name) = name.strip_prefix("x-amz-") => check_amz(name, &value)?,
             // S3 leaves the names that start with `x-` to callers.
-            name if PARAMETERS.contains(&name) || name.starts_with("response-") || name.starts_with("x-") => {}
+            name if PARAMETERS.contains(&name)
+                || name.starts_with("response-")
+                || name.starts_with("x-") => {}
             _ => return Err(s3_error!(NotImplemented, "phdfs does not support ?{name:.80}")),
         }
     }
@@ -88,7 +143,8 @@ fn check_query(query: &str) -> S3Result<Option<String>> {
 
 pub(super) fn screen<B>(request: &Request<B>) -> S3Result<()> {
     let text = |name| request.headers().get(name).and_then(|value| value.to_str().ok());
-    let is_form = |kind: &str| kind.trim_start().to_ascii_lowercase().starts_with("multipart/form-data");
+    let is_form =
+        |kind: &str| kind.trim_start().to_ascii_lowercase().starts_with("multipart/form-data");
     if request.method() == Method::POST && text(header::CONTENT_TYPE).is_some_and(is_form) {
         return Err(s3_error!(NotImplemented, "phdfs takes no uploads from forms; presign a PUT"));
     }

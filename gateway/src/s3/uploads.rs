@@ -69,7 +69,10 @@ fn initiator(user: &str) -> Option<Initiator> {
     Some(Initiator { id: Some(user.into()), display_name: Some(user.into()) })
 }
 
-pub(super) async fn list_parts(caller: &Caller, request: S3Request<ListPartsInput>) -> S3Result<ListPartsOutput> {
+pub(super) async fn list_parts(
+    caller: &Caller,
+    request: S3Request<ListPartsInput>,
+) -> S3Result<ListPartsOutput> {
     let input = request.input;
     let bucket = caller.bucket(&input.bucket)?;
     let open = bucket.upload(&input.key, &input.upload_id).await?;
@@ -115,7 +118,10 @@ pub(super) async fn list_parts(caller: &Caller, request: S3Request<ListPartsInpu
     })
 }
 
-pub(super) async fn list(caller: &Caller, request: S3Request<ListMultipartUploadsInput>) -> S3Result<ListMultipartUploadsOutput> {
+pub(super) async fn list(
+    caller: &Caller,
+    request: S3Request<ListMultipartUploadsInput>,
+) -> S3Result<ListMultipartUploadsOutput> {
     let input = request.input;
     let terms = Terms::new(input.prefix, input.delimiter, input.encoding_type, input.max_uploads)?;
     let dataset = caller.bucket(&input.bucket)?.writable()?.clone();
@@ -123,14 +129,19 @@ pub(super) async fn list(caller: &Caller, request: S3Request<ListMultipartUpload
     all.sort_unstable_by(|a, b| (&a.path, a.id).cmp(&(&b.path, b.id)));
 
     let key_marker = input.key_marker.unwrap_or_default();
-    let (query, id_marker) = (terms.query(&key_marker), input.upload_id_marker.filter(|id| !id.is_empty()));
-    let (mut uploads, mut prefixes, mut last, mut is_truncated) = (Vec::new(), Vec::<String>::new(), None, false);
+    let (query, id_marker) =
+        (terms.query(&key_marker), input.upload_id_marker.filter(|id| !id.is_empty()));
+    let (mut uploads, mut prefixes, mut last, mut is_truncated) =
+        (Vec::new(), Vec::<String>::new(), None, false);
     for Upload { id, path, user, started, .. } in all {
         let (id, prefix) = (show_id(id), query.common_prefix(path.as_str()));
         let key = prefix.unwrap_or(path.as_str());
         let follows_id = prefix.is_none() && id_marker.as_ref().is_some_and(|marker| id > *marker);
         let is_next = key > query.after || (key == query.after && follows_id);
-        if !is_next || !key.starts_with(query.prefix) || prefixes.last().is_some_and(|known| known == key) {
+        if !is_next
+            || !key.starts_with(query.prefix)
+            || prefixes.last().is_some_and(|known| known == key)
+        {
             continue;
         } else if uploads.len() + prefixes.len() == query.max_keys {
             is_truncated = true;

@@ -8,8 +8,8 @@ use phdfs_client::{Client, FileWriter, WriteOptions, Writer, internal::GatewayFi
 use phdfs_common::{
     path::InnerPath,
     stored::{
-        Attributes, Change, Commit, Condition, DatasetRecord, Headers, MARKER_BIT, NewFile, Node, ObjectKey,
-        ObjectMetadata,
+        Attributes, Change, Commit, Condition, DatasetRecord, Headers, MARKER_BIT, NewFile, Node,
+        ObjectKey, ObjectMetadata,
     },
     wire::{Refusal, change::Outcome, namenode::Describe},
 };
@@ -40,7 +40,10 @@ const HASH_BYTES: usize = 1 << 20;
 #[derive(Default)]
 pub(super) struct WriteConditions(pub Option<ETagCondition>, pub Option<ETagCondition>);
 
-pub(super) async fn put(caller: &Caller, mut request: S3Request<PutObjectInput>) -> S3Result<PutObjectOutput> {
+pub(super) async fn put(
+    caller: &Caller,
+    mut request: S3Request<PutObjectInput>,
+) -> S3Result<PutObjectOutput> {
     let body = request.input.body.take();
     let payload = Payload::of(&request, body)?;
     let headers = headers_to_keep(&request.headers, &request.uri)?;
@@ -70,7 +73,8 @@ impl Bucket<'_> {
             None => self.find(key).await?,
         };
         let Some(old) = found else { return Ok(Condition::Absent) };
-        let holds = wanted.is_none_or(|tag| old.matches(&tag)) && !unwanted.is_some_and(|tag| old.matches(&tag));
+        let holds = wanted.is_none_or(|tag| old.matches(&tag))
+            && !unwanted.is_some_and(|tag| old.matches(&tag));
         let file = old.file().filter(|_| holds).ok_or_else(precondition_failed)?;
         Ok(Condition::Unchanged { written: file.written })
     }
@@ -97,7 +101,8 @@ impl Bucket<'_> {
             return self.store_large(header, payload, headers).await;
         }
         let _permit = self.caller.budgets.small_uploads.reserve(payload.len).await?;
-        let (mut contents, mut digests) = (Vec::with_capacity(payload.len as usize), payload.digests());
+        let (mut contents, mut digests) =
+            (Vec::with_capacity(payload.len as usize), payload.digests());
         while let Some(bytes) = payload.next().await? {
             contents.extend_from_slice(&bytes);
         }
@@ -111,7 +116,8 @@ impl Bucket<'_> {
             Verdict::Unknown => Err(s3_error!(ServiceUnavailable, "the gateway is stopping")),
             Verdict::BatchOverQuota => {
                 let contents = stream::iter([Ok(Bytes::from(file.contents.clone()))]);
-                let (alone, headers) = (Payload::new(contents, payload.len), metadata.headers.clone());
+                let (alone, headers) =
+                    (Payload::new(contents, payload.len), metadata.headers.clone());
                 self.store_large(file.header.clone(), alone, headers).await
             }
         }
@@ -125,27 +131,47 @@ impl Bucket<'_> {
             return match (self.node(path.clone()).await?, path == file.path) {
                 (Some(Node::Dir(_)), true) => Err(to_s3(Refusal::IsDirectory(shown))),
                 (Some(Node::File(_)), false) => Err(to_s3(Refusal::NotDirectory(shown))),
-                (Some(_), true) if file.condition == Condition::Absent => Err(precondition_failed()),
+                (Some(_), true) if file.condition == Condition::Absent => {
+                    Err(precondition_failed())
+                }
                 (Some(_), _) => Ok(()),
                 (None, _) => {
-                    path = path.split().unwrap_or_default().0.to_owned().try_into().map_err(to_s3)?;
+                    path =
+                        path.split().unwrap_or_default().0.to_owned().try_into().map_err(to_s3)?;
                     continue;
                 }
             };
         }
     }
 
-    async fn store_large(&self, file: GatewayFile, payload: Payload, headers: Headers) -> S3Result<Arc<ObjectMetadata>> {
-        let client = self.caller.client().as_command(&format!("S3 put {}", self.path(file.path.clone())));
-        self.caller.store_alone(&client, self.dataset().await?, file, payload, headers).await
+    async fn store_large(
+        &self,
+        file: GatewayFile,
+        payload: Payload,
+        headers: Headers,
+    ) -> S3Result<Arc<ObjectMetadata>> {
+        let client =
+            self.caller.client().as_command(&format!("S3 put {}", self.path(file.path.clone())));
+        self.caller.store_alone(&client, self.dataset().await?, file, payload, Some(headers)).await
     }
 
     /// A folder marker is a directory, so it keeps no bytes and no headers.
-    async fn store_marker(&self, path: InnerPath, conditions: WriteConditions, mut payload: Payload) -> S3Result<Arc<ObjectMetadata>> {
+    async fn store_marker(
+        &self,
+        path: InnerPath,
+        conditions: WriteConditions,
+        mut payload: Payload,
+    ) -> S3Result<Arc<ObjectMetadata>> {
         if payload.len > 0 {
-            return Err(s3_error!(InvalidArgument, "a key that ends in `/` is a directory, and must be empty"));
+            return Err(s3_error!(
+                InvalidArgument,
+                "a key that ends in `/` is a directory, and must be empty"
+            ));
         } else if !matches!(conditions, WriteConditions(None, None)) {
-            return Err(s3_error!(NotImplemented, "a folder marker cannot be written on a condition"));
+            return Err(s3_error!(
+                NotImplemented,
+                "a folder marker cannot be written on a condition"
+            ));
         }
         while payload.next().await?.is_some() {}
         let metadata = payload.verify(payload.digests(), Headers::new())?;
@@ -154,9 +180,14 @@ impl Bucket<'_> {
     }
 
     /// Commits what needs no new block.
-    pub async fn commit(&self, dirs: Vec<(InnerPath, Attributes)>, files: Vec<NewFile>) -> S3Result<()> {
+    pub async fn commit(
+        &self,
+        dirs: Vec<(InnerPath, Attributes)>,
+        files: Vec<NewFile>,
+    ) -> S3Result<()> {
         let record = self.dataset().await?;
-        let commit = Change::Commit(Commit { dataset: record.current.dataset, block: None, dirs, files });
+        let commit =
+            Change::Commit(Commit { dataset: record.current.dataset, block: None, dirs, files });
         let outcome = self.caller.client().connection().change(&record.name, commit).await;
         let Outcome::Committed(committed) = outcome.map_err(to_s3)? else {
             return Err(s3_error!(InternalError));
@@ -170,19 +201,26 @@ impl Bucket<'_> {
 }
 
 impl Caller {
-    /// Stores a file in blocks of its own, as a command of `client`.
+    /// Stores a file in blocks of its own, as a command of `client`. A part has no `headers`.
     pub async fn store_alone(
         &self,
         client: &Client,
         dataset: DatasetRecord,
         file: GatewayFile,
         payload: Payload,
-        headers: Headers,
+        headers: Option<Headers>,
     ) -> S3Result<Arc<ObjectMetadata>> {
-        // A small file is copied once more on its way into a pile.
-        let _permit = self.budgets.large_uploads.reserve(payload.len + payload.len.min(4 << 20)).await?;
-        let mut writer = client.writer_to(dataset, &WriteOptions::default().block_bytes(BLOCK_BYTES));
-        match fill(writer.create_for_gateway(file), payload, headers).await {
+        // Its bytes wait to be hashed beside those in its piles.
+        let hashed = payload.len.min(2 * HASH_BYTES as u64);
+        let _permit = self.budgets.large_uploads.reserve(payload.len + hashed).await?;
+        let mut writer =
+            client.writer_to(dataset, &WriteOptions::default().block_bytes(BLOCK_BYTES));
+        writer.share_memory(&self.budgets.spare);
+        let mut file = writer.create_for_gateway(file);
+        if headers.is_none() {
+            file.skip_hash();
+        }
+        match fill(file, payload, headers.unwrap_or_default()).await {
             Ok(metadata) => finish(writer).await.map(|()| metadata),
             Err(error) => {
                 // If this fails, the writer's lease runs out by itself.
@@ -194,7 +232,11 @@ impl Caller {
 }
 
 /// MD5 costs as much as all the rest, so it runs on another thread meanwhile.
-async fn fill(mut file: FileWriter<'_>, mut payload: Payload, headers: Headers) -> S3Result<Arc<ObjectMetadata>> {
+async fn fill(
+    mut file: FileWriter<'_>,
+    mut payload: Payload,
+    headers: Headers,
+) -> S3Result<Arc<ObjectMetadata>> {
     let digests = payload.digests();
     let (mut hashing, mut has_ended) = (spawn_blocking(|| digests), false);
     while !has_ended {
@@ -205,7 +247,8 @@ async fn fill(mut file: FileWriter<'_>, mut payload: Payload, headers: Headers) 
             bytes += next.as_ref().map_or(0, Bytes::len);
             batch.extend(next);
         }
-        let (mut digests, to_hash) = (hashing.await.map_err(S3Error::internal_error)?, batch.clone());
+        let (mut digests, to_hash) =
+            (hashing.await.map_err(S3Error::internal_error)?, batch.clone());
         hashing = spawn_blocking(move || {
             to_hash.iter().for_each(|bytes| digests.update(bytes));
             digests

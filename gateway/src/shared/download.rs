@@ -1,36 +1,45 @@
 //! Reading a range of a file a part at a time, a little ahead of whoever takes it.
 
-use std::{io, iter, ops::Range};
+use std::{io, iter, ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt, stream};
 use phdfs_client::{Result, StoredFile};
+use phdfs_common::{limits::MAX_PILE_DATA_BYTES, stored::FileRecord};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::task::AbortOnDropHandle;
 
-/// Hadoop's client always asks for the rest of the file, and hangs up when it seeks. So a download
-/// starts with a small part, and is never more than a few parts ahead of its reader.
-pub(crate) const FIRST_PART_BYTES: u64 = 512 << 10;
-const MAX_PART_BYTES: u64 = 2 << 20;
-const PARTS_AHEAD: usize = 3;
+/// A whole piece is the cheapest to fetch, since only one side takes its checksum.
+pub(crate) const MAX_PART_BYTES: u64 = MAX_PILE_DATA_BYTES as u64;
+const PARTS_AHEAD: usize = 2;
 
-fn parts(Range { mut start, end }: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-    let mut bytes = FIRST_PART_BYTES;
+/// Each is twice as long as the one before, and none spans two pieces, which would take a copy.
+fn parts(
+    file: Arc<FileRecord>,
+    range: Range<u64>,
+    mut bytes: u64,
+) -> impl Iterator<Item = Range<u64>> {
+    let (Range { mut start, end }, mut pieces, mut piece_end) = (range, 0, 0);
     iter::from_fn(move || {
-        let part = start..end.min(start + bytes);
+        while piece_end <= start {
+            (piece_end, pieces) =
+                (piece_end + u64::from(file.pieces().get(pieces)?.len), pieces + 1);
+        }
+        let part = start..end.min(start + bytes).min(piece_end);
         (start, bytes) = (part.end, MAX_PART_BYTES.min(bytes * 2));
         Some(part).filter(|part| !part.is_empty())
     })
 }
 
-/// The bytes of `range`, which hold `permit` until they end. The first part is read before this
-/// returns, while a failure can still be told in words.
+/// The bytes of `range`, which hold `permit` until they end. The first part, of at most
+/// `first_bytes`, is read before this returns, while a failure can still be told in words.
 pub(crate) async fn download(
     file: StoredFile,
     range: Range<u64>,
+    first_bytes: u64,
     permit: OwnedSemaphorePermit,
 ) -> Result<impl Stream<Item = io::Result<Bytes>>> {
-    let mut parts = parts(range);
+    let mut parts = parts(file.record(), range, first_bytes);
     let first = file.read_range(parts.next().unwrap_or_default()).await?;
     let fetch = move |part| {
         let (file, _held_to_the_end) = (file.clone(), &permit);

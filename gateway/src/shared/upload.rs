@@ -53,7 +53,8 @@ impl Drop for Upload {
         if !self.body.is_done()
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
-            let mut rest = std::mem::replace(&mut self.body, Body::empty().into_data_stream().fuse());
+            let mut rest =
+                std::mem::replace(&mut self.body, Body::empty().into_data_stream().fuse());
             let discard = async move { while let Some(Ok(_)) = rest.next().await {} };
             runtime.spawn(async { timeout(DISCARD_FOR, discard).await });
         }

@@ -10,7 +10,10 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use phdfs_client::{Client, DatasetInfo, Result};
 
-use super::{batches::{Batches, IfMissing}, path::split_dataset};
+use super::{
+    batches::{Batches, IfMissing},
+    path::split_dataset,
+};
 
 /// A dataset's settings go into every status, and are asked for again after this long.
 const SETTINGS_LIFETIME: Duration = Duration::from_secs(5);
@@ -47,7 +50,8 @@ pub(crate) struct User {
 
 impl User {
     pub fn new(client: Client, token: Option<String>) -> Arc<Self> {
-        let (batches, datasets) = (Batches::new(client.clone(), IfMissing::Create), LruCache::new(MAX_DATASETS));
+        let (batches, datasets) =
+            (Batches::new(client.clone(), IfMissing::Create), LruCache::new(MAX_DATASETS));
         Arc::new(Self { client, batches, token, datasets: Mutex::new(datasets) })
     }
 

@@ -22,8 +22,8 @@ use super::{
 };
 use crate::shared::{
     batches::{MAX_SMALL_FILE_BYTES, SmallFile, Verdict},
-    upload::{BLOCK_BYTES, Pace, Upload},
     path::{split, split_dataset},
+    upload::{BLOCK_BYTES, Pace, Upload},
     users::User,
 };
 

@@ -14,6 +14,10 @@ use super::{
 };
 use crate::shared::{download::download, users::User};
 
+/// Hadoop's client always asks for the rest of the file, and hangs up when it seeks. So a download
+/// starts with a small part.
+const FIRST_PART_BYTES: u64 = 512 << 10;
+
 /// To a reader, a directory is a file that was not found.
 pub(super) async fn find_file(client: &Client, path: &str) -> Result<StoredFile> {
     if path == "/" {
@@ -44,7 +48,7 @@ pub(super) async fn open(shared: &Shared, user: &User, call: &Call) -> Result<Re
     // Past the end there is nothing. After an error, Hadoop's client takes the file for empty.
     let start = start.min(size);
     let end = start.saturating_add(length.unwrap_or(size)).min(size);
-    let bytes = download(file, start..end, shared.transfers.enter()?).await?;
+    let bytes = download(file, start..end, FIRST_PART_BYTES, shared.transfers.enter()?).await?;
     // The length lets the reader tell a failure later on from the file's end.
     let head = [
         (header::CONTENT_TYPE, "application/octet-stream".to_owned()),

@@ -11,8 +11,8 @@ use std::{collections::HashMap, fs, path::Path};
 use phdfs_common::{
     codec,
     stored::{
-        AcceleratorRecord, Authority, ChangedPaths, LogRecord, Origin, Revocation, RevocationList,
-        SlotRecord, SnapshotRecord, UserRecord,
+        AcceleratorRecord, AccessKeyRecord, Authority, ChangedPaths, LogRecord, Origin, Revocation,
+        RevocationList, SlotRecord, SnapshotRecord, UserRecord,
     },
 };
 use serde::{Serialize, de::DeserializeOwned};
@@ -93,6 +93,7 @@ fn records_keep_their_bytes() {
         .with::<ChangedPaths>("changed-paths")
         .with::<SnapshotRecord>("snapshot")
         .with::<UserRecord>("user")
+        .with::<AccessKeyRecord>("access-key")
         .with::<AcceleratorRecord>("accelerator")
         .with::<SlotRecord>("slot")
         .with::<Origin>("origin")

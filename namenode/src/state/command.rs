@@ -12,8 +12,9 @@ use phdfs_common::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Result, View, Writes, commit, datasets, holds, keys, leases, listing, namespace, objects, operations,
-    publish, recovery, rights::Need, rows::BlockRow, slots, sweep, txn::Txn, undo, users,
+    Result, View, Writes, commit, datasets, holds, keys, leases, listing, namespace, objects,
+    operations, publish, recovery, rights::Need, rows::BlockRow, slots, sweep, txn::Txn, undo,
+    users,
 };
 
 /// A client gives up long before its request is forgotten.

@@ -271,8 +271,11 @@ impl<'c> Linker<'_, '_, 'c> {
             (Some(Body::File(old)), &Condition::Replaces { pile, entry })
                 if old.pieces().first().is_some_and(|p| (p.pile, p.entry) == (pile, entry))
                     && !is_outdated(old, record) => {}
-            (Some(Body::File(old)), &Condition::Unchanged { written }) if old.written == written => {}
-            (_, Condition::Replaces { .. } | Condition::Unchanged { .. }) => return Err(Refusal::Moved(shown())),
+            (Some(Body::File(old)), &Condition::Unchanged { written })
+                if old.written == written => {}
+            (_, Condition::Replaces { .. } | Condition::Unchanged { .. }) => {
+                return Err(Refusal::Moved(shown()));
+            }
             (Some(Body::Dir(..)), _) => return Err(Refusal::IsDirectory(shown())),
             (Some(Body::File(old)), Condition::Newer) if old.written >= record.written => {
                 return Ok(Added::AlreadyStored);

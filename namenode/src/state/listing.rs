@@ -38,7 +38,8 @@ pub fn check_writable(view: &dyn View, change: &Change) -> Result<()> {
     let dataset = match change {
         Change::History(HistoryChange::SetUndo { dataset: name, .. })
         | Change::Object(
-            ObjectChange::StartUpload { dataset: name, .. } | ObjectChange::Delete { dataset: name, .. },
+            ObjectChange::StartUpload { dataset: name, .. }
+            | ObjectChange::Delete { dataset: name, .. },
         )
         | Change::EnsureDataset { name, .. }
         | Change::SetReplication { dataset: name, .. } => datasets::find(view, name)?,

@@ -34,7 +34,8 @@ pub fn apply(txn: &mut Txn, change: &ObjectChange) -> Result<()> {
 
 /// Whether the command is part of a multipart upload.
 pub fn is_upload(txn: &Txn) -> bool {
-    operations::operation(txn).is_some_and(|own| matches!(own.kind, OperationKind::Multipart { .. }))
+    operations::operation(txn)
+        .is_some_and(|own| matches!(own.kind, OperationKind::Multipart { .. }))
 }
 
 fn start_upload(txn: &mut Txn, name: &Label, headers: &Headers) -> Result<()> {
@@ -100,7 +101,12 @@ fn delete(txn: &mut Txn, name: &Label, keys: &[ObjectKey]) -> Result<()> {
             Body::Dir(dir, _) if *is_marker && is_empty(&edit, dir, "")? => {}
             Body::Dir(dir, old) if *is_marker && old.mode & MARKER_BIT != 0 => {
                 edit.unlink(parent, name, row)?;
-                edit.link_dir(parent, name, dir, Attributes { mode: old.mode & !MARKER_BIT, ..old });
+                edit.link_dir(
+                    parent,
+                    name,
+                    dir,
+                    Attributes { mode: old.mode & !MARKER_BIT, ..old },
+                );
                 emptied.push(format!("{}/", path.as_str()));
                 continue;
             }
@@ -142,7 +148,9 @@ fn is_empty(edit: &Edit, dir: DirId, near: &str) -> Result<bool> {
     let (view, prefix) = (edit.txn.view(), keys::dir(edit.id(), dir));
     let near = [&prefix, near.as_bytes()].concat();
     let all = usize::MAX;
-    for (from, mut rows_left) in [(&near, GLANCE_ROWS), (&prefix, GLANCE_ROWS), (&near, all), (&prefix, all)] {
+    for (from, mut rows_left) in
+        [(&near, GLANCE_ROWS), (&prefix, GLANCE_ROWS), (&near, all), (&prefix, all)]
+    {
         let mut has_live = false;
         view.scan(&prefix, from, &mut |key, _| {
             let is_history = key.len() > prefix.len() + keys::row_name(key).len() + 1;

@@ -34,7 +34,8 @@ const UNFINISHED_LISTED: usize = 64;
 fn reply_bytes(node: &Node) -> usize {
     match node {
         Node::File(file) => {
-48 + 24 * file.pieces().len() + file.object().map_or(0, |object| object.max_bytes())}
+            48 + 24 * file.pieces().len() + file.object().map_or(0, |object| object.max_bytes())
+        }
         Node::Dir(_) => 16,
     }
 }
@@ -131,7 +132,10 @@ fn path_of(view: &dyn View, dataset: DatasetId, mut dir: DirId) -> Result<Option
 
 /// Each hint of the reverse index is checked against the tree, so what is given is exact, though in
 /// a snapshot the files that have moved since are left out.
-pub fn members(view: &dyn View, Members { tree, pile, entries, .. }: Members) -> Result<PileMembers> {
+pub fn members(
+    view: &dyn View,
+    Members { tree, pile, entries, .. }: Members,
+) -> Result<PileMembers> {
     let (_, tree) = open(view, &Scope::Named(tree))?;
     let row = view.get::<PileRow>(&keys::pile(pile))?.filter(|row| row.dataset == tree.dataset);
     let Some(row) = row else { return Ok(PileMembers::default()) };

@@ -7,8 +7,8 @@ use phdfs_common::{
     ids::{BlockId, DatasetId, LeaseId, NodeId, PileId},
     path::InnerPath,
     stored::{
-        Attributes, Author, DatasetRecord, FileRecord, Headers, LeftOut, Node, Operation, SchemaEdit,
-        Version,
+        Attributes, Author, DatasetRecord, FileRecord, Headers, LeftOut, Node, Operation,
+        SchemaEdit, Version,
     },
 };
 use serde::{Deserialize, Serialize};

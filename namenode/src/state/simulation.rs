@@ -144,6 +144,7 @@ impl World {
                     hash: Some(ContentHash::of(&crc.to_le_bytes())),
                     pieces: vec![Piece { pile, entry, len: 10, crc }],
                     group: 0..3,
+                    object: None,
                 };
                 let attributes = Attributes { mtime: written, mode: 0 };
                 let record = FileRecord { size: 10, crc, attributes, written, content };

@@ -3,7 +3,10 @@
 use phdfs_common::{
     limits::MAX_RIGHTS,
     path::Label,
-    stored::{ADMIN, AccessChange, AccessKeyRecord, EVERYONE, Fingerprint, Revocation, Right, UserChange, UserRecord},
+    stored::{
+        ADMIN, AccessChange, AccessKeyRecord, EVERYONE, Fingerprint, Revocation, Right, UserChange,
+        UserRecord,
+    },
     transport::Revocations,
     wire::{
         Refusal,

@@ -25,7 +25,9 @@ def new_key(user):
 
 def fetch(url, method="GET", data=None, headers=()):
     try:
-        with urllib.request.urlopen(urllib.request.Request(url, data, dict(headers), method=method)) as answer:
+        with urllib.request.urlopen(
+            urllib.request.Request(url, data, dict(headers), method=method)
+        ) as answer:
             return answer.status, answer.read()
     except urllib.error.HTTPError as error:
         return error.code, error.read()
@@ -87,7 +89,7 @@ def test_a_revoked_key_ends_at_once_and_a_user_who_is_added_again_has_none(url, 
 
 def test_only_version_4_signatures_are_taken(s3, url, admin_key, bucket):
     assert fetch(f"{url}/{bucket}")[0] == 403
-    with refused("SignatureDoesNotMatch"):
+    with refused("SignatureDoesNotMatch", "the secret key is wrong"):
         keys(client(url, admin_key | {"secret_key": "wrong"}), bucket)
     with refused("InvalidAccessKeyId"):
         keys(client(url, admin_key | {"access_key": "unknown"}), bucket)
@@ -117,6 +119,19 @@ def test_a_presigned_url_does_only_what_was_signed_and_no_log_has_it(admin_key, 
     assert logged and admin_key["secret_key"] not in logged and get[-64:] not in logged
 
 
+def test_metadata_that_is_not_ascii_comes_back_as_it_was_sent(s3, bucket, url, admin_key):
+    def add(request, **_):
+        request.headers["x-amz-meta-name"] = "café"
+
+    sender = client(url, admin_key)
+    sender.meta.events.register("before-sign.s3.PutObject", add)
+    sender.put_object(Bucket=bucket, Key="a")
+    assert (
+        s3.get_object(Bucket=bucket, Key="a")["Metadata"]["name"].encode("latin-1")
+        == "café".encode()
+    )
+
+
 def chunked(data, checksum):
     trailer = b"x-amz-checksum-crc32:" + b64encode(checksum.to_bytes(4))
     return b"%x\r\n%s\r\n0\r\n%s\r\n\r\n" % (len(data), data, trailer)
@@ -137,7 +152,10 @@ def test_a_streamed_body_must_be_whole_and_match_its_trailer(s3, url, admin_key,
         (put(chunked(data, 1)), b"BadDigest"),
         (put(sound, size + 1), b"IncompleteBody"),
         (put(sound[: sound.rindex(b"0\r\n")]), b"IncompleteBody"),
-        (fetch(target, "PUT", data, signed("PUT", target, admin_key, {}, "0" * 64)), b"SHA256Mismatch"),
+        (
+            fetch(target, "PUT", data, signed("PUT", target, admin_key, {}, "0" * 64)),
+            b"SHA256Mismatch",
+        ),
     ]:
         assert status == 400 and code in said
     assert keys(s3, bucket) == []
@@ -159,7 +177,12 @@ def test_an_upload_that_breaks_off_leaves_the_old_object(s3, url, admin_key, buc
 def test_a_gateway_needs_an_admins_config_and_tls_beyond_loopback(user, tmp_path):
     for args, cause in [
         (["--s3-listen", "0.0.0.0:0"], "needs a TLS certificate"),
-        (["--s3-listen", "127.0.0.1:0", "--config", tmp_path / "user/client.toml"], "admin's config"),
+        (
+            ["--s3-listen", "127.0.0.1:0", "--config", tmp_path / "user/client.toml"],
+            "admin's config",
+        ),
     ]:
-        done = subprocess.run(["phdfs", "gateway", *args], capture_output=True, text=True, timeout=30)
+        done = subprocess.run(
+            ["phdfs", "gateway", *args], capture_output=True, text=True, timeout=30
+        )
         assert done.returncode == 1 and cause in done.stderr

@@ -14,7 +14,9 @@ def expected(stored, prefix, delimiter, after):
         return prefix + start + found
 
     return sorted(
-        name for name in {listed_as(key) for key in stored if key.startswith(prefix)} if name > after
+        name
+        for name in {listed_as(key) for key in stored if key.startswith(prefix)}
+        if name > after
     )
 
 
@@ -30,7 +32,9 @@ def version_1(s3, bucket, prefix, delimiter, after, size):
 
 
 def clashes(key, stored):
-    return any(f"{one}/" == two[: len(one) + 1] for old in stored for one, two in [(key, old), (old, key)])
+    return any(
+        f"{one}/" == two[: len(one) + 1] for old in stored for one, two in [(key, old), (old, key)]
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -48,7 +52,7 @@ def test_listings_agree_with_the_model_as_objects_and_markers_come_and_go(s3, bu
         gone = draw.sample(sorted(stored), len(stored) // 3)
         # XML cannot carry a control character.
         many = [{"Key": key} for key in gone[3:] if "\x01" not in key]
-        s3.delete_objects(Bucket=bucket, Delete={"Objects": many + [{"Key": "absent"}]})
+        s3.delete_objects(Bucket=bucket, Delete={"Objects": [*many, {"Key": "absent"}]})
         for key in gone:
             if {"Key": key} not in many:
                 s3.delete_object(Bucket=bucket, Key=key)
@@ -57,7 +61,10 @@ def test_listings_agree_with_the_model_as_objects_and_markers_come_and_go(s3, bu
         for _ in range(25):
             prefix = draw.choice(sorted(stored))[: draw.choice([0, 0, 1, 2, 3, 5, 99])]
             after = draw.choice(["", "", any_key()[: draw.randint(1, 6)], prefix])
-            delimiter, size = draw.choice(["", "/", "/", "a", "-/", "b b"]), draw.choice([2, 5, 999])
+            delimiter, size = (
+                draw.choice(["", "/", "/", "a", "-/", "b b"]),
+                draw.choice([2, 5, 999]),
+            )
             asked = {"Prefix": prefix, "Delimiter": delimiter, "StartAfter": after, "MaxKeys": size}
             wanted = expected(stored, prefix, delimiter, after)
             assert keys(s3, bucket, **asked) == wanted, asked

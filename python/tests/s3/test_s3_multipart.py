@@ -84,7 +84,10 @@ def test_uploads_are_listed_and_aborting_frees_their_parts(s3, bucket):
 def test_parts_are_copied_and_checksums_joined(s3, bucket):
     s3.put_object(Bucket=bucket, Key="source", Body=WHOLE)
     crcs = b"".join(zlib.crc32(part).to_bytes(4) for part in [WHOLE[: 6 * MIB], WHOLE[6 * MIB :]])
-    for kind, crc, suffix in [("FULL_OBJECT", zlib.crc32(WHOLE), ""), ("COMPOSITE", zlib.crc32(crcs), "-2")]:
+    for kind, crc, suffix in [
+        ("FULL_OBJECT", zlib.crc32(WHOLE), ""),
+        ("COMPOSITE", zlib.crc32(crcs), "-2"),
+    ]:
         upload, _ = upload_parts(s3, bucket, kind, [], ChecksumAlgorithm="CRC32", ChecksumType=kind)
         parts = []
         for number, span in enumerate([f"0-{6 * MIB - 1}", f"{6 * MIB}-{len(WHOLE) - 1}"], 1):

@@ -56,7 +56,9 @@ def run(url, admin_key, tmp_path):
 
 def sync(tool, source, target):
     """The command that makes `target` like `source`, where a string is a bucket."""
-    source, target = (f"s3://{one}/" if isinstance(one, str) else f"{one}/" for one in [source, target])
+    source, target = (
+        f"s3://{one}/" if isinstance(one, str) else f"{one}/" for one in [source, target]
+    )
     return {
         "aws": ["aws", "s3", "sync", source, target],
         "rclone": ["rclone", "sync", source.replace("://", ":"), target.replace("://", ":")],
@@ -73,7 +75,9 @@ def version(bucket):
 
 
 @pytest.mark.parametrize(("up", "down"), [("aws", "rclone"), ("rclone", "s5cmd"), ("s5cmd", "aws")])
-def test_a_tree_goes_up_with_one_tool_and_comes_back_with_another(run, s3, tree, bucket, tmp_path, up, down):
+def test_a_tree_goes_up_with_one_tool_and_comes_back_with_another(
+    run, s3, tree, bucket, tmp_path, up, down
+):
     run(*sync(up, tree, bucket))
     before = version(bucket)
     run(*sync(up, tree, bucket))
@@ -113,7 +117,9 @@ def test_pyarrow_and_duckdb_read_each_others_parquet(run, s3, url, admin_key, bu
     arrow = pyarrow.fs.S3FileSystem(endpoint_override=url, access_key=key, secret_key=secret)
     table = pyarrow.table({"id": range(200_000), "label": ["a b", "c+d"] * 100_000})
     split = {"format": "parquet", "filesystem": arrow}
-    pyarrow.dataset.write_dataset(table, f"{bucket}/in", partitioning=["label"], partitioning_flavor="hive", **split)
+    pyarrow.dataset.write_dataset(
+        table, f"{bucket}/in", partitioning=["label"], partitioning_flavor="hive", **split
+    )
 
     # DuckDB asks for a bucket as a host name. It must find its extension without a download.
     extensions = Path(shutil.which("duckdb")).resolve().parents[1] / "duckdb/extensions"
@@ -122,7 +128,8 @@ def test_pyarrow_and_duckdb_read_each_others_parquet(run, s3, url, admin_key, bu
         load httpfs;
         create secret (type s3, key_id '{key}', secret '{secret}',
             endpoint 'localhost:{urlsplit(url).port}', use_ssl false);
-        copy (select label, sum(id)::bigint as total from 's3://{bucket}/in/**/*.parquet' group by 1 order by 1)
+        copy (select label, sum(id)::bigint as total
+            from 's3://{bucket}/in/**/*.parquet' group by 1 order by 1)
             to 's3://{bucket}/out.parquet';
     """
     # conda-forge builds the extension itself, so it lacks DuckDB's signature.

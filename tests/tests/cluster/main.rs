@@ -19,6 +19,7 @@ mod protocol;
 mod recovery;
 mod repiling;
 mod rights;
+mod s3;
 mod salvage;
 mod scrubbing;
 mod slots;

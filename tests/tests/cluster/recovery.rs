@@ -9,7 +9,7 @@ use phdfs_tests::{Cluster, contents, quick_timing, wait_until};
 
 use crate::epochs::{read_epoch, store};
 
-async fn lose_namenodes(cluster: &mut Cluster) {
+pub async fn lose_namenodes(cluster: &mut Cluster) {
     for number in 0..cluster.namenodes.len() {
         cluster.stop_namenode(number).await;
         fs::remove_dir_all(&cluster.namenodes[number].config.data_dir).unwrap();

@@ -103,9 +103,14 @@ impl Phdfs {
         let mut endpoint: serde_json::Value = serde_json::from_slice(&key.stdout)?;
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.to_string();
         endpoint["address"] = address.as_str().into();
-        let (endpoint, dir): (Endpoint, _) = (serde_json::from_value(endpoint)?, self.dir().join("gateway"));
+        let (endpoint, dir): (Endpoint, _) =
+            (serde_json::from_value(endpoint)?, self.dir().join("gateway"));
         fs::create_dir_all(&dir)?;
-        let mut gateway = Server::start(self.command().args(["gateway", "--s3-listen", &address]), &dir, Signal::KILL)?;
+        let mut gateway = Server::start(
+            self.command().args(["gateway", "--s3-listen", &address]),
+            &dir,
+            Signal::KILL,
+        )?;
         gateway.wait_for(|| endpoint.prepare())?;
         Ok((gateway, endpoint))
     }

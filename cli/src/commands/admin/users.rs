@@ -198,7 +198,8 @@ impl Action {
             Self::User(UserAction::Key { name, .. }) => {
                 let AccessKey { id, secret, .. } = cx.client().await?.add_access_key(&name).await?;
                 let json = || json!({ "name": name, "access_key": id, "secret_key": secret });
-                let text = format_args!("export AWS_ACCESS_KEY_ID={id} AWS_SECRET_ACCESS_KEY={secret}");
+                let text =
+                    format_args!("export AWS_ACCESS_KEY_ID={id} AWS_SECRET_ACCESS_KEY={secret}");
                 cx.out.row(json, text)
             }
             Self::User(UserAction::Revoke { name }) => {

@@ -25,11 +25,32 @@ fn element(xml: &[u8], name: &str) -> String {
 
 impl S3Client {
     /// The status and the body of the answer. The status is 0 if the gateway gave none.
-    async fn request(&self, method: &str, target: &str, header: &str, body: &[u8]) -> (u16, Vec<u8>) {
+    async fn request(
+        &self,
+        method: &str,
+        target: &str,
+        header: &str,
+        body: &[u8],
+    ) -> (u16, Vec<u8>) {
         let AccessKey { id, secret, .. } = self.key.get().unwrap();
         let mut curl = Command::new("curl");
-        curl.args(["--silent", "--noproxy", "*", "--max-time", "8", "--aws-sigv4", "aws:amz:us-east-1:s3"]);
-        curl.args(["--user", &format!("{id}:{secret}"), "--write-out", "%{http_code}", "--data-binary", "@-"]);
+        curl.args([
+            "--silent",
+            "--noproxy",
+            "*",
+            "--max-time",
+            "8",
+            "--aws-sigv4",
+            "aws:amz:us-east-1:s3",
+        ]);
+        curl.args([
+            "--user",
+            &format!("{id}:{secret}"),
+            "--write-out",
+            "%{http_code}",
+            "--data-binary",
+            "@-",
+        ]);
         curl.args(["--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD", "--header", header]);
         curl.args(["--request", method, &format!("http://{GATEWAY_ADDRESS}{}", whole(target))]);
         let mut curl = curl.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
@@ -43,7 +64,13 @@ impl S3Client {
 
 impl Workload {
     /// The body of a success. Any other answer but that the cluster is unavailable is a violation.
-    async fn change(&self, method: &str, target: &str, header: &str, body: &[u8]) -> Option<Vec<u8>> {
+    async fn change(
+        &self,
+        method: &str,
+        target: &str,
+        header: &str,
+        body: &[u8],
+    ) -> Option<Vec<u8>> {
         let (status, answer) = self.s3.request(method, target, header, body).await;
         if !matches!(status, 0 | 200 | 204 | 503) {
             let answer = String::from_utf8_lossy(&answer);
@@ -53,7 +80,8 @@ impl Workload {
     }
 
     async fn upload_in_one_part(&self, path: &str, header: &str, bytes: &[u8]) -> Option<Vec<u8>> {
-        let id = element(&self.change("POST", &format!("{path}?uploads="), "", b"").await?, "UploadId");
+        let id =
+            element(&self.change("POST", &format!("{path}?uploads="), "", b"").await?, "UploadId");
         self.change("PUT", &format!("{path}?partNumber=1&uploadId={id}"), "", bytes).await?;
         let upload = format!("{path}?uploadId={id}");
         let etag = element(&self.change("GET", &upload, "", b"").await?, "ETag");

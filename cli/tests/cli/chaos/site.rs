@@ -79,7 +79,8 @@ impl Site {
         let (namenodes, datanodes) = (addresses(NAMENODES), addresses(DATANODES));
         let init = ["init", "--namenodes", &namenodes, "--datanodes", &datanodes, "--dir"];
         run(phdfs(&init).arg(dir)).ok();
-        let (network, processes) = (Network::new(NODES.len()), (0..=GATEWAY).map(|_| None).collect());
+        let (network, processes) =
+            (Network::new(NODES.len()), (0..=GATEWAY).map(|_| None).collect());
         fs::create_dir(dir.join(name(GATEWAY))).unwrap();
         let mut site = Self { network, dir: dir.to_owned(), processes };
         for node in NODES {
@@ -128,7 +129,9 @@ impl Site {
     pub fn revive(&mut self, node: usize) {
         let log = File::options().create(true).append(true).open(self.path(node, "log"));
         let (mut command, config) = match node {
-            GATEWAY => (phdfs(&["gateway", "--s3-listen", GATEWAY_ADDRESS]), self.dir.join("client.toml")),
+            GATEWAY => {
+                (phdfs(&["gateway", "--s3-listen", GATEWAY_ADDRESS]), self.dir.join("client.toml"))
+            }
             _ => (phdfs(&[role(node)]), self.path(node, "config.toml")),
         };
         command.arg("--config").arg(config).stderr(log.unwrap());

@@ -49,6 +49,26 @@ impl World {
         outcome
     }
 
+    /// Starts or goes on with a multipart upload, and perhaps completes or aborts it.
+    fn upload(&mut self) -> Result<Outcome> {
+        let (id, dataset) = (self.random.u64(1..4), label("ds"));
+        let step = |is_completion| {
+            let kind = OperationKind::Multipart { is_completion };
+            Some(Operation { id, target: InnerPath::default(), kind })
+        };
+        self.operation = step(false);
+        let start = ObjectChange::StartUpload { dataset: dataset.clone(), headers: Vec::new() };
+        let _ = self.change(Change::Object(start));
+        let _ = self.allocate().and_then(|_| self.commit());
+        self.operation = step(self.random.bool());
+        let outcome = match self.random.u8(..4) {
+            0 => self.history(HistoryChange::End { dataset, is_to_resume: false }),
+            _ => self.allocate().and_then(|_| self.commit()),
+        };
+        self.operation = None;
+        outcome
+    }
+
     /// Moves some files to a new block, as a compaction does.
     fn relocate(&mut self) -> Result<Outcome> {
         self.allocate()?;
@@ -62,8 +82,12 @@ impl World {
                 && let Some(place) = places.next()
             {
                 let (Piece { pile, entry, .. }, hash) = (old.pieces()[0], old.hash());
-                let content =
-                    Content::Piled { pieces: place.record.pieces().into(), group: 0..3, hash };
+                let content = Content::Piled {
+                    pieces: place.record.pieces().into(),
+                    group: 0..3,
+                    hash,
+                    object: None,
+                };
                 let (record, condition) =
                     (FileRecord { content, ..old }, Condition::Replaces { pile, entry });
                 files.push(NewFile { path: path.try_into().unwrap(), record, condition });
@@ -81,7 +105,14 @@ impl World {
 
     pub(super) fn history_step(&mut self) -> Result<Outcome> {
         let name = label("ds");
-        match self.random.u8(..20) {
+        match self.random.u8(..24) {
+            20..22 => self.upload(),
+            22..24 => {
+                let mut key =
+                    || ObjectKey { path: self.inner_path(), is_marker: self.random.bool() };
+                let keys = vec![key(), key(), key()];
+                self.change(Change::Object(ObjectChange::Delete { dataset: name, keys }))
+            }
             0..6 => self.stage(),
             6..11 => self.relocate(),
             11..14 => {
