@@ -296,6 +296,11 @@ fn hdfs_is_waited_for_loaded_checked_for_changes_and_put() {
     dev.run(&["cp", "/mirror/large.bin", "/mirror/extra"]).ok();
     assert_eq!(sync(), [0, 5, 1]);
     expect_files(&dev, "/mirror", &files);
+    dev.run(&["export", "/mirror", "all.tar"]).ok();
+    hdfs.dfs(&["-put", &local("all.tar"), "/all.tar"]);
+    let archive = format!("hdfs://{}/all.tar", hdfs.address);
+    run(dev.command(&["import", &archive, "/imported"]).envs(env.clone())).ok();
+    expect_files(&dev, "/imported", &files);
     let fields = ["--field=image={}.jpg", "--field=label={}.absent"];
     let partial = run(dev.command(&["put", &url, "/partial"]).args(fields).envs(env));
     assert!(partial.ok().stderr.contains("came without its \"label\""), "{}", partial.stderr);

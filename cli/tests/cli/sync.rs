@@ -83,14 +83,17 @@ fn a_sync_deletes_nothing_that_is_excluded_unreadable_unmounted_or_behind_a_link
     assert!(synced.ok().stderr.contains("the stored ones stay (2)"));
     assert_eq!(paths(&dev, "/ds"), "gone/keep.log mount/1 mount/2 x");
 
-    // A mount point may have held a single file, and may have a marker in it.
-    write_tree(&dev.path("marked"), [("disk/only.tar", "1"), ("nfs/a/1", "1"), ("y", "y")]);
+    // A mount point may have held a single file, and may have a marker or stub directories in it.
+    write_tree(
+        &dev.path("marked"),
+        [("disk/only.tar", "1"), ("nfs/a/1", "1"), ("nfs/b", "1"), ("y", "y")],
+    );
     dev.run(&["sync", "marked", "/marked"]).ok();
     fs::remove_file(dev.path("marked/disk/only.tar")).unwrap();
-    fs::remove_dir_all(dev.path("marked/nfs/a")).unwrap();
-    write_tree(&dev.path("marked"), [("nfs/.unmounted", "")]);
+    fs::remove_dir_all(dev.path("marked/nfs")).unwrap();
+    write_tree(&dev.path("marked"), [("nfs/.unmounted", ""), ("nfs/a/", "")]);
     assert_eq!(counts(&dev, &["marked", "/marked", "--delete", "--exclude", ".*"]), [0, 1, 0]);
-    assert_eq!(paths(&dev, "/marked"), "disk/only.tar nfs/a/1 y");
+    assert_eq!(paths(&dev, "/marked"), "disk/only.tar nfs/a/1 nfs/b y");
     fs::remove_dir(dev.path("marked/disk")).unwrap();
     assert_eq!(counts(&dev, &["marked", "/marked", "--delete", "--exclude", ".*"]), [0, 1, 1]);
 

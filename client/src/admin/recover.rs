@@ -109,6 +109,8 @@ fn read_index(
 /// Where the files of one original dataset go.
 #[derive(Clone)]
 struct Home {
+    /// The dataset that their blocks name.
+    origin: DatasetId,
     dataset: DatasetId,
     name: Label,
     dir: InnerPath,
@@ -180,7 +182,12 @@ impl Recovery<'_> {
         let dataset = record.current.dataset;
         let dir = if dataset == header.dataset { "" } else { header.dataset_name.as_str() };
         self.recovered.datasets.insert(format!("/{}", record.name));
-        let home = Home { dataset, name: record.name, dir: dir.to_owned().try_into()? };
+        let home = Home {
+            origin: header.dataset,
+            dataset,
+            name: record.name,
+            dir: dir.to_owned().try_into()?,
+        };
         Ok(self.homes.entry(header.dataset).or_insert(home).clone())
     }
 
@@ -264,6 +271,7 @@ impl Recovery<'_> {
         let (mut writer, _) =
             Writer::start(self.connection, &dataset, WriteOptions::default()).await?;
         let mut file = writer.create(&path, Metadata::default().mtime(mtime.into()).mode(mode))?;
+        found.name.object.clone().into_iter().for_each(|object| file.set_object(object));
         for &piece in found.pieces.values() {
             file.write(&self.connection.fetcher.read_range([piece], &..).await?).await?;
         }
@@ -271,28 +279,64 @@ impl Recovery<'_> {
         writer.finish().await?.into_result().map(drop)
     }
 
-    /// Gives a file that was joined from uploaded parts their pieces, if they have all been
-    /// recovered. The result is the parts that it has taken the place of.
-    async fn add_parts(&self, home: &Home, found: &mut FoundFile) -> Result<Vec<ObjectKey>> {
-        let Some(CompletedUpload { id, parts }) = found.upload() else { return Ok(Vec::new()) };
-        let paths = parts.iter().map(|part| home.dir.join(&part_path(*id, part.number)));
+    /// The file of each of an upload's parts, as far as `scope` has them below `dir`.
+    async fn find_parts(
+        &self,
+        upload: &CompletedUpload,
+        scope: Scope,
+        dir: &InnerPath,
+    ) -> Result<Vec<(InnerPath, Option<FileRecord>)>> {
+        let paths = upload.parts.iter().map(|part| dir.join(&part_path(upload.id, part.number)));
         let paths = paths.collect::<Result<Vec<_>, _>>()?;
-        let scope = Scope::Named(home.name.clone().into());
-        let (mut pieces, mut end) = (BTreeMap::new(), 0);
-        for (node, part) in
-            self.connection.namenodes.lookup(&scope, &paths).await?.iter().zip(parts)
-        {
-            let Some(Node::File(file)) = node else { return Ok(Vec::new()) };
-            if (file.size, file.crc) != (part.size, part.crc) {
-                return Ok(Vec::new());
+        let nodes = match self.connection.namenodes.lookup(&scope, &paths).await {
+            Err(error)
+                if matches!(
+                    error.refusal(),
+                    Some(Refusal::OperationEnded | Refusal::DatasetGone)
+                ) =>
+            {
+                vec![None; paths.len()]
             }
-            for &piece in file.pieces().iter().filter(|piece| piece.len > 0) {
-                pieces.insert(end, piece);
+            nodes => nodes?,
+        };
+        let files = nodes.into_iter().zip(&upload.parts).map(|(node, part)| match node {
+            Some(Node::File(file)) if (file.size, file.crc) == (part.size, part.crc) => Some(file),
+            _ => None,
+        });
+        Ok(paths.into_iter().zip(files).collect())
+    }
+
+    /// Links a file that was joined from uploaded parts, and gives the parts that it replaces.
+    async fn link_joined(
+        &mut self,
+        home: &Home,
+        found: &FoundFile,
+        upload: &CompletedUpload,
+    ) -> Result<Vec<ObjectKey>> {
+        let recovered =
+            self.find_parts(upload, Scope::Named(home.name.clone().into()), &home.dir).await?;
+        // Parts that came before a backup are still in the upload's stage, in the restored dataset.
+        let stage = Scope::Stage { dataset: home.origin, operation: upload.id };
+        let needs_copy = recovered.iter().any(|(_, part)| part.is_none());
+        let staged = match needs_copy && home.origin != home.dataset {
+            true => self.find_parts(upload, stage, &InnerPath::default()).await?,
+            false => Vec::new(),
+        };
+        let (mut joined, mut end) = (found.clone(), 0);
+        for (at, (_, part)) in recovered.iter().enumerate() {
+            let Some(part) = part.as_ref().or_else(|| staged.get(at)?.1.as_ref()) else {
+                return self.link_waiting(home, found).await.map(|()| Vec::new());
+            };
+            for &piece in part.pieces().iter().filter(|piece| piece.len > 0) {
+                joined.pieces.insert(end, piece);
                 end += u64::from(piece.len);
             }
         }
-        found.pieces.extend(pieces);
-        Ok(paths.into_iter().map(|path| ObjectKey { path, is_marker: false }).collect())
+        match needs_copy {
+            true => self.copy(home, &joined).await?,
+            false => self.link_waiting(home, &joined).await?,
+        }
+        Ok(recovered.into_iter().map(|(path, _)| ObjectKey { path, is_marker: false }).collect())
     }
 
     /// Gives a waiting file its own path if it can have it, and otherwise one in `lost+found`.
@@ -387,10 +431,14 @@ pub(crate) async fn recover(
     // Parts must be linked before the files that were joined from them.
     waiting.sort_by_key(|(_, found)| found.upload().is_some());
     let mut used_parts = Vec::new();
-    for (home, mut found) in waiting {
-        let keys = recovery.add_parts(&home, &mut found).await?;
-        recovery.link_waiting(&home, &found).await?;
-        used_parts.extend((!keys.is_empty()).then_some((home.name, keys)));
+    for (home, found) in waiting {
+        match found.upload() {
+            Some(upload) => {
+                let keys = recovery.link_joined(&home, &found, upload).await?;
+                used_parts.push((home.name, keys));
+            }
+            None => recovery.link_waiting(&home, &found).await?,
+        }
     }
     connection.namenodes.submit(Change::Reconcile).await?;
     for (name, keys) in used_parts {

@@ -2,11 +2,19 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Attributes;
 use crate::path::{InnerPath, Label};
 
 /// The mode bit of a directory that was made as a folder marker, and so stays when it is emptied.
 /// Unix calls it the sticky bit.
 pub const MARKER_BIT: u32 = 0o1000;
+
+impl Attributes {
+    /// What a directory has once these replace its `old` ones. Only a delete removes a marker.
+    pub fn over(self, old: Self) -> Self {
+        Self { mode: self.mode | old.mode & MARKER_BIT, ..self }
+    }
+}
 
 /// HTTP headers, with their names in lower case.
 pub type Headers = Vec<(String, String)>;

@@ -35,8 +35,7 @@ pub(super) struct Caller {
     pub holder: KeyHolder,
     pub batches: Arc<Batches>,
     pub lookups: Arc<Lookups>,
-    /// The whole gateway's.
-    pub budgets: Arc<Budgets>,
+    pub budgets: Budgets,
 }
 
 impl Callers {
@@ -53,7 +52,7 @@ impl Callers {
         let caller = Caller {
             batches: Batches::new(holder.client.clone(), IfMissing::Fail),
             lookups: Lookups::new(holder.client.clone()),
-            budgets: self.budgets.clone(),
+            budgets: self.budgets.share(),
             holder,
         };
         Ok(self.by_key.lock().get_or_insert(id.into(), || caller.into()).clone())

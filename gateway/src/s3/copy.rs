@@ -139,8 +139,9 @@ pub(super) async fn copy(
                 headers.extend(checksum.map(Checksum::header));
                 let (record, condition) =
                     (relinked(file, headers), bucket.condition(&input.key, conditions).await?);
+                let summary = format!("S3 copy to {}", bucket.path(target.path.clone()));
                 let file = NewFile { path: target.path, record: record.clone(), condition };
-                bucket.commit(Vec::new(), vec![file]).await?;
+                bucket.commit(&summary, Vec::new(), vec![file]).await?;
                 let copy = Object(Node::File(record));
                 (Some(copy.etag()), copy.metadata().and_then(|own| Checksum::kept_in(&own.headers)))
             }

@@ -27,6 +27,10 @@ pub(super) struct Query<'a> {
 }
 
 impl Query<'_> {
+    fn is_recursive(&self) -> bool {
+        self.delimiter != "/"
+    }
+
     /// The common prefix that `key` is listed as, if it has one.
     pub fn common_prefix<'k>(&self, key: &'k str) -> Option<&'k str> {
         let rest = key.strip_prefix(self.prefix).filter(|_| !self.delimiter.is_empty())?;
@@ -65,6 +69,33 @@ impl Page {
     }
 }
 
+/// Fills a page from the rows of a walk.
+struct PageFiller<'a> {
+    query: &'a Query<'a>,
+    page: Page,
+    /// The last directory, until the next row shows whether it is empty.
+    undecided: Option<(String, Node)>,
+}
+
+impl PageFiller<'_> {
+    /// `next` is the key that follows that directory, if any does.
+    fn decide(&mut self, next: Option<&str>) {
+        if let Some((key, node @ Node::Dir(dir))) = self.undecided.take()
+            && (dir.mode & MARKER_BIT != 0 || next.is_none_or(|next| !next.starts_with(&key)))
+        {
+            self.page.add(self.query, key, node);
+        }
+    }
+
+    fn add(&mut self, key: String, node: Node) {
+        self.decide(Some(&key));
+        match node {
+            Node::Dir(_) if self.query.is_recursive() => self.undecided = Some((key, node)),
+            _ => self.page.add(self.query, key, node),
+        }
+    }
+}
+
 /// A text that sorts before `text`, with hardly any name between the two.
 fn just_before(text: &str) -> String {
     let mut before = text.to_owned();
@@ -76,67 +107,48 @@ fn just_before(text: &str) -> String {
 
 impl Bucket<'_> {
     pub async fn list(&self, query: &Query<'_>) -> S3Result<Page> {
-        let mut page = Page::default();
+        // The directory to walk, and what the paths in it must start with.
         let (top, start) = query.prefix.split_at(query.prefix.rfind('/').map_or(0, |at| at + 1));
         let dir = if top.is_empty() {
             Ok(InnerPath::default())
         } else {
             parse_key(top).map(|key| key.path)
         };
-        let after = query.after.strip_prefix(top).or((query.after < top).then_some(""));
-        let (Ok(dir), Some(after), 1..) = (dir, after, query.max_keys) else {
-            return self.check().await.map(|()| page);
+        let marker = query.after.strip_prefix(top).or((query.after < top).then_some(""));
+        let (Ok(dir), Some(marker), 1..) = (dir, marker, query.max_keys) else {
+            return self.check().await.map(|()| Page::default());
         };
-        // A directory, until the next row shows whether it is empty.
-        let mut undecided = None;
+        let mut filler = PageFiller { query, page: Page::default(), undecided: None };
         if start.is_empty() && query.after < top {
-            let node = self.node(dir.clone()).await?.filter(|node| matches!(node, Node::Dir(_)));
-            undecided = node.map(|node| (top.to_owned(), node));
+            filler.undecided = self.node(dir.clone()).await?.map(|node| (top.to_owned(), node));
         }
-        let recursive = query.delimiter != "/";
-        let mut decide = |page: &mut Page, row: Option<(String, Node)>| {
-            if let Some((key, node @ Node::Dir(dir))) = undecided.take() {
-                let is_empty = row.as_ref().is_none_or(|(next, _)| !next.starts_with(&key));
-                if is_empty || dir.mode & MARKER_BIT != 0 {
-                    page.add(query, key, node);
-                }
-            }
-            match row {
-                Some(dir @ (_, Node::Dir(_))) if recursive => undecided = Some(dir),
-                Some((key, node)) => page.add(query, key, node),
-                None => {}
-            }
-        };
         // Directories take rows too, and one more key shows that the page is not the last.
         let max_rows = (query.max_keys + query.max_keys / 16 + 4) as u32;
-        let mut after = Some(just_before(start).max(after.to_owned()));
-        while let Some(from) = after.take().filter(|_| !page.is_truncated) {
-            let rows =
-                match self.caller.ask(self.walk(dir.clone(), recursive, from, max_rows)).await {
-                    Err(error) if matches!(error.refusal(), Some(Refusal::NotFound(_))) => {
-                        return self.check().await.map(|()| page);
-                    }
-                    rows => rows.map_err(to_s3)?,
-                };
+        let mut position = Some(just_before(start).max(marker.to_owned()));
+        while let Some(after) = position.take().filter(|_| !filler.page.is_truncated) {
+            let walk = self.walk(dir.clone(), query.is_recursive(), after, max_rows);
+            let rows = match self.caller.ask(walk).await {
+                Err(error) if matches!(error.refusal(), Some(Refusal::NotFound(_))) => {
+                    return self.check().await.map(|()| filler.page);
+                }
+                rows => rows.map_err(to_s3)?,
+            };
             for (path, node) in rows.decode().map_err(S3Error::internal_error)? {
                 let is_past = path.as_str() > start && !path.starts_with(start);
-                decide(
-                    &mut page,
-                    Some((if top.is_empty() { path } else { format!("{top}{path}") }, node)),
-                );
+                filler.add([top, &path].concat(), node);
                 if is_past {
-                    return Ok(page);
+                    return Ok(filler.page);
                 }
             }
-            after = rows.resume_after.map(|last| {
-                let key = format!("{top}{last}");
-                match query.common_prefix(&key).filter(|_| recursive) {
+            position = rows.resume_after.map(|last| {
+                let key = [top, &last].concat();
+                match query.common_prefix(&key).filter(|_| query.is_recursive()) {
                     Some(prefix) => format!("{}{}", &prefix[top.len()..], char::MAX).max(last),
                     None => last,
                 }
             });
         }
-        decide(&mut page, None);
-        Ok(page)
+        filler.decide(None);
+        Ok(filler.page)
     }
 }

@@ -27,7 +27,6 @@ const STANDARD_HEADERS: [&str; 6] = [
     "expires",
 ];
 const MAX_HEADER_BYTES: usize = 8 << 10;
-const NANOS_PER_MILLI: i64 = 1_000_000;
 
 /// A file, or a directory as a folder marker.
 pub(super) struct Object(pub Node);
@@ -43,7 +42,7 @@ pub(super) fn etag_of(metadata: &ObjectMetadata) -> Option<ETag> {
 
 /// Those of an object that is written now.
 pub(super) fn new_attributes(mode: u32) -> Attributes {
-    Attributes { mtime: Timestamp(Timestamp::now().0 / NANOS_PER_MILLI * NANOS_PER_MILLI), mode }
+    Attributes { mtime: Timestamp::now(), mode }
 }
 
 impl Object {
@@ -72,15 +71,18 @@ impl Object {
         })
     }
 
-    /// Listings have milliseconds. Rounding down would make a file look older than its source, and
-    /// `aws s3 sync` would send it again.
-    fn mtime(&self) -> Duration {
-        let (Node::File(FileRecord { attributes, .. }) | Node::Dir(attributes)) = &self.0;
-        Duration::from_millis((attributes.mtime.0.max(0) as u64).div_ceil(NANOS_PER_MILLI as u64))
+    /// When it was stored, as in S3, unless its mtime is later. A file that replaces another must
+    /// not look older, whatever its source's time.
+    fn modified(&self) -> Duration {
+        let time = match &self.0 {
+            Node::File(file) => file.written.max(file.attributes.mtime),
+            Node::Dir(attributes) => attributes.mtime,
+        };
+        Duration::from_nanos(time.0.max(0) as u64)
     }
 
     pub fn last_modified(&self) -> dto::Timestamp {
-        (SystemTime::UNIX_EPOCH + self.mtime()).into()
+        (SystemTime::UNIX_EPOCH + self.modified()).into()
     }
 
     pub fn matches(&self, condition: &ETagCondition) -> bool {
@@ -106,7 +108,7 @@ impl Preconditions {
     /// As in HTTP, a tag outranks a date.
     pub fn is_wanted(&self, object: &Object) -> S3Result<bool> {
         let is_newer = |date: &dto::Timestamp| {
-            let whole_seconds = Duration::from_secs(object.mtime().as_secs());
+            let whole_seconds = Duration::from_secs(object.modified().as_secs());
             dto::Timestamp::from(SystemTime::UNIX_EPOCH + whole_seconds) > *date
         };
         let is_expected = match &self.if_match {

@@ -1,6 +1,7 @@
 //! The bytes of an object on their way in, and checking them against what the caller declared.
 
 use std::{
+    borrow::Cow,
     io,
     sync::{
         Arc,
@@ -55,11 +56,16 @@ pub(super) fn receive(request: Request, stall_timeout: Duration) -> s3s::HttpReq
     }
     let held = HeldBytes::default();
     head.extensions.insert(held.clone());
+    let declared = head.headers.get("x-amz-decoded-content-length");
+    let declared = declared.and_then(|len| len.to_str().ok()?.parse::<usize>().ok());
+    let most = declared.map_or(MAX_CHUNK_BYTES, |len| len.min(MAX_CHUNK_BYTES)) + PACE_BYTES;
     let upload = Upload::new(body, Pace { bytes: PACE_BYTES, within: stall_timeout });
-    let bytes = stream::try_unfold((upload, held), async |(mut upload, held)| {
+    let bytes = stream::try_unfold((upload, held), move |(mut upload, held)| async move {
         let Some(bytes) = upload.next().await? else { return Ok(None) };
-        if held.0.fetch_add(bytes.len(), Relaxed) > MAX_CHUNK_BYTES {
-            return Err(io::Error::other("a chunk of the body is larger than 64 MiB"));
+        if held.0.fetch_add(bytes.len(), Relaxed) > most {
+            return Err(io::Error::other(
+                "a chunk of the body is larger than 64 MiB, or than the whole",
+            ));
         }
         Ok(Some((bytes, (upload, held))))
     });
@@ -142,7 +148,16 @@ impl Payload {
         payload.md5 =
             text("content-md5").map(|md5| decode(md5).ok_or_else(malformed)).transpose()?;
 
-        let in_header = |own: Algorithm| Some((own, Declared::Header(text(own.header())?.into())));
+        // A presigned URL has it in the query.
+        let query = url::form_urlencoded::parse(request.uri.query().unwrap_or_default().as_bytes());
+        let in_header = |own: Algorithm| {
+            let in_query =
+                || Some({ query }.find(|(name, _)| name.eq_ignore_ascii_case(own.header()))?.1);
+            Some((
+                own,
+                Declared::Header(text(own.header()).map(Cow::from).or_else(in_query)?.into()),
+            ))
+        };
         let mut declared: Vec<_> = Algorithm::ALL.into_iter().filter_map(in_header).collect();
         for name in text("x-amz-trailer").into_iter().flat_map(|names| names.split(',')) {
             let unknown = || s3_error!(NotImplemented, "phdfs has no trailer {name:.40?}");

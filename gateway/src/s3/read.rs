@@ -124,7 +124,11 @@ pub(super) async fn get(
     let input = request.input;
     let bucket = caller.bucket(&input.bucket)?;
     let object = bucket.require(&input.key).await?;
-    let (range, mut headers) = read_of!(input).answer(&object)?;
+    let mut read = read_of!(input);
+    // A download that is being resumed must start again if the object has changed.
+    let is_stale = |tag: &HeaderValue| object.etag().to_http_header().ok().as_ref() != Some(tag);
+    read.range.take_if(|_| request.headers.get(header::IF_RANGE).is_some_and(is_stale));
+    let (range, mut headers) = read.answer(&object)?;
     // `s3s` sets those that the query overrides.
     for (name, is_overridden) in [
         (header::CACHE_CONTROL, input.response_cache_control.is_some()),

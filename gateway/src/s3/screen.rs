@@ -1,10 +1,12 @@
-//! Refusing, before a request is parsed, what the gateway would otherwise only seem to do.
+//! Refusing what the gateway would otherwise only seem to do.
 //!
 //! S3 asks for encryption, locks, tags and ACLs through headers and query parameters, and a server
 //! that ignores one reports a false success. So only those that are known to be honoured, or to be
 //! harmless, get through.
 
-use axum::http::{Method, Request, header};
+use std::borrow::Cow;
+
+use axum::http::{HeaderMap, Method, Request, Uri, header};
 use s3s::{S3Result, s3_error};
 
 const MAX_PRESIGNED_SECONDS: u64 = 7 * 24 * 60 * 60;
@@ -35,6 +37,7 @@ const AMZ_NAMES: &[&str] = &[
     "expires",
     "metadata-directive",
     "mp-object-size",
+    "object-annotation-directive",
     "optional-object-attributes",
     "request-payer",
     "sdk-checksum-algorithm",
@@ -54,35 +57,27 @@ const AMZ_DEFAULTS: &[(&str, &[&str])] = &[
     ("storage-class", &["STANDARD"]),
     ("tagging", &[""]),
 ];
-/// The other query parameters. An unknown one may name another operation than it would be taken for.
-const PARAMETERS: &[&str] = &[
-    "bucket-region",
-    "continuation-token",
-    "delete",
-    "delimiter",
-    "encoding-type",
-    "fetch-owner",
-    "key-marker",
-    "list-type",
-    "location",
-    "marker",
-    "max-buckets",
-    "max-keys",
-    "max-parts",
-    "max-uploads",
-    "part-number-marker",
-    "partnumber",
-    "prefix",
-    "start-after",
-    "tagging",
-    "upload-id-marker",
-    "uploadid",
-    "uploads",
-    "version-id-marker",
-    "versionid",
-    "versioning",
-    "versions",
-];
+/// The headers that only some operations honour.
+const CONDITIONAL_HEADERS: [&str; 5] =
+    ["content-range", "if-match", "if-modified-since", "if-none-match", "if-unmodified-since"];
+
+/// Refuses the query parameters and conditions that are not among the `terms` of the operation which
+/// a request was taken for. A `PUT` with a misspelt `uploadId` must not replace the whole object.
+pub(super) fn check_terms(uri: &Uri, headers: &HeaderMap, terms: &[&str]) -> S3Result<()> {
+    let query = url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
+    // Those that start with `x-` are a signature's, or left to callers.
+    let parameters = query
+        .map(|(name, _)| name)
+        .filter(|name| !name.starts_with("x-") && !name.starts_with("X-"));
+    let conditions = CONDITIONAL_HEADERS.into_iter().filter(|name| headers.contains_key(*name));
+    match parameters
+        .chain(conditions.map(Cow::from))
+        .find(|name| !terms.iter().any(|term| term.split(' ').any(|term| term == name)))
+    {
+        Some(name) => Err(s3_error!(NotImplemented, "phdfs does not support {name:.80} here")),
+        None => Ok(()),
+    }
+}
 
 fn check_amz(name: &str, value: &str) -> S3Result<()> {
     let is_default = |(known, values): &(&str, &[&str])| {
@@ -131,11 +126,7 @@ fn check_query(query: &str) -> S3Result<Option<String>> {
                 return Err(s3_error!(NotImplemented, "{name:.80} must be a header"));
             }
             name if let Some(name) = name.strip_prefix("x-amz-") => check_amz(name, &value)?,
-            // S3 leaves the names that start with `x-` to callers.
-            name if PARAMETERS.contains(&name)
-                || name.starts_with("response-")
-                || name.starts_with("x-") => {}
-            _ => return Err(s3_error!(NotImplemented, "phdfs does not support ?{name:.80}")),
+            _ => {}
         }
     }
     Ok(signed)

@@ -100,7 +100,7 @@ impl Bucket<'_> {
             self.refuse_early(&header).await?;
             return self.store_large(header, payload, headers).await;
         }
-        let _permit = self.caller.budgets.small_uploads.reserve(payload.len).await?;
+        let _permits = self.caller.budgets.small_uploads.reserve(payload.len).await?;
         let (mut contents, mut digests) =
             (Vec::with_capacity(payload.len as usize), payload.digests());
         while let Some(bytes) = payload.next().await? {
@@ -109,7 +109,7 @@ impl Bucket<'_> {
         digests.update(&contents);
         let metadata = payload.verify(digests, headers)?;
         header.object = Some(metadata.clone());
-        let file = Arc::new(SmallFile { header, contents, _permit });
+        let file = Arc::new(SmallFile { header, contents, _permits });
         match self.caller.batches.store(dataset, file.clone()).await.map_err(to_s3)? {
             Verdict::Stored => Ok(metadata),
             Verdict::AlreadyThere => Err(precondition_failed()),
@@ -175,20 +175,23 @@ impl Bucket<'_> {
         }
         while payload.next().await?.is_some() {}
         let metadata = payload.verify(payload.digests(), Headers::new())?;
-        self.commit(vec![(path, new_attributes(0o755 | MARKER_BIT))], Vec::new()).await?;
+        let summary = format!("S3 put {}/", self.path(path.clone()));
+        self.commit(&summary, vec![(path, new_attributes(0o755 | MARKER_BIT))], Vec::new()).await?;
         Ok(metadata)
     }
 
     /// Commits what needs no new block.
     pub async fn commit(
         &self,
+        summary: &str,
         dirs: Vec<(InnerPath, Attributes)>,
         files: Vec<NewFile>,
     ) -> S3Result<()> {
         let record = self.dataset().await?;
+        let client = self.caller.client().as_command(summary);
         let commit =
             Change::Commit(Commit { dataset: record.current.dataset, block: None, dirs, files });
-        let outcome = self.caller.client().connection().change(&record.name, commit).await;
+        let outcome = client.connection().change(&record.name, commit).await;
         let Outcome::Committed(committed) = outcome.map_err(to_s3)? else {
             return Err(s3_error!(InternalError));
         };

@@ -21,7 +21,7 @@ pub(crate) struct SmallFile {
     pub header: GatewayFile,
     pub contents: Vec<u8>,
     /// Counts the contents against the gateway's limit, even if their request is gone.
-    pub _permit: OwnedSemaphorePermit,
+    pub _permits: Vec<OwnedSemaphorePermit>,
 }
 
 pub(crate) enum Verdict {
@@ -67,23 +67,32 @@ impl Batches {
         outcome.await.unwrap_or(Ok(Verdict::Unknown))
     }
 
-    async fn writer(&self, dataset: &Label) -> phdfs_client::Result<Writer> {
+    /// A writer for `batch`, which takes in the files that arrive while that is being started.
+    async fn start(
+        &self,
+        dataset: &Label,
+        batch: &mut Vec<QueuedFile>,
+    ) -> phdfs_client::Result<Writer> {
         let options = WriteOptions::default();
-        match self.if_missing {
-            IfMissing::Create => self.client.writer(&format!("/{dataset}"), options).await,
-            IfMissing::Fail => {
-                let describe = Describe { dataset: dataset.clone() };
-                let found = self.client.connection().namenodes.call(describe).await?;
-                Ok(self.client.writer_to(found.record, &options))
-            }
+        if let IfMissing::Create = self.if_missing {
+            let writer = self.client.writer(&format!("/{dataset}"), options).await?;
+            batch.extend(self.queues.latecomers(dataset));
+            return Ok(writer);
         }
+        let describe = Describe { dataset: dataset.clone() };
+        let record = self.client.connection().namenodes.call(describe).await?.record;
+        batch.extend(self.queues.latecomers(dataset));
+        let mut summary = format!("S3 put /{dataset}/{}", batch[0].file.header.path.as_str());
+        if batch.len() > 1 {
+            summary += &format!(" and {} more", batch.len() - 1);
+        }
+        Ok(self.client.as_command(&summary).writer_to(record, &options))
     }
 
     async fn drain(self: Arc<Self>, dataset: Label) {
         while let Some(mut batch) = self.queues.next_batch(&dataset) {
-            let outcomes = match self.writer(&dataset).await {
+            let outcomes = match self.start(&dataset, &mut batch).await {
                 Ok(writer) => {
-                    batch.extend(self.queues.latecomers(&dataset));
                     batch.sort_by(|a, b| a.file.header.path.cmp(&b.file.header.path));
                     write(writer, &batch).await
                 }

@@ -6,7 +6,6 @@ use bytes::Bytes;
 use futures::{Stream, StreamExt, stream};
 use phdfs_client::{Result, StoredFile};
 use phdfs_common::{limits::MAX_PILE_DATA_BYTES, stored::FileRecord};
-use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::task::AbortOnDropHandle;
 
 /// A whole piece is the cheapest to fetch, since only one side takes its checksum.
@@ -37,7 +36,7 @@ pub(crate) async fn download(
     file: StoredFile,
     range: Range<u64>,
     first_bytes: u64,
-    permit: OwnedSemaphorePermit,
+    permit: impl Send + 'static,
 ) -> Result<impl Stream<Item = io::Result<Bytes>>> {
     let mut parts = parts(file.record(), range, first_bytes);
     let first = file.read_range(parts.next().unwrap_or_default()).await?;

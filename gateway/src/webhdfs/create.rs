@@ -140,7 +140,7 @@ pub(super) async fn create(
         target.store_alone(client, &start, &mut body).await?;
     } else {
         let (dataset, header) = target.header()?;
-        let file = Arc::new(SmallFile { header, contents: start, _permit: permit });
+        let file = Arc::new(SmallFile { header, contents: start, _permits: vec![permit] });
         match user.batches.store(&dataset, file.clone()).await? {
             Verdict::Stored => {}
             Verdict::AlreadyThere => return Err(exists(&target.path)),

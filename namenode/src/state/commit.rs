@@ -156,6 +156,7 @@ struct Linker<'t, 'a, 'c> {
     dirs: HashMap<&'c str, DirId>,
     /// For a stage: the directories that are at its paths now.
     live_dirs: HashMap<&'c str, Option<DirId>>,
+    /// The staged files that a quota is not to count, since they will add none to the dataset.
     replacements: u64,
 }
 
@@ -205,10 +206,10 @@ impl<'c> Linker<'_, '_, 'c> {
         }
         let parent = self.dir(parent)?;
         let dir = match self.edit.tree().child(parent, name)? {
-            Some(Row { body: Body::Dir(dir, old), .. }) if old == attributes => dir,
-            Some(row @ Row { body: Body::Dir(dir, _), .. }) => {
+            Some(Row { body: Body::Dir(dir, old), .. }) if old == attributes.over(old) => dir,
+            Some(row @ Row { body: Body::Dir(dir, old), .. }) => {
                 self.edit.unlink(parent, name, row)?;
-                self.edit.link_dir(parent, name, dir, attributes);
+                self.edit.link_dir(parent, name, dir, attributes.over(old));
                 dir
             }
             _ => self.edit.make_dir(parent, path.as_str(), attributes)?,
@@ -229,9 +230,10 @@ impl<'c> Linker<'_, '_, 'c> {
         let Some((parent_path, name)) = path.split() else {
             return Err(Refusal::IsDirectory(self.edit.show("")));
         };
-        // A part of an upload is never published, so it meets no file and adds none.
-        let mut replaces = self.edit.is_staged() && objects::is_upload(self.edit.txn);
-        if self.edit.is_staged() && !replaces {
+        // A part of an upload is never published, so it meets no file.
+        let is_part = self.edit.is_staged() && objects::is_multipart(self.edit.txn);
+        let mut replaces = false;
+        if self.edit.is_staged() && !is_part {
             let is_plain = matches!(condition, Condition::Absent | Condition::Overwrite);
             ensure(is_plain, "a staged file has a condition that publishing cannot keep")?;
             match (self.live(path.as_str(), false)?, condition) {
@@ -254,7 +256,7 @@ impl<'c> Linker<'_, '_, 'c> {
         }
         let parent = self.dir(parent_path)?;
         let old = self.edit.tree().child(parent, name)?;
-        self.replacements += u64::from(replaces && old.is_none());
+        self.replacements += u64::from((replaces || is_part) && old.is_none());
         let mut added = Added::New;
         if let (Some(Row { body: Body::File(old), .. }), Condition::Newer) = (&old, condition)
             && !is_same(old, record)

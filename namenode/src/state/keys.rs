@@ -216,6 +216,11 @@ pub fn row_name(key: &[u8]) -> &[u8] {
     key.get(17..).and_then(|rest| rest.split(|&byte| byte == 0).next()).unwrap_or_default()
 }
 
+/// Whether a row's key ends with the NUL after its name, where that of a history row goes on.
+pub fn is_live(key: &[u8]) -> bool {
+    key.len() == 17 + row_name(key).len() + 1
+}
+
 /// The key of a history row, and its key in [`HISTORY`].
 pub fn history(live_key: &[u8], since: u64, until: u64) -> (Vec<u8>, Vec<u8>) {
     let row = [live_key, &since.to_be_bytes()].concat();

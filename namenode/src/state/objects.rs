@@ -33,13 +33,13 @@ pub fn apply(txn: &mut Txn, change: &ObjectChange) -> Result<()> {
 }
 
 /// Whether the command is part of a multipart upload.
-pub fn is_upload(txn: &Txn) -> bool {
+pub fn is_multipart(txn: &Txn) -> bool {
     operations::operation(txn)
         .is_some_and(|own| matches!(own.kind, OperationKind::Multipart { .. }))
 }
 
 fn start_upload(txn: &mut Txn, name: &Label, headers: &Headers) -> Result<()> {
-    let operation = operations::operation(txn).filter(|_| is_upload(txn));
+    let operation = operations::operation(txn).filter(|_| is_multipart(txn));
     let operation = operation.ok_or_else(|| Refusal::Malformed("no upload is named".into()))?;
     let dataset = datasets::named(txn.view(), name)?.record.current.dataset;
     let key = keys::operation(dataset, operation.id);
@@ -153,8 +153,7 @@ fn is_empty(edit: &Edit, dir: DirId, near: &str) -> Result<bool> {
     {
         let mut has_live = false;
         view.scan(&prefix, from, &mut |key, _| {
-            let is_history = key.len() > prefix.len() + keys::row_name(key).len() + 1;
-            (has_live, rows_left) = (!is_history && view.contains(key)?, rows_left - 1);
+            (has_live, rows_left) = (keys::is_live(key) && view.contains(key)?, rows_left - 1);
             Ok(!has_live && rows_left > 0)
         })?;
         if has_live {

@@ -11,7 +11,7 @@ use phdfs_common::{
 use super::{
     Result, View, datasets,
     edit::Edit,
-    ensure, holds, keys, objects,
+    ensure, holds, keys, objects, recovery,
     rows::{Body, DatasetRow, DirId, History, OperationRow, ROOT_DIR},
     tree::TreeReader,
     txn::Txn,
@@ -63,7 +63,7 @@ fn new_row(txn: &Txn) -> Option<OperationRow> {
 
 /// The command's operation, which has a stage, with that.
 pub fn own_stage(txn: &Txn, dataset: DatasetId) -> Result<(OperationRow, DirId)> {
-    let is_same_kind = |row: &OperationRow| row.upload.is_some() == objects::is_upload(txn);
+    let is_same_kind = |row: &OperationRow| row.upload.is_some() == objects::is_multipart(txn);
     let row = own(txn, dataset)?.filter(is_same_kind).ok_or(Refusal::OperationEnded)?;
     let stage = row.stage.ok_or(Refusal::OperationEnded)?;
     Ok((row, stage))
@@ -231,6 +231,10 @@ fn close_all(txn: &mut Txn, is_over: impl Fn(&OperationRow) -> bool) -> Result<(
 
 /// An interrupted upload that has stored files stays so until someone deals with it.
 pub fn expire(txn: &mut Txn) -> Result<()> {
+    // A recovery may still find that an upload was completed after the backup.
+    if recovery::lineage(txn.view())?.is_restored {
+        return Ok(());
+    }
     let (now, span) = (txn.command.now, txn.command.policy.pin_retention);
     let stays = |row: &OperationRow| row.operation.kind == OperationKind::Upload && row.bytes > 0;
     close_all(txn, |row| !stays(row) && row.last_active.after(span) <= now)

@@ -139,9 +139,9 @@ fn move_row(edit: &mut Edit, merge: &Merge, key: Vec<u8>, row: Row) -> Result<Op
     edit.retire(key, row.clone(), 0)?;
     match (row.body, old) {
         (Body::Dir(staged, attributes), Some(old @ Row { body: Body::Dir(live, had), .. })) => {
-            if row.since != IMPLIED && attributes != had {
+            if row.since != IMPLIED && attributes.over(had) != had {
                 edit.unlink(merge.live, &name, old)?;
-                edit.link_dir(merge.live, &name, live, attributes);
+                edit.link_dir(merge.live, &name, live, attributes.over(had));
             }
             return Ok(Some(Merge { staged, live, path, resume_at: Vec::new() }));
         }

@@ -132,6 +132,27 @@ def test_metadata_that_is_not_ascii_comes_back_as_it_was_sent(s3, bucket, url, a
     )
 
 
+def test_a_request_is_never_taken_for_a_plainer_one(s3, url, admin_key, bucket):
+    s3.put_object(Bucket=bucket, Key="a", Body=b"kept")
+
+    def send(method, query="", headers=()):
+        target = f"{url}/{bucket}/a{query}"
+        body = b"lost" if method == "PUT" else None
+        return fetch(target, method, body, signed(method, target, admin_key, dict(headers)))
+
+    for method in ["PUT", "DELETE"]:
+        for query in ["?uploads", "?partNumber=2", "?partnumber=2&uploadid=1", "?Tagging"]:
+            assert send(method, query)[0] == 501
+        assert (
+            send(method, headers={"If-Unmodified-Since": "Mon, 01 Jan 2001 00:00:00 GMT"})[0] == 501
+        )
+    assert send("PUT", headers={"Content-Range": "bytes 0-3/9"})[0] == 501
+    assert b"BadDigest" in send("PUT", "?x-amz-checksum-crc32=AAAAAA%3D%3D")[1]
+    etag = s3.head_object(Bucket=bucket, Key="a")["ETag"]
+    assert send("GET", headers={"Range": "bytes=2-", "If-Range": etag}) == (206, b"pt")
+    assert send("GET", headers={"Range": "bytes=2-", "If-Range": '"0"'}) == (200, b"kept")
+
+
 def chunked(data, checksum):
     trailer = b"x-amz-checksum-crc32:" + b64encode(checksum.to_bytes(4))
     return b"%x\r\n%s\r\n0\r\n%s\r\n\r\n" % (len(data), data, trailer)

@@ -1,5 +1,6 @@
 import base64
 import hashlib
+import os
 import random
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -177,6 +178,25 @@ def test_small_puts_share_piles_and_keep_their_metadata_when_they_move(url, admi
     for name in [bucket, f"{bucket}-copy"]:
         assert [one["ETag"] for one in s3.list_objects(Bucket=name)["Contents"]] == etags
         assert s3.head_object(Bucket=name, Key="d/007")["Metadata"] == {"n": "7"}
+
+
+def test_native_commands_restore_metadata_and_leave_markers(s3, bucket, tmp_path):
+    s3.put_object(Bucket=bucket, Key="d/")
+    for label in ["cat", "dog"]:
+        s3.put_object(Bucket=bucket, Key="d/a", Body=b"same", Metadata={"label": label})
+    latest, before, *_ = rows("log", f"/{bucket}")
+    assert latest["summary"] == f"S3 put /{bucket}/d/a"
+    phdfs("restore", f"/{bucket}", "--version", before["version"])
+    phdfs("get", f"/{bucket}", tmp_path / "got")
+    phdfs("sync", tmp_path / "got", f"/{bucket}")
+    phdfs("put", tmp_path / "got", f"/{bucket}")
+    assert s3.head_object(Bucket=bucket, Key="d/a")["Metadata"] == {"label": "cat"}
+    assert keys(s3, bucket) == ["d/", "d/a"]
+
+    (tmp_path / "got/d/a").write_bytes(b"from an old file")
+    os.utime(tmp_path / "got/d/a", (0, 0))
+    phdfs("sync", tmp_path / "got", f"/{bucket}")
+    assert read(s3, bucket, "d/a", IfModifiedSince="2001-01-01") == b"from an old file"
 
 
 def test_buckets_are_datasets_and_a_delete_can_be_undone(s3, bucket):

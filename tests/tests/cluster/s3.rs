@@ -126,6 +126,28 @@ async fn the_blocks_alone_give_back_objects_with_their_metadata_and_join_their_p
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn an_upload_that_is_completed_after_a_backup_is_recovered_whole() {
+    let mut cluster = Cluster::start(1).await;
+    let (served, backup) = (Served::start(&cluster).await, cluster.dir().join("backup"));
+    served.request("PUT /bucket", &[], b"").await;
+    let parts = [contents(1, 5 << 20), contents(2, 100)];
+    let (complete, list) = served.upload("/bucket/joined", &parts).await;
+    cluster.client().await.backup(&backup, Duration::from_secs(3600)).await.unwrap();
+    let again = complete.replace("POST", "PUT").replace('?', "?partNumber=2&");
+    served.request(&again, &[], &parts[1]).await;
+    served.request(&complete, &[], list.as_bytes()).await;
+    lose_namenodes(&mut cluster).await;
+    phdfs_namenode::restore(&cluster.namenodes[0].config, &backup).unwrap();
+    cluster.start_all().await;
+
+    let client = cluster.client().await;
+    let recovered = client.recover(Progress::default()).await.unwrap();
+    assert!(recovered.failures.is_empty(), "{recovered:?}");
+    assert!(client.read("/lost+found/bucket/joined").await.unwrap() == parts.concat());
+    assert_eq!(client.usage("/lost+found").await.unwrap().files, 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn an_abandoned_upload_is_collected() {
     let timing = Timing { pin_retention: Duration::from_secs(5), ..quick_timing() };
     let cluster = Cluster::start_with(1, 1, timing).await;

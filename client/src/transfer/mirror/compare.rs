@@ -48,10 +48,14 @@ fn are_same(a: &Item, b: &Item, reading: Reading) -> Option<bool> {
     if a.size != b.size {
         return Some(false);
     }
-    if let (Some(a), Some(b)) = (a.record(), b.record())
-        && (a.has_same_contents(b) || (a.hash().is_some() && b.hash().is_some()))
-    {
-        return Some(a.has_same_contents(b));
+    if let (Some(a), Some(b)) = (a.record(), b.record()) {
+        let crcs_differ = a.checksum().zip(b.checksum()).is_some_and(|(a, b)| a != b);
+        // A file is copied with its S3 metadata, so other metadata makes it another file.
+        if crcs_differ || a.object() != b.object() {
+            return Some(false);
+        } else if a.has_same_contents(b) || (a.hash().is_some() && b.hash().is_some()) {
+            return Some(a.has_same_contents(b));
+        }
     }
     match (reading, a.attributes.mtime == b.attributes.mtime) {
         (Reading::Always, _) | (Reading::IfMtimesDiffer, false) => None,
@@ -96,7 +100,8 @@ impl Differences {
                 (None, Some(old)) if choice(&old) => self.extra.push(old),
                 (None, Some(old)) => self.spared.push(old.key),
                 (Some(new), Some(old)) if new.is_dir() => {
-                    self.changed.extend((new.attributes != old.attributes).then_some(new));
+                    let differs = new.attributes.over(old.attributes) != old.attributes;
+                    self.changed.extend(differs.then_some(new));
                 }
                 (Some(new), Some(old)) => match are_same(&new, &old, reading) {
                     Some(is_same) => self.note(new, old, is_same),

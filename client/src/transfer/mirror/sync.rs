@@ -97,13 +97,15 @@ impl SyncOptions {
     }
 }
 
-/// Whether `dir`, which `filter` knows as `path`, is a directory with nothing in it that is taken.
+/// Whether `dir`, which `filter` knows as `path`, is a directory with no file below it that is taken.
 fn looks_empty(dir: &Path, path: &str, filter: &Filter) -> bool {
     let is_left_out = |entry: io::Result<DirEntry>| {
         entry.is_ok_and(|entry| {
             let path = format!("{path}/{}", entry.file_name().to_string_lossy());
-            let is_dir = entry.path().is_dir();
-            !(if is_dir { filter.accepts_dir(&path) } else { filter.accepts(&path) })
+            match entry.path().is_dir() {
+                true => !filter.accepts_dir(&path) || looks_empty(&entry.path(), &path, filter),
+                false => !filter.accepts(&path),
+            }
         })
     };
     dir.read_dir().is_ok_and(|mut entries| entries.all(is_left_out))
@@ -135,6 +137,7 @@ fn spare_empty_dirs(
         }
     }
     empty.sort_unstable();
+    empty.dedup_by(|dir, above| dir.starts_with(above.as_str()));
     found.extra.retain(|item| {
         let before = empty[..empty.partition_point(|dir| *dir <= item.key)].last();
         before.is_none_or(|dir| !item.key.starts_with(dir))
