@@ -57,6 +57,7 @@ impl<'de> Deserializer<'de> for &mut Maker {
     plain! {
         deserialize_bool visit_bool |n| n.is_multiple_of(2);
         deserialize_u8 visit_u8 |n| n;
+        deserialize_u16 visit_u16 |n| 1000 + u16::from(n);
         deserialize_u32 visit_u32 |n| 100_000 + u32::from(n);
         deserialize_u64 visit_u64 |n| 10_000_000_000 + u64::from(n);
         deserialize_i64 visit_i64 |n| -10_000_000_000 - i64::from(n);
@@ -67,7 +68,7 @@ impl<'de> Deserializer<'de> for &mut Maker {
     }
 
     serde::forward_to_deserialize_any! {
-        i8 i16 i32 u16 f32 f64 char identifier ignored_any
+        i8 i16 i32 f32 f64 char identifier ignored_any
     }
 
     fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Error> {

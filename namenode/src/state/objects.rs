@@ -17,7 +17,7 @@ use phdfs_common::{
 use super::{
     Result, View, datasets, decode,
     edit::Edit,
-    ensure, keys, operations,
+    keys, operations,
     rows::{Body, DirId, OperationRow, Row},
     txn::Txn,
 };
@@ -43,7 +43,9 @@ fn start_upload(txn: &mut Txn, name: &Label, headers: &Headers) -> Result<()> {
     let operation = operation.ok_or_else(|| Refusal::Malformed("no upload is named".into()))?;
     let dataset = datasets::named(txn.view(), name)?.record.current.dataset;
     let key = keys::operation(dataset, operation.id);
-    ensure(!txn.view().contains(&key)?, "the upload's id is in use")?;
+    if txn.view().contains(&key)? {
+        return Err(Refusal::Exists(format!("the upload {:016x}", operation.id)));
+    }
     let mut count = 1;
     txn.scan(&keys::key(keys::OPERATIONS, &[dataset.0]), &[], &mut |_, _| {
         count += 1;

@@ -60,27 +60,29 @@ impl Served {
         String::from_utf8_lossy(&curl.wait_with_output().await.unwrap().stdout).into()
     }
 
-    /// Gives the request that would complete the upload, and its body.
-    async fn upload(&self, path: &str, parts: &[Vec<u8>]) -> (String, String) {
+    /// Gives the path and query that name the upload.
+    async fn start_upload(&self, path: &str) -> String {
         let started =
             self.request(&format!("POST {path}?uploads="), &["-H", "x-amz-meta-n: 2"], b"").await;
-        let (id, mut list) = (between(&started, "<UploadId>", "<"), String::new());
-        for (part, number) in parts.iter().zip(1..) {
-            let stored = self
-                .request(&format!("PUT {path}?partNumber={number}&uploadId={id}"), &[], part)
-                .await;
-            let etag = between(&stored, "etag: ", "\r");
-            list += &format!("<Part><PartNumber>{number}</PartNumber><ETag>{etag}</ETag></Part>");
-        }
-        (
-            format!("POST {path}?uploadId={id}"),
-            format!("<CompleteMultipartUpload>{list}</CompleteMultipartUpload>"),
-        )
+        format!("{path}?uploadId={}", between(&started, "<UploadId>", "<"))
+    }
+
+    /// Gives the part as a completion lists it.
+    async fn add_part(&self, upload: &str, number: u16, part: &[u8]) -> String {
+        let target = upload.replace('?', &format!("?partNumber={number}&"));
+        let stored = self.request(&format!("PUT {target}"), &[], part).await;
+        let etag = between(&stored, "etag: ", "\r");
+        format!("<Part><PartNumber>{number}</PartNumber><ETag>{etag}</ETag></Part>")
+    }
+
+    async fn complete(&self, upload: &str, parts: &str) -> String {
+        let list = format!("<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>");
+        self.request(&format!("POST {upload}"), &[], list.as_bytes()).await
     }
 
     /// An object's ETag and its user metadata.
     async fn describe(&self, path: &str) -> [String; 2] {
-        let found = self.request(&format!("GET {path}"), &["--range", "0-0"], b"").await;
+        let found = self.request(&format!("GET {path}"), &["-H", "range: bytes=0-0"], b"").await;
         ["etag: ", "x-amz-meta-n: "].map(|name| between(&found, name, "\r").to_owned())
     }
 }
@@ -98,8 +100,10 @@ async fn the_blocks_alone_give_back_objects_with_their_metadata_and_join_their_p
     served.request("PUT /bucket/small", &["-H", "x-amz-meta-n: 1"], b"small").await;
     // The first part spans two blocks.
     let parts = [contents(1, 17 << 20), contents(2, 100)];
-    let (complete, list) = served.upload("/bucket/joined", &parts).await;
-    served.request(&complete, &[], list.as_bytes()).await;
+    let upload = served.start_upload("/bucket/joined").await;
+    let listed = served.add_part(&upload, 1, &parts[0]).await
+        + &served.add_part(&upload, 2, &parts[1]).await;
+    served.complete(&upload, &listed).await;
     let before = [served.describe("/bucket/small").await, served.describe("/bucket/joined").await];
 
     let extracted = cluster.dir().join("extracted");
@@ -131,11 +135,10 @@ async fn an_upload_that_is_completed_after_a_backup_is_recovered_whole() {
     let (served, backup) = (Served::start(&cluster).await, cluster.dir().join("backup"));
     served.request("PUT /bucket", &[], b"").await;
     let parts = [contents(1, 5 << 20), contents(2, 100)];
-    let (complete, list) = served.upload("/bucket/joined", &parts).await;
+    let upload = served.start_upload("/bucket/joined").await;
+    let first = served.add_part(&upload, 1, &parts[0]).await;
     cluster.client().await.backup(&backup, Duration::from_secs(3600)).await.unwrap();
-    let again = complete.replace("POST", "PUT").replace('?', "?partNumber=2&");
-    served.request(&again, &[], &parts[1]).await;
-    served.request(&complete, &[], list.as_bytes()).await;
+    served.complete(&upload, &(first + &served.add_part(&upload, 2, &parts[1]).await)).await;
     lose_namenodes(&mut cluster).await;
     phdfs_namenode::restore(&cluster.namenodes[0].config, &backup).unwrap();
     cluster.start_all().await;
@@ -153,10 +156,11 @@ async fn an_abandoned_upload_is_collected() {
     let cluster = Cluster::start_with(1, 1, timing).await;
     let served = Served::start(&cluster).await;
     served.request("PUT /bucket", &[], b"").await;
-    let (complete, list) = served.upload("/bucket/a", &[contents(1, 100)]).await;
+    let upload = served.start_upload("/bucket/a").await;
+    let part = served.add_part(&upload, 1, b"part").await;
     assert_eq!(cluster.replicas(), 1);
     wait_until("its part is gone", async || cluster.replicas() == 0).await;
-    assert!(served.request(&complete, &[], list.as_bytes()).await.contains("NoSuchUpload"));
+    assert!(served.complete(&upload, &part).await.contains("NoSuchUpload"));
 }
 
 #[tokio::test(flavor = "multi_thread")]

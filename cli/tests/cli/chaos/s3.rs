@@ -51,7 +51,8 @@ impl S3Client {
             "--data-binary",
             "@-",
         ]);
-        curl.args(["--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD", "--header", header]);
+        curl.args(["--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]);
+        curl.args(["--header", header].into_iter().filter(|_| !header.is_empty()));
         curl.args(["--request", method, &format!("http://{GATEWAY_ADDRESS}{}", whole(target))]);
         let mut curl = curl.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         curl.stdin.take().unwrap().write_all(body).await.unwrap();

@@ -51,7 +51,7 @@ impl World {
 
     /// Starts or goes on with a multipart upload, and perhaps completes or aborts it.
     fn upload(&mut self) -> Result<Outcome> {
-        let (id, dataset) = (self.random.u64(1..4), label("ds"));
+        let (id, dataset) = (self.random.u64(2..5), label("ds"));
         let step = |is_completion| {
             let kind = OperationKind::Multipart { is_completion };
             Some(Operation { id, target: InnerPath::default(), kind })
