@@ -12,12 +12,7 @@ use phdfs_common::{
     },
     wire::history::Upload,
 };
-use s3s::{
-    S3Request, S3Result,
-    crypto::{Checksum as _, Md5},
-    dto::*,
-    s3_error,
-};
+use s3s::{S3Request, S3Result, dto::*, s3_error};
 
 use super::{
     access::Caller,
@@ -200,7 +195,7 @@ impl Bucket<'_> {
         };
         let upload = Some(CompletedUpload { id, parts: parts.iter().map(summary).collect() });
         let metadata = Arc::new(ObjectMetadata {
-            md5: Some(Md5::checksum(md5s.as_flattened())),
+            md5: Some(fast_md5::digest(md5s.as_flattened())),
             headers,
             upload,
         });

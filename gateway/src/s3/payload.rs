@@ -17,6 +17,7 @@ use axum::{
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
+use fast_md5::Md5;
 use futures::{
     Stream, StreamExt, TryStreamExt,
     stream::{self, BoxStream},
@@ -26,11 +27,8 @@ use phdfs_common::{
     stored::{Headers, ObjectMetadata},
 };
 use s3s::{
-    S3Error, S3Request, S3Result, StdError, TrailingHeaders,
-    checksum::ChecksumHasher,
-    crypto::{Checksum as _, Md5},
-    dto::StreamingBlob,
-    s3_error,
+    S3Error, S3Request, S3Result, StdError, TrailingHeaders, checksum::ChecksumHasher,
+    dto::StreamingBlob, s3_error,
 };
 
 use super::{
