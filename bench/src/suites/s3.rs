@@ -16,7 +16,7 @@ use crate::{
     },
     job::Measured,
     network::Network,
-    process,
+    process::{self, Server},
     report::{Bound::AtLeast, Report, Series},
     workload::Workload,
 };
@@ -27,6 +27,7 @@ const LISTED_KEYS: usize = 1_000_000;
 /// The three servers, on the loopback of a network namespace of their own.
 struct Servers<'a> {
     options: &'a Options,
+    gateway: (Server, Endpoint),
     phdfs: Phdfs,
     minio: Minio,
     seaweedfs: (Seaweedfs, Endpoint),
@@ -37,9 +38,11 @@ struct Servers<'a> {
 impl<'a> Servers<'a> {
     fn start(options: &'a Options) -> Result<Self> {
         let (_network, _minio_dir) = (Network::enter(0)?, TempDir::new_in(&options.work_dir)?);
+        let phdfs = Phdfs::start(&options.phdfs, &options.work_dir)?;
         Ok(Self {
             options,
-            phdfs: Phdfs::start(&options.phdfs, &options.work_dir)?,
+            gateway: phdfs.s3_gateway()?,
+            phdfs,
             minio: Minio::start(_minio_dir.path(), [127, 0, 0, 1].into())?,
             seaweedfs: Seaweedfs::start_with_s3(&options.weed, &options.work_dir)?,
             _minio_dir,
@@ -47,9 +50,12 @@ impl<'a> Servers<'a> {
         })
     }
 
-    /// One turn of the contestant `nth`. Each of phdfs's has a new gateway, which has nothing cached.
+    /// One turn of the contestant `nth`. phdfs reads through a new gateway, which has nothing cached.
     fn turn(&self, nth: usize, prefix: &str, task: Task) -> Result<Measured> {
         match nth {
+            0 if matches!(task, Task::Put(_) | Task::PutLarge) => {
+                self.gateway.1.measure(prefix, task)
+            }
             0 => {
                 let (_gateway, endpoint) = self.phdfs.s3_gateway()?;
                 endpoint.measure(prefix, task)

@@ -3,6 +3,7 @@
 use std::{iter, sync::Arc};
 
 use phdfs_common::{
+    ids::PileId,
     path::InnerPath,
     stored::{Attributes, Condition, ObjectMetadata, Piece},
 };
@@ -46,6 +47,12 @@ impl Writer {
         self.packer.spare = spare.clone();
     }
 
+    /// Has its piles follow those of the writer that ended with `next`, for readers that guess.
+    #[doc(hidden)]
+    pub fn follow(&mut self, next: PileId) {
+        self.packer.start_at(next);
+    }
+
     /// Like [`Writer::add`].
     #[doc(hidden)]
     pub async fn add_for_gateway(&mut self, file: GatewayFile, contents: &[u8]) -> Result<()> {
@@ -80,12 +87,12 @@ impl Writer {
 
     /// Like [`Writer::finish`], but it tells of each file in the order they were added: `true` if it
     /// was stored, and `false` if it was already there. If the write failed, that failure is given
-    /// for every file after the last commit.
+    /// for every file after the last commit. It also gives what the next writer is to [follow](Self::follow).
     #[doc(hidden)]
-    pub async fn finish_each(mut self) -> impl Iterator<Item = Result<bool>> {
+    pub async fn finish_each(mut self) -> (impl Iterator<Item = Result<bool>>, PileId) {
         let failure = self.drain(true).await.err();
         self.destination.end().await;
         let uncommitted = failure.into_iter().flat_map(|error| iter::repeat(Err(error)));
-        self.outcomes.unwrap_or_default().into_iter().chain(uncommitted)
+        (self.outcomes.unwrap_or_default().into_iter().chain(uncommitted), self.packer.pile_id)
     }
 }

@@ -119,7 +119,8 @@ pub(super) struct Packer {
     block_bytes: u64,
     pub max_entries: usize,
     pile: PileBuilder,
-    pile_id: PileId,
+    /// That of the open pile, which the one before it names as its next.
+    pub pile_id: PileId,
     fill: Fill,
     block: PackedBlock,
     /// The open group's first entry in the pile, and its first file in the block.
@@ -148,6 +149,12 @@ impl Packer {
             // Only one block's worth, so that the writer stays within its budget.
             spare: SparePiles::new(block_bytes as usize),
         }
+    }
+
+    /// Gives its first pile the id that another packer's last one names as its next.
+    pub fn start_at(&mut self, id: PileId) {
+        debug_assert!(self.fill.entries == 0 && self.block.is_empty());
+        (self.pile_id, self.pile) = (id, PileBuilder::new(id));
     }
 
     fn has_room(&self, fill: Fill, files: usize, bytes: u64, path_bytes: usize) -> bool {

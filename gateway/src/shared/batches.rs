@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use phdfs_client::{Client, ErrorKind, WriteOptions, Writer, internal::GatewayFile};
 use phdfs_common::{
+    ids::PileId,
     path::{Label, split_name},
     wire::namenode::Describe,
 };
@@ -90,11 +91,12 @@ impl Batches {
     }
 
     async fn drain(self: Arc<Self>, dataset: Label) {
+        let mut next_pile = PileId::random();
         while let Some(mut batch) = self.queues.next_batch(&dataset) {
             let outcomes = match self.start(&dataset, &mut batch).await {
                 Ok(writer) => {
                     batch.sort_by(|a, b| a.file.header.path.cmp(&b.file.header.path));
-                    write(writer, &batch).await
+                    write(writer, &batch, &mut next_pile).await
                 }
                 Err(error) => batch.iter().map(|_| Err(error.clone())).collect(),
             };
@@ -106,7 +108,8 @@ impl Batches {
 }
 
 /// Gives the outcome of each file of the batch.
-async fn write(mut writer: Writer, batch: &[QueuedFile]) -> Vec<Outcome> {
+async fn write(mut writer: Writer, batch: &[QueuedFile], next_pile: &mut PileId) -> Vec<Outcome> {
+    writer.follow(*next_pile);
     writer.track_each_file();
     let (mut last_dir, mut added) = ("", Vec::new());
     for QueuedFile { file, .. } in batch {
@@ -117,7 +120,8 @@ async fn write(mut writer: Writer, batch: &[QueuedFile]) -> Vec<Outcome> {
         // After a failure, nothing more is committed.
         added.push(writer.add_for_gateway(file.header.clone(), &file.contents).await);
     }
-    let mut committed = writer.finish_each().await;
+    let (mut committed, next) = writer.finish_each().await;
+    *next_pile = next;
     let outcome = |added: phdfs_client::Result<()>| match added.map(|()| committed.next()) {
         Ok(Some(Ok(true))) => Ok(Verdict::Stored),
         Ok(Some(Ok(false))) => Ok(Verdict::AlreadyThere),
