@@ -105,9 +105,7 @@ pub(super) async fn copy(
     let S3Request { input, headers: given, uri, .. } = request;
     let (bucket, target) = (caller.bucket(&input.bucket)?, parse_key(&input.key)?);
     let source = source_of!(caller, input).await?;
-    let mut headers = source.object.metadata().map(|own| own.headers.clone()).unwrap_or_default();
-    let checksum = Checksum::kept_in(&headers);
-    headers.retain(|(name, _)| Algorithm::of_header(name).is_none());
+    let (mut headers, checksum) = (source.object.headers(), source.object.checksum());
     let had = checksum.as_ref().map(|checksum| checksum.algorithm);
     let algorithm =
         input.checksum_algorithm.map(|name| Algorithm::named(name.as_str())).transpose()?.or(had);
@@ -143,7 +141,7 @@ pub(super) async fn copy(
                 let file = NewFile { path: target.path, record: record.clone(), condition };
                 bucket.commit(&summary, Vec::new(), vec![file]).await?;
                 let copy = Object(Node::File(record));
-                (Some(copy.etag()), copy.metadata().and_then(|own| Checksum::kept_in(&own.headers)))
+                (Some(copy.etag()), copy.checksum())
             }
             None => {
                 let size = source.object.size();

@@ -2,7 +2,7 @@
 
 use phdfs_common::stored::{Change, ObjectChange};
 use s3s::{
-    S3Error, S3Request, S3Result,
+    S3Request, S3Result,
     dto::{
         DeleteObjectInput, DeleteObjectOutput, DeleteObjectsInput, DeleteObjectsOutput,
         DeletedObject,
@@ -28,18 +28,11 @@ impl Bucket<'_> {
     }
 }
 
-fn only_plain() -> S3Error {
-    s3_error!(NotImplemented, "a delete can have no condition and no version")
-}
-
 pub(super) async fn one(
     caller: &Caller,
     request: S3Request<DeleteObjectInput>,
 ) -> S3Result<DeleteObjectOutput> {
     let input = request.input;
-    if input.if_match.is_some() {
-        return Err(only_plain());
-    }
     caller.bucket(&input.bucket)?.delete(&[input.key]).await?;
     Ok(Default::default())
 }
@@ -56,7 +49,7 @@ pub(super) async fn many(
         let has_condition =
             object.e_tag.is_some() || object.last_modified_time.is_some() || object.size.is_some();
         if has_condition || object.version_id.as_ref().is_some_and(|version| version != "null") {
-            return Err(only_plain());
+            return Err(s3_error!(NotImplemented, "a delete can have no condition and no version"));
         }
     }
     let keys: Vec<_> = delete.objects.into_iter().map(|object| object.key).collect();

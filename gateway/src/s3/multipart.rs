@@ -135,9 +135,8 @@ impl Bucket<'_> {
         for ((node, listed), number) in nodes.map_err(to_s3)?.into_iter().zip(listed).zip(numbers) {
             let (etag, declared) = (listed.e_tag.clone(), checksum_in!(listed));
             let is_listed = |part: &Object| {
-                let kept = part.metadata().and_then(|own| Checksum::kept_in(&own.headers));
                 etag.is_some_and(|etag| etag.weak_cmp(&part.etag()))
-                    && (declared.is_none() || declared == kept)
+                    && (declared.is_none() || declared == part.checksum())
             };
             let part = node.map(Object).filter(is_listed);
             let unknown = || {

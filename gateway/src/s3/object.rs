@@ -14,7 +14,10 @@ use s3s::{
     s3_error,
 };
 
-use super::error::precondition_failed;
+use super::{
+    checksum::{Algorithm, Checksum},
+    error::precondition_failed,
+};
 
 const MD5_OF_NOTHING: &str = "d41d8cd98f00b204e9800998ecf8427e";
 const USER_METADATA: &str = "x-amz-meta-";
@@ -52,6 +55,17 @@ impl Object {
 
     pub fn metadata(&self) -> Option<&ObjectMetadata> {
         Some(self.file()?.object()?)
+    }
+
+    /// The checksum that it was stored with.
+    pub fn checksum(&self) -> Option<Checksum> {
+        Checksum::kept_in(&self.metadata()?.headers)
+    }
+
+    /// The headers that it keeps, but for that checksum.
+    pub fn headers(&self) -> Headers {
+        let kept = self.metadata().into_iter().flat_map(|metadata| &metadata.headers);
+        kept.filter(|(name, _)| Algorithm::of_header(name).is_none()).cloned().collect()
     }
 
     pub fn size(&self) -> u64 {

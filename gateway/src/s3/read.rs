@@ -14,7 +14,7 @@ use s3s::{
 use super::{
     access::Caller,
     bucket::{Bucket, parse_key},
-    checksum::{Algorithm, Checksum},
+    checksum::Checksum,
     error::to_s3,
     object::{Object, Preconditions, to_header_map},
 };
@@ -81,9 +81,7 @@ impl Read {
             unchanged.set_headers(HeaderMap::from_iter([(header::ETAG, etag)]));
             return Err(unchanged);
         }
-        let mut headers = object.metadata().map(|own| own.headers.clone()).unwrap_or_default();
-        let checksum = Checksum::kept_in(&headers);
-        headers.retain(|(name, _)| Algorithm::of_header(name).is_none());
+        let mut headers = object.headers();
         let (range, size) = (self.range(object, &mut headers)?, object.size());
         match &range {
             Some(Range { start, end }) if start < end => {
@@ -91,7 +89,7 @@ impl Read {
             }
             None if self.wants_checksum => {
                 let own = || Some(Checksum::of_crc32c(object.file()?.checksum()?));
-                if let Some(checksum) = checksum.or_else(own) {
+                if let Some(checksum) = object.checksum().or_else(own) {
                     headers.push(("x-amz-checksum-type".into(), checksum.kind().as_str().into()));
                     headers.push(checksum.header());
                 }

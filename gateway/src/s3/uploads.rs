@@ -17,7 +17,7 @@ use s3s::{S3Error, S3Request, S3Result, dto::*};
 use super::{
     access::{Caller, owner},
     bucket::Bucket,
-    checksum::{Checksum, with_checksum},
+    checksum::with_checksum,
     error::{no_such_upload, to_s3},
     list::{Terms, page_size},
     object::Object,
@@ -99,7 +99,7 @@ pub(super) async fn list_parts(
             last_modified: Some(part.last_modified()),
             ..Default::default()
         };
-        with_checksum!(described, part.metadata().and_then(|own| Checksum::kept_in(&own.headers)))
+        with_checksum!(described, part.checksum())
     };
     let parts: Vec<_> = rows.into_iter().map(describe).collect();
     Ok(ListPartsOutput {

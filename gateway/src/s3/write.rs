@@ -37,7 +37,6 @@ use crate::shared::{
 const HASH_BYTES: usize = 1 << 20;
 
 /// A write's `If-Match` and `If-None-Match`.
-#[derive(Default)]
 pub(super) struct WriteConditions(pub Option<ETagCondition>, pub Option<ETagCondition>);
 
 pub(super) async fn put(
