@@ -9,6 +9,13 @@ use std::{
     time::Duration,
 };
 
+use axum::{
+    body::HttpBody,
+    extract::Request,
+    http::{HeaderValue, header},
+    middleware::{self, Next},
+    response::Response,
+};
 use axum_server::{
     Handle,
     accept::{TcpConfigAcceptor, TcpKeepaliveConfig, TcpSocketConfig},
@@ -152,6 +159,7 @@ impl Gateway {
             Protocol::WebHdfs => webhdfs::router(client, tls.is_none().then_some(address)),
             Protocol::S3 { holders, domain } => s3::router(holders, domain, patience),
         };
+        let router = router.layer(middleware::from_fn(add_common_headers));
         let service = router.into_make_service_with_connect_info::<SocketAddr>();
         let keepalive = TcpKeepaliveConfig::new().time(KEEPALIVE_AFTER);
         let tcp = TcpConfigAcceptor::new(TcpSocketConfig::new().nodelay(true).keepalive(keepalive));
@@ -176,4 +184,17 @@ impl Gateway {
         };
         outcome.map_err(|cause| GatewayError::Listen(address, cause))
     }
+}
+
+async fn add_common_headers(request: Request, next: Next) -> Response {
+    let has_body = !request.body().is_end_stream();
+    let mut response = next.run(request).await;
+    if has_body && !response.status().is_success() {
+        // A caller that waits for `100 Continue` never sends the body that is still expected here.
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
+    // Users' bytes must never run as a page or script of this origin.
+    let nosniff = HeaderValue::from_static("nosniff");
+    response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, nosniff);
+    response
 }

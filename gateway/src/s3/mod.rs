@@ -31,9 +31,9 @@ use std::{sync::Arc, time::Duration};
 
 use axum::{
     Router,
-    body::{Body, HttpBody},
+    body::Body,
     extract::{Request, State},
-    http::{HeaderValue, StatusCode, header},
+    http::{StatusCode, header},
     response::{IntoResponse, Response},
 };
 use budget::Budgets;
@@ -65,7 +65,6 @@ pub(crate) fn router(holders: Arc<KeyHolders>, domain: String, stall_timeout: Du
 }
 
 async fn respond(State(front): State<Front>, request: Request) -> Response {
-    let has_body = !request.body().is_end_stream();
     let request = payload::receive(request, front.stall_timeout);
     let response = match screen::screen(&request) {
         Ok(()) => front.service.call(request).await.ok().and_then(error::explain),
@@ -74,15 +73,10 @@ async fn respond(State(front): State<Front>, request: Request) -> Response {
     let Some(mut response) = response else {
         return StatusCode::INTERNAL_SERVER_ERROR.into_response();
     };
-    if !response.status().is_success() && has_body {
-        // A caller that waits for `100 Continue` never sends the body that is still expected here.
-        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-    } else if response.status().is_success()
+    if response.status().is_success()
         && response.headers().contains_key(header::CONTENT_RANGE)
     {
         *response.status_mut() = StatusCode::PARTIAL_CONTENT;
     }
-    let nosniff = HeaderValue::from_static("nosniff");
-    response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, nosniff);
     response.map(Body::new)
 }

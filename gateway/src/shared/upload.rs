@@ -2,7 +2,7 @@
 
 use std::{io, time::Duration};
 
-use axum::body::{Body, BodyDataStream};
+use axum::body::{Body, BodyDataStream, HttpBody};
 use bytes::Bytes;
 use futures::{StreamExt, stream::Fuse};
 use tokio::time::{Instant, timeout};
@@ -47,10 +47,10 @@ impl Upload {
 }
 
 impl Drop for Upload {
-    /// Many clients look for an answer only once they have sent all. If an upload is refused halfway,
-    /// closing the connection would show them a broken pipe in place of the reason.
+    /// Many clients look for an answer only once they have sent all. If an upload is refused or
+    /// redirected, closing the connection would show them a broken pipe in place of the answer.
     fn drop(&mut self) {
-        if !self.body.is_done()
+        if !(self.body.is_done() || self.body.get_ref().is_end_stream())
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
             let mut rest =

@@ -5,7 +5,6 @@
 //! old file whole, and only if nobody else has changed that meanwhile.
 
 use axum::{
-    body::Body,
     http::StatusCode,
     response::{IntoResponse, Response},
 };
@@ -15,7 +14,6 @@ use phdfs_client::WriteOptions;
 use super::{
     Shared,
     call::Call,
-    create::PACE,
     exception::{Exception, Result},
     open::find_file,
 };
@@ -31,7 +29,7 @@ pub(super) async fn append(
     shared: &Shared,
     user: &User,
     call: &Call,
-    body: Body,
+    mut body: Upload,
 ) -> Result<Response> {
     let (path, file) = (&call.path, find_file(&user.client, &call.path).await?);
     let check_size = || match file.size() {
@@ -47,7 +45,6 @@ pub(super) async fn append(
         return call.redirect();
     }
     let _permits = (shared.transfers.enter()?, shared.large_uploads.enter()?);
-    let mut body = Upload::new(body, PACE);
     // fsspec ends with an empty part if the file is a whole number of parts long.
     if let Some(first) = body.next().await? {
         check_size()?;

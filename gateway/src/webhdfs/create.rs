@@ -1,9 +1,8 @@
 //! Writing a file. It appears whole when its upload has ended, or not at all.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use axum::{
-    body::Body,
     http::{StatusCode, header},
     response::{IntoResponse, Response},
 };
@@ -23,12 +22,9 @@ use super::{
 use crate::shared::{
     batches::{MAX_SMALL_FILE_BYTES, SmallFile, Verdict},
     path::{split, split_dataset},
-    upload::{BLOCK_BYTES, Pace, Upload},
+    upload::{BLOCK_BYTES, Upload},
     users::User,
 };
-
-/// A job may hold its output open while it computes.
-pub(super) const PACE: Pace = Pace { bytes: 1, within: Duration::from_secs(60 * 60) };
 
 fn exists(path: &str) -> Exception {
     Exception::AlreadyExists(format!("{path} already exists"))
@@ -108,7 +104,7 @@ pub(super) async fn create(
     shared: &Shared,
     user: &User,
     call: &Call,
-    body: Body,
+    mut body: Upload,
 ) -> Result<Response> {
     let (client, target) = (&user.client, Target::of(call)?);
     if split_dataset(&target.path).1.is_empty() {
@@ -129,7 +125,7 @@ pub(super) async fn create(
         target.check(client, false).await?;
     }
     let permit = shared.transfers.enter()?;
-    let (mut body, mut start) = (Upload::new(body, PACE), Vec::new());
+    let mut start = Vec::new();
     while start.len() <= MAX_SMALL_FILE_BYTES
         && let Some(bytes) = body.next().await?
     {

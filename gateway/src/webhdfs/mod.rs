@@ -15,13 +15,13 @@ mod exception;
 mod open;
 mod status;
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use access::Access;
 use axum::{
     Json, Router,
     extract::{ConnectInfo, Request, State},
-    http::{HeaderValue, header},
+    http::header,
     response::{IntoResponse, Response},
 };
 use call::Call;
@@ -30,6 +30,10 @@ use phdfs_client::Client;
 use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::shared::upload::{Pace, Upload};
+
+/// A job may hold its output open while it computes.
+const PACE: Pace = Pace { bytes: 1, within: Duration::from_secs(60 * 60) };
 /// Uploads and downloads, each of which holds a few megabytes.
 const MAX_TRANSFERS: usize = 1024;
 /// Uploads that are too large to share a block, each of which holds its own.
@@ -83,14 +87,13 @@ async fn respond(
         // Its client needs no type, and the 3.5.0 build in Spark lacks the class that parses one.
         response.headers_mut().remove(header::CONTENT_TYPE);
     }
-    // Users' bytes must never run as a page or script of this origin.
-    let nosniff = HeaderValue::from_static("nosniff");
-    response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, nosniff);
     response
 }
 
 async fn dispatch(shared: &Shared, peer: SocketAddr, request: Request) -> Result<Response> {
     let (head, body) = request.into_parts();
+    // Before anything can be refused or redirected, so that the caller gets to hear it.
+    let body = Upload::new(body, PACE);
     let call = Call::parse(head.uri, head.headers, shared.access.scheme())?;
     let user = shared.access.admit(&call, peer).await?;
     let op = call.required("op")?.to_ascii_uppercase();

@@ -6,6 +6,10 @@ use futures::future::join_all;
 use phdfs_client::Client;
 use phdfs_gateway::Gateway;
 use phdfs_tests::contents;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
 
 use super::{Served, outcome};
 
@@ -40,6 +44,30 @@ async fn an_empty_create_and_appends_store_the_parts_in_order_within_the_quota()
     assert_eq!(append(&served, vec![0; 1 << 20]).await, "403 QuotaExceededException");
     assert!(served.client.read("/ds/file").await.unwrap() == parts.concat());
     assert_eq!(served.client.stat("/ds/file").await.unwrap().mode, 0o600);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_caller_who_sends_all_before_it_listens_hears_of_a_redirect_or_refusal() {
+    let served = Served::start().await;
+    served.store([("file".into(), b"old".to_vec())]).await;
+    // More than the sockets' buffers hold.
+    let body = vec![0; 16 << 20];
+    for (line, status) in [
+        ("POST /webhdfs/v1/ds/file?op=APPEND", "307"),
+        ("PUT /webhdfs/v1/ds/new?op=CREATE", "307"),
+        ("POST /webhdfs/v1/ds/none?op=APPEND&data=true", "404"),
+        ("PUT /webhdfs/v1/ds/new?op=CREATE&data=true&permission=9", "400"),
+        ("PUT /webhdfs/v1/ds/new?op=UNKNOWN", "400"),
+    ] {
+        let mut socket = TcpStream::connect(served.address).await.unwrap();
+        let (host, len) = (served.address, body.len());
+        let head = format!("{line} HTTP/1.1\r\nHost: {host}\r\nContent-Length: {len}\r\n\r\n");
+        socket.write_all(head.as_bytes()).await.unwrap();
+        socket.write_all(&body).await.expect(line);
+        let mut answer = String::new();
+        socket.read_to_string(&mut answer).await.expect(line);
+        assert!(answer.starts_with(&format!("HTTP/1.1 {status}")), "{line}: {answer}");
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
