@@ -63,7 +63,13 @@ async fn a_caller_who_sends_all_before_it_listens_hears_of_a_redirect_or_refusal
         let (host, len) = (served.address, body.len());
         let head = format!("{line} HTTP/1.1\r\nHost: {host}\r\nContent-Length: {len}\r\n\r\n");
         socket.write_all(head.as_bytes()).await.unwrap();
-        socket.write_all(&body).await.expect(line);
+        for part in body.chunks(1 << 20) {
+            socket.write_all(part).await.expect(line);
+            // One comes over a slow link.
+            if line.ends_with("UNKNOWN") {
+                tokio::time::sleep(Duration::from_millis(400)).await;
+            }
+        }
         let mut answer = String::new();
         socket.read_to_string(&mut answer).await.expect(line);
         assert!(answer.starts_with(&format!("HTTP/1.1 {status}")), "{line}: {answer}");
