@@ -3,7 +3,11 @@
 //! bincode does not describe itself. So a struct that a release has stored never changes, and such
 //! an enum only gains variants at its end. `docs/formats.md` says how to extend them.
 
-use bincode::config::standard;
+use bincode::{
+    config::standard,
+    enc::write::{SizeWriter, Writer},
+    error::EncodeError,
+};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::limits::MAX_FRAME_BYTES;
@@ -26,7 +30,7 @@ pub enum DecodeError {
 
 /// Encodes `value`.
 pub fn encode<T: Serialize>(value: &T) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(64);
+    let mut bytes = Vec::with_capacity(96);
     encode_into(value, &mut bytes);
     bytes
 }
@@ -34,8 +38,30 @@ pub fn encode<T: Serialize>(value: &T) -> Vec<u8> {
 /// Appends the encoding of `value` to `bytes`.
 pub(crate) fn encode_into<T: Serialize>(value: &T, bytes: &mut Vec<u8>) {
     bytes.push(VERSION);
-    bincode::serde::encode_into_std_write(value, bytes, standard())
+    write_to(value, Appender(bytes));
+}
+
+/// The length of the encoding of `value`.
+pub fn encoded_len<T: Serialize>(value: &T) -> usize {
+    let mut counter = SizeWriter::default();
+    write_to(value, &mut counter);
+    size_of_val(&VERSION) + counter.bytes_written
+}
+
+fn write_to<T: Serialize>(value: &T, writer: impl Writer) {
+    bincode::serde::encode_into_writer(value, writer, standard())
         .expect("plain data always encodes into memory");
+}
+
+/// Most writes are of one byte. Through `io::Write`, each would be a call to `memcpy`.
+struct Appender<'a>(&'a mut Vec<u8>);
+
+impl Writer for Appender<'_> {
+    #[inline(always)]
+    fn write(&mut self, bytes: &[u8]) -> Result<(), EncodeError> {
+        self.0.extend_from_slice(bytes);
+        Ok(())
+    }
 }
 
 /// Decodes a value that fills `bytes` exactly.

@@ -9,6 +9,8 @@ use crate::limits::{MAX_NAME_BYTES, MAX_PATH_BYTES};
 
 /// May stand for a path's first `/`.
 pub const SCHEME: &str = "phdfs://";
+/// The name of a dataset, and of a directory in any, for files that cannot have their own paths.
+pub const LOST_AND_FOUND: &str = "lost+found";
 
 /// A path that phdfs cannot hold.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]

@@ -55,6 +55,7 @@ fn rule(request: &Request) -> (&'static [Role], Need) {
         | Request::Origins(_) => (&[Role::Datanode], Need::Admin),
         Request::Backup(_)
         | Request::Strays(_)
+        | Request::ListBlocks(_)
         | Request::Regroup(_)
         | Request::Rebalance(_)
         | Request::ListUsers(_)

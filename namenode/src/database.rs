@@ -91,7 +91,11 @@ impl Database {
         options.set_keep_log_file_num(4);
         options.set_max_log_file_size(16 << 20);
 
-        let families = [("default", options.clone()), (LOG, options.clone())];
+        // An entry is seldom read again, and soon purged.
+        let mut for_log = options.clone();
+        for_log.set_compression_type(DBCompressionType::None);
+
+        let families = [("default", options.clone()), (LOG, for_log)];
         let db =
             DB::open_cf_with_opts(&options, dir.join(DATABASE_DIR), families).map_err(|error| {
                 match error.kind() {

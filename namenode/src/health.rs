@@ -2,7 +2,7 @@
 
 use phdfs_common::{
     ids::BlockId,
-    wire::namenode::{Check, ClusterStatus, Health},
+    wire::namenode::{BlockLocation, Check, ClusterStatus, Health, ListBlocks, Page},
 };
 
 use crate::{
@@ -11,6 +11,7 @@ use crate::{
 };
 
 const MAX_UNKNOWN_BLOCKS_LISTED: usize = 1000;
+const BLOCKS_PER_PAGE: usize = 4096;
 
 impl Service {
     pub async fn status(&self) -> Result<ClusterStatus> {
@@ -49,6 +50,16 @@ impl Service {
             health.has_no_live_datanode = live == 0;
         }
         Ok(health)
+    }
+
+    pub async fn list_blocks(&self, call: ListBlocks) -> Result<Page<BlockLocation>> {
+        self.consensus.catch_up().await?;
+        let manager = self.piles.lock();
+        let piles = manager.pile_of_each_block(call.dataset.as_ref(), call.after, BLOCKS_PER_PAGE);
+        let mut rows = manager.locate(&piles, self.liveness());
+        rows.sort_unstable_by_key(|location| location.block);
+        rows.iter_mut().for_each(|location| location.piles.truncate(1));
+        Ok(Page { is_last: rows.len() < BLOCKS_PER_PAGE, rows })
     }
 
     /// What `/ready` answers, on the leader and on followers.

@@ -16,8 +16,8 @@ use phdfs_common::{
         heartbeat::{BlockEvent, GroupNews, Heartbeat, HeartbeatReply},
         job::{Assignment, NextJob},
         namenode::{
-            BlockLocation, Call, Check, Locate, Lookup, Members, Page, PileMembers, Rebalance,
-            Regroup, Request, Scope, Strays, Submit, Walk,
+            BlockLocation, Call, Check, ListBlocks, Locate, Lookup, Members, Page, PileMembers,
+            Rebalance, Regroup, Request, Scope, Strays, Submit, Walk,
         },
         revocation::SyncRevocations,
         slots::{KeepSlots, ListSlots},
@@ -151,6 +151,9 @@ impl Service {
             Request::Locate(call) => reply::<Locate>(stream, self.locate(call).await).await,
             Request::Backup(call) => backup::serve(&self, &caller, call, stream).await,
             Request::Strays(call) => reply::<Strays>(stream, self.strays(call).await).await,
+            Request::ListBlocks(call) => {
+                reply::<ListBlocks>(stream, self.list_blocks(call).await).await
+            }
             Request::Status(_) => reply::<Status>(stream, self.status().await).await,
             Request::Check(call) => reply::<Check>(stream, self.check(call).await).await,
             Request::NextJob(call) => {

@@ -96,7 +96,7 @@ impl Service {
                 files.iter().try_for_each(|file| check_pieces(&file.record))
             }
             Change::Object(ObjectChange::StartUpload { headers, .. }) => {
-                check_object_bytes(codec::encode(headers).len())
+                check_object_bytes(codec::encoded_len(headers))
             }
             Change::SetLeaving { node, is_leaving: true } => {
                 self.consensus.catch_up().await?;

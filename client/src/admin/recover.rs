@@ -11,7 +11,7 @@ use phdfs_common::{
     checksum::crc32c_joined,
     format::{BlockHeader, EntryName, PlacedPile, ReadAt, Salvage},
     ids::{BlockId, DatasetId, FileId, PileId},
-    path::{InnerPath, Label, StorePath, split_name},
+    path::{InnerPath, LOST_AND_FOUND, Label, StorePath, split_name},
     stored::{
         Adoption, Attributes, Change, Commit, CompletedUpload, Condition, Content, FileRecord,
         NewFile, NewPile, Node, ObjectChange, ObjectKey, Piece, part_path,
@@ -29,9 +29,6 @@ use crate::{
     DatanodeStatus, Error, ErrorKind, Metadata, Progress, Result, WriteOptions, Writer,
     connection::Connection, error::Detail,
 };
-
-/// The directory, in the dataset that takes them, of files that cannot have their own paths.
-const LOST_FOUND: &str = "lost+found";
 
 /// What a recovery found.
 #[derive(Clone, Debug, Default)]
@@ -75,8 +72,9 @@ fn read_index(
         if directory.piles.is_empty() {
             return Err(bad(damage.to_string()));
         }
-        failures
-            .push(bad(format!("{damage}, so some of its files may be lost or in {LOST_FOUND}")));
+        failures.push(bad(format!(
+            "{damage}, so some of its files may be lost or in {LOST_AND_FOUND}"
+        )));
     }
     for (number, placed @ PlacedPile { shape, .. }) in directory.piles.iter().enumerate() {
         let table = match salvage.table(&replicas, placed) {
@@ -89,7 +87,7 @@ fn read_index(
         let (id, data_len, entries) = (shape.id, shape.data_len, shape.entries);
         let (names, damage) = salvage.names(&replicas, placed, &table);
         let unnamed =
-            |cause| bad(format!("pile {id}: {cause}; its files are in {LOST_FOUND}/{id}"));
+            |cause| bad(format!("pile {id}: {cause}; its files are in {LOST_AND_FOUND}/{id}"));
         failures.extend(damage.map(unnamed));
         let next = directory.piles.get(number + 1).map_or(PileId(0), |next| next.shape.id);
         let pieces = table.entries().iter().zip(0..);
@@ -265,7 +263,7 @@ impl Recovery<'_> {
         let stored = StorePath { tree: home.name.clone().into(), inner: own.clone() };
         let path = match self.connection.node(&stored).await {
             Err(error) if error.kind() == ErrorKind::NotFound => own.as_str().to_owned(),
-            _ => format!("{LOST_FOUND}/{}/{}", found.name.file, split_name(own.as_str()).1),
+            _ => format!("{LOST_AND_FOUND}/{}/{}", found.name.file, split_name(own.as_str()).1),
         };
         let Attributes { mtime, mode } = found.name.attributes;
         let (mut writer, _) =
@@ -356,7 +354,7 @@ impl Recovery<'_> {
             None if found.is_whole() => "its path is too long".to_owned(),
             None => "it was never finished, or some of its pieces are missing".to_owned(),
         };
-        let dir = InnerPath::default().join(&format!("{LOST_FOUND}/{}", found.name.file))?;
+        let dir = InnerPath::default().join(&format!("{LOST_AND_FOUND}/{}", found.name.file))?;
         if found.is_whole() {
             let path = dir.join(split_name(found.name.path.as_str()).1)?;
             self.link(home, vec![found.file(path, found.pieces.values().copied().collect())])

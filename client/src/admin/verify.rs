@@ -5,16 +5,21 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use futures::StreamExt;
 use phdfs_common::{
     ids::{BlockId, PileId},
+    path::Label,
     stored::Piece,
     transport::Role,
     wire::{
         Peer, Refusal,
         datanode::{Inspection, Request},
+        namenode::{BlockLocation, ListBlocks},
     },
 };
 use serde::Serialize;
 
-use crate::{Dataset, DatasetInfo, Listing, OpenOptions, Progress, Result, connection::Connection};
+use crate::{
+    Dataset, DatasetInfo, Listing, OpenOptions, Progress, Result, connection::Connection,
+    paths::dataset_name,
+};
 
 /// A datanode reads two replicas at a time, and its answer must come within a minute.
 const REPLICAS_AT_ONCE: usize = 16;
@@ -55,20 +60,17 @@ struct Verifier<'a> {
     progress: Progress,
     /// For each pile seen, the damaged entries of each replica that can serve it.
     piles: HashMap<PileId, Vec<Vec<u32>>>,
+    inspected: HashSet<BlockId>,
     found: Verification,
 }
 
 impl Verifier<'_> {
-    async fn inspect(&mut self, dataset: &Dataset) -> Result<()> {
-        let unseen: Vec<_> =
-            dataset.manifest().piles().filter(|p| !self.piles.contains_key(p)).collect();
-        let mut blocks = HashSet::new();
-        let mut replicas: Vec<(BlockId, Peer)> = Vec::new();
-        for location in self.connection.namenodes.locate(&unseen).await? {
-            if blocks.insert(location.block) {
-                self.piles.extend(location.piles.iter().map(|&pile| (pile, Vec::new())));
-                replicas.extend(location.replicas.into_iter().map(|peer| (location.block, peer)));
-            }
+    /// Has each replica of `blocks` read, and gives those that are damaged.
+    async fn inspect(&mut self, blocks: &[BlockLocation]) -> Vec<(BlockId, Replica)> {
+        let (mut replicas, mut damaged) = (Vec::<(BlockId, Peer)>::new(), Vec::new());
+        for location in blocks.iter().filter(|location| self.inspected.insert(location.block)) {
+            self.piles.extend(location.piles.iter().map(|&pile| (pile, Vec::new())));
+            replicas.extend(location.replicas.iter().map(|peer| (location.block, peer.clone())));
         }
         self.progress.found(replicas.len() as u64, 0);
         let dialer = &self.connection.dialer;
@@ -81,13 +83,36 @@ impl Verifier<'_> {
         while let Some((block, peer, Inspection { is_sound, piles })) = answers.next().await {
             self.found.replicas += 1;
             let replica = || Replica { block: block.to_string(), datanode: peer.address };
-            self.found.damaged_replicas.extend((!is_sound).then(replica));
+            damaged.extend((!is_sound).then(|| (block, replica())));
             for (pile, damaged) in piles {
                 self.piles.entry(pile).or_default().push(damaged);
             }
             self.progress.done(1, 0);
         }
-        Ok(())
+        damaged
+    }
+
+    /// Inspects the blocks that no file has led to, such as those that only undo or an unfinished
+    /// upload keeps.
+    async fn verify_other_blocks(&mut self, dataset: Option<Label>) -> Result<()> {
+        let (namenodes, mut after) = (&self.connection.namenodes, None);
+        loop {
+            let page = namenodes.call(ListBlocks { dataset: dataset.clone(), after }).await?;
+            self.piles.clear();
+            let mut damaged = self.inspect(&page.rows).await;
+            if !damaged.is_empty() {
+                // Nothing pins these blocks, so one may have been deleted meanwhile.
+                let piles: Vec<_> = page.rows.iter().flat_map(|row| row.piles.clone()).collect();
+                let left = namenodes.locate(&piles).await?;
+                let left: HashSet<_> = left.iter().map(|location| location.block).collect();
+                damaged.retain(|(block, _)| left.contains(block));
+            }
+            self.found.damaged_replicas.extend(damaged.into_iter().map(|(_, replica)| replica));
+            match page.rows.last() {
+                Some(last) if !page.is_last => after = Some(last.block),
+                _ => return Ok(()),
+            }
+        }
     }
 
     fn sound_copies(&self, piece: Piece) -> usize {
@@ -98,8 +123,10 @@ impl Verifier<'_> {
     async fn verify(&mut self, path: &str, replication: u8) -> Result<()> {
         let options = OpenOptions::default().without_fields().brief(true);
         let dataset = Dataset::open(self.connection, path, options).await?;
-        self.inspect(&dataset).await?;
         let manifest = dataset.manifest();
+        let unseen: Vec<_> = manifest.piles().filter(|p| !self.piles.contains_key(p)).collect();
+        let damaged = self.inspect(&self.connection.namenodes.locate(&unseen).await?).await;
+        self.found.damaged_replicas.extend(damaged.into_iter().map(|(_, replica)| replica));
         for file in 0..manifest.len() {
             // An empty file is all in the namenode.
             let pieces = manifest.pieces(&manifest.file(file)).filter(|piece| piece.len > 0);
@@ -125,13 +152,14 @@ pub(crate) async fn verify(
         let what = "verify replicas; it takes an admin".into();
         return Err(Refusal::Denied { user: connection.user.to_string(), what }.into());
     }
+    let only = (dataset != "/").then(|| dataset_name(dataset)).transpose()?;
     let mut datasets = BTreeSet::from([dataset.to_owned()]);
-    if dataset == "/" {
+    if only.is_none() {
         let entries = Listing::start(connection, "/", false).await?.collect().await?;
         datasets = entries.into_iter().map(|e| e.path).collect();
     }
-    let (piles, found) = Default::default();
-    let mut verifier = Verifier { connection, progress, piles, found };
+    let (piles, inspected, found) = Default::default();
+    let mut verifier = Verifier { connection, progress, piles, inspected, found };
     for dataset in datasets {
         let info = DatasetInfo::fetch(connection, &dataset).await?;
         if info.source.is_some() {
@@ -143,6 +171,7 @@ pub(crate) async fn verify(
             verifier.verify(&format!("{}@{}", info.path, snapshot.name), info.replication).await?;
         }
     }
+    verifier.verify_other_blocks(only).await?;
     verifier.found.damaged_replicas.sort();
     Ok(verifier.found)
 }

@@ -17,7 +17,7 @@ use crate::{
     checksum::crc32c,
     ids::{BlockId, ClusterId, DatasetId, PileId},
     limits::{MAX_BLOCK_BYTES, MAX_BLOCK_PILES},
-    path::Label,
+    path::{LOST_AND_FOUND, Label},
 };
 
 const MAGIC: [u8; 8] = *b"PHDFSBLK";
@@ -192,7 +192,7 @@ impl<R: ReadAt + ?Sized> Block<'_, R> {
         }
         let (cluster, dataset) = (ClusterId(fields.u64()?), DatasetId(fields.u64()?));
         fields.u64()?;
-        let unnamed = |_| Label::try_from("lost+found".to_owned());
+        let unnamed = |_| Label::try_from(LOST_AND_FOUND.to_owned());
         let dataset_name = fields.text().or_else(unnamed).map_err(|_| FormatError::NotABlock)?;
         let is_known = (1..=BlockHeader::FORMAT).contains(&format);
         let format = if is_known { format } else { BlockHeader::FORMAT };

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Attributes;
-use crate::path::{InnerPath, Label};
+use crate::path::{InnerPath, LOST_AND_FOUND, Label};
 
 /// The mode bit of a directory that was made as a folder marker, and so stays when it is emptied.
 /// Unix calls it the sticky bit.
@@ -55,7 +55,7 @@ pub struct UploadedPart {
 /// Where the parts of an upload lie in its stage. Their blocks give the same path, so that is also
 /// where a recovery puts them.
 pub fn parts_dir(upload: u64) -> String {
-    format!("lost+found/upload-{upload:016x}")
+    format!("{LOST_AND_FOUND}/upload-{upload:016x}")
 }
 
 /// Parts' names sort as their numbers do.

@@ -88,6 +88,7 @@ calls! {
     ListDeleted -> Vec<Deleted>,
     ListUploads -> Uploads,
     FindAccessKeys -> Vec<AccessKeyRecord>,
+    ListBlocks -> Page<BlockLocation>,
 }
 
 /// Part of a listing. To go on, ask for what comes after its last row.
@@ -342,6 +343,13 @@ pub struct Consensus(pub Bytes);
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Backup {
     pub keep_ms: u64,
+}
+
+/// Lists the blocks of a dataset, or all blocks, in order of id. Each comes with only one of its piles.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ListBlocks {
+    pub dataset: Option<Label>,
+    pub after: Option<BlockId>,
 }
 
 /// Lists, in order of id and without their piles, the blocks that a recovery has to look at.

@@ -177,7 +177,7 @@ impl Consensus {
     }
 
     async fn write(&self, command: Command) -> Result<Outcome> {
-        let bytes = codec::encode(&command).len();
+        let bytes = codec::encoded_len(&command);
         Refusal::check_range("a change's bytes", bytes, 0..=log::MAX_COMMAND_BYTES)?;
         match self.with_deadline(self.raft.client_write(command)).await? {
             Ok(applied) => applied.data,

@@ -58,6 +58,13 @@ struct Dataset {
     has_source: bool,
 }
 
+impl Dataset {
+    /// No name chooses all datasets, with the deleted ones.
+    fn is_chosen_by(&self, name: Option<&Label>) -> bool {
+        name.is_none_or(|name| self.name == *name && !self.is_deleted)
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct PileManager {
     block_of: HashMap<PileId, BlockId>,
@@ -164,6 +171,25 @@ impl PileManager {
         blocks.into_iter().map(locate).collect()
     }
 
+    /// Stands for the first `most` blocks after `after`, of one dataset or of all.
+    pub fn pile_of_each_block(
+        &self,
+        only: Option<&Label>,
+        after: Option<BlockId>,
+        most: usize,
+    ) -> Vec<PileId> {
+        let is_chosen =
+            |row: &BlockRow| self.datasets.get(&row.dataset).is_some_and(|d| d.is_chosen_by(only));
+        let chosen =
+            self.blocks.iter().filter(|&(&block, row)| Some(block) > after && is_chosen(row));
+        let mut blocks: Vec<_> =
+            chosen.filter_map(|(&block, row)| Some((block, *row.piles.first()?))).collect();
+        if blocks.len() > most {
+            blocks.select_nth_unstable(most);
+        }
+        blocks.into_iter().take(most).map(|(_, pile)| pile).collect()
+    }
+
     /// Where a block is, whether or not the state knows it.
     pub fn locate_any(&self, block: BlockId) -> BlockLocation {
         let replicas = self.datanodes.holders(block).map(|node| node.peer.clone()).collect();
@@ -206,7 +232,7 @@ impl PileManager {
     }
 
     pub fn check(&self, only: Option<&Label>, liveness: Liveness) -> Result<Health> {
-        let is_chosen = |d: &Dataset| only.is_none_or(|name| d.name == *name && !d.is_deleted);
+        let is_chosen = |dataset: &Dataset| dataset.is_chosen_by(only);
         if let Some(name) = only.filter(|_| !self.datasets.values().any(is_chosen)) {
             return Err(Refusal::NotFound(format!("/{name}")));
         }

@@ -118,7 +118,7 @@ pub fn execute(view: &dyn View, command: &Command) -> Result<(Outcome, Writes)> 
         Action::Sweep => sweep::sweep(&mut txn)?,
         Action::Trim(decisions) => trim(&mut txn, decisions)?,
     }
-    Ok((outcome, txn.writes))
+    Ok((outcome, txn.writes.into_iter().collect()))
 }
 
 fn apply_once(txn: &mut Txn, change: &Change) -> Result<Outcome> {

@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use phdfs_common::{
     ids::{BlockId, LeaseId},
     limits::{MAX_BLOCK_PILES, MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES, MAX_REQUEST_ITEMS},
-    path::{InnerPath, split_name},
+    path::{InnerPath, LOST_AND_FOUND, split_name},
     stored::{Attributes, Commit, Condition, Content, FileRecord, NewFile, NewPile, StoredBlock},
     wire::{Refusal, change::Committed},
 };
@@ -16,7 +16,6 @@ use super::{
     Result, datasets,
     edit::Edit,
     keys, leases, objects, operations, quota,
-    recovery::LOST_AND_FOUND,
     rows::{BlockRow, Body, Claim, DirId, ROOT_DIR, Row, VersionKind},
     tree::TreeReader,
     txn::Txn,

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use phdfs_common::{
     ids::{BlockId, DatasetId, LeaseId},
     limits::MAX_REPLICATION,
-    path::Label,
+    path::{LOST_AND_FOUND, Label},
     stored::{Adoption, NO_BLOCK},
     wire::{Refusal, change::Outcome},
 };
@@ -22,7 +22,6 @@ use super::{
 };
 
 pub const RECOVERY_LEASE: LeaseId = LeaseId(0);
-pub const LOST_AND_FOUND: &str = "lost+found";
 
 pub fn lineage(view: &dyn View) -> Result<Lineage> {
     Ok(view.get(keys::LINEAGE)?.unwrap_or_default())

@@ -5,16 +5,12 @@
 
 use phdfs_common::{
     ids::{DatasetId, LeaseId},
-    path::Label,
+    path::{LOST_AND_FOUND, Label},
     stored::{AccessChange, Change, HistoryChange, ObjectChange, Right, UserRecord},
     wire::Refusal,
 };
 
-use super::{
-    Result, View, datasets, keys,
-    recovery::{LOST_AND_FOUND, RECOVERY_LEASE},
-    rows::DatasetRow,
-};
+use super::{Result, View, datasets, keys, recovery::RECOVERY_LEASE, rows::DatasetRow};
 
 #[derive(Clone)]
 pub enum Need {

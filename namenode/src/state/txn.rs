@@ -80,7 +80,8 @@ pub struct Txn<'a> {
     base: &'a dyn View,
     free_ranges: RefCell<FreeKeyRanges>,
     pub command: &'a Command,
-    pub writes: Writes,
+    /// They are sorted only at the end, since most keys are looked for before they are written.
+    pub writes: HashMap<Vec<u8>, Option<Vec<u8>>>,
     chores_added: u64,
 }
 
@@ -90,7 +91,7 @@ impl<'a> Txn<'a> {
             base,
             free_ranges: RefCell::default(),
             command,
-            writes: Writes::new(),
+            writes: HashMap::new(),
             chores_added: 0,
         }
     }

@@ -60,6 +60,21 @@ async fn the_background_scan_has_a_replica_replaced_that_nobody_reads() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn verifying_also_reads_a_block_that_only_undo_keeps() {
+    let cluster = Cluster::start(1).await;
+    let client = cluster.client().await;
+    client.write("/ds/gone", contents(1, 1000)).await.unwrap();
+    client.set_undo("/ds", Some(Duration::from_secs(3600))).await.unwrap();
+    client.remove("/ds/gone").await.unwrap();
+    damage(&only_block(&cluster, 0), &contents(1, 1000));
+    client.write("/other/file", "sound").await.unwrap();
+    for (path, replicas, damaged) in [("/ds", 1, 1), ("/other", 1, 0), ("/", 2, 1)] {
+        let found = client.verify(path, Progress::default()).await.unwrap();
+        assert_eq!((found.replicas, found.damaged_replicas.len()), (replicas, damaged), "{path}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn verifying_names_the_files_at_risk_and_lost_and_what_cannot_be_mended_is_kept() {
     let mut cluster = Cluster::start(2).await;
     let client = cluster.client().await;

@@ -10,7 +10,7 @@ use crate::{
     format::Fields,
     ids::{FileId, PileId},
     limits::{MAX_PILE_DATA_BYTES, MAX_PILE_ENTRIES, MAX_PILE_NAMES_BYTES},
-    path::InnerPath,
+    path::{InnerPath, LOST_AND_FOUND},
     stored::Attributes,
 };
 
@@ -51,7 +51,8 @@ impl EntryName {
     /// A name for an entry whose own is lost, as a file of `len` bytes in `lost+found`.
     pub(in crate::format) fn stand_in(pile: PileId, entry: u32, len: u32) -> Self {
         Self {
-            path: InnerPath::try_from(format!("lost+found/{pile}/{entry}")).unwrap_or_default(),
+            path: InnerPath::try_from(format!("{LOST_AND_FOUND}/{pile}/{entry}"))
+                .unwrap_or_default(),
             file: FileId(pile.0.wrapping_add(entry.into())),
             written: Timestamp(0),
             attributes: Attributes { mtime: Timestamp(0), mode: 0o600 },

@@ -280,6 +280,7 @@ fn queries(dataset: DatasetId, pile: PileId) -> Vec<(&'static str, Request)> {
         ("A", Check { dataset: None }.into()),
         ("A", Backup { keep_ms: 0 }.into()),
         ("A", Strays { after: None }.into()),
+        ("A", ListBlocks { dataset: Some(label("ds")), after: None }.into()),
         ("A", Regroup::Remove { id: 9 }.into()),
         ("A", Rebalance { tolerance_percent: 255 }.into()),
         ("A", ListUsers { after: None }.into()),
