@@ -17,6 +17,11 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 
 use crate::{commands::Command, context::Context, output::Output};
 
+/// Nodes make several small allocations for each file, and free them on other threads. With
+/// glibc's allocator, that is a quarter of the time that a namenode takes to commit.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// A distributed store for deep-learning datasets.
 #[derive(Parser)]
 #[command(version, max_term_width = 100, after_help = "New here? Try `phdfs demo`.")]
@@ -36,6 +41,8 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
+    // mimalloc keeps out of huge pages by denying them to the whole process. Disk buffers need them.
+    let _ = rustix::thread::disable_transparent_huge_pages(false);
     let matches = local_paths::resolve_all(examples::add(Cli::command(), "phdfs")).get_matches();
     let parsed = Cli::from_arg_matches(&matches);
     let Cli { config, json, log_format, command } = parsed.unwrap_or_else(|error| error.exit());

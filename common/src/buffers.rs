@@ -10,10 +10,14 @@ use std::{
 };
 
 use bytes::Bytes;
+use memmap2::{Advice, MmapMut};
 use parking_lot::Mutex;
 
 /// Smaller buffers are left to the allocator. Larger ones are rounded up to a multiple of this.
 const GRAIN_BYTES: usize = 64 << 10;
+/// A buffer of a multiple of this starts on a page, and lies in huge pages where the system has
+/// them. A disk can take it as it is, and in one piece.
+pub const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// Spares the memory that no pool can reach the same fate: TLS records, and Python's `bytes`.
 ///
@@ -36,12 +40,23 @@ pub fn use_one_heap() {
     }
 }
 
+/// Has the processor start to bring `bytes` into its cache.
+pub fn prefetch(bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in bytes.chunks(64) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: every x86-64 processor has the instruction, and it changes no memory.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) };
+    }
+    let _ = bytes;
+}
+
 /// Idle buffers, up to a number of bytes.
 #[derive(Clone)]
 pub struct BufferPool(Arc<Mutex<Idle>>);
 
 struct Idle {
-    buffers: VecDeque<Vec<u8>>,
+    buffers: VecDeque<Storage>,
     bytes: usize,
     max_bytes: usize,
 }
@@ -56,24 +71,61 @@ impl BufferPool {
     /// A buffer of `len` bytes that still holds whatever its last user left in it.
     pub fn take(&self, len: usize) -> Buffer {
         if len < GRAIN_BYTES {
-            return Buffer { storage: vec![0; len], len, home: Weak::new() };
+            return Buffer { storage: Storage::Heap(vec![0; len]), len, home: Weak::new() };
         }
         let wanted = len.next_multiple_of(GRAIN_BYTES);
         let mut idle = self.0.lock();
         // The newest fit is the likeliest to be in the processor's cache.
-        let fits = |buffer: &Vec<u8>| (wanted..=wanted + wanted / 8).contains(&buffer.len());
+        let fits = |buffer: &Storage| match wanted.is_multiple_of(HUGE_PAGE_BYTES) {
+            true => buffer.len() == wanted,
+            false => (wanted..=wanted + wanted / 8).contains(&buffer.len()),
+        };
         let reused = idle.buffers.iter().rposition(fits).and_then(|at| idle.buffers.remove(at));
-        idle.bytes -= reused.as_ref().map_or(0, Vec::len);
+        idle.bytes -= reused.as_ref().map_or(0, |buffer| buffer.len());
         drop(idle);
-        let storage = reused.unwrap_or_else(|| vec![0; wanted]);
+        let storage = reused.unwrap_or_else(|| Storage::new(wanted));
         Buffer { storage, len, home: Arc::downgrade(&self.0) }
+    }
+}
+
+enum Storage {
+    Heap(Vec<u8>),
+    Pages(MmapMut),
+}
+
+impl Storage {
+    fn new(len: usize) -> Self {
+        match len.is_multiple_of(HUGE_PAGE_BYTES).then(|| MmapMut::map_anon(len)) {
+            Some(Ok(pages)) => {
+                let _ = pages.advise(Advice::HugePage);
+                Self::Pages(pages)
+            }
+            _ => Self::Heap(vec![0; len]),
+        }
+    }
+}
+
+impl Default for Storage {
+    fn default() -> Self {
+        Self::Heap(Vec::new())
+    }
+}
+
+impl Deref for Storage {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Heap(bytes) => bytes,
+            Self::Pages(pages) => pages,
+        }
     }
 }
 
 /// Bytes that return to their pool when dropped.
 #[derive(Default)]
 pub struct Buffer {
-    storage: Vec<u8>,
+    storage: Storage,
     len: usize,
     home: Weak<Mutex<Idle>>,
 }
@@ -95,7 +147,10 @@ impl Deref for Buffer {
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.storage[..self.len]
+        match &mut self.storage {
+            Storage::Heap(bytes) => &mut bytes[..self.len],
+            Storage::Pages(pages) => &mut pages[..self.len],
+        }
     }
 }
 
@@ -130,5 +185,12 @@ mod tests {
         drop(taken);
         assert_eq!(pool.0.lock().bytes, 3 << 20);
         assert_eq!(pool.take(1 << 20)[0], 7);
+    }
+
+    #[test]
+    fn a_buffer_of_huge_pages_starts_on_a_page_whatever_is_idle() {
+        let pool = BufferPool::new(16 << 20);
+        drop(pool.take(HUGE_PAGE_BYTES + GRAIN_BYTES));
+        assert!(pool.take(HUGE_PAGE_BYTES).as_ptr().addr().is_multiple_of(4096));
     }
 }

@@ -118,6 +118,7 @@ impl Stage<'_> {
         let once = |figure: f64| Series::from_iter([figure]);
         let open = self.phdfs.measure(&dir, &all, Task::Open)?;
         report.figure("phdfs, first open, ms", &once(open.seconds * 1e3));
+        self.phdfs.warm(&dir, &all)?;
         let slow = Task::Epoch { shuffle: "global".into(), number: 0, is_slow: true };
         let memory = once(self.phdfs.measure(&dir, &all, slow)?.peak_memory_mib);
         report.target("phdfs, peak memory of a slow reader, MiB", &memory, AtMost(MAX_MEMORY_MIB));

@@ -36,6 +36,7 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
         Seaweedfs::start(&options.weed, work_dir, Ipv4Addr::LOCALHOST)?,
     );
     phdfs.measure(DATASET, &workload, Task::Put)?;
+    phdfs.warm(DATASET, &workload)?;
     seaweedfs.ingest(DATASET, &workload)?;
 
     let ours = |_| {

@@ -18,6 +18,7 @@ use std::{collections::VecDeque, iter, sync::Arc, vec};
 
 use bytes::Bytes;
 use futures::future::join_all;
+use phdfs_common::buffers::prefetch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
@@ -38,6 +39,8 @@ const FIRST_WINDOW_BYTES: usize = 512 << 10;
 /// Only pieces smaller than this gain enough from lying side by side in a request to be worth a
 /// larger window, which falls out of the processor's cache before it is handed over.
 const SMALL_PIECE_BYTES: usize = 32 << 10;
+/// Past this much of a piece, the processor sees by itself that it is being read in order.
+const PREFETCHED_BYTES: usize = 8 << 10;
 
 /// The steps of a plan that is known from the start, made as they are needed.
 pub(super) type LazySteps = Box<dyn Iterator<Item = Step> + Send>;
@@ -59,7 +62,7 @@ pub(super) struct Engine {
     in_flight: VecDeque<Window>,
     max_in_flight: usize,
     /// The rest of the window that is being handed out, and its cost.
-    arrived: iter::Zip<vec::IntoIter<Part>, vec::IntoIter<Result<Bytes>>>,
+    arrived: (vec::IntoIter<Part>, vec::IntoIter<Result<Bytes>>),
     arrived_bytes: usize,
     /// The cost of that window and of those in flight.
     spent_bytes: usize,
@@ -84,7 +87,7 @@ impl Engine {
             next_window_bytes: FIRST_WINDOW_BYTES,
             in_flight: VecDeque::new(),
             max_in_flight: usize::MAX,
-            arrived: Vec::new().into_iter().zip(Vec::new()),
+            arrived: Default::default(),
             arrived_bytes: 0,
             spent_bytes: 0,
         }
@@ -122,7 +125,11 @@ impl Engine {
     /// The next range of the plan. Dropping the future before it is ready loses nothing.
     pub async fn next(&mut self) -> Option<(Part, Result<Bytes>)> {
         loop {
-            if let Some(next) = self.arrived.next() {
+            if let Some(next) = self.arrived.0.next().zip(self.arrived.1.next()) {
+                // Small pieces are handed out in another order than they lie in.
+                if let Some(Ok(soon)) = self.arrived.1.as_slice().first() {
+                    prefetch(&soon[..soon.len().min(PREFETCHED_BYTES)]);
+                }
                 return Some(next);
             }
             self.spent_bytes -= std::mem::take(&mut self.arrived_bytes);
@@ -132,7 +139,7 @@ impl Engine {
             let Window { parts, cost, .. } = self.in_flight.pop_front()?;
             let outcomes = fetched.unwrap_or_else(|stop| vec![Err(Error::from(stop)); parts.len()]);
             debug_assert_eq!(parts.len(), outcomes.len());
-            (self.arrived, self.arrived_bytes) = (parts.into_iter().zip(outcomes), cost);
+            (self.arrived, self.arrived_bytes) = ((parts.into_iter(), outcomes.into_iter()), cost);
             self.max_in_flight = self.max_in_flight.saturating_add(SLOW_START_WINDOWS);
             // What waited behind that window is fetched while the reader is busy with it.
             self.start_windows();

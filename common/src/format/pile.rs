@@ -26,7 +26,7 @@ pub(super) use rebuild::RebuiltPile;
 
 use super::{Fields, FormatError, put_text, seal};
 use crate::{
-    checksum::crc32c,
+    checksum::{crc32c, crc32c_joined},
     clock::Timestamp,
     codec,
     content_hash::ContentHash,
@@ -187,6 +187,12 @@ impl TableEntry {
         if self.sums & HAS_FINE_CHUNKS == 0 { CHUNK_BYTES } else { FINE_CHUNK_BYTES }
     }
 
+    /// Whether `part` starts and ends where chunks do.
+    pub fn is_aligned(&self, part: &Range<u32>) -> bool {
+        let is_edge = |at: u32| at.is_multiple_of(self.chunk_bytes()) || at == self.len;
+        is_edge(part.start) && is_edge(part.end)
+    }
+
     fn stored_sums(&self) -> usize {
         let chunk = self.chunk_bytes();
         if self.len > chunk { self.len.div_ceil(chunk) as usize } else { 0 }
@@ -228,6 +234,15 @@ impl Table {
             0 => std::slice::from_ref(&entry.crc),
             count => &self.chunk_sums[entry.first_sum() as usize..][..count],
         }
+    }
+
+    /// The checksum of a `part` of an entry that is [made of whole chunks](TableEntry::is_aligned).
+    pub fn joined_sums(&self, entry: &TableEntry, part: Range<u32>) -> u32 {
+        debug_assert!(entry.is_aligned(&part));
+        let size = entry.chunk_bytes();
+        let lens = part.clone().step_by(size as usize).map(|start| size.min(part.end - start));
+        let sums = self.chunk_sums(entry).iter().skip((part.start / size) as usize);
+        crc32c_joined(sums.copied().zip(lens))
     }
 
     /// The memory that the table takes, which is also its length on disk.
@@ -356,15 +371,18 @@ impl PileBuilder {
         assert!(Self::can_index(number + 1, self.names.len() - (number + 1) * NAME_FIXED_BYTES));
         assert!(self.data.len() <= MAX_PILE_DATA_BYTES as usize);
         let flag = if data.len() >= MIN_FINE_ENTRY_BYTES { HAS_FINE_CHUNKS } else { 0 };
-        let entry = TableEntry {
+        let mut entry = TableEntry {
             offset: offset as u32,
             len: data.len() as u32,
-            crc: crc32c(data),
+            crc: 0,
             sums: self.table.chunk_sums.len() as u32 | flag,
         };
-        if entry.stored_sums() > 0 {
+        entry.crc = if entry.stored_sums() > 0 {
             self.table.chunk_sums.extend(data.chunks(entry.chunk_bytes() as usize).map(crc32c));
-        }
+            self.table.joined_sums(&entry, 0..entry.len)
+        } else {
+            crc32c(data)
+        };
         self.table.entries.push(entry);
         Piece { pile: self.id, entry: number as u32, len: entry.len, crc: entry.crc }
     }

@@ -65,7 +65,6 @@ pub(super) struct NodeLanes(pub Vec<Lane>);
 
 impl NodeLanes {
     pub fn start() -> io::Result<Self> {
-        crate::buffers::keep_freed_memory();
         (0..cores()).map(|_| Lane::start()).collect::<io::Result<_>>().map(Self)
     }
 }

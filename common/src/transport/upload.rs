@@ -12,6 +12,9 @@ use crate::{
     },
 };
 
+/// A part is still in the core's cache, from taking its checksum, when it is encrypted.
+const PART_BYTES: usize = 256 << 10;
+
 /// A block on its way. A failure is kept for [`Upload::written`], so a datanode whose downstream
 /// has died goes on storing its own replica.
 pub struct Upload {
@@ -37,10 +40,13 @@ impl Upload {
     }
 
     /// Sends the next bytes of the block file.
-    pub async fn send(&mut self, bytes: Bytes) {
+    pub async fn send(&mut self, mut bytes: Bytes) {
         self.len += bytes.len() as u64;
-        self.crc.update(&bytes);
-        self.step(WriteStep::Bytes(bytes.len() as u32), bytes).await;
+        while !bytes.is_empty() {
+            let part = bytes.split_to(bytes.len().min(PART_BYTES));
+            self.crc.update(&part);
+            self.step(WriteStep::Bytes(part.len() as u32), part).await;
+        }
     }
 
     /// The step that ends the bytes sent so far.

@@ -4,11 +4,11 @@
 //! length and checksum match, and the draft reads as the block it claims to be, is it synced and
 //! given its name. Only then is the writer answered.
 
-use std::{fs::File, ops::Range, sync::Arc};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use phdfs_common::{
-    buffers::BufferPool,
+    buffers::{BufferPool, HUGE_PAGE_BYTES},
     format::Block,
     ids::{BlockId, DatasetId},
     limits::{MAX_BLOCK_BYTES, MAX_READ_BYTES, MAX_REPLICATION},
@@ -26,11 +26,8 @@ use tokio::{
 use crate::store::{Store, bad_block};
 
 /// A block is taken off the network and written in slices of this size, however it was cut into
-/// parts. The page cache then holds it in large pages, which are cheaper to fill and to read.
-const SLICE_BYTES: usize = 1 << 20;
-const SLICES_AHEAD_OF_DISK: usize = 2;
-/// The disk is set to work each time this much has arrived, so the final fsync has little left.
-const WRITEBACK_BYTES: usize = 8 << 20;
+/// parts. One arrives while the last is written.
+const SLICE_BYTES: usize = HUGE_PAGE_BYTES;
 /// Each holds a blocking thread, and reads need those too. More are refused, not queued: pipelines
 /// that wait for each other in a ring would never move.
 const MAX_UPLOADS: usize = 128;
@@ -69,7 +66,7 @@ impl Receiver {
     ) -> Result<(), TransportError> {
         // What a datanode passes on has been let in once already.
         if caller.role != Role::Datanode
-            && let Err(refusal) = stream.reserve_or_refuse(SLICES_AHEAD_OF_DISK * SLICE_BYTES).await
+            && let Err(refusal) = stream.reserve_or_refuse(SLICE_BYTES).await
         {
             return stream.refuse(refusal).await;
         }
@@ -98,13 +95,13 @@ impl Receiver {
             stream.evict_stalled();
             return Ok(Err(Refusal::Busy));
         };
-        let (to_disk, parts) = mpsc::channel(SLICES_AHEAD_OF_DISK);
+        let (to_disk, parts) = mpsc::channel(1);
         let store = self.store.clone();
         let storing = spawn_blocking(move || write_to_disk(&store, block, parts));
         let mut upload = Upload::start(&self.dialer, block, downstream).await;
         let (mut received, mut part_left) = (0, 0);
         // A closed channel means that the disk failed, and `storing` says how.
-        while !to_disk.is_closed() {
+        while let Ok(turn) = to_disk.reserve().await {
             let (mut slice, mut filled, mut end) = (self.buffers.take(SLICE_BYTES), 0, None);
             while filled < SLICE_BYTES && end.is_none() {
                 if part_left > 0 {
@@ -136,7 +133,7 @@ impl Receiver {
                 return Ok(Err(bad_block(block)(&"its header does not name the granted dataset")));
             }
             upload.send(slice.clone()).await;
-            let _ = to_disk.send(ToDisk::Bytes(slice)).await;
+            turn.send(ToDisk::Bytes(slice));
             match end {
                 None => {}
                 Some(end) if end == upload.end_step() => {
@@ -163,26 +160,12 @@ fn write_to_disk(
 ) -> Result<(), Refusal> {
     let bad = bad_block(block);
     let mut draft = store.draft(block)?;
-    let (mut written, mut started) = (0, 0);
     while let ToDisk::Bytes(bytes) = parts.blocking_recv().ok_or(Refusal::Stopping)? {
-        draft.write(&bytes)?;
-        written += bytes.len();
-        if written - started >= WRITEBACK_BYTES {
-            let end = written - written % WRITEBACK_BYTES;
-            start_writeback(&draft.file, started..end);
-            started = end;
-        }
+        if bytes.len() == SLICE_BYTES { draft.write_direct(&bytes) } else { draft.write(&bytes) }?;
     }
     let header = Block(&draft.file).directory().map_err(|cause| bad(&cause))?.header;
     if (header.cluster, header.block) != (store.identity.cluster, block) {
         return Err(bad(&"its header names another cluster or block"));
     }
     store.publish(draft, true)
-}
-
-/// Only a hint. It does not wait, so any error of the disk is left for the fsync to report.
-fn start_writeback(file: &File, range: Range<usize>) {
-    let (fd, flags) = (std::os::fd::AsRawFd::as_raw_fd(file), libc::SYNC_FILE_RANGE_WRITE);
-    // SAFETY: the call takes no pointers, and `file` keeps the descriptor open.
-    unsafe { libc::sync_file_range(fd, range.start as _, range.len() as _, flags) };
 }

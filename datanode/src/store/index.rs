@@ -53,6 +53,11 @@ impl PileIndex {
         (edge(chunks.start)..edge(chunks.end), sums.unwrap_or_default())
     }
 
+    /// The writer's checksum of a part of an entry that is made of whole chunks.
+    pub fn sum(&self, entry: &TableEntry, part: Range<u32>) -> u32 {
+        self.table.joined_sums(entry, part)
+    }
+
     /// Where the pile's file bytes lie in the block.
     pub fn data_span(&self) -> Range<u64> {
         let len = self.table.entries().last().map_or(0, |last| last.offset + last.len);

@@ -27,7 +27,10 @@ use phdfs_common::{
     transport::Identity,
     wire::{Refusal, heartbeat::BlockEvent},
 };
-use rustix::io::Errno;
+use rustix::{
+    fs::{OFlags, fcntl_setfl},
+    io::Errno,
+};
 use tokio::sync::mpsc;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
@@ -103,6 +106,20 @@ impl PartialReplica {
     /// Appends bytes. A disk that runs out of room is refused as full.
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
         self.file.write_all(bytes).map_err(write_failure(self.block))
+    }
+
+    /// Appends bytes past the page cache, if the filesystem takes them that way. As a rule their
+    /// address and length, and the draft's length, must be multiples of a page.
+    ///
+    /// Filling the cache would cost more than all else that a datanode does with a block, and would
+    /// push out what jobs are reading.
+    pub fn write_direct(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
+        let _ = fcntl_setfl(&self.file, OFlags::DIRECT);
+        // After any error, the ordinary write or the sync shows whether the disk is at fault.
+        let written = self.file.write(bytes).unwrap_or(0);
+        let restored = fcntl_setfl(&self.file, OFlags::empty());
+        restored.map_err(io::Error::from).map_err(write_failure(self.block))?;
+        self.write(&bytes[written..])
     }
 }
 

@@ -36,7 +36,7 @@ impl Budgets {
         Self {
             small_uploads: budget(128 << 20, u64::MAX),
             large_uploads: budget(512 << 20, 4 * BLOCK_BYTES as u64),
-            downloads: budget(512 << 20, 4 * MAX_PART_BYTES),
+            downloads: budget(512 << 20, 5 * MAX_PART_BYTES),
             spare: SparePiles::new(128 << 20),
         }
     }

@@ -73,9 +73,7 @@ async fn respond(State(front): State<Front>, request: Request) -> Response {
     let Some(mut response) = response else {
         return StatusCode::INTERNAL_SERVER_ERROR.into_response();
     };
-    if response.status().is_success()
-        && response.headers().contains_key(header::CONTENT_RANGE)
-    {
+    if response.status().is_success() && response.headers().contains_key(header::CONTENT_RANGE) {
         *response.status_mut() = StatusCode::PARTIAL_CONTENT;
     }
     response.map(Body::new)

@@ -23,7 +23,7 @@ use super::{
     object::{Object, etag_of, headers_to_keep},
     payload::Payload,
     uploads::{OpenUpload, parse_id, show_id},
-    write::{WriteConditions, finish, new_file},
+    write::{Purpose, WriteConditions, finish, new_file},
 };
 
 const MAX_PARTS: i32 = 10_000;
@@ -113,7 +113,8 @@ impl Bucket<'_> {
         }
         let client = self.in_upload(open.upload.id, &open.upload.path, false);
         let file = new_file(path, Condition::Overwrite);
-        let stored = self.caller.store_alone(&client, open.dataset, file, payload, None).await?;
+        let stored =
+            self.caller.store_alone(&client, open.dataset, file, payload, Purpose::Part).await?;
         Ok((etag_of(&stored), Checksum::kept_in(&stored.headers)))
     }
 

@@ -39,6 +39,13 @@ const HASH_BYTES: usize = 1 << 20;
 /// A write's `If-Match` and `If-None-Match`.
 pub(super) struct WriteConditions(pub Option<ETagCondition>, pub Option<ETagCondition>);
 
+/// What an uploaded file is for.
+pub(super) enum Purpose {
+    Object(Headers),
+    /// It needs no content hash, since the object that it joins has none.
+    Part,
+}
+
 pub(super) async fn put(
     caller: &Caller,
     mut request: S3Request<PutObjectInput>,
@@ -151,7 +158,8 @@ impl Bucket<'_> {
     ) -> S3Result<Arc<ObjectMetadata>> {
         let client =
             self.caller.client().as_command(&format!("S3 put {}", self.path(file.path.clone())));
-        self.caller.store_alone(&client, self.dataset().await?, file, payload, Some(headers)).await
+        let dataset = self.dataset().await?;
+        self.caller.store_alone(&client, dataset, file, payload, Purpose::Object(headers)).await
     }
 
     /// A folder marker is a directory, so it keeps no bytes and no headers.
@@ -203,14 +211,14 @@ impl Bucket<'_> {
 }
 
 impl Caller {
-    /// Stores a file in blocks of its own, as a command of `client`. A part has no `headers`.
+    /// Stores a file in blocks of its own, as a command of `client`.
     pub async fn store_alone(
         &self,
         client: &Client,
         dataset: DatasetRecord,
         file: GatewayFile,
         payload: Payload,
-        headers: Option<Headers>,
+        purpose: Purpose,
     ) -> S3Result<Arc<ObjectMetadata>> {
         // Its bytes wait to be hashed beside those in its piles.
         let hashed = payload.len.min(2 * HASH_BYTES as u64);
@@ -219,10 +227,14 @@ impl Caller {
             client.writer_to(dataset, &WriteOptions::default().block_bytes(BLOCK_BYTES));
         writer.share_memory(&self.budgets.spare);
         let mut file = writer.create_for_gateway(file);
-        if headers.is_none() {
-            file.skip_hash();
-        }
-        match fill(file, payload, headers.unwrap_or_default()).await {
+        let headers = match purpose {
+            Purpose::Object(headers) => headers,
+            Purpose::Part => {
+                file.skip_hash();
+                Headers::new()
+            }
+        };
+        match fill(file, payload, headers).await {
             Ok(metadata) => finish(writer).await.map(|()| metadata),
             Err(error) => {
                 // If this fails, the writer's lease runs out by itself.

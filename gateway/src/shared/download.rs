@@ -5,26 +5,28 @@ use std::{io, iter, ops::Range, sync::Arc};
 use bytes::Bytes;
 use futures::{Stream, StreamExt, stream};
 use phdfs_client::{Result, StoredFile};
-use phdfs_common::{limits::MAX_PILE_DATA_BYTES, stored::FileRecord};
+use phdfs_common::stored::FileRecord;
 use tokio_util::task::AbortOnDropHandle;
 
-/// A whole piece is the cheapest to fetch, since only one side takes its checksum.
-pub(crate) const MAX_PART_BYTES: u64 = MAX_PILE_DATA_BYTES as u64;
-const PARTS_AHEAD: usize = 2;
+/// A larger part would have left the processor's cache before it is sent on.
+pub(crate) const MAX_PART_BYTES: u64 = 1 << 20;
+const PARTS_AHEAD: usize = 3;
 
-/// Each is twice as long as the one before, and none spans two pieces, which would take a copy.
+/// Each is up to twice as long as the one before, and none spans two pieces, which would take a
+/// copy. They end at round offsets in their pieces, which have checksums that the writer made.
 fn parts(
     file: Arc<FileRecord>,
     range: Range<u64>,
     mut bytes: u64,
 ) -> impl Iterator<Item = Range<u64>> {
-    let (Range { mut start, end }, mut pieces, mut piece_end) = (range, 0, 0);
+    let (Range { mut start, end }, mut pieces, mut piece) = (range, 0, 0..0);
     iter::from_fn(move || {
-        while piece_end <= start {
-            (piece_end, pieces) =
-                (piece_end + u64::from(file.pieces().get(pieces)?.len), pieces + 1);
+        while piece.end <= start {
+            piece = piece.end..piece.end + u64::from(file.pieces().get(pieces)?.len);
+            pieces += 1;
         }
-        let part = start..end.min(start + bytes).min(piece_end);
+        let round = piece.start + (start - piece.start + 1).next_multiple_of(bytes);
+        let part = start..end.min(round).min(piece.end);
         (start, bytes) = (part.end, MAX_PART_BYTES.min(bytes * 2));
         Some(part).filter(|part| !part.is_empty())
     })

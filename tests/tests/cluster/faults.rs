@@ -1,6 +1,6 @@
 //! Dead nodes, damaged replicas and vanished writers.
 
-use std::{fs, path::Path, time::Duration};
+use std::{fs, os::unix::fs::FileExt, path::Path, time::Duration};
 
 use phdfs_client::{Client, Epoch, ErrorKind, Metadata, WriteOptions};
 use phdfs_namenode::Timing;
@@ -47,6 +47,31 @@ async fn a_read_finds_the_one_sound_replica_or_names_the_file() {
     for error in errors {
         assert_eq!(error.kind(), ErrorKind::Corrupt);
         assert!(error.to_string().starts_with("cannot read /ds/3/3: "), "{error}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_long_entry_that_is_damaged_or_cut_short_fails_only_the_ranges_that_it_must() {
+    const MIB: u64 = 1 << 20;
+    let expected = phdfs_tests::contents(1, 4 << 20);
+    for is_cut in [false, true] {
+        let cluster = Cluster::start(1).await;
+        let client = cluster.client().await;
+        client.write("/ds/long", &expected).await.unwrap();
+        let file = client.stored_file("/ds/long").await.unwrap();
+        // The datanode's buffers then hold the right bytes, and must not send those again.
+        assert!(file.read_range(3 * MIB..).await.unwrap() == expected[3 << 20..]);
+        let block = fs::File::options().write(true).open(&cluster.block_files(0)[0]).unwrap();
+        match is_cut {
+            true => block.set_len(7 * MIB / 2).unwrap(),
+            false => block.write_all_at(b"damage", 7 * MIB / 2).unwrap(),
+        }
+        assert!(file.read_range(MIB..3 * MIB).await.unwrap() == expected[1 << 20..3 << 20]);
+        for start in [3 * MIB, 0, 3 * MIB + 1] {
+            let error = file.read_range(start..).await.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Corrupt, "{error}");
+            assert!(error.to_string().starts_with("cannot read /ds/long: "), "{error}");
+        }
     }
 }
 

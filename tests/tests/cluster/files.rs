@@ -24,7 +24,9 @@ async fn files_at_every_edge_of_chunk_and_pile_come_back_whole_and_in_ranges() {
         let (path, expected) = (format!("/ds/{size}"), contents(size as u64, size));
         assert!(client.read(&path).await.unwrap() == expected, "{path}");
         assert!(dataset.read(&size.to_string()).await.unwrap() == expected, "{path}");
-        for (start, end) in [(0, 1), (65_535, 65_537), (70_000, 140_000), (PILE - 9, PILE + 9)] {
+        let short = [(0, 1), (65_535, 65_537), (70_000, 140_000), (PILE - 9, PILE + 9)];
+        let long = [(0, 1 << 20), (4096, 1 << 20), (4095, 1 << 20), (3 << 20, PILE + (1 << 19))];
+        for (start, end) in short.into_iter().chain(long) {
             let part = client.read_range(&path, start as u64..end as u64).await.unwrap();
             assert!(part == expected[start.min(size)..end.min(size)], "{path} {start}..{end}");
         }

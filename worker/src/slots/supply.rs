@@ -24,7 +24,10 @@ use phdfs_common::{
         slots::{Origins, SourceFault},
     },
 };
-use tokio::sync::{OnceCell, Semaphore};
+use tokio::{
+    runtime,
+    sync::{OnceCell, Semaphore},
+};
 
 /// The requests that one worker has open at sources: for loading, and for readers who wait.
 pub(super) const LOADS_AT_ONCE: usize = 32;
@@ -44,8 +47,9 @@ pub(super) struct Sources {
     pub connection: Connection,
     pub loads: Semaphore,
     demands: Semaphore,
-    /// By URL, each with when it was made.
-    connected: Mutex<HashMap<String, (Instant, CachedSource)>>,
+    /// By URL, each with when it was made. Each runtime has its own, since a request on another's
+    /// socket would wake two threads twice.
+    connected: Mutex<HashMap<(String, runtime::Id), (Instant, CachedSource)>>,
 }
 
 impl Sources {
@@ -64,7 +68,11 @@ impl Sources {
             let mut connected = self.connected.lock();
             connected.retain(|_, (made, _)| made.elapsed() < CONNECTION_LIFE);
             let new = || (Instant::now(), CachedSource::default());
-            connected.entry(url.to_owned()).or_insert_with(new).1.clone()
+            connected
+                .entry((url.to_owned(), runtime::Handle::current().id()))
+                .or_insert_with(new)
+                .1
+                .clone()
         };
         let connect = || async {
             let address = url.parse().map_err(|error| Refusal::Malformed(format!("{error}")))?;
@@ -76,7 +84,7 @@ impl Sources {
         };
         if outcome.as_ref().is_err_and(|refusal| !is_changed(refusal)) {
             let mut connected = self.connected.lock();
-            connected.retain(|own, (made, _)| own != url || made.elapsed() < RECONNECT_AFTER);
+            connected.retain(|(own, _), (made, _)| own != url || made.elapsed() < RECONNECT_AFTER);
         }
         outcome
     }

@@ -164,9 +164,9 @@ impl Phdfs {
         })
     }
 
-    /// Brings a dataset into the datanode's caches.
+    /// Brings a dataset into the datanode's caches, which storing it does not do.
     pub fn warm(&self, dataset: &str, workload: &Workload) -> Result<()> {
-        self.measure(dataset, workload, Task::epoch("none", 0)).map(drop)
+        self.measure(dataset, workload, Task::epoch("piles", 0)).map(drop)
     }
 
     pub fn manifests_dir(&self) -> PathBuf {

@@ -29,6 +29,7 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     let network = Network::enter(1)?;
     let phdfs = Phdfs::start_at(&options.phdfs, &options.work_dir, &[network.address(0)], 0)?;
     phdfs.measure(DATASET, files.warm()?, Task::Put)?;
+    phdfs.warm(DATASET, &files)?;
     let (_hdfs, hdfs_url) = hdfs_with(options, &files.tree(), network.address(0))?;
 
     // A search begins where the last one ended, which only saves time.

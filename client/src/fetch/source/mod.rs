@@ -10,7 +10,7 @@ use std::{ops::Range, sync::Arc};
 use bytes::Bytes;
 pub(crate) use cluster::{ClusterSource, Routes};
 use futures::future::BoxFuture;
-use phdfs_common::stored::Piece;
+use phdfs_common::{limits::MAX_PILE_DATA_BYTES, stored::Piece};
 pub(crate) use request::REQUEST_BYTES;
 
 use crate::Result;
@@ -23,6 +23,15 @@ pub(crate) struct PieceRequest {
     pub range: Range<u32>,
     /// The rest of its pile is about to be wanted.
     pub expects_rest: bool,
+}
+
+impl PieceRequest {
+    /// Whether the datanode should read the whole pile at once. That also holds for a long read
+    /// from the start of a piece that fills most of its pile.
+    fn foretells_pile(&self) -> bool {
+        let is_most = self.piece.len > MAX_PILE_DATA_BYTES / 4 * 3;
+        self.expects_rest || (is_most && self.range.start == 0 && self.range.len() >= REQUEST_BYTES)
+    }
 }
 
 impl From<Piece> for PieceRequest {

@@ -146,7 +146,7 @@ impl Fetch {
                 unserved.extend(run);
                 continue;
             };
-            if self.wants[run[0]].expects_rest {
+            if self.wants[run[0]].foretells_pile() {
                 datanodes.get(peer.node).add_upcoming(place.slot, (place.block, pile));
             }
             let key = (peer.node, place.slot);

@@ -10,19 +10,25 @@
 //! What a slot lacks is fetched from its outside source, if it has one, and never cached. The
 //! worker plans what a slot holds, so a small one keeps the same piles from one epoch to the next.
 
+mod long;
 mod part;
 mod reply;
 mod spans;
 
-use std::{fs::File, sync::Arc};
+use std::{
+    fs::File,
+    ops::Range,
+    sync::{Arc, atomic::AtomicBool},
+};
 
+use long::LongEntry;
 use part::Part;
 use phdfs_common::{
     buffers::BufferPool,
     format::Block,
     ids::{BlockId, DatasetId, PileId},
     limits::{MAX_READ_BYTES, MAX_REQUEST_ITEMS},
-    read_ahead::{announce, is_cached},
+    read_ahead::{is_cached, load},
     transport::{Stream, TransportError},
     wire::{Refusal, datanode::Read, slots::SlotOf},
 };
@@ -75,6 +81,7 @@ struct PendingRead {
     reader: Arc<Reader>,
     request: Read,
     barred: Barred,
+    is_announced: AtomicBool,
 }
 
 /// Refuses a read that is too large, and drops its surplus hints, before any work is done on it.
@@ -113,27 +120,20 @@ impl Reader {
     ) -> Result<(), TransportError> {
         stream.receive_end().await?;
         let request_bytes = size_of_val(&request.entries[..]);
-        let read = Arc::new(PendingRead { reader: self, request, barred });
+        let read =
+            Arc::new(PendingRead { reader: self, request, barred, is_announced: false.into() });
         read.read_upcoming_ahead();
-        let (mut start, mut is_announced) = (0, false);
+        let mut start = 0;
         loop {
             let (end, bytes) = read.next_part(start);
             if let Err(refusal) = stream.reserve(request_bytes + bytes).await {
                 return stream.refuse(refusal).await;
             }
-            let mut part = Part::new(read.clone(), start..end, read.reader.buffers.take(bytes));
-            if bytes > MAX_UNBLOCKED_BYTES || !part.fill_from_memory() {
-                let filling = spawn_blocking(move || part.fill_from_disk(!is_announced));
-                (part, is_announced) = (filling.await.map_err(|_| TransportError::Cut)?, true);
+            let is_last = end == read.request.entries.len();
+            match LongEntry::open(&read, start).await {
+                Some(entry) => entry.send(&mut stream, is_last).await?,
+                None => read.send_part(start..end, bytes, &mut stream, is_last).await?,
             }
-            let (reply, mut bytes) = part.finish().await;
-            let (last, is_last) =
-                (bytes.pop().unwrap_or_default(), end == read.request.entries.len());
-            stream.queue(&Ok::<_, Refusal>(reply)).await?;
-            for bytes in bytes {
-                stream.send_bytes(bytes).await?;
-            }
-            stream.send_part(last, is_last).await?;
             if is_last {
                 return Ok(());
             }
@@ -202,6 +202,27 @@ impl PendingRead {
         (end, bytes)
     }
 
+    async fn send_part(
+        self: &Arc<Self>,
+        entries: Range<usize>,
+        bytes: usize,
+        stream: &mut Stream,
+        is_last: bool,
+    ) -> Result<(), TransportError> {
+        let mut part = Part::new(self.clone(), entries, self.reader.buffers.take(bytes));
+        if bytes > MAX_UNBLOCKED_BYTES || !part.fill_from_memory() {
+            part =
+                spawn_blocking(|| part.fill_from_disk()).await.map_err(|_| TransportError::Cut)?;
+        }
+        let (reply, mut bytes) = part.finish().await;
+        let last = bytes.pop().unwrap_or_default();
+        stream.queue(&Ok::<_, Refusal>(reply)).await?;
+        for bytes in bytes {
+            stream.send_bytes(bytes).await?;
+        }
+        stream.send_part(last, is_last).await
+    }
+
     fn open(&self, block: BlockId, pile: PileId, reach: Reach) -> Result<OpenPile, Refusal> {
         match (self.request.slot, self.barred.get(&block)) {
             (_, Some(refusal)) => Err(refusal.clone()),
@@ -230,7 +251,7 @@ impl PendingRead {
                     .into_iter()
                     .flat_map(|(block, pile)| read.open(block, pile, Reach::Disk));
                 for (file, index) in opened.filter(|(_, index)| index.is_read_ahead_due()) {
-                    announce(&file, index.data_span());
+                    load(&file, index.data_span());
                 }
                 drop(turn);
             });

@@ -1,6 +1,10 @@
 //! Reading the entries of one part of a reply into one buffer.
 
-use std::{io, ops::Range, sync::Arc};
+use std::{
+    io,
+    ops::Range,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use bytes::Bytes;
 use phdfs_common::{
@@ -39,6 +43,31 @@ fn runs(entries: &[EntryRead]) -> impl Iterator<Item = &[EntryRead]> {
     })
 }
 
+/// Sets `spans` to what must be read for those of `run` that the pile has.
+fn locate((_, index): &OpenPile, run: &[EntryRead], spans: &mut Vec<Range<u64>>) {
+    spans.clear();
+    spans.extend(run.iter().filter_map(|wanted| match (index.find(wanted)?, &wanted.range) {
+        (entry, None) => Some(index.span(entry)),
+        (entry, Some(_)) => Some(index.chunks(entry, wanted.span()).0),
+    }));
+}
+
+/// Tells the kernel of a request's entries from `start` on, the first time that one needs the disk.
+pub(super) fn announce_rest(read: &PendingRead, start: usize) {
+    let (rest, mut spans) = (&read.request.entries[start..], Vec::new());
+    if rest.len() <= 1 || read.is_announced.swap(true, Relaxed) {
+        return;
+    }
+    for run in runs(rest) {
+        if let Ok(pile) = read.open(run[0].block, run[0].pile, Reach::Disk) {
+            locate(&pile, run, &mut spans);
+            for near in spans.chunk_by(is_near) {
+                announce(&pile.0, near[0].start..near[near.len() - 1].end);
+            }
+        }
+    }
+}
+
 impl Part {
     pub fn new(read: Arc<PendingRead>, entries: Range<usize>, buffer: Buffer) -> Self {
         let (reply, spans, scratch, chunks) = Default::default();
@@ -64,17 +93,9 @@ impl Part {
         })
     }
 
-    pub fn fill_from_disk(mut self, announces_rest: bool) -> Self {
+    pub fn fill_from_disk(mut self) -> Self {
         let read = self.read.clone();
-        let rest = &read.request.entries[self.unread().start..];
-        for run in runs(rest).filter(|_| announces_rest && rest.len() > 1) {
-            if let Ok(pile) = read.open(run[0].block, run[0].pile, Reach::Disk) {
-                self.locate(&pile, run);
-                for near in self.spans.chunk_by(is_near) {
-                    announce(&pile.0, near[0].start..near[near.len() - 1].end);
-                }
-            }
-        }
+        announce_rest(&read, self.unread().start);
         for run in runs(&read.request.entries[self.unread()]) {
             if let Err(refusal) = self.add(run, Reach::Disk) {
                 self.add_failure(run, refusal);
@@ -83,21 +104,10 @@ impl Part {
         self
     }
 
-    /// Sets `spans` to what must be read for those of `run` that the pile has.
-    fn locate(&mut self, (_, index): &OpenPile, run: &[EntryRead]) {
-        self.spans.clear();
-        self.spans.extend(run.iter().filter_map(|wanted| {
-            match (index.find(wanted)?, &wanted.range) {
-                (entry, None) => Some(index.span(entry)),
-                (entry, Some(_)) => Some(index.chunks(entry, wanted.span()).0),
-            }
-        }));
-    }
-
     fn add(&mut self, run: &[EntryRead], reach: Reach) -> Result<(), Refusal> {
         let EntryRead { block, pile, .. } = run[0];
         let opened = self.read.open(block, pile, reach)?;
-        self.locate(&opened, run);
+        locate(&opened, run, &mut self.spans);
         let range_sum =
             self.read_located(&opened, &run[0], reach).map_err(|cause| bad_block(block)(&cause))?;
         for wanted in run {
