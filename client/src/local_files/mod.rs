@@ -6,7 +6,10 @@ use std::{
     collections::{HashMap, hash_map::Entry},
     fs::{self, File, Permissions, TryLockError},
     io::{self, Write},
-    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
+    os::{
+        fd::AsFd,
+        unix::fs::{MetadataExt, PermissionsExt},
+    },
     path::{Path, PathBuf},
 };
 
@@ -16,7 +19,11 @@ use phdfs_common::{
     local_path,
     stored::Attributes,
 };
-use rustix::{buffer::spare_capacity, fs::OFlags, io::retry_on_intr};
+use rustix::{
+    buffer::spare_capacity,
+    fs::{CWD, Mode, OFlags, openat},
+    io::retry_on_intr,
+};
 pub(crate) use scan::{Scan, Walk, below, join_below};
 use tempfile::NamedTempFile;
 
@@ -131,9 +138,14 @@ pub(crate) struct LocalFile {
 
 impl LocalFile {
     pub fn open(path: &Path) -> io::Result<Self> {
+        Self::open_in(CWD, path)
+    }
+
+    /// Opens a `path` that starts from `dir`.
+    pub fn open_in(dir: impl AsFd, path: &Path) -> io::Result<Self> {
         // What was a file when the tree was walked may be a pipe by now, which would never open.
-        let nonblocking = OFlags::NONBLOCK.bits() as i32;
-        let file = File::options().read(true).custom_flags(nonblocking).open(path)?;
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
+        let file = File::from(retry_on_intr(|| openat(&dir, path, flags, Mode::empty()))?);
         let opened = file.metadata()?;
         if !opened.is_file() {
             return Err(changed());

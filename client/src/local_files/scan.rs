@@ -14,6 +14,8 @@ use phdfs_common::{
     wire::Refusal,
 };
 
+use rustix::fs::{Mode, OFlags};
+
 use super::attributes;
 use crate::{Error, Filter, Progress, paths::natural_order};
 
@@ -47,6 +49,13 @@ impl Scan {
     /// Where the file or directory that will be at `path` is now.
     pub fn local_path(&self, path: &InnerPath) -> PathBuf {
         join_below(&self.source, &self.target, path.as_str())
+    }
+
+    /// The folder in which that file has the same name. A source that is itself a file has none.
+    pub fn open_parent(&self, path: &InnerPath) -> Option<fs::File> {
+        let (local, flags) = (self.local_path(path), OFlags::PATH | OFlags::CLOEXEC);
+        let parent = local.parent().filter(|_| *path != self.target)?;
+        rustix::fs::open(parent, flags, Mode::empty()).ok().map(Into::into)
     }
 }
 

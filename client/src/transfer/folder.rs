@@ -1,6 +1,7 @@
 //! Reading the files that a walk of a local folder has found.
 
 use std::{
+    fs::File,
     io,
     ops::Range,
     path::{Path, PathBuf},
@@ -9,7 +10,10 @@ use std::{
 
 use bytes::Bytes;
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream};
-use phdfs_common::{content_hash::ContentHash, path::InnerPath};
+use phdfs_common::{
+    content_hash::ContentHash,
+    path::{InnerPath, split_name},
+};
 use tokio::task::spawn_blocking;
 
 use crate::{
@@ -43,11 +47,19 @@ pub(super) async fn store_scan(
 
 /// Reads small files into one buffer. Memory for each file would be freed on another thread than
 /// took it, which the allocator does slowly.
-fn read_batch(scan: &Scan, files: &[usize]) -> Vec<Result<Whole>> {
+fn read_batch<'a>(scan: &'a Scan, files: &[usize]) -> Vec<Result<Whole>> {
     let listed_bytes: u64 = files.iter().map(|&file| scan.size(file)).sum();
     let mut buffer = Vec::with_capacity(listed_bytes as usize + 1);
-    let mut read = |path: &Path| {
-        let (mut file, start) = (LocalFile::open(path)?, buffer.len());
+    let mut folder = None::<(&str, Option<File>)>;
+    let mut read = |inner: &'a InnerPath| {
+        // Finding a file by its whole path would cost the kernel more than reading it.
+        let (parent, name) = split_name(inner.as_str());
+        folder.take_if(|(open, _)| *open != parent);
+        let opened = match folder.get_or_insert_with(|| (parent, scan.open_parent(inner))) {
+            (_, Some(folder)) => LocalFile::open_in(folder, name.as_ref()),
+            _ => LocalFile::open(&scan.local_path(inner)),
+        };
+        let (mut file, start) = (opened?, buffer.len());
         if file.size() > PART_BYTES {
             return Err(io::Error::other("it grew while the tree was being read"));
         }
@@ -56,9 +68,8 @@ fn read_batch(scan: &Scan, files: &[usize]) -> Vec<Result<Whole>> {
         Ok((file.attributes(), start..buffer.len(), ContentHash::of(&buffer[start..])))
     };
     let paths = files.iter().map(|&file| &scan.files[file].0);
-    let local = paths.clone().map(|inner| scan.local_path(inner));
-    let found: Vec<_> =
-        local.map(|path| read(&path).map_err(|cause| Error::local(path, cause))).collect();
+    let found = |inner| read(inner).map_err(|cause| Error::local(scan.local_path(inner), cause));
+    let found: Vec<_> = paths.clone().map(found).collect();
     let buffer = Bytes::from(buffer);
     let whole = |(inner, found): (&InnerPath, Result<(_, Range<usize>, _)>)| {
         let (attributes, span, hash) = found?;

@@ -21,6 +21,10 @@ use crate::{
 /// A round of a put takes a file for every this many bytes of the memory budget. Its list then
 /// needs under a tenth of that.
 const BUDGET_BYTES_PER_FILE: usize = 2048;
+/// Nothing is sent until the first round is walked, so it is short. A round that is 4 times as long
+/// can still be walked while the one before it is stored.
+const FIRST_ROUND_FILES: usize = 8192;
+const ROUND_GROWTH: usize = 4;
 
 /// How to store a tree or an archive.
 #[derive(Clone, Debug, Default, Setters)]
@@ -73,8 +77,9 @@ async fn put_resolved(
     target: StorePath,
     options: PutOptions,
 ) -> Result<Report> {
-    let round_files = match goes_by_directory(connection, &target, &options).await? {
-        true => connection.fetcher.budget_bytes / BUDGET_BYTES_PER_FILE,
+    let most_files = connection.fetcher.budget_bytes / BUDGET_BYTES_PER_FILE;
+    let mut round_files = match goes_by_directory(connection, &target, &options).await? {
+        true => FIRST_ROUND_FILES.min(most_files),
         false => usize::MAX,
     };
     let PutOptions { filter, progress, .. } = options.clone();
@@ -88,6 +93,7 @@ async fn put_resolved(
         plan(connection, std::mem::take(&mut scan.files), is_dir, &target, options).await?;
     scan.files = files;
     while !walk.is_finished() {
+        round_files = round_files.saturating_mul(ROUND_GROWTH).min(most_files);
         // The next round is walked while this one is stored.
         let next_round = spawn_blocking(move || {
             let scan = walk.next_round(round_files);

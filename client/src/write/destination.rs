@@ -43,24 +43,31 @@ impl CommitTurn {
     }
 }
 
-/// What became of a block's files, and its piles, whose memory can now be used again.
+/// Takes a block's piles once they are on disk, so that their memory can be used again.
+pub(super) type OnStored = oneshot::Sender<Vec<Bytes>>;
+
+/// What became of a block's files.
 pub(super) struct Receipt {
     pub report: Report,
     /// For each file: whether it was stored, as against already there.
     pub outcomes: Vec<Result<bool>>,
-    pub piles: Vec<Bytes>,
 }
 
 impl Destination {
-    pub async fn write(&self, block: PackedBlock, turn: CommitTurn) -> Result<Receipt> {
+    pub async fn write(
+        &self,
+        block: PackedBlock,
+        on_stored: OnStored,
+        turn: CommitTurn,
+    ) -> Result<Receipt> {
         let sent: Vec<_> = block.files.iter().map(|f| (f.record.size, f.record.hash())).collect();
-        let piles = block.bytes.clone();
         let committed = match self {
-            Self::Cluster(session) => session.write(block, &sent, turn).await?,
+            Self::Cluster(session) => session.write(block, &sent, on_stored, turn).await?,
             Self::Local(draft) => {
                 let draft = draft.clone();
                 let commit = move || {
                     draft.add_piles(&block.bytes, &block.pieces)?;
+                    let _ = on_stored.send(block.bytes);
                     Ok(draft.commit(&block.dirs, block.files))
                 };
                 turn.take(async { spawn_blocking(commit).await? }).await?
@@ -81,7 +88,7 @@ impl Destination {
                 Err(error) => report.failures.push(error.clone()),
             }
         }
-        Ok(Receipt { report, outcomes, piles })
+        Ok(Receipt { report, outcomes })
     }
 
     pub fn session(&self) -> Option<&Session> {

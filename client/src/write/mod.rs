@@ -21,6 +21,7 @@ mod spare;
 
 use std::{collections::VecDeque, sync::Arc, time::SystemTime};
 
+use bytes::Bytes;
 use derive_setters::Setters;
 use destination::{CommitTurn, Destination, Receipt};
 pub(crate) use file_list::{
@@ -55,6 +56,8 @@ use crate::{
 const MIN_PILE_BYTES: usize = 4 << 10;
 /// Two overlap one block's transfer with another's fsync. More gain nothing.
 const MAX_BLOCKS_IN_FLIGHT: usize = 2;
+/// One more may wait for its commit, for which it keeps its list of files but not their bytes.
+const MAX_UNCOMMITTED_BLOCKS: usize = MAX_BLOCKS_IN_FLIGHT + 1;
 
 /// How to write.
 #[derive(Clone, Debug, Setters)]
@@ -137,7 +140,8 @@ pub struct Writer {
     condition: Condition,
     packer: Packer,
     last_written: Timestamp,
-    in_flight: VecDeque<AbortOnDropHandle<Result<Receipt>>>,
+    in_flight: VecDeque<oneshot::Receiver<Vec<Bytes>>>,
+    uncommitted: VecDeque<AbortOnDropHandle<Result<Receipt>>>,
     last_turn: Option<oneshot::Receiver<()>>,
     report: Report,
     /// What became of each file that has been committed, if that is being tracked.
@@ -206,6 +210,7 @@ impl Writer {
             packer: Packer::new(options.pile_bytes, block_bytes as u64),
             last_written: Timestamp(0),
             in_flight: VecDeque::new(),
+            uncommitted: VecDeque::new(),
             last_turn: None,
             report: Report::default(),
             outcomes: None,
@@ -310,27 +315,37 @@ impl Writer {
             let (done, next_turn) = oneshot::channel();
             let after = self.last_turn.replace(next_turn);
             let turn = CommitTurn { after, done, is_last: is_end && number + 1 == count };
-            let destination = self.destination.clone();
-            let task = tokio::spawn(async move { destination.write(block, turn).await });
-            self.in_flight.push_back(AbortOnDropHandle::new(task));
+            let (destination, (on_stored, stored)) = (self.destination.clone(), oneshot::channel());
+            let task = tokio::spawn(async move { destination.write(block, on_stored, turn).await });
+            self.in_flight.push_back(stored);
+            self.uncommitted.push_back(AbortOnDropHandle::new(task));
         }
-        self.wait_until(MAX_BLOCKS_IN_FLIGHT).await
+        self.wait_until(MAX_BLOCKS_IN_FLIGHT, MAX_UNCOMMITTED_BLOCKS).await
     }
 
-    async fn wait_until(&mut self, in_flight: usize) -> Result<()> {
+    async fn wait_until(&mut self, in_flight: usize, mut uncommitted: usize) -> Result<()> {
         while self.in_flight.len() > in_flight {
-            let outcome = (&mut self.in_flight[0]).await;
+            let stored = (&mut self.in_flight[0]).await;
             self.in_flight.pop_front();
+            match stored {
+                Ok(piles) => self.packer.spare.keep_unshared(piles),
+                // Its task says why.
+                Err(_) => uncommitted = 0,
+            }
+        }
+        while self.uncommitted.len() > uncommitted {
+            let outcome = (&mut self.uncommitted[0]).await;
+            self.uncommitted.pop_front();
             match outcome.map_err(Error::from).flatten() {
-                Ok(Receipt { report, outcomes, piles }) => {
+                Ok(Receipt { report, outcomes }) => {
                     self.report.merge(report);
                     if let Some(tracked) = &mut self.outcomes {
                         tracked.extend(outcomes);
                     }
-                    self.packer.spare.keep_unshared(piles);
                 }
                 Err(error) => {
                     self.in_flight.clear();
+                    self.uncommitted.clear();
                     self.failure = Some(error.clone());
                     if let Some(session) = self.destination.session()
                         && self.created_dataset
@@ -369,7 +384,7 @@ impl Writer {
 
     /// Drops what has not appeared yet, and frees its space without the wait that follows a drop.
     pub async fn abort(mut self) -> Result<()> {
-        self.in_flight.clear();
+        self.uncommitted.clear();
         self.destination.end().await;
         match &self.staged_for {
             Some(operation) => operation.end().await,
@@ -380,7 +395,7 @@ impl Writer {
     async fn drain(&mut self, is_end: bool) -> Result<Report> {
         self.packer.close_block();
         self.send_full(is_end).await?;
-        self.wait_until(0).await?;
+        self.wait_until(0, 0).await?;
         self.packer.spare.release();
         // An atomic writer must still know of a failure when it finishes.
         Ok(if self.staged_for.is_some() {

@@ -25,7 +25,7 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    destination::{CommitTurn, Sent},
+    destination::{CommitTurn, OnStored, Sent},
     packer::PackedBlock,
 };
 use crate::{
@@ -70,6 +70,7 @@ impl Session {
         &self,
         block: PackedBlock,
         sent: &[Sent],
+        on_stored: OnStored,
         turn: CommitTurn,
     ) -> Result<Committed> {
         let PackedBlock { piles, mut bytes, tail, files, dirs, .. } = block;
@@ -80,6 +81,7 @@ impl Session {
             let (lease, ends_lease) = (self.lease, turn.is_last);
             stored = Some(StoredBlock { id, lease, ends_lease, piles, replicas });
         }
+        let _ = on_stored.send(bytes);
         let ends_lease = turn.is_last && stored.is_some();
         let commit = Commit { dataset: self.dataset.current.dataset, block: stored, dirs, files };
         let commit = self.connection.change(&self.dataset.name, Change::Commit(commit));
