@@ -20,6 +20,7 @@ const FLAG: &str = "--job";
 #[derive(Serialize, Deserialize)]
 pub enum Job {
     Phdfs(phdfs::Job),
+    Crowd(phdfs::Crowd),
     Http(http::Read),
     S3(s3_client::Job),
     Tls(tls::Job),
@@ -45,6 +46,10 @@ pub struct Measured {
     pub datanode_requests: u64,
     pub fetched_bytes: u64,
     pub hits: u64,
+    /// Of many readers: the files that failed, the most that one waited, and the fewest that one got.
+    pub failures: u64,
+    pub longest_wait_seconds: f64,
+    pub fewest_files: u64,
 }
 
 impl Measured {
@@ -98,6 +103,7 @@ impl Job {
     pub fn perform(self) -> Result<Measured> {
         match self {
             Self::Phdfs(job) => job.perform(),
+            Self::Crowd(job) => job.perform(),
             Self::Http(job) => job.perform(),
             Self::S3(job) => job.perform(),
             Self::Tls(job) => job.perform(),

@@ -105,6 +105,15 @@ pub fn memory_mib(process: impl Display, name: &str) -> Result<f64> {
     Ok(size.trim_end_matches(" kB").parse::<f64>()? / 1024.0)
 }
 
+/// The processor time that a process has had, that of ended threads included.
+pub fn cpu_seconds(process: i32) -> Result<f64> {
+    const TICKS_PER_SECOND: f64 = 100.0;
+    let stat = fs::read_to_string(format!("/proc/{process}/stat"))?;
+    let (_, fields) = stat.rsplit_once(')').context("it has no name")?;
+    let user_and_system = fields.split_whitespace().skip(11).take(2);
+    user_and_system.map(|ticks| Ok(ticks.parse::<f64>()? / TICKS_PER_SECOND)).sum()
+}
+
 /// This process's peak resident memory, less the files that it has mapped now.
 pub fn peak_memory_mib() -> Result<f64> {
     Ok(memory_mib("self", "VmHWM")? - memory_mib("self", "RssFile")?)

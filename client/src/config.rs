@@ -27,6 +27,8 @@ pub struct Config {
     pub(crate) timeout: Duration,
     #[serde(default = "default_manifest_dir")]
     pub(crate) manifest_dir: PathBuf,
+    #[serde(default = "default_manifest_cache_size")]
+    pub(crate) manifest_cache_size: ByteSize,
     #[serde(default)]
     pub(crate) trace: Option<PathBuf>,
     #[serde(default)]
@@ -47,6 +49,10 @@ pub(crate) fn default_memory_budget() -> ByteSize {
 
 fn default_guess_cache_size() -> ByteSize {
     ByteSize::mib(128)
+}
+
+fn default_manifest_cache_size() -> ByteSize {
+    ByteSize::gib(8)
 }
 
 fn default_timeout() -> Duration {
@@ -159,6 +165,11 @@ impl Config {
     pub fn node_cache(self, dir: impl Into<PathBuf>, bytes: u64) -> Self {
         let node_cache = NodeCache { dir: Some(dir.into()), size: Some(ByteSize(bytes)) };
         Self { node_cache, ..self }
+    }
+
+    /// The most that the [manifests](Config::manifest_dir) take, but for those in use. The default is 8 GiB.
+    pub fn manifest_cache_size(self, bytes: u64) -> Self {
+        Self { manifest_cache_size: ByteSize(bytes), ..self }
     }
 
     /// Where the manifests of open datasets are kept. The default is `~/.cache/phdfs/manifests`.

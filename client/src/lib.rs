@@ -129,6 +129,7 @@ pub mod internal {
         client::{KeyHolder, KeyHolders},
         cluster::{Namenodes, Pages, distance},
         connection::Connection,
+        dataset::{ManifestCache, ManifestSource},
         error::Detail,
         external::{Address, Contents, Object, OnOutage, Source},
         layout::arrange,

@@ -4,7 +4,7 @@ use std::{
     io,
     net::SocketAddr,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, OnceLock, Weak},
     time::Duration,
 };
 
@@ -12,7 +12,7 @@ use phdfs_common::{
     monitor::HttpServer,
     slot_store::SlotStore,
     transport::{Credentials, CredentialsError, Dialer, Listener, Role},
-    wire::Peer,
+    wire::{Peer, manifest::ManifestKeeper},
 };
 use tokio::task::spawn_blocking;
 use tokio_util::{
@@ -55,6 +55,7 @@ pub struct Datanode {
     probe: Arc<DatanodeProbe>,
     slot_store: Arc<DiskSlotStore>,
     worker_dir: PathBuf,
+    keeper: Arc<OnceLock<Weak<dyn ManifestKeeper>>>,
     tasks: TaskTracker,
     stop: DropGuard,
 }
@@ -130,7 +131,9 @@ impl Datanode {
         ));
         let receiver = Receiver::new(store.clone(), dialer);
         let gate = Gate::new(store.clone(), credentials);
+        let keeper = Arc::<OnceLock<_>>::default();
         let service = Arc::new(Service {
+            keeper: keeper.clone(),
             gate,
             store,
             slot_store: slot_store.clone(),
@@ -142,7 +145,7 @@ impl Datanode {
         tasks.spawn(probe.monitor.clone().serve(listener, stop.clone(), handler));
         tasks.spawn(http.serve(probe.monitor.routes(probe.clone()), stop.clone()));
         tracing::info!("the datanode is listening on {address}");
-        Ok(Self { address, probe, slot_store, worker_dir, tasks, stop: stop.drop_guard() })
+        Ok(Self { address, probe, slot_store, worker_dir, keeper, tasks, stop: stop.drop_guard() })
     }
 
     /// The bound address.
@@ -150,7 +153,7 @@ impl Datanode {
         self.address
     }
 
-    /// Where its worker keeps scratch files.
+    /// Where its worker keeps manifests.
     pub fn worker_dir(&self) -> &Path {
         &self.worker_dir
     }
@@ -158,6 +161,11 @@ impl Datanode {
     /// What its worker fills.
     pub fn slot_store(&self) -> Arc<dyn SlotStore> {
         self.slot_store.clone()
+    }
+
+    /// Has its worker's `keeper` answer requests for manifests, for as long as that lives.
+    pub fn serve_manifests(&self, keeper: &Arc<dyn ManifestKeeper>) {
+        self.keeper.get_or_init(|| Arc::downgrade(keeper));
     }
 
     /// Gets ready to stop with no harm to clients: has new blocks sent elsewhere, refuses new

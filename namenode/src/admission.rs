@@ -80,6 +80,10 @@ fn rule(request: &Request) -> (&'static [Role], Need) {
         Request::Log(call) => (CLIENTS, Need::named(Right::Read, &call.dataset)),
         Request::ListUploads(call) => (CLIENTS, Need::named(Right::Read, &call.dataset)),
         Request::Changes(call) => (CLIENTS, Need::ById(Right::Read, call.dataset)),
+        Request::FindKeepers(call) => (CLIENTS_AND_WORKERS, Need::ById(Right::Read, call.0)),
+        Request::ChangedRanges(call) => {
+            (CLIENTS_AND_WORKERS, Need::ById(Right::Read, call.dataset))
+        }
         Request::GrantRead(call) => (&[Role::User], Need::ById(Right::Read, call.0)),
         Request::Submit(call) => {
             let roles = match call.change {

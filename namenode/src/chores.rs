@@ -1,8 +1,16 @@
 //! What the leader does unasked: sweeping, expiry, repair, and finding jobs for the workers.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use phdfs_common::{ids::RequestId, wire::job::Job};
+use phdfs_common::{
+    ids::RequestId,
+    path::InnerPath,
+    wire::{job::Job, manifest::ManifestId},
+};
 use tokio::time::sleep;
 
 use crate::{
@@ -13,6 +21,10 @@ use crate::{
 
 /// Trims are proposed in batches of this many.
 const TRIMS_PER_COMMAND: usize = 4096;
+/// The manifest of a smaller dataset is built in a second or two, when it is first opened.
+const MIN_PREBUILT_FILES: u64 = 2_000_000;
+/// About twice what listing a file takes.
+const QUIET_PER_FILE: Duration = Duration::from_micros(2);
 
 fn command(service: &Service, action: Action) -> Command {
     service.command("namenode", RequestId::random(), action)
@@ -25,7 +37,8 @@ pub(crate) async fn run(service: Arc<Service>) {
         consensus.purge_log(),
         housekeeping(&service),
         log_revocations(&service),
-        schedule_compactions(&service)
+        schedule_compactions(&service),
+        schedule_manifests(&service)
     );
 }
 
@@ -59,6 +72,39 @@ async fn schedule_compactions(service: &Service) {
     }
 }
 
+/// Has the manifest of a large dataset built once that has stopped changing, so that no reader waits
+/// for it. A change ends such a build, and the pause keeps those from taking much of the time.
+async fn schedule_manifests(service: &Service) {
+    // Each version, and when it is due unless it has been offered.
+    let mut due = HashMap::<ManifestId, Option<Instant>>::new();
+    loop {
+        sleep(4 * service.config.timing.heartbeat).await;
+        if service.consensus.leadership().is_none() || !service.has_heard_all() {
+            continue;
+        }
+        let (mut before, now) = (std::mem::take(&mut due), Instant::now());
+        for (version, files) in service.piles.lock().versions_of_at_least(MIN_PREBUILT_FILES) {
+            let id = ManifestId::new(&version, vec![InnerPath::default()]);
+            let at = before.remove(&id).unwrap_or(Some(now + QUIET_PER_FILE.mul_f64(files as f64)));
+            due.insert(id, at);
+        }
+        for (id, at) in &mut due {
+            if at.take_if(|at| *at <= now).is_some() {
+                service.jobs.lock().offer(Job::BuildManifest(id.clone()));
+            }
+        }
+    }
+}
+
+/// Proposes `action` if it would change anything, so that an idle cluster writes nothing to its log.
+async fn propose_if_needed(service: &Service, action: Action) -> Result<()> {
+    let trial = command(service, action.clone());
+    if !service.read(move |view| state::execute(view, &trial)).await?.1.is_empty() {
+        service.consensus.propose(command(service, action)).await?;
+    }
+    Ok(())
+}
+
 async fn housekeeping(service: &Service) {
     let timing = &service.config.timing;
     // Nobody could renew while there was no leader, so a new one first gives them time to.
@@ -89,11 +135,7 @@ async fn round(service: &Service, is_expiry_due: bool) -> Result<()> {
     let (consensus, timing) = (&service.consensus, &service.config.timing);
     consensus.catch_up().await?;
     if is_expiry_due {
-        // Tried here first, so that an idle cluster writes nothing to its log.
-        let trial = command(service, Action::Expire);
-        if !service.read(move |view| state::execute(view, &trial)).await?.1.is_empty() {
-            consensus.propose(command(service, Action::Expire)).await?;
-        }
+        propose_if_needed(service, Action::Expire).await?;
     }
     if service.has_heard_all() {
         let (piles, liveness, after) =
@@ -109,6 +151,9 @@ async fn round(service: &Service, is_expiry_due: bool) -> Result<()> {
     let until = Instant::now() + 4 * timing.heartbeat;
     while Instant::now() < until && service.read(state::has_chores).await? {
         consensus.propose(command(service, Action::Sweep)).await?;
+    }
+    if is_expiry_due {
+        propose_if_needed(service, Action::ForgetDeleted).await?;
     }
     Ok(())
 }

@@ -5,6 +5,7 @@
 
 use std::{fmt::Display, fs::File, path::Path};
 
+use parking_lot::Mutex;
 use phdfs_common::{codec, durable, ids::ClusterId, wire::Refusal};
 use rocksdb::{
     BlockBasedOptions, Cache, ColumnFamily, DB, DBCompressionType, Options, ReadOptions, ReadTier,
@@ -14,18 +15,22 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::{
+    recent_changes::RecentChanges,
     state::{Result, View, Visit, Writes, decode, storage},
     wal,
 };
 
 pub(crate) const DATABASE_DIR: &str = "rocksdb";
 const LOG: &str = "log";
+/// A table file is compacted if this share of its rows are deletions.
+const MOSTLY_DELETED: f64 = 0.5;
 /// The version of the key space. Values carry their own.
 pub(crate) const KEY_SPACE_FORMAT: u32 = 1;
 
 pub(crate) struct Database {
     pub db: DB,
     pub synced: wal::SyncMark,
+    pub recent_changes: Mutex<RecentChanges>,
     /// After the database, so that it is let go of last.
     pub _lock: File,
     /// Last, so that whoever waits for the namenode to stop finds its directory unlocked.
@@ -88,6 +93,8 @@ impl Database {
             WriteBufferManager::new_write_buffer_manager_with_cache(cache_bytes / 2, false, cache);
         options.set_write_buffer_manager(&buffers);
         options.set_max_total_wal_size(cache_bytes as u64);
+        // Deleted rows would otherwise take their space until new ones happen to be merged with them.
+        options.add_compact_on_deletion_collector_factory(0, 0, MOSTLY_DELETED);
         options.set_keep_log_file_num(4);
         options.set_max_log_file_size(16 << 20);
 
@@ -109,7 +116,7 @@ impl Database {
         if found < expected {
             return Err(damaged(format_args!("its log ends at write {found} of {expected}")));
         }
-        Ok(Self { db, synced, _lock: lock, _running: None })
+        Ok(Self { db, synced, recent_changes: Mutex::default(), _lock: lock, _running: None })
     }
 
     /// Marks a new database as this member's, or checks that it is. Gives its origin: the backup
@@ -165,6 +172,13 @@ impl Database {
             }
         }
         self.db.write(batch).map_err(storage)
+    }
+
+    /// Starts to write out what is only in memory. Deletions free no space until they are in a file.
+    pub fn start_flush(&self) -> Result<()> {
+        let mut options = rocksdb::FlushOptions::default();
+        options.set_wait(false);
+        self.db.flush_opt(&options).map_err(storage)
     }
 
     /// Makes every write so far survive a power cut.

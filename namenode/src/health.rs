@@ -54,11 +54,7 @@ impl Service {
 
     pub async fn list_blocks(&self, call: ListBlocks) -> Result<Page<BlockLocation>> {
         self.consensus.catch_up().await?;
-        let manager = self.piles.lock();
-        let piles = manager.pile_of_each_block(call.dataset.as_ref(), call.after, BLOCKS_PER_PAGE);
-        let mut rows = manager.locate(&piles, self.liveness());
-        rows.sort_unstable_by_key(|location| location.block);
-        rows.iter_mut().for_each(|location| location.piles.truncate(1));
+        let rows = self.piles.lock().list_blocks(&call, BLOCKS_PER_PAGE, self.liveness());
         Ok(Page { is_last: rows.len() < BLOCKS_PER_PAGE, rows })
     }
 

@@ -20,6 +20,7 @@ mod monitor;
 mod node;
 mod pile_manager;
 mod read_leases;
+mod recent_changes;
 mod revocations;
 mod service;
 mod slots;

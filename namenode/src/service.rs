@@ -15,6 +15,7 @@ use phdfs_common::{
         access::AsUser,
         heartbeat::{BlockEvent, GroupNews, Heartbeat, HeartbeatReply},
         job::{Assignment, NextJob},
+        manifest::{FindKeepers, Keepers},
         namenode::{
             BlockLocation, Call, Check, ListBlocks, Locate, Lookup, Members, Page, PileMembers,
             Rebalance, Regroup, Request, Scope, Strays, Submit, Walk,
@@ -36,7 +37,9 @@ use crate::{
     jobs::Jobs,
     pile_manager::{Liveness, SharedPileManager},
     read_leases::ReadLeases,
+    recent_changes::changed_ranges,
     revocations::DatanodeLists,
+    slots::slot_route,
     state::{
         self, Action, Command, Policy, Result, View, journal, keys, listing, objects, queries,
         slots, undo, users,
@@ -146,6 +149,23 @@ impl Service {
                         .collect())
                 };
                 self.query(caller, stream, call, list).await
+            }
+            Request::FindKeepers(call) => {
+                let (manager, liveness) = (self.piles.clone(), self.liveness());
+                let find = move |view: &dyn View, FindKeepers(dataset)| {
+                    view.get_raw(&keys::dataset(dataset))?.ok_or(Refusal::DatasetGone)?;
+                    let slot = slot_route(view, &manager, dataset, liveness)?;
+                    let keepers = manager.lock().keepers(dataset, liveness).unwrap_or_default();
+                    Ok(Keepers { slot, ..keepers })
+                };
+                self.query(caller, stream, call, find).await
+            }
+            Request::ChangedRanges(call) => {
+                let database = self.database.clone();
+                let find = move |view: &dyn View, call| {
+                    changed_ranges(view, &database.recent_changes, call)
+                };
+                self.query(caller, stream, call, find).await
             }
             Request::Inspect(call) => self.query(caller, stream, call, queries::inspect).await,
             Request::Locate(call) => reply::<Locate>(stream, self.locate(call).await).await,
@@ -343,6 +363,7 @@ impl Service {
             if !piles.datanodes.note(&caller.name, &heartbeat, Instant::now()) {
                 return Ok(HeartbeatReply::StartNewSession);
             }
+            piles.note_moves(&heartbeat);
             let added = heartbeat.events.iter().filter(|(_, event)| *event == BlockEvent::Added);
             added.map(|(block, _)| *block).filter(|&block| !piles.has_block(block)).collect()
         };

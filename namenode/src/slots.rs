@@ -15,12 +15,27 @@ use phdfs_common::{
 };
 
 use crate::{
+    pile_manager::{Liveness, SharedPileManager},
     service::Service,
-    state::{Result, keys, rows::PileRow, slots},
+    state::{Result, View, keys, rows::PileRow, slots},
 };
 
 /// The latest from each worker.
 pub(crate) type Reports = HashMap<NodeId, HashMap<DatasetId, SlotReport>>;
+
+/// Where readers ask for a dataset's piles, if it has a slot or an outside source.
+pub(crate) fn slot_route(
+    view: &dyn View,
+    manager: &SharedPileManager,
+    dataset: DatasetId,
+    liveness: Liveness,
+) -> Result<Option<SlotRoute>> {
+    let route = slots::route(view, dataset)?;
+    Ok(route.map(|(slot, nodes)| SlotRoute {
+        slot,
+        nodes: manager.lock().live_peers(&nodes, liveness),
+    }))
+}
 
 impl Service {
     pub async fn keep_slots(&self, KeepSlots { node, reports }: KeepSlots) -> Result<Duties> {
@@ -79,10 +94,7 @@ impl Service {
                 if let Some(known) = routes.get(&dataset) {
                     return Ok(Option::clone(known));
                 }
-                let found = slots::route(view, dataset)?.map(|(slot, nodes)| SlotRoute {
-                    slot,
-                    nodes: manager.lock().live_peers(&nodes, liveness),
-                });
+                let found = slot_route(view, &manager, dataset, liveness)?;
                 Ok(routes.entry(dataset).or_insert(found).clone())
             };
             for block in &mut blocks {

@@ -11,8 +11,8 @@ use phdfs_common::{
     ids::RequestId,
     limits::{MAX_FILE_BYTES, MAX_OBJECT_METADATA_BYTES, MAX_PILE_DATA_BYTES},
     stored::{
-        Adoption, Cause, Change, Commit, Content, FileRecord, Fingerprint, Listing, ListingStep,
-        ObjectChange, UserChange,
+        Adoption, Cause, Change, Commit, Content, FileRecord, Fingerprint, HistoryChange, Listing,
+        ListingStep, ObjectChange, UserChange,
     },
     transport::Role,
     wire::{Refusal, access::Permit, change::Outcome, namenode::Submit},
@@ -22,7 +22,7 @@ use crate::{
     admission::Caller,
     audit,
     service::Service,
-    state::{Action, Logged, Result, ensure, leases, listing},
+    state::{Action, Logged, Result, ensure, leases, listing, pinned_already},
 };
 
 const MAX_SUMMARY_BYTES: usize = 1024;
@@ -55,8 +55,21 @@ impl Service {
             _ => self.wait_out_read_leases(&change).await?,
         };
         let (is_user, undo) = (caller.role() == Role::User, self.config.timing.undo);
+        let is_pin = matches!(
+            change,
+            Change::Pin { .. }
+                | Change::RenewPin { .. }
+                | Change::History(HistoryChange::Open { .. })
+        );
         let action = Action::Logged(Logged { change, is_user, cause, undo }.into());
         let command = self.command(caller.name(), id, action);
+        if is_pin {
+            self.consensus.catch_up().await?;
+            let trial = command.clone();
+            if let Some(outcome) = self.read(move |view| pinned_already(view, &trial)).await? {
+                return Ok(outcome);
+            }
+        }
         let outcome = self.consensus.propose(command).await;
         if let (Err(Refusal::Busy | Refusal::NotLeader { .. }), Some(guard)) =
             (&outcome, no_read_leases)

@@ -20,7 +20,7 @@ use crate::{
     process::{Local, exception, wait},
     shape::Shape,
     steps::Steps,
-    table::Table,
+    table::{Table, load_samples},
 };
 
 /// A sample, and the function that picks among the paths of each of its lists.
@@ -30,7 +30,7 @@ fn request(join: &Join, (table, sample, pick): &Wanted<'_>) -> PyResult<Request>
     let mut request = join.request(table.get().check(*sample)?);
     let Some(pick) = pick else { return Ok(request) };
     for item in (0..join.items().len()).filter(|&item| join.items()[item].is_list) {
-        let paths: Vec<_> = request.paths(item).collect();
+        let paths: Vec<_> = request.copy_paths(item).collect();
         if !paths.is_empty() {
             let picked: Vec<String> = pick.call1((paths,))?.extract()?;
             request.pick(item, picked).map_err(exception)?;
@@ -104,6 +104,11 @@ impl Lookahead {
         for run in batch.chunk_by(|a, b| a.0.is(&b.0)) {
             let table = run[0].0.get();
             let join = table.live(py)?;
+            load_samples(
+                py,
+                &join,
+                run.iter().map(|wanted| wanted.1).filter(|&at| at < join.len()),
+            )?;
             shapes.extend(run.iter().map(|wanted| {
                 requests.push(request(&join, wanted)?);
                 Ok(table.shape.clone())
@@ -115,7 +120,16 @@ impl Lookahead {
     }
 
     /// The same for whole samples by their numbers in `tables`.
-    fn push_samples(&mut self, tables: &Concat, samples: Vec<usize>) -> PyResult<()> {
+    fn push_samples(
+        &mut self,
+        py: Python<'_>,
+        tables: &Concat,
+        samples: Vec<usize>,
+    ) -> PyResult<()> {
+        for ((join, _), &start) in tables.parts.inherited().iter().zip(&tables.starts) {
+            let own = samples.iter().filter_map(|sample| sample.checked_sub(start));
+            load_samples(py, join, own.filter(|&sample| sample < join.len()))?;
+        }
         let mut requests = Vec::with_capacity(samples.len());
         let mut shapes = Vec::with_capacity(samples.len());
         for sample in samples {
@@ -171,6 +185,7 @@ impl Consumer {
     ) -> PyResult<Vec<Self>> {
         let timeout = Duration::try_from_secs_f64(timeout)
             .map_err(|cause| PyValueError::new_err(format!("invalid timeout: {cause}")))?;
+        table.get().loaded(table.py())?;
         let batches = steps.0.clone().map(|batch| batch.samples);
         let consumers = table.get().live(table.py())?.consumers(batches, depth, wants);
         let wrap = |consumer| Self {

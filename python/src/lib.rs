@@ -4,6 +4,7 @@
 mod batches;
 mod changes;
 mod draws;
+mod listing;
 mod position;
 mod process;
 mod schedule;
@@ -19,6 +20,7 @@ mod _native {
         batches::{Concat, Consumer, Lookahead},
         changes::{History, Writer},
         draws::{Mix, Weights},
+        listing::{Listing, is_macos_file},
         position::{Place, Position},
         process::{limit_memory, pause, resume},
         schedule::Scheduler,

@@ -59,6 +59,33 @@ impl Table {
         Ok(join)
     }
 
+    /// The join, once all of its manifests are at hand. Fetching them may fail, or take a while.
+    pub fn loaded(&self, py: Python<'_>) -> PyResult<&Join> {
+        if !self.names().sources().iter().all(Dataset::is_loaded) {
+            self.live(py)?
+                .sources()
+                .iter()
+                .try_for_each(|source| call(py, source.load_manifest()))?;
+        }
+        Ok(self.names())
+    }
+
+    /// The same for what one sample needs.
+    fn loaded_for(&self, py: Python<'_>, sample: usize) -> PyResult<&Join> {
+        if self.names().load_samples([self.check(sample)?].into_iter()).is_some() {
+            load_samples(py, &self.live(py)?, [sample].into_iter())?;
+        }
+        Ok(self.names())
+    }
+
+    /// The same for looking up keys.
+    fn loaded_for_keys(&self, py: Python<'_>, keys: &[impl AsRef<str> + Sync]) -> PyResult<&Join> {
+        if !self.first().is_loaded() {
+            call(py, self.live(py)?.sources()[0].load_paths(keys))?;
+        }
+        Ok(self.names())
+    }
+
     fn names(&self) -> &Join {
         self.opened.inherited()
     }
@@ -89,11 +116,20 @@ impl Table {
     }
 
     /// A number for each sample, as the bytes of an `array("Q")`.
-    fn column(&self, py: Python<'_>, of: impl Fn(usize) -> u64 + Sync) -> Py<PyBytes> {
-        let all =
-            || (0..self.names().len()).flat_map(|at| of(at).to_ne_bytes()).collect::<Vec<_>>();
-        PyBytes::new(py, &py.detach(all)).unbind()
+    fn column(&self, py: Python<'_>, of: impl Fn(usize) -> u64 + Sync) -> PyResult<Py<PyBytes>> {
+        let len = self.loaded(py)?.len();
+        let all = || (0..len).flat_map(|at| of(at).to_ne_bytes()).collect::<Vec<_>>();
+        Ok(PyBytes::new(py, &py.detach(all)).unbind())
     }
+}
+
+/// Waits for the pages of the manifest that `samples` need.
+pub fn load_samples(
+    py: Python<'_>,
+    join: &Join,
+    samples: impl Iterator<Item = usize>,
+) -> PyResult<()> {
+    join.load_samples(samples).map_or(Ok(()), |loading| call(py, loading))
 }
 
 fn files(views: bool) -> Arc<Contents> {
@@ -164,6 +200,7 @@ impl Table {
     ) -> PyResult<Self> {
         let (mut datasets, mut configs) = (Vec::new(), Vec::new());
         for (name, table) in sources {
+            table.get().loaded(py)?;
             datasets.push((name, table.get().live(py)?.sources()[0].clone()));
             configs.push(table.get().configs[0].clone());
         }
@@ -173,6 +210,7 @@ impl Table {
 
     /// The rows in this table's files.
     fn rows(&self, py: Python<'_>, columns: Option<Vec<String>>) -> PyResult<Self> {
+        self.loaded(py)?;
         let rows = call(py, Join::rows(&self.live(py)?.sources()[0], columns))?;
         Ok(Self::new(py, rows, self.configs.clone(), Contents::Values.into()))
     }
@@ -185,6 +223,7 @@ impl Table {
         any_name: bool,
         make_array: Py<PyAny>,
     ) -> PyResult<Self> {
+        self.loaded(py)?;
         let options = WindowOptions::new(cut.0, &cut.2).stride(cut.1).header_bytes(cut.3);
         let windows =
             call(py, Join::windows(&self.live(py)?.sources()[0], options.any_name(any_name)))?;
@@ -208,9 +247,13 @@ impl Table {
         Ok(py.detach(|| join.sources().iter().map(Dataset::handover).collect()))
     }
 
-    fn subset(&self, py: Python<'_>, samples: Vec<usize>) -> PyResult<Self> {
-        samples.iter().try_for_each(|&sample| self.check(sample).map(drop))?;
-        self.derive(py, |dataset| Ok(dataset.subset(samples)))
+    /// Takes the bytes of an `array("I")`.
+    fn subset(&self, py: Python<'_>, samples: &[u8]) -> PyResult<Self> {
+        let mut samples =
+            samples.as_chunks().0.iter().map(|bytes| u32::from_ne_bytes(*bytes) as usize);
+        let subset = samples.clone();
+        samples.try_for_each(|sample| self.check(sample).map(drop))?;
+        self.derive(py, |dataset| Ok(dataset.subset(subset)))
     }
 
     fn of_all_nodes(&self, py: Python<'_>) -> PyResult<Self> {
@@ -233,17 +276,21 @@ impl Table {
         self.names().len()
     }
 
-    fn key(&self, sample: usize) -> PyResult<Cow<'_, str>> {
-        Ok(self.names().full_key(self.check(sample)?))
+    fn key(&self, py: Python<'_>, sample: usize) -> PyResult<Cow<'_, str>> {
+        Ok(self.loaded_for(py, sample)?.full_key(sample))
     }
 
-    fn find(&self, key: &str) -> Option<usize> {
-        self.names().find_sample(key)
+    fn find(&self, py: Python<'_>, key: &str) -> PyResult<Option<usize>> {
+        Ok(self.loaded_for_keys(py, &[key])?.find_sample(key))
     }
 
     /// The sample of each key, or -1.
-    fn find_all(&self, py: Python<'_>, keys: Vec<String>) -> Py<PyBytes> {
-        packed(py, keys.iter().map(|key| self.find(key).map_or(-1, |sample| sample as i64)))
+    fn find_all(&self, py: Python<'_>, keys: Vec<String>) -> PyResult<Py<PyBytes>> {
+        let join = self.loaded_for_keys(py, &keys)?;
+        Ok(packed(
+            py,
+            keys.iter().map(|key| join.find_sample(key).map_or(-1, |sample| sample as i64)),
+        ))
     }
 
     /// The samples on each side of a split. With `among`, an `array("q")` of samples, their positions
@@ -259,9 +306,9 @@ impl Table {
         let split = Split::new(&shares, seed).map_err(exception)?.nested(depth);
         let (among, mut sides) =
             (among.map(|all| all.as_chunks().0), vec![Vec::new(); split.sides()]);
-        for at in 0..among.map_or(self.names().len(), <[_]>::len) {
+        for at in 0..among.map_or(self.loaded(py)?.len(), <[_]>::len) {
             let sample = among.map_or(at, |among| u64::from_ne_bytes(among[at]) as usize);
-            sides[split.side(&self.key(sample)?)].push(at as i64);
+            sides[split.side(&self.key(py, sample)?)].push(at as i64);
         }
         Ok(sides.into_iter().map(|side| packed(py, side)).collect())
     }
@@ -270,33 +317,40 @@ impl Table {
         self.shape.names()
     }
 
-    fn size(&self, sample: usize) -> PyResult<u64> {
-        Ok(self.names().sample_size(self.check(sample)?))
+    fn size(&self, py: Python<'_>, sample: usize) -> PyResult<u64> {
+        Ok(self.loaded_for(py, sample)?.sample_size(sample))
     }
 
-    fn sizes(&self, py: Python<'_>) -> Py<PyBytes> {
+    fn sizes(&self, py: Python<'_>) -> PyResult<Py<PyBytes>> {
         self.column(py, |sample| self.names().sample_size(sample))
     }
 
-    fn piles(&self, py: Python<'_>) -> Py<PyBytes> {
+    fn piles(&self, py: Python<'_>) -> PyResult<Py<PyBytes>> {
         self.column(py, |sample| self.names().sample_pile(sample) as u64)
     }
 
-    fn dirs(&self) -> Vec<&str> {
-        self.first().dirs().map(|dir| dir.path).collect()
+    fn dirs(&self, py: Python<'_>) -> PyResult<Vec<&str>> {
+        Ok(self.loaded(py)?.sources()[0].dirs().map(|dir| dir.path).collect())
     }
 
     fn opened(&self) -> Vec<(String, u64)> {
         self.names().sources().iter().map(|source| (source.path(), source.version())).collect()
     }
 
-    fn fingerprints(&self, py: Python<'_>) -> Vec<u64> {
-        py.detach(|| self.names().fingerprints())
+    fn fingerprints(&self, py: Python<'_>) -> PyResult<Vec<u64>> {
+        let join = self.loaded(py)?;
+        Ok(py.detach(|| join.fingerprints()))
     }
 
-    fn content_hashes(&self, py: Python<'_>) -> Vec<Option<String>> {
-        let sources = self.names().sources().iter();
-        py.detach(|| sources.map(|s| Some(s.of_all_nodes().content_hash()?.to_string())).collect())
+    fn quick_fingerprints(&self, py: Python<'_>) -> Vec<u64> {
+        py.detach(|| self.names().quick_fingerprints())
+    }
+
+    fn content_hashes(&self, py: Python<'_>) -> PyResult<Vec<Option<String>>> {
+        let sources = self.loaded(py)?.sources().iter();
+        Ok(py.detach(|| {
+            sources.map(|s| Some(s.of_all_nodes().content_hash()?.to_string())).collect()
+        }))
     }
 
     fn has_lists(&self) -> bool {
@@ -319,15 +373,25 @@ impl Table {
         self.first().memory_budget()
     }
 
-    fn mix_warning(&self, shuffle: &str, batch_size: usize) -> PyResult<Option<String>> {
+    fn mix_warning(
+        &self,
+        py: Python<'_>,
+        shuffle: &str,
+        batch_size: usize,
+    ) -> PyResult<Option<String>> {
         if matches!(*self.shape.contents, Contents::Values | Contents::Arrays(_)) {
             return Ok(None);
         }
         let epoch = Epoch::new(0).shuffle(shuffle.parse().map_err(exception)?);
-        Ok(self.first().alone().class_mix(&epoch, batch_size).map_err(exception)?.warning())
+        Ok(self.loaded(py)?.sources()[0]
+            .alone()
+            .class_mix(&epoch, batch_size)
+            .map_err(exception)?
+            .warning())
     }
 
     fn read_many(&self, py: Python<'_>, paths: Vec<String>) -> PyResult<Vec<Py<PyAny>>> {
+        self.loaded_for_keys(py, &paths)?;
         let files = self.live(py)?.sources()[0].read_many(paths).map_err(exception)?;
         let contents = call(py, files.collect())?;
         contents.iter().map(|bytes| Ok(self.shape.contents(py, bytes)?.unbind())).collect()

@@ -167,8 +167,10 @@ impl Cluster {
                 datanode.worker_dir(),
                 datanode.slot_store(),
             )
-            .await;
-            *node = Some((datanode, worker.unwrap()));
+            .await
+            .unwrap();
+            datanode.serve_manifests(worker.keeper());
+            *node = Some((datanode, worker));
         }
     }
 

@@ -1,28 +1,43 @@
-//! The worker that runs beside each datanode: a client that does the leader's jobs and keeps slots.
+//! The worker that runs beside each datanode: a client that does the leader's jobs, and keeps slots
+//! and manifests.
 //!
 //! This is for the `phdfs` binary, and may change in any version.
 
+mod manifests;
 mod slots;
 
 use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
 
-use phdfs_client::{Client, CompactOptions, Config, Error, Result};
+use phdfs_client::{Client, CompactOptions, Config, Error, Result, internal::ManifestCache};
 use phdfs_common::{
+    path::Label,
     slot_store::SlotStore,
     transport::TlsFiles,
-    wire::job::{Assignment, Job, NextJob},
+    wire::{
+        job::{Assignment, Job, NextJob},
+        manifest::ManifestKeeper,
+    },
 };
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::{
+    sync::{CancellationToken, DropGuard},
+    task::AbortOnDropHandle,
+};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// Enough for the manifests of over a billion files.
+const MANIFEST_CACHE_BYTES: u64 = 32 << 30;
+/// Manifests are collected each time it has asked for a job this often.
+const COLLECT_EVERY: u32 = 120;
 
 /// A running worker. Dropping it stops it, and its jobs go to others.
 pub struct Worker {
+    keeper: Arc<dyn ManifestKeeper>,
     _tasks: [AbortOnDropHandle<()>; 2],
+    _stop: DropGuard,
 }
 
 impl Worker {
-    /// Starts one with a datanode's namenodes and certificate. It keeps scratch files in `dir`.
+    /// Starts one with a datanode's namenodes and certificate. It keeps manifests in `dir`.
     pub async fn start(
         namenodes: &[String],
         tls: &TlsFiles,
@@ -34,15 +49,30 @@ impl Worker {
         let keys = [("namenodes".into(), namenodes.to_vec().into()), ("tls".into(), tls)];
         let config: Config =
             toml::Table::from_iter(keys).try_into().map_err(|cause| invalid(&cause))?;
-        let client = Client::connect(config.manifest_dir(dir).guess_cache_size(0)).await?;
+        let config = config.manifest_dir(dir).manifest_cache_size(MANIFEST_CACHE_BYTES);
+        let (cache, stop) = (ManifestCache::new(&config), CancellationToken::new());
+        let client = Client::connect(config.guess_cache_size(0)).await?;
+        let keeper =
+            manifests::Keeper::new(client.connection().clone(), slot_store.node(), stop.clone());
         let slots = tokio::spawn(slots::keep(client.connection().clone(), slot_store));
-        Ok(Self { _tasks: [slots, tokio::spawn(take_jobs(client))].map(AbortOnDropHandle::new) })
+        let _tasks = [slots, tokio::spawn(take_jobs(client, cache))].map(AbortOnDropHandle::new);
+        Ok(Self { keeper: Arc::new(keeper), _tasks, _stop: stop.drop_guard() })
+    }
+
+    /// For its datanode to serve manifests from.
+    pub fn keeper(&self) -> &Arc<dyn ManifestKeeper> {
+        &self.keeper
     }
 }
 
-async fn take_jobs(client: Client) {
+async fn take_jobs(client: Client, cache: ManifestCache) {
     let mut tasks = HashMap::<Job, AbortOnDropHandle<()>>::new();
-    loop {
+    for turn in (0..COLLECT_EVERY).rev().cycle() {
+        if turn == 0
+            && let Err(error) = manifests::collect(client.connection(), &cache).await
+        {
+            tracing::debug!("manifests were not collected: {error}");
+        }
         tasks.retain(|_, task| !task.is_finished());
         let running = tasks.keys().cloned().collect();
         // The datanode says so when the namenodes cannot be reached.
@@ -60,7 +90,15 @@ async fn take_jobs(client: Client) {
     }
 }
 
-async fn perform(client: Client, Job::Compact { dataset }: Job) {
+async fn perform(client: Client, job: Job) {
+    match job {
+        Job::Compact { dataset } => compact(client, dataset).await,
+        // If this fails, the first reader has it built.
+        Job::BuildManifest(id) => drop(manifests::build(client.connection(), id).await),
+    }
+}
+
+async fn compact(client: Client, dataset: Label) {
     let path = format!("/{dataset}");
     match client.compact(&path, CompactOptions::default().spare_held()).await {
         Ok(done) => {

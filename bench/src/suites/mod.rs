@@ -71,7 +71,7 @@ pub enum Suite {
     Changes,
     /// Stalls when a datanode or the leader is killed
     Failover,
-    /// Ten million tiny files, beside one million
+    /// A hundred million tiny files, and 4,096 ranks on one datanode
     Scale,
     /// Epochs through a slot, beside its S3 source
     Slot,

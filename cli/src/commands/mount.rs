@@ -42,6 +42,7 @@ impl Mount {
             None => path.zip(dir).context("name a path and a directory")?,
         };
         let dataset = cx.open(&path, OpenOptions::default().without_fields()).await?;
+        dataset.load_manifest().await?;
         let version = dataset.version();
         // From here on there is something to undo.
         let (mut interrupts, hangups) = (Interrupts::catch()?, catch_hangups()?);

@@ -92,6 +92,7 @@ impl Datanode {
             let worker =
                 Worker::start(&config.namenodes, &config.tls, node.worker_dir(), node.slot_store())
                     .await?;
+            node.serve_manifests(worker.keeper());
             interrupts.next().await;
             drop(worker);
             let stopped = async {

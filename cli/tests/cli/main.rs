@@ -8,6 +8,7 @@ mod chaos;
 mod cluster;
 mod configs;
 mod copying;
+mod crowd;
 mod deployment;
 mod durability;
 mod epoch;

@@ -124,12 +124,13 @@ impl Verifier<'_> {
         let options = OpenOptions::default().without_fields().brief(true);
         let dataset = Dataset::open(self.connection, path, options).await?;
         let manifest = dataset.manifest();
-        let unseen: Vec<_> = manifest.piles().filter(|p| !self.piles.contains_key(p)).collect();
+        let unseen: Vec<_> =
+            manifest.piles().iter().copied().filter(|p| !self.piles.contains_key(p)).collect();
         let damaged = self.inspect(&self.connection.namenodes.locate(&unseen).await?).await;
         self.found.damaged_replicas.extend(damaged.into_iter().map(|(_, replica)| replica));
         for file in 0..manifest.len() {
             // An empty file is all in the namenode.
-            let pieces = manifest.pieces(&manifest.file(file)).filter(|piece| piece.len > 0);
+            let pieces = manifest.pieces(file).filter(|piece| piece.len > 0);
             let list = match pieces.map(|piece| self.sound_copies(piece)).min() {
                 Some(0) => &mut self.found.lost,
                 Some(copies) if copies < replication.into() => &mut self.found.at_risk,

@@ -42,6 +42,8 @@ type Upcoming = Vec<(BlockId, PileId)>;
 pub(crate) struct Datanode {
     large_turns: Arc<Turns>,
     small_turns: Arc<Turns>,
+    /// The large requests that it has been sent since it last had none.
+    streak: AtomicUsize,
     /// It failed to answer, and is the last choice until a probe reaches it.
     is_suspect: AtomicBool,
     /// What requests that have been made, sent or not, still have to bring.
@@ -76,13 +78,22 @@ impl Drop for Backlog {
 impl Datanode {
     fn new() -> Arc<Self> {
         let (large_turns, small_turns) = (Turns::new(LARGE_IN_FLIGHT), Turns::new(SMALL_IN_FLIGHT));
-        let (is_suspect, backlog_bytes, upcoming) = Default::default();
-        Arc::new(Self { large_turns, small_turns, is_suspect, backlog_bytes, upcoming })
+        let (streak, is_suspect, backlog_bytes, upcoming) = Default::default();
+        Arc::new(Self { large_turns, small_turns, streak, is_suspect, backlog_bytes, upcoming })
     }
 
     /// Waits until it may be sent another request for so many bytes, of the fetch with this number.
     pub fn turn(&self, bytes: usize, fetch: u64) -> oneshot::Receiver<Turn> {
         if bytes > SMALL_REQUEST_BYTES { &self.large_turns } else { &self.small_turns }.take(fetch)
+    }
+
+    /// A number for the lane of the next large request. Requests that come one at a time all get
+    /// the same, and so share one connection.
+    pub fn next_lane(&self, node: NodeId) -> usize {
+        if self.large_turns.free() == LARGE_IN_FLIGHT {
+            self.streak.store(0, Relaxed);
+        }
+        usize::from(node.0 as u16) + self.streak.fetch_add(1, Relaxed)
     }
 
     /// Whether a small request may run in its caller's future. A caller may stop polling that, so

@@ -67,11 +67,15 @@ impl Grants {
         (Timestamp::now() < held.grant.terms.expires).then_some(held)
     }
 
-    /// Takes over the grant of another client with the same certificate. Part of its life has gone,
-    /// so its renewal starts at once.
+    /// Takes over the grant of another client with the same certificate. That one renews it when a
+    /// quarter of its life has gone, and this one at half, so a worker of one epoch seldom has to.
     pub fn adopt(self: &Arc<Self>, dataset: DatasetId, granted: Granted) {
         if self.held(dataset).is_none() {
-            self.keep(dataset, granted, Duration::ZERO);
+            let left = Duration::from_nanos(
+                (granted.grant.terms.expires.0 - Timestamp::now().0).max(0) as u64,
+            );
+            let renew_in = left.saturating_sub(2 * Duration::from_millis(granted.renew_every_ms));
+            self.keep(dataset, granted, renew_in.mul_f32(0.75 + fastrand::f32() / 4.0));
         }
     }
 

@@ -2,13 +2,7 @@
 //!
 //! They decrypt and check while the reader's own threads are busy with what has arrived.
 
-use std::{
-    io,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-};
+use std::{io, sync::Arc};
 
 use parking_lot::Mutex;
 use phdfs_common::transport::{Dialer, Lane, cores};
@@ -23,7 +17,6 @@ type Started = (Arc<Dialer>, Lane);
 pub(crate) struct Lanes {
     model: Arc<Dialer>,
     lanes: Vec<Mutex<Option<Started>>>,
-    turn: AtomicUsize,
 }
 
 impl Lanes {
@@ -35,12 +28,12 @@ impl Lanes {
     /// Dialers with the certificate of `model`.
     pub fn like(model: Arc<Dialer>) -> Self {
         let lanes = (0..cores().min(MAX_LANES)).map(|_| Mutex::default()).collect();
-        Self { model, lanes, turn: AtomicUsize::new(0) }
+        Self { model, lanes }
     }
 
-    /// The next dialer in turn, and the runtime that must run whatever uses it.
-    pub fn next(&self) -> io::Result<(Arc<Dialer>, Handle)> {
-        let mut slot = self.lanes[self.turn.fetch_add(1, Relaxed) % self.lanes.len()].lock();
+    /// The dialer that any `number` stands for, and the runtime that must run whatever uses it.
+    pub fn get(&self, number: usize) -> io::Result<(Arc<Dialer>, Handle)> {
+        let mut slot = self.lanes[number % self.lanes.len()].lock();
         let (dialer, lane) = match &mut *slot {
             Some(started) => started,
             none => none.insert((self.model.another().into(), Lane::start()?)),

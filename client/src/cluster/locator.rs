@@ -1,4 +1,7 @@
 //! The client's copy of the part of layer 1 that it uses: pile to block to datanodes.
+//!
+//! An open dataset has a table of all its piles. Other piles, and those that have moved since their
+//! table was made, are located when they are read, and remembered for a while.
 
 use std::{
     collections::HashMap,
@@ -8,24 +11,55 @@ use std::{
 };
 
 use lru::LruCache;
-use parking_lot::Mutex;
+use once_cell::race::OnceBox;
+use parking_lot::{Mutex, RwLock};
 use phdfs_common::{
     ids::{BlockId, PileId},
     wire::{
         Peer,
+        manifest::Keepers,
         namenode::BlockLocation,
         slots::{SlotOf, SlotRoute},
     },
 };
 
-use super::Namenodes;
+use super::{Namenodes, PlaceTable};
 use crate::Result;
 
-/// The piles remembered beyond those of the open datasets: about a terabyte's worth.
-const SPARE_PILES: NonZeroUsize = NonZeroUsize::new(1 << 18).unwrap();
+/// About a terabyte's worth.
+const REMEMBERED_PILES: NonZeroUsize = NonZeroUsize::new(1 << 18).unwrap();
 
-/// Where the piles of an open dataset were when it was opened.
-pub(crate) type Locations = Arc<Vec<BlockLocation>>;
+/// Where an open dataset's piles and manifest were at one time.
+pub(crate) struct Located {
+    pub keepers: Keepers,
+    pub table: PlaceTable,
+    /// For each block of the table, once it has been read.
+    places: Vec<OnceBox<Arc<Place>>>,
+}
+
+impl Located {
+    pub fn new(keepers: Keepers, table: PlaceTable) -> Arc<Self> {
+        let places = std::iter::repeat_with(OnceBox::new).take(table.blocks()).collect();
+        Arc::new(Self { keepers, table, places })
+    }
+
+    fn place(&self, pile: PileId) -> Option<&Arc<Place>> {
+        let number = self.table.find(pile)?;
+        Some(self.places[number].get_or_init(|| {
+            let (block, replicas) = self.table.block(number);
+            let location = BlockLocation {
+                block,
+                piles: Vec::new(),
+                replicas,
+                slot: self.keepers.slot.clone(),
+            };
+            Box::new(Arc::new(Place { is_in_table: true, ..Place::new(&location) }))
+        }))
+    }
+}
+
+/// The latest of them. A locator uses it for as long as it lives.
+pub(crate) type Locations = Arc<RwLock<Arc<Located>>>;
 
 pub(crate) struct Place {
     pub block: BlockId,
@@ -34,14 +68,23 @@ pub(crate) struct Place {
     pub slot: Option<SlotOf>,
     /// A slot that may have a copy, and is asked first.
     pub copy: Option<Arc<Place>>,
+    /// Its dataset keeps it up to date.
+    pub is_in_table: bool,
 }
 
 impl Place {
     fn new(location: &BlockLocation) -> Self {
         let block = location.block;
-        let stored = Self { block, replicas: location.replicas.clone(), slot: None, copy: None };
+        let stored = Self {
+            block,
+            replicas: location.replicas.clone(),
+            slot: None,
+            copy: None,
+            is_in_table: false,
+        };
         let Some(SlotRoute { slot, nodes }) = location.slot.clone() else { return stored };
-        let cached = Self { block, replicas: nodes, slot: Some(slot), copy: None };
+        let cached =
+            Self { block, replicas: nodes, slot: Some(slot), copy: None, is_in_table: false };
         match slot.is_outside {
             true => cached,
             false => Self { copy: (!cached.replicas.is_empty()).then(|| cached.into()), ..stored },
@@ -57,17 +100,17 @@ impl Place {
 pub(crate) struct Locator {
     namenodes: Arc<Namenodes>,
     places: Mutex<LruCache<PileId, Arc<Place>>>,
-    /// Those of the open datasets, each with its number of piles.
-    reserved: Mutex<Vec<(Weak<Vec<BlockLocation>>, usize)>>,
+    /// Those of the open datasets.
+    tables: Mutex<Vec<Weak<RwLock<Arc<Located>>>>>,
     checked_at: Mutex<Instant>,
 }
 
 impl Locator {
     pub fn new(namenodes: Arc<Namenodes>) -> Self {
         let mut places = LruCache::unbounded();
-        places.resize(SPARE_PILES);
-        let (reserved, checked_at) = (Mutex::default(), Mutex::new(Instant::now()));
-        Self { namenodes, places: Mutex::new(places), reserved, checked_at }
+        places.resize(REMEMBERED_PILES);
+        let (tables, checked_at) = (Mutex::default(), Mutex::new(Instant::now()));
+        Self { namenodes, places: Mutex::new(places), tables, checked_at }
     }
 
     /// Says yes to one caller in each `period`.
@@ -90,57 +133,50 @@ impl Locator {
         Ok(())
     }
 
-    /// Makes room to remember a dataset's piles for as long as its `locations` live.
-    fn reserve(&self, locations: &Locations) {
-        let mut reserved = self.reserved.lock();
-        reserved.retain(|(other, _)| other.strong_count() > 0);
-        let piles = locations.iter().map(|location| location.piles.len()).sum();
-        reserved.push((Arc::downgrade(locations), piles));
-        let all = reserved.iter().map(|(_, piles)| piles).sum();
-        self.places.lock().resize(SPARE_PILES.saturating_add(all));
+    /// Starts to use an open dataset's table.
+    pub fn add(&self, located: Arc<Located>) -> Locations {
+        let (locations, mut tables) = (Arc::new(RwLock::new(located.clone())), self.tables.lock());
+        tables.retain(|other| other.strong_count() > 0);
+        tables.push(Arc::downgrade(&locations));
+        drop(tables);
+        self.replace(&locations, located);
+        locations
     }
 
-    /// Asks the namenode where all of a dataset's `piles` are, and remembers that.
-    pub async fn preload(&self, piles: &[PileId]) -> Result<Locations> {
-        let locations = Arc::new(self.namenodes.locate(piles).await?);
-        self.reserve(&locations);
-        self.learn(locations.iter(), true);
-        Ok(locations)
-    }
-
-    /// Takes over another client's `locations`, for the piles that this one has not located.
-    pub fn adopt(&self, locations: &Locations) {
-        self.reserve(locations);
-        self.learn(locations.iter(), false);
-    }
-
-    /// Brings adopted `locations` up to date. It forgets none, since a namenode that has just
-    /// started may not have heard of their replicas yet.
-    pub async fn update(&self, locations: &Locations) -> Result<()> {
-        let piles = locations.iter().flat_map(|location| location.piles.iter().copied());
-        let fresh = self.namenodes.locate(&piles.collect::<Vec<_>>()).await?;
-        let is_placed = |at: &&BlockLocation| !at.replicas.is_empty() || at.slot.is_some();
-        self.learn(fresh.iter().filter(is_placed), true);
-        Ok(())
-    }
-
-    fn learn<'a>(&self, locations: impl Iterator<Item = &'a BlockLocation>, replaces: bool) {
-        let mut places = self.places.lock();
-        for location in locations {
-            let place = Arc::new(Place::new(location));
-            for pile in &location.piles {
-                if replaces || !places.contains(pile) {
-                    places.put(*pile, place.clone());
-                }
-            }
-        }
+    /// What is remembered is older than the new table, and would hide it.
+    pub fn replace(&self, locations: &Locations, located: Arc<Located>) {
+        *locations.write() = located;
+        self.places.lock().clear();
     }
 
     /// The place of each of `piles`, from memory where possible. One that was freed has none.
     pub async fn locate(&self, piles: &[PileId]) -> Result<Vec<Option<Arc<Place>>>> {
         let mut found: Vec<_> = {
-            let mut places = self.places.lock();
-            piles.iter().map(|pile| places.get(pile).cloned()).collect()
+            let (mut places, mut tables) = (self.places.lock(), None::<Vec<_>>);
+            let mut locate = |pile: &PileId| {
+                if !places.is_empty()
+                    && let Some(place) = places.get(pile)
+                {
+                    return Some(place.clone());
+                }
+                let tables = tables.get_or_insert_with(|| {
+                    let open = self.tables.lock();
+                    open.iter()
+                        .rev()
+                        .filter_map(|table| Some(table.upgrade()?.read().clone()))
+                        .collect()
+                });
+                let (tried, place) = tables
+                    .iter()
+                    .enumerate()
+                    .find_map(|(at, table)| Some((at, table.place(*pile)?)))?;
+                // A mix of many datasets would otherwise search all their tables for each file.
+                if tried > 1 {
+                    places.put(*pile, place.clone());
+                }
+                Some(place.clone())
+            };
+            piles.iter().map(&mut locate).collect()
         };
         let unknown = piles.iter().zip(&found).filter(|(_, place)| place.is_none());
         let unknown: Vec<_> = unknown.map(|(pile, _)| *pile).collect();

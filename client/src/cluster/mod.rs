@@ -6,15 +6,17 @@ mod lanes;
 mod locator;
 mod namenodes;
 mod pages;
+mod places;
 mod turns;
 
 pub(crate) use datanodes::{Backlog, Datanode, Datanodes, SMALL_REQUEST_BYTES};
 pub(crate) use grants::{Grants, present};
 pub(crate) use lanes::Lanes;
-pub(crate) use locator::{Locations, Locator, Place};
+pub(crate) use locator::{Located, Locations, Locator, Place};
 pub use namenodes::Namenodes;
 pub use pages::Pages;
 use phdfs_common::ids::{NodeId, PileId};
+pub(crate) use places::PlaceTable;
 
 use crate::order::mix;
 

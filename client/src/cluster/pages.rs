@@ -29,6 +29,7 @@ impl Pages {
             dir,
             recursive,
             after: String::new(),
+            until: None,
             max_rows: FIRST_PAGE_ROWS,
             wants_lease: false,
         };
@@ -39,6 +40,13 @@ impl Pages {
     pub fn skip_to(&mut self, path: &str) {
         if let Some(walk) = &mut self.next {
             walk.after = path.to_owned();
+        }
+    }
+
+    /// Ends with `path`, if there is one. Call it before the first page is taken.
+    pub fn end_at(&mut self, path: Option<&str>) {
+        if let Some((walk, path)) = self.next.as_mut().zip(path) {
+            (walk.until, walk.max_rows) = (Some(path.to_owned()), PAGE_ROWS);
         }
     }
 

@@ -1,8 +1,12 @@
 //! From samples to files, and from files to the steps of a plan.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    borrow::Cow,
+    sync::{Arc, OnceLock},
+};
 
 use phdfs_common::{path::StorePath, stored::Version};
+use smallvec::SmallVec;
 
 use super::selection::Selection;
 use crate::{
@@ -12,9 +16,6 @@ use crate::{
     manifest::{self, Manifest},
     order::PileSamples,
 };
-
-/// Samples are looked up this many at a time.
-const RUN_SAMPLES: usize = 32;
 
 /// The part of a dataset that needs no cluster.
 pub(super) struct Catalog {
@@ -46,8 +47,19 @@ impl Catalog {
         }
     }
 
+    /// The same, with nothing kept in this process's memory.
+    pub fn key_text(&self, sample: usize) -> Cow<'_, str> {
+        match self.samples.as_deref() {
+            Some((_, table)) => table.get(self.row(sample)).0.into(),
+            None => self.manifest.copy_path(self.row(sample)).into(),
+        }
+    }
+
     pub fn find_row(&self, key: &str) -> Option<usize> {
-        manifest::search(self.row_count(), |row| self.key_of_row(row), key)
+        match self.samples.as_deref() {
+            Some((_, table)) => manifest::search(table.len(), |row| table.get(row).0, key),
+            None => self.manifest.find(key),
+        }
     }
 
     pub fn members(&self, sample: usize) -> impl ExactSizeIterator<Item = Member> + Clone {
@@ -67,41 +79,33 @@ impl Catalog {
     }
 
     pub fn steps(&self, file: usize) -> impl Iterator<Item = Step> + Send + use<> {
-        let record = self.manifest.file(file);
-        Step::of_file(file, record.size, self.manifest.pieces(&record))
+        let pieces = self.manifest.pieces(file);
+        Step::of_file(file, pieces.clone().map(|piece| u64::from(piece.len)).sum(), pieces)
     }
 
     /// See [`Manifest::preload`].
-    pub fn preload(&self, samples: impl Iterator<Item = usize> + Clone, with_keys: bool) {
+    pub fn preload(&self, samples: impl Iterator<Item = usize>, with_keys: bool) {
         let files =
             samples.flat_map(|sample| self.members(sample)).map(|member| member.file as usize);
         self.manifest.preload(files, with_keys && self.samples.is_none());
     }
 
-    /// The steps that read `samples`, each of which comes with whether it starts a window of piles.
-    /// `reached` is told of them, a run at a time, before their steps are given.
-    pub fn plan(
+    /// The files of `samples`, each of which comes with whether it starts a window of piles.
+    pub fn files(
         self: Arc<Self>,
-        mut samples: impl Iterator<Item = (usize, bool)> + Send,
-        mut reached: impl FnMut(&[(usize, bool)]) + Send,
-    ) -> impl Iterator<Item = Step> + Send {
-        let next_run = move || {
-            let run: Vec<_> = samples.by_ref().take(RUN_SAMPLES).collect();
-            self.preload(run.iter().map(|(sample, _)| *sample), false);
-            reached(&run);
-            let mut steps = Vec::with_capacity(run.len());
-            for (sample, starts_window) in run {
-                let first = steps.len();
-                self.members(sample)
-                    .for_each(|member| steps.extend(self.steps(member.file as usize)));
-                steps[first].is_boundary = starts_window;
-            }
-            (!steps.is_empty()).then_some(steps)
-        };
-        std::iter::from_fn(next_run).flatten()
+        samples: impl Iterator<Item = (usize, bool)> + Send,
+    ) -> impl Iterator<Item = (usize, bool)> + Send {
+        samples.flat_map(move |(sample, mut starts_window)| {
+            let own = |member: Member| (member.file as usize, std::mem::take(&mut starts_window));
+            self.members(sample).map(own).collect::<SmallVec<[_; 2]>>()
+        })
     }
 
+    /// For a message. It never waits for the file's page, which may be what could not be read.
     pub fn whole_path(&self, file: usize) -> String {
-        self.path.tree.path_of(self.manifest.path(file))
+        match self.manifest.has(file) {
+            true => self.path.tree.path_of(&self.manifest.copy_path(file)),
+            false => format!("file {file} of {}", self.path),
+        }
     }
 }

@@ -75,7 +75,8 @@ impl Dataset {
             let taken = whole.min(wanted - batches);
             for start in (0..taken).map(|number| number * whole / taken * batch_size) {
                 let steps = start..order.len().min(start + batch_size);
-                let classes = steps.map(|step| split_name(self.key(order.get(step))).0);
+                let classes =
+                    steps.map(|step| split_name(&self.key_text(order.get(step))).0.to_owned());
                 total += classes.collect::<HashSet<_>>().len();
             }
             batches += taken;

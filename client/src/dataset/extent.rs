@@ -3,11 +3,6 @@
 //! These are its own, and the other files of their samples: with the fields `images/{}.jpg` and
 //! `labels/{}.txt`, opening `images/train` brings the labels in `labels/train`.
 
-use phdfs_common::{
-    clock::Timestamp,
-    stored::{Content, FileRecord, Node},
-};
-
 use crate::{Error, Fields, Result, manifest::Manifest, paths::is_within};
 
 /// Whether `manifest` lists nothing but what is at and below `top`.
@@ -34,19 +29,10 @@ pub(super) fn narrow(
         return Ok(None);
     }
     let dirs = whole.dirs().filter(|(path, _)| is_within(path, top));
-    let rows = dirs
-        .map(|(path, attributes)| (path.to_owned(), Node::Dir(attributes)))
-        .chain(files.iter().map(|&file| (whole.path(file).to_owned(), node_of(whole, file))));
+    let rows = files
+        .iter()
+        .map(|&file| (whole.path(file), whole.file(file), whole.pieces(file).collect()));
     let scratch = std::env::temp_dir();
-    let manifest =
-        Manifest::of_rows(&scratch, rows).map_err(|cause| Error::local(&scratch, cause))?;
-    Ok(Some((manifest, files)))
-}
-
-fn node_of(manifest: &Manifest, file: usize) -> Node {
-    let record = manifest.file(file);
-    let (pieces, hash) = (manifest.pieces(&record).collect(), manifest.hash(file));
-    let content = Content::Piled { pieces, group: 0..1, hash, object: None };
-    let (size, crc, attributes) = (record.size, record.crc, record.attributes);
-    Node::File(FileRecord { size, crc, attributes, written: Timestamp(0), content })
+    let manifest = Manifest::of_lists(&scratch, dirs, rows);
+    Ok(Some((manifest.map_err(|cause| Error::local(&scratch, cause))?, files)))
 }

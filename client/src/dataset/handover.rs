@@ -1,17 +1,23 @@
 //! Taking an open dataset to another process, such as a loader's worker, with no namenode.
 //!
-//! Opening learns three things from a namenode: the pinned version, where its piles are, and a
+//! Opening learns three things from a namenode: the pinned version, the dataset's keepers, and a
 //! user's grant. A forked child finds these in the dataset that it inherits, and any other process
-//! is sent them. The manifest is not sent, since the machine's processes share a cache of those.
+//! is sent them. The manifest and the piles' locations are in the machine's cache.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::time::Duration;
 
-use phdfs_common::{clock::Timestamp, ids::ClusterId, path::StorePath, stored::Version};
+use phdfs_common::{
+    clock::Timestamp,
+    ids::ClusterId,
+    path::StorePath,
+    stored::Version,
+    wire::{access::Granted, manifest::Keepers},
+};
 use serde::{Deserialize, Serialize};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Dataset, Origin, manifests};
-use crate::{connection::Connection, fetch::Routes, manifest::Manifest};
+use super::{Dataset, Origin, Routes};
+use crate::{connection::Connection, manifest::Manifest};
 
 /// An older handover was saved and not sent, and its pin may have ended. It is ignored.
 const USABLE_FOR: Duration = Duration::from_secs(3600);
@@ -20,8 +26,8 @@ const USABLE_FOR: Duration = Duration::from_secs(3600);
 pub(super) struct Opened {
     pub _pin_renewal: AbortOnDropHandle<()>,
     pub renew_every_ms: u64,
-    /// The manifest as it was loaded, and its place in the cache.
-    pub cached: (Arc<Manifest>, PathBuf),
+    /// The manifest as it is in the cache, which may list more than the dataset has.
+    pub loaded: Manifest,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -31,7 +37,9 @@ pub(super) struct Handover {
     path: String,
     pub version: Version,
     pub renew_every_ms: u64,
-    pub routes: Routes,
+    pub keepers: Keepers,
+    /// An admin needs none.
+    pub grant: Option<Granted>,
 }
 
 impl Handover {
@@ -55,12 +63,12 @@ impl Dataset {
     /// none. It blocks while it puts the manifest back in the cache, if that has evicted it.
     #[doc(hidden)]
     pub fn handover(&self) -> Option<Vec<u8>> {
-        let Origin::Cluster { connection, opened, locations, .. } = &self.origin else {
-            return None;
-        };
-        let (manifest, path) = &opened.cached;
-        if let Err(cause) = manifests::restore(manifest, path) {
-            tracing::warn!("new processes will need a namenode, as {path:?} is lost: {cause}");
+        let Origin::Cluster { opened, routes, .. } = &self.origin else { return None };
+        let (connection, source, located) = (&routes.connection, routes.source(), routes.located());
+        if let Err(cause) =
+            source.cache().restore(&source.id, opened.loaded.stored(), &located.table)
+        {
+            tracing::warn!("new processes may need a namenode: {}", source.cache().failed(cause));
         }
         let handover = Handover {
             made: Timestamp::now(),
@@ -68,7 +76,8 @@ impl Dataset {
             path: self.path(),
             version: self.catalog.version.clone(),
             renew_every_ms: opened.renew_every_ms,
-            routes: connection.source.routes(self.catalog.version.dataset, locations),
+            keepers: located.keepers.clone(),
+            grant: connection.source.grants.held(source.id.dataset),
         };
         Some(serde_json::to_vec(&handover).expect("plain data always encodes into memory"))
     }
@@ -77,12 +86,15 @@ impl Dataset {
     pub(crate) fn through_connection(&self, connection: &Connection) -> Self {
         let _entered = connection.fetcher.runtime.enter();
         let mut own = Self { fetcher: connection.fetcher.clone(), ..self.clone() };
-        let Origin::Cluster { connection: reader, locations, cache, .. } = &mut own.origin else {
+        let Origin::Cluster { opened, routes, cache } = &mut own.origin else {
             return self.on_current_runtime();
         };
         let dataset = self.catalog.version.dataset;
-        *locations = connection.source.adopt(dataset, reader.source.routes(dataset, locations));
-        *reader = connection.clone();
+        if let Some(grant) = routes.connection.source.grants.held(dataset) {
+            connection.source.grants.adopt(dataset, grant);
+        }
+        *routes =
+            Routes::start(connection, &routes.source(), &opened.loaded, routes.located(), true);
         if let Some(cache) = cache {
             *cache = cache.in_front_of(&own.fetcher);
             own.fetcher.source = cache.clone();

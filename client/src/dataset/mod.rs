@@ -4,30 +4,34 @@ mod catalog;
 mod class_mix;
 mod extent;
 mod handover;
+mod loading;
 mod manifests;
 mod open;
 mod partition;
 mod ranges;
+mod routes;
 mod samples;
 mod selection;
 mod staged;
 mod survey;
 
-use std::{ops::RangeBounds, sync::Arc, time::SystemTime};
+use std::{borrow::Cow, num::NonZero, ops::RangeBounds, sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
 use catalog::Catalog;
 pub use class_mix::ClassMix;
 use handover::Opened;
+pub use manifests::{Cache as ManifestCache, ManifestSource};
 pub use open::OpenOptions;
 use partition::NodeSamples;
 use phdfs_common::{
     checksum::crc32c,
     content_hash::{ContentHash, ContentHasher},
     path::InnerPath,
-    stored::Version,
-    wire::Refusal,
+    stored::{Node, Version},
+    wire::{Refusal, namenode::Scope},
 };
+use routes::Routes;
 pub use samples::{Sample, Samples};
 pub use survey::{SizeClass, Survey};
 pub(crate) use survey::{blocks_of, survey};
@@ -35,14 +39,14 @@ use tokio::runtime::Handle;
 
 use crate::{
     Chunks, Epoch, Field, Fields, Files, Order, Result, Stats,
-    cluster::Locations,
-    connection::Connection,
     error::Detail,
-    fetch::{Fetcher, Locality, Step},
+    fetch::{Fetcher, Locality, Planned, Step},
     local_copy::{CachedSource, Owners},
     manifest::Manifest,
     order::{PileSamples, derive},
 };
+
+const HASHED_AT_ONCE: usize = 1 << 16;
 
 /// A dataset, or a directory of one, as it was when it was opened. Nothing that is written,
 /// deleted or repiled afterwards shows, and reading it makes no call to a namenode.
@@ -52,6 +56,10 @@ use crate::{
 /// Paths and keys start below the dataset, also when only a directory was opened. A directory's
 /// samples are whole: those of their files that lie outside it are among the dataset's files too.
 /// Methods panic on a number that is out of range, as slices do.
+///
+/// With millions of files, the pages of its manifest are fetched when they are first needed. Reads
+/// wait for them as for any bytes. A method that is not `async`, such as [`Dataset::key`], blocks
+/// meanwhile, and panics if no node can give them: [`Dataset::load_manifest`] rules that out.
 #[derive(Clone, derive_more::Debug)]
 #[debug("Dataset({}, version {}, {} samples)", self.path(), self.version(), self.len())]
 pub struct Dataset {
@@ -67,9 +75,8 @@ pub struct Dataset {
 #[derive(Clone)]
 enum Origin {
     Cluster {
-        connection: Connection,
         opened: Arc<Opened>,
-        locations: Locations,
+        routes: Arc<Routes>,
         cache: Option<Arc<CachedSource>>,
     },
     Staged {
@@ -93,8 +100,6 @@ pub struct FileInfo<'a> {
     pub mode: u32,
     /// The CRC32C of its contents, unless that is not known, as for an outside source.
     pub crc32c: Option<u32>,
-    /// The hash of its contents, unless they lie in an outside source or were stored by 0.1.0.
-    pub hash: Option<ContentHash>,
 }
 
 /// A directory of an open dataset.
@@ -145,6 +150,12 @@ impl Dataset {
         self.catalog.key_of_row(self.catalog.row(sample))
     }
 
+    /// The same. [`Dataset::key`] keeps the paths around each one that it gives in memory, which
+    /// adds up over millions of files, and this keeps nothing.
+    pub fn key_text(&self, sample: usize) -> Cow<'_, str> {
+        self.catalog.key_text(sample)
+    }
+
     /// The first sample with this key.
     pub fn find_sample(&self, key: &str) -> Option<usize> {
         let row = self.catalog.find_row(key)?;
@@ -161,7 +172,7 @@ impl Dataset {
 
     /// The bytes in all of a sample's files.
     pub fn sample_size(&self, sample: usize) -> u64 {
-        self.sample_files(sample).map(|(_, file)| self.catalog.manifest.file(file).size).sum()
+        self.sample_files(sample).map(|(_, file)| self.catalog.manifest.size(file)).sum()
     }
 
     /// The number of files, including those that belong to no sample.
@@ -178,7 +189,6 @@ impl Dataset {
             mtime: record.attributes.mtime.into(),
             mode: record.attributes.mode,
             crc32c: (record.crc != 0 || record.size == 0).then_some(record.crc),
-            hash: self.catalog.manifest.hash(file),
         }
     }
 
@@ -207,7 +217,9 @@ impl Dataset {
 
     fn traced(&self, path: &str) -> Result<usize> {
         let file = self.find_file(path)?;
-        self.fetcher.record(&self.catalog.path.tree, self.catalog.manifest.path(file));
+        if self.fetcher.trace.is_some() {
+            self.fetcher.record(&self.catalog.path.tree, &self.manifest().copy_path(file));
+        }
         Ok(file)
     }
 
@@ -220,7 +232,7 @@ impl Dataset {
     /// A number for the pile in which a sample starts.
     pub fn sample_pile(&self, sample: usize) -> usize {
         let first_file = self.sample_files(sample).next().map_or(0, |(_, file)| file);
-        self.catalog.manifest.file(first_file).pile as usize
+        self.catalog.manifest.pile_number(first_file) as usize
     }
 
     /// A digest of the samples in order: their paths, sizes and checksums. Datasets that give the
@@ -229,22 +241,58 @@ impl Dataset {
     pub fn fingerprint(&self) -> u64 {
         let text = |text: &str| u64::from(crc32c(text.as_bytes()));
         (0..self.len()).fold(0, |digest, sample| {
-            let digest = derive(digest, text(self.key(sample)));
-            self.sample_files(sample).fold(digest, |digest, (_, file)| {
-                let FileInfo { path, size, crc32c, .. } = self.file(file);
-                derive(derive(digest, text(path) << 32 | u64::from(crc32c.unwrap_or(0))), size)
+            let key = text(&self.key_text(sample));
+            self.sample_files(sample).fold(derive(digest, key), |digest, (field, file)| {
+                let path = field.map_or(key, |_| text(&self.manifest().copy_path(file)));
+                let record = self.manifest().file(file);
+                derive(derive(digest, path << 32 | u64::from(record.crc)), record.size)
             })
         })
     }
 
-    /// A hash of the contents of the samples in order, if all their files have a
-    /// [hash](FileInfo::hash).
+    /// Like [`Dataset::fingerprint`], for comparing datasets that were opened in the same way. If
+    /// each file is a sample, it takes no time and no page of the manifest.
+    #[doc(hidden)]
+    pub fn quick_fingerprint(&self) -> u64 {
+        let is_plain = self.catalog.samples.is_none() && self.catalog.selection.is_none();
+        if is_plain { self.manifest().root().contents() } else { self.fingerprint() }
+    }
+
+    /// A hash of the contents of the samples in order, made from 32 bits of each file's content hash.
+    /// There is none if some lie in an outside source or were stored by 0.1.0.
     pub fn content_hash(&self) -> Option<ContentHash> {
-        let mut hasher = ContentHasher::default();
+        let (mut hasher, mut tags) = (ContentHasher::default(), Vec::new());
         for (_, file) in (0..self.len()).flat_map(|sample| self.sample_files(sample)) {
-            hasher.update(&ContentHash::to_stored(Some(self.catalog.manifest.hash(file)?)));
+            tags.extend(NonZero::new(self.manifest().file(file).tag)?.get().to_le_bytes());
+            if tags.len() >= HASHED_AT_ONCE {
+                hasher.update(tags.drain(..).as_slice());
+            }
         }
+        hasher.update(&tags);
         Some(hasher.finish())
+    }
+
+    /// The content hash of each of `files`, if the namenode has one.
+    pub(crate) async fn hashes(&self, files: &[usize]) -> Vec<Option<ContentHash>> {
+        let mut hashes = Vec::with_capacity(files.len());
+        for files in files.chunks(HASHED_AT_ONCE) {
+            let look_up = async {
+                let Origin::Cluster { routes, .. } = &self.origin else { return None };
+                let paths =
+                    files.iter().map(|&file| self.manifest().copy_path(file).try_into().ok());
+                let paths: Vec<_> = paths.collect::<Option<_>>()?;
+                let scope = Scope::Pinned {
+                    dataset: self.catalog.version.dataset,
+                    version: self.version(),
+                };
+                routes.connection.namenodes.lookup(&scope, &paths).await.ok()
+            };
+            let hash = |node| if let Some(Node::File(file)) = node { file.hash() } else { None };
+            hashes.extend(
+                look_up.await.unwrap_or_else(|| vec![None; files.len()]).into_iter().map(hash),
+            );
+        }
+        hashes
     }
 
     /// The bytes that one epoch may hold, by the client's config.
@@ -289,7 +337,7 @@ impl Dataset {
     }
 
     /// Makes looking up `samples`, and perhaps their keys, cheap for the next moment.
-    pub(crate) fn preload(&self, samples: impl Iterator<Item = usize> + Clone, with_keys: bool) {
+    pub(crate) fn preload(&self, samples: impl Iterator<Item = usize>, with_keys: bool) {
         self.catalog.preload(samples, with_keys);
     }
 
@@ -334,7 +382,7 @@ impl Dataset {
     /// Reads the same files as [`Dataset::epoch`] in chunks, so that they may be of any size.
     pub fn stream_epoch(&self, epoch: &Epoch) -> Result<Chunks> {
         let (samples, locality) = self.plan(epoch)?;
-        Ok(self.run(self.catalog.clone().plan(samples, |_| {}), locality))
+        Ok(self.run(self.plan_of(self.catalog.clone().files(samples)), locality))
     }
 
     /// Reads samples by number, in the order given, as far ahead as the memory budget allows.
@@ -347,7 +395,7 @@ impl Dataset {
 
     pub(crate) fn run(
         &self,
-        plan: impl Iterator<Item = Step> + Send + 'static,
+        plan: impl Iterator<Item: Into<Planned> + 'static> + Send + 'static,
         locality: Locality,
     ) -> Chunks {
         let catalog = self.catalog.clone();
@@ -359,8 +407,7 @@ impl Dataset {
     where
         I: IntoIterator<Item = usize, IntoIter: Send + 'static>,
     {
-        let catalog = self.catalog.clone();
-        self.run(files.into_iter().flat_map(move |file| catalog.steps(file)), Locality::Any)
+        self.run(self.plan_of(files.into_iter().map(|file| (file, false))), Locality::Any)
     }
 
     /// Reads whole files by number.
@@ -384,8 +431,9 @@ impl Dataset {
 
     /// Reads the part of a file that lies within `range`.
     pub async fn read_range(&self, path: &str, range: impl RangeBounds<u64>) -> Result<Bytes> {
+        self.load_paths(&[path]).await?;
         let file = self.traced(path)?;
-        let pieces = self.catalog.manifest.pieces(&self.catalog.manifest.file(file));
+        let pieces = self.catalog.manifest.pieces(file);
         let bytes = self.fetcher.read_range(pieces, &range).await;
         bytes.map_err(|error| error.reading(self.catalog.whole_path(file)))
     }

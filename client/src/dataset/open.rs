@@ -4,19 +4,22 @@ use std::sync::Arc;
 
 use derive_setters::Setters;
 use phdfs_common::{
-    path::StorePath,
+    path::{InnerPath, StorePath},
     stored::{Change, Version},
     transport::Role,
-    wire::Refusal,
+    wire::{
+        Refusal,
+        manifest::{FindKeepers, ManifestId},
+    },
 };
 
 use super::{
-    Catalog, Dataset, Origin, extent,
+    Catalog, Dataset, ManifestSource, Origin, Routes, extent,
     handover::{Handover, Opened},
-    manifests,
 };
 use crate::{
     Fields, Filter, Result,
+    cluster::Located,
     connection::{Connection, Pinned},
     local_copy::{CachedSource, SCHEME},
 };
@@ -90,6 +93,13 @@ impl OpenOptions {
         Self { keeps_samples_whole, ..self }
     }
 
+    /// Whether forming the samples of `version` takes the path of every file.
+    fn looks_at_all_files(&self, version: &Version) -> bool {
+        let has_fields =
+            self.fields.as_ref().map_or(!version.schema.fields.is_empty(), Option::is_some);
+        has_fields || self.filter.is_some() || self.keys.is_some()
+    }
+
     /// The fields by which a directory of `version` brings files that lie outside it. A caller's
     /// own fields start from that directory, and so bring none.
     pub(super) fn fields_to_follow(&self, version: &Version) -> Result<Option<Fields>> {
@@ -115,44 +125,64 @@ impl Dataset {
         let resumable = !options.is_brief;
         let handover = (options.handover.as_deref().zip(options.version))
             .and_then(|(bytes, version)| Handover::accept(bytes, connection, &path, version));
-        let (version, renew_every_ms, routes) = match handover {
-            Some(handover) => (handover.version, handover.renew_every_ms, Some(handover.routes)),
+        let is_handed = handover.is_some();
+        let (version, renew_every_ms, keepers) = match handover {
+            Some(Handover { version, renew_every_ms, keepers, grant, .. }) => {
+                if let Some(grant) = grant {
+                    connection.source.grants.adopt(version.dataset, grant);
+                }
+                (version, renew_every_ms, keepers)
+            }
             None => {
                 let Pinned { version, renew_every_ms, .. } =
                     connection.pin(&path, options.version, resumable, resumable).await?;
-                (version, renew_every_ms, None)
+                let keepers = connection.namenodes.call(FindKeepers(version.dataset)).await?;
+                (version, renew_every_ms, keepers)
             }
         };
         let dataset = version.dataset;
         let renew = Change::RenewPin { dataset, version: version.number, resumable };
         let _pin_renewal = connection.namenodes.keep_renewing(renew, renew_every_ms);
-        let handed_over = routes.map(|routes| connection.source.adopt(dataset, routes));
         if connection.role == Role::User {
             connection.source.grants.get(dataset).await?;
         }
 
         let fields = options.fields_to_follow(&version)?;
-        let beside = fields.as_ref().map(|fields| fields.dirs_beside(path.inner.as_str()));
-        let beside = beside.unwrap_or_default();
-        let is_wider = !beside.is_empty();
-        let (loaded, place) =
-            manifests::load(connection, &path, beside, &version, resumable).await?;
-        let cached = (Arc::new(loaded), place);
-        let mut manifest = cached.0.clone();
+        let beside = fields.iter().flat_map(|fields| fields.dirs_beside(path.inner.as_str()));
+        // A directory that no valid path can name holds nothing.
+        let beside = beside.filter_map(|dir| InnerPath::try_from(dir).ok());
+        let id =
+            ManifestId::new(&version, [path.inner.clone()].into_iter().chain(beside).collect());
+        let is_wider = id.tops.len() > 1;
+        let source = match resumable {
+            true => ManifestSource::new(connection, id, &keepers.nodes),
+            false => ManifestSource::brief(connection, id),
+        };
+        let missing = || Refusal::NotFound(path.to_string());
+        let loaded = source.manifest().await.map_err(|error| match error.refusal() {
+            Some(Refusal::NotFound(_)) => missing().into(),
+            _ => error,
+        })?;
+        // The process that handed it over has kept this machine's table up to date.
+        let table = match if is_handed { source.cached_places(None).await } else { None } {
+            Some(table) => table,
+            None => source.places(&loaded, keepers.placement).await?,
+        };
+        let routes =
+            Routes::start(connection, &source, &loaded, Located::new(keepers, table), is_handed);
+
+        let config = connection.config.cache().filter(|_| resumable && !options.is_uncached);
+        if is_wider || config.is_some() || options.looks_at_all_files(&version) {
+            source.load_all(&loaded).await?;
+        }
+        let mut manifest = Arc::new(loaded.clone());
         if is_wider {
             let top = path.inner.clone();
             let narrow = move || extent::narrow(&manifest, top.as_str(), fields.as_ref());
-            let narrowed = tokio::task::spawn_blocking(narrow).await??;
-            manifest = Arc::new(narrowed.ok_or_else(|| Refusal::NotFound(path.to_string()))?.0);
+            manifest = Arc::new(tokio::task::spawn_blocking(narrow).await??.ok_or_else(missing)?.0);
         }
-        let locations = match handed_over {
-            Some(locations) => locations,
-            None => connection.source.preload(&manifest.piles().collect::<Vec<_>>()).await?,
-        };
-        let opened = Arc::new(Opened { _pin_renewal, renew_every_ms, cached });
-
-        let config = connection.config.cache().filter(|_| resumable && !options.is_uncached);
-        let (connection, mut fetcher) = (connection.clone(), connection.fetcher.clone());
+        let opened = Arc::new(Opened { _pin_renewal, renew_every_ms, loaded });
+        let mut fetcher = connection.fetcher.clone();
         tokio::task::spawn_blocking(move || {
             let catalog = Arc::new(Catalog::of_files(path, version, manifest).choose(&options)?);
             let open_cache = |config| CachedSource::open(config, &catalog.manifest, &fetcher);
@@ -160,7 +190,7 @@ impl Dataset {
             if let Some(cache) = &cache {
                 fetcher.source = cache.clone();
             }
-            let origin = Origin::Cluster { connection, opened, locations, cache };
+            let origin = Origin::Cluster { opened, routes, cache };
             Ok(Self { catalog, fetcher, origin, share: None, splits: 0 })
         })
         .await?

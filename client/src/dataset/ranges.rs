@@ -1,25 +1,20 @@
 //! Reading ranges of an open dataset's files, to learn what is in them.
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io::{self, Write},
     ops::Range,
-    path::{Path, PathBuf},
 };
 
 use bytes::Bytes;
-use memmap2::Mmap;
 use phdfs_common::checksum::{Crc32c, crc32c};
-use tempfile::NamedTempFile;
 use tokio::task::spawn_blocking;
 
-use super::{
-    Dataset, Origin,
-    manifests::{EXTENSION, cannot_keep, evict, reopen},
-};
+use super::{Dataset, ManifestCache, Origin};
 use crate::{
     Chunks, Result,
     fetch::{Locality, PieceMap},
+    manifest::map,
     order::derive,
 };
 
@@ -28,15 +23,14 @@ pub(crate) type FileRange = (usize, Range<u64>);
 
 /// What a cached file holds before its checksum, if that matches.
 fn map_checked(file: &File) -> io::Result<Bytes> {
-    // SAFETY: such a file is never written again once it has a name.
-    let bytes = Bytes::from_owner(unsafe { Mmap::map(file)? });
+    let bytes = map(file)?;
     let sound = bytes.split_last_chunk().filter(|(rest, crc)| crc32c(rest).to_le_bytes() == **crc);
     Ok(bytes.slice(..sound.ok_or(io::ErrorKind::InvalidData)?.0.len()))
 }
 
 impl Dataset {
     pub(crate) fn piece_map(&self, file: usize) -> PieceMap {
-        PieceMap::new(self.manifest().pieces(&self.manifest().file(file)))
+        PieceMap::new(self.manifest().pieces(file))
     }
 
     fn stream_ranges(&self, ranges: Vec<FileRange>) -> Chunks {
@@ -58,10 +52,10 @@ impl Dataset {
     /// The same in memory that the machine's processes share, and that is fetched once for all.
     pub(crate) async fn map_ranges(&self, ranges: Vec<FileRange>) -> Result<Vec<Bytes>> {
         // A staged copy is mapped already.
-        let Origin::Cluster { connection, .. } = &self.origin else {
+        let Origin::Cluster { routes, .. } = &self.origin else {
             return self.read_ranges(ranges).await;
         };
-        let dir = connection.config.manifest_dir.clone();
+        let cache = routes.source().cache().clone();
         // Entries never change, so they decide the contents.
         let name = ranges.iter().fold(0, |name, (file, range)| {
             self.piece_map(*file).wants(range.clone()).fold(name, |name, want| {
@@ -70,12 +64,12 @@ impl Dataset {
                 derive(name, u64::from(start) << 32 | u64::from(end))
             })
         });
-        let place = dir.join(format!("ranges-{name:016x}.{EXTENSION}"));
+        let name = format!("{}-{name:016x}.ranges", self.catalog.version.dataset);
         let lens: Vec<_> = ranges.iter().map(|(_, range)| range.end - range.start).collect();
-        let found = place.clone();
-        let mut all = match spawn_blocking(move || map_checked(&reopen(&found)?)).await? {
+        let (own, found) = (cache.clone(), name.clone());
+        let mut all = match spawn_blocking(move || map_checked(&own.reopen(&found)?)).await? {
             Ok(all) if all.len() as u64 == lens.iter().sum::<u64>() => all,
-            _ => self.keep_ranges(ranges, &dir, place).await?,
+            _ => self.keep_ranges(ranges, &cache, name).await?,
         };
         Ok(lens.into_iter().map(|len| all.split_to(len as usize)).collect())
     }
@@ -83,26 +77,23 @@ impl Dataset {
     async fn keep_ranges(
         &self,
         ranges: Vec<FileRange>,
-        dir: &Path,
-        place: PathBuf,
+        cache: &ManifestCache,
+        name: String,
     ) -> Result<Bytes> {
-        let (failed, own) = (|cause| cannot_keep(dir, cause), dir.to_owned());
-        let start = move || {
-            fs::create_dir_all(&own)?;
-            NamedTempFile::with_suffix_in(format!(".{EXTENSION}"), own)
-        };
-        let mut draft = spawn_blocking(start).await?.map_err(failed)?;
+        let (failed, own) = (|cause| cache.failed(cause), cache.clone());
+        let mut draft = spawn_blocking(move || own.draft()).await?.map_err(failed)?;
         let (mut chunks, mut crc) = (self.stream_ranges(ranges), Crc32c::default());
         while let Some(chunk) = chunks.next().await.transpose()? {
             crc.update(&chunk.data);
             let write = move || draft.write_all(&chunk.data).map(|()| draft);
             draft = spawn_blocking(write).await?.map_err(failed)?;
         }
-        let own = dir.to_owned();
+        let own = cache.clone();
         let finish = move || {
             draft.write_all(&crc.value().to_le_bytes())?;
-            let bytes = map_checked(&draft.persist(place)?)?;
-            evict(&own).map(|()| bytes)
+            let bytes = map_checked(&draft.persist(own.dir.join(name))?)?;
+            own.evict();
+            Ok(bytes)
         };
         spawn_blocking(finish).await?.map_err(failed)
     }

@@ -1,7 +1,7 @@
 //! Reading whole samples.
 
 use std::{
-    sync::{Arc, mpsc},
+    sync::{Arc, OnceLock, mpsc},
     vec,
 };
 
@@ -10,12 +10,17 @@ use bytes::Bytes;
 use super::{Catalog, Dataset};
 use crate::{Field, Files, Result, fetch::Locality};
 
+/// The reader is told of this many samples at a time.
+const RUN_SAMPLES: usize = 32;
+
 /// The files that one training example needs.
 #[derive(Clone, derive_more::Debug)]
-#[debug("Sample({:?}, {} files)", self.key(), self.files().len())]
+#[debug("Sample({:?}, {} files)", self.key(), self.others.len() + 1)]
 pub struct Sample {
     catalog: Arc<Catalog>,
     index: usize,
+    /// Its file's path, once it has been asked for, where that is its key.
+    path: OnceLock<String>,
     /// Apart from the others, so that a sample of one file allocates nothing.
     first: Bytes,
     others: Vec<Bytes>,
@@ -29,7 +34,10 @@ impl Sample {
 
     /// What `{}` stands for in its fields, or without fields its file's path.
     pub fn key(&self) -> &str {
-        self.catalog.key_of_row(self.catalog.row(self.index))
+        match self.catalog.samples {
+            Some(_) => self.catalog.key_of_row(self.catalog.row(self.index)),
+            None => self.path.get_or_init(|| self.catalog.key_text(self.index).into_owned()),
+        }
     }
 
     /// The contents of its first file, which without fields is its only one.
@@ -39,15 +47,21 @@ impl Sample {
 
     /// The contents of its files in the field `name`: none, one, or a list in natural order.
     pub fn field(&self, name: &str) -> impl Iterator<Item = &Bytes> {
-        let files = self.files().filter(move |(field, ..)| field.is_some_and(|f| f.name() == name));
-        files.map(|(.., contents)| contents)
+        let files = self.catalog.sample_files(self.index).enumerate();
+        let own =
+            files.filter(move |(_, (field, _))| field.is_some_and(|field| field.name() == name));
+        own.map(|(at, _)| self.contents(at))
+    }
+
+    fn contents(&self, at: usize) -> &Bytes {
+        at.checked_sub(1).map_or(&self.first, |at| &self.others[at])
     }
 
     /// Each of its files: the field, the path below the dataset, and the contents.
     pub fn files(&self) -> impl ExactSizeIterator<Item = (Option<&Field>, &str, &Bytes)> {
         self.catalog.sample_files(self.index).enumerate().map(|(at, (field, file))| {
-            let contents = at.checked_sub(1).map_or(&self.first, |at| &self.others[at]);
-            (field, self.catalog.manifest.path(file), contents)
+            let path = if field.is_some() { self.catalog.manifest.path(file) } else { self.key() };
+            (field, path, self.contents(at))
         })
     }
 }
@@ -67,14 +81,17 @@ impl Samples {
     /// `samples` gives each number with whether it starts a window of piles.
     pub(super) fn new(
         dataset: &Dataset,
-        samples: impl Iterator<Item = (usize, bool)> + Send + 'static,
+        mut samples: impl Iterator<Item = (usize, bool)> + Send + 'static,
         locality: Locality,
     ) -> Self {
         let (reached, planned) = mpsc::channel();
-        // The receiver outlives the plan.
-        let tell =
-            move |run: &[(usize, bool)]| _ = reached.send(run.iter().map(|at| at.0).collect());
-        let plan = dataset.catalog.clone().plan(samples, tell);
+        let runs = std::iter::from_fn(move || {
+            let run: Vec<_> = samples.by_ref().take(RUN_SAMPLES).collect();
+            // The receiver outlives the plan.
+            _ = reached.send(run.iter().map(|at| at.0).collect());
+            (!run.is_empty()).then_some(run)
+        });
+        let plan = dataset.plan_of(dataset.catalog.clone().files(runs.flatten()));
         let (catalog, files) = (dataset.catalog.clone(), dataset.run(plan, locality).into_files());
         Self { catalog, files, planned, run: vec::IntoIter::default(), partial: None }
     }
@@ -105,7 +122,13 @@ impl Samples {
                 None => {
                     let (index, catalog) = (self.next_index()?, self.catalog.clone());
                     let lacking = catalog.members(index).len() - 1;
-                    let sample = |first| Sample { catalog, index, first, others: Vec::new() };
+                    let sample = |first| Sample {
+                        catalog,
+                        index,
+                        path: OnceLock::new(),
+                        first,
+                        others: Vec::new(),
+                    };
                     (contents.map(sample), lacking)
                 }
             };

@@ -47,7 +47,11 @@ impl Catalog {
             None => Fields::from_records(self.version.schema.fields.clone())?,
         };
         let fields = fields.map(|fields| fields.case_sensitive(options.is_case_sensitive));
-        let manifest = self.manifest.clone();
+        if fields.is_none() && options.filter.is_none() && options.keys.is_none() {
+            return Ok(self);
+        }
+        // The paths that it decodes go with it.
+        let manifest = Manifest::clone(&self.manifest);
         let root = self.path.inner.as_str();
         let below_root = |file| manifest.path(file)[root.len()..].trim_start_matches('/');
         // A filter chooses among the files inside. Those outside go where their samples go.
@@ -89,8 +93,6 @@ impl Catalog {
                 return Err(Error::invalid(format!("fields {}", names.join(", ")), why));
             }
             self.samples = Some(Arc::new((fields, table)));
-        } else if accepted.is_none() && options.keys.is_none() {
-            return Ok(self);
         }
 
         let exists = |row: &usize| self.samples.is_some() || is_accepted(*row);
@@ -140,7 +142,7 @@ impl Dataset {
     pub fn split(&self, split: &Split) -> Vec<Self> {
         let (split, splits) = (split.nested(self.splits), self.splits + 1);
         let mut sides = vec![Vec::new(); split.sides()];
-        (0..self.len()).for_each(|sample| sides[split.side(self.key(sample))].push(sample));
+        (0..self.len()).for_each(|sample| sides[split.side(&self.key_text(sample))].push(sample));
         sides.into_iter().map(|samples| Self { splits, ..self.subset(samples) }).collect()
     }
 

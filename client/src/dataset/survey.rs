@@ -70,7 +70,7 @@ impl Survey {
 impl Dataset {
     fn survey(&self, blocks: &[BlockContents]) -> Result<Survey> {
         let mut sizes: Vec<SizeClass> = Vec::new();
-        for size in (0..self.file_count()).map(|file| self.manifest().file(file).size) {
+        for size in (0..self.file_count()).map(|file| self.manifest().size(file)) {
             let class = (size / FIRST_SIZE_BOUND).checked_ilog(4).map_or(0, |log| log as usize + 1);
             while sizes.len() <= class {
                 let below = FIRST_SIZE_BOUND << (2 * sizes.len());
@@ -127,7 +127,7 @@ pub(crate) async fn blocks_of(
     dataset: &Dataset,
 ) -> Result<Vec<BlockContents>> {
     let (mut blocks, mut known) = (Vec::new(), HashSet::<PileId>::new());
-    let mut piles = dataset.manifest().piles().collect::<Vec<_>>().into_iter();
+    let mut piles = dataset.manifest().piles().iter().copied();
     loop {
         let unknown = piles.by_ref().filter(|pile| !known.contains(pile));
         let piles: Vec<_> = unknown.take(Inspect::MAX_PILES).collect();

@@ -23,7 +23,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Fetcher, PieceRequest, REQUEST_BYTES,
-    plan::{Locality, Part, Step},
+    plan::{Locality, Part, Planned, Step},
 };
 use crate::{Error, Result};
 
@@ -43,7 +43,7 @@ const SMALL_PIECE_BYTES: usize = 32 << 10;
 const PREFETCHED_BYTES: usize = 8 << 10;
 
 /// The steps of a plan that is known from the start, made as they are needed.
-pub(super) type LazySteps = Box<dyn Iterator<Item = Step> + Send>;
+pub(super) type LazySteps = Box<dyn Iterator<Item = Planned> + Send>;
 
 /// Takes a step, with the fetcher that has it.
 pub(crate) type AddStep<'a> = &'a mut dyn FnMut(&Fetcher, Step);
@@ -55,6 +55,8 @@ pub(super) struct Engine {
     locality: Locality,
     /// What follows `waiting`, all from the first fetcher. Absent where steps are announced.
     lazy_steps: Option<iter::Fuse<LazySteps>>,
+    /// What `lazy_steps` is waiting for.
+    stall: Option<AbortOnDropHandle<()>>,
     /// The steps that are in no window yet, each with the number of its fetcher.
     waiting: VecDeque<(Step, usize)>,
     waiting_bytes: usize,
@@ -70,6 +72,8 @@ pub(super) struct Engine {
 
 struct Window {
     parts: Vec<Part>,
+    /// By position among the parts.
+    failures: Vec<(usize, Error)>,
     cost: usize,
     fetch: AbortOnDropHandle<Vec<Result<Bytes>>>,
 }
@@ -82,6 +86,7 @@ impl Engine {
             budget_bytes,
             locality,
             lazy_steps: None,
+            stall: None,
             waiting: VecDeque::new(),
             waiting_bytes: 0,
             next_window_bytes: FIRST_WINDOW_BYTES,
@@ -134,11 +139,17 @@ impl Engine {
             }
             self.spent_bytes -= std::mem::take(&mut self.arrived_bytes);
             self.start_windows();
-            let fetch = &mut self.in_flight.front_mut()?.fetch;
+            let Some(Window { fetch, .. }) = self.in_flight.front_mut() else {
+                let _ = self.fetchers.first()?.counters.waiting(self.stall.as_mut()?).await;
+                self.stall = None;
+                continue;
+            };
             let fetched = self.fetchers[0].counters.waiting(fetch).await;
-            let Window { parts, cost, .. } = self.in_flight.pop_front()?;
-            let outcomes = fetched.unwrap_or_else(|stop| vec![Err(Error::from(stop)); parts.len()]);
+            let Window { parts, failures, cost, .. } = self.in_flight.pop_front()?;
+            let mut outcomes =
+                fetched.unwrap_or_else(|stop| vec![Err(Error::from(stop)); parts.len()]);
             debug_assert_eq!(parts.len(), outcomes.len());
+            failures.into_iter().for_each(|(at, error)| outcomes[at] = Err(error));
             (self.arrived, self.arrived_bytes) = ((parts.into_iter(), outcomes.into_iter()), cost);
             self.max_in_flight = self.max_in_flight.saturating_add(SLOW_START_WINDOWS);
             // What waited behind that window is fetched while the reader is busy with it.
@@ -164,19 +175,31 @@ impl Engine {
         }
     }
 
+    fn next_lazy_step(&mut self) -> Option<Step> {
+        self.stall.take_if(|stall| stall.is_finished());
+        match self.lazy_steps.as_mut().filter(|_| self.stall.is_none())?.next()? {
+            Planned::Step(step) => return Some(step),
+            Planned::Wait(wait) => {
+                self.stall = Some(AbortOnDropHandle::new(self.fetchers[0].runtime.spawn(wait)))
+            }
+        }
+        None
+    }
+
     fn start_windows(&mut self) {
         while self.in_flight.len() < self.max_in_flight {
             // However small the budget, one step at a time is fetched.
             let limit = self.next_window_bytes.min(self.max_window_bytes()).max(1);
             while self.waiting_bytes < limit
-                && let Some(step) = self.lazy_steps.as_mut().and_then(Iterator::next)
+                && let Some(step) = self.next_lazy_step()
             {
                 self.waiting_bytes += step.cost();
                 self.waiting.push_back((step, 0));
             }
             let Some((first, _)) = self.waiting.front() else { return };
             let most = limit.min(self.waiting_bytes).max(first.cost());
-            let may_grow = self.lazy_steps.is_none() && self.waiting_bytes < limit;
+            let may_grow =
+                (self.lazy_steps.is_none() || self.stall.is_some()) && self.waiting_bytes < limit;
             let should_wait = self.spent_bytes + most > self.budget_bytes
                 || (may_grow && self.waiting_bytes < self.spent_bytes - self.arrived_bytes);
             if should_wait && !self.in_flight.is_empty() {
@@ -190,7 +213,8 @@ impl Engine {
     /// Starts to fetch the next steps, up to `most` bytes of the budget.
     fn start_window(&mut self, most: usize) {
         let mut wants = vec![Vec::new(); self.fetchers.len()];
-        let (mut parts, mut numbers, mut cost) = (Vec::new(), Vec::new(), 0);
+        let (mut parts, mut failures, mut numbers, mut cost) =
+            (Vec::new(), Vec::new(), Vec::new(), 0);
         let (usual, expects_rest) =
             (self.usual_window_bytes(), self.locality == Locality::Clustered);
         while let Some((step, number)) = self.waiting.pop_front_if(|(step, _)| {
@@ -198,6 +222,7 @@ impl Engine {
             cost + step.cost() <= most && !is_enough && !(step.is_boundary && cost > most / 4)
         }) {
             cost += step.cost();
+            failures.extend(step.failure.map(|error| (parts.len(), error)));
             parts.push(step.part);
             numbers.push(number);
             wants[number].push(PieceRequest { expects_rest, ..step.want });
@@ -206,7 +231,7 @@ impl Engine {
         (self.waiting_bytes, self.spent_bytes) =
             (self.waiting_bytes - cost, self.spent_bytes + cost);
         let fetch = self.fetch(wants, numbers);
-        self.in_flight.push_back(Window { parts, cost, fetch });
+        self.in_flight.push_back(Window { parts, failures, cost, fetch });
     }
 
     /// Fetches each fetcher's `wants`. `numbers` says from which fetcher each result in turn is.

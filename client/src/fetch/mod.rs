@@ -22,8 +22,8 @@ use futures::{
     future::{BoxFuture, Shared},
 };
 use phdfs_common::{path::Tree, stored::Piece};
-pub(crate) use plan::{Locality, PIECE_OVERHEAD_BYTES, PieceMap, Step};
-pub(crate) use source::{ClusterSource, PieceRequest, PileSource, REQUEST_BYTES, Routes};
+pub(crate) use plan::{Locality, PIECE_OVERHEAD_BYTES, PieceMap, Planned, Step};
+pub(crate) use source::{ClusterSource, PieceRequest, PileSource, REQUEST_BYTES};
 use streams::PathOf;
 pub use streams::{Chunk, Chunks, Files};
 use tokio::runtime::Handle;
@@ -82,11 +82,11 @@ impl Fetcher {
     /// Runs a plan. Without `path_of`, naming the file in an error is left to the caller.
     pub fn run(
         &self,
-        plan: impl Iterator<Item = Step> + Send + 'static,
+        plan: impl Iterator<Item: Into<Planned> + 'static> + Send + 'static,
         locality: Locality,
         path_of: Option<PathOf>,
     ) -> Chunks {
-        Chunks::new(Engine::of_plan(self, Box::new(plan), locality), path_of)
+        Chunks::new(Engine::of_plan(self, Box::new(plan.map(Into::into)), locality), path_of)
     }
 
     /// Reads the part of a file that lies within `range`, asking for all of it at once.

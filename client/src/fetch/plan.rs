@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use phdfs_common::stored::Piece;
+use futures::future::BoxFuture;
+use phdfs_common::{ids::PileId, stored::Piece};
 
 use super::PieceRequest;
-use crate::Shuffle;
+use crate::{Error, Shuffle};
 
 /// What the bookkeeping for one piece takes, so that tiny files count against the budget too.
 pub(crate) const PIECE_OVERHEAD_BYTES: usize = 256;
@@ -16,6 +17,21 @@ pub(crate) struct Step {
     pub(super) part: Part,
     /// The plan moves on to other piles here, so this is a good place to end a window.
     pub is_boundary: bool,
+    /// Why it is not known where the bytes are.
+    pub(super) failure: Option<Error>,
+}
+
+/// What a plan that is known from the start gives next.
+pub(crate) enum Planned {
+    Step(Step),
+    /// It can go on once this is done.
+    Wait(BoxFuture<'static, ()>),
+}
+
+impl From<Step> for Planned {
+    fn from(step: Step) -> Self {
+        Self::Step(step)
+    }
 }
 
 /// Which part of which file a step is.
@@ -35,6 +51,17 @@ impl Step {
         Self::of_parts(file, size, pieces.into_iter().map(PieceRequest::from))
     }
 
+    /// A step that stands for all of a file, and fails.
+    pub fn failed(file: usize, failure: Error) -> Self {
+        let want = Piece { pile: PileId(0), entry: 0, len: 0, crc: 0 }.into();
+        Self {
+            want,
+            part: Part { file, bytes_after: 0 },
+            is_boundary: false,
+            failure: Some(failure),
+        }
+    }
+
     /// The steps that read `wants` as if they were a file.
     pub fn of_wants(file: usize, wants: Vec<PieceRequest>) -> impl Iterator<Item = Self> {
         let size = wants.iter().map(|want| want.range.len() as u64).sum();
@@ -48,7 +75,12 @@ impl Step {
     ) -> impl Iterator<Item = Self> {
         wants.scan(size, move |bytes_after, want| {
             *bytes_after = bytes_after.saturating_sub(want.range.len() as u64);
-            Some(Self { want, part: Part { file, bytes_after: *bytes_after }, is_boundary: false })
+            Some(Self {
+                want,
+                part: Part { file, bytes_after: *bytes_after },
+                is_boundary: false,
+                failure: None,
+            })
         })
     }
 

@@ -238,8 +238,8 @@ impl CachedSource {
     /// Opens the piece file at once, so that it is kept while the dataset is open. It blocks.
     pub fn open(config: CacheConfig, manifest: &Manifest, behind: &Fetcher) -> Result<Arc<Self>> {
         let user = rustix::process::geteuid().as_raw().into();
-        let name = manifest.piles().fold(user, |digest, pile| derive(digest, pile.0));
-        let bytes = (0..manifest.len()).map(|file| manifest.file(file).size).sum();
+        let name = manifest.piles().iter().fold(user, |digest, pile| derive(digest, pile.0));
+        let bytes = (0..manifest.len()).map(|file| manifest.size(file)).sum();
         // Each piece but a file's last has a pile to itself.
         let pieces = (manifest.len() + manifest.piles().len()) as u64;
         let source = Self::new(config, PieceFileSpec { name, pieces, bytes }, behind);

@@ -171,7 +171,7 @@ impl Draft {
         let rows = std::mem::take(&mut self.tree().0);
         let manifest = Manifest::of_rows(&folder.dir, rows)?;
         // A worker that opens the copy again by its version must not get other files.
-        let number = crc32c(manifest.bytes()).into();
+        let number = (manifest.root().layout() as u32).into();
         let version = Version { dataset: DatasetId(0), number, stamp: 0, schema };
         let label = Label::new(PACKED.into(), version, &manifest, piles.end);
 
@@ -181,9 +181,13 @@ impl Draft {
             folder.start_over(&label)?;
         }
         folder.publish_data(&self.data)?;
-        let pieces = (0..manifest.len()).flat_map(|file| manifest.pieces(&manifest.file(file)));
+        let pieces = (0..manifest.len()).flat_map(|file| manifest.pieces(file));
         let count = piles.offsets.iter().map(|entries| entries.len() as u64).sum();
-        folder.write_tables(&manifest, count, pieces.map(|piece| (piece, piles.offset(&piece))))?;
+        folder.write_tables(
+            Some(&manifest),
+            count,
+            pieces.map(|piece| (piece, piles.offset(&piece))),
+        )?;
         Ok(label)
     }
 }

@@ -44,7 +44,6 @@ use crate::{
     fetch::{PieceRequest, PileSource},
     local_files::resolve,
     manifest::Manifest,
-    order::derive,
 };
 
 const FORMAT: u64 = 1;
@@ -78,11 +77,6 @@ pub(crate) struct Label {
     pub failures: u64,
 }
 
-/// A manifest starts with the checksums of all its parts.
-fn digest(manifest: &Manifest) -> u64 {
-    manifest.bytes().iter().take(256).fold(0, |digest, &byte| derive(digest, byte.into()))
-}
-
 impl Label {
     pub fn new(path: String, version: Version, manifest: &Manifest, data_bytes: u64) -> Self {
         Self {
@@ -93,7 +87,7 @@ impl Label {
             partition: None,
             files: manifest.len() as u64,
             data_bytes,
-            manifest_digest: digest(manifest),
+            manifest_digest: manifest.root().layout(),
             source_digest: None,
             failures: 0,
         }
@@ -195,7 +189,7 @@ impl StagedCopy {
                 _ => damaged(&path, cause),
             })
         }
-        let manifest = part(dir.join(MANIFEST), |file| Manifest::open(&file))?;
+        let (manifest, digest) = part(dir.join(MANIFEST), |file| Manifest::open(&file))?;
         let index = part(dir.join(INDEX), |file| Index::open(&file, false))?;
         let piece_file = part(dir.join(DATA), |file| {
             // Not every filesystem has locks, and reading needs none.
@@ -206,7 +200,7 @@ impl StagedCopy {
             let why = "it was replaced while it was being opened";
             return Err(Error::invalid(format!("staged copy {dir:?}"), why));
         }
-        if digest(&manifest) != label.manifest_digest {
+        if digest != label.manifest_digest {
             return Err(damaged(&dir.join(MANIFEST), "it belongs to another copy"));
         }
         if piece_file.len() != label.data_bytes {
@@ -312,6 +306,15 @@ impl Folder {
         StagedCopy::open(&self.dir, label.clone()).ok()
     }
 
+    /// `new` with the digest of `found`, if the two differ only in the format of their manifests.
+    pub fn as_named_in(&self, found: &Label, new: &Label) -> Option<Label> {
+        let renamed = Label { manifest_digest: found.manifest_digest, ..new.clone() };
+        (renamed != *new && found.has_same_contents(&renamed)).then_some(())?;
+        let (manifest, digest) = Manifest::open(&File::open(self.dir.join(MANIFEST)).ok()?).ok()?;
+        let digests = (digest, manifest.root().layout());
+        (digests == (found.manifest_digest, new.manifest_digest)).then_some(renamed)
+    }
+
     /// The error for a copy of something else.
     pub fn occupied(&self, by: &Label) -> Error {
         let mut what = match by.version.stamp {
@@ -389,14 +392,18 @@ impl Folder {
         durable::publish(draft, &self.dir.join(DATA_DRAFT), &self.dir.join(DATA))
     }
 
-    /// Writes the manifest, and the index of `count` pieces at their offsets.
+    /// Writes the manifest if there is a new one, and the index of `count` pieces at their offsets.
     pub(crate) fn write_tables(
         &self,
-        manifest: &Manifest,
+        manifest: Option<&Manifest>,
         count: u64,
         pieces: impl Iterator<Item = (Piece, u64)>,
     ) -> io::Result<Index> {
-        self.write(MANIFEST, manifest.bytes())?;
+        if let Some(manifest) = manifest {
+            let mut draft = self.create(DRAFT)?;
+            manifest.stored().write_whole(&mut draft)?;
+            self.publish(&draft, MANIFEST)?;
+        }
         let draft = self.create(DRAFT)?;
         let index = Index::create(&draft, count)?;
         let mut filled = pieces.filter(|(piece, _)| piece.len > 0);

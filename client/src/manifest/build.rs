@@ -1,169 +1,169 @@
-//! Writing a manifest from rows that arrive in order. Memory grows with piles, not with files.
+//! Putting a manifest together on disk, from new pages and those of an earlier one.
 
 use std::{
     collections::HashMap,
     fs::File,
-    io::{self, Seek, Write},
+    io,
+    os::unix::fs::FileExt,
     path::Path,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
 };
 
-use bytes::BufMut;
-use phdfs_common::{
-    checksum::{Crc32c, crc32c},
-    content_hash::ContentHash,
-    ids::PileId,
-    stored::{Attributes, FileRecord, Node},
-};
+use bytes::Bytes;
+use phdfs_common::stored::{Attributes, Node, Piece};
 
-use super::{MAGIC, MANY_PIECES, Manifest, PIECE_BYTES, RECORD_BYTES, SECTIONS, Section};
+use super::{Head, Manifest, PageBuilder, PageInfo, Record, Root, Stored};
 
-const SPILL_BYTES: usize = 1 << 20;
+/// A pack is shared for as long as no more than half of it, and this much, is of earlier versions.
+const SPARE_PACK_BYTES: u64 = 1 << 20;
+const MAX_LOCK_WAIT: Duration = Duration::from_secs(10);
 
-/// One section: its start in a nameless file, and its end in memory.
-struct Spool {
-    file: File,
-    spilled: u64,
-    crc: Crc32c,
-    tail: Vec<u8>,
+/// Everything here blocks.
+pub(crate) struct Builder {
+    pack: File,
+    pack_name: u64,
+    base: Option<Arc<Stored>>,
+    /// The base's pages, by digest and checksum.
+    known: HashMap<(u64, u32), usize>,
+    top: Option<Attributes>,
+    pages: Vec<PageInfo>,
+    offsets: Vec<[u64; 1]>,
+    page: PageBuilder,
 }
 
-impl Spool {
-    fn len(&self) -> u64 {
-        self.spilled + self.tail.len() as u64
+impl Builder {
+    /// One whose pack has no name, and lies in `dir`.
+    pub fn scratch(dir: &Path) -> io::Result<Self> {
+        Self::new(None, || Ok((0, tempfile::tempfile_in(dir)?)))
     }
 
-    fn spill(&mut self) -> io::Result<()> {
-        self.file.write_all(&self.tail)?;
-        self.crc.update(&self.tail);
-        self.spilled = self.len();
-        self.tail.clear();
+    /// One that adds to the pack of `base` if that is worth it, and otherwise starts a new one.
+    pub fn new(
+        base: Option<Arc<Stored>>,
+        new_pack: impl FnOnce() -> io::Result<(u64, File)>,
+    ) -> io::Result<Self> {
+        let shared = base.as_deref().and_then(|Stored { head, pack_file, .. }| {
+            let most = 2 * head.root.page_bytes() + SPARE_PACK_BYTES;
+            let pack =
+                pack_file.as_ref().filter(|pack| pack.metadata().is_ok_and(|m| m.len() <= most));
+            Some((head.pack_name, pack?.try_clone().ok()?))
+        });
+        let (pack_name, pack) = shared.map_or_else(new_pack, Ok)?;
+        let infos = base
+            .iter()
+            .flat_map(|base| (0..base.head.root.pages()).map(|at| base.head.root.info(at)));
+        let known = infos.enumerate().map(|(at, info)| ((info.digest, info.crc), at)).collect();
+        let (top, pages, offsets, page) = Default::default();
+        Ok(Self { pack, pack_name, base, known, top, pages, offsets, page })
+    }
+
+    fn shared_base(&self) -> Option<&Stored> {
+        self.base.as_deref().filter(|base| base.head.pack_name == self.pack_name)
+    }
+
+    /// Makes room at the end of the pack, where other processes may be doing the same.
+    fn reserve(&self, bytes: u64) -> io::Result<u64> {
+        let deadline = Instant::now() + MAX_LOCK_WAIT;
+        while self.shared_base().is_some()
+            && let Err(cause) = self.pack.try_lock()
+        {
+            if Instant::now() > deadline {
+                return Err(cause.into());
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+        let start = self.pack.metadata().map(|found| found.len());
+        let start = start.and_then(|start| self.pack.set_len(start + bytes).map(|()| start));
+        let _ = self.pack.unlock();
+        start
+    }
+
+    /// Adds whole pages. One that comes with no bytes has those of the base, if that has them.
+    pub fn add_pages(&mut self, pages: Vec<(PageInfo, Option<Bytes>)>) -> io::Result<()> {
+        let in_base = |info: &PageInfo| self.known.get(&(info.digest, info.crc)).copied();
+        let shared = |info: &PageInfo| Some(self.shared_base()?.head.offset(in_base(info)?));
+        let new = pages.iter().filter(|(info, _)| shared(info).is_none());
+        let (mut end, mut offsets) =
+            (self.reserve(new.map(|page| page.0.len as u64).sum())?, Vec::new());
+        for (info, bytes) in &pages {
+            let offset = shared(info).unwrap_or_else(|| (end, end += info.len as u64).0);
+            let copy =
+                || self.base.as_ref()?.page(in_base(info).filter(|_| shared(info).is_none())?);
+            if let Some(bytes) = bytes.clone().or_else(copy) {
+                self.pack.write_all_at(&bytes, offset)?;
+            }
+            offsets.push([offset]);
+        }
+        self.offsets.extend(offsets);
+        self.pages.extend(pages.into_iter().map(|(info, _)| info));
         Ok(())
+    }
+
+    /// Ends the page that rows have been added to.
+    pub fn end_page(&mut self) -> io::Result<()> {
+        let page = self.page.take();
+        page.map_or(Ok(()), |(info, bytes)| self.add_pages(vec![(info, Some(bytes))]))
+    }
+
+    fn end_full_page(&mut self) -> io::Result<()> {
+        if self.page.is_full() { self.end_page() } else { Ok(()) }
+    }
+
+    /// Adds the next row. A directory's path ends in `/`, but for that of the dataset, which is empty.
+    pub fn push(&mut self, path: &str, node: &Node) -> io::Result<()> {
+        match node {
+            Node::Dir(attributes) if path.is_empty() => self.top = Some(*attributes),
+            node => self.page.push(path, node),
+        }
+        self.end_full_page()
+    }
+
+    pub fn finish(mut self) -> io::Result<Stored> {
+        self.end_page()?;
+        let root = Root::new(self.top, &self.pages);
+        let root =
+            root.ok_or_else(|| io::Error::other("2^32 files or more cannot be opened at once"))?;
+        // If a crash took back what was reserved here, two heads could come to have the same place.
+        if self.shared_base().is_some() {
+            self.pack.sync_data()?;
+        }
+        let head = Head::new(root, self.pack_name, self.pack.metadata()?.len(), &self.offsets);
+        Stored::new(head, self.pack)
     }
 }
 
 impl Manifest {
     /// A manifest of `rows`, in a nameless file in `dir`.
     pub fn of_rows(dir: &Path, rows: impl IntoIterator<Item = (String, Node)>) -> io::Result<Self> {
-        let mut builder = Builder::new(dir)?;
-        builder.extend("", rows)?;
-        builder.finish(&mut tempfile::tempfile_in(dir)?)
+        let mut builder = Builder::scratch(dir)?;
+        rows.into_iter().try_for_each(|(path, node)| builder.push(&path, &node))?;
+        Self::whole(builder.finish()?)
+    }
+
+    /// The same for directories and files that are each in order, as a manifest gives them.
+    pub fn of_lists<'a>(
+        dir: &Path,
+        dirs: impl Iterator<Item = (&'a str, Attributes)>,
+        files: impl Iterator<Item = (&'a str, Record, Vec<Piece>)>,
+    ) -> io::Result<Self> {
+        let mut builder = Builder::scratch(dir)?;
+        let row = |(path, attributes): (&str, _)| (prefix_of(path), Node::Dir(attributes));
+        let mut dirs = dirs.map(row).peekable();
+        for (path, record, pieces) in files {
+            while let Some((dir, node)) = dirs.next_if(|(dir, _)| dir.as_str() < path) {
+                builder.push(&dir, &node)?;
+            }
+            builder.page.push_file(path, record, &pieces);
+            builder.end_full_page()?;
+        }
+        dirs.try_for_each(|(dir, node)| builder.push(&dir, &node))?;
+        Self::whole(builder.finish()?)
     }
 }
 
-pub(crate) struct Builder {
-    spools: Vec<Spool>,
-    piles: HashMap<PileId, u32>,
-    has_hashes: bool,
-}
-
-impl Builder {
-    pub fn new(scratch_dir: &Path) -> io::Result<Self> {
-        let spool = |_| {
-            let file = tempfile::tempfile_in(scratch_dir)?;
-            Ok(Spool { file, spilled: 0, crc: Crc32c::default(), tail: Vec::new() })
-        };
-        let spools = (0..SECTIONS).map(spool).collect::<io::Result<_>>()?;
-        Ok(Self { spools, piles: HashMap::new(), has_hashes: false })
-    }
-
-    fn spool(&mut self, section: Section) -> &mut Spool {
-        &mut self.spools[section as usize]
-    }
-
-    /// Adds rows, whose paths follow `prefix`.
-    pub fn extend(
-        &mut self,
-        prefix: &str,
-        rows: impl IntoIterator<Item = (String, Node)>,
-    ) -> io::Result<()> {
-        for (path, node) in rows {
-            match &node {
-                Node::File(file) => self.push_file([prefix, path.as_str()], file),
-                Node::Dir(attributes) => {
-                    let path = [prefix, path.trim_end_matches('/')];
-                    self.push((Section::Dirs, Section::DirPaths), path, 0, attributes, [0; 3], 0);
-                }
-            }
-            let mut full = self.spools.iter_mut().filter(|spool| spool.tail.len() >= SPILL_BYTES);
-            full.try_for_each(Spool::spill)?;
-        }
-        if self.spool(Section::Files).len() / RECORD_BYTES as u64 > u32::MAX.into() {
-            return Err(io::Error::other("more than 2^32 files cannot be opened at once"));
-        }
-        Ok(())
-    }
-
-    fn pile_number(&mut self, pile: PileId) -> u32 {
-        let next = self.piles.len() as u32;
-        let number = *self.piles.entry(pile).or_insert(next);
-        if number == next {
-            self.spool(Section::Piles).tail.put_u64_le(pile.0);
-        }
-        number
-    }
-
-    fn push_file(&mut self, path: [&str; 2], file: &FileRecord) {
-        let pieces = file.pieces();
-        let pile = pieces.first().map_or(0, |first| self.pile_number(first.pile));
-        let (entry, flags) = match pieces {
-            [only] => (only.entry, 0),
-            many => {
-                let start = self.spool(Section::Pieces).len() / PIECE_BYTES as u64;
-                for piece in many {
-                    for field in [self.pile_number(piece.pile), piece.entry, piece.len, piece.crc] {
-                        self.spool(Section::Pieces).tail.put_u32_le(field);
-                    }
-                }
-                (start as u32, MANY_PIECES)
-            }
-        };
-        self.has_hashes |= file.hash().is_some();
-        self.spool(Section::Hashes).tail.extend(ContentHash::to_stored(file.hash()));
-        let sections = (Section::Files, Section::FilePaths);
-        self.push(sections, path, file.size, &file.attributes, [file.crc, pile, entry], flags);
-    }
-
-    fn push(
-        &mut self,
-        (records, paths): (Section, Section),
-        path: [&str; 2],
-        size: u64,
-        attributes: &Attributes,
-        content: [u32; 3],
-        flags: u16,
-    ) {
-        let paths = self.spool(paths);
-        path.iter().for_each(|part| paths.tail.extend(part.as_bytes()));
-        let path_end = paths.len();
-        let record = &mut self.spool(records).tail;
-        record.put_u64_le(path_end);
-        record.put_u64_le(size);
-        record.put_i64_le(attributes.mtime.0);
-        content.iter().for_each(|&field| record.put_u32_le(field));
-        record.put_u16_le(attributes.mode as u16);
-        record.put_u16_le(flags);
-    }
-
-    /// Writes the manifest to `output`, and opens it.
-    pub fn finish(mut self, output: &mut File) -> io::Result<Manifest> {
-        let mut header = MAGIC.to_vec();
-        if self.has_hashes {
-            header.put_u32_le(2);
-        } else {
-            header.put_u32_le(1);
-            self.spools.truncate(Section::Hashes as usize);
-        }
-        for spool in &mut self.spools {
-            spool.spill()?;
-            header.put_u64_le(spool.len());
-            header.put_u32_le(spool.crc.value());
-        }
-        header.put_u32_le(crc32c(&header));
-        output.write_all(&header)?;
-        for mut spool in self.spools {
-            spool.file.rewind()?;
-            io::copy(&mut spool.file, output)?;
-        }
-        Manifest::open(output)
-    }
+/// What the paths below `dir` start with, which is also its own place in their order.
+pub(crate) fn prefix_of(dir: &str) -> String {
+    if dir.is_empty() { String::new() } else { format!("{dir}/") }
 }

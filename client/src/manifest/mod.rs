@@ -1,218 +1,285 @@
-//! A version's files in bytewise order of path, in one file that is mapped into memory.
+//! A version's files in bytewise order of path, in about 20 bytes each.
 //!
-//! ```text
-//! manifest: header | files | file paths | directories | directory paths | pieces | piles | hashes
-//! header:   "PHDFSMAN", format u32, (length u64, crc u32) of each section, crc of the header u32
-//! file:     end of its path u64, size u64, mtime i64, crc u32, pile u32, entry u32, mode u16,
-//!           flags u16. With the flag MANY_PIECES, "entry" is where its list of pieces starts.
-//! piece:    pile u32, entry u32, length u32, crc u32
-//! pile:     id u64. Files and pieces name a pile by its position here.
-//! hash:     16 bytes for each file: its content hash, or zeros if that is not known
-//! ```
+//! A manifest is a [`root`] that lists [pages](page). They lie in a file that a machine's processes
+//! map and share ([`storage`]), and are read where they lie. Opening one reads only its root. A page
+//! is checked when a process first uses it, and need not be on the machine before that.
 //!
-//! Format 1 lacks the last section. It is still written where no file has a hash, so that the
-//! manifest of such a dataset stays that of the copies that were staged from it.
-//!
-//! Integers are little-endian. A directory is a file record that uses only path, mtime and mode.
+//! Whoever can wait asks for the [missing](Manifest::missing) pages and has them fetched. For the
+//! rest, using a missing page is a *fault*, which blocks until it has come.
 
 mod build;
+mod columns;
+mod format1;
+mod page;
+mod root;
+mod storage;
 
-use std::{fs::File, hint::black_box, io, ops::Range, thread};
+use std::{
+    collections::HashMap,
+    fs::File,
+    hint::black_box,
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
-pub(crate) use build::Builder;
-use bytes::Buf;
-use memmap2::Mmap;
+pub(crate) use build::{Builder, prefix_of};
+// Unlike `OnceLock`, it has no lock that a forked child could find taken.
+use once_cell::race::OnceBox;
+use page::Page;
+pub(crate) use page::{PageBuilder, Record};
 use phdfs_common::{
-    checksum::{crc32c, crc32c_joined},
-    clock::Timestamp,
-    content_hash::ContentHash,
     ids::PileId,
     stored::{Attributes, Piece},
 };
+pub(crate) use root::{PageInfo, Root};
+pub(crate) use storage::{Head, Stored, damaged, map, unknown_format};
 
-const MAGIC: &[u8; 8] = b"PHDFSMAN";
-/// The sections of the latest format.
-const SECTIONS: usize = 7;
-const RECORD_BYTES: usize = 40;
-const PIECE_BYTES: usize = 16;
-const MANY_PIECES: u16 = 1;
-/// A section is checked in parts of this size, each on a thread, and up to this many at once.
-const CHECKED_PART_BYTES: usize = 32 << 20;
-const MAX_CHECKING_THREADS: usize = 8;
+use crate::Result;
 
-#[derive(Clone, Copy)]
-enum Section {
-    Files,
-    FilePaths,
-    Dirs,
-    DirPaths,
-    Pieces,
-    Piles,
-    Hashes,
-}
+/// Brings a page to the machine, and blocks meanwhile.
+pub(crate) type OnFault = Box<dyn Fn(&Manifest, usize) -> Result<()> + Send + Sync>;
 
+/// Files are known by their numbers. Clones share the pages, but not the [paths](Manifest::path).
 pub(crate) struct Manifest {
-    map: Mmap,
-    sections: [Range<usize>; SECTIONS],
+    shared: Arc<Shared>,
+    texts: OnceBox<Vec<OnceBox<PageText>>>,
+    dirs: OnceBox<Vec<(String, Attributes)>>,
 }
 
-/// A file's or directory's record.
-#[derive(Clone, Copy)]
-pub(crate) struct Record {
-    pub size: u64,
-    pub crc: u32,
-    pub attributes: Attributes,
-    /// The position of its first piece's pile in [`Manifest::piles`].
-    pub pile: u32,
-    entry: u32,
-    flags: u16,
+struct Shared {
+    stored: Stored,
+    pages: Vec<OnceBox<Page>>,
+    open_pages: AtomicUsize,
+    on_fault: Option<OnFault>,
+    piles: OnceBox<Piles>,
+}
+
+/// A page's paths, decoded.
+struct PageText {
+    files: String,
+    ends: Vec<u32>,
+}
+
+struct Piles {
+    /// In the order in which the files first reach them.
+    ids: Vec<PileId>,
+    /// For each page, the positions among those of its own piles.
+    numbers: Vec<Vec<u32>>,
+}
+
+impl Clone for Manifest {
+    fn clone(&self) -> Self {
+        Self { shared: self.shared.clone(), texts: OnceBox::new(), dirs: OnceBox::new() }
+    }
+}
+
+fn empty_cells<T>(len: usize) -> Vec<OnceBox<T>> {
+    std::iter::repeat_with(OnceBox::new).take(len).collect()
 }
 
 impl Manifest {
-    /// Maps `file` and checks all of it.
-    pub fn open(file: &File) -> io::Result<Self> {
-        // SAFETY: a manifest is never written again once it has a name. Eviction unlinks it, which
-        // leaves the mapping intact.
-        let map = unsafe { Mmap::map(file)? };
-        let damaged = || io::Error::other("it is damaged");
-        let format = map.strip_prefix(MAGIC).and_then(<[u8]>::first_chunk).ok_or_else(damaged)?;
-        let count = match u32::from_le_bytes(*format) {
-            1 => SECTIONS - 1,
-            2 => SECTIONS,
-            format => return Err(unknown_format(format.into())),
-        };
-        let sections = Self::check(&map, count).ok_or_else(damaged)?;
-        Ok(Self { map, sections })
+    pub fn new(stored: Stored, on_fault: Option<OnFault>) -> Self {
+        let (pages, open_pages) = (empty_cells(stored.head.root.pages()), AtomicUsize::new(0));
+        let shared = Shared { stored, pages, open_pages, on_fault, piles: OnceBox::new() };
+        Self { shared: shared.into(), texts: OnceBox::new(), dirs: OnceBox::new() }
     }
 
-    /// Where each of the `count` sections lies, if all are sound.
-    fn check(bytes: &[u8], count: usize) -> Option<[Range<usize>; SECTIONS]> {
-        let header_bytes = MAGIC.len() + 4 + count * 12 + 4;
-        let (header, crc) = bytes.get(..header_bytes)?.split_last_chunk()?;
-        let mut fields = &header[MAGIC.len() + 4..];
-        (crc32c(header) == u32::from_le_bytes(*crc)).then_some(())?;
-        let mut sections: [Range<usize>; SECTIONS] = Default::default();
-        let mut start = header_bytes;
-        for section in &mut sections[..count] {
-            *section = start..start.checked_add(fields.get_u64_le() as usize)?;
-            (checksum(bytes.get(section.clone())?, CHECKED_PART_BYTES)? == fields.get_u32_le())
-                .then_some(())?;
-            start = section.end;
+    /// One that has nowhere to fetch pages from, so all are checked now.
+    fn whole(stored: Stored) -> io::Result<Self> {
+        let manifest = Self::new(stored, None);
+        let is_sound = manifest.missing(0..manifest.root().pages()).is_empty();
+        is_sound.then_some(manifest).ok_or_else(damaged)
+    }
+
+    /// Opens a file that has all of a manifest, and gives the digest by which a copy's label names it.
+    pub fn open(file: &File) -> io::Result<(Self, u64)> {
+        let bytes = map(file)?;
+        if storage::take_format(&mut bytes.clone())? == 1 {
+            return format1::convert(&bytes);
         }
-        Some(sections)
+        let manifest = Self::whole(Stored::whole(bytes)?)?;
+        let digest = manifest.root().layout();
+        Ok((manifest, digest))
     }
 
-    fn section(&self, section: Section) -> &[u8] {
-        &self.map[self.sections[section as usize].clone()]
+    pub fn stored(&self) -> &Stored {
+        &self.shared.stored
     }
 
-    fn fields(&self, records: Section, number: usize) -> &[u8] {
-        &self.section(records)[number * RECORD_BYTES..][..RECORD_BYTES]
+    pub fn root(&self) -> &Root {
+        &self.stored().head.root
     }
 
-    fn path_in(&self, records: Section, paths: Section, number: usize) -> &str {
-        let end = |number| self.fields(records, number).get_u64_le() as usize;
-        let bytes = &self.section(paths)[number.checked_sub(1).map_or(0, end)..end(number)];
-        str::from_utf8(bytes).expect("paths were written from strings, and have a checksum")
+    /// Its size on disk.
+    pub fn bytes(&self) -> u64 {
+        self.root().bytes.len() as u64 + self.root().page_bytes()
     }
 
-    fn record(&self, records: Section, number: usize) -> Record {
-        let mut fields = &self.fields(records, number)[8..];
-        let (size, mtime) = (fields.get_u64_le(), Timestamp(fields.get_i64_le()));
-        let (crc, pile, entry) = (fields.get_u32_le(), fields.get_u32_le(), fields.get_u32_le());
-        let attributes = Attributes { mtime, mode: fields.get_u16_le().into() };
-        Record { size, crc, attributes, pile, entry, flags: fields.get_u16_le() }
+    /// Whether this process has checked every page.
+    pub fn is_loaded(&self) -> bool {
+        self.shared.open_pages.load(Relaxed) == self.shared.pages.len()
     }
 
-    /// The whole file.
-    pub fn bytes(&self) -> &[u8] {
-        &self.map
+    /// Those of `pages` that this process has not checked yet, in order and each once.
+    pub fn unchecked(&self, pages: impl IntoIterator<Item = usize>) -> Vec<usize> {
+        let is_unchecked = |&page: &usize| self.shared.pages[page].get().is_none();
+        let mut pages: Vec<_> = pages.into_iter().filter(is_unchecked).collect();
+        pages.sort_unstable();
+        pages.dedup();
+        pages
+    }
+
+    /// Checks `pages`, and gives those that are not on this machine, or are damaged.
+    pub fn missing(&self, pages: impl IntoIterator<Item = usize>) -> Vec<usize> {
+        pages.into_iter().filter(|&page| self.page_if_here(page).is_none()).collect()
+    }
+
+    #[inline]
+    fn page_if_here(&self, number: usize) -> Option<&Page> {
+        let cell = &self.shared.pages[number];
+        if cell.get().is_none()
+            && cell.set(Page::decode(self.stored().page(number)?)?.into()).is_ok()
+        {
+            self.shared.open_pages.fetch_add(1, Relaxed);
+        }
+        cell.get()
+    }
+
+    #[inline]
+    fn page(&self, number: usize) -> &Page {
+        self.page_if_here(number).unwrap_or_else(|| self.fault(number))
+    }
+
+    #[cold]
+    fn fault(&self, number: usize) -> &Page {
+        let on_fault = self.shared.on_fault.as_ref().expect("a whole manifest has been checked");
+        if let Err(error) = on_fault(self, number) {
+            panic!("cannot fetch a page of the manifest: {error}");
+        }
+        self.page_if_here(number).expect("the page has just been fetched")
+    }
+
+    /// A file's page, and its row there.
+    #[inline]
+    fn row(&self, file: usize) -> (&Page, usize) {
+        let (page, row) = self.root().place_of(file);
+        (self.page(page), row)
+    }
+
+    /// Whether a file can be looked up with no fault.
+    pub fn has(&self, file: usize) -> bool {
+        self.page_if_here(self.root().place_of(file).0).is_some()
     }
 
     /// The number of files.
     pub fn len(&self) -> usize {
-        self.section(Section::Files).len() / RECORD_BYTES
-    }
-
-    /// A file's path below the dataset.
-    pub fn path(&self, file: usize) -> &str {
-        self.path_in(Section::Files, Section::FilePaths, file)
+        self.root().files()
     }
 
     pub fn file(&self, file: usize) -> Record {
-        self.record(Section::Files, file)
+        let (page, row) = self.row(file);
+        page.record(row)
+    }
+
+    pub fn size(&self, file: usize) -> u64 {
+        let (page, row) = self.row(file);
+        page.size(row)
+    }
+
+    /// A file's path below the dataset.
+    pub fn copy_path(&self, file: usize) -> String {
+        let (page, row) = self.row(file);
+        page.file_paths.get(row)
+    }
+
+    fn text(&self, number: usize) -> &PageText {
+        let texts = self.texts.get_or_init(|| empty_cells(self.root().pages()).into());
+        texts[number].get_or_init(|| {
+            let (page, mut files, mut ends) = (self.page(number), String::new(), vec![0]);
+            for row in 0..page.file_paths.len() {
+                files += &page.file_paths.get(row);
+                ends.push(files.len() as u32);
+            }
+            files.shrink_to_fit();
+            PageText { files, ends }.into()
+        })
+    }
+
+    /// The same, for those who go through all files. The paths of its page stay decoded, in this
+    /// process's own memory.
+    pub fn path(&self, file: usize) -> &str {
+        let (page, row) = self.root().place_of(file);
+        let PageText { files, ends } = self.text(page);
+        &files[ends[row] as usize..ends[row + 1] as usize]
     }
 
     /// Brings the records of `files` into the processor's cache, and their paths too if wanted. In a
     /// shuffled order each is a miss, and only here do the misses overlap.
-    pub fn preload(&self, files: impl Iterator<Item = usize> + Clone, with_paths: bool) {
-        let (records, paths) = (self.section(Section::Files), self.section(Section::FilePaths));
-        let byte = |bytes: &[u8], at: usize| bytes.get(at).copied().unwrap_or(0);
-        let edges = |file: usize| {
-            byte(records, (file * RECORD_BYTES).wrapping_sub(RECORD_BYTES))
-                ^ byte(records, (file + 1) * RECORD_BYTES - 1)
+    pub fn preload(&self, files: impl Iterator<Item = usize>, with_paths: bool) {
+        let rows = files.filter_map(|file| {
+            let (page, row) = self.root().place_of(file);
+            Some((self.shared.pages[page].get()?, row))
+        });
+        let touch = |(page, row): (&Page, usize)| match with_paths {
+            true => page.file_paths.touch(row),
+            false => page.touch(row),
         };
-        black_box(files.clone().fold(0, |sum, file| sum ^ edges(file)));
-        if with_paths {
-            let end =
-                |file| (self.fields(Section::Files, file).get_u64_le() as usize).wrapping_sub(1);
-            black_box(files.fold(0, |sum, file| sum ^ byte(paths, end(file))));
-        }
-    }
-
-    /// The hash of a file's contents, if it is known.
-    pub fn hash(&self, file: usize) -> Option<ContentHash> {
-        let (hashes, _) = self.section(Section::Hashes).as_chunks();
-        ContentHash::from_stored(*hashes.get(file)?)
+        black_box(rows.map(touch).fold(0, |sum, byte| sum ^ byte));
     }
 
     pub fn find(&self, path: &str) -> Option<usize> {
-        search(self.len(), |file| self.path(file), path)
+        let number = self.root().page_for(path)?;
+        let paths = &self.page(number).file_paths;
+        let row = paths.count_before(path);
+        (row < paths.len() && paths.get(row) == path).then(|| self.root().first_file(number) + row)
     }
 
     /// The directories with their paths below the dataset, each before those inside it.
     pub fn dirs(&self) -> impl DoubleEndedIterator<Item = (&str, Attributes)> {
-        (0..self.section(Section::Dirs).len() / RECORD_BYTES).map(|dir| {
-            let path = self.path_in(Section::Dirs, Section::DirPaths, dir);
-            (path, self.record(Section::Dirs, dir).attributes)
+        let dirs = self.dirs.get_or_init(|| {
+            let top = self.root().top.map(|attributes| (String::new(), attributes));
+            let listed = (0..self.root().pages()).flat_map(|page| self.page(page).dirs());
+            Box::new(top.into_iter().chain(listed).collect())
+        });
+        dirs.iter().map(|(path, attributes)| (path.as_str(), *attributes))
+    }
+
+    fn numbered_piles(&self) -> &Piles {
+        self.shared.piles.get_or_init(|| {
+            let (mut ids, mut known) = (Vec::new(), HashMap::new());
+            let mut number =
+                |pile| *known.entry(pile).or_insert_with(|| (ids.len() as u32, ids.push(pile)).0);
+            let pages = (0..self.root().pages()).map(|page| self.page(page));
+            let numbers = pages.map(|page| page.piles().map(&mut number).collect()).collect();
+            Piles { ids, numbers }.into()
         })
     }
 
-    fn pile(&self, number: u32) -> PileId {
-        PileId((&self.section(Section::Piles)[number as usize * 8..]).get_u64_le())
+    /// The piles, in the order in which the files first reach them.
+    pub fn piles(&self) -> &[PileId] {
+        &self.numbered_piles().ids
     }
 
-    /// The piles, in the order in which the files first reach them.
-    pub fn piles(&self) -> impl ExactSizeIterator<Item = PileId> {
-        (0..(self.section(Section::Piles).len() / 8) as u32).map(|number| self.pile(number))
+    /// The position in [`Manifest::piles`] of the pile in which a file starts.
+    pub fn pile_number(&self, file: usize) -> u32 {
+        let (page, row) = self.root().place_of(file);
+        self.numbered_piles().numbers[page][self.page(page).pile_row(row)]
     }
 
     /// A file's only piece, unless it has several.
     pub fn only_piece(&self, file: usize) -> Option<Piece> {
-        self.inline_piece(&self.file(file))
-    }
-
-    fn inline_piece(
-        &self,
-        &Record { size, crc, pile, entry, flags, .. }: &Record,
-    ) -> Option<Piece> {
-        let piece = || Piece { pile: self.pile(pile), entry, len: size as u32, crc };
-        (flags & MANY_PIECES == 0).then(piece)
+        let (page, row) = self.row(file);
+        page.pieces(row).ok()
     }
 
     /// A file's pieces, in order. Nearly all files have one, and for them nothing is allocated.
-    pub fn pieces(&self, file: &Record) -> impl Iterator<Item = Piece> + Send + use<> {
-        let (only, mut many) = (self.inline_piece(file), Vec::new());
-        if only.is_none() {
-            let mut list = &self.section(Section::Pieces)[file.entry as usize * PIECE_BYTES..];
-            let mut bytes = 0;
-            while bytes < file.size {
-                let (pile, entry) = (self.pile(list.get_u32_le()), list.get_u32_le());
-                let piece = Piece { pile, entry, len: list.get_u32_le(), crc: list.get_u32_le() };
-                bytes += u64::from(piece.len);
-                many.push(piece);
-            }
-        }
+    pub fn pieces(&self, file: usize) -> impl Iterator<Item = Piece> + Clone + Send + use<> {
+        let (page, row) = self.row(file);
+        let (only, many) =
+            page.pieces(row).map_or_else(|many| (None, many), |only| (Some(only), Vec::new()));
         only.into_iter().chain(many)
     }
 
@@ -220,33 +287,21 @@ impl Manifest {
     pub fn in_pile_order(&self) -> Vec<u32> {
         let mut files: Vec<_> = (0..self.len() as u32).collect();
         files.sort_by_cached_key(|&file| {
-            let record = self.file(file as usize);
-            (record.pile, if record.flags & MANY_PIECES == 0 { record.entry } else { 0 })
+            let entry = self.only_piece(file as usize).map_or(0, |piece| piece.entry);
+            (self.pile_number(file as usize), entry)
         });
         files
     }
 }
 
-pub(crate) fn unknown_format(format: u64) -> io::Error {
-    let why = format!("its format version {format} is unknown to this build of phdfs");
-    io::Error::new(io::ErrorKind::InvalidData, why)
-}
-
-/// Every open checks the whole manifest, since its methods cannot fail later. One core cannot map
-/// and read memory fast enough to hide that at ten million files.
-fn checksum<'a>(bytes: &'a [u8], part_bytes: usize) -> Option<u32> {
-    if bytes.len() <= part_bytes {
-        return Some(crc32c(bytes));
+/// The first number below `len` that `is_before` does not hold for, or else `len`.
+fn partition_point(len: usize, is_before: impl Fn(usize) -> bool) -> usize {
+    let (mut low, mut high) = (0, len);
+    while low < high {
+        let middle = low.midpoint(high);
+        if is_before(middle) { low = middle + 1 } else { high = middle }
     }
-    let mut sums = Vec::new();
-    for round in bytes.chunks(part_bytes * MAX_CHECKING_THREADS) {
-        thread::scope(|scope| {
-            let check = |part: &'a [u8]| scope.spawn(move || (crc32c(part), part.len() as u32));
-            let threads: Vec<_> = round.chunks(part_bytes).map(check).collect();
-            threads.into_iter().try_for_each(|thread| thread.join().ok().map(|sum| sums.push(sum)))
-        })?;
-    }
-    Some(crc32c_joined(sums.into_iter()))
+    low
 }
 
 /// Finds `wanted` among `len` texts that are in bytewise order.
@@ -255,24 +310,5 @@ pub(crate) fn search<'a>(
     text: impl Fn(usize) -> &'a str,
     wanted: &str,
 ) -> Option<usize> {
-    let (mut low, mut high) = (0, len);
-    while low < high {
-        let middle = low.midpoint(high);
-        if text(middle) < wanted { low = middle + 1 } else { high = middle }
-    }
-    (low < len && text(low) == wanted).then_some(low)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_checksum_in_parts_is_that_of_the_whole() {
-        let mut bytes = [0; 200];
-        fastrand::Rng::with_seed(1).fill(&mut bytes);
-        for len in [0, 10, 11, 80, 81, 200] {
-            assert_eq!(checksum(&bytes[..len], 10), Some(crc32c(&bytes[..len])), "{len}");
-        }
-    }
+    Some(partition_point(len, |at| text(at) < wanted)).filter(|&at| at < len && text(at) == wanted)
 }

@@ -195,6 +195,7 @@ impl GuessCache {
         self.state.lock().directories.note_lookup(&whole, asked).then_some(())?;
         let (scope, dir) = (Scope::Named(tree.clone()), dir.to_owned().try_into().ok()?);
         let walk = Walk {
+            until: None,
             scope,
             dir,
             recursive: false,

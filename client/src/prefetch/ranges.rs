@@ -79,7 +79,7 @@ impl Ranges {
         (run.end, run.bytes) = (range.end, read_before + len);
         let is_fetching = read_before >= MIN_RUN_BYTES && self.max_fetching > 0;
         if is_fetching && run.pieces.is_empty() {
-            let placed = dataset.manifest().pieces(&record).scan(0, |end, piece| {
+            let placed = dataset.manifest().pieces(file).scan(0, |end, piece| {
                 Some((std::mem::replace(end, *end + u64::from(piece.len)), piece))
             });
             run.pieces = placed.collect();

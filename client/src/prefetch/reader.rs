@@ -76,7 +76,7 @@ impl FileOrder {
     fn by_path(manifest: &Manifest) -> Self {
         let (mut files, mut bytes) = (0, 0);
         Self::new((0..manifest.len() as u32).collect(), |file| {
-            let size = manifest.file(file).size;
+            let size = manifest.size(file);
             let is_full = files == MAX_PILE_ENTRIES || bytes + size > MAX_PILE_DATA_BYTES.into();
             (files, bytes) = if is_full { (1, size) } else { (files + 1, bytes + size) };
             is_full
@@ -86,7 +86,7 @@ impl FileOrder {
     fn by_pile(manifest: &Manifest) -> Self {
         let mut last = 0;
         Self::new(manifest.in_pile_order(), |file| {
-            let pile = manifest.file(file).pile;
+            let pile = manifest.pile_number(file);
             std::mem::replace(&mut last, pile) != pile
         })
     }
@@ -125,7 +125,7 @@ impl Reader {
     /// ready at once if the bytes have arrived.
     pub async fn read_range(&self, file: usize, range: impl RangeBounds<u64>) -> Result<Bytes> {
         let Shared { dataset, guesses } = &*self.0;
-        let range = within(&range, dataset.manifest().file(file).size);
+        let range = within(&range, dataset.manifest().size(file));
         if range.is_empty() {
             return Ok(Bytes::new());
         }
@@ -135,7 +135,7 @@ impl Reader {
             return Ok(bytes);
         }
         let (manifest, fetcher) = (dataset.manifest(), dataset.fetcher().clone());
-        let pieces = manifest.pieces(&manifest.file(file));
+        let pieces = manifest.pieces(file);
         let fetch = async move { fetcher.read_range(pieces, &range).await };
         let bytes = AbortOnDropHandle::new(dataset.fetcher().runtime.spawn(fetch)).await?;
         bytes.map_err(|error| error.reading(dataset.whole_path(file)))

@@ -81,7 +81,7 @@ fn plan(
     });
     let piles: HashMap<_, _> = piles.collect();
     let pieces = |file: usize| {
-        let pieces = manifest.pieces(&manifest.file(file));
+        let pieces = manifest.pieces(file);
         pieces.filter_map(|piece| Some((*piles.get(&piece.pile)?, piece)))
     };
     let mut usage = vec![BlockUsage::default(); blocks.len()];

@@ -78,7 +78,7 @@ impl Inventory {
     }
 
     pub fn size(&self, file: usize) -> u64 {
-        self.manifest().file(file).size
+        self.manifest().size(file)
     }
 
     /// The files below the directory that was asked for, and the others of their samples.

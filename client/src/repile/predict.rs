@@ -38,7 +38,7 @@ struct Pile {
 impl<'a> Model<'a> {
     pub fn present(inventory: &'a Inventory, blocks: &[BlockContents]) -> Self {
         let manifest = inventory.manifest();
-        let piles = manifest.piles().map(|id| (id, Pile::default())).collect();
+        let piles = manifest.piles().iter().map(|&id| (id, Pile::default())).collect();
         let mut model = Self { manifest, locations: vec![None; manifest.len()], piles };
         for stored in blocks.iter().flat_map(|block| &block.piles) {
             if let Some(pile) = model.piles.get_mut(&stored.id) {
@@ -55,7 +55,7 @@ impl<'a> Model<'a> {
     /// Moves files as a writer with piles of `pile_bytes` would.
     pub fn pack(&mut self, placed: &[Placed], pile_bytes: u64) {
         let manifest = self.manifest;
-        let size = |file: usize| manifest.file(file).size;
+        let size = |file: usize| manifest.size(file);
         let object = |file| Object {
             // Only its length matters, and a manifest holds no invalid path.
             path: manifest.path(file).to_owned().try_into().unwrap_or_default(),
@@ -91,7 +91,7 @@ impl<'a> Model<'a> {
             for file in files.iter().map(|&file| file as usize) {
                 requests += match &self.locations[file] {
                     Some((piece, group)) => self.read(&mut held, piece, group.clone()),
-                    None => self.manifest.file(file).size.div_ceil(pile_bytes),
+                    None => self.manifest.size(file).div_ceil(pile_bytes),
                 };
             }
         }

@@ -26,7 +26,7 @@ impl PiledFiles for Inventory {
     /// A file is stored again unchanged, and only if it is still where it was.
     fn describe(&self, file: usize) -> Result<(Header, Vec<Piece>)> {
         let record = self.manifest().file(file);
-        let pieces: Vec<_> = self.manifest().pieces(&record).collect();
+        let pieces: Vec<_> = self.manifest().pieces(file).collect();
         let moved_from =
             Some((self.details[file].written, *pieces.first().ok_or(Detail::Unexpected)?));
         let path = self.manifest().path(file).to_owned().try_into()?;

@@ -157,7 +157,7 @@ impl Join {
     pub fn full_key(&self, sample: usize) -> Cow<'_, str> {
         match self.slices() {
             Some(slices) => slices.key(&self.0.sources[0], sample).into(),
-            None => self.key(sample).into(),
+            None => self.0.sources[0].key_text(sample),
         }
     }
 
@@ -186,12 +186,34 @@ impl Join {
     /// Each source's [fingerprint](Dataset::fingerprint), over all nodes of a partitioned job. It
     /// also covers how files are cut into samples.
     pub fn fingerprints(&self) -> Vec<u64> {
+        self.digests(Dataset::fingerprint)
+    }
+
+    /// The same from [`Dataset::quick_fingerprint`].
+    #[doc(hidden)]
+    pub fn quick_fingerprints(&self) -> Vec<u64> {
+        self.digests(Dataset::quick_fingerprint)
+    }
+
+    fn digests(&self, digest: impl Fn(&Dataset) -> u64) -> Vec<u64> {
         let cut = |own| self.slices().map_or(own, |slices| derive(own, slices.digest()));
-        self.0.sources.iter().map(|source| cut(source.of_all_nodes().fingerprint())).collect()
+        self.0.sources.iter().map(|source| cut(digest(&source.of_all_nodes()))).collect()
+    }
+
+    /// See [`Dataset::load_samples`]. Joining datasets or cutting their files has loaded them.
+    #[doc(hidden)]
+    pub fn load_samples(
+        &self,
+        samples: impl Iterator<Item = usize>,
+    ) -> Option<impl Future<Output = Result<()>> + Send + 'static> {
+        self.0.sources[0].load_samples(samples.filter(|_| self.slices().is_none()))
     }
 
     /// Fetches one sample. A [`Lookahead`] is far faster for many.
     pub async fn read(&self, sample: usize) -> Result<Row> {
+        if let Some(loading) = self.load_samples([sample].into_iter()) {
+            loading.await?;
+        }
         let mut plan = Lookahead::new(self.0.sources[0].memory_budget());
         plan.push(vec![self.request(sample)]);
         plan.next().await.and_then(|mut rows| rows.pop()).ok_or(Detail::Cancelled)?

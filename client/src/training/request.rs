@@ -56,12 +56,19 @@ impl Request {
         self.files_of(item).map(move |file| self.join.source_of(item).manifest().path(file))
     }
 
+    /// The same, with nothing kept in this process's memory.
+    #[doc(hidden)]
+    pub fn copy_paths(&self, item: usize) -> impl Iterator<Item = String> {
+        self.files_of(item).map(move |file| self.join.source_of(item).manifest().copy_path(file))
+    }
+
     /// Asks for only these of an item's [paths](Request::paths), in this order.
     pub fn pick(&mut self, item: usize, paths: impl IntoIterator<Item: AsRef<str>>) -> Result<()> {
-        let own: HashMap<_, _> = self.paths(item).zip(self.files_of(item)).collect();
+        let own: HashMap<_, _> = self.copy_paths(item).zip(self.files_of(item)).collect();
         let picked = paths.into_iter().map(|path| {
-            let (path, key) = (path.as_ref(), self.join.key(self.sample));
+            let path = path.as_ref();
             own.get(path).map(|&file| Part::File { item, file }).ok_or_else(|| {
+                let key = self.join.key(self.sample);
                 let why =
                     format!("it is not among the {} of {key:?}", self.join.items()[item].name);
                 Error::invalid(format!("choice {path:?}"), why)

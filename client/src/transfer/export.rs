@@ -64,7 +64,7 @@ async fn write_tar<W: Write + Send + 'static>(
     let (own, fields) = (dataset.clone(), dataset.remembered_fields()?);
     let files = spawn_blocking(move || order(own.manifest(), fields.as_ref())).await?;
     let manifest = dataset.manifest();
-    let bytes = files.iter().map(|&file| manifest.file(file).size).sum();
+    let bytes = files.iter().map(|&file| manifest.size(file)).sum();
     let report = Report { files: files.len() as u64, bytes, ..Report::default() };
     progress.found(report.files, report.bytes);
 
@@ -227,7 +227,7 @@ async fn export_to_bucket(
         ));
     }
     let (name, manifest) = (PathBuf::from(object.to_string()), dataset.manifest());
-    let about = (0..manifest.len()).map(|file| manifest.file(file).size + 4 * BLOCK_BYTES).sum();
+    let about = (0..manifest.len()).map(|file| manifest.size(file) + 4 * BLOCK_BYTES).sum();
     let (bucket, (sender, mut receiver)) =
         (Source::connect(object, OnOutage::Wait).await?, mpsc::channel(2));
     let write = async {

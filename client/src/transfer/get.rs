@@ -123,7 +123,7 @@ impl Target {
             report.failures.extend(kept.err());
         }
         files.retain(|&file| is_needed[file as usize]);
-        let bytes = files.iter().map(|&file| manifest.file(file as usize).size).sum();
+        let bytes = files.iter().map(|&file| manifest.size(file as usize)).sum();
         self.options.progress.found(files.len() as u64, bytes);
         Ok(files)
     }
@@ -134,13 +134,15 @@ impl Target {
         let manifest = self.dataset.manifest();
         let (same_size, other_size): (Vec<_>, Vec<_>) = files.into_iter().partition(|&file| {
             let local = self.local_file(file).metadata();
-            local.is_ok_and(|local| local.is_file() && local.len() == manifest.file(file).size)
+            local.is_ok_and(|local| local.is_file() && local.len() == manifest.size(file))
         });
-        let unhashed = same_size.iter().copied().filter(|&file| manifest.hash(file).is_none());
-        let mut unhashed = self.dataset.stream_files(unhashed.collect::<Vec<_>>());
-        let compared = same_size.into_iter().map(move |file| {
+        let hashes = self.dataset.fetcher().runtime.block_on(self.dataset.hashes(&same_size));
+        let unhashed = same_size.iter().zip(&hashes).filter(|(_, hash)| hash.is_none());
+        let mut unhashed =
+            self.dataset.stream_files(unhashed.map(|(&file, _)| file).collect::<Vec<_>>());
+        let compared = same_size.into_iter().zip(hashes).map(move |(file, hash)| {
             let read = || self.dataset.fetcher().runtime.block_on(unhashed.hash_next_file());
-            let stored = manifest.hash(file).map_or_else(read, Ok);
+            let stored = hash.map_or_else(read, Ok);
             let is_same = |hash| LocalFile::hash(&self.local_file(file)).ok() == Some(hash);
             (file, stored.map(is_same))
         });
@@ -167,7 +169,7 @@ impl Target {
     fn account(&self, file: usize, outcome: io::Result<()>, report: &mut Report) {
         self.options.progress.done(1, 0);
         match outcome {
-            Ok(()) => report.count_file(self.dataset.manifest().file(file).size),
+            Ok(()) => report.count_file(self.dataset.manifest().size(file)),
             Err(cause) => report.failures.push(Error::local(self.local_file(file), cause)),
         }
     }

@@ -117,6 +117,7 @@ async fn stage_from(
         return Ok(label.found());
     }
     let (dataset, stop) = (open.await?, CancellationToken::new());
+    dataset.load_manifest().await?;
     let _stop_if_dropped = stop.clone().drop_guard();
     spawn_blocking(move || Job::new(dataset, &path, &options, stop)?.run(&folder, &options)).await?
 }
@@ -161,7 +162,7 @@ impl Job {
             let owners = Owners::new(partition, manifest, fields.as_ref())?;
             files.retain(|&file| owners.holds(file as usize));
         }
-        let pieces = files.iter().flat_map(|&file| manifest.pieces(&manifest.file(file as usize)));
+        let pieces = files.iter().flat_map(|&file| manifest.pieces(file as usize));
         let bytes = pieces.map(|piece| stored_len(&piece)).sum();
         let mut label = Label::new(path.to_string(), version, manifest, bytes);
         (label.files, label.partition) = (files.len() as u64, options.partition.clone());
@@ -175,7 +176,7 @@ impl Job {
         let (dataset, files) = (self.dataset.clone(), self.files.clone());
         let pieces = (0..files.len()).flat_map(move |at| {
             let (manifest, file) = (dataset.manifest(), files[at] as usize);
-            manifest.pieces(&manifest.file(file)).map(move |piece| (file, piece))
+            manifest.pieces(file).map(move |piece| (file, piece))
         });
         pieces.filter(|(_, piece)| piece.len > 0).scan(0, |end, (file, piece)| {
             let offset = std::mem::replace(end, *end + stored_len(&piece));
@@ -185,6 +186,10 @@ impl Job {
 
     fn run(mut self, folder: &Folder, options: &StageOptions) -> Result<Staged> {
         let found = folder.label(options.overwrite)?;
+        // The label of a copy that 0.1.0 made names the same manifest by another digest.
+        let renamed = found.as_ref().and_then(|found| folder.as_named_in(found, &self.label));
+        let keeps_manifest = renamed.is_some();
+        self.label = renamed.unwrap_or(self.label);
         let is_same = found.as_ref().is_some_and(|found| found.has_same_contents(&self.label));
         match found {
             Some(found) if is_same && found.is_complete => {
@@ -209,21 +214,22 @@ impl Job {
         }
 
         let (manifest, pieces) = (self.dataset.manifest(), self.places().count() as u64);
-        let tables = manifest.bytes().len() as u64 + Index::bytes_for(pieces);
+        let tables = manifest.bytes() + Index::bytes_for(pieces);
         folder.check_space(self.label.data_bytes + tables, is_same || folder.is_unread())?;
         let prepare = || {
             if !is_same {
                 folder.start_over(&self.label)?;
             }
             let places = self.places().map(|place| (place.piece, place.offset));
-            let index = folder.write_tables(manifest, pieces, places)?;
+            let index =
+                folder.write_tables((!keeps_manifest).then_some(manifest), pieces, places)?;
             PieceFile::new(index, reserve(folder.open_data()?, self.label.data_bytes)?)
         };
         let piece_file = prepare().map_err(|cause| folder.failed(cause))?;
         // What 0.1.0 packed has neither hashes nor piles of its own to tell it from other contents.
         let is_packed = self.label.version.dataset == DatasetId(0);
         let refetches = is_packed
-            && (0..manifest.len()).any(|file| manifest.hash(file).is_none())
+            && (0..manifest.len()).any(|file| manifest.file(file).tag == 0)
             && !options.trusts_copy();
         let mut report = self.fill(folder, &piece_file, refetches)?;
         report.warnings = self.warnings;

@@ -52,7 +52,7 @@ impl Dialer {
         address: &str,
         request: &Q,
     ) -> Result<Result<R, Refusal>, TransportError> {
-        self.open(role, address).await?.call(request).await
+        unless_shed(|| async { self.open(role, address).await?.call(request).await }).await
     }
 
     /// Makes sure that the node at `address` answers.
@@ -65,6 +65,19 @@ impl Dialer {
     }
 }
 
+/// Runs an exchange again if its connection had been closed just as it was taken from the pool.
+/// Each such attempt uses up an idle connection, so they end.
+pub async fn unless_shed<T, F: Future<Output = Result<T, TransportError>>>(
+    exchange: impl Fn() -> F,
+) -> Result<T, TransportError> {
+    loop {
+        match exchange().await {
+            Err(TransportError::Shed) => {}
+            outcome => return outcome,
+        }
+    }
+}
+
 /// Tries each address that the host's name stands for.
 pub(super) async fn connect_to_any<T, F: Future<Output = Result<T, TransportError>>>(
     address: &str,
@@ -73,7 +86,7 @@ pub(super) async fn connect_to_any<T, F: Future<Output = Result<T, TransportErro
     let mut outcome = Err(io::Error::other("the name has no address").into());
     for peer in in_time(tokio::net::lookup_host(address)).await? {
         outcome = connect(peer).await;
-        if outcome.is_ok() {
+        if matches!(outcome, Ok(_) | Err(TransportError::Crowded(_))) {
             break;
         }
     }

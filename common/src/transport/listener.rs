@@ -17,7 +17,6 @@ use super::{
 };
 use crate::wire::Refusal;
 
-pub(super) const MAX_CONNECTIONS: usize = 16_384;
 /// How long a connection with a revoked certificate stays open, to tell its holder so.
 pub(super) const REFUSE_FOR: Duration = Duration::from_secs(5);
 

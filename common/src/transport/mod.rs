@@ -27,7 +27,7 @@ use std::{io, time::Duration};
 
 pub use authority::CertificateAuthority;
 pub use credentials::{Credentials, CredentialsError, Identity, Role, TlsFiles};
-pub use dialer::Dialer;
+pub use dialer::{Dialer, unless_shed};
 pub use lane::{Lane, cores};
 pub use listener::{Handler, Listener};
 pub use meter::{ByteCounts, Meter};
@@ -53,6 +53,14 @@ const STEP_TIMEOUT: Duration = Duration::from_secs(60);
 /// A node from which nothing has come for this long is taken for dead, and its work goes elsewhere.
 const SILENCE: Duration = Duration::from_secs(2);
 const PING_EVERY: Duration = Duration::from_millis(400);
+/// A datanode says this often that a request is still queued, and sends no keepalives for it.
+pub const QUEUED_NOTICE_EVERY: Duration = Duration::from_secs(5);
+/// What takes the place of the usual silence for such a request.
+pub const QUEUED_SILENCE: Duration = QUEUED_NOTICE_EVERY.saturating_mul(3);
+/// The longest wait for a datanode that answers, and says that others come first.
+pub const MAX_QUEUE_WAIT: Duration = Duration::from_secs(600);
+/// A turn for the processor ends after this long, since its holder is then waiting for something else.
+const MAX_TURN: Duration = Duration::from_secs(1);
 
 /// Why an exchange with a peer failed.
 #[derive(Debug, thiserror::Error)]
@@ -64,6 +72,11 @@ pub enum TransportError {
     Silent,
     #[error("the connection was lost: {0}")]
     Lost(String),
+    /// The request was not read, and can be sent again at once.
+    #[error("it closed the connection, which had been idle")]
+    Shed,
+    #[error("it has too many callers")]
+    Crowded(Duration),
     #[error(
         "the TLS handshake failed; both sides need unexpired certificates of the same cluster: {0}"
     )]
@@ -92,11 +105,11 @@ impl TransportError {
 
     /// Whether trying the same peer again could help.
     pub fn is_transient(&self) -> bool {
-        use TransportError::{Cut, Lost, NoRoom, Silent, Socket, Stalled};
+        use TransportError::{Crowded, Cut, Lost, NoRoom, Shed, Silent, Socket, Stalled};
         match self {
             // Such as an address with no port.
             Socket(cause) => cause.kind() != io::ErrorKind::InvalidInput,
-            other => matches!(other, Silent | Lost(_) | Stalled | NoRoom | Cut),
+            other => matches!(other, Silent | Lost(_) | Shed | Crowded(_) | Stalled | NoRoom | Cut),
         }
     }
 }
@@ -116,6 +129,16 @@ impl From<rustls::Error> for TransportError {
             _ => Self::Untrusted(error.to_string()),
         }
     }
+}
+
+/// Does `work`, and holds `turn` until it is done or has had its time.
+pub async fn in_turn<T>(turn: impl Send, work: impl Future<Output = T>) -> T {
+    let mut work = std::pin::pin!(work);
+    if let Ok(done) = tokio::time::timeout(MAX_TURN, &mut work).await {
+        return done;
+    }
+    drop(turn);
+    work.await
 }
 
 /// Gives `step` until [`STEP_TIMEOUT`].

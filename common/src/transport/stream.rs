@@ -34,7 +34,7 @@ impl Channel {
         match self {
             Self::Tcp(exchange) => {
                 let sent = exchange.connection.send(&head, &body, is_last).await;
-                sent.inspect_err(|error| exchange.note_failure(error))
+                sent.map_err(|error| exchange.failed(error))
             }
             Self::Quic(send, _) => {
                 send.write_all_chunks(&mut [head.into(), body]).await?;
@@ -46,11 +46,9 @@ impl Channel {
     /// Fills `buffer`, unless the peer ends its direction first. Gives the bytes filled.
     async fn receive(&mut self, buffer: &mut [u8]) -> Result<usize, TransportError> {
         match self {
-            Self::Tcp(exchange) => exchange
-                .connection
-                .receive(buffer)
-                .await
-                .inspect_err(|error| exchange.note_failure(error)),
+            Self::Tcp(exchange) => {
+                exchange.connection.receive(buffer).await.map_err(|error| exchange.failed(error))
+            }
             Self::Quic(_, recv) => match recv.read_exact(buffer).await {
                 Ok(()) => Ok(buffer.len()),
                 Err(ReadExactError::FinishedEarly(filled)) => Ok(filled),
@@ -142,6 +140,15 @@ impl Stream {
     /// Drops the node's exchanges that hold memory for a peer that has stalled.
     pub fn evict_stalled(&self) {
         self.share.iter().for_each(ConnectionQuota::evict_stalled);
+    }
+
+    /// Says that the request waits behind others at a datanode, or no longer does. Both sides do so.
+    /// Meanwhile there are no keepalives, since those of thousands of requests would take the time
+    /// that serving them needs.
+    pub fn set_queued(&self, is_queued: bool) {
+        if let Channel::Tcp(exchange) = &self.channel {
+            exchange.connection.set_queued(is_queued);
+        }
     }
 
     /// Has `meter` watch the stream from here on.

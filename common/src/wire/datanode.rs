@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Peer, Refusal, access::Grant, slots::SlotOf};
+use super::{Peer, Refusal, access::Grant, manifest::ReadManifest, slots::SlotOf};
 use crate::ids::{BlockId, DatasetId, NodeId, PileId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,6 +27,8 @@ pub enum Request {
     SuspectCopy { dataset: DatasetId, pile: PileId },
     /// For a slot. Answered with the length of a block that holds this pile alone, and its bytes.
     CopyPile { block: BlockId, pile: PileId },
+    /// Handed to the worker.
+    ReadManifest(Box<ReadManifest>),
 }
 
 /// Asks for entries, from the datanode's replicas or from its part of a slot.
@@ -73,7 +75,8 @@ impl EntryRead {
 /// The start of one part of the answer to a [`Read`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ReadReply {
-    /// How many of the wanted entries it covers, after those of the parts before it.
+    /// How many of the wanted entries it covers, after those of the parts before it. A part
+    /// with none, before all others, says that the request is [queued](crate::transport::Stream::set_queued).
     pub entries: u32,
     /// Runs of those that were not served, by position in this part, in order. No bytes follow for
     /// them.

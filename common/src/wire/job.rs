@@ -4,11 +4,16 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::manifest::ManifestId;
 use crate::path::Label;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Job {
-    Compact { dataset: Label },
+    Compact {
+        dataset: Label,
+    },
+    /// Has the keepers build a manifest before anyone waits for it.
+    BuildManifest(ManifestId),
 }
 
 /// A worker's sign of life. A job that it was given and no longer names has ended.

@@ -12,6 +12,7 @@ pub mod datanode;
 pub mod heartbeat;
 pub mod history;
 pub mod job;
+pub mod manifest;
 pub mod namenode;
 mod refusal;
 pub mod revocation;

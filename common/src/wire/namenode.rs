@@ -14,6 +14,7 @@ use super::{
         Changes, Deleted, ListDeleted, ListUploads, Log, LogLine, Note, Unfinished, Uploads,
     },
     job::{Assignment, NextJob},
+    manifest::{ChangedRanges, FindKeepers, Keepers},
     revocation::{ListRevocations, RevocationUpdate, SyncRevocations},
     slots::{
         Accelerators, Duties, FoundOrigins, KeepSlots, ListSlots, Origins, PileLoad, SlotPiles,
@@ -89,6 +90,8 @@ calls! {
     ListUploads -> Uploads,
     FindAccessKeys -> Vec<AccessKeyRecord>,
     ListBlocks -> Page<BlockLocation>,
+    FindKeepers -> Keepers,
+    ChangedRanges -> Option<Vec<(String, String)>>,
 }
 
 /// Part of a listing. To go on, ask for what comes after its last row.
@@ -111,7 +114,7 @@ pub struct Submit {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Scope {
     Named(Tree),
-    /// A version that is pinned.
+    /// A version that is pinned, or is still the current one.
     Pinned {
         dataset: DatasetId,
         version: u64,
@@ -140,6 +143,8 @@ pub struct Walk {
     pub recursive: bool,
     /// Empty at the start.
     pub after: String,
+    /// The last path that is wanted, unless all are.
+    pub until: Option<String>,
     pub max_rows: u32,
     /// Asks for a [`ReadLease`] that covers the rows.
     pub wants_lease: bool,

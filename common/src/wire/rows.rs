@@ -56,16 +56,22 @@ fn split_part(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
 }
 
 impl Rows {
+    /// Ends after the first error.
+    pub fn iter(&self) -> impl Iterator<Item = Result<(&str, Node), DecodeError>> {
+        let mut rest = &self.packed[..];
+        std::iter::from_fn(move || {
+            let row = Some(std::mem::take(&mut rest)).filter(|row| !row.is_empty())?;
+            let parts = split_part(row)
+                .and_then(|(path, node)| Some((str::from_utf8(path).ok()?, split_part(node)?)));
+            let Some((path, (node, after))) = parts else {
+                return Some(Err(DecodeError::Damaged("a row of a listing is not whole".into())));
+            };
+            Some(codec::decode(node).map(|node| (path, node)).inspect(|_| rest = after))
+        })
+    }
+
     pub fn decode(&self) -> Result<Vec<(String, Node)>, DecodeError> {
-        let (mut rows, mut rest) = (Vec::new(), &self.packed[..]);
-        let damaged = || DecodeError::Damaged("a row of a listing is not whole".into());
-        while !rest.is_empty() {
-            let (path, node);
-            (path, rest) = split_part(rest).ok_or_else(damaged)?;
-            (node, rest) = split_part(rest).ok_or_else(damaged)?;
-            rows.push((str::from_utf8(path).map_err(|_| damaged())?.into(), codec::decode(node)?));
-        }
-        Ok(rows)
+        self.iter().map(|row| row.map(|(path, node)| (path.into(), node))).collect()
     }
 }
 

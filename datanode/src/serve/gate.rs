@@ -18,6 +18,7 @@ use phdfs_common::{
         Peer, Refusal,
         access::{Grant, Permit, Terms},
         datanode::{Read, Request},
+        manifest::ManifestPart,
     },
 };
 
@@ -56,8 +57,10 @@ fn roles(request: &Request) -> &'static [Role] {
     match request {
         Request::Present(_) => &[Role::User],
         Request::CopyPile { .. } => &[Role::Datanode],
+        Request::ReadManifest(request) if request.part == ManifestPart::Copy => &[Role::Datanode],
         Request::Inspect(_) | Request::ReadRaw { .. } => &[Role::Datanode, Role::Admin],
         Request::Read(_)
+        | Request::ReadManifest(_)
         | Request::Write { .. }
         | Request::Suspect(_)
         | Request::SuspectCopy { .. } => &[Role::Datanode, Role::Admin, Role::User],
@@ -116,6 +119,7 @@ impl Gate {
                     }
                 }
             }
+            Request::ReadManifest(request) => self.may_read(key, request.id.dataset)?,
             Request::Suspect(block) => self.may_read(key, self.dataset_of(*block).await?)?,
             Request::SuspectCopy { dataset, .. } => self.may_read(key, *dataset)?,
             Request::Inspect(_) | Request::ReadRaw { .. } | Request::CopyPile { .. } => {

@@ -1,15 +1,16 @@
 //! Answering requests.
 
 pub mod gate;
+mod manifest;
 mod raw;
 pub mod read;
 pub mod receive;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 
 use phdfs_common::{
     transport::{Identity, Role, Stream, TransportError},
-    wire::{Refusal, datanode::Request},
+    wire::{Refusal, datanode::Request, manifest::ManifestKeeper},
 };
 use tokio::task::spawn_blocking;
 
@@ -31,6 +32,7 @@ pub(crate) struct Service {
     pub reader: Arc<Reader>,
     pub receiver: Receiver,
     pub scrubber: Arc<Scrubber>,
+    pub keeper: Arc<OnceLock<Weak<dyn ManifestKeeper>>>,
 }
 
 impl Service {
@@ -71,6 +73,9 @@ impl Service {
             }
             Request::CopyPile { block, pile } => {
                 serve_copy(self.store.clone(), self.reader.clone(), block, pile, stream).await
+            }
+            Request::ReadManifest(request) => {
+                manifest::serve_manifest(self.keeper.get(), *request, stream).await
             }
             Request::Inspect(block) => stream.send_last(&self.scrubber.inspect(block).await).await,
             Request::Suspect(block) => {

@@ -9,7 +9,7 @@
 //! new-disk             made by an admin, to have the disk formatted; removed once it is
 //! authority            on the first two disks: the newest term and log position seen from a leader
 //! audit.log            on the first disk: the callers that were refused
-//! worker/              on the first disk: the worker's scratch files
+//! worker/              on the first disk: the manifests that the worker keeps
 //! slots/               cached piles, which are the slot store's
 //! incoming/ID.part     a block being received; never acknowledged, so removed at start
 //! blocks/XX/ID.blk     a replica, where XX is the first two digits of ID

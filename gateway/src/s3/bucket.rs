@@ -103,7 +103,7 @@ impl Bucket<'_> {
     /// The first rows of `dir` that come after the relative path `after`.
     pub fn walk(&self, dir: InnerPath, recursive: bool, after: String, max_rows: u32) -> Walk {
         let scope = Scope::Named(self.tree.clone());
-        Walk { scope, dir, recursive, after, max_rows, wants_lease: false }
+        Walk { scope, dir, recursive, after, until: None, max_rows, wants_lease: false }
     }
 
     pub async fn find(&self, key: &str) -> S3Result<Option<Object>> {

@@ -59,6 +59,7 @@ impl Machine {
         let Self { piles, revoked, spool_dir, .. } = self.clone();
         on_database(&self.database, move |database| {
             snapshot::install_spooled(database, &spool_dir)?;
+            *database.recent_changes.lock() = Default::default();
             revoked.extend(users::revocations(&database.view())?);
             piles.lock().load(&database.view())
         })
@@ -83,7 +84,11 @@ impl Machine {
         }
         let position: Applied = (Some(entry.log_id), membership);
         writes.insert(keys::APPLIED.to_vec(), Some(codec::encode(&position)));
+        self.database.recent_changes.lock().follow(&view, &writes)?;
         self.database.write(&writes)?;
+        if writes.range(vec![keys::DATASETS]..vec![keys::DATASETS + 1]).any(|row| row.1.is_none()) {
+            self.database.start_flush()?;
+        }
         self.revoked.extend(users::revocations_in(&writes)?);
 
         let mut piles = self.piles.lock();

@@ -27,7 +27,7 @@ pub(crate) struct Datanode {
     /// It serves its blocks to the last, but gets no new ones.
     pub is_stopping: bool,
     pub heard_at: Instant,
-    session: u64,
+    pub(super) session: u64,
     sequence: u64,
     /// Its first report has arrived whole, so a block that it has not named is not there.
     pub has_reported: bool,

@@ -5,6 +5,7 @@
 
 mod balance;
 mod datanodes;
+mod keepers;
 mod leaving;
 mod placement;
 mod repair;
@@ -24,11 +25,12 @@ use parking_lot::Mutex;
 use phdfs_common::{
     ids::{BlockId, DatasetId, NodeId, PileId},
     path::Label,
+    stored::{DatasetRecord, Space, Version},
     wire::{
         Peer, Refusal,
         change::min_replicas,
         heartbeat::Order,
-        namenode::{BlockLocation, BlockProblem, Health},
+        namenode::{BlockLocation, BlockProblem, Health, ListBlocks},
     },
 };
 pub(crate) use throughput::{HISTORY, Rate};
@@ -56,6 +58,9 @@ struct Dataset {
     is_deleted: bool,
     /// It is a view of an outside source, and so needs no replicas.
     has_source: bool,
+    current: Version,
+    space: Space,
+    placement: keepers::Placement,
 }
 
 impl Dataset {
@@ -106,6 +111,7 @@ impl PileManager {
         let id = keys::number(key, 0);
         match (key[0], value) {
             (keys::DATASETS, Some(value)) => self.mirror_dataset(DatasetId(id), decode(value)?),
+            (keys::DATASETS, None) => drop(self.datasets.remove(&DatasetId(id))),
             (keys::BLOCKS, _) => self.mirror_block(BlockId(id), value.map(decode).transpose()?),
             (_, Some(value)) if key == keys::LINEAGE => self.lineage = decode(value)?,
             (keys::LEAVING, _) => self.set_leaving(NodeId(id), value.is_some()),
@@ -117,9 +123,14 @@ impl PileManager {
 
     fn mirror_dataset(&mut self, id: DatasetId, row: DatasetRow) {
         let DatasetRow { record, is_deleted, source, .. } = row;
-        let (name, replication) = (record.name, record.replication);
-        let dataset = Dataset { name, replication, is_deleted, has_source: source.is_some() };
-        if self.datasets.insert(id, dataset).is_some_and(|old| old.replication != replication) {
+        let DatasetRecord { name, replication, current, space, .. } = record;
+        let old = self.datasets.remove(&id).map(|old| (old.replication, old.placement));
+        let (had, placement) = old.unwrap_or((replication, Default::default()));
+        let has_source = source.is_some();
+        let dataset =
+            Dataset { name, replication, is_deleted, has_source, current, space, placement };
+        self.datasets.insert(id, dataset);
+        if had != replication {
             let blocks = self.blocks.iter().filter(|(_, block)| block.dataset == id);
             self.datanodes.unsettled.extend(blocks.map(|(id, _)| id));
         }
@@ -159,35 +170,43 @@ impl PileManager {
     }
 
     /// Silent datanodes are given only for a block that has no others, as a last hope.
-    pub fn locate(&self, piles: &[PileId], liveness: Liveness) -> Vec<BlockLocation> {
-        let blocks: HashSet<_> = piles.iter().filter_map(|pile| self.block_of.get(pile)).collect();
-        let locate = |&block: &BlockId| {
-            let holders = self.datanodes.holders(block);
-            let has_live = holders.clone().any(|node| node.is_live(liveness));
-            let usable = holders.filter(|node| !has_live || node.is_live(liveness));
-            let replicas = usable.map(|node| node.peer.clone()).collect();
-            BlockLocation { block, piles: self.blocks[&block].piles.clone(), replicas, slot: None }
-        };
-        blocks.into_iter().map(locate).collect()
+    fn locate_block(&self, block: BlockId, piles: &[PileId], liveness: Liveness) -> BlockLocation {
+        let holders = self.datanodes.holders(block);
+        let has_live = holders.clone().any(|node| node.is_live(liveness));
+        let usable = holders.filter(|node| !has_live || node.is_live(liveness));
+        let replicas = usable.map(|node| node.peer.clone()).collect();
+        BlockLocation { block, piles: piles.to_vec(), replicas, slot: None }
     }
 
-    /// Stands for the first `most` blocks after `after`, of one dataset or of all.
-    pub fn pile_of_each_block(
+    pub fn locate(&self, piles: &[PileId], liveness: Liveness) -> Vec<BlockLocation> {
+        let blocks: HashSet<_> = piles.iter().filter_map(|pile| self.block_of.get(pile)).collect();
+        let locate = |block| self.locate_block(block, &self.blocks[&block].piles, liveness);
+        blocks.into_iter().copied().map(locate).collect()
+    }
+
+    /// The first `most` blocks after `after`, of one dataset or of all, each with one of its piles.
+    pub fn list_blocks(
         &self,
-        only: Option<&Label>,
-        after: Option<BlockId>,
+        ListBlocks { dataset, after }: &ListBlocks,
         most: usize,
-    ) -> Vec<PileId> {
-        let is_chosen =
-            |row: &BlockRow| self.datasets.get(&row.dataset).is_some_and(|d| d.is_chosen_by(only));
+        liveness: Liveness,
+    ) -> Vec<BlockLocation> {
+        let is_chosen = |row: &BlockRow| {
+            self.datasets.get(&row.dataset).is_some_and(|own| own.is_chosen_by(dataset.as_ref()))
+        };
         let chosen =
-            self.blocks.iter().filter(|&(&block, row)| Some(block) > after && is_chosen(row));
+            self.blocks.iter().filter(|&(&block, row)| Some(block) > *after && is_chosen(row));
         let mut blocks: Vec<_> =
             chosen.filter_map(|(&block, row)| Some((block, *row.piles.first()?))).collect();
         if blocks.len() > most {
             blocks.select_nth_unstable(most);
+            blocks.truncate(most);
         }
-        blocks.into_iter().take(most).map(|(_, pile)| pile).collect()
+        blocks.sort_unstable();
+        blocks
+            .into_iter()
+            .map(|(block, pile)| self.locate_block(block, &[pile], liveness))
+            .collect()
     }
 
     /// Where a block is, whether or not the state knows it.

@@ -64,6 +64,8 @@ pub enum Action {
     /// The same as `Client`, by a user.
     User(Change),
     Logged(Box<Logged>),
+    /// Drops the last row of each deleted dataset that nothing is left of.
+    ForgetDeleted,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -115,6 +117,7 @@ pub fn execute(view: &dyn View, command: &Command) -> Result<(Outcome, Writes)> 
             forget_requests(&mut txn)?;
         }
         Action::KeepForBackup(span) => holds::keep_for_backup(&mut txn, *span)?,
+        Action::ForgetDeleted => datasets::forget_deleted(&mut txn)?,
         Action::Sweep => sweep::sweep(&mut txn)?,
         Action::Trim(decisions) => trim(&mut txn, decisions)?,
     }

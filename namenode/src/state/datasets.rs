@@ -12,8 +12,9 @@ use phdfs_common::{
 use super::{
     Result, View,
     edit::{Edit, new_dir_attributes},
-    holds, keys, listing, operations,
-    rows::{DatasetRow, ROOT_DIR},
+    holds, keys, listing, operations, recovery,
+    rows::{DatasetRow, Hold, ROOT_DIR},
+    sweep,
     txn::Txn,
     undo,
 };
@@ -157,4 +158,23 @@ pub fn free(txn: &mut Txn, mut dataset: DatasetRow) -> Result<()> {
     let until = edit.new_version();
     edit.abandon(ROOT_DIR, until);
     edit.finish()
+}
+
+/// See [`Action::ForgetDeleted`](super::Action::ForgetDeleted).
+pub fn forget_deleted(txn: &mut Txn) -> Result<()> {
+    // A chore may be of such a dataset, and a recovery asks what became of one.
+    if sweep::has_chores(txn.view())? || recovery::is_under_way(txn.view())? {
+        return Ok(());
+    }
+    for (key, dataset) in txn.view().list_all::<DatasetRow>(&[keys::DATASETS])? {
+        let (id, view) = (dataset.record.current.dataset, txn.view());
+        if dataset.is_deleted
+            && dataset.record.space.piles == 0
+            && !view.contains(&keys::history_of(id))?
+            && view.list::<Hold>(&keys::key(keys::HOLDS, &[id.0]), &[], 1)?.is_empty()
+        {
+            txn.delete(key);
+        }
+    }
+    Ok(())
 }

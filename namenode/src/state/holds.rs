@@ -9,7 +9,7 @@ use phdfs_common::{
 };
 
 use super::{
-    Policy, Result, View, datasets, keys, listing, operations,
+    Command, Policy, Result, View, datasets, decode, execute, keys, listing, operations,
     rows::{DatasetRow, History, Hold, Pin, Task},
     txn::Txn,
     undo,
@@ -156,4 +156,20 @@ pub fn expire(txn: &mut Txn) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The outcome of a command that pins a version, if that has just been pinned for long enough. The
+/// thousands of processes of a job then need no entry in the log.
+pub fn pinned_already(view: &dyn View, command: &Command) -> Result<Option<Outcome>> {
+    let Ok((outcome, writes)) = execute(view, command) else { return Ok(None) };
+    let slack = command.policy.pin_idle_after / 8;
+    let Some((key, Some(new))) = writes.range(vec![keys::HOLDS]..vec![keys::HOLDS + 1]).next()
+    else {
+        return Ok(None);
+    };
+    let pins = view.get::<Hold>(key)?.and_then(|old| old.pin).zip(decode::<Hold>(new)?.pin);
+    let is_enough = |(old, new): &(Pin, Pin)| {
+        new.idle_at <= old.idle_at.after(slack) && new.ends_at <= old.ends_at.after(slack)
+    };
+    Ok(pins.filter(is_enough).map(|_| outcome))
 }

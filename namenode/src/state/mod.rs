@@ -53,6 +53,7 @@ pub(crate) mod users;
 
 pub(crate) use command::{Action, Command, Logged, Policy, execute};
 pub(crate) use commit::ensure;
+pub(crate) use holds::pinned_already;
 pub(crate) use recovery::{RECOVERY_LEASE, lacks_files, lineage, strays};
 pub(crate) use sweep::has_chores;
 pub(crate) use txn::{View, Visit, Writes, decode, storage};

@@ -48,8 +48,11 @@ fn open<'a>(view: &'a dyn View, scope: &Scope) -> Result<(DatasetRecord, TreeRea
             (row, snapshot.map_or(PRESENT, |snapshot| snapshot.version))
         }
         Scope::Pinned { dataset, version } => {
-            view.get_raw(&keys::hold(dataset, version))?.ok_or(Refusal::VersionGone(version))?;
-            (view.require(&keys::dataset(dataset))?, version)
+            let is_held = view.contains(&keys::hold(dataset, version))?;
+            let is_current =
+                |row: &DatasetRow| !row.is_deleted && row.record.current.number == version;
+            let row = view.get(&keys::dataset(dataset))?.filter(|row| is_held || is_current(row));
+            (row.ok_or(Refusal::VersionGone(version))?, version)
         }
         Scope::Draft(dataset) | Scope::Stage { dataset, .. } => {
             (datasets::by_id(view, dataset)?, PRESENT)
@@ -111,16 +114,20 @@ pub fn walk(view: &dyn View, walk: Walk) -> Result<Rows> {
     let (dataset, tree) = open(view, &walk.scope)?;
     let missing = || Refusal::NotFound(format!("/{}/{}", dataset.name, walk.dir.as_str()));
     let dir = tree.dir(walk.dir.as_str())?.ok_or_else(missing)?;
-    let mut page = RowPacker::default();
+    let (mut page, mut is_past_end) = (RowPacker::default(), false);
     let is_last = tree.walk(dir, walk.recursive, &walk.after, &mut |path, node| {
+        is_past_end = walk.until.as_deref().is_some_and(|until| path > until);
+        if is_past_end {
+            return Ok(false);
+        }
         let (rows, bytes) = page.push(path, node);
         Ok(rows < walk.max_rows as usize && bytes < REPLY_BYTES)
     })?;
-    Ok(page.finish(is_last))
+    Ok(page.finish(is_last || is_past_end))
 }
 
 /// The present path of a directory, with a `/` after each name, unless it has been removed.
-fn path_of(view: &dyn View, dataset: DatasetId, mut dir: DirId) -> Result<Option<String>> {
+pub fn path_of(view: &dyn View, dataset: DatasetId, mut dir: DirId) -> Result<Option<String>> {
     let mut path = String::new();
     while dir != ROOT_DIR {
         let above: Option<(DirId, String)> = view.get(&keys::parent(dataset, dir))?;

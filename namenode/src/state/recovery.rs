@@ -27,12 +27,19 @@ pub fn lineage(view: &dyn View) -> Result<Lineage> {
     Ok(view.get(keys::LINEAGE)?.unwrap_or_default())
 }
 
+fn has_claims(view: &dyn View) -> Result<bool> {
+    Ok(!view.list::<Claim>(&keys::key(keys::CLAIMS, &[RECOVERY_LEASE.0]), &[], 1)?.is_empty())
+}
+
+pub fn is_under_way(view: &dyn View) -> Result<bool> {
+    Ok(lineage(view)?.is_restored || has_claims(view)?)
+}
+
 /// Whether the state started over, empty or from a backup, and a recovery has yet to take in `strays`
 /// or to finish. A cluster that never lost its state has neither strays nor a recovery's claims.
 pub fn lacks_files(view: &dyn View, strays: &[BlockId]) -> Result<bool> {
     let Lineage { number, is_restored } = lineage(view)?;
-    let claims = view.list::<Claim>(&keys::key(keys::CLAIMS, &[RECOVERY_LEASE.0]), &[], 1)?;
-    Ok((is_restored || number == 0) && !(strays.is_empty() && claims.is_empty()))
+    Ok((is_restored || number == 0) && (!strays.is_empty() || has_claims(view)?))
 }
 
 /// The blocks that are allocated and not committed.

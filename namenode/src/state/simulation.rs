@@ -2,6 +2,7 @@
 //! worked out again from the rows, and every held version is compared with what it was.
 
 mod arbitrary;
+mod changes;
 mod history;
 
 use std::{collections::BTreeMap, time::Duration};
@@ -39,6 +40,7 @@ type Listing = Vec<(String, Node)>;
 
 struct World {
     memory: Memory,
+    recent: parking_lot::Mutex<crate::recent_changes::RecentChanges>,
     random: Rng,
     now: Timestamp,
     /// Allocated and not yet committed.
@@ -64,9 +66,19 @@ fn seeds(usual: u64) -> impl Iterator<Item = u64> {
 
 impl World {
     fn new(seed: u64) -> Self {
-        let (memory, now, uploads, held, past, operation) = Default::default();
+        let (memory, recent, now, uploads, held, past, operation) = Default::default();
         let undo = [None, Some(0), Some(40), Some(400)][seed as usize % 4].map(Duration::from_secs);
-        Self { memory, random: Rng::with_seed(seed), now, uploads, held, past, undo, operation }
+        Self {
+            memory,
+            recent,
+            random: Rng::with_seed(seed),
+            now,
+            uploads,
+            held,
+            past,
+            undo,
+            operation,
+        }
     }
 
     fn rows<T: serde::de::DeserializeOwned>(&self, table: u8) -> Vec<(Vec<u8>, T)> {
@@ -90,6 +102,7 @@ impl World {
         let executed = execute(&self.memory, &command);
         assert!(!matches!(executed, Err(Refusal::Storage(_))), "{executed:?} from {command:?}");
         let (outcome, writes) = executed?;
+        self.recent.lock().follow(&self.memory, &writes).unwrap();
         for (key, value) in writes {
             match value {
                 Some(value) => self.memory.insert(key, value),
@@ -181,7 +194,7 @@ impl World {
         let change = match self.random.u8(..41) {
             0..7 => return self.allocate(),
             7..14 => return self.commit(),
-            14..20 => return self.run(Action::Sweep),
+            14..20 => return self.run(Action::Sweep).and(self.run(Action::ForgetDeleted)),
             20..23 => return self.run(Action::Expire),
             23..28 => Change::Rename { from: self.path(), to: self.path() },
             28..32 => Change::Delete { path: self.path(), recursive: true },
@@ -332,8 +345,8 @@ fn held_versions_never_change_counts_stay_true_and_nothing_is_left_behind() {
         }
         let _ = world.change(Change::Delete { path: "/ds".parse().unwrap(), recursive: true });
         world.finish_chores();
-        let left =
-            world.memory.keys().find(|key| ![keys::DATASETS, keys::DOOMED].contains(&key[0]));
+        world.run(Action::ForgetDeleted).unwrap();
+        let left = world.memory.keys().find(|key| key[0] != keys::DOOMED);
         assert_eq!(left.map(|key| key.escape_ascii().to_string()), None);
     }
 }

@@ -121,7 +121,7 @@ class ImageFolder(Dataset):
         if "_listing" not in vars(self) or self._listing.version != folder.version:
             self._listing: Listing = self._list(folder)
         self._derived["folder"] = folder
-        return folder.files.subset(self._listing.all_rows).of_own_node()
+        return folder.files.subset(self._listing.all_rows.tobytes()).of_own_node()
 
     def _list(self, folder: Folder) -> Listing:
         token = _LISTED.set(folder)
@@ -147,10 +147,10 @@ class ImageFolder(Dataset):
             if not targets or targets[-1] is not target:
                 targets.append(target)
             rows.extend(run)
-            labels.extend([len(targets) - 1] * (len(rows) - len(labels)))
+            labels.extend(array("I", [len(targets) - 1]) * (len(rows) - len(labels)))
         listing = Listing(folder.version, rows, rows, labels, targets)
         if (own := folder.files.of_own_node()).partition():
-            is_own = [own.find(folder.files.key(row)) is not None for row in rows]
+            is_own = bytes(own.find(folder.files.key(row)) is not None for row in rows)
             listing.rows = array("I", itertools.compress(rows, is_own))
             listing.labels = array("I", itertools.compress(labels, is_own))
         return listing
@@ -195,9 +195,10 @@ class ImageFolder(Dataset):
             table = found
         elif found.partition():
             # As a subset of this node's own it is refused by the loader, like any other.
-            table = found.subset([self._index_here(found, row) for row in rows])
+            here = array("I", (self._index_here(found, row) for row in rows))
+            table = found.subset(here.tobytes())
         else:
-            table = folder.files.subset(rows)
+            table = folder.files.subset(rows.tobytes())
         self._derived = {"folder": folder, "followed": (list(samples), table)}
         return table
 

@@ -10,16 +10,11 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from .. import _native
-from .._checks import brief
+from .._checks import brief, listed
 from .._source import Spec
 
 # No file has this name, so a glob that matches it in a directory matches all that is there.
 ANY_NAME = "\0" * 8
-
-
-def is_macos_file(name: str) -> bool:
-    """Whether macOS made this file or directory for itself."""
-    return name.startswith("._") or name in (".DS_Store", "__MACOSX")
 
 
 class Folder:
@@ -57,26 +52,14 @@ class Folder:
         )
 
     @functools.cached_property
-    def _rows_by_dir(self) -> dict[str, "array[int]"]:
-        rows: Iterable[int] = range(len(self.files))
-        if self._spec.keys is not None:
-            rows = sorted(rows, key=self.files.key)
-        found: dict[str, array[int]] = defaultdict(lambda: array("I"))
-        for row in rows:
-            directory, _, name = self.files.key(row).rpartition("/")
-            if not is_macos_file(name):
-                found[directory].append(row)
-        return {
-            directory: found[directory]
-            for directory in sorted(found)
-            if not any(map(is_macos_file, directory[len(self._top) :].split("/")))
-        }
+    def _listing(self) -> _native.Listing:
+        return _native.Listing(self.files, self._top)
 
     @functools.cached_property
     def _dirs_within(self) -> dict[str, list[str]]:
         """For each directory, those at and below it that hold files, in sorted order."""
         within = defaultdict(list)
-        for directory in self._rows_by_dir:
+        for directory in self._listing.dirs():
             for above in PurePosixPath("/", directory, "file").parents:
                 within[str(above)[1:]].append(directory)
         return dict(within)
@@ -96,7 +79,7 @@ class Folder:
             for key, kept, included in zip(dirs, is_kept, is_included, strict=True)
             if key in self._dirs_within or (kept and (included or not any(is_included)))
         ]
-        return sorted(name for name in names if not is_macos_file(name))
+        return sorted(name for name in names if not _native.is_macos_file(name))
 
     def images(
         self,
@@ -111,13 +94,14 @@ class Folder:
             raise ValueError("`class_to_idx` needs at least one class")
         if (extensions is None) == (is_valid_file is None):
             raise ValueError("give one of `extensions` and `is_valid_file`")
-        endings = extensions if isinstance(extensions, str) else tuple(extensions or ())
-        is_valid = is_valid_file or (lambda path: path.lower().endswith(endings))
+        endings = None if extensions is None else listed(extensions)
         found = {}
         for name in sorted(class_to_idx):
-            dirs = self._dirs_within.get(self._key_of(os.path.join(directory, name)), ())
-            rows = (row for one in dirs for row in self._rows_by_dir[one])
-            found[name] = array("I", (row for row in rows if is_valid(self.path_of(row))))
+            dirs = self._dirs_within.get(self._key_of(os.path.join(directory, name)), [])
+            rows = array("I", self._listing.rows(dirs, endings))
+            if is_valid_file is not None:
+                rows = array("I", (row for row in rows if is_valid_file(self.path_of(row))))
+            found[name] = rows
         if not allow_empty and (empty := [name for name, rows in found.items() if not rows]):
             raise FileNotFoundError(
                 f"{self.path} has no images of the classes {empty}; see allow_empty"

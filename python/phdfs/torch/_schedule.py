@@ -135,17 +135,18 @@ class Schedule:
             raise ValueError(f"invalid sizes: there are {len(sizes)} for {len(dataset)} samples")
         return getattr(sizes, "tolist", lambda: sizes)()
 
-    def _identity(self) -> str:
+    def _identity(self, is_quick: bool = False) -> str:
         """Differs if the same position could mean other samples."""
         if self.sampler is not None:
             # Under the caller's sampler, each rank may have a `Subset` of its own.
-            return str(_tree.contents(self.dataset))
-        versions = _versions.versions(self.dataset)
+            return str(_tree.contents(self.dataset, is_quick))
+        versions = _versions.versions(self.dataset), is_quick
         if self._fingerprint is None or self._fingerprint[0] != versions:
             columns: list[Sequence[float]] = [self._sizes()] if self.balance == "nearest" else []
             if self.is_by_piles:
                 columns.append(_tree.column(self.dataset, "piles"))
-            self._fingerprint = versions, _tree.fingerprint(self.dataset, *columns)
+            found = _tree.fingerprint(self.dataset, *columns, is_quick=is_quick)
+            self._fingerprint = versions, found
         return self._fingerprint[1]
 
     def _step_samples(self) -> int:
@@ -354,7 +355,7 @@ class Schedule:
 
     def describe(self) -> str:
         """The last line is what ranks must have in common."""
-        settings = self._identity()
+        settings = self._identity(is_quick=True)
         if self.sampler is None:
             layout = self._node_layout() or ""
             settings += f", seed {self.seed.get()}, speeds {self.speeds} {layout}"

@@ -178,9 +178,10 @@ def column(dataset: Any, name: str) -> Sequence[int]:
     return joined
 
 
-def contents(dataset: Any) -> list[list[int]]:
-    """Fingerprints of what the sources hold."""
-    return [s._derive("fingerprints", s._table.fingerprints) for s in sources(dataset)]
+def contents(dataset: Any, is_quick: bool = False) -> list[list[int]]:
+    """Fingerprints of what the sources hold. Quick ones are for comparing ranks, and are not saved."""
+    name = "quick_fingerprints" if is_quick else "fingerprints"
+    return [s._derive(name, getattr(s._table, name)) for s in sources(dataset)]
 
 
 def content_hashes(dataset: Any) -> list[str | None]:
@@ -189,13 +190,13 @@ def content_hashes(dataset: Any) -> list[str | None]:
     return [one for hashes in each for one in hashes]
 
 
-def fingerprint(dataset: Any, *columns: Sequence[float]) -> str:
+def fingerprint(dataset: Any, *columns: Sequence[float], is_quick: bool = False) -> str:
     """Differs if any index gives another sample."""
     own = partitioned(dataset)
     # All nodes must come to the same, each from its own samples.
     partition = own.staged_partition if own is not None else None
     lengths = [partition.total] if partition else list(map(len, nodes(dataset)))
-    digest = hashlib.sha256(repr((contents(dataset), lengths)).encode())
+    digest = hashlib.sha256(repr((contents(dataset, is_quick), lengths)).encode())
     for node in all_nodes(dataset):
         if isinstance(node, Subset):
             digest.update(array("q", _indices(node)))

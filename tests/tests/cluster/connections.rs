@@ -32,6 +32,7 @@ const LONG: Duration = Duration::from_secs(3);
 #[derive(Default)]
 struct Relay {
     connections: AtomicUsize,
+    ended: AtomicUsize,
     /// The connections with lower numbers stay open, and carry nothing more in either direction.
     dead_below: AtomicUsize,
     /// The bytes that have gone to callers, and the count at which to cut all off or flip a bit.
@@ -49,7 +50,9 @@ impl Relay {
         let own = relay.clone();
         tokio::spawn(async move {
             while let Ok((caller, _)) = front.accept().await {
-                tokio::spawn(own.clone().pass(caller, node, own.connections.fetch_add(1, SeqCst)));
+                let passing = own.clone().pass(caller, node, own.connections.fetch_add(1, SeqCst));
+                let own = own.clone();
+                tokio::spawn(async move { (passing.await, own.ended.fetch_add(1, SeqCst)) });
             }
         });
         cluster.stop_datanode(datanode).await;
@@ -139,6 +142,25 @@ async fn the_only_replica_is_read_despite_half_open_connections_stalls_and_flipp
     relay.kill_all();
     client.write("/ds/other", &file).await.unwrap();
     assert!(client.read("/ds/other").await.unwrap() == file);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn large_reads_that_come_one_at_a_time_share_a_connection_and_a_bursts_are_closed() {
+    let mut cluster = Cluster::start(1).await;
+    cluster.client().await.write("/ds/file", contents(1, 600_000)).await.unwrap();
+    let relay = Relay::before(&mut cluster, 0).await;
+    let dataset = cluster.client().await.open("/ds").await.unwrap();
+    for _ in 0..6 {
+        assert_eq!(dataset.read("file").await.unwrap(), contents(1, 600_000));
+    }
+    assert_eq!(relay.connections.load(SeqCst), 1);
+    futures::future::try_join_all((0..8).map(|_| dataset.read_range("file", ..9))).await.unwrap();
+    assert!(relay.connections.load(SeqCst) > 3);
+    let open = || relay.connections.load(SeqCst) - relay.ended.load(SeqCst);
+    let started = std::time::Instant::now();
+    wait_until("one is left for large reads, and one for small", async || open() == 2).await;
+    // After a minute the datanode would have closed them.
+    assert!(started.elapsed() < 10 * LONG);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -91,9 +91,14 @@ async fn a_cached_manifest_saves_the_walk_and_a_damaged_one_is_fetched_again() {
     };
     assert!(calls_to_open().await > 3);
     assert_eq!(calls_to_open().await, 2);
-    let manifest = cluster.dir().join("manifests").read_dir().unwrap().next().unwrap().unwrap();
-    let mut bytes = std::fs::read(manifest.path()).unwrap();
-    bytes[5000] ^= 1;
-    std::fs::write(manifest.path(), bytes).unwrap();
-    assert!(calls_to_open().await > 3);
+    for extension in ["pages", "manifest"] {
+        let mut cached =
+            cluster.dir().join("manifests").read_dir().unwrap().map(|e| e.unwrap().path());
+        let file = cached.find(|path| path.extension().unwrap() == extension).unwrap();
+        let mut bytes = std::fs::read(&file).unwrap();
+        bytes[100] ^= 1;
+        std::fs::write(file, bytes).unwrap();
+        assert!(calls_to_open().await > 3);
+        assert_eq!(calls_to_open().await, 2);
+    }
 }

@@ -11,6 +11,7 @@ mod flood;
 mod guards;
 mod guessing;
 mod learning;
+mod manifests;
 mod model;
 mod monitoring;
 mod operations;

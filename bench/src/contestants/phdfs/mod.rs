@@ -1,6 +1,7 @@
 //! phdfs: nodes from the release binary, and clients with default settings.
 
 mod client;
+mod crowd;
 
 use std::{
     fs,
@@ -11,6 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 pub use client::{Job, Task};
+pub use crowd::Crowd;
 use phdfs_client::{Client, Config, PutOptions, blocking};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;

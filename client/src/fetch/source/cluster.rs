@@ -26,20 +26,16 @@ use bytes::Bytes;
 use futures::future::BoxFuture;
 use phdfs_common::{
     buffers::BufferPool,
-    ids::{DatasetId, NodeId, PileId},
-    transport::{Dialer, TransportError},
-    wire::{access::Granted, namenode::BlockLocation},
+    ids::NodeId,
+    transport::{Dialer, TransportError, unless_shed},
 };
-use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{PieceRequest, PileSource, hedge::Pace, request::ReadRequest, routing::Fetch};
 use crate::{
     Config, Error, ErrorKind, Result,
-    cluster::{
-        Datanodes, Grants, Lanes, Locations, Locator, Namenodes, SMALL_REQUEST_BYTES, present,
-    },
+    cluster::{Datanodes, Grants, Lanes, Locator, Namenodes, SMALL_REQUEST_BYTES, present},
     error::Detail,
     retry::Retry,
     stats::Counters,
@@ -53,22 +49,14 @@ const HEDGE: u64 = 0;
 pub(crate) struct ClusterSource {
     dialer: Arc<Dialer>,
     pub lanes: Lanes,
-    locator: Locator,
+    pub locator: Locator,
     pub grants: Arc<Grants>,
-    datanodes: Arc<Datanodes>,
+    pub datanodes: Arc<Datanodes>,
     buffers: BufferPool,
     timeout: Duration,
     pace: Pace,
     next_fetch: AtomicU64,
     counters: Arc<Counters>,
-}
-
-/// All that a client needs to fetch an open dataset's piles with no namenode.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Routes {
-    locations: Vec<BlockLocation>,
-    /// An admin needs none.
-    grant: Option<Granted>,
 }
 
 /// A request's outcomes, each with the position of its want.
@@ -95,30 +83,6 @@ impl ClusterSource {
         })
     }
 
-    /// Learns where all of a dataset's piles are, so that reading it needs no namenode. It always
-    /// asks, since a slot may have come or gone.
-    pub async fn preload(&self, piles: &[PileId]) -> Result<Locations> {
-        self.locator.preload(piles).await
-    }
-
-    /// What another client can [adopt](ClusterSource::adopt).
-    pub fn routes(&self, dataset: DatasetId, locations: &Locations) -> Routes {
-        Routes { locations: locations.to_vec(), grant: self.grants.held(dataset) }
-    }
-
-    /// Reads `dataset` by another client's `routes` from now on. They may be old, so a namenode is
-    /// asked for the present ones, but nothing waits for its answer. It needs a tokio runtime.
-    pub fn adopt(self: &Arc<Self>, dataset: DatasetId, routes: Routes) -> Locations {
-        if let Some(grant) = routes.grant {
-            self.grants.adopt(dataset, grant);
-        }
-        let locations = Arc::new(routes.locations);
-        self.locator.adopt(&locations);
-        let (source, adopted) = (self.clone(), locations.clone());
-        tokio::spawn(async move { source.locator.update(&adopted).await });
-        locations
-    }
-
     async fn fetch_all(self: Arc<Self>, mut fetch: Fetch) -> Vec<Result<Bytes>> {
         let mut pending = fetch.pending();
         match self.locator.locate(&fetch.piles(&pending)).await {
@@ -128,6 +92,7 @@ impl ClusterSource {
         // In the background, so that reading still needs no namenode.
         if let Some((pile, Some(place))) =
             pending.first().map(|&at| (fetch.pile(at), &fetch.places[at]))
+            && !place.is_in_table
             && self.locator.is_check_due(2 * self.timeout)
         {
             let (source, place) = (self.clone(), place.clone());
@@ -238,7 +203,8 @@ impl ClusterSource {
         let mut tasks = JoinSet::new();
         for request in requests {
             // Where no thread can be started, the caller's runtime will do.
-            match is_large(&request).then(|| self.lanes.next()) {
+            let lane = || self.lanes.get(request.backlog.datanode.next_lane(request.peer.node));
+            match is_large(&request).then(lane) {
                 Some(Ok((dialer, lane))) => tasks.spawn_on(send(request, dialer), &lane),
                 _ => tasks.spawn(send(request, self.dialer.clone())),
             };
@@ -270,14 +236,14 @@ impl ClusterSource {
         let is_stored = !request.read.is_outside();
         let answer = tokio::select! {
             biased;
-            answer = tokio::time::timeout(self.timeout, answer) => answer,
+            answer = answer => answer,
             Some(outcomes) = hedge, if is_stored && !is_hedge => {
                 self.counters.hedged_requests.add(1);
                 self.datanodes.was_slow(&request.peer);
                 return outcomes;
             }
         };
-        match answer.unwrap_or(Err(TransportError::Stalled)) {
+        match answer {
             Ok(outcomes) => {
                 if is_stored {
                     self.pace.note(sent_at.elapsed());
@@ -305,7 +271,8 @@ impl ClusterSource {
     ) -> Result<Vec<Result<Bytes>>, TransportError> {
         let mut shown = Vec::new();
         loop {
-            let outcomes = request.send(dialer, &self.buffers).await?;
+            let outcomes =
+                unless_shed(|| request.send(dialer, &self.buffers, self.timeout)).await?;
             let wanted = outcomes.first().and_then(|first| first.as_ref().err()?.wanted_grant());
             let Some(dataset) = wanted.filter(|dataset| !shown.contains(dataset)) else {
                 return Ok(outcomes);
@@ -314,7 +281,8 @@ impl ClusterSource {
             let presented = async {
                 present(dialer, &request.peer, self.grants.get(dataset).await?.into()).await
             };
-            if let Err(error) = presented.await {
+            let presented = tokio::time::timeout(self.timeout, presented).await;
+            if let Err(error) = presented.map_err(|_| TransportError::Stalled)? {
                 return Ok(vec![Err(error); outcomes.len()]);
             }
         }

@@ -8,7 +8,7 @@ mod routing;
 use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
-pub(crate) use cluster::{ClusterSource, Routes};
+pub(crate) use cluster::ClusterSource;
 use futures::future::BoxFuture;
 use phdfs_common::{limits::MAX_PILE_DATA_BYTES, stored::Piece};
 pub(crate) use request::REQUEST_BYTES;

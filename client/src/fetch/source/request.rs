@@ -1,6 +1,6 @@
 //! One read request to one datanode, and the checking of its reply.
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use phdfs_common::{
@@ -9,13 +9,14 @@ use phdfs_common::{
     ids::BlockId,
     limits::MAX_REQUEST_ITEMS,
     stored::Piece,
-    transport::{Dialer, Role, TransportError},
+    transport::{Dialer, QUEUED_NOTICE_EVERY, Role, Stream, TransportError},
     wire::{
         Peer, Refusal,
         datanode::{EntryRead, Read, ReadReply, Request},
         slots::SlotOf,
     },
 };
+use tokio::time::{Instant, timeout_at};
 
 use super::PieceRequest;
 use crate::{
@@ -72,18 +73,51 @@ impl ReadRequest {
         })
     }
 
-    /// Gives the outcome of each entry, or what went wrong with all of them.
+    /// Gives the outcome of each entry, or what went wrong with all of them. The time for which the
+    /// datanode says that others come first does not count against `patience`.
     pub async fn send(
         &self,
         dialer: &Dialer,
         buffers: &BufferPool,
+        patience: Duration,
     ) -> Result<Vec<Result<Bytes>>, TransportError> {
         let mut stream = dialer.open(Role::Datanode, &self.peer.address).await?;
-        stream.send_last(&Request::Read(self.read.clone())).await?;
+        let (mut deadline, mut is_sent) = (Instant::now() + patience, false);
+        let first = loop {
+            let next = async {
+                if !std::mem::replace(&mut is_sent, true) {
+                    stream.send_last(&Request::Read(self.read.clone())).await?;
+                }
+                stream.receive::<Result<ReadReply, Refusal>>().await
+            };
+            let reply = timeout_at(deadline, next).await.map_err(|_| TransportError::Stalled)??;
+            let is_queued = reply.as_ref().is_ok_and(|part| part.entries == 0);
+            stream.set_queued(is_queued);
+            if !is_queued {
+                break reply;
+            }
+            deadline = Instant::now() + QUEUED_NOTICE_EVERY + patience;
+        };
+        let receiving = timeout_at(deadline, self.receive(first, stream, dialer, buffers));
+        receiving.await.map_err(|_| TransportError::Stalled)?
+    }
+
+    async fn receive(
+        &self,
+        first: Result<ReadReply, Refusal>,
+        mut stream: Stream,
+        dialer: &Dialer,
+        buffers: &BufferPool,
+    ) -> Result<Vec<Result<Bytes>>, TransportError> {
+        let mut first = Some(first);
         let (mut buffer, mut filled, mut reports) = (buffers.take(self.reply_bytes), 0, Vec::new());
         let mut spans = Vec::<Result<Range<usize>>>::with_capacity(self.wants.len());
         while spans.len() < self.wants.len() {
-            let part = match stream.receive::<Result<ReadReply, Refusal>>().await? {
+            let reply = match first.take() {
+                Some(reply) => reply,
+                None => stream.receive().await?,
+            };
+            let part = match reply {
                 Ok(part) if part.entries > 0 => part,
                 Ok(_) => return Err(TransportError::Cut),
                 Err(refusal) => return Ok(vec![Err(self.refused(refusal)); self.wants.len()]),

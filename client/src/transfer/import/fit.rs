@@ -27,8 +27,7 @@ pub(super) fn is_in_place(
     }
     let files: Vec<_> = (0..manifest.len()).filter(|&file| is_below(file)).collect();
     let placed = arrange(files.len(), |at| manifest.path(files[at]), fields, layout)?;
-    let mut pieces =
-        placed.iter().flat_map(|p| manifest.pieces(&manifest.file(files[p.file as usize])));
+    let mut pieces = placed.iter().flat_map(|p| manifest.pieces(files[p.file as usize]));
     let mut next = None;
     Ok(pieces.all(|piece| {
         let expected = next.replace((piece.pile, piece.entry + 1));
@@ -38,11 +37,11 @@ pub(super) fn is_in_place(
 
 /// Whether the files are side by side in each pile they are in, and in one pile if they fit.
 fn is_together(manifest: &Manifest, members: &[Member], pile_bytes: u64) -> bool {
-    let files = members.iter().map(|member| manifest.file(member.file as usize));
-    let fits = files.clone().map(|file| file.size).sum::<u64>() <= pile_bytes
+    let files = members.iter().map(|member| member.file as usize);
+    let fits = files.clone().map(|file| manifest.size(file)).sum::<u64>() <= pile_bytes
         && members.len() <= MAX_PILE_ENTRIES as usize;
     let mut spots: Vec<_> =
-        files.flat_map(|file| manifest.pieces(&file)).map(|p| (p.pile, p.entry)).collect();
+        files.flat_map(|file| manifest.pieces(file)).map(|p| (p.pile, p.entry)).collect();
     spots.sort_unstable();
     spots.windows(2).all(|two| if two[0].0 == two[1].0 { two[0].1 + 1 == two[1].1 } else { !fits })
 }

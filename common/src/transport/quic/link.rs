@@ -3,14 +3,15 @@
 use std::{
     io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
-    sync::Arc,
-    time::Instant,
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
 };
 
 use quinn::{
     ClientConfig, Connection, EndpointConfig,
     crypto::rustls::{HandshakeData, QuicClientConfig},
 };
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{identity_of, tuning};
 use crate::{
@@ -22,20 +23,39 @@ use crate::{
 #[derive(Default)]
 pub(in crate::transport) struct Link(tokio::sync::Mutex<State>);
 
+/// A namenode would otherwise exchange pings with every process of every job.
+const MAX_IDLE: Duration = Duration::from_secs(10);
+
+/// Lets go of a link's connection once no stream has been opened on it for a while. Streams that
+/// are still open keep it until they end.
+async fn close_when_idle(link: Weak<Link>) {
+    loop {
+        tokio::time::sleep(MAX_IDLE).await;
+        let Some(link) = link.upgrade() else { return };
+        let mut link = link.0.lock().await;
+        if !std::mem::take(&mut link.was_used) {
+            return link.open = None;
+        }
+    }
+}
+
 #[derive(Default)]
 struct State {
     open: Option<(Fingerprint, Connection)>,
     silent_at: Option<Instant>,
+    was_used: bool,
+    closer: Option<AbortOnDropHandle<()>>,
 }
 
 impl Link {
     pub async fn connection(
-        &self,
+        self: Arc<Self>,
         address: &str,
         credentials: &Credentials,
     ) -> Result<Connection, TransportError> {
         let asked_at = Instant::now();
         let mut link = self.0.lock().await;
+        link.was_used = true;
         if let Some((key, connection)) = &link.open
             && !credentials.revocations().contains(*key)
             && connection.close_reason().is_none()
@@ -53,6 +73,8 @@ impl Link {
         let peer = identity_of(&connection)?;
         credentials.check_not_revoked(&peer)?;
         link.open = Some((peer.key, connection.clone()));
+        link.closer =
+            Some(AbortOnDropHandle::new(tokio::spawn(close_when_idle(Arc::downgrade(&self)))));
         Ok(connection)
     }
 }

@@ -11,8 +11,10 @@ use super::{identity_of, tuning};
 use crate::transport::{
     Credentials, Role, Stream, TransportError, in_time,
     lane::Lane,
-    listener::{Handler, MAX_CONNECTIONS, REFUSE_FOR, Server},
+    listener::{Handler, REFUSE_FOR, Server},
 };
+
+const MAX_CONNECTIONS: usize = 16_384;
 
 pub(in crate::transport) struct Port {
     endpoints: Vec<Endpoint>,

@@ -11,8 +11,13 @@ use rustls::{client::UnbufferedClientConnection, server::UnbufferedServerConnect
 use socket2::SockRef;
 use tokio::{io::Interest, net::TcpStream, task::coop::consume_budget, time::timeout};
 
-use super::tls::{Outputs, Session};
-use crate::transport::{Credentials, Identity, PING_EVERY, Role, SILENCE, TransportError};
+use super::{
+    door,
+    tls::{Outputs, Session},
+};
+use crate::transport::{
+    Credentials, Identity, PING_EVERY, QUEUED_SILENCE, Role, SILENCE, TransportError,
+};
 
 const END: u32 = 0;
 const KEEPALIVE: u32 = u32::MAX;
@@ -50,6 +55,10 @@ struct State {
     unsent: Vec<u8>,
     sent: usize,
     has_sent_end: bool,
+    /// See [`Stream::set_queued`](crate::transport::Stream::set_queued).
+    is_queued: bool,
+    /// It has carried an exchange, and nothing has come since.
+    was_idle: bool,
 }
 
 /// Where the peer's direction stands.
@@ -135,6 +144,7 @@ impl State {
                 None => Ok(false),
                 Some(0) => Err(TransportError::Lost("the peer closed it".into())),
                 Some(len) => {
+                    self.was_idle = false;
                     scratch[..start].copy_from_slice(&self.partial);
                     self.decrypt(&mut scratch[..start + len], output).map(|()| true)
                 }
@@ -178,10 +188,17 @@ impl Connection {
     pub async fn connect(
         socket: TcpStream,
         credentials: &Credentials,
+        is_returning: bool,
     ) -> Result<(Arc<Self>, Identity)> {
         let name = Role::Datanode.server_name().try_into().map_err(io::Error::other)?;
         let session = UnbufferedClientConnection::new(credentials.client.clone(), name)?;
-        let (connection, peer) = Self::shake_hands(socket, Session::Client(session)).await?;
+        let preface = Vec::from_iter(is_returning.then_some(door::RETURNING));
+        let connection = Self::new(socket, Session::Client(session), preface)?;
+        connection.flush().await?;
+        if let Some(wait) = door::notice(&connection.socket).await? {
+            return Err(TransportError::Crowded(wait));
+        }
+        let (connection, peer) = connection.shake_hands().await?;
         credentials.check_protocol(connection.state.lock().session.state().alpn_protocol())?;
         Ok((connection, peer))
     }
@@ -193,33 +210,55 @@ impl Connection {
     ) -> Result<(Arc<Self>, Identity)> {
         SockRef::from(&socket).set_tcp_user_timeout(Some(CALLER_SILENCE))?;
         let session = UnbufferedServerConnection::new(credentials.server.clone())?;
-        Self::shake_hands(socket, Session::Server(session)).await
+        Self::new(socket, Session::Server(session), Vec::new())?.shake_hands().await
     }
 
-    async fn shake_hands(socket: TcpStream, session: Session) -> Result<(Arc<Self>, Identity)> {
+    /// `unsent` goes out before the handshake.
+    fn new(socket: TcpStream, session: Session, unsent: Vec<u8>) -> Result<Self> {
         socket.set_nodelay(true)?;
         avoid_pacing(&socket);
         let (is_caller, process) = (matches!(session, Session::Client(_)), std::process::id());
-        let (partial, early, frames, unsent) = Default::default();
-        let mut state =
-            State { session, partial, early, frames, unsent, sent: 0, has_sent_end: false };
+        let (partial, early, frames, sent, has_sent_end, is_queued, was_idle) = Default::default();
+        let mut state = State {
+            session,
+            partial,
+            early,
+            frames,
+            unsent,
+            sent,
+            has_sent_end,
+            is_queued,
+            was_idle,
+        };
         state.decrypt(&mut [], &mut &mut [][..])?;
-        let connection = Self { socket, state: Mutex::new(state), is_caller, process };
+        Ok(Self { socket, state: Mutex::new(state), is_caller, process })
+    }
+
+    async fn shake_hands(self) -> Result<(Arc<Self>, Identity)> {
         loop {
-            connection.flush().await?;
-            if !connection.state.lock().session.state().is_handshaking() {
+            self.flush().await?;
+            if !self.state.lock().session.state().is_handshaking() {
                 let peer =
-                    Identity::of_peer(connection.state.lock().session.state().peer_certificates())?;
-                return Ok((connection.into(), peer));
+                    Identity::of_peer(self.state.lock().session.state().peer_certificates())?;
+                return Ok((self.into(), peer));
             }
-            connection.receive_some(&mut &mut [][..]).await?;
+            self.receive_some(&mut &mut [][..]).await?;
         }
+    }
+
+    pub fn set_queued(&self, is_queued: bool) {
+        self.state.lock().is_queued = is_queued;
+    }
+
+    pub fn was_idle(&self) -> bool {
+        self.state.lock().was_idle
     }
 
     async fn ready(&self, interest: Interest) -> Result<()> {
         let ready = self.socket.ready(interest);
+        let silence = if self.state.lock().is_queued { QUEUED_SILENCE } else { SILENCE };
         match self.is_caller {
-            true => timeout(SILENCE, ready).await.map_err(|_| TransportError::Silent)??,
+            true => timeout(silence, ready).await.map_err(|_| TransportError::Silent)??,
             false => ready.await?,
         };
         Ok(())
@@ -335,7 +374,7 @@ impl Connection {
             tokio::time::sleep(PING_EVERY).await;
             let mut state = self.state.lock();
             let sent = state.flush(&self.socket).and_then(|is_flushed| {
-                match is_flushed && !state.has_sent_end {
+                match is_flushed && !state.has_sent_end && !state.is_queued {
                     true => state.send(&self.socket, &[&KEEPALIVE.to_le_bytes()]),
                     false => Ok(()),
                 }
@@ -357,6 +396,9 @@ impl Connection {
         let is_over = state.has_sent_end && state.frames.has_ended && state.unsent.is_empty();
         if is_over {
             (state.has_sent_end, state.frames.has_ended) = (false, false);
+            (state.is_queued, state.was_idle) = (false, true);
+            state.early.shrink_to_fit();
+            state.partial.shrink_to_fit();
         }
         is_over
     }

@@ -2,7 +2,7 @@
 //!
 //! A connection carries one exchange at a time, so a small request never queues behind a large one,
 //! and closing the connection cancels its request. A caller keeps finished connections for its next
-//! requests.
+//! requests, and closes those that it does not use.
 //!
 //! Each direction of an exchange is a series of *frames*: a little-endian `u32` length and that many
 //! bytes. The length 0 ends the direction. While a node works on a request it also sends keepalives,
@@ -10,6 +10,7 @@
 //! that the node, or this connection to it, is dead.
 
 mod connection;
+mod door;
 mod pool;
 mod port;
 mod tls;

@@ -2,31 +2,60 @@
 
 use std::{
     net::SocketAddr,
-    sync::Arc,
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
 use tokio::{
     net::TcpStream,
+    runtime::Handle,
     sync::{OwnedSemaphorePermit, Semaphore},
-    time::timeout,
+    task::JoinHandle,
+    time::{sleep, timeout},
 };
 
 use super::Connection;
 use crate::{
     stored::Fingerprint,
-    transport::{Credentials, SILENCE, TransportError, dialer::connect_to_any, in_time},
+    transport::{
+        Credentials, Identity, MAX_QUEUE_WAIT, SILENCE, TransportError, dialer::connect_to_any,
+        in_time,
+    },
 };
 
 const MAX_EXCHANGES: usize = 256;
 /// Half of the time after which the datanode closes it, so that the two never race.
 const MAX_IDLE: Duration = Duration::from_secs(30);
+/// The same for all but the one that was used last. They served a burst.
+const MAX_SPARE_IDLE: Duration = Duration::from_secs(2);
 
 pub(in crate::transport) struct Pool {
-    /// The most recently used is last. Each has the datanode's key.
-    idle: Mutex<Vec<(Instant, Fingerprint, Arc<Connection>)>>,
+    idle: Mutex<Idle>,
     turns: Arc<Semaphore>,
+}
+
+#[derive(Default)]
+struct Idle {
+    /// The most recently used is last. Each has the datanode's key.
+    connections: Vec<(Instant, Fingerprint, Arc<Connection>)>,
+    /// Runs while there may be any.
+    closer: Option<JoinHandle<()>>,
+}
+
+/// Closes a pool's connections as they grow old, until it has none.
+async fn close_idle(pool: Weak<Pool>) {
+    loop {
+        sleep(MAX_SPARE_IDLE).await;
+        let Some(pool) = pool.upgrade() else { return };
+        let Idle { connections, closer } = &mut *pool.idle.lock();
+        let newest = connections.pop().filter(|(since, ..)| since.elapsed() < MAX_IDLE);
+        connections.retain(|(since, ..)| since.elapsed() < MAX_SPARE_IDLE);
+        connections.extend(newest);
+        if connections.is_empty() {
+            return *closer = None;
+        }
+    }
 }
 
 /// A connection for one request. On the caller's side it goes back to its pool if that ends well.
@@ -50,15 +79,10 @@ impl Pool {
         let turn =
             async { self.turns.clone().acquire_owned().await.map_err(|_| TransportError::Cut) };
         let turn = in_time(turn).await?;
-        let connect = |peer: SocketAddr| async move {
-            let socket = timeout(SILENCE, TcpStream::connect(peer)).await;
-            in_time(Connection::connect(socket.map_err(|_| TransportError::Silent)??, credentials))
-                .await
-        };
         let (key, connection) = match self.take_idle(credentials) {
             Some(idle) => idle,
             None => {
-                let (connection, peer) = Box::pin(connect_to_any(address, connect)).await?;
+                let (connection, peer) = Box::pin(connect(address, credentials)).await?;
                 credentials.check_not_revoked(&peer)?;
                 (peer.key, connection)
             }
@@ -67,9 +91,7 @@ impl Pool {
     }
 
     fn take_idle(&self, credentials: &Credentials) -> Option<(Fingerprint, Arc<Connection>)> {
-        let mut idle = self.idle.lock();
-        let expired = idle.partition_point(|(since, ..)| since.elapsed() > MAX_IDLE);
-        idle.drain(..expired);
+        let idle = &mut self.idle.lock().connections;
         let mut newest_first =
             std::iter::from_fn(|| idle.pop()).map(|(_, key, connection)| (key, connection));
         newest_first.find(|(key, connection)| {
@@ -77,9 +99,35 @@ impl Pool {
         })
     }
 
-    /// Closes the idle connections, which may be as dead as one that has just failed.
-    pub fn clear(&self) {
-        self.idle.lock().clear();
+    fn give_back(self: Arc<Self>, key: Fingerprint, connection: Arc<Connection>) {
+        let mut idle = self.idle.lock();
+        idle.connections.push((Instant::now(), key, connection));
+        if idle.closer.as_ref().is_none_or(JoinHandle::is_finished) {
+            let closer = close_idle(Arc::downgrade(&self));
+            idle.closer = Handle::try_current().ok().map(|runtime| runtime.spawn(closer));
+        }
+    }
+}
+
+/// Makes a new connection, and waits in line for it if the datanode has too many callers.
+async fn connect(
+    address: &str,
+    credentials: &Credentials,
+) -> Result<(Arc<Connection>, Identity), TransportError> {
+    let (started, mut is_returning) = (Instant::now(), false);
+    loop {
+        let connect = |peer: SocketAddr| async move {
+            let socket = timeout(SILENCE, TcpStream::connect(peer)).await;
+            let socket = socket.map_err(|_| TransportError::Silent)??;
+            in_time(Connection::connect(socket, credentials, is_returning)).await
+        };
+        match connect_to_any(address, connect).await {
+            Err(TransportError::Crowded(wait)) if started.elapsed() < MAX_QUEUE_WAIT => {
+                sleep(wait).await;
+                is_returning = true;
+            }
+            outcome => return outcome,
+        }
     }
 }
 
@@ -88,11 +136,18 @@ impl Exchange {
         Self { connection, home: None }
     }
 
-    pub fn note_failure(&self, error: &TransportError) {
-        if let (Some((pool, ..)), TransportError::Silent | TransportError::Lost(_)) =
-            (&self.home, error)
-        {
-            pool.clear();
+    /// Takes note of a failure, and gives what to report.
+    pub fn failed(&self, error: TransportError) -> TransportError {
+        match (&self.home, error) {
+            (Some(_), TransportError::Lost(_)) if self.connection.was_idle() => {
+                TransportError::Shed
+            }
+            (Some((pool, ..)), error @ (TransportError::Silent | TransportError::Lost(_))) => {
+                // The idle connections may be as dead as this one.
+                pool.idle.lock().connections.clear();
+                error
+            }
+            (_, error) => error,
         }
     }
 }
@@ -102,7 +157,7 @@ impl Drop for Exchange {
         if let Some((pool, key, _turn)) = self.home.take()
             && self.connection.start_over()
         {
-            pool.idle.lock().push((Instant::now(), key, self.connection.clone()));
+            pool.give_back(key, self.connection.clone());
         }
     }
 }

@@ -6,7 +6,6 @@
 use std::{
     io,
     net::{IpAddr, SocketAddr},
-    pin::pin,
     sync::Arc,
     time::Duration,
 };
@@ -15,19 +14,28 @@ use rustix::process::{Resource, getrlimit};
 use socket2::Type;
 use tokio::{
     net::{TcpListener, TcpStream},
-    sync::{Notify, Semaphore, mpsc},
-    time::{sleep, timeout},
+    sync::{OwnedSemaphorePermit, mpsc},
+    task::unconstrained,
+    time::sleep,
 };
 
-use super::{Connection, Exchange};
+use super::{
+    Connection, Exchange,
+    door::{self, Admitted, Door, Room},
+};
 use crate::transport::{
-    Identity, Stream, TransportError, in_time,
+    Identity, Stream, TransportError, in_time, in_turn,
     lane::Lane,
-    listener::{Handler, MAX_CONNECTIONS, REFUSE_FOR, Server},
+    listener::{Handler, REFUSE_FOR, Server},
 };
 
 /// The first byte of every TLS connection, and of no HTTP request.
 const TLS_HANDSHAKE: u8 = 22;
+const MAX_CONNECTIONS: usize = 131_072;
+/// The most that have been accepted, and are neither let in nor turned away yet.
+const MAX_UNGREETED: usize = 8192;
+/// A new connection is given this long to get to its first request before it counts as idle.
+const GRACE: Duration = Duration::from_secs(2);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_IDLE: Duration = Duration::from_secs(60);
 const ACCEPT_AGAIN_AFTER: Duration = Duration::from_millis(50);
@@ -38,8 +46,8 @@ pub(in crate::transport) struct Port {
     pub address: SocketAddr,
     /// The HTTP server's address, if it shares the socket, and the way to it.
     http: Option<(IpAddr, mpsc::Sender<TcpStream>)>,
-    /// Asks a connection that is doing nothing to make room for a new one.
-    shed: Notify,
+    ungreeted: Room,
+    door: Door,
 }
 
 /// Whether a socket that is bound to `bound` gets connections to `address`.
@@ -64,11 +72,14 @@ impl Port {
         let socket = std::net::TcpListener::from(socket);
         let address = SocketAddr::new(own.ip(), socket.local_addr()?.port());
         let (sender, receiver) = mpsc::channel(WAITING_FOR_HTTP);
+        // The other descriptors are for blocks, and for the node's own connections.
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) as usize;
         let port = Self {
             socket: Some(socket),
             address,
             http: http.map(|http| (http.ip(), sender)),
-            shed: Notify::new(),
+            ungreeted: Room::new(MAX_UNGREETED.min(descriptors / 10)),
+            door: Door::new(MAX_CONNECTIONS.min(descriptors / 3)),
         };
         Ok((port, http.map(|_| receiver)))
     }
@@ -79,9 +90,6 @@ impl Port {
         let runtimes: Vec<_> = lanes.iter().map(|lane| lane.runtime.clone()).collect();
         let accept = async move {
             let socket = TcpListener::from_std(socket?).ok()?;
-            // The other descriptors are for blocks, and for the node's own connections.
-            let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-            let room = Arc::new(Semaphore::new(MAX_CONNECTIONS.min(descriptors as usize / 3)));
             for lane in runtimes.iter().cycle() {
                 let Ok((stream, peer)) =
                     socket.accept().await.and_then(|(s, peer)| Ok((s.into_std()?, peer)))
@@ -89,60 +97,66 @@ impl Port {
                     sleep(ACCEPT_AGAIN_AFTER).await;
                     continue;
                 };
-                if room.available_permits() == 0 {
-                    port.shed.notify_one();
-                }
-                let (place, port, server) =
-                    (room.clone().acquire_owned().await, port.clone(), own.clone());
+                let permit = loop {
+                    if let Some(permit) = port.ungreeted.enter().await {
+                        break permit;
+                    }
+                };
+                let (port, server) = (port.clone(), own.clone());
                 let served = async move {
-                    let _place = place;
-                    let served =
-                        server.stop.run_until_cancelled(port.connection(stream, peer, &server));
-                    served.await.unwrap_or(Ok(()))
+                    let served = port.connection(stream, permit, peer, &server);
+                    server.stop.run_until_cancelled(served).await.unwrap_or(Ok(()))
                 };
                 own.spawn_connection(peer, served, lane);
             }
             Some(())
         };
-        server
-            .tasks
-            .spawn_on(server.stop.clone().run_until_cancelled_owned(accept), &lanes[0].runtime);
+        // It takes all who wait at each of its turns, or a busy lane would let the backlog overflow.
+        let accept = server.stop.clone().run_until_cancelled_owned(unconstrained(accept));
+        server.tasks.spawn_on(accept, &lanes[0].runtime);
     }
 
-    /// Waits for a peer that has no request in progress, unless its place is wanted.
-    async fn idle<T>(
+    /// Lets a caller in, unless it is turned away or is for the HTTP server.
+    async fn greet(
         &self,
-        limit: Duration,
-        wait: impl Future<Output = Result<T, TransportError>>,
-    ) -> Result<T, TransportError> {
-        tokio::select! {
-            biased;
-            outcome = timeout(limit, wait) => outcome.unwrap_or(Err(TransportError::Stalled)),
-            () = self.shed.notified() => Err(TransportError::NoRoom),
+        stream: std::net::TcpStream,
+    ) -> Result<Option<(TcpStream, Admitted)>, TransportError> {
+        let (mut stream, mut first) = (TcpStream::from_std(stream)?, [0]);
+        let speaks = async { Ok(stream.peek(&mut first).await?) };
+        self.ungreeted.idle(GRACE / 4, HANDSHAKE_TIMEOUT, speaks).await?;
+        let called = stream.local_addr()?.ip();
+        if ![TLS_HANDSHAKE, door::RETURNING].contains(&first[0])
+            || !covers(self.address.ip(), called)
+        {
+            if let Some((_, http)) = self.http.as_ref().filter(|(at, _)| covers(*at, called)) {
+                let _ = http.try_send(stream);
+            }
+            return Ok(None);
+        }
+        let is_returning = door::take_returning(&mut stream, first[0]).await?;
+        match self.door.admit(is_returning).await {
+            Some(admitted) => Ok(Some((stream, admitted))),
+            None => Ok(self.door.turn_away(stream, is_returning).await.map(|()| None)?),
         }
     }
 
     async fn connection(
         &self,
         stream: std::net::TcpStream,
+        ungreeted: OwnedSemaphorePermit,
         peer: SocketAddr,
         server: &Server<impl Handler>,
     ) -> Result<(), TransportError> {
-        let greet = async {
-            let (stream, mut first) = (TcpStream::from_std(stream)?, [0]);
-            stream.peek(&mut first).await?;
-            let called = stream.local_addr()?.ip();
-            if first == [TLS_HANDSHAKE] && covers(self.address.ip(), called) {
-                return Connection::accept(stream, &server.credentials).await.map(Some);
-            }
-            if let Some((_, http)) = self.http.as_ref().filter(|(at, _)| covers(*at, called)) {
-                let _ = http.try_send(stream);
-            }
-            Ok(None)
-        };
-        let Some((connection, caller)) = self.idle(HANDSHAKE_TIMEOUT, greet).await? else {
+        let Some((stream, Admitted { place: _place, handshake_turn })) = self.greet(stream).await?
+        else {
             return Ok(());
         };
+        drop(ungreeted);
+        // Boxed, as is each request, so that a connection which waits takes little memory.
+        let handshake =
+            Box::pin(in_turn(handshake_turn, Connection::accept(stream, &server.credentials)));
+        let (connection, caller) =
+            self.door.places.idle(GRACE, HANDSHAKE_TIMEOUT, handshake).await?;
         let caller = Arc::new(caller);
         if server.is_revoked(peer, &caller) {
             let refuse_all = async {
@@ -156,7 +170,7 @@ impl Port {
                     }
                 }
             };
-            return self.idle(REFUSE_FOR, refuse_all).await;
+            return self.door.places.idle(GRACE, REFUSE_FOR, Box::pin(refuse_all)).await;
         }
         // This also cuts off a request in flight. The peer connects again, and is then told why.
         tokio::select! {
@@ -175,12 +189,13 @@ impl Port {
     ) -> Result<(), TransportError> {
         let share = server.quota.share();
         for id in 0.. {
-            self.idle(MAX_IDLE, connection.wait_for_request()).await?;
+            let grace = if id == 0 { GRACE } else { Duration::ZERO };
+            self.door.places.idle(grace, MAX_IDLE, connection.wait_for_request()).await?;
             let stream =
                 Stream::from(Exchange::served(connection.clone())).with_quota(Some(share.clone()));
             tokio::select! {
                 biased;
-                () = pin!(server.request(peer, caller, id, stream)) => {}
+                () = Box::pin(server.request(peer, caller, id, stream)) => {}
                 gone = connection.keep_alive() => return Err(gone),
             }
             if !connection.has_sent_end() {

@@ -12,6 +12,7 @@
 
 mod long;
 mod part;
+mod queue;
 mod reply;
 mod spans;
 
@@ -29,7 +30,7 @@ use phdfs_common::{
     ids::{BlockId, DatasetId, PileId},
     limits::{MAX_READ_BYTES, MAX_REQUEST_ITEMS},
     read_ahead::{is_cached, load},
-    transport::{Stream, TransportError},
+    transport::{Stream, TransportError, in_turn},
     wire::{Refusal, datanode::Read, slots::SlotOf},
 };
 use tokio::{sync::Semaphore, task::spawn_blocking};
@@ -71,6 +72,7 @@ pub(crate) struct Reader {
     indexes: IndexCache,
     buffers: BufferPool,
     reading_ahead: Arc<Semaphore>,
+    queue: queue::Queue,
 }
 
 /// The file that a pile is in, and its index there.
@@ -108,6 +110,7 @@ impl Reader {
             indexes: IndexCache::new(index_cache_bytes),
             buffers: BufferPool::new(MAX_IDLE_BUFFER_BYTES),
             reading_ahead: Arc::new(Semaphore::new(READING_AHEAD_AT_ONCE)),
+            queue: queue::Queue::new(),
         }
     }
 
@@ -119,6 +122,19 @@ impl Reader {
         mut stream: Stream,
     ) -> Result<(), TransportError> {
         stream.receive_end().await?;
+        let bytes = request.entries.iter().map(|entry| entry.span().len()).sum();
+        match self.queue.turn(bytes, &mut stream).await? {
+            Some(turn) => in_turn(turn, self.clone().send(request, barred, stream)).await,
+            None => stream.refuse(Refusal::Busy).await,
+        }
+    }
+
+    async fn send(
+        self: Arc<Self>,
+        request: Read,
+        barred: Barred,
+        mut stream: Stream,
+    ) -> Result<(), TransportError> {
         let request_bytes = size_of_val(&request.entries[..]);
         let read =
             Arc::new(PendingRead { reader: self, request, barred, is_announced: false.into() });

@@ -22,6 +22,7 @@ use phdfs_common::{
         heartbeat::Heartbeat,
         history::*,
         job::NextJob,
+        manifest,
         namenode::*,
         revocation::*,
         slots::*,
@@ -235,6 +236,7 @@ fn queries(dataset: DatasetId, pile: PileId) -> Vec<(&'static str, Request)> {
     let lookup = |scope| Lookup { scope, paths: vec![path("/ds/file").inner] }.into();
     let walk = |scope| {
         Walk {
+            until: None,
             scope,
             dir: Default::default(),
             recursive: true,
@@ -265,6 +267,8 @@ fn queries(dataset: DatasetId, pile: PileId) -> Vec<(&'static str, Request)> {
         ("D", walk(Scope::Draft(dataset))),
         ("DAowr", Members { tree: tree(), pile, entries: 0..1, wants_lease: true }.into()),
         ("DAowr", Describe { dataset: label("ds") }.into()),
+        ("DAowr", manifest::FindKeepers(dataset).into()),
+        ("DAowr", manifest::ChangedRanges { dataset, base: (1, 0), version: 1 }.into()),
         ("DAowrs", Locate { piles: vec![pile] }.into()),
         ("DAowrs", Inspect { piles: vec![pile] }.into()),
         ("Aowrs", ListDatasets { after: None }.into()),
@@ -338,6 +342,8 @@ async fn a_datanode_answers_each_request_for_just_these_callers() {
     let (cluster, dataset, read) = prepare().await;
     let (block, pile, slot) = (read.block, read.pile, SlotOf { dataset, is_outside: false });
     let owners_grant = Holder::of(&cluster, "owner/tls").read_grant(&cluster, "/ds").await;
+    let id = manifest::ManifestId { dataset, version: 1, stamp: 0, tops: vec![Default::default()] };
+    let of_manifest = |part| ReadManifest(manifest::ReadManifest { id: id.clone(), part }.into());
     let (allowed, requests): (Vec<_>, Vec<_>) = [
         (
             "DAowr",
@@ -345,6 +351,8 @@ async fn a_datanode_answers_each_request_for_just_these_callers() {
         ),
         ("DAowr", Read(datanode::Read { slot: Some(slot), entries: vec![read], upcoming: vec![] })),
         ("DAowr", Suspect(block)),
+        ("DAowr", of_manifest(manifest::ManifestPart::Root)),
+        ("D", of_manifest(manifest::ManifestPart::Copy)),
         ("DAowr", SuspectCopy { dataset, pile }),
         ("DA", Write { block: BlockId(1), downstream: vec![] }),
         ("DA", Inspect(block)),

@@ -1,0 +1,154 @@
+//! Letting callers in when there are more of them than the node has room or time for.
+//!
+//! A caller needs a *place*, of which there are as many as the node's descriptors allow, and a turn
+//! for its handshake, so that a job's start does not stall those who are reading. A connection that
+//! is doing nothing gives up its place. If there is still none, the caller is told when to come
+//! back, which costs far less than a handshake and holds no descriptor. These times form a line:
+//! a newcomer goes to its end, and one who has come back is tried at once.
+//!
+//! The notice is not encrypted. All it can do is delay a caller, as dropping its packets would.
+
+use std::{
+    io,
+    pin::pin,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    sync::{Notify, OwnedSemaphorePermit, Semaphore},
+    time::{sleep, timeout},
+};
+
+use crate::transport::{SILENCE, TransportError, cores};
+
+/// The first byte of a caller who has come back. Its handshake follows.
+pub(super) const RETURNING: u8 = 1;
+/// The first byte of a notice. The milliseconds to wait follow, as a big-endian `u16`.
+const COME_BACK: u8 = 2;
+const HANDSHAKES_PER_CORE: usize = 128;
+/// The line lets a core see one caller in this time, which is somewhat less than a handshake takes.
+const SPACING: Duration = Duration::from_micros(400);
+/// A shorter line is none.
+const SHORTEST_LINE: Duration = Duration::from_millis(20);
+/// One who has come back in vain keeps the head of the line, and tries again after about this long.
+const RETRY_AFTER: Duration = Duration::from_millis(500);
+const SHED_EVERY: Duration = Duration::from_millis(25);
+const SHED_ATTEMPTS: usize = 10;
+
+/// A number of permits, whose holders give them up if they are idle when one is wanted.
+pub(super) struct Room {
+    free: Arc<Semaphore>,
+    wanted: Notify,
+}
+
+impl Room {
+    pub fn new(permits: usize) -> Self {
+        Self { free: Arc::new(Semaphore::new(permits.max(1))), wanted: Notify::new() }
+    }
+
+    /// Gives nothing if no holder has been idle for a while.
+    pub async fn enter(&self) -> Option<OwnedSemaphorePermit> {
+        let mut entering = pin!(self.free.clone().acquire_owned());
+        for _ in 0..SHED_ATTEMPTS {
+            if self.free.available_permits() == 0 {
+                self.wanted.notify_one();
+            }
+            if let Ok(permit) = timeout(SHED_EVERY, &mut entering).await {
+                return permit.ok();
+            }
+        }
+        None
+    }
+
+    /// Waits for a peer, for up to `limit`. After `grace`, it stops if the permit is wanted. The
+    /// holder that has been idle longest goes first.
+    pub async fn idle<T>(
+        &self,
+        grace: Duration,
+        limit: Duration,
+        wait: impl Future<Output = Result<T, TransportError>>,
+    ) -> Result<T, TransportError> {
+        let shed = async {
+            if !grace.is_zero() {
+                sleep(grace).await;
+            }
+            self.wanted.notified().await;
+        };
+        tokio::select! {
+            biased;
+            outcome = timeout(limit, wait) => outcome.unwrap_or(Err(TransportError::Stalled)),
+            () = shed => Err(TransportError::NoRoom),
+        }
+    }
+}
+
+pub(super) struct Door {
+    pub places: Room,
+    handshakes: Arc<Semaphore>,
+    spacing: Duration,
+    line_ends: Mutex<Instant>,
+}
+
+pub(super) struct Admitted {
+    pub place: OwnedSemaphorePermit,
+    pub handshake_turn: OwnedSemaphorePermit,
+}
+
+impl Door {
+    pub fn new(places: usize) -> Self {
+        Self {
+            places: Room::new(places),
+            handshakes: Arc::new(Semaphore::new(HANDSHAKES_PER_CORE * cores())),
+            spacing: SPACING / cores() as u32,
+            line_ends: Mutex::new(Instant::now()),
+        }
+    }
+
+    pub async fn admit(&self, is_returning: bool) -> Option<Admitted> {
+        if !is_returning && *self.line_ends.lock() > Instant::now() + SHORTEST_LINE {
+            return None;
+        }
+        let handshake_turn = self.handshakes.clone().try_acquire_owned().ok()?;
+        Some(Admitted { place: self.places.enter().await?, handshake_turn })
+    }
+
+    /// Tells a caller when to come back. Each attempt that fails makes the line longer, so it moves
+    /// at the pace at which callers get in.
+    pub async fn turn_away(&self, mut socket: TcpStream, is_returning: bool) -> io::Result<()> {
+        let line = {
+            let (mut ends, now) = (self.line_ends.lock(), Instant::now());
+            *ends = now.max(*ends) + self.spacing;
+            *ends - now
+        };
+        let wait = if is_returning { RETRY_AFTER.mul_f32(0.5 + fastrand::f32()) } else { line };
+        let [high, low] = u16::try_from(wait.as_millis()).unwrap_or(u16::MAX).to_be_bytes();
+        // A socket that is closed with bytes unread is reset, which may discard the notice.
+        let _ = socket.try_read(&mut [0; 2048]);
+        socket.write_all(&[COME_BACK, high, low]).await
+    }
+}
+
+/// For a caller who has sent the start of its handshake: when to come back, if it is not let in.
+pub(super) async fn notice(socket: &TcpStream) -> Result<Option<Duration>, TransportError> {
+    let mut first = [0; 3];
+    let len =
+        timeout(SILENCE, socket.peek(&mut first)).await.map_err(|_| TransportError::Silent)??;
+    Ok(match (len, first) {
+        (3, [COME_BACK, high, low]) => {
+            Some(Duration::from_millis(u16::from_be_bytes([high, low]).into()))
+        }
+        _ => None,
+    })
+}
+
+/// Takes the byte by which a caller says that it has come back, if `first` is that.
+pub(super) async fn take_returning(socket: &mut TcpStream, first: u8) -> io::Result<bool> {
+    if first == RETURNING {
+        socket.read_u8().await?;
+    }
+    Ok(first == RETURNING)
+}
