@@ -10,7 +10,7 @@ use phdfs_common::{
     transport::{Credentials, Dialer, Listener, Role, Stream, TlsFiles},
     wire::{
         Refusal,
-        datanode::{EntryRead, Read, Request},
+        datanode::{EntryRead, Read, ReadReply, Request},
     },
 };
 use phdfs_namenode::Timing;
@@ -147,4 +147,29 @@ async fn a_replica_that_answers_pings_but_no_reads_is_hedged() {
         cluster.start_datanode(number).await;
     }
     assert!(hedged > 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_read_that_is_queued_for_longer_than_the_timeout_is_not_sent_again() {
+    let mut cluster = Cluster::start(1).await;
+    cluster.client().await.write("/ds/file", "contents").await.unwrap();
+    let client = Client::connect(cluster.config().timeout(Duration::from_secs(1))).await.unwrap();
+    let dataset = client.open("/ds").await.unwrap();
+    cluster.stop_datanode(0).await;
+    let config = &cluster.datanodes[0].config;
+    let (busy, _) =
+        Listener::tcp(config.listen, None, &Credentials::load(&config.tls).unwrap()).unwrap();
+    let stop = tokio_util::sync::CancellationToken::new();
+    tokio::spawn(busy.serve(stop.clone(), |_, mut stream: Stream| async move {
+        stream.receive_request::<Request>().await?;
+        stream.set_queued(true);
+        stream.send(&Ok::<_, Refusal>(ReadReply::default())).await?;
+        // Longer than the silence after which a datanode counts as dead, too.
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        stream.queue(&Ok::<_, Refusal>(ReadReply { entries: 1, ..Default::default() })).await?;
+        stream.send_part("contents".into(), true).await
+    }));
+    assert_eq!(dataset.read("file").await.unwrap(), "contents");
+    assert_eq!(client.stats().datanode_requests, 1);
+    stop.cancel();
 }

@@ -54,9 +54,14 @@ fn crowd(options: &Options) -> Result<Run> {
         processes: PROCESSES,
         lasts: LASTS,
     });
+    // Each rank's QUIC endpoint has 3 MB of buffers that it hardly touches, unless glibc hands it
+    // used memory and clears that.
+    let measure = |_| {
+        let output = process::run(job.command()?.env("MALLOC_MMAP_THRESHOLD_", "1048576"))?;
+        Ok(serde_json::from_slice(&output.stdout)?)
+    };
     let before = process::cpu_seconds(namenode)?;
-    let processes =
-        network.over(Link::Mtu1500, || process::on_threads(0..PROCESSES, |_| job.measure()))?;
+    let processes = network.over(Link::Mtu1500, || process::on_threads(0..PROCESSES, measure))?;
     let datanode_mib = process::memory_mib(phdfs.pid("datanode-1")?, "VmHWM")?;
     Ok(Run { processes, datanode_mib, namenode_seconds: process::cpu_seconds(namenode)? - before })
 }

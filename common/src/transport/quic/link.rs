@@ -24,7 +24,7 @@ use crate::{
 pub(in crate::transport) struct Link(tokio::sync::Mutex<State>);
 
 /// A namenode would otherwise exchange pings with every process of every job.
-const MAX_IDLE: Duration = Duration::from_secs(10);
+const MAX_IDLE: Duration = Duration::from_secs(5);
 
 /// Lets go of a link's connection once no stream has been opened on it for a while. Streams that
 /// are still open keep it until they end.
