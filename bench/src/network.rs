@@ -64,22 +64,34 @@ fn run(line: &str) -> Result<()> {
 impl Network {
     pub fn enter(links: u8) -> Result<Self> {
         let network = Self { outside: current()?, clients: enter_new()?, servers: enter_new()? };
-        let clients = format!("/proc/{}/fd/{}", std::process::id(), network.clients.as_raw_fd());
-        let set_up = |link, end| {
-            run(&format!("ip address add 10.77.{link}.{end}/24 dev veth{link}"))?;
-            run(&format!("ip link set veth{link} mtu 1500 up"))
-        };
-        for link in 0..links {
-            run(&format!("ip link add veth{link} type veth peer name veth{link} netns {clients}"))?;
-            set_up(link, 1)?;
-            network.over(Link::Mtu1500, || set_up(link, 2))?;
-        }
+        (0..links).try_for_each(|link| network.connect(link, &network.clients))?;
         Ok(network)
+    }
+
+    /// Joins a namespace to that of the servers, and leaves this thread in the latter.
+    fn connect(&self, link: u8, clients: &File) -> Result<()> {
+        let path = format!("/proc/{}/fd/{}", std::process::id(), clients.as_raw_fd());
+        enter(&self.servers)?;
+        run(&format!("ip link add veth{link} type veth peer name veth{link} netns {path}"))?;
+        for (namespace, end) in [(clients, 2), (&self.servers, 1)] {
+            enter(namespace)?;
+            run(&format!("ip address add 10.77.{link}.{end}/24 dev veth{link}"))?;
+            run(&format!("ip link set veth{link} mtu 1500 up"))?;
+        }
+        Ok(())
     }
 
     /// The servers' end of a link.
     pub fn address(&self, link: u8) -> Ipv4Addr {
         Ipv4Addr::new(10, 77, link, 1)
+    }
+
+    /// Moves this thread for good to a client's machine of its own, at the far end of a new `link`.
+    pub fn enter_new_machine(&self, link: u8) -> Result<()> {
+        let machine = enter_new()?;
+        self.connect(link, &machine)?;
+        enter(&machine)?;
+        run(&format!("ip route add default via {}", self.address(link)))
     }
 
     /// Limits what servers send over a link.

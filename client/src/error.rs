@@ -203,6 +203,11 @@ impl Error {
         }
     }
 
+    /// Whether a datanode neither answered nor refused.
+    pub(crate) fn is_silence(&self) -> bool {
+        matches!(*self.0, Detail::Datanode { cause: TransportError::Silent, .. })
+    }
+
     /// The dataset for which a datanode wants to see a grant.
     pub(crate) fn wanted_grant(&self) -> Option<phdfs_common::ids::DatasetId> {
         match &*self.0 {

@@ -37,7 +37,9 @@ const CLIENTS_AND_WORKERS: &[Role] = &[Role::Admin, Role::User, Role::Datanode];
 fn to_read(scope: &Scope) -> (&'static [Role], Need) {
     match scope {
         Scope::Named(tree) => (CLIENTS_AND_WORKERS, Need::named(Right::Read, &tree.dataset)),
-        Scope::Pinned { dataset, .. } => (CLIENTS_AND_WORKERS, Need::ById(Right::Read, *dataset)),
+        Scope::Pinned { dataset, .. } | Scope::Stamped { dataset, .. } => {
+            (CLIENTS_AND_WORKERS, Need::ById(Right::Read, *dataset))
+        }
         Scope::Stage { dataset, .. } => (CLIENTS, Need::ById(Right::Write, *dataset)),
         Scope::Draft(_) => (&[Role::Datanode], Need::Admin),
     }

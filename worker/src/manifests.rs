@@ -9,7 +9,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures::{
     FutureExt,
-    future::{BoxFuture, Shared},
+    future::{BoxFuture, OptionFuture, Shared},
 };
 use parking_lot::Mutex;
 use phdfs_client::{
@@ -42,7 +42,8 @@ pub(crate) struct Keeper {
     connection: Connection,
     node: NodeId,
     fetches: Mutex<HashMap<ReadManifest, Fetch>>,
-    builds: Semaphore,
+    /// For small datasets, and for large ones.
+    builds: [Semaphore; 2],
     stop: CancellationToken,
 }
 
@@ -59,7 +60,7 @@ impl Keeper {
             connection,
             node,
             fetches: Mutex::default(),
-            builds: Semaphore::new(BUILDS_AT_ONCE),
+            builds: [(); 2].map(|()| Semaphore::new(BUILDS_AT_ONCE)),
             stop,
         }
     }
@@ -91,7 +92,6 @@ impl Keeper {
         if !is_root && local.held_part(&ManifestPart::Root).await.is_none() {
             self.fetch(ReadManifest { id: id.clone(), part: ManifestPart::Root }).await?;
         }
-        let _turn = if is_root { self.builds.acquire().await.ok() } else { None };
         let keepers =
             self.connection.namenodes.call(FindKeepers(id.dataset)).await.map_err(refusal)?;
         // A table that went by the reader's word could later pass for a newer one.
@@ -101,6 +101,10 @@ impl Keeper {
         let before = keepers.nodes.iter().take_while(|peer| peer.node != self.node).count();
         let source =
             ManifestSource::new(&self.connection, id, &keepers.nodes[..before.min(Keepers::WHOLE)]);
+        // Not while it waits for another keeper, which for another dataset may be waiting for this one.
+        let turn =
+            (is_root && before == 0).then(|| self.builds[usize::from(keepers.is_large)].acquire());
+        let _turn = OptionFuture::from(turn).await;
         let items = source.fetch_part(&part).await.map_err(refusal)?;
         // Readers then outlast the loss of this datanode while no namenode is up.
         if is_root && let (0, Some(second)) = (before, keepers.nodes.get(1).cloned()) {

@@ -67,6 +67,9 @@ impl Epoch {
         }
         let epoch = phdfs_client::Epoch::new(self.epoch).seed(self.seed).shuffle(self.shuffle);
         let epoch = epoch.rank(self.rank, self.world_size.unwrap_or(1));
+        if self.list || self.shuffle.keeps_piles_together() {
+            dataset.load_manifest().await?;
+        }
         let order = dataset.order(&epoch)?;
         if self.shuffle.keeps_piles_together() {
             let batch_size = self.batch_size.map_or(ClassMix::USUAL_BATCH_SIZE, NonZeroUsize::get);

@@ -6,7 +6,7 @@ use std::{
         Arc, Weak,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
@@ -35,6 +35,8 @@ const MAX_PROBES: usize = 300;
 pub(crate) struct Datanodes {
     dialer: Arc<Dialer>,
     known: Mutex<HashMap<NodeId, Arc<Datanode>>>,
+    /// When one last became a suspect.
+    suspected_at: Mutex<Option<Instant>>,
 }
 
 type Upcoming = Vec<(BlockId, PileId)>;
@@ -125,7 +127,7 @@ impl Datanode {
 
 impl Datanodes {
     pub fn new(dialer: Arc<Dialer>) -> Arc<Self> {
-        Arc::new(Self { dialer, known: Mutex::default() })
+        Arc::new(Self { dialer, known: Mutex::default(), suspected_at: Mutex::default() })
     }
 
     /// How many have been read from.
@@ -141,12 +143,17 @@ impl Datanodes {
         self.suspect(peer, PROBE_EVERY);
     }
 
+    pub fn has_suspect_newer_than(&self, age: Duration) -> bool {
+        self.suspected_at.lock().is_some_and(|at| at.elapsed() < age)
+    }
+
     pub fn was_slow(self: &Arc<Self>, peer: &Peer) {
         self.suspect(peer, SHUN_SLOW_FOR);
     }
 
     fn suspect(self: &Arc<Self>, peer: &Peer, at_least: Duration) {
         if !self.get(peer.node).is_suspect.swap(true, Relaxed) {
+            *self.suspected_at.lock() = Some(Instant::now());
             tokio::spawn(probe(Arc::downgrade(self), peer.clone(), at_least));
         }
     }

@@ -66,7 +66,10 @@ impl PlaceTable {
                 }
             }
             for peer in &location.replicas {
-                let add = || (datanodes.len() as u32, datanodes.push(peer.clone())).0;
+                let add = || {
+                    datanodes.push(peer.clone());
+                    datanodes.len() as u32 - 1
+                };
                 replicas.push(*positions.entry(peer.node).or_insert_with(add));
             }
             blocks.push((location.block.0, replicas.len() as u32));

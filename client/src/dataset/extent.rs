@@ -32,7 +32,6 @@ pub(super) fn narrow(
     let rows = files
         .iter()
         .map(|&file| (whole.path(file), whole.file(file), whole.pieces(file).collect()));
-    let scratch = std::env::temp_dir();
-    let manifest = Manifest::of_lists(&scratch, dirs, rows);
-    Ok(Some((manifest.map_err(|cause| Error::local(&scratch, cause))?, files)))
+    let manifest = Manifest::of_lists(dirs, rows).map_err(|cause| Error::local(top, cause))?;
+    Ok(Some((manifest, files)))
 }

@@ -45,6 +45,7 @@ impl Routes {
             connection: connection.clone(),
             source: source.clone(),
             manifest: manifest.clone(),
+            has_doubted: false,
         };
         let checking =
             tokio::spawn(check.repeat(locations.clone(), connection.config.timeout * timeouts));
@@ -69,10 +70,12 @@ struct Check {
     connection: Connection,
     source: ManifestSource,
     manifest: Manifest,
+    /// The last table had more blocks with no replica than the one in use.
+    has_doubted: bool,
 }
 
 impl Check {
-    async fn repeat(self, locations: Locations, every: Duration) {
+    async fn repeat(mut self, locations: Locations, every: Duration) {
         loop {
             // Uneven, since a job's processes all start together.
             tokio::time::sleep(every.mul_f32(0.5 + fastrand::f32())).await;
@@ -83,7 +86,7 @@ impl Check {
         }
     }
 
-    async fn once(&self, locations: &Locations) -> Result<()> {
+    async fn once(&mut self, locations: &Locations) -> Result<()> {
         let keepers: Keepers =
             self.connection.namenodes.call(FindKeepers(self.source.id.dataset)).await?;
         if keepers == locations.read().keepers {
@@ -92,7 +95,9 @@ impl Check {
         let source = self.source.through(&self.connection, &keepers.nodes);
         let table = source.places(&self.manifest, keepers.placement).await?;
         // A namenode that has just started may not have heard of every replica yet.
-        if table.unplaced() <= locations.read().table.unplaced() {
+        self.has_doubted =
+            !self.has_doubted && table.unplaced() > locations.read().table.unplaced();
+        if !self.has_doubted {
             self.connection.source.locator.replace(locations, Located::new(keepers, table));
         }
         Ok(())

@@ -13,6 +13,7 @@ use std::{
 
 use bytes::Bytes;
 use phdfs_common::stored::{Attributes, Node, Piece};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::{Head, Manifest, PageBuilder, PageInfo, Record, Root, Stored};
 
@@ -44,11 +45,11 @@ impl Builder {
         base: Option<Arc<Stored>>,
         new_pack: impl FnOnce() -> io::Result<(u64, File)>,
     ) -> io::Result<Self> {
-        let shared = base.as_deref().and_then(|Stored { head, pack_file, .. }| {
-            let most = 2 * head.root.page_bytes() + SPARE_PACK_BYTES;
-            let pack =
-                pack_file.as_ref().filter(|pack| pack.metadata().is_ok_and(|m| m.len() <= most));
-            Some((head.pack_name, pack?.try_clone().ok()?))
+        let shared = base.as_deref().and_then(|base| {
+            let (pack, most) =
+                (base.writable_pack()?, 2 * base.head.root.page_bytes() + SPARE_PACK_BYTES);
+            pack.metadata().ok().filter(|found| found.len() <= most)?;
+            Some((base.head.pack_name, pack.try_clone().ok()?))
         });
         let (pack_name, pack) = shared.map_or_else(new_pack, Ok)?;
         let infos = base
@@ -88,7 +89,10 @@ impl Builder {
         let (mut end, mut offsets) =
             (self.reserve(new.map(|page| page.0.len as u64).sum())?, Vec::new());
         for (info, bytes) in &pages {
-            let offset = shared(info).unwrap_or_else(|| (end, end += info.len as u64).0);
+            let offset = shared(info).unwrap_or(end);
+            if offset == end {
+                end += info.len as u64;
+            }
             let copy =
                 || self.base.as_ref()?.page(in_base(info).filter(|_| shared(info).is_none())?);
             if let Some(bytes) = bytes.clone().or_else(copy) {
@@ -142,13 +146,14 @@ impl Manifest {
         Self::whole(builder.finish()?)
     }
 
-    /// The same for directories and files that are each in order, as a manifest gives them.
+    /// The same for directories and files that are each in order, as a manifest gives them. It
+    /// lies in memory, since a job that reads a staged copy may have no directory to write to.
     pub fn of_lists<'a>(
-        dir: &Path,
         dirs: impl Iterator<Item = (&'a str, Attributes)>,
         files: impl Iterator<Item = (&'a str, Record, Vec<Piece>)>,
     ) -> io::Result<Self> {
-        let mut builder = Builder::scratch(dir)?;
+        let in_memory = || Ok((0, memfd_create("phdfs-manifest", MemfdFlags::CLOEXEC)?.into()));
+        let mut builder = Builder::new(None, in_memory)?;
         let row = |(path, attributes): (&str, _)| (prefix_of(path), Node::Dir(attributes));
         let mut dirs = dirs.map(row).peekable();
         for (path, record, pieces) in files {

@@ -83,5 +83,5 @@ pub(super) fn convert(bytes: &[u8]) -> io::Result<(Manifest, u64)> {
     });
     let dirs = records(dirs, text(dir_paths)?).map(|(path, record, _)| (path, record.attributes));
     let digest = bytes.iter().take(256).fold(0, |digest, &byte| derive(digest, byte.into()));
-    Ok((Manifest::of_lists(&std::env::temp_dir(), dirs, files)?, digest))
+    Ok((Manifest::of_lists(dirs, files)?, digest))
 }

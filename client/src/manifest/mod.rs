@@ -250,8 +250,12 @@ impl Manifest {
     fn numbered_piles(&self) -> &Piles {
         self.shared.piles.get_or_init(|| {
             let (mut ids, mut known) = (Vec::new(), HashMap::new());
-            let mut number =
-                |pile| *known.entry(pile).or_insert_with(|| (ids.len() as u32, ids.push(pile)).0);
+            let mut number = |pile| {
+                *known.entry(pile).or_insert_with(|| {
+                    ids.push(pile);
+                    ids.len() as u32 - 1
+                })
+            };
             let pages = (0..self.root().pages()).map(|page| self.page(page));
             let numbers = pages.map(|page| page.piles().map(&mut number).collect()).collect();
             Piles { ids, numbers }.into()

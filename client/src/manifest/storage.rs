@@ -19,7 +19,7 @@ use std::{
 use bytes::{Buf, Bytes};
 use memmap2::Mmap;
 use phdfs_common::checksum::crc32c;
-use rustix::fs::{Advice, fadvise};
+use rustix::fs::{Advice, OFlags, fadvise, fcntl_getfl};
 
 use super::{
     columns::{Columns, join_sections, split_sections},
@@ -68,10 +68,12 @@ impl Head {
 
     /// The same root, with its pages end to end in a pack of their own.
     pub fn compacted(&self, pack_name: u64) -> Self {
-        let (root, mut end) =
-            (Root::decode(self.root.bytes.clone()).expect("it was decoded before"), 0);
-        let lens = (0..root.pages()).map(|page| root.info(page).len as u64);
-        let offsets: Vec<_> = lens.map(|len| [(end, end += len).0]).collect();
+        let root = Root::decode(self.root.bytes.clone()).expect("it was decoded before");
+        let (mut offsets, mut end) = (Vec::new(), 0);
+        for page in 0..root.pages() {
+            offsets.push([end]);
+            end += root.info(page).len as u64;
+        }
         Self::new(root, pack_name, end, &offsets)
     }
 
@@ -121,6 +123,12 @@ impl Stored {
         let _ = fadvise(&pack_file, 0, None, Advice::Random);
         let pack = Some(map(&pack_file)?).filter(|pack| pack.len() as u64 >= head.pack_len);
         Ok(Self { pack: pack.ok_or_else(damaged)?, head, pack_file: Some(pack_file) })
+    }
+
+    pub fn writable_pack(&self) -> Option<&File> {
+        self.pack_file
+            .as_ref()
+            .filter(|pack| fcntl_getfl(pack).is_ok_and(|f| f.contains(OFlags::RDWR)))
     }
 
     /// What [`Stored::write_whole`] wrote.

@@ -237,10 +237,10 @@ impl Credentials {
 fn provider() -> Arc<CryptoProvider> {
     // AES-128-GCM is the fastest suite, and the one that every QUIC handshake starts with.
     let cipher_suites = vec![ring::cipher_suite::TLS13_AES_128_GCM_SHA256];
-    #[expect(deprecated, reason = "it lacks post-quantum key exchange, but is the faster")]
     // The default is P-384, which makes a handshake several times dearer, and is no use beside keys
     // and a cipher of 128 bits.
     let kx_groups = vec![ring::kx_group::X25519];
+    #[expect(deprecated, reason = "it lacks post-quantum key exchange, but is the faster")]
     Arc::new(CryptoProvider { cipher_suites, kx_groups, ..ring::default_provider() })
 }
 

@@ -72,7 +72,7 @@ pub enum TransportError {
     Silent,
     #[error("the connection was lost: {0}")]
     Lost(String),
-    /// The request was not read, and can be sent again at once.
+    /// Nothing came of the reply. A request that is safe to repeat can be sent again at once.
     #[error("it closed the connection, which had been idle")]
     Shed,
     #[error("it has too many callers")]

@@ -37,7 +37,7 @@ impl<'a> RemoteBlock<'a> {
             return Err(io::Error::other(outage));
         }
         let request = Request::ReadRaw { block: self.block, offset, len: buffer.len() as u32 };
-        let exchange = async {
+        let mut exchange = async || {
             let mut stream = self.dialer.open(Role::Datanode, &self.peer.address).await?;
             stream.send_last(&request).await?;
             let size: Result<u64, Refusal> = stream.receive().await?;
@@ -46,7 +46,11 @@ impl<'a> RemoteBlock<'a> {
             }
             Ok::<_, TransportError>(size)
         };
-        let cause = match Handle::current().block_on(exchange) {
+        let mut outcome = Err(TransportError::Shed);
+        while let Err(TransportError::Shed) = outcome {
+            outcome = Handle::current().block_on(exchange());
+        }
+        let cause = match outcome {
             Ok(Ok(size)) => return Ok(size),
             Ok(Err(damage @ (Refusal::BadBlock { .. } | Refusal::NoSuchBlock(_)))) => {
                 return Err(io::Error::other(damage));

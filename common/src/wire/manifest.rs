@@ -36,6 +36,8 @@ pub struct Keepers {
     /// The first builds, and the second has a copy of all that. Any others cache the pages that
     /// they are asked for. A dataset that one call can list has none.
     pub nodes: Vec<Peer>,
+    /// Listing it takes seconds or more.
+    pub is_large: bool,
     /// Changes when the locations of the dataset's piles do.
     pub placement: u64,
     pub slot: Option<SlotRoute>,

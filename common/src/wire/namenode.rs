@@ -114,10 +114,16 @@ pub struct Submit {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Scope {
     Named(Tree),
-    /// A version that is pinned, or is still the current one.
+    /// A version that is pinned.
     Pinned {
         dataset: DatasetId,
         version: u64,
+    },
+    /// A version that is pinned or is still the current one, if it has this stamp.
+    Stamped {
+        dataset: DatasetId,
+        version: u64,
+        stamp: u64,
     },
     /// What the listing of an outside source has made of the dataset so far.
     Draft(DatasetId),

@@ -6,7 +6,7 @@ use phdfs_client::internal::SparePiles;
 use s3s::{S3Result, s3_error};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::shared::{download::MAX_PART_BYTES, upload::BLOCK_BYTES};
+use crate::shared::{download::MAX_HELD_BYTES, upload::BLOCK_BYTES};
 
 /// Each kind has its own, so that large transfers never hold up small ones.
 pub(super) struct Budgets {
@@ -36,7 +36,7 @@ impl Budgets {
         Self {
             small_uploads: budget(128 << 20, u64::MAX),
             large_uploads: budget(512 << 20, 4 * BLOCK_BYTES as u64),
-            downloads: budget(512 << 20, 5 * MAX_PART_BYTES),
+            downloads: budget(512 << 20, MAX_HELD_BYTES),
             spare: SparePiles::new(128 << 20),
         }
     }

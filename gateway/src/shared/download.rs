@@ -11,6 +11,8 @@ use tokio_util::task::AbortOnDropHandle;
 /// A larger part would have left the processor's cache before it is sent on.
 pub(crate) const MAX_PART_BYTES: u64 = 1 << 20;
 const PARTS_AHEAD: usize = 3;
+/// What one download holds: the parts ahead, and two that are on their way to the caller.
+pub(crate) const MAX_HELD_BYTES: u64 = (PARTS_AHEAD as u64 + 2) * MAX_PART_BYTES;
 
 /// Each is up to twice as long as the one before, and none spans two pieces, which would take a
 /// copy. They end at round offsets in their pieces, which have checksums that the writer made.

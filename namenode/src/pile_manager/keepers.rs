@@ -69,7 +69,7 @@ impl PileManager {
             ((space.files / FILES_PER_KEEPER) as usize).clamp(Keepers::WHOLE, MAX_KEEPERS),
         );
         let nodes = live.into_iter().map(|node| node.peer.clone()).collect();
-        Some(Keepers { nodes, placement, slot: None })
+        Some(Keepers { nodes, is_large: space.files >= FILES_PER_KEEPER, placement, slot: None })
     }
 
     /// The current version of each dataset that has at least so many files, with their number.

@@ -48,10 +48,16 @@ fn open<'a>(view: &'a dyn View, scope: &Scope) -> Result<(DatasetRecord, TreeRea
             (row, snapshot.map_or(PRESENT, |snapshot| snapshot.version))
         }
         Scope::Pinned { dataset, version } => {
-            let is_held = view.contains(&keys::hold(dataset, version))?;
-            let is_current =
-                |row: &DatasetRow| !row.is_deleted && row.record.current.number == version;
-            let row = view.get(&keys::dataset(dataset))?.filter(|row| is_held || is_current(row));
+            view.get_raw(&keys::hold(dataset, version))?.ok_or(Refusal::VersionGone(version))?;
+            (view.require(&keys::dataset(dataset))?, version)
+        }
+        Scope::Stamped { dataset, version, stamp } => {
+            let held = view.get::<Hold>(&keys::hold(dataset, version))?.map(|hold| hold.version);
+            let is_there = |row: &DatasetRow| {
+                let found = held.as_ref().or((!row.is_deleted).then_some(&row.record.current));
+                found.is_some_and(|found| (found.number, found.stamp) == (version, stamp))
+            };
+            let row = view.get(&keys::dataset(dataset))?.filter(is_there);
             (row.ok_or(Refusal::VersionGone(version))?, version)
         }
         Scope::Draft(dataset) | Scope::Stage { dataset, .. } => {

@@ -5,8 +5,13 @@ use std::{fs, path::PathBuf, time::Duration};
 use futures::future::join_all;
 use phdfs_client::{
     Client, Config, Dataset, Epoch, ErrorKind, OpenOptions, RepileOptions, WriteOptions,
+    internal::ManifestSource,
 };
-use phdfs_common::wire::{Refusal, manifest::FindKeepers, namenode::Describe};
+use phdfs_common::wire::{
+    Refusal,
+    manifest::{FindKeepers, ManifestId, ManifestPart},
+    namenode::Describe,
+};
 use phdfs_tests::{Cluster, wait_until};
 
 use crate::monitoring::get;
@@ -247,4 +252,20 @@ async fn a_job_s_workers_ask_the_namenode_nothing_and_its_ranks_share_one_pin() 
     assert_reads(&rank.through(&forked), 5000).await;
     assert_reads(&spawned.open_with("/ds", handed).await.unwrap(), 5000).await;
     assert_eq!([forked, spawned].map(|worker| worker.stats().namenode_calls), [0, 0]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_keeper_lists_nothing_for_a_version_of_another_history() {
+    let cluster = Cluster::start(1).await;
+    let client = cluster.client().await;
+    store(&client, 0..5000, "").await;
+    let namenodes = &client.connection().namenodes;
+    let described = namenodes.call(Describe { dataset: "ds".to_owned().try_into().unwrap() }).await;
+    let id = ManifestId::new(&described.unwrap().record.current, vec![Default::default()]);
+    let keepers = namenodes.call(FindKeepers(id.dataset)).await.unwrap().nodes;
+    for (stamp, is_listed) in [(!id.stamp, false), (id.stamp, true)] {
+        let source =
+            ManifestSource::new(client.connection(), ManifestId { stamp, ..id.clone() }, &keepers);
+        assert_eq!(source.ask_any(0, ManifestPart::Root).await.is_some(), is_listed);
+    }
 }

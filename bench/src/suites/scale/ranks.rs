@@ -10,7 +10,7 @@ use crate::{
     Options,
     contestants::phdfs::{Crowd, Phdfs},
     job::{Job, Measured},
-    network::{Link, Network},
+    network::Network,
     process,
     report::{
         Bound::{AtLeast, AtMost},
@@ -22,7 +22,7 @@ const DATASET: &str = "/files";
 const FILES: usize = 65_536;
 const RANKS: usize = 4096;
 const WORKERS_PER_RANK: usize = 8;
-/// One process may not have enough descriptors for all.
+/// Each has an address of its own, since one has too few ports for all, and perhaps descriptors.
 const PROCESSES: usize = 4;
 const LASTS: Duration = Duration::from_secs(90);
 
@@ -56,12 +56,13 @@ fn crowd(options: &Options) -> Result<Run> {
     });
     // Each rank's QUIC endpoint has 3 MB of buffers that it hardly touches, unless glibc hands it
     // used memory and clears that.
-    let measure = |_| {
+    let measure = |machine| {
+        network.enter_new_machine(machine as u8)?;
         let output = process::run(job.command()?.env("MALLOC_MMAP_THRESHOLD_", "1048576"))?;
         Ok(serde_json::from_slice(&output.stdout)?)
     };
     let before = process::cpu_seconds(namenode)?;
-    let processes = network.over(Link::Mtu1500, || process::on_threads(0..PROCESSES, measure))?;
+    let processes = process::on_threads(1..=PROCESSES, measure)?;
     let datanode_mib = process::memory_mib(phdfs.pid("datanode-1")?, "VmHWM")?;
     Ok(Run { processes, datanode_mib, namenode_seconds: process::cpu_seconds(namenode)? - before })
 }

@@ -34,7 +34,7 @@ use tempfile::NamedTempFile;
 use crate::{
     Config, Error,
     cluster::PlaceTable,
-    manifest::{Builder, Head, Stored, map},
+    manifest::{Builder, Head, Stored, damaged, map},
     order::derive_from_text,
 };
 
@@ -53,6 +53,7 @@ pub struct Cache {
 }
 
 /// An earlier manifest of the same dataset, whose pages a new one may share.
+#[derive(Clone)]
 pub(super) struct Base {
     pub version: (u64, u64),
     /// Otherwise it lists the whole dataset.
@@ -129,7 +130,10 @@ impl Cache {
     fn open_head(&self, dataset: DatasetId, file: &File) -> io::Result<Stored> {
         let head = Head::take(&mut map(file)?)?;
         let pack = self.reopen(&pack_file(dataset, head.pack_name))?;
-        Stored::new(head, pack)
+        let stored = Stored::new(head, pack)?;
+        // A hole that cannot be filled would fail its reader in mid-epoch.
+        let is_whole = || (0..stored.head.root.pages()).all(|page| stored.page(page).is_some());
+        (stored.writable_pack().is_some() || is_whole()).then_some(stored).ok_or_else(damaged)
     }
 
     pub(super) fn open(&self, id: &ManifestId) -> io::Result<Stored> {

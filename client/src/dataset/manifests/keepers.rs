@@ -85,13 +85,12 @@ impl ManifestSource {
         let is_pages = matches!(part, ManifestPart::Pages(_));
         let deadline =
             Instant::now() + if is_pages { self.connection.config.timeout } else { MAX_BUILD_WAIT };
-        let (mut peers, mut has_waited) = (self.candidates(first), false);
+        let mut peers = self.candidates(first);
         while !peers.is_empty() && Instant::now() < deadline {
             match self.ask(peers[0], &part).await {
                 Ok(Some(items)) => return Some(items),
                 Ok(None) if is_pages => peers.rotate_left(1),
-                Ok(None) if std::mem::replace(&mut has_waited, true) => {}
-                Ok(None) => tracing::info!("waiting for {} to list the dataset", peers[0].address),
+                Ok(None) => tracing::debug!("waiting for {} to list the dataset", peers[0].address),
                 Err(error) => {
                     tracing::debug!("no manifest from a keeper: {error}");
                     peers.remove(0);

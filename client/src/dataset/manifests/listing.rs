@@ -8,7 +8,11 @@ use bytes::Bytes;
 use phdfs_common::{
     path::InnerPath,
     stored::Node,
-    wire::{Refusal, manifest::ChangedRanges, namenode::Scope},
+    wire::{
+        Refusal,
+        manifest::{ChangedRanges, ManifestId},
+        namenode::Scope,
+    },
 };
 use tokio::task::spawn_blocking;
 
@@ -74,7 +78,8 @@ fn unchanged_runs(base: &Base, tops: &[Top], changed: &[(String, String)]) -> Ve
 
 impl ManifestSource {
     fn scope(&self) -> Scope {
-        Scope::Pinned { dataset: self.id.dataset, version: self.id.version }
+        let ManifestId { dataset, version, stamp, .. } = self.id;
+        Scope::Stamped { dataset, version, stamp }
     }
 
     /// In the order of their rows.
@@ -159,28 +164,35 @@ impl ManifestSource {
     /// Lists the manifest, but for what one of `bases` has.
     pub(super) async fn build(&self, bases: Vec<Base>) -> Result<Stored> {
         let tops = self.tops().await?;
-        let (base, runs) = self.best_base(bases, &tops).await?.unzip();
-        let (earlier, top) = (base.as_ref().map(|base| base.stored.clone()), tops[0].node.clone());
-        let (has_same_tops, is_whole) =
-            (base.as_ref().is_some_and(|base| base.has_same_tops), tops[0].path.is_root());
+        let best = self.best_base(bases, &tops).await?;
+        let base = best.as_ref().map(|(base, _)| base.clone());
+        let own_dir = tops[0].path.is_root().then(|| tops[0].node.clone());
         let start = move |source: &Self| {
             let mut builder = source.builder(base.as_ref())?;
-            is_whole.then(|| builder.push("", &top)).transpose().map(|_| builder)
+            own_dir.map(|node| builder.push("", &node)).transpose()?;
+            Ok(builder)
         };
-        let (mut builder, mut after) = (self.on_disk(start).await?, Some(String::new()));
-        for (run, earlier) in runs.into_iter().flatten().zip(earlier.iter().cycle()) {
-            let (root, listed) = (&earlier.head.root, after.take().unwrap_or_default());
-            if run.start > 0 {
-                builder = self.list(&tops, &listed, Some(&root.before(run.start)), builder).await?;
+        // The path up to which the builder has all rows, unless it has all that there are.
+        let (mut builder, mut done_until) = (self.on_disk(start).await?, Some(String::new()));
+        if let Some((base, runs)) = best {
+            let root = &base.stored.head.root;
+            for run in runs {
+                if let Some(after) = done_until.filter(|_| run.start > 0) {
+                    builder =
+                        self.list(&tops, &after, Some(&root.before(run.start)), builder).await?;
+                }
+                let is_all = run.end == root.pages() && base.has_same_tops;
+                done_until = (!is_all).then(|| root.before(run.end));
+                let pages = run.map(|page| (root.info(page), None)).collect();
+                let share = move |_: &Self| {
+                    builder.end_page()?;
+                    builder.add_pages(pages)?;
+                    Ok(builder)
+                };
+                builder = self.on_disk(share).await?;
             }
-            after = (run.end < root.pages() || !has_same_tops).then(|| root.before(run.end));
-            let pages = run.map(|page| (root.info(page), None)).collect();
-            let share = move |_: &Self| {
-                builder.end_page().and_then(|()| builder.add_pages(pages)).map(|()| builder)
-            };
-            builder = self.on_disk(share).await?;
         }
-        if let Some(after) = after {
+        if let Some(after) = done_until {
             builder = self.list(&tops, &after, None, builder).await?;
         }
         self.on_disk(|_| builder.finish()).await

@@ -136,14 +136,17 @@ impl ManifestSource {
         if let Some(manifest) = self.cached().await {
             return Ok(manifest);
         }
-        let _lock = self.lock().await;
+        let lock = self.lock().await;
         if let Some(manifest) = self.cached().await {
             return Ok(manifest);
         }
-        let root = self
-            .ask_any(0, ManifestPart::Root)
-            .await
-            .and_then(|mut items| Root::decode(items.pop()?));
+        let fetched = self.ask_any(0, ManifestPart::Root).await;
+        let root = fetched.and_then(|mut items| Root::decode(items.pop()?));
+        // A keeper's build outlasts the patience for the lock, and then all hear of its end together.
+        let _lock = if lock.is_some() { lock } else { self.lock().await };
+        if let Some(manifest) = self.cached().await {
+            return Ok(manifest);
+        }
         let mut bases = self
             .on_disk(|own| Ok(if own.is_kept { own.cache.bases(&own.id) } else { Vec::new() }))
             .await?;
@@ -265,7 +268,7 @@ impl ManifestSource {
         if let Some(table) = self.cached_places(Some(placement)).await {
             return Ok(table);
         }
-        let _lock = self.lock().await;
+        let lock = self.lock().await;
         if let Some(table) = self.cached_places(Some(placement)).await {
             return Ok(table);
         }
@@ -273,9 +276,9 @@ impl ManifestSource {
         let table = match fetched.and_then(|mut items| PlaceTable::decode(items.pop()?)) {
             Some(table) => table,
             None => {
-                // That takes the lock itself, if it has anything to fetch.
-                let unlocked = Self { is_kept: false, ..self.clone() };
-                unlocked.load_all(manifest).await?;
+                // Fetching pages takes the lock itself.
+                let _lock = lock.filter(|_| manifest.is_loaded());
+                self.load_all(manifest).await?;
                 let own = manifest.clone();
                 let piles = spawn_blocking(move || own.piles().to_vec()).await?;
                 let locations = self.connection.namenodes.locate(&piles).await?;

@@ -118,6 +118,12 @@ impl ClusterSource {
             if !retry.again(&cause).await {
                 return fetch.outcomes;
             }
+            // A datanode that has just fallen silent may only be swamped by a job that is starting,
+            // whose processes would then all swamp the namenode too.
+            if cause.is_silence() && self.datanodes.has_suspect_newer_than(self.timeout / 3) {
+                fetch.failed.clear();
+                continue;
+            }
             let (asked, answer) = refreshing.get_or_insert_with(|| {
                 let (source, piles) = (self.clone(), fetch.piles(&pending));
                 let refresh = async move { source.locator.refresh(&piles).await };

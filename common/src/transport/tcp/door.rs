@@ -30,7 +30,7 @@ pub(super) const RETURNING: u8 = 1;
 /// The first byte of a notice. The milliseconds to wait follow, as a big-endian `u16`.
 const COME_BACK: u8 = 2;
 const HANDSHAKES_PER_CORE: usize = 128;
-/// The line lets a core see one caller in this time, which is somewhat less than a handshake takes.
+/// The line lets a core see one caller in this time, about what a handshake and a request take.
 const SPACING: Duration = Duration::from_micros(400);
 /// A shorter line is none.
 const SHORTEST_LINE: Duration = Duration::from_millis(20);

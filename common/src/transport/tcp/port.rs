@@ -67,6 +67,7 @@ impl Port {
         let http = http.filter(|http| http.port() == own.port() && overlaps(http));
         let wider = http.filter(|http| covers(http.ip(), own.ip())).unwrap_or(own);
         let socket = crate::socket::bind(wider, Type::STREAM)?;
+        crate::socket::defer_accept(&socket, HANDSHAKE_TIMEOUT)?;
         socket.listen(MAX_CONNECTIONS as i32)?;
         socket.set_nonblocking(true)?;
         let socket = std::net::TcpListener::from(socket);

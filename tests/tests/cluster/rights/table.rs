@@ -261,6 +261,7 @@ fn queries(dataset: DatasetId, pile: PileId) -> Vec<(&'static str, Request)> {
         ("DAowr", lookup(Scope::Named(tree()))),
         ("DAowr", lookup(Scope::Named(path("/ds@kept").tree))),
         ("DAowr", lookup(Scope::Pinned { dataset, version: 1 })),
+        ("DAowr", lookup(Scope::Stamped { dataset, version: 1, stamp: 0 })),
         ("D", lookup(Scope::Draft(dataset))),
         ("DAowr", walk(Scope::Named(tree()))),
         ("DAowr", walk(Scope::Pinned { dataset, version: 1 })),
