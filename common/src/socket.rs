@@ -43,6 +43,18 @@ fn bind_with(address: SocketAddr, kind: Type, shares_port: bool) -> io::Result<S
     Ok(socket)
 }
 
+/// Has the kernel keep a new connection to itself until the caller speaks, or `limit` has passed.
+/// Until then it takes none of the process's descriptors.
+pub(crate) fn defer_accept(socket: &Socket, limit: Duration) -> io::Result<()> {
+    let seconds = limit.as_secs() as libc::c_int;
+    let (value, len) = ((&raw const seconds).cast(), size_of_val(&seconds) as libc::socklen_t);
+    // SAFETY: the descriptor is open, and `value` points to an integer of `len` bytes.
+    let status = unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, value, len)
+    };
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -55,16 +67,4 @@ mod tests {
         assert_eq!(second.local_addr().unwrap().as_socket(), Some(address));
         assert_eq!(bind(address, Type::DGRAM).unwrap_err().kind(), io::ErrorKind::AddrInUse);
     }
-}
-
-/// Has the kernel keep a new connection to itself until the caller speaks, or `limit` has passed.
-/// Until then it takes none of the process's descriptors.
-pub(crate) fn defer_accept(socket: &Socket, limit: Duration) -> io::Result<()> {
-    let seconds = limit.as_secs() as libc::c_int;
-    let (value, len) = ((&raw const seconds).cast(), size_of_val(&seconds) as libc::socklen_t);
-    // SAFETY: the descriptor is open, and `value` points to an integer of `len` bytes.
-    let status = unsafe {
-        libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, value, len)
-    };
-    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }

@@ -2,7 +2,7 @@
 //!
 //! Reading never waits for this, and goes on by the old routes while no namenode answers.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use phdfs_common::wire::manifest::{FindKeepers, Keepers};
 use tokio_util::task::AbortOnDropHandle;
@@ -15,10 +15,10 @@ use crate::{
     manifest::Manifest,
 };
 
-/// The process that opened a dataset asks after two timeouts, and one that was handed it after so
-/// many. A job has far more of those, and most live for one epoch.
+/// The process that opened a dataset asks after so many timeouts, while it is reading.
 const TIMEOUTS_BETWEEN_CHECKS: u32 = 2;
-const TIMEOUTS_BETWEEN_HANDED_CHECKS: u32 = 40;
+/// Any other asks this many times less often. A job has thousands, and most live for one epoch.
+const RARER_CHECKS: u32 = 20;
 
 /// One process's routes to a dataset.
 pub(super) struct Routes {
@@ -39,16 +39,13 @@ impl Routes {
     ) -> Arc<Self> {
         let source = source.through(connection, &located.keepers.nodes);
         let locations = connection.source.locator.add(located);
-        let timeouts =
-            if is_handed { TIMEOUTS_BETWEEN_HANDED_CHECKS } else { TIMEOUTS_BETWEEN_CHECKS };
         let check = Check {
             connection: connection.clone(),
             source: source.clone(),
             manifest: manifest.clone(),
             has_doubted: false,
         };
-        let checking =
-            tokio::spawn(check.repeat(locations.clone(), connection.config.timeout * timeouts));
+        let checking = tokio::spawn(check.repeat(locations.clone(), is_handed));
         Arc::new(Self {
             connection: connection.clone(),
             locations,
@@ -75,10 +72,19 @@ struct Check {
 }
 
 impl Check {
-    async fn repeat(mut self, locations: Locations, every: Duration) {
+    async fn repeat(mut self, locations: Locations, is_handed: bool) {
+        let every = self.connection.config.timeout * TIMEOUTS_BETWEEN_CHECKS;
+        let (mut skipped, mut fetched) = (0, 0);
         loop {
             // Uneven, since a job's processes all start together.
             tokio::time::sleep(every.mul_f32(0.5 + fastrand::f32())).await;
+            let before =
+                std::mem::replace(&mut fetched, self.connection.counters.read().datanode_requests);
+            skipped += 1;
+            if (is_handed || fetched == before) && skipped < RARER_CHECKS {
+                continue;
+            }
+            skipped = 0;
             // Boxed, so that the task is small while it sleeps.
             if let Err(error) = Box::pin(self.once(&locations)).await {
                 tracing::debug!("the routes stay as they are: {error}");

@@ -38,7 +38,7 @@ where
 
 enum Port {
     Quic(Box<quic::Port>),
-    Tcp(tcp::Port),
+    Tcp(Box<tcp::Port>),
 }
 
 /// A bound address that accepts connections from the cluster's members, on a lane for each core.
@@ -69,7 +69,7 @@ impl Listener {
         credentials: &Credentials,
     ) -> io::Result<(Self, Option<mpsc::Receiver<TcpStream>>)> {
         let (port, for_http) = tcp::Port::bind(address, http)?;
-        Ok((Self::new(Port::Tcp(port), NodeLanes::start()?, credentials), for_http))
+        Ok((Self::new(Port::Tcp(port.into()), NodeLanes::start()?, credentials), for_http))
     }
 
     /// Has `note` called for each request that is refused because its certificate is revoked.

@@ -27,7 +27,7 @@ use futures::future::BoxFuture;
 use phdfs_common::{
     buffers::BufferPool,
     ids::NodeId,
-    transport::{Dialer, TransportError, unless_shed},
+    transport::{Dialer, MAX_QUEUE_WAIT, QUEUED_NOTICE_EVERY, TransportError, unless_shed},
 };
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
@@ -275,10 +275,20 @@ impl ClusterSource {
         request: &ReadRequest,
         dialer: &Dialer,
     ) -> Result<Vec<Result<Bytes>>, TransportError> {
-        let mut shown = Vec::new();
+        let (mut shown, began) = (Vec::new(), Instant::now());
         loop {
+            let sent_at = Instant::now();
             let outcomes =
-                unless_shed(|| request.send(dialer, &self.buffers, self.timeout)).await?;
+                match unless_shed(|| request.send(dialer, &self.buffers, self.timeout)).await {
+                    // Only waiting in line takes so long, and that must not use up the time for retries.
+                    Err(TransportError::Silent | TransportError::Lost(_))
+                        if sent_at.elapsed() > self.timeout + QUEUED_NOTICE_EVERY
+                            && began.elapsed() < MAX_QUEUE_WAIT =>
+                    {
+                        continue;
+                    }
+                    outcomes => outcomes?,
+                };
             let wanted = outcomes.first().and_then(|first| first.as_ref().err()?.wanted_grant());
             let Some(dataset) = wanted.filter(|dataset| !shown.contains(dataset)) else {
                 return Ok(outcomes);

@@ -3,8 +3,7 @@
 //! A caller needs a *place*, of which there are as many as the node's descriptors allow, and a turn
 //! for its handshake, so that a job's start does not stall those who are reading. A connection that
 //! is doing nothing gives up its place. If there is still none, the caller is told when to come
-//! back, which costs far less than a handshake and holds no descriptor. These times form a line:
-//! a newcomer goes to its end, and one who has come back is tried at once.
+//! back, which costs far less than a handshake and holds no descriptor. These times form a [`Line`].
 //!
 //! The notice is not encrypted. All it can do is delay a caller, as dropping its packets would.
 
@@ -23,19 +22,16 @@ use tokio::{
     time::{sleep, timeout},
 };
 
+use super::line::Line;
 use crate::transport::{SILENCE, TransportError, cores};
 
 /// The first byte of a caller who has come back. Its handshake follows.
 pub(super) const RETURNING: u8 = 1;
-/// The first byte of a notice. The milliseconds to wait follow, as a big-endian `u16`.
+/// The first byte of a notice. The hundredths of a second to wait follow, as a big-endian `u16`.
 const COME_BACK: u8 = 2;
 const HANDSHAKES_PER_CORE: usize = 128;
-/// The line lets a core see one caller in this time, about what a handshake and a request take.
-const SPACING: Duration = Duration::from_micros(400);
-/// A shorter line is none.
-const SHORTEST_LINE: Duration = Duration::from_millis(20);
-/// One who has come back in vain keeps the head of the line, and tries again after about this long.
-const RETRY_AFTER: Duration = Duration::from_millis(500);
+/// One who has come back waits this long for a turn, which evens out the line's pace.
+const TURN_PATIENCE: Duration = Duration::from_millis(300);
 const SHED_EVERY: Duration = Duration::from_millis(25);
 const SHED_ATTEMPTS: usize = 10;
 
@@ -89,8 +85,7 @@ impl Room {
 pub(super) struct Door {
     pub places: Room,
     handshakes: Arc<Semaphore>,
-    spacing: Duration,
-    line_ends: Mutex<Instant>,
+    line: Mutex<Line>,
 }
 
 pub(super) struct Admitted {
@@ -103,29 +98,28 @@ impl Door {
         Self {
             places: Room::new(places),
             handshakes: Arc::new(Semaphore::new(HANDSHAKES_PER_CORE * cores())),
-            spacing: SPACING / cores() as u32,
-            line_ends: Mutex::new(Instant::now()),
+            line: Mutex::new(Line::new(cores(), Instant::now())),
         }
     }
 
     pub async fn admit(&self, is_returning: bool) -> Option<Admitted> {
-        if !is_returning && *self.line_ends.lock() > Instant::now() + SHORTEST_LINE {
+        if !is_returning && !self.line.lock().is_empty(Instant::now()) {
             return None;
         }
-        let handshake_turn = self.handshakes.clone().try_acquire_owned().ok()?;
-        Some(Admitted { place: self.places.enter().await?, handshake_turn })
+        let turn = timeout(
+            TURN_PATIENCE * u32::from(is_returning),
+            self.handshakes.clone().acquire_owned(),
+        );
+        let handshake_turn = turn.await.ok()?.ok()?;
+        let place = self.places.enter().await?;
+        self.line.lock().note_admission();
+        Some(Admitted { place, handshake_turn })
     }
 
-    /// Tells a caller when to come back. Each attempt that fails makes the line longer, so it moves
-    /// at the pace at which callers get in.
+    /// Tells a caller when to come back.
     pub async fn turn_away(&self, mut socket: TcpStream, is_returning: bool) -> io::Result<()> {
-        let line = {
-            let (mut ends, now) = (self.line_ends.lock(), Instant::now());
-            *ends = now.max(*ends) + self.spacing;
-            *ends - now
-        };
-        let wait = if is_returning { RETRY_AFTER.mul_f32(0.5 + fastrand::f32()) } else { line };
-        let [high, low] = u16::try_from(wait.as_millis()).unwrap_or(u16::MAX).to_be_bytes();
+        let wait = self.line.lock().join(is_returning, Instant::now());
+        let [high, low] = u16::try_from(wait.as_millis() / 10).unwrap_or(u16::MAX).to_be_bytes();
         // A socket that is closed with bytes unread is reset, which may discard the notice.
         let _ = socket.try_read(&mut [0; 2048]);
         socket.write_all(&[COME_BACK, high, low]).await
@@ -139,7 +133,7 @@ pub(super) async fn notice(socket: &TcpStream) -> Result<Option<Duration>, Trans
         timeout(SILENCE, socket.peek(&mut first)).await.map_err(|_| TransportError::Silent)??;
     Ok(match (len, first) {
         (3, [COME_BACK, high, low]) => {
-            Some(Duration::from_millis(u16::from_be_bytes([high, low]).into()))
+            Some(Duration::from_millis(10) * u16::from_be_bytes([high, low]).into())
         }
         _ => None,
     })

@@ -11,6 +11,7 @@
 
 mod connection;
 mod door;
+mod line;
 mod pool;
 mod port;
 mod tls;

@@ -35,7 +35,7 @@ const MAX_CONNECTIONS: usize = 131_072;
 /// The most that have been accepted, and are neither let in nor turned away yet.
 const MAX_UNGREETED: usize = 8192;
 /// A new connection is given this long to get to its first request before it counts as idle.
-const GRACE: Duration = Duration::from_secs(2);
+const GRACE: Duration = Duration::from_secs(5);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_IDLE: Duration = Duration::from_secs(60);
 const ACCEPT_AGAIN_AFTER: Duration = Duration::from_millis(50);
@@ -124,7 +124,7 @@ impl Port {
     ) -> Result<Option<(TcpStream, Admitted)>, TransportError> {
         let (mut stream, mut first) = (TcpStream::from_std(stream)?, [0]);
         let speaks = async { Ok(stream.peek(&mut first).await?) };
-        self.ungreeted.idle(GRACE / 4, HANDSHAKE_TIMEOUT, speaks).await?;
+        self.ungreeted.idle(GRACE / 10, HANDSHAKE_TIMEOUT, speaks).await?;
         let called = stream.local_addr()?.ip();
         if ![TLS_HANDSHAKE, door::RETURNING].contains(&first[0])
             || !covers(self.address.ip(), called)

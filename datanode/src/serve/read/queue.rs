@@ -40,6 +40,9 @@ impl Queue {
         while Instant::now() < deadline {
             if let Ok(turn) = timeout(pause, &mut turn).await {
                 stream.set_queued(false);
+                // A short read would be done before the next was looked at. The others would then
+                // wait for the thread and not here, where their callers are told of it.
+                tokio::task::yield_now().await;
                 return Ok(turn.ok());
             }
             stream.set_queued(true);
