@@ -164,7 +164,10 @@ async fn probe(all: Weak<Datanodes>, peer: Peer, first_pause: Duration) {
     for probe in 1..=MAX_PROBES {
         tokio::time::sleep(if probe == 1 { first_pause } else { PROBE_EVERY }).await;
         let Some(all) = all.upgrade() else { return };
-        if all.dialer.reach(Role::Datanode, &peer.address).await.is_ok() || probe == MAX_PROBES {
+        // Beside a request that is waiting its turn there, a probe would only add to the crowd.
+        let is_back = all.get(peer.node).backlog_bytes() == 0
+            && all.dialer.reach(Role::Datanode, &peer.address).await.is_ok();
+        if is_back || probe == MAX_PROBES {
             all.get(peer.node).is_suspect.store(false, Relaxed);
             return;
         }

@@ -184,18 +184,19 @@ impl State {
 }
 
 impl Connection {
-    /// Shakes hands with the datanode at the other end of `socket`.
+    /// Shakes hands with the datanode at the other end of `socket`, whose first answer may take `patience`.
     pub async fn connect(
         socket: TcpStream,
         credentials: &Credentials,
         is_returning: bool,
+        patience: Duration,
     ) -> Result<(Arc<Self>, Identity)> {
         let name = Role::Datanode.server_name().try_into().map_err(io::Error::other)?;
         let session = UnbufferedClientConnection::new(credentials.client.clone(), name)?;
         let preface = Vec::from_iter(is_returning.then_some(door::RETURNING));
         let connection = Self::new(socket, Session::Client(session), preface)?;
         connection.flush().await?;
-        if let Some(wait) = door::notice(&connection.socket).await? {
+        if let Some(wait) = door::notice(&connection.socket, patience).await? {
             return Err(TransportError::Crowded(wait));
         }
         let (connection, peer) = connection.shake_hands().await?;

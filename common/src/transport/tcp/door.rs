@@ -23,7 +23,7 @@ use tokio::{
 };
 
 use super::line::Line;
-use crate::transport::{SILENCE, TransportError, cores};
+use crate::transport::{TransportError, cores};
 
 /// The first byte of a caller who has come back. Its handshake follows.
 pub(super) const RETURNING: u8 = 1;
@@ -127,10 +127,13 @@ impl Door {
 }
 
 /// For a caller who has sent the start of its handshake: when to come back, if it is not let in.
-pub(super) async fn notice(socket: &TcpStream) -> Result<Option<Duration>, TransportError> {
+pub(super) async fn notice(
+    socket: &TcpStream,
+    patience: Duration,
+) -> Result<Option<Duration>, TransportError> {
     let mut first = [0; 3];
     let len =
-        timeout(SILENCE, socket.peek(&mut first)).await.map_err(|_| TransportError::Silent)??;
+        timeout(patience, socket.peek(&mut first)).await.map_err(|_| TransportError::Silent)??;
     Ok(match (len, first) {
         (3, [COME_BACK, high, low]) => {
             Some(Duration::from_millis(10) * u16::from_be_bytes([high, low]).into())

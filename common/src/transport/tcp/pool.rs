@@ -2,7 +2,10 @@
 
 use std::{
     net::SocketAddr,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -25,6 +28,9 @@ use crate::{
 };
 
 const MAX_EXCHANGES: usize = 256;
+/// How long a datanode whose machine has taken the connection may take to answer, if it seems to be
+/// swamped. Callers who gave up as soon as usual would keep it so.
+const LONG_SILENCE: Duration = Duration::from_secs(8);
 /// Half of the time after which the datanode closes it, so that the two never race.
 const MAX_IDLE: Duration = Duration::from_secs(30);
 /// The same for all but the one that was used last. They served a burst.
@@ -33,6 +39,8 @@ const MAX_SPARE_IDLE: Duration = Duration::from_secs(2);
 pub(in crate::transport) struct Pool {
     idle: Mutex<Idle>,
     turns: Arc<Semaphore>,
+    /// The last attempt to connect got no answer.
+    was_silent: AtomicBool,
 }
 
 #[derive(Default)]
@@ -66,7 +74,11 @@ pub(in crate::transport) struct Exchange {
 
 impl Default for Pool {
     fn default() -> Self {
-        Self { idle: Mutex::default(), turns: Arc::new(Semaphore::new(MAX_EXCHANGES)) }
+        Self {
+            idle: Mutex::default(),
+            turns: Arc::new(Semaphore::new(MAX_EXCHANGES)),
+            was_silent: false.into(),
+        }
     }
 }
 
@@ -82,7 +94,10 @@ impl Pool {
         let (key, connection) = match self.take_idle(credentials) {
             Some(idle) => idle,
             None => {
-                let (connection, peer) = Box::pin(connect(address, credentials)).await?;
+                let patience = if self.was_silent.load(Relaxed) { LONG_SILENCE } else { SILENCE };
+                let connected = Box::pin(connect(address, credentials, patience)).await;
+                self.was_silent.store(matches!(connected, Err(TransportError::Silent)), Relaxed);
+                let (connection, peer) = connected?;
                 credentials.check_not_revoked(&peer)?;
                 (peer.key, connection)
             }
@@ -113,18 +128,19 @@ impl Pool {
 async fn connect(
     address: &str,
     credentials: &Credentials,
+    mut patience: Duration,
 ) -> Result<(Arc<Connection>, Identity), TransportError> {
     let (started, mut is_returning) = (Instant::now(), false);
     loop {
         let connect = |peer: SocketAddr| async move {
             let socket = timeout(SILENCE, TcpStream::connect(peer)).await;
             let socket = socket.map_err(|_| TransportError::Silent)??;
-            in_time(Connection::connect(socket, credentials, is_returning)).await
+            in_time(Connection::connect(socket, credentials, is_returning, patience)).await
         };
         match connect_to_any(address, connect).await {
             Err(TransportError::Crowded(wait)) if started.elapsed() < MAX_QUEUE_WAIT => {
                 sleep(wait).await;
-                is_returning = true;
+                (is_returning, patience) = (true, LONG_SILENCE);
             }
             outcome => return outcome,
         }

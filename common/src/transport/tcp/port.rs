@@ -13,6 +13,7 @@ use std::{
 use rustix::process::{Resource, getrlimit};
 use socket2::Type;
 use tokio::{
+    io::Interest,
     net::{TcpListener, TcpStream},
     sync::{OwnedSemaphorePermit, mpsc},
     task::unconstrained,
@@ -132,6 +133,10 @@ impl Port {
             if let Some((_, http)) = self.http.as_ref().filter(|(at, _)| covers(*at, called)) {
                 let _ = http.try_send(stream);
             }
+            return Ok(None);
+        }
+        // One who has given up waiting would leave a gap in the line, or waste a handshake.
+        if stream.ready(Interest::READABLE).await?.is_read_closed() {
             return Ok(None);
         }
         let is_returning = door::take_returning(&mut stream, first[0]).await?;
