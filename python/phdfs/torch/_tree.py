@@ -179,7 +179,7 @@ def column(dataset: Any, name: str) -> Sequence[int]:
 
 
 def contents(dataset: Any, is_quick: bool = False) -> list[list[int]]:
-    """Fingerprints of what the sources hold. Quick ones are for comparing ranks, and are not saved."""
+    """Fingerprints of what the sources hold. Quick ones only compare ranks, and are not saved."""
     name = "quick_fingerprints" if is_quick else "fingerprints"
     return [s._derive(name, getattr(s._table, name)) for s in sources(dataset)]
 
