@@ -214,7 +214,7 @@ def test_rows_have_keys_and_are_read_from_a_pickle_a_damaged_cache_and_a_copy(pi
     rows = phdfs.Rows("/pictures")
     assert (rows.keys[7], rows["t.parquet.rows:7"]) == ("t.parquet.rows:7", pictures[7])
     assert "t.parquet.rows:1200" not in rows.keys
-    cached = list(tmp_path.parent.glob("**/ranges-*"))
+    cached = list(tmp_path.parent.glob("**/*.ranges"))
     assert cached
     for file in cached:
         (draft := file.with_name("draft")).write_bytes(b"?" + file.read_bytes()[1:])

@@ -14,10 +14,10 @@ KEYS = [f"class{n // 300:03}/{n:05}.JPEG" for n in range(COUNT)]
 
 @pytest.fixture(scope="module")
 def large():
-    with phdfs.Writer("/large") as writer:
+    with phdfs.Writer("/paged") as writer:
         for key in KEYS:
             writer.write(key, key.encode())
-    return "/large"
+    return "/paged"
 
 
 @pytest.fixture
