@@ -53,6 +53,7 @@ phdfs setundo 7days /imagenet
 phdfs accept /imagenet
 phdfs fields /coco --clear
 phdfs setrep -w 2 /imagenet
+phdfs encode -w /imagenet 4+2
 phdfs access show /imagenet
 phdfs access allow /imagenet bob --write
 phdfs access allow /imagenet '*'

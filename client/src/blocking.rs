@@ -23,7 +23,7 @@ use tokio::runtime::Runtime;
 use crate::{
     Archive, Bytes, Chunk, Chunks, ClusterStatus, CompactOptions, Config, CopyOptions, DatasetInfo,
     DeletedDataset, Difference, Entry, Epoch, Error, ExportOptions, Files, GetOptions, Health,
-    Listing, LogEntry, Metadata, NewUser, OpenOptions, Progress, PutOptions, Recovered,
+    Listing, LogEntry, Metadata, NewUser, OpenOptions, Progress, PutOptions, Recovered, Redundancy,
     RepileOptions, Repiled, Report, Result, RevokedCertificate, Right, Sample, Samples, Stats,
     Survey, SyncOptions, Usage, User, Verification, WriteOptions,
     acceleration::{Accelerator, DatasetOptions, Slot, SlotOptions},
@@ -152,6 +152,9 @@ impl Client {
         fn remove_dir(shared, path: &str) -> ();
         fn remove_all(shared, path: &str) -> ();
         fn set_replication(shared, dataset: &str, replication: u8) -> ();
+        fn encode(shared, dataset: &str, data: u8, parity: u8) -> ();
+        fn wait_for_encoding(shared, dataset: &str, progress: Progress) -> ();
+        fn redundancy(shared, dataset: &str) -> Vec<Redundancy>;
         fn wait_for_replicas(shared, dataset: &str, progress: Progress) -> ();
         fn create_snapshot(shared, dataset: &str, name: &str) -> u64;
         fn delete_snapshot(shared, dataset: &str, name: &str) -> ();

@@ -259,6 +259,7 @@ fn kind_of(refusal: &Refusal) -> ErrorKind {
         | BadPath(_)
         | OutOfRange { .. }
         | CannotSpare { .. }
+        | TooFewForCode { .. }
         | Regroup(_)
         | AwaitsRecovery
         | OperationEnded
@@ -276,6 +277,7 @@ fn kind_of(refusal: &Refusal) -> ErrorKind {
         | Publishing(_)
         | TooSlow
         | NoSuchBlock(_)
+        | TooFewShards { .. }
         | Storage(_)
         | Stopping => ErrorKind::Unavailable,
     }

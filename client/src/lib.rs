@@ -139,7 +139,7 @@ pub mod internal {
 
 pub use admin::{
     AccessKey, BlockProblem, ClusterStatus, DatanodeStatus, Health, NamenodeStatus, NewUser,
-    Recovered, Replica, RevokedCertificate, User, Verification,
+    Recovered, Redundancy, Replica, RevokedCertificate, User, Verification,
 };
 pub use bytes::Bytes;
 #[doc(hidden)]
@@ -164,6 +164,7 @@ pub use prefetch::Reader;
 pub use repile::{CompactOptions, Emptied, Lesson, RepileOptions, Repiled};
 pub use report::{Checked, Difference, FileChange, Progress, Report};
 pub use stats::Stats;
+pub use transfer::ParityFile;
 pub use transfer::{
     Archive, BlockEntry, BlockFile, CopyOptions, ExportOptions, GetOptions, NameEncoding,
     PutOptions, SyncOptions, extract_blocks, find_blocks,

@@ -10,6 +10,10 @@ pub const MAX_NAME_BYTES: usize = 255;
 pub const MAX_FILE_BYTES: u64 = 1 << 40;
 /// The most replicas a dataset can ask for.
 pub const MAX_REPLICATION: u8 = 16;
+/// The most data blocks in a stripe.
+pub const MAX_DATA_SHARDS: u8 = 16;
+/// The most parity blocks in a stripe.
+pub const MAX_PARITY_SHARDS: u8 = 4;
 /// The most snapshots of one dataset.
 pub const MAX_SNAPSHOTS: usize = 1024;
 /// The most readers and writers that one dataset names.

@@ -151,6 +151,7 @@ fn messages() -> impl Strategy<Value = Vec<u8>> {
         codec::encode(&Request::from(delete)),
         codec::encode(&Request::from(Consensus("opaque".into()))),
         codec::encode(&datanode::Request::Read(datanode::Read {
+            rebuilds: Vec::new(),
             slot: None,
             entries,
             upcoming: vec![(block, pile)],

@@ -27,7 +27,12 @@ use crate::{
         scrub::Scrubber,
     },
     monitor::DatanodeProbe,
-    serve::{Service, gate::Gate, read::Reader, receive::Receiver},
+    serve::{
+        Service,
+        gate::Gate,
+        read::{Addresses, Decoder, Reader},
+        receive::Receiver,
+    },
     store::{Store, slots::DiskSlotStore},
 };
 
@@ -107,7 +112,9 @@ impl Datanode {
         );
 
         let advertised = config.advertise.unwrap_or_else(|| address.to_string());
+        let addresses = Addresses::default();
         let reporter = Reporter {
+            addresses: addresses.clone(),
             peer: Peer { node: store.identity.node, address: advertised },
             rack: config.rack,
             store: store.clone(),
@@ -127,6 +134,7 @@ impl Datanode {
             store.clone(),
             slot_store.clone(),
             scrubber.clone(),
+            Decoder::new(store.clone(), dialer.clone(), addresses),
             index_cache_bytes,
         ));
         let receiver = Receiver::new(store.clone(), dialer);

@@ -18,6 +18,7 @@ use crate::{
     service::Service,
     state::{Policy, Result, View, keys, queries, rights::Need, rows::DatasetRow, users},
 };
+use phdfs_common::stored::StripeChange;
 
 /// Who is asking, and what they need for it if they are a user.
 #[derive(Clone)]
@@ -57,6 +58,7 @@ fn rule(request: &Request) -> (&'static [Role], Need) {
         | Request::Origins(_) => (&[Role::Datanode], Need::Admin),
         Request::Backup(_)
         | Request::Strays(_)
+        | Request::FindHolders(_)
         | Request::ListBlocks(_)
         | Request::Regroup(_)
         | Request::Rebalance(_)
@@ -79,6 +81,9 @@ fn rule(request: &Request) -> (&'static [Role], Need) {
         }
         Request::Describe(call) => (CLIENTS_AND_WORKERS, Need::named(Right::Read, &call.dataset)),
         Request::Check(Check { dataset: Some(name) }) => (CLIENTS, Need::named(Right::Read, name)),
+        Request::MeasureRedundancy(call) => {
+            (CLIENTS, call.0.as_ref().map_or(Need::Nothing, |name| Need::named(Right::Read, name)))
+        }
         Request::Log(call) => (CLIENTS, Need::named(Right::Read, &call.dataset)),
         Request::ListUploads(call) => (CLIENTS, Need::named(Right::Read, &call.dataset)),
         Request::Changes(call) => (CLIENTS, Need::ById(Right::Read, call.dataset)),
@@ -89,7 +94,10 @@ fn rule(request: &Request) -> (&'static [Role], Need) {
         Request::GrantRead(call) => (&[Role::User], Need::ById(Right::Read, call.0)),
         Request::Submit(call) => {
             let roles = match call.change {
-                Change::Listing(_) => &[Role::Datanode],
+                Change::Listing(_)
+                | Change::Stripe(StripeChange::Allocate { .. } | StripeChange::Commit { .. }) => {
+                    &[Role::Datanode]
+                }
                 Change::Pin { .. }
                 | Change::RenewPin { .. }
                 | Change::Allocate { .. }

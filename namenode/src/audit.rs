@@ -10,6 +10,7 @@ use phdfs_common::{
 };
 
 use crate::{admission::Caller, service::Service, state::Result};
+use phdfs_common::stored::StripeChange;
 
 impl Service {
     /// Notes an action in the audit log, unless it was only asked of the wrong namenode.
@@ -113,6 +114,12 @@ pub(crate) fn action(change: &Change) -> Option<String> {
         Change::Rename { from, to } if from.inner.is_root() => format!("rename {from} to {to}"),
         Change::SetReplication { dataset, replication } => {
             format!("set the replication of /{dataset} to {replication}")
+        }
+        Change::Stripe(StripeChange::SetCode { dataset, code }) => {
+            format!("encode /{dataset} as {code}")
+        }
+        Change::Stripe(StripeChange::Discard(stripe)) => {
+            format!("discard stripe {}", stripe.shards.last()?.block)
         }
         Change::DeleteSnapshot { dataset, name } => format!("delete /{dataset}@{name}"),
         Change::DropIdlePins { dataset } => format!("drop the idle pins of /{dataset}"),

@@ -19,8 +19,6 @@ use crate::{
     state::{self, Action, Command, Result},
 };
 
-/// Trims are proposed in batches of this many.
-const TRIMS_PER_COMMAND: usize = 4096;
 /// The manifest of a smaller dataset is built in a second or two, when it is first opened.
 const MIN_PREBUILT_FILES: u64 = 2_000_000;
 /// About twice what listing a file takes.
@@ -96,6 +94,24 @@ async fn schedule_manifests(service: &Service) {
     }
 }
 
+async fn schedule_encoding(service: &Service) -> Result<()> {
+    let (piles, liveness) = (service.piles.clone(), service.liveness());
+    let (settle, under_way) = (service.config.timing.encode_after, service.jobs.lock().stripes());
+    let plan = service.read(move |view| {
+        // Blocks that look loose may be in stripes that the recovery has yet to take in.
+        if state::is_recovering(view)? {
+            return Ok(Default::default());
+        }
+        Ok(piles.lock().plan_encoding(liveness, settle, &under_way, &mut fastrand::Rng::new()))
+    });
+    let plan = plan.await?;
+    plan.new.into_iter().for_each(|stripe| service.jobs.lock().offer(Job::Encode(stripe)));
+    if !plan.to_retire.is_empty() {
+        service.consensus.propose(command(service, Action::Retire(plan.to_retire))).await?;
+    }
+    Ok(())
+}
+
 /// Proposes `action` if it would change anything, so that an idle cluster writes nothing to its log.
 async fn propose_if_needed(service: &Service, action: Action) -> Result<()> {
     let trial = command(service, action.clone());
@@ -143,9 +159,10 @@ async fn round(service: &Service, is_expiry_due: bool) -> Result<()> {
         let plan = move |_: &dyn state::View| {
             Ok(piles.lock().plan_repairs(liveness, after, &mut fastrand::Rng::new()))
         };
-        for trims in service.read(plan).await?.chunks(TRIMS_PER_COMMAND) {
-            consensus.propose(command(service, Action::Trim(trims.to_vec()))).await?;
+        for decision in service.read(plan).await? {
+            consensus.propose(command(service, decision)).await?;
         }
+        schedule_encoding(service).await?;
     }
     // A long sweep takes turns with repair.
     let until = Instant::now() + 4 * timing.heartbeat;

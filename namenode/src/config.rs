@@ -80,6 +80,10 @@ pub struct Timing {
     /// A dataset that has not changed for this long is compacted, if that is worth it.
     #[serde(with = "config::duration")]
     pub compact_after: Duration,
+    /// In a dataset that has a code, a block is encoded this long after it was written, and a stripe is
+    /// regrouped this long after a block of it lost its last file.
+    #[serde(with = "config::duration")]
+    pub encode_after: Duration,
     /// How long datanodes honour a user's grant, and so how long a right that is taken away lingers.
     #[serde(with = "config::duration")]
     pub grant: Duration,
@@ -98,6 +102,7 @@ impl Default for Timing {
             pin_idle_after: Duration::from_secs(300),
             pin_retention: Duration::from_secs(7 * 24 * 3600),
             compact_after: Duration::from_secs(600),
+            encode_after: Duration::from_secs(1800),
             grant: Duration::from_secs(900),
             undo: Duration::from_secs(24 * 3600),
         }

@@ -5,10 +5,12 @@ use phdfs_common::{
     wire::namenode::{BlockLocation, Check, ClusterStatus, Health, ListBlocks, Page},
 };
 
+use crate::admission::Caller;
 use crate::{
     service::Service,
     state::{self, Result},
 };
+use phdfs_common::wire::stripes::{MeasureRedundancy, Redundancy};
 
 const MAX_UNKNOWN_BLOCKS_LISTED: usize = 1000;
 const BLOCKS_PER_PAGE: usize = 4096;
@@ -50,6 +52,34 @@ impl Service {
             health.has_no_live_datanode = live == 0;
         }
         Ok(health)
+    }
+
+    /// It waits for the datanodes' reports as [`Self::check`] does.
+    pub async fn redundancy(
+        &self,
+        caller: Caller,
+        MeasureRedundancy(only): MeasureRedundancy,
+    ) -> Result<Vec<Redundancy>> {
+        self.consensus.catch_up().await?;
+        let is_whole = |one: &Redundancy| {
+            one.failures_tolerated >= Some(one.code.map_or(one.replication - 1, |code| code.parity))
+        };
+        let mut all = loop {
+            let all = self.piles.lock().redundancy(only.as_ref(), self.liveness())?;
+            if self.has_heard_all() || all.iter().all(is_whole) {
+                break all;
+            }
+            tokio::time::sleep(self.config.timing.heartbeat / 4).await;
+        };
+        self.read(move |view| {
+            caller.check(view)?;
+            for one in std::mem::take(&mut all) {
+                let dataset = state::find_dataset(view, &one.dataset)?;
+                all.extend(dataset.is_some_and(|row| caller.sees(&row.record)).then_some(one));
+            }
+            Ok(all)
+        })
+        .await
     }
 
     pub async fn list_blocks(&self, call: ListBlocks) -> Result<Page<BlockLocation>> {

@@ -20,6 +20,12 @@ impl Jobs {
         self.holders.entry(job).or_default();
     }
 
+    /// The stripes that wait for a worker or are being made.
+    pub fn stripes(&self) -> Vec<phdfs_common::wire::stripes::StripePlan> {
+        let plan = |job: &Job| if let Job::Encode(plan) = job { Some(plan.clone()) } else { None };
+        self.holders.keys().filter_map(plan).collect()
+    }
+
     /// Takes in what `worker` is running, and perhaps gives it one more.
     pub fn next(&mut self, worker: &str, running: Vec<Job>, liveness: Liveness) -> Option<Job> {
         let holder = || Some((worker.to_owned(), liveness.now));

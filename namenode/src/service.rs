@@ -45,6 +45,7 @@ use crate::{
         slots, undo, users,
     },
 };
+use phdfs_common::wire::{namenode::FindHolders, stripes::MeasureRedundancy};
 
 pub(crate) struct Service {
     pub config: Config,
@@ -171,6 +172,12 @@ impl Service {
             Request::Locate(call) => reply::<Locate>(stream, self.locate(call).await).await,
             Request::Backup(call) => backup::serve(&self, &caller, call, stream).await,
             Request::Strays(call) => reply::<Strays>(stream, self.strays(call).await).await,
+            Request::FindHolders(call) => {
+                reply::<FindHolders>(stream, self.find_holders(call)).await
+            }
+            Request::MeasureRedundancy(call) => {
+                reply::<MeasureRedundancy>(stream, self.redundancy(caller, call).await).await
+            }
             Request::ListBlocks(call) => {
                 reply::<ListBlocks>(stream, self.list_blocks(call).await).await
             }
@@ -343,6 +350,12 @@ impl Service {
         Ok(Page { rows, is_last: strays.len() < PER_PAGE })
     }
 
+    fn find_holders(&self, FindHolders(blocks): FindHolders) -> Result<Vec<BlockLocation>> {
+        Refusal::check_range("the blocks to find", blocks.len(), 0..=MAX_REQUEST_ITEMS)?;
+        let piles = self.piles.lock();
+        Ok(blocks.into_iter().map(|block| piles.locate_any(block)).collect())
+    }
+
     async fn rebalance(&self, Rebalance { tolerance_percent }: Rebalance) -> Result<u64> {
         Refusal::check_range("the tolerance", tolerance_percent.into(), 0..=100)?;
         self.wait_for_reports().await;
@@ -388,6 +401,7 @@ impl Service {
             next_in_ms: self.config.timing.heartbeat.as_millis() as u64,
             authority: Authority { cluster: self.cluster, lineage, term, applied_index },
             orders: orders.unwrap_or_default(),
+            datanodes: self.piles.lock().datanodes.news_of_peers(&heartbeat),
             group: GroupNews {
                 from: self.config.id,
                 members: leadership.map(|_| self.consensus.members()),

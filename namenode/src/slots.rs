@@ -104,7 +104,7 @@ impl Service {
             }
             for (dataset, piles) in outside {
                 let (replicas, slot) = (Vec::new(), route(dataset)?);
-                blocks.push(BlockLocation { block: NO_BLOCK, piles, replicas, slot });
+                blocks.push(BlockLocation { block: NO_BLOCK, piles, replicas, slot, stripe: None });
             }
             Ok(blocks)
         })

@@ -115,6 +115,14 @@ impl Service {
                 self.consensus.catch_up().await?;
                 self.piles.lock().can_spare(*node, self.liveness())
             }
+            Change::Stripe(phdfs_common::stored::StripeChange::SetCode { code, .. }) => {
+                self.consensus.catch_up().await?;
+                let check = || self.piles.lock().check_code(*code, self.liveness());
+                if check().is_err() {
+                    self.wait_for_reports().await;
+                }
+                check()
+            }
             Change::CreateSnapshot { dataset, .. } => {
                 self.consensus.catch_up().await?;
                 let dataset = dataset.clone();

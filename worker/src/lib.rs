@@ -3,6 +3,7 @@
 //!
 //! This is for the `phdfs` binary, and may change in any version.
 
+mod encode;
 mod manifests;
 mod slots;
 
@@ -95,6 +96,14 @@ async fn perform(client: Client, job: Job) {
         Job::Compact { dataset } => compact(client, dataset).await,
         // If this fails, the first reader has it built.
         Job::BuildManifest(id) => drop(manifests::build(client.connection(), id).await),
+        Job::Encode(plan) => {
+            let (dataset, blocks) = (plan.dataset_name.clone(), plan.data.len());
+            match encode::encode(client.connection(), plan).await {
+                Ok(()) => tracing::info!("made a stripe of {blocks} blocks of /{dataset}"),
+                // The leader plans again what is left undone.
+                Err(error) => tracing::warn!("cannot make a stripe of /{dataset}: {error}"),
+            }
+        }
     }
 }
 

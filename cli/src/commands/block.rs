@@ -5,7 +5,7 @@ use std::{path::PathBuf, time::Instant};
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::Subcommand;
-use phdfs_client::{BlockEntry, BlockFile, extract_blocks, find_blocks};
+use phdfs_client::{BlockEntry, BlockFile, ParityFile, extract_blocks, find_blocks};
 use serde_json::json;
 
 use crate::{
@@ -23,7 +23,8 @@ pub enum Block {
     },
     /// Unpack a block's files, under the paths they were written with
     ///
-    /// A file larger than a pile may span blocks, so give a directory that holds them all.
+    /// A file larger than a pile may span blocks, so give a directory that holds them all. Blocks
+    /// that are absent or damaged are rebuilt from the parity blocks there.
     Extract {
         /// A .blk file, or a directory to search for them
         file: PathBuf,
@@ -41,7 +42,9 @@ impl Block {
         match self {
             Self::Inspect { file } => {
                 for path in find_blocks(&file)? {
-                    if let Some(block) = cx.out.attempt(BlockFile::open(path))? {
+                    if let Some(parity) = ParityFile::open(&path) {
+                        inspect_parity(&cx.out, &parity)?;
+                    } else if let Some(block) = cx.out.attempt(BlockFile::open(path))? {
                         inspect(&cx.out, &block)?;
                     }
                 }
@@ -58,7 +61,10 @@ impl Block {
                             false
                         }
                         // One that cannot be opened stays, to be named as a failure.
-                        _ => true,
+                        Err(_) => {
+                            ParityFile::open(path).is_none_or(|parity| parity.dataset == name)
+                        }
+                        Ok(_) => true,
                     });
                     anyhow::ensure!(!blocks.is_empty(), "{file:?} holds no block of {name}");
                 }
@@ -67,6 +73,18 @@ impl Block {
             }
         }
     }
+}
+
+fn inspect_parity(out: &Output, parity: &ParityFile) -> Result<()> {
+    let ParityFile { id, dataset, data_blocks, parity_blocks, is_sound, .. } = parity;
+    if !is_sound {
+        out.fail(format_args!("parity block {id} does not match its checksum"));
+    }
+    let json = || json!({ "block": id, "dataset": dataset, "data_blocks": data_blocks, "parity_blocks": parity_blocks, "sound": is_sound });
+    out.row(
+        json,
+        format_args!("Block {id} of dataset {dataset}: parity for {}", data_blocks.join(", ")),
+    )
 }
 
 fn inspect(out: &Output, block: &BlockFile) -> Result<()> {

@@ -1,4 +1,4 @@
-//! `mkdir`, `mv`, `rm`, `setrep` and `fields`. They print nothing when they have made a change.
+//! `mkdir`, `mv`, `rm` and `fields`. They print nothing when they have made a change.
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -7,12 +7,7 @@ use phdfs_client::ErrorKind;
 use phdfs_common::path::{StorePath, is_within, names_dir, split_name};
 use serde_json::json;
 
-use crate::{
-    context::Context,
-    output::{count, note},
-    progress::with_bar,
-    wildcards,
-};
+use crate::{context::Context, wildcards};
 
 /// Make directories, or at the top datasets
 #[derive(Args)]
@@ -148,43 +143,6 @@ impl Fields {
         for field in fields.filter(|field| is_within(field.dir(), path.inner.as_str())) {
             let dir = path.tree.path_of(field.dir());
             cx.out.row(|| json!({ "path": dir, "name": field.name() }), field)?;
-        }
-        Ok(())
-    }
-}
-
-/// Set how many replicas a dataset's blocks have
-#[derive(Args)]
-pub struct Setrep {
-    /// The number of replicas
-    #[arg(value_name = "N")]
-    replication: u8,
-    /// Whole datasets
-    #[arg(required = true)]
-    datasets: Vec<String>,
-    /// Wait until every block has them
-    #[arg(short, long)]
-    wait: bool,
-}
-
-impl Setrep {
-    pub async fn run(self, cx: &Context) -> Result<()> {
-        let client = cx.client().await?;
-        let mut changed = Vec::new();
-        for dataset in &self.datasets {
-            let set = client.set_replication(dataset, self.replication).await;
-            changed.extend(cx.out.attempt(set)?.map(|()| dataset));
-        }
-        let live = client.status().await?.datanodes.iter().filter(|node| node.is_live).count();
-        if live < self.replication.into() && !changed.is_empty() {
-            let (wanted, live) = (self.replication, count(live as u64, "live datanode"));
-            let shortage = format!("replication is now {wanted}, but the cluster has only {live}");
-            ensure!(!self.wait, "{shortage}, so waiting would not end");
-            note(format_args!("warning: {shortage}"));
-        }
-        for dataset in changed.into_iter().filter(|_| self.wait) {
-            with_bar("Copying blocks", |progress| client.wait_for_replicas(dataset, progress))
-                .await?;
         }
         Ok(())
     }

@@ -47,10 +47,14 @@ impl Fsck {
                 "problems": problems,
             })
         })?;
-        for BlockProblem { block, dataset, replicas, damaged, replication, .. } in problems {
+        for BlockProblem {
+            block, dataset, replicas, damaged, replication, can_be_rebuilt, ..
+        } in problems
+        {
             let damaged =
                 if *damaged > 0 { format!(" ({damaged} damaged)") } else { String::new() };
-            let replicas = format!("{replicas} of {replication} replicas{damaged}");
+            let stripe = if *can_be_rebuilt { ", covered by its stripe" } else { "" };
+            let replicas = format!("{replicas} of {replication} replicas{damaged}{stripe}");
             cx.out.text(format_args!("block {block}: {replicas}, {dataset}"))?;
         }
         if let unlisted @ 1.. = (under_replicated + missing).saturating_sub(problems.len() as u64) {
@@ -105,16 +109,19 @@ async fn verify(cx: &Context, dataset: &str) -> Result<()> {
     cx.out.text(format_args!("{verdict}: {read} read, {bad} bad; {at_risk} at risk, {lost} lost"))
 }
 
-/// Show the cluster's nodes and their free space
+/// Show the cluster's nodes, their free space, and how many failures each dataset can take
 #[derive(Args)]
 pub struct Status {}
 
 impl Status {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let status = cx.client().await?.status().await?;
+        let client = cx.client().await?;
+        let (status, datasets) = tokio::try_join!(client.status(), client.redundancy("/"))?;
+        let mut row = json!(status);
+        row["datasets"] = json!(datasets);
         let (blocks, piles) = (count(status.blocks, "block"), count(status.piles, "pile"));
         let summary = format_args!("Cluster {}: {piles} in {blocks}", status.cluster);
-        cx.out.row(|| json!(status), summary)?;
+        cx.out.row(|| row, summary)?;
         if status.awaits_recovery {
             cx.out.text(
                 "The namespace was restored from a backup or lost: run `phdfs admin recover`",
@@ -130,17 +137,46 @@ impl Status {
             };
             cx.out.text(format_args!("Namenode {id} at {address}{role}"))?;
         }
-        cx.out.text("")?;
         let titles = ["DATANODE", "ADDRESS", "RACK", "STATE", "BLOCKS", "FREE", "CAPACITY"];
-        let mut rows = vec![titles.map(String::from)];
-        rows.extend(status.datanodes.iter().map(datanode_as_cells));
-        let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-        let widths: Vec<usize> = (0..titles.len()).filter_map(width).collect();
-        rows.iter().try_for_each(|row| {
-            let cells = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}  "));
-            cx.out.text(cells.collect::<String>().trim_end())
-        })
+        print_table(cx, titles, status.datanodes.iter().map(datanode_as_cells))?;
+        if datasets.is_empty() {
+            return Ok(());
+        }
+        let titles = ["DATASET", "PROTECTION", "DATA", "ON DISK", "CAN LOSE"];
+        print_table(cx, titles, datasets.iter().map(dataset_as_cells))
     }
+}
+
+fn print_table<const N: usize>(
+    cx: &Context,
+    titles: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> Result<()> {
+    let rows: Vec<_> = [titles.map(String::from)].into_iter().chain(rows).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths: Vec<usize> = (0..N).filter_map(width).collect();
+    cx.out.text("")?;
+    rows.iter().try_for_each(|row| {
+        let cells = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}  "));
+        cx.out.text(cells.collect::<String>().trim_end())
+    })
+}
+
+fn dataset_as_cells(dataset: &phdfs_client::Redundancy) -> [String; 5] {
+    [
+        dataset.path.clone(),
+        match (&dataset.code, dataset.blocks_to_encode) {
+            (None, _) => count(dataset.replication.into(), "replica").to_string(),
+            (Some(code), 0) => code.clone(),
+            (Some(code), left) => format!("{code}, {} to do", count(left, "block")),
+        },
+        ByteSize(dataset.data_bytes).to_string(),
+        ByteSize(dataset.disk_bytes).to_string(),
+        match dataset.failures_tolerated {
+            Some(failures) => count(failures.into(), "datanode").to_string(),
+            None => "none: see `phdfs fsck`".into(),
+        },
+    ]
 }
 
 fn datanode_as_cells(node: &DatanodeStatus) -> [String; 7] {

@@ -22,6 +22,7 @@ mod init;
 mod mount;
 mod node;
 mod packing;
+mod redundancy;
 mod repile;
 mod slot;
 mod snapshot;
@@ -80,7 +81,8 @@ commands! {
     Setundo(history::Setundo),
     Accept(history::Accept),
     Fields(change::Fields),
-    Setrep(change::Setrep),
+    Setrep(redundancy::Setrep),
+    Encode(redundancy::Encode),
     #[command(subcommand)]
     Access(access::Access),
     #[command(subcommand)]

@@ -73,9 +73,9 @@ pub struct DatanodeStatus {
 pub struct Health {
     /// The blocks that were checked.
     pub blocks: u64,
-    /// Those with some replicas, but too few.
+    /// Those with too few replicas, which can be copied or rebuilt.
     pub under_replicated: u64,
-    /// Those with no replica on a live datanode.
+    /// Those with no replica on a live datanode, which no stripe can rebuild either.
     pub missing: u64,
     /// The worst of them, up to 1,000.
     pub problems: Vec<BlockProblem>,
@@ -114,6 +114,8 @@ pub struct BlockProblem {
     pub damaged: u8,
     /// The replicas that it should have.
     pub replication: u8,
+    /// Whether its stripe can rebuild it, and so serves its files meanwhile.
+    pub can_be_rebuilt: bool,
 }
 
 /// Describes the cluster.
@@ -156,6 +158,7 @@ pub(crate) async fn check(connection: &Connection, dataset: &str) -> Result<Heal
         replicas: problem.replicas,
         damaged: problem.damaged,
         replication: problem.wanted,
+        can_be_rebuilt: problem.can_be_rebuilt,
     });
     Ok(Health {
         blocks: health.blocks,

@@ -3,6 +3,8 @@
 mod backup;
 mod health;
 mod recover;
+mod redundancy;
+mod strays;
 mod users;
 mod verify;
 
@@ -11,6 +13,8 @@ pub use health::{BlockProblem, ClusterStatus, DatanodeStatus, Health, NamenodeSt
 pub(crate) use health::{check, status};
 pub use recover::Recovered;
 pub(crate) use recover::recover;
+pub use redundancy::Redundancy;
+pub(crate) use redundancy::redundancy;
 pub use users::{AccessKey, NewUser, RevokedCertificate, User};
 pub(crate) use users::{add_user, random_access_key};
 pub(crate) use verify::verify;

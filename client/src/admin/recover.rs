@@ -16,15 +16,15 @@ use phdfs_common::{
         Adoption, Attributes, Change, Commit, CompletedUpload, Condition, Content, FileRecord,
         NewFile, NewPile, Node, ObjectChange, ObjectKey, Piece, part_path,
     },
-    transport::{Dialer, RemoteBlock},
+    transport::RemoteBlock,
     wire::{
         Refusal,
         change::{Committed, Outcome},
-        namenode::{BlockLocation, Scope, Strays},
+        namenode::Scope,
     },
 };
 
-use super::{check, status};
+use super::{check, status, strays};
 use crate::{
     DatanodeStatus, Error, ErrorKind, Metadata, Progress, Result, WriteOptions, Writer,
     connection::Connection, error::Detail,
@@ -56,17 +56,15 @@ struct BlockIndex {
     failures: Vec<Error>,
 }
 
-/// Takes each part from the first replica on which it is sound. Blocks.
+/// Takes each part from the first of `replicas` on which it is sound. They read `remotes`. Blocks.
 fn read_index(
-    dialer: &Dialer,
-    BlockLocation { block, replicas, .. }: &BlockLocation,
+    block: BlockId,
+    replicas: &[&dyn ReadAt],
+    remotes: &[RemoteBlock],
     is_forced: bool,
 ) -> Result<BlockIndex> {
-    let remotes: Vec<_> =
-        replicas.iter().map(|peer| RemoteBlock::new(dialer, peer, *block)).collect();
-    let replicas: Vec<_> = remotes.iter().map(|replica| replica as &dyn ReadAt).collect();
-    let bad = |cause: String| Error::from(Refusal::BadBlock { block: *block, cause });
-    let salvage = Salvage::of(&replicas, *block).map_err(|cause| bad(cause.to_string()))?;
+    let bad = |cause: String| Error::from(Refusal::BadBlock { block, cause });
+    let salvage = Salvage::of(replicas, block).map_err(|cause| bad(cause.to_string()))?;
     let (directory, mut piles, mut failures) = (&salvage.directory, Vec::new(), Vec::new());
     if let Some(damage) = &salvage.damage {
         if directory.piles.is_empty() {
@@ -77,7 +75,7 @@ fn read_index(
         )));
     }
     for (number, placed @ PlacedPile { shape, .. }) in directory.piles.iter().enumerate() {
-        let table = match salvage.table(&replicas, placed) {
+        let table = match salvage.table(replicas, placed) {
             Ok(table) => table,
             Err(cause) => {
                 failures.push(bad(format!("pile {}: {cause}", shape.id)));
@@ -85,7 +83,7 @@ fn read_index(
             }
         };
         let (id, data_len, entries) = (shape.id, shape.data_len, shape.entries);
-        let (names, damage) = salvage.names(&replicas, placed, &table);
+        let (names, damage) = salvage.names(replicas, placed, &table);
         let unnamed =
             |cause| bad(format!("pile {id}: {cause}; its files are in {LOST_AND_FOUND}/{id}"));
         failures.extend(damage.map(unnamed));
@@ -223,8 +221,13 @@ impl Recovery<'_> {
         }
         let adoption = Adoption { dataset: home.dataset, block, piles, replicas, files };
         let committed = match self.commit(&home, Change::Adopt(adoption)).await {
-            // Another block has the same piles, and this one is left as it is.
-            Err(error) if matches!(error.refusal(), Some(Refusal::Exists(_))) => return Ok(()),
+            // Another block has the same piles, and this one is left as it is. Or it was deleted,
+            // and only a leftover stripe names it.
+            Err(error)
+                if matches!(error.refusal(), Some(Refusal::Exists(_) | Refusal::NotFound(_))) =>
+            {
+                return Ok(());
+            }
             Err(error) if matches!(error.refusal(), Some(Refusal::Moved(_))) => {
                 for found in later {
                     self.starts.entry(found.name.file).or_default().extend(found.pieces);
@@ -395,32 +398,33 @@ pub(crate) async fn recover(
 ) -> Result<Recovered> {
     let (homes, waiting, starts, recovered) = Default::default();
     let mut recovery = Recovery { connection, homes, waiting, starts, recovered };
-    let (mut after, mut unread_blocks, mut bad_headers) = (None, 0, Vec::new());
-    loop {
-        let page = connection.namenodes.call(Strays { after }).await?;
-        progress.found(page.rows.len() as u64, 0);
-        for location in page.rows {
-            let (block, replicas) = (location.block, location.replicas.len() as u8);
-            let dialer = connection.dialer.clone();
-            let read = move || read_index(&dialer, &location, is_forced);
-            match tokio::task::spawn_blocking(read).await? {
-                Ok(index) if !index.has_sound_header => bad_headers.push((block, replicas, index)),
-                Ok(index) => recovery.adopt(block, replicas, index).await?,
-                Err(error) => {
-                    unread_blocks += 1;
-                    recovery.recovered.failures.push(error);
-                }
+    let (mut unread_blocks, mut bad_headers) = (0, Vec::new());
+    let (blocks, stripes) = strays::find(connection).await?;
+    progress.found(blocks.len() as u64, 0);
+    for stray in blocks {
+        // The replicas of a stripe's member are on their way out, and say nothing of replication.
+        let replicas = if stray.stripe.is_some() { 1 } else { stray.replicas.len() as u8 };
+        let (block, dialer) = (stray.block, connection.dialer.clone());
+        let read = move || {
+            stray.with_replicas(&dialer, |all, remotes| read_index(block, all, remotes, is_forced))
+        };
+        match tokio::task::spawn_blocking(read).await? {
+            Ok(index) if !index.has_sound_header => bad_headers.push((block, replicas, index)),
+            Ok(index) => recovery.adopt(block, replicas, index).await?,
+            Err(error) => {
+                unread_blocks += 1;
+                recovery.recovered.failures.push(error);
             }
-            after = Some(block);
-            progress.done(1, 0);
         }
-        if page.is_last {
-            break;
-        }
+        progress.done(1, 0);
     }
     // Last, so that a dataset is never named by a damaged header if a sound one names it.
     for (block, replicas, index) in bad_headers {
         recovery.adopt(block, replicas, index).await?;
+    }
+    let mut taken = Default::default();
+    for stripe in stripes {
+        recovery.recovered.failures.extend(stripe.adopt(connection, &mut taken).await?);
     }
     if !is_forced && let unfinished @ Some(_) = reason_to_wait(connection, unread_blocks).await? {
         return Ok(Recovered { unfinished, ..recovery.recovered });

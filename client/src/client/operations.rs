@@ -11,7 +11,8 @@ use phdfs_common::{
 };
 use tokio::time::{Instant, sleep};
 
-use crate::{Client, Error, Progress, Result, error::Detail};
+use crate::{Client, Error, Progress, Redundancy, Result, error::Detail, paths::dataset_name};
+use phdfs_common::stored::{BadCode, Code, StripeChange};
 
 const POLL_EVERY: Duration = Duration::from_millis(200);
 /// Work that shows no progress for this many of the config's timeouts is reported as stuck.
@@ -78,6 +79,34 @@ impl Client {
         };
         let what = format!("the copying of {dataset}");
         self.wait_until_done(what, Unit::Blocks, progress, blocks_left).await
+    }
+
+    /// Has a dataset erasure coded: its blocks are grouped `data` at a time, each group gets `parity`
+    /// more, and their replicas are dropped. It then survives the loss of any `parity` datanodes, and
+    /// needs `data + parity` of them. The work goes on in the background, also for what is written
+    /// later, and [`Client::set_replication`] turns it back.
+    pub async fn encode(&self, dataset: &str, data: u8, parity: u8) -> Result<()> {
+        let (dataset, code) = (dataset_name(dataset)?, Code { data, parity });
+        if !code.is_valid() {
+            return Err(Error::invalid(format!("code {code}"), BadCode));
+        }
+        self.submit(Change::Stripe(StripeChange::SetCode { dataset, code })).await
+    }
+
+    /// Waits until every block of a dataset is in a stripe and has one replica, as after
+    /// [`Client::encode`]. `progress` counts blocks as files.
+    pub async fn wait_for_encoding(&self, dataset: &str, progress: Progress) -> Result<()> {
+        let blocks_left = |_| async move {
+            Ok(self.redundancy(dataset).await?.iter().map(|one| one.blocks_to_encode).sum())
+        };
+        let what = format!("the encoding of {dataset}");
+        self.wait_until_done(what, Unit::Blocks, progress, blocks_left).await
+    }
+
+    /// The space that a dataset takes on the disks, and the failures that it can take. `/` gives all
+    /// that the caller may read, by name. Views of outside sources are left out.
+    pub async fn redundancy(&self, dataset: &str) -> Result<Vec<Redundancy>> {
+        crate::admin::redundancy(&self.connection, dataset).await
     }
 
     /// Moves replicas until each datanode holds, within `tolerance_percent`, a share of the bytes

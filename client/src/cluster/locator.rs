@@ -46,13 +46,8 @@ impl Located {
     fn place(&self, pile: PileId) -> Option<&Arc<Place>> {
         let number = self.table.find(pile)?;
         Some(self.places[number].get_or_init(|| {
-            let (block, replicas) = self.table.block(number);
-            let location = BlockLocation {
-                block,
-                piles: Vec::new(),
-                replicas,
-                slot: self.keepers.slot.clone(),
-            };
+            let location =
+                BlockLocation { slot: self.keepers.slot.clone(), ..self.table.block(number) };
             Box::new(Arc::new(Place { is_in_table: true, ..Place::new(&location) }))
         }))
     }
@@ -64,6 +59,8 @@ pub(crate) type Locations = Arc<RwLock<Arc<Located>>>;
 pub(crate) struct Place {
     pub block: BlockId,
     pub replicas: Vec<Peer>,
+    /// Where it can be rebuilt from, if no replica answers.
+    pub stripe: Option<phdfs_common::wire::stripes::StripeRoute>,
     /// `replicas` are the datanodes of this slot.
     pub slot: Option<SlotOf>,
     /// A slot that may have a copy, and is asked first.
@@ -78,13 +75,20 @@ impl Place {
         let stored = Self {
             block,
             replicas: location.replicas.clone(),
+            stripe: location.stripe.clone(),
             slot: None,
             copy: None,
             is_in_table: false,
         };
         let Some(SlotRoute { slot, nodes }) = location.slot.clone() else { return stored };
-        let cached =
-            Self { block, replicas: nodes, slot: Some(slot), copy: None, is_in_table: false };
+        let cached = Self {
+            block,
+            replicas: nodes,
+            stripe: None,
+            slot: Some(slot),
+            copy: None,
+            is_in_table: false,
+        };
         match slot.is_outside {
             true => cached,
             false => Self { copy: (!cached.replicas.is_empty()).then(|| cached.into()), ..stored },

@@ -1,11 +1,11 @@
 //! Where all of a manifest's piles are, as a table that a machine's processes map and share.
 //!
 //! ```text
-//! table:   header length u32, header | slots | blocks | replicas | crc of all that u32
+//! table:   header length u32, header | slots | blocks | holders | crc of all that u32
 //! slot:    pile u64, its block's number + 1 u32. A pile is in the slot that its id points to, or in
 //!          one of those that follow, before the next that is empty.
-//! block:   id u64, end of its replicas u32
-//! replica: its datanode's position in the header u32
+//! block:   id u64, end of its holders u32
+//! holders: those of its replicas and of its stripe, encoded, each as its position in the header
 //! ```
 
 use std::collections::HashMap;
@@ -15,7 +15,7 @@ use phdfs_common::{
     checksum::crc32c,
     codec,
     ids::{BlockId, PileId},
-    wire::{Peer, namenode::BlockLocation},
+    wire::{Peer, namenode::BlockLocation, stripes::StripeRoute},
 };
 use serde::{Deserialize, Serialize};
 
@@ -23,12 +23,14 @@ use crate::order::mix;
 
 const ROW_BYTES: usize = 12;
 
+type Holders = (Vec<usize>, Option<StripeRoute<usize>>);
+
 #[derive(Serialize, Deserialize)]
 struct Header {
     placement: u64,
     slots: usize,
     blocks: usize,
-    /// The blocks that have no replica and no slot.
+    /// The blocks that have no replica, slot or stripe.
     unplaced: usize,
     datanodes: Vec<Peer>,
 }
@@ -38,7 +40,7 @@ pub(crate) struct PlaceTable {
     header: Header,
     slots: Bytes,
     blocks: Bytes,
-    replicas: Bytes,
+    holders: Bytes,
 }
 
 /// The slots in which a pile may be, in order.
@@ -56,7 +58,7 @@ impl PlaceTable {
     /// `placement` is what the namenode called its locations before it gave these.
     pub fn new(placement: u64, locations: &[BlockLocation]) -> Self {
         let piles: usize = locations.iter().map(|location| location.piles.len()).sum();
-        let (mut slots, mut blocks, mut replicas) =
+        let (mut slots, mut blocks, mut holders) =
             (vec![(0, 0); piles + piles / 2 + 1], Vec::new(), Vec::new());
         let (mut datanodes, mut positions) = (Vec::new(), HashMap::new());
         for (location, number) in locations.iter().zip(1u32..) {
@@ -65,17 +67,22 @@ impl PlaceTable {
                     slots[free] = (pile.0, number);
                 }
             }
-            for peer in &location.replicas {
+            let mut position = |peer: &Peer| {
                 let add = || {
                     datanodes.push(peer.clone());
-                    datanodes.len() as u32 - 1
+                    datanodes.len() - 1
                 };
-                replicas.push(*positions.entry(peer.node).or_insert_with(add));
-            }
-            blocks.push((location.block.0, replicas.len() as u32));
+                *positions.entry(peer.node).or_insert_with(add)
+            };
+            let replicas = location.replicas.iter().map(&mut position).collect();
+            let stripe = location.stripe.as_ref().map(|route| route.map(position));
+            holders.extend(codec::encode::<Holders>(&(replicas, stripe)));
+            blocks.push((location.block.0, holders.len() as u32));
         }
-        let unplaced =
-            locations.iter().filter(|at| at.replicas.is_empty() && at.slot.is_none()).count();
+        let is_unplaced = |at: &&BlockLocation| {
+            at.replicas.is_empty() && at.slot.is_none() && at.stripe.is_none()
+        };
+        let unplaced = locations.iter().filter(is_unplaced).count();
         let header = codec::encode(&Header {
             placement,
             unplaced,
@@ -88,7 +95,7 @@ impl PlaceTable {
             bytes.put_u64_le(id);
             bytes.put_u32_le(number);
         }
-        replicas.into_iter().for_each(|position| bytes.put_u32_le(position));
+        bytes.extend(holders);
         bytes.put_u32_le(crc32c(&bytes));
         Self::decode(bytes.into()).expect("it was just encoded")
     }
@@ -100,7 +107,7 @@ impl PlaceTable {
         let header: Header = codec::decode(rest.split_off(..header_len)?).ok()?;
         let slots = bytes.slice_ref(rest.split_off(..header.slots * ROW_BYTES)?);
         let blocks = bytes.slice_ref(rest.split_off(..header.blocks * ROW_BYTES)?);
-        Some(Self { replicas: bytes.slice_ref(rest), header, slots, blocks, bytes })
+        Some(Self { holders: bytes.slice_ref(rest), header, slots, blocks, bytes })
     }
 
     pub fn placement(&self) -> u64 {
@@ -121,12 +128,16 @@ impl PlaceTable {
         slots.find(|&(id, number)| id == pile.0 || number == 0)?.1.checked_sub(1)
     }
 
-    pub fn block(&self, number: usize) -> (BlockId, Vec<Peer>) {
+    /// It comes without its piles and slot.
+    pub fn block(&self, number: usize) -> BlockLocation {
         let start = number.checked_sub(1).map_or(0, |before| row(&self.blocks, before).1);
         let (block, end) = row(&self.blocks, number);
-        let peer = |at: usize| {
-            self.header.datanodes[(&self.replicas[4 * at..]).get_u32_le() as usize].clone()
-        };
-        (BlockId(block), (start..end).map(peer).collect())
+        let holders =
+            self.holders.get(start..end).and_then(|bytes| codec::decode::<Holders>(bytes).ok());
+        let (replicas, stripe) = holders.unwrap_or_default();
+        let peer = |&at: &usize| self.header.datanodes[at].clone();
+        let (replicas, stripe) =
+            (replicas.iter().map(peer).collect(), stripe.map(|route| route.map(peer)));
+        BlockLocation { block: BlockId(block), piles: Vec::new(), replicas, slot: None, stripe }
     }
 }

@@ -234,8 +234,9 @@ impl Inventory<'_> {
 /// files with one path, the last written is taken. What is damaged, incomplete or already in
 /// `target` is named in the report, and does not stop the rest.
 pub fn extract_blocks(blocks: &[PathBuf], target: &Path) -> Result<Report> {
-    let mut inventory =
-        Inventory { blocks, files: HashMap::new(), header: None, failures: Vec::new() };
+    let mut data = super::stripe_files::DataBlocks::of(blocks, target)?;
+    let (failures, blocks) = (std::mem::take(&mut data.failures), &data.paths[..]);
+    let mut inventory = Inventory { blocks, files: HashMap::new(), header: None, failures };
     let mut replicas = BTreeMap::<BlockId, Vec<usize>>::new();
     for (number, path) in blocks.iter().enumerate() {
         match open_block(path) {

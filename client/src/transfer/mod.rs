@@ -14,6 +14,7 @@ mod put_url;
 mod rows;
 mod several;
 mod stage;
+mod stripe_files;
 
 pub use archive::{Archive, NameEncoding};
 pub use block_files::{BlockEntry, BlockFile, extract_blocks, find_blocks};
@@ -31,3 +32,4 @@ pub(crate) use rows::import_rows;
 pub(crate) use several::{get_all, get_anywhere, put_all};
 pub(crate) use stage::stage_from_cluster;
 pub use stage::{StageOptions, stage};
+pub use stripe_files::ParityFile;

@@ -29,9 +29,12 @@ impl LostBlocks {
     pub async fn find(connection: &Connection, tree: &Tree) -> Result<Self> {
         let health =
             connection.namenodes.call(Check { dataset: Some(tree.dataset.clone()) }).await?;
+        let is_lost = |block: &phdfs_common::wire::namenode::BlockProblem| {
+            block.replicas == 0 && !block.can_be_rebuilt
+        };
         let is_cut = health.missing + health.under_replicated > health.problems.len() as u64;
-        let is_partial = is_cut && health.problems.iter().all(|block| block.replicas == 0);
-        let lost = health.problems.into_iter().filter(|block| block.replicas == 0);
+        let is_partial = is_cut && health.problems.iter().all(is_lost);
+        let lost = health.problems.into_iter().filter(is_lost);
         Ok(Self { listed: lost.map(|lost| lost.block).collect(), is_partial, files: 0.into() })
     }
 

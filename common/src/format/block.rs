@@ -23,7 +23,7 @@ use crate::{
 const MAGIC: [u8; 8] = *b"PHDFSBLK";
 const END_MAGIC: [u8; 8] = *b"PHDFSEND";
 pub(super) const HEADER_BYTES: usize = 512;
-const FOOTER_BYTES: usize = 16;
+pub(super) const FOOTER_BYTES: usize = 16;
 /// Where a read fails, it is tried again in parts that are 16 times smaller, down to this size.
 const SECTOR_BYTES: usize = 4 << 10;
 
@@ -41,8 +41,10 @@ pub struct BlockHeader {
 }
 
 impl BlockHeader {
-    /// The format in which blocks are written. All from 1 up to this are read.
+    /// The format in which blocks of files are written. All from 1 up to this are read.
     pub const FORMAT: u32 = 2;
+    /// The format of a [parity block](super::stripe).
+    pub const PARITY_FORMAT: u32 = 3;
 
     /// The bytes that start the block.
     pub fn encode(&self) -> Bytes {
@@ -64,7 +66,7 @@ impl BlockHeader {
             return Err(FormatError::NotABlock);
         }
         let format = start.u32()?;
-        if !(1..=Self::FORMAT).contains(&format) {
+        if !(1..=Self::PARITY_FORMAT).contains(&format) {
             return Err(FormatError::UnknownVersion(format));
         }
         let mut fields = Fields::sealed(bytes, "header")?;
@@ -150,6 +152,14 @@ pub struct PlacedPile {
     pub shape: PileShape,
 }
 
+impl PlacedPile {
+    /// Where its table lies in the block.
+    pub fn table_span(&self) -> Range<u64> {
+        let start = self.offset + u64::from(self.shape.data_len);
+        start..start + self.shape.table_len() as u64
+    }
+}
+
 /// A block's header and list of piles.
 #[derive(Debug)]
 #[allow(missing_docs)]
@@ -159,6 +169,11 @@ pub struct Directory {
 }
 
 impl Directory {
+    /// The bytes of the directory and footer of a block with so many piles.
+    pub fn bytes(piles: u32) -> usize {
+        piles as usize * PileShape::BYTES + FOOTER_BYTES
+    }
+
     /// Finds a pile by its id, or by the stand-in that a recovery gave it because the id was lost
     /// on the replicas that were up.
     pub fn pile(&self, id: PileId) -> Option<&PlacedPile> {
@@ -175,6 +190,12 @@ impl<R: ReadAt + ?Sized> Block<'_, R> {
         let mut bytes = vec![0; len];
         self.0.read_into(&mut bytes, offset)?;
         Ok(bytes)
+    }
+
+    /// Reads the last `len` bytes.
+    pub(super) fn read_end(&self, len: usize) -> Result<Vec<u8>, FormatError> {
+        let offset = self.0.size()?.checked_sub(len as u64);
+        self.read(offset.ok_or(FormatError::Damaged("directory"))?, len)
     }
 
     /// Reads the header alone.
@@ -222,22 +243,21 @@ impl<R: ReadAt + ?Sized> Block<'_, R> {
 
     /// Reads the header and the directory, and checks that they account for every byte.
     pub fn directory(&self) -> Result<Directory, FormatError> {
-        Ok(Directory { header: self.header()?, piles: self.piles()? })
+        match self.header()? {
+            BlockHeader { format: BlockHeader::PARITY_FORMAT, .. } => Err(FormatError::Parity),
+            header => Ok(Directory { header, piles: self.piles()? }),
+        }
     }
 
     /// Reads the directory alone.
     pub(super) fn piles(&self) -> Result<Vec<PlacedPile>, FormatError> {
         let size = self.0.size()?;
-        let from_end = |len: usize| {
-            let offset = size.checked_sub(len as u64).ok_or(FormatError::Damaged("directory"))?;
-            self.read(offset, len)
-        };
-        let footer = from_end(FOOTER_BYTES)?;
+        let footer = self.read_end(FOOTER_BYTES)?;
         let mut footer = Fields { rest: &footer, part: "footer" };
         let (count, magic) = (footer.u32()?, footer.array()?);
         footer.ensure(magic == END_MAGIC && count <= MAX_BLOCK_PILES)?;
 
-        let tail = from_end(count as usize * PileShape::BYTES + FOOTER_BYTES)?;
+        let tail = self.read_end(Directory::bytes(count))?;
         let mut fields = Fields::sealed(&tail, "directory")?;
         let mut piles = Vec::with_capacity(count as usize);
         let mut offset = HEADER_BYTES as u64;
@@ -251,8 +271,8 @@ impl<R: ReadAt + ?Sized> Block<'_, R> {
     }
 
     /// Reads a pile's table.
-    pub fn table(&self, PlacedPile { offset, shape }: &PlacedPile) -> Result<Table, FormatError> {
-        Table::decode(&self.read(offset + u64::from(shape.data_len), shape.table_len())?, shape)
+    pub fn table(&self, pile: &PlacedPile) -> Result<Table, FormatError> {
+        Table::decode(&self.read(pile.table_span().start, pile.shape.table_len())?, &pile.shape)
     }
 
     /// Reads a pile's names.

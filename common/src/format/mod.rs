@@ -8,6 +8,7 @@ mod backup;
 mod block;
 mod pile;
 mod salvage;
+pub mod stripe;
 
 use std::io;
 
@@ -37,6 +38,12 @@ pub enum FormatError {
     Partial(String),
     #[error("it has no replica")]
     NoReplica,
+    #[error("it is a parity block, which holds no files")]
+    Parity,
+    #[error(
+        "it takes {needed} sound blocks of its stripe to rebuild it, and only {found} are at hand"
+    )]
+    TooFewShards { found: usize, needed: usize },
     #[error("entry {entry} of pile {pile} does not match its checksum")]
     BadEntry { pile: PileId, entry: u32 },
     #[error("{0}")]

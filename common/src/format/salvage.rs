@@ -50,6 +50,9 @@ impl Salvage {
     /// they are of a format that is unknown.
     pub fn of(replicas: &[&dyn ReadAt], block: BlockId) -> Result<Self, FormatError> {
         let (header, header_damage) = match first_sound(replicas, |replica| replica.header()) {
+            Ok(BlockHeader { format: BlockHeader::PARITY_FORMAT, .. }) => {
+                return Err(FormatError::Parity);
+            }
             Ok(header) => (header, None),
             Err(error) => match first_sound(replicas, |replica| replica.damaged_header(block)) {
                 Ok(header) => (header, Some(error)),
@@ -203,4 +206,4 @@ fn chain_end(shapes: &BTreeMap<u64, PileShape>, mut start: u64) -> u64 {
 }
 
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;

@@ -108,6 +108,7 @@ pub enum Change {
     Revoke(Vec<Revocation>),
     History(HistoryChange),
     Object(ObjectChange),
+    Stripe(super::StripeChange),
 }
 
 /// Makes a block's files appear.

@@ -12,6 +12,7 @@ mod files;
 mod history;
 mod objects;
 mod slots;
+mod stripes;
 
 pub use access::*;
 pub use changes::*;
@@ -19,3 +20,4 @@ pub use files::*;
 pub use history::*;
 pub use objects::*;
 pub use slots::*;
+pub use stripes::*;

@@ -31,7 +31,7 @@ pub use dialer::{Dialer, unless_shed};
 pub use lane::{Lane, cores};
 pub use listener::{Handler, Listener};
 pub use meter::{ByteCounts, Meter};
-pub use remote_block::RemoteBlock;
+pub use remote_block::{RemoteBlock, read_raw};
 pub use revocations::Revocations;
 pub use stream::Stream;
 pub use upload::Upload;

@@ -8,8 +8,39 @@ use super::{Dialer, Role, TransportError};
 use crate::{
     format::ReadAt,
     ids::BlockId,
-    wire::{Peer, Refusal, datanode::Request},
+    wire::{
+        Peer, Refusal,
+        datanode::{RawRead, Request},
+    },
 };
+
+/// Fills `buffer` with the spans of `reads`, end to end, from the datanode at `address`. Gives each
+/// replica's size, or why its spans could not be read.
+pub async fn read_raw(
+    dialer: &Dialer,
+    address: &str,
+    reads: Vec<RawRead>,
+    buffer: &mut [u8],
+) -> Result<Vec<Result<u64, Refusal>>, TransportError> {
+    let (count, request) = (reads.len(), Request::ReadRaw(reads));
+    loop {
+        let exchange = async {
+            let mut stream = dialer.open(Role::Datanode, address).await?;
+            stream.send_last(&request).await?;
+            let sizes: Vec<_> = match stream.receive::<Result<_, Refusal>>().await? {
+                Ok(sizes) => sizes,
+                Err(refusal) => return Ok(vec![Err(refusal); count]),
+            };
+            stream.receive_bytes(buffer).await?;
+            stream.receive_end().await?;
+            if sizes.len() == count { Ok(sizes) } else { Err(TransportError::Cut) }
+        };
+        match exchange.await {
+            Err(TransportError::Shed) => {}
+            outcome => return outcome,
+        }
+    }
+}
 
 /// A replica on a datanode. Reading it blocks, and must be done on a blocking thread of the runtime.
 pub struct RemoteBlock<'a> {
@@ -36,20 +67,11 @@ impl<'a> RemoteBlock<'a> {
         if let Some(outage) = self.outage() {
             return Err(io::Error::other(outage));
         }
-        let request = Request::ReadRaw { block: self.block, offset, len: buffer.len() as u32 };
-        let mut exchange = async || {
-            let mut stream = self.dialer.open(Role::Datanode, &self.peer.address).await?;
-            stream.send_last(&request).await?;
-            let size: Result<u64, Refusal> = stream.receive().await?;
-            if size.is_ok() {
-                stream.receive_bytes(buffer).await?;
-            }
-            Ok::<_, TransportError>(size)
-        };
-        let mut outcome = Err(TransportError::Shed);
-        while let Err(TransportError::Shed) = outcome {
-            outcome = Handle::current().block_on(exchange());
-        }
+        let spans = std::iter::once(offset..offset + buffer.len() as u64).collect();
+        let reads = vec![RawRead { block: self.block, spans }];
+        let read = read_raw(self.dialer, &self.peer.address, reads, buffer);
+        let only = |mut sizes: Vec<_>| sizes.pop().unwrap_or(Err(Refusal::Stopping));
+        let outcome = Handle::current().block_on(read).map(only);
         let cause = match outcome {
             Ok(Ok(size)) => return Ok(size),
             Ok(Err(damage @ (Refusal::BadBlock { .. } | Refusal::NoSuchBlock(_)))) => {

@@ -18,8 +18,9 @@ pub enum Request {
     Inspect(BlockId),
     /// Says that bytes of this replica failed their checksum. Answered at once, with nothing.
     Suspect(BlockId),
-    /// For repair and recovery. Answered with the replica's size, and then the bytes.
-    ReadRaw { block: BlockId, offset: u64, len: u32 },
+    /// Reads replicas as they lie on disk, for stripes, repair and recovery. Answered with each one's
+    /// size or why it cannot be read, and then the bytes of all spans: zeros for those that failed.
+    ReadRaw(Vec<RawRead>),
     /// Lets a user do what the grant says until it expires. Answered with nothing.
     Present(Box<Grant>),
     /// Says that bytes from a slot failed their checksum. Answered, with nothing, once the cached
@@ -32,13 +33,29 @@ pub enum Request {
 }
 
 /// Asks for entries, from the datanode's replicas or from its part of a slot.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Read {
     pub slot: Option<SlotOf>,
     /// In order of pile and entry, neighbours become one disk read.
     pub entries: Vec<EntryRead>,
     /// Piles that are about to be read whole, by this reader or by its fellow ranks.
     pub upcoming: Vec<(BlockId, PileId)>,
+    /// If there are any, the datanode lacks the entries' blocks, and each is one of these.
+    pub rebuilds: Vec<super::stripes::Rebuild>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RawRead {
+    pub block: BlockId,
+    pub spans: Vec<Range<u64>>,
+}
+
+impl RawRead {
+    /// The bytes of all its spans.
+    pub fn bytes(&self) -> usize {
+        let lens = self.spans.iter().map(|span| span.end.saturating_sub(span.start) as usize);
+        lens.fold(0, usize::saturating_add)
+    }
 }
 
 impl Read {

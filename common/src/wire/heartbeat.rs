@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::stripes::StripeSources;
 use super::{Peer, namenode::NamenodeStatus};
+use crate::stored::Shard;
 use crate::{
     ids::{BlockId, DatasetId, PileId},
     path::Label,
@@ -52,7 +54,14 @@ pub enum BlockEvent {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum HeartbeatReply {
     StartNewSession,
-    Noted { next_in_ms: u64, authority: Authority, orders: Vec<Order>, group: GroupNews },
+    Noted {
+        next_in_ms: u64,
+        authority: Authority,
+        orders: Vec<Order>,
+        group: GroupNews,
+        /// All datanodes, if they have changed since the last reply.
+        datanodes: Option<Vec<Peer>>,
+    },
 }
 
 /// Lets a datanode find the namenodes that its config does not name.
@@ -70,9 +79,10 @@ pub enum Order {
     Delete(BlockId),
     /// Check the block and send it down this pipeline.
     Copy { block: BlockId, to: Vec<Peer> },
-    /// Read the whole block and check it.
-    Verify(BlockId),
-    /// Rebuild the damaged replica, or make a new one, with what is sound in those of `from`.
+    /// Read the whole block and check it. A member of a stripe must also be the shard that was coded.
+    Verify(BlockId, Option<Shard>),
+    /// Rebuild the damaged replica, or make a new one, with what is sound in those of `from`,
+    /// and in its stripe.
     Repair { block: BlockId, from: Vec<Peer>, description: BlockDescription },
 }
 
@@ -85,4 +95,5 @@ pub struct BlockDescription {
     pub piles: Vec<PileId>,
     /// The file bytes in all its piles, including the freed ones.
     pub data_bytes: u64,
+    pub stripe: Option<Box<StripeSources>>,
 }

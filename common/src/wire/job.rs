@@ -14,6 +14,7 @@ pub enum Job {
     },
     /// Has the keepers build a manifest before anyone waits for it.
     BuildManifest(ManifestId),
+    Encode(super::stripes::StripePlan),
 }
 
 /// A worker's sign of life. A job that it was given and no longer names has ended.

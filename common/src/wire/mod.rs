@@ -19,6 +19,7 @@ pub mod revocation;
 mod rows;
 pub mod slot_states;
 pub mod slots;
+pub mod stripes;
 
 pub use refusal::Refusal;
 pub use rows::{RowPacker, Rows};
@@ -27,7 +28,7 @@ use serde::{Deserialize, Serialize};
 use crate::ids::NodeId;
 
 /// A datanode and how to reach it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Peer {
     pub node: NodeId,
     pub address: String,

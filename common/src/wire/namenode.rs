@@ -5,6 +5,7 @@ use std::{ops::Range, time::Duration};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
+use super::stripes::{MeasureRedundancy, Redundancy, StripeRoute};
 use super::{
     Peer, Rows,
     access::{AsUser, FindAccessKeys, GrantRead, Granted, ListUsers, WhoAmI},
@@ -92,6 +93,8 @@ calls! {
     ListBlocks -> Page<BlockLocation>,
     FindKeepers -> Keepers,
     ChangedRanges -> Option<Vec<(String, String)>>,
+    MeasureRedundancy -> Vec<Redundancy>,
+    FindHolders -> Vec<BlockLocation>,
 }
 
 /// Part of a listing. To go on, ask for what comes after its last row.
@@ -200,6 +203,7 @@ pub struct BlockLocation {
     pub piles: Vec<PileId>,
     pub replicas: Vec<Peer>,
     pub slot: Option<SlotRoute>,
+    pub stripe: Option<StripeRoute>,
 }
 
 /// Describes the blocks of these piles, each once, in the order in which the piles reach them.
@@ -320,9 +324,9 @@ pub struct Check {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Health {
     pub blocks: u64,
-    /// Blocks with some replicas, but too few.
+    /// Blocks with too few replicas, which can be copied or rebuilt.
     pub under_replicated: u64,
-    /// Blocks with no replica on a live datanode.
+    /// Blocks with no replica on a live datanode, which no stripe can rebuild either.
     pub missing: u64,
     /// The worst of those blocks.
     pub problems: Vec<BlockProblem>,
@@ -343,6 +347,8 @@ pub struct BlockProblem {
     pub replicas: u8,
     pub damaged: u8,
     pub wanted: u8,
+    /// Its stripe has enough other members to rebuild it.
+    pub can_be_rebuilt: bool,
 }
 
 /// A message between namenodes. Only they know what is inside.
@@ -356,7 +362,7 @@ pub struct Backup {
     pub keep_ms: u64,
 }
 
-/// Lists the blocks of a dataset, or all blocks, in order of id. Each comes with only one of its piles.
+/// Lists the blocks of a dataset, or all blocks, in order of id. They come without their piles.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ListBlocks {
     pub dataset: Option<Label>,
@@ -368,3 +374,7 @@ pub struct ListBlocks {
 pub struct Strays {
     pub after: Option<BlockId>,
 }
+
+/// Finds the datanodes that have reported these blocks, whether or not the state knows them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FindHolders(pub Vec<BlockId>);

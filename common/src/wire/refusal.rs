@@ -68,7 +68,7 @@ pub enum Refusal {
     #[error("the request was dropped, because its sender stalled")]
     TooSlow,
     #[error(
-        "without it only {left} live datanodes are left, and {dataset} needs {needed}; add one, or use `phdfs setrep`"
+        "without it only {left} live datanodes are left, and {dataset} needs {needed}; add one, or use `phdfs setrep` or `phdfs encode`"
     )]
     CannotSpare { dataset: String, needed: u8, left: u64 },
     #[error("cannot change the group of namenodes: {0}")]
@@ -141,6 +141,17 @@ pub enum Refusal {
     Incomplete { path: String, dataset: String, user: String, summary: String },
     #[error("the access key {0} is unknown, or has been revoked")]
     BadAccessKey(String),
+    #[error(
+        "the code {code} needs {} datanodes, one for each block of a stripe, and {usable} can be \
+         used; add datanodes or choose a smaller code",
+        code.width()
+    )]
+    TooFewForCode { code: crate::stored::Code, usable: u64 },
+    #[error(
+        "it takes {needed} other blocks of its stripe to rebuild block {block}, and only {found} \
+         can be read"
+    )]
+    TooFewShards { block: BlockId, found: u8, needed: u8 },
 }
 
 impl Refusal {

@@ -28,6 +28,7 @@ pub(crate) struct Reporter {
     pub rack: String,
     pub store: Arc<Store>,
     pub dialer: Arc<Dialer>,
+    pub addresses: crate::serve::read::Addresses,
     pub orders: Arc<Orders>,
     pub revocations: RevocationFile,
     pub probe: Arc<DatanodeProbe>,
@@ -70,11 +71,14 @@ impl Reporter {
                 events: waiting.drain(..waiting.len().min(EVENTS_PER_HEARTBEAT)).collect(),
                 is_complete: waiting.is_empty(),
             };
-            let HeartbeatReply::Noted { next_in_ms, authority, orders, group } =
+            let HeartbeatReply::Noted { next_in_ms, authority, orders, group, datanodes } =
                 self.deliver(namenode, heartbeat.into()).await
             else {
                 break;
             };
+            self.addresses
+                .lock()
+                .extend(datanodes.into_iter().flatten().map(|peer| (peer.node, peer.address)));
             let is_current = self.orders.obey(authority, orders).await;
             pass_on(GroupNews { members: group.members.filter(|_| is_current), ..group });
             if waiting.is_empty() {

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use phdfs_common::{
     format::ReadAt,
     ids::BlockId,
-    stored::Authority,
+    stored::{Authority, Shard},
     transport::{Dialer, Upload},
     wire::{Peer, Refusal, heartbeat::Order},
 };
@@ -128,8 +128,8 @@ impl Orders {
             let _permit = (permit, own.running.acquire().await);
             let done = match order {
                 Order::Copy { block, to } => own.copy(block, &to).await,
-                Order::Verify(block) => {
-                    own.verify(block).await.map(|()| own.store.announce_verified(block))
+                Order::Verify(block, shard) => {
+                    own.verify(block, shard).await.map(|()| own.store.announce_verified(block))
                 }
                 Order::Repair { block, from, description } => {
                     let (store, dialer) = (own.store.clone(), own.dialer.clone());
@@ -145,14 +145,23 @@ impl Orders {
         }));
     }
 
-    async fn verify(&self, block: BlockId) -> Result<(), Refusal> {
-        let is_sound = self.scrubber.inspect(block).await?.is_sound;
+    async fn verify(&self, block: BlockId, shard: Option<Shard>) -> Result<(), Refusal> {
+        let mut is_sound = self.scrubber.inspect(block).await?.is_sound;
+        if let Some(shard) = shard.filter(|_| is_sound) {
+            let store = self.store.clone();
+            let compare = move || {
+                let is_same = shard.is_in(&*store.file(block)?);
+                store.set_damaged(block, !is_same);
+                Ok(is_same)
+            };
+            is_sound = spawn_blocking(compare).await.unwrap_or(Err(Refusal::Stopping))?;
+        }
         is_sound.then_some(()).ok_or_else(|| bad_block(block)(&"it is damaged"))
     }
 
     /// A replica is checked before it is copied, so that damage does not spread.
     async fn copy(&self, block: BlockId, pipeline: &[Peer]) -> Result<(), Refusal> {
-        self.verify(block).await?;
+        self.verify(block, None).await?;
         let store = self.store.clone();
         let opened = spawn_blocking(move || {
             let file = store.file(block)?;

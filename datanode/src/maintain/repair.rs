@@ -5,14 +5,20 @@
 //! nowhere, the result still has all the other parts, and is marked as damaged. That is how the
 //! sound files of such a block keep their replication. A part is only ever replaced by one that
 //! matches its checksum, and a datanode that has a replica fetches only the parts that it lacks.
+//!
+//! A member of a stripe is rebuilt whole from the other members. If too many of those are damaged for
+//! that, what they decode to counts as further replicas, since it is sound wherever enough of them are.
+
+use std::io;
 
 use phdfs_common::{
     format::{
-        Block, BlockHeader, BlockTail, Corruption, CorruptionKind, PlacedPile, ReadAt, Salvage,
+        Block, BlockHeader, BlockTail, Corruption, CorruptionKind, FormatError, PlacedPile, ReadAt,
+        Salvage, stripe::Decoded,
     },
     ids::BlockId,
     transport::{Dialer, RemoteBlock},
-    wire::{Peer, Refusal, heartbeat::BlockDescription},
+    wire::{Peer, Refusal, heartbeat::BlockDescription, stripes::StripeSources},
 };
 
 use crate::store::{Store, bad_block};
@@ -25,14 +31,57 @@ pub(crate) fn repair(
     peers: &[Peer],
     description: &BlockDescription,
 ) -> Result<(), Refusal> {
+    let remote = |peer| RemoteBlock::new(dialer, peer, block);
+    let remotes: Vec<_> = peers.iter().map(remote).collect();
+    let Some(StripeSources { stripe, sources }) = description.stripe.as_deref() else {
+        return salvage(store, block, &remotes, &[], &[], description);
+    };
+    let member = stripe.member(block).ok_or(Refusal::NoSuchBlock(block))?;
+    let others: Vec<_> = (sources.iter())
+        .map(|(other, peer)| {
+            RemoteBlock::new(dialer, peer, stripe.shards[usize::from(*other)].block)
+        })
+        .collect();
+    let sources: Vec<_> = sources
+        .iter()
+        .zip(&others)
+        .map(|(source, file)| (source.0.into(), file as &dyn ReadAt))
+        .collect();
+    let (cluster, draft) =
+        (store.identity.cluster, || store.draft_replacement(block).map_err(io::Error::other));
+    let cause = match stripe.rebuild(cluster, member, sources.clone(), draft) {
+        Ok(draft) => {
+            tracing::info!("rebuilt block {block} from its stripe");
+            return store.publish(draft, true);
+        }
+        Err(cause) => cause,
+    };
+    if member >= stripe.data().len() || matches!(cause, FormatError::Io(_)) {
+        // Parity has no parts that could be checked alone. It is tried again, by when the data
+        // blocks may have been repaired.
+        return Err(bad_block(block)(&cause));
+    }
+    let decoded: Vec<_> = stripe.decode(cluster, member, &sources).collect();
+    salvage(store, block, &remotes, &decoded, &others, description)
+}
+
+/// `others` are the members of the stripe that `decoded` reads.
+fn salvage(
+    store: &Store,
+    block: BlockId,
+    sources: &[RemoteBlock],
+    decoded: &[Decoded],
+    others: &[RemoteBlock],
+    description: &BlockDescription,
+) -> Result<(), Refusal> {
     let bad = bad_block(block);
     let is_this_block =
         |replica: &dyn ReadAt| !Block(replica).header().is_ok_and(|header| header.block != block);
     let own = store.reopen(block).ok().filter(|own| is_this_block(&**own));
-    let sources: Vec<_> = peers.iter().map(|peer| RemoteBlock::new(dialer, peer, block)).collect();
     let mut replicas: Vec<&dyn ReadAt> = own.iter().map(|own| &**own as &dyn ReadAt).collect();
-    let others = sources.iter().map(|source| source as &dyn ReadAt);
-    replicas.extend(others.filter(|&replica| is_this_block(replica)));
+    let remotes = sources.iter().map(|source| source as &dyn ReadAt);
+    replicas.extend(remotes.filter(|&replica| is_this_block(replica)));
+    replicas.extend(decoded.iter().map(|file| file as &dyn ReadAt));
 
     if replicas.is_empty() {
         store.announce_salvaged(block);
@@ -54,7 +103,7 @@ pub(crate) fn repair(
         rebuild(&mut bytes, salvage, &replicas, description)
     });
     // What a datanode that did not answer holds may be the very part that is missing.
-    if !is_sound && let Some(outage) = sources.iter().find_map(RemoteBlock::outage) {
+    if !is_sound && let Some(outage) = sources.iter().chain(others).find_map(RemoteBlock::outage) {
         return Err(bad(&outage));
     }
 
@@ -67,7 +116,7 @@ pub(crate) fn repair(
         store.set_damaged(block, !is_sound);
     } else {
         let mut draft = store.draft_replacement(block)?;
-        draft.write(&bytes)?;
+        draft.append(&bytes)?;
         if !has_sound_index || !is_sound {
             store.keep_in_trash(block);
         }

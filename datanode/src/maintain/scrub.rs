@@ -45,6 +45,10 @@ pub(crate) struct Scrubber {
 /// Reads every byte of a replica from the disk itself. Blocks.
 fn examine(file: &File, block: BlockId) -> Inspection {
     let _ = fadvise(file, 0, None, Advice::DontNeed);
+    if let Ok(Some(stripe)) = phdfs_common::stored::Stripe::of_block(file) {
+        let is_sound = stripe.member(block).is_some_and(|member| stripe.shards[member].is_in(file));
+        return Inspection { is_sound, piles: Vec::new() };
+    }
     let salvage = Salvage::of(&[file], block).ok();
     let Some(salvage) = salvage.filter(|found| found.directory.header.block == block) else {
         return Inspection::default();

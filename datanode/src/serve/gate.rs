@@ -58,7 +58,7 @@ fn roles(request: &Request) -> &'static [Role] {
         Request::Present(_) => &[Role::User],
         Request::CopyPile { .. } => &[Role::Datanode],
         Request::ReadManifest(request) if request.part == ManifestPart::Copy => &[Role::Datanode],
-        Request::Inspect(_) | Request::ReadRaw { .. } => &[Role::Datanode, Role::Admin],
+        Request::Inspect(_) | Request::ReadRaw(_) => &[Role::Datanode, Role::Admin],
         Request::Read(_)
         | Request::ReadManifest(_)
         | Request::Write { .. }
@@ -98,8 +98,11 @@ impl Gate {
                 pass.dataset = Some(self.may_write(key, *block, downstream)?);
             }
             Request::Read(Read { slot: Some(slot), .. }) => self.may_read(key, slot.dataset)?,
-            Request::Read(Read { slot: None, entries, upcoming }) => {
-                let wanted = entries.iter().map(|entry| (entry.block, false));
+            Request::Read(Read { slot: None, entries, upcoming, rebuilds }) => {
+                // A parity block names the blocks of its stripe, which are of its own dataset.
+                let local = entries.iter().map(|entry| entry.block).filter(|_| rebuilds.is_empty());
+                let wanted =
+                    local.chain(rebuilds.iter().map(|one| one.parity)).map(|block| (block, false));
                 let mut blocks: Vec<_> =
                     wanted.chain(upcoming.iter().map(|at| (at.0, true))).collect();
                 blocks.sort_unstable();
@@ -122,7 +125,7 @@ impl Gate {
             Request::ReadManifest(request) => self.may_read(key, request.id.dataset)?,
             Request::Suspect(block) => self.may_read(key, self.dataset_of(*block).await?)?,
             Request::SuspectCopy { dataset, .. } => self.may_read(key, *dataset)?,
-            Request::Inspect(_) | Request::ReadRaw { .. } | Request::CopyPile { .. } => {
+            Request::Inspect(_) | Request::ReadRaw(_) | Request::CopyPile { .. } => {
                 return Err(Refusal::Forbidden { role: Role::User.as_str().into() });
             }
         }

@@ -10,7 +10,11 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use phdfs_common::{
     transport::{Identity, Role, Stream, TransportError},
-    wire::{Refusal, datanode::Request, manifest::ManifestKeeper},
+    wire::{
+        Refusal,
+        datanode::{RawRead, Request},
+        manifest::ManifestKeeper,
+    },
 };
 use tokio::task::spawn_blocking;
 
@@ -82,13 +86,16 @@ impl Service {
                 self.scrubber.suspect(block, Some(&caller.name));
                 stream.send_last(&Ok::<_, Refusal>(())).await
             }
-            Request::ReadRaw { block, offset, len } => {
-                if caller.role == Role::Datanode && offset == 0 {
+            Request::ReadRaw(reads) => {
+                let starts_over =
+                    |read: &&RawRead| read.spans.iter().any(|span| span.start == 0 && span.end > 0);
+                for read in
+                    reads.iter().filter(starts_over).filter(|_| caller.role == Role::Datanode)
+                {
                     // It has begun to repair its replica, so this one matters more than it did.
-                    self.scrubber.suspect(block, None);
+                    self.scrubber.suspect(read.block, None);
                 }
-                let span = offset..offset.saturating_add(len.into());
-                serve_raw(self.store.clone(), block, span, stream).await
+                serve_raw(self.store.clone(), &self.reader, caller.role, reads, stream).await
             }
         }
     }

@@ -1,44 +1,98 @@
-//! Serving parts of a replica as they lie on disk, indexes and all: for repair, recovery and slots.
+//! Serving parts of a replica as they lie on disk, indexes and all: for stripes, repair, recovery and slots.
 
-use std::{ops::Range, sync::Arc};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use phdfs_common::{
+    buffers::Buffer,
     format::{Block, BlockTail, ReadAt},
     ids::{BlockId, PileId},
-    limits::{MAX_PILE_DATA_BYTES, MAX_READ_BYTES},
-    transport::{Stream, TransportError},
-    wire::Refusal,
+    limits::{MAX_BLOCK_BYTES, MAX_PILE_DATA_BYTES, MAX_READ_BYTES, MAX_REQUEST_ITEMS},
+    transport::{Role, Stream, TransportError},
+    wire::{Refusal, datanode::RawRead},
 };
 use tokio::task::spawn_blocking;
 
-use super::read::Reader;
+use super::read::{
+    Reach, Reader,
+    spans::{announce_spans, read_spans},
+};
 use crate::store::{Store, bad_block};
+
+/// The size of each replica or why it cannot be read, and the bytes of all spans.
+pub(crate) type Answer = (Vec<Result<u64, Refusal>>, Buffer);
 
 /// Answers a `ReadRaw` request.
 pub(crate) async fn serve_raw(
     store: Arc<Store>,
-    block: BlockId,
-    span: Range<u64>,
+    reader: &Reader,
+    caller: Role,
+    reads: Vec<RawRead>,
     mut stream: Stream,
 ) -> Result<(), TransportError> {
-    let len = (span.end - span.start) as usize;
-    if let Err(refusal) = stream.reserve(len.min(MAX_READ_BYTES)).await {
-        return stream.refuse(refusal).await;
-    }
-    let read = spawn_blocking(move || {
+    let len = reads.iter().map(RawRead::bytes).fold(0, usize::saturating_add);
+    let answer = async {
+        Refusal::check_range("a read's replicas", reads.len(), 0..=MAX_REQUEST_ITEMS)?;
         Refusal::check_range("a read's bytes", len, 0..=MAX_READ_BYTES)?;
-        let (file, mut bytes) = (store.file(block)?, vec![0; len]);
-        let size = file.read_into(&mut bytes, span.start).and_then(|()| file.size());
-        Ok((size.map_err(|cause| bad_block(block)(&cause))?, bytes))
-    });
-    match read.await.unwrap_or(Err(Refusal::Stopping)) {
-        Ok((size, bytes)) => {
-            stream.queue(&Ok::<_, Refusal>(size)).await?;
-            stream.send_part(bytes.into(), true).await
+        let is_ordered = reads
+            .iter()
+            .flat_map(|read| &read.spans)
+            .all(|span| span.start <= span.end && span.end <= MAX_BLOCK_BYTES);
+        is_ordered
+            .then_some(())
+            .ok_or(Refusal::Malformed("a span is not within a block".into()))?;
+        // A datanode has let in the read that it needs these for. Two that waited for each other's
+        // memory would never move.
+        if caller != Role::Datanode {
+            stream.reserve(len).await?;
+        }
+        read(store, reads, reader.buffers.take(len)).await
+    };
+    match answer.await {
+        Ok((sizes, bytes)) => {
+            stream.queue(&Ok::<_, Refusal>(sizes)).await?;
+            stream.send_part(bytes.freeze(), true).await
         }
         Err(refusal) => stream.refuse(refusal).await,
     }
+}
+
+/// Fills `buffer` with the spans of `reads`. The disk is told of all that it has to read at once.
+pub(crate) async fn read(
+    store: Arc<Store>,
+    reads: Vec<RawRead>,
+    mut buffer: Buffer,
+) -> Result<Answer, Refusal> {
+    let fill = move || {
+        let (mut rest, mut scratch, mut sizes, mut on_disk) =
+            (&mut buffer[..], Vec::new(), Vec::new(), Vec::new());
+        for read @ RawRead { block, spans } in &reads {
+            let output = rest.split_off_mut(..read.bytes()).unwrap_or_default();
+            match store.file(*block) {
+                Ok(file) => {
+                    if read_spans(&file, spans, output, &mut scratch, Reach::Memory).is_err() {
+                        announce_spans(&file, spans);
+                        on_disk.push((sizes.len(), file.clone(), output));
+                    }
+                    sizes.push(file.size().map_err(|cause| bad_block(*block)(&cause)));
+                }
+                Err(refusal) => {
+                    output.fill(0);
+                    sizes.push(Err(refusal));
+                }
+            }
+        }
+        for (at, file, output) in on_disk {
+            if let Err(cause) =
+                read_spans(&file, &reads[at].spans, output, &mut scratch, Reach::Disk)
+            {
+                output.fill(0);
+                sizes[at] = Err(bad_block(reads[at].block)(&cause));
+            }
+        }
+        (sizes, buffer)
+    };
+    spawn_blocking(fill).await.map_err(|_| Refusal::Stopping)
 }
 
 /// Sends one pile of a replica as a block of its own: its length, and then its bytes.

@@ -9,9 +9,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use phdfs_common::{
     buffers::{BufferPool, HUGE_PAGE_BYTES},
-    format::Block,
+    format::{Block, BlockHeader},
     ids::{BlockId, DatasetId},
     limits::{MAX_BLOCK_BYTES, MAX_READ_BYTES, MAX_REPLICATION},
+    stored::Stripe,
     transport::{Dialer, Identity, Role, Stream, TransportError, Upload},
     wire::{
         Peer, Refusal,
@@ -127,8 +128,11 @@ impl Receiver {
             }
             let slice = slice.freeze().slice(..filled);
             // Before any of it goes on, since the datanodes downstream see no grant.
+            // A user's parity block could name other datasets' blocks, and so open them.
             if let Some(granted) = dataset.take()
-                && !Block(&slice[..]).header().is_ok_and(|header| header.dataset == granted)
+                && !Block(&slice[..]).header().is_ok_and(|header| {
+                    header.dataset == granted && header.format != BlockHeader::PARITY_FORMAT
+                })
             {
                 return Ok(Err(bad_block(block)(&"its header does not name the granted dataset")));
             }
@@ -161,9 +165,14 @@ fn write_to_disk(
     let bad = bad_block(block);
     let mut draft = store.draft(block)?;
     while let ToDisk::Bytes(bytes) = parts.blocking_recv().ok_or(Refusal::Stopping)? {
-        if bytes.len() == SLICE_BYTES { draft.write_direct(&bytes) } else { draft.write(&bytes) }?;
+        draft.append(&bytes)?;
     }
-    let header = Block(&draft.file).directory().map_err(|cause| bad(&cause))?.header;
+    let header = match Stripe::of_block(&draft.file) {
+        Ok(Some(_)) => Block(&draft.file).header(),
+        Ok(None) => Block(&draft.file).directory().map(|directory| directory.header),
+        Err(cause) => Err(cause),
+    };
+    let header = header.map_err(|cause| bad(&cause))?;
     if (header.cluster, header.block) != (store.identity.cluster, block) {
         return Err(bad(&"its header names another cluster or block"));
     }

@@ -36,9 +36,12 @@ impl Directories {
         block: BlockId,
         pile: PileId,
     ) -> Result<Option<(BlockHeader, PlacedPile)>, Refusal> {
-        if let Ok(directory) = Block(&**file).directory() {
-            let placed = directory.pile(pile).copied();
-            return Ok(placed.map(|placed| (directory.header, placed)));
+        match Block(&**file).directory() {
+            Ok(directory) => {
+                return Ok(directory.pile(pile).copied().map(|placed| (directory.header, placed)));
+            }
+            Err(phdfs_common::format::FormatError::Parity) => return Ok(None),
+            Err(_) => {}
         }
         self.store.set_damaged(block, true);
         // Held while the file is read, so that readers who come together share the work.

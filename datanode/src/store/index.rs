@@ -53,6 +53,26 @@ impl PileIndex {
         (edge(chunks.start)..edge(chunks.end), sums.unwrap_or_default())
     }
 
+    /// Where the bytes lie that must be read for `wanted`: the entry, or the chunks around its range.
+    pub fn span_to_read(&self, entry: &TableEntry, wanted: &EntryRead) -> Range<u64> {
+        if wanted.range.is_some() { self.chunks(entry, wanted.span()).0 } else { self.span(entry) }
+    }
+
+    /// Takes a part of an entry out of the `chunks` around it, if those match their checksums.
+    pub fn check_range<'a>(
+        &self,
+        entry: &TableEntry,
+        part: Range<u32>,
+        chunks: &'a [u8],
+    ) -> Option<&'a [u8]> {
+        let (size, sums) = (entry.chunk_bytes(), self.chunks(entry, part.clone()).1);
+        let is_sound = chunks
+            .chunks(size as usize)
+            .map(phdfs_common::checksum::crc32c)
+            .eq(sums.iter().copied());
+        chunks.get((part.start % size) as usize..)?.get(..part.len()).filter(|_| is_sound)
+    }
+
     /// The writer's checksum of a part of an entry that is made of whole chunks.
     pub fn sum(&self, entry: &TableEntry, part: Range<u32>) -> u32 {
         self.table.joined_sums(entry, part)
@@ -110,19 +130,20 @@ impl IndexCache {
             return Ok(Some(index));
         }
         let Some(placed) = find()? else { return Ok(None) };
-        let index = Arc::new(PileIndex {
-            offset: placed.offset,
-            table: Block(file).table(&placed).map_err(|cause| bad_block(block)(&cause))?,
-            read_ahead_at: Mutex::default(),
-        });
+        let table = Block(file).table(&placed).map_err(|cause| bad_block(block)(&cause))?;
+        Ok(Some(self.add((block, pile), &placed, table)))
+    }
 
+    pub fn add(&self, at: (BlockId, PileId), placed: &PlacedPile, table: Table) -> Arc<PileIndex> {
+        let index =
+            Arc::new(PileIndex { offset: placed.offset, table, read_ahead_at: Mutex::default() });
         let mut cached = self.cached.lock();
-        if cached.tables.put((block, pile), index.clone()).is_none() {
+        if cached.tables.put(at, index.clone()).is_none() {
             cached.bytes += index.cost();
         }
         while cached.bytes > self.max_bytes {
             cached.bytes -= cached.tables.pop_lru().map_or(0, |(_, oldest)| oldest.cost());
         }
-        Ok(Some(index))
+        index
     }
 }

@@ -103,23 +103,36 @@ pub(crate) struct PartialReplica {
 }
 
 impl PartialReplica {
-    /// Appends bytes. A disk that runs out of room is refused as full.
-    pub fn write(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
-        self.file.write_all(bytes).map_err(write_failure(self.block))
+    /// Appends bytes. A disk that runs out of room is refused as full. One whole huge page goes past
+    /// the page cache.
+    pub fn append(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
+        let is_huge_page = bytes.len() == phdfs_common::buffers::HUGE_PAGE_BYTES;
+        let written = if is_huge_page { self.write_direct(bytes)? } else { 0 };
+        self.file.write_all(&bytes[written..]).map_err(write_failure(self.block))
     }
 
-    /// Appends bytes past the page cache, if the filesystem takes them that way. As a rule their
+    /// Appends as many bytes past the page cache as the filesystem takes that way. As a rule their
     /// address and length, and the draft's length, must be multiples of a page.
     ///
     /// Filling the cache would cost more than all else that a datanode does with a block, and would
     /// push out what jobs are reading.
-    pub fn write_direct(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
+    fn write_direct(&mut self, bytes: &[u8]) -> Result<usize, Refusal> {
         let _ = fcntl_setfl(&self.file, OFlags::DIRECT);
         // After any error, the ordinary write or the sync shows whether the disk is at fault.
         let written = self.file.write(bytes).unwrap_or(0);
         let restored = fcntl_setfl(&self.file, OFlags::empty());
         restored.map_err(io::Error::from).map_err(write_failure(self.block))?;
-        self.write(&bytes[written..])
+        Ok(written)
+    }
+}
+
+impl Write for PartialReplica {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.append(bytes).map(|()| bytes.len()).map_err(io::Error::other)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -94,12 +94,25 @@ impl Machine {
         let mut piles = self.piles.lock();
         // So that a block can be read before its datanodes' next heartbeats. Only the member that
         // proposed the commit: another may be applying it long after those replicas were removed.
-        if is_own
-            && let EntryPayload::Normal(command) = &entry.payload
-            && let Some(Change::Commit(Commit { block: Some(block), .. })) = command.change()
-            && writes.contains_key(&keys::block(block.id))
-        {
-            piles.note_replicas(block.id, &block.replicas);
+        if is_own && let EntryPayload::Normal(command) = &entry.payload {
+            let written = match command.change() {
+                Some(Change::Commit(Commit { block: Some(block), .. })) => {
+                    block.replicas.iter().map(|&node| (block.id, node)).collect()
+                }
+                Some(Change::Stripe(phdfs_common::stored::StripeChange::Commit {
+                    stripe,
+                    holders,
+                    ..
+                })) => {
+                    stripe.parity().iter().map(|shard| shard.block).zip(holders.clone()).collect()
+                }
+                _ => Vec::new(),
+            };
+            for (block, node) in written {
+                if writes.contains_key(&keys::block(block)) {
+                    piles.note_replica(block, node);
+                }
+            }
         }
         piles.follow(&writes)?;
         Ok(outcome)

@@ -82,6 +82,7 @@ fn records_keep_their_bytes() {
         .with::<rows::PileRow>("pile")
         .with::<rows::Member>("member")
         .with::<rows::BlockRow>("block")
+        .with::<rows::StripeRow>("stripe")
         .with::<rows::Claim>("claim")
         .with::<rows::Chore>("chore")
         .with::<rows::Lineage>("lineage")

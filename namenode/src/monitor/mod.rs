@@ -108,7 +108,23 @@ impl Probe for NamenodeProbe {
         sheet.gauge("piles", "The piles of all datasets", overview.piles);
         sheet.gauge("blocks", "The blocks of all datasets", health.blocks);
         sheet.gauge("under_replicated_blocks", "With too few replicas", health.under_replicated);
-        sheet.gauge("missing_blocks", "With no replica on a live datanode", health.missing);
+        sheet.gauge(
+            "missing_blocks",
+            "With no live replica, and no stripe that can rebuild them",
+            health.missing,
+        );
+        let datasets = overview.datasets.iter();
+        let data_bytes = datasets.clone().map(|one| one.data_bytes).sum();
+        sheet.gauge("data_bytes", "The file bytes of all datasets, counted once", data_bytes);
+        let disk_bytes = datasets.clone().map(|one| one.disk_bytes).sum();
+        sheet.gauge("disk_bytes", "The same in all replicas and parity blocks", disk_bytes);
+        let weakest = datasets.clone().map(|one| one.failures_tolerated).min();
+        if let Some(weakest) = weakest {
+            let help = "The datanodes that every dataset could still lose";
+            sheet.gauge("failures_tolerated", help, weakest.unwrap_or(0).into());
+        }
+        let to_encode = datasets.map(|one| one.blocks_to_encode).sum();
+        sheet.gauge("blocks_to_encode", "Not yet as their dataset's code asks", to_encode);
         let in_repair = overview.in_repair.len() as u64;
         sheet.gauge("repairing_blocks", "Being copied, mended or checked", in_repair);
     }

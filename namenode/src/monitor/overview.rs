@@ -16,6 +16,7 @@ use phdfs_common::{
 };
 
 use crate::{consensus::GroupStatus, pile_manager::Rate, service::Service};
+use phdfs_common::wire::stripes::Redundancy;
 
 /// Counting replicas holds up the pile manager, so a count serves for this many times as long as it
 /// took. A small cluster is always shown as it is, and no number of callers slows a large one.
@@ -30,6 +31,8 @@ pub(super) struct Overview {
     pub datanodes: Vec<DatanodeOverview>,
     pub piles: u64,
     pub health: Arc<Health>,
+    /// In order of name.
+    pub datasets: Arc<[Redundancy]>,
     /// Until then, a block may only seem to be missing.
     pub has_heard_all: bool,
     pub is_restored: bool,
@@ -55,12 +58,14 @@ pub(super) struct DatanodeOverview {
 
 /// Keeps the last count of replicas, with the time at which it runs out.
 #[derive(Default)]
-pub(super) struct HealthCache(Mutex<Option<(Instant, Arc<Health>)>>);
+pub(super) struct HealthCache(Mutex<Option<(Instant, Counts)>>);
+
+type Counts = (Arc<Health>, Arc<[Redundancy]>);
 
 impl HealthCache {
     /// It blocks.
     pub fn overview(&self, service: &Service) -> Overview {
-        let (health, group) = (self.health(service), service.consensus.group_status());
+        let ((health, datasets), group) = (self.health(service), service.consensus.group_status());
         let (manager, liveness) = (service.piles.lock(), service.liveness());
         let throughput = &manager.datanodes.throughput;
         let describe = |status: DatanodeStatus| DatanodeOverview {
@@ -74,6 +79,7 @@ impl HealthCache {
             datanodes: manager.status(liveness).into_iter().map(describe).collect(),
             piles: manager.counts().1,
             health,
+            datasets,
             has_heard_all: service.has_heard_all(),
             is_restored: manager.lineage.is_restored,
             in_repair: manager.blocks_in_repair(),
@@ -82,7 +88,7 @@ impl HealthCache {
         }
     }
 
-    fn health(&self, service: &Service) -> Arc<Health> {
+    fn health(&self, service: &Service) -> Counts {
         let mut last = self.0.lock();
         if let Some((until, health)) = &*last
             && Instant::now() < *until
@@ -91,7 +97,9 @@ impl HealthCache {
         }
         let (manager, liveness) = (service.piles.lock(), service.liveness());
         // It fails only for a dataset that is named and not there.
-        let health = Arc::new(manager.check(None, liveness).unwrap_or_default());
+        let health = manager.check(None, liveness).unwrap_or_default();
+        let health: Counts =
+            (health.into(), manager.redundancy(None, liveness).unwrap_or_default().into());
         *last = Some((Instant::now() + REUSE_FACTOR * liveness.now.elapsed(), health.clone()));
         health
     }

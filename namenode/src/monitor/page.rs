@@ -74,7 +74,7 @@ pub(super) fn render(
                     }
                     section #datanodes { h2 { "Datanodes" } (datanodes(&overview.datanodes)) }
                     section #repair { h2 { "Blocks under repair" } (repair(overview)) }
-                    section #datasets { h2 { "Datasets" } (datasets(first_datasets)) }
+                    section #datasets { h2 { "Datasets" } (datasets(first_datasets, &overview.datasets)) }
                     section #slots { h2 { "Slots" } (slots(accelerators)) }
                 }
             }
@@ -206,7 +206,7 @@ fn repair(Overview { health, in_repair, group, .. }: &Overview) -> Markup {
     let rows = html! {
         @for problem in health.problems.iter().take(MAX_BLOCKS_LISTED) {
             @let (class, state) = match problem.replicas + problem.damaged {
-                0 => (BAD, "missing"),
+                0 if !problem.can_be_rebuilt => (BAD, "missing"),
                 _ if in_repair.contains(&problem.block) => (WEAK, "being repaired"),
                 _ if group.is_leader => (WEAK, "waiting"),
                 _ => (WEAK, "lacks replicas"),
@@ -230,7 +230,10 @@ fn repair(Overview { health, in_repair, group, .. }: &Overview) -> Markup {
     }
 }
 
-fn datasets(Page { rows: datasets, is_last }: &Page<DatasetRecord>) -> Markup {
+fn datasets(
+    Page { rows: datasets, is_last }: &Page<DatasetRecord>,
+    all: &[phdfs_common::wire::stripes::Redundancy],
+) -> Markup {
     if datasets.is_empty() {
         return html! { p.none { "None yet. " code { "phdfs put" } " makes one." } };
     }
@@ -248,13 +251,34 @@ fn datasets(Page { rows: datasets, is_last }: &Page<DatasetRecord>) -> Markup {
                     (ByteSize(space.pile_bytes))
                     @if let Some(most) = quota.bytes { small { " of " (ByteSize(most)) } }
                 }
-                td.n { (dataset.replication) }
+                @let own = all.binary_search_by_key(&&dataset.name, |one| &one.dataset).ok().map(|at| &all[at]);
+                td.n {
+                    @if let Some(code) = own.and_then(|own| own.code) { (code) } @else { (dataset.replication) }
+                }
+                td.n { @if let Some(own) = own { (ByteSize(own.disk_bytes)) } }
+                td.n {
+                    @match own.map(|own| own.failures_tolerated) {
+                        Some(Some(failures)) => (failures),
+                        Some(None) => span.state.(BAD) { "incomplete" },
+                        None => {}
+                    }
+                }
                 td.n { (ByteSize(space.held_bytes)) }
                 td.n { (Count(space.piles)) }
             }
         }
     };
-    let titles = ["Name", "Owner", "Files", "Size", "Replication", "Held by old versions", "Piles"];
+    let titles = [
+        "Name",
+        "Owner",
+        "Files",
+        "Size",
+        "Replicas or code",
+        "On disk",
+        "Failures tolerated",
+        "Held by old versions",
+        "Piles",
+    ];
     html! {
         (table(&titles, 2, rows))
         @if !is_last {

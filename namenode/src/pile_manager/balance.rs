@@ -100,23 +100,40 @@ impl PileManager {
             let (from, to) = (&usages[from_at], &usages[to_at]);
             let block = from.node.blocks.iter().find(|&&block| {
                 (1..from.excess - to.excess).contains(&self.weight(block))
-                    && !started.contains_key(&block)
-                    && self.can_move(block, from.node, to.node, liveness)
+                    && self.can_move(block, from.node, to.node, started, liveness)
             })?;
             Some((*block, from_at, to_at))
         })
     }
 
-    fn can_move(&self, block: BlockId, from: &Datanode, to: &Datanode, liveness: Liveness) -> bool {
-        let holders = self.datanodes.holders(block).filter(|node| !self.is_leaving(node));
+    fn can_move(
+        &self,
+        block: BlockId,
+        from: &Datanode,
+        to: &Datanode,
+        started: &HashMap<BlockId, Move>,
+        liveness: Liveness,
+    ) -> bool {
+        // The members of a stripe are to each other as the replicas of a block are.
+        let blocks = self.with_stripe(block);
+        let holders = blocks.iter().flat_map(|&block| self.datanodes.holders(block));
+        let holders = holders.filter(|node| !self.is_leaving(node));
         let on_rack = |rack: &str| holders.clone().filter(|node| node.rack == rack).count();
         let keeps_racks = from.rack == to.rack || on_rack(&to.rack) < on_rack(&from.rack);
-        let row = self.blocks.get(&block).filter(|row| row.trim.is_none());
-        let wanted = row.and_then(|row| self.datasets.get(&row.dataset)).map(|d| d.replication);
-        keeps_racks
-            && !to.holds(block)
-            && !self.repairs.moves.contains_key(&block)
-            && wanted.map(usize::from) == Some(holders.clone().count())
-            && holders.clone().all(|node| node.is_live(liveness) && !node.is_damaged(block))
+        let is_settled = |&block: &BlockId| {
+            let Some(row) = self.blocks.get(&block) else { return false };
+            let wanted = match self.stripe(block) {
+                Some(row) => (!row.is_retiring).then_some(1),
+                None => self.datasets.get(&row.dataset).map(|own| own.replication.into()),
+            };
+            let staying = self.datanodes.holders(block).filter(|node| !self.is_leaving(node));
+            row.trim.is_none()
+                && !to.holds(block)
+                && !self.repairs.moves.contains_key(&block)
+                && !started.contains_key(&block)
+                && wanted == Some(staying.clone().count())
+                && staying.clone().all(|node| node.is_live(liveness) && !node.is_damaged(block))
+        };
+        keeps_racks && blocks.iter().all(is_settled)
     }
 }

@@ -42,6 +42,8 @@ pub(crate) struct Datanode {
     /// and another leader may have had the replica deleted since.
     asked: HashSet<BlockId>,
     pub orders: Vec<Order>,
+    /// The [`Datanodes::sessions`] as of which it was told of its peers, and in answer to which heartbeat.
+    told: Option<(u64, u64)>,
 }
 
 impl Datanode {
@@ -52,6 +54,11 @@ impl Datanode {
     /// Whether it has working disks, and no room for a block on any.
     pub fn is_full(&self) -> bool {
         self.capacity_bytes > 0 && self.free_bytes < MAX_BLOCK_BYTES
+    }
+
+    /// Whether it can be given a block.
+    pub fn has_room(&self) -> bool {
+        self.free_bytes >= MAX_BLOCK_BYTES && !self.is_stopping
     }
 
     pub fn is_damaged(&self, block: BlockId) -> bool {
@@ -72,6 +79,8 @@ pub(crate) struct Datanodes {
     pub(super) unsettled: HashSet<BlockId>,
     /// Every reported block that the state does not know is among these.
     unexamined: HashSet<BlockId>,
+    /// How many have started.
+    sessions: u64,
     pub(super) salvages: Salvages,
     pub throughput: Throughput,
 }
@@ -245,14 +254,28 @@ impl Datanodes {
             verified,
             asked,
             orders,
+            told: None,
         };
+        self.sessions += 1;
         self.nodes.insert(peer.node, node);
+    }
+
+    /// All datanodes, for the reply to a heartbeat whose sender may not know them. A heartbeat that
+    /// is repeated has not had its reply.
+    pub fn news_of_peers(&mut self, heartbeat: &Heartbeat) -> Option<Vec<Peer>> {
+        let told = &mut self.nodes.get_mut(&heartbeat.peer.node)?.told;
+        if told.is_some_and(|(sessions, at)| sessions == self.sessions && at != heartbeat.sequence)
+        {
+            return None;
+        }
+        *told = Some((self.sessions, heartbeat.sequence));
+        Some(self.all().map(|node| node.peer.clone()).collect())
     }
 
     pub(super) fn take_orders(&mut self, id: NodeId) -> Vec<Order> {
         let Some(node) = self.nodes.get_mut(&id) else { return Vec::new() };
         for order in &node.orders {
-            if let Order::Verify(block) = order {
+            if let Order::Verify(block, _) = order {
                 node.asked.insert(*block);
             }
         }
@@ -314,7 +337,7 @@ mod tests {
             datanodes.get(node).unwrap().verified.contains(&block)
         };
         assert!(!counts(&mut datanodes, 0));
-        datanodes.get_mut(node).unwrap().orders.push(Order::Verify(block));
+        datanodes.get_mut(node).unwrap().orders.push(Order::Verify(block, None));
         datanodes.take_orders(node);
         assert!(!counts(&mut datanodes, 0));
         assert!(counts(&mut datanodes, 1));

@@ -27,13 +27,13 @@ const SETTLE_PER_PILE: Duration = Duration::from_micros(20);
 
 #[derive(Default)]
 pub(super) struct Placement {
-    /// How often a replica has come or gone.
+    /// How often a replica or a stripe has come or gone.
     moves: u64,
     announced: Option<(u64, Instant)>,
 }
 
 /// The same on all namenodes of one release.
-fn digest(value: impl Hash) -> u64 {
+pub(super) fn digest(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()
@@ -44,10 +44,15 @@ impl PileManager {
         for (block, event) in &heartbeat.events {
             if matches!(event, BlockEvent::Added | BlockEvent::Removed)
                 && let Some(row) = self.blocks.get(block)
-                && let Some(dataset) = self.datasets.get_mut(&row.dataset)
             {
-                dataset.placement.moves += 1;
+                self.note_move(row.dataset);
             }
+        }
+    }
+
+    pub(super) fn note_move(&mut self, dataset: DatasetId) {
+        if let Some(dataset) = self.datasets.get_mut(&dataset) {
+            dataset.placement.moves += 1;
         }
     }
 

@@ -30,14 +30,16 @@ impl PileManager {
         self.datanodes.live(liveness).filter(|node| !self.is_leaving(node))
     }
 
-    /// Refuses to let a datanode go if a dataset could then not have all its replicas.
+    /// Refuses to let a datanode go if a dataset could then not have all its replicas, or whole stripes.
     pub fn can_spare(&self, node: NodeId, liveness: Liveness) -> Result<()> {
         if self.lineage.is_restored {
             return Err(Refusal::AwaitsRecovery);
         }
         let left = self.staying(liveness).filter(|other| other.peer.node != node).count() as u64;
-        let stored = self.datasets.values().filter(|d| !d.is_deleted && !d.has_source);
-        match stored.map(|dataset| (dataset.replication, &dataset.name)).max() {
+        let stored = self.datasets.iter().filter(|(_, d)| !d.is_deleted && !d.has_source);
+        let width = |id| self.code(id).map_or(0, |code| code.width() as u8);
+        match stored.map(|(&id, dataset)| (dataset.replication.max(width(id)), &dataset.name)).max()
+        {
             Some((needed, name)) if left < needed.into() => {
                 Err(Refusal::CannotSpare { dataset: format!("/{name}"), needed, left })
             }
@@ -46,6 +48,15 @@ impl PileManager {
     }
 
     fn lacks_replicas(&self, block: BlockId, liveness: Liveness) -> bool {
+        match self.stripe(block) {
+            Some(row) if !row.is_retiring => {
+                let candidates = self.candidates(row, liveness);
+                return super::homes::Homes::on_any_racks(&candidates).count() < candidates.len();
+            }
+            // It is about to be dissolved, and until then its parity may be needed.
+            Some(_) => return true,
+            None => {}
+        }
         // Where no replica is sound, one that has the sound parts of all is the best there can be.
         let live = self.datanodes.live_holders(block, liveness);
         let is_salvaged = self.datanodes.salvages.is_done(block, live.clone());

@@ -5,6 +5,9 @@
 
 mod balance;
 mod datanodes;
+mod encoding;
+mod health;
+mod homes;
 mod keepers;
 mod leaving;
 mod placement;
@@ -12,6 +15,7 @@ mod repair;
 mod salvage;
 #[cfg(test)]
 mod simulation;
+mod stripes;
 mod throughput;
 
 use std::{
@@ -30,17 +34,19 @@ use phdfs_common::{
         Peer, Refusal,
         change::min_replicas,
         heartbeat::Order,
-        namenode::{BlockLocation, BlockProblem, Health, ListBlocks},
+        namenode::{BlockLocation, ListBlocks},
     },
 };
 pub(crate) use throughput::{HISTORY, Rate};
 
 use crate::state::{
     Result, View, Writes, decode, keys,
-    rows::{BlockRow, DatasetRow, Lineage},
+    rows::{BlockRow, DatasetRow, Lineage, StripeRow},
 };
 
-const MAX_PROBLEMS_LISTED: usize = 1000;
+/// Each table after those that it refers to.
+const MIRRORED: [u8; 6] =
+    [keys::LINEAGE[0], keys::LEAVING, keys::DATASETS, keys::BLOCKS, keys::STRIPES, keys::CODES];
 
 pub(crate) type SharedPileManager = Arc<Mutex<PileManager>>;
 
@@ -75,6 +81,10 @@ pub(crate) struct PileManager {
     block_of: HashMap<PileId, BlockId>,
     blocks: HashMap<BlockId, BlockRow>,
     datasets: HashMap<DatasetId, Dataset>,
+    /// Each by its first parity block.
+    stripes: HashMap<BlockId, StripeRow>,
+    stripe_of: HashMap<BlockId, BlockId>,
+    encodings: HashMap<DatasetId, encoding::Encoding>,
     /// The datanodes that are decommissioned. They serve and send, but their replicas do not count.
     leaving: HashSet<NodeId>,
     pub lineage: Lineage,
@@ -87,9 +97,10 @@ impl PileManager {
     /// Replaces the mirror of the replicated state.
     pub fn load(&mut self, view: &dyn View) -> Result<()> {
         (self.block_of, self.blocks, self.datasets, self.leaving) = Default::default();
+        (self.stripes, self.stripe_of, self.encodings) = Default::default();
         // They report again, which also finds the blocks that were doomed meanwhile.
         self.datanodes = Datanodes::default();
-        for table in [keys::LINEAGE[0], keys::LEAVING, keys::DATASETS, keys::BLOCKS] {
+        for table in MIRRORED {
             view.scan(&[table], &[], &mut |key, value| {
                 self.mirror(key, Some(value)).map(|()| true)
             })?;
@@ -99,7 +110,7 @@ impl PileManager {
 
     /// Mirrors a command's writes.
     pub fn follow(&mut self, writes: &Writes) -> Result<()> {
-        for table in [keys::LINEAGE[0], keys::LEAVING, keys::DATASETS, keys::BLOCKS, keys::DOOMED] {
+        for table in MIRRORED.into_iter().chain([keys::DOOMED]) {
             for (key, value) in writes.range(vec![table]..vec![table + 1]) {
                 self.mirror(key, value.as_deref())?;
             }
@@ -111,7 +122,14 @@ impl PileManager {
         let id = keys::number(key, 0);
         match (key[0], value) {
             (keys::DATASETS, Some(value)) => self.mirror_dataset(DatasetId(id), decode(value)?),
-            (keys::DATASETS, None) => drop(self.datasets.remove(&DatasetId(id))),
+            (keys::DATASETS, None) => {
+                self.datasets.remove(&DatasetId(id));
+                self.encodings.remove(&DatasetId(id));
+            }
+            (keys::STRIPES, _) => self.mirror_stripe(BlockId(id), value.map(decode).transpose()?),
+            (keys::CODES, _) if self.datasets.contains_key(&DatasetId(id)) => {
+                self.mirror_code(DatasetId(id), value.map(decode).transpose()?)
+            }
             (keys::BLOCKS, _) => self.mirror_block(BlockId(id), value.map(decode).transpose()?),
             (_, Some(value)) if key == keys::LINEAGE => self.lineage = decode(value)?,
             (keys::LEAVING, _) => self.set_leaving(NodeId(id), value.is_some()),
@@ -137,22 +155,29 @@ impl PileManager {
     }
 
     fn mirror_block(&mut self, id: BlockId, block: Option<BlockRow>) {
-        for pile in self.blocks.remove(&id).into_iter().flat_map(|old| old.piles) {
-            self.block_of.remove(&pile);
+        let old = self.blocks.remove(&id);
+        for pile in old.iter().flat_map(|old| &old.piles) {
+            self.block_of.remove(pile);
         }
         if let Some(block) = block {
+            let is_news = old.is_none_or(|old| old.piles.is_empty() != block.piles.is_empty());
+            let dataset = block.dataset;
             self.block_of.extend(block.piles.iter().map(|&pile| (pile, id)));
             self.blocks.insert(id, block);
             self.datanodes.unsettled.insert(id);
+            if is_news {
+                self.note_news(id, dataset);
+            }
         } else {
+            old.into_iter().for_each(|old| self.forget_loose(id, old.dataset, old.data_bytes));
             self.datanodes.disown(id);
             self.datanodes.salvages.forget(id);
         }
     }
 
     /// Takes a writer's word for where it has just stored a block.
-    pub fn note_replicas(&mut self, block: BlockId, nodes: &[NodeId]) {
-        nodes.iter().for_each(|&node| self.datanodes.add_replica(block, node));
+    pub fn note_replica(&mut self, block: BlockId, node: NodeId) {
+        self.datanodes.add_replica(block, node);
     }
 
     /// The blocks that datanodes hold and that are not committed.
@@ -175,7 +200,13 @@ impl PileManager {
         let has_live = holders.clone().any(|node| node.is_live(liveness));
         let usable = holders.filter(|node| !has_live || node.is_live(liveness));
         let replicas = usable.map(|node| node.peer.clone()).collect();
-        BlockLocation { block, piles: piles.to_vec(), replicas, slot: None }
+        BlockLocation {
+            block,
+            piles: piles.to_vec(),
+            replicas,
+            slot: None,
+            stripe: self.route(block, liveness),
+        }
     }
 
     pub fn locate(&self, piles: &[PileId], liveness: Liveness) -> Vec<BlockLocation> {
@@ -184,7 +215,7 @@ impl PileManager {
         blocks.into_iter().copied().map(locate).collect()
     }
 
-    /// The first `most` blocks after `after`, of one dataset or of all, each with one of its piles.
+    /// The first `most` blocks after `after`, of one dataset or of all, without their piles.
     pub fn list_blocks(
         &self,
         ListBlocks { dataset, after }: &ListBlocks,
@@ -196,23 +227,19 @@ impl PileManager {
         };
         let chosen =
             self.blocks.iter().filter(|&(&block, row)| Some(block) > *after && is_chosen(row));
-        let mut blocks: Vec<_> =
-            chosen.filter_map(|(&block, row)| Some((block, *row.piles.first()?))).collect();
+        let mut blocks: Vec<_> = chosen.map(|(&block, _)| block).collect();
         if blocks.len() > most {
             blocks.select_nth_unstable(most);
             blocks.truncate(most);
         }
         blocks.sort_unstable();
-        blocks
-            .into_iter()
-            .map(|(block, pile)| self.locate_block(block, &[pile], liveness))
-            .collect()
+        blocks.into_iter().map(|block| self.locate_block(block, &[], liveness)).collect()
     }
 
     /// Where a block is, whether or not the state knows it.
     pub fn locate_any(&self, block: BlockId) -> BlockLocation {
         let replicas = self.datanodes.holders(block).map(|node| node.peer.clone()).collect();
-        BlockLocation { block, piles: Vec::new(), replicas, slot: None }
+        BlockLocation { block, piles: Vec::new(), replicas, slot: None, stripe: None }
     }
 
     /// Those of `nodes` that are live.
@@ -248,34 +275,5 @@ impl PileManager {
             0 => Err(Refusal::TooFewDatanodes { needed, usable }),
             full => Err(Refusal::DatanodesFull { needed, usable, full }),
         }
-    }
-
-    pub fn check(&self, only: Option<&Label>, liveness: Liveness) -> Result<Health> {
-        let is_chosen = |dataset: &Dataset| dataset.is_chosen_by(only);
-        if let Some(name) = only.filter(|_| !self.datasets.values().any(is_chosen)) {
-            return Err(Refusal::NotFound(format!("/{name}")));
-        }
-        let mut health = Health::default();
-        let mut lacking = Vec::new();
-        for (&block, row) in &self.blocks {
-            let dataset = self.datasets.get(&row.dataset).filter(|dataset| is_chosen(dataset));
-            let Some(Dataset { name, replication: wanted, .. }) = dataset else { continue };
-            health.blocks += 1;
-            let live = self.datanodes.live_holders(block, liveness);
-            let damaged = live.clone().filter(|node| node.is_damaged(block)).count() as u8;
-            let replicas = live.count() as u8 - damaged;
-            if replicas < *wanted {
-                let is_missing = replicas + damaged == 0;
-                *(if is_missing { &mut health.missing } else { &mut health.under_replicated }) += 1;
-                lacking.push((replicas, damaged, block, name, *wanted));
-            }
-        }
-        lacking.sort_unstable();
-        lacking.truncate(MAX_PROBLEMS_LISTED);
-        for (replicas, damaged, block, name, wanted) in lacking {
-            let dataset = name.clone();
-            health.problems.push(BlockProblem { block, dataset, replicas, damaged, wanted });
-        }
-        Ok(health)
     }
 }

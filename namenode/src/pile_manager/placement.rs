@@ -1,6 +1,6 @@
 //! Which datanodes get a replica, and which gives one up.
 
-use phdfs_common::{limits::MAX_BLOCK_BYTES, wire::Peer};
+use phdfs_common::wire::Peer;
 
 use super::datanodes::Datanode;
 
@@ -15,7 +15,7 @@ pub(super) fn choose<'a>(
     count: usize,
     random: &mut fastrand::Rng,
 ) -> Vec<Peer> {
-    candidates.retain(|node| node.free_bytes >= MAX_BLOCK_BYTES && !node.is_stopping);
+    candidates.retain(|node| node.has_room());
     // The order of exponential waits, at rates that are the weights, is a weighted shuffle.
     let mut wait = |node: &Datanode| -(1.0 - random.f64()).ln() / node.free_bytes as f64;
     let mut shuffled: Vec<_> = candidates.into_iter().map(|node| (wait(node), node)).collect();

@@ -66,6 +66,9 @@ pub enum Action {
     Logged(Box<Logged>),
     /// Drops the last row of each deleted dataset that nothing is left of.
     ForgetDeleted,
+    /// See [`super::stripes`].
+    Retire(Vec<BlockId>),
+    Dissolve(Vec<BlockId>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -118,6 +121,8 @@ pub fn execute(view: &dyn View, command: &Command) -> Result<(Outcome, Writes)> 
         }
         Action::KeepForBackup(span) => holds::keep_for_backup(&mut txn, *span)?,
         Action::ForgetDeleted => datasets::forget_deleted(&mut txn)?,
+        Action::Retire(ids) => super::stripes::retire(&mut txn, ids)?,
+        Action::Dissolve(ids) => super::stripes::dissolve(&mut txn, ids)?,
         Action::Sweep => sweep::sweep(&mut txn)?,
         Action::Trim(decisions) => trim(&mut txn, decisions)?,
     }
@@ -164,6 +169,7 @@ fn apply(txn: &mut Txn, change: &Change) -> Result<Outcome> {
         Change::RecoverDataset { id, name } => return recovery::target_dataset(txn, *id, name),
         Change::Adopt(adoption) => return recovery::adopt(txn, adoption),
         Change::History(change) => return apply_to_history(txn, change),
+        Change::Stripe(change) => return super::stripes::apply(txn, change),
         Change::Object(change) => objects::apply(txn, change)?,
         Change::Slots(change) => slots::apply(txn, change)?,
         Change::Listing(step) => listing::apply(txn, step)?,

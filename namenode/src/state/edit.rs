@@ -384,11 +384,9 @@ fn free(txn: &mut Txn, id: PileId, pile: &PileRow) -> Result<()> {
     }
     let mut block: BlockRow = txn.view().require(&keys::block(pile.block))?;
     block.piles.retain(|other| *other != id);
+    txn.put(keys::block(pile.block), &block);
     if block.piles.is_empty() {
-        txn.delete(keys::block(pile.block));
-        txn.put(keys::doomed(pile.block), &());
-    } else {
-        txn.put(keys::block(pile.block), &block);
+        super::stripes::free_block(txn, pile.block)?;
     }
     Ok(())
 }

@@ -83,6 +83,13 @@ pub const DRAFTS: u8 = b'W';
 /// The fingerprint of an access key's id to `AccessKeyRecord`.
 pub const ACCESS_KEYS: u8 = b'k';
 
+/// Dataset to `Code`, for one that is to be encoded.
+pub const CODES: u8 = b'T';
+/// A stripe's first parity block to `StripeRow`.
+pub const STRIPES: u8 = b'Y';
+/// Each member of a stripe to the stripe.
+pub const STRIPE_OF: u8 = b'y';
+
 /// The entries of a pile that share a row of the reverse index.
 pub const MEMBERS_PER_ROW: u32 = 64;
 
@@ -106,6 +113,18 @@ pub fn number(key: &[u8], position: usize) -> u64 {
 
 pub fn block(block: BlockId) -> Vec<u8> {
     key(BLOCKS, &[block.0])
+}
+
+pub fn code(dataset: DatasetId) -> Vec<u8> {
+    key(CODES, &[dataset.0])
+}
+
+pub fn stripe(id: BlockId) -> Vec<u8> {
+    key(STRIPES, &[id.0])
+}
+
+pub fn stripe_of(block: BlockId) -> Vec<u8> {
+    key(STRIPE_OF, &[block.0])
 }
 
 pub fn leaving(node: NodeId) -> Vec<u8> {

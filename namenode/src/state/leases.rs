@@ -18,7 +18,7 @@ use super::{
     txn::Txn,
 };
 
-fn extend(txn: &mut Txn, lease: LeaseId) {
+pub fn extend(txn: &mut Txn, lease: LeaseId) {
     txn.put(keys::lease(lease), &txn.command.now.after(txn.command.policy.lease));
 }
 
@@ -41,13 +41,12 @@ pub fn allocate(
     }
     renew(txn, lease)?;
     let block = BlockId(txn.command.fresh);
-    for key in [keys::block(block), keys::doomed(block)] {
-        if txn.view().contains(&key)? {
-            return Err(Refusal::Exists(format!("block {block}")));
-        }
-    }
-    let claim = Claim::Block { dataset, min_replicas: min_replicas(replication) };
-    txn.put(keys::claim(lease, block.0), &claim);
+    claim_block(
+        txn,
+        lease,
+        block,
+        Claim::Block { dataset, min_replicas: min_replicas(replication) },
+    )?;
     let renew_every_ms = Policy::renew_every_ms(txn.command.policy.lease);
     Ok(Outcome::Allocated(Allocated {
         block,
@@ -56,6 +55,16 @@ pub fn allocate(
         grant: None,
         renew_every_ms,
     }))
+}
+
+pub fn claim_block(txn: &mut Txn, lease: LeaseId, block: BlockId, claim: Claim) -> Result<()> {
+    for key in [keys::block(block), keys::doomed(block)] {
+        if txn.view().contains(&key)? {
+            return Err(Refusal::Exists(format!("block {block}")));
+        }
+    }
+    txn.put(keys::claim(lease, block.0), &claim);
+    Ok(())
 }
 
 /// Refuses unless `block` is allocated under `lease` and still waits for its commit.

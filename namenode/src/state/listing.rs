@@ -42,6 +42,7 @@ pub fn check_writable(view: &dyn View, change: &Change) -> Result<()> {
             | ObjectChange::Delete { dataset: name, .. },
         )
         | Change::EnsureDataset { name, .. }
+        | Change::Stripe(phdfs_common::stored::StripeChange::SetCode { dataset: name, .. })
         | Change::SetReplication { dataset: name, .. } => datasets::find(view, name)?,
         Change::History(HistoryChange::Purge { path, .. })
         | Change::Mkdir { path, .. }

@@ -11,7 +11,7 @@
 //! # Space
 //!
 //! A pile counts the rows that point into it, and is freed with the last. A block is *doomed* when
-//! its last pile is freed, and only doomed blocks are ever deleted whole.
+//! its last pile is freed and no [stripe](stripes) needs it, and only doomed blocks are ever deleted whole.
 //!
 //! # Bounded commands
 //!
@@ -45,6 +45,7 @@ pub(crate) mod rows;
 #[cfg(test)]
 mod simulation;
 pub(crate) mod slots;
+mod stripes;
 mod sweep;
 mod tree;
 mod txn;
@@ -53,8 +54,11 @@ pub(crate) mod users;
 
 pub(crate) use command::{Action, Command, Logged, Policy, execute};
 pub(crate) use commit::ensure;
+pub(crate) use datasets::find as find_dataset;
 pub(crate) use holds::pinned_already;
-pub(crate) use recovery::{RECOVERY_LEASE, lacks_files, lineage, strays};
+pub(crate) use recovery::{
+    RECOVERY_LEASE, is_under_way as is_recovering, lacks_files, lineage, strays,
+};
 pub(crate) use sweep::has_chores;
 pub(crate) use txn::{View, Visit, Writes, decode, storage};
 

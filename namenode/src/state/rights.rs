@@ -66,6 +66,7 @@ impl Need {
                 Self::Nothing.with_lease(Some(*lease))
             }
             Change::SetReplication { dataset, .. }
+            | Change::Stripe(phdfs_common::stored::StripeChange::SetCode { dataset, .. })
             | Change::DeleteSnapshot { dataset, .. }
             | Change::DropIdlePins { dataset }
             | Change::SetAccess { dataset, change: AccessChange::Right { .. } } => {
@@ -78,6 +79,7 @@ impl Need {
             | Change::RecoverDataset { .. }
             | Change::Adopt(_)
             | Change::Reconcile
+            | Change::Stripe(_)
             | Change::Slots(_)
             | Change::Listing(_) => Self::Admin,
         }

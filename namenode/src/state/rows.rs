@@ -121,12 +121,21 @@ pub struct Member {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BlockRow {
     pub dataset: DatasetId,
-    /// Those that have not been freed.
+    /// Those that have not been freed. Only a member of a stripe can have none.
     pub piles: Vec<PileId>,
-    /// The file bytes that it was written with, in freed piles too.
+    /// The file bytes that it was written with, in freed piles too. For parity, the most of any data block.
     pub data_bytes: u64,
     /// The one datanode that may be told to drop a surplus replica.
     pub trim: Option<NodeId>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StripeRow {
+    /// That of its blocks' rows. After a recovery, it may not be the one that `stripe` names.
+    pub dataset: DatasetId,
+    pub stripe: phdfs_common::stored::Stripe,
+    /// Its data blocks are getting replicas, so that it can be dissolved.
+    pub is_retiring: bool,
 }
 
 /// What a lease keeps from being collected.

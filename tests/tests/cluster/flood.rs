@@ -85,7 +85,7 @@ async fn replies_that_nobody_takes_do_not_hold_up_other_readers() {
     let ask = async |_, stream: &mut Stream| {
         let entries = vec![EntryRead { block, pile, entry: 0, len: 4 << 20, range: None }; 2];
         stream
-            .send_last(&Request::Read(Read { slot: None, entries, upcoming: vec![] }))
+            .send_last(&Request::Read(Read { slot: None, entries, ..Default::default() }))
             .await
             .unwrap();
     };

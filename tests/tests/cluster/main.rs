@@ -25,6 +25,7 @@ mod salvage;
 mod scrubbing;
 mod slots;
 mod staging;
+mod stripes;
 mod training;
 mod upgrades;
 mod webhdfs;

@@ -139,7 +139,7 @@ async fn requests_past_a_limit_are_refused_before_their_bytes_are_sent() {
                 entries
             ];
         let read =
-            datanode::Request::Read(datanode::Read { slot: None, entries, upcoming: vec![] });
+            datanode::Request::Read(datanode::Read { slot: None, entries, ..Default::default() });
         let answer = dialer.call::<_, ReadReply>(Role::Datanode, &address, &read).await.unwrap();
         assert!(answer.unwrap_err().to_string().starts_with(what));
     }

@@ -229,7 +229,7 @@ async fn false_reports_of_damage_cause_only_so_many_scrubs_and_silence_nobody_el
     let lie = async || {
         for block in files.iter().map(id) {
             let entries = vec![EntryRead { block, pile: PileId(1), entry: 0, len: 1, range: None }];
-            let read = Read { slot: None, entries, upcoming: vec![] };
+            let read = Read { slot: None, entries, ..Default::default() };
             let (read, report) = (Request::Read(read), Request::Suspect(block));
             let reply = liar.call::<_, ReadReply>(Role::Datanode, &address, &read).await;
             assert_eq!(reply.unwrap().unwrap().failures.len(), 1);

@@ -1,7 +1,7 @@
 //! The faults, and when they come. Every seed has every kind, in its own order, and they overlap.
 //!
 //! Any number of nodes may be down or cut off, since that must cost nothing but time. Damage is
-//! kept to what a cluster promises to survive: each block keeps one sound replica.
+//! kept to what a cluster promises to survive: it is done on two datanodes at most.
 
 use std::{
     collections::HashMap,
@@ -20,8 +20,6 @@ use super::site::{CLIENTS, DATANODES, GATEWAY, NAMENODES, NODES, Site, name};
 const FAULT_LASTS_MS: std::ops::Range<u64> = 500..3500;
 const FAULTS_IN_A_WAVE: usize = 4;
 const REPLICAS_DAMAGED_AT_ONCE: usize = 12;
-/// A surplus replica goes once three others are checked, and one of those must still be sound then.
-const MOST_HARMS_TO_A_BLOCK: usize = 2;
 
 #[derive(Clone, Copy, Debug)]
 enum Kind {
@@ -57,22 +55,21 @@ enum Fault {
     Kill(Vec<usize>),
     Pause(usize),
     Cut(Vec<(usize, usize)>),
-    Damage { truncates: bool },
+    Damage { node: usize, truncates: bool },
     Fill(usize),
 }
 
 pub struct Faults<'a> {
     site: &'a mut Site,
     random: Rng,
-    /// Each block that was damaged: its sound bytes, and how often.
-    harmed: HashMap<String, (Vec<u8>, usize)>,
+    damaged_replicas: usize,
     /// The namenodes that have a reason to stop.
     were_full: Vec<usize>,
 }
 
 impl<'a> Faults<'a> {
     pub fn new(site: &'a mut Site, random: Rng) -> Self {
-        Self { site, random, harmed: HashMap::new(), were_full: Vec::new() }
+        Self { site, random, damaged_replicas: 0, were_full: Vec::new() }
     }
 
     /// Returns when the last fault is over and all nodes run. `leader` gives the last one known.
@@ -98,7 +95,7 @@ impl<'a> Faults<'a> {
             progress();
             self.wave(wave, &leader);
         }
-        assert!(self.harmed.values().any(|(_, harms)| *harms > 0), "no replica was damaged");
+        assert!(self.damaged_replicas > 0, "no replica was damaged");
     }
 
     fn wave(&mut self, kinds: &[Kind], leader: &impl Fn() -> usize) {
@@ -165,8 +162,8 @@ impl<'a> Faults<'a> {
                 }
                 Fault::Cut(links)
             }
-            Kind::FlipBits => Fault::Damage { truncates: false },
-            Kind::Truncate => Fault::Damage { truncates: true },
+            Kind::FlipBits => Fault::Damage { node: datanode, truncates: false },
+            Kind::Truncate => Fault::Damage { node: datanode, truncates: true },
             Kind::FillDatanode => Fault::Fill(datanode),
             Kind::FillNamenode => Fault::Fill(self.random.usize(NAMENODES)),
         }
@@ -177,7 +174,7 @@ impl<'a> Faults<'a> {
             Fault::Kill(ref nodes) => nodes.iter().for_each(|&node| self.site.kill(node)),
             Fault::Pause(node) => self.site.signal(node, Signal::STOP),
             Fault::Cut(ref links) => self.site.network.set_cut(number, links, true),
-            Fault::Damage { truncates } => self.damage(truncates),
+            Fault::Damage { node, truncates } => self.damage(node, truncates),
             Fault::Fill(node) => {
                 self.were_full.extend(NAMENODES.contains(&node).then_some(node));
                 self.site.fill_disk(node);
@@ -202,25 +199,23 @@ impl<'a> Faults<'a> {
         }
     }
 
-    fn damage(&mut self, truncates: bool) {
+    fn damage(&mut self, node: usize, truncates: bool) {
         // The number of draws depends on the blocks, and must not change the faults that follow.
         let mut random = self.random.fork();
-        let blocks: Vec<_> = self.site.replicas().into_iter().collect();
+        let disk = self.site.path(node, "data");
+        let files = self.site.replicas().into_values().flatten();
+        let files: Vec<_> = files.filter(|file| file.starts_with(&disk)).collect();
         for _ in 0..REPLICAS_DAMAGED_AT_ONCE {
-            let Some((block, files)) = random.choice(&blocks) else { return };
-            let path = random.choice(files).unwrap();
+            let Some(path) = random.choice(&files) else { return };
             // Its datanode may have just deleted it.
             let (Ok(bytes), Ok(file)) = (fs::read(path), File::options().write(true).open(path))
             else {
                 continue;
             };
-            let (sound, harms) = self.harmed.entry(block.clone()).or_insert((bytes.clone(), 0));
-            let is_sound = |other| fs::read(other).is_ok_and(|other| other == *sound);
-            let has_spare = files.iter().filter(|other| *other != path).any(is_sound);
-            if *harms == MOST_HARMS_TO_A_BLOCK || !has_spare || bytes.is_empty() {
+            if bytes.is_empty() {
                 continue;
             }
-            *harms += 1;
+            self.damaged_replicas += 1;
             let at = random.usize(..bytes.len());
             if truncates {
                 file.set_len(at as u64).unwrap();

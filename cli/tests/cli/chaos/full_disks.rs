@@ -14,7 +14,7 @@ fn full_datanodes_are_passed_over_serve_reads_and_are_named_when_too_few_are_lef
             let client = site.client().await;
             let write = async |path| Ok(client.write(path, path).await?);
             eventually(async || write("/ds/before").await).await;
-            DATANODES.take(2).for_each(|node| site.fill_disk(node));
+            DATANODES.take(3).for_each(|node| site.fill_disk(node));
             eventually(async || write("/ds/during").await).await;
 
             DATANODES.for_each(|node| site.fill_disk(node));
@@ -83,16 +83,19 @@ fn a_write_with_too_few_replicas_names_the_full_datanodes_and_read_only_disks_st
     on_site("a warning of full disks", |site, runtime| {
         runtime.block_on(async {
             let client = site.client().await;
-            DATANODES.take(2).for_each(|node| site.fill_disk(node));
+            DATANODES.take(3).for_each(|node| site.fill_disk(node));
             eventually(async || {
-                ensure!(client.status().await?.datanodes[..2].iter().all(|n| n.free_bytes == 0));
+                ensure!(client.status().await?.datanodes[..3].iter().all(|n| n.free_bytes == 0));
                 Ok(())
             })
             .await;
             let config = site.path(DATANODES.start, "../client.toml");
             let mut put = phdfs(&["put", "--config"]);
             let said = run(put.args([&config, &config]).arg("/ds/")).ok().stderr.clone();
-            assert!(said.contains("the disks of datanode-1, datanode-2 are full"), "{said}");
+            assert!(
+                said.contains("the disks of datanode-1, datanode-2, datanode-3 are full"),
+                "{said}"
+            );
 
             for node in DATANODES {
                 site.kill(node);

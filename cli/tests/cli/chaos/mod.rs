@@ -16,7 +16,7 @@ use std::{
     fs,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicUsize, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
@@ -24,6 +24,8 @@ use std::{
 use fastrand::Rng;
 use phdfs_client::Client;
 use tokio::{runtime::Runtime, task::JoinSet, time::sleep};
+use tokio_util::sync::CancellationToken;
+use workload::DATASET;
 
 use self::{
     faults::Faults,
@@ -35,7 +37,8 @@ use crate::harness::wait_until;
 const REPLICATION: usize = 3;
 const PATIENCE: Duration = Duration::from_secs(120);
 /// Each has a hasty client and a patient one, with the longest pause between turns in milliseconds.
-const TASKS: [(Task, u64); 6] = [
+const TASKS: [(Task, u64); 7] = [
+    (Task::Protect, 20_000),
     (Task::S3, 800),
     (Task::Write, 300),
     (Task::Delete, 400),
@@ -91,6 +94,13 @@ async fn leader(client: &Client) -> anyhow::Result<usize> {
     found.ok_or_else(|| anyhow::anyhow!("{leader:?} is no namenode"))
 }
 
+async fn is_encoded(client: &Client) -> anyhow::Result<()> {
+    let found = client.redundancy(DATASET).await?.remove(0);
+    let is_done = (found.blocks_to_encode, found.failures_tolerated) == (0, Some(2));
+    anyhow::ensure!(is_done && found.code.is_some(), "it is not encoded: {found:?}");
+    Ok(())
+}
+
 /// The disks hold exactly the blocks that are in use, each in three sound copies.
 async fn has_healed(site: &Site, client: &Client) -> anyhow::Result<()> {
     all_are_live(client).await?;
@@ -126,21 +136,24 @@ fn play(seed: u64, site: &mut Site, runtime: &Runtime) {
     };
     let (faults, mut own) = (random.fork(), random.fork());
     (0..10).for_each(|_| succeed_at(Task::Write, &mut own));
+    runtime.block_on(eventually(async || Ok(client.encode(DATASET, 3, 2).await?)));
+    runtime.block_on(eventually(async || is_encoded(&client).await));
     let key = runtime.block_on(eventually(async || Ok(client.add_access_key("admin").await?)));
     workload.s3.key.set(key).unwrap();
     site.revive(GATEWAY);
 
-    let is_over = Arc::new(AtomicBool::new(false));
+    let is_over = CancellationToken::new();
     let mut clients = Vec::new();
     for ((task, pause_ms), timeout) in TASKS.into_iter().flat_map(|t| TIMEOUTS.map(|o| (t, o))) {
         let (client, mut random) = (runtime.block_on(site.client_with(timeout)), random.fork());
         let (workload, is_over) = (workload.clone(), is_over.clone());
         clients.push(runtime.spawn(async move {
             let mut turns = JoinSet::new();
-            while !is_over.load(Relaxed) {
+            while !is_over.is_cancelled() {
                 let (workload, client, mut own) = (workload.clone(), client.clone(), random.fork());
                 turns.spawn(async move { workload.perform(task, &client, &mut own).await });
-                sleep(Duration::from_millis(random.u64(..pause_ms))).await;
+                let pause = Duration::from_millis(random.u64(..pause_ms));
+                is_over.run_until_cancelled(sleep(pause)).await;
                 if turns.len() == TURNS_AT_ONCE {
                     turns.join_next().await.unwrap().unwrap();
                 }
@@ -168,7 +181,7 @@ fn play(seed: u64, site: &mut Site, runtime: &Runtime) {
     };
     Faults::new(site, faults).inflict(|| last_leader.load(Relaxed), progress);
     let calm = Instant::now();
-    is_over.store(true, Relaxed);
+    is_over.cancel();
     watching.abort();
     runtime.block_on(futures::future::try_join_all(clients)).unwrap();
     let tally = workload.tally.lock().unwrap().clone();
@@ -177,6 +190,16 @@ fn play(seed: u64, site: &mut Site, runtime: &Runtime) {
     succeed_at(Task::ReadEpoch, &mut own);
     succeed_at(Task::History, &mut own);
     runtime.block_on(workload.histories.check_and_free(&client));
+    runtime.block_on(eventually(async || Ok(client.encode(DATASET, 3, 2).await?)));
+    runtime.block_on(eventually(async || is_encoded(&client).await));
+    // Every file is now on one datanode, and this one's are read from parity.
+    let datanode = own.usize(DATANODES);
+    site.kill(datanode);
+    succeed_at(Task::ReadEpoch, &mut own);
+    site.revive(datanode);
+    runtime.block_on(eventually(async || {
+        Ok(client.set_replication(DATASET, REPLICATION as u8).await?)
+    }));
     runtime.block_on(eventually(async || has_healed(site, &client).await));
     println!("healed after {:.1?}", calm.elapsed());
     assert!(!(0..=GATEWAY).any(|node| site.has_exited(node)), "a node has stopped by itself");

@@ -1,4 +1,4 @@
-//! Three namenodes and four datanodes, each a process with a host and a small disk of its own.
+//! Three namenodes and five datanodes, each a process with a host and a small disk of its own.
 
 use std::{
     collections::BTreeMap,
@@ -22,9 +22,9 @@ use crate::harness::{Background, phdfs, run};
 
 /// Nodes are known by their hosts.
 pub const NAMENODES: Range<usize> = 0..3;
-pub const DATANODES: Range<usize> = 3..7;
-pub const NODES: Range<usize> = 0..7;
-pub const CLIENTS: usize = 7;
+pub const DATANODES: Range<usize> = 3..8;
+pub const NODES: Range<usize> = 0..8;
+pub const CLIENTS: usize = 8;
 /// The S3 gateway runs on the clients' host, once it is revived.
 pub const GATEWAY: usize = CLIENTS;
 pub const GATEWAY_ADDRESS: &str = "127.0.0.1:9000";
@@ -53,7 +53,7 @@ pub fn address(node: usize) -> String {
     format!("{}:7700", network::address(node))
 }
 
-/// Short enough that a fault of a second or two leads to repair and compaction, and to the end of
+/// Short enough that a fault of a second or two leads to repair, encoding and compaction, and to the end of
 /// leases, pins and undo.
 fn settings(node: usize) -> Table {
     if DATANODES.contains(&node) {
@@ -68,6 +68,7 @@ fn settings(node: usize) -> Table {
         lease = "4s"
         pin_idle_after = (format!("{PIN_LASTS:?}"))
         compact_after = "1s"
+        encode_after = "1s"
         undo = "2s"
     }
 }

@@ -16,7 +16,7 @@ use super::{
     site::PIN_LASTS,
 };
 
-const DATASET: &str = "/chaos";
+pub const DATASET: &str = "/chaos";
 /// Small, so that files span piles and blocks.
 const PILE_BYTES: usize = 16 << 10;
 
@@ -28,6 +28,7 @@ pub enum Task {
     ReadEpoch,
     History,
     S3,
+    Protect,
 }
 
 #[derive(Default)]
@@ -43,6 +44,26 @@ pub fn whole(path: &str) -> String {
     format!("{DATASET}/{path}")
 }
 
+/// Has the dataset encoded in one of two ways, or replicated. Each survives the loss of two datanodes.
+async fn protect(client: &Client, random: &mut Rng) -> Result<bool> {
+    let done = match random.u8(..5) {
+        0 => client.set_replication(DATASET, super::REPLICATION as u8).await,
+        1 => client.encode(DATASET, 2, 2).await,
+        _ => client.encode(DATASET, 3, 2).await,
+    };
+    match done {
+        Err(error)
+            if matches!(
+                error.refusal(),
+                Some(phdfs_common::wire::Refusal::TooFewForCode { .. })
+            ) =>
+        {
+            Ok(false)
+        }
+        done => done.map(|()| true),
+    }
+}
+
 impl Workload {
     pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
         self.ledger.lock().unwrap()
@@ -56,6 +77,7 @@ impl Workload {
             Task::ReadByPath => self.read_by_path(client, random).await,
             Task::ReadEpoch => self.read_epoch(client, random).await,
             Task::History => self.histories.play(client, random).await,
+            Task::Protect => protect(client, random).await,
             Task::S3 => Ok(self.change_through_s3(random).await.is_some()),
         };
         let is_done = match outcome {

@@ -11,6 +11,9 @@
 //! A request that is unusually slow is *hedged*: its wants go to the other replicas too, and the
 //! first whole answer counts.
 //!
+//! A block in a stripe has one replica. If that fails, a holder of the stripe's parity rebuilds what
+//! is wanted. A slow request is not hedged that way, which would add to the load that slows it.
+//!
 //! A stored dataset's slot is asked once, before any replica. The datanodes of an outside source's
 //! slot take the place of replicas, since each can fetch what it lacks.
 

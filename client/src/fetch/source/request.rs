@@ -39,7 +39,7 @@ pub(super) struct ReadRequest {
 
 impl ReadRequest {
     pub fn new(peer: Peer, datanode: Arc<Datanode>, slot: Option<SlotOf>) -> Self {
-        let read = Read { slot, entries: Vec::new(), upcoming: Vec::new() };
+        let read = Read { slot, ..Read::default() };
         Self { peer, read, wants: Vec::new(), reply_bytes: 0, backlog: Backlog::new(datanode) }
     }
 

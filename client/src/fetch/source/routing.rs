@@ -14,6 +14,7 @@ use crate::{
     cluster::{Datanode, Datanodes, Place, distance},
     error::Detail,
 };
+use phdfs_common::{ids::BlockId, wire::stripes::Rebuild};
 
 /// One fetch's progress. Its wants are known by their positions.
 pub(super) struct Fetch {
@@ -66,6 +67,36 @@ impl Met<'_> {
         let idlest = usable.min_by_key(|peer| load(self.get(peer.node)))?;
         let other = self.get(idlest.node).clone();
         Some(if self.get(preferred.node).is_much_busier_than(&other) { idlest } else { preferred })
+    }
+
+    /// The datanode to ask for a pile, and the parity block that it is to rebuild the pile with.
+    /// Rebuilding costs several times as much as reading, so it is only for a block none of whose
+    /// replicas is likely to answer.
+    fn route<'a>(
+        &mut self,
+        pile: PileId,
+        place: &'a Place,
+        failed: &[(NodeId, ErrorKind)],
+    ) -> Option<(&'a Peer, Option<BlockId>)> {
+        let replica = self.choose(pile, place, failed).map(|peer| (peer, None));
+        let Some(stripe) = &place.stripe else { return replica };
+        if replica.is_some_and(|(peer, _)| !self.get(peer.node).is_suspect()) {
+            return replica;
+        }
+        let usable =
+            stripe.parity_holders().filter(|(_, peer)| failed.iter().all(|f| f.0 != peer.node));
+        let ways = replica.into_iter().chain(usable.map(|(parity, peer)| (peer, Some(parity))));
+        ways.min_by_key(|(peer, parity)| {
+            (self.get(peer.node).is_suspect(), parity.is_some(), distance(pile, peer.node))
+        })
+    }
+
+    fn rebuild(&mut self, place: &Place, parity: BlockId) -> Rebuild {
+        let holders = place.stripe.iter().flat_map(|stripe| (0..).zip(&stripe.holders));
+        let mut sources: Vec<_> =
+            holders.filter_map(|(member, peer)| Some((member, peer.as_ref()?.node))).collect();
+        sources.sort_by_key(|source| self.get(source.1).is_suspect());
+        Rebuild { block: place.block, parity, sources }
     }
 }
 
@@ -125,7 +156,7 @@ impl Fetch {
     ) -> Vec<ReadRequest> {
         let (mut requests, mut datanodes) =
             (Vec::<ReadRequest>::new(), Met { all, met: Vec::new() });
-        let mut filling = Vec::<((NodeId, Option<SlotOf>), usize)>::new();
+        let mut filling = Vec::<((NodeId, Option<SlotOf>, bool), usize)>::new();
         for run in self.runs(sorted) {
             let pile = self.pile(run[0]);
             let Some(place) = self.places[run[0]].as_deref() else {
@@ -134,11 +165,13 @@ impl Fetch {
             };
             let failed = self.failed.get(&pile).map_or(&[][..], |failed| failed);
             let place = if copies { place.copy.as_deref() } else { Some(place) };
-            let peer = place.and_then(|place| datanodes.choose(pile, place, failed));
+            let peer = place.and_then(|place| datanodes.route(pile, place, failed));
             // A slot's datanode that is down is not worth a wait while there are replicas.
-            let peer = peer.filter(|peer| !copies || !datanodes.get(peer.node).is_suspect());
-            let (Some(place), Some(peer)) = (place, peer) else {
-                if let Some(place) = place.filter(|place| place.replicas.is_empty()) {
+            let peer = peer.filter(|(peer, _)| !copies || !datanodes.get(peer.node).is_suspect());
+            let (Some(place), Some((peer, parity))) = (place, peer) else {
+                if let Some(place) =
+                    place.filter(|place| place.replicas.is_empty() && failed.is_empty())
+                {
                     let none =
                         Error::from(place.slot.map_or(Detail::NoReplica, |_| Detail::NoWorker));
                     run.iter().for_each(|&at| self.outcomes[at] = Err(none.clone()));
@@ -146,10 +179,10 @@ impl Fetch {
                 unserved.extend(run);
                 continue;
             };
-            if self.wants[run[0]].foretells_pile() {
+            if parity.is_none() && self.wants[run[0]].foretells_pile() {
                 datanodes.get(peer.node).add_upcoming(place.slot, (place.block, pile));
             }
-            let key = (peer.node, place.slot);
+            let key = (peer.node, place.slot, parity.is_some());
             let open = filling.iter().position(|open| open.0 == key).unwrap_or_else(|| {
                 filling.push((key, usize::MAX));
                 filling.len() - 1
@@ -166,6 +199,12 @@ impl Fetch {
                     ));
                 }
                 requests[*open].push(place.block, at, want);
+                let rebuilds = &mut requests[*open].read.rebuilds;
+                if let Some(parity) = parity
+                    && rebuilds.iter().all(|known| known.block != place.block)
+                {
+                    rebuilds.push(datanodes.rebuild(place, parity));
+                }
             }
         }
         requests

@@ -5,10 +5,10 @@ use crate::{
     ids::{ClusterId, DatasetId, PileId},
 };
 
-const BLOCK: BlockId = BlockId(0xb10c << 48);
+pub(in crate::format) const BLOCK: BlockId = BlockId(0xb10c << 48);
 
 /// A block whose files are called `PILE/ENTRY`, and where each pile's table ends.
-fn block_of(piles: &[Vec<Vec<u8>>]) -> (Vec<u8>, Vec<usize>) {
+pub(in crate::format) fn block_of(piles: &[Vec<Vec<u8>>]) -> (Vec<u8>, Vec<usize>) {
     let header = BlockHeader {
         format: BlockHeader::FORMAT,
         cluster: ClusterId(1),
@@ -36,7 +36,7 @@ fn block_of(piles: &[Vec<Vec<u8>>]) -> (Vec<u8>, Vec<usize>) {
     (bytes, table_ends)
 }
 
-fn files(seed: u64, lens: &[usize]) -> Vec<Vec<u8>> {
+pub(in crate::format) fn files(seed: u64, lens: &[usize]) -> Vec<Vec<u8>> {
     let mut noise = (seed << 32..).map(|n| crc32c(&n.to_le_bytes()) as u8);
     lens.iter().map(|&len| noise.by_ref().take(len).collect()).collect()
 }
@@ -111,6 +111,7 @@ fn a_pile_gets_its_id_back_only_if_no_other_pile_can_have_been_in_its_place() {
         let mut bytes = bytes[..cut].to_vec();
         let mut salvage = Salvage::of(&[&bytes], BLOCK).unwrap();
         let description = BlockDescription {
+            stripe: None,
             dataset: DatasetId(2),
             dataset_name: salvage.directory.header.dataset_name.clone(),
             piles: live.iter().copied().map(PileId).collect(),

@@ -13,8 +13,9 @@
 mod long;
 mod part;
 mod queue;
+mod rebuild;
 mod reply;
-mod spans;
+pub(super) mod spans;
 
 use std::{
     fs::File,
@@ -33,6 +34,7 @@ use phdfs_common::{
     transport::{Stream, TransportError, in_turn},
     wire::{Refusal, datanode::Read, slots::SlotOf},
 };
+pub(crate) use rebuild::{Addresses, Decoder};
 use tokio::{sync::Semaphore, task::spawn_blocking};
 
 use crate::{
@@ -50,6 +52,8 @@ const MAX_IDLE_BUFFER_BYTES: usize = 64 << 20;
 /// A part of a reply has no more than these, or one entry.
 const PART_BYTES: usize = 256 << 10;
 const PART_ENTRIES: usize = 1024;
+/// A part that is rebuilt costs a request to several datanodes, so a usual read is one part.
+const REBUILT_PART_BYTES: usize = 3 << 19;
 /// Copying more than this would hold up the thread's other tasks.
 const MAX_UNBLOCKED_BYTES: usize = 1 << 20;
 /// The most upcoming piles of one request that are read ahead, and the most such requests at once.
@@ -58,7 +62,7 @@ const READING_AHEAD_AT_ONCE: usize = 32;
 
 /// Where a read may look.
 #[derive(Clone, Copy, PartialEq)]
-enum Reach {
+pub(super) enum Reach {
     /// It fails where it would have to wait for the disk.
     Memory,
     Disk,
@@ -70,7 +74,9 @@ pub(crate) struct Reader {
     scrubber: Arc<Scrubber>,
     pub directories: Directories,
     indexes: IndexCache,
-    buffers: BufferPool,
+    pub(super) buffers: BufferPool,
+    decoder: Decoder,
+    stripes: rebuild::Stripes,
     reading_ahead: Arc<Semaphore>,
     queue: queue::Queue,
 }
@@ -91,6 +97,10 @@ pub(super) fn apply_limits(read: &mut Read) -> Result<(), Refusal> {
     read.upcoming.truncate(MAX_UPCOMING);
     read.upcoming.shrink_to_fit();
     let bytes = read.entries.iter().map(|entry| entry.span().len()).sum();
+    Refusal::check_range("a read's rebuilt blocks", read.rebuilds.len(), 0..=read.entries.len())?;
+    if read.slot.is_some() && !read.rebuilds.is_empty() {
+        return Err(Refusal::Malformed("a slot has no stripes".into()));
+    }
     Refusal::check_range("a read's entries", read.entries.len(), 0..=MAX_REQUEST_ITEMS)?;
     Refusal::check_range("a read's bytes", bytes, 0..=MAX_READ_BYTES)
 }
@@ -100,6 +110,7 @@ impl Reader {
         store: Arc<Store>,
         slot_store: Arc<DiskSlotStore>,
         scrubber: Arc<Scrubber>,
+        decoder: Decoder,
         index_cache_bytes: usize,
     ) -> Self {
         Self {
@@ -107,6 +118,8 @@ impl Reader {
             store,
             slot_store,
             scrubber,
+            decoder,
+            stripes: rebuild::Stripes::default(),
             indexes: IndexCache::new(index_cache_bytes),
             buffers: BufferPool::new(MAX_IDLE_BUFFER_BYTES),
             reading_ahead: Arc::new(Semaphore::new(READING_AHEAD_AT_ONCE)),
@@ -146,7 +159,8 @@ impl Reader {
                 return stream.refuse(refusal).await;
             }
             let is_last = end == read.request.entries.len();
-            match LongEntry::open(&read, start).await {
+            let is_local = read.request.rebuilds.is_empty();
+            match if is_local { LongEntry::open(&read, start).await } else { None } {
                 Some(entry) => entry.send(&mut stream, is_last).await?,
                 None => read.send_part(start..end, bytes, &mut stream, is_last).await?,
             }
@@ -206,7 +220,8 @@ impl PendingRead {
         // An outside source is asked for all that is missing at once.
         let (most_entries, most_bytes) = match self.request.is_outside() {
             true => (usize::MAX, usize::MAX),
-            false => (PART_ENTRIES, PART_BYTES),
+            false if self.request.rebuilds.is_empty() => (PART_ENTRIES, PART_BYTES),
+            false => (PART_ENTRIES, REBUILT_PART_BYTES),
         };
         let (mut end, mut bytes) = (start, 0);
         for entry in self.request.entries[start..].iter().take(most_entries) {
@@ -225,12 +240,17 @@ impl PendingRead {
         stream: &mut Stream,
         is_last: bool,
     ) -> Result<(), TransportError> {
-        let mut part = Part::new(self.clone(), entries, self.reader.buffers.take(bytes));
-        if bytes > MAX_UNBLOCKED_BYTES || !part.fill_from_memory() {
-            part =
-                spawn_blocking(|| part.fill_from_disk()).await.map_err(|_| TransportError::Cut)?;
-        }
-        let (reply, mut bytes) = part.finish().await;
+        let (reply, mut bytes) = if self.request.rebuilds.is_empty() {
+            let mut part = Part::new(self.clone(), entries, self.reader.buffers.take(bytes));
+            if bytes > MAX_UNBLOCKED_BYTES || !part.fill_from_memory() {
+                part = spawn_blocking(|| part.fill_from_disk())
+                    .await
+                    .map_err(|_| TransportError::Cut)?;
+            }
+            part.finish().await
+        } else {
+            self.reader.rebuild(&self.request, &self.request.entries[entries], &self.barred).await
+        };
         let last = bytes.pop().unwrap_or_default();
         stream.queue(&Ok::<_, Refusal>(reply)).await?;
         for bytes in bytes {

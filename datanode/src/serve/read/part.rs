@@ -10,7 +10,6 @@ use bytes::Bytes;
 use phdfs_common::{
     buffers::Buffer,
     checksum::crc32c,
-    read_ahead::announce,
     wire::{
         Refusal,
         datanode::{EntryRead, ReadReply},
@@ -20,7 +19,7 @@ use phdfs_common::{
 use super::{
     OpenPile, PendingRead, Reach,
     reply::ReplyBuilder,
-    spans::{is_near, read_spans},
+    spans::{announce_spans, read_spans},
 };
 use crate::store::bad_block;
 
@@ -46,10 +45,9 @@ fn runs(entries: &[EntryRead]) -> impl Iterator<Item = &[EntryRead]> {
 /// Sets `spans` to what must be read for those of `run` that the pile has.
 fn locate((_, index): &OpenPile, run: &[EntryRead], spans: &mut Vec<Range<u64>>) {
     spans.clear();
-    spans.extend(run.iter().filter_map(|wanted| match (index.find(wanted)?, &wanted.range) {
-        (entry, None) => Some(index.span(entry)),
-        (entry, Some(_)) => Some(index.chunks(entry, wanted.span()).0),
-    }));
+    spans.extend(
+        run.iter().filter_map(|wanted| Some(index.span_to_read(index.find(wanted)?, wanted))),
+    );
 }
 
 /// Tells the kernel of a request's entries from `start` on, the first time that one needs the disk.
@@ -61,9 +59,7 @@ pub(super) fn announce_rest(read: &PendingRead, start: usize) {
     for run in runs(rest) {
         if let Ok(pile) = read.open(run[0].block, run[0].pile, Reach::Disk) {
             locate(&pile, run, &mut spans);
-            for near in spans.chunk_by(is_near) {
-                announce(&pile.0, near[0].start..near[near.len() - 1].end);
-            }
+            announce_spans(&pile.0, &spans);
         }
     }
 }
@@ -140,14 +136,9 @@ impl Part {
         }
         let (chunks, span) = (&mut self.chunks[..len], first.span());
         read_spans(file, &self.spans, chunks, &mut self.scratch, reach)?;
-        let sums = index.chunks(entry, span.clone()).1.iter().copied();
-        if !chunks.chunks(entry.chunk_bytes() as usize).map(crc32c).eq(sums) {
-            return Err(io::Error::other(format!(
-                "entry {} does not match its checksum",
-                first.entry
-            )));
-        }
-        let wanted = &chunks[(span.start % entry.chunk_bytes()) as usize..][..span.len()];
+        let damaged =
+            || io::Error::other(format!("entry {} does not match its checksum", first.entry));
+        let wanted = index.check_range(entry, span.clone(), chunks).ok_or_else(damaged)?;
         output[..span.len()].copy_from_slice(wanted);
         Ok(crc32c(wanted))
     }

@@ -99,7 +99,7 @@ mod tests {
     #[test]
     fn supplied_entries_go_between_the_cached_ones_and_the_others_take_no_bytes() {
         let slot = Some(SlotOf { dataset: DatasetId(1), is_outside: true });
-        let request = Read { slot, entries: Vec::new(), upcoming: Vec::new() };
+        let request = Read { slot, ..Read::default() };
         let mut builder = ReplyBuilder::default();
         for (entry, offset) in (0..).zip([0, 2, 2, 2, 2, 4]) {
             let wanted = EntryRead { block: NO_BLOCK, pile: PileId(1), entry, len: 1, range: None };

@@ -11,12 +11,19 @@ use super::Reach;
 /// Reading and dropping this many bytes costs less than another system call.
 const MAX_GAP_BYTES: u64 = 8 << 10;
 
-pub(super) fn is_near(a: &Range<u64>, b: &Range<u64>) -> bool {
+fn is_near(a: &Range<u64>, b: &Range<u64>) -> bool {
     (a.end..=a.end + MAX_GAP_BYTES).contains(&b.start)
 }
 
+/// Tells the kernel that the spans are about to be read.
+pub(in crate::serve) fn announce_spans(file: &File, spans: &[Range<u64>]) {
+    for near in spans.chunk_by(is_near) {
+        phdfs_common::read_ahead::announce(file, near[0].start..near[near.len() - 1].end);
+    }
+}
+
 /// Fills `output` with the spans of `file`, laid end to end.
-pub(super) fn read_spans(
+pub(in crate::serve) fn read_spans(
     file: &File,
     spans: &[Range<u64>],
     mut output: &mut [u8],

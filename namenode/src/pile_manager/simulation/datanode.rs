@@ -10,7 +10,7 @@ use phdfs_common::{
 
 use super::MEMBERS;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Replica {
     Sound,
     /// Nobody knows yet.

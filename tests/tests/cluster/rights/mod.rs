@@ -24,7 +24,7 @@ async fn connect(cluster: &Cluster, user: NewUser) -> Client {
         .unwrap()
 }
 
-async fn add(cluster: &Cluster, name: &str) -> Client {
+pub async fn add(cluster: &Cluster, name: &str) -> Client {
     connect(cluster, new_user(cluster, name, name)).await
 }
 

@@ -26,6 +26,7 @@ use phdfs_common::{
         namenode::*,
         revocation::*,
         slots::*,
+        stripes,
     },
 };
 use phdfs_tests::Cluster;
@@ -160,6 +161,8 @@ fn changes(dataset: DatasetId) -> Vec<(&'static str, Change)> {
         replicas: vec![],
     };
     let allocate = |lease| Change::Allocate { dataset, lease, starts_lease: false, avoid: vec![] };
+    let code = Code { data: 0, parity: 0 };
+    let stripe = || Stripe { dataset, dataset_name: ds(), code, shards: vec![] };
     let adoption =
         Adoption { dataset, block: BlockId(1), piles: vec![], replicas: 1, files: vec![] };
     vec![
@@ -226,6 +229,11 @@ fn changes(dataset: DatasetId) -> Vec<(&'static str, Change)> {
         ("Ao", Change::History(HistoryChange::SetUndo { dataset: ds(), undo: None })),
         ("Aow", Change::Object(ObjectChange::StartUpload { dataset: ds(), headers: vec![] })),
         ("Aow", Change::Object(ObjectChange::Delete { dataset: ds(), keys: vec![] })),
+        ("Ao", Change::Stripe(StripeChange::SetCode { dataset: ds(), code })),
+        ("D", Change::Stripe(StripeChange::Allocate { dataset, code, lease })),
+        ("D", Change::Stripe(StripeChange::Commit { lease, stripe: stripe(), holders: vec![] })),
+        ("A", Change::Stripe(StripeChange::Adopt(stripe()))),
+        ("A", Change::Stripe(StripeChange::Discard(stripe()))),
         ("A", Change::Slots(SlotChange::Stop(label("none")))),
         ("D", Change::Listing(Listing { dataset, lister: 1, number: 1, step: ListingStep::Begin })),
     ]
@@ -286,6 +294,9 @@ fn queries(dataset: DatasetId, pile: PileId) -> Vec<(&'static str, Request)> {
         ("A", Backup { keep_ms: 0 }.into()),
         ("A", Strays { after: None }.into()),
         ("A", ListBlocks { dataset: Some(label("ds")), after: None }.into()),
+        ("A", FindHolders(vec![]).into()),
+        ("Aowrs", stripes::MeasureRedundancy(None).into()),
+        ("Aowr", stripes::MeasureRedundancy(Some(label("ds"))).into()),
         ("A", Regroup::Remove { id: 9 }.into()),
         ("A", Rebalance { tolerance_percent: 255 }.into()),
         ("A", ListUsers { after: None }.into()),
@@ -348,16 +359,19 @@ async fn a_datanode_answers_each_request_for_just_these_callers() {
     let (allowed, requests): (Vec<_>, Vec<_>) = [
         (
             "DAowr",
-            Read(datanode::Read { slot: None, entries: vec![read.clone()], upcoming: vec![] }),
+            Read(datanode::Read { slot: None, entries: vec![read.clone()], ..Default::default() }),
         ),
-        ("DAowr", Read(datanode::Read { slot: Some(slot), entries: vec![read], upcoming: vec![] })),
+        (
+            "DAowr",
+            Read(datanode::Read { slot: Some(slot), entries: vec![read], ..Default::default() }),
+        ),
         ("DAowr", Suspect(block)),
         ("DAowr", of_manifest(manifest::ManifestPart::Root)),
         ("D", of_manifest(manifest::ManifestPart::Copy)),
         ("DAowr", SuspectCopy { dataset, pile }),
         ("DA", Write { block: BlockId(1), downstream: vec![] }),
         ("DA", Inspect(block)),
-        ("DA", ReadRaw { block, offset: 0, len: 1 }),
+        ("DA", ReadRaw(vec![datanode::RawRead { block, spans: vec![0..1, 2..3] }])),
         ("D", CopyPile { block, pile }),
         ("o", Present(owners_grant.into())),
     ]
