@@ -380,14 +380,14 @@ impl Drop for World {
 }
 
 /// `PHDFS_SEEDS=10000` runs more, and `PHDFS_FIRST_SEED` others.
-fn seeds() -> impl Iterator<Item = u64> {
+fn seeds(usual: u64) -> impl Iterator<Item = u64> {
     let setting = |name, usual| std::env::var(name).map_or(usual, |text| text.parse().unwrap());
-    (setting("PHDFS_FIRST_SEED", 0)..).take(setting("PHDFS_SEEDS", 200) as usize)
+    (setting("PHDFS_FIRST_SEED", 0)..).take(setting("PHDFS_SEEDS", usual) as usize)
 }
 
 #[test]
 fn no_order_deletes_a_needed_replica_and_every_block_comes_to_its_replication() {
-    for seed in seeds() {
+    for seed in seeds(200) {
         let mut world = World::new(seed, DATANODES, false);
         for _ in 0..STORMY_TICKS {
             world.disturb();

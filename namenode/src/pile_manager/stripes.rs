@@ -30,10 +30,12 @@ impl PileManager {
         let old = self.stripes.remove(&id);
         let Some(either) = row.clone().or(old) else { return };
         for block in either.stripe.blocks() {
-            match row {
-                Some(_) => self.stripe_of.insert(block, id),
-                None => self.stripe_of.remove(&block),
-            };
+            // In a recovery, one command may move a block from one stripe to another.
+            if row.is_some() {
+                self.stripe_of.insert(block, id);
+            } else if self.stripe_of.get(&block) == Some(&id) {
+                self.stripe_of.remove(&block);
+            }
             self.datanodes.unsettled.insert(block);
         }
         self.stripes.extend(row.map(|row| (id, row)));
