@@ -54,7 +54,7 @@ struct Options {
     /// An interpreter that can import phdfs and its Python peers
     #[arg(long)]
     python: PathBuf,
-    /// The archive that the import suite imports
+    /// The archive that the import and compression suites store
     #[arg(long, default_value = "/usr/src/linux-source-6.1.tar.xz")]
     archive: PathBuf,
     /// Holds the input files, which are kept, and the servers' data. Its disk is the one measured

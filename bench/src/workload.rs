@@ -21,6 +21,7 @@ const WARMING_THREADS: usize = 16;
 /// From Debian's `openclipart-png`.
 const IMAGES_DIR: &str = "/usr/share/openclipart/png";
 const IMAGES_PER_CLASS: usize = 100;
+const COPIES_PER_CLASS: usize = 100;
 /// Of all the images, which makes just over 1 GiB.
 pub const IMAGE_COPIES: usize = 7;
 
@@ -58,6 +59,16 @@ impl Workload {
         Self::of(work_dir.join("images"), "real images".into(), shape, |file| {
             Ok(fs::read(images[file % (classes * IMAGES_PER_CLASS)])?)
         })
+    }
+
+    /// The regular files below `tree` in order of path, but for the last few of a partial folder.
+    pub fn copy_of(work_dir: &Path, name: &str, tree: &Path) -> Result<Self> {
+        let found = process::run(Command::new("find").arg(tree).args(["-type", "f", "-print0"]))?;
+        let mut files: Vec<_> = str::from_utf8(&found.stdout)?.split_terminator('\0').collect();
+        files.sort_unstable();
+        let shape = (files.len() / COPIES_PER_CLASS, COPIES_PER_CLASS);
+        let dir = work_dir.join(format!("{name}-{}", files.len()));
+        Self::of(dir, name.into(), shape, |file| Ok(fs::read(files[file])?))
     }
 
     /// Incompressible files of one size.

@@ -73,6 +73,10 @@ pub enum Detail {
     DatanodeRefused { address: String, refusal: Refusal },
     #[error("the bytes from the datanode at {address} do not match their checksum")]
     Checksum { address: String },
+    #[error("its stored bytes match their checksum, but cannot be decompressed: {0}")]
+    Undecodable(String),
+    #[error("its compression dictionary cannot be read: {0}")]
+    Dictionary(Error),
     #[error("no live datanode holds its block; `phdfs fsck` shows which blocks are missing")]
     NoReplica,
     #[error("none of the datanodes that fetch from its source is live; a slot on others would do")]
@@ -156,9 +160,10 @@ impl Error {
                 _ => InvalidInput,
             },
             Detail::Reading { cause, .. }
+            | Detail::Dictionary(cause)
             | Detail::Importing { cause, .. }
             | Detail::Several { first: cause, .. } => cause.kind(),
-            Detail::Checksum { .. } | Detail::Staged { .. } => Corrupt,
+            Detail::Checksum { .. } | Detail::Undecodable(_) | Detail::Staged { .. } => Corrupt,
             Detail::NotStaged(_) | Detail::OtherNode(_) => NotFound,
             Detail::Occupied { .. } => AlreadyExists,
             Detail::BlockFile { cause: FormatError::Io(_), .. } | Detail::Local { .. } => Io,

@@ -79,6 +79,7 @@ mod retry;
 mod stats;
 
 // Floor 1: pure functions.
+mod compression;
 mod filter;
 mod order;
 mod paths;

@@ -38,6 +38,12 @@ impl ContentHash {
         Self(std::array::from_fn(|at| hash.as_bytes()[at]))
     }
 
+    /// Its first 64 bits, as a little-endian number.
+    #[doc(hidden)]
+    pub fn short(self) -> u64 {
+        u128::from_le_bytes(self.0) as u64
+    }
+
     /// Reads a hash from a stored format, where all zeros stand for one that is not known.
     #[doc(hidden)]
     pub fn from_stored(bytes: [u8; Self::BYTES]) -> Option<Self> {

@@ -23,6 +23,8 @@ pub const MAX_UPLOADS: usize = 10_000;
 
 /// The most file bytes in a pile, and so in an entry.
 pub const MAX_PILE_DATA_BYTES: u32 = 4 << 20;
+/// The largest zstd dictionary, as it is stored and as it is used.
+pub const MAX_DICTIONARY_BYTES: u32 = 128 << 10;
 /// The most entries in a pile.
 pub const MAX_PILE_ENTRIES: u32 = 8192;
 /// The most bytes in a pile's names section.

@@ -12,7 +12,7 @@ use phdfs_common::{
     clock::Timestamp,
     codec::{self, DecodeError},
     content_hash::ContentHash,
-    format::{Block, BlockHeader, BlockTail, EntryName, FormatError, PileBuilder},
+    format::{Block, BlockHeader, BlockTail, EntryKind, EntryName, FormatError, PileBuilder},
     ids::*,
     stored::*,
     wire::{change::*, datanode, heartbeat::HeartbeatReply, namenode::*, *},
@@ -72,6 +72,10 @@ fn block(piles: &[Vec<Vec<u8>>]) -> Vec<u8> {
                 file_size: Some(file.len() as u64),
                 hash: Some(ContentHash::of(file)),
                 object: None,
+                kind: match n % 2 {
+                    0 => EntryKind::Plain,
+                    _ => EntryKind::Compressed { size: 9, crc: 8, dictionary: Some(0) },
+                },
             };
             pile.push(&name, file);
         }
@@ -109,6 +113,7 @@ fn commit() -> Request {
         group: 0..2,
         hash: Some(ContentHash::of(b"")),
         object: None,
+        compression: Vec::new(),
     })
 }
 

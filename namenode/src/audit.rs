@@ -114,6 +114,9 @@ pub(crate) fn action(change: &Change) -> Option<String> {
         Change::SetReplication { dataset, replication } => {
             format!("set the replication of /{dataset} to {replication}")
         }
+        Change::SetCompression { dataset, is_on } => {
+            format!("turn compression {} for dataset {dataset}", if *is_on { "on" } else { "off" })
+        }
         Change::DeleteSnapshot { dataset, name } => format!("delete /{dataset}@{name}"),
         Change::DropIdlePins { dataset } => format!("drop the idle pins of /{dataset}"),
         Change::SetLeaving { node, is_leaving: true } => format!("decommission datanode {node}"),

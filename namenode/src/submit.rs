@@ -9,7 +9,9 @@ use std::collections::HashSet;
 use phdfs_common::{
     codec,
     ids::RequestId,
-    limits::{MAX_FILE_BYTES, MAX_OBJECT_METADATA_BYTES, MAX_PILE_DATA_BYTES},
+    limits::{
+        MAX_DICTIONARY_BYTES, MAX_FILE_BYTES, MAX_OBJECT_METADATA_BYTES, MAX_PILE_DATA_BYTES,
+    },
     stored::{
         Adoption, Cause, Change, Commit, Content, FileRecord, Fingerprint, HistoryChange, Listing,
         ListingStep, ObjectChange, UserChange,
@@ -140,11 +142,27 @@ fn check_pieces(file: &FileRecord) -> Result<()> {
     let pieces = file.held_pieces();
     let all_fit = pieces.iter().all(|piece| piece.len <= MAX_PILE_DATA_BYTES);
     ensure(all_fit, "a piece is larger than a pile")?;
+    check_compression(file)?;
     let has_gap = pieces.iter().rev().skip(1).any(|piece| piece.len == 0);
     ensure(!has_gap, "a piece is empty, and is not its file's last")?;
     let mut entries = HashSet::new();
     let all_differ = pieces.len() <= 1 || pieces.iter().all(|p| entries.insert((p.pile, p.entry)));
     ensure(all_differ, "a file has the same piece twice")
+}
+
+/// Refuses sizes that would have a reader take more memory than any piece needs.
+fn check_compression(file: &FileRecord) -> Result<()> {
+    let (pieces, compression) = (file.held_pieces(), file.compression());
+    let is_for_each = compression.is_empty() || compression.len() == pieces.len();
+    ensure(is_for_each, "the list of compressed pieces is not as long as that of all pieces")?;
+    for (piece, compression) in pieces.iter().zip(compression) {
+        let Some(compression) = compression else { continue };
+        let fits = piece.len > 0 && (1..=MAX_PILE_DATA_BYTES).contains(&compression.size);
+        ensure(fits, "a compressed piece is empty, or its original is larger than a pile")?;
+        let fits = compression.dictionary.is_none_or(|own| own.len <= MAX_DICTIONARY_BYTES);
+        ensure(fits, "a dictionary is too large")?;
+    }
+    Ok(())
 }
 
 /// The id under which a change's outcome is remembered. The caller chooses `id`, so on its own that

@@ -39,6 +39,8 @@ class Writer:
     Args:
         overwrite: Replace files that are stored with other contents, where that is an error.
         replication: That of a new dataset.
+        compress: Compress files with zstd, or stop that. The dataset remembers it, and by default
+            the writer does as the dataset says.
     """
 
     def __init__(
@@ -47,9 +49,10 @@ class Writer:
         *,
         overwrite: bool = False,
         replication: int | None = None,
+        compress: bool | None = None,
         config: ConfigPath = None,
     ) -> None:
-        self._native = _native.Writer(config_path(config), path, overwrite, replication)
+        self._native = _native.Writer(config_path(config), path, overwrite, replication, compress)
         self._batch: list[tuple[str, bytes]] = []
         self._batch_bytes = 0
         self._lock = threading.Lock()

@@ -135,10 +135,12 @@ impl Writer {
         dir: &str,
         overwrite: bool,
         replication: Option<u8>,
+        compress: Option<bool>,
     ) -> PyResult<Self> {
         let options = replication
             .into_iter()
             .fold(WriteOptions::default().overwrite(overwrite), WriteOptions::replication);
+        let options = compress.into_iter().fold(options, WriteOptions::compress);
         let writer = call(py, client(py, &config)?.atomic_writer(dir, options))?;
         Ok(Self(Local::new(Some(writer).into())))
     }

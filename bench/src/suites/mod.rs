@@ -3,6 +3,7 @@
 mod by_path;
 mod changes;
 mod class_mix;
+mod compression;
 mod datanodes;
 mod epochs;
 mod failover;
@@ -67,6 +68,8 @@ pub enum Suite {
     ClassMix,
     /// A tar.xz archive, beside xz alone
     Import,
+    /// The Linux source and PNGs with --compress, beside the same without
+    Compression,
     /// sync, diff, cp and phdfs.Writer on a million files, beside rsync, ls and put
     Changes,
     /// Stalls when a datanode or the leader is killed
@@ -103,6 +106,7 @@ impl Suite {
             Self::Repile => repile::run(options, report),
             Self::ClassMix => class_mix::run(options, report),
             Self::Import => import::run(options, report),
+            Self::Compression => compression::run(options, report),
             Self::Changes => changes::run(options, report),
             Self::Failover => failover::run(options, report),
             Self::Scale => scale::run(options, report),

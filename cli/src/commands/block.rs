@@ -77,11 +77,15 @@ fn inspect(out: &Output, block: &BlockFile) -> Result<()> {
         let Some(entries) = out.attempt(pile)? else { continue };
         if let Some(BlockEntry { pile, .. }) = entries.first() {
             let bytes = ByteSize(entries.iter().map(|entry| entry.size).sum());
-            let files = count(entries.len() as u64, "file");
+            let files = entries.iter().filter(|entry| !entry.is_dictionary);
+            let files = count(files.count() as u64, "file");
             out.text(format_args!("Pile {pile}: {files}, {bytes}"))?;
         }
-        for BlockEntry { pile, entry, path, size, offset, is_last, mtime, is_sound, .. } in entries
-        {
+        for own in entries {
+            let BlockEntry {
+                pile, entry, size, stored_size, offset, is_last, mtime, is_sound, ..
+            } = own;
+            let path = if own.is_dictionary { "(dictionary)".into() } else { own.path };
             if !is_sound {
                 out.fail(format_args!("{path} in block {id} does not match its checksum"));
             }
@@ -90,11 +94,14 @@ fn inspect(out: &Output, block: &BlockFile) -> Result<()> {
                 json!({
                     "block": id, "dataset": dataset, "pile": pile, "entry": entry, "path": path,
                     "size": size, "offset": offset, "last": is_last, "mtime": mtime,
-                    "sound": is_sound,
+                    "sound": is_sound, "stored_size": stored_size, "dictionary": own.is_dictionary,
                 })
             };
             let is_whole = offset == 0 && is_last;
-            let piece = if is_whole { String::new() } else { format!(" (from byte {offset})") };
+            let mut piece = if is_whole { String::new() } else { format!(" (from byte {offset})") };
+            if stored_size < size {
+                piece += &format!(" (compressed to {stored_size})");
+            }
             out.row(json, format_args!("{entry:>6} {size:>8} {mtime} {path}{piece}"))?;
         }
     }

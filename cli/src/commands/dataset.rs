@@ -107,6 +107,7 @@ fn as_json(survey: &Survey) -> Value {
         "version": survey.version,
         "files": survey.files,
         "bytes": survey.bytes,
+        "stored_bytes": survey.stored_bytes,
         "samples": survey.samples,
         "incomplete_samples": survey.incomplete_samples,
         "fields": fields(survey),
@@ -124,6 +125,9 @@ fn print(out: &Output, survey: &Survey) -> Result<()> {
     let line = |label: &str, value: &dyn Display| out.text(format_args!("{label:<11}{value}"));
     line("dataset", &format_args!("{}, version {}", survey.path, survey.version))?;
     line("files", &format_args!("{} ({})", HumanCount(survey.files), ByteSize(survey.bytes)))?;
+    if survey.stored_bytes < survey.bytes {
+        line("stored", &format_args!("{}, compressed", ByteSize(survey.stored_bytes)))?;
+    }
     if survey.fields.is_some() {
         let (complete, others) =
             (HumanCount(survey.samples), HumanCount(survey.incomplete_samples));

@@ -34,16 +34,23 @@ struct Total {
     entry: Entry,
     files: u64,
     bytes: u64,
+    stored_bytes: u64,
 }
 
 impl Total {
     fn new(entry: Entry) -> Self {
-        Self { files: u64::from(!entry.is_dir), bytes: entry.size, entry }
+        Self {
+            files: u64::from(!entry.is_dir),
+            bytes: entry.size,
+            stored_bytes: entry.stored_size,
+            entry,
+        }
     }
 
     fn add(&mut self, below: &Entry) {
         self.files += u64::from(!below.is_dir);
         self.bytes += below.size;
+        self.stored_bytes += below.stored_size;
     }
 }
 
@@ -106,7 +113,7 @@ impl Du {
         let until = output::time(kept_until).to_string();
         let row = || {
             json!({
-                "path": path, "type": "deleted", "size": 0, "files": 0, "replication": replication,
+                "path": path, "type": "deleted", "size": 0, "stored_size": 0, "files": 0, "replication": replication,
                 "held_bytes": used_bytes, "kept_until": until,
             })
         };
@@ -119,12 +126,21 @@ impl Du {
     }
 
     fn print(&self, cx: &Context, total: &Total, dataset: &DatasetInfo) -> Result<()> {
-        let columns = self.columns(total.bytes, dataset);
-        cx.out.row(|| as_json(total, dataset), format_args!("{columns} {}", total.entry.path))
+        let Total { entry: Entry { path, .. }, bytes, stored_bytes, .. } = total;
+        let (mut line, stored) = (self.columns_of(*bytes, *stored_bytes, dataset), *stored_bytes);
+        line += &format!(" {path}");
+        if stored < *bytes {
+            line += &format!(" (compressed to {})", self.sizes.show(stored));
+        }
+        cx.out.row(|| as_json(total, dataset), line)
     }
 
     fn columns(&self, bytes: u64, dataset: &DatasetInfo) -> String {
-        let replicated = self.sizes.show(bytes * u64::from(replication(dataset)));
+        self.columns_of(bytes, bytes, dataset)
+    }
+
+    fn columns_of(&self, bytes: u64, stored_bytes: u64, dataset: &DatasetInfo) -> String {
+        let replicated = self.sizes.show(stored_bytes * u64::from(replication(dataset)));
         format!("{:<13} {replicated:<13}", self.sizes.show(bytes))
     }
 }
@@ -138,17 +154,22 @@ fn replication(dataset: &DatasetInfo) -> u8 {
     if dataset.source.is_some() { 0 } else { dataset.replication }
 }
 
-fn as_json(Total { entry, files, bytes }: &Total, dataset: &DatasetInfo) -> serde_json::Value {
+fn as_json(
+    Total { entry, files, bytes, stored_bytes }: &Total,
+    dataset: &DatasetInfo,
+) -> serde_json::Value {
     let mut row = json!({
         "path": entry.path,
         "type": kind(entry),
         "size": bytes,
+        "stored_size": stored_bytes,
         "files": files,
         "replication": replication(dataset),
     });
     if entry.path == dataset.path {
         row["held_bytes"] = dataset.held_bytes.into();
         row["snapshots"] = dataset.snapshots.len().into();
+        row["compress"] = dataset.compresses.into();
         row["pins"] = dataset.pins.into();
         row["staged_bytes"] = staged_bytes(dataset).into();
         row["undo_seconds"] = dataset.undo.as_secs().into();

@@ -48,6 +48,27 @@ impl Arrangement {
     }
 }
 
+/// The options that turn compression on and off.
+#[derive(Args)]
+pub struct Compression {
+    /// Compress each file with zstd. The dataset remembers this, so later writes compress too
+    #[arg(long)]
+    compress: bool,
+    /// Store files as they are, now and in later writes
+    #[arg(long, conflicts_with = "compress")]
+    no_compress: bool,
+}
+
+impl Compression {
+    pub fn is_chosen(&self) -> bool {
+        self.compress || self.no_compress
+    }
+
+    pub fn apply(&self, options: WriteOptions) -> WriteOptions {
+        if self.is_chosen() { options.compress(self.compress) } else { options }
+    }
+}
+
 #[derive(Args)]
 pub struct Packing {
     /// The replicas of each block, for a new dataset [default: the cluster's]
@@ -56,6 +77,8 @@ pub struct Packing {
     /// Replace files that are stored with other contents
     #[arg(long)]
     overwrite: bool,
+    #[command(flatten)]
+    compression: Compression,
     #[command(flatten)]
     arrangement: Arrangement,
     /// Declare one of a sample's files, such as 'image=images/{}.jpg'; give it once for each
@@ -74,7 +97,7 @@ pub struct Packing {
 
 impl Packing {
     pub fn options(&self, target: &str) -> Result<PutOptions> {
-        let write = WriteOptions::default().overwrite(self.overwrite);
+        let write = self.compression.apply(WriteOptions::default().overwrite(self.overwrite));
         let write = self.replication.into_iter().fold(write, WriteOptions::replication);
         let (options, layout) =
             (PutOptions::default().write(write), self.arrangement.layout(target)?);

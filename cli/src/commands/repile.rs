@@ -9,14 +9,16 @@ use indicatif::HumanCount;
 use phdfs_client::{CompactOptions, Lesson, RepileOptions, Repiled};
 use serde_json::{Value, json};
 
-use super::packing::Arrangement;
+use super::packing::{Arrangement, Compression};
 use crate::{
     context::Context,
     output::{Output, count, nonzero_counts, note, throughput},
     progress::with_bar,
 };
 
-/// Pack a dataset into new piles: by another layout, or by how it has been read
+/// Pack a dataset into new piles: by another layout, by how it has been read, or to compress it
+///
+/// With only --compress or --no-compress, files keep their order.
 ///
 /// Paths, contents and metadata stay as they are. Readers and writers may go on, and stopping it
 /// at any point loses nothing. The old piles take space until no snapshot or pin reaches them.
@@ -31,6 +33,8 @@ pub struct Repile {
     traces: Vec<PathBuf>,
     #[command(flatten)]
     arrangement: Arrangement,
+    #[command(flatten)]
+    compression: Compression,
     /// Show what would be moved, and with --trace the predicted gain, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -38,8 +42,12 @@ pub struct Repile {
 
 impl Repile {
     pub async fn run(self, cx: &Context) -> Result<()> {
-        let layout = self.arrangement.layout(&self.path)?.unwrap_or_default();
-        let options = RepileOptions::default().layout(layout).dry_run(self.dry_run);
+        let layout = self.arrangement.layout(&self.path)?;
+        let keeps_order =
+            self.compression.is_chosen() && layout.is_none() && self.traces.is_empty();
+        let options = RepileOptions::default().layout(layout.unwrap_or_default());
+        let options = options.keep_order(keeps_order).dry_run(self.dry_run);
+        let options = options.write(self.compression.apply(Default::default()));
         let options = self.traces.into_iter().fold(options, RepileOptions::trace);
         let client = cx.client().await?;
         let repile = |progress| client.repile(&self.path, options.progress(progress));

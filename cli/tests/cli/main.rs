@@ -6,6 +6,7 @@ mod archive;
 mod block;
 mod chaos;
 mod cluster;
+mod compression;
 mod configs;
 mod copying;
 mod crowd;

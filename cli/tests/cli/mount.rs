@@ -19,7 +19,7 @@ use crate::harness::{
 };
 
 /// `phdfs mount`, in the background.
-struct Mounted {
+pub struct Mounted {
     process: Background,
     dir: PathBuf,
 }
@@ -33,7 +33,7 @@ impl Mounted {
         Self { process, dir }
     }
 
-    fn at_mnt(dev: &Dev, path: &str) -> Self {
+    pub fn at_mnt(dev: &Dev, path: &str) -> Self {
         Self::start(dev.command(&["mount", path, "mnt"]), dev.path("mnt"))
     }
 }

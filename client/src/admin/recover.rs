@@ -13,8 +13,8 @@ use phdfs_common::{
     ids::{BlockId, DatasetId, FileId, PileId},
     path::{InnerPath, LOST_AND_FOUND, Label, StorePath, split_name},
     stored::{
-        Adoption, Attributes, Change, Commit, CompletedUpload, Condition, Content, FileRecord,
-        NewFile, NewPile, Node, ObjectChange, ObjectKey, Piece, part_path,
+        Adoption, Attributes, Change, Commit, CompletedUpload, Condition, Content, FilePiece,
+        FileRecord, NewFile, NewPile, Node, ObjectChange, ObjectKey, part_path,
     },
     transport::{Dialer, RemoteBlock},
     wire::{
@@ -52,7 +52,7 @@ pub struct Recovered {
 struct BlockIndex {
     header: BlockHeader,
     has_sound_header: bool,
-    piles: Vec<(NewPile, Vec<(EntryName, Piece)>)>,
+    piles: Vec<(NewPile, Vec<(EntryName, FilePiece)>)>,
     failures: Vec<Error>,
 }
 
@@ -90,10 +90,8 @@ fn read_index(
             |cause| bad(format!("pile {id}: {cause}; its files are in {LOST_AND_FOUND}/{id}"));
         failures.extend(damage.map(unnamed));
         let next = directory.piles.get(number + 1).map_or(PileId(0), |next| next.shape.id);
-        let pieces = table.entries().iter().zip(0..);
-        let pieces = pieces.map(|(e, entry)| Piece { pile: id, entry, len: e.len, crc: e.crc });
         let pile = NewPile { id, data_len, entries, next, is_awaited: true };
-        piles.push((pile, names.into_iter().zip(pieces).collect()));
+        piles.push((pile, table.file_pieces(id, names)));
     }
     // A block is taken in only once, and a datanode that did not answer may have what is missing.
     let outage = remotes.iter().find_map(RemoteBlock::outage);
@@ -112,39 +110,41 @@ struct Home {
     dataset: DatasetId,
     name: Label,
     dir: InnerPath,
+    /// The dataset's writers are to compress.
+    compresses: bool,
 }
 
 /// A file, or as many of its pieces as have been found.
 #[derive(Clone)]
 struct FoundFile {
     name: EntryName,
-    pieces: BTreeMap<u64, Piece>,
+    pieces: BTreeMap<u64, FilePiece>,
     group: std::ops::Range<u32>,
 }
 
 impl FoundFile {
     fn is_whole(&self) -> bool {
         let end = self.pieces.iter().try_fold(0, |end, (&offset, piece)| {
-            (offset == end).then_some(end + u64::from(piece.len))
+            (offset == end).then_some(end + u64::from(piece.size()))
         });
         end.is_some() && end == self.name.file_size
     }
 
     /// The upload whose parts have this file's bytes, unless it has been written whole since.
     fn upload(&self) -> Option<&CompletedUpload> {
-        let is_only_named = self.pieces.values().all(|piece| piece.len == 0);
+        let is_only_named = self.pieces.values().all(|piece| piece.size() == 0);
         self.name.object.as_ref()?.upload.as_ref().filter(|_| is_only_named)
     }
 
-    fn file(&self, path: InnerPath, pieces: Vec<Piece>) -> NewFile {
+    fn file(&self, path: InnerPath, pieces: Vec<FilePiece>) -> NewFile {
         let hash = self.name.hash.filter(|_| self.is_whole());
         let object = self.name.object.clone().filter(|_| self.is_whole());
         let record = FileRecord {
-            size: pieces.iter().map(|piece| u64::from(piece.len)).sum(),
-            crc: crc32c_joined(pieces.iter().map(|piece| (piece.crc, piece.len))),
+            size: pieces.iter().map(|piece| u64::from(piece.size())).sum(),
+            crc: crc32c_joined(pieces.iter().map(|piece| (piece.crc(), piece.size()))),
             attributes: self.name.attributes,
             written: self.name.written,
-            content: Content::Piled { pieces, group: self.group.clone(), hash, object },
+            content: Content::piled(&pieces, self.group.clone(), hash, object),
         };
         NewFile { path, record, condition: Condition::Newer }
     }
@@ -162,7 +162,7 @@ struct Recovery<'a> {
     waiting: HashMap<FileId, (Home, FoundFile)>,
     /// Pieces in blocks that belong to a restored dataset. A file that was half written when the
     /// backup was taken has its start there.
-    starts: HashMap<FileId, BTreeMap<u64, Piece>>,
+    starts: HashMap<FileId, BTreeMap<u64, FilePiece>>,
     recovered: Recovered,
 }
 
@@ -173,7 +173,8 @@ impl Recovery<'_> {
         }
         let change =
             Change::RecoverDataset { id: header.dataset, name: header.dataset_name.clone() };
-        let Outcome::Dataset { record, .. } = self.connection.namenodes.submit(change).await?
+        let Outcome::Dataset { record, compresses, .. } =
+            self.connection.namenodes.submit(change).await?
         else {
             return Err(Detail::Unexpected.into());
         };
@@ -185,8 +186,19 @@ impl Recovery<'_> {
             dataset,
             name: record.name,
             dir: dir.to_owned().try_into()?,
+            compresses,
         };
         Ok(self.homes.entry(header.dataset).or_insert(home).clone())
+    }
+
+    /// Has a dataset go on compressing. Only its blocks tell that it did.
+    async fn resume_compression(&mut self, home: &Home) -> Result<()> {
+        if !home.compresses && home.dataset == home.origin {
+            let change = Change::SetCompression { dataset: home.dataset, is_on: true };
+            self.connection.namenodes.submit(change).await?;
+            self.homes.insert(home.origin, Home { compresses: true, ..home.clone() });
+        }
+        Ok(())
     }
 
     async fn commit(&mut self, home: &Home, change: Change) -> Result<Committed> {
@@ -205,13 +217,17 @@ impl Recovery<'_> {
             return Ok(());
         }
         let home = self.home(index.header).await?;
+        let mut pieces = index.piles.iter().flat_map(|(_, entries)| entries);
+        if pieces.any(|(_, piece)| piece.compression.is_some()) {
+            self.resume_compression(&home).await?;
+        }
         let (mut piles, mut files) = (Vec::new(), Vec::new());
         // `linked` runs parallel to `files`. What is in `later` waits for the end of the recovery.
         let (mut linked, mut later) = (Vec::new(), Vec::new());
         for (pile, entries) in index.piles {
             piles.push(pile);
             for run in entries.chunk_by(|a, b| a.0.group == b.0.group) {
-                let group = run[0].1.entry..run[0].1.entry + run.len() as u32;
+                let group = run[0].1.stored.entry..run[run.len() - 1].1.stored.entry + 1;
                 for (name, piece) in run {
                     let pieces = BTreeMap::from([(name.piece_offset, *piece)]);
                     let found = FoundFile { name: name.clone(), pieces, group: group.clone() };
@@ -325,9 +341,9 @@ impl Recovery<'_> {
             let Some(part) = part.as_ref().or_else(|| staged.get(at)?.1.as_ref()) else {
                 return self.link_waiting(home, found).await.map(|()| Vec::new());
             };
-            for &piece in part.pieces().iter().filter(|piece| piece.len > 0) {
+            for piece in part.file_pieces().filter(|piece| piece.size() > 0) {
                 joined.pieces.insert(end, piece);
-                end += u64::from(piece.len);
+                end += u64::from(piece.size());
             }
         }
         match needs_copy {
@@ -362,7 +378,7 @@ impl Recovery<'_> {
         } else {
             let pieces: Vec<_> = found.pieces.iter().collect();
             for batch in pieces.chunks(phdfs_common::limits::BLOCK_ENTRIES) {
-                let file = |&(offset, piece): &(&u64, &Piece)| {
+                let file = |&(offset, piece): &(&u64, &FilePiece)| {
                     Ok(found.file(dir.join(&format!("from-byte-{offset:013}"))?, vec![*piece]))
                 };
                 self.link(home, batch.iter().map(file).collect::<Result<_>>()?).await??;

@@ -130,7 +130,8 @@ impl Verifier<'_> {
         self.found.damaged_replicas.extend(damaged.into_iter().map(|(_, replica)| replica));
         for file in 0..manifest.len() {
             // An empty file is all in the namenode.
-            let pieces = manifest.pieces(file).filter(|piece| piece.len > 0);
+            let pieces = manifest.pieces(file).flat_map(|piece| piece.entries());
+            let pieces = pieces.filter(|piece| piece.len > 0);
             let list = match pieces.map(|piece| self.sound_copies(piece)).min() {
                 Some(0) => &mut self.found.lost,
                 Some(copies) if copies < replication.into() => &mut self.found.at_risk,

@@ -67,7 +67,7 @@ impl Client {
         Self { connection: self.connection.with_cause(cause), ..self.clone() }
     }
 
-    /// A writer to a dataset that is known to exist.
+    /// A writer to a dataset that is known to exist. It compresses only if `options` say so.
     pub fn writer_to(&self, dataset: DatasetRecord, options: &WriteOptions) -> Writer {
         let connection = self.connection.for_command(format!("write /{}", dataset.name));
         Writer::to_dataset(&connection, dataset, options)

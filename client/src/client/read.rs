@@ -3,7 +3,7 @@
 use std::ops::{Range, RangeBounds};
 
 use bytes::Bytes;
-use phdfs_common::{path::StorePath, stored::Piece};
+use phdfs_common::{path::StorePath, stored::FilePiece};
 
 use crate::{Chunks, Client, Dataset, ErrorKind, Files, OpenOptions, Result, Survey, dataset};
 
@@ -38,7 +38,7 @@ impl Client {
         }
         let (pieces, group, is_listed) = self.locate(&path).await?;
         if let [piece] = &pieces[..] {
-            if let Some(bytes) = self.guesses.by_piece(&path.tree, piece, group).await {
+            if let Some(bytes) = self.guesses.by_piece(&path.tree, &piece.stored, group).await {
                 return Ok(bytes);
             }
         } else {
@@ -48,12 +48,12 @@ impl Client {
     }
 
     /// A file's pieces and group, and whether they were known without asking the namenode.
-    async fn locate(&self, path: &StorePath) -> Result<(Vec<Piece>, Range<u32>, bool)> {
+    async fn locate(&self, path: &StorePath) -> Result<(Vec<FilePiece>, Range<u32>, bool)> {
         if let Some((piece, group)) = self.guesses.listed(path) {
             return Ok((vec![piece], group, true));
         }
         let file = self.connection.file(path).await?;
-        Ok((file.pieces().to_vec(), file.group(), false))
+        Ok((file.file_pieces().collect(), file.group(), false))
     }
 
     /// Reads the part of a file that lies within `range`. Past the file's end there is nothing.
@@ -66,7 +66,7 @@ impl Client {
     async fn read_from(
         &self,
         path: &StorePath,
-        mut pieces: Vec<Piece>,
+        mut pieces: Vec<FilePiece>,
         is_listed: bool,
         range: impl RangeBounds<u64>,
     ) -> Result<Bytes> {
@@ -79,7 +79,7 @@ impl Client {
                 Err(error) if error.kind() == ErrorKind::NotFound && attempts < READ_ATTEMPTS => {
                     attempts += 1;
                     self.guesses.unlist(path);
-                    pieces = self.connection.file(path).await?.pieces().to_vec();
+                    pieces = self.connection.file(path).await?.file_pieces().collect();
                 }
                 outcome => return outcome.map_err(|error| error.reading(path)),
             }

@@ -107,7 +107,7 @@ impl Client {
     /// Creates an empty dataset, or a view of an outside source, which is listed in the background.
     pub async fn create_dataset(&self, dataset: &str, options: DatasetOptions) -> Result<()> {
         match self.connection.namenodes.submit(options.into_change(dataset)?).await? {
-            Outcome::Dataset { record, is_new: false } => {
+            Outcome::Dataset { record, is_new: false, .. } => {
                 Err(Refusal::Exists(format!("/{}", record.name)).into())
             }
             _ => Ok(()),

@@ -55,7 +55,7 @@ impl StoredFile {
             return Ok(bytes);
         }
         let read = async |record: &FileRecord| {
-            let pieces = record.pieces().iter().copied();
+            let pieces = record.file_pieces();
             let bytes = client.connection.fetcher.read_range(pieces, &range).await;
             bytes.map_err(|error| error.reading(path))
         };

@@ -44,6 +44,7 @@ impl Client {
         while let Some(entry) = entries.next().await.transpose()? {
             *(if entry.is_dir { &mut usage.dirs } else { &mut usage.files }) += 1;
             usage.bytes += entry.size;
+            usage.stored_bytes += entry.stored_size;
         }
         Ok(usage)
     }

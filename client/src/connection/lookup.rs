@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use phdfs_common::{
     path::{InnerPath, StorePath, Tree},
-    stored::{Change, Content, FileRecord, HistoryChange, Node, Version},
+    stored::{Change, FileRecord, HistoryChange, Node, Version},
     wire::{Refusal, change::Outcome, namenode::Scope},
 };
 
@@ -86,17 +86,14 @@ impl Connection {
                 && file.hash().is_none()
                 && is_wanted(position, file)
             {
-                plan.extend(Step::of_file(position, file.size, file.pieces().to_vec()));
+                plan.extend(Step::of_file(position, file.size, Vec::from_iter(file.file_pieces())));
                 unhashed.push((position, file));
             }
         }
         let mut chunks = self.fetcher.run(plan.into_iter(), Locality::Any, None);
         for (position, file) in unhashed {
             match chunks.hash_next_file().await {
-                Ok(hash) => {
-                    let (pieces, group) = (file.pieces().to_vec(), file.group());
-                    file.content = Content::Piled { pieces, group, hash: Some(hash), object: None };
-                }
+                Ok(hash) => file.content = file.content_with(Some(hash), None),
                 Err(error) => {
                     let path = tree.path_of(paths[position].as_str());
                     tracing::warn!("{}; so it counts as different", error.reading(path));
@@ -127,7 +124,7 @@ impl Connection {
         let files = nodes.into_iter().zip(&paths).map(|(node, path)| expect_file(node, path));
         let files: Vec<FileRecord> = files.collect::<Result<_>>()?;
         let plan = (files.into_iter().enumerate()).flat_map(|(position, file)| {
-            Step::of_file(position, file.size, file.pieces().to_vec())
+            Step::of_file(position, file.size, Vec::from_iter(file.file_pieces()))
         });
         let path_of = Box::new(move |position: usize| paths[position].to_string());
         Ok(self.fetcher.run(plan, Locality::Any, Some(path_of)))

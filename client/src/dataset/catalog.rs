@@ -80,7 +80,7 @@ impl Catalog {
 
     pub fn steps(&self, file: usize) -> impl Iterator<Item = Step> + Send + use<> {
         let pieces = self.manifest.pieces(file);
-        Step::of_file(file, pieces.clone().map(|piece| u64::from(piece.len)).sum(), pieces)
+        Step::of_file(file, pieces.clone().map(|piece| u64::from(piece.size())).sum(), pieces)
     }
 
     /// See [`Manifest::preload`].

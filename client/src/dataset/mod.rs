@@ -308,8 +308,9 @@ impl Dataset {
     /// Outside a runtime.
     #[doc(hidden)]
     pub fn on_current_runtime(&self) -> Self {
-        let runtime = Handle::current();
-        Self { fetcher: Fetcher { runtime, ..self.fetcher.clone() }, ..self.clone() }
+        // A forked child could find the lock on its parent's dictionaries taken.
+        let (runtime, dictionaries) = (Handle::current(), Arc::default());
+        Self { fetcher: Fetcher { runtime, dictionaries, ..self.fetcher.clone() }, ..self.clone() }
     }
 
     /// What its client has done so far. A staged copy has statistics of its own.

@@ -28,6 +28,8 @@ pub struct Survey {
     pub files: u64,
     /// The sum of their sizes.
     pub bytes: u64,
+    /// What they take on one replica, with their dictionaries. It is less if some are compressed.
+    pub stored_bytes: u64,
     /// The number of complete samples.
     pub samples: u64,
     /// The samples that lack a required field, or have two files for one that is no list.
@@ -63,7 +65,7 @@ pub struct SizeClass {
 impl Survey {
     /// The mean share of a pile's 4 MiB that holds the files, from 0 to 1.
     pub fn fill(&self) -> f64 {
-        self.bytes as f64 / (self.piles.max(1) * u64::from(MAX_PILE_DATA_BYTES)) as f64
+        self.stored_bytes as f64 / (self.piles.max(1) * u64::from(MAX_PILE_DATA_BYTES)) as f64
     }
 }
 
@@ -81,13 +83,17 @@ impl Dataset {
         }
         let sizes: Vec<_> = sizes.into_iter().skip_while(|class| class.files == 0).collect();
         let bytes = sizes.iter().map(|class| class.bytes).sum();
-        let stored_bytes: u64 = blocks.iter().map(|block| block.data_bytes).sum();
+        let files = (0..self.file_count()).map(|file| self.manifest().stored_size(file));
+        let dictionaries = self.manifest().dictionaries().into_iter().map(|own| own.len.into());
+        let stored_bytes = files.chain(dictionaries).sum();
+        let block_bytes: u64 = blocks.iter().map(|block| block.data_bytes).sum();
         let epoch = Epoch::new(0).shuffle(Shuffle::PILES);
         Ok(Survey {
             path: self.path(),
             version: self.version(),
             files: self.file_count() as u64,
             bytes,
+            stored_bytes,
             samples: self.len() as u64,
             incomplete_samples: self.dropped_samples() as u64,
             fields: self.fields().cloned(),
@@ -99,7 +105,7 @@ impl Dataset {
             }),
             piles: self.manifest().piles().len() as u64,
             blocks: blocks.len() as u64,
-            dead_bytes: stored_bytes.saturating_sub(bytes),
+            dead_bytes: block_bytes.saturating_sub(stored_bytes),
             sizes,
             class_mix: self.class_mix(&epoch, ClassMix::USUAL_BATCH_SIZE)?,
         })

@@ -244,8 +244,8 @@ impl Engine {
             return fetcher.spawn(std::mem::take(wants));
         }
         let fetches = self.fetchers.iter().zip(wants).map(|(fetcher, wants)| {
-            let source = fetcher.source.clone();
-            async move { if wants.is_empty() { Vec::new() } else { source.fetch(wants).await } }
+            let fetch = (!wants.is_empty()).then(|| fetcher.fetch(wants));
+            async move { if let Some(fetch) = fetch { fetch.await } else { Vec::new() } }
         });
         let fetches = join_all(fetches);
         AbortOnDropHandle::new(self.fetchers[0].runtime.spawn(async move {

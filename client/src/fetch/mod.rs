@@ -1,8 +1,10 @@
 //! The one read engine.
 //!
 //! A reader hands a [`Fetcher`] a [`plan`]. The [`engine`] runs it ahead of the reader, within a
-//! memory budget, against a [`source`] of piles. [`streams`] gives the bytes back in plan order.
+//! memory budget, against a [`source`] of piles. [`decompress`] restores what is compressed, and
+//! [`streams`] gives the bytes back in plan order.
 
+mod decompress;
 mod engine;
 mod plan;
 mod source;
@@ -15,13 +17,18 @@ use std::{
 };
 
 use bytes::Bytes;
+use decompress::Decompressor;
+pub(crate) use decompress::Dictionaries;
 pub(crate) use engine::AddStep;
 use engine::Engine;
 use futures::{
     FutureExt,
     future::{BoxFuture, Shared},
 };
-use phdfs_common::{path::Tree, stored::Piece};
+use phdfs_common::{
+    path::Tree,
+    stored::{FilePiece, Piece},
+};
 pub(crate) use plan::{Locality, PIECE_OVERHEAD_BYTES, PieceMap, Planned, Step};
 pub(crate) use source::{ClusterSource, PieceRequest, PileSource, REQUEST_BYTES};
 use streams::PathOf;
@@ -39,6 +46,7 @@ pub(crate) type Fetched = Shared<BoxFuture<'static, Arc<Vec<Result<Bytes>>>>>;
 #[derive(Clone)]
 pub(crate) struct Fetcher {
     pub source: Arc<dyn PileSource>,
+    pub dictionaries: Arc<Dictionaries>,
     pub runtime: Handle,
     pub budget_bytes: usize,
     /// What a reader with no plan may fill with guesses.
@@ -54,6 +62,7 @@ impl Fetcher {
             (Handle::current(), default_memory_budget().as_u64() as usize);
         Self {
             source,
+            dictionaries: Arc::default(),
             runtime,
             budget_bytes,
             guess_bytes: 0,
@@ -69,13 +78,43 @@ impl Fetcher {
         }
     }
 
-    /// Fetches `wants` in the background, until the handle is dropped.
-    fn spawn(&self, wants: Vec<PieceRequest>) -> AbortOnDropHandle<Vec<Result<Bytes>>> {
-        AbortOnDropHandle::new(self.runtime.spawn(self.source.clone().fetch(wants)))
+    fn decompressor(&self) -> Decompressor {
+        let (source, dictionaries) = (self.source.clone(), self.dictionaries.clone());
+        Decompressor { source, dictionaries, runtime: self.runtime.clone() }
     }
 
-    /// The same for several readers to wait on. If the runtime stops, they get nothing.
-    pub fn share(&self, wants: Vec<PieceRequest>) -> Fetched {
+    /// Gives each want's bytes, in the order asked.
+    fn fetch(&self, wants: Vec<PieceRequest>) -> BoxFuture<'static, Vec<Result<Bytes>>> {
+        match wants.iter().any(|want| want.compression.is_some()) {
+            true => self.decompressor().fetch(wants).boxed(),
+            false => self.source.clone().fetch(wants),
+        }
+    }
+
+    /// A `range` of the file's bytes in `piece`, from all its `stored` bytes. Any executor may
+    /// await it.
+    pub async fn extract(
+        &self,
+        piece: FilePiece,
+        stored: Bytes,
+        range: Range<u32>,
+    ) -> Result<Bytes> {
+        if piece.compression.is_none() {
+            return Ok(stored.slice(range.start as usize..range.end as usize));
+        }
+        // Boxed, so that the future of an uncompressed read stays small.
+        Box::pin(self.decompressor().extract(&PieceRequest { range, ..piece.into() }, stored)).await
+    }
+
+    /// Fetches `wants` in the background, until the handle is dropped.
+    fn spawn(&self, wants: Vec<PieceRequest>) -> AbortOnDropHandle<Vec<Result<Bytes>>> {
+        AbortOnDropHandle::new(self.runtime.spawn(self.fetch(wants)))
+    }
+
+    /// Fetches the stored bytes of `pieces` for several readers to wait on, who then
+    /// [extract](Self::extract) what they want. If the runtime stops, they get nothing.
+    pub fn share(&self, pieces: impl IntoIterator<Item = Piece>) -> Fetched {
+        let wants = pieces.into_iter().map(PieceRequest::from).collect();
         self.spawn(wants).map(|files| Arc::new(files.unwrap_or_default())).boxed().shared()
     }
 
@@ -92,7 +131,7 @@ impl Fetcher {
     /// Reads the part of a file that lies within `range`, asking for all of it at once.
     pub async fn read_range(
         &self,
-        pieces: impl IntoIterator<Item = Piece>,
+        pieces: impl IntoIterator<Item = FilePiece>,
         range: &impl RangeBounds<u64>,
     ) -> Result<Bytes> {
         let wants: Vec<_> = PieceMap::new(pieces).wants(within(range, u64::MAX)).collect();
@@ -100,7 +139,7 @@ impl Fetcher {
             let mut files = self.run(Step::of_wants(0, wants), Locality::Any, None).into_files();
             return files.next().await.unwrap_or(Err(Detail::Cancelled.into()));
         }
-        let fetched = self.counters.waiting(self.source.clone().fetch(wants)).await;
+        let fetched = self.counters.waiting(self.fetch(wants)).await;
         fetched.into_iter().next().unwrap_or(Ok(Bytes::new()))
     }
 }

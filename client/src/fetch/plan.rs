@@ -3,7 +3,10 @@
 use std::ops::Range;
 
 use futures::future::BoxFuture;
-use phdfs_common::{ids::PileId, stored::Piece};
+use phdfs_common::{
+    ids::PileId,
+    stored::{FilePiece, Piece},
+};
 
 use super::PieceRequest;
 use crate::{Error, Shuffle};
@@ -46,7 +49,7 @@ impl Step {
     pub fn of_file(
         file: usize,
         size: u64,
-        pieces: impl IntoIterator<Item = Piece>,
+        pieces: impl IntoIterator<Item = FilePiece>,
     ) -> impl Iterator<Item = Self> {
         Self::of_parts(file, size, pieces.into_iter().map(PieceRequest::from))
     }
@@ -91,18 +94,18 @@ impl Step {
 }
 
 /// A file's pieces, each with where it ends, for finding ranges of the file.
-pub(crate) struct PieceMap(Vec<(u64, Piece)>);
+pub(crate) struct PieceMap(Vec<(u64, FilePiece)>);
 
 impl PieceMap {
-    pub fn new(pieces: impl IntoIterator<Item = Piece>) -> Self {
+    pub fn new(pieces: impl IntoIterator<Item = FilePiece>) -> Self {
         let placed = pieces.into_iter().scan(0, |end, piece| {
-            *end += u64::from(piece.len);
+            *end += u64::from(piece.size());
             Some((*end, piece))
         });
         Self(placed.collect())
     }
 
-    pub fn pieces(&self) -> impl ExactSizeIterator<Item = &Piece> {
+    pub fn pieces(&self) -> impl ExactSizeIterator<Item = &FilePiece> {
         self.0.iter().map(|(_, piece)| piece)
     }
 
@@ -119,7 +122,7 @@ impl PieceMap {
     /// What must be fetched for the part of the file that lies within `range`.
     pub fn wants(&self, range: Range<u64>) -> impl Iterator<Item = PieceRequest> {
         self.0[self.piece_at(range.start)..].iter().map_while(move |&(end, piece)| {
-            let start = end - u64::from(piece.len);
+            let start = end - u64::from(piece.size());
             let inside = |edge: u64| (edge.clamp(start, end) - start) as u32;
             let range = inside(range.start)..inside(range.end);
             (!range.is_empty()).then(|| PieceRequest { range, ..piece.into() })

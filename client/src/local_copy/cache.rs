@@ -239,8 +239,8 @@ impl CachedSource {
     pub fn open(config: CacheConfig, manifest: &Manifest, behind: &Fetcher) -> Result<Arc<Self>> {
         let user = rustix::process::geteuid().as_raw().into();
         let name = manifest.piles().iter().fold(user, |digest, pile| derive(digest, pile.0));
-        let bytes = (0..manifest.len()).map(|file| manifest.size(file)).sum();
-        // Each piece but a file's last has a pile to itself.
+        let bytes = (0..manifest.len()).map(|file| manifest.stored_size(file)).sum();
+        // Each piece but a file's last has a pile to itself, and other piles may have a dictionary.
         let pieces = (manifest.len() + manifest.piles().len()) as u64;
         let source = Self::new(config, PieceFileSpec { name, pieces, bytes }, behind);
         match LockedCache::new(&source.config).and_then(|cache| cache.piece_file(source.spec)) {

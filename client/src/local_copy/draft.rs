@@ -182,6 +182,7 @@ impl Draft {
         }
         folder.publish_data(&self.data)?;
         let pieces = (0..manifest.len()).flat_map(|file| manifest.pieces(file));
+        let pieces = pieces.map(|piece| piece.stored).chain(manifest.dictionaries());
         let count = piles.offsets.iter().map(|entries| entries.len() as u64).sum();
         folder.write_tables(
             Some(&manifest),

@@ -12,7 +12,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use phdfs_common::stored::{Attributes, Node, Piece};
+use phdfs_common::stored::{Attributes, FilePiece, Node};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::{Head, Manifest, PageBuilder, PageInfo, Record, Root, Stored};
@@ -150,7 +150,7 @@ impl Manifest {
     /// lies in memory, since a job that reads a staged copy may have no directory to write to.
     pub fn of_lists<'a>(
         dirs: impl Iterator<Item = (&'a str, Attributes)>,
-        files: impl Iterator<Item = (&'a str, Record, Vec<Piece>)>,
+        files: impl Iterator<Item = (&'a str, Record, Vec<FilePiece>)>,
     ) -> io::Result<Self> {
         let in_memory = || Ok((0, memfd_create("phdfs-manifest", MemfdFlags::CLOEXEC)?.into()));
         let mut builder = Builder::new(None, in_memory)?;
@@ -160,7 +160,7 @@ impl Manifest {
             while let Some((dir, node)) = dirs.next_if(|(dir, _)| dir.as_str() < path) {
                 builder.push(&dir, &node)?;
             }
-            builder.page.push_file(path, record, &pieces);
+            builder.page.push_file(path, record, pieces.iter().copied());
             builder.end_full_page()?;
         }
         dirs.try_for_each(|(dir, node)| builder.push(&dir, &node))?;

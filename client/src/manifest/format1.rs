@@ -18,7 +18,7 @@ use phdfs_common::{
     checksum::crc32c,
     clock::Timestamp,
     ids::PileId,
-    stored::{Attributes, Piece},
+    stored::{Attributes, FilePiece, Piece},
 };
 
 use super::{Manifest, Record, damaged};
@@ -62,11 +62,13 @@ pub(super) fn convert(bytes: &[u8]) -> io::Result<(Manifest, u64)> {
     let [files, file_paths, dirs, dir_paths, pieces, piles] =
         sections(bytes).ok_or_else(damaged)?;
     let text = |paths| str::from_utf8(paths).map_err(|_| damaged());
-    let piece = |pile: u32, entry, len, crc| Piece {
-        pile: PileId((&piles[pile as usize * 8..]).get_u64_le()),
-        entry,
-        len,
-        crc,
+    let piece = |pile: u32, entry, len, crc| {
+        FilePiece::plain(Piece {
+            pile: PileId((&piles[pile as usize * 8..]).get_u64_le()),
+            entry,
+            len,
+            crc,
+        })
     };
     let files = records(files, text(file_paths)?).map(|(path, record, (pile, entry, flags))| {
         if flags & MANY_PIECES == 0 {

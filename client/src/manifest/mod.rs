@@ -15,7 +15,7 @@ mod root;
 mod storage;
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     fs::File,
     hint::black_box,
     io,
@@ -32,7 +32,7 @@ use page::Page;
 pub(crate) use page::{PageBuilder, Record};
 use phdfs_common::{
     ids::PileId,
-    stored::{Attributes, Piece},
+    stored::{Attributes, FilePiece, Piece},
 };
 pub(crate) use root::{PageInfo, Root};
 pub(crate) use storage::{Head, Stored, damaged, map, unknown_format};
@@ -274,24 +274,35 @@ impl Manifest {
     }
 
     /// A file's only piece, unless it has several.
-    pub fn only_piece(&self, file: usize) -> Option<Piece> {
+    pub fn only_piece(&self, file: usize) -> Option<FilePiece> {
         let (page, row) = self.row(file);
         page.pieces(row).ok()
     }
 
     /// A file's pieces, in order. Nearly all files have one, and for them nothing is allocated.
-    pub fn pieces(&self, file: usize) -> impl Iterator<Item = Piece> + Clone + Send + use<> {
+    pub fn pieces(&self, file: usize) -> impl Iterator<Item = FilePiece> + Clone + Send + use<> {
         let (page, row) = self.row(file);
         let (only, many) =
             page.pieces(row).map_or_else(|many| (None, many), |only| (Some(only), Vec::new()));
         only.into_iter().chain(many)
     }
 
+    /// The bytes that a file takes where it is stored.
+    pub fn stored_size(&self, file: usize) -> u64 {
+        self.pieces(file).map(|piece| u64::from(piece.stored.len)).sum()
+    }
+
+    /// The dictionaries that the files need, each once for each pile that has it.
+    pub fn dictionaries(&self) -> HashSet<Piece> {
+        let pieces = (0..self.len()).flat_map(|file| self.pieces(file));
+        pieces.filter_map(|piece| piece.dictionary()).collect()
+    }
+
     /// The files in the order that reads each pile once, from start to end.
     pub fn in_pile_order(&self) -> Vec<u32> {
         let mut files: Vec<_> = (0..self.len() as u32).collect();
         files.sort_by_cached_key(|&file| {
-            let entry = self.only_piece(file as usize).map_or(0, |piece| piece.entry);
+            let entry = self.only_piece(file as usize).map_or(0, |piece| piece.stored.entry);
             (self.pile_number(file as usize), entry)
         });
         files

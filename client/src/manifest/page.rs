@@ -9,6 +9,16 @@
 //! piles:   columns: id. Files and pieces name a pile by its row here.
 //! ```
 //!
+//! Those lengths and checksums are of the original bytes. Only a page that has a compressed piece
+//! goes on, with what is stored:
+//!
+//! ```text
+//! sections:       stored files | stored pieces | dictionaries
+//! stored:         columns: length, crc, dictionary, for each row of the files and of the pieces. The
+//!                 length is 0 unless it is compressed. Dictionaries count from 1, and 0 is none.
+//! dictionaries:   columns: id, entry, length, crc
+//! ```
+//!
 //! The same rows always give the same bytes, so a page that is lost can be made again.
 
 use std::collections::HashMap;
@@ -19,7 +29,7 @@ use phdfs_common::{
     clock::Timestamp,
     content_hash::ContentHash,
     ids::PileId,
-    stored::{Attributes, FileRecord, Node, Piece},
+    stored::{Attributes, Compression, DictionaryEntry, FilePiece, FileRecord, Node, Piece},
 };
 
 use super::{
@@ -50,13 +60,9 @@ pub(crate) struct Record {
 
 impl From<&FileRecord> for Record {
     fn from(file: &FileRecord) -> Self {
-        let tag = file.hash().map_or(0, |hash| (bits_of(hash) as u32).max(1));
+        let tag = file.hash().map_or(0, |hash| (hash.short() as u32).max(1));
         Self { size: file.size, crc: file.crc, tag, attributes: file.attributes }
     }
-}
-
-pub(super) fn bits_of(hash: ContentHash) -> u64 {
-    u128::from_le_bytes(ContentHash::to_stored(Some(hash))) as u64
 }
 
 pub(super) fn to_cells(Attributes { mtime, mode }: Attributes) -> [u64; 2] {
@@ -76,6 +82,11 @@ pub(crate) struct PageBuilder {
     pieces: Vec<[u64; 4]>,
     piles: Vec<[u64; 1]>,
     pile_rows: HashMap<PileId, u64>,
+    /// These two end at the last row that is compressed.
+    stored_files: Vec<[u64; 3]>,
+    stored_pieces: Vec<[u64; 3]>,
+    dictionaries: Vec<[u64; 4]>,
+    dictionary_rows: HashMap<[u64; 4], u64>,
     path_bytes: usize,
     is_at_boundary: bool,
     info: PageInfo,
@@ -85,7 +96,7 @@ impl PageBuilder {
     /// Adds the next row. A directory's path ends in `/`.
     pub fn push(&mut self, path: &str, node: &Node) {
         match node {
-            Node::File(file) => self.push_file(path, file.into(), file.pieces()),
+            Node::File(file) => self.push_file(path, file.into(), file.file_pieces()),
             Node::Dir(attributes) => self.push_dir(path, *attributes),
         }
     }
@@ -116,33 +127,49 @@ impl PageBuilder {
         self.dirs.push(to_cells(attributes));
     }
 
-    pub(super) fn push_file(&mut self, path: &str, file: Record, pieces: &[Piece]) {
+    /// The row that says how `piece` is stored, if it is compressed.
+    fn stored_row(&mut self, piece: &FilePiece) -> Option<[u64; 3]> {
+        let dictionary = piece.compression?.dictionary.map_or(0, |own| {
+            let row = [own.id, own.entry.into(), own.len.into(), own.crc.into()];
+            *self.dictionary_rows.entry(row).or_insert_with(|| {
+                self.dictionaries.push(row);
+                self.dictionaries.len() as u64
+            })
+        });
+        let (len, crc) = (piece.stored.len.into(), piece.stored.crc.into());
+        self.info.layout = self.info.layout.wrapping_add(derive(len, crc));
+        Some([len, crc, dictionary])
+    }
+
+    pub(super) fn push_file(
+        &mut self,
+        path: &str,
+        file: Record,
+        pieces: impl Iterator<Item = FilePiece> + Clone,
+    ) {
         let ([mtime, mode], crc, tag) =
             (to_cells(file.attributes), file.crc.into(), file.tag.into());
         let contents = [file.size, crc].into_iter().fold(self.note_path(path), derive);
-        let places = pieces.iter().flat_map(|piece| [piece.pile.0, piece.entry.into()]);
+        let places = pieces.clone().flat_map(|p| [p.stored.pile.0, p.stored.entry.into()]);
         let layout = [tag, mtime, mode].into_iter().chain(places).fold(contents, derive);
         self.info.contents = self.info.contents.wrapping_add(contents);
         self.info.layout = self.info.layout.wrapping_add(layout);
 
-        let pile = pieces.first().map_or(0, |first| self.pile_row(first.pile));
-        let mut entry = self.pieces.len() as u64;
-        match pieces {
-            [only] => entry = only.entry.into(),
-            many => {
-                for piece in many {
-                    let pile = self.pile_row(piece.pile);
-                    self.pieces.push([
-                        pile,
-                        piece.entry.into(),
-                        piece.len.into(),
-                        piece.crc.into(),
-                    ]);
-                }
+        let pile = pieces.clone().next().map_or(0, |first| self.pile_row(first.stored.pile));
+        let (count, mut entry) = (pieces.clone().count() as u64, self.pieces.len() as u64);
+        for piece in pieces {
+            let (stored, own_entry) = (self.stored_row(&piece), piece.stored.entry.into());
+            if count == 1 {
+                set_row(&mut self.stored_files, self.files.len(), stored);
+                entry = own_entry;
+            } else {
+                set_row(&mut self.stored_pieces, self.pieces.len(), stored);
+                let pile = self.pile_row(piece.stored.pile);
+                self.pieces.push([pile, own_entry, piece.size().into(), piece.crc().into()]);
             }
         }
         self.file_paths.push(path);
-        self.files.push([file.size, crc, tag, mtime, mode, pieces.len() as u64, pile, entry]);
+        self.files.push([file.size, crc, tag, mtime, mode, count, pile, entry]);
     }
 
     pub fn is_full(&self) -> bool {
@@ -156,7 +183,7 @@ impl PageBuilder {
     /// Gives the page, unless it has no rows, and starts another.
     pub fn take(&mut self) -> Option<(PageInfo, Bytes)> {
         let page = Some(std::mem::take(self)).filter(|page| page.path_bytes > 0)?;
-        let bytes = join_sections([
+        let mut bytes = join_sections([
             &Columns::encode(&page.files),
             &page.file_paths.encode(),
             &Columns::encode(&page.dirs),
@@ -164,9 +191,55 @@ impl PageBuilder {
             &Columns::encode(&page.pieces),
             &Columns::encode(&page.piles),
         ]);
+        if !(page.stored_files.is_empty() && page.stored_pieces.is_empty()) {
+            bytes.extend(join_sections([
+                &Columns::encode(&page.stored_files),
+                &Columns::encode(&page.stored_pieces),
+                &Columns::encode(&page.dictionaries),
+            ]));
+        }
         let (files, len, crc) = (page.files.len(), bytes.len(), crc32c(&bytes));
-        let digest = bits_of(ContentHash::of(&bytes));
+        let digest = ContentHash::of(&bytes).short();
         Some((PageInfo { files, len, crc, digest, ..page.info }, bytes.into()))
+    }
+}
+
+/// Gives `rows` the row `number`, if there is one, with zeros for those that were passed over.
+fn set_row(rows: &mut Vec<[u64; 3]>, number: usize, row: Option<[u64; 3]>) {
+    if let Some(row) = row {
+        rows.resize(number, [0; 3]);
+        rows.push(row);
+    }
+}
+
+/// How a page's compressed pieces are stored.
+struct Compressed {
+    files: Columns<3>,
+    pieces: Columns<3>,
+    dictionaries: Columns<4>,
+}
+
+impl Compressed {
+    fn decode(mut bytes: Bytes) -> Option<Self> {
+        let [files, pieces, dictionaries] = split_sections(&mut bytes)?;
+        let (files, pieces) = (Columns::decode(files)?, Columns::decode(pieces)?);
+        Some(Self { files, pieces, dictionaries: Columns::decode(dictionaries)? })
+    }
+
+    /// The piece that has the `original` bytes, by `row` of one of the two tables.
+    fn piece(&self, table: &Columns<3>, row: usize, original: Piece) -> FilePiece {
+        let [len, crc, dictionary] = if row < table.len() { table.row(row) } else { [0; 3] };
+        if len == 0 {
+            return FilePiece::plain(original);
+        }
+        let dictionary = dictionary.checked_sub(1).map(|row| {
+            let [id, entry, len, crc] = self.dictionaries.row(row as usize);
+            DictionaryEntry { id, entry: entry as u32, len: len as u32, crc: crc as u32 }
+        });
+        FilePiece {
+            stored: Piece { len: len as u32, crc: crc as u32, ..original },
+            compression: Some(Compression { size: original.len, crc: original.crc, dictionary }),
+        }
     }
 }
 
@@ -178,6 +251,7 @@ pub(super) struct Page {
     dir_paths: Paths,
     pieces: Columns<4>,
     piles: Columns<1>,
+    compressed: Option<Box<Compressed>>,
 }
 
 impl Page {
@@ -190,6 +264,11 @@ impl Page {
             dir_paths: Paths::decode(dir_paths)?,
             pieces: Columns::decode(pieces)?,
             piles: Columns::decode(piles)?,
+            compressed: if bytes.is_empty() {
+                None
+            } else {
+                Some(Compressed::decode(bytes)?.into())
+            },
         })
     }
 
@@ -207,19 +286,30 @@ impl Page {
         self.files.cell(row, 6) as usize
     }
 
-    fn piece(&self, [pile, entry, len, crc]: [u64; 4]) -> Piece {
+    /// `table` picks the table whose `row` says how the piece is stored.
+    #[inline]
+    fn piece(
+        &self,
+        [pile, entry, len, crc]: [u64; 4],
+        table: fn(&Compressed) -> &Columns<3>,
+        row: usize,
+    ) -> FilePiece {
         let pile = PileId(self.piles.cell(pile as usize, 0));
-        Piece { pile, entry: entry as u32, len: len as u32, crc: crc as u32 }
+        let original = Piece { pile, entry: entry as u32, len: len as u32, crc: crc as u32 };
+        match &self.compressed {
+            Some(compressed) => compressed.piece(table(compressed), row, original),
+            None => FilePiece::plain(original),
+        }
     }
 
     /// A file's only piece, or else its pieces.
-    pub fn pieces(&self, row: usize) -> Result<Piece, Vec<Piece>> {
+    pub fn pieces(&self, row: usize) -> Result<FilePiece, Vec<FilePiece>> {
         let [size, crc, count, pile, entry] =
             [0, 1, 5, 6, 7].map(|column| self.files.cell(row, column));
         match count {
-            1 => Ok(self.piece([pile, entry, size, crc])),
-            _ => Err((entry..entry + count)
-                .map(|at| self.piece(self.pieces.row(at as usize)))
+            1 => Ok(self.piece([pile, entry, size, crc], |all| &all.files, row)),
+            _ => Err((entry as usize..(entry + count) as usize)
+                .map(|at| self.piece(self.pieces.row(at), |all| &all.pieces, at))
                 .collect()),
         }
     }

@@ -32,6 +32,8 @@ pub struct Entry {
     pub is_dir: bool,
     /// In bytes, and 0 for a directory.
     pub size: u64,
+    /// The bytes that it takes on one replica, which are fewer than `size` if it is compressed.
+    pub stored_size: u64,
     /// When its source was last changed. Storing files in a directory does not alter this.
     pub mtime: SystemTime,
     /// Its source's Unix permission bits.
@@ -49,7 +51,17 @@ impl Entry {
             Node::Dir(attributes) => (*attributes, 0, None, None),
         };
         let (mtime, mode) = (attributes.mtime.into(), attributes.mode);
-        Self { path, is_dir: matches!(node, Node::Dir(_)), size, mtime, mode, crc32c, hash }
+        let stored_size = if let Node::File(file) = node { file.stored_size() } else { 0 };
+        Self {
+            path,
+            is_dir: matches!(node, Node::Dir(_)),
+            size,
+            stored_size,
+            mtime,
+            mode,
+            crc32c,
+            hash,
+        }
     }
 }
 
@@ -63,6 +75,8 @@ pub struct Usage {
     pub dirs: u64,
     /// The sum of the files' sizes.
     pub bytes: u64,
+    /// The sum of their [stored sizes](Entry::stored_size).
+    pub stored_bytes: u64,
 }
 
 /// A dataset's settings, and the space that it takes on one replica.
@@ -75,6 +89,8 @@ pub struct DatasetInfo {
     pub version: u64,
     /// The replicas that each block should have.
     pub replication: u8,
+    /// Whether what is written to it is [compressed](crate::WriteOptions::compress).
+    pub compresses: bool,
     /// The fields that make up its samples, if it has any.
     pub fields: Option<Fields>,
     /// Who may use it, and its quota.
@@ -118,6 +134,7 @@ impl DatasetInfo {
         });
         Ok(Self {
             undo: found.undo,
+            compresses: found.compresses,
             kept_from: found.kept_from,
             unfinished: unfinished.collect(),
             path: format!("/{name}"),

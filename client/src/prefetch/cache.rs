@@ -30,7 +30,7 @@ use parking_lot::Mutex;
 use phdfs_common::{
     ids::PileId,
     path::{Label, StorePath, Tree},
-    stored::Piece,
+    stored::{Compression, FilePiece, Piece},
     wire::namenode::{Members, ReadLease, Scope, Walk},
 };
 
@@ -63,7 +63,7 @@ pub(crate) struct GuessCache {
 }
 
 struct State {
-    held: Held<Arc<str>, Fetch>,
+    held: Held<Member, Fetch>,
     by_path: HashMap<Arc<str>, (HeldAt, Listed)>,
     /// Prefetch requests whose files the namenode has yet to name. A reader of one waits, and asks
     /// for no more.
@@ -98,6 +98,12 @@ struct Listed {
 
 type Pending = Shared<BoxFuture<'static, ()>>;
 
+/// A file of a pile, but for its entry.
+struct Member {
+    path: Arc<str>,
+    compression: Option<Compression>,
+}
+
 struct Fetch {
     files: Fetched,
     /// Reads that needed a lookup since the paths were last listed.
@@ -105,7 +111,7 @@ struct Fetch {
 }
 
 /// A file's place in a fetch that may still be under way.
-struct Hit(HeldAt, Fetched);
+struct Hit(HeldAt, Fetched, FilePiece);
 
 impl State {
     /// Takes the answer to a request that was sent at the time `asked`.
@@ -122,16 +128,16 @@ impl State {
         }
     }
 
-    fn forget(&mut self, id: GuessId, guess: &Guess<Arc<str>, Fetch>) {
-        guess.files.iter().for_each(|file| self.forget_path(&file.name, id));
+    fn forget(&mut self, id: GuessId, guess: &Guess<Member, Fetch>) {
+        guess.files.iter().for_each(|file| self.forget_path(&file.name.path, id));
     }
 
     /// Notes the present paths of those of `files` that are held.
-    fn confirm(&mut self, files: &[(Arc<str>, Piece)], listed: Listed) {
-        for (path, piece) in files {
+    fn confirm(&mut self, files: &[(Member, Piece)], listed: Listed) {
+        for (Member { path, .. }, piece) in files {
             let Some(held_at @ HeldAt(id, position)) = self.held.find(piece) else { continue };
             let Some(guess) = self.held.guess(id) else { continue };
-            let old = std::mem::replace(&mut guess.files[position].name, path.clone());
+            let old = std::mem::replace(&mut guess.files[position].name.path, path.clone());
             self.forget_path(&old, id);
             self.by_path.insert(path.clone(), (held_at, listed));
         }
@@ -181,7 +187,7 @@ impl GuessCache {
     }
 
     /// The one piece and the group of the file at `path`, if its directory's listing can be trusted.
-    pub fn listed(self: &Arc<Self>, path: &StorePath) -> Option<(Piece, Range<u32>)> {
+    pub fn listed(self: &Arc<Self>, path: &StorePath) -> Option<(FilePiece, Range<u32>)> {
         let ((dir, name), mut state) = (path.inner.split()?, self.state.lock());
         let (generation, file) =
             state.directories.find(&path.tree.path_of(dir), name, Instant::now())?;
@@ -284,7 +290,10 @@ impl GuessCache {
         if let Some(request) = state.held.take(held_at) {
             drop(self.start(state, tree, request));
         }
-        Some(Hit(held_at, state.held.guess(held_at.0)?.fetch.files.clone()))
+        let guess = state.held.guess(held_at.0)?;
+        let file = &guess.files[held_at.1];
+        let piece = FilePiece { stored: file.piece, compression: file.name.compression };
+        Some(Hit(held_at, guess.fetch.files.clone(), piece))
     }
 
     /// Has a guess's paths listed again once lookups have cost as much as that will.
@@ -303,8 +312,8 @@ impl GuessCache {
     }
 
     /// A guess that failed is dropped, and the reader fetches its file the ordinary way.
-    async fn wait_for(&self, Hit(HeldAt(id, position), fetched): Hit) -> Option<Bytes> {
-        let bytes = prefetched(&self.fetcher, fetched, position).await;
+    async fn wait_for(&self, Hit(HeldAt(id, position), fetched, piece): Hit) -> Option<Bytes> {
+        let bytes = prefetched(&self.fetcher, fetched, position, piece, 0..piece.size()).await;
         if bytes.is_none() {
             let mut state = self.state.lock();
             let failed = state.held.evict(id)?;
@@ -319,11 +328,13 @@ impl GuessCache {
         tree: Tree,
         pile: PileId,
         entries: Range<u32>,
-    ) -> Option<(Found<Arc<str>>, Listed)> {
+    ) -> Option<(Found<Member>, Listed)> {
         let (at, changes) = (Instant::now(), self.changes.count(&tree.dataset));
         let members = Members { tree: tree.clone(), pile, entries, wants_lease: self.takes_leases };
         let found = self.namenodes.call(members).await.ok()?;
-        let files = found.files.iter().map(|(path, piece)| (tree.path_of(path).into(), *piece));
+        let files = found.files.iter().map(|&(ref path, FilePiece { stored, compression })| {
+            (Member { path: tree.path_of(path).into(), compression }, stored)
+        });
         let files: Vec<_> = files.collect();
         let listed = Listed { at, changes, generation: found.lease.map(|lease| lease.generation) };
         let mut state = self.state.lock();
@@ -366,19 +377,19 @@ impl GuessCache {
         &self,
         state: &mut State,
         request: &PrefetchRequest,
-        found: Found<Arc<str>>,
+        found: Found<Member>,
         listed: Listed,
     ) {
         let fetch = |files: &[HeldFile<_>]| {
-            let files = self.fetcher.share(files.iter().map(|file| file.piece.into()).collect());
+            let files = self.fetcher.share(files.iter().map(|file| file.piece));
             Fetch { files, lookups: 0 }
         };
-        let admitted = state.held.admit(request, found, |path| path.len(), fetch);
+        let admitted = state.held.admit(request, found, |file| file.path.len(), fetch);
         let Some((id, evicted)) = admitted else { return };
         evicted.iter().for_each(|(id, guess)| state.forget(*id, guess));
         let files = state.held.guess(id).into_iter().flat_map(|guess| &guess.files);
         for (position, file) in files.enumerate() {
-            state.by_path.insert(file.name.clone(), (HeldAt(id, position), listed));
+            state.by_path.insert(file.name.path.clone(), (HeldAt(id, position), listed));
         }
     }
 }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use lru::LruCache;
-use phdfs_common::stored::{Node, Piece};
+use phdfs_common::stored::{Compression, FilePiece, Node, Piece};
 
 use crate::manifest::search;
 
@@ -28,31 +28,41 @@ pub(super) struct Listing {
     names: String,
     /// Where each name ends, its piece, and its group.
     files: Vec<(u32, Piece, Range<u32>)>,
+    /// That of each file, up to the last that is compressed.
+    compression: Vec<Option<Compression>>,
 }
 
 impl Listing {
     pub fn new(rows: Vec<(String, Node)>) -> Self {
-        let mut listing = Self { names: String::new(), files: Vec::with_capacity(rows.len()) };
+        let mut listing = Self { files: Vec::with_capacity(rows.len()), ..Self::default() };
         for (name, node) in rows {
             if let Node::File(file) = node
-                && let [piece] = file.pieces()
+                && let Some(piece) = file.only_piece()
             {
                 listing.names += &name;
-                listing.files.push((listing.names.len() as u32, *piece, file.group()));
+                if piece.compression.is_some() {
+                    listing.compression.resize(listing.files.len(), None);
+                    listing.compression.push(piece.compression);
+                }
+                listing.files.push((listing.names.len() as u32, piece.stored, file.group()));
             }
         }
         listing
     }
 
-    fn find(&self, name: &str) -> Option<(Piece, Range<u32>)> {
+    fn find(&self, name: &str) -> Option<(FilePiece, Range<u32>)> {
         let end = |file: usize| self.files[file].0 as usize;
         let name_of = |file: usize| &self.names[file.checked_sub(1).map_or(0, end)..end(file)];
-        let (_, piece, group) = &self.files[search(self.files.len(), name_of, name)?];
-        Some((*piece, group.clone()))
+        let file = search(self.files.len(), name_of, name)?;
+        let ((_, stored, group), compression) = (&self.files[file], self.compression.get(file));
+        let piece = FilePiece { stored: *stored, compression: compression.copied().flatten() };
+        Some((piece, group.clone()))
     }
 
     fn bytes(&self) -> usize {
-        self.names.capacity() + self.files.capacity() * size_of::<(u32, Piece, Range<u32>)>()
+        self.names.capacity()
+            + self.files.capacity() * size_of::<(u32, Piece, Range<u32>)>()
+            + self.compression.capacity() * size_of::<Option<Compression>>()
     }
 }
 
@@ -82,7 +92,7 @@ impl Directories {
         dir: &str,
         name: &str,
         now: Instant,
-    ) -> Option<(u64, (Piece, Range<u32>))> {
+    ) -> Option<(u64, (FilePiece, Range<u32>))> {
         let known = self.known.get_mut(dir)?;
         known.used_at = now;
         known.generation.zip(known.listing.find(name))

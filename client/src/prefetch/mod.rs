@@ -10,17 +10,27 @@ mod held;
 mod ranges;
 mod reader;
 
+use std::ops::Range;
+
 use bytes::Bytes;
 pub(crate) use cache::GuessCache;
 pub(crate) use held::{Found, Held, HeldFile};
+use phdfs_common::stored::FilePiece;
 pub use reader::Reader;
 
 use crate::fetch::{Fetched, Fetcher};
 
-/// The file at `position` of a prefetch, once that has arrived, unless it failed.
-async fn prefetched(fetcher: &Fetcher, fetched: Fetched, position: usize) -> Option<Bytes> {
-    match fetched.peek() {
-        Some(files) => files.get(position)?.clone().ok(),
-        None => fetcher.counters.waiting(fetched).await.get(position)?.clone().ok(),
-    }
+/// A `range` of the `piece` at `position` of a prefetch, once that has arrived, unless it failed.
+async fn prefetched(
+    fetcher: &Fetcher,
+    fetched: Fetched,
+    position: usize,
+    piece: FilePiece,
+    range: Range<u32>,
+) -> Option<Bytes> {
+    let stored = match fetched.peek() {
+        Some(files) => files.get(position)?.clone(),
+        None => fetcher.counters.waiting(fetched).await.get(position)?.clone(),
+    };
+    fetcher.extract(piece, stored.ok()?, range).await.ok()
 }

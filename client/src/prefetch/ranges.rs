@@ -9,13 +9,10 @@ use std::{collections::BTreeMap, num::NonZeroUsize, ops::Range};
 use bytes::Bytes;
 use lru::LruCache;
 use parking_lot::Mutex;
-use phdfs_common::{limits::MAX_PILE_DATA_BYTES, stored::Piece};
+use phdfs_common::{limits::MAX_PILE_DATA_BYTES, stored::FilePiece};
 
 use super::prefetched;
-use crate::{
-    Dataset,
-    fetch::{Fetched, PieceRequest},
-};
+use crate::{Dataset, fetch::Fetched};
 
 const NEAR_BYTES: u64 = 512 << 10;
 /// A run this long has whole pieces fetched for it.
@@ -37,7 +34,7 @@ struct Run {
     end: u64,
     bytes: u64,
     /// The file's pieces, each with its offset, once they are needed.
-    pieces: Vec<(u64, Piece)>,
+    pieces: Vec<(u64, FilePiece)>,
     /// By their numbers among `pieces`.
     fetched: BTreeMap<usize, Fetched>,
 }
@@ -50,24 +47,25 @@ impl Ranges {
     /// The bytes in `range`, which is not empty, if their pieces were worth fetching whole.
     pub async fn read(&self, dataset: &Dataset, file: usize, range: Range<u64>) -> Option<Bytes> {
         let mut parts = Vec::new();
-        for (offset, fetched) in self.follow(dataset, file, &range)? {
-            let Some(piece) = prefetched(dataset.fetcher(), fetched, 0).await else {
+        for ((offset, piece), fetched) in self.follow(dataset, file, &range)? {
+            let inside = |edge: u64| edge.saturating_sub(offset).min(piece.size().into()) as u32;
+            let own = inside(range.start)..inside(range.end);
+            let Some(part) = prefetched(dataset.fetcher(), fetched, 0, piece, own).await else {
                 self.runs.lock().pop(&file);
                 return None;
             };
-            let end = piece.len().min((range.end - offset) as usize);
-            parts.push(piece.slice(range.start.saturating_sub(offset) as usize..end));
+            parts.push(part);
         }
         if parts.len() == 1 { parts.pop() } else { Some(parts.concat().into()) }
     }
 
-    /// Notes a read, and gives the fetches that cover it, each with its offset in the file.
+    /// Notes a read, and gives the fetches that cover it, each with its offset and piece.
     fn follow(
         &self,
         dataset: &Dataset,
         file: usize,
         range: &Range<u64>,
-    ) -> Option<Vec<(u64, Fetched)>> {
+    ) -> Option<Vec<((u64, FilePiece), Fetched)>> {
         let (record, len) = (dataset.manifest().file(file), range.end - range.start);
         if len == record.size || len > MAX_PILE_DATA_BYTES.into() {
             return None;
@@ -80,7 +78,7 @@ impl Ranges {
         let is_fetching = read_before >= MIN_RUN_BYTES && self.max_fetching > 0;
         if is_fetching && run.pieces.is_empty() {
             let placed = dataset.manifest().pieces(file).scan(0, |end, piece| {
-                Some((std::mem::replace(end, *end + u64::from(piece.len)), piece))
+                Some((std::mem::replace(end, *end + u64::from(piece.size())), piece))
             });
             run.pieces = placed.collect();
         }
@@ -92,12 +90,11 @@ impl Ranges {
             let behind = piece_at(range.start.saturating_sub(NEAR_BYTES))?;
             run.fetched.retain(|number, _| (behind..=ahead + 1).contains(number));
             for number in first..=ahead {
-                let fetch =
-                    || dataset.fetcher().share(vec![PieceRequest::from(run.pieces[number].1)]);
+                let fetch = || dataset.fetcher().share([run.pieces[number].1.stored]);
                 run.fetched.entry(number).or_insert_with(fetch);
             }
         }
-        let part = |number: usize| Some((run.pieces[number].0, run.fetched.get(&number)?.clone()));
+        let part = |number: usize| Some((run.pieces[number], run.fetched.get(&number)?.clone()));
         let parts = (first..=last).map(part).collect();
         // An evicted run must read `MIN_RUN_BYTES` again, which bounds what thrashing wastes.
         let fetching = runs.iter_mut().filter(|(_, run)| !run.fetched.is_empty());

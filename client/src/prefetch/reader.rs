@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     Dataset, Fields, Result,
-    fetch::{Fetched, PieceRequest, within},
+    fetch::{Fetched, within},
     manifest::Manifest,
 };
 
@@ -146,15 +146,17 @@ impl Guesses {
     /// The bytes, unless no guess covers them or the one that did has failed.
     async fn read(&self, dataset: &Dataset, file: usize, range: Range<u64>) -> Option<Bytes> {
         let piece = dataset.manifest().only_piece(file);
-        let taken = piece.and_then(|piece| self.take(dataset, file, piece.len, range.start == 0));
-        let Some((order, HeldAt(id, position), fetched)) = taken else {
+        let taken =
+            piece.and_then(|own| self.take(dataset, file, own.stored.len, range.start == 0));
+        let Some(((order, HeldAt(id, position), fetched), piece)) = taken.zip(piece) else {
             return self.ranges.read(dataset, file, range).await;
         };
-        let Some(bytes) = prefetched(dataset.fetcher(), fetched, position).await else {
+        let range = range.start as u32..range.end as u32;
+        let bytes = prefetched(dataset.fetcher(), fetched, position, piece, range).await;
+        if bytes.is_none() {
             self.held.lock()[order].evict(id);
-            return None;
-        };
-        Some(bytes.slice(range.start as usize..range.end as usize))
+        }
+        bytes
     }
 
     /// Notes a read, makes the guesses that it suggests, and gives the one that has the file. Only
@@ -220,7 +222,8 @@ impl Guesses {
         let requested =
             (0..).zip(run).skip(request.entries.start as usize).take(request.entries.len());
         let files = requested.filter_map(|(entry, &file)| {
-            let len = manifest.only_piece(file as usize).filter(|piece| piece.len > 0)?.len;
+            let len =
+                manifest.only_piece(file as usize).filter(|piece| piece.size() > 0)?.stored.len;
             let is_new = held[other].find(&self.orders[other].entry(file as usize, len)).is_none();
             is_new.then_some((file, Piece { pile: request.pile, entry, len, crc: 0 }))
         });
@@ -228,7 +231,7 @@ impl Guesses {
         let found = Found { files: files.collect(), entries: run.len() as u32, next };
         let fetch = |files: &[HeldFile<u32>]| {
             let pieces = files.iter().filter_map(|file| manifest.only_piece(file.name as usize));
-            dataset.fetcher().share(pieces.map(PieceRequest::from).collect())
+            dataset.fetcher().share(pieces.map(|piece| piece.stored))
         };
         held[at].admit(request, found, |_| 0, fetch);
     }

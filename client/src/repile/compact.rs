@@ -28,7 +28,7 @@ pub struct CompactOptions {
     /// Also ends the pins that nobody is reading, so that what only they keep is freed. A job that
     /// was to resume on such a version no longer can.
     drop_idle_pins: bool,
-    /// Sets the size of the new piles and blocks. The other settings in `write` play no part.
+    /// Sets compression and the size of the new piles and blocks. The other settings in `write` play no part.
     write: WriteOptions,
     /// Only reports what would be done.
     #[setters(rename = "dry_run")]
@@ -62,7 +62,7 @@ pub struct Emptied {
 struct BlockUsage {
     pieces: u64,
     live_bytes: u64,
-    /// The whole sizes of the files that have a piece in it, since a file moves as a whole.
+    /// The whole stored sizes of the files that have a piece in it, since a file moves as a whole.
     bytes_to_move: u64,
 }
 
@@ -81,7 +81,7 @@ fn plan(
     });
     let piles: HashMap<_, _> = piles.collect();
     let pieces = |file: usize| {
-        let pieces = manifest.pieces(file);
+        let pieces = manifest.pieces(file).map(|piece| piece.stored);
         pieces.filter_map(|piece| Some((*piles.get(&piece.pile)?, piece)))
     };
     let mut usage = vec![BlockUsage::default(); blocks.len()];
@@ -91,11 +91,17 @@ fn plan(
             usage[block].pieces += 1;
             usage[block].live_bytes += u64::from(piece.len);
             if last_block.replace(block) != Some(block) {
-                usage[block].bytes_to_move += inventory.size(file);
+                usage[block].bytes_to_move += manifest.stored_size(file);
             }
         }
     }
 
+    for dictionary in manifest.dictionaries() {
+        if let Some(&(block, ..)) = piles.get(&dictionary.pile) {
+            usage[block].live_bytes += u64::from(dictionary.len);
+            usage[block].bytes_to_move += u64::from(dictionary.len);
+        }
+    }
     let is_dead = |block: usize| usage[block].bytes_to_move * 2 < blocks[block].data_bytes;
     let is_tiny = |block: usize| {
         // A block with no bytes and no piece to read only names a file that was joined from parts.

@@ -8,7 +8,7 @@ use phdfs_common::{
     stored::{DatasetRecord, Node, ObjectMetadata},
     wire::{
         Refusal,
-        namenode::{Describe, Scope},
+        namenode::{Describe, Description, Scope},
     },
 };
 
@@ -17,12 +17,14 @@ use crate::{
     cluster::Pages,
     connection::Connection,
     error::Detail,
-    layout::{Placed, arrange},
+    layout::{Placed, arrange, in_packed_order},
     manifest::Manifest,
 };
 
 pub(super) struct Inventory {
     pub record: DatasetRecord,
+    /// The dataset's writers are to compress.
+    pub compresses: bool,
     pub dataset: Dataset,
     pub fields: Option<Fields>,
     /// What a manifest leaves out, by file number.
@@ -43,7 +45,7 @@ impl Inventory {
             return Err(Refusal::ReadOnly(path.tree.to_string()).into());
         }
         let describe = Describe { dataset: path.tree.dataset.clone() };
-        let record = connection.namenodes.call(describe).await?.record;
+        let Description { record, compresses, .. } = connection.namenodes.call(describe).await?;
         if let Node::File(_) = connection.node(path).await? {
             let why = "it is a file; name a dataset or a directory";
             return Err(Error::invalid(format!("path {:?}", path.to_string()), why));
@@ -70,7 +72,7 @@ impl Inventory {
         if details.len() != dataset.file_count() {
             return Err(Detail::Unexpected.into());
         }
-        Ok(Self { record, dataset, fields, details, dir: path.inner.clone() })
+        Ok(Self { record, compresses, dataset, fields, details, dir: path.inner.clone() })
     }
 
     pub fn manifest(&self) -> &Manifest {
@@ -91,6 +93,16 @@ impl Inventory {
         let samples = fields.samples(manifest.len(), |file| manifest.path(file))?;
         let files = samples.widen(manifest.len(), |file| manifest.path(file).starts_with(&prefix));
         Ok(files.into_iter().map(|file| file as u32).collect())
+    }
+
+    /// Orders some of the files as they lie now, in the same groups.
+    pub fn as_packed(&self, files: &[u32]) -> Vec<Placed> {
+        let place = |&file: &u32| {
+            let (manifest, at) = (self.manifest(), file as usize);
+            let entry = manifest.pieces(at).next().map_or(0, |first| first.stored.entry);
+            ((manifest.pile_number(at), self.details[at].group.start), entry, file)
+        };
+        in_packed_order(files.iter().map(place).collect())
     }
 
     /// Orders some of the files, as `put` would.

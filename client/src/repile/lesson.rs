@@ -48,12 +48,16 @@ pub(super) fn plan(
         grouping.check(&|path| inventory.manifest().find(path).is_some())?;
     }
     let files = inventory.selected()?;
+    let arranged = match options.keeps_order {
+        true => inventory.as_packed(&files),
+        false => inventory.arrange(&files, layout)?,
+    };
     if traces.is_empty() {
-        return Ok((inventory.arrange(&files, layout)?, None));
+        return Ok((arranged, None));
     }
     let reads = load(traces, inventory, &files)?;
     let learned = learn(&reads.files, inventory.details.len());
-    let placed = regroup(&inventory.arrange(&files, layout)?, &learned);
+    let placed = regroup(&arranged, &learned);
 
     let groups = files.iter().filter_map(|&file| learned.place(file)).map(|(group, _)| group);
     let grouped_files = groups.clone().filter(|group| *group < learned.groups).count() as u64;

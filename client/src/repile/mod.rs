@@ -41,9 +41,13 @@ use crate::{
 pub struct RepileOptions {
     /// Sets which files share a pile.
     layout: Layout,
+    /// Leaves the files in the order and the groups that they are in, as for changing only their
+    /// [compression](WriteOptions::compress). It takes the place of a layout and of traces.
+    #[setters(rename = "keep_order")]
+    keeps_order: bool,
     #[setters(skip)]
     traces: Vec<PathBuf>,
-    /// Sets the size of the new piles and blocks. The other settings in `write` play no part.
+    /// Sets compression and the size of the new piles and blocks. The other settings in `write` play no part.
     write: WriteOptions,
     /// Only reports what would be done.
     #[setters(rename = "dry_run")]
@@ -95,9 +99,12 @@ pub(crate) async fn repile(
     path: &str,
     options: RepileOptions,
 ) -> Result<Repiled> {
-    let RepileOptions { write, is_dry_run, progress, .. } = options.clone();
+    let RepileOptions { write, is_dry_run, progress, keeps_order, .. } = options.clone();
     let path: StorePath = path.parse()?;
     write.check()?;
+    if keeps_order && !options.traces.is_empty() {
+        return Err(Error::invalid("repiling", "it cannot both keep the order and follow traces"));
+    }
     let inventory = Inventory::take(connection, &path).await?;
     let (record, blocks) = match options.traces[..] {
         [] => (options.layout.record(), Vec::new()),
@@ -113,7 +120,9 @@ pub(crate) async fn repile(
     }
     let dataset = inventory.record.clone();
     let repiled = inventory.relocate(connection, placed, &write, &progress).await?;
-    remember_layout(connection, &dataset, record).await?;
+    if !keeps_order {
+        remember_layout(connection, &dataset, record).await?;
+    }
     Ok(Repiled { lesson, ..repiled })
 }
 

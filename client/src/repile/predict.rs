@@ -46,7 +46,11 @@ impl<'a> Model<'a> {
             }
         }
         for (file, details) in inventory.details.iter().enumerate() {
-            model.place(file, manifest.only_piece(file), details.group.clone());
+            model.place(
+                file,
+                manifest.only_piece(file).map(|piece| piece.stored),
+                details.group.clone(),
+            );
         }
         model.piles.values_mut().for_each(|pile| pile.files.sort_unstable());
         model
@@ -55,7 +59,10 @@ impl<'a> Model<'a> {
     /// Moves files as a writer with piles of `pile_bytes` would.
     pub fn pack(&mut self, placed: &[Placed], pile_bytes: u64) {
         let manifest = self.manifest;
-        let size = |file: usize| manifest.size(file);
+        // A compressed file is taken to shrink as much again.
+        let size = |file: usize| {
+            manifest.only_piece(file).map_or(manifest.size(file), |own| own.stored.len.into())
+        };
         let object = |file| Object {
             // Only its length matters, and a manifest holds no invalid path.
             path: manifest.path(file).to_owned().try_into().unwrap_or_default(),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use phdfs_common::{stored::Piece, wire::Refusal};
+use phdfs_common::{stored::FilePiece, wire::Refusal};
 
 use super::{Repiled, inventory::Inventory};
 use crate::{
@@ -24,11 +24,11 @@ impl PiledFiles for Inventory {
     }
 
     /// A file is stored again unchanged, and only if it is still where it was.
-    fn describe(&self, file: usize) -> Result<(Header, Vec<Piece>)> {
+    fn describe(&self, file: usize) -> Result<(Header, Vec<FilePiece>)> {
         let record = self.manifest().file(file);
         let pieces: Vec<_> = self.manifest().pieces(file).collect();
         let moved_from =
-            Some((self.details[file].written, *pieces.first().ok_or(Detail::Unexpected)?));
+            Some((self.details[file].written, pieces.first().ok_or(Detail::Unexpected)?.stored));
         let path = self.manifest().path(file).to_owned().try_into()?;
         let object = self.details[file].object.clone();
         Ok((Header { moved_from, object, ..Header::new(path, record.attributes) }, pieces))
@@ -58,6 +58,7 @@ impl Inventory {
         progress.found(files, bytes);
         let mut write = write.clone();
         write.needs_all_replicas = true;
+        write.settle_compression(connection, &self.record, self.compresses).await?;
         let writer = Writer::to_dataset(connection, self.record.clone(), &write);
         let mut ingest = Ingest::new(writer, progress.clone());
         ingest.store(Arc::new(self), placed).await?;

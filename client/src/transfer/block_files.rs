@@ -10,13 +10,14 @@ use std::{
 
 use phdfs_common::{
     checksum::{crc32c, crc32c_joined},
-    format::{Block, BlockHeader, EntryName, FormatError, ReadAt, Salvage},
+    format::{Block, BlockHeader, EntryKind, EntryName, FormatError, ReadAt, Salvage, TableEntry},
     ids::{BlockId, FileId},
-    stored::{UploadedPart, part_path},
+    stored::{FilePiece, UploadedPart, part_path},
 };
 
 use crate::{
     Error, Report, Result,
+    compression::{DecodingDictionary, decompress},
     error::Detail,
     local_files::{Filesystems, TempFile},
 };
@@ -38,8 +39,12 @@ pub struct BlockEntry {
     pub entry: u32,
     /// Its path below the dataset when it was written. A rename does not change this.
     pub path: String,
-    /// The bytes in this entry.
+    /// The file's bytes in this entry.
     pub size: u64,
+    /// What they take in the block, which is less if they are compressed.
+    pub stored_size: u64,
+    /// Whether it is the dictionary of some of its pile's files. Then it is no file, and has no path.
+    pub is_dictionary: bool,
     /// Where they lie in the file.
     pub offset: u64,
     /// Whether they end the file.
@@ -113,7 +118,9 @@ impl BlockFile {
             let describe = entries.map(|(((name, bytes), placed), entry)| BlockEntry {
                 pile: pile.shape.id.to_string(),
                 entry,
-                size: placed.len.into(),
+                size: name.kind.size(placed.len).into(),
+                stored_size: placed.len.into(),
+                is_dictionary: name.kind == EntryKind::Dictionary,
                 offset: name.piece_offset,
                 is_last: name.file_size.is_some(),
                 mtime: name.attributes.mtime.into(),
@@ -159,10 +166,18 @@ struct Extent {
     crc: u32,
 }
 
+/// One replica of a piece.
+#[derive(Clone, Copy)]
+struct PieceCopy {
+    piece: FilePiece,
+    bytes: Extent,
+    dictionary: Option<Extent>,
+}
+
 /// One writing of one path, and the replicas of its pieces by offset.
 struct FileVersion {
     name: EntryName,
-    pieces: BTreeMap<u64, Vec<Extent>>,
+    pieces: BTreeMap<u64, Vec<PieceCopy>>,
 }
 
 /// The files that some block files hold, by their indexes.
@@ -204,14 +219,23 @@ impl Inventory<'_> {
                 |cause| format!("{cause}, so some files are in lost+found/{}", pile.shape.id);
             let damage = damage.map(|cause| FormatError::Partial(unnamed(cause)));
             self.failures.extend(damage.map(|cause| unreadable(path, cause)));
-            for (name, entry) in names.into_iter().zip(table.entries()) {
+            let extent = |replica, entry: u32| {
+                let &TableEntry { offset, len, crc, .. } = table.entries().get(entry as usize)?;
+                Some(Extent { replica, offset: pile.offset + u64::from(offset), len, crc })
+            };
+            for (name, piece) in table.file_pieces(pile.shape.id, names) {
                 let new = || FileVersion { name: name.clone(), pieces: BTreeMap::new() };
                 let found = self.files.entry(name.file).or_insert_with(new);
                 found.name.file_size = found.name.file_size.or(name.file_size);
-                let (offset, len, crc) =
-                    (pile.offset + u64::from(entry.offset), entry.len, entry.crc);
-                let extents = numbers.iter().map(|&replica| Extent { replica, offset, len, crc });
-                found.pieces.entry(name.piece_offset).or_default().extend(extents);
+                let copies = numbers.iter().filter_map(|&replica| {
+                    let dictionary = piece.dictionary().and_then(|own| extent(replica, own.entry));
+                    Some(PieceCopy {
+                        piece,
+                        bytes: extent(replica, piece.stored.entry)?,
+                        dictionary,
+                    })
+                });
+                found.pieces.entry(name.piece_offset).or_default().extend(copies);
             }
         }
         Ok(())
@@ -253,8 +277,8 @@ pub fn extract_blocks(blocks: &[PathBuf], target: &Path) -> Result<Report> {
     files.sort_by(|a, b| a.name.path.cmp(&b.name.path).then(rank(b).cmp(&rank(a))));
     files.dedup_by(|older, newer| older.name.path == newer.name.path);
     join_parts(&mut files);
-    files.sort_by_key(|found| found.pieces.values().next().map(|replicas| replicas[0]));
-    let mut reader = PieceReader { blocks, open: None };
+    files.sort_by_key(|found| found.pieces.values().next().map(|replicas| replicas[0].bytes));
+    let mut reader = PieceReader { blocks, open: None, dictionary: None };
     let mut filesystems = Filesystems::default();
     for found in files {
         let path = target.join(found.name.path.as_str());
@@ -277,7 +301,8 @@ fn join_parts(files: &mut Vec<FileVersion>) {
         let find = |part: &UploadedPart| {
             let path = part_path(upload.id, part.number);
             let at = files.binary_search_by(|file| file.name.path.as_str().cmp(&path)).ok()?;
-            let sums = files[at].pieces.values().map(|replicas| (replicas[0].crc, replicas[0].len));
+            let sums =
+                files[at].pieces.values().map(|own| (own[0].piece.crc(), own[0].piece.size()));
             (files[at].name.file_size == Some(part.size) && crc32c_joined(sums) == part.crc)
                 .then_some(at)
         };
@@ -287,7 +312,7 @@ fn join_parts(files: &mut Vec<FileVersion>) {
         let (mut whole, mut end) = (BTreeMap::new(), 0);
         for replicas in parts.iter().flat_map(|&at| files[at].pieces.values()) {
             whole.insert(end, replicas.clone());
-            end += u64::from(replicas[0].len);
+            end += u64::from(replicas[0].piece.size());
         }
         used.extend(parts.into_iter().map(|at| files[at].name.file));
         files[joined].pieces = whole;
@@ -295,10 +320,11 @@ fn join_parts(files: &mut Vec<FileVersion>) {
     files.retain(|file| !used.contains(&file.name.file));
 }
 
-/// Reads pieces, and keeps the last block file open.
+/// Reads pieces, and keeps the last block file open and the last dictionary loaded.
 struct PieceReader<'a> {
     blocks: &'a [PathBuf],
     open: Option<(usize, File)>,
+    dictionary: Option<(u64, DecodingDictionary)>,
 }
 
 impl PieceReader<'_> {
@@ -317,9 +343,27 @@ impl PieceReader<'_> {
         Ok(bytes)
     }
 
-    fn sound_piece(&mut self, replicas: &[Extent]) -> io::Result<Vec<u8>> {
-        let first = self.piece(replicas[0]);
-        replicas[1..].iter().fold(first, |piece, &extent| piece.or_else(|_| self.piece(extent)))
+    /// The first of `replicas` that is sound.
+    fn sound(&mut self, replicas: impl Iterator<Item = Extent>) -> io::Result<Vec<u8>> {
+        let none = Err(io::Error::other("it is not in its pile"));
+        replicas.fold(none, |bytes, extent| bytes.or_else(|_| self.piece(extent)))
+    }
+
+    /// The file's own bytes in a piece.
+    fn original(&mut self, copies: &[PieceCopy]) -> io::Result<Vec<u8>> {
+        let stored = self.sound(copies.iter().map(|copy| copy.bytes))?;
+        let Some(compression) = copies[0].piece.compression else { return Ok(stored) };
+        let id = compression.dictionary.map(|own| own.id);
+        if let Some(id) = id.filter(|&id| self.dictionary.as_ref().is_none_or(|own| own.0 != id)) {
+            let loaded = self.sound(copies.iter().filter_map(|copy| copy.dictionary));
+            let loaded = loaded
+                .and_then(|stored| DecodingDictionary::load(&stored, id).map_err(io::Error::other))
+                .map_err(|why| io::Error::other(format!("its dictionary cannot be read: {why}")))?;
+            self.dictionary = Some((id, loaded));
+        }
+        let dictionary = id.and(self.dictionary.as_ref()).map(|(_, loaded)| loaded);
+        decompress(&stored, &compression, &(0..compression.size), dictionary)
+            .map_err(io::Error::other)
     }
 
     fn extract(
@@ -338,7 +382,7 @@ impl PieceReader<'_> {
             if offset != end {
                 return Err(incomplete());
             }
-            let bytes = self.sound_piece(replicas)?;
+            let bytes = self.original(replicas)?;
             draft.write(&bytes)?;
             end += bytes.len() as u64;
         }

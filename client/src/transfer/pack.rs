@@ -132,6 +132,7 @@ impl Job {
         let records = fields.as_ref().map(Fields::records).unwrap_or_default();
         let schema = Schema { fields: records, layout: Some(layout.record()) };
         let settings = derive(crc32c(&codec::encode(&schema)).into(), write.pile_bytes as u64);
+        let settings = if write.compresses() { derive(settings, 1) } else { settings };
         let mut tree = None;
         let digest = if is_tree {
             let scan = Scan::whole(sources[0].name.clone(), filter, progress);
@@ -208,7 +209,9 @@ impl Job {
     }
 
     fn pack_tree(&self, draft: &Arc<Draft>, mut scan: Scan, placed: Vec<Placed>) -> Result<Report> {
-        let needs = scan.files.iter().map(|(path, size)| size + path.as_str().len() as u64);
+        // What compressed files will take is not known beforehand.
+        let share = u64::from(!self.options.write.compresses());
+        let needs = scan.files.iter().map(|(path, size)| share * size + path.as_str().len() as u64);
         self.folder.check_space(needs.map(|bytes| bytes + TABLE_BYTES).sum(), false)?;
         if scan.dirs.is_empty() && !scan.failures.is_empty() {
             return Err(scan.failures.remove(0));

@@ -16,7 +16,7 @@ use derive_setters::Setters;
 use phdfs_common::{
     ids::DatasetId,
     path::StorePath,
-    stored::{Piece, Version},
+    stored::{FilePiece, Piece, Version},
 };
 use rustix::{
     fs::{FallocateFlags, fallocate},
@@ -130,6 +130,18 @@ struct Place {
     offset: u64,
 }
 
+/// What a copy must hold for `pieces`, each with its file: their stored bytes, and each dictionary
+/// before the first of the neighbours that need it.
+fn entries(
+    pieces: impl Iterator<Item = (usize, FilePiece)>,
+) -> impl Iterator<Item = (usize, Piece)> {
+    let mut last = None;
+    pieces.flat_map(move |(file, piece)| {
+        let new = piece.dictionary().filter(|&own| last.replace(own) != Some(own));
+        new.into_iter().chain([piece.stored]).map(move |entry| (file, entry))
+    })
+}
+
 /// Everything here blocks.
 struct Job {
     dataset: Dataset,
@@ -163,7 +175,7 @@ impl Job {
             files.retain(|&file| owners.holds(file as usize));
         }
         let pieces = files.iter().flat_map(|&file| manifest.pieces(file as usize));
-        let bytes = pieces.map(|piece| stored_len(&piece)).sum();
+        let bytes = entries(pieces.map(|piece| (0, piece))).map(|(_, own)| stored_len(&own)).sum();
         let mut label = Label::new(path.to_string(), version, manifest, bytes);
         (label.files, label.partition) = (files.len() as u64, options.partition.clone());
         label.failures = dataset.missing_files();
@@ -178,7 +190,7 @@ impl Job {
             let (manifest, file) = (dataset.manifest(), files[at] as usize);
             manifest.pieces(file).map(move |piece| (file, piece))
         });
-        pieces.filter(|(_, piece)| piece.len > 0).scan(0, |end, (file, piece)| {
+        entries(pieces).filter(|(_, piece)| piece.len > 0).scan(0, |end, (file, piece)| {
             let offset = std::mem::replace(end, *end + stored_len(&piece));
             Some(Place { file, piece, offset })
         })
@@ -264,7 +276,9 @@ impl Job {
             let (is_missing, places) = (is_missing.clone(), self.places().enumerate());
             places.filter_map(move |(number, place)| is_missing[number].then_some(place))
         };
-        let step = |place: Place| Step::of_file(place.file, place.piece.len.into(), [place.piece]);
+        let step = |Place { file, piece, .. }| {
+            Step::of_file(file, piece.len.into(), [FilePiece::plain(piece)])
+        };
         let dataset = self.dataset.with_budget(FETCH_AHEAD_BYTES);
         let chunks = dataset.run(lacking().flat_map(step), Locality::Any);
         thread::scope(|scope| {

@@ -16,7 +16,7 @@ use phdfs_common::{
     content_hash::{ContentHash, ContentHasher},
     limits::MAX_PILE_DATA_BYTES,
     path::InnerPath,
-    stored::{Attributes, FileRecord, ObjectMetadata, Piece},
+    stored::{Attributes, FilePiece, FileRecord, ObjectMetadata, Piece},
 };
 
 use super::Hints;
@@ -104,7 +104,7 @@ impl Parts<'_> {
 pub(crate) trait PiledFiles: Send + Sync + 'static {
     fn fetcher(&self) -> &Fetcher;
     fn size_of(&self, file: usize) -> u64;
-    fn describe(&self, file: usize) -> Result<(Header, Vec<Piece>)>;
+    fn describe(&self, file: usize) -> Result<(Header, Vec<FilePiece>)>;
     /// Its hash, if that need not be taken again. Reading checks that the bytes are those stored.
     fn hash_of(&self, _file: usize) -> Option<ContentHash> {
         None
@@ -170,10 +170,10 @@ impl PiledFiles for Copies {
         self.files[file].1.size
     }
 
-    fn describe(&self, file: usize) -> Result<(Header, Vec<Piece>)> {
+    fn describe(&self, file: usize) -> Result<(Header, Vec<FilePiece>)> {
         let (header, record) = &self.files[file];
         let header = Header { object: record.object().cloned(), ..header.clone() };
-        Ok((header, record.pieces().to_vec()))
+        Ok((header, record.file_pieces().collect()))
     }
 
     fn hash_of(&self, file: usize) -> Option<ContentHash> {

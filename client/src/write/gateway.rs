@@ -5,7 +5,7 @@ use std::{iter, sync::Arc};
 use phdfs_common::{
     ids::PileId,
     path::InnerPath,
-    stored::{Attributes, Condition, ObjectMetadata, Piece},
+    stored::{Attributes, Condition, FilePiece, ObjectMetadata, Piece},
 };
 
 use super::{FileWriter, SparePiles, Writer, packer::Incoming};
@@ -67,10 +67,12 @@ impl Writer {
         self.create_incoming(file)
     }
 
-    /// Adds a file that is made of `pieces` which the dataset has already.
+    /// Adds a file that is made of `pieces` which the dataset has already. The writer must be
+    /// one that does not compress.
     #[doc(hidden)]
-    pub fn join(&mut self, file: GatewayFile, pieces: Vec<Piece>) {
+    pub fn join(&mut self, file: GatewayFile, pieces: Vec<FilePiece>) {
         let file = self.arriving(file);
+        debug_assert!(self.compressor.is_none());
         self.packer.add_joined(file, pieces);
     }
 

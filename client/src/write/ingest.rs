@@ -128,7 +128,7 @@ impl Ingest {
             let summary = Summary { size, hash: Some(hash), attributes };
             let occupant = self.ledger.occupant(header.archive, &header.path, stored);
             let is_sent = occupant.needs(&summary);
-            self.writer.packer.follow(hints);
+            hints.items().for_each(|item| self.writer.pack(item));
             if is_sent {
                 let file = self.incoming(&header, occupant);
                 self.writer.add_incoming(file, &contents, Some(hash)).await?;
@@ -165,7 +165,7 @@ impl Ingest {
                 return Ok(None);
             }
         }
-        self.writer.packer.follow(hints);
+        hints.items().for_each(|item| self.writer.pack(item));
         let (file, mut unread) = (self.incoming(&header, occupant), size);
         let mut file = self.writer.create_incoming(file);
         loop {

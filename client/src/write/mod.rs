@@ -5,9 +5,12 @@
 //! sent to other datanodes if those fail. Then one command commits all its files. Commits go in
 //! order, and none follows a failed one.
 //!
+//! Where the dataset asks for it, files pass through a [`compressor`] before they are packed.
+//!
 //! Whatever stores many files hands them to the [`ingest`] loop, which compares them with what is
 //! stored and feeds a writer. The writer's [`destination`] is a cluster or a local directory.
 
+mod compressor;
 mod destination;
 mod file_list;
 mod gateway;
@@ -22,6 +25,7 @@ mod spare;
 use std::{collections::VecDeque, sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
+use compressor::Compressor;
 use derive_setters::Setters;
 use destination::{CommitTurn, Destination, Receipt};
 pub(crate) use file_list::{
@@ -31,7 +35,7 @@ pub use gateway::GatewayFile;
 pub(crate) use ingest::Ingest;
 pub use outline::outline;
 pub(crate) use packer::Hints;
-use packer::{Incoming, Packer, Pieces};
+use packer::{Data, Incoming, Item, Packer};
 use phdfs_common::{
     clock::Timestamp,
     content_hash::{ContentHash, ContentHasher},
@@ -67,6 +71,9 @@ pub struct WriteOptions {
     pub(crate) replication: Option<u8>,
     /// Replaces files that are stored with other contents, where they would be refused.
     pub(crate) overwrite: bool,
+    /// Compresses files with zstd, or stops that. The dataset remembers it for later writes, and by
+    /// default a write does as the dataset says. Files that are stored already stay as they are.
+    pub(crate) compress: Option<bool>,
     /// The most file bytes in a pile, from 4 KiB to the default of 4 MiB.
     pub(crate) pile_bytes: usize,
     /// The most file bytes in a block, from one pile to the default of 64 MiB.
@@ -80,6 +87,7 @@ impl Default for WriteOptions {
         Self {
             replication: None,
             overwrite: false,
+            compress: None,
             pile_bytes: MAX_PILE_DATA_BYTES as usize,
             block_bytes: BLOCK_DATA_BYTES as usize,
             needs_all_replicas: false,
@@ -91,6 +99,25 @@ impl WriteOptions {
     /// One block fills while the others are in flight, and all must fit in the client's budget.
     pub(crate) fn block_bytes_for(&self, connection: &Connection) -> usize {
         self.block_bytes.min(connection.fetcher.budget_bytes / (MAX_BLOCKS_IN_FLIGHT + 1))
+    }
+
+    pub(crate) fn compresses(&self) -> bool {
+        self.compress == Some(true)
+    }
+
+    /// Settles whether to compress, for a dataset whose setting is `present`. If these options
+    /// differ from that, the dataset is told.
+    pub(crate) async fn settle_compression(
+        &mut self,
+        connection: &Connection,
+        dataset: &DatasetRecord,
+        present: bool,
+    ) -> Result<()> {
+        let (dataset, is_on) = (dataset.current.dataset, *self.compress.get_or_insert(present));
+        if is_on != present {
+            connection.namenodes.submit(Change::SetCompression { dataset, is_on }).await?;
+        }
+        Ok(())
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -138,6 +165,7 @@ pub struct Writer {
     destination: Arc<Destination>,
     dir: InnerPath,
     condition: Condition,
+    compressor: Option<Compressor>,
     packer: Packer,
     last_written: Timestamp,
     in_flight: VecDeque<oneshot::Receiver<Vec<Bytes>>>,
@@ -157,7 +185,7 @@ impl Writer {
     pub(crate) async fn start(
         connection: &Connection,
         dir: &str,
-        options: WriteOptions,
+        mut options: WriteOptions,
     ) -> Result<(Self, DatasetRecord)> {
         let StorePath { tree, inner } = dir.parse()?;
         options.check()?;
@@ -166,9 +194,12 @@ impl Writer {
         }
         let connection = &connection.for_command(format!("write {}", tree.path_of(inner.as_str())));
         let ensure = Change::EnsureDataset { name: tree.dataset, replication: options.replication };
-        let Outcome::Dataset { record, is_new } = connection.namenodes.submit(ensure).await? else {
+        let Outcome::Dataset { record, is_new, compresses } =
+            connection.namenodes.submit(ensure).await?
+        else {
             return Err(Detail::Unexpected.into());
         };
+        options.settle_compression(connection, &record, compresses).await?;
         let writer = Self::to_dataset(connection, record.clone(), &options);
         Ok((Self { dir: inner, created_dataset: is_new, ..writer }, record))
     }
@@ -186,7 +217,7 @@ impl Writer {
         Ok(Self { staged_for: Some(operation), created_dataset: false, ..writer })
     }
 
-    /// A writer to a dataset that is known to exist.
+    /// A writer to a dataset that is known to exist. It compresses only if `options` say so.
     pub(crate) fn to_dataset(
         connection: &Connection,
         dataset: DatasetRecord,
@@ -207,6 +238,9 @@ impl Writer {
             destination: destination.into(),
             dir: InnerPath::default(),
             condition: if options.overwrite { Condition::Overwrite } else { Condition::Absent },
+            compressor: options
+                .compresses()
+                .then(|| Compressor::new(options.pile_bytes, block_bytes)),
             packer: Packer::new(options.pile_bytes, block_bytes as u64),
             last_written: Timestamp(0),
             in_flight: VecDeque::new(),
@@ -263,8 +297,26 @@ impl Writer {
             writer.write(contents).await?;
             return writer.finish().await;
         }
-        self.packer.add_file(file, contents, hash.or_else(|| Some(ContentHash::of(contents))));
+        let hash = hash.or_else(|| Some(ContentHash::of(contents)));
+        self.pack(Item::File(file, Data::plain(contents), hash));
         self.send_full(false).await
+    }
+
+    fn pack(&mut self, item: Item) {
+        match &mut self.compressor {
+            Some(compressor) => compressor.push(item),
+            None => self.packer.add(item),
+        }
+    }
+
+    /// Packs the batches that the compressor must give up: with `is_flush`, all.
+    async fn pack_compressed(&mut self, is_flush: bool) -> Result<()> {
+        let Some(compressor) = &mut self.compressor else { return Ok(()) };
+        while let Some(batch) = compressor.next(is_flush).await {
+            let batch = batch.inspect_err(|error| self.failure = Some(error.clone()))?;
+            batch.into_iter().for_each(|item| self.packer.add(item));
+        }
+        Ok(())
     }
 
     /// Starts a file of any size, to be written a part at a time.
@@ -274,11 +326,10 @@ impl Writer {
     }
 
     fn create_incoming(&mut self, file: Incoming) -> FileWriter<'_> {
-        let pieces = self.packer.start_pieces();
         FileWriter {
             writer: self,
             file,
-            pieces,
+            packed_bytes: 0,
             hasher: Default::default(),
             is_hashed: true,
             held: Vec::new(),
@@ -291,23 +342,24 @@ impl Writer {
     }
 
     pub(crate) async fn add_inner_dir(&mut self, path: InnerPath, dir: Attributes) -> Result<()> {
-        self.packer.add_dir(path, dir);
+        self.pack(Item::Dir(path, dir));
         self.send_full(false).await
     }
 
     /// Says that the files added from here to the next call are likely to be read together, so
     /// that a reader of one may be sent the others.
     pub fn start_group(&mut self) {
-        self.packer.start_group();
+        self.pack(Item::StartGroup);
     }
 
     /// Puts the next `files` files, of `bytes` in all, in one pile if a pile can hold them.
     pub fn keep_together(&mut self, files: usize, bytes: u64) {
-        self.packer.keep_together(files, bytes);
+        self.pack(Item::KeepTogether { files, bytes });
     }
 
     async fn send_full(&mut self, is_end: bool) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)?;
+        self.pack_compressed(false).await?;
         let blocks = self.packer.take_full();
         let count = blocks.len();
         // Started before any wait, so that cancelling the wait loses no block.
@@ -393,6 +445,7 @@ impl Writer {
     }
 
     async fn drain(&mut self, is_end: bool) -> Result<Report> {
+        self.pack_compressed(true).await?;
         self.packer.close_block();
         self.send_full(is_end).await?;
         self.wait_until(0, 0).await?;
@@ -410,7 +463,7 @@ impl Writer {
 pub struct FileWriter<'a> {
     writer: &'a mut Writer,
     file: Incoming,
-    pieces: Pieces,
+    packed_bytes: usize,
     hasher: ContentHasher,
     is_hashed: bool,
     /// The next piece. It is packed only once more bytes show that it is not the last.
@@ -423,15 +476,17 @@ impl FileWriter<'_> {
         let pile_bytes = self.writer.packer.pile_bytes;
         // The limit is on the number of pieces, so smaller piles lower it.
         let most = MAX_FILE_BYTES as usize / MAX_PILE_DATA_BYTES as usize * pile_bytes;
-        let size = self.pieces.bytes as usize + self.held.len() + bytes.len();
+        let size = self.packed_bytes + self.held.len() + bytes.len();
         if size > most {
             let what = format!("the size of {}", self.file.path.as_str());
             Refusal::check_range(&what, size, 0..=most)?;
         }
         while !bytes.is_empty() {
             if self.held.len() == pile_bytes {
-                let piece = std::mem::take(&mut self.held);
-                self.writer.packer.add_piece(&self.file, &mut self.pieces, piece);
+                let data = Data::plain(std::mem::take(&mut self.held));
+                let (file, is_first) = (self.file.clone(), self.packed_bytes == 0);
+                self.writer.pack(Item::Piece { file, data, is_first });
+                self.packed_bytes += pile_bytes;
                 self.writer.send_full(false).await?;
             }
             if self.held.is_empty() {
@@ -450,13 +505,13 @@ impl FileWriter<'_> {
 
     /// Ends the file. It appears when the [`Writer`] commits its last piece.
     pub async fn finish(self) -> Result<()> {
-        let Self { writer, file, pieces, hasher, is_hashed, held } = self;
+        let Self { writer, file, packed_bytes, hasher, is_hashed, held } = self;
         let hash = is_hashed.then(|| hasher.finish());
-        if pieces.bytes == 0 {
-            writer.packer.add_file(file, &held, hash);
+        if packed_bytes == 0 {
+            writer.pack(Item::File(file, Data::plain(&held), hash));
             writer.packer.spare.keep(held);
         } else {
-            writer.packer.add_last_piece(file, pieces, held, hash);
+            writer.pack(Item::LastPiece(file, Data::plain(held), hash));
         }
         writer.send_full(false).await
     }

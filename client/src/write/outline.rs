@@ -49,7 +49,7 @@ fn pack_sizes(
 ) -> impl Iterator<Item = PackedBlock> {
     let written = Timestamp::now();
     (0..placed.len()).flat_map(move |turn| {
-        packer.follow(Hints::new(&placed[turn..], &size));
+        Hints::new(&placed[turn..], &size).items().for_each(|item| packer.add(item));
         let Object { path, size, tag, attributes } = object(placed[turn].file as usize);
         let file =
             Incoming { path, attributes, written, condition: Condition::Overwrite, object: None };

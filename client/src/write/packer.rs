@@ -3,22 +3,26 @@
 //! It packs for a cluster and for a local directory. It can also place files by their sizes alone:
 //! the objects of an outside source, and the files of a repile whose gain is being predicted.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use bytes::Bytes;
 use phdfs_common::{
     checksum::crc32c_joined,
     clock::Timestamp,
     content_hash::ContentHash,
-    format::{BlockTail, EntryName, PileBuilder},
+    format::{BlockTail, EntryKind, EntryName, PileBuilder},
     ids::{FileId, PileId, random_u64},
     limits::{BLOCK_ENTRIES, MAX_BLOCK_PILES, MAX_PILE_ENTRIES},
     path::InnerPath,
-    stored::{Attributes, Condition, Content, FileRecord, NewFile, NewPile, ObjectMetadata, Piece},
+    stored::{
+        Attributes, Compression, Condition, Content, DictionaryEntry, FilePiece, FileRecord,
+        NewFile, NewPile, ObjectMetadata, Piece,
+    },
 };
+use smallvec::SmallVec;
 
 use super::SparePiles;
-use crate::layout::Placed;
+use crate::{compression::Dictionary, layout::Placed};
 
 /// The bytes of paths at which a block closes, so that its commit fits in a message.
 const BLOCK_PATH_BYTES: usize = 4 << 20;
@@ -40,6 +44,13 @@ impl Hints {
             |files: usize| (files, placed[..files].iter().map(|p| size(p.file as usize)).sum());
         Self { starts_group: placed[0].starts_group, runs: placed[0].runs.map(|n| run(n as usize)) }
     }
+
+    /// What they ask of the packer.
+    pub(super) fn items(self) -> impl Iterator<Item = Item<'static>> {
+        let runs = self.runs.into_iter().filter(|run| run.0 > 1);
+        let runs = runs.map(|(files, bytes)| Item::KeepTogether { files, bytes });
+        self.starts_group.then_some(Item::StartGroup).into_iter().chain(runs)
+    }
 }
 
 /// A file about to be packed.
@@ -59,11 +70,71 @@ impl Incoming {
     }
 }
 
-/// The pieces so far of a file that is larger than a pile.
-pub(super) struct Pieces {
+/// One thing for the packer to do.
+pub(super) enum Item<'a> {
+    StartGroup,
+    KeepTogether {
+        files: usize,
+        bytes: u64,
+    },
+    Dir(InnerPath, Attributes),
+    /// A file that fits in a pile.
+    File(Incoming, Data<'a>, Option<ContentHash>),
+    /// A piece that is not its file's last.
+    Piece {
+        file: Incoming,
+        data: Data<'a>,
+        is_first: bool,
+    },
+    /// The piece that ends the file whose other pieces have just been added.
+    LastPiece(Incoming, Data<'a>, Option<ContentHash>),
+}
+
+impl Item<'_> {
+    pub fn into_owned(self) -> Item<'static> {
+        let owned = |data: Data| Data { bytes: data.bytes.into_owned().into(), ..data };
+        match self {
+            Self::StartGroup => Item::StartGroup,
+            Self::KeepTogether { files, bytes } => Item::KeepTogether { files, bytes },
+            Self::Dir(path, attributes) => Item::Dir(path, attributes),
+            Self::File(file, data, hash) => Item::File(file, owned(data), hash),
+            Self::Piece { file, data, is_first } => {
+                Item::Piece { file, data: owned(data), is_first }
+            }
+            Self::LastPiece(file, data, hash) => Item::LastPiece(file, owned(data), hash),
+        }
+    }
+}
+
+/// The bytes of a piece, as they are to be stored.
+pub(super) struct Data<'a> {
+    pub bytes: Cow<'a, [u8]>,
+    /// Present if they are compressed.
+    pub original: Option<Original>,
+}
+
+pub(super) struct Original {
+    pub size: u32,
+    pub crc: u32,
+    pub dictionary: Option<Arc<Dictionary>>,
+}
+
+impl<'a> Data<'a> {
+    fn name_bytes(&self) -> usize {
+        self.original.as_ref().map_or(0, |_| EntryKind::COMPRESSED_NAME_BYTES)
+    }
+
+    pub fn plain(bytes: impl Into<Cow<'a, [u8]>>) -> Self {
+        Self { bytes: bytes.into(), original: None }
+    }
+}
+
+/// The pieces so far of one file.
+struct Pieces {
     file: FileId,
-    pieces: Vec<Piece>,
-    pub bytes: u64,
+    pieces: SmallVec<[FilePiece; 1]>,
+    /// The number of the file's own bytes in them.
+    bytes: u64,
 }
 
 /// Everything that one commit makes appear.
@@ -90,22 +161,6 @@ impl PackedBlock {
     }
 }
 
-/// The bytes of a piece.
-enum Data<'a> {
-    Borrowed(&'a [u8]),
-    /// They start a pile, which takes over their memory.
-    Owned(Vec<u8>),
-}
-
-impl Data<'_> {
-    fn len(&self) -> usize {
-        match self {
-            Self::Borrowed(data) => data.len(),
-            Self::Owned(data) => data.len(),
-        }
-    }
-}
-
 /// How full the open pile is.
 #[derive(Clone, Copy, Default)]
 struct Fill {
@@ -126,6 +181,10 @@ pub(super) struct Packer {
     /// The open group's first entry in the pile, and its first file in the block.
     group_start: (u32, usize),
     last_file: u64,
+    /// Those of the file that is being added a piece at a time.
+    large_file: Option<Pieces>,
+    /// The one that was last put in the open pile.
+    dictionary: Option<DictionaryEntry>,
     /// Blocks that are full and not yet taken.
     full: Vec<PackedBlock>,
     pub spare: SparePiles,
@@ -145,6 +204,8 @@ impl Packer {
             group_start: (0, 0),
             // Counting from a random start is as safe as a random id for each file, and cheaper.
             last_file: random_u64(),
+            large_file: None,
+            dictionary: None,
             full: Vec::new(),
             // Only one block's worth, so that the writer stays within its budget.
             spare: SparePiles::new(block_bytes as usize),
@@ -165,7 +226,7 @@ impl Packer {
     }
 
     /// Starts a new pile if that lets the next files lie in one pile.
-    pub fn keep_together(&mut self, files: usize, bytes: u64) {
+    fn keep_together(&mut self, files: usize, bytes: u64) {
         let path_bytes = files.saturating_mul(USUAL_PATH_BYTES);
         if self.has_room(Fill::default(), files, bytes, path_bytes) {
             self.make_room(files, bytes, path_bytes);
@@ -178,18 +239,19 @@ impl Packer {
         }
     }
 
-    /// Does what the layout asks for before a file.
-    pub fn follow(&mut self, hints: Hints) {
-        if hints.starts_group {
-            self.start_group();
-        }
-        for (files, bytes) in hints.runs.into_iter().filter(|run| run.0 > 1) {
-            self.keep_together(files, bytes);
+    pub fn add(&mut self, item: Item) {
+        match item {
+            Item::StartGroup => self.start_group(),
+            Item::KeepTogether { files, bytes } => self.keep_together(files, bytes),
+            Item::Dir(path, attributes) => self.add_dir(path, attributes),
+            Item::File(file, data, hash) => self.add_file(file, data, hash),
+            Item::Piece { file, data, is_first } => self.add_piece(&file, data, is_first),
+            Item::LastPiece(file, data, hash) => self.add_last_piece(file, data, hash),
         }
     }
 
     /// Ends the open group, and tells its files which entries it spans.
-    pub fn start_group(&mut self) {
+    fn start_group(&mut self) {
         let (first_entry, first_file) = self.group_start;
         for file in &mut self.block.files[first_file..] {
             if let Content::Piled { group, .. } | Content::Outside { group, .. } =
@@ -205,7 +267,7 @@ impl Packer {
         self.group_start = (self.fill.entries as u32, self.block.files.len());
     }
 
-    pub fn add_dir(&mut self, path: InnerPath, attributes: Attributes) {
+    fn add_dir(&mut self, path: InnerPath, attributes: Attributes) {
         self.block.path_bytes += path.as_str().len();
         self.block.dirs.push((path, attributes));
         if self.block.has_long_list() {
@@ -213,46 +275,66 @@ impl Packer {
         }
     }
 
-    /// Adds a file that fits in a pile.
-    pub fn add_file(&mut self, file: Incoming, data: &[u8], hash: Option<ContentHash>) {
-        self.make_room(1, data.len() as u64, file.name_bytes());
+    fn add_file(&mut self, file: Incoming, data: Data, hash: Option<ContentHash>) {
+        let (bytes, name_bytes) = (data.bytes.len() as u64, file.name_bytes() + data.name_bytes());
+        self.make_room(1, bytes, name_bytes);
+        if let Some(dictionary) = data.original.as_ref().and_then(|own| own.dictionary.as_ref())
+            && self.dictionary.is_none_or(|present| present.id != dictionary.hash.short())
+        {
+            self.make_room(2, bytes + dictionary.stored.len() as u64, name_bytes);
+            self.add_dictionary(dictionary);
+        }
         let pieces = self.start_pieces();
-        self.end_file(file, pieces, Data::Borrowed(data), hash);
+        self.end_file(file, pieces, data, hash);
+    }
+
+    fn add_dictionary(&mut self, dictionary: &Dictionary) {
+        let name = EntryName {
+            path: InnerPath::default(),
+            file: self.start_pieces().file,
+            written: Timestamp(0),
+            attributes: Attributes { mtime: Timestamp(0), mode: 0 },
+            group: self.group_start.0,
+            piece_offset: 0,
+            file_size: Some(dictionary.stored.len() as u64),
+            hash: Some(dictionary.hash),
+            object: None,
+            kind: EntryKind::Dictionary,
+        };
+        let Piece { entry, len, crc, .. } = self.add_entry(&name, dictionary.stored[..].into(), 0);
+        self.dictionary = Some(DictionaryEntry { id: dictionary.hash.short(), entry, len, crc });
     }
 
     /// Adds a file whose `pieces` are stored already. An empty entry names it in this block.
-    pub fn add_joined(&mut self, file: Incoming, mut pieces: Vec<Piece>) {
+    pub fn add_joined(&mut self, file: Incoming, mut pieces: Vec<FilePiece>) {
         self.make_room(1, 0, file.name_bytes());
-        pieces.retain(|piece| piece.len > 0);
-        let bytes = pieces.iter().map(|piece| u64::from(piece.len)).sum();
-        let pieces = Pieces { pieces, bytes, ..self.start_pieces() };
-        self.end_file(file, pieces, Data::Borrowed(&[]), None);
+        pieces.retain(|piece| piece.size() > 0);
+        let bytes = pieces.iter().map(|piece| u64::from(piece.size())).sum();
+        let pieces = Pieces { pieces: pieces.into(), bytes, ..self.start_pieces() };
+        self.end_file(file, pieces, Data::plain(&[]), None);
         self.leave_group();
     }
 
-    pub fn start_pieces(&mut self) -> Pieces {
+    fn start_pieces(&mut self) -> Pieces {
         self.last_file = self.last_file.wrapping_add(1);
-        Pieces { file: FileId(self.last_file), pieces: Vec::with_capacity(1), bytes: 0 }
+        Pieces { file: FileId(self.last_file), pieces: SmallVec::new(), bytes: 0 }
     }
 
-    /// Adds a piece that is not its file's last. It gets a pile to itself.
-    pub fn add_piece(&mut self, file: &Incoming, pieces: &mut Pieces, data: Vec<u8>) {
+    /// The piece gets a pile to itself.
+    fn add_piece(&mut self, file: &Incoming, data: Data, is_first: bool) {
+        let earlier = self.large_file.take().filter(|_| !is_first);
+        let mut pieces = earlier.unwrap_or_else(|| self.start_pieces());
         self.close_pile(false);
-        self.push(file, pieces, Data::Owned(data), false, None);
+        self.push(file, &mut pieces, data, false, None);
         self.close_pile(true);
+        self.large_file = Some(pieces);
     }
 
-    /// Adds the piece that ends a file whose other pieces have just been added.
-    pub fn add_last_piece(
-        &mut self,
-        file: Incoming,
-        pieces: Pieces,
-        data: Vec<u8>,
-        hash: Option<ContentHash>,
-    ) {
+    fn add_last_piece(&mut self, file: Incoming, data: Data, hash: Option<ContentHash>) {
+        let pieces = self.large_file.take().expect("a last piece follows its file's others");
         let earlier = self.block.piles.iter_mut().rev().take(pieces.pieces.len());
         earlier.for_each(|pile| pile.is_awaited = false);
-        self.end_file(file, pieces, Data::Owned(data), hash);
+        self.end_file(file, pieces, data, hash);
         // Its group is in its first pile, where it is alone.
         self.leave_group();
     }
@@ -267,7 +349,7 @@ impl Packer {
             }
             let len = (size - start).min(piece_bytes) as u32;
             pieces.push(Piece { pile: self.pile_id, entry: self.fill.entries as u32, len, crc: 0 });
-            self.count(&file, len);
+            self.count(len, file.name_bytes());
         }
         self.block.path_bytes += tag.len();
         self.list(file, size, 0, Content::Outside { pieces, group: 0..1, tag });
@@ -276,10 +358,26 @@ impl Packer {
         }
     }
 
-    fn count(&mut self, file: &Incoming, len: u32) {
+    fn count(&mut self, len: u32, name_bytes: usize) {
         self.fill.entries += 1;
         self.fill.bytes += u64::from(len);
-        self.fill.path_bytes += file.name_bytes();
+        self.fill.path_bytes += name_bytes;
+    }
+
+    /// Adds an entry to the open pile. A pile takes over the memory of owned bytes that start it.
+    fn add_entry(&mut self, name: &EntryName, bytes: Cow<[u8]>, name_bytes: usize) -> Piece {
+        let piece = match bytes {
+            Cow::Owned(bytes) if self.fill.entries == 0 => self.pile.push_first(name, bytes),
+            bytes => {
+                if self.fill.entries == 0 {
+                    self.pile = PileBuilder::reusing(self.pile_id, self.spare.take());
+                }
+                self.pile.push(name, &bytes)
+            }
+        };
+        self.count(piece.len, name_bytes);
+        self.block.pieces.push(piece);
+        piece
     }
 
     /// Adds a piece to the open pile. The file's last piece comes with the `hash` of the whole.
@@ -291,7 +389,16 @@ impl Packer {
         is_last: bool,
         hash: Option<ContentHash>,
     ) {
-        let end = pieces.bytes + data.len() as u64;
+        let compression =
+            data.original.as_ref().map(|Original { size, crc, dictionary }| Compression {
+                size: *size,
+                crc: *crc,
+                dictionary: dictionary.as_ref().and(self.dictionary),
+            });
+        let kind = compression.map_or(EntryKind::Plain, |Compression { size, crc, dictionary }| {
+            EntryKind::Compressed { size, crc, dictionary: dictionary.map(|own| own.entry) }
+        });
+        let end = pieces.bytes + u64::from(kind.size(data.bytes.len() as u32));
         let name = EntryName {
             path: file.path.clone(),
             file: pieces.file,
@@ -302,19 +409,11 @@ impl Packer {
             file_size: is_last.then_some(end),
             hash,
             object: file.object.clone().filter(|_| is_last),
+            kind,
         };
-        let piece = match data {
-            Data::Borrowed(data) => {
-                if self.fill.entries == 0 {
-                    self.pile = PileBuilder::reusing(self.pile_id, self.spare.take());
-                }
-                self.pile.push(&name, data)
-            }
-            Data::Owned(data) => self.pile.push_first(&name, data),
-        };
-        self.count(file, piece.len);
-        self.block.pieces.push(piece);
-        pieces.pieces.push(piece);
+        let name_bytes = file.name_bytes() + data.name_bytes();
+        let stored = self.add_entry(&name, data.bytes, name_bytes);
+        pieces.pieces.push(FilePiece { stored, compression });
         pieces.bytes = end;
     }
 
@@ -328,8 +427,8 @@ impl Packer {
     ) {
         self.push(&file, &mut pieces, data, true, hash);
         let Pieces { pieces, bytes: size, .. } = pieces;
-        let crc = crc32c_joined(pieces.iter().map(|piece| (piece.crc, piece.len)));
-        let content = Content::Piled { pieces, group: 0..1, hash, object: file.object.clone() };
+        let crc = crc32c_joined(pieces.iter().map(|piece| (piece.crc(), piece.size())));
+        let content = Content::piled(&pieces, 0..1, hash, file.object.clone());
         self.list(file, size, crc, content);
     }
 
@@ -351,7 +450,7 @@ impl Packer {
         block.tail.push(&shape);
         block.bytes.push(bytes);
         block.data_bytes += fill.bytes;
-        self.group_start.0 = 0;
+        (self.group_start.0, self.dictionary) = (0, None);
     }
 
     /// Ends the open pile, and the block too if it has no room for another.
@@ -397,7 +496,7 @@ mod tests {
             object: None,
         };
         let data = vec![0; len];
-        packer.add_file(file, &data, None);
+        packer.add_file(file, Data::plain(&data[..]), None);
     }
 
     #[test]

@@ -13,7 +13,9 @@ use std::io;
 
 pub use backup::{BackupReader, BackupWriter};
 pub use block::{Block, BlockHeader, BlockTail, Directory, PlacedPile, ReadAt};
-pub use pile::{Corruption, CorruptionKind, EntryName, PileBuilder, PileShape, Table, TableEntry};
+pub use pile::{
+    Corruption, CorruptionKind, EntryKind, EntryName, PileBuilder, PileShape, Table, TableEntry,
+};
 pub use salvage::Salvage;
 
 use serde::de::DeserializeOwned;

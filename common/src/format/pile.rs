@@ -8,20 +8,24 @@
 //! names:   for each entry: file id u64, write order i64, mtime i64, mode u32, group u32,
 //!          piece offset u64, file size u64 (all ones except in the last piece),
 //!          content hash (16 bytes, zeros except in the last piece), path (u16, UTF-8),
-//!          S3 metadata (u32, and that many bytes of its record; only in the last piece)
+//!          S3 metadata (u32, and that many bytes of its record; only in the last piece),
+//!          its kind: plain, compressed or a dictionary (see `kind.rs`)
 //! shape:   "PIL2", pile id u64, file bytes u32, entries u32, chunk sums u32, table crc u32,
 //!          names bytes u32, names crc u32, crc of the shape u32
 //! ```
 //!
 //! Reads need only the table. The names serve recovery and extraction; a rename outdates them.
 //!
-//! A pile of format 1 has "PIL1" in its shape, no content hash or S3 metadata in its names, and no 4 KiB chunks.
+//! A pile of format 1 has "PIL1" in its shape, no content hash, S3 metadata or kind in its names,
+//! and no 4 KiB chunks.
 
+mod kind;
 mod rebuild;
 
 use std::{ops::Range, sync::Arc};
 
 use bytes::{BufMut, Bytes};
+pub use kind::EntryKind;
 pub(super) use rebuild::RebuiltPile;
 
 use super::{Fields, FormatError, put_text, seal};
@@ -39,7 +43,7 @@ use crate::{
 const MAGIC: [u8; 4] = *b"PIL2";
 const MAGIC_V1: [u8; 4] = *b"PIL1";
 const TABLE_ENTRY_BYTES: usize = 16;
-const NAME_FIXED_BYTES: usize = 70;
+const NAME_FIXED_BYTES: usize = 71;
 const NOT_LAST_PIECE: u64 = u64::MAX;
 /// An entry larger than this has a checksum for each chunk too, so a range read stays cheap.
 const CHUNK_BYTES: u32 = 64 << 10;
@@ -272,6 +276,8 @@ pub struct EntryName {
     pub hash: Option<ContentHash>,
     /// What S3 keeps of the file, again in the last piece.
     pub object: Option<Arc<ObjectMetadata>>,
+    /// What its bytes are. The offset, size and hash above are those of the original file.
+    pub kind: EntryKind,
 }
 
 impl EntryName {
@@ -294,6 +300,7 @@ impl EntryName {
             },
             path: fields.text()?,
             object: if magic == MAGIC_V1 { None } else { fields.record()? },
+            kind: if magic == MAGIC_V1 { EntryKind::Plain } else { EntryKind::decode(fields)? },
         })
     }
 
@@ -310,6 +317,7 @@ impl EntryName {
         let object = self.object.as_ref().map(codec::encode).unwrap_or_default();
         bytes.put_u32_le(object.len() as u32);
         bytes.extend(object);
+        self.kind.encode(bytes);
     }
 }
 

@@ -108,6 +108,11 @@ pub enum Change {
     Revoke(Vec<Revocation>),
     History(HistoryChange),
     Object(ObjectChange),
+    /// Says whether writers to the dataset are to compress. It changes no file.
+    SetCompression {
+        dataset: DatasetId,
+        is_on: bool,
+    },
 }
 
 /// Makes a block's files appear.

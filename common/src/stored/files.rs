@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::ObjectMetadata;
+use super::{Compression, FilePiece, ObjectMetadata};
 use crate::{
     clock::Timestamp,
     content_hash::ContentHash,
@@ -20,8 +20,9 @@ pub struct Attributes {
     pub mode: u32,
 }
 
-/// A run of a file's bytes that is one entry of a pile.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A run of a file's bytes that is one entry of a pile. Its length and checksum are of what is
+/// stored, which may be compressed: see [`FilePiece`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Piece {
     pub pile: PileId,
     pub entry: u32,
@@ -55,7 +56,25 @@ pub enum Content {
         /// recovered from a block of format 1.
         hash: Option<ContentHash>,
         object: Option<Arc<ObjectMetadata>>,
+        /// That of each piece. It is empty if none is compressed.
+        compression: Vec<Option<Compression>>,
     },
+}
+
+impl Content {
+    /// That of a file in the cluster's own blocks.
+    pub fn piled(
+        pieces: &[FilePiece],
+        group: Range<u32>,
+        hash: Option<ContentHash>,
+        object: Option<Arc<ObjectMetadata>>,
+    ) -> Self {
+        let compression = pieces.iter().map(|piece| piece.compression);
+        let is_compressed = compression.clone().any(|own| own.is_some());
+        let compression = if is_compressed { compression.collect() } else { Vec::new() };
+        let pieces = pieces.iter().map(|piece| piece.stored).collect();
+        Self::Piled { pieces, group, hash, object, compression }
+    }
 }
 
 /// A file.
@@ -71,7 +90,7 @@ pub struct FileRecord {
 }
 
 impl FileRecord {
-    /// The pieces to read. Only an empty file has an empty one.
+    /// The entries that have its bytes. Only an empty file has an empty one.
     pub fn pieces(&self) -> &[Piece] {
         match self.held_pieces() {
             [data @ .., Piece { len: 0, .. }] if !data.is_empty() => data,
@@ -85,6 +104,42 @@ impl FileRecord {
         | Content::PiledV1 { pieces, .. }
         | Content::Outside { pieces, .. }) = &self.content;
         pieces
+    }
+
+    /// That of each of its [held pieces](Self::held_pieces). It is empty if none is compressed.
+    pub fn compression(&self) -> &[Option<Compression>] {
+        if let Content::Piled { compression, .. } = &self.content { compression } else { &[] }
+    }
+
+    /// Its [pieces](Self::pieces), as a reader needs them.
+    pub fn file_pieces(&self) -> impl Iterator<Item = FilePiece> + Clone {
+        (0..).map_while(|number| self.piece(number))
+    }
+
+    /// One of those.
+    pub fn piece(&self, number: usize) -> Option<FilePiece> {
+        let compression = self.compression().get(number).copied().flatten();
+        Some(FilePiece { stored: *self.pieces().get(number)?, compression })
+    }
+
+    /// Its only piece, unless it has several.
+    pub fn only_piece(&self) -> Option<FilePiece> {
+        self.piece(0).filter(|_| self.pieces().len() == 1)
+    }
+
+    /// The bytes that it takes on one replica.
+    pub fn stored_size(&self) -> u64 {
+        self.pieces().iter().map(|piece| u64::from(piece.len)).sum()
+    }
+
+    /// Its content with another hash and other S3 metadata, in the same pieces.
+    pub fn content_with(
+        &self,
+        hash: Option<ContentHash>,
+        object: Option<Arc<ObjectMetadata>>,
+    ) -> Content {
+        let (pieces, compression) = (self.held_pieces().to_vec(), self.compression().to_vec());
+        Content::Piled { pieces, group: self.group(), hash, object, compression }
     }
 
     pub fn group(&self) -> Range<u32> {

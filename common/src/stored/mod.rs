@@ -8,6 +8,7 @@
 
 mod access;
 mod changes;
+mod compression;
 mod files;
 mod history;
 mod objects;
@@ -15,6 +16,7 @@ mod slots;
 
 pub use access::*;
 pub use changes::*;
+pub use compression::*;
 pub use files::*;
 pub use history::*;
 pub use objects::*;

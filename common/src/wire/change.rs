@@ -14,6 +14,8 @@ pub enum Outcome {
     Dataset {
         record: DatasetRecord,
         is_new: bool,
+        /// Its writers are to compress.
+        compresses: bool,
     },
     Version {
         version: Version,

@@ -69,6 +69,8 @@ pub struct ListUploads {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Uploads {
     pub dataset: DatasetRecord,
+    /// The dataset's writers are to compress.
+    pub compresses: bool,
     pub uploads: Vec<Upload>,
 }
 

@@ -25,7 +25,7 @@ use crate::{
     ids::{BlockId, ClusterId, DatasetId, PileId, RequestId},
     path::{InnerPath, Label, Tree},
     stored::{
-        AccessKeyRecord, Cause, Change, DatasetRecord, Node, Piece, Revocation, SnapshotRecord,
+        AccessKeyRecord, Cause, Change, DatasetRecord, FilePiece, Node, Revocation, SnapshotRecord,
         UserRecord,
     },
 };
@@ -169,7 +169,7 @@ pub struct Members {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PileMembers {
     /// Paths below the dataset, in entry order.
-    pub files: Vec<(String, Piece)>,
+    pub files: Vec<(String, FilePiece)>,
     /// The number of entries in the whole pile.
     pub entries: u32,
     /// The pile that was written next, if it is still there.
@@ -248,6 +248,8 @@ pub struct Description {
     pub pins: u64,
     /// The URL of its outside source.
     pub source: Option<String>,
+    /// Its writers are to compress.
+    pub compresses: bool,
     /// How long a change can be undone.
     pub undo: Duration,
     /// This version and all later ones can be opened.

@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc, time::SystemTime};
 use futures::{TryStreamExt, stream};
 use phdfs_common::{
     clock::Timestamp,
-    stored::{Content, FileRecord, Headers, NewFile, Node, ObjectMetadata},
+    stored::{FileRecord, Headers, NewFile, Node, ObjectMetadata},
 };
 use s3s::{
     S3Request, S3Result,
@@ -88,12 +88,11 @@ fn relinked(source: &FileRecord, headers: Headers) -> FileRecord {
     let old = source.object();
     let (md5, upload) = old.map_or((None, None), |old| (old.md5, old.upload.clone()));
     let object = Some(Arc::new(ObjectMetadata { md5, headers, upload }));
-    let (pieces, group, hash) = (source.held_pieces().to_vec(), source.group(), source.hash());
     FileRecord {
         attributes: new_attributes(source.attributes.mode),
         // Later than the source's whatever the clocks say, since it may take that one's place.
         written: Timestamp::now().max(Timestamp(source.written.0 + 1)),
-        content: Content::Piled { pieces, group, hash, object },
+        content: source.content_with(source.hash(), object),
         ..*source
     }
 }

@@ -113,8 +113,10 @@ impl Bucket<'_> {
         }
         let client = self.in_upload(open.upload.id, &open.upload.path, false);
         let file = new_file(path, Condition::Overwrite);
-        let stored =
-            self.caller.store_alone(&client, open.dataset, file, payload, Purpose::Part).await?;
+        let stored = self
+            .caller
+            .store_alone(&client, (open.dataset, open.compresses), file, payload, Purpose::Part)
+            .await?;
         Ok((etag_of(&stored), Checksum::kept_in(&stored.headers)))
     }
 
@@ -203,7 +205,7 @@ impl Bucket<'_> {
         let mut writer =
             self.in_upload(id, &path, true).writer_to(open.dataset, &Default::default());
         let file = GatewayFile { object: Some(metadata.clone()), ..new_file(path, condition) };
-        writer.join(file, parts.iter().flat_map(|(_, part)| part.pieces()).copied().collect());
+        writer.join(file, parts.iter().flat_map(|(_, part)| part.file_pieces()).collect());
         finish(writer).await.map(|()| metadata)
     }
 }
@@ -309,7 +311,7 @@ pub(super) async fn abort(
 ) -> S3Result<AbortMultipartUploadOutput> {
     let input = request.input;
     let bucket = caller.bucket(&input.bucket)?;
-    let OpenUpload { dataset, upload } = bucket.upload(&input.key, &input.upload_id).await?;
+    let OpenUpload { dataset, upload, .. } = bucket.upload(&input.key, &input.upload_id).await?;
     let end =
         Change::History(HistoryChange::End { dataset: dataset.name.clone(), is_to_resume: false });
     let client = bucket.in_upload(upload.id, &upload.path, false);

@@ -34,6 +34,8 @@ pub(super) fn parse_id(text: &str) -> S3Result<u64> {
 /// An upload that was under way a moment ago.
 pub(super) struct OpenUpload {
     pub dataset: DatasetRecord,
+    /// The dataset's writers are to compress.
+    pub compresses: bool,
     pub upload: Upload,
 }
 
@@ -47,9 +49,10 @@ impl OpenUpload {
 impl Bucket<'_> {
     pub async fn find_upload(&self, key: &str, id: &str) -> S3Result<Option<OpenUpload>> {
         let request = ListUploads { dataset: self.writable()?.clone(), id: Some(parse_id(id)?) };
-        let Uploads { dataset, mut uploads } = self.caller.ask(request).await.map_err(to_s3)?;
+        let Uploads { dataset, compresses, mut uploads } =
+            self.caller.ask(request).await.map_err(to_s3)?;
         let upload = uploads.pop().filter(|upload| upload.path.as_str() == key);
-        Ok(upload.map(|upload| OpenUpload { dataset, upload }))
+        Ok(upload.map(|upload| OpenUpload { dataset, compresses, upload }))
     }
 
     pub async fn upload(&self, key: &str, id: &str) -> S3Result<OpenUpload> {

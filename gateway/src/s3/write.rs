@@ -11,7 +11,11 @@ use phdfs_common::{
         Attributes, Change, Commit, Condition, DatasetRecord, Headers, MARKER_BIT, NewFile, Node,
         ObjectKey, ObjectMetadata,
     },
-    wire::{Refusal, change::Outcome, namenode::Describe},
+    wire::{
+        Refusal,
+        change::Outcome,
+        namenode::{Describe, Description},
+    },
 };
 use s3s::{
     S3Error, S3Request, S3Result,
@@ -85,9 +89,12 @@ impl Bucket<'_> {
         Ok(Condition::Unchanged { written: file.written })
     }
 
+    async fn describe(&self) -> S3Result<Description> {
+        self.caller.ask(Describe { dataset: self.writable()?.clone() }).await.map_err(to_s3)
+    }
+
     pub async fn dataset(&self) -> S3Result<DatasetRecord> {
-        let describe = Describe { dataset: self.writable()?.clone() };
-        Ok(self.caller.ask(describe).await.map_err(to_s3)?.record)
+        Ok(self.describe().await?.record)
     }
 
     pub async fn store(
@@ -158,8 +165,10 @@ impl Bucket<'_> {
     ) -> S3Result<Arc<ObjectMetadata>> {
         let client =
             self.caller.client().as_command(&format!("S3 put {}", self.path(file.path.clone())));
-        let dataset = self.dataset().await?;
-        self.caller.store_alone(&client, dataset, file, payload, Purpose::Object(headers)).await
+        let Description { record, compresses, .. } = self.describe().await?;
+        self.caller
+            .store_alone(&client, (record, compresses), file, payload, Purpose::Object(headers))
+            .await
     }
 
     /// A folder marker is a directory, so it keeps no bytes and no headers.
@@ -215,7 +224,7 @@ impl Caller {
     pub async fn store_alone(
         &self,
         client: &Client,
-        dataset: DatasetRecord,
+        (dataset, compresses): (DatasetRecord, bool),
         file: GatewayFile,
         payload: Payload,
         purpose: Purpose,
@@ -223,8 +232,10 @@ impl Caller {
         // Its bytes wait to be hashed beside those in its piles.
         let hashed = payload.len.min(2 * HASH_BYTES as u64);
         let _permit = self.budgets.large_uploads.reserve(payload.len + hashed).await?;
-        let mut writer =
-            client.writer_to(dataset, &WriteOptions::default().block_bytes(BLOCK_BYTES));
+        let mut writer = client.writer_to(
+            dataset,
+            &WriteOptions::default().block_bytes(BLOCK_BYTES).compress(compresses),
+        );
         writer.share_memory(&self.budgets.spare);
         let mut file = writer.create_for_gateway(file);
         let headers = match purpose {

@@ -81,13 +81,16 @@ impl Batches {
             return Ok(writer);
         }
         let describe = Describe { dataset: dataset.clone() };
-        let record = self.client.connection().namenodes.call(describe).await?.record;
+        let found = self.client.connection().namenodes.call(describe).await?;
         batch.extend(self.queues.latecomers(dataset));
         let mut summary = format!("S3 put /{dataset}/{}", batch[0].file.header.path.as_str());
         if batch.len() > 1 {
             summary += &format!(" and {} more", batch.len() - 1);
         }
-        Ok(self.client.as_command(&summary).writer_to(record, &options))
+        Ok(self
+            .client
+            .as_command(&summary)
+            .writer_to(found.record, &options.compress(found.compresses)))
     }
 
     async fn drain(self: Arc<Self>, dataset: Label) {

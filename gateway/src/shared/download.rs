@@ -24,7 +24,7 @@ fn parts(
     let (Range { mut start, end }, mut pieces, mut piece) = (range, 0, 0..0);
     iter::from_fn(move || {
         while piece.end <= start {
-            piece = piece.end..piece.end + u64::from(file.pieces().get(pieces)?.len);
+            piece = piece.end..piece.end + u64::from(file.piece(pieces)?.size());
             pieces += 1;
         }
         let round = piece.start + (start - piece.start + 1).next_multiple_of(bytes);

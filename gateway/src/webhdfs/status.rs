@@ -127,7 +127,7 @@ pub(super) async fn content_summary(user: &User, call: &Call) -> Result<Value> {
         dirs += usage.dirs + u64::from(is_dir);
         files += usage.files;
         bytes += usage.bytes;
-        replicated_bytes += usage.bytes * u64::from(dataset.replication);
+        replicated_bytes += usage.stored_bytes * u64::from(dataset.replication);
     }
     let (mut quota, mut space_quota) = (None, None);
     if !is_root && split(&call.path).0 == "/" {

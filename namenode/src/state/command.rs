@@ -181,6 +181,9 @@ fn apply(txn: &mut Txn, change: &Change) -> Result<Outcome> {
             datasets::set_replication(txn, dataset, *replication)?;
         }
         Change::SetSchema { dataset, schema } => datasets::set_schema(txn, *dataset, schema)?,
+        Change::SetCompression { dataset, is_on } => {
+            datasets::set_compression(txn, *dataset, *is_on)?;
+        }
         Change::DeleteSnapshot { dataset, name } => holds::delete_snapshot(txn, dataset, name)?,
         Change::RenewPin { dataset, version, resumable } => {
             holds::renew_pin(txn, *dataset, *version, *resumable)?;

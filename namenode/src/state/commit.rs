@@ -218,12 +218,11 @@ impl<'c> Linker<'_, '_, 'c> {
     }
 
     fn add_file(&mut self, NewFile { path, record, condition }: &'c NewFile) -> Result<Added> {
-        let mut size = 0;
         for piece in record.held_pieces() {
             let pile = self.edit.find_pile(piece.pile)?;
             ensure(pile.is_some_and(|pile| piece.entry < pile.entries), "a piece is in no pile")?;
-            size += u64::from(piece.len);
         }
+        let size: u64 = record.file_pieces().map(|piece| u64::from(piece.size())).sum();
         ensure(size == record.size && !record.pieces().is_empty(), "pieces do not add up")?;
 
         let Some((parent_path, name)) = path.split() else {

@@ -75,13 +75,16 @@ pub fn create_as(
 pub fn ensure(txn: &mut Txn, name: &Label, replication: Option<u8>) -> Result<Outcome> {
     let Some(DatasetRow { record, .. }) = find(txn.view(), name)? else {
         let record = create(txn, name, replication)?.record;
-        return Ok(Outcome::Dataset { record, is_new: true });
+        return Ok(Outcome::Dataset { record, is_new: true, compresses: false });
     };
     match (record.replication, replication) {
         (has, Some(asked)) if has != asked => {
             Err(Refusal::OtherReplication { dataset: format!("/{name}"), has, asked })
         }
-        _ => Ok(Outcome::Dataset { record, is_new: false }),
+        _ => {
+            let compresses = compresses(txn.view(), record.current.dataset)?;
+            Ok(Outcome::Dataset { record, is_new: false, compresses })
+        }
     }
 }
 
@@ -90,6 +93,20 @@ pub fn set_replication(txn: &mut Txn, name: &Label, replication: u8) -> Result<(
     let mut dataset = named(txn.view(), name)?;
     dataset.record.replication = replication;
     Edit::new(txn, dataset)?.finish()
+}
+
+/// Whether the dataset's writers are to compress.
+pub fn compresses(view: &dyn View, id: DatasetId) -> Result<bool> {
+    view.contains(&keys::compressing(id))
+}
+
+pub fn set_compression(txn: &mut Txn, id: DatasetId, is_on: bool) -> Result<()> {
+    by_id(txn.view(), id)?;
+    match is_on {
+        true => txn.put(keys::compressing(id), &()),
+        false => txn.delete(keys::compressing(id)),
+    }
+    Ok(())
 }
 
 pub fn check_fields(fields: &[FieldRecord]) -> Result<()> {
@@ -151,6 +168,7 @@ pub fn free(txn: &mut Txn, mut dataset: DatasetRow) -> Result<()> {
         operations::discard(txn, id, &operation)?;
     }
     undo::end_history(txn, id)?;
+    txn.delete(keys::compressing(id));
     listing::end_draft(txn, &mut dataset);
     holds::drop_idle_pins(txn, &dataset)?;
     let mut edit = Edit::new(txn, dataset)?;

@@ -21,6 +21,8 @@ pub const CHORES: u8 = b'C';
 pub const DATASETS: u8 = b'D';
 /// The datanodes that are decommissioned.
 pub const LEAVING: u8 = b'E';
+/// The datasets whose writers are to compress.
+pub const COMPRESSING: u8 = b'F';
 /// Dataset, until, since, and the rest of a history row's key. It orders history for pruning.
 pub const HISTORY: u8 = b'H';
 /// A public key's fingerprint to `Revocation`.
@@ -142,6 +144,10 @@ pub fn slot(dataset: DatasetId) -> Vec<u8> {
 
 pub fn dataset(dataset: DatasetId) -> Vec<u8> {
     key(DATASETS, &[dataset.0])
+}
+
+pub fn compressing(dataset: DatasetId) -> Vec<u8> {
+    key(COMPRESSING, &[dataset.0])
 }
 
 pub fn history_of(dataset: DatasetId) -> Vec<u8> {

@@ -50,9 +50,9 @@ pub fn check_writable(view: &dyn View, change: &Change) -> Result<()> {
         Change::Rename { from, .. } => inside(from)?,
         Change::Commit(commit) => view.get(&keys::dataset(commit.dataset))?,
         Change::Adopt(adoption) => view.get(&keys::dataset(adoption.dataset))?,
-        Change::Allocate { dataset, .. } | Change::SetSchema { dataset, .. } => {
-            view.get(&keys::dataset(*dataset))?
-        }
+        Change::Allocate { dataset, .. }
+        | Change::SetSchema { dataset, .. }
+        | Change::SetCompression { dataset, .. } => view.get(&keys::dataset(*dataset))?,
         _ => None,
     };
     refuse_view(dataset)

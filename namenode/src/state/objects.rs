@@ -84,7 +84,8 @@ pub fn list_uploads(view: &dyn View, ListUploads { dataset, id }: ListUploads) -
         }));
         Ok(true)
     })?;
-    Ok(Uploads { dataset, uploads })
+    let compresses = datasets::compresses(view, dataset.current.dataset)?;
+    Ok(Uploads { dataset, compresses, uploads })
 }
 
 fn delete(txn: &mut Txn, name: &Label, keys: &[ObjectKey]) -> Result<()> {

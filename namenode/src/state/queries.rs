@@ -34,7 +34,9 @@ const UNFINISHED_LISTED: usize = 64;
 fn reply_bytes(node: &Node) -> usize {
     match node {
         Node::File(file) => {
-            48 + 24 * file.pieces().len() + file.object().map_or(0, |object| object.max_bytes())
+            48 + 24 * file.pieces().len()
+                + 40 * file.compression().len()
+                + file.object().map_or(0, |object| object.max_bytes())
         }
         Node::Dir(_) => 16,
     }
@@ -169,12 +171,12 @@ pub fn members(
             };
             if let Some((dir, dir_path)) = dir
                 && let Some(file) = tree.file(*dir, &hint.name)?
-                && let [piece] = file.pieces()
-                && (piece.pile, piece.entry) == (pile, hint.entry)
+                && let Some(piece) = file.only_piece()
+                && (piece.stored.pile, piece.stored.entry) == (pile, hint.entry)
                 && bytes < REPLY_BYTES
             {
                 bytes += dir_path.len() + hint.name.len();
-                found.files.push((format!("{dir_path}{}", hint.name), *piece));
+                found.files.push((format!("{dir_path}{}", hint.name), piece));
             }
         }
     }
@@ -226,6 +228,7 @@ pub fn describe(view: &dyn View, request: Describe, undo: Duration) -> Result<De
         undo: if source.is_some() { Duration::ZERO } else { history.own_undo.unwrap_or(undo) },
         kept_from: history.kept_from().unwrap_or(record.current.number),
         unfinished: unfinished.collect(),
+        compresses: datasets::compresses(view, record.current.dataset)?,
         source: source.map(|source| source.url),
         record,
         snapshots,

@@ -110,7 +110,8 @@ pub fn target_dataset(txn: &mut Txn, id: DatasetId, name: &Label) -> Result<Outc
             datasets::create_as(txn, id, &name, None)?.record
         }
     };
-    Ok(Outcome::Dataset { record, is_new: false })
+    let compresses = datasets::compresses(txn.view(), record.current.dataset)?;
+    Ok(Outcome::Dataset { record, is_new: false, compresses })
 }
 
 pub fn adopt(txn: &mut Txn, adoption: &Adoption) -> Result<Outcome> {

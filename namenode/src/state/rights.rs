@@ -52,7 +52,9 @@ impl Need {
             Change::History(change) => Self::of_history(change),
             Change::Pin { tree, .. } => Self::named(Read, &tree.dataset),
             Change::RenewPin { dataset, .. } => Self::ById(Read, *dataset),
-            Change::SetSchema { dataset, .. } => Self::ById(Write, *dataset),
+            Change::SetSchema { dataset, .. } | Change::SetCompression { dataset, .. } => {
+                Self::ById(Write, *dataset)
+            }
             Change::CreateSnapshot { dataset, .. }
             | Change::Object(
                 ObjectChange::StartUpload { dataset, .. } | ObjectChange::Delete { dataset, .. },

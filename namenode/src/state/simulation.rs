@@ -158,6 +158,7 @@ impl World {
                     pieces: vec![Piece { pile, entry, len: 10, crc }],
                     group: 0..3,
                     object: None,
+                    compression: Vec::new(),
                 };
                 let attributes = Attributes { mtime: written, mode: 0 };
                 let record = FileRecord { size: 10, crc, attributes, written, content };

@@ -307,3 +307,21 @@ async fn neither_a_web_page_nor_another_machine_can_use_the_open_gateway() {
     let refusal = Gateway::bind(served.client, "192.0.2.1:0".parse().unwrap()).err().unwrap();
     assert!(refusal.to_string().contains("needs a TLS certificate"), "{refusal}");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_compressing_dataset_is_written_appended_to_and_read_in_ranges() {
+    let served = Served::start().await;
+    let writer = served.client.writer("/ds", WriteOptions::default().compress(true)).await;
+    writer.unwrap().finish().await.unwrap().into_result().unwrap();
+    let text: String = (0..500_000).map(|line| format!("line {line}\n")).collect();
+    for (path, len) in [("/ds/small", 5000), ("/ds/large", text.len() - 100)] {
+        served.create(path, "", text[..len].to_owned()).await;
+        let append = served.request(&format!("POST {path}?op=APPEND&data=true"));
+        outcome(append.body(text[len..len + 100].to_owned())).await;
+        let open = served.request(&format!("GET {path}?op=OPEN&offset=77&data=true"));
+        assert!(open.send().await.unwrap().bytes().await.unwrap() == text[77..len + 100]);
+        let summary = served.json(&format!("GET {path}?op=GETCONTENTSUMMARY")).await;
+        assert_eq!(summary["ContentSummary"]["length"], len + 100);
+        assert!(summary["ContentSummary"]["spaceConsumed"].as_u64().unwrap() < len as u64 / 2);
+    }
+}

@@ -8,7 +8,7 @@ use phdfs_client::{
 };
 use phdfs_common::{
     clock::Timestamp,
-    format::{Block, BlockHeader, BlockTail, EntryName, PileBuilder},
+    format::{Block, BlockHeader, BlockTail, EntryKind, EntryName, PileBuilder},
     ids::{BlockId, DatasetId, FileId, PileId},
     limits::MAX_READ_BYTES,
     stored::Origin,
@@ -72,6 +72,7 @@ pub(super) async fn from_source(
         let name = EntryName {
             hash: None,
             object: None,
+            kind: EntryKind::Plain,
             file: FileId(pile.id.0.wrapping_add(entry.into())),
             written: Timestamp::default(),
             attributes: origin.attributes,

@@ -10,7 +10,10 @@ use std::{ops::Range, sync::Arc};
 use bytes::Bytes;
 pub(crate) use cluster::ClusterSource;
 use futures::future::BoxFuture;
-use phdfs_common::{limits::MAX_PILE_DATA_BYTES, stored::Piece};
+use phdfs_common::{
+    limits::MAX_PILE_DATA_BYTES,
+    stored::{Compression, FilePiece, Piece},
+};
 pub(crate) use request::REQUEST_BYTES;
 
 use crate::Result;
@@ -19,6 +22,8 @@ use crate::Result;
 #[derive(Clone, Debug)]
 pub(crate) struct PieceRequest {
     pub piece: Piece,
+    /// If present, `range` is of the original bytes. A [`PileSource`] is never given such a request.
+    pub compression: Option<Compression>,
     /// Within the piece.
     pub range: Range<u32>,
     /// The rest of its pile is about to be wanted.
@@ -36,12 +41,18 @@ impl PieceRequest {
 
 impl From<Piece> for PieceRequest {
     fn from(piece: Piece) -> Self {
-        Self { piece, range: 0..piece.len, expects_rest: false }
+        Self { piece, compression: None, range: 0..piece.len, expects_rest: false }
+    }
+}
+
+impl From<FilePiece> for PieceRequest {
+    fn from(piece: FilePiece) -> Self {
+        Self { compression: piece.compression, range: 0..piece.size(), ..piece.stored.into() }
     }
 }
 
 pub(crate) trait PileSource: Send + Sync {
-    /// Gives each want's bytes, checked against the writer's checksums, in the order asked.
+    /// Gives each want's stored bytes, checked against the writer's checksums, in the order asked.
     fn fetch(self: Arc<Self>, wants: Vec<PieceRequest>) -> BoxFuture<'static, Vec<Result<Bytes>>>;
 
     /// Among how many machines a fetch is likely to be split.

@@ -1,6 +1,8 @@
 //! Whether stored files already lie as a layout wants them. No I/O.
 
-use phdfs_common::{limits::MAX_PILE_ENTRIES, path::InnerPath};
+use std::ops::Range;
+
+use phdfs_common::{ids::PileId, limits::MAX_PILE_ENTRIES, path::InnerPath, stored::FilePiece};
 
 use crate::{
     Fields, Layout, PutOptions, Result, fields::Member, layout::arrange, manifest::Manifest,
@@ -30,9 +32,18 @@ pub(super) fn is_in_place(
     let mut pieces = placed.iter().flat_map(|p| manifest.pieces(files[p.file as usize]));
     let mut next = None;
     Ok(pieces.all(|piece| {
-        let expected = next.replace((piece.pile, piece.entry + 1));
-        piece.entry == 0 || expected == Some((piece.pile, piece.entry))
+        let (pile, entries) = span(&piece);
+        let expected = next.replace((pile, entries.end));
+        entries.start == 0 || expected == Some((pile, entries.start))
     }))
+}
+
+/// The entries that a piece added to its pile: its own, and its dictionary if that is just before it.
+fn span(piece: &FilePiece) -> (PileId, Range<u32>) {
+    let own = piece.stored.entry;
+    let first =
+        piece.dictionary().map(|own| own.entry).filter(|&entry| own.checked_sub(1) == Some(entry));
+    (piece.stored.pile, first.unwrap_or(own)..own + 1)
 }
 
 /// Whether the files are side by side in each pile they are in, and in one pile if they fit.
@@ -41,7 +52,9 @@ fn is_together(manifest: &Manifest, members: &[Member], pile_bytes: u64) -> bool
     let fits = files.clone().map(|file| manifest.size(file)).sum::<u64>() <= pile_bytes
         && members.len() <= MAX_PILE_ENTRIES as usize;
     let mut spots: Vec<_> =
-        files.flat_map(|file| manifest.pieces(file)).map(|p| (p.pile, p.entry)).collect();
-    spots.sort_unstable();
-    spots.windows(2).all(|two| if two[0].0 == two[1].0 { two[0].1 + 1 == two[1].1 } else { !fits })
+        files.flat_map(|file| manifest.pieces(file)).map(|piece| span(&piece)).collect();
+    spots.sort_unstable_by_key(|(pile, entries)| (*pile, entries.end));
+    spots
+        .windows(2)
+        .all(|two| if two[0].0 == two[1].0 { two[0].1.end == two[1].1.start } else { !fits })
 }

@@ -216,6 +216,7 @@ async fn link(
         while let Some((item, is_counted)) = links.next_if(|_| bytes < COMMIT_BYTES) {
             let record = item.record().ok_or(Detail::Unexpected)?;
             bytes += 128 + item.key.len() + size_of_val(record.pieces());
+            bytes += size_of_val(record.compression());
             sizes.push(is_counted.then_some(item.size));
             let record = FileRecord { attributes: item.attributes, ..record.clone() };
             files.push(NewFile { path: item.inner()?, record, condition: Condition::Overwrite });

@@ -3,7 +3,7 @@
 //! The table can be recognised without the shape: its entries start at offset 0, each begins where
 //! the one before ends, and the last ends exactly where the table itself begins.
 
-use super::{EntryName, MAGIC, MAGIC_V1, PileShape, TABLE_ENTRY_BYTES, TableEntry};
+use super::{EntryKind, EntryName, MAGIC, MAGIC_V1, PileShape, TABLE_ENTRY_BYTES, TableEntry};
 use crate::{
     checksum::crc32c,
     clock::Timestamp,
@@ -61,6 +61,7 @@ impl EntryName {
             file_size: Some(len.into()),
             hash: None,
             object: None,
+            kind: EntryKind::Plain,
         }
     }
 }
@@ -92,10 +93,10 @@ impl RebuiltPile {
         for (TableEntry { len, .. }, entry) in placed.zip(0..entries) {
             // The names' checksum is lost with the shape, so each must agree with the table.
             let name = stored.next().filter(|name| {
-                let end = name.piece_offset.checked_add(len.into());
+                let end = name.piece_offset.checked_add(name.kind.size(len).into());
                 let agrees =
                     name.group <= entry && name.file_size.is_none_or(|size| Some(size) == end);
-                is_intact && agrees && !name.path.is_root()
+                is_intact && agrees && name.path.is_root() == (name.kind == EntryKind::Dictionary)
             });
             is_intact = name.is_some();
             name.unwrap_or_else(|| EntryName::stand_in(id, entry, len)).encode(&mut names);

@@ -87,6 +87,7 @@ impl World {
                     group: 0..3,
                     hash,
                     object: None,
+                    compression: Vec::new(),
                 };
                 let (record, condition) =
                     (FileRecord { content, ..old }, Condition::Replaces { pile, entry });

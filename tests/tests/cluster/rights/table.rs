@@ -173,6 +173,7 @@ fn changes(dataset: DatasetId) -> Vec<(&'static str, Change)> {
         ("Aow", Change::RemoveDir { path: none() }),
         ("Ao", Change::RemoveDir { path: path("/ds") }),
         ("Ao", Change::SetReplication { dataset: ds(), replication: 0 }),
+        ("Aow", Change::SetCompression { dataset, is_on: false }),
         ("Aow", Change::SetSchema { dataset, schema: Default::default() }),
         ("Aow", Change::CreateSnapshot { dataset: ds(), name: label("kept") }),
         ("Ao", Change::DeleteSnapshot { dataset: ds(), name: label("none") }),
