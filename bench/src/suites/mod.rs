@@ -3,8 +3,10 @@
 mod by_path;
 mod changes;
 mod class_mix;
+mod compression;
 mod datanodes;
 mod epochs;
+mod erasure;
 mod failover;
 mod import;
 mod ingest;
@@ -67,6 +69,10 @@ pub enum Suite {
     ClassMix,
     /// A tar.xz archive, beside xz alone
     Import,
+    /// The Linux source and PNGs with --compress, beside the same without
+    Compression,
+    /// Space, epochs and rebuilding with a 4+2 code, beside three replicas
+    Erasure,
     /// sync, diff, cp and phdfs.Writer on a million files, beside rsync, ls and put
     Changes,
     /// Stalls when a datanode or the leader is killed
@@ -103,6 +109,8 @@ impl Suite {
             Self::Repile => repile::run(options, report),
             Self::ClassMix => class_mix::run(options, report),
             Self::Import => import::run(options, report),
+            Self::Compression => compression::run(options, report),
+            Self::Erasure => erasure::run(options, report),
             Self::Changes => changes::run(options, report),
             Self::Failover => failover::run(options, report),
             Self::Scale => scale::run(options, report),

@@ -172,10 +172,7 @@ fn dataset_as_cells(dataset: &phdfs_client::Redundancy) -> [String; 5] {
         },
         ByteSize(dataset.data_bytes).to_string(),
         ByteSize(dataset.disk_bytes).to_string(),
-        match dataset.failures_tolerated {
-            Some(failures) => count(failures.into(), "datanode").to_string(),
-            None => "none: see `phdfs fsck`".into(),
-        },
+        super::redundancy::tolerance(dataset),
     ]
 }
 

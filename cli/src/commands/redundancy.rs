@@ -75,3 +75,11 @@ impl Encode {
         Ok(())
     }
 }
+
+/// What a dataset can lose, in words.
+pub fn tolerance(dataset: &phdfs_client::Redundancy) -> String {
+    match dataset.failures_tolerated {
+        Some(failures) => count(failures.into(), "datanode").to_string(),
+        None => "nothing: see `phdfs fsck`".into(),
+    }
+}

@@ -188,7 +188,10 @@ impl Verifier<'_> {
         self.found.damaged_replicas.extend(damaged.into_iter().map(|(_, replica)| replica));
         for file in 0..manifest.len() {
             // An empty file is all in the namenode.
-            let pieces = manifest.pieces(file).filter(|piece| piece.len > 0);
+            let pieces = manifest
+                .pieces(file)
+                .flat_map(|piece| piece.entries())
+                .filter(|piece| piece.len > 0);
             let mut worst = Verdict::Safe;
             for piece in pieces {
                 worst = worst.max(match self.verdict(piece, replication) {

@@ -109,6 +109,11 @@ pub enum Change {
     History(HistoryChange),
     Object(ObjectChange),
     Stripe(super::StripeChange),
+    /// Says whether writers to the dataset are to compress. It changes no file.
+    SetCompression {
+        dataset: DatasetId,
+        is_on: bool,
+    },
 }
 
 /// Makes a block's files appear.

@@ -8,6 +8,7 @@
 
 mod access;
 mod changes;
+mod compression;
 mod files;
 mod history;
 mod objects;
@@ -16,6 +17,7 @@ mod stripes;
 
 pub use access::*;
 pub use changes::*;
+pub use compression::*;
 pub use files::*;
 pub use history::*;
 pub use objects::*;

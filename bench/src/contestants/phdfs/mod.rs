@@ -132,6 +132,34 @@ impl Phdfs {
         self.start_node(node)
     }
 
+    /// Kills a datanode, and starts it again with empty disks.
+    pub fn replace(&mut self, node: &str) -> Result<()> {
+        self.kill(node)?;
+        let dir = self.dir().join(node);
+        fs::File::open(dir.join("data/lock"))?.lock()?;
+        fs::remove_dir_all(dir.join("data"))?;
+        fs::remove_file(dir.join(format!("{node}.disks")))?;
+        self.start_node(node)
+    }
+
+    /// The size of the block files on a datanode.
+    pub fn block_bytes(&self, node: &str) -> Result<u64> {
+        self.blocks(node)?.iter().map(|block| Ok(block.metadata()?.len())).sum()
+    }
+
+    /// The same without parity.
+    pub fn data_block_bytes(&self, node: &str) -> Result<u64> {
+        let data = self
+            .blocks(node)?
+            .into_iter()
+            .filter(|block| phdfs_client::BlockFile::open(block).is_ok());
+        data.map(|block| Ok(block.metadata()?.len())).sum()
+    }
+
+    fn blocks(&self, node: &str) -> Result<Vec<PathBuf>> {
+        Ok(phdfs_client::find_blocks(&self.dir().join(node).join("data/blocks"))?)
+    }
+
     /// Restarts a node with one setting changed.
     pub fn reconfigure(&mut self, node: &str, setting: &str) -> Result<()> {
         let file = self.dir().join(node).join("config.toml");

@@ -94,7 +94,8 @@ impl Workload {
     /// Stores some new files, and one in place of an old one.
     async fn write(&self, client: &Client, random: &mut Rng) -> Result<bool> {
         let options = WriteOptions::default().pile_bytes(PILE_BYTES).block_bytes(4 * PILE_BYTES);
-        let mut writer = client.writer(DATASET, options.overwrite(true)).await?;
+        let mut writer =
+            client.writer(DATASET, options.overwrite(true).compress(random.bool())).await?;
         let (dir, files) = (random.u64(..), random.usize(1..8));
         let mut paths: Vec<_> = (0..files).map(|file| format!("{dir:x}/{file}")).collect();
         paths.extend(self.ledger().take_settled(random));

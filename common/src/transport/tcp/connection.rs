@@ -257,9 +257,9 @@ impl Connection {
 
     async fn ready(&self, interest: Interest) -> Result<()> {
         let ready = self.socket.ready(interest);
-        let silence = if self.state.lock().is_queued { QUEUED_SILENCE } else { SILENCE };
+        let silence = || if self.state.lock().is_queued { QUEUED_SILENCE } else { SILENCE };
         match self.is_caller {
-            true => timeout(silence, ready).await.map_err(|_| TransportError::Silent)??,
+            true => timeout(silence(), ready).await.map_err(|_| TransportError::Silent)??,
             false => ready.await?,
         };
         Ok(())
