@@ -49,7 +49,8 @@ def test_rows_in_order_share_their_frames(new_path, tmp_path, fetched):
     (source := tmp_path / "a.jsonl").write_text("".join(json.dumps(r) + "\n" for r in RECORDS))
     assert cli("import", "--rows", "--compress", source, new_path).returncode == 0
     rows = phdfs.Rows(new_path)
-    assert is_compressed(new_path) and list(rows) == RECORDS
+    assert is_compressed(new_path) and rows[29_999] == RECORDS[-1]
+    assert flat(DataLoader(rows, 1000, collate_fn=list)) == RECORDS
     assert fetched() < source.stat().st_size / 2
     shuffled = flat(DataLoader(rows, 500, shuffle=True, collate_fn=list))
     assert sorted(shuffled, key=lambda row: row["id"]) == RECORDS

@@ -66,7 +66,7 @@ impl Connection {
             ClusterSource::new(dialer.clone(), namenodes.clone(), &config, counters.clone());
         let fetcher = Fetcher {
             source: source.clone(),
-            dictionaries: Arc::default(),
+            decoder_cache: Arc::default(),
             runtime: Handle::current(),
             budget_bytes: config.memory_budget.as_u64() as usize,
             guess_bytes: config.guess_cache_size.as_u64() as usize,

@@ -308,9 +308,9 @@ impl Dataset {
     /// Outside a runtime.
     #[doc(hidden)]
     pub fn on_current_runtime(&self) -> Self {
-        // A forked child could find the lock on its parent's dictionaries taken.
-        let (runtime, dictionaries) = (Handle::current(), Arc::default());
-        Self { fetcher: Fetcher { runtime, dictionaries, ..self.fetcher.clone() }, ..self.clone() }
+        // A forked child could find the locks of its parent's cache taken.
+        let (runtime, decoder_cache) = (Handle::current(), Arc::default());
+        Self { fetcher: Fetcher { runtime, decoder_cache, ..self.fetcher.clone() }, ..self.clone() }
     }
 
     /// What its client has done so far. A staged copy has statistics of its own.

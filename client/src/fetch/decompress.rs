@@ -3,8 +3,8 @@
 //! Sources, and so the wire and every cache, have only stored bytes. This is the one step after them.
 //!
 //! - A whole piece is fetched with the rest of its window.
-//! - For a range, the piece's table of frames comes with the window, and then only the frames that
-//!   hold the range. Ranges that share frames fetch and decompress them once.
+//! - For a range, the piece's table of frames comes with the window unless it is cached, and then
+//!   only the frames that hold the range. Ranges that share frames fetch and decompress them once.
 //! - A dictionary is fetched when it is first needed, from the pile of a piece that needs it, and
 //!   then serves all piles that have a copy of it.
 
@@ -27,17 +27,24 @@ use crate::{
 
 /// Each takes about 100 KiB.
 const MAX_DICTIONARIES: NonZeroUsize = NonZeroUsize::new(256).unwrap();
-/// The most that one fetch holds beside those, however many its files need.
+/// Each takes about 400 bytes, so these are 6 MiB for 64 GiB of large files.
+const MAX_TABLES: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
+/// The most dictionaries that one fetch holds beside the cache's, however many its files need.
 const DICTIONARIES_AT_ONCE: usize = 32;
 /// Less than this is decompressed in about the time it takes to wake another thread.
 const MIN_BLOCKING_BYTES: usize = 128 << 10;
 
-/// The dictionaries that were used last, by id.
-pub(crate) struct Dictionaries(Mutex<LruCache<u64, Arc<DecodingDictionary>>>);
+/// What decompressing needs beside the frames themselves, as far as it was used lately.
+pub(crate) struct DecoderCache {
+    dictionaries: Mutex<LruCache<u64, Arc<DecodingDictionary>>>,
+    /// By piece and original size.
+    tables: Mutex<LruCache<(Piece, u32), FrameTable>>,
+}
 
-impl Default for Dictionaries {
+impl Default for DecoderCache {
     fn default() -> Self {
-        Self(Mutex::new(LruCache::sparse(MAX_DICTIONARIES)))
+        let dictionaries = Mutex::new(LruCache::sparse(MAX_DICTIONARIES));
+        Self { dictionaries, tables: Mutex::new(LruCache::sparse(MAX_TABLES)) }
     }
 }
 
@@ -103,24 +110,19 @@ impl Run {
         self.is_whole() && wanted * 2 >= self.frames.len()
     }
 
-    /// What to fetch with the window: the piece, its table, or nothing.
+    /// The piece, or else its table.
     fn first_request(&self) -> PieceRequest {
-        let end = if self.is_mostly_wanted() {
-            self.stored.len
-        } else if self.is_whole() {
-            0
-        } else {
-            FrameTable::bytes_for(self.compression.size).min(self.stored.len)
-        };
-        self.request(0..end)
+        let table_bytes = FrameTable::bytes_for(self.compression.size).min(self.stored.len);
+        self.request(0..if self.is_whole() { self.stored.len } else { table_bytes })
     }
 
-    /// Where its frames are stored. Unless that is all of the piece, `start` must have the table.
-    fn locate(&self, start: &[u8]) -> Result<Range<u32>> {
-        if self.is_whole() {
-            return Ok(0..self.stored.len);
-        }
-        Ok(FrameTable::decode(start, self.stored.len, self.compression.size)?.locate(&self.frames))
+    /// The table that `start` begins with.
+    fn table(&self, start: &[u8]) -> Result<FrameTable> {
+        FrameTable::decode(start, self.stored.len, self.compression.size)
+    }
+
+    fn table_key(&self) -> (Piece, u32) {
+        (self.stored, self.compression.size)
     }
 
     /// Gives each of its ranges from the `original` bytes of its frames.
@@ -143,37 +145,60 @@ type Loaded = HashMap<u64, Result<Arc<DecodingDictionary>>>;
 /// Any executor may await what it does.
 pub(super) struct Decompressor {
     pub source: Arc<dyn PileSource>,
-    pub dictionaries: Arc<Dictionaries>,
+    pub cache: Arc<DecoderCache>,
     pub runtime: Handle,
 }
 
 impl Decompressor {
     /// Gives the original bytes of each want, in the order asked.
     pub async fn fetch(self, wants: Vec<PieceRequest>) -> Outcomes {
-        let (runs, mut outcomes) = (Run::covering(&wants), vec![Ok(Bytes::new()); wants.len()]);
+        let mut outcomes = vec![Ok(Bytes::new()); wants.len()];
+        // The runs that the first fetch brings or locates, and those that are located.
+        let (mut runs, mut partial) = (Vec::new(), Vec::new());
+        for run in Run::covering(&wants) {
+            match self.locate(&run).filter(|_| !run.is_mostly_wanted()) {
+                Some(stored) => partial.push((run, stored)),
+                None => runs.push(run),
+            }
+        }
         let plain = wants.into_iter().enumerate().filter(|(_, want)| want.compression.is_none());
         let (positions, mut requests): (Vec<_>, Vec<_>) = plain.unzip();
         let pieces = runs.chunk_by(Run::has_piece_of);
         let runs_per_piece: Vec<_> = pieces.clone().map(<[_]>::len).collect();
         requests.extend(pieces.map(|runs| runs[0].first_request()));
-        let mut fetched = self.source.clone().fetch(requests).await.into_iter();
+        let mut fetched = match requests.is_empty() {
+            true => Vec::new().into_iter(),
+            false => self.source.clone().fetch(requests).await.into_iter(),
+        };
         positions.into_iter().zip(&mut fetched).for_each(|(at, bytes)| outcomes[at] = bytes);
 
-        let (mut whole, mut partial) = (Vec::new(), Vec::new());
+        let mut whole = Vec::new();
         let firsts = runs_per_piece.into_iter().zip(fetched);
         let firsts = firsts.flat_map(|(runs, first)| std::iter::repeat_n(first, runs));
         for (run, first) in runs.into_iter().zip(firsts) {
-            if run.is_mostly_wanted() {
+            if run.is_whole() {
                 whole.push((run, first));
                 continue;
             }
-            match first.and_then(|table| run.locate(&table)) {
-                Ok(stored) => partial.push((run, stored)),
+            match first.and_then(|start| run.table(&start)) {
+                Ok(table) => {
+                    let stored = table.locate(&run.frames);
+                    self.cache.tables.lock().put(run.table_key(), table);
+                    partial.push((run, stored));
+                }
                 Err(error) => run.deliver(Err(error), &mut outcomes),
             }
         }
         let outcomes = self.expand(whole, outcomes).await;
         self.fetch_frames(partial, outcomes).await
+    }
+
+    /// Where a run's frames are stored, if that is known without a fetch.
+    fn locate(&self, run: &Run) -> Option<Range<u32>> {
+        match run.is_whole() {
+            true => Some(0..run.stored.len),
+            false => Some(self.cache.tables.lock().get(&run.table_key())?.locate(&run.frames)),
+        }
     }
 
     /// Goes a request's worth at a time, since a window of small ranges can need frames of many
@@ -197,7 +222,10 @@ impl Decompressor {
     pub async fn extract(self, want: &PieceRequest, stored: Bytes) -> Result<Bytes> {
         let slice = |range: &Range<u32>| stored.slice(range.start as usize..range.end as usize);
         let Some(run) = Run::new(0, want) else { return Ok(slice(&want.range)) };
-        let frames = slice(&run.locate(&stored)?);
+        let frames = match run.is_whole() {
+            true => stored.clone(),
+            false => slice(&run.table(&stored)?.locate(&run.frames)),
+        };
         self.expand(vec![(run, Ok(frames))], vec![Ok(Bytes::new())]).await.remove(0)
     }
 
@@ -230,7 +258,7 @@ impl Decompressor {
         let (mut loaded, mut copies) = (Loaded::new(), HashMap::<u64, Vec<Piece>>::new());
         for group in runs.chunk_by(|a, b| a.0.dictionary_id() == b.0.dictionary_id()) {
             let Some(id) = group[0].0.dictionary_id() else { continue };
-            if let Some(known) = self.dictionaries.0.lock().get(&id) {
+            if let Some(known) = self.cache.dictionaries.lock().get(&id) {
                 loaded.insert(id, Ok(known.clone()));
                 continue;
             }
@@ -252,7 +280,7 @@ impl Decompressor {
                 let dictionary = stored.and_then(|own| DecodingDictionary::load(&own, id));
                 let dictionary = dictionary.map(Arc::new);
                 if let Ok(dictionary) = &dictionary {
-                    self.dictionaries.0.lock().put(id, dictionary.clone());
+                    self.cache.dictionaries.lock().put(id, dictionary.clone());
                     copies.remove(&id);
                 }
                 loaded.insert(id, dictionary.map_err(|cause| Detail::Dictionary(cause).into()));

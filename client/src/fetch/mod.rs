@@ -17,8 +17,8 @@ use std::{
 };
 
 use bytes::Bytes;
+pub(crate) use decompress::DecoderCache;
 use decompress::Decompressor;
-pub(crate) use decompress::Dictionaries;
 pub(crate) use engine::AddStep;
 use engine::Engine;
 use futures::{
@@ -46,7 +46,7 @@ pub(crate) type Fetched = Shared<BoxFuture<'static, Arc<Vec<Result<Bytes>>>>>;
 #[derive(Clone)]
 pub(crate) struct Fetcher {
     pub source: Arc<dyn PileSource>,
-    pub dictionaries: Arc<Dictionaries>,
+    pub decoder_cache: Arc<DecoderCache>,
     pub runtime: Handle,
     pub budget_bytes: usize,
     /// What a reader with no plan may fill with guesses.
@@ -62,7 +62,7 @@ impl Fetcher {
             (Handle::current(), default_memory_budget().as_u64() as usize);
         Self {
             source,
-            dictionaries: Arc::default(),
+            decoder_cache: Arc::default(),
             runtime,
             budget_bytes,
             guess_bytes: 0,
@@ -79,8 +79,8 @@ impl Fetcher {
     }
 
     fn decompressor(&self) -> Decompressor {
-        let (source, dictionaries) = (self.source.clone(), self.dictionaries.clone());
-        Decompressor { source, dictionaries, runtime: self.runtime.clone() }
+        let (source, cache) = (self.source.clone(), self.decoder_cache.clone());
+        Decompressor { source, cache, runtime: self.runtime.clone() }
     }
 
     /// Gives each want's bytes, in the order asked.

@@ -140,6 +140,10 @@ async fn one_file_or_range_costs_little_more_than_itself() {
     assert_eq!(cost("small/0/00003", 0..1000).await, both);
     assert!(cost("small/0/00006", 0..1000).await < 150);
     assert!(cost("sizes/4194304", 3_000_000..3_004_096).await < 16_000);
+    // The piece's table of frames is known by now.
+    let before = client.stats().datanode_requests;
+    assert!(cost("sizes/4194304", 1_000_000..1_004_096).await < 16_000);
+    assert_eq!(client.stats().datanode_requests - before, 1);
 }
 
 #[tokio::test(flavor = "multi_thread")]
