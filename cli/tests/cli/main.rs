@@ -12,6 +12,7 @@ mod copying;
 mod crowd;
 mod deployment;
 mod durability;
+mod encoding;
 mod epoch;
 mod fixtures;
 mod gateway;

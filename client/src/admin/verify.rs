@@ -196,7 +196,12 @@ impl Verifier<'_> {
             for piece in pieces {
                 worst = worst.max(match self.verdict(piece, replication) {
                     Verdict::Doubtful => {
-                        match self.connection.fetcher.read_range([piece], &..).await {
+                        match self
+                            .connection
+                            .fetcher
+                            .read_range([phdfs_common::stored::FilePiece::plain(piece)], &..)
+                            .await
+                        {
                             Ok(_) => Verdict::AtRisk,
                             Err(_) => Verdict::Lost,
                         }

@@ -17,7 +17,9 @@ pub struct Text {
 
 impl Text {
     pub fn bytes(self) -> Vec<u8> {
-        contents(self.seed, self.len)
+        // Half of all texts can be compressed.
+        let mask = if self.seed.is_multiple_of(2) { 0xff } else { 0x07 };
+        contents(self.seed, self.len).into_iter().map(|byte| byte & mask).collect()
     }
 }
 

@@ -129,7 +129,7 @@ async fn destroy(cluster: &mut Cluster, node: usize) {
     }
 }
 
-fn flip(path: &PathBuf, offset: usize) {
+fn flip(path: &std::path::Path, offset: usize) {
     use std::os::unix::fs::FileExt;
     let byte = fs::read(path).unwrap()[offset];
     fs::File::options()
