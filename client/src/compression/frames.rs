@@ -92,7 +92,8 @@ impl FrameTable {
         8 + 4 * size.div_ceil(FRAME_BYTES)
     }
 
-    /// Reads the table that `bytes` start with, of a piece of `len` stored and `size` original bytes.
+    /// Reads the table that `bytes` start with, of a piece of `len` stored and `size` original
+    /// bytes.
     pub fn decode(bytes: &[u8], len: u32, size: u32) -> Result<Self> {
         let table_bytes = Self::bytes_for(size);
         let decode = || {

@@ -1,6 +1,7 @@
 //! Turning what a source gives into the files' own bytes.
 //!
-//! Sources, and so the wire and every cache, have only stored bytes. This is the one step after them.
+//! Sources, and so the wire and every cache, have only stored bytes. This is the one step after
+//! them.
 //!
 //! - A whole piece is fetched with the rest of its window.
 //! - For a range, the piece's table of frames comes with the window unless it is cached, and then

@@ -28,7 +28,8 @@ pub struct CompactOptions {
     /// Also ends the pins that nobody is reading, so that what only they keep is freed. A job that
     /// was to resume on such a version no longer can.
     drop_idle_pins: bool,
-    /// Sets compression and the size of the new piles and blocks. The other settings in `write` play no part.
+    /// Sets compression and the size of the new piles and blocks. The other settings in `write`
+    /// play no part.
     write: WriteOptions,
     /// Only reports what would be done.
     #[setters(rename = "dry_run")]

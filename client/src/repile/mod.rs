@@ -47,7 +47,8 @@ pub struct RepileOptions {
     keeps_order: bool,
     #[setters(skip)]
     traces: Vec<PathBuf>,
-    /// Sets compression and the size of the new piles and blocks. The other settings in `write` play no part.
+    /// Sets compression and the size of the new piles and blocks. The other settings in `write`
+    /// play no part.
     write: WriteOptions,
     /// Only reports what would be done.
     #[setters(rename = "dry_run")]

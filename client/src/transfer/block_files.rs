@@ -43,7 +43,8 @@ pub struct BlockEntry {
     pub size: u64,
     /// What they take in the block, which is less if they are compressed.
     pub stored_size: u64,
-    /// Whether it is the dictionary of some of its pile's files. Then it is no file, and has no path.
+    /// Whether it is the dictionary of some of its pile's files. Then it is no file, and has no
+    /// path.
     pub is_dictionary: bool,
     /// Where they lie in the file.
     pub offset: u64,

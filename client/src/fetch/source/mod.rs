@@ -22,7 +22,8 @@ use crate::Result;
 #[derive(Clone, Debug)]
 pub(crate) struct PieceRequest {
     pub piece: Piece,
-    /// If present, `range` is of the original bytes. A [`PileSource`] is never given such a request.
+    /// If present, `range` is of the original bytes. A [`PileSource`] is never given such a
+    /// request.
     pub compression: Option<Compression>,
     /// Within the piece.
     pub range: Range<u32>,

@@ -38,7 +38,8 @@ pub(super) fn is_in_place(
     }))
 }
 
-/// The entries that a piece added to its pile: its own, and its dictionary if that is just before it.
+/// The entries that a piece added to its pile: its own, and its dictionary if that is just before
+/// it.
 fn span(piece: &FilePiece) -> (PileId, Range<u32>) {
     let own = piece.stored.entry;
     let first =
