@@ -156,6 +156,12 @@ impl Phdfs {
         data.map(|block| Ok(block.metadata()?.len())).sum()
     }
 
+    /// Brings all of a datanode's blocks into the page cache, whichever a reader would choose.
+    pub fn warm_datanode(&self, node: &str) -> Result<()> {
+        let read = |block| std::io::copy(&mut fs::File::open(block)?, &mut std::io::sink()).map(drop);
+        Ok(self.blocks(node)?.into_iter().try_for_each(read)?)
+    }
+
     fn blocks(&self, node: &str) -> Result<Vec<PathBuf>> {
         Ok(phdfs_client::find_blocks(&self.dir().join(node).join("data/blocks"))?)
     }
