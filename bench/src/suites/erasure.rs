@@ -60,11 +60,17 @@ fn start(
 }
 
 /// The block files of each cluster over the bytes of the files, which are stored `copies` times.
-fn space(report: &mut Report, clusters: &[Phdfs; 2], workload: &Workload, copies: usize) -> Result<[Series; 2]> {
+fn space(
+    report: &mut Report,
+    clusters: &[Phdfs; 2],
+    workload: &Workload,
+    copies: usize,
+) -> Result<[Series; 2]> {
     let bytes = workload.bytes() * copies as u64;
     report.section(format!("Block files over {} GiB of files of {}", bytes >> 30, workload.name));
     let [replicated, encoded] = clusters.each_ref().map(|phdfs| {
-        let on_disk = (0..DATANODES).map(|node| phdfs.block_bytes(&datanode(node))).sum::<Result<u64>>()?;
+        let on_disk =
+            (0..DATANODES).map(|node| phdfs.block_bytes(&datanode(node))).sum::<Result<u64>>()?;
         anyhow::Ok(Series::from_iter([on_disk as f64 / bytes as f64]))
     });
     Ok([replicated?, encoded?])

@@ -35,7 +35,7 @@ const MAX_PROBES: usize = 300;
 pub(crate) struct Datanodes {
     dialer: Arc<Dialer>,
     known: Mutex<HashMap<NodeId, Arc<Datanode>>>,
-    /// When one last became a suspect.
+    /// When one last failed that had answered, or that had never failed.
     suspected_at: Mutex<Option<Instant>>,
 }
 
@@ -48,6 +48,8 @@ pub(crate) struct Datanode {
     streak: AtomicUsize,
     /// It failed to answer, and is the last choice until a probe reaches it.
     is_suspect: AtomicBool,
+    /// It has served a read since it last failed.
+    pub has_answered: AtomicBool,
     /// What requests that have been made, sent or not, still have to bring.
     backlog_bytes: AtomicUsize,
     /// Piles that it has not been told of yet, by slot. The next request takes them along.
@@ -80,8 +82,16 @@ impl Drop for Backlog {
 impl Datanode {
     fn new() -> Arc<Self> {
         let (large_turns, small_turns) = (Turns::new(LARGE_IN_FLIGHT), Turns::new(SMALL_IN_FLIGHT));
-        let (streak, is_suspect, backlog_bytes, upcoming) = Default::default();
-        Arc::new(Self { large_turns, small_turns, streak, is_suspect, backlog_bytes, upcoming })
+        let (streak, is_suspect, has_answered, backlog_bytes, upcoming) = Default::default();
+        Arc::new(Self {
+            large_turns,
+            small_turns,
+            streak,
+            is_suspect,
+            has_answered,
+            backlog_bytes,
+            upcoming,
+        })
     }
 
     /// Waits until it may be sent another request for so many bytes, of the fetch with this number.
@@ -152,8 +162,12 @@ impl Datanodes {
     }
 
     fn suspect(self: &Arc<Self>, peer: &Peer, at_least: Duration) {
-        if !self.get(peer.node).is_suspect.swap(true, Relaxed) {
+        let node = self.get(peer.node);
+        let is_news = !node.is_suspect.swap(true, Relaxed);
+        if node.has_answered.swap(false, Relaxed) || is_news {
             *self.suspected_at.lock() = Some(Instant::now());
+        }
+        if is_news {
             tokio::spawn(probe(Arc::downgrade(self), peer.clone(), at_least));
         }
     }

@@ -25,6 +25,8 @@ use crate::store::{Store, bad_block};
 
 /// Copies and checks that run at once, so that they leave the disks to readers.
 const JOBS_AT_ONCE: usize = 2;
+/// A rebuild mostly waits for other datanodes, each time for one slice from one of them.
+const REBUILDS_AT_ONCE: usize = 8;
 /// Further jobs are dropped. The namenode orders again what it does not see done.
 const MAX_WAITING_JOBS: usize = 256;
 const COPY_PART_BYTES: u64 = 1 << 20;
@@ -42,6 +44,7 @@ pub(crate) struct Orders {
     scrubber: Arc<Scrubber>,
     queued: Arc<Semaphore>,
     running: Semaphore,
+    rebuilding: Semaphore,
     jobs: TaskTracker,
     stop: CancellationToken,
 }
@@ -71,8 +74,8 @@ impl Orders {
         let newest = noted.max_by_key(|noted| (noted.lineage, noted.term, noted.applied_index));
         let newest = Mutex::new((newest.unwrap_or(none), None));
         let queued = Arc::new(Semaphore::new(MAX_WAITING_JOBS));
-        let running = Semaphore::new(JOBS_AT_ONCE);
-        Self { store, dialer, newest, scrubber, queued, running, jobs, stop }
+        let [running, rebuilding] = [JOBS_AT_ONCE, REBUILDS_AT_ONCE].map(Semaphore::new);
+        Self { store, dialer, newest, scrubber, queued, running, rebuilding, jobs, stop }
     }
 
     /// Says whether `authority` is to be believed.
@@ -125,7 +128,10 @@ impl Orders {
         let Ok(permit) = self.queued.clone().try_acquire_owned() else { return };
         let own = self.clone();
         self.jobs.spawn(self.stop.clone().run_until_cancelled_owned(async move {
-            let _permit = (permit, own.running.acquire().await);
+            let is_rebuild =
+                matches!(&order, Order::Repair { description, .. } if description.stripe.is_some());
+            let turns = if is_rebuild { &own.rebuilding } else { &own.running };
+            let _permit = (permit, turns.acquire().await);
             let done = match order {
                 Order::Copy { block, to } => own.copy(block, &to).await,
                 Order::Verify(block, shard) => {

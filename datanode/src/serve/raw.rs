@@ -1,13 +1,14 @@
 //! Serving parts of a replica as they lie on disk, indexes and all: for stripes, repair, recovery and slots.
 
-use std::sync::Arc;
+use std::{fs::File, ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use phdfs_common::{
-    buffers::Buffer,
+    buffers::{Buffer, HUGE_PAGE_BYTES},
     format::{Block, BlockTail, ReadAt},
     ids::{BlockId, PileId},
     limits::{MAX_BLOCK_BYTES, MAX_PILE_DATA_BYTES, MAX_READ_BYTES, MAX_REQUEST_ITEMS},
+    read_ahead::is_cached,
     transport::{Role, Stream, TransportError},
     wire::{Refusal, datanode::RawRead},
 };
@@ -70,7 +71,10 @@ pub(crate) async fn read(
             let output = rest.split_off_mut(..read.bytes()).unwrap_or_default();
             match store.file(*block) {
                 Ok(file) => {
-                    if read_spans(&file, spans, output, &mut scratch, Reach::Memory).is_err() {
+                    let is_read = matches!(&spans[..], [span] if read_past_cache(&store, *block, &file, span, output));
+                    if !is_read
+                        && read_spans(&file, spans, output, &mut scratch, Reach::Memory).is_err()
+                    {
                         announce_spans(&file, spans);
                         on_disk.push((sizes.len(), file.clone(), output));
                     }
@@ -93,6 +97,25 @@ pub(crate) async fn read(
         (sizes, buffer)
     };
     spawn_blocking(fill).await.map_err(|_| Refusal::Stopping)
+}
+
+/// Reads whole huge pages that are not cached, and says whether it did. They are a slice of a block
+/// that is being coded or rebuilt from, and in the cache would only push out what jobs are reading.
+fn read_past_cache(
+    store: &Store,
+    block: BlockId,
+    file: &File,
+    span: &Range<u64>,
+    output: &mut [u8],
+) -> bool {
+    let is_aligned = |at: u64| at.is_multiple_of(HUGE_PAGE_BYTES as u64);
+    is_aligned(span.start)
+        && is_aligned(span.end)
+        && !span.is_empty()
+        && !is_cached(file, span.clone())
+        && store
+            .open_direct(block)
+            .is_some_and(|direct| direct.read_into(output, span.start).is_ok())
 }
 
 /// Sends one pile of a replica as a block of its own: its length, and then its bytes.

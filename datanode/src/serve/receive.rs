@@ -134,7 +134,9 @@ impl Receiver {
                     header.dataset == granted && header.format != BlockHeader::PARITY_FORMAT
                 })
             {
-                return Ok(Err(bad_block(block)(&"its header is not that of a block of files of the granted dataset")));
+                return Ok(Err(bad_block(block)(
+                    &"its header is not that of a block of files of the granted dataset",
+                )));
             }
             upload.send(slice.clone()).await;
             turn.send(ToDisk::Bytes(slice));

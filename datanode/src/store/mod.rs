@@ -393,6 +393,13 @@ impl Store {
         }
     }
 
+    /// A replica's file for reading past the page cache, if the filesystem allows that.
+    pub fn open_direct(&self, block: BlockId) -> Option<File> {
+        let path = self.disks[self.disk_of(block).ok()?].block_path(block);
+        let flags = OFlags::DIRECT | OFlags::CLOEXEC;
+        rustix::fs::open(path, flags, rustix::fs::Mode::empty()).ok().map(File::from)
+    }
+
     /// A replica's file, if that takes no call to the disk.
     pub fn file_if_open(&self, block: BlockId) -> Option<Arc<File>> {
         self.disk_of(block).ok()?;

@@ -158,7 +158,8 @@ impl Phdfs {
 
     /// Brings all of a datanode's blocks into the page cache, whichever a reader would choose.
     pub fn warm_datanode(&self, node: &str) -> Result<()> {
-        let read = |block| std::io::copy(&mut fs::File::open(block)?, &mut std::io::sink()).map(drop);
+        let read =
+            |block| std::io::copy(&mut fs::File::open(block)?, &mut std::io::sink()).map(drop);
         Ok(self.blocks(node)?.into_iter().try_for_each(read)?)
     }
 

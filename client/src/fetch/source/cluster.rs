@@ -254,6 +254,7 @@ impl ClusterSource {
         };
         match answer {
             Ok(outcomes) => {
+                request.backlog.datanode.has_answered.store(true, Relaxed);
                 if is_stored {
                     self.pace.note(sent_at.elapsed());
                 }

@@ -6,6 +6,7 @@
 use std::{cell::RefCell, io, net::Shutdown, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt::{set_tcp_congestion, tcp_congestion};
 use rustls::{client::UnbufferedClientConnection, server::UnbufferedServerConnection};
 use socket2::SockRef;
@@ -101,6 +102,26 @@ fn avoid_pacing(socket: &TcpStream) {
     if tcp_congestion(socket).is_ok_and(|name| name == "bbr") {
         // Only root may choose freely, and anyone may choose Reno.
         let _ = set_tcp_congestion(socket, "cubic").or_else(|_| set_tcp_congestion(socket, "reno"));
+    }
+}
+
+/// Waits for the socket, for as long as the peer may be silent. The kernel has the last word: a busy
+/// runtime may get to the timer before it gets to what has arrived.
+pub(super) async fn ready_within(
+    socket: &TcpStream,
+    interest: Interest,
+    silence: Duration,
+) -> Result<()> {
+    loop {
+        if let Ok(ready) = timeout(silence, socket.ready(interest)).await {
+            return Ok(ready.map(drop)?);
+        }
+        let mut events = PollFlags::empty();
+        events.set(PollFlags::IN, interest.is_readable());
+        events.set(PollFlags::OUT, interest.is_writable());
+        if poll(&mut [PollFd::new(socket, events)], Some(&Timespec::default())) == Ok(0) {
+            return Err(TransportError::Silent);
+        }
     }
 }
 
@@ -256,13 +277,11 @@ impl Connection {
     }
 
     async fn ready(&self, interest: Interest) -> Result<()> {
-        let ready = self.socket.ready(interest);
-        let silence = || if self.state.lock().is_queued { QUEUED_SILENCE } else { SILENCE };
-        match self.is_caller {
-            true => timeout(silence(), ready).await.map_err(|_| TransportError::Silent)??,
-            false => ready.await?,
-        };
-        Ok(())
+        if !self.is_caller {
+            return Ok(self.socket.ready(interest).await.map(drop)?);
+        }
+        let silence = if self.state.lock().is_queued { QUEUED_SILENCE } else { SILENCE };
+        ready_within(&self.socket, interest, silence).await
     }
 
     /// Waits until something has come, which may be nothing for `output`.

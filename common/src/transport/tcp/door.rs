@@ -16,7 +16,7 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::{AsyncReadExt, AsyncWriteExt, Interest},
     net::TcpStream,
     sync::{Notify, OwnedSemaphorePermit, Semaphore},
     time::{sleep, timeout},
@@ -33,7 +33,7 @@ const HANDSHAKES_PER_CORE: usize = 128;
 /// One who has come back waits this long for a turn, which evens out the line's pace.
 const TURN_PATIENCE: Duration = Duration::from_millis(300);
 const SHED_EVERY: Duration = Duration::from_millis(25);
-const SHED_ATTEMPTS: usize = 10;
+const PLACE_PATIENCE: Duration = Duration::from_millis(250);
 
 /// A number of permits, whose holders give them up if they are idle when one is wanted.
 pub(super) struct Room {
@@ -46,10 +46,10 @@ impl Room {
         Self { free: Arc::new(Semaphore::new(permits.max(1))), wanted: Notify::new() }
     }
 
-    /// Gives nothing if no holder has been idle for a while.
+    /// Waits for a permit, and meanwhile asks one idle holder after another for its own.
     pub async fn enter(&self) -> Option<OwnedSemaphorePermit> {
         let mut entering = pin!(self.free.clone().acquire_owned());
-        for _ in 0..SHED_ATTEMPTS {
+        loop {
             if self.free.available_permits() == 0 {
                 self.wanted.notify_one();
             }
@@ -57,7 +57,6 @@ impl Room {
                 return permit.ok();
             }
         }
-        None
     }
 
     /// Waits for a peer, for up to `limit`. After `grace`, it stops if the permit is wanted. The
@@ -84,6 +83,7 @@ impl Room {
 
 pub(super) struct Door {
     pub places: Room,
+    capacity: usize,
     handshakes: Arc<Semaphore>,
     line: Mutex<Line>,
 }
@@ -91,12 +91,16 @@ pub(super) struct Door {
 pub(super) struct Admitted {
     pub place: OwnedSemaphorePermit,
     pub handshake_turn: OwnedSemaphorePermit,
+    /// Until then it keeps its place between requests. Otherwise some callers would get one request
+    /// for a turn, and others many.
+    pub turn_ends: Instant,
 }
 
 impl Door {
     pub fn new(places: usize) -> Self {
         Self {
             places: Room::new(places),
+            capacity: places,
             handshakes: Arc::new(Semaphore::new(HANDSHAKES_PER_CORE * cores())),
             line: Mutex::new(Line::new(cores(), Instant::now())),
         }
@@ -111,9 +115,11 @@ impl Door {
             self.handshakes.clone().acquire_owned(),
         );
         let handshake_turn = turn.await.ok()?.ok()?;
-        let place = self.places.enter().await?;
-        self.line.lock().note_admission();
-        Some(Admitted { place, handshake_turn })
+        let place = timeout(PLACE_PATIENCE, self.places.enter()).await.ok()??;
+        let mut line = self.line.lock();
+        line.note_admission();
+        let turn_ends = Instant::now() + line.time_for(self.capacity / 2);
+        Some(Admitted { place, handshake_turn, turn_ends })
     }
 
     /// Tells a caller when to come back.
@@ -132,8 +138,8 @@ pub(super) async fn notice(
     patience: Duration,
 ) -> Result<Option<Duration>, TransportError> {
     let mut first = [0; 3];
-    let len =
-        timeout(patience, socket.peek(&mut first)).await.map_err(|_| TransportError::Silent)??;
+    super::connection::ready_within(socket, Interest::READABLE, patience).await?;
+    let len = socket.peek(&mut first).await?;
     Ok(match (len, first) {
         (3, [COME_BACK, high, low]) => {
             Some(Duration::from_millis(10) * u16::from_be_bytes([high, low]).into())

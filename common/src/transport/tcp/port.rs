@@ -7,7 +7,7 @@ use std::{
     io,
     net::{IpAddr, SocketAddr},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use rustix::process::{Resource, getrlimit};
@@ -99,11 +99,7 @@ impl Port {
                     sleep(ACCEPT_AGAIN_AFTER).await;
                     continue;
                 };
-                let permit = loop {
-                    if let Some(permit) = port.ungreeted.enter().await {
-                        break permit;
-                    }
-                };
+                let permit = port.ungreeted.enter().await?;
                 let (port, server) = (port.clone(), own.clone());
                 let served = async move {
                     let served = port.connection(stream, permit, peer, &server);
@@ -153,7 +149,8 @@ impl Port {
         peer: SocketAddr,
         server: &Server<impl Handler>,
     ) -> Result<(), TransportError> {
-        let Some((stream, Admitted { place: _place, handshake_turn })) = self.greet(stream).await?
+        let Some((stream, Admitted { place: _place, handshake_turn, turn_ends })) =
+            self.greet(stream).await?
         else {
             return Ok(());
         };
@@ -182,7 +179,7 @@ impl Port {
         tokio::select! {
             biased;
             () = server.credentials.revocations().wait_for(caller.key) => Ok(()),
-            outcome = self.requests(&connection, peer, &caller, server) => outcome,
+            outcome = self.requests(&connection, peer, &caller, turn_ends, server) => outcome,
         }
     }
 
@@ -191,11 +188,16 @@ impl Port {
         connection: &Arc<Connection>,
         peer: SocketAddr,
         caller: &Arc<Identity>,
+        turn_ends: Instant,
         server: &Server<impl Handler>,
     ) -> Result<(), TransportError> {
         let share = server.quota.share();
         for id in 0.. {
-            let grace = if id == 0 { GRACE } else { Duration::ZERO };
+            let grace = if id == 0 {
+                GRACE
+            } else {
+                turn_ends.saturating_duration_since(Instant::now()).min(GRACE)
+            };
             self.door.places.idle(grace, MAX_IDLE, connection.wait_for_request()).await?;
             let stream =
                 Stream::from(Exchange::served(connection.clone())).with_quota(Some(share.clone()));

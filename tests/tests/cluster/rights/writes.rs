@@ -5,13 +5,15 @@ use phdfs_common::{
     ids::{LeaseId, NodeId, PileId, RequestId},
     stored::{
         Attributes, Change, Commit, Condition, Content, FileRecord, NewFile, NewPile, Node, Piece,
-        StoredBlock, Shard, Stripe,
+        Shard, StoredBlock, Stripe,
     },
- transport::{Role, Upload},
-    wire::{datanode::{EntryRead, Read, ReadReply, Request}, stripes::Rebuild,
+    transport::{Role, Upload},
+    wire::{
         Refusal,
         change::Outcome,
+        datanode::{EntryRead, Read, ReadReply, Request},
         namenode::{Locate, Lookup, Scope, Submit},
+        stripes::Rebuild,
     },
 };
 use phdfs_tests::Cluster;
@@ -101,23 +103,36 @@ async fn a_user_can_neither_write_a_parity_block_nor_read_through_anothers() {
     let (alice, admin) = (Holder::of(&cluster, "alice/tls"), Holder::of(&cluster, "admin"));
     let find = async |file: &str| {
         let lookup = Lookup { scope: Scope::Named(path(file).tree), paths: vec![path(file).inner] };
-        let Some(Node::File(file)) = admin.call(&cluster, lookup).await.unwrap().remove(0) else { panic!() };
+        let Some(Node::File(file)) = admin.call(&cluster, lookup).await.unwrap().remove(0) else {
+            panic!()
+        };
         let pile = file.pieces()[0].pile;
         (pile, admin.call(&cluster, Locate { piles: vec![pile] }).await.unwrap().remove(0))
     };
     let (own, secret) = (find("/own/file").await, find("/secret/file").await);
     let grant = alice.read_grant(&cluster, "/own").await;
-    for ((pile, wanted), through, is_served) in [(&own, &own, true), (&secret, &own, false), (&secret, &secret, false)] {
+    for ((pile, wanted), through, is_served) in
+        [(&own, &own, true), (&secret, &own, false), (&secret, &secret, false)]
+    {
         let (parity, holder) = through.1.stripe.as_ref().unwrap().parity_holders().next().unwrap();
         let (block, present) = (wanted.block, Request::Present(grant.clone().into()));
-        alice.dialer.call::<_, ()>(Role::Datanode, &holder.address, &present).await.unwrap().unwrap();
+        alice
+            .dialer
+            .call::<_, ()>(Role::Datanode, &holder.address, &present)
+            .await
+            .unwrap()
+            .unwrap();
         let entries = vec![EntryRead { block, pile: *pile, entry: 0, len: 1, range: None }];
         let rebuilds = vec![Rebuild { block, parity, sources: vec![(0, wanted.replicas[0].node)] }];
         let read = Request::Read(Read { entries, rebuilds, ..Read::default() });
         let mut stream = alice.dialer.open(Role::Datanode, &holder.address).await.unwrap();
         stream.send_last(&read).await.unwrap();
         let reply: Result<ReadReply, Refusal> = stream.receive().await.unwrap();
-        assert_eq!(reply.as_ref().is_ok_and(|reply| reply.failures.is_empty()), is_served, "{reply:?}");
+        assert_eq!(
+            reply.as_ref().is_ok_and(|reply| reply.failures.is_empty()),
+            is_served,
+            "{reply:?}"
+        );
     }
 
     let dataset = alice.dataset(&cluster, "/own").await;
@@ -125,7 +140,12 @@ async fn a_user_can_neither_write_a_parity_block_nor_read_through_anothers() {
     let allocate = Submit { cause: None, id: RequestId::random(), change };
     let Ok(Outcome::Allocated(new)) = alice.call(&cluster, allocate).await else { panic!() };
     let present = Request::Present(new.grant.unwrap());
-    alice.dialer.call::<_, ()>(Role::Datanode, &new.pipeline[0].address, &present).await.unwrap().unwrap();
+    alice
+        .dialer
+        .call::<_, ()>(Role::Datanode, &new.pipeline[0].address, &present)
+        .await
+        .unwrap()
+        .unwrap();
     let shards = [secret.1.block, new.block].map(|block| Shard::of_parity(block, &[0; 512])).into();
     let code = "2+1".parse().unwrap();
     let forged = Stripe { dataset, dataset_name: path("/own").tree.dataset, code, shards };
