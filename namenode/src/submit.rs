@@ -26,6 +26,7 @@ use crate::{
     service::Service,
     state::{Action, Logged, Result, ensure, leases, listing, pinned_already},
 };
+use phdfs_common::stored::StripeChange;
 
 const MAX_SUMMARY_BYTES: usize = 1024;
 
@@ -117,13 +118,17 @@ impl Service {
                 self.consensus.catch_up().await?;
                 self.piles.lock().can_spare(*node, self.liveness())
             }
-            Change::Stripe(phdfs_common::stored::StripeChange::SetCode { code, .. }) => {
+            Change::Stripe(StripeChange::SetCode { code, .. }) => {
                 self.consensus.catch_up().await?;
                 let check = || self.piles.lock().check_code(*code, self.liveness());
                 if check().is_err() {
                     self.wait_for_reports().await;
                 }
                 check()
+            }
+            Change::Stripe(StripeChange::Discard(stripe)) => {
+                self.consensus.catch_up().await?;
+                self.piles.lock().can_do_without(stripe, self.liveness())
             }
             Change::CreateSnapshot { dataset, .. } => {
                 self.consensus.catch_up().await?;

@@ -50,14 +50,8 @@ struct Dataset {
 }
 
 impl Dataset {
-    /// Parity belongs to no one file, so each has the dataset's average.
     fn on_disk(&self, bytes: u64) -> u64 {
-        match &self.redundancy {
-            Some(Redundancy { code: Some(_), data_bytes: data @ 1.., disk_bytes, .. }) => {
-                (u128::from(bytes) * u128::from(*disk_bytes) / u128::from(*data)) as u64
-            }
-            _ => bytes * u64::from(self.replicas()),
-        }
+        self.redundancy.as_ref().map_or(0, |own| own.on_disk(bytes))
     }
 
     fn replicas(&self) -> u8 {

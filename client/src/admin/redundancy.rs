@@ -17,13 +17,26 @@ pub struct Redundancy {
     pub code: Option<String>,
     /// The file bytes in its blocks, counted once. Deleted files count until their block is freed.
     pub data_bytes: u64,
-    /// The same in all replicas and parity blocks. The blocks' indexes are left out.
+    /// The same in all replicas and parity blocks on live datanodes. The blocks' indexes are left out.
     pub disk_bytes: u64,
     /// How many more datanodes may fail, whichever they are, with nothing lost. There is no number
     /// if some block is out of reach or damaged already, and cannot be rebuilt.
     pub failures_tolerated: Option<u8>,
     /// The blocks that have yet to be encoded, regrouped or rebuilt, or to lose their replicas.
     pub blocks_to_encode: u64,
+}
+
+impl Redundancy {
+    /// The space that so many of the dataset's stored bytes take on the disks. Parity belongs to no
+    /// one file, so each has the dataset's average.
+    pub fn on_disk(&self, bytes: u64) -> u64 {
+        match self {
+            Self { code: Some(_), data_bytes: data @ 1.., disk_bytes, .. } => {
+                (u128::from(bytes) * u128::from(*disk_bytes) / u128::from(*data)) as u64
+            }
+            _ => bytes.saturating_mul(self.replication.into()),
+        }
+    }
 }
 
 /// Of one dataset, or for `/` of all that the caller may read. A view of an outside source has none.

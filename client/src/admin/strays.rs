@@ -116,7 +116,7 @@ pub(super) async fn find(connection: &Connection) -> Result<(Vec<Stray>, Vec<Arc
 
 impl FoundStripe {
     /// Has the stripe taken in, after its data blocks, and adds those to the ones that are `taken`.
-    /// If they are grouped in another way, its parity is dropped, unless some block would go with it.
+    /// If they are grouped in another way, its parity is dropped, unless some block needs it.
     pub async fn adopt(
         &self,
         connection: &Connection,
@@ -132,15 +132,11 @@ impl FoundStripe {
                 }
             }
         }
-        let data = &self.members[..self.stripe.data().len()];
-        let Some(lost) = data.iter().find(|member| member.replicas.is_empty()) else {
-            return submit(StripeChange::Discard(self.stripe.clone())).await.map(|_| None);
-        };
-        let cause = format!(
-            "no datanode has it, and its stripe {} could not be taken in; its parity is left for \
-             `phdfs block extract`",
-            self.stripe.id()
-        );
-        Ok(Some(Refusal::BadBlock { block: lost.block, cause }.into()))
+        match submit(StripeChange::Discard(self.stripe.clone())).await {
+            Err(error) if matches!(error.refusal(), Some(Refusal::BadBlock { .. })) => {
+                Ok(Some(error))
+            }
+            discarded => discarded.map(|_| None),
+        }
     }
 }

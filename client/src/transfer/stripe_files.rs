@@ -7,7 +7,7 @@ use std::{
 };
 
 use phdfs_common::{
-    format::{Block, ReadAt},
+    format::{Block, ReadAt, stripe::Decoded},
     ids::{BlockId, ClusterId},
     stored::{Shard, Stripe},
 };
@@ -66,17 +66,41 @@ impl DataBlocks {
                 match stripe.rebuild(*cluster, member, sources, || File::create(&path)) {
                     // First, so that it is preferred to a damaged replica.
                     Ok(_) => paths.insert(0, path),
-                    // What is wrong with a replica that is there is said when it is read.
-                    Err(_) if replicas.contains_key(&shard.block) => {}
                     Err(cause) => {
-                        let path = parity_path.with_file_name(format!("{}.blk", shard.block));
-                        failures.push(Detail::BlockFile { path, cause }.into());
+                        let decoded = decode_each_way(*cluster, stripe, member, &replicas, &path)?;
+                        // What is wrong with a replica that is there is said when it is read.
+                        if decoded.is_empty() && !replicas.contains_key(&shard.block) {
+                            let path = parity_path.with_file_name(format!("{}.blk", shard.block));
+                            failures.push(Detail::BlockFile { path, cause }.into());
+                        }
+                        paths.extend(decoded);
                     }
                 }
             }
         }
         Ok(Self { paths, failures, _rebuilt: rebuilt })
     }
+}
+
+/// Writes what a few choices of the other members decode to, damaged or not, beside `path`. Each is a
+/// replica that is sound wherever all its sources are.
+fn decode_each_way(
+    cluster: ClusterId,
+    stripe: &Stripe,
+    member: usize,
+    replicas: &HashMap<BlockId, Vec<&PathBuf>>,
+    path: &Path,
+) -> Result<Vec<PathBuf>> {
+    let others = stripe.blocks().enumerate().filter(|&(other, _)| other != member);
+    let open = |(other, block)| Some((other, File::open(replicas.get(&block)?.first()?).ok()?));
+    let files: Vec<_> = others.filter_map(open).collect();
+    let sources: Vec<_> = files.iter().map(|(other, file)| (*other, file as &dyn ReadAt)).collect();
+    let write = |(number, decoded): (usize, Decoded)| {
+        let path = path.with_extension(format!("{number}.blk"));
+        let (bytes, _) = Block(&decoded).read_leniently(0..stripe.shards[member].end.into());
+        fs::write(&path, bytes).map_err(|cause| Error::local(&path, cause)).map(|()| path)
+    };
+    stripe.decode(cluster, member, &sources).take(sources.len()).enumerate().map(write).collect()
 }
 
 /// The id of a block file, by its header or else its name. A parity block's stripe is noted.

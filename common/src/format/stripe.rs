@@ -35,6 +35,8 @@ const END_MAGIC: [u8; 8] = *b"PHDFSPAR";
 const MAX_STRIPE_BYTES: u32 = 4096;
 /// Whole blocks are read and written in slices of this size.
 const SLICE_BYTES: usize = HUGE_PAGE_BYTES;
+/// Each may be read whole, by a caller who looks for what is sound in it.
+const MAX_WHOLE_CHOICES: usize = 40;
 const MAX_REMEMBERED_WEIGHTS: usize = 4096;
 
 /// A member of a stripe, and a replica of it.
@@ -75,13 +77,19 @@ pub fn add_weighted(sum: &mut [u8], input: &[u8], weight: u8, is_first: bool) {
     }
 }
 
-/// Ways to choose `count` of `sources`, starting with the first ones. If there are more than `count`,
-/// each source is left out of some choice, so that one damaged source does no harm.
+/// Ways to choose `count` of `sources`, starting with the first ones. Within as many choices as there
+/// are sources, each is left out if any can be. All other combinations follow, as there may be
+/// several damaged sources.
 pub fn choices<T: Copy>(sources: &[T], count: usize) -> impl Iterator<Item = Vec<T>> {
-    let starts =
-        if sources.len() > count { sources.len() } else { (sources.len() == count).into() };
-    let choice = move |start| sources.iter().cycle().skip(start).take(count).copied().collect();
-    (0..starts).map(choice)
+    let len = sources.len();
+    let turns = if len > count { len } else { (len == count).into() };
+    let turned =
+        (0..turns).map(move |start| (start..start + count).map(|at| 1u32 << (at % len)).sum());
+    let sets = (0..u32::from(len > count + 1) << len)
+        .filter(move |set| set.count_ones() as usize == count);
+    let choice =
+        move |set: u32| (0..len).filter(|at| set >> at & 1 == 1).map(|at| sources[at]).collect();
+    turned.chain(sets).map(choice)
 }
 
 impl Shard {
@@ -173,7 +181,7 @@ impl Stripe {
         bytes
     }
 
-    /// A member as each of the [`choices`] of `sources` gives it. Nothing that is read is checked.
+    /// A member as each of the first few [`choices`] of `sources` gives it. Nothing that is read is checked.
     pub fn decode<'a>(
         &'a self,
         cluster: ClusterId,
@@ -181,7 +189,7 @@ impl Stripe {
         sources: &[Source<'a>],
     ) -> impl Iterator<Item = Decoded<'a>> {
         let tail = if member < self.data().len() { Vec::new() } else { self.tail() };
-        choices(sources, self.data().len()).map(move |chosen| {
+        choices(sources, self.data().len()).take(MAX_WHOLE_CHOICES).map(move |chosen| {
             let members: Vec<_> = chosen.iter().map(|source| source.0).collect();
             let weighted = chosen.into_iter().zip(weights(member, &members));
             Decoded {

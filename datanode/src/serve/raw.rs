@@ -1,6 +1,6 @@
 //! Serving parts of a replica as they lie on disk, indexes and all: for stripes, repair, recovery and slots.
 
-use std::{fs::File, ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use phdfs_common::{
@@ -8,7 +8,6 @@ use phdfs_common::{
     format::{Block, BlockTail, ReadAt},
     ids::{BlockId, PileId},
     limits::{MAX_BLOCK_BYTES, MAX_PILE_DATA_BYTES, MAX_READ_BYTES, MAX_REQUEST_ITEMS},
-    read_ahead::is_cached,
     transport::{Role, Stream, TransportError},
     wire::{Refusal, datanode::RawRead},
 };
@@ -47,12 +46,22 @@ pub(crate) async fn serve_raw(
         if caller != Role::Datanode {
             stream.reserve(len).await?;
         }
-        read(store, reads, reader.buffers.take(len)).await
+        // Whole huge pages are aligned as the disk needs.
+        read(
+            store,
+            reads,
+            reader.buffers.take(if len > HUGE_PAGE_BYTES / 2 {
+                len.next_multiple_of(HUGE_PAGE_BYTES)
+            } else {
+                len
+            }),
+        )
+        .await
     };
     match answer.await {
         Ok((sizes, bytes)) => {
             stream.queue(&Ok::<_, Refusal>(sizes)).await?;
-            stream.send_part(bytes.freeze(), true).await
+            stream.send_part(bytes.freeze().slice(..len), true).await
         }
         Err(refusal) => stream.refuse(refusal).await,
     }
@@ -71,7 +80,7 @@ pub(crate) async fn read(
             let output = rest.split_off_mut(..read.bytes()).unwrap_or_default();
             match store.file(*block) {
                 Ok(file) => {
-                    let is_read = matches!(&spans[..], [span] if read_past_cache(&store, *block, &file, span, output));
+                    let is_read = matches!(&spans[..], [span] if read_past_cache(&store, *block, span, output));
                     if !is_read
                         && read_spans(&file, spans, output, &mut scratch, Reach::Memory).is_err()
                     {
@@ -99,23 +108,13 @@ pub(crate) async fn read(
     spawn_blocking(fill).await.map_err(|_| Refusal::Stopping)
 }
 
-/// Reads whole huge pages that are not cached, and says whether it did. They are a slice of a block
-/// that is being coded or rebuilt from, and in the cache would only push out what jobs are reading.
-fn read_past_cache(
-    store: &Store,
-    block: BlockId,
-    file: &File,
-    span: &Range<u64>,
-    output: &mut [u8],
-) -> bool {
-    let is_aligned = |at: u64| at.is_multiple_of(HUGE_PAGE_BYTES as u64);
-    is_aligned(span.start)
-        && is_aligned(span.end)
-        && !span.is_empty()
-        && !is_cached(file, span.clone())
-        && store
-            .open_direct(block)
-            .is_some_and(|direct| direct.read_into(output, span.start).is_ok())
+/// Reads a span past the page cache if it is a slice of a block that is being read whole, and says
+/// whether it did. In the cache, such a block would only push out what jobs are reading.
+fn read_past_cache(store: &Store, block: BlockId, span: &Range<u64>, output: &mut [u8]) -> bool {
+    let is_slice =
+        span.end.is_multiple_of(HUGE_PAGE_BYTES as u64) && output.len() > HUGE_PAGE_BYTES / 2;
+    is_slice
+        && store.open_direct(block).is_some_and(|file| file.read_into(output, span.start).is_ok())
 }
 
 /// Sends one pile of a replica as a block of its own: its length, and then its bytes.

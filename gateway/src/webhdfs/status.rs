@@ -116,6 +116,7 @@ pub(super) async fn content_summary(user: &User, call: &Call) -> Result<Value> {
         false => vec![user.client.stat(&call.path).await?],
     };
     let (mut dirs, mut files, mut bytes, mut replicated_bytes) = (u64::from(is_root), 0, 0, 0);
+    let redundancy = user.client.redundancy("/").await?;
     for Entry { path, is_dir, .. } in tops {
         let counted =
             async { Ok((user.client.usage(&path).await?, user.dataset_of(&path).await?)) };
@@ -127,7 +128,8 @@ pub(super) async fn content_summary(user: &User, call: &Call) -> Result<Value> {
         dirs += usage.dirs + u64::from(is_dir);
         files += usage.files;
         bytes += usage.bytes;
-        replicated_bytes += usage.stored_bytes * u64::from(dataset.replication);
+        let own = redundancy.iter().find(|one| one.path == dataset.path);
+        replicated_bytes += own.map_or(0, |own| own.on_disk(usage.stored_bytes));
     }
     let (mut quota, mut space_quota) = (None, None);
     if !is_root && split(&call.path).0 == "/" {

@@ -208,21 +208,10 @@ impl PileManager {
         let data = encoding.code.map_or(1, |code| code.data.into());
         let backlog = encoding.loose.len().saturating_sub(encoding.resting.len()) / data;
         let is_stuck = |row: &StripeRow| {
-            let is_lost = |block| {
-                self.lasting(block, liveness).is_empty() && !self.can_rebuild(block, liveness)
-            };
-            row.stripe.blocks().any(|block| self.has_files(block) && is_lost(block))
+            row.stripe.blocks().any(|block| self.has_files(block) && self.is_lost(block, liveness))
         };
-        // Regrouping would leave the blocks with replicas, if no stripe can be made of them.
-        let can_regroup = encoding.code.is_none_or(|code| self.check_code(code, liveness).is_ok());
         let mut count = 0;
-        for id in encoding
-            .outdated
-            .iter()
-            .copied()
-            .chain(encoding.mergeable())
-            .take_while(|_| can_regroup)
-        {
+        for id in encoding.outdated.iter().copied().chain(encoding.mergeable()) {
             let Some(row) = self.stripes.get(&id) else { continue };
             if row.stripe.blocks().any(|block| encoding.resting.contains_key(&block))
                 && !row.is_retiring

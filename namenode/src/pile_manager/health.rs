@@ -34,7 +34,11 @@ impl PileManager {
         }
     }
 
-    fn sound_holders(&self, block: BlockId, liveness: Liveness) -> impl Iterator<Item = &Datanode> {
+    pub(super) fn sound_holders(
+        &self,
+        block: BlockId,
+        liveness: Liveness,
+    ) -> impl Iterator<Item = &Datanode> {
         self.datanodes.live_holders(block, liveness).filter(move |node| !node.is_damaged(block))
     }
 
@@ -50,8 +54,9 @@ impl PileManager {
             if replicas < wanted {
                 let damaged = self.datanodes.live_holders(block, liveness).count() as u8 - replicas;
                 let can_be_rebuilt = self.can_rebuild(block, liveness);
-                let is_missing =
-                    replicas + damaged == 0 && !can_be_rebuilt && self.has_files(block);
+                let is_missing = replicas + damaged == 0
+                    && self.has_files(block)
+                    && !self.can_try_to_rebuild(block, liveness);
                 *(if is_missing { &mut health.missing } else { &mut health.under_replicated }) += 1;
                 lacking.push((replicas, can_be_rebuilt, damaged, block, &dataset.name, wanted));
             }
@@ -102,7 +107,9 @@ impl PileManager {
             let is_parity =
                 stripe.is_some_and(|row| row.stripe.member(block) >= Some(row.stripe.data().len()));
             total.data_bytes += if is_parity { 0 } else { row.data_bytes };
-            total.disk_bytes += row.data_bytes * self.datanodes.holders(block).count() as u64;
+            let holders = self.datanodes.live_holders(block, liveness);
+            let replicas = holders.filter(|node| !self.is_leaving(node)).count() as u64;
+            total.disk_bytes += row.data_bytes * replicas;
             let tolerated = match self.stripes.get(&block) {
                 Some(row) => self.tolerated_by(row, liveness),
                 None if stripe.is_some() => Some(u8::MAX),
@@ -112,9 +119,7 @@ impl PileManager {
             let encoding = self.encodings.get(&row.dataset);
             let is_loose =
                 encoding.is_some_and(|own| own.awaits(self.stripe_of.get(&block).copied()));
-            let holders = self.datanodes.live_holders(block, liveness);
-            let is_astray =
-                stripe.is_some() && holders.filter(|node| !self.is_leaving(node)).count() != 1;
+            let is_astray = stripe.is_some() && replicas != 1;
             total.blocks_to_encode += u64::from(is_loose || is_astray);
         }
         let mut all = Vec::from_iter(all.into_values());

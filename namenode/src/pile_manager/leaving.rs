@@ -48,15 +48,21 @@ impl PileManager {
     }
 
     fn lacks_replicas(&self, block: BlockId, liveness: Liveness) -> bool {
-        match self.stripe(block) {
-            Some(row) if !row.is_retiring => {
-                let candidates = self.candidates(row, liveness);
-                return super::homes::Homes::on_any_racks(&candidates).count() < candidates.len();
-            }
-            // It is about to be dissolved, and until then its parity may be needed.
-            Some(_) => return true,
-            None => {}
+        let Some(row) = self.stripe(block) else { return self.lacks_copies(block, liveness) };
+        let blocks = row.stripe.blocks();
+        if row.is_retiring || blocks.clone().any(|block| self.is_lost(block, liveness)) {
+            // Any member may be needed until those that can be saved have their replicas.
+            let mut to_save = blocks.filter(|&one| {
+                self.has_files(one) && (one == block || !self.is_lost(one, liveness))
+            });
+            return to_save.any(|block| self.lacks_copies(block, liveness));
         }
+        let is_deleted = self.datasets.get(&row.dataset).is_none_or(|dataset| dataset.is_deleted);
+        let wanted = if is_deleted { row.stripe.data() } else { &row.stripe.shards[..] }.len();
+        super::homes::Homes::on_any_racks(&self.candidates(row, liveness)).count() < wanted
+    }
+
+    fn lacks_copies(&self, block: BlockId, liveness: Liveness) -> bool {
         // Where no replica is sound, one that has the sound parts of all is the best there can be.
         let live = self.datanodes.live_holders(block, liveness);
         let is_salvaged = self.datanodes.salvages.is_done(block, live.clone());

@@ -392,8 +392,9 @@ impl<'a> Holders<'a> {
     /// more such replicas until there are `wanted`.
     fn salvage(&self, wanted: usize, spare: Vec<&'a Datanode>, random: &mut Rng) -> Step {
         let Self { manager, round, block, .. } = *self;
-        let can_rebuild = manager.can_rebuild(block, round.liveness);
-        let has_source = can_rebuild || !self.damaged.is_empty() || !self.leaving.is_empty();
+        let can_rebuild = manager.can_try_to_rebuild(block, round.liveness);
+        let has_replica = !self.damaged.is_empty() || !self.leaving.is_empty();
+        let has_source = can_rebuild || (has_replica && manager.has_files(block));
         if !has_source || !self.damaged.iter().all(|node| round.is_free(node)) {
             return Step::Wait;
         }

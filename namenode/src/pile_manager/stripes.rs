@@ -10,8 +10,9 @@
 use fastrand::Rng;
 use phdfs_common::{
     ids::{BlockId, NodeId},
+    stored::{Shard, Stripe},
     wire::{
-        Peer,
+        Peer, Refusal,
         stripes::{StripeRoute, StripeSources},
     },
 };
@@ -90,10 +91,34 @@ impl PileManager {
         others.into_iter().map(|(_, member, peer)| (member, peer)).collect()
     }
 
+    /// Whether enough other members of its stripe are sound.
     pub(super) fn can_rebuild(&self, block: BlockId, liveness: Liveness) -> bool {
+        self.stripe(block).is_some_and(|row| {
+            let is_sound = |&other: &BlockId| {
+                other != block && self.sound_holders(other, liveness).next().is_some()
+            };
+            row.stripe.blocks().filter(is_sound).count() >= row.stripe.data().len()
+        })
+    }
+
+    /// The same with damaged members too. They give whatever they are sound in, and so only serve
+    /// for a block whose files can be checked one by one.
+    pub(super) fn can_try_to_rebuild(&self, block: BlockId, liveness: Liveness) -> bool {
         let is_enough =
             |row: &StripeRow| self.sources(row, block, liveness).len() >= row.stripe.data().len();
-        self.stripe(block).is_some_and(is_enough)
+        self.can_rebuild(block, liveness)
+            || (self.has_files(block) && self.stripe(block).is_some_and(is_enough))
+    }
+
+    /// Refuses to have a stray stripe's parity deleted while one of its data blocks may need it.
+    pub fn can_do_without(&self, stripe: &Stripe, liveness: Liveness) -> Result<(), Refusal> {
+        let is_unsafe = |shard: &&Shard| {
+            !self.has_block(shard.block)
+                || self.sound_holders(shard.block, liveness).next().is_none()
+        };
+        let Some(Shard { block, .. }) = stripe.data().iter().find(is_unsafe) else { return Ok(()) };
+        let cause = "it has no sound replica, and its stripe could not be taken in; the parity is left for `phdfs block extract`";
+        Err(Refusal::BadBlock { block: *block, cause: cause.into() })
     }
 
     pub(super) fn stripe_sources(
@@ -138,6 +163,9 @@ impl PileManager {
         let members: Vec<_> = row.stripe.blocks().map(|block| self.holders(block, round)).collect();
         let steps = match row.is_retiring {
             true => self.steps_to_dissolve(row, &members, round, random),
+            false if row.stripe.blocks().any(|block| self.is_lost(block, round.patience)) => {
+                self.steps_to_save_the_rest(&members, random)
+            }
             false => {
                 let homes = Homes::spread(&self.candidates(row, round.patience), racks);
                 self.steps_to_homes(&members, &homes, round, random)
@@ -193,6 +221,32 @@ impl PileManager {
         members.iter().zip(&homes.nodes).map(step).collect()
     }
 
+    /// Whether it has no replica that is sound, and cannot be given one.
+    pub(super) fn is_lost(&self, block: BlockId, liveness: Liveness) -> bool {
+        self.sound_holders(block, liveness).next().is_none() && !self.can_rebuild(block, liveness)
+    }
+
+    /// The replicas that a member is to have when its stripe no longer protects it.
+    fn replicas_alone(&self, block: BlockId) -> usize {
+        self.blocks.get(&block).map_or(1, |row| *self.replicas_allowed(row.dataset).end())
+    }
+
+    /// A stripe that has lost too many members protects nothing, so the others get replicas. Those are
+    /// trimmed again if it ever comes to be whole.
+    fn steps_to_save_the_rest(&self, members: &[Holders], random: &mut Rng) -> Vec<Step> {
+        let step = |member: &Holders| {
+            let wanted =
+                if self.has_files(member.block) { self.replicas_alone(member.block) } else { 1 };
+            member.unfinished_step(|_| false).unwrap_or_else(|| {
+                match member.expected.len() < wanted {
+                    true => member.replenish(wanted, member.spare(), random),
+                    false => Step::Wait,
+                }
+            })
+        };
+        members.iter().map(step).collect()
+    }
+
     fn steps_to_dissolve(
         &self,
         row: &StripeRow,
@@ -200,9 +254,9 @@ impl PileManager {
         round: &Round,
         random: &mut Rng,
     ) -> Vec<Step> {
-        let wanted = *self.replicas_allowed(row.dataset).end();
         let mut is_ready = true;
         let step = |member: &Holders| {
+            let wanted = self.replicas_alone(member.block);
             let keepers = self.lasting(member.block, round.liveness);
             let pending = || {
                 let expected = self.lasting(member.block, round.patience).len();

@@ -65,10 +65,16 @@ pub fn strays(view: &dyn View, blocks: Vec<BlockId>, most: usize) -> Result<Vec<
     let being_written = being_written(view)?;
     let recovering = view.list_all::<Claim>(&keys::key(keys::CLAIMS, &[RECOVERY_LEASE.0]))?;
     let recovering: HashSet<_> = recovering.iter().map(|(key, _)| keys::number(key, 1)).collect();
+    let is_recovering = |row: &BlockRow| row.piles.iter().any(|pile| recovering.contains(&pile.0));
     let mut strays = Vec::new();
     for block in blocks {
         let is_stray = match view.get::<BlockRow>(&keys::block(block))? {
-            Some(row) => row.piles.iter().any(|pile| recovering.contains(&pile.0)),
+            Some(row) if row.piles.is_empty() => {
+                // Parity, which may be the only way to a block that is being taken in.
+                let members = super::stripes::rows_of_stripe(view, block)?;
+                members.iter().any(is_recovering)
+            }
+            Some(row) => is_recovering(&row),
             None => !being_written.contains(&block.0) && !view.contains(&keys::doomed(block))?,
         };
         strays.extend(is_stray.then_some(block));

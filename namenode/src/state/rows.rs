@@ -131,7 +131,7 @@ pub struct BlockRow {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StripeRow {
-    /// That of its blocks' rows. After a recovery, it may not be the one that `stripe` names.
+    /// That of its first block's row. After a recovery, it may not be the one that `stripe` names.
     pub dataset: DatasetId,
     pub stripe: phdfs_common::stored::Stripe,
     /// Its data blocks are getting replicas, so that it can be dissolved.

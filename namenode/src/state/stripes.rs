@@ -51,6 +51,13 @@ pub fn code(view: &dyn View, dataset: DatasetId) -> Result<Option<Code>> {
     view.get(&keys::code(dataset))
 }
 
+/// The rows of all members of a block's stripe.
+pub fn rows_of_stripe(view: &dyn View, block: BlockId) -> Result<Vec<BlockRow>> {
+    let Some(id) = view.get(&keys::stripe_of(block))? else { return Ok(Vec::new()) };
+    let StripeRow { stripe, .. } = view.require(&keys::stripe(id))?;
+    stripe.blocks().map(|block| view.require(&keys::block(block))).collect()
+}
+
 pub fn drop_code(txn: &mut Txn, dataset: DatasetId) -> Result<()> {
     if code(txn.view(), dataset)?.is_some() {
         txn.delete(keys::code(dataset));
@@ -91,22 +98,15 @@ fn commit(txn: &mut Txn, lease: LeaseId, stripe: &Stripe) -> Result<()> {
         txn.delete(keys::claim(lease, shard.block.0));
     }
     leases::end(txn, lease);
-    add(txn, stripe, stripe.dataset)
+    let datasets = add(txn, stripe)?;
+    ensure(datasets.iter().all(|&id| id == stripe.dataset), "a block is of another dataset")
 }
 
-/// After a restore, its blocks may have been taken into another dataset than it names.
 fn adopt(txn: &mut Txn, stripe: &Stripe) -> Result<()> {
     if txn.view().contains(&keys::stripe(stripe.id()))? {
         return Ok(());
-    }
-    let moved = || Refusal::Moved(format!("a block of stripe {}", stripe.id()));
-    let first = txn.view().get::<BlockRow>(&keys::block(stripe.shards[0].block))?;
-    let dataset = first.ok_or_else(moved)?.dataset;
-    if unknown_parity(txn.view(), stripe)?.len() < stripe.parity().len() {
-        return Err(moved());
-    }
-    if code(txn.view(), dataset)?.is_none() {
-        txn.put(keys::code(dataset), &stripe.code);
+    } else if unknown_parity(txn.view(), stripe)?.len() < stripe.parity().len() {
+        return Err(Refusal::Moved(format!("the parity of stripe {}", stripe.id())));
     }
     // The backup knows all stripes up to its time, so this one is later. A block joins a stripe only
     // after its last one was dissolved.
@@ -118,7 +118,12 @@ fn adopt(txn: &mut Txn, stripe: &Stripe) -> Result<()> {
             }
         }
     }
-    add(txn, stripe, dataset)
+    for dataset in add(txn, stripe)? {
+        if code(txn.view(), dataset)?.is_none() {
+            txn.put(keys::code(dataset), &stripe.code);
+        }
+    }
+    Ok(())
 }
 
 /// Those of its parity blocks that nothing accounts for.
@@ -130,29 +135,26 @@ fn unknown_parity(view: &dyn View, stripe: &Stripe) -> Result<Vec<BlockId>> {
     recovery::strays(view, unknown, usize::MAX)
 }
 
-fn add(txn: &mut Txn, stripe: &Stripe, dataset: DatasetId) -> Result<()> {
-    let mut data_bytes = 0;
+/// Gives the dataset of each data block. After a restore, those that came later than the backup are in
+/// another than the rest. Such a stripe protects them all until they have replicas.
+fn add(txn: &mut Txn, stripe: &Stripe) -> Result<Vec<DatasetId>> {
+    let (mut datasets, mut data_bytes) = (Vec::new(), 0);
     for shard in stripe.data() {
-        match txn.view().get::<BlockRow>(&keys::block(shard.block))? {
-            Some(row)
-                if row.dataset == dataset
-                    && !txn.view().contains(&keys::stripe_of(shard.block))? =>
-            {
-                data_bytes = data_bytes.max(row.data_bytes);
-            }
-            _ => return Err(Refusal::Moved(format!("block {}", shard.block))),
-        }
+        let is_loose = !txn.view().contains(&keys::stripe_of(shard.block))?;
+        let row = txn.view().get::<BlockRow>(&keys::block(shard.block))?.filter(|_| is_loose);
+        let row = row.ok_or_else(|| Refusal::Moved(format!("block {}", shard.block)))?;
+        datasets.push(row.dataset);
+        data_bytes = data_bytes.max(row.data_bytes);
     }
+    let dataset = datasets[0];
     for shard in stripe.parity() {
         let row = BlockRow { dataset, piles: Vec::new(), data_bytes, trim: None };
         txn.put(keys::block(shard.block), &row);
     }
     stripe.blocks().for_each(|block| txn.put(keys::stripe_of(block), &stripe.id()));
-    txn.put(
-        keys::stripe(stripe.id()),
-        &StripeRow { dataset, stripe: stripe.clone(), is_retiring: false },
-    );
-    Ok(())
+    let is_retiring = datasets.iter().any(|&other| other != dataset);
+    txn.put(keys::stripe(stripe.id()), &StripeRow { dataset, stripe: stripe.clone(), is_retiring });
+    Ok(datasets)
 }
 
 /// Dooms a block whose last pile has been freed, unless its stripe still needs it.

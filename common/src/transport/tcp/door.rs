@@ -29,7 +29,11 @@ use crate::transport::{TransportError, cores};
 pub(super) const RETURNING: u8 = 1;
 /// The first byte of a notice. The hundredths of a second to wait follow, as a big-endian `u16`.
 const COME_BACK: u8 = 2;
-const HANDSHAKES_PER_CORE: usize = 128;
+/// Newcomers are turned away while this many handshakes are under way.
+const NEW_HANDSHAKES_PER_CORE: usize = 128;
+/// The line paces those who come back. A handshake mostly waits for its caller, so a lower limit
+/// would let slow callers set that pace.
+const HANDSHAKES_PER_CORE: usize = 1024;
 /// One who has come back waits this long for a turn, which evens out the line's pace.
 const TURN_PATIENCE: Duration = Duration::from_millis(300);
 const SHED_EVERY: Duration = Duration::from_millis(25);
@@ -107,7 +111,9 @@ impl Door {
     }
 
     pub async fn admit(&self, is_returning: bool) -> Option<Admitted> {
-        if !is_returning && !self.line.lock().is_empty(Instant::now()) {
+        let is_busy = self.handshakes.available_permits()
+            <= (HANDSHAKES_PER_CORE - NEW_HANDSHAKES_PER_CORE) * cores();
+        if !is_returning && (is_busy || !self.line.lock().is_empty(Instant::now())) {
             return None;
         }
         let turn = timeout(

@@ -14,6 +14,12 @@ async fn a_code_that_the_cluster_cannot_hold_is_refused() {
     let error = client.decommission("datanode-1").await.unwrap_err();
     assert!(error.to_string().contains("/ds needs 6"), "{error}");
     assert_eq!(redundancy(&client).await.code.as_deref(), Some("4+2"));
+
+    // What only undo keeps need only stay readable.
+    client.set_undo("/ds", Some(Duration::from_secs(3600))).await.unwrap();
+    client.remove_all("/ds").await.unwrap();
+    client.decommission("datanode-1").await.unwrap();
+    client.wait_for_decommission("datanode-1", Progress::default()).await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -68,6 +68,8 @@ async fn each_lost_datanode_shows_and_a_third_gives_errors_that_name_the_files()
         }
     });
     futures::future::join_all(reads).await;
+    let survivor = stripe.shards[3].block;
+    wait_until("what is left has replicas", async || on_disk(&cluster)[&survivor].len() == 3).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -133,4 +135,48 @@ async fn a_damaged_replica_is_neither_coded_nor_kept() {
     let after = contents_on_disk(&cluster);
     assert!(before.iter().all(|(block, bytes)| after[block] == *bytes));
     assert!(client.verify("/ds", Progress::default()).await.unwrap().is_sound());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn one_block_down_and_any_two_others_damaged_are_within_a_code_of_three() {
+    let timing = Timing { repair_after: Duration::from_secs(3600), ..timing() };
+    let mut cluster = Cluster::start_with(1, 7, timing).await;
+    let client = cluster.client().await;
+    for n in 0..4 {
+        client.write(&format!("/ds/{n}"), contents(n, 5000)).await.unwrap();
+    }
+    encode(&client, 4, 3).await;
+    let (dataset, blocks, stripe) =
+        (client.open("/ds").await.unwrap(), on_disk(&cluster), stripes(&cluster).remove(0));
+    let at = |member: usize| &blocks[&stripe.shards[member].block][0];
+    // With no namenode, nothing is repaired.
+    cluster.stop_namenode(0).await;
+    cluster.stop_datanode(at(0).0).await;
+    for pair in (1..7).flat_map(|a| (1..a).map(move |b| [a, b])) {
+        pair.iter().for_each(|&member| flip(&at(member).1, 600));
+        for n in 0..4 {
+            assert!(dataset.read(&n.to_string()).await.unwrap() == contents(n, 5000), "{pair:?}");
+        }
+        pair.iter().for_each(|&member| flip(&at(member).1, 600));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_file_that_too_many_damaged_members_lose_is_stored_again() {
+    let cluster = Cluster::start_with(1, 3, timing()).await;
+    let (client, source) = (cluster.client().await, cluster.dir().join("source"));
+    fs::create_dir(&source).unwrap();
+    fs::write(source.join("file"), contents(1, 5000)).unwrap();
+    let options =
+        phdfs_client::PutOptions::default().write(WriteOptions::default().overwrite(true));
+    let put = async || {
+        client.put(&source, "/ds", options.clone()).await.unwrap().into_result().unwrap().files
+    };
+    put().await;
+    encode(&client, 2, 1).await;
+    assert_eq!(put().await, 0);
+    on_disk(&cluster).values().for_each(|files| flip(&files[0].1, 600));
+    assert_eq!(client.verify("/ds", Progress::default()).await.unwrap().lost, ["/ds/file"]);
+    wait_until("the file is stored again", async || put().await == 1).await;
+    assert!(client.read("/ds/file").await.unwrap() == contents(1, 5000));
 }

@@ -43,12 +43,40 @@ async fn a_backup_from_before_the_encoding_finds_the_stripes_and_what_only_they_
     let (client, backup) = (cluster.client().await, cluster.dir().join("backup"));
     store(&client, 0..FILES).await;
     client.backup(&backup, Duration::from_secs(3600)).await.unwrap();
+    // Blocks of like sizes, which share stripes with the earlier ones.
+    store(&client, FILES..2 * FILES).await;
     encode(&client, 4, 2).await;
     restore(&mut cluster, &backup).await;
     destroy(&mut cluster, 2).await;
     cluster.start_all().await;
-    assert_has_all_files(&recover(&cluster).await, "/ds").await;
-    wait_for_stripes(&cluster, "4+2").await;
+    let client = recover(&cluster).await;
+    assert_has_all_files(&client, "/ds").await;
+    for (name, bytes) in (FILES..2 * FILES).map(file) {
+        assert!(client.read(&format!("/lost+found/ds/{name}")).await.unwrap() == bytes);
+    }
+    wait_until("all is safe again", async || {
+        let all = client.redundancy("/").await.unwrap();
+        all.iter().all(|one| (one.failures_tolerated, one.blocks_to_encode) == (Some(2), 0))
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_recovery_that_is_run_again_still_has_the_blocks_that_only_parity_gives() {
+    let (mut cluster, _) = encoded(6).await;
+    let has_large_file = |(_, files): &(_, Vec<(usize, PathBuf)>)| {
+        let bytes = fs::read(&files[0].1).unwrap();
+        bytes[8] != 3 && bytes.windows(5).any(|name| name == b"0/007")
+    };
+    let node = on_disk(&cluster).into_iter().find(has_large_file).unwrap().1[0].0;
+    lose_namenodes(&mut cluster).await;
+    cluster.start_all().await;
+    let client = cluster.client().await;
+    cluster.stop_datanode(node).await;
+    assert!(client.recover(Progress::default()).await.unwrap().unfinished.is_some());
+    let forced = client.recover_anyway(Progress::default()).await.unwrap();
+    assert!(forced.failures.is_empty(), "{forced:?}");
+    assert_has_all_files(&client, "/ds").await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -74,6 +102,7 @@ async fn the_files_of_four_disks_unpack_with_no_cluster_and_three_name_what_is_l
     cluster.stop_all().await;
     destroy(&mut cluster, node(0)).await;
     cluster.block_files(node(1)).iter().for_each(|path| flip(path, 700));
+    flip(&blocks[&stripe.shards[2].block][0].1, stripe.shards[2].end as usize - 100);
     let extract = |cluster: &Cluster, name: &str| {
         let mut paths = find_blocks(cluster.dir()).unwrap();
         paths.retain(|path| path.iter().any(|part| part == "blocks"));

@@ -185,7 +185,12 @@ impl Decoder {
                         bytes += attempt.want.len();
                         batch.push(attempt);
                     }
-                    Err(refusal) => outcomes[attempt.position] = Err(refusal),
+                    Err(refusal) => {
+                        let target = attempt.want.target;
+                        let tried = target.sources.iter().filter(|_| attempt.misses > 0);
+                        suspects.extend(tried.map(|&(member, node)| (target.block(member), node)));
+                        outcomes[attempt.position] = Err(refusal);
+                    }
                 }
             }
             let answers = self.fetch_all(asks, &mut failed).await;
