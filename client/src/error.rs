@@ -213,6 +213,10 @@ impl Error {
         matches!(*self.0, Detail::Datanode { cause: TransportError::Silent, .. })
     }
 
+    pub(crate) fn is_of_stripe(&self) -> bool {
+        matches!(*self.0, Detail::DatanodeRefused { refusal: Refusal::TooFewShards { .. }, .. })
+    }
+
     /// The dataset for which a datanode wants to see a grant.
     pub(crate) fn wanted_grant(&self) -> Option<phdfs_common::ids::DatasetId> {
         match &*self.0 {

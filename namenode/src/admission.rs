@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use phdfs_common::{
     monitor::Actor,
-    stored::{ADMIN, Change, DatasetRecord, Fingerprint, Right, UserRecord},
+    stored::{ADMIN, Change, DatasetRecord, Fingerprint, Right, StripeChange, UserRecord},
     transport::{Identity, Revocations, Role},
     wire::{
         Refusal,
@@ -18,7 +18,6 @@ use crate::{
     service::Service,
     state::{Policy, Result, View, keys, queries, rights::Need, rows::DatasetRow, users},
 };
-use phdfs_common::stored::StripeChange;
 
 /// Who is asking, and what they need for it if they are a user.
 #[derive(Clone)]

@@ -3,14 +3,13 @@
 use phdfs_common::{
     stored::{
         AccessChange, Change, Fingerprint, HistoryChange, ObjectChange, Right, SlotChange,
-        UserChange,
+        StripeChange, UserChange,
     },
     transport::Role,
     wire::{Refusal, namenode::Regroup},
 };
 
 use crate::{admission::Caller, service::Service, state::Result};
-use phdfs_common::stored::StripeChange;
 
 impl Service {
     /// Notes an action in the audit log, unless it was only asked of the wrong namenode.

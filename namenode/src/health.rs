@@ -2,15 +2,17 @@
 
 use phdfs_common::{
     ids::BlockId,
-    wire::namenode::{BlockLocation, Check, ClusterStatus, Health, ListBlocks, Page},
+    wire::{
+        namenode::{BlockLocation, Check, ClusterStatus, Health, ListBlocks, Page},
+        stripes::{MeasureRedundancy, Redundancy},
+    },
 };
 
-use crate::admission::Caller;
 use crate::{
+    admission::Caller,
     service::Service,
     state::{self, Result},
 };
-use phdfs_common::wire::stripes::{MeasureRedundancy, Redundancy};
 
 const MAX_UNKNOWN_BLOCKS_LISTED: usize = 1000;
 const BLOCKS_PER_PAGE: usize = 4096;

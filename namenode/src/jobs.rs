@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use phdfs_common::wire::job::Job;
+use phdfs_common::wire::{job::Job, stripes::StripePlan};
 
 use crate::pile_manager::Liveness;
 
@@ -21,7 +21,7 @@ impl Jobs {
     }
 
     /// The stripes that wait for a worker or are being made.
-    pub fn stripes(&self) -> Vec<phdfs_common::wire::stripes::StripePlan> {
+    pub fn stripes(&self) -> Vec<StripePlan> {
         let plan = |job: &Job| if let Job::Encode(plan) = job { Some(plan.clone()) } else { None };
         self.holders.keys().filter_map(plan).collect()
     }

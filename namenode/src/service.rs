@@ -17,11 +17,12 @@ use phdfs_common::{
         job::{Assignment, NextJob},
         manifest::{FindKeepers, Keepers},
         namenode::{
-            BlockLocation, Call, Check, ListBlocks, Locate, Lookup, Members, Page, PileMembers,
-            Rebalance, Regroup, Request, Scope, Strays, Submit, Walk,
+            BlockLocation, Call, Check, FindHolders, ListBlocks, Locate, Lookup, Members, Page,
+            PileMembers, Rebalance, Regroup, Request, Scope, Strays, Submit, Walk,
         },
         revocation::SyncRevocations,
         slots::{KeepSlots, ListSlots},
+        stripes::MeasureRedundancy,
     },
 };
 use tokio::{runtime::Handle, task::spawn_blocking};
@@ -45,7 +46,6 @@ use crate::{
         slots, undo, users,
     },
 };
-use phdfs_common::wire::{namenode::FindHolders, stripes::MeasureRedundancy};
 
 pub(crate) struct Service {
     pub config: Config,

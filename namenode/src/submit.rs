@@ -14,7 +14,7 @@ use phdfs_common::{
     },
     stored::{
         Adoption, Cause, Change, Commit, Content, FileRecord, Fingerprint, HistoryChange, Listing,
-        ListingStep, ObjectChange, UserChange,
+        ListingStep, ObjectChange, StripeChange, UserChange,
     },
     transport::Role,
     wire::{Refusal, access::Permit, change::Outcome, namenode::Submit},
@@ -26,7 +26,6 @@ use crate::{
     service::Service,
     state::{Action, Logged, Result, ensure, leases, listing, pinned_already},
 };
-use phdfs_common::stored::StripeChange;
 
 const MAX_SUMMARY_BYTES: usize = 1024;
 

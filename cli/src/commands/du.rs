@@ -151,7 +151,7 @@ impl Du {
     }
 
     fn print_deleted(&self, cx: &Context, deleted: DeletedDataset) -> Result<()> {
-        let DeletedDataset { path, kept_until, used_bytes, replication, .. } = deleted;
+        let DeletedDataset { path, kept_until, used_bytes, disk_bytes, replication, .. } = deleted;
         let until = output::time(kept_until).to_string();
         let row = || {
             json!({
@@ -159,8 +159,7 @@ impl Du {
                 "replication": replication, "held_bytes": used_bytes, "kept_until": until,
             })
         };
-        let (one, all) =
-            (self.sizes.show(used_bytes), self.sizes.show(used_bytes * u64::from(replication)));
+        let (one, all) = (self.sizes.show(used_bytes), self.sizes.show(disk_bytes));
         cx.out.row(
             row,
             format_args!("{one:<13} {all:<13} {path} (deleted; undo holds it until {until})"),

@@ -3,7 +3,9 @@
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::Args;
-use phdfs_client::{BlockProblem, DatanodeStatus, Health, NamenodeStatus, Replica, Verification};
+use phdfs_client::{
+    BlockProblem, DatanodeStatus, Health, NamenodeStatus, Redundancy, Replica, Verification,
+};
 use serde_json::json;
 
 use crate::{
@@ -162,7 +164,7 @@ fn print_table<const N: usize>(
     })
 }
 
-fn dataset_as_cells(dataset: &phdfs_client::Redundancy) -> [String; 5] {
+fn dataset_as_cells(dataset: &Redundancy) -> [String; 5] {
     [
         dataset.path.clone(),
         match (&dataset.code, dataset.blocks_to_encode) {

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use phdfs_client::Redundancy;
 use phdfs_common::stored::Code;
 
 use crate::{
@@ -77,7 +78,7 @@ impl Encode {
 }
 
 /// What a dataset can lose, in words.
-pub fn tolerance(dataset: &phdfs_client::Redundancy) -> String {
+pub fn tolerance(dataset: &Redundancy) -> String {
     match dataset.failures_tolerated {
         Some(failures) => count(failures.into(), "datanode").to_string(),
         None => "nothing: see `phdfs fsck`".into(),

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use phdfs_client::find_blocks;
 use rustix::process::Signal;
 
 use crate::harness::*;
@@ -31,7 +32,7 @@ fn an_encoded_and_compressed_dataset_shows_its_space_and_outlives_a_datanode() {
     let rows = dev.run(&["block", "inspect", "cluster", "--json"]).ok().rows();
     let parity = rows.iter().find(|row| row["data_blocks"].is_array()).unwrap();
     let lost = format!("{}.blk", parity["data_blocks"][0].as_str().unwrap());
-    let mut blocks = phdfs_client::find_blocks(&dev.path("cluster")).unwrap();
+    let mut blocks = find_blocks(&dev.path("cluster")).unwrap();
     blocks.retain(|path| path.ends_with(&lost));
     blocks.iter().for_each(|path| fs::remove_file(path).unwrap());
     dev.run(&["block", "extract", "cluster", "extracted", "--dataset", "/ds"]).ok();

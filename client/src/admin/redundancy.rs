@@ -22,7 +22,8 @@ pub struct Redundancy {
     /// How many more datanodes may fail, whichever they are, with nothing lost. There is no number
     /// if some block is out of reach or damaged already, and cannot be rebuilt.
     pub failures_tolerated: Option<u8>,
-    /// The blocks that have yet to be encoded, regrouped or rebuilt, or to lose their replicas.
+    /// The blocks that are due to be encoded, regrouped or rebuilt, or to lose their replicas. Those
+    /// written since [`Client::encode`](crate::Client::encode) count only once they have settled.
     pub blocks_to_encode: u64,
 }
 

@@ -6,7 +6,7 @@ use futures::StreamExt;
 use phdfs_common::{
     ids::{BlockId, PileId},
     path::Label,
-    stored::Piece,
+    stored::{FilePiece, Piece},
     transport::Role,
     wire::{
         Peer, Refusal,
@@ -199,7 +199,7 @@ impl Verifier<'_> {
                         match self
                             .connection
                             .fetcher
-                            .read_range([phdfs_common::stored::FilePiece::plain(piece)], &..)
+                            .read_range([FilePiece::plain(piece)], &..)
                             .await
                         {
                             Ok(_) => Verdict::AtRisk,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use phdfs_common::{
-    stored::Change,
+    stored::{BadCode, Change, Code, StripeChange},
     wire::{
         Refusal,
         namenode::{DatanodeStatus, Rebalance, Regroup, Status},
@@ -12,7 +12,6 @@ use phdfs_common::{
 use tokio::time::{Instant, sleep};
 
 use crate::{Client, Error, Progress, Redundancy, Result, error::Detail, paths::dataset_name};
-use phdfs_common::stored::{BadCode, Code, StripeChange};
 
 const POLL_EVERY: Duration = Duration::from_millis(200);
 /// Work that shows no progress for this many of the config's timeouts is reported as stuck.
@@ -93,8 +92,8 @@ impl Client {
         self.submit(Change::Stripe(StripeChange::SetCode { dataset, code })).await
     }
 
-    /// Waits until every block of a dataset is in a stripe and has one replica, as after
-    /// [`Client::encode`]. `progress` counts blocks as files.
+    /// Waits until every block that a dataset had at [`Client::encode`] is in a stripe, and has one
+    /// replica. `progress` counts blocks as files.
     pub async fn wait_for_encoding(&self, dataset: &str, progress: Progress) -> Result<()> {
         let blocks_left = |_| async move {
             Ok(self.redundancy(dataset).await?.iter().map(|one| one.blocks_to_encode).sum())

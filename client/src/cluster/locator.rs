@@ -20,6 +20,7 @@ use phdfs_common::{
         manifest::Keepers,
         namenode::BlockLocation,
         slots::{SlotOf, SlotRoute},
+        stripes::StripeRoute,
     },
 };
 
@@ -60,7 +61,7 @@ pub(crate) struct Place {
     pub block: BlockId,
     pub replicas: Vec<Peer>,
     /// Where it can be rebuilt from, if no replica answers.
-    pub stripe: Option<phdfs_common::wire::stripes::StripeRoute>,
+    pub stripe: Option<StripeRoute>,
     /// `replicas` are the datanodes of this slot.
     pub slot: Option<SlotOf>,
     /// A slot that may have a copy, and is asked first.

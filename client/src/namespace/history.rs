@@ -64,6 +64,8 @@ pub struct DeletedDataset {
     pub used_bytes: u64,
     /// The replicas that each block should have.
     pub replication: u8,
+    /// What `used_bytes` take with all their replicas or, if it has an erasure code, in full stripes.
+    pub disk_bytes: u64,
 }
 
 pub(crate) async fn deleted_datasets(connection: &Connection) -> Result<Vec<DeletedDataset>> {
@@ -75,6 +77,10 @@ pub(crate) async fn deleted_datasets(connection: &Connection) -> Result<Vec<Dele
         files: one.record.space.files,
         used_bytes: one.record.space.pile_bytes,
         replication: one.record.replication,
+        disk_bytes: match (one.record.space.pile_bytes, one.code) {
+            (bytes, Some(code)) => bytes * code.width() as u64 / u64::from(code.data),
+            (bytes, None) => bytes * u64::from(one.record.replication),
+        },
     });
     Ok(described.collect())
 }

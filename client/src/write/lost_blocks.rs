@@ -9,7 +9,7 @@ use phdfs_common::{
     ids::BlockId,
     path::Tree,
     stored::{Content, Node},
-    wire::namenode::Check,
+    wire::namenode::{BlockProblem, Check},
 };
 
 use crate::{Result, connection::Connection};
@@ -29,9 +29,7 @@ impl LostBlocks {
     pub async fn find(connection: &Connection, tree: &Tree) -> Result<Self> {
         let health =
             connection.namenodes.call(Check { dataset: Some(tree.dataset.clone()) }).await?;
-        let is_lost = |block: &phdfs_common::wire::namenode::BlockProblem| {
-            block.replicas == 0 && !block.can_be_rebuilt
-        };
+        let is_lost = |block: &BlockProblem| block.replicas == 0 && !block.can_be_rebuilt;
         let is_cut = health.missing + health.under_replicated > health.problems.len() as u64;
         let is_partial = is_cut && health.problems.iter().all(is_lost);
         let lost = health.problems.into_iter().filter(is_lost);

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Peer, Refusal, access::Grant, manifest::ReadManifest, slots::SlotOf};
+use super::{
+    Peer, Refusal, access::Grant, manifest::ReadManifest, slots::SlotOf, stripes::Rebuild,
+};
 use crate::ids::{BlockId, DatasetId, NodeId, PileId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,7 +43,7 @@ pub struct Read {
     /// Piles that are about to be read whole, by this reader or by its fellow ranks.
     pub upcoming: Vec<(BlockId, PileId)>,
     /// If there are any, the datanode lacks the entries' blocks, and each is one of these.
-    pub rebuilds: Vec<super::stripes::Rebuild>,
+    pub rebuilds: Vec<Rebuild>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -2,13 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::stripes::StripeSources;
-use super::{Peer, namenode::NamenodeStatus};
-use crate::stored::Shard;
+use super::{Peer, namenode::NamenodeStatus, stripes::StripeSources};
 use crate::{
     ids::{BlockId, DatasetId, PileId},
     path::Label,
-    stored::Authority,
+    stored::{Authority, Shard},
 };
 
 /// A sign of life that carries the block report.

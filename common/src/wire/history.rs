@@ -6,7 +6,7 @@ use crate::{
     clock::Timestamp,
     ids::DatasetId,
     path::{InnerPath, Label},
-    stored::{Author, ChangedPaths, DatasetRecord, Headers, LogRecord},
+    stored::{Author, ChangedPaths, Code, DatasetRecord, Headers, LogRecord},
 };
 
 /// Lists a dataset's log from the newest line on, or from the one `before` a line's number.
@@ -49,6 +49,7 @@ pub struct Deleted {
     pub record: DatasetRecord,
     pub at: Timestamp,
     pub kept_until: Timestamp,
+    pub code: Option<Code>,
 }
 
 /// An operation that is running or was interrupted.

@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::manifest::ManifestId;
+use super::{manifest::ManifestId, stripes::StripePlan};
 use crate::path::Label;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -14,7 +14,7 @@ pub enum Job {
     },
     /// Has the keepers build a manifest before anyone waits for it.
     BuildManifest(ManifestId),
-    Encode(super::stripes::StripePlan),
+    Encode(StripePlan),
 }
 
 /// A worker's sign of life. A job that it was given and no longer names has ended.

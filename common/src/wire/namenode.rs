@@ -5,7 +5,6 @@ use std::{ops::Range, time::Duration};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::stripes::{MeasureRedundancy, Redundancy, StripeRoute};
 use super::{
     Peer, Rows,
     access::{AsUser, FindAccessKeys, GrantRead, Granted, ListUsers, WhoAmI},
@@ -21,6 +20,7 @@ use super::{
         Accelerators, Duties, FoundOrigins, KeepSlots, ListSlots, Origins, PileLoad, SlotPiles,
         SlotRoute,
     },
+    stripes::{MeasureRedundancy, Redundancy, StripeRoute},
 };
 use crate::{
     ids::{BlockId, ClusterId, DatasetId, PileId, RequestId},

@@ -4,6 +4,7 @@ use super::slots::SourceFault;
 use crate::{
     ids::{BlockId, DatasetId, PileId},
     path::PathError,
+    stored::Code,
 };
 
 const DEAD_BYTES: &str = "; deleted files count until `phdfs compact --purge`, a sync needs room for the files that it replaces too, and `phdfs du` shows what undo, snapshots and pins keep";
@@ -146,7 +147,7 @@ pub enum Refusal {
          used; add datanodes or choose a smaller code",
         code.width()
     )]
-    TooFewForCode { code: crate::stored::Code, usable: u64 },
+    TooFewForCode { code: Code, usable: u64 },
     #[error(
         "it takes {needed} other blocks of its stripe to rebuild block {block}, and only {found} \
          can be read"

@@ -85,7 +85,7 @@ pub struct Redundancy {
     /// How many more datanodes may fail, whichever they are, with nothing lost. There is no number
     /// if something is out of reach already.
     pub failures_tolerated: Option<u8>,
-    /// The blocks that are not yet as its code asks: in no stripe or another code's, or with surplus
-    /// replicas.
+    /// The blocks that have settled and are not yet as its code asks: in no stripe or one that is to be
+    /// regrouped, or with other than one replica.
     pub blocks_to_encode: u64,
 }

@@ -18,7 +18,10 @@ use tokio::{
 };
 
 use super::orders::Orders;
-use crate::{maintain::revocations::RevocationFile, monitor::DatanodeProbe, store::Store};
+use crate::{
+    maintain::revocations::RevocationFile, monitor::DatanodeProbe, serve::read::Addresses,
+    store::Store,
+};
 
 const EVENTS_PER_HEARTBEAT: usize = 1 << 18;
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
@@ -28,7 +31,7 @@ pub(crate) struct Reporter {
     pub rack: String,
     pub store: Arc<Store>,
     pub dialer: Arc<Dialer>,
-    pub addresses: crate::serve::read::Addresses,
+    pub addresses: Addresses,
     pub orders: Arc<Orders>,
     pub revocations: RevocationFile,
     pub probe: Arc<DatanodeProbe>,

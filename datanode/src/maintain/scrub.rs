@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use phdfs_common::{
     format::{Block, CorruptionKind, Salvage},
     ids::BlockId,
+    stored::Stripe,
     wire::{Refusal, datanode::Inspection},
 };
 use rustix::fs::{Advice, fadvise};
@@ -45,7 +46,7 @@ pub(crate) struct Scrubber {
 /// Reads every byte of a replica from the disk itself. Blocks.
 fn examine(file: &File, block: BlockId) -> Inspection {
     let _ = fadvise(file, 0, None, Advice::DontNeed);
-    if let Ok(Some(stripe)) = phdfs_common::stored::Stripe::of_block(file) {
+    if let Ok(Some(stripe)) = Stripe::of_block(file) {
         let is_sound = stripe.member(block).is_some_and(|member| stripe.shards[member].is_in(file));
         return Inspection { is_sound, piles: Vec::new() };
     }

@@ -9,7 +9,7 @@ use std::{
 use lru::LruCache;
 use parking_lot::Mutex;
 use phdfs_common::{
-    format::{Block, BlockHeader, PlacedPile, Salvage},
+    format::{Block, BlockHeader, FormatError, PlacedPile, Salvage},
     ids::{BlockId, PileId},
     wire::Refusal,
 };
@@ -40,7 +40,7 @@ impl Directories {
             Ok(directory) => {
                 return Ok(directory.pile(pile).copied().map(|placed| (directory.header, placed)));
             }
-            Err(phdfs_common::format::FormatError::Parity) => return Ok(None),
+            Err(FormatError::Parity) => return Ok(None),
             Err(_) => {}
         }
         self.store.set_damaged(block, true);

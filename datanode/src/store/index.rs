@@ -10,6 +10,7 @@ use std::{
 use lru::LruCache;
 use parking_lot::Mutex;
 use phdfs_common::{
+    checksum::crc32c,
     format::{Block, PlacedPile, Table, TableEntry},
     ids::{BlockId, PileId},
     wire::{Refusal, datanode::EntryRead},
@@ -66,10 +67,7 @@ impl PileIndex {
         chunks: &'a [u8],
     ) -> Option<&'a [u8]> {
         let (size, sums) = (entry.chunk_bytes(), self.chunks(entry, part.clone()).1);
-        let is_sound = chunks
-            .chunks(size as usize)
-            .map(phdfs_common::checksum::crc32c)
-            .eq(sums.iter().copied());
+        let is_sound = chunks.chunks(size as usize).map(crc32c).eq(sums.iter().copied());
         chunks.get((part.start % size) as usize..)?.get(..part.len()).filter(|_| is_sound)
     }
 

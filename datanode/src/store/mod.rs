@@ -22,6 +22,7 @@ use std::{
 
 use parking_lot::Mutex;
 use phdfs_common::{
+    buffers::HUGE_PAGE_BYTES,
     ids::BlockId,
     limits::MAX_BLOCK_BYTES,
     transport::Identity,
@@ -106,7 +107,7 @@ impl PartialReplica {
     /// Appends bytes. A disk that runs out of room is refused as full. One whole huge page goes past
     /// the page cache.
     pub fn append(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
-        let is_huge_page = bytes.len() == phdfs_common::buffers::HUGE_PAGE_BYTES;
+        let is_huge_page = bytes.len() == HUGE_PAGE_BYTES;
         let written = if is_huge_page { self.write_direct(bytes)? } else { 0 };
         self.file.write_all(&bytes[written..]).map_err(write_failure(self.block))
     }

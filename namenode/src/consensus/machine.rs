@@ -10,7 +10,7 @@ use openraft::{
 };
 use phdfs_common::{
     codec,
-    stored::{Change, Commit},
+    stored::{Change, Commit, StripeChange},
     transport::Revocations,
     wire::{Refusal, change::Outcome},
 };
@@ -99,11 +99,7 @@ impl Machine {
                 Some(Change::Commit(Commit { block: Some(block), .. })) => {
                     block.replicas.iter().map(|&node| (block.id, node)).collect()
                 }
-                Some(Change::Stripe(phdfs_common::stored::StripeChange::Commit {
-                    stripe,
-                    holders,
-                    ..
-                })) => {
+                Some(Change::Stripe(StripeChange::Commit { stripe, holders, .. })) => {
                     stripe.parity().iter().map(|shard| shard.block).zip(holders.clone()).collect()
                 }
                 _ => Vec::new(),

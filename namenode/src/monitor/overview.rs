@@ -12,11 +12,11 @@ use phdfs_common::{
     wire::{
         namenode::{DatanodeStatus, Health},
         slot_states::{self, Accelerator},
+        stripes::Redundancy,
     },
 };
 
 use crate::{consensus::GroupStatus, pile_manager::Rate, service::Service};
-use phdfs_common::wire::stripes::Redundancy;
 
 /// Counting replicas holds up the pile manager, so a count serves for this many times as long as it
 /// took. A small cluster is always shown as it is, and no number of callers slows a large one.

@@ -7,6 +7,7 @@ use phdfs_common::{
     wire::{
         namenode::Page,
         slot_states::{Accelerator, Slot, SlotState},
+        stripes::Redundancy,
     },
 };
 
@@ -230,10 +231,7 @@ fn repair(Overview { health, in_repair, group, .. }: &Overview) -> Markup {
     }
 }
 
-fn datasets(
-    Page { rows: datasets, is_last }: &Page<DatasetRecord>,
-    all: &[phdfs_common::wire::stripes::Redundancy],
-) -> Markup {
+fn datasets(Page { rows: datasets, is_last }: &Page<DatasetRecord>, all: &[Redundancy]) -> Markup {
     if datasets.is_empty() {
         return html! { p.none { "None yet. " code { "phdfs put" } " makes one." } };
     }

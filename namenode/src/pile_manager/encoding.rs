@@ -36,9 +36,14 @@ pub(super) struct Encoding {
     pub code: Option<Code>,
     /// By size. There are none without a code.
     loose: BTreeSet<(u64, BlockId)>,
-    /// Blocks to leave alone until some time. One that has just been written or emptied gets its
-    /// time in the next round.
-    resting: HashMap<BlockId, Option<Instant>>,
+    /// Blocks that have just been written or emptied, and until when they are left alone. That time is
+    /// set in the next round.
+    settling: HashMap<BlockId, Option<Instant>>,
+    /// Blocks that a worker has just been given, so that a job which fails is not tried again at once.
+    retry_at: HashMap<BlockId, Instant>,
+    /// The code has been set, and the blocks of that time are not all encoded. Those left over do not
+    /// wait for later ones to fill their stripe.
+    is_urgent: bool,
     /// The stripes that are to be retired or are retiring.
     outdated: BTreeSet<BlockId>,
     /// The others that lack data blocks, each with the number that it has.
@@ -54,12 +59,26 @@ impl Encoding {
         self.short.keys().copied().filter(move |_| would_save)
     }
 
-    /// Whether the block is loose or, given its stripe, will be.
-    pub fn awaits(&self, stripe: Option<BlockId>) -> bool {
-        stripe.map_or(self.code.is_some(), |id| {
-            self.outdated.contains(&id)
-                || (self.short.contains_key(&id) && self.mergeable().next().is_some())
-        })
+    fn is_settling(&self, row: &StripeRow) -> bool {
+        !row.is_retiring && row.stripe.blocks().any(|block| self.settling.contains_key(&block))
+    }
+
+    /// Whether the block is due to be encoded or, if it is in a stripe, regrouped.
+    pub fn awaits(&self, block: BlockId, stripe: Option<&StripeRow>) -> bool {
+        let Some(row) = stripe else {
+            return self.code.is_some() && !self.settling.contains_key(&block);
+        };
+        let id = row.stripe.id();
+        let is_mergeable = self.short.contains_key(&id) && self.mergeable().next().is_some();
+        (self.outdated.contains(&id) || is_mergeable) && !self.is_settling(row)
+    }
+
+    fn advance(&mut self, now: Instant, settle: Duration) {
+        self.settling.retain(|_, until| now < *until.get_or_insert(now + settle));
+        self.retry_at.retain(|_, at| now < *at);
+        self.is_urgent &= !self.outdated.is_empty()
+            || self.mergeable().next().is_some()
+            || self.loose.iter().any(|(_, block)| !self.settling.contains_key(block));
     }
 }
 
@@ -73,7 +92,7 @@ pub(crate) struct EncodingPlan {
 impl PileManager {
     /// Setting a code, even the same again, makes all present blocks due at once.
     pub(super) fn mirror_code(&mut self, dataset: DatasetId, code: Option<Code>) {
-        self.encodings.insert(dataset, Encoding { code, ..Encoding::default() });
+        self.encodings.insert(dataset, Encoding { code, is_urgent: true, ..Encoding::default() });
         let blocks = self.blocks.iter().filter(|(_, row)| row.dataset == dataset);
         for block in blocks.map(|(&block, _)| block).collect::<Vec<_>>() {
             self.datanodes.unsettled.extend(self.stripe(block).is_none().then_some(block));
@@ -91,7 +110,7 @@ impl PileManager {
         }
         self.review_block(block);
         if let Some(encoding) = self.encodings.get_mut(&dataset).filter(|own| own.code.is_some()) {
-            encoding.resting.insert(block, None);
+            encoding.settling.insert(block, None);
         }
     }
 
@@ -106,7 +125,7 @@ impl PileManager {
         {
             encoding.loose.insert((row.data_bytes, block));
         } else if encoding.loose.remove(&(row.data_bytes, block)) || row.piles.is_empty() {
-            encoding.resting.remove(&block);
+            encoding.settling.remove(&block);
         }
     }
 
@@ -160,10 +179,7 @@ impl PileManager {
         under_way: &[StripePlan],
         random: &mut Rng,
     ) -> EncodingPlan {
-        for encoding in self.encodings.values_mut() {
-            (encoding.resting)
-                .retain(|_, until| liveness.now < *until.get_or_insert(liveness.now + settle));
-        }
+        self.encodings.values_mut().for_each(|encoding| encoding.advance(liveness.now, settle));
         let busy: HashSet<_> =
             under_way.iter().flat_map(|plan| &plan.data).map(|at| at.0).collect();
         let (racks, mut plan) = (self.staying(liveness).collect(), EncodingPlan::default());
@@ -174,25 +190,32 @@ impl PileManager {
             }
             let retiring = self.plan_retirements(encoding, most, liveness, &mut plan.to_retire);
             let Some(code) = encoding.code else { continue };
-            let is_due =
-                |block: &BlockId| !busy.contains(block) && !encoding.resting.contains_key(block);
+            let is_settling = |block: &BlockId| encoding.settling.contains_key(block);
+            let is_due = |block: &BlockId| {
+                !busy.contains(block)
+                    && !encoding.retry_at.contains_key(block)
+                    && !is_settling(block)
+            };
             let loose = encoding.loose.iter().rev().map(|&(_, block)| block);
             let room =
                 most.saturating_sub(under_way.len() + plan.new.len()) * usize::from(code.data);
             let is_readable = |&block: &BlockId| !self.lasting(block, liveness).is_empty();
             let due: Vec<_> = loose.clone().filter(is_due).filter(is_readable).take(room).collect();
-            let is_last = || retiring == 0 && loose.clone().all(|block| is_due(&block));
+            let is_last = || {
+                retiring == 0
+                    && loose
+                        .clone()
+                        .all(|block| is_due(&block) || (encoding.is_urgent && is_settling(&block)))
+            };
             for data in due.chunks(code.data.into()) {
                 if data.len() == usize::from(code.data) || is_last() {
                     plan.new.extend(self.plan_stripe(id, code, data, &racks, liveness, random));
                 }
             }
         }
-        // So that a job which fails is not tried again at once.
         for new in &plan.new {
-            let again_at =
-                new.data.iter().map(|at| (at.0, Some(liveness.now + liveness.dead_after)));
-            self.encodings.entry(new.dataset).or_default().resting.extend(again_at);
+            let again_at = new.data.iter().map(|at| (at.0, liveness.now + liveness.dead_after));
+            self.encodings.entry(new.dataset).or_default().retry_at.extend(again_at);
         }
         plan
     }
@@ -206,16 +229,14 @@ impl PileManager {
         chosen: &mut Vec<BlockId>,
     ) -> usize {
         let data = encoding.code.map_or(1, |code| code.data.into());
-        let backlog = encoding.loose.len().saturating_sub(encoding.resting.len()) / data;
+        let backlog = encoding.loose.len().saturating_sub(encoding.settling.len()) / data;
         let is_stuck = |row: &StripeRow| {
             row.stripe.blocks().any(|block| self.has_files(block) && self.is_lost(block, liveness))
         };
         let mut count = 0;
         for id in encoding.outdated.iter().copied().chain(encoding.mergeable()) {
             let Some(row) = self.stripes.get(&id) else { continue };
-            if row.stripe.blocks().any(|block| encoding.resting.contains_key(&block))
-                && !row.is_retiring
-            {
+            if encoding.is_settling(row) {
                 continue;
             }
             count += usize::from(!is_stuck(row));

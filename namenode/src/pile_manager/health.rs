@@ -117,8 +117,7 @@ impl PileManager {
             };
             total.failures_tolerated = total.failures_tolerated.min(tolerated);
             let encoding = self.encodings.get(&row.dataset);
-            let is_loose =
-                encoding.is_some_and(|own| own.awaits(self.stripe_of.get(&block).copied()));
+            let is_loose = encoding.is_some_and(|own| own.awaits(block, stripe));
             let is_astray = stripe.is_some() && replicas != 1;
             total.blocks_to_encode += u64::from(is_loose || is_astray);
         }

@@ -8,7 +8,7 @@ use phdfs_common::{
     wire::{Refusal, namenode::DatanodeStatus},
 };
 
-use super::{Liveness, PileManager, datanodes::Datanode};
+use super::{Liveness, PileManager, datanodes::Datanode, homes::Homes};
 use crate::state::Result;
 
 impl PileManager {
@@ -59,7 +59,7 @@ impl PileManager {
         }
         let is_deleted = self.datasets.get(&row.dataset).is_none_or(|dataset| dataset.is_deleted);
         let wanted = if is_deleted { row.stripe.data() } else { &row.stripe.shards[..] }.len();
-        super::homes::Homes::on_any_racks(&self.candidates(row, liveness)).count() < wanted
+        Homes::on_any_racks(&self.candidates(row, liveness)).count() < wanted
     }
 
     fn lacks_copies(&self, block: BlockId, liveness: Liveness) -> bool {

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Result, View, Writes, commit, datasets, holds, keys, leases, listing, namespace, objects,
-    operations, publish, recovery, rights::Need, rows::BlockRow, slots, sweep, txn::Txn, undo,
-    users,
+    operations, publish, recovery, rights::Need, rows::BlockRow, slots, stripes, sweep, txn::Txn,
+    undo, users,
 };
 
 /// A client gives up long before its request is forgotten.
@@ -121,8 +121,8 @@ pub fn execute(view: &dyn View, command: &Command) -> Result<(Outcome, Writes)> 
         }
         Action::KeepForBackup(span) => holds::keep_for_backup(&mut txn, *span)?,
         Action::ForgetDeleted => datasets::forget_deleted(&mut txn)?,
-        Action::Retire(ids) => super::stripes::retire(&mut txn, ids)?,
-        Action::Dissolve(ids) => super::stripes::dissolve(&mut txn, ids)?,
+        Action::Retire(ids) => stripes::retire(&mut txn, ids)?,
+        Action::Dissolve(ids) => stripes::dissolve(&mut txn, ids)?,
         Action::Sweep => sweep::sweep(&mut txn)?,
         Action::Trim(decisions) => trim(&mut txn, decisions)?,
     }
@@ -169,7 +169,7 @@ fn apply(txn: &mut Txn, change: &Change) -> Result<Outcome> {
         Change::RecoverDataset { id, name } => return recovery::target_dataset(txn, *id, name),
         Change::Adopt(adoption) => return recovery::adopt(txn, adoption),
         Change::History(change) => return apply_to_history(txn, change),
-        Change::Stripe(change) => return super::stripes::apply(txn, change),
+        Change::Stripe(change) => return stripes::apply(txn, change),
         Change::Object(change) => objects::apply(txn, change)?,
         Change::Slots(change) => slots::apply(txn, change)?,
         Change::Listing(step) => listing::apply(txn, step)?,

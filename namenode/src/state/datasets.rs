@@ -14,7 +14,7 @@ use super::{
     edit::{Edit, new_dir_attributes},
     holds, keys, listing, operations, recovery,
     rows::{DatasetRow, Hold, ROOT_DIR},
-    sweep,
+    stripes, sweep,
     txn::Txn,
     undo,
 };
@@ -92,7 +92,7 @@ pub fn set_replication(txn: &mut Txn, name: &Label, replication: u8) -> Result<(
     check_replication(replication)?;
     let mut dataset = named(txn.view(), name)?;
     dataset.record.replication = replication;
-    super::stripes::drop_code(txn, dataset.record.current.dataset)?;
+    stripes::drop_code(txn, dataset.record.current.dataset)?;
     Edit::new(txn, dataset)?.finish()
 }
 
@@ -193,7 +193,7 @@ pub fn forget_deleted(txn: &mut Txn) -> Result<()> {
             && view.list::<Hold>(&keys::key(keys::HOLDS, &[id.0]), &[], 1)?.is_empty()
         {
             txn.delete(key);
-            super::stripes::drop_code(txn, id)?;
+            stripes::drop_code(txn, id)?;
         }
     }
     Ok(())

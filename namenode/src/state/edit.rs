@@ -15,6 +15,7 @@ use super::{
     journal::Journal,
     keys,
     rows::{BlockRow, Body, DatasetRow, DirId, Hold, Member, PileRow, ROOT_DIR, Row, Task},
+    stripes,
     tree::{PRESENT, TreeReader},
     txn::Txn,
 };
@@ -386,7 +387,7 @@ fn free(txn: &mut Txn, id: PileId, pile: &PileRow) -> Result<()> {
     block.piles.retain(|other| *other != id);
     txn.put(keys::block(pile.block), &block);
     if block.piles.is_empty() {
-        super::stripes::free_block(txn, pile.block)?;
+        stripes::free_block(txn, pile.block)?;
     }
     Ok(())
 }

@@ -13,7 +13,7 @@ use phdfs_common::{
     path::{Label, StorePath},
     stored::{
         Change, Content, FileRecord, HistoryChange, Listing, ListingStep, NO_BLOCK, NewFile,
-        NewPile, ObjectChange, Origin,
+        NewPile, ObjectChange, Origin, StripeChange,
     },
     wire::{
         Refusal,
@@ -42,7 +42,7 @@ pub fn check_writable(view: &dyn View, change: &Change) -> Result<()> {
             | ObjectChange::Delete { dataset: name, .. },
         )
         | Change::EnsureDataset { name, .. }
-        | Change::Stripe(phdfs_common::stored::StripeChange::SetCode { dataset: name, .. })
+        | Change::Stripe(StripeChange::SetCode { dataset: name, .. })
         | Change::SetReplication { dataset: name, .. } => datasets::find(view, name)?,
         Change::History(HistoryChange::Purge { path, .. })
         | Change::Mkdir { path, .. }

@@ -18,6 +18,7 @@ use super::{
     edit::Edit,
     keys, leases, operations,
     rows::{BlockRow, Claim, DatasetRow, Lineage},
+    stripes,
     txn::Txn,
 };
 
@@ -71,7 +72,7 @@ pub fn strays(view: &dyn View, blocks: Vec<BlockId>, most: usize) -> Result<Vec<
         let is_stray = match view.get::<BlockRow>(&keys::block(block))? {
             Some(row) if row.piles.is_empty() => {
                 // Parity, which may be the only way to a block that is being taken in.
-                let members = super::stripes::rows_of_stripe(view, block)?;
+                let members = stripes::rows_of_stripe(view, block)?;
                 members.iter().any(is_recovering)
             }
             Some(row) => is_recovering(&row),

@@ -6,7 +6,7 @@
 use phdfs_common::{
     ids::{DatasetId, LeaseId},
     path::{LOST_AND_FOUND, Label},
-    stored::{AccessChange, Change, HistoryChange, ObjectChange, Right, UserRecord},
+    stored::{AccessChange, Change, HistoryChange, ObjectChange, Right, StripeChange, UserRecord},
     wire::Refusal,
 };
 
@@ -68,7 +68,7 @@ impl Need {
                 Self::Nothing.with_lease(Some(*lease))
             }
             Change::SetReplication { dataset, .. }
-            | Change::Stripe(phdfs_common::stored::StripeChange::SetCode { dataset, .. })
+            | Change::Stripe(StripeChange::SetCode { dataset, .. })
             | Change::DeleteSnapshot { dataset, .. }
             | Change::DropIdlePins { dataset }
             | Change::SetAccess { dataset, change: AccessChange::Right { .. } } => {

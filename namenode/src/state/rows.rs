@@ -8,7 +8,7 @@ use phdfs_common::{
     path::InnerPath,
     stored::{
         Attributes, Author, DatasetRecord, FileRecord, Headers, LeftOut, Node, Operation,
-        SchemaEdit, Version,
+        SchemaEdit, Stripe, Version,
     },
 };
 use serde::{Deserialize, Serialize};
@@ -133,7 +133,7 @@ pub struct BlockRow {
 pub struct StripeRow {
     /// That of its first block's row. After a recovery, it may not be the one that `stripe` names.
     pub dataset: DatasetId,
-    pub stripe: phdfs_common::stored::Stripe,
+    pub stripe: Stripe,
     /// Its data blocks are getting replicas, so that it can be dissolved.
     pub is_retiring: bool,
 }

@@ -21,6 +21,7 @@ use super::{
     edit::Edit,
     keys, namespace, operations,
     rows::{DatasetRow, History, Hold, Period, Task},
+    stripes,
     txn::Txn,
 };
 
@@ -142,7 +143,8 @@ pub fn deleted(view: &dyn View) -> Result<Vec<Deleted>> {
         if let Some(at) = history.deleted {
             let id = DatasetId(keys::number(&key, 0));
             let DatasetRow { record, .. } = view.require(&keys::dataset(id))?;
-            found.push(Deleted { record, at, kept_until: at.after(history.undo) });
+            let code = stripes::code(view, id)?;
+            found.push(Deleted { record, at, kept_until: at.after(history.undo), code });
         }
     }
     found.sort_by_key(|one| one.at);

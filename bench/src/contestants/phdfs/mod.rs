@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 pub use client::{Job, Task};
 pub use crowd::Crowd;
-use phdfs_client::{Client, Config, PutOptions, blocking};
+use phdfs_client::{BlockFile, Client, Config, PutOptions, blocking, find_blocks};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
@@ -149,10 +149,7 @@ impl Phdfs {
 
     /// The same without parity.
     pub fn data_block_bytes(&self, node: &str) -> Result<u64> {
-        let data = self
-            .blocks(node)?
-            .into_iter()
-            .filter(|block| phdfs_client::BlockFile::open(block).is_ok());
+        let data = self.blocks(node)?.into_iter().filter(|block| BlockFile::open(block).is_ok());
         data.map(|block| Ok(block.metadata()?.len())).sum()
     }
 
@@ -164,7 +161,7 @@ impl Phdfs {
     }
 
     fn blocks(&self, node: &str) -> Result<Vec<PathBuf>> {
-        Ok(phdfs_client::find_blocks(&self.dir().join(node).join("data/blocks"))?)
+        Ok(find_blocks(&self.dir().join(node).join("data/blocks"))?)
     }
 
     /// Restarts a node with one setting changed.

@@ -8,6 +8,7 @@ use std::{
 
 use fastrand::Rng;
 use phdfs_client::{Client, Epoch, Error, ErrorKind, OpenOptions, Result, Shuffle, WriteOptions};
+use phdfs_common::wire::Refusal;
 
 use super::{
     history::Histories,
@@ -52,14 +53,7 @@ async fn protect(client: &Client, random: &mut Rng) -> Result<bool> {
         _ => client.encode(DATASET, 3, 2).await,
     };
     match done {
-        Err(error)
-            if matches!(
-                error.refusal(),
-                Some(phdfs_common::wire::Refusal::TooFewForCode { .. })
-            ) =>
-        {
-            Ok(false)
-        }
+        Err(error) if matches!(error.refusal(), Some(Refusal::TooFewForCode { .. })) => Ok(false),
         done => done.map(|()| true),
     }
 }

@@ -176,7 +176,12 @@ impl ClusterSource {
                         }
                         pending.push(at);
                     }
-                    fetch.outcomes[at] = outcome;
+                    // That a stripe lacks members says more than that one of them does not answer.
+                    if outcome.is_ok()
+                        || !fetch.outcomes[at].as_ref().is_err_and(Error::is_of_stripe)
+                    {
+                        fetch.outcomes[at] = outcome;
+                    }
                 }
             }
             fetch.sort(&mut pending);

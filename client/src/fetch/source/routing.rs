@@ -4,8 +4,8 @@ use std::{collections::HashMap, sync::Arc};
 
 use bytes::Bytes;
 use phdfs_common::{
-    ids::{NodeId, PileId},
-    wire::{Peer, slots::SlotOf},
+    ids::{BlockId, NodeId, PileId},
+    wire::{Peer, slots::SlotOf, stripes::Rebuild},
 };
 
 use super::{PieceRequest, request::ReadRequest};
@@ -14,7 +14,6 @@ use crate::{
     cluster::{Datanode, Datanodes, Place, distance},
     error::Detail,
 };
-use phdfs_common::{ids::BlockId, wire::stripes::Rebuild};
 
 /// One fetch's progress. Its wants are known by their positions.
 pub(super) struct Fetch {

@@ -6,6 +6,8 @@ use std::{
     ops::Range,
 };
 
+use phdfs_common::read_ahead::announce;
+
 use super::Reach;
 
 /// Reading and dropping this many bytes costs less than another system call.
@@ -18,7 +20,7 @@ fn is_near(a: &Range<u64>, b: &Range<u64>) -> bool {
 /// Tells the kernel that the spans are about to be read.
 pub(in crate::serve) fn announce_spans(file: &File, spans: &[Range<u64>]) {
     for near in spans.chunk_by(is_near) {
-        phdfs_common::read_ahead::announce(file, near[0].start..near[near.len() - 1].end);
+        announce(file, near[0].start..near[near.len() - 1].end);
     }
 }
 

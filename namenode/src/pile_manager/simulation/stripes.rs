@@ -5,7 +5,7 @@
 //! datanodes up to the dataset's promise, less what the disks have taken. Once the faults stop, the
 //! disks must hold whole, well spread stripes, and nothing else.
 
-use phdfs_common::wire::stripes::StripePlan;
+use phdfs_common::wire::{Peer, stripes::StripePlan};
 
 use super::*;
 use crate::state::{keys, rows::StripeRow};
@@ -87,7 +87,7 @@ impl World {
         let plan = &job.plan;
         match job.allocated.clone() {
             None => {
-                let read = |(block, peer): &(_, phdfs_common::wire::Peer)| {
+                let read = |(block, peer): &(_, Peer)| {
                     self.datanodes[peer.node.0 as usize].inspect(*block)
                 };
                 let (dataset, lease) = (plan.dataset, LeaseId(self.random.u64(1..)));

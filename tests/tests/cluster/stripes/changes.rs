@@ -147,3 +147,16 @@ async fn stripes_spread_over_racks_and_stay_so_when_datanodes_come_and_go() {
     wait_for_stripes(&cluster, "4+2").await;
     assert_spread(&cluster);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn waiting_for_an_encoding_does_not_wait_for_what_is_written_meanwhile() {
+    let timing = Timing { encode_after: Duration::from_secs(3600), ..timing() };
+    let cluster = Cluster::start_with(1, 6, timing).await;
+    let client = cluster.client().await;
+    store(&client, 0..FILES).await;
+    let blocks = on_disk(&cluster).len();
+    client.encode("/ds", 4, 2).await.unwrap();
+    client.write("/ds/later", "x").await.unwrap();
+    client.wait_for_encoding("/ds", Progress::default()).await.unwrap();
+    assert_eq!(stripes(&cluster).iter().map(|stripe| stripe.data().len()).sum::<usize>(), blocks);
+}

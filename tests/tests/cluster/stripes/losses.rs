@@ -1,6 +1,6 @@
 //! Reading and repairing when datanodes or bytes are lost.
 
-use phdfs_client::ErrorKind;
+use phdfs_client::{ErrorKind, PutOptions, Right};
 
 use super::*;
 
@@ -76,7 +76,7 @@ async fn each_lost_datanode_shows_and_a_third_gives_errors_that_name_the_files()
 async fn a_user_reads_an_open_dataset_with_no_namenode_and_two_datanodes_down() {
     let (mut cluster, client) = encoded(6).await;
     let user = crate::rights::add(&cluster, "reader").await;
-    client.set_right("/ds", "reader", Some(phdfs_client::Right::Read)).await.unwrap();
+    client.set_right("/ds", "reader", Some(Right::Read)).await.unwrap();
     let dataset = user.open("/ds").await.unwrap();
     cluster.stop_namenode(0).await;
     cluster.stop_datanode(2).await;
@@ -167,8 +167,7 @@ async fn a_file_that_too_many_damaged_members_lose_is_stored_again() {
     let (client, source) = (cluster.client().await, cluster.dir().join("source"));
     fs::create_dir(&source).unwrap();
     fs::write(source.join("file"), contents(1, 5000)).unwrap();
-    let options =
-        phdfs_client::PutOptions::default().write(WriteOptions::default().overwrite(true));
+    let options = PutOptions::default().write(WriteOptions::default().overwrite(true));
     let put = async || {
         client.put(&source, "/ds", options.clone()).await.unwrap().into_result().unwrap().files
     };
