@@ -39,6 +39,8 @@ const SLICE_BYTES: usize = HUGE_PAGE_BYTES;
 const MAX_WHOLE_CHOICES: usize = 40;
 const MAX_REMEMBERED_WEIGHTS: usize = 4096;
 
+static BUFFERS: LazyLock<BufferPool> = LazyLock::new(|| BufferPool::new(8 * SLICE_BYTES));
+
 /// A member of a stripe, and a replica of it.
 pub type Source<'a> = (usize, &'a dyn ReadAt);
 
@@ -126,7 +128,6 @@ impl Shard {
     /// Copies the first `len` bytes of `file`, and says whether they could be read and have these
     /// coded bytes. It fails only if `output` does.
     fn copy(&self, file: &dyn ReadAt, len: u64, output: &mut dyn io::Write) -> io::Result<bool> {
-        static BUFFERS: LazyLock<BufferPool> = LazyLock::new(|| BufferPool::new(2 * SLICE_BYTES));
         let (mut buffer, mut crc) = (BUFFERS.take(SLICE_BYTES), Crc32c::default());
         for start in (0..len).step_by(SLICE_BYTES) {
             let slice = &mut buffer[..SLICE_BYTES.min((len - start) as usize)];
@@ -250,7 +251,7 @@ impl ReadAt for Decoded<'_> {
         self.header[..].read_into(header, offset)?;
         self.tail.read_into(tail, offset.saturating_sub(self.end))?;
         let span = offset + coded_start as u64..offset + coded_end as u64;
-        let mut input = vec![0; coded.len()];
+        let mut input = BUFFERS.take(coded.len());
         for (number, (shard, file, weight)) in self.terms.iter().enumerate() {
             let held = shard.clip(&span);
             let input = &mut input[..held.end.saturating_sub(held.start) as usize];

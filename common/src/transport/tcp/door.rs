@@ -22,18 +22,14 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::line::Line;
+use super::{connection::ready_within, line::Line};
 use crate::transport::{TransportError, cores};
 
 /// The first byte of a caller who has come back. Its handshake follows.
 pub(super) const RETURNING: u8 = 1;
 /// The first byte of a notice. The hundredths of a second to wait follow, as a big-endian `u16`.
 const COME_BACK: u8 = 2;
-/// Newcomers are turned away while this many handshakes are under way.
-const NEW_HANDSHAKES_PER_CORE: usize = 128;
-/// The line paces those who come back. A handshake mostly waits for its caller, so a lower limit
-/// would let slow callers set that pace.
-const HANDSHAKES_PER_CORE: usize = 1024;
+const HANDSHAKES_PER_CORE: usize = 128;
 /// One who has come back waits this long for a turn, which evens out the line's pace.
 const TURN_PATIENCE: Duration = Duration::from_millis(300);
 const SHED_EVERY: Duration = Duration::from_millis(25);
@@ -87,7 +83,6 @@ impl Room {
 
 pub(super) struct Door {
     pub places: Room,
-    capacity: usize,
     handshakes: Arc<Semaphore>,
     line: Mutex<Line>,
 }
@@ -95,25 +90,19 @@ pub(super) struct Door {
 pub(super) struct Admitted {
     pub place: OwnedSemaphorePermit,
     pub handshake_turn: OwnedSemaphorePermit,
-    /// Until then it keeps its place between requests. Otherwise some callers would get one request
-    /// for a turn, and others many.
-    pub turn_ends: Instant,
 }
 
 impl Door {
     pub fn new(places: usize) -> Self {
         Self {
             places: Room::new(places),
-            capacity: places,
             handshakes: Arc::new(Semaphore::new(HANDSHAKES_PER_CORE * cores())),
             line: Mutex::new(Line::new(cores(), Instant::now())),
         }
     }
 
     pub async fn admit(&self, is_returning: bool) -> Option<Admitted> {
-        let is_busy = self.handshakes.available_permits()
-            <= (HANDSHAKES_PER_CORE - NEW_HANDSHAKES_PER_CORE) * cores();
-        if !is_returning && (is_busy || !self.line.lock().is_empty(Instant::now())) {
+        if !is_returning && !self.line.lock().is_empty(Instant::now()) {
             return None;
         }
         let turn = timeout(
@@ -122,10 +111,8 @@ impl Door {
         );
         let handshake_turn = turn.await.ok()?.ok()?;
         let place = timeout(PLACE_PATIENCE, self.places.enter()).await.ok()??;
-        let mut line = self.line.lock();
-        line.note_admission();
-        let turn_ends = Instant::now() + line.time_for(self.capacity / 2);
-        Some(Admitted { place, handshake_turn, turn_ends })
+        self.line.lock().note_admission();
+        Some(Admitted { place, handshake_turn })
     }
 
     /// Tells a caller when to come back.
@@ -144,7 +131,7 @@ pub(super) async fn notice(
     patience: Duration,
 ) -> Result<Option<Duration>, TransportError> {
     let mut first = [0; 3];
-    super::connection::ready_within(socket, Interest::READABLE, patience).await?;
+    ready_within(socket, Interest::READABLE, patience).await?;
     let len = socket.peek(&mut first).await?;
     Ok(match (len, first) {
         (3, [COME_BACK, high, low]) => {

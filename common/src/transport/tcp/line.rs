@@ -34,11 +34,6 @@ impl Line {
         self.end <= now + SHORTEST
     }
 
-    /// How long it takes to send so many callers, at its present pace.
-    pub fn time_for(&self, callers: usize) -> Duration {
-        self.spacing * callers as u32
-    }
-
     pub fn note_admission(&mut self) {
         self.admitted.0 = self.admitted.0.saturating_add(1);
     }

@@ -7,7 +7,7 @@ use std::{
     io,
     net::{IpAddr, SocketAddr},
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use rustix::process::{Resource, getrlimit};
@@ -149,8 +149,7 @@ impl Port {
         peer: SocketAddr,
         server: &Server<impl Handler>,
     ) -> Result<(), TransportError> {
-        let Some((stream, Admitted { place: _place, handshake_turn, turn_ends })) =
-            self.greet(stream).await?
+        let Some((stream, Admitted { place: _place, handshake_turn })) = self.greet(stream).await?
         else {
             return Ok(());
         };
@@ -179,7 +178,7 @@ impl Port {
         tokio::select! {
             biased;
             () = server.credentials.revocations().wait_for(caller.key) => Ok(()),
-            outcome = self.requests(&connection, peer, &caller, turn_ends, server) => outcome,
+            outcome = self.requests(&connection, peer, &caller, server) => outcome,
         }
     }
 
@@ -188,16 +187,11 @@ impl Port {
         connection: &Arc<Connection>,
         peer: SocketAddr,
         caller: &Arc<Identity>,
-        turn_ends: Instant,
         server: &Server<impl Handler>,
     ) -> Result<(), TransportError> {
         let share = server.quota.share();
         for id in 0.. {
-            let grace = if id == 0 {
-                GRACE
-            } else {
-                turn_ends.saturating_duration_since(Instant::now()).min(GRACE)
-            };
+            let grace = if id == 0 { GRACE } else { Duration::ZERO };
             self.door.places.idle(grace, MAX_IDLE, connection.wait_for_request()).await?;
             let stream =
                 Stream::from(Exchange::served(connection.clone())).with_quota(Some(share.clone()));
