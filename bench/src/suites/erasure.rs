@@ -83,11 +83,16 @@ fn epochs(options: &Options, report: &mut Report, workload: &Workload) -> Result
     report.figure(NAMES[0], &replicated);
     report.figure(NAMES[1], &encoded);
 
+    // A reader seldom chooses some replicas, and a system that reclaims idle memory would drop those.
+    let mut pinned = Vec::new();
+    for phdfs in &clusters {
+        for node in 0..DATANODES {
+            pinned.push(phdfs.pin_blocks(&datanode(node))?);
+        }
+        phdfs.warm(DATASET, workload)?;
+    }
     let [replicated, encoded] = clusters.each_ref().map(|phdfs| {
         move |run| {
-            // Before each turn, since a replica that is seldom chosen may have left the cache.
-            (0..DATANODES).try_for_each(|node| phdfs.warm_datanode(&datanode(node)))?;
-            phdfs.warm(DATASET, workload)?;
             let epoch = || phdfs.measure(DATASET, workload, Task::epoch("global", run));
             Cache::Warm.turn(&options.work_dir, &|| network.over(Link::Mtu1500, epoch))
         }

@@ -13,6 +13,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 pub use client::{Job, Task};
 pub use crowd::Crowd;
+use memmap2::Mmap;
 use phdfs_client::{BlockFile, Client, Config, PutOptions, blocking, find_blocks};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
@@ -153,11 +154,14 @@ impl Phdfs {
         data.map(|block| Ok(block.metadata()?.len())).sum()
     }
 
-    /// Brings all of a datanode's blocks into the page cache, whichever a reader would choose.
-    pub fn warm_datanode(&self, node: &str) -> Result<()> {
-        let read =
-            |block| std::io::copy(&mut fs::File::open(block)?, &mut std::io::sink()).map(drop);
-        Ok(self.blocks(node)?.into_iter().try_for_each(read)?)
+    /// Locks all of a datanode's blocks in the page cache, until the mappings are dropped.
+    pub fn pin_blocks(&self, node: &str) -> Result<Vec<Mmap>> {
+        let pin = |block| {
+            // SAFETY: the mapping is never read.
+            let mapping = unsafe { Mmap::map(&fs::File::open(block)?)? };
+            Ok(mapping.lock().map(|()| mapping)?)
+        };
+        self.blocks(node)?.into_iter().map(pin).collect()
     }
 
     fn blocks(&self, node: &str) -> Result<Vec<PathBuf>> {
