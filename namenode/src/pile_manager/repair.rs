@@ -274,13 +274,18 @@ impl PileManager {
             self.datanodes.get(*node).filter(|node| node.is_live(liveness) && !node.is_stopping)
         };
         let mut load = HashMap::new();
+        let blocks = self.repairs.jobs.keys().copied();
+        let rebuildable: HashSet<_> =
+            blocks.filter(|&block| self.can_rebuild(block, liveness)).collect();
         self.repairs.jobs.retain(|&block, job| {
             let is_busy = |node: &Datanode| match job.kind {
                 JobKind::ReceiveFrom(_) => !node.holds(block),
                 JobKind::Verify => !node.verified.contains(&block) && !node.is_damaged(block),
                 JobKind::Repair => node.is_damaged(block),
+                // A rebuild that fell short is tried again, but only when the job's time is up.
                 JobKind::Salvage => {
-                    self.datanodes.salvages.awaits(block, node.peer.node)
+                    (self.datanodes.salvages.awaits(block, node.peer.node)
+                        || rebuildable.contains(&block))
                         && (!node.holds(block) || node.is_damaged(block))
                 }
             };
@@ -405,9 +410,10 @@ impl<'a> Holders<'a> {
         let count = if can_rebuild { (self.damaged.len() <= 1).into() } else { lacking };
         let new = placement::choose(spare, racks, count, random);
         let sources = manager.salvage_sources(block, round.liveness);
-        if new.is_empty()
-            && (self.damaged.is_empty() || manager.datanodes.salvages.is_done(block, sources))
-        {
+        // The last try may have failed only because a member of the stripe was moving.
+        let is_done = manager.datanodes.salvages.is_done(block, sources)
+            && !manager.can_rebuild(block, round.liveness);
+        if new.is_empty() && (self.damaged.is_empty() || is_done) {
             return Step::Wait;
         }
         let in_place = self.damaged.iter().filter(|_| !can_rebuild || new.is_empty());

@@ -217,7 +217,8 @@ impl World {
 
 #[test]
 fn stripes_keep_every_block_safe_and_come_to_be_whole() {
-    for seed in seeds(60) {
+    // The first has a rebuild fall short while one of its sources is moved.
+    for seed in [2386].into_iter().chain(seeds(60)) {
         let mut world = World::new(seed, DATANODES, true);
         (world.floor, world.replication) = (world.random.usize(2..=3), 3);
         world.set_replication(3);
