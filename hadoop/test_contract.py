@@ -25,7 +25,7 @@ def test_hadoops_contract_holds_but_for_the_documented_exclusions(gateway, java,
         name = f"{case.get('classname').split('$')[1]}.{case.get('name').removesuffix('()')}"
         has_passed = all(case.find(tag) is None for tag in ["failure", "error", "skipped"])
         (passed if has_passed else others).add(name)
-    docs = (HERE.parent / "docs/webhdfs.md").read_text()
+    docs = (HERE.parent / "docs/recipes/webhdfs.md").read_text()
     assert others == set(re.findall(r"`(\w+\.test\w+)`", docs))
     assert {name.split(".")[0] for name in passed} == set(SUITES.split())
     assert f"{len(passed)} of {len(passed | others)} tests pass" in docs

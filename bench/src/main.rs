@@ -1,4 +1,4 @@
-//! Measures phdfs beside its peers and the machine's limits. `docs/performance.md` has the method.
+//! Measures phdfs beside its peers and the machine's limits. `docs/reference/performance.md` has the method.
 //!
 //! A *suite* starts the servers that it needs and lets the *contestants* take turns at *jobs*, each
 //! in a process of its own. Every target is a ratio between turns of the same run.

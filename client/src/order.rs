@@ -1,6 +1,6 @@
 //! The order of an epoch: a pure function of the samples, seed, epoch number and shuffle.
 //!
-//! `docs/epochs.md` specifies it, and golden tests hold it. It must never change, so it rests on
+//! `docs/reference/epochs.md` specifies it, and golden tests hold it. It must never change, so it rests on
 //! no library. Any position can be computed without those before it.
 
 use std::{fmt, str::FromStr, sync::Arc};
@@ -363,7 +363,7 @@ mod tests {
         Order::new(samples, &epoch, piles).unwrap().iter().collect()
     }
 
-    /// The values come from a separate implementation of `docs/epochs.md`.
+    /// The values come from a separate implementation of `docs/reference/epochs.md`.
     #[test]
     fn the_order_is_the_specified_one() {
         let epoch = Epoch::new(1).seed(7);

@@ -1,7 +1,7 @@
 //! The encoding of messages and namenode records: one version byte, then bincode.
 //!
 //! bincode does not describe itself. So a struct that a release has stored never changes, and such
-//! an enum only gains variants at its end. `docs/formats.md` says how to extend them.
+//! an enum only gains variants at its end. `docs/reference/formats.md` says how to extend them.
 
 use bincode::{
     config::standard,

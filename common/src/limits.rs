@@ -1,4 +1,4 @@
-//! The limits that clients and nodes both enforce. `docs/semantics.md` lists them for users.
+//! The limits that clients and nodes both enforce. `docs/reference/semantics.md` lists them for users.
 
 use std::time::Duration;
 

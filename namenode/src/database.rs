@@ -61,7 +61,7 @@ fn damaged(cause: impl Display) -> Refusal {
          If most namenodes are sound, remove this one with `phdfs admin namenode remove`, and add \
          it again with an empty data directory and a new id. Otherwise save what can be read with \
          `phdfs admin backup FILE --namenode-config CONFIG`, then run `phdfs admin restore` and \
-         `phdfs admin recover`, as docs/recovery.md describes"
+         `phdfs admin recover`, as docs/recipes/recovery.md describes"
     ))
 }
 

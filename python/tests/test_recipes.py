@@ -13,7 +13,7 @@ from PIL import Image
 
 import phdfs
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/recipes/training.md").read_text()
 RECIPES = {text.partition("\n")[0]: text for text in MANUAL.split("\n## ")[1:]}
 
 

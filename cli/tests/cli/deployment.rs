@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use crate::harness::*;
 
-const MANUAL: &str = include_str!("../../../docs/operations.md");
+const MANUAL: &str = include_str!("../../../docs/recipes/operations.md");
 const FILES: u64 = 1500;
 
 /// Keeps an epoch and a `put` running from before `{restart}` until after it.

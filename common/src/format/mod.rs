@@ -1,5 +1,5 @@
 //! Piles, blocks and backups as they lie on disk. All integers are little-endian.
-//! `docs/formats.md` specifies the first two in full.
+//! `docs/reference/formats.md` specifies the first two in full.
 //!
 //! Every index has a checksum, and every count is checked against a limit before anything is
 //! allocated for it, so damaged bytes give a [`FormatError`] and nothing worse.

@@ -61,7 +61,7 @@ impl Encodings {
             let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
             let bytes: Vec<_> = (0..hex.len()).step_by(2).map(byte).collect();
             let now = reread(name, &bytes).unwrap_or_else(|error| error.to_string());
-            assert_eq!(now, line, "a released encoding has changed; see docs/formats.md");
+            assert_eq!(now, line, "a released encoding has changed; see docs/reference/formats.md");
         }
         if !env!("CARGO_PKG_VERSION_PRE").is_empty() {
             return;

@@ -69,7 +69,7 @@ async fn metrics_count_what_was_done_and_lost_and_are_those_of_the_manual() {
         let words = text.split(|c: char| !c.is_alphanumeric() && !"_:".contains(c));
         words.filter(|w| w.starts_with("phdfs_") && !w.contains(':')).map(String::from).collect()
     };
-    assert_eq!(named(include_str!("../../../docs/monitoring.md")), served);
+    assert_eq!(named(include_str!("../../../docs/recipes/monitoring.md")), served);
     assert!(named(include_str!("../../../deploy/alerts.yml")).is_subset(&served));
 
     let state = async || {

@@ -1,4 +1,4 @@
-# The hosts for docs/operations.md, and stand-ins for the ssh, scp and systemctl that it uses.
+# The hosts for docs/recipes/operations.md, and stand-ins for the ssh, scp and systemctl that it uses.
 #
 # This is sourced in new network, mount and pid namespaces, which are the admin's machine. Each host
 # has further network and mount namespaces. None has a name, so none can clash with another run's,
