@@ -65,8 +65,8 @@
 //! for phdfs's own crates, and may change in any version.
 
 #[cfg(doctest)]
-#[doc = include_str!("../../README.md")]
-struct Readme;
+#[doc = include_str!("../../docs/recipes/rust.md")]
+struct Manual;
 
 // A module uses only those that are declared above it here. `tests/floors.rs` checks that.
 
@@ -123,10 +123,11 @@ pub mod staging;
 pub mod blocking;
 mod opaque;
 
-/// What the worker and the gateway need beyond a user's API.
+/// What the worker, the gateway and the command line need beyond a user's API.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::{
+        admin::{Finding, Verdict, diagnose},
         client::{KeyHolder, KeyHolders},
         cluster::{Namenodes, Pages, distance},
         connection::Connection,

@@ -94,8 +94,7 @@ impl Datanode {
         let address = listener.address();
         let http = match for_http {
             Some(connections) => {
-                HttpServer::announce((http_address(address).ip(), address.port()).into());
-                HttpServer::Shared(connections)
+                HttpServer::Shared(connections, (http_address(address).ip(), address.port()).into())
             }
             None => HttpServer::bind(config.http_listen, address)
                 .map_err(|(address, cause)| StartError::Listen { address, cause })?,
@@ -138,10 +137,12 @@ impl Datanode {
             index_cache_bytes,
         ));
         let receiver = Receiver::new(store.clone(), dialer);
-        let gate = Gate::new(store.clone(), credentials);
+        let gate = Gate::new(store.clone(), credentials.clone());
         let keeper = Arc::<OnceLock<_>>::default();
         let service = Arc::new(Service {
             keeper: keeper.clone(),
+            credentials,
+            http: http.bound_to(),
             gate,
             store,
             slot_store: slot_store.clone(),

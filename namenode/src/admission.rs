@@ -67,6 +67,7 @@ fn rule(request: &Request) -> (&'static [Role], Need) {
         | Request::Check(Check { dataset: None }) => (CLIENTS, Need::Admin),
         Request::AsUser(_) => (&[], Need::Admin),
         Request::Status(_)
+        | Request::About(_)
         | Request::WhoAmI(_)
         | Request::ListDatasets(_)
         | Request::ListDeleted(_)
@@ -198,6 +199,8 @@ impl Service {
         let revoked = self.credentials.revocations().clone();
         let caller = Caller { identity, proof: proof.filter(|_| may_stand_in), need, revoked };
         let admitted = match may_stand_in && roles.contains(&caller.role()) {
+            // It tells nothing of the namespace, and is most wanted when there is no leader.
+            true if matches!(request, Request::About(_)) && caller.proof.is_none() => Ok(()),
             true => self.authorize(&caller).await,
             false => Err(Refusal::Forbidden { role: caller.role().as_str().into() }),
         };

@@ -107,6 +107,7 @@ impl Namenode {
         let service = Arc::new(Service {
             audit: AuditLog::new(&config.data_dir),
             credentials,
+            http: http.bound_to(),
             config,
             cluster,
             started: Instant::now(),

@@ -1,6 +1,6 @@
 //! Answering requests.
 
-use std::{sync::Arc, time::Instant};
+use std::{net::SocketAddr, sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
 use phdfs_common::{
@@ -12,6 +12,7 @@ use phdfs_common::{
     transport::{Credentials, Identity, Role, Stream, TransportError},
     wire::{
         Refusal, Rows,
+        about::{About, NodeInfo},
         access::AsUser,
         heartbeat::{BlockEvent, GroupNews, Heartbeat, HeartbeatReply},
         job::{Assignment, NextJob},
@@ -51,6 +52,8 @@ pub(crate) struct Service {
     pub config: Config,
     pub cluster: ClusterId,
     pub credentials: Credentials,
+    /// Where health and metrics are served.
+    pub http: Option<SocketAddr>,
     pub audit: AuditLog,
     pub started: Instant,
     pub database: Arc<Database>,
@@ -180,6 +183,9 @@ impl Service {
             }
             Request::ListBlocks(call) => {
                 reply::<ListBlocks>(stream, self.list_blocks(call).await).await
+            }
+            Request::About(_) => {
+                reply::<About>(stream, Ok(NodeInfo::gather(&self.credentials, self.http))).await
             }
             Request::Status(_) => reply::<Status>(stream, self.status().await).await,
             Request::Check(call) => reply::<Check>(stream, self.check(call).await).await,

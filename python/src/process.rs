@@ -6,6 +6,7 @@
 
 use std::{
     collections::HashMap,
+    ffi::OsString,
     mem::ManuallyDrop,
     path::{Path, PathBuf},
     pin::pin,
@@ -13,10 +14,12 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use phdfs_cli::ClientOnly;
 use phdfs_client::{Client, Config, Error, ErrorKind, Pause};
 use pyo3::{exceptions::*, prelude::*};
 use rustix::io::Errno;
 use tokio::runtime::{Builder, Runtime};
+use tracing_subscriber::EnvFilter;
 
 /// A job has a process for each worker of each rank, so none needs many.
 const MAX_THREADS: usize = 4;
@@ -72,11 +75,21 @@ fn with_process<T>(_attached: Python<'_>, work: impl FnOnce(&mut Process) -> T) 
     work(&mut process.get_or_insert_with(|| Local::new(Process::default())).value)
 }
 
+/// Prints the client's warnings on stderr, such as what a stalled call is waiting for. `PHDFS_LOG`
+/// chooses others, as it does for the command.
+fn start_logs() {
+    let filter = EnvFilter::try_from_env("PHDFS_LOG").unwrap_or_else(|_| "phdfs=warn".into());
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false);
+    // It fails only in the child of a process that has started them.
+    let _ = logs.with_writer(std::io::stderr).try_init();
+}
+
 pub fn runtime(py: Python<'_>) -> PyResult<&'static Runtime> {
     with_process(py, |process| {
         if let Some(runtime) = process.runtime {
             return Ok(runtime);
         }
+        start_logs();
         let threads = std::thread::available_parallelism()?.get().min(MAX_THREADS);
         let mut builder = Builder::new_multi_thread();
         let runtime = builder.worker_threads(threads).thread_name("phdfs").enable_all().build()?;
@@ -156,4 +169,10 @@ pub fn pause(py: Python<'_>) {
 #[pyfunction]
 pub fn resume(py: Python<'_>) {
     with_process(py, |process| process.pause = None);
+}
+
+/// Runs the `phdfs` command, in a process that does nothing else, and gives its exit status.
+#[pyfunction]
+pub fn run_command(args: Vec<OsString>) -> u8 {
+    phdfs_cli::main::<ClientOnly>(args)
 }

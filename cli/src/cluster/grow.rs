@@ -3,12 +3,12 @@
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
+use phdfs_cli::output::Excerpt;
 use phdfs_client::{Client, ClusterStatus, Config};
 use phdfs_common::{config, transport::Role};
 use phdfs_namenode::Member;
 
 use super::{Address, Folder, Node, NodeOptions, ports};
-use crate::output::Excerpt;
 
 impl Folder {
     /// Gives the new node, and the one whose settings it has taken: the newest of its role.

@@ -15,6 +15,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use phdfs_cli::output::{Excerpt, count, note};
 use phdfs_client::{Client, Config};
 use phdfs_common::{config, durable, transport::Role};
 use rustix::process::{Pid, Signal, kill_process};
@@ -24,7 +25,6 @@ use tokio::{
 };
 
 use super::{Address, Folder, Node, NodeOptions, check_group_size, ports};
-use crate::output::{Excerpt, count, note};
 
 const POLL_EVERY: Duration = Duration::from_millis(25);
 /// Long enough for the nodes of a killed run to go.

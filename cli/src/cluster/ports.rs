@@ -7,11 +7,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use phdfs_cli::output::Excerpt;
 use phdfs_common::{config, transport::Role};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Address, Folder, Node};
-use crate::output::Excerpt;
 
 /// Below the ports that the system hands to outgoing connections, so that no client takes one
 /// before its node has started, or while it is down.

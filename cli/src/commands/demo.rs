@@ -8,17 +8,16 @@ use std::{
 
 use anyhow::{Context as _, Result, ensure};
 use clap::{Args, value_parser};
+use phdfs_cli::{
+    Context, Interrupts,
+    output::{Output, count, note, throughput},
+    progress::with_bar,
+    read_epoch,
+};
 use phdfs_client::{Client, Dataset, Epoch, Layout, PutOptions, Shuffle};
 use serde_json::json;
 
-use super::epoch;
-use crate::{
-    cluster::{LocalCluster, NodeCounts},
-    context::Context,
-    output::{Output, count, note, throughput},
-    progress::with_bar,
-    signals::Interrupts,
-};
+use crate::cluster::{LocalCluster, NodeCounts};
 
 const DATASET: &str = "/demo";
 const CLASSES: u32 = 100;
@@ -98,7 +97,7 @@ async fn measure(out: &Output, client: &Client, source: &Path, files: u32) -> Re
 
     let dataset = client.open(DATASET).await?;
     for (number, shuffle) in [(0, Shuffle::Global), (1, Shuffle::PILES)] {
-        let read = epoch::read(out, &dataset, &Epoch::new(number).shuffle(shuffle)).await?;
+        let read = read_epoch(out, &dataset, &Epoch::new(number).shuffle(shuffle)).await?;
         ensure!(read.files == u64::from(files), "an epoch gave {} of {files} files", read.files);
         show(&format!("epoch, {shuffle} order"), read.files, read.bytes, read.took)?;
     }

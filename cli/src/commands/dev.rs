@@ -4,18 +4,16 @@ use std::{future::pending, net::SocketAddr, path::PathBuf};
 
 use anyhow::Result;
 use clap::Args;
+use phdfs_cli::{
+    Context, DEFAULT_S3_DOMAIN, Interrupts,
+    output::{count, note},
+};
 use phdfs_client::{AccessKey, Client};
 use phdfs_common::stored::ADMIN;
 use phdfs_gateway::Gateway;
 use serde_json::json;
 
-use super::gateway::DEFAULT_S3_DOMAIN;
-use crate::{
-    cluster::{LocalCluster, NodeCounts},
-    context::Context,
-    output::{count, note},
-    signals::Interrupts,
-};
+use crate::cluster::{LocalCluster, NodeCounts};
 
 /// Run a cluster on this machine until Ctrl-C
 ///

@@ -4,14 +4,11 @@ use std::{collections::HashSet, path::PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use phdfs_cli::{Context, output::note};
 use phdfs_common::{config, transport::Role};
 use serde_json::json;
 
-use crate::{
-    cluster::{Address, Folder, Node, NodeOptions, check_group_size},
-    context::Context,
-    output::note,
-};
+use crate::cluster::{Address, Folder, Node, NodeOptions, check_group_size};
 
 /// Make a real cluster's certificates and configs, with one directory for each node
 ///

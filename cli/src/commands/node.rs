@@ -4,11 +4,10 @@ use std::{io, path::Path, thread};
 
 use anyhow::{Context as _, Result, bail};
 use clap::Args;
+use phdfs_cli::{Context, Interrupts, output::Excerpt};
 use phdfs_worker::Worker;
 use rustix::process::{Resource, Rlimit, Signal, getpid, getrlimit, kill_process, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
-
-use crate::{context::Context, output::Excerpt, signals::Interrupts};
 
 /// What both kinds of node do before they start.
 #[derive(Args)]

@@ -11,6 +11,7 @@ mod configs;
 mod copying;
 mod crowd;
 mod deployment;
+mod doctor;
 mod durability;
 mod encoding;
 mod epoch;

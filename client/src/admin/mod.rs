@@ -1,6 +1,7 @@
 //! Looking after a cluster: its health, its users, backups and recovery.
 
 mod backup;
+mod doctor;
 mod health;
 mod recover;
 mod redundancy;
@@ -9,6 +10,7 @@ mod users;
 mod verify;
 
 pub(crate) use backup::backup;
+pub use doctor::{Finding, Verdict, diagnose};
 pub use health::{BlockProblem, ClusterStatus, DatanodeStatus, Health, NamenodeStatus};
 pub(crate) use health::{check, status};
 pub use recover::Recovered;

@@ -30,7 +30,7 @@ pub enum HttpServer {
     /// A socket of its own.
     Bound(TcpListener),
     /// The datanode's [listener](crate::transport::Listener::tcp), whose port it shares.
-    Shared(mpsc::Receiver<TcpStream>),
+    Shared(mpsc::Receiver<TcpStream>, SocketAddr),
     /// Nowhere, since the default port was taken.
     Absent,
 }
@@ -39,9 +39,7 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = crate::socket::bind(address, Type::STREAM)?;
     socket.listen(MAX_CONNECTIONS as i32)?;
     socket.set_nonblocking(true)?;
-    let listener = TcpListener::from_std(socket.into())?;
-    HttpServer::announce(listener.local_addr()?);
-    Ok(listener)
+    TcpListener::from_std(socket.into())
 }
 
 impl HttpServer {
@@ -51,9 +49,13 @@ impl HttpServer {
         chosen.unwrap_or((host, own.port()).into())
     }
 
-    /// Logs where it is.
-    pub fn announce(address: SocketAddr) {
-        tracing::info!("HTTP is served at http://{address}/");
+    /// Where it is served, if anywhere.
+    pub fn bound_to(&self) -> Option<SocketAddr> {
+        match self {
+            Self::Bound(listener) => listener.local_addr().ok(),
+            Self::Shared(_, address) => Some(*address),
+            Self::Absent => None,
+        }
     }
 
     /// Binds that [address](Self::address). One that nobody asked for does not keep a node from
@@ -80,7 +82,7 @@ impl HttpServer {
                     Ok((stream, _)) => return Some(stream),
                     Err(_) => tokio::time::sleep(ACCEPT_AGAIN_AFTER).await,
                 },
-                Self::Shared(connections) => return connections.recv().await,
+                Self::Shared(connections, _) => return connections.recv().await,
                 Self::Absent => return None,
             }
         }
@@ -88,6 +90,9 @@ impl HttpServer {
 
     /// Answers with `routes` until `stop`.
     pub async fn serve(mut self, routes: Router, stop: CancellationToken) {
+        if let Some(address) = self.bound_to() {
+            tracing::info!("HTTP is served at http://{address}/");
+        }
         let (mut http, mut connections) = (http1::Builder::new(), JoinSet::new());
         http.keep_alive(false).timer(TokioTimer::new()).header_read_timeout(REQUEST_TIMEOUT);
         while let Some(Some(stream)) = stop.run_until_cancelled(self.accept()).await {

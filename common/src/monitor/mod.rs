@@ -29,13 +29,13 @@ use prometheus_client::{
     metrics::counter::ConstCounter,
     metrics::histogram::{Histogram, exponential_buckets},
 };
-use rustls::pki_types::{CertificateDer, pem::PemObject};
 pub use sheet::Sheet;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     transport::{
         ByteCounts, Handler, Identity, Listener, Meter, Role, Stream, TlsFiles, TransportError,
+        read_validity,
     },
     wire::Refusal,
 };
@@ -223,7 +223,5 @@ impl Monitor {
 
 /// Read from the file, which a renewal replaces while the node runs.
 fn expiry(certificate: &Path) -> Option<u64> {
-    let der = CertificateDer::from_pem_file(certificate).ok()?;
-    let (_, certificate) = x509_parser::parse_x509_certificate(&der).ok()?;
-    certificate.validity().not_after.timestamp().try_into().ok()
+    (read_validity(certificate).ok()?.end.0 / 1_000_000_000).try_into().ok()
 }

@@ -3,7 +3,8 @@
 //! A renewal keeps the key, so it replaces one file and there is no moment at which the two differ.
 
 use std::{
-    path::PathBuf,
+    ops::Range,
+    path::{Path, PathBuf},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -20,9 +21,13 @@ use rustls::{
     server::{ClientHello, ResolvesServerCert},
     sign::CertifiedKey,
 };
-use x509_parser::parse_x509_certificate;
+use x509_parser::{parse_x509_certificate, time::ASN1Time};
 
-use super::Identity;
+use super::{
+    CredentialsError, Identity,
+    credentials::{file_error, read_pem},
+};
+use crate::clock::Timestamp;
 
 const REREAD_EVERY: Duration = Duration::from_secs(1);
 
@@ -32,6 +37,17 @@ pub(super) fn is_signed_by(signer: &CertificateDer, message: &[u8], signature: &
         let key = &signer.public_key().subject_public_key.data;
         UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, key).verify(message, signature).is_ok()
     })
+}
+
+fn dates(certificate: &CertificateDer) -> Option<Range<Timestamp>> {
+    let validity = parse_x509_certificate(certificate).ok()?.1.validity.clone();
+    let time = |time: ASN1Time| Timestamp(time.timestamp().saturating_mul(1_000_000_000));
+    Some(time(validity.not_before)..time(validity.not_after))
+}
+
+/// When the certificate in the PEM file at `path` is valid.
+pub fn read_validity(path: &Path) -> Result<Range<Timestamp>, CredentialsError> {
+    dates(&read_pem(path)?).ok_or("it is not a certificate").map_err(file_error(path))
 }
 
 #[derive(Debug)]
@@ -74,6 +90,10 @@ impl OwnCertificate {
             }
         }
         certified.clone()
+    }
+
+    pub fn expiry(&self) -> Timestamp {
+        dates(&self.current().cert[0]).map_or_else(Timestamp::default, |dates| dates.end)
     }
 }
 

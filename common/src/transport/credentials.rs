@@ -22,7 +22,7 @@ use super::{
     NEWER_PROTOCOLS_OFFERED, PROTOCOL, Revocations, TransportError, certificate::OwnCertificate,
     protocol_name,
 };
-use crate::{config, ids::ClusterId, stored::Fingerprint};
+use crate::{clock::Timestamp, config, ids::ClusterId, stored::Fingerprint};
 
 /// Why certificates could not be made or used.
 #[derive(Debug, thiserror::Error)]
@@ -122,7 +122,8 @@ impl Identity {
             .ok_or_else(|| TransportError::Untrusted("its certificate has no known role".into()))
     }
 
-    pub(super) fn cluster_of_authority(path: &Path) -> Result<ClusterId, CredentialsError> {
+    /// The cluster of the authority whose certificate is in the PEM file at `path`.
+    pub fn cluster_of_authority(path: &Path) -> Result<ClusterId, CredentialsError> {
         let der = read_pem::<CertificateDer>(path)?;
         let (_, certificate) = parse_x509_certificate(&der).map_err(file_error(path))?;
         let cluster = first(certificate.subject().iter_organization());
@@ -212,6 +213,11 @@ impl Credentials {
     /// The holder.
     pub fn identity(&self) -> &Identity {
         &self.own.identity
+    }
+
+    /// When the certificate that is in use ends.
+    pub fn expiry(&self) -> Timestamp {
+        self.own.expiry()
     }
 
     /// The keys that are refused by all listeners and dialers that have these credentials.

@@ -26,6 +26,7 @@ mod upload;
 use std::{io, time::Duration};
 
 pub use authority::CertificateAuthority;
+pub use certificate::read_validity;
 pub use credentials::{Credentials, CredentialsError, Identity, Role, TlsFiles};
 pub use dialer::{Dialer, unless_shed};
 pub use lane::{Lane, cores};

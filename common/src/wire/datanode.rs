@@ -1,6 +1,6 @@
 //! Requests to a datanode.
 
-use std::ops::Range;
+use std::{ops::Range, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -32,7 +32,17 @@ pub enum Request {
     CopyPile { block: BlockId, pile: PileId },
     /// Handed to the worker.
     ReadManifest(Box<ReadManifest>),
+    /// Answered with a [`NodeInfo`](super::about::NodeInfo).
+    About,
+    /// To measure the network. For this long, up to [`MAX_FILLER_TIME`], answered with `true` and
+    /// [`FILLER_BYTES`] zeros, over and over; then with `false`.
+    Filler(Duration),
 }
+
+/// The size of each part of the answer to a [`Request::Filler`].
+pub const FILLER_BYTES: usize = 256 << 10;
+/// The longest answer to a [`Request::Filler`].
+pub const MAX_FILLER_TIME: Duration = Duration::from_secs(10);
 
 /// Asks for entries, from the datanode's replicas or from its part of a slot.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

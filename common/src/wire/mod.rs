@@ -6,6 +6,7 @@
 // Only the fields whose names do not say it all are documented.
 #![allow(missing_docs)]
 
+pub mod about;
 pub mod access;
 pub mod change;
 pub mod datanode;

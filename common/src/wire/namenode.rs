@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
     Peer, Rows,
+    about::{About, NodeInfo},
     access::{AsUser, FindAccessKeys, GrantRead, Granted, ListUsers, WhoAmI},
     change::Outcome,
     heartbeat::{Heartbeat, HeartbeatReply},
@@ -95,6 +96,7 @@ calls! {
     ChangedRanges -> Option<Vec<(String, String)>>,
     MeasureRedundancy -> Vec<Redundancy>,
     FindHolders -> Vec<BlockLocation>,
+    About -> NodeInfo,
 }
 
 /// Part of a listing. To go on, ask for what comes after its last row.

@@ -62,6 +62,8 @@ fn roles(request: &Request) -> &'static [Role] {
         Request::Read(_)
         | Request::ReadManifest(_)
         | Request::Write { .. }
+        | Request::About
+        | Request::Filler(_)
         | Request::Suspect(_)
         | Request::SuspectCopy { .. } => &[Role::Datanode, Role::Admin, Role::User],
     }
@@ -93,6 +95,7 @@ impl Gate {
     async fn admit_user(&self, key: Fingerprint, request: &Request) -> Result<Pass, Refusal> {
         let mut pass = Pass::default();
         match request {
+            Request::About | Request::Filler(_) => {}
             Request::Present(grant) => self.take(key, grant)?,
             Request::Write { block, downstream } => {
                 pass.dataset = Some(self.may_write(key, *block, downstream)?);

@@ -6,13 +6,19 @@ mod raw;
 pub mod read;
 pub mod receive;
 
-use std::sync::{Arc, OnceLock, Weak};
+use std::{
+    net::SocketAddr,
+    sync::{Arc, OnceLock, Weak},
+    time::{Duration, Instant},
+};
 
+use bytes::Bytes;
 use phdfs_common::{
-    transport::{Identity, Role, Stream, TransportError},
+    transport::{Credentials, Identity, Role, Stream, TransportError},
     wire::{
         Refusal,
-        datanode::{RawRead, Request},
+        about::NodeInfo,
+        datanode::{FILLER_BYTES, MAX_FILLER_TIME, RawRead, Request},
         manifest::ManifestKeeper,
     },
 };
@@ -30,6 +36,9 @@ use crate::{
 };
 
 pub(crate) struct Service {
+    pub credentials: Credentials,
+    /// Where health and metrics are served.
+    pub http: Option<SocketAddr>,
     pub gate: Gate,
     pub store: Arc<Store>,
     pub slot_store: Arc<DiskSlotStore>,
@@ -81,6 +90,10 @@ impl Service {
             Request::ReadManifest(request) => {
                 manifest::serve_manifest(self.keeper.get(), *request, stream).await
             }
+            Request::About => {
+                stream.answer(Ok(NodeInfo::gather(&self.credentials, self.http))).await
+            }
+            Request::Filler(lasts) => serve_filler(lasts, stream).await,
             Request::Inspect(block) => stream.send_last(&self.scrubber.inspect(block).await).await,
             Request::Suspect(block) => {
                 self.scrubber.suspect(block, Some(&caller.name));
@@ -99,4 +112,15 @@ impl Service {
             }
         }
     }
+}
+
+async fn serve_filler(lasts: Duration, mut stream: Stream) -> Result<(), TransportError> {
+    let (zeros, started) = (Bytes::from(vec![0; FILLER_BYTES]), Instant::now());
+    while started.elapsed() < lasts.min(MAX_FILLER_TIME) {
+        stream.queue(&Ok::<_, Refusal>(true)).await?;
+        stream.send_bytes(zeros.clone()).await?;
+        // A socket that always has room would keep this thread from the reads of jobs.
+        tokio::task::yield_now().await;
+    }
+    stream.send_last(&Ok::<_, Refusal>(false)).await
 }

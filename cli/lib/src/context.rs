@@ -1,17 +1,21 @@
 //! What every command is given.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 use phdfs_client::{Client, Config, Dataset, OpenOptions, staging::SCHEME};
 
 use crate::output::{Excerpt, Output, count, note};
 
-/// The global options.
+/// The global options, and what depends on the build's [`Servers`](crate::Servers).
 pub struct Context {
     /// What `--config` names.
     pub config: Option<PathBuf>,
+    /// Where results go.
     pub out: Output,
+    pub(crate) grammar: fn() -> clap::Command,
+    pub(crate) salvage: fn(&Path, &Path) -> Result<()>,
+    pub(crate) restore: fn(&Path, &Path) -> Result<()>,
 }
 
 impl Context {

@@ -8,10 +8,11 @@ use clap::Subcommand;
 use phdfs_client::Recovered;
 use phdfs_common::limits::MAX_DURATION;
 use serde_json::json;
+use tokio::task::block_in_place;
 
 use crate::{
     context::Context,
-    output::{Excerpt, count, note},
+    output::{count, note},
     progress::with_bar,
 };
 
@@ -46,9 +47,7 @@ impl Action {
     pub async fn run(self, cx: &Context) -> Result<()> {
         match self {
             Action::Backup { file, namenode_config: Some(namenode), .. } => {
-                let config = phdfs_namenode::Config::load(&namenode).map_err(Excerpt::new)?;
-                tokio::task::spawn_blocking(move || phdfs_namenode::salvage(&config, &file))
-                    .await??;
+                block_in_place(|| (cx.salvage)(&namenode, &file))?;
                 cx.out.text("Saved. Restore every namenode from it.")
             }
             Action::Backup { file, keep, namenode_config: None } => {
@@ -59,9 +58,7 @@ impl Action {
                 cx.out.row(|| json!({ "bytes": bytes }), text)
             }
             Action::Restore { file, namenode_config: namenode } => {
-                let config = phdfs_namenode::Config::load(&namenode).map_err(Excerpt::new)?;
-                tokio::task::spawn_blocking(move || phdfs_namenode::restore(&config, &file))
-                    .await??;
+                block_in_place(|| (cx.restore)(&namenode, &file))?;
                 cx.out.text("Restored. Start the cluster, then run `phdfs admin recover`.")
             }
             Action::Recover { force } => recover(cx, force).await,

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::{Args, CommandFactory};
+use clap::Args;
 use clap_complete::Shell;
 use phdfs_common::path::split_name;
 
-use crate::{Cli, context::Context};
+use crate::context::Context;
 
 /// Print a script that makes a shell complete phdfs's commands, options and stored paths
 #[derive(Args)]
@@ -20,7 +20,7 @@ impl Completions {
     pub async fn run(self, cx: &Context) -> Result<()> {
         // Straight to stdout, a closed pipe would make it panic.
         let mut script = Vec::new();
-        clap_complete::generate(self.shell, &mut Cli::command(), "phdfs", &mut script);
+        clap_complete::generate(self.shell, &mut (cx.grammar)(), "phdfs", &mut script);
         cx.out.bytes(&script)?;
         cx.out.bytes(stored_paths(self.shell).as_bytes())
     }

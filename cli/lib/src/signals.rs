@@ -7,10 +7,12 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 pub struct Interrupts([Signal; 2]);
 
 impl Interrupts {
+    /// Installs the handlers.
     pub fn catch() -> Result<Self> {
         Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
     }
 
+    /// Waits for a signal.
     pub async fn next(&mut self) {
         let [interrupt, terminate] = &mut self.0;
         tokio::select! {

@@ -9,7 +9,6 @@ use std::{
     cell::{Cell, RefCell},
     fmt::{self, Display},
     io::{self, BufWriter, IsTerminal, StdoutLock, Write},
-    process::ExitCode,
     time::{Duration, SystemTime},
 };
 
@@ -30,7 +29,7 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn new(is_json: bool) -> Self {
+    pub(crate) fn new(is_json: bool) -> Self {
         let stdout = io::stdout().lock();
         let is_terminal = stdout.is_terminal();
         let stdout = RefCell::new(BufWriter::with_capacity(64 << 10, stdout));
@@ -121,7 +120,7 @@ impl Output {
     }
 
     /// Prints the error that ended the command, if any, and gives its status.
-    pub fn finish(self, outcome: Result<()>) -> ExitCode {
+    pub(crate) fn finish(self, outcome: Result<()>) -> u8 {
         let flushed = self.flush();
         match outcome.and(flushed) {
             Err(error) if error.is::<Excerpt>() && !logs::is_json() => {
@@ -131,7 +130,7 @@ impl Output {
             Err(error) if !error.is::<ClosedPipe>() => self.fail(format_args!("{error:#}")),
             _ => {}
         }
-        if self.has_failed.get() { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+        self.has_failed.get().into()
     }
 }
 
@@ -146,6 +145,7 @@ struct ClosedPipe;
 pub struct Excerpt(String);
 
 impl Excerpt {
+    /// Keeps the lines of `error`.
     pub fn new(error: impl Display) -> Self {
         Self(error.to_string())
     }
@@ -166,7 +166,7 @@ pub fn note(message: impl Display) {
     to_stderr(&message.to_string());
 }
 
-pub fn to_stderr(line: &str) {
+pub(crate) fn to_stderr(line: &str) {
     let line = format!("{}\n", without_controls(line, logs::is_json()));
     // With stderr closed, there is nowhere left to complain.
     let _ = progress::hidden(|| io::stderr().write_all(line.as_bytes()));
@@ -187,7 +187,7 @@ fn without_controls(text: &str, is_json: bool) -> Cow<'_, str> {
     text.chars().map(escaped).collect()
 }
 
-pub fn difference(Difference { path, change, .. }: &Difference) -> Value {
+pub(crate) fn difference(Difference { path, change, .. }: &Difference) -> Value {
     json!({ "path": path, "change": change.to_string() })
 }
 

@@ -11,6 +11,7 @@ use serde_json::json;
 
 use crate::{context::Context, signals::Interrupts};
 
+/// The host name under which S3 clients may ask for a bucket, unless the gateway is given another.
 pub const DEFAULT_S3_DOMAIN: &str = "localhost";
 
 /// Serve the cluster over S3 or WebHDFS, for data tools, Hadoop and HTTP clients, until Ctrl-C

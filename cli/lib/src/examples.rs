@@ -114,6 +114,8 @@ phdfs admin namenode remove 1
 phdfs admin backup namespace.bak --keep 7days
 phdfs admin restore namespace.bak --namenode-config namenode-1/config.toml
 phdfs admin recover
+phdfs doctor
+phdfs doctor --rate-time 0s --json
 phdfs block inspect data/blocks/3f/3f09c2e1a7b4d586.blk
 phdfs block extract data/blocks ./rescued --dataset /scans
 phdfs completions bash >> ~/.bash_completion
@@ -134,60 +136,17 @@ pub fn add(command: Command, path: &str) -> Command {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
-
-    use clap::CommandFactory;
-
     use super::*;
-    use crate::Cli;
+    use crate::{ClientOnly, grammar};
 
-    /// The words that a shell would give to `phdfs`.
-    fn words(line: &str) -> Vec<String> {
-        let (mut words, mut quote) = (vec![String::new()], None);
-        for c in line.chars() {
-            match (quote, c) {
-                (None, '\'' | '"') => quote = Some(c),
-                (Some(open), _) if open == c => quote = None,
-                (None, '|' | '<' | '>' | '&' | ';' | '#') => break,
-                (None, ' ') => words.push(String::new()),
-                _ => words.last_mut().unwrap().push(c),
-            }
-        }
-        words.into_iter().filter(|word| !word.is_empty()).collect()
-    }
-
-    /// The commands that have none below them, and the examples of all.
-    fn gather(command: &Command, path: &str, leaves: &mut Vec<String>, lines: &mut Vec<String>) {
-        for command in command.get_subcommands().filter(|command| !command.is_hide_set()) {
-            let path = format!("{path} {}", command.get_name());
-            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
-            let examples = help.lines().filter(|line| line.starts_with(' '));
-            lines.extend(examples.filter_map(|line| Some(line[line.find("phdfs ")?..].to_owned())));
-            gather(command, &path, leaves, lines);
-            if !command.has_subcommands() {
-                leaves.push(path);
-            }
-        }
-    }
-
+    /// The binary's tests parse them, since it has the servers' options.
     #[test]
-    fn every_example_parses_and_is_shown_and_every_command_has_one() {
-        let (mut leaves, mut lines) = (Vec::new(), Vec::new());
-        gather(&add(Cli::command(), "phdfs"), "phdfs", &mut leaves, &mut lines);
-        let mut shown = BTreeSet::new();
-        for line in &lines {
-            let parsed = Cli::command().try_get_matches_from(words(line));
-            let matches = parsed.unwrap_or_else(|error| panic!("{line}\n{error}"));
-            let steps =
-                std::iter::successors(matches.subcommand(), |(_, below)| below.subcommand());
-            shown
-                .insert(steps.fold("phdfs".to_owned(), |path, (name, _)| format!("{path} {name}")));
-        }
-        assert!(leaves.len() > 25);
-        leaves.retain(|leaf| !shown.contains(leaf));
-        assert!(leaves.is_empty(), "no example: {leaves:?}");
+    fn every_example_is_shown() {
+        let all = grammar::<ClientOnly>();
+        let helps = all.get_subcommands().filter_map(Command::get_after_help);
+        let shown: String = helps.map(|help| format!("{help}\n")).collect();
         for line in EXAMPLES.trim().lines() {
-            assert!(lines.iter().any(|shown| shown == line), "no command shows {line}");
+            assert!(shown.contains(&format!("  {line}\n")), "no command shows {line}");
         }
     }
 }

@@ -1,0 +1,1 @@
+../namenode/build.rs
