@@ -20,11 +20,11 @@ DATANODES = [f"phdfs-datanode-{number}" for number in (1, 2, 3)]
 
 
 def commands(heading):
-    """Those of one section of the manual."""
+    """The blocks of commands in one section of the manual."""
     section = re.split(r"\n#+ ", MANUAL.split(f"# {heading}\n")[1])[0]
     blocks = re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
     assert blocks
-    return "".join(blocks)
+    return blocks
 
 
 class Image:
@@ -68,7 +68,7 @@ class Cluster:
                 stdout=stdout,
             )
             try:
-                self.wait_for(lambda: shell.poll() is not None, "the commands", 300)
+                self.wait_for(lambda: shell.poll() is not None, "the commands", 180)
             finally:
                 shell.kill()
                 stdout.seek(0)
@@ -77,7 +77,7 @@ class Cluster:
         return printed
 
     def follow(self, heading):
-        return self.sh(commands(heading))
+        return self.sh("".join(commands(heading)))
 
     def admin(self, command):
         return json.loads(self.sh(f"admin {command} --json"))
@@ -133,6 +133,7 @@ def machine():
     (SCRATCH / "bin/kubectl").symlink_to(REPOSITORY / "kubernetes/kubectl")
     os.environ["PATH"] = f"{SCRATCH}/bin:{os.environ['PATH']}"
     os.environ.update(HOME=str(SCRATCH), TMPDIR=str(SCRATCH / "tmp"), IMAGE="example.test/phdfs")
+    os.environ["GOGC"] = "400"  # Kubernetes and Helm then need less of the processor.
     return Network()
 
 

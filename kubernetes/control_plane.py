@@ -1,11 +1,12 @@
 """A real etcd, kube-apiserver and kube-controller-manager, in the test's own network namespace."""
 
+import http.client
 import json
 import secrets
 import ssl
 import subprocess
+import threading
 import time
-import urllib.request
 from pathlib import Path
 
 HOST = "10.244.0.1"
@@ -33,11 +34,16 @@ def wait_for(condition, what, seconds=120):
     return outcome
 
 
+class Refusal(Exception):
+    def __init__(self, status, reply):
+        super().__init__(status, reply)
+        self.status = status
+
+
 class ControlPlane:
     def __init__(self, folder: Path, logs: Path):
         self.folder, self.logs, self.processes = folder, logs, []
         self.token = secrets.token_hex()
-        self.url = f"https://{HOST}:6443"
         self.kubeconfig = folder / "kubeconfig"
         folder.mkdir()
         (folder / "tokens").write_text(f"{self.token},test,test,system:masters\n")
@@ -47,8 +53,13 @@ class ControlPlane:
             *("-addext", f"subjectAltName=IP:{HOST}", "-keyout", "key.pem", "-out", "api.pem"),
             cwd=folder,
         )
-        self.tls = ssl.create_default_context(cafile=folder / "api.pem")
-        cluster = {"server": self.url, "certificate-authority": str(folder / "api.pem")}
+        tls = ssl.create_default_context(cafile=folder / "api.pem")
+        self.connection = http.client.HTTPSConnection(HOST, 6443, timeout=60, context=tls)
+        self.lock = threading.Lock()
+        cluster = {
+            "server": f"https://{HOST}:6443",
+            "certificate-authority": str(folder / "api.pem"),
+        }
         config = {
             "clusters": [{"name": "test", "cluster": cluster}],
             "users": [{"name": "test", "user": {"token": self.token}}],
@@ -76,7 +87,7 @@ class ControlPlane:
             self.check()
             try:
                 return self.call("GET", "/readyz") == b"ok"
-            except OSError:
+            except (OSError, Refusal):
                 return False
 
         wait_for(is_ready, "kube-apiserver")
@@ -107,10 +118,17 @@ class ControlPlane:
     def call(self, method, path, body=None):
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Authorization": f"Bearer {self.token}", "Content-Type": kind}
-        data = body and json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, headers, method=method)
-        with urllib.request.urlopen(request, timeout=60, context=self.tls) as reply:
-            return reply.read()
+        with self.lock:
+            try:
+                self.connection.request(method, path, body and json.dumps(body), headers)
+                reply = self.connection.getresponse()
+                data = reply.read()
+            except OSError:
+                self.connection.close()
+                raise
+        if reply.status >= 300:
+            raise Refusal(reply.status, data)
+        return data
 
     def all(self, kind, group="api/v1"):
         """The namespace's objects of one kind, by name."""

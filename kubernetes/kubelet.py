@@ -15,11 +15,10 @@ import subprocess
 import threading
 import time
 import traceback
-import urllib.error
 import urllib.request
 from pathlib import Path
 
-from control_plane import HOST, NAMESPACE, run
+from control_plane import HOST, NAMESPACE, Refusal, run
 from network import RESOLV_CONF
 
 RUNC = ("runc", "--root=/run/runc", "--rootless=true")
@@ -245,8 +244,8 @@ class Kubelet:
         for pod in pods.values():
             try:
                 self._sync_pod(pod, self._sources(pod, *objects))
-            except urllib.error.HTTPError as error:
-                if error.code not in (404, 409):  # It has changed since it was listed.
+            except Refusal as error:
+                if error.status not in (404, 409):  # It has changed since it was listed.
                     raise
         slices = self.api.all("endpointslices", "apis/discovery.k8s.io/v1")
         self.network.publish(self.api.all("services"), slices)

@@ -9,6 +9,8 @@ from conftest import DATANODES, LOGS, MANUAL, NAMENODES
 from control_plane import run
 from network import DOMAIN
 
+S3_URL = re.search(r"the endpoint `(.*?)`", MANUAL)[1]
+
 
 @pytest.fixture(scope="module")
 def alice(started_cluster):
@@ -20,14 +22,13 @@ def s3(started_cluster, alice):
     """Asks a gateway, as Alice."""
     printed = started_cluster.follow("Serve S3")
     key = ":".join(re.search(r"KEY_ID=(\S+) AWS_SECRET_ACCESS_KEY=(\S+)", printed).groups())
-    endpoint = re.search(r"the endpoint `(.*?)`", MANUAL)[1]
 
     def ask(path, *options):
         address = started_cluster.kubelet.network.names[f"phdfs-gateway.{DOMAIN}"]
         return run(
             *("curl", "-sS", "--fail-with-body", "--cacert", started_cluster.folder / "s3.pem"),
             *("--connect-to", f"::{address}:", "--aws-sigv4", "aws:amz:any:s3", "--user", key),
-            *("-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD", *options, endpoint + path),
+            *("-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD", *options, S3_URL + path),
         )
 
     yield ask
@@ -67,6 +68,17 @@ def test_each_key_is_only_where_it_is_needed(cluster, s3):
         assert mounted and all(re.match(f"(clients/)?{kind}", name) for name in mounted)
 
 
+def test_the_image_reads_from_s3_over_tls(cluster, s3):
+    cluster.sh(f"""
+        eval "$(admin admin user key alice)"
+        kubectl exec -i deploy/phdfs-admin -- sh -c 'cat > s3.pem' < s3.pem
+        kubectl exec deploy/phdfs-admin -- env SSL_CERT_FILE=s3.pem AWS_ENDPOINT_URL={S3_URL} \\
+          AWS_ACCESS_KEY_ID=$AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY=$AWS_SECRET_ACCESS_KEY \\
+          AWS_REGION=any phdfs put s3://manual /copy
+    """)
+    assert cluster.admin("du -s /copy")["files"] == cluster.read_epoch()
+
+
 def test_the_example_job_shares_an_epoch_between_its_pods(cluster, alice):
     cluster.follow("Train")
     shares = [json.loads(log.read_text().splitlines()[-1]) for log in LOGS.glob("phdfs-trial-*")]
@@ -88,7 +100,9 @@ def test_a_datanode_and_the_leader_crash_and_serve_from_new_addresses(cluster, s
     others = cluster.addresses([follower, *DATANODES[1:]])
     cluster.kubelet.held = set(others)
     try:
-        cluster.sh(f"kubectl delete pod {' '.join(others)}")
+        # kubectl's own wait can take a pod's successor for the pod, and then never ends.
+        cluster.sh(f"kubectl delete --wait=false pod {' '.join(others)}")
+        cluster.wait_for(lambda: not others.keys() & cluster.kubelet.pods(), "the others to stop")
         cluster.read_epoch()
         # The gateways have run throughout, and knew the old addresses.
         assert s3("/manual/recipes/s3.md").startswith("# ")

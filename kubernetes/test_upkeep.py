@@ -3,9 +3,9 @@
 import socket
 import ssl
 import time
-import urllib.error
 
 from conftest import DATANODES, NAMENODES, commands
+from control_plane import Refusal
 from kubelet import PODS
 
 
@@ -14,8 +14,8 @@ def test_a_drain_may_take_one_node_of_each_kind_at_a_time(cluster):
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
         try:
             cluster.api.call("POST", f"{PODS}/{name}/eviction", eviction)
-        except urllib.error.HTTPError as error:
-            assert error.code == 429
+        except Refusal as error:
+            assert error.status == 429
             return False
         return True
 
@@ -34,7 +34,7 @@ def test_new_settings_replace_every_node_under_running_epochs(cluster):
     old = cluster.addresses()
     cluster.sh(f"""
         until [ -e upgraded ]; do admin epoch /manual; sleep 0.3; done &
-        {commands("Upgrade")}
+        {commands("Upgrade")[0]}
         touch upgraded
         wait $!
     """)
@@ -85,5 +85,8 @@ def test_the_data_outlasts_an_uninstall(cluster):
 
 
 def test_a_backup_is_restored(cluster):
-    cluster.follow("Back up and restore")
+    back_up, restore = commands("Back up and restore")
+    cluster.sh(f"{back_up}tar -c -C deploy/ alerts.yml | admin import - /later\n{restore}")
+    assert "/later" not in cluster.sh("admin ls -C /").split()
+    assert "alerts.yml" in cluster.sh("admin find /lost+found")
     cluster.read_epoch()
