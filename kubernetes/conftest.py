@@ -80,7 +80,7 @@ class Cluster:
         return self.sh("".join(commands(heading)))
 
     def admin(self, command):
-        return json.loads(self.sh(f"admin {command} --json"))
+        return json.loads(self.sh(f"inside {command} --json"))
 
     def addresses(self, names=NAMENODES + DATANODES):
         pods = self.kubelet.pods()

@@ -70,7 +70,7 @@ def test_each_key_is_only_where_it_is_needed(cluster, s3):
 
 def test_the_image_reads_from_s3_over_tls(cluster, s3):
     cluster.sh(f"""
-        eval "$(admin admin user key alice)"
+        eval "$(inside admin user key alice)"
         kubectl exec -i deploy/phdfs-admin -- sh -c 'cat > s3.pem' < s3.pem
         kubectl exec deploy/phdfs-admin -- env SSL_CERT_FILE=s3.pem AWS_ENDPOINT_URL={S3_URL} \\
           AWS_ACCESS_KEY_ID=$AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY=$AWS_SECRET_ACCESS_KEY \\
@@ -111,4 +111,4 @@ def test_a_datanode_and_the_leader_crash_and_serve_from_new_addresses(cluster, s
     cluster.await_return(others)
     s3("/written", "-X", "PUT")
     s3("/written/note", "-X", "PUT", "--data-binary", "at new addresses")
-    assert cluster.sh("admin cat /written/note") == "at new addresses"
+    assert cluster.sh("inside cat /written/note") == "at new addresses"

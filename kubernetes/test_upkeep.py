@@ -33,7 +33,7 @@ def test_a_drain_may_take_one_node_of_each_kind_at_a_time(cluster):
 def test_new_settings_replace_every_node_under_running_epochs(cluster):
     old = cluster.addresses()
     cluster.sh(f"""
-        until [ -e upgraded ]; do admin epoch /manual; sleep 0.3; done &
+        until [ -e upgraded ]; do inside epoch /manual; sleep 0.3; done &
         {commands("Upgrade")[0]}
         touch upgraded
         wait $!
@@ -86,7 +86,7 @@ def test_the_data_outlasts_an_uninstall(cluster):
 
 def test_a_backup_is_restored(cluster):
     back_up, restore = commands("Back up and restore")
-    cluster.sh(f"{back_up}tar -c -C deploy/ alerts.yml | admin import - /later\n{restore}")
-    assert "/later" not in cluster.sh("admin ls -C /").split()
-    assert "alerts.yml" in cluster.sh("admin find /lost+found")
+    cluster.sh(f"{back_up}tar -c -C deploy/ alerts.yml | inside import - /later\n{restore}")
+    assert "/later" not in cluster.sh("inside ls -C /").split()
+    assert "alerts.yml" in cluster.sh("inside find /lost+found")
     cluster.read_epoch()
