@@ -21,6 +21,23 @@ need_packages() {
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
 }
 
+# Runs tests, which mount, make network namespaces and switch users. An ordinary user does all that
+# as the root of a user namespace, which owns the ids that /etc/subuid gives them.
+with_root_rights() {
+  if [ "$(id -u)" = 0 ]; then
+    "$@"
+    return
+  fi
+  need_packages uidmap
+  local enter=(unshare --map-root-user --map-auto --mount)
+  if ! "${enter[@]}" true || ! [ -w /dev/fuse ]; then
+    echo "The tests need root, or else user namespaces, a line for $(id -un) in /etc/subuid and" \
+      "/etc/subgid, and a writable /dev/fuse. See docs/reference/contributing.md." >&2
+    return 1
+  fi
+  PATH=$PATH:/usr/sbin:/sbin "${enter[@]}" "$@"
+}
+
 # need_conda NAME SPEC...: installs conda-forge packages under $tools/NAME.
 need_conda() {
   local prefix=$tools/$1
