@@ -50,6 +50,7 @@ BLOCK = re.compile(r"^(?:<!-- ([^\n]*) -->\n)?```(\w*)[^\n]*\n(.*?)^```$", re.DO
 INSTALLING = re.compile(
     r"^(scripts/demo|sudo apt-get|python3 -m venv|pip install) .*", re.MULTILINE
 )
+SHORTER_WAITS = [("sleep 1;", "sleep 0.1;"), ("phdfs doctor ", "phdfs doctor --rate-time 50ms ")]
 
 
 def free_port():
@@ -105,7 +106,7 @@ def follow(own_cluster, tmp_path, monkeypatch):
         if title:
             text = text.split(f"\n## {title}\n")[1].split("\n## ")[0]
         ports = [(f":{port}", f":{free_port()}") for port in [9000, 9870]]
-        for old, new in [*ports, *replacing, ("sleep 1;", "sleep 0.1;")]:
+        for old, new in [*ports, *replacing, *SHORTER_WAITS]:
             text = text.replace(old, new)
         environment = job_environment() | {"HOME": str(tmp_path)}
         with started(["bash", "-eo", "pipefail"], env=environment) as shell:
