@@ -48,21 +48,27 @@ need_conda() {
   micromamba create -y -q -p "$prefix" -c conda-forge "$@" >&2 && touch "$prefix/.installed"
 }
 
-# need_python [REQUIREMENTS]: makes an environment with PyTorch under $tools/python, and adds those.
-need_python() {
-  local env=$tools/python
+# need_torch NAME PYTHON TORCH TORCHVISION [REQUIREMENTS]: makes an environment with those versions
+# under $tools/NAME, and adds the requirements. Without micromamba, Python is the system's.
+need_torch() {
+  local env=$tools/$1 requirements=${5:-}
   if command -v micromamba >/dev/null; then
-    need_conda python python=3.12 pytorch-cpu=2.13 torchvision=0.28 pip
+    need_conda "$1" "python=$2" "pytorch-cpu=$3" "torchvision=$4" pip
   elif [ ! -e "$env/.installed" ]; then
     need_packages python3-venv
     python3 -m venv "$env"
-    "$env/bin/pip" install -q torch==2.13.0 torchvision==0.28.0
+    "$env/bin/pip" install -q "torch==$3.*" "torchvision==$4.*"
     touch "$env/.installed"
   fi
-  if [ $# -gt 0 ] && ! cmp -s "$1" "$env/${1//\//-}"; then
-    "$env/bin/python" -m pip install -q -r "$1"
-    cp "$1" "$env/${1//\//-}"
+  if [ -n "$requirements" ] && ! cmp -s "$requirements" "$env/${requirements//\//-}"; then
+    "$env/bin/python" -m pip install -q -r "$requirements"
+    cp "$requirements" "$env/${requirements//\//-}"
   fi
+}
+
+# need_python [REQUIREMENTS]: the same for the newest PyTorch, under $tools/python.
+need_python() {
+  need_torch python 3.12 2.13 0.28 "$@"
 }
 
 need_rocksdb() {

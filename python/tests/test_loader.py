@@ -241,7 +241,6 @@ def test_many_ranks_without_a_process_group_are_an_error(hundred, monkeypatch):
         ({"tail": "keep"}, "use pad, drop or exact"),
         ({"tail": "exact", "drop_last": True}, "contradicts"),
         ({"tail": "exact", "sampler": [0]}, "taken as given"),
-        ({"in_order": False}, "change the order"),
         ({"rank": 1}, "both"),
         ({"rank": 2, "world_size": 2}, "invalid rank 2"),
         ({"seed": -1}, "invalid seed"),
@@ -295,3 +294,11 @@ def test_arguments_of_the_wrong_type_are_named(hundred):
             DataLoader(indexed(hundred), **options)
     with pytest.raises(TypeError, match="needs a dataset"):
         DataLoader(hundred)
+
+
+def test_workers_may_not_change_the_order(hundred):
+    error, message = ValueError, "change the order"
+    if torch.__version__ < "2.6":
+        error, message = TypeError, "unexpected keyword"
+    with pytest.raises(error, match=message):
+        DataLoader(indexed(hundred), in_order=False)

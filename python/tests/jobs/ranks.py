@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from support import indexed, listed
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import RandomSampler, Subset, WeightedRandomSampler
 
 from phdfs.torch import DataLoader, _ranks
@@ -79,11 +80,11 @@ loader.load_state_dict(stopped.state_dict())
 seen["weighted from 2"] = listed(loader)
 
 if world == 4:
-    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     for name, group in [("mesh", mesh["dp"]), ("group", mesh.get_group("dp"))]:
         seen[name] = in_step(DataLoader(most, 4, True, group=group))
     # The ranks' own generators differ.
-    peers = dist.init_device_mesh("cpu", (1, 4), mesh_dim_names=("dp", "tp"))
+    peers = init_device_mesh("cpu", (1, 4), mesh_dim_names=("dp", "tp"))
     seen["weighted peers"] = in_step(DataLoader(most, 4, sampler=weighted, group=peers["dp"]))
     half = Subset(dataset, range(mesh["dp"].get_local_rank(), 96, 2))
     seen["own half"] = in_step(DataLoader(half, 4, sampler=RandomSampler(half), group=mesh["dp"]))
