@@ -18,7 +18,7 @@ pub mod monitor;
 pub mod path;
 pub mod read_ahead;
 pub mod slot_store;
-mod socket;
+pub mod socket;
 pub mod stored;
 pub mod transport;
 pub mod wire;

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
     os::fd::AsRawFd,
     time::Duration,
 };
@@ -13,6 +13,14 @@ use socket2::{Domain, Socket, Type};
 /// kernel has no IPv6.
 pub(crate) fn bind(address: SocketAddr, kind: Type) -> io::Result<Socket> {
     bind_with(address, kind, false)
+}
+
+/// A TCP listener that does not block, with room for `backlog` connections that it has not accepted.
+pub fn listen(address: SocketAddr, backlog: usize) -> io::Result<TcpListener> {
+    let socket = bind(address, Type::STREAM)?;
+    socket.listen(backlog as i32)?;
+    socket.set_nonblocking(true)?;
+    Ok(socket.into())
 }
 
 /// Binds one more UDP socket to the address of `first`. The kernel then gives each peer's packets
@@ -45,7 +53,7 @@ fn bind_with(address: SocketAddr, kind: Type, shares_port: bool) -> io::Result<S
 
 /// Has the kernel keep a new connection to itself until the caller speaks, or `limit` has passed.
 /// Until then it takes none of the process's descriptors.
-pub(crate) fn defer_accept(socket: &Socket, limit: Duration) -> io::Result<()> {
+pub(crate) fn defer_accept(socket: &TcpListener, limit: Duration) -> io::Result<()> {
     let seconds = limit.as_secs() as libc::c_int;
     let (value, len) = ((&raw const seconds).cast(), size_of_val(&seconds) as libc::socklen_t);
     // SAFETY: the descriptor is open, and `value` points to an integer of `len` bytes.

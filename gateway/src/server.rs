@@ -21,12 +21,15 @@ use axum_server::{
     accept::{TcpConfigAcceptor, TcpKeepaliveConfig, TcpSocketConfig},
     tls_rustls::{RustlsAcceptor, RustlsConfig},
 };
+use futures::future::BoxFuture;
 use hyper_util::rt::TokioTimer;
 use phdfs_client::{Client, internal::KeyHolders};
 use phdfs_common::config::read_small_file;
 
 use crate::{s3, webhdfs};
 
+/// The connections that may wait to be accepted.
+const BACKLOG: usize = 1024;
 const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 /// A job may hold its input open while it computes. Hadoop's client then opens it again by itself.
 const WEBHDFS_STALL_TIMEOUT: Duration = Duration::from_secs(10 * 60);
@@ -102,7 +105,7 @@ impl Gateway {
         tls: Option<RustlsConfig>,
     ) -> Result<Self, GatewayError> {
         let failed = |cause| GatewayError::Listen(address, cause);
-        let listener = TcpListener::bind(address).map_err(failed)?;
+        let listener = phdfs_common::socket::listen(address, BACKLOG).map_err(failed)?;
         let address = listener.local_addr().map_err(failed)?;
         Ok(Self {
             client,
@@ -149,7 +152,20 @@ impl Gateway {
     }
 
     /// Serves until `stop` is ready, then gives the requests in progress 30 seconds to finish.
-    pub async fn serve(self, stop: impl Future<Output = ()>) -> Result<(), GatewayError> {
+    pub async fn serve(
+        self,
+        stop: impl Future<Output = ()> + Send + 'static,
+    ) -> Result<(), GatewayError> {
+        self.boxed(Box::pin(stop)).await
+    }
+
+    /// Has the HTTP server compiled once, here, and not in each crate that starts one.
+    #[inline(never)]
+    fn boxed(self, stop: BoxFuture<'static, ()>) -> BoxFuture<'static, Result<(), GatewayError>> {
+        Box::pin(self.run(stop))
+    }
+
+    async fn run(self, stop: BoxFuture<'static, ()>) -> Result<(), GatewayError> {
         let patience = self.stall_timeout.unwrap_or(match self.protocol {
             Protocol::WebHdfs => WEBHDFS_STALL_TIMEOUT,
             Protocol::S3 { .. } => S3_STALL_TIMEOUT,

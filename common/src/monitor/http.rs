@@ -12,7 +12,6 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
-use socket2::Type;
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::mpsc,
@@ -33,13 +32,6 @@ pub enum HttpServer {
     Shared(mpsc::Receiver<TcpStream>, SocketAddr),
     /// Nowhere, since the default port was taken.
     Absent,
-}
-
-fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = crate::socket::bind(address, Type::STREAM)?;
-    socket.listen(MAX_CONNECTIONS as i32)?;
-    socket.set_nonblocking(true)?;
-    TcpListener::from_std(socket.into())
 }
 
 impl HttpServer {
@@ -65,7 +57,7 @@ impl HttpServer {
         own: SocketAddr,
     ) -> Result<Self, (SocketAddr, io::Error)> {
         let address = Self::address(chosen, own);
-        match listen(address) {
+        match crate::socket::listen(address, MAX_CONNECTIONS).and_then(TcpListener::from_std) {
             Ok(listener) => Ok(Self::Bound(listener)),
             Err(cause) if chosen.is_some() => Err((address, cause)),
             Err(cause) => {

@@ -25,15 +25,20 @@ pub(in crate::transport) struct Link(tokio::sync::Mutex<State>);
 
 /// A namenode would otherwise exchange pings with every process of every job.
 const MAX_IDLE: Duration = Duration::from_secs(5);
+/// The same for a caller that has not been back for more. Most calls of a job are lone renewals,
+/// whose connection thus ends before its first ping.
+const FIRST_MAX_IDLE: Duration = Duration::from_millis(300);
 
-/// Lets go of a link's connection once no stream has been opened on it for a while. Streams that
+/// Lets go of a link's connection once no stream has been opened on it for `max_idle`. Streams that
 /// are still open keep it until they end.
-async fn close_when_idle(link: Weak<Link>) {
+async fn close_when_idle(link: Weak<Link>, max_idle: Duration) {
+    let mut wait = max_idle;
     loop {
-        tokio::time::sleep(MAX_IDLE).await;
+        tokio::time::sleep(wait).await;
         let Some(link) = link.upgrade() else { return };
         let mut link = link.0.lock().await;
-        if !std::mem::take(&mut link.was_used) {
+        wait = link.used_at.map_or(Duration::ZERO, |at| max_idle.saturating_sub(at.elapsed()));
+        if wait.is_zero() {
             return link.open = None;
         }
     }
@@ -43,7 +48,7 @@ async fn close_when_idle(link: Weak<Link>) {
 struct State {
     open: Option<(Fingerprint, Connection)>,
     silent_at: Option<Instant>,
-    was_used: bool,
+    used_at: Option<Instant>,
     closer: Option<AbortOnDropHandle<()>>,
 }
 
@@ -55,7 +60,7 @@ impl Link {
     ) -> Result<Connection, TransportError> {
         let asked_at = Instant::now();
         let mut link = self.0.lock().await;
-        link.was_used = true;
+        let is_frequent = link.used_at.replace(asked_at).is_some_and(|at| at.elapsed() < MAX_IDLE);
         if let Some((key, connection)) = &link.open
             && !credentials.revocations().contains(*key)
             && connection.close_reason().is_none()
@@ -73,8 +78,9 @@ impl Link {
         let peer = identity_of(&connection)?;
         credentials.check_not_revoked(&peer)?;
         link.open = Some((peer.key, connection.clone()));
-        link.closer =
-            Some(AbortOnDropHandle::new(tokio::spawn(close_when_idle(Arc::downgrade(&self)))));
+        let max_idle = if is_frequent { MAX_IDLE } else { FIRST_MAX_IDLE };
+        let closer = tokio::spawn(close_when_idle(Arc::downgrade(&self), max_idle));
+        link.closer = Some(AbortOnDropHandle::new(closer));
         Ok(connection)
     }
 }

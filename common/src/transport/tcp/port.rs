@@ -11,7 +11,6 @@ use std::{
 };
 
 use rustix::process::{Resource, getrlimit};
-use socket2::Type;
 use tokio::{
     io::Interest,
     net::{TcpListener, TcpStream},
@@ -37,6 +36,9 @@ const MAX_CONNECTIONS: usize = 131_072;
 const MAX_UNGREETED: usize = 8192;
 /// A new connection is given this long to get to its first request before it counts as idle.
 const GRACE: Duration = Duration::from_secs(5);
+/// The same for its second. Otherwise chance would decide who gets one request for a long wait in
+/// line, and who gets many.
+const SECOND_GRACE: Duration = Duration::from_secs(1);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_IDLE: Duration = Duration::from_secs(60);
 const ACCEPT_AGAIN_AFTER: Duration = Duration::from_millis(50);
@@ -67,11 +69,8 @@ impl Port {
             |http: &SocketAddr| covers(own.ip(), http.ip()) || covers(http.ip(), own.ip());
         let http = http.filter(|http| http.port() == own.port() && overlaps(http));
         let wider = http.filter(|http| covers(http.ip(), own.ip())).unwrap_or(own);
-        let socket = crate::socket::bind(wider, Type::STREAM)?;
+        let socket = crate::socket::listen(wider, MAX_CONNECTIONS)?;
         crate::socket::defer_accept(&socket, HANDSHAKE_TIMEOUT)?;
-        socket.listen(MAX_CONNECTIONS as i32)?;
-        socket.set_nonblocking(true)?;
-        let socket = std::net::TcpListener::from(socket);
         let address = SocketAddr::new(own.ip(), socket.local_addr()?.port());
         let (sender, receiver) = mpsc::channel(WAITING_FOR_HTTP);
         // The other descriptors are for blocks, and for the node's own connections.
@@ -191,7 +190,7 @@ impl Port {
     ) -> Result<(), TransportError> {
         let share = server.quota.share();
         for id in 0.. {
-            let grace = if id == 0 { GRACE } else { Duration::ZERO };
+            let grace = [GRACE, SECOND_GRACE].get(id as usize).copied().unwrap_or_default();
             self.door.places.idle(grace, MAX_IDLE, connection.wait_for_request()).await?;
             let stream =
                 Stream::from(Exchange::served(connection.clone())).with_quota(Some(share.clone()));
