@@ -127,8 +127,12 @@ async fn housekeeping(service: &Service) {
     let renewal_grace = timing.lease.max(timing.pin_idle_after) / 2;
     let expire_every = timing.lease.min(timing.pin_idle_after) / 4;
     let mut led: Option<(u64, Instant)> = None;
+    let mut round_took = Duration::ZERO;
     loop {
-        sleep(timing.heartbeat).await;
+        let is_repairing = !service.piles.lock().busy_datanodes().is_empty();
+        // Planning holds the pile manager, so hurrying gets no more than a tenth of the time.
+        let hurried = (round_took * 10).clamp(timing.hurried_heartbeat(), timing.heartbeat);
+        sleep(if is_repairing { hurried } else { timing.heartbeat }).await;
         let term = service.consensus.leadership().map(|(term, _)| term);
         if term != led.map(|(term, _)| term) {
             service.piles.lock().step_down();
@@ -141,9 +145,11 @@ async fn housekeeping(service: &Service) {
         if is_expiry_due {
             *expire_at = Instant::now() + expire_every;
         }
+        let started = Instant::now();
         if let Err(refusal) = round(service, is_expiry_due).await {
             tracing::debug!("chores were interrupted: {refusal}");
         }
+        round_took = started.elapsed();
     }
 }
 

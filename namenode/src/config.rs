@@ -92,6 +92,14 @@ pub struct Timing {
     pub undo: Duration,
 }
 
+impl Timing {
+    /// The pace of heartbeats and of planning during repairs. At the usual one, a datanode would
+    /// spend a third of its time waiting for its next orders.
+    pub(crate) fn hurried_heartbeat(&self) -> Duration {
+        self.heartbeat / 5
+    }
+}
+
 impl Default for Timing {
     fn default() -> Self {
         Self {

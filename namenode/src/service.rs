@@ -403,8 +403,11 @@ impl Service {
         let orders = leadership.map(|_| self.piles.lock().take_orders(heartbeat.peer.node));
         let (term, applied_index) = leadership.unwrap_or_default();
         let lineage = leadership.map_or(0, |_| self.piles.lock().lineage.number);
+        let timing = &self.config.timing;
+        let is_busy = self.piles.lock().busy_datanodes().contains(&heartbeat.peer.node);
+        let next_in = if is_busy { timing.hurried_heartbeat() } else { timing.heartbeat };
         Ok(HeartbeatReply::Noted {
-            next_in_ms: self.config.timing.heartbeat.as_millis() as u64,
+            next_in_ms: next_in.as_millis() as u64,
             authority: Authority { cluster: self.cluster, lineage, term, applied_index },
             orders: orders.unwrap_or_default(),
             datanodes: self.piles.lock().datanodes.news_of_peers(&heartbeat),

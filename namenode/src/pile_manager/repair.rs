@@ -32,6 +32,8 @@ const JOB_PATIENCE: u32 = 6;
 #[derive(Default)]
 pub(super) struct Repairs {
     jobs: HashMap<BlockId, Job>,
+    /// The datanodes that took part in a job at the end of the last round.
+    busy: HashSet<NodeId>,
     /// The datanodes whose silence has been acted on.
     given_up: HashSet<NodeId>,
     /// The blocks that a rebalance has had copied, until they are settled again.
@@ -124,6 +126,7 @@ impl PileManager {
     /// Forgets the work in hand, which is now another leader's.
     pub fn step_down(&mut self) {
         self.repairs.jobs.clear();
+        self.repairs.busy.clear();
         self.repairs.moves.clear();
         self.datanodes.salvages = Default::default();
         self.datanodes.withdraw_orders(|_| true);
@@ -142,6 +145,11 @@ impl PileManager {
 
     pub fn blocks_in_repair(&self) -> HashSet<BlockId> {
         self.repairs.jobs.keys().copied().collect()
+    }
+
+    /// The datanodes that take part in a job. Each may be ready for the next at any moment.
+    pub fn busy_datanodes(&self) -> &HashSet<NodeId> {
+        &self.repairs.busy
     }
 
     pub(super) fn job_targets(&self, block: BlockId) -> &[NodeId] {
@@ -184,6 +192,8 @@ impl PileManager {
                 }
             }
         }
+        let parties = |job: &Job| job.kind.source().into_iter().chain(job.targets.clone());
+        self.repairs.busy = self.repairs.jobs.values().flat_map(parties).collect();
         // A check vouches for one decision only.
         let decided = trims.iter().map(|trim| trim.0).chain(dissolved.iter().copied());
         for block in decided.flat_map(|block| self.with_stripe(block)).collect::<Vec<_>>() {
