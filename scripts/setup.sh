@@ -7,6 +7,10 @@ rocksdb_version=11.8.1 # the one that the locked librocksdb-sys bundles
 static_rocksdb=$tools/rocksdb-$rocksdb_version-static
 mkdir -p "$tools"
 
+# What the tests and benchmarks give to cargo. Any other choice would compile most crates again.
+workspace=(--locked --workspace --features phdfs-python/extension)
+export PYO3_NO_PYTHON=1
+
 # Installs those of the named Debian packages that are missing.
 need_packages() {
   local package missing=() as_root=()

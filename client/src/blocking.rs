@@ -79,6 +79,9 @@ impl<T> Blocking<T> {
 /// Methods that call the method of the same name. The first word in the brackets says how: `shared`,
 /// `mutable` and `owned` wait for it, on that kind of receiver. `wrapped` also makes its result
 /// blocking, and `ready` and `try_ready` do only that.
+///
+/// They are `inline` so that only those that a program calls are compiled. Otherwise every future of
+/// the crate would be, here and again in each crate that awaits it.
 macro_rules! forward {
     ($type:ident: $(fn $name:ident($how:ident $(, $argument:ident: $kind:ty)*) -> $output:ty;)*) => {$(
         forward! {
@@ -88,36 +91,42 @@ macro_rules! forward {
     )*};
     (@shared #[$doc:meta] $name:ident($($argument:ident: $kind:ty),*) -> $output:ty) => {
         #[$doc]
+        #[inline]
         pub fn $name(&self, $($argument: $kind),*) -> Result<$output> {
             self.runtime.block_on(self.inner.$name($($argument),*))
         }
     };
     (@mutable #[$doc:meta] $name:ident($($argument:ident: $kind:ty),*) -> $output:ty) => {
         #[$doc]
+        #[inline]
         pub fn $name(&mut self, $($argument: $kind),*) -> Result<$output> {
             self.runtime.block_on(self.inner.$name($($argument),*))
         }
     };
     (@owned #[$doc:meta] $name:ident() -> $output:ty) => {
         #[$doc]
+        #[inline]
         pub fn $name(self) -> Result<$output> {
             self.runtime.block_on(self.inner.$name())
         }
     };
     (@wrapped #[$doc:meta] $name:ident($($argument:ident: $kind:ty),*) -> $output:ty) => {
         #[$doc]
+        #[inline]
         pub fn $name(&self, $($argument: $kind),*) -> Result<$output> {
             Ok(self.wrap(self.runtime.block_on(self.inner.$name($($argument),*))?))
         }
     };
     (@ready #[$doc:meta] $name:ident($($argument:ident: $kind:ty),*) -> $output:ty) => {
         #[$doc]
+        #[inline]
         pub fn $name(&self, $($argument: $kind),*) -> $output {
             self.wrap(self.inner.$name($($argument),*))
         }
     };
     (@try_ready #[$doc:meta] $name:ident($($argument:ident: $kind:ty),*) -> $output:ty) => {
         #[$doc]
+        #[inline]
         pub fn $name(&self, $($argument: $kind),*) -> Result<$output> {
             Ok(self.wrap(self.inner.$name($($argument),*)?))
         }
@@ -252,6 +261,7 @@ impl Deref for Dataset {
 
 impl Dataset {
     /// See [`crate::Dataset::open_staged`].
+    #[inline]
     pub fn open_staged(url: &str, options: OpenOptions) -> Result<Self> {
         Self::start(crate::Dataset::open_staged(url, options))
     }
@@ -333,6 +343,7 @@ macro_rules! iterate {
         impl Iterator for Blocking<$stream> {
             type Item = Result<$item>;
 
+            #[inline]
             fn next(&mut self) -> Option<Self::Item> {
                 self.runtime.block_on(self.inner.next())
             }

@@ -1,6 +1,7 @@
 """The `phdfs` command that the package brings."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -31,7 +32,7 @@ def test_it_stores_and_reads_an_epoch(tmp_path, new_path):
 
 def test_it_has_the_commands_of_the_binary():
     def names(text):
-        return [line.split()[0] for line in text.split("Commands:")[1].split("\n\n")[0].split("\n")[1:] if line[2] != " "]
+        return re.findall(r"^  ([a-z]+)  ", text, re.MULTILINE)
 
     assert names(run("--help").stdout) == names(cli("--help").stdout)
     assert "doctor" in names(run("--help").stdout)

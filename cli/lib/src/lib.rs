@@ -5,11 +5,12 @@
 
 mod commands;
 mod context;
+pub mod demo;
 mod examples;
 mod local_paths;
 mod logs;
 pub mod output;
-pub mod progress;
+mod progress;
 mod servers;
 mod signals;
 mod wildcards;
@@ -21,7 +22,7 @@ use tracing::level_filters::LevelFilter;
 
 use crate::{commands::ClientCommand, output::Output};
 pub use crate::{
-    commands::{DEFAULT_S3_DOMAIN, EpochTotals, read_epoch},
+    commands::DEFAULT_S3_DOMAIN,
     context::Context,
     servers::{ClientOnly, Servers},
     signals::Interrupts,

@@ -20,7 +20,7 @@ const WITHOUT_TOTAL: &str = "{prefix} {msg}, {binary_bytes}, {binary_bytes_per_s
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 /// Takes the bars off the screen while `print` runs.
-pub(crate) fn hidden<T>(print: impl FnOnce() -> T) -> T {
+pub fn hidden<T>(print: impl FnOnce() -> T) -> T {
     BARS.suspend(print)
 }
 
@@ -39,7 +39,7 @@ pub async fn with_bar<T, F: Future<Output = Result<T>>>(
 
 /// How far a job has come: each amount done, and in all.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Counts {
+pub struct Counts {
     pub files: (u64, u64),
     pub bytes: (u64, u64),
 }
@@ -47,7 +47,7 @@ pub(crate) struct Counts {
 /// A bar that shows until it is dropped. A thread of its own looks at the job and draws, so the
 /// job pays nothing for it.
 #[must_use]
-pub(crate) struct Bar(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
+pub struct Bar(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 
 impl Bar {
     /// Follows whatever `read` looks at.

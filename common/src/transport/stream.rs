@@ -234,6 +234,10 @@ impl Stream {
 
     /// Receives a message. Memory grows with the bytes that arrive, not with the length claimed.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T, TransportError> {
+        Ok(codec::decode(&self.receive_frame().await?)?)
+    }
+
+    async fn receive_frame(&mut self) -> Result<Vec<u8>, TransportError> {
         let mut prefix = [0; 4];
         self.receive_bytes(&mut prefix).await?;
         let len = u32::from_le_bytes(prefix) as usize;
@@ -250,7 +254,7 @@ impl Stream {
                 self.channel.receive_all(&mut frame[start..]).await?;
             }
             self.meter.iter().for_each(|meter| meter.note_received(len));
-            Ok::<_, TransportError>(codec::decode(&frame)?)
+            Ok::<_, TransportError>(frame)
         })
         .await
     }

@@ -131,13 +131,9 @@ fn list(out: &Output, dataset: &Dataset, order: &Order) -> Result<()> {
 
 /// What reading an epoch came to.
 pub struct EpochTotals {
-    /// The files that were read.
     pub files: u64,
-    /// Their bytes.
     pub bytes: u64,
-    /// The files that could not be read.
     pub failed: u64,
-    /// From the first request to the last byte.
     pub took: Duration,
 }
 

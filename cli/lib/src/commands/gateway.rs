@@ -58,7 +58,7 @@ impl Gateway {
         let json = || json!({ "url": urls[0], "s3_url": self.s3_listen.and(urls.last()) });
         cx.out.row(json, format_args!("Serving {}", urls.join(" and ")))?;
         cx.out.flush()?;
-        let stop = interrupts.next().shared();
+        let stop = async move { interrupts.next().await }.shared();
         try_join_all(servers.into_iter().map(|server| server.serve(stop.clone()))).await?;
         Ok(())
     }

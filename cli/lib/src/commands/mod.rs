@@ -12,7 +12,7 @@ mod copy;
 mod dataset;
 mod doctor;
 mod du;
-mod epoch;
+pub mod epoch;
 mod find;
 mod gateway;
 mod health;
@@ -29,7 +29,6 @@ mod transfer;
 
 use anyhow::Result;
 use clap::Subcommand;
-pub use epoch::{EpochTotals, read as read_epoch};
 use futures::future::LocalBoxFuture;
 pub use gateway::DEFAULT_S3_DOMAIN;
 
@@ -45,6 +44,7 @@ macro_rules! commands {
 
         impl ClientCommand {
             /// Boxed, so that the commands are compiled here, and not in each crate that runs them.
+            #[inline(never)]
             pub fn run(self, cx: &Context) -> LocalBoxFuture<'_, Result<()>> {
                 match self {
                     $(Self::$name(command) => Box::pin(command.run(cx)),)*

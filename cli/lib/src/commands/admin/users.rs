@@ -134,7 +134,7 @@ impl CertificateAction {
 fn print_revoked(cx: &Context, certificate: &RevokedCertificate) -> Result<()> {
     let RevokedCertificate { name, key, revoked, .. } = certificate;
     let revoked = time(*revoked).to_string();
-    let text = format_args!("{name:16}  revoked {revoked}, key {key:.16}");
+    let text = format_args!("{name:20}  revoked {revoked}, key {key:.16}");
     cx.out.row(|| json!({ "name": name, "key": key, "revoked": revoked }), text)
 }
 
