@@ -49,10 +49,14 @@ systemctl() {
 }
 export -f systemctl
 
-# Gives the caller's mount namespace an /etc whose changes go to a directory.
+# An overlay would not do: in a user namespace, the real root's files cannot be copied up.
+find /etc ! -perm -o=r -prune -o -print0 | tar --create --file etc.tar --no-recursion --null -T - 2>/dev/null
+
+# Gives the caller's mount namespace a copy of all that is public in /etc.
 own_etc() {
-  mkdir -p "$1"/{etc,scratch}
-  mount -t overlay overlay -o "lowerdir=/etc,upperdir=$1/etc,workdir=$1/scratch" /etc
+  mkdir -p "$1"
+  tar --extract --file "$WORK/etc.tar" --no-same-owner -C "$1"
+  mount --bind "$1/etc" /etc
   cp "$WORK/names" /etc/hosts
 }
 
