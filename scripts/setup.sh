@@ -47,6 +47,10 @@ need_conda() {
   local prefix=$tools/$1
   shift
   [ ! -e "$prefix/.installed" ] || return 0
+  if ! command -v micromamba >/dev/null; then
+    echo "Install micromamba, and run this again: it needs $* from conda-forge." >&2
+    return 1
+  fi
   echo "Installing $* from conda-forge" >&2
   rm -rf "$prefix"
   micromamba create -y -q -p "$prefix" -c conda-forge "$@" >&2 && touch "$prefix/.installed"

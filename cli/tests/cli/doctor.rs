@@ -1,10 +1,13 @@
 //! `doctor`, on a cluster that is well and on one that is broken in each way.
 
 use std::{
-    fs, io::Write, net::TcpListener, os::unix::fs::PermissionsExt, process::Command, thread,
+    fs, io::Write, net::TcpListener, os::unix::fs::PermissionsExt, path::PathBuf, process::Command,
+    thread,
 };
 
+use phdfs_client::{BlockFile, find_blocks};
 use phdfs_common::transport::{CertificateAuthority, Role, TlsFiles};
+use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::harness::*;
@@ -107,10 +110,14 @@ fn each_fault_of_this_machine_is_named() {
     dev.run(&["admin", "renew", "cluster/datanode-1/tls/certificate.pem", "--days", "3"]).ok();
     wait_until("the datanode shows it", || doctor(&dev, config).text().contains("expires on"));
     finding(&doctor(&dev, config), "datanode-1", "certificate", "warning");
+    let authority = CertificateAuthority::open(&dev.path("cluster/authority")).unwrap();
+    authority.renew(&dev.path("cluster/datanode-1/tls/certificate.pem"), 0).unwrap();
+    wait_until("it has run out", || {
+        doctor(&dev, config).text().contains("its certificate has expired")
+    });
     let key = dev.path("cluster/tls/key.pem");
     fs::set_permissions(key, fs::Permissions::from_mode(0o644)).unwrap();
     assert_says(&own(config, "certificate", "warning")["remedy"], "chmod");
-    let authority = CertificateAuthority::open(&dev.path("cluster/authority")).unwrap();
     authority.renew(&dev.path("cluster/tls/certificate.pem"), 0).unwrap();
     assert_says(&own(config, "certificate", "failed")["remedy"], "admin renew");
 }
@@ -130,4 +137,42 @@ fn a_namenode_that_answers_only_over_tcp_has_its_udp_blocked() {
     let blocked =
         finding(&doctor(&dev, config), &format!("namenode at {address}"), "udp", "failed");
     assert!(blocked["remedy"].as_str().unwrap().starts_with("let UDP through"), "{blocked}");
+}
+
+/// Changes a datanode's config while the cluster is stopped.
+fn reconfigure(dev: &Dev, node: &str, key: &str, value: toml::Value) {
+    let path = dev.path(&format!("cluster/{node}/config.toml"));
+    let mut config: toml::Table = fs::read_to_string(&path).unwrap().parse().unwrap();
+    config.insert(key.into(), value);
+    fs::write(path, config.to_string()).unwrap();
+}
+
+#[test]
+fn lost_replicas_full_disks_and_a_borrowed_address_are_named() {
+    let mut dev = Dev::start(3);
+    write_tree(&dev.path("src"), [("a", "one")]);
+    dev.run(&["put", "src", "/three"]).ok();
+    dev.run(&["put", "src", "/one", "--replication", "1"]).ok();
+    let first = dev.run(&["status", "--json"]).ok().json()["datanodes"][0]["address"].clone();
+    dev.process.end(Signal::TERM);
+    for node in ["datanode-1", "datanode-2", "datanode-3"] {
+        let blocks = dev.path(&format!("cluster/{node}/data/blocks"));
+        let files = find_blocks(&blocks).unwrap();
+        let is_lost = |file: &&PathBuf| {
+            node == "datanode-1" || BlockFile::open(file).unwrap().dataset() == "/one"
+        };
+        files.iter().filter(is_lost).for_each(|file| fs::remove_file(file).unwrap());
+    }
+    reconfigure(&dev, "datanode-1", "reserve", "1000 TiB".into());
+    reconfigure(&dev, "datanode-3", "advertise", first.as_str().unwrap().into());
+    dev.reopen(&[]);
+
+    let run = doctor(&dev, "cluster/client.toml");
+    assert_says(&finding(&run, "cluster", "replicas", "failed")["detail"], "/one");
+    assert_says(&finding(&run, "cluster", "replicas", "warning")["detail"], "/three can lose 1");
+    finding(&run, "datanode-1", "space", "warning");
+    assert_says(&finding(&run, "datanode-3", "tcp", "failed")["detail"], "datanode-1, answers");
+
+    let by_name = edited_config(&dev, "127.0.0.1", "localhost");
+    assert_eq!(doctor(&dev, by_name).text().matches(r#""check":"udp""#).count(), 1);
 }

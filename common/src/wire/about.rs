@@ -13,6 +13,8 @@ pub struct About;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NodeInfo {
+    /// That of its certificate.
+    pub name: String,
     pub version: String,
     /// By its own clock.
     pub now: Timestamp,
@@ -27,6 +29,7 @@ impl NodeInfo {
     /// Describes this process.
     pub fn gather(credentials: &Credentials, http: Option<SocketAddr>) -> Self {
         Self {
+            name: credentials.identity().name.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
             now: Timestamp::now(),
             certificate_expiry: credentials.expiry(),

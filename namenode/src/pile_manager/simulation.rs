@@ -393,6 +393,8 @@ fn no_order_deletes_a_needed_replica_and_every_block_comes_to_its_replication() 
             world.disturb();
             world.tick();
         }
-        world.calm_down(World::is_settled);
+        // Datanodes must get back to the usual pace of heartbeats.
+        let is_calm = |member: &Member| member.piles.busy_datanodes().is_empty();
+        world.calm_down(|world| world.is_settled() && world.members.iter().all(is_calm));
     }
 }

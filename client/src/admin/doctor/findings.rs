@@ -5,8 +5,13 @@ use std::{fmt::Display, ops::Range, time::Duration};
 use bytesize::ByteSize;
 use phdfs_common::{
     clock::Timestamp,
+    limits::BLOCK_DATA_BYTES,
     transport::{Role, TransportError},
-    wire::{Refusal, namenode::ClusterStatus},
+    wire::{
+        Refusal,
+        namenode::{ClusterStatus, DatanodeStatus},
+        stripes::Redundancy,
+    },
 };
 use serde::Serialize;
 
@@ -26,6 +31,7 @@ const OWN_FILES: (u64, u64) = (512, 4);
 /// What a datanode takes for each loader worker, and the workers that it should hold.
 const DATANODE_FILES: (u64, u64) = (3, 4096);
 const SET_CLOCKS: &str = "keep the clocks of all machines set, with chrony or systemd-timesyncd";
+const RENEW: &str = "have an admin run `phdfs admin renew` on the certificate, and put it back";
 const SEE_LOG: &str = "see the node's log, and `phdfs status`";
 
 /// How a check came out.
@@ -102,16 +108,15 @@ impl Findings {
     }
 
     pub fn certificate(&mut self, valid: Range<Timestamp>, now: Timestamp) {
-        let renew = "have an admin run `phdfs admin renew` on the certificate, and put it back";
         let (check, end) = ("certificate", date(valid.end));
         if now >= valid.end {
-            self.fail(check, format!("the certificate expired on {end}"), renew);
+            self.fail(check, format!("the certificate expired on {end}"), RENEW);
         } else if now < valid.start {
             let (start, today) = (date(valid.start), date(now));
             let detail = format!("the certificate starts on {start}, and the clock says {today}");
             self.fail(check, detail, SET_CLOCKS);
         } else if now.after(RENEW_WITHIN) > valid.end {
-            self.warn(check, format!("the certificate expires on {end}"), renew);
+            self.warn(check, format!("the certificate expires on {end}"), RENEW);
         } else {
             self.ok(check, format!("certified until {end}"));
         }
@@ -127,25 +132,18 @@ impl Findings {
         self.warn("open_files", detail, format!("run `ulimit -n {}` before a job", 2 * needed));
     }
 
-    pub fn cluster(&mut self, status: Result<&ClusterStatus, &Error>, configured: &[String]) {
-        let status = match status {
-            Ok(status) => status,
-            Err(error) => {
-                let remedy =
-                    "start more than half of the namenodes, and let them reach each other over UDP";
-                return self.fail(
-                    "leader",
-                    error,
-                    error.refusal().and_then(remedy_for).unwrap_or(remedy),
-                );
-            }
-        };
+    pub fn no_leader(&mut self, error: &Error) {
+        let remedy =
+            "start more than half of the namenodes, and let them reach each other over UDP";
+        self.fail("leader", error, error.refusal().and_then(remedy_for).unwrap_or(remedy));
+    }
+
+    /// `configured` is how many namenodes the config names.
+    pub fn cluster(&mut self, status: &ClusterStatus, configured: usize) {
         self.ok("leader", format!("{} is led by {}", status.cluster, status.leader));
         let members = Vec::from_iter(status.namenodes.iter().map(|member| &member.address));
-        // The config may know them by other names, so only their number counts.
-        if configured.len() < members.len() {
-            let detail =
-                format!("the config names {} of {} namenodes", configured.len(), members.len());
+        if configured < members.len() {
+            let detail = format!("the config names {configured} of {} namenodes", members.len());
             self.warn("config", detail, format!("set `namenodes = {members:?}`"));
         }
         if status.is_restored || status.lacks_files {
@@ -161,14 +159,33 @@ impl Findings {
         }
     }
 
+    /// This also shows the loss of a datanode that the leader has never heard from.
+    pub fn datasets(&mut self, datasets: &[Redundancy]) {
+        let remedy = "start the datanodes that are down; `phdfs status` and `phdfs fsck` say more";
+        for Redundancy { dataset, replication, code, failures_tolerated, .. } in datasets {
+            // Blocks are replicated until they are encoded.
+            let usual = replication.saturating_sub(1).min(code.map_or(u8::MAX, |code| code.parity));
+            match failures_tolerated {
+                None => {
+                    self.fail("replicas", format!("files of /{dataset} are out of reach"), remedy)
+                }
+                Some(left) if *left < usual => {
+                    let detail =
+                        format!("/{dataset} can lose {left} more datanodes, and not {usual}");
+                    self.warn("replicas", detail, remedy);
+                }
+                Some(_) => {}
+            }
+        }
+    }
+
     pub fn visit(&mut self, role: Role, Visit { answer, http }: &Visit) {
-        let (check, protocol) =
-            if role == Role::Namenode { ("udp", "UDP") } else { ("tcp", "TCP") };
+        let (check, protocol) = own_protocol(role);
         let Answer { info, during } = match answer {
             Ok(answer) => answer,
             Err(failure) => {
                 let is_running = matches!(http, Some(Http::Ready | Http::NotReady(_)));
-                return self.unanswered(check, protocol, failure, is_running);
+                return self.unanswered(role, failure, is_running);
             }
         };
         let millis = (during.end.0 - during.start.0) as f64 / 1e6;
@@ -189,16 +206,19 @@ impl Findings {
         }
     }
 
-    fn unanswered(
-        &mut self,
-        check: &'static str,
-        protocol: &str,
-        failure: &Failure,
-        is_running: bool,
-    ) {
+    fn unanswered(&mut self, role: Role, failure: &Failure, is_running: bool) {
+        let (check, protocol) = own_protocol(role);
         match failure {
             Failure::Name(_) => {
                 self.fail(check, failure, "correct the name, or add it to DNS or /etc/hosts")
+            }
+            Failure::OtherNode(_) => {
+                self.fail(check, failure, "correct `advertise` in its config, or its name in DNS");
+            }
+            Failure::Transport(TransportError::Untrusted(why))
+                if why.contains("certificate expired") =>
+            {
+                self.fail("certificate", "its certificate has expired", RENEW);
             }
             Failure::Refused(refusal) => {
                 self.fail(check, failure, remedy_for(refusal).unwrap_or(SEE_LOG))
@@ -209,18 +229,27 @@ impl Findings {
             Failure::Transport(TransportError::Untrusted(_)) => self.fail(
                 "certificate",
                 failure,
-                "use this cluster's own config and `tls`, set both clocks, and renew the node's \
-                 certificate with `phdfs admin renew` if it has expired",
+                "use this cluster's own config and `tls`, and see that both clocks are set",
             ),
             Failure::Transport(_) if is_running => self.fail(
                 check,
                 format!("HTTP answers at its port, but phdfs's own {protocol} does not: {failure}"),
-                format!("let {protocol} through to that port, with no proxy that reads it"),
+                format!(
+                    "let {protocol} through to that port, and see that it is a {}'s",
+                    role.as_str()
+                ),
+            ),
+            Failure::Transport(TransportError::Silent | TransportError::Stalled) => self.fail(
+                check,
+                format!("{protocol}: no answer"),
+                format!(
+                    "start the node if it is down or hangs, or let {protocol} through to its port"
+                ),
             ),
             Failure::Transport(_) => self.fail(
                 check,
                 format!("{protocol}: {failure}"),
-                format!("start the node, or let {protocol} through to its port"),
+                "start the node, or correct its address",
             ),
         }
     }
@@ -274,10 +303,13 @@ impl Findings {
     }
 
     /// For a datanode that answers this machine.
-    pub fn heartbeats(&mut self, is_live: bool) {
-        if !is_live {
+    pub fn datanode(&mut self, node: &DatanodeStatus) {
+        if !node.is_live {
             let remedy = "let it reach the namenodes over UDP, and see its log";
             self.fail("heartbeats", "it runs, but the leading namenode does not hear it", remedy);
+        } else if node.free_bytes < BLOCK_DATA_BYTES.into() {
+            let remedy = "delete data with `--purge`, add a disk, or lower its `reserve`";
+            self.warn("space", "it has no room for another block", remedy);
         }
     }
 
@@ -286,8 +318,8 @@ impl Findings {
         let rate = match rate {
             Ok(rate) => rate,
             Err(failure) => {
-                let remedy = "small requests get through, so look for a link whose MTU is smaller than \
-                              this machine's, and see the node's log";
+                let remedy = "measure again, since the node may have stopped; if only this check fails, \
+                     look for a link whose MTU is too small";
                 return self.fail("rate", format!("sending many bytes failed: {failure}"), remedy);
             }
         };
@@ -304,6 +336,11 @@ impl Findings {
         }
         self.all.last_mut().into_iter().for_each(|last| last.bytes_per_second = Some(rate));
     }
+}
+
+/// The check of what phdfs itself speaks to such a node, and its name in text.
+fn own_protocol(role: Role) -> (&'static str, &'static str) {
+    if role == Role::Namenode { ("udp", "UDP") } else { ("tcp", "TCP") }
 }
 
 fn remedy_for(refusal: &Refusal) -> Option<&'static str> {
@@ -371,6 +408,7 @@ mod tests {
     fn another_version_and_a_low_limit_of_a_datanode_are_warned_of() {
         let (now, certificate_expiry) = (Timestamp(0), Timestamp(100 * DAY));
         let info = NodeInfo {
+            name: "datanode-1".into(),
             version: "9.9.9".into(),
             now,
             certificate_expiry,

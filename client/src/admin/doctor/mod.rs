@@ -8,13 +8,16 @@ mod findings;
 mod local;
 mod nodes;
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{collections::HashSet, path::Path, sync::Arc, time::Duration};
 
 pub use findings::{Finding, Verdict};
 use futures::{StreamExt, future::join_all, stream};
 use phdfs_common::{
     transport::{Dialer, Role},
-    wire::namenode::{ClusterStatus, Status},
+    wire::{
+        namenode::{ClusterStatus, Status},
+        stripes::MeasureRedundancy,
+    },
 };
 
 use self::{findings::Findings, nodes::Visit};
@@ -70,11 +73,21 @@ async fn check_namenodes(
     let group = Namenodes::new(dialer.clone(), config.namenodes.clone(), patience, Arc::default());
     let status = group.call(Status).await;
     found.about("cluster");
-    found.cluster(status.as_ref(), &config.namenodes);
-    let status = status.ok()?;
+    let status = status.inspect_err(|error| found.no_leader(error)).ok()?;
+    // The config may know namenodes by other addresses, and one by several.
+    let seen: HashSet<_> = visits.iter().filter_map(Visit::name).collect();
+    let unanswered = visits.iter().filter(|visit| visit.answer.is_err()).count();
+    found.cluster(&status, seen.len() + unanswered);
+    match group.call(MeasureRedundancy(None)).await {
+        Ok(datasets) => found.datasets(&datasets),
+        Err(error) => found.no_leader(&error),
+    }
     for member in status.namenodes.iter().filter(|one| !config.namenodes.contains(&one.address)) {
-        found.about(format!("namenode at {}", member.address));
-        found.visit(Role::Namenode, &nodes::visit(dialer, Role::Namenode, &member.address).await);
+        let visit = nodes::visit(dialer, Role::Namenode, &member.address).await;
+        if visit.name().is_none_or(|name| !seen.contains(name)) {
+            found.about(format!("namenode at {}", member.address));
+            found.visit(Role::Namenode, &visit);
+        }
     }
     Some(status)
 }
@@ -89,8 +102,9 @@ async fn check_datanodes(
     // One that has handed on all its blocks is meant to be switched off.
     let datanodes =
         Vec::from_iter(status.datanodes.iter().filter(|it| it.blocks_to_leave != Some(0)));
-    let visits =
-        datanodes.iter().map(|node| nodes::visit(dialer, Role::Datanode, &node.peer.address));
+    let visits = datanodes.iter().map(async |node| {
+        nodes::visit(dialer, Role::Datanode, &node.peer.address).await.of(&node.name)
+    });
     let visits: Vec<Visit> = stream::iter(visits).buffered(VISITS_AT_ONCE).collect().await;
 
     progress.found(datanodes.len() as u64, 0);
@@ -110,7 +124,7 @@ async fn check_datanodes(
         found.about(format!("{} at {}", node.name, node.peer.address));
         found.visit(Role::Datanode, visit);
         if visit.answer.is_ok() {
-            found.heartbeats(node.is_live);
+            found.datanode(node);
         }
         rate.iter().for_each(|rate| found.rate(rate.as_ref().copied(), median));
     }

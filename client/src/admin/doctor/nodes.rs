@@ -24,6 +24,8 @@ use tokio::{
 };
 
 const PATIENCE: Duration = Duration::from_secs(5);
+/// A node that has been silent for seconds is not given as long again.
+const SECOND_PATIENCE: Duration = Duration::from_secs(1);
 const MAX_HTTP_REPLY_BYTES: u64 = 4096;
 
 /// Why a node did not answer as asked.
@@ -31,6 +33,8 @@ const MAX_HTTP_REPLY_BYTES: u64 = 4096;
 pub(super) enum Failure {
     #[error("cannot look up its name: {0}")]
     Name(io::Error),
+    #[error("another datanode, {0}, answers at its address")]
+    OtherNode(String),
     #[error(transparent)]
     Transport(#[from] TransportError),
     #[error(transparent)]
@@ -57,8 +61,23 @@ pub(super) enum Http {
 
 pub(super) struct Visit {
     pub answer: Result<Answer, Failure>,
-    /// Lacking if there was no address to ask at.
+    /// Lacking if there was no address to ask at, or the node is silent on both protocols.
     pub http: Option<Http>,
+}
+
+impl Visit {
+    /// The name of the node that answered.
+    pub fn name(&self) -> Option<&str> {
+        Some(&self.answer.as_ref().ok()?.info.name)
+    }
+
+    /// Makes it a failure if another node than `expected` answered.
+    pub fn of(self, expected: &str) -> Self {
+        match self.name().filter(|&name| name != expected) {
+            Some(other) => Self { answer: Err(Failure::OtherNode(other.into())), http: None },
+            None => self,
+        }
+    }
 }
 
 pub(super) async fn visit(dialer: &Dialer, role: Role, address: &str) -> Visit {
@@ -78,7 +97,7 @@ pub(super) async fn visit(dialer: &Dialer, role: Role, address: &str) -> Visit {
         }
         Ok(Some(_)) => Some(Http::Private),
         // If this answers, the node runs, and only its other protocol is blocked.
-        Err(_) => ask_ready(&peers, None).await,
+        Err(_) => timeout(SECOND_PATIENCE, ask_ready(&peers, None)).await.unwrap_or(None),
     };
     Visit { answer, http }
 }

@@ -69,6 +69,8 @@ resources:
   {{- $values.resources | default dict | toYaml | nindent 2 }}
 env:
   - { name: HOME, value: /tmp }
+  {{- /* PyTorch asks for the user's name, which an image's /etc/passwd may lack. */}}
+  - { name: USER, value: phdfs }
   - { name: PHDFS_LOG_FORMAT, value: {{ $root.Values.logFormat }} }
   {{- if has (last .) (list "namenode" "datanode") }}
   - { name: POD_NAME, valueFrom: { fieldRef: { fieldPath: metadata.name } } }
