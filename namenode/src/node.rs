@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, io, net::SocketAddr, path::PathBuf, sync::Arc, time::Instant};
 
+use futures::future::BoxFuture;
 use phdfs_common::{
     limits::MAX_REPLICATION,
     monitor::{AuditLog, HttpServer, Monitor},
@@ -78,68 +79,77 @@ fn unusable(config: &Config) -> impl Fn(Refusal) -> StartError {
 
 impl Namenode {
     /// Opens the data directory, joins the group, and serves until stopped.
-    pub async fn start(config: Config) -> Result<Self, StartError> {
-        check(&config).map_err(StartError::Config)?;
-        let (tasks, stop) = (TaskTracker::new(), CancellationToken::new());
-        let (own, running) = (config.clone(), tasks.token());
-        let opened = spawn_blocking(move || {
-            let credentials = Credentials::load_as(Role::Namenode, &own.tls)?;
-            let database = Database::open(&own.data_dir, own.cache_size.as_u64() as usize);
-            let database = database.map_err(unusable(&own))?;
-            let origin = database.claim(credentials.identity().cluster, own.id, 0);
-            let origin = origin.map_err(unusable(&own))?;
-            Ok((credentials, origin, Arc::new(Database { _running: Some(running), ..database })))
-        });
-        let (credentials, origin, database) =
-            opened.await.unwrap_or(Err(StartError::Interrupted))?;
-        let mut listener = Listener::quic(config.listen, &credentials)
-            .map_err(|cause| StartError::Listen { address: config.listen, cause })?;
-        let address = listener.address();
-        let http = HttpServer::bind(config.http_listen, address)
-            .map_err(|(address, cause)| StartError::Listen { address, cause })?;
-
-        let monitor = Monitor::new(credentials.identity(), &config.tls);
-        let cluster = credentials.identity().cluster;
-        let piles = SharedPileManager::default();
-        let consensus =
-            Consensus::start(&config, origin, database.clone(), piles.clone(), &credentials);
-        let consensus = consensus.await.map_err(unusable(&config))?;
-        let service = Arc::new(Service {
-            audit: AuditLog::new(&config.data_dir),
-            credentials,
-            http: http.bound_to(),
-            config,
-            cluster,
-            started: Instant::now(),
-            database,
-            piles,
-            consensus,
-            jobs: Default::default(),
-            datanode_lists: Default::default(),
-            lookup_backoff: Default::default(),
-            read_leases: Default::default(),
-            runtime: tokio::runtime::Handle::current(),
-        });
-
-        let (chores, own) =
-            (stop.clone().run_until_cancelled_owned(chores::run(service.clone())), service.clone());
-        tasks.spawn(async move {
-            chores.await;
-            own.consensus.stop().await;
-        });
-        let (own, audits) = (service.clone(), tasks.clone());
-        listener.on_revoked(move |caller, refusal| {
-            let (own, caller, refusal) = (own.clone(), caller.clone(), refusal.clone());
-            audits.spawn(async move {
-                own.audit.refusal((&caller).into(), &refusal).await;
+    pub fn start(config: Config) -> BoxFuture<'static, Result<Self, StartError>> {
+        Box::pin(async move {
+            check(&config).map_err(StartError::Config)?;
+            let (tasks, stop) = (TaskTracker::new(), CancellationToken::new());
+            let (own, running) = (config.clone(), tasks.token());
+            let opened = spawn_blocking(move || {
+                let credentials = Credentials::load_as(Role::Namenode, &own.tls)?;
+                let database = Database::open(&own.data_dir, own.cache_size.as_u64() as usize);
+                let database = database.map_err(unusable(&own))?;
+                let origin = database.claim(credentials.identity().cluster, own.id, 0);
+                let origin = origin.map_err(unusable(&own))?;
+                Ok((
+                    credentials,
+                    origin,
+                    Arc::new(Database { _running: Some(running), ..database }),
+                ))
             });
-        });
-        let own = service.clone();
-        let handler = move |caller, stream| own.clone().serve(caller, stream);
-        tasks.spawn(monitor.clone().serve(listener, stop.clone(), handler));
-        tasks.spawn(http.serve(monitor::routes(service.clone(), monitor.clone()), stop.clone()));
-        tracing::info!("the namenode is listening on {address}");
-        Ok(Self { address, service, monitor, tasks, stop: stop.drop_guard() })
+            let (credentials, origin, database) =
+                opened.await.unwrap_or(Err(StartError::Interrupted))?;
+            let mut listener = Listener::quic(config.listen, &credentials)
+                .map_err(|cause| StartError::Listen { address: config.listen, cause })?;
+            let address = listener.address();
+            let http = HttpServer::bind(config.http_listen, address)
+                .map_err(|(address, cause)| StartError::Listen { address, cause })?;
+
+            let monitor = Monitor::new(credentials.identity(), &config.tls);
+            let cluster = credentials.identity().cluster;
+            let piles = SharedPileManager::default();
+            let consensus =
+                Consensus::start(&config, origin, database.clone(), piles.clone(), &credentials);
+            let consensus = consensus.await.map_err(unusable(&config))?;
+            let service = Arc::new(Service {
+                audit: AuditLog::new(&config.data_dir),
+                credentials,
+                http: http.bound_to(),
+                config,
+                cluster,
+                started: Instant::now(),
+                database,
+                piles,
+                consensus,
+                jobs: Default::default(),
+                datanode_lists: Default::default(),
+                lookup_backoff: Default::default(),
+                read_leases: Default::default(),
+                runtime: tokio::runtime::Handle::current(),
+            });
+
+            let (chores, own) = (
+                stop.clone().run_until_cancelled_owned(chores::run(service.clone())),
+                service.clone(),
+            );
+            tasks.spawn(async move {
+                chores.await;
+                own.consensus.stop().await;
+            });
+            let (own, audits) = (service.clone(), tasks.clone());
+            listener.on_revoked(move |caller, refusal| {
+                let (own, caller, refusal) = (own.clone(), caller.clone(), refusal.clone());
+                audits.spawn(async move {
+                    own.audit.refusal((&caller).into(), &refusal).await;
+                });
+            });
+            let own = service.clone();
+            let handler = move |caller, stream| own.clone().serve(caller, stream);
+            tasks.spawn(monitor.clone().serve(listener, stop.clone(), handler));
+            tasks
+                .spawn(http.serve(monitor::routes(service.clone(), monitor.clone()), stop.clone()));
+            tracing::info!("the namenode is listening on {address}");
+            Ok(Self { address, service, monitor, tasks, stop: stop.drop_guard() })
+        })
     }
 
     /// The bound address.

@@ -9,6 +9,7 @@ mod slots;
 
 use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
 
+use futures::future::BoxFuture;
 use phdfs_client::{Client, CompactOptions, Config, Error, Result, internal::ManifestCache};
 use phdfs_common::{
     path::Label,
@@ -39,25 +40,31 @@ pub struct Worker {
 
 impl Worker {
     /// Starts one with a datanode's namenodes and certificate. It keeps manifests in `dir`.
-    pub async fn start(
-        namenodes: &[String],
-        tls: &TlsFiles,
-        dir: &Path,
+    pub fn start<'a>(
+        namenodes: &'a [String],
+        tls: &'a TlsFiles,
+        dir: &'a Path,
         slot_store: Arc<dyn SlotStore>,
-    ) -> Result<Self> {
-        let invalid = |cause: &dyn std::fmt::Display| Error::invalid("worker config", cause);
-        let tls = toml::Value::try_from(tls).map_err(|cause| invalid(&cause))?;
-        let keys = [("namenodes".into(), namenodes.to_vec().into()), ("tls".into(), tls)];
-        let config: Config =
-            toml::Table::from_iter(keys).try_into().map_err(|cause| invalid(&cause))?;
-        let config = config.manifest_dir(dir).manifest_cache_size(MANIFEST_CACHE_BYTES);
-        let (cache, stop) = (ManifestCache::new(&config), CancellationToken::new());
-        let client = Client::connect(config.guess_cache_size(0)).await?;
-        let keeper =
-            manifests::Keeper::new(client.connection().clone(), slot_store.node(), stop.clone());
-        let slots = tokio::spawn(slots::keep(client.connection().clone(), slot_store));
-        let _tasks = [slots, tokio::spawn(take_jobs(client, cache))].map(AbortOnDropHandle::new);
-        Ok(Self { keeper: Arc::new(keeper), _tasks, _stop: stop.drop_guard() })
+    ) -> BoxFuture<'a, Result<Self>> {
+        Box::pin(async move {
+            let invalid = |cause: &dyn std::fmt::Display| Error::invalid("worker config", cause);
+            let tls = toml::Value::try_from(tls).map_err(|cause| invalid(&cause))?;
+            let keys = [("namenodes".into(), namenodes.to_vec().into()), ("tls".into(), tls)];
+            let config: Config =
+                toml::Table::from_iter(keys).try_into().map_err(|cause| invalid(&cause))?;
+            let config = config.manifest_dir(dir).manifest_cache_size(MANIFEST_CACHE_BYTES);
+            let (cache, stop) = (ManifestCache::new(&config), CancellationToken::new());
+            let client = Client::connect(config.guess_cache_size(0)).await?;
+            let keeper = manifests::Keeper::new(
+                client.connection().clone(),
+                slot_store.node(),
+                stop.clone(),
+            );
+            let slots = tokio::spawn(slots::keep(client.connection().clone(), slot_store));
+            let _tasks =
+                [slots, tokio::spawn(take_jobs(client, cache))].map(AbortOnDropHandle::new);
+            Ok(Self { keeper: Arc::new(keeper), _tasks, _stop: stop.drop_guard() })
+        })
     }
 
     /// For its datanode to serve manifests from.

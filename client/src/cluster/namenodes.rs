@@ -2,9 +2,10 @@
 
 use std::{collections::HashSet, pin::pin, sync::Arc, time::Duration};
 
-use futures::future::select_ok;
+use futures::future::{BoxFuture, select_ok};
 use parking_lot::Mutex;
 use phdfs_common::{
+    codec,
     ids::{PileId, RequestId},
     limits::MAX_REQUEST_ITEMS,
     path::InnerPath,
@@ -33,6 +34,9 @@ const LOCATE_PILES: usize = 4096;
 const _: () = assert!(LOOKUP_PATHS <= MAX_REQUEST_ITEMS);
 /// How long a new client waits for one namenode before it dials the next as well.
 const DIAL_STAGGER: Duration = Duration::from_millis(100);
+
+/// Decodes an answer, and keeps it unless it is a refusal.
+type TakeAnswer<'a> = dyn FnMut(&[u8]) -> Result<Result<(), Refusal>, TransportError> + Send + 'a;
 
 /// Where the leader is thought to be.
 #[derive(Clone, Default, PartialEq)]
@@ -127,56 +131,70 @@ impl Namenodes {
 
     /// Asks the leader. Every request is safe to repeat, so one that may have been lost is resent.
     pub async fn call<C: Call>(&self, call: C) -> Result<C::Reply> {
-        let request: Request = call.into();
-        if self.addresses.len() > 1 {
-            self.first_contact.get_or_init(|| self.find_live()).await;
-        }
-        let mut retry = Retry::new(self.timeout);
-        // One namenode with a bad certificate or another version does not speak for the others.
-        let mut unusable = HashSet::new();
-        loop {
-            let hint = self.leader.lock().clone();
-            let address = hint.unlisted.as_deref().unwrap_or(&self.addresses[hint.at]);
-            self.counters.namenode_calls.add(1);
-            let answer = async {
-                let opening = self.dialer.open(Role::Namenode, address);
-                let mut stream = self.announcing(address, opening).await?;
-                if let Some(preface) = &self.preface {
-                    stream.send(preface).await?;
-                }
-                stream.call(&request).await
-            };
-            let answer = tokio::time::timeout(self.timeout, answer).await;
-            let at = (hint.at + usize::from(hint.unlisted.is_none())) % self.addresses.len();
-            let mut next = LeaderHint { at, unlisted: None };
-            let error: Error = match answer.unwrap_or(Err(TransportError::Stalled)) {
-                Ok(Ok(reply)) => return Ok(reply),
-                Ok(Err(refusal)) if !is_transient(&refusal) => return Err(refusal.into()),
-                Ok(Err(refusal)) => {
-                    if let Refusal::Publishing(_) = refusal {
-                        next = hint.clone();
-                    } else if let Refusal::NotLeader { leader } = &refusal {
-                        match self.addresses.iter().position(|a| Some(a) == leader.as_ref()) {
-                            Some(named) => next.at = named,
-                            None => next.unlisted = leader.as_deref().map(Arc::from),
-                        }
-                    }
-                    refusal.into()
-                }
-                Err(cause) => {
-                    unusable.extend((!cause.is_transient()).then(|| address.to_owned()));
-                    let error = Detail::Namenode { address: address.into(), cause }.into();
-                    if self.addresses.iter().all(|address| unusable.contains(address)) {
-                        return Err(error);
-                    }
-                    error
-                }
-            };
-            self.move_on(&hint, next);
-            if !retry.again(&error).await {
-                return Err(error);
+        let mut reply = None;
+        let mut take = |answer: &[u8]| {
+            Ok(codec::decode::<Result<_, _>>(answer)?.map(|decoded| reply = Some(decoded)))
+        };
+        self.exchange(call.into(), &mut take).await?;
+        reply.ok_or_else(|| Detail::Unexpected.into())
+    }
+
+    fn exchange<'a>(
+        &'a self,
+        request: Request,
+        take: &'a mut TakeAnswer<'a>,
+    ) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move {
+            if self.addresses.len() > 1 {
+                self.first_contact.get_or_init(|| self.find_live()).await;
             }
-        }
+            let mut retry = Retry::new(self.timeout);
+            // One namenode with a bad certificate or another version does not speak for the others.
+            let mut unusable = HashSet::new();
+            loop {
+                let hint = self.leader.lock().clone();
+                let address = hint.unlisted.as_deref().unwrap_or(&self.addresses[hint.at]);
+                self.counters.namenode_calls.add(1);
+                let answer = async {
+                    let opening = self.dialer.open(Role::Namenode, address);
+                    let mut stream = self.announcing(address, opening).await?;
+                    if let Some(preface) = &self.preface {
+                        stream.send(preface).await?;
+                    }
+                    take(&stream.call_undecoded(&request).await?)
+                };
+                let answer = tokio::time::timeout(self.timeout, answer).await;
+                let at = (hint.at + usize::from(hint.unlisted.is_none())) % self.addresses.len();
+                let mut next = LeaderHint { at, unlisted: None };
+                let error: Error = match answer.unwrap_or(Err(TransportError::Stalled)) {
+                    Ok(Ok(())) => return Ok(()),
+                    Ok(Err(refusal)) if !is_transient(&refusal) => return Err(refusal.into()),
+                    Ok(Err(refusal)) => {
+                        if let Refusal::Publishing(_) = refusal {
+                            next = hint.clone();
+                        } else if let Refusal::NotLeader { leader } = &refusal {
+                            match self.addresses.iter().position(|a| Some(a) == leader.as_ref()) {
+                                Some(named) => next.at = named,
+                                None => next.unlisted = leader.as_deref().map(Arc::from),
+                            }
+                        }
+                        refusal.into()
+                    }
+                    Err(cause) => {
+                        unusable.extend((!cause.is_transient()).then(|| address.to_owned()));
+                        let error = Detail::Namenode { address: address.into(), cause }.into();
+                        if self.addresses.iter().all(|address| unusable.contains(address)) {
+                            return Err(error);
+                        }
+                        error
+                    }
+                };
+                self.move_on(&hint, next);
+                if !retry.again(&error).await {
+                    return Err(error);
+                }
+            }
+        })
     }
 
     /// Only the first of several callers that failed together moves on.

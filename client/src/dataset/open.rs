@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use derive_setters::Setters;
+use futures::future::BoxFuture;
 use phdfs_common::{
     path::{InnerPath, StorePath},
     stored::{Change, Version},
@@ -113,86 +114,95 @@ impl OpenOptions {
 
 impl Dataset {
     /// Opens a stored path, or a staged copy as `file://DIR`.
-    pub(crate) async fn open(
-        connection: &Connection,
-        path: &str,
+    pub(crate) fn open<'a>(
+        connection: &'a Connection,
+        path: &'a str,
         options: OpenOptions,
-    ) -> Result<Self> {
-        if path.starts_with(SCHEME) {
-            return Ok(Self::open_staged(path, options).await?.through_connection(connection));
-        }
-        let path: StorePath = path.parse()?;
-        let resumable = !options.is_brief;
-        let handover = (options.handover.as_deref().zip(options.version))
-            .and_then(|(bytes, version)| Handover::accept(bytes, connection, &path, version));
-        let is_handed = handover.is_some();
-        let (version, renew_every_ms, keepers) = match handover {
-            Some(Handover { version, renew_every_ms, keepers, grant, .. }) => {
-                if let Some(grant) = grant {
-                    connection.source.grants.adopt(version.dataset, grant);
+    ) -> BoxFuture<'a, Result<Self>> {
+        Box::pin(async move {
+            if path.starts_with(SCHEME) {
+                return Ok(Self::open_staged(path, options).await?.through_connection(connection));
+            }
+            let path: StorePath = path.parse()?;
+            let resumable = !options.is_brief;
+            let handover = (options.handover.as_deref().zip(options.version))
+                .and_then(|(bytes, version)| Handover::accept(bytes, connection, &path, version));
+            let is_handed = handover.is_some();
+            let (version, renew_every_ms, keepers) = match handover {
+                Some(Handover { version, renew_every_ms, keepers, grant, .. }) => {
+                    if let Some(grant) = grant {
+                        connection.source.grants.adopt(version.dataset, grant);
+                    }
+                    (version, renew_every_ms, keepers)
                 }
-                (version, renew_every_ms, keepers)
+                None => {
+                    let Pinned { version, renew_every_ms, .. } =
+                        connection.pin(&path, options.version, resumable, resumable).await?;
+                    let keepers = connection.namenodes.call(FindKeepers(version.dataset)).await?;
+                    (version, renew_every_ms, keepers)
+                }
+            };
+            let dataset = version.dataset;
+            let renew = Change::RenewPin { dataset, version: version.number, resumable };
+            let _pin_renewal = connection.namenodes.keep_renewing(renew, renew_every_ms);
+            if connection.role == Role::User {
+                connection.source.grants.get(dataset).await?;
             }
-            None => {
-                let Pinned { version, renew_every_ms, .. } =
-                    connection.pin(&path, options.version, resumable, resumable).await?;
-                let keepers = connection.namenodes.call(FindKeepers(version.dataset)).await?;
-                (version, renew_every_ms, keepers)
-            }
-        };
-        let dataset = version.dataset;
-        let renew = Change::RenewPin { dataset, version: version.number, resumable };
-        let _pin_renewal = connection.namenodes.keep_renewing(renew, renew_every_ms);
-        if connection.role == Role::User {
-            connection.source.grants.get(dataset).await?;
-        }
 
-        let fields = options.fields_to_follow(&version)?;
-        let beside = fields.iter().flat_map(|fields| fields.dirs_beside(path.inner.as_str()));
-        // A directory that no valid path can name holds nothing.
-        let beside = beside.filter_map(|dir| InnerPath::try_from(dir).ok());
-        let id =
-            ManifestId::new(&version, [path.inner.clone()].into_iter().chain(beside).collect());
-        let is_wider = id.tops.len() > 1;
-        let source = match resumable {
-            true => ManifestSource::new(connection, id, &keepers.nodes),
-            false => ManifestSource::brief(connection, id),
-        };
-        let missing = || Refusal::NotFound(path.to_string());
-        let loaded = source.manifest().await.map_err(|error| match error.refusal() {
-            Some(Refusal::NotFound(_)) => missing().into(),
-            _ => error,
-        })?;
-        // The process that handed it over has kept this machine's table up to date.
-        let table = match if is_handed { source.cached_places(None).await } else { None } {
-            Some(table) => table,
-            None => source.places(&loaded, keepers.placement).await?,
-        };
-        let routes =
-            Routes::start(connection, &source, &loaded, Located::new(keepers, table), is_handed);
+            let fields = options.fields_to_follow(&version)?;
+            let beside = fields.iter().flat_map(|fields| fields.dirs_beside(path.inner.as_str()));
+            // A directory that no valid path can name holds nothing.
+            let beside = beside.filter_map(|dir| InnerPath::try_from(dir).ok());
+            let id =
+                ManifestId::new(&version, [path.inner.clone()].into_iter().chain(beside).collect());
+            let is_wider = id.tops.len() > 1;
+            let source = match resumable {
+                true => ManifestSource::new(connection, id, &keepers.nodes),
+                false => ManifestSource::brief(connection, id),
+            };
+            let missing = || Refusal::NotFound(path.to_string());
+            let loaded = source.manifest().await.map_err(|error| match error.refusal() {
+                Some(Refusal::NotFound(_)) => missing().into(),
+                _ => error,
+            })?;
+            // The process that handed it over has kept this machine's table up to date.
+            let table = match if is_handed { source.cached_places(None).await } else { None } {
+                Some(table) => table,
+                None => source.places(&loaded, keepers.placement).await?,
+            };
+            let routes = Routes::start(
+                connection,
+                &source,
+                &loaded,
+                Located::new(keepers, table),
+                is_handed,
+            );
 
-        let config = connection.config.cache().filter(|_| resumable && !options.is_uncached);
-        if is_wider || config.is_some() || options.looks_at_all_files(&version) {
-            source.load_all(&loaded).await?;
-        }
-        let mut manifest = Arc::new(loaded.clone());
-        if is_wider {
-            let top = path.inner.clone();
-            let narrow = move || extent::narrow(&manifest, top.as_str(), fields.as_ref());
-            manifest = Arc::new(tokio::task::spawn_blocking(narrow).await??.ok_or_else(missing)?.0);
-        }
-        let opened = Arc::new(Opened { _pin_renewal, renew_every_ms, loaded });
-        let mut fetcher = connection.fetcher.clone();
-        tokio::task::spawn_blocking(move || {
-            let catalog = Arc::new(Catalog::of_files(path, version, manifest).choose(&options)?);
-            let open_cache = |config| CachedSource::open(config, &catalog.manifest, &fetcher);
-            let cache = config.map(open_cache).transpose()?;
-            if let Some(cache) = &cache {
-                fetcher.source = cache.clone();
+            let config = connection.config.cache().filter(|_| resumable && !options.is_uncached);
+            if is_wider || config.is_some() || options.looks_at_all_files(&version) {
+                source.load_all(&loaded).await?;
             }
-            let origin = Origin::Cluster { opened, routes, cache };
-            Ok(Self { catalog, fetcher, origin, share: None, splits: 0 })
+            let mut manifest = Arc::new(loaded.clone());
+            if is_wider {
+                let top = path.inner.clone();
+                let narrow = move || extent::narrow(&manifest, top.as_str(), fields.as_ref());
+                manifest =
+                    Arc::new(tokio::task::spawn_blocking(narrow).await??.ok_or_else(missing)?.0);
+            }
+            let opened = Arc::new(Opened { _pin_renewal, renew_every_ms, loaded });
+            let mut fetcher = connection.fetcher.clone();
+            tokio::task::spawn_blocking(move || {
+                let catalog =
+                    Arc::new(Catalog::of_files(path, version, manifest).choose(&options)?);
+                let open_cache = |config| CachedSource::open(config, &catalog.manifest, &fetcher);
+                let cache = config.map(open_cache).transpose()?;
+                if let Some(cache) = &cache {
+                    fetcher.source = cache.clone();
+                }
+                let origin = Origin::Cluster { opened, routes, cache };
+                Ok(Self { catalog, fetcher, origin, share: None, splits: 0 })
+            })
+            .await?
         })
-        .await?
     }
 }

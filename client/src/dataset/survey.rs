@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use futures::future::BoxFuture;
 use phdfs_common::{
     ids::PileId,
     limits::MAX_PILE_DATA_BYTES,
@@ -128,21 +129,23 @@ pub(crate) async fn survey(connection: &Connection, path: &str) -> Result<Survey
 
 /// The blocks that hold the files of `dataset`, in the order in which its paths first reach
 /// them.
-pub(crate) async fn blocks_of(
-    connection: &Connection,
-    dataset: &Dataset,
-) -> Result<Vec<BlockContents>> {
-    let (mut blocks, mut known) = (Vec::new(), HashSet::<PileId>::new());
-    let mut piles = dataset.manifest().piles().iter().copied();
-    loop {
-        let unknown = piles.by_ref().filter(|pile| !known.contains(pile));
-        let piles: Vec<_> = unknown.take(Inspect::MAX_PILES).collect();
-        if piles.is_empty() {
-            return Ok(blocks);
+pub(crate) fn blocks_of<'a>(
+    connection: &'a Connection,
+    dataset: &'a Dataset,
+) -> BoxFuture<'a, Result<Vec<BlockContents>>> {
+    Box::pin(async move {
+        let (mut blocks, mut known) = (Vec::new(), HashSet::<PileId>::new());
+        let mut piles = dataset.manifest().piles().iter().copied();
+        loop {
+            let unknown = piles.by_ref().filter(|pile| !known.contains(pile));
+            let piles: Vec<_> = unknown.take(Inspect::MAX_PILES).collect();
+            if piles.is_empty() {
+                return Ok(blocks);
+            }
+            for block in connection.namenodes.call(Inspect { piles }).await? {
+                known.extend(block.piles.iter().map(|pile| pile.id));
+                blocks.push(block);
+            }
         }
-        for block in connection.namenodes.call(Inspect { piles }).await? {
-            known.extend(block.piles.iter().map(|pile| pile.id));
-            blocks.push(block);
-        }
-    }
+    })
 }

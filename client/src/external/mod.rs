@@ -17,7 +17,7 @@ pub use address::Address;
 pub(crate) use address::Scheme;
 use bytes::Bytes;
 pub use contents::{Contents, Object};
-use futures::{FutureExt, stream::BoxStream};
+use futures::{FutureExt, future::BoxFuture, stream::BoxStream};
 use phdfs_common::wire::{Refusal, slots::SourceFault};
 use tokio::task::spawn_blocking;
 
@@ -96,26 +96,28 @@ impl Source {
     }
 
     /// Finding nothing is an error: that is what a typo or a missing mount looks like.
-    pub async fn list(&self) -> Result<Contents, Refusal> {
-        let url = self.address.to_string();
-        let listing = match &self.backend {
-            Backend::Folder(root) => folder::list(root.clone()).boxed(),
-            #[cfg(feature = "sources")]
-            Backend::S3(bucket) => bucket.list().boxed(),
-            #[cfg(feature = "sources")]
-            Backend::Hdfs(hdfs) => hdfs.list().boxed(),
-        };
-        let found = listing.await.map_err(|failure| failure.at(url.clone()))?;
-        let normalized = spawn_blocking(move || found.normalized()).await;
-        let contents = normalized.map_err(|_| Refusal::Stopping)?;
-        if contents.objects.is_empty() {
-            let why = match contents.left_out.first() {
-                Some(first) => format!("it holds no files that can be used: {first}"),
-                None => "it holds no files".to_owned(),
+    pub fn list(&self) -> BoxFuture<'_, Result<Contents, Refusal>> {
+        Box::pin(async move {
+            let url = self.address.to_string();
+            let listing = match &self.backend {
+                Backend::Folder(root) => folder::list(root.clone()).boxed(),
+                #[cfg(feature = "sources")]
+                Backend::S3(bucket) => bucket.list().boxed(),
+                #[cfg(feature = "sources")]
+                Backend::Hdfs(hdfs) => hdfs.list().boxed(),
             };
-            return Err(Failure(SourceFault::Missing, why).at(url));
-        }
-        Ok(contents)
+            let found = listing.await.map_err(|failure| failure.at(url.clone()))?;
+            let normalized = spawn_blocking(move || found.normalized()).await;
+            let contents = normalized.map_err(|_| Refusal::Stopping)?;
+            if contents.objects.is_empty() {
+                let why = match contents.left_out.first() {
+                    Some(first) => format!("it holds no files that can be used: {first}"),
+                    None => "it holds no files".to_owned(),
+                };
+                return Err(Failure(SourceFault::Missing, why).at(url));
+            }
+            Ok(contents)
+        })
     }
 
     /// Stores `parts`, of `about` so many bytes, as the object at `below`. It appears only if all come.
@@ -137,25 +139,31 @@ impl Source {
     }
 
     /// Reads a span of an object, unless that has changed since it was listed.
-    pub async fn read(&self, object: &Object, span: Range<u64>) -> Result<Bytes, Refusal> {
-        if span.is_empty() {
-            return Ok(Bytes::new());
-        }
-        let len = span.end - span.start;
-        let read = match &self.backend {
-            Backend::Folder(root) => {
-                with_timeout(folder::read(root.clone(), object.clone(), span)).boxed()
+    pub fn read<'a>(
+        &'a self,
+        object: &'a Object,
+        span: Range<u64>,
+    ) -> BoxFuture<'a, Result<Bytes, Refusal>> {
+        Box::pin(async move {
+            if span.is_empty() {
+                return Ok(Bytes::new());
             }
-            // S3 sets a deadline for each of its attempts.
-            #[cfg(feature = "sources")]
-            Backend::S3(bucket) => bucket.read(object, span).boxed(),
-            #[cfg(feature = "sources")]
-            Backend::Hdfs(hdfs) => with_timeout(hdfs.read(object, span)).boxed(),
-        };
-        let read = read.await.and_then(|bytes| match bytes.len() as u64 {
-            got if got == len => Ok(bytes),
-            got => Err(Failure::unreachable(format!("it sent {got} bytes in place of {len}"))),
-        });
-        read.map_err(|failure| failure.at(self.address.url_of(object.path.as_str())))
+            let len = span.end - span.start;
+            let read = match &self.backend {
+                Backend::Folder(root) => {
+                    with_timeout(folder::read(root.clone(), object.clone(), span)).boxed()
+                }
+                // S3 sets a deadline for each of its attempts.
+                #[cfg(feature = "sources")]
+                Backend::S3(bucket) => bucket.read(object, span).boxed(),
+                #[cfg(feature = "sources")]
+                Backend::Hdfs(hdfs) => with_timeout(hdfs.read(object, span)).boxed(),
+            };
+            let read = read.await.and_then(|bytes| match bytes.len() as u64 {
+                got if got == len => Ok(bytes),
+                got => Err(Failure::unreachable(format!("it sent {got} bytes in place of {len}"))),
+            });
+            read.map_err(|failure| failure.at(self.address.url_of(object.path.as_str())))
+        })
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures::future::BoxFuture;
 use phdfs_common::{stored::FilePiece, wire::Refusal};
 
 use super::{Repiled, inventory::Inventory};
@@ -47,26 +48,29 @@ impl Inventory {
     }
 
     /// Moves the files of `placed` to new piles, in that order. One that cannot be read stays.
-    pub async fn relocate(
+    pub fn relocate<'a>(
         self,
-        connection: &Connection,
+        connection: &'a Connection,
         placed: Vec<Placed>,
-        write: &WriteOptions,
-        progress: &Progress,
-    ) -> Result<Repiled> {
-        let Repiled { files, bytes, .. } = self.forecast(&placed);
-        progress.found(files, bytes);
-        let mut write = write.clone();
-        write.needs_all_replicas = true;
-        write.settle_compression(connection, &self.record, self.compresses).await?;
-        let writer = Writer::to_dataset(connection, self.record.clone(), &write);
-        let mut ingest = Ingest::new(writer, progress.clone());
-        ingest.store(Arc::new(self), placed).await?;
+        write: &'a WriteOptions,
+        progress: &'a Progress,
+    ) -> BoxFuture<'a, Result<Repiled>> {
+        Box::pin(async move {
+            let Repiled { files, bytes, .. } = self.forecast(&placed);
+            progress.found(files, bytes);
+            let mut write = write.clone();
+            write.needs_all_replicas = true;
+            write.settle_compression(connection, &self.record, self.compresses).await?;
+            let writer = Writer::to_dataset(connection, self.record.clone(), &write);
+            let mut ingest = Ingest::new(writer, progress.clone());
+            ingest.store(Arc::new(self), placed).await?;
 
-        let report = ingest.finish().await?;
-        let is_lost_race = |error: &Error| matches!(error.refusal(), Some(Refusal::Moved(_)));
-        let (changed, failures): (Vec<_>, _) = report.failures.into_iter().partition(is_lost_race);
-        let (files, bytes, changed) = (report.files, report.bytes, changed.len() as u64);
-        Ok(Repiled { files, bytes, changed, failures, ..Repiled::default() })
+            let report = ingest.finish().await?;
+            let is_lost_race = |error: &Error| matches!(error.refusal(), Some(Refusal::Moved(_)));
+            let (changed, failures): (Vec<_>, _) =
+                report.failures.into_iter().partition(is_lost_race);
+            let (files, bytes, changed) = (report.files, report.bytes, changed.len() as u64);
+            Ok(Repiled { files, bytes, changed, failures, ..Repiled::default() })
+        })
     }
 }

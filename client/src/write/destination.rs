@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures::future::BoxFuture;
 use phdfs_common::{
     content_hash::ContentHash,
     path::InnerPath,
@@ -54,41 +55,47 @@ pub(super) struct Receipt {
 }
 
 impl Destination {
-    pub async fn write(
+    pub fn write(
         &self,
         block: PackedBlock,
         on_stored: OnStored,
         turn: CommitTurn,
-    ) -> Result<Receipt> {
-        let sent: Vec<_> = block.files.iter().map(|f| (f.record.size, f.record.hash())).collect();
-        let committed = match self {
-            Self::Cluster(session) => session.write(block, &sent, on_stored, turn).await?,
-            Self::Local(draft) => {
-                let draft = draft.clone();
-                let commit = move || {
-                    draft.add_piles(&block.bytes, &block.pieces)?;
-                    let _ = on_stored.send(block.bytes);
-                    Ok(draft.commit(&block.dirs, block.files))
-                };
-                turn.take(async { spawn_blocking(commit).await? }).await?
+    ) -> BoxFuture<'_, Result<Receipt>> {
+        Box::pin(async move {
+            let sent: Vec<_> =
+                block.files.iter().map(|f| (f.record.size, f.record.hash())).collect();
+            let committed = match self {
+                Self::Cluster(session) => session.write(block, &sent, on_stored, turn).await?,
+                Self::Local(draft) => {
+                    let draft = draft.clone();
+                    let commit = move || {
+                        draft.add_piles(&block.bytes, &block.pieces)?;
+                        let _ = on_stored.send(block.bytes);
+                        Ok(draft.commit(&block.dirs, block.files))
+                    };
+                    turn.take(async { spawn_blocking(commit).await? }).await?
+                }
+            };
+            let (mut report, mut outcomes) =
+                (Report::default(), vec![Result::<_>::Ok(true); sent.len()]);
+            let same = committed.already_stored.into_iter().map(|at| (at, Ok(false)));
+            let refused =
+                committed.refused_files.into_iter().map(|(at, why)| (at, Err(why.into())));
+            for (at, outcome) in same.chain(refused) {
+                *outcomes.get_mut(at as usize).ok_or(Detail::Unexpected)? = outcome;
             }
-        };
-        let (mut report, mut outcomes) =
-            (Report::default(), vec![Result::<_>::Ok(true); sent.len()]);
-        let same = committed.already_stored.into_iter().map(|at| (at, Ok(false)));
-        let refused = committed.refused_files.into_iter().map(|(at, why)| (at, Err(why.into())));
-        for (at, outcome) in same.chain(refused) {
-            *outcomes.get_mut(at as usize).ok_or(Detail::Unexpected)? = outcome;
-        }
-        report.failures.extend(committed.refused_dirs.into_iter().map(|(_, why)| Error::from(why)));
-        for (outcome, (size, _)) in outcomes.iter().zip(sent) {
-            match outcome {
-                Ok(true) => report.count_file(size),
-                Ok(false) => report.already_there += 1,
-                Err(error) => report.failures.push(error.clone()),
+            report
+                .failures
+                .extend(committed.refused_dirs.into_iter().map(|(_, why)| Error::from(why)));
+            for (outcome, (size, _)) in outcomes.iter().zip(sent) {
+                match outcome {
+                    Ok(true) => report.count_file(size),
+                    Ok(false) => report.already_there += 1,
+                    Err(error) => report.failures.push(error.clone()),
+                }
             }
-        }
-        Ok(Receipt { report, outcomes })
+            Ok(Receipt { report, outcomes })
+        })
     }
 
     pub fn session(&self) -> Option<&Session> {

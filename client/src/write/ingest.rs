@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use futures::TryStreamExt;
+use futures::{TryStreamExt, future::BoxFuture};
 use phdfs_common::{
     path::{InnerPath, StorePath},
     stored::{Attributes, Condition, DatasetRecord, FileRecord, Node},
@@ -67,18 +67,23 @@ impl Ingest {
     }
 
     /// What is stored at the path of each file, which comes with its size.
-    async fn stored(&self, files: &[(&Header, u64)]) -> Result<Vec<Option<Summary>>> {
-        let destination = &self.writer.destination;
-        let Some(session) = destination.session().filter(|_| !self.is_fresh) else {
-            return Ok(vec![None; files.len()]);
-        };
-        let paths: Vec<_> = files.iter().map(|(header, _)| header.path.clone()).collect();
-        let needs_hash = |at: usize, stored: &FileRecord| {
-            self.ledger.needs_hash(&stored.into(), files[at].1, files[at].0.attributes)
-        };
-        let mut nodes = destination.look_up(&paths, needs_hash).await?;
-        self.lost.clear_hashes(&session.connection, &mut nodes).await?;
-        Ok(nodes.into_iter().map(|node| Some((&into_file(node)?).into())).collect())
+    fn stored<'a>(
+        &'a self,
+        files: &'a [(&'a Header, u64)],
+    ) -> BoxFuture<'a, Result<Vec<Option<Summary>>>> {
+        Box::pin(async move {
+            let destination = &self.writer.destination;
+            let Some(session) = destination.session().filter(|_| !self.is_fresh) else {
+                return Ok(vec![None; files.len()]);
+            };
+            let paths: Vec<_> = files.iter().map(|(header, _)| header.path.clone()).collect();
+            let needs_hash = |at: usize, stored: &FileRecord| {
+                self.ledger.needs_hash(&stored.into(), files[at].1, files[at].0.attributes)
+            };
+            let mut nodes = destination.look_up(&paths, needs_hash).await?;
+            self.lost.clear_hashes(&session.connection, &mut nodes).await?;
+            Ok(nodes.into_iter().map(|node| Some((&into_file(node)?).into())).collect())
+        })
     }
 
     /// Stores the files of `list` in the order of `placed`. One that cannot be read is reported.

@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, io, net::SocketAddr, sync::Arc};
 
+use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -37,12 +38,24 @@ impl Dialer {
     }
 
     /// Opens a stream to the node at `address`, which must prove that it has `role`.
-    pub async fn open(&self, role: Role, address: &str) -> Result<Stream, TransportError> {
-        if role == Role::Datanode {
-            return Ok(self.datanodes.get(address).open(address, &self.credentials).await?.into());
-        }
-        let connection = self.namenodes.get(address).connection(address, &self.credentials).await?;
-        Ok(in_time(connection.open_bi()).await?.into())
+    pub fn open<'a>(
+        &'a self,
+        role: Role,
+        address: &'a str,
+    ) -> BoxFuture<'a, Result<Stream, TransportError>> {
+        Box::pin(async move {
+            if role == Role::Datanode {
+                return Ok(self
+                    .datanodes
+                    .get(address)
+                    .open(address, &self.credentials)
+                    .await?
+                    .into());
+            }
+            let connection =
+                self.namenodes.get(address).connection(address, &self.credentials).await?;
+            Ok(in_time(connection.open_bi()).await?.into())
+        })
     }
 
     /// Sends a request and receives its answer.
@@ -86,7 +99,7 @@ pub(super) async fn connect_to_any<T, F: Future<Output = Result<T, TransportErro
     let mut outcome = Err(io::Error::other("the name has no address").into());
     for peer in in_time(tokio::net::lookup_host(address)).await? {
         outcome = connect(peer).await;
-        if matches!(outcome, Ok(_) | Err(TransportError::Crowded(_))) {
+        if matches!(outcome, Ok(_) | Err(TransportError::Crowded { .. })) {
             break;
         }
     }

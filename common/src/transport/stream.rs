@@ -202,11 +202,19 @@ impl Stream {
 
     /// Sends the last message of a request, and receives the answer.
     pub async fn call<Q: Serialize, R: DeserializeOwned>(
-        mut self,
+        self,
         request: &Q,
     ) -> Result<Result<R, Refusal>, TransportError> {
+        Ok(codec::decode(&self.call_undecoded(request).await?)?)
+    }
+
+    /// The same, for a caller who decodes the answer.
+    pub async fn call_undecoded<Q: Serialize>(
+        mut self,
+        request: &Q,
+    ) -> Result<Vec<u8>, TransportError> {
         self.send_last(request).await?;
-        let answer = self.receive().await?;
+        let answer = self.receive_frame().await?;
         self.receive_end().await?;
         Ok(answer)
     }

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures::future::BoxFuture;
 use phdfs_common::{
     transport::{Role, TransportError, unless_shed},
     wire::{
@@ -38,30 +39,39 @@ impl ManifestSource {
     }
 
     /// Asks one keeper once. It gives nothing if it is still working on the part.
-    pub async fn ask(&self, peer: &Peer, part: &ManifestPart) -> Result<Option<Vec<Bytes>>> {
-        let request =
-            Request::ReadManifest(ReadManifest { id: self.id.clone(), part: part.clone() }.into());
-        let (source, address, mut has_shown_grant) =
-            (&self.connection.source, peer.address.clone(), false);
-        loop {
-            match unless_shed(|| self.exchange(peer, &request)).await {
-                Ok(Ok(items)) => return Ok(items),
-                Ok(Err(Refusal::NeedsGrant(dataset))) if !has_shown_grant => {
-                    present(
-                        &self.connection.dialer,
-                        peer,
-                        source.grants.get(dataset).await?.into(),
-                    )
-                    .await?;
-                    has_shown_grant = true;
-                }
-                Ok(Err(refusal)) => return Err(Detail::DatanodeRefused { address, refusal }.into()),
-                Err(cause) => {
-                    source.datanodes.failed(peer);
-                    return Err(Detail::Datanode { address, cause }.into());
+    pub fn ask<'a>(
+        &'a self,
+        peer: &'a Peer,
+        part: &'a ManifestPart,
+    ) -> BoxFuture<'a, Result<Option<Vec<Bytes>>>> {
+        Box::pin(async move {
+            let request = Request::ReadManifest(
+                ReadManifest { id: self.id.clone(), part: part.clone() }.into(),
+            );
+            let (source, address, mut has_shown_grant) =
+                (&self.connection.source, peer.address.clone(), false);
+            loop {
+                match unless_shed(|| self.exchange(peer, &request)).await {
+                    Ok(Ok(items)) => return Ok(items),
+                    Ok(Err(Refusal::NeedsGrant(dataset))) if !has_shown_grant => {
+                        present(
+                            &self.connection.dialer,
+                            peer,
+                            source.grants.get(dataset).await?.into(),
+                        )
+                        .await?;
+                        has_shown_grant = true;
+                    }
+                    Ok(Err(refusal)) => {
+                        return Err(Detail::DatanodeRefused { address, refusal }.into());
+                    }
+                    Err(cause) => {
+                        source.datanodes.failed(peer);
+                        return Err(Detail::Datanode { address, cause }.into());
+                    }
                 }
             }
-        }
+        })
     }
 
     /// Those to ask for something: the one at `first`, and then those that have everything.

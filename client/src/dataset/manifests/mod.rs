@@ -13,7 +13,7 @@ use std::{collections::BTreeMap, io, sync::Arc, thread};
 
 use bytes::Bytes;
 pub use cache::Cache;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt, future::BoxFuture, stream};
 use phdfs_common::{
     checksum::crc32c,
     stored::Node,
@@ -132,34 +132,36 @@ impl ManifestSource {
     }
 
     /// The manifest, of which only the root need be on this machine yet.
-    async fn root(&self) -> Result<Manifest> {
-        if let Some(manifest) = self.cached().await {
-            return Ok(manifest);
-        }
-        let lock = self.lock().await;
-        if let Some(manifest) = self.cached().await {
-            return Ok(manifest);
-        }
-        let fetched = self.ask_any(0, ManifestPart::Root).await;
-        let root = fetched.and_then(|mut items| Root::decode(items.pop()?));
-        // A keeper's build outlasts the patience for the lock, and then all hear of its end together.
-        let _lock = if lock.is_some() { lock } else { self.lock().await };
-        if let Some(manifest) = self.cached().await {
-            return Ok(manifest);
-        }
-        let mut bases = self
-            .on_disk(|own| Ok(if own.is_kept { own.cache.bases(&own.id) } else { Vec::new() }))
-            .await?;
-        // One page is as soon listed as compared.
-        bases.retain(|base| base.stored.head.root.pages() > 1);
-        let stored = match root {
-            Some(root) => self.on_disk(move |own| own.adopt(&root, bases)).await?,
-            None => self.build(bases).await?,
-        };
-        let publish = |own: &Self| {
-            own.is_kept.then(|| own.cache.publish(&own.id, &stored)).transpose().map(|_| stored)
-        };
-        Ok(self.with_faults(self.on_disk(publish).await?))
+    fn root(&self) -> BoxFuture<'_, Result<Manifest>> {
+        Box::pin(async move {
+            if let Some(manifest) = self.cached().await {
+                return Ok(manifest);
+            }
+            let lock = self.lock().await;
+            if let Some(manifest) = self.cached().await {
+                return Ok(manifest);
+            }
+            let fetched = self.ask_any(0, ManifestPart::Root).await;
+            let root = fetched.and_then(|mut items| Root::decode(items.pop()?));
+            // A keeper's build outlasts the patience for the lock, and then all hear of its end together.
+            let _lock = if lock.is_some() { lock } else { self.lock().await };
+            if let Some(manifest) = self.cached().await {
+                return Ok(manifest);
+            }
+            let mut bases = self
+                .on_disk(|own| Ok(if own.is_kept { own.cache.bases(&own.id) } else { Vec::new() }))
+                .await?;
+            // One page is as soon listed as compared.
+            bases.retain(|base| base.stored.head.root.pages() > 1);
+            let stored = match root {
+                Some(root) => self.on_disk(move |own| own.adopt(&root, bases)).await?,
+                None => self.build(bases).await?,
+            };
+            let publish = |own: &Self| {
+                own.is_kept.then(|| own.cache.publish(&own.id, &stored)).transpose().map(|_| stored)
+            };
+            Ok(self.with_faults(self.on_disk(publish).await?))
+        })
     }
 
     /// Gives each page of a keeper's `root` a place, which it has already if a base has the page.
@@ -181,8 +183,8 @@ impl ManifestSource {
         Ok(manifest)
     }
 
-    pub(super) async fn load_all(&self, manifest: &Manifest) -> Result<()> {
-        self.load_pages(manifest, 0..manifest.root().pages()).await
+    pub(super) fn load_all<'a>(&'a self, manifest: &'a Manifest) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move { self.load_pages(manifest, 0..manifest.root().pages()).await })
     }
 
     /// Makes sure that using these pages causes no fault.
@@ -313,22 +315,24 @@ impl ManifestSource {
     }
 
     /// For a keeper: brings a part to this machine, and gives it.
-    pub async fn fetch_part(&self, part: &ManifestPart) -> Result<Vec<Bytes>> {
-        let manifest = self.root().await?;
-        Ok(match part {
-            ManifestPart::Root => vec![manifest.root().bytes.clone()],
-            ManifestPart::Places(placement) => {
-                vec![self.places(&manifest, *placement).await?.bytes]
-            }
-            ManifestPart::Copy => self.load_all(&manifest).await.map(|()| Vec::new())?,
-            ManifestPart::Pages(pages) => {
-                self.load_pages(
-                    &manifest,
-                    numbers_in(manifest.root(), pages).ok_or(Refusal::NotCached)?,
-                )
-                .await?;
-                self.held_part(part).await.ok_or(Refusal::NotCached)?
-            }
+    pub fn fetch_part<'a>(&'a self, part: &'a ManifestPart) -> BoxFuture<'a, Result<Vec<Bytes>>> {
+        Box::pin(async move {
+            let manifest = self.root().await?;
+            Ok(match part {
+                ManifestPart::Root => vec![manifest.root().bytes.clone()],
+                ManifestPart::Places(placement) => {
+                    vec![self.places(&manifest, *placement).await?.bytes]
+                }
+                ManifestPart::Copy => self.load_all(&manifest).await.map(|()| Vec::new())?,
+                ManifestPart::Pages(pages) => {
+                    self.load_pages(
+                        &manifest,
+                        numbers_in(manifest.root(), pages).ok_or(Refusal::NotCached)?,
+                    )
+                    .await?;
+                    self.held_part(part).await.ok_or(Refusal::NotCached)?
+                }
+            })
         })
     }
 }
