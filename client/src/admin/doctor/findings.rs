@@ -307,7 +307,7 @@ impl Findings {
         if !node.is_live {
             let remedy = "let it reach the namenodes over UDP, and see its log";
             self.fail("heartbeats", "it runs, but the leading namenode does not hear it", remedy);
-        } else if node.free_bytes < BLOCK_DATA_BYTES.into() {
+        } else if node.free_bytes < BLOCK_DATA_BYTES {
             let remedy = "delete data with `--purge`, add a disk, or lower its `reserve`";
             self.warn("space", "it has no room for another block", remedy);
         }
