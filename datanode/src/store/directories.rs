@@ -9,7 +9,7 @@ use std::{
 use lru::LruCache;
 use parking_lot::Mutex;
 use phdfs_common::{
-    format::{Block, BlockHeader, FormatError, PlacedPile, Salvage},
+    format::{Block, BlockHeader, Directory, FormatError, PlacedPile, Salvage},
     ids::{BlockId, PileId},
     wire::Refusal,
 };
@@ -17,16 +17,36 @@ use phdfs_common::{
 use super::{Store, bad_block};
 
 const MAX_SALVAGED: NonZeroUsize = NonZeroUsize::new(64).unwrap();
+/// A directory with more piles is kept, since reading it for each of them would take quadratic time.
+const MANY_PILES: usize = 64;
+/// They take 200 KB each at most.
+const MAX_LONG: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
 pub(crate) struct Directories {
     store: Arc<Store>,
+    /// Those with many piles, each with the file that it was read from.
+    long: Mutex<LruCache<BlockId, (Weak<File>, Arc<Directory>)>>,
     /// What was found in each damaged file. Finding it reads the whole file, so it is done once.
     salvaged: Mutex<LruCache<BlockId, (Weak<File>, Salvage)>>,
 }
 
 impl Directories {
     pub fn new(store: Arc<Store>) -> Self {
-        Self { store, salvaged: Mutex::new(LruCache::new(MAX_SALVAGED)) }
+        let (long, salvaged) = (LruCache::new(MAX_LONG).into(), LruCache::new(MAX_SALVAGED).into());
+        Self { store, long, salvaged }
+    }
+
+    fn read(&self, file: &Arc<File>, block: BlockId) -> Result<Arc<Directory>, FormatError> {
+        if let Some((of, directory)) = self.long.lock().get(&block)
+            && of.as_ptr() == Arc::as_ptr(file)
+        {
+            return Ok(directory.clone());
+        }
+        let directory = Arc::new(Block(&**file).directory()?);
+        if directory.piles.len() > MANY_PILES {
+            self.long.lock().put(block, (Arc::downgrade(file), directory.clone()));
+        }
+        Ok(directory)
     }
 
     /// Where `pile` lies in `file`, which is the replica of `block`, and the block's header. Blocks.
@@ -36,9 +56,9 @@ impl Directories {
         block: BlockId,
         pile: PileId,
     ) -> Result<Option<(BlockHeader, PlacedPile)>, Refusal> {
-        match Block(&**file).directory() {
+        match self.read(file, block) {
             Ok(directory) => {
-                return Ok(directory.pile(pile).copied().map(|placed| (directory.header, placed)));
+                return Ok(directory.pile(pile).map(|placed| (directory.header.clone(), *placed)));
             }
             Err(FormatError::Parity) => return Ok(None),
             Err(_) => {}
