@@ -77,7 +77,7 @@ pub enum TransportError {
     #[error("it closed the connection, which had been idle")]
     Shed,
     #[error("it has too many callers")]
-    Crowded(Duration),
+    Crowded { wait: Duration, ticket: u64 },
     #[error(
         "the TLS handshake failed; both sides need unexpired certificates of the same cluster: {0}"
     )]
@@ -110,7 +110,9 @@ impl TransportError {
         match self {
             // Such as an address with no port.
             Socket(cause) => cause.kind() != io::ErrorKind::InvalidInput,
-            other => matches!(other, Silent | Lost(_) | Shed | Crowded(_) | Stalled | NoRoom | Cut),
+            other => {
+                matches!(other, Silent | Lost(_) | Shed | Crowded { .. } | Stalled | NoRoom | Cut)
+            }
         }
     }
 }

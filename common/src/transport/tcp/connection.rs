@@ -14,6 +14,7 @@ use tokio::{io::Interest, net::TcpStream, task::coop::consume_budget, time::time
 
 use super::{
     door,
+    line::Ticket,
     tls::{Outputs, Session},
 };
 use crate::transport::{
@@ -209,17 +210,14 @@ impl Connection {
     pub async fn connect(
         socket: TcpStream,
         credentials: &Credentials,
-        is_returning: bool,
+        ticket: Option<Ticket>,
         patience: Duration,
     ) -> Result<(Arc<Self>, Identity)> {
         let name = Role::Datanode.server_name().try_into().map_err(io::Error::other)?;
         let session = UnbufferedClientConnection::new(credentials.client.clone(), name)?;
-        let preface = Vec::from_iter(is_returning.then_some(door::RETURNING));
-        let connection = Self::new(socket, Session::Client(session), preface)?;
+        let connection = Self::new(socket, Session::Client(session), door::preface(ticket))?;
         connection.flush().await?;
-        if let Some(wait) = door::notice(&connection.socket, patience).await? {
-            return Err(TransportError::Crowded(wait));
-        }
+        door::check_let_in(&connection.socket, patience).await?;
         let (connection, peer) = connection.shake_hands().await?;
         credentials.check_protocol(connection.state.lock().session.state().alpn_protocol())?;
         Ok((connection, peer))

@@ -4,6 +4,7 @@
 //! for its handshake, so that a job's start does not stall those who are reading. A connection that
 //! is doing nothing gives up its place. If there is still none, the caller is told when to come
 //! back, which costs far less than a handshake and holds no descriptor. These times form a [`Line`].
+//! While there are more callers than places, those inside leave after a few requests, and line up again.
 //!
 //! The notice is not encrypted. All it can do is delay a caller, as dropping its packets would.
 
@@ -22,16 +23,18 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{connection::ready_within, line::Line};
+use super::{
+    connection::ready_within,
+    line::{Line, Ticket},
+};
 use crate::transport::{TransportError, cores};
 
-/// The first byte of a caller who has come back. Its handshake follows.
+/// The first byte of a caller who has come back. Its ticket follows, and then its handshake.
 pub(super) const RETURNING: u8 = 1;
-/// The first byte of a notice. The hundredths of a second to wait follow, as a big-endian `u16`.
+/// The first byte of a notice. The hundredths of a second to wait follow, as a `u16`, and a ticket.
+/// Both are big-endian.
 const COME_BACK: u8 = 2;
 const HANDSHAKES_PER_CORE: usize = 128;
-/// One who has come back waits this long for a turn, which evens out the line's pace.
-const TURN_PATIENCE: Duration = Duration::from_millis(300);
 const SHED_EVERY: Duration = Duration::from_millis(25);
 const PLACE_PATIENCE: Duration = Duration::from_millis(250);
 
@@ -83,6 +86,7 @@ impl Room {
 
 pub(super) struct Door {
     pub places: Room,
+    place_count: usize,
     handshakes: Arc<Semaphore>,
     line: Mutex<Line>,
 }
@@ -96,19 +100,15 @@ impl Door {
     pub fn new(places: usize) -> Self {
         Self {
             places: Room::new(places),
+            place_count: places,
             handshakes: Arc::new(Semaphore::new(HANDSHAKES_PER_CORE * cores())),
             line: Mutex::new(Line::new(cores(), Instant::now())),
         }
     }
 
-    pub async fn admit(&self, is_returning: bool) -> Option<Admitted> {
-        if !is_returning && !self.line.lock().is_empty(Instant::now()) {
-            return None;
-        }
-        let turn = timeout(
-            TURN_PATIENCE * u32::from(is_returning),
-            self.handshakes.clone().acquire_owned(),
-        );
+    pub async fn admit(&self, ticket: Option<Ticket>) -> Option<Admitted> {
+        let patience = self.line.lock().patience(ticket, Instant::now())?;
+        let turn = timeout(patience, self.handshakes.clone().acquire_owned());
         let handshake_turn = turn.await.ok()?.ok()?;
         let place = timeout(PLACE_PATIENCE, self.places.enter()).await.ok()??;
         self.line.lock().note_admission();
@@ -116,35 +116,51 @@ impl Door {
     }
 
     /// Tells a caller when to come back.
-    pub async fn turn_away(&self, mut socket: TcpStream, is_returning: bool) -> io::Result<()> {
-        let wait = self.line.lock().join(is_returning, Instant::now());
-        let [high, low] = u16::try_from(wait.as_millis() / 10).unwrap_or(u16::MAX).to_be_bytes();
+    pub async fn turn_away(&self, mut socket: TcpStream, ticket: Option<Ticket>) -> io::Result<()> {
+        let (ticket, wait) = self.line.lock().turn_away(ticket, Instant::now());
+        let wait = u16::try_from(wait.as_millis() / 10).unwrap_or(u16::MAX);
         // A socket that is closed with bytes unread is reset, which may discard the notice.
         let _ = socket.try_read(&mut [0; 2048]);
-        socket.write_all(&[COME_BACK, high, low]).await
+        let notice = [&[COME_BACK][..], &wait.to_be_bytes(), &ticket.to_be_bytes()].concat();
+        socket.write_all(&notice).await
+    }
+
+    /// Whether a caller who has made so many requests should leave. The more callers have no place,
+    /// the shorter a turn is, down to one request. Those inside would otherwise take the processor
+    /// from the line, and chance would decide who gets one request for a long wait and who gets many.
+    pub fn is_turn_over(&self, requests: u64) -> bool {
+        let waiting = self.line.lock().len(Instant::now());
+        let placeless = waiting.saturating_sub(self.places.free.available_permits());
+        placeless > 0 && requests >= (self.place_count / placeless) as u64
     }
 }
 
-/// For a caller who has sent the start of its handshake: when to come back, if it is not let in.
-pub(super) async fn notice(
+/// What a caller sends before its handshake.
+pub(super) fn preface(ticket: Option<Ticket>) -> Vec<u8> {
+    ticket.map_or(Vec::new(), |ticket| [&[RETURNING][..], &ticket.to_be_bytes()].concat())
+}
+
+/// Takes a caller's [`preface`], if it has one. `first` is its first byte, which is still unread.
+pub(super) async fn take_ticket(socket: &mut TcpStream, first: u8) -> io::Result<Option<Ticket>> {
+    if first != RETURNING {
+        return Ok(None);
+    }
+    socket.read_u8().await?;
+    socket.read_u64().await.map(Some)
+}
+
+/// For a caller who has sent the start of its handshake: fails if it is told to come back.
+pub(super) async fn check_let_in(
     socket: &TcpStream,
     patience: Duration,
-) -> Result<Option<Duration>, TransportError> {
-    let mut first = [0; 3];
+) -> Result<(), TransportError> {
+    let mut first = [0; 11];
     ready_within(socket, Interest::READABLE, patience).await?;
-    let len = socket.peek(&mut first).await?;
-    Ok(match (len, first) {
-        (3, [COME_BACK, high, low]) => {
-            Some(Duration::from_millis(10) * u16::from_be_bytes([high, low]).into())
-        }
-        _ => None,
-    })
-}
-
-/// Takes the byte by which a caller says that it has come back, if `first` is that.
-pub(super) async fn take_returning(socket: &mut TcpStream, first: u8) -> io::Result<bool> {
-    if first == RETURNING {
-        socket.read_u8().await?;
+    match (socket.peek(&mut first).await?, first) {
+        (11, [COME_BACK, high, low, ticket @ ..]) => Err(TransportError::Crowded {
+            wait: Duration::from_millis(10) * u16::from_be_bytes([high, low]).into(),
+            ticket: u64::from_be_bytes(ticket),
+        }),
+        _ => Ok(()),
     }
-    Ok(first == RETURNING)
 }

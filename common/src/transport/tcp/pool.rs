@@ -130,17 +130,19 @@ async fn connect(
     credentials: &Credentials,
     mut patience: Duration,
 ) -> Result<(Arc<Connection>, Identity), TransportError> {
-    let (started, mut is_returning) = (Instant::now(), false);
+    let (started, mut ticket) = (Instant::now(), None);
     loop {
         let connect = |peer: SocketAddr| async move {
             let socket = timeout(SILENCE, TcpStream::connect(peer)).await;
             let socket = socket.map_err(|_| TransportError::Silent)??;
-            in_time(Connection::connect(socket, credentials, is_returning, patience)).await
+            in_time(Connection::connect(socket, credentials, ticket, patience)).await
         };
         match connect_to_any(address, connect).await {
-            Err(TransportError::Crowded(wait)) if started.elapsed() < MAX_QUEUE_WAIT => {
+            Err(TransportError::Crowded { wait, ticket: given })
+                if started.elapsed() < MAX_QUEUE_WAIT =>
+            {
                 sleep(wait).await;
-                (is_returning, patience) = (true, LONG_SILENCE);
+                (ticket, patience) = (Some(given), LONG_SILENCE);
             }
             outcome => return outcome,
         }

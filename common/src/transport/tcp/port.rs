@@ -34,11 +34,11 @@ const TLS_HANDSHAKE: u8 = 22;
 const MAX_CONNECTIONS: usize = 131_072;
 /// The most that have been accepted, and are neither let in nor turned away yet.
 const MAX_UNGREETED: usize = 8192;
+/// One of them may be silent this long while others wait. Any longer, and the kernel's queue would
+/// overflow when a job starts.
+const UNGREETED_GRACE: Duration = Duration::from_millis(50);
 /// A new connection is given this long to get to its first request before it counts as idle.
 const GRACE: Duration = Duration::from_secs(5);
-/// The same for its second. Otherwise chance would decide who gets one request for a long wait in
-/// line, and who gets many.
-const SECOND_GRACE: Duration = Duration::from_secs(1);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_IDLE: Duration = Duration::from_secs(60);
 const ACCEPT_AGAIN_AFTER: Duration = Duration::from_millis(50);
@@ -120,7 +120,13 @@ impl Port {
     ) -> Result<Option<(TcpStream, Admitted)>, TransportError> {
         let (mut stream, mut first) = (TcpStream::from_std(stream)?, [0]);
         let speaks = async { Ok(stream.peek(&mut first).await?) };
-        self.ungreeted.idle(GRACE / 10, HANDSHAKE_TIMEOUT, speaks).await?;
+        match self.ungreeted.idle(UNGREETED_GRACE, HANDSHAKE_TIMEOUT, speaks).await {
+            // Without a ticket, it would take the node for broken, and come again at once.
+            Err(TransportError::NoRoom) => {
+                return Ok(self.door.turn_away(stream, None).await.map(|()| None)?);
+            }
+            outcome => outcome?,
+        };
         let called = stream.local_addr()?.ip();
         if ![TLS_HANDSHAKE, door::RETURNING].contains(&first[0])
             || !covers(self.address.ip(), called)
@@ -134,10 +140,11 @@ impl Port {
         if stream.ready(Interest::READABLE).await?.is_read_closed() {
             return Ok(None);
         }
-        let is_returning = door::take_returning(&mut stream, first[0]).await?;
-        match self.door.admit(is_returning).await {
+        let ticket = async { Ok(door::take_ticket(&mut stream, first[0]).await?) };
+        let ticket = self.ungreeted.idle(UNGREETED_GRACE, HANDSHAKE_TIMEOUT, ticket).await?;
+        match self.door.admit(ticket).await {
             Some(admitted) => Ok(Some((stream, admitted))),
-            None => Ok(self.door.turn_away(stream, is_returning).await.map(|()| None)?),
+            None => Ok(self.door.turn_away(stream, ticket).await.map(|()| None)?),
         }
     }
 
@@ -190,7 +197,7 @@ impl Port {
     ) -> Result<(), TransportError> {
         let share = server.quota.share();
         for id in 0.. {
-            let grace = [GRACE, SECOND_GRACE].get(id as usize).copied().unwrap_or_default();
+            let grace = if id == 0 { GRACE } else { Duration::ZERO };
             self.door.places.idle(grace, MAX_IDLE, connection.wait_for_request()).await?;
             let stream =
                 Stream::from(Exchange::served(connection.clone())).with_quota(Some(share.clone()));
@@ -204,7 +211,7 @@ impl Port {
             }
             // A request that was refused may still be on its way.
             while in_time(connection.receive(&mut [0; 1024])).await? > 0 {}
-            if !connection.start_over() {
+            if !connection.start_over() || self.door.is_turn_over(id + 1) {
                 break;
             }
         }
