@@ -1,9 +1,11 @@
 //! Ingest, beside SeaweedFS and the disk.
 
+use std::cell::RefCell;
+
 use anyhow::Result;
 use tempfile::TempDir;
 
-use super::{Files, MAX_MEMORY_MIB, alternate};
+use super::{Cache, Files, MAX_MEMORY_MIB, alternate};
 use crate::{
     Options,
     contestants::{
@@ -27,26 +29,31 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
         let phdfs = Phdfs::start_at(&options.phdfs, &options.work_dir, &[host], 0)?;
         let seaweedfs = Seaweedfs::start(&options.weed, &options.work_dir, host)?;
         let disk_dir = TempDir::new_in(&options.work_dir)?;
-        let dataset = |run: u64| format!("/run{run}");
+        // A turn that found its source out of the page cache is repeated, into a new dataset.
+        let stored: [RefCell<Vec<String>>; 2] = Default::default();
+        let turn = |contestant: usize, ingest: &(dyn Fn(&str) -> Result<Measured> + Sync)| {
+            Cache::Warm.turn(&options.work_dir, &|| {
+                let mut datasets = stored[contestant].borrow_mut();
+                let dataset = format!("/run{}", datasets.len());
+                datasets.push(dataset.clone());
+                network.over(Link::Mtu1500, || ingest(&dataset))
+            })
+        };
 
         report.section(format!("Ingest, {}", own.name));
         let [put, peer, disk] = alternate(
             options,
             [
-                &|run| {
-                    network.over(Link::Mtu1500, || {
-                        phdfs.measure(&dataset(run), own.warm()?, Task::Put)
-                    })
-                },
-                &|run| {
-                    network.over(Link::Mtu1500, || seaweedfs.ingest(&dataset(run), theirs.warm()?))
-                },
+                &|_| turn(0, &|dataset| phdfs.measure(dataset, own.warm()?, Task::Put)),
+                &|_| turn(1, &|dataset| seaweedfs.ingest(dataset, theirs.warm()?)),
                 &|_| disk::write(disk_dir.path()),
             ],
         )?;
-        for run in 0..options.runs.into() {
-            phdfs.warm(&dataset(run), own)?;
-            seaweedfs.read(&dataset(run), theirs, run)?;
+        for dataset in stored[0].take() {
+            phdfs.warm(&dataset, own)?;
+        }
+        for dataset in stored[1].take() {
+            seaweedfs.read(&dataset, theirs, 0)?;
         }
         let rate = |runs| Series::of(runs, Measured::files_per_second);
         let megabytes = |runs| Series::of(runs, Measured::megabytes_per_second);
