@@ -213,6 +213,10 @@ impl Error {
         matches!(*self.0, Detail::Datanode { cause: TransportError::Silent, .. })
     }
 
+    pub(crate) fn is_after_wait(&self) -> bool {
+        matches!(*self.0, Detail::Datanode { cause: TransportError::AfterWait(_), .. })
+    }
+
     pub(crate) fn is_of_stripe(&self) -> bool {
         matches!(*self.0, Detail::DatanodeRefused { refusal: Refusal::TooFewShards { .. }, .. })
     }

@@ -1,8 +1,9 @@
 //! More readers than a datanode has descriptors for.
 
-use std::process::Command;
+use std::{process::Command, time::Duration};
 
 use phdfs_client::{Client, Config, WriteOptions};
+use rustix::process::{Signal, kill_process};
 use tokio::task::JoinSet;
 
 use crate::harness::{Background, Dev, contents, is_running, wait_until};
@@ -44,5 +45,20 @@ fn readers_take_turns_at_a_datanode_that_has_no_room_for_all() {
             // A request that failed would be counted again, and have its pile located again.
             assert_eq!((reader.stats().datanode_requests, reader.stats().namenode_calls), (5, 0));
         }
+    });
+}
+
+#[test]
+fn a_frozen_datanode_is_not_taken_for_a_crowded_one() {
+    let dev = Dev::start(1);
+    let config = Config::load(dev.path("cluster/client.toml")).unwrap();
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        Client::connect(config.clone()).await.unwrap().write("/ds/file", "x").await.unwrap();
+        let client = Client::connect(config.timeout(Duration::from_secs(2))).await.unwrap();
+        kill_process(dev.pid("datanode-1"), Signal::STOP).unwrap();
+        let read = tokio::time::timeout(Duration::from_secs(120), client.read("/ds/file")).await;
+        kill_process(dev.pid("datanode-1"), Signal::CONT).unwrap();
+        let error = read.expect("it waits as if in line").unwrap_err();
+        assert!(error.to_string().contains("no answer"), "{error}");
     });
 }

@@ -78,6 +78,9 @@ pub enum TransportError {
     Shed,
     #[error("it has too many callers")]
     Crowded { wait: Duration, ticket: u64 },
+    /// The datanode had said that others come first. That wait may have been long, and is no failure.
+    #[error("{0}, after a wait for other callers")]
+    AfterWait(Box<Self>),
     #[error(
         "the TLS handshake failed; both sides need unexpired certificates of the same cluster: {0}"
     )]
@@ -104,12 +107,17 @@ impl TransportError {
         Self::OtherProtocol { theirs: "of another release".into(), ours: protocol_name(PROTOCOL) }
     }
 
+    fn after_wait_if(self, has_waited: bool) -> Self {
+        if has_waited && self.is_transient() { Self::AfterWait(self.into()) } else { self }
+    }
+
     /// Whether trying the same peer again could help.
     pub fn is_transient(&self) -> bool {
         use TransportError::{Crowded, Cut, Lost, NoRoom, Shed, Silent, Socket, Stalled};
         match self {
             // Such as an address with no port.
             Socket(cause) => cause.kind() != io::ErrorKind::InvalidInput,
+            Self::AfterWait(_) => true,
             other => {
                 matches!(other, Silent | Lost(_) | Shed | Crowded { .. } | Stalled | NoRoom | Cut)
             }

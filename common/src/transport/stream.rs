@@ -151,6 +151,21 @@ impl Stream {
         }
     }
 
+    /// Shows the caller at once that its request has come. See [`Stream::acknowledged`].
+    pub fn acknowledge(&self) -> Result<(), TransportError> {
+        match &self.channel {
+            Channel::Tcp(exchange) => exchange.connection.send_keepalive(),
+            Channel::Quic(..) => Ok(()),
+        }
+    }
+
+    /// Waits until the exchange can no longer fail with [`TransportError::Shed`]. It is for a caller
+    /// who is about to send what it could not send again.
+    pub async fn acknowledged(&self) -> Result<(), TransportError> {
+        let Channel::Tcp(exchange) = &self.channel else { return Ok(()) };
+        exchange.connection.wait_for_sign_of_life().await.map_err(|error| exchange.failed(error))
+    }
+
     /// Has `meter` watch the stream from here on.
     pub fn attach(&mut self, meter: Arc<Meter>) {
         self.meter = Some(meter);

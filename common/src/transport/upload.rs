@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{Dialer, Role, Stream, TransportError};
+use super::{Dialer, Role, Stream, TransportError, unless_shed};
 use crate::{
     checksum::Crc32c,
     ids::BlockId,
@@ -29,11 +29,11 @@ impl Upload {
     pub async fn start(dialer: &Dialer, block: BlockId, pipeline: &[Peer]) -> Self {
         let mut upload = Self { head: None, len: 0, crc: Crc32c::default() };
         if let Some((head, downstream)) = pipeline.split_first() {
-            let opened = async {
+            let opened = unless_shed(|| async {
                 let mut stream = dialer.open(Role::Datanode, &head.address).await?;
                 stream.send(&Request::Write { block, downstream: downstream.to_vec() }).await?;
-                Ok::<_, TransportError>(stream)
-            };
+                stream.acknowledged().await.map(|()| stream)
+            });
             upload.head = Some((head.clone(), opened.await.map_err(|error| error.to_string())));
         }
         upload

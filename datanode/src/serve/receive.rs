@@ -65,6 +65,7 @@ impl Receiver {
         dataset: Option<DatasetId>,
         mut stream: Stream,
     ) -> Result<(), TransportError> {
+        stream.acknowledge()?;
         // What a datanode passes on has been let in once already.
         if caller.role != Role::Datanode
             && let Err(refusal) = stream.reserve_or_refuse(SLICE_BYTES).await

@@ -3,17 +3,21 @@
 use std::{
     net::SocketAddr,
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicUsize, Ordering::SeqCst},
     },
     time::Duration,
 };
 
 use bytes::Bytes;
-use phdfs_client::{Client, Epoch, WriteOptions};
+use phdfs_client::{Client, Config, Epoch, NewUser, Right, WriteOptions};
 use phdfs_common::{
-    transport::{Credentials, Dialer, Identity, Listener, Role, Stream, TlsFiles, TransportError},
-    wire::Refusal,
+    format::{BlockHeader, BlockTail},
+    ids::{BlockId, DatasetId, NodeId},
+    transport::{
+        Credentials, Dialer, Identity, Listener, Role, Stream, TlsFiles, TransportError, Upload,
+    },
+    wire::{Peer, Refusal},
 };
 use phdfs_datanode::Datanode;
 use phdfs_tests::{Cluster, contents, wait_until};
@@ -40,7 +44,14 @@ struct Relay {
     stall_at: AtomicUsize,
     flip_at: AtomicUsize,
     micros_per_kib: AtomicUsize,
+    /// Counts callers' writes down. The one that brings it to zero has its connection closed.
+    close_in: AtomicUsize,
+    /// What the next new connections get in place of the datanode, from the last to the first.
+    answers: Mutex<Vec<&'static [u8]>>,
 }
+
+/// A crowded datanode's notice: come back in `LONG`, with ticket 0.
+const COME_BACK: &[u8] = &[2, 1, 44, 0, 0, 0, 0, 0, 0, 0, 0];
 
 impl Relay {
     async fn before(cluster: &mut Cluster, datanode: usize) -> Arc<Self> {
@@ -74,11 +85,20 @@ impl Relay {
     ) -> std::io::Result<()> {
         let (mut node, mut up, mut down) =
             (TcpStream::connect(node).await?, vec![0; 1 << 16], vec![0; 1 << 16]);
+        let answer = self.answers.lock().unwrap().pop();
+        if let Some(answer) = answer {
+            let _hello = caller.read(&mut up).await?;
+            return caller.write_all(answer).await;
+        }
         loop {
             let (is_reply, len) = tokio::select! {
                 len = caller.read(&mut up) => (false, len?),
                 len = node.read(&mut down) => (true, len?),
             };
+            let count_down = |left: usize| left.checked_sub(1);
+            if !is_reply && self.close_in.fetch_update(SeqCst, SeqCst, count_down) == Ok(1) {
+                return Ok(());
+            }
             let (to, bytes) = match is_reply {
                 true => (&mut caller, self.tamper(&mut down[..len]).await),
                 false => (&mut node, &up[..len]),
@@ -227,6 +247,57 @@ async fn reads_that_are_started_and_then_left_do_not_hold_up_another() {
     }
     let read = tokio::time::timeout(20 * LONG, dataset.read("file")).await;
     assert_eq!(read.expect("it waits for the others").unwrap(), "contents");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_wait_in_line_counts_against_neither_the_time_for_retries_nor_that_for_a_grant() {
+    let mut cluster = Cluster::start(1).await;
+    let relay = Relay::before(&mut cluster, 0).await;
+    let admin = cluster.client().await;
+    let user = NewUser::new("ada", cluster.dir().join("authority"), cluster.dir().join("ada"));
+    let config = Config::load(admin.add_user(user).await.unwrap()).unwrap();
+    for dataset in ["/a", "/b"] {
+        admin.write(&format!("{dataset}/file"), dataset).await.unwrap();
+        admin.set_right(dataset, "ada", Some(Right::Read)).await.unwrap();
+    }
+    let ada = Client::connect(config.guess_cache_size(0).timeout(LONG / 3 * 2)).await.unwrap();
+
+    *relay.answers.lock().unwrap() = vec![&[], &[], COME_BACK, &[]];
+    assert_eq!(ada.read("/a/file").await.unwrap(), "/a");
+    assert_eq!(ada.stats().datanode_requests, 4);
+
+    // Her turn ends with the request that needs a grant, so she has to line up to show it.
+    *relay.answers.lock().unwrap() = vec![COME_BACK];
+    relay.close_in.store(2, SeqCst);
+    assert_eq!(ada.read("/b/file").await.unwrap(), "/b");
+    assert_eq!((ada.stats().datanode_requests, relay.answers.lock().unwrap().len()), (5, 0));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_upload_takes_another_connection_if_its_own_is_closed_just_as_it_starts() {
+    let mut cluster = Cluster::start(1).await;
+    let relay = Relay::before(&mut cluster, 0).await;
+    let credentials = Credentials::load(&TlsFiles::in_dir(&cluster.dir().join("admin"))).unwrap();
+    let (cluster_id, dialer) = (credentials.identity().cluster, Dialer::new(credentials));
+    let address = cluster.datanodes[0].config.advertise.clone().unwrap();
+    let pipeline = [Peer { node: NodeId(0), address }];
+    for block in [1, 2].map(BlockId) {
+        let header = BlockHeader {
+            format: BlockHeader::FORMAT,
+            cluster: cluster_id,
+            dataset: DatasetId(1),
+            dataset_name: "ds".to_owned().try_into().unwrap(),
+            block,
+        };
+        let mut upload = Upload::start(&dialer, block, &pipeline).await;
+        upload.send(header.encode()).await;
+        upload.send(BlockTail::default().finish()).await;
+        upload.end().await;
+        let written = upload.written().await;
+        assert_eq!(written.stored.len(), 1, "{written:?}");
+        relay.close_in.store(1, SeqCst);
+    }
+    assert_eq!(relay.connections.load(SeqCst), 2);
 }
 
 /// A datanode's listener with a handler of the test's, a way to call it, and what stops it.

@@ -12,7 +12,7 @@ use phdfs_common::{
     ids::{BlockId, DatasetId, FileId, PileId},
     limits::MAX_READ_BYTES,
     stored::Origin,
-    transport::{Role, TransportError},
+    transport::{Role, TransportError, unless_shed},
     wire::{
         Peer, Refusal,
         datanode::Request,
@@ -118,7 +118,7 @@ pub(super) async fn from_replica(
     fastrand::shuffle(&mut location.replicas);
     let mut failure = Error::from(Detail::NoReplica);
     for Peer { address, .. } in location.replicas {
-        failure = match copy(connection, &address, location.block, pile).await {
+        failure = match unless_shed(|| copy(connection, &address, location.block, pile)).await {
             Ok(Ok(block)) => {
                 let checked =
                     spawn_blocking(move || is_sound(&block, dataset, pile).then_some(block));

@@ -30,7 +30,7 @@ use futures::future::BoxFuture;
 use phdfs_common::{
     buffers::BufferPool,
     ids::NodeId,
-    transport::{Dialer, MAX_QUEUE_WAIT, QUEUED_NOTICE_EVERY, TransportError, unless_shed},
+    transport::{Dialer, MAX_QUEUE_WAIT, TransportError, unless_shed},
 };
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
@@ -104,13 +104,17 @@ impl ClusterSource {
         if fetch.places.iter().flatten().any(|place| place.copy.is_some()) {
             pending = self.ask_copies(&mut fetch, pending).await;
         }
-        let mut retry = Retry::new(self.timeout);
+        let (mut retry, began) = (Retry::new(self.timeout), Instant::now());
         let (mut has_asked_namenode, mut refreshing) = (false, None);
         loop {
             let asked = pending.len();
             pending = self.round(&mut fetch, pending).await;
-            // A slow source answers a part at a time.
-            if pending.len() < asked {
+            let has_waited = began.elapsed() < MAX_QUEUE_WAIT
+                && pending
+                    .iter()
+                    .any(|&at| fetch.outcomes[at].as_ref().is_err_and(Error::is_after_wait));
+            // A slow source answers a part at a time, and a crowded datanode keeps callers waiting.
+            if pending.len() < asked || has_waited {
                 retry = Retry::new(self.timeout);
             }
             if has_asked_namenode {
@@ -123,7 +127,9 @@ impl ClusterSource {
             }
             // A datanode that has just fallen silent may only be swamped by a job that is starting,
             // whose processes would then all swamp the namenode too.
-            if cause.is_silence() && self.datanodes.has_suspect_newer_than(self.timeout / 3) {
+            if has_waited
+                || (cause.is_silence() && self.datanodes.has_suspect_newer_than(self.timeout / 3))
+            {
                 fetch.failed.clear();
                 continue;
             }
@@ -284,30 +290,19 @@ impl ClusterSource {
         request: &ReadRequest,
         dialer: &Dialer,
     ) -> Result<Vec<Result<Bytes>>, TransportError> {
-        let (mut shown, began) = (Vec::new(), Instant::now());
+        let mut shown = Vec::new();
         loop {
-            let sent_at = Instant::now();
             let outcomes =
-                match unless_shed(|| request.send(dialer, &self.buffers, self.timeout)).await {
-                    // Only waiting in line takes so long, and that must not use up the time for retries.
-                    Err(TransportError::Silent | TransportError::Lost(_))
-                        if sent_at.elapsed() > self.timeout + QUEUED_NOTICE_EVERY
-                            && began.elapsed() < MAX_QUEUE_WAIT =>
-                    {
-                        continue;
-                    }
-                    outcomes => outcomes?,
-                };
+                unless_shed(|| request.send(dialer, &self.buffers, self.timeout)).await?;
             let wanted = outcomes.first().and_then(|first| first.as_ref().err()?.wanted_grant());
             let Some(dataset) = wanted.filter(|dataset| !shown.contains(dataset)) else {
                 return Ok(outcomes);
             };
             shown.push(dataset);
-            let presented = async {
-                present(dialer, &request.peer, self.grants.get(dataset).await?.into()).await
-            };
-            let presented = tokio::time::timeout(self.timeout, presented).await;
-            if let Err(error) = presented.map_err(|_| TransportError::Stalled)? {
+            let grant = tokio::time::timeout(self.timeout, self.grants.get(dataset)).await;
+            let grant = grant.map_err(|_| TransportError::Stalled)?;
+            let presented = async { present(dialer, &request.peer, grant?.into()).await };
+            if let Err(error) = presented.await {
                 return Ok(vec![Err(error); outcomes.len()]);
             }
         }

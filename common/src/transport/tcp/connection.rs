@@ -59,6 +59,8 @@ struct State {
     has_sent_end: bool,
     /// See [`Stream::set_queued`](crate::transport::Stream::set_queued).
     is_queued: bool,
+    /// The present exchange has waited, in the node's line or in its queue.
+    has_waited: bool,
     /// It has carried an exchange, and nothing has come since.
     was_idle: bool,
 }
@@ -124,6 +126,13 @@ pub(super) async fn ready_within(
             return Err(TransportError::Silent);
         }
     }
+}
+
+/// Whether the peer has neither sent anything nor closed. It asks the kernel, since the runtime may
+/// not have looked for a while.
+pub(super) fn is_quiet(socket: &TcpStream) -> bool {
+    let peeked = SockRef::from(socket).peek(&mut [std::mem::MaybeUninit::uninit()]);
+    peeked.is_err_and(|cause| cause.kind() == io::ErrorKind::WouldBlock)
 }
 
 fn unless_blocked(outcome: io::Result<usize>) -> Result<Option<usize>> {
@@ -238,7 +247,8 @@ impl Connection {
         socket.set_nodelay(true)?;
         avoid_pacing(&socket);
         let (is_caller, process) = (matches!(session, Session::Client(_)), std::process::id());
-        let (partial, early, frames, sent, has_sent_end, is_queued, was_idle) = Default::default();
+        let (partial, early, frames, sent) = Default::default();
+        let (has_sent_end, is_queued, has_waited, was_idle) = Default::default();
         let mut state = State {
             session,
             partial,
@@ -248,6 +258,7 @@ impl Connection {
             sent,
             has_sent_end,
             is_queued,
+            has_waited,
             was_idle,
         };
         state.decrypt(&mut [], &mut &mut [][..])?;
@@ -267,7 +278,17 @@ impl Connection {
     }
 
     pub fn set_queued(&self, is_queued: bool) {
-        self.state.lock().is_queued = is_queued;
+        let mut state = self.state.lock();
+        state.is_queued = is_queued;
+        state.has_waited |= is_queued;
+    }
+
+    pub fn set_waited(&self, has_waited: bool) {
+        self.state.lock().has_waited = has_waited;
+    }
+
+    pub fn has_waited(&self) -> bool {
+        self.state.lock().has_waited
     }
 
     pub fn was_idle(&self) -> bool {
@@ -390,17 +411,26 @@ impl Connection {
     pub async fn keep_alive(&self) -> TransportError {
         loop {
             tokio::time::sleep(PING_EVERY).await;
-            let mut state = self.state.lock();
-            let sent = state.flush(&self.socket).and_then(|is_flushed| {
-                match is_flushed && !state.has_sent_end && !state.is_queued {
-                    true => state.send(&self.socket, &[&KEEPALIVE.to_le_bytes()]),
-                    false => Ok(()),
-                }
-            });
-            if let Err(error) = sent {
+            if let Err(error) = self.send_keepalive() {
                 return error;
             }
         }
+    }
+
+    pub fn send_keepalive(&self) -> Result<()> {
+        let mut state = self.state.lock();
+        match state.flush(&self.socket)? && !state.has_sent_end && !state.is_queued {
+            true => state.send(&self.socket, &[&KEEPALIVE.to_le_bytes()]),
+            false => Ok(()),
+        }
+    }
+
+    /// Waits until anything comes, if the connection has been idle and so may have been closed.
+    pub async fn wait_for_sign_of_life(&self) -> Result<()> {
+        while self.was_idle() {
+            self.receive_some(&mut &mut [][..]).await?;
+        }
+        Ok(())
     }
 
     pub fn has_sent_end(&self) -> bool {
@@ -414,18 +444,16 @@ impl Connection {
         let is_over = state.has_sent_end && state.frames.has_ended && state.unsent.is_empty();
         if is_over {
             (state.has_sent_end, state.frames.has_ended) = (false, false);
-            (state.is_queued, state.was_idle) = (false, true);
+            (state.is_queued, state.has_waited, state.was_idle) = (false, false, true);
             state.early.shrink_to_fit();
             state.partial.shrink_to_fit();
         }
         is_over
     }
 
-    /// Whether an idle connection is still open. It asks the kernel, since the runtime may not have
-    /// looked for a while.
+    /// Whether an idle connection is still open.
     pub fn is_open(&self) -> bool {
-        let peeked = SockRef::from(&self.socket).peek(&mut [std::mem::MaybeUninit::uninit()]);
-        peeked.is_err_and(|cause| cause.kind() == io::ErrorKind::WouldBlock)
+        is_quiet(&self.socket)
     }
 }
 

@@ -2,9 +2,9 @@
 //!
 //! A caller needs a *place*, of which there are as many as the node's descriptors allow, and a turn
 //! for its handshake, so that a job's start does not stall those who are reading. A connection that
-//! is doing nothing gives up its place. If there is still none, the caller is told when to come
-//! back, which costs far less than a handshake and holds no descriptor. These times form a [`Line`].
-//! While there are more callers than places, those inside leave after a few requests, and line up again.
+//! is doing nothing gives up its place. If there is still none, the caller gets a ticket for the
+//! [`Line`] and a time to come back, which costs far less than a handshake and holds no descriptor.
+//! While there are more callers than places, those inside leave when their turn is over, and line up again.
 //!
 //! The notice is not encrypted. All it can do is delay a caller, as dropping its packets would.
 
@@ -107,7 +107,7 @@ impl Door {
     }
 
     pub async fn admit(&self, ticket: Option<Ticket>) -> Option<Admitted> {
-        let patience = self.line.lock().patience(ticket, Instant::now())?;
+        let patience = self.line.lock().visit(ticket, Instant::now())?;
         let turn = timeout(patience, self.handshakes.clone().acquire_owned());
         let handshake_turn = turn.await.ok()?.ok()?;
         let place = timeout(PLACE_PATIENCE, self.places.enter()).await.ok()??;

@@ -3,10 +3,13 @@
 //! Each gets a numbered ticket, and keeps it until it is let in. Tickets are called in order, a
 //! little faster than callers have been getting in. While one who has been called cannot get in,
 //! no more are called. So a wrong guess at the pace costs an extra visit, and nobody's place.
+//! If hardly anyone comes when called, the holders' job has ended, and all their tickets are skipped.
 
 use std::time::{Duration, Instant};
 
 pub(super) type Ticket = u64;
+/// It is ahead of every other.
+pub(super) const FIRST_TICKET: Ticket = 0;
 
 /// One who has been called may wait this long at the door, which evens out the line's pace.
 const PATIENCE: Duration = Duration::from_millis(300);
@@ -18,8 +21,10 @@ const MEASURE_EVERY: Duration = Duration::from_secs(1);
 /// for too long cannot be called back.
 const HASTE: f64 = 0.9;
 const WIDEN_BY: f64 = 1.1;
-/// A shorter line is none.
+/// Nobody is sent away for less, so a newcomer may pass a line that is shorter.
 const SHORTEST: Duration = Duration::from_millis(20);
+/// With more tickets called than this for each visit, the line has been abandoned.
+const MAX_CALLS_PER_VISIT: u64 = 8;
 
 pub(super) struct Line {
     /// The next ticket to give out.
@@ -28,14 +33,28 @@ pub(super) struct Line {
     next: (Ticket, Instant),
     spacing: Duration,
     least_spacing: Duration,
-    /// The callers who have got in since a moment.
-    admitted: (u32, Instant),
+    tally: Tally,
+}
+
+/// What has happened since the pace was last set.
+struct Tally {
+    since: Instant,
+    first_called: Ticket,
+    visits: u64,
+    admitted: u32,
+}
+
+impl Tally {
+    fn new(first_called: Ticket, since: Instant) -> Self {
+        Self { since, first_called, visits: 0, admitted: 0 }
+    }
 }
 
 impl Line {
     pub fn new(cores: usize, now: Instant) -> Self {
         let spacing = SPACING / cores as u32;
-        Self { issued: 0, next: (0, now), spacing, least_spacing: spacing, admitted: (0, now) }
+        let (next, tally) = ((FIRST_TICKET, now), Tally::new(FIRST_TICKET, now));
+        Self { issued: FIRST_TICKET, next, spacing, least_spacing: spacing, tally }
     }
 
     /// The tickets that have not been called.
@@ -44,9 +63,11 @@ impl Line {
         (self.issued - self.next.0) as usize
     }
 
-    /// How long a caller may wait at the door. With none, it may not even take a turn that is free.
-    pub fn patience(&mut self, ticket: Option<Ticket>, now: Instant) -> Option<Duration> {
+    /// How long a visitor may wait at the door. Zero lets it take only a turn that is free, and
+    /// `None` turns it away even then.
+    pub fn visit(&mut self, ticket: Option<Ticket>, now: Instant) -> Option<Duration> {
         self.advance(now);
+        self.tally.visits += 1;
         match ticket.filter(|&ticket| ticket < self.issued) {
             Some(ticket) => Some(PATIENCE * u32::from(self.due_in(ticket, now) <= PATIENCE)),
             None => (self.due_in(self.issued, now) <= SHORTEST).then_some(Duration::ZERO),
@@ -54,7 +75,7 @@ impl Line {
     }
 
     pub fn note_admission(&mut self) {
-        self.admitted.0 = self.admitted.0.saturating_add(1);
+        self.tally.admitted = self.tally.admitted.saturating_add(1);
     }
 
     /// Gives a caller who did not get in its ticket, and the time until it should come back.
@@ -83,15 +104,18 @@ impl Line {
             true => (next + due, at + self.spacing.mul_f64(due as f64)),
             false => (self.issued, at.max(now)),
         };
-        let (admitted, since) = self.admitted;
+        let Tally { since, first_called, visits, admitted } = self.tally;
         if now >= since + MEASURE_EVERY {
+            if self.next.0 - first_called > visits * MAX_CALLS_PER_VISIT {
+                self.next = (self.issued, now);
+            }
             let widest = match self.next.0 < self.issued {
                 true => self.spacing.mul_f64(WIDEN_BY).min(self.least_spacing * WIDEST),
                 false => self.least_spacing,
             };
             let measured = (now - since) / admitted.max(1);
             self.spacing = measured.mul_f64(HASTE).clamp(self.least_spacing, widest);
-            self.admitted = (0, now);
+            self.tally = Tally::new(self.next.0, now);
         }
     }
 }
@@ -119,7 +143,7 @@ mod tests {
             let takes = Duration::from_micros(takes);
             // 256 can be shaking hands at once.
             let wait = free_at.saturating_duration_since(now + 256 * takes);
-            let patience = line.patience(ticket, now);
+            let patience = line.visit(ticket, now);
             if patience.is_some_and(|patience| wait <= patience) {
                 line.note_admission();
                 idle += now.saturating_duration_since(free_at);
@@ -153,11 +177,24 @@ mod tests {
     }
 
     #[test]
+    fn the_tickets_of_a_job_that_has_gone_keep_nobody_waiting() {
+        let now = Instant::now();
+        let mut line = Line::new(1, now);
+        for _ in 0..CALLERS {
+            line.visit(None, now);
+            line.turn_away(None, now);
+        }
+        assert_eq!(line.visit(None, now + MEASURE_EVERY), None);
+        let later = now + 2 * MEASURE_EVERY;
+        assert_eq!((line.visit(None, later), line.len(later)), (Some(Duration::ZERO), 0));
+    }
+
+    #[test]
     fn a_ticket_that_was_never_given_out_goes_to_the_end_of_the_line() {
         let now = Instant::now();
         let mut line = Line::new(1, now);
         (0..1000).for_each(|_| _ = line.turn_away(None, now));
-        assert_eq!(line.patience(Some(Ticket::MAX), now), None);
+        assert_eq!(line.visit(Some(Ticket::MAX), now), None);
         let (ticket, wait) = line.turn_away(Some(Ticket::MAX), now);
         assert_eq!((ticket, wait.as_secs(), line.len(now)), (1000, 1, 1001));
     }

@@ -18,12 +18,15 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::Connection;
+use super::{
+    Connection,
+    line::{FIRST_TICKET, Ticket},
+};
 use crate::{
     stored::Fingerprint,
     transport::{
-        Credentials, Identity, MAX_QUEUE_WAIT, SILENCE, TransportError, dialer::connect_to_any,
-        in_time,
+        Credentials, Identity, MAX_QUEUE_WAIT, Role, SILENCE, TransportError,
+        dialer::connect_to_any, in_time,
     },
 };
 
@@ -41,6 +44,8 @@ pub(in crate::transport) struct Pool {
     turns: Arc<Semaphore>,
     /// The last attempt to connect got no answer.
     was_silent: AtomicBool,
+    /// The place in the datanode's line of an attempt that failed, which the next one takes over.
+    ticket: Mutex<Option<Ticket>>,
 }
 
 #[derive(Default)]
@@ -78,6 +83,7 @@ impl Default for Pool {
             idle: Mutex::default(),
             turns: Arc::new(Semaphore::new(MAX_EXCHANGES)),
             was_silent: false.into(),
+            ticket: Mutex::default(),
         }
     }
 }
@@ -94,15 +100,54 @@ impl Pool {
         let (key, connection) = match self.take_idle(credentials) {
             Some(idle) => idle,
             None => {
-                let patience = if self.was_silent.load(Relaxed) { LONG_SILENCE } else { SILENCE };
-                let connected = Box::pin(connect(address, credentials, patience)).await;
-                self.was_silent.store(matches!(connected, Err(TransportError::Silent)), Relaxed);
-                let (connection, peer) = connected?;
+                let (connection, peer) = Box::pin(self.connect(address, credentials)).await?;
                 credentials.check_not_revoked(&peer)?;
                 (peer.key, connection)
             }
         };
         Ok(Exchange { connection, home: Some((self, key, turn)) })
+    }
+
+    /// Makes a new connection, and waits in line for it if the datanode has too many callers.
+    async fn connect(
+        &self,
+        address: &str,
+        credentials: &Credentials,
+    ) -> Result<(Arc<Connection>, Identity), TransportError> {
+        let (started, mut has_waited) = (Instant::now(), false);
+        let mut ticket = self.ticket.lock().take();
+        // A datanode calls for a writer who has had its turn already, or to restore a replica.
+        let privilege = (credentials.identity().role == Role::Datanode).then_some(FIRST_TICKET);
+        loop {
+            let is_swamped = has_waited || self.was_silent.load(Relaxed);
+            let patience = if is_swamped { LONG_SILENCE } else { SILENCE };
+            let connect = |peer: SocketAddr| async move {
+                let socket = timeout(SILENCE, TcpStream::connect(peer)).await;
+                let socket = socket.map_err(|_| TransportError::Silent)??;
+                in_time(Connection::connect(socket, credentials, ticket, patience)).await
+            };
+            let outcome = connect_to_any(address, connect).await;
+            self.was_silent.store(matches!(outcome, Err(TransportError::Silent)), Relaxed);
+            match outcome {
+                Ok((connection, peer)) => {
+                    connection.set_waited(has_waited);
+                    return Ok((connection, peer));
+                }
+                Err(TransportError::Crowded { wait, ticket: given })
+                    if started.elapsed() < MAX_QUEUE_WAIT =>
+                {
+                    // A node that did not wait to see the ticket has given out a later one.
+                    let earlier = privilege.or(ticket).filter(|&held| held < given);
+                    sleep(earlier.map_or(wait, |_| wait.min(SILENCE))).await;
+                    (ticket, has_waited) = (earlier.or(Some(given)), true);
+                }
+                Err(cause) => {
+                    let mut kept = self.ticket.lock();
+                    *kept = ticket.or(*kept);
+                    return Err(cause.after_wait_if(has_waited));
+                }
+            }
+        }
     }
 
     fn take_idle(&self, credentials: &Credentials) -> Option<(Fingerprint, Arc<Connection>)> {
@@ -124,31 +169,6 @@ impl Pool {
     }
 }
 
-/// Makes a new connection, and waits in line for it if the datanode has too many callers.
-async fn connect(
-    address: &str,
-    credentials: &Credentials,
-    mut patience: Duration,
-) -> Result<(Arc<Connection>, Identity), TransportError> {
-    let (started, mut ticket) = (Instant::now(), None);
-    loop {
-        let connect = |peer: SocketAddr| async move {
-            let socket = timeout(SILENCE, TcpStream::connect(peer)).await;
-            let socket = socket.map_err(|_| TransportError::Silent)??;
-            in_time(Connection::connect(socket, credentials, ticket, patience)).await
-        };
-        match connect_to_any(address, connect).await {
-            Err(TransportError::Crowded { wait, ticket: given })
-                if started.elapsed() < MAX_QUEUE_WAIT =>
-            {
-                sleep(wait).await;
-                (ticket, patience) = (Some(given), LONG_SILENCE);
-            }
-            outcome => return outcome,
-        }
-    }
-}
-
 impl Exchange {
     pub fn served(connection: Arc<Connection>) -> Self {
         Self { connection, home: None }
@@ -163,7 +183,7 @@ impl Exchange {
             (Some((pool, ..)), error @ (TransportError::Silent | TransportError::Lost(_))) => {
                 // The idle connections may be as dead as this one.
                 pool.idle.lock().connections.clear();
-                error
+                error.after_wait_if(self.connection.has_waited())
             }
             (_, error) => error,
         }

@@ -21,6 +21,7 @@ use tokio::{
 
 use super::{
     Connection, Exchange,
+    connection::is_quiet,
     door::{self, Admitted, Door, Room},
 };
 use crate::transport::{
@@ -122,9 +123,10 @@ impl Port {
         let speaks = async { Ok(stream.peek(&mut first).await?) };
         match self.ungreeted.idle(UNGREETED_GRACE, HANDSHAKE_TIMEOUT, speaks).await {
             // Without a ticket, it would take the node for broken, and come again at once.
-            Err(TransportError::NoRoom) => {
+            Err(TransportError::NoRoom) if is_quiet(&stream) => {
                 return Ok(self.door.turn_away(stream, None).await.map(|()| None)?);
             }
+            Err(TransportError::NoRoom) => stream.peek(&mut first).await?,
             outcome => outcome?,
         };
         let called = stream.local_addr()?.ip();
