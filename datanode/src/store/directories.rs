@@ -22,12 +22,15 @@ const MANY_PILES: usize = 64;
 /// They take 200 KB each at most.
 const MAX_LONG: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
+/// Something about each block, with the file that it was read from.
+type ByBlock<T> = Mutex<LruCache<BlockId, (Weak<File>, T)>>;
+
 pub(crate) struct Directories {
     store: Arc<Store>,
-    /// Those with many piles, each with the file that it was read from.
-    long: Mutex<LruCache<BlockId, (Weak<File>, Arc<Directory>)>>,
+    /// Those with many piles.
+    long: ByBlock<Arc<Directory>>,
     /// What was found in each damaged file. Finding it reads the whole file, so it is done once.
-    salvaged: Mutex<LruCache<BlockId, (Weak<File>, Salvage)>>,
+    salvaged: ByBlock<Salvage>,
 }
 
 impl Directories {
