@@ -15,7 +15,7 @@ pub(super) const FIRST_TICKET: Ticket = 0;
 const PATIENCE: Duration = Duration::from_millis(300);
 /// The line sends a core at most one caller in this time, and at least one in `WIDEST` times that.
 const SPACING: Duration = Duration::from_millis(1);
-const WIDEST: u32 = 3;
+const WIDEST: u32 = 4;
 const MEASURE_EVERY: Duration = Duration::from_secs(1);
 /// The spacing aims at this share of the measured one. It widens slowly, since whoever is sent away
 /// for too long cannot be called back.
