@@ -393,8 +393,11 @@ fn no_order_deletes_a_needed_replica_and_every_block_comes_to_its_replication() 
             world.disturb();
             world.tick();
         }
-        // Datanodes must get back to the usual pace of heartbeats.
-        let is_calm = |member: &Member| member.piles.busy_datanodes().is_empty();
-        world.calm_down(|world| world.is_settled() && world.members.iter().all(is_calm));
+        // Datanodes must get back to the usual pace of heartbeats. Deposed members are never told
+        // of their fall here, and so keep the jobs that they had.
+        world.calm_down(|world| {
+            let mut leader = world.members.iter().filter(|one| one.leads == Some(world.term));
+            world.is_settled() && leader.all(|leader| leader.piles.busy_datanodes().is_empty())
+        });
     }
 }
