@@ -89,9 +89,16 @@ async fn work(dataset: Dataset, until: Instant) -> Result<Measured> {
         let batch: Vec<_> = (0..BATCH_FILES).map(|_| fastrand::usize(..dataset.len())).collect();
         let (asked, mut samples) = (Instant::now(), dataset.read_samples(batch));
         while let Some(sample) = samples.next().await {
-            let Ok(sample) = sample else {
-                done.failures += 1;
-                continue;
+            let sample = match sample {
+                Ok(sample) => sample,
+                Err(error) => {
+                    if done.failures == 0 {
+                        let left = until.saturating_duration_since(Instant::now());
+                        eprintln!("after {:.0?}, with {left:.0?} left: {error}", asked.elapsed());
+                    }
+                    done.failures += 1;
+                    continue;
+                }
             };
             ensure!(
                 **sample.data() == Crowd::contents(sample.key().parse()?),

@@ -24,6 +24,7 @@ const RANKS: usize = 4096;
 const WORKERS_PER_RANK: usize = 8;
 /// Each has an address of its own, since one has too few ports for all, and perhaps descriptors.
 const PROCESSES: usize = 4;
+const SHOWN_FAILURES: usize = 20;
 const LASTS: Duration = Duration::from_secs(90);
 
 struct Run {
@@ -59,6 +60,8 @@ fn crowd(options: &Options) -> Result<Run> {
     let measure = |machine| {
         network.enter_new_machine(machine as u8)?;
         let output = process::run(job.command()?.env("MALLOC_MMAP_THRESHOLD_", "1048576"))?;
+        let failures = String::from_utf8_lossy(&output.stderr);
+        failures.lines().take(SHOWN_FAILURES).for_each(|failure| eprintln!("{failure}"));
         Ok(serde_json::from_slice(&output.stdout)?)
     };
     let before = process::cpu_seconds(namenode)?;
