@@ -64,8 +64,8 @@ impl Lane {
 pub(super) struct NodeLanes(pub Vec<Lane>);
 
 impl NodeLanes {
-    pub fn start() -> io::Result<Self> {
-        (0..cores()).map(|_| Lane::start()).collect::<io::Result<_>>().map(Self)
+    pub fn start(count: usize) -> io::Result<Self> {
+        (0..count).map(|_| Lane::start()).collect::<io::Result<_>>().map(Self)
     }
 }
 

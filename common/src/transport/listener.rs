@@ -12,7 +12,9 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{Instrument, field::Empty};
 
 use super::{
-    Credentials, Identity, Stream, TransportError, buffer_quota::BufferQuota, lane::NodeLanes,
+    Credentials, Identity, Stream, TransportError,
+    buffer_quota::BufferQuota,
+    lane::{NodeLanes, cores},
     quic, tcp,
 };
 use crate::wire::Refusal;
@@ -56,7 +58,7 @@ impl Listener {
 
     /// Binds a namenode's `address`.
     pub fn quic(address: SocketAddr, credentials: &Credentials) -> io::Result<Self> {
-        let lanes = NodeLanes::start()?;
+        let lanes = NodeLanes::start(cores())?;
         let port = quic::Port::bind(address, credentials, &lanes.0)?;
         Ok(Self::new(Port::Quic(port.into()), lanes, credentials))
     }
@@ -69,7 +71,8 @@ impl Listener {
         credentials: &Credentials,
     ) -> io::Result<(Self, Option<mpsc::Receiver<TcpStream>>)> {
         let (port, for_http) = tcp::Port::bind(address, http)?;
-        Ok((Self::new(Port::Tcp(port.into()), NodeLanes::start()?, credentials), for_http))
+        let lanes = NodeLanes::start(1 + cores())?;
+        Ok((Self::new(Port::Tcp(port.into()), lanes, credentials), for_http))
     }
 
     /// Has `note` called for each request that is refused because its certificate is revoked.
@@ -93,7 +96,7 @@ impl Listener {
         let server = Arc::new(Server { handler, credentials, on_revoked, quota, tasks, stop });
         match port {
             Port::Quic(port) => port.serve(&lanes.0, &server),
-            Port::Tcp(port) => port.serve(&lanes.0, &server),
+            Port::Tcp(port) => port.serve(&lanes.0[0], &lanes.0[1..], &server),
         }
         server.tasks.close();
         server.tasks.wait().await;

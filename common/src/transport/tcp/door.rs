@@ -9,7 +9,8 @@
 //! The notice is not encrypted. All it can do is delay a caller, as dropping its packets would.
 
 use std::{
-    io,
+    io::{self, Read, Write},
+    net,
     pin::pin,
     sync::Arc,
     time::{Duration, Instant},
@@ -17,7 +18,7 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt, Interest},
+    io::{AsyncReadExt, Interest},
     net::TcpStream,
     sync::{Notify, OwnedSemaphorePermit, Semaphore},
     time::{sleep, timeout},
@@ -115,14 +116,18 @@ impl Door {
         Some(Admitted { place, handshake_turn })
     }
 
-    /// Tells a caller when to come back.
-    pub async fn turn_away(&self, mut socket: TcpStream, ticket: Option<Ticket>) -> io::Result<()> {
+    /// Whether a caller with no ticket would be turned away whatever is free.
+    pub fn is_shut_to_newcomers(&self) -> bool {
+        self.line.lock().visit(None, Instant::now()).is_none()
+    }
+
+    /// Tells a caller when to come back. A new socket always has room for that.
+    pub fn turn_away(&self, mut socket: net::TcpStream, ticket: Option<Ticket>) -> io::Result<()> {
         let (ticket, wait) = self.line.lock().turn_away(ticket, Instant::now());
         let wait = u16::try_from(wait.as_millis() / 10).unwrap_or(u16::MAX);
         // A socket that is closed with bytes unread is reset, which may discard the notice.
-        let _ = socket.try_read(&mut [0; 2048]);
-        let notice = [&[COME_BACK][..], &wait.to_be_bytes(), &ticket.to_be_bytes()].concat();
-        socket.write_all(&notice).await
+        let _ = socket.read(&mut [0; 2048]);
+        socket.write_all(&[&[COME_BACK][..], &wait.to_be_bytes(), &ticket.to_be_bytes()].concat())
     }
 
     /// Whether a caller who has made so many requests should leave. The more callers have no place,

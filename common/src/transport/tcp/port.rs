@@ -15,7 +15,6 @@ use tokio::{
     io::Interest,
     net::{TcpListener, TcpStream},
     sync::{OwnedSemaphorePermit, mpsc},
-    task::unconstrained,
     time::sleep,
 };
 
@@ -86,8 +85,12 @@ impl Port {
         Ok((port, http.map(|_| receiver)))
     }
 
-    /// Deals connections to the lanes in turn, until the node stops.
-    pub fn serve(mut self, lanes: &[Lane], server: &Arc<Server<impl Handler>>) {
+    /// Accepts connections on a lane that does nothing else, and deals them to the other `lanes` in
+    /// turn, until the node stops.
+    ///
+    /// Newcomers to a long line get their tickets right there. Behind handshakes and reads, they would
+    /// let the kernel's queue overflow when a job starts, and those it drops take the node for dead.
+    pub fn serve(mut self, accepting: &Lane, lanes: &[Lane], server: &Arc<Server<impl Handler>>) {
         let (socket, port, own) = (self.socket.take(), Arc::new(self), server.clone());
         let runtimes: Vec<_> = lanes.iter().map(|lane| lane.runtime.clone()).collect();
         let accept = async move {
@@ -99,6 +102,10 @@ impl Port {
                     sleep(ACCEPT_AGAIN_AFTER).await;
                     continue;
                 };
+                if port.is_newcomer(&stream) && port.door.is_shut_to_newcomers() {
+                    let _ = port.door.turn_away(stream, None);
+                    continue;
+                }
                 let permit = port.ungreeted.enter().await?;
                 let (port, server) = (port.clone(), own.clone());
                 let served = async move {
@@ -109,9 +116,15 @@ impl Port {
             }
             Some(())
         };
-        // It takes all who wait at each of its turns, or a busy lane would let the backlog overflow.
-        let accept = server.stop.clone().run_until_cancelled_owned(unconstrained(accept));
-        server.tasks.spawn_on(accept, &lanes[0].runtime);
+        let accept = server.stop.clone().run_until_cancelled_owned(accept);
+        server.tasks.spawn_on(accept, &accepting.runtime);
+    }
+
+    /// Whether a caller has started a handshake with this node, and has shown no ticket.
+    fn is_newcomer(&self, stream: &std::net::TcpStream) -> bool {
+        let mut first = [0];
+        stream.peek(&mut first).is_ok_and(|_| first == [TLS_HANDSHAKE])
+            && stream.local_addr().is_ok_and(|called| covers(self.address.ip(), called.ip()))
     }
 
     /// Lets a caller in, unless it is turned away or is for the HTTP server.
@@ -124,7 +137,7 @@ impl Port {
         match self.ungreeted.idle(UNGREETED_GRACE, HANDSHAKE_TIMEOUT, speaks).await {
             // Without a ticket, it would take the node for broken, and come again at once.
             Err(TransportError::NoRoom) if is_quiet(&stream) => {
-                return Ok(self.door.turn_away(stream, None).await.map(|()| None)?);
+                return Ok(self.door.turn_away(stream.into_std()?, None).map(|()| None)?);
             }
             Err(TransportError::NoRoom) => stream.peek(&mut first).await?,
             outcome => outcome?,
@@ -146,7 +159,7 @@ impl Port {
         let ticket = self.ungreeted.idle(UNGREETED_GRACE, HANDSHAKE_TIMEOUT, ticket).await?;
         match self.door.admit(ticket).await {
             Some(admitted) => Ok(Some((stream, admitted))),
-            None => Ok(self.door.turn_away(stream, ticket).await.map(|()| None)?),
+            None => Ok(self.door.turn_away(stream.into_std()?, ticket).map(|()| None)?),
         }
     }
 
