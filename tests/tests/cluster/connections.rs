@@ -274,6 +274,24 @@ async fn a_wait_in_line_counts_against_neither_the_time_for_retries_nor_that_for
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_reader_in_line_outlasts_its_timeout_while_a_crowded_datanode_drops_its_connections() {
+    let mut cluster = Cluster::start(1).await;
+    let relay = Relay::before(&mut cluster, 0).await;
+    cluster.client().await.write("/ds/file", "kept").await.unwrap();
+    let reader = Client::connect(cluster.config().timeout(LONG / 3)).await.unwrap();
+
+    *relay.answers.lock().unwrap() = vec![COME_BACK];
+    relay.dead_below.store(usize::MAX, SeqCst);
+    // Long enough for the wait, and for the start of a second attempt after it.
+    let recover = async {
+        tokio::time::sleep(4 * LONG).await;
+        relay.kill_all();
+    };
+    let (read, ()) = tokio::join!(reader.read("/ds/file"), recover);
+    assert_eq!(read.unwrap(), "kept");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn an_upload_takes_another_connection_if_its_own_is_closed_just_as_it_starts() {
     let mut cluster = Cluster::start(1).await;
     let relay = Relay::before(&mut cluster, 0).await;

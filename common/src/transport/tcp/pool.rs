@@ -4,7 +4,7 @@ use std::{
     net::SocketAddr,
     sync::{
         Arc, Weak,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU8, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
@@ -34,6 +34,9 @@ const MAX_EXCHANGES: usize = 256;
 /// How long a datanode whose machine has taken the connection may take to answer, if it seems to be
 /// swamped. Callers who gave up as soon as usual would keep it so.
 const LONG_SILENCE: Duration = Duration::from_secs(8);
+/// So many attempts that get no answer count as waiting, if the datanode was last known to be crowded.
+/// Its kernel drops connections for which the queue has no room.
+const EXCUSED_SILENCES: u8 = 8;
 /// Half of the time after which the datanode closes it, so that the two never race.
 const MAX_IDLE: Duration = Duration::from_secs(30);
 /// The same for all but the one that was used last. They served a burst.
@@ -44,6 +47,7 @@ pub(in crate::transport) struct Pool {
     turns: Arc<Semaphore>,
     /// The last attempt to connect got no answer.
     was_silent: AtomicBool,
+    excuses: AtomicU8,
     /// The place in the datanode's line of an attempt that failed, which the next one takes over.
     ticket: Mutex<Option<Ticket>>,
 }
@@ -83,6 +87,7 @@ impl Default for Pool {
             idle: Mutex::default(),
             turns: Arc::new(Semaphore::new(MAX_EXCHANGES)),
             was_silent: false.into(),
+            excuses: 0.into(),
             ticket: Mutex::default(),
         }
     }
@@ -127,15 +132,18 @@ impl Pool {
                 in_time(Connection::connect(socket, credentials, ticket, patience)).await
             };
             let outcome = connect_to_any(address, connect).await;
-            self.was_silent.store(matches!(outcome, Err(TransportError::Silent)), Relaxed);
+            let is_silent = matches!(outcome, Err(TransportError::Silent));
+            self.was_silent.store(is_silent, Relaxed);
             match outcome {
                 Ok((connection, peer)) => {
                     connection.set_waited(has_waited);
+                    self.excuses.store(if has_waited { EXCUSED_SILENCES } else { 0 }, Relaxed);
                     return Ok((connection, peer));
                 }
                 Err(TransportError::Crowded { wait, ticket: given })
                     if started.elapsed() < MAX_QUEUE_WAIT =>
                 {
+                    self.excuses.store(EXCUSED_SILENCES, Relaxed);
                     // A node that did not wait to see the ticket has given out a later one.
                     let earlier = privilege.or(ticket).filter(|&held| held < given);
                     sleep(earlier.map_or(wait, |_| wait.min(SILENCE))).await;
@@ -144,7 +152,9 @@ impl Pool {
                 Err(cause) => {
                     let mut kept = self.ticket.lock();
                     *kept = ticket.or(*kept);
-                    return Err(cause.after_wait_if(has_waited));
+                    let use_one = |left: u8| left.checked_sub(1).filter(|_| is_silent);
+                    let is_excused = self.excuses.fetch_update(Relaxed, Relaxed, use_one).is_ok();
+                    return Err(cause.after_wait_if(has_waited || is_excused));
                 }
             }
         }
