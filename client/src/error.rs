@@ -86,7 +86,7 @@ pub enum Detail {
     #[error("it was deleted or replaced while it was being read")]
     Freed,
     #[error("a block reached {stored} of the {needed} datanodes it needs: {causes}")]
-    Unreplicated { stored: usize, needed: u8, causes: String },
+    Unreplicated { stored: usize, needed: u8, causes: String, was_busy: bool },
     #[error("{0} has stopped making progress; `phdfs status` and `phdfs fsck` may show why")]
     Stuck(String),
     #[error("the namenode's answer does not fit the request")]
@@ -214,7 +214,11 @@ impl Error {
     }
 
     pub(crate) fn is_after_wait(&self) -> bool {
-        matches!(*self.0, Detail::Datanode { cause: TransportError::AfterWait(_), .. })
+        matches!(
+            *self.0,
+            Detail::Datanode { cause: TransportError::AfterWait(_), .. }
+                | Detail::Unreplicated { was_busy: true, .. }
+        )
     }
 
     pub(crate) fn is_of_stripe(&self) -> bool {

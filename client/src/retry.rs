@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use phdfs_common::clock::Timestamp;
+use phdfs_common::{clock::Timestamp, ids::random_u64, transport::MAX_QUEUE_WAIT};
 use tokio::time::{Instant, sleep};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
@@ -39,6 +39,13 @@ impl Retry {
         Self { patience, started: Instant::now(), first_failure: None, pause: FIRST_PAUSE }
     }
 
+    /// Starts the limited time anew, since the last failure was only a wait for a busy node.
+    pub fn forgive(&mut self) {
+        if self.started.elapsed() < MAX_QUEUE_WAIT {
+            self.first_failure = None;
+        }
+    }
+
     /// Pauses and says that another attempt may follow, or says at once that the time is up.
     /// `cause` is why the last attempt failed.
     pub async fn again(&mut self, cause: &(dyn Display + Sync)) -> bool {
@@ -48,8 +55,8 @@ impl Retry {
         if self.started.elapsed() >= ANNOUNCE_AFTER {
             announce_wait(cause, self.patience);
         }
-        // Uneven, so that clients which failed together do not return together.
-        sleep(self.pause.mul_f32(0.5 + fastrand::f32())).await;
+        // Uneven, so that clients which failed together do not return together, even forked ones.
+        sleep(self.pause.mul_f32(0.5 + fastrand::Rng::with_seed(random_u64()).f32())).await;
         self.pause = (self.pause * 2).min(LONGEST_PAUSE);
         true
     }

@@ -42,6 +42,23 @@ def test_forks_amid_heavy_fetching_never_hang(store):
         assert len(list(parent)) == 200
 
 
+def test_many_children_of_one_connected_parent_reach_the_namenode_together(hundred):
+    phdfs.Dataset(hundred)
+    fork = multiprocessing.get_context("fork")
+    together = fork.Barrier(48)
+
+    def open_again():
+        together.wait()
+        assert len(phdfs.Dataset(hundred)) == 100
+
+    children = [fork.Process(target=open_again) for _ in range(together.parties)]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+    assert {child.exitcode for child in children} == {0}
+
+
 def private_bytes(_=None):
     return (
         int(re.search(r"Private_Dirty:\s+(\d+)", Path("/proc/self/smaps_rollup").read_text())[1])

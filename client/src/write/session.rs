@@ -141,7 +141,12 @@ impl Session {
             let error = match self.allocate().await {
                 Ok(allocated) => match self.upload(&allocated, bytes).await {
                     Ok(replicas) => return Ok((allocated.block, replicas)),
-                    Err(error) => failure.insert(error).clone(),
+                    Err(error) => {
+                        if error.is_after_wait() {
+                            retry.forgive();
+                        }
+                        failure.insert(error).clone()
+                    }
                 },
                 Err(error) if lacks_datanodes(&error) => {
                     self.avoided.lock().clear();
@@ -212,11 +217,20 @@ impl Session {
             failed.map(|(peer, cause)| format!("{}: {cause}", peer.address)).collect();
         let (stored, causes) = (written.stored.len(), causes.join("; "));
         if stored < needed.into() {
-            return Err(Detail::Unreplicated { stored, needed, causes }.into());
+            return Err(Detail::Unreplicated {
+                stored,
+                needed,
+                causes,
+                was_busy: written.was_busy,
+            }
+            .into());
         }
         if stored < replication.into() && !self.warned.is_completed() {
             let causes = match causes.is_empty() {
                 true => match &self.full_datanodes().await[..] {
+                    [] if !self.avoided.lock().is_empty() => {
+                        "a datanode was busy, or failed, at an earlier attempt".to_owned()
+                    }
                     [] => "too few datanodes are live and have a working disk".to_owned(),
                     full => format!("the disks of {} are full", full.join(", ")),
                 },

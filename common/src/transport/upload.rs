@@ -19,9 +19,26 @@ const PART_BYTES: usize = 256 << 10;
 /// has died goes on storing its own replica.
 pub struct Upload {
     /// The pipeline's first datanode, unless the pipeline is empty.
-    head: Option<(Peer, Result<Stream, String>)>,
+    head: Option<(Peer, Result<Stream, Failure>)>,
     len: u64,
     crc: Crc32c,
+}
+
+struct Failure {
+    cause: String,
+    was_busy: bool,
+}
+
+impl From<TransportError> for Failure {
+    fn from(error: TransportError) -> Self {
+        Self { cause: error.to_string(), was_busy: matches!(error, TransportError::AfterWait(_)) }
+    }
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        Self { cause: refusal.to_string(), was_busy: refusal == Refusal::Busy }
+    }
 }
 
 impl Upload {
@@ -34,7 +51,7 @@ impl Upload {
                 stream.send(&Request::Write { block, downstream: downstream.to_vec() }).await?;
                 stream.acknowledged().await.map(|()| stream)
             });
-            upload.head = Some((head.clone(), opened.await.map_err(|error| error.to_string())));
+            upload.head = Some((head.clone(), opened.await.map_err(Failure::from)));
         }
         upload
     }
@@ -71,9 +88,9 @@ impl Upload {
             // The datanode stopped listening, and its answer says why.
             Err(TransportError::Cut) => {
                 let cause = answer(stream).await.err();
-                *state = Err(cause.unwrap_or_else(|| TransportError::Cut.to_string()));
+                *state = Err(cause.unwrap_or_else(|| TransportError::Cut.into()));
             }
-            Err(error) => *state = Err(error.to_string()),
+            Err(error) => *state = Err(error.into()),
         }
     }
 
@@ -84,11 +101,14 @@ impl Upload {
             Ok(mut stream) => answer(&mut stream).await,
             Err(cause) => Err(cause),
         };
-        outcome.unwrap_or_else(|cause| Written { stored: Vec::new(), failed: vec![(head, cause)] })
+        outcome.unwrap_or_else(|Failure { cause, was_busy }| Written {
+            stored: Vec::new(),
+            failed: vec![(head, cause)],
+            was_busy,
+        })
     }
 }
 
-async fn answer(stream: &mut Stream) -> Result<Written, String> {
-    let answer: Result<Written, Refusal> = stream.receive().await.map_err(|e| e.to_string())?;
-    answer.map_err(|refusal| refusal.to_string())
+async fn answer(stream: &mut Stream) -> Result<Written, Failure> {
+    Ok(stream.receive::<Result<Written, Refusal>>().await??)
 }

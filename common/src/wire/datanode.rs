@@ -129,6 +129,8 @@ pub struct Written {
     /// These have synced the block to disk.
     pub stored: Vec<NodeId>,
     pub failed: Vec<(Peer, String)>,
+    /// One of those had too many callers or uploads, so a later attempt may well succeed.
+    pub was_busy: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

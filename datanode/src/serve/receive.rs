@@ -19,6 +19,7 @@ use phdfs_common::{
         datanode::{WriteStep, Written},
     },
 };
+use rustix::process::{Resource, getrlimit};
 use tokio::{
     sync::{Semaphore, mpsc},
     task::spawn_blocking,
@@ -31,7 +32,9 @@ use crate::store::{Store, bad_block};
 const SLICE_BYTES: usize = HUGE_PAGE_BYTES;
 /// Each holds a blocking thread, and reads need those too. More are refused, not queued: pipelines
 /// that wait for each other in a ring would never move.
-const MAX_UPLOADS: usize = 128;
+const MAX_UPLOADS: u64 = 128;
+/// An upload has a draft and a connection downstream, and most descriptors are for other uses.
+const DESCRIPTORS_PER_UPLOAD: u64 = 16;
 const MAX_IDLE_BUFFER_BYTES: usize = 32 << 20;
 
 pub(crate) struct Receiver {
@@ -49,11 +52,13 @@ enum ToDisk {
 
 impl Receiver {
     pub fn new(store: Arc<Store>, dialer: Arc<Dialer>) -> Self {
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let uploads = (descriptors / DESCRIPTORS_PER_UPLOAD).clamp(1, MAX_UPLOADS);
         Self {
             store,
             dialer,
             buffers: BufferPool::new(MAX_IDLE_BUFFER_BYTES),
-            uploads: Semaphore::new(MAX_UPLOADS),
+            uploads: Semaphore::new(uploads as usize),
         }
     }
 

@@ -292,6 +292,32 @@ async fn a_reader_in_line_outlasts_its_timeout_while_a_crowded_datanode_drops_it
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_writer_outlasts_its_timeout_while_a_datanode_has_all_the_uploads_it_can_take() {
+    let cluster = Cluster::start(1).await;
+    let writer = Client::connect(cluster.config().timeout(LONG / 3)).await.unwrap();
+    let credentials = Credentials::load(&TlsFiles::in_dir(&cluster.dir().join("admin"))).unwrap();
+    let address = writer.status().await.unwrap().datanodes[0].address.clone();
+    let (dialer, pipeline) = (Dialer::new(credentials), [Peer { node: NodeId(0), address }]);
+    let mut others = Vec::new();
+    for block in (1..=140).map(BlockId) {
+        others.push(Upload::start(&dialer, block, &pipeline).await);
+    }
+    wait_until("the datanode is busy", async || {
+        let mut one_more = Upload::start(&dialer, BlockId(999), &pipeline).await;
+        one_more.end().await;
+        one_more.written().await.was_busy
+    })
+    .await;
+
+    let others_end = async move {
+        tokio::time::sleep(LONG).await;
+        drop(others);
+    };
+    tokio::join!(writer.write("/ds/file", "kept"), others_end).0.unwrap();
+    assert_eq!(writer.read("/ds/file").await.unwrap(), "kept");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn an_upload_takes_another_connection_if_its_own_is_closed_just_as_it_starts() {
     let mut cluster = Cluster::start(1).await;
     let relay = Relay::before(&mut cluster, 0).await;

@@ -109,10 +109,8 @@ impl ClusterSource {
         loop {
             let asked = pending.len();
             pending = self.round(&mut fetch, pending).await;
-            let has_waited = began.elapsed() < MAX_QUEUE_WAIT
-                && pending
-                    .iter()
-                    .any(|&at| fetch.outcomes[at].as_ref().is_err_and(Error::is_after_wait));
+            let has_waited =
+                std::mem::take(&mut fetch.has_waited) && began.elapsed() < MAX_QUEUE_WAIT;
             // A slow source answers a part at a time, and a crowded datanode keeps callers waiting.
             if pending.len() < asked || has_waited {
                 retry = Retry::new(self.timeout);
@@ -174,6 +172,7 @@ impl ClusterSource {
             for (node, wants, outcomes) in self.send_all(requests, fetch.number).await {
                 for ((at, _), outcome) in wants.into_iter().zip(outcomes) {
                     if let Err(error) = &outcome {
+                        fetch.has_waited |= error.is_after_wait();
                         let (pile, failure) = (fetch.pile(at), (node, error.kind()));
                         let failures = fetch.failed.entry(pile).or_default();
                         if !failures.contains(&failure) {

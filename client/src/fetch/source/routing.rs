@@ -25,6 +25,8 @@ pub(super) struct Fetch {
     pub places: Vec<Option<Arc<Place>>>,
     /// The replicas that have failed each pile in this round, and how.
     pub failed: HashMap<PileId, Vec<(NodeId, ErrorKind)>>,
+    /// One of them kept its caller waiting in line first.
+    pub has_waited: bool,
 }
 
 /// The few datanodes that one fetch meets, so that it takes no lock for each pile.
@@ -102,7 +104,7 @@ impl Met<'_> {
 impl Fetch {
     pub fn new(number: u64, wants: Vec<PieceRequest>) -> Self {
         let (outcomes, places) = (vec![Ok(Bytes::new()); wants.len()], vec![None; wants.len()]);
-        Self { number, wants, outcomes, places, failed: HashMap::new() }
+        Self { number, wants, outcomes, places, failed: HashMap::new(), has_waited: false }
     }
 
     /// The positions of the wants that have any bytes, sorted.

@@ -8,13 +8,14 @@ use std::{
 };
 
 use quinn::{
-    ClientConfig, Connection, EndpointConfig,
+    ClientConfig, Connection, ConnectionId, EndpointConfig,
     crypto::rustls::{HandshakeData, QuicClientConfig},
 };
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{identity_of, tuning};
 use crate::{
+    ids::random_u64,
     stored::Fingerprint,
     transport::{Credentials, Role, TransportError, dialer::connect_to_any, in_time},
 };
@@ -106,6 +107,8 @@ async fn connect(
     let tls = QuicClientConfig::try_from(credentials.client.clone()).map_err(io::Error::other)?;
     let mut config = ClientConfig::new(Arc::new(tls));
     config.transport_config(tuning::connection());
+    // quinn's own generator is copied by a fork. The namenode would take siblings for one caller.
+    config.initial_dst_cid_provider(Arc::new(|| ConnectionId::new(&random_u64().to_le_bytes())));
     let connecting = endpoint.connect_with(config, peer, &Role::Namenode.server_name());
     let connection = in_time(connecting.map_err(io::Error::other)?).await?;
     let handshake = connection.handshake_data().and_then(|data| data.downcast().ok());

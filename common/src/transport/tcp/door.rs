@@ -12,7 +12,7 @@ use std::{
     io::{self, Read, Write},
     net,
     pin::pin,
-    sync::Arc,
+    sync::{Arc, Once},
     time::{Duration, Instant},
 };
 
@@ -90,6 +90,7 @@ pub(super) struct Door {
     place_count: usize,
     handshakes: Arc<Semaphore>,
     line: Mutex<Line>,
+    warned: Once,
 }
 
 pub(super) struct Admitted {
@@ -104,6 +105,7 @@ impl Door {
             place_count: places,
             handshakes: Arc::new(Semaphore::new(HANDSHAKES_PER_CORE * cores())),
             line: Mutex::new(Line::new(cores(), Instant::now())),
+            warned: Once::new(),
         }
     }
 
@@ -136,7 +138,12 @@ impl Door {
     pub fn is_turn_over(&self, requests: u64) -> bool {
         let waiting = self.line.lock().len(Instant::now());
         let placeless = waiting.saturating_sub(self.places.free.available_permits());
-        placeless > 0 && requests >= (self.place_count / placeless) as u64
+        let Some(turn) = self.place_count.checked_div(placeless) else { return false };
+        self.warned.call_once(|| {
+            let places = self.place_count;
+            tracing::warn!("callers take turns, since there are descriptors for only {places} of them; raise the limit on open files");
+        });
+        requests >= turn as u64
     }
 }
 

@@ -34,7 +34,7 @@ const MAX_EXCHANGES: usize = 256;
 /// How long a datanode whose machine has taken the connection may take to answer, if it seems to be
 /// swamped. Callers who gave up as soon as usual would keep it so.
 const LONG_SILENCE: Duration = Duration::from_secs(8);
-/// So many attempts that get no answer count as waiting, if the datanode was last known to be crowded.
+/// Up to this many unanswered attempts count as waiting, if the datanode was last known to be crowded.
 /// Its kernel drops connections for which the queue has no room.
 const EXCUSED_SILENCES: u8 = 8;
 /// Half of the time after which the datanode closes it, so that the two never race.
@@ -47,6 +47,7 @@ pub(in crate::transport) struct Pool {
     turns: Arc<Semaphore>,
     /// The last attempt to connect got no answer.
     was_silent: AtomicBool,
+    /// What is left of `EXCUSED_SILENCES`.
     excuses: AtomicU8,
     /// The place in the datanode's line of an attempt that failed, which the next one takes over.
     ticket: Mutex<Option<Ticket>>,

@@ -88,8 +88,8 @@ impl Port {
     /// Accepts connections on a lane that does nothing else, and deals them to the other `lanes` in
     /// turn, until the node stops.
     ///
-    /// Newcomers to a long line get their tickets right there. Behind handshakes and reads, they would
-    /// let the kernel's queue overflow when a job starts, and those it drops take the node for dead.
+    /// That lane also gives newcomers to a long line their tickets. If that had to wait for handshakes
+    /// and reads, the kernel's queue would overflow when a job starts, and the node would seem dead.
     pub fn serve(mut self, accepting: &Lane, lanes: &[Lane], server: &Arc<Server<impl Handler>>) {
         let (socket, port, own) = (self.socket.take(), Arc::new(self), server.clone());
         let runtimes: Vec<_> = lanes.iter().map(|lane| lane.runtime.clone()).collect();
