@@ -73,6 +73,10 @@ async fn a_recovery_that_is_run_again_still_has_the_blocks_that_only_parity_give
     cluster.start_all().await;
     let client = cluster.client().await;
     cluster.stop_datanode(node).await;
+    wait_until("the namenode misses it", async || {
+        client.status().await.unwrap().datanodes.iter().any(|node| !node.is_live)
+    })
+    .await;
     assert!(client.recover(Progress::default()).await.unwrap().unfinished.is_some());
     let forced = client.recover_anyway(Progress::default()).await.unwrap();
     assert!(forced.failures.is_empty(), "{forced:?}");
