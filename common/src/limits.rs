@@ -55,3 +55,8 @@ pub const MAX_READ_BYTES: usize = 8 << 20;
 pub(crate) const MAX_CONFIG_BYTES: u64 = 1 << 20;
 /// The longest duration of any setting: 100 years.
 pub const MAX_DURATION: Duration = Duration::from_hours(36_525 * 24);
+
+/// The descriptors that this process may have open.
+pub fn max_open_files() -> u64 {
+    rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX)
+}

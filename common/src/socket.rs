@@ -1,13 +1,15 @@
-//! Binding a socket, the same way for UDP and TCP.
+//! Making sockets: binding them the same way for UDP and TCP, and their options.
 
 use std::{
     io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
-    os::fd::AsRawFd,
+    os::fd::{AsFd, AsRawFd},
     time::Duration,
 };
 
+use rustix::net::sockopt::{set_tcp_congestion, tcp_congestion};
 use socket2::{Domain, Socket, Type};
+use tokio::net::{TcpSocket, TcpStream};
 
 /// `[::]` stands for all of the machine's addresses: those of IPv4 too, and those alone where the
 /// kernel has no IPv6.
@@ -21,6 +23,25 @@ pub fn listen(address: SocketAddr, backlog: usize) -> io::Result<TcpListener> {
     socket.listen(backlog as i32)?;
     socket.set_nonblocking(true)?;
     Ok(socket.into())
+}
+
+/// A connection for file bytes.
+pub(crate) async fn connect(peer: SocketAddr) -> io::Result<TcpStream> {
+    let socket = if peer.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    avoid_pacing(&socket);
+    socket.connect(peer).await
+}
+
+/// BBR sets a timer for each burst of packets, which costs a fifth of the processor time of a
+/// transfer and gains nothing inside a data centre. Any other choice of the system's is kept.
+///
+/// `socket` must be a listener, or not connected yet. A connection that began with BBR keeps the
+/// timers under any other congestion control.
+pub(crate) fn avoid_pacing(socket: &impl AsFd) {
+    if tcp_congestion(socket).is_ok_and(|name| name == "bbr") {
+        // Only root may choose freely, and anyone may choose Reno.
+        let _ = set_tcp_congestion(socket, "cubic").or_else(|_| set_tcp_congestion(socket, "reno"));
+    }
 }
 
 /// Binds one more UDP socket to the address of `first`. The kernel then gives each peer's packets

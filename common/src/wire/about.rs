@@ -2,10 +2,9 @@
 
 use std::net::SocketAddr;
 
-use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
-use crate::{clock::Timestamp, transport::Credentials};
+use crate::{clock::Timestamp, limits::max_open_files, transport::Credentials};
 
 /// Asks one namenode, whether or not its group has a leader.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,7 +32,7 @@ impl NodeInfo {
             version: env!("CARGO_PKG_VERSION").into(),
             now: Timestamp::now(),
             certificate_expiry: credentials.expiry(),
-            max_open_files: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
+            max_open_files: max_open_files(),
             http,
         }
     }

@@ -11,7 +11,7 @@ use phdfs_common::{
     buffers::{BufferPool, HUGE_PAGE_BYTES},
     format::{Block, BlockHeader},
     ids::{BlockId, DatasetId},
-    limits::{MAX_BLOCK_BYTES, MAX_READ_BYTES, MAX_REPLICATION},
+    limits::{MAX_BLOCK_BYTES, MAX_READ_BYTES, MAX_REPLICATION, max_open_files},
     stored::Stripe,
     transport::{Dialer, Identity, Role, Stream, TransportError, Upload},
     wire::{
@@ -19,7 +19,6 @@ use phdfs_common::{
         datanode::{WriteStep, Written},
     },
 };
-use rustix::process::{Resource, getrlimit};
 use tokio::{
     sync::{Semaphore, mpsc},
     task::spawn_blocking,
@@ -52,8 +51,7 @@ enum ToDisk {
 
 impl Receiver {
     pub fn new(store: Arc<Store>, dialer: Arc<Dialer>) -> Self {
-        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let uploads = (descriptors / DESCRIPTORS_PER_UPLOAD).clamp(1, MAX_UPLOADS);
+        let uploads = (max_open_files() / DESCRIPTORS_PER_UPLOAD).clamp(1, MAX_UPLOADS);
         Self {
             store,
             dialer,

@@ -6,7 +6,6 @@ use phdfs_common::{
     clock::Timestamp,
     transport::{Credentials, CredentialsError, Identity, TlsFiles, read_validity},
 };
-use rustix::process::{Resource, getrlimit};
 
 use super::findings::Findings;
 use crate::Config;
@@ -14,10 +13,6 @@ use crate::Config;
 pub(super) const MACHINE: &str = "this machine";
 const WHOLE_TLS: &str = "copy the whole `tls` directory that `phdfs init` or `phdfs admin user add` \
                          wrote beside the config, and let this account read it";
-
-pub(super) fn max_open_files() -> u64 {
-    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
-}
 
 /// Gives what is needed to call nodes, unless that is bound to fail.
 pub(super) fn check(path: &Path, found: &mut Findings) -> Option<(Config, Credentials)> {

@@ -48,7 +48,10 @@ pub async fn diagnose(
             check_datanodes(status, &dialer, rate_time, progress, &mut found).await;
         }
         found.about(local::MACHINE);
-        found.own_file_limit(local::max_open_files(), status.map_or(0, |it| it.datanodes.len()));
+        found.own_file_limit(
+            phdfs_common::limits::max_open_files(),
+            status.map_or(0, |it| it.datanodes.len()),
+        );
     }
     let mut findings = found.into_vec();
     findings.sort_by_key(|finding| finding.subject != local::MACHINE);

@@ -7,7 +7,6 @@ use std::{cell::RefCell, io, net::Shutdown, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::sockopt::{set_tcp_congestion, tcp_congestion};
 use rustls::{client::UnbufferedClientConnection, server::UnbufferedServerConnection};
 use socket2::SockRef;
 use tokio::{io::Interest, net::TcpStream, task::coop::consume_budget, time::timeout};
@@ -96,15 +95,6 @@ impl Frames {
             filled.copy_from_slice(&input[..len]);
             (*input, *output, self.bytes_left) = (&input[len..], rest, self.bytes_left - len);
         }
-    }
-}
-
-/// BBR sets a timer for each burst of packets, which costs a fifth of the processor time of a
-/// transfer and gains nothing inside a data centre. Any other choice of the system's is kept.
-fn avoid_pacing(socket: &TcpStream) {
-    if tcp_congestion(socket).is_ok_and(|name| name == "bbr") {
-        // Only root may choose freely, and anyone may choose Reno.
-        let _ = set_tcp_congestion(socket, "cubic").or_else(|_| set_tcp_congestion(socket, "reno"));
     }
 }
 
@@ -245,7 +235,6 @@ impl Connection {
     /// `unsent` goes out before the handshake.
     fn new(socket: TcpStream, session: Session, unsent: Vec<u8>) -> Result<Self> {
         socket.set_nodelay(true)?;
-        avoid_pacing(&socket);
         let (is_caller, process) = (matches!(session, Session::Client(_)), std::process::id());
         let (partial, early, frames, sent) = Default::default();
         let (has_sent_end, is_queued, has_waited, was_idle) = Default::default();

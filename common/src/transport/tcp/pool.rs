@@ -11,7 +11,6 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::{
-    net::TcpStream,
     runtime::Handle,
     sync::{OwnedSemaphorePermit, Semaphore},
     task::JoinHandle,
@@ -128,7 +127,7 @@ impl Pool {
             let is_swamped = has_waited || self.was_silent.load(Relaxed);
             let patience = if is_swamped { LONG_SILENCE } else { SILENCE };
             let connect = |peer: SocketAddr| async move {
-                let socket = timeout(SILENCE, TcpStream::connect(peer)).await;
+                let socket = timeout(SILENCE, crate::socket::connect(peer)).await;
                 let socket = socket.map_err(|_| TransportError::Silent)??;
                 in_time(Connection::connect(socket, credentials, ticket, patience)).await
             };

@@ -10,7 +10,6 @@ use std::{
     time::Duration,
 };
 
-use rustix::process::{Resource, getrlimit};
 use tokio::{
     io::Interest,
     net::{TcpListener, TcpStream},
@@ -23,10 +22,13 @@ use super::{
     connection::is_quiet,
     door::{self, Admitted, Door, Room},
 };
-use crate::transport::{
-    Identity, Stream, TransportError, in_time, in_turn,
-    lane::Lane,
-    listener::{Handler, REFUSE_FOR, Server},
+use crate::{
+    limits::max_open_files,
+    transport::{
+        Identity, Stream, TransportError, in_time, in_turn,
+        lane::Lane,
+        listener::{Handler, REFUSE_FOR, Server},
+    },
 };
 
 /// The first byte of every TLS connection, and of no HTTP request.
@@ -70,11 +72,12 @@ impl Port {
         let http = http.filter(|http| http.port() == own.port() && overlaps(http));
         let wider = http.filter(|http| covers(http.ip(), own.ip())).unwrap_or(own);
         let socket = crate::socket::listen(wider, MAX_CONNECTIONS)?;
+        crate::socket::avoid_pacing(&socket);
         crate::socket::defer_accept(&socket, HANDSHAKE_TIMEOUT)?;
         let address = SocketAddr::new(own.ip(), socket.local_addr()?.port());
         let (sender, receiver) = mpsc::channel(WAITING_FOR_HTTP);
         // The other descriptors are for blocks, and for the node's own connections.
-        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) as usize;
+        let descriptors = max_open_files() as usize;
         let port = Self {
             socket: Some(socket),
             address,
