@@ -17,6 +17,10 @@ use crate::buffers::HUGE_PAGE_BYTES;
 
 /// Linux may cut a longer piece of advice short.
 const STEP_BYTES: u64 = 128 << 10;
+/// A huge page is read whole if no more than this of it is unwanted. On average, 3% more is then
+/// read for a full pile.
+const SLACK_BYTES: u64 = HUGE_PAGE_BYTES as u64 / 4;
+const SMALL_PAGE_BYTES: u64 = 4 << 10;
 
 /// Has the kernel start on a read, without waiting for it.
 pub fn announce(file: &File, span: Range<u64>) {
@@ -28,18 +32,32 @@ pub fn announce(file: &File, span: Range<u64>) {
 
 /// Has the kernel read `span`, and waits for the part of it that fills huge pages.
 ///
-/// What is [announced](announce) lands in pages of 4 KiB, which cost the processor twice as much to
+/// What is [announced](announce) lands in pages of 4 KiB, which cost the processor several times as much to
 /// fill, and more at each later read. Only a fault in a mapping brings a huge page.
 pub fn load(file: &File, span: Range<u64>) {
     let huge = HUGE_PAGE_BYTES as u64;
-    let start = span.start.next_multiple_of(huge).min(span.end);
-    let inner = start..(span.end - span.end % huge).max(start);
-    announce(file, span.start..inner.start);
+    let start = span.start.saturating_sub(SLACK_BYTES).next_multiple_of(huge);
+    let inner = start..((span.end + SLACK_BYTES) / huge * huge).max(start);
+    announce(file, span.start..inner.start.min(span.end));
     announce(file, inner.end..span.end);
+    // One small page keeps a huge one out. A neighbour, a pile's table or a probe may have left some.
+    let leftovers = [0..span.start, probe_of(&span)..probe_of(&span) + 1, span.end..u64::MAX];
     for start in inner.step_by(HUGE_PAGE_BYTES) {
+        let page = start..start + huge;
+        leftovers.iter().for_each(|at| evict(file, at.start.max(start)..at.end.min(page.end)));
         // An older kernel reads only the one small page.
-        let _ = fault_in(file, start);
-        announce(file, start..start + huge);
+        if fault_in(file, start).is_err() || !is_cached(file, page.clone()) {
+            announce(file, page);
+        }
+    }
+}
+
+/// Drops the small pages that `span` touches from the page cache.
+fn evict(file: &File, span: Range<u64>) {
+    if !span.is_empty() {
+        let start = span.start - span.start % SMALL_PAGE_BYTES;
+        let len = NonZeroU64::new(span.end.next_multiple_of(SMALL_PAGE_BYTES) - start);
+        let _ = fadvise(file, start, len, Advice::DontNeed);
     }
 }
 
@@ -52,15 +70,15 @@ fn fault_in(file: &File, offset: u64) -> io::Result<()> {
     page.advise_range(PopulateRead, 0, 1)
 }
 
-/// Whether `span` seems to be in the page cache, going by the byte 128 KiB into it, or by its middle
-/// if that comes first. Asking loads a small page, which further in would keep [`load`] from a huge one.
+fn probe_of(span: &Range<u64>) -> u64 {
+    span.start.midpoint(span.end)
+}
+
+/// Whether `span` seems to be in the page cache, going by one byte. Asking loads that byte's page.
 pub fn is_cached(file: &File, span: Range<u64>) -> bool {
-    let mut byte = [0];
-    let (into, at) = (
-        &mut [IoSliceMut::new(&mut byte)],
-        span.start.midpoint(span.end).min(span.start + STEP_BYTES),
-    );
-    preadv2(file, into, at, ReadWriteFlags::NOWAIT) != Err(Errno::AGAIN)
+    let (mut byte, at) = ([0], probe_of(&span));
+    preadv2(file, &mut [IoSliceMut::new(&mut byte)], at, ReadWriteFlags::NOWAIT)
+        != Err(Errno::AGAIN)
 }
 
 #[cfg(test)]
