@@ -13,6 +13,8 @@ const DEFAULT_WINDOW_PILES: u32 = 16;
 const FEISTEL_ROUNDS: usize = 12;
 /// A Feistel network on very few bits cannot reach all permutations evenly.
 const FEISTEL_MIN_BITS: u32 = 8;
+/// A round must wait for the one before, so the processor can do this many walks side by side.
+const WALKS_AT_ONCE: usize = 8;
 const GOLDEN_GAMMA: u64 = 0x9E37_79B9_7F4A_7C15;
 
 /// How an epoch's samples are ordered.
@@ -193,21 +195,40 @@ impl Permutation {
         Self { len, bits, keys: std::array::from_fn(|round| derive(key, round as u64)) }
     }
 
-    pub fn get(&self, position: usize) -> usize {
-        assert!((position as u64) < self.len, "position {position} is past the end");
+    /// Sends each of `values` through the network once.
+    fn walk<const N: usize>(&self, values: [u64; N]) -> [u64; N] {
         let low_bits = self.bits / 2;
         let (low_mask, high_mask) = ((1 << low_bits) - 1, (1 << (self.bits - low_bits)) - 1);
+        let mut halves = values.map(|value| (value >> low_bits, value & low_mask));
+        for keys in self.keys.chunks_exact(2) {
+            halves.iter_mut().for_each(|(high, low)| *high ^= mix(*low ^ keys[0]) & high_mask);
+            halves.iter_mut().for_each(|(high, low)| *low ^= mix(*high ^ keys[1]) & low_mask);
+        }
+        halves.map(|(high, low)| high << low_bits | low)
+    }
+
+    pub fn get(&self, position: usize) -> usize {
+        assert!((position as u64) < self.len, "position {position} is past the end");
         let mut value = position as u64;
         loop {
-            let (mut high, mut low) = (value >> low_bits, value & low_mask);
-            for keys in self.keys.chunks_exact(2) {
-                high ^= mix(low ^ keys[0]) & high_mask;
-                low ^= mix(high ^ keys[1]) & low_mask;
-            }
-            value = high << low_bits | low;
+            [value] = self.walk([value]);
             if value < self.len {
                 return value as usize;
             }
+        }
+    }
+
+    /// Replaces each of `positions` with what [`Permutation::get`] gives for it.
+    fn get_all(&self, positions: &mut [usize]) {
+        assert!(positions.iter().all(|&at| (at as u64) < self.len), "a position is past the end");
+        let mut pending: Vec<_> = (0..positions.len()).collect();
+        while !pending.is_empty() {
+            for chunk in pending.chunks(WALKS_AT_ONCE) {
+                let value = |nth| chunk.get(nth).map_or(0, |&at| positions[at] as u64);
+                let walked = self.walk::<WALKS_AT_ONCE>(std::array::from_fn(value));
+                chunk.iter().zip(walked).for_each(|(&at, value)| positions[at] = value as usize);
+            }
+            pending.retain(|&at| positions[at] as u64 >= self.len);
         }
     }
 }
@@ -264,11 +285,28 @@ impl Windows {
         self.windows.partition_point(|(start, _)| *start <= position) - 1
     }
 
-    fn get(&self, position: usize) -> usize {
-        let (start, permutation) = &self.windows[self.window_of(position)];
-        let laid = start + permutation.get(position - start);
+    /// The sample at a position of the shuffled piles, laid end to end.
+    fn sample(&self, laid: usize) -> usize {
         let (start, pile) = self.sequence[self.sequence.partition_point(|s| s.0 <= laid) - 1];
         self.piles.0[pile][laid - start] as usize
+    }
+
+    fn get(&self, position: usize) -> usize {
+        let (start, permutation) = &self.windows[self.window_of(position)];
+        self.sample(start + permutation.get(position - start))
+    }
+
+    fn get_all(&self, mut positions: &mut [usize]) {
+        while let Some(&first) = positions.first() {
+            let (start, permutation) = &self.windows[self.window_of(first)];
+            let window = *start..start + permutation.len as usize;
+            let run;
+            (run, positions) = positions
+                .split_at_mut(positions.iter().take_while(|at| window.contains(at)).count());
+            run.iter_mut().for_each(|at| *at -= start);
+            permutation.get_all(run);
+            run.iter_mut().for_each(|at| *at = self.sample(start + *at));
+        }
     }
 }
 
@@ -339,17 +377,32 @@ impl Order {
         }
     }
 
+    /// The samples that come at `steps`, for a third of the cost of asking for each.
+    pub(crate) fn get_all(&self, steps: impl Iterator<Item = usize>) -> Vec<usize> {
+        let position = |step| {
+            assert!(step < self.len, "step {step} is past the end of the epoch");
+            self.first + step * self.stride
+        };
+        let mut all: Vec<_> = steps.map(position).collect();
+        match &self.arrangement {
+            Arrangement::Sorted => {}
+            Arrangement::Global(permutation) => permutation.get_all(&mut all),
+            Arrangement::Piles(windows) => windows.get_all(&mut all),
+        }
+        all
+    }
+
+    /// The samples in order, worked out in runs.
+    pub(crate) fn into_samples(self) -> impl Iterator<Item = usize> + Send {
+        const RUN: usize = 256;
+        let starts = (0..self.len).step_by(RUN);
+        starts.flat_map(move |start| self.get_all(start..self.len.min(start + RUN)))
+    }
+
     /// The samples in order.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = usize> + Clone + Send + use<> {
         let order = self.clone();
         (0..self.len).map(move |step| order.get(step))
-    }
-
-    /// Whether `step` is this share's first in a window of piles.
-    pub(crate) fn starts_window(&self, step: usize) -> bool {
-        let Arrangement::Piles(windows) = &self.arrangement else { return false };
-        let window = |step| windows.window_of(self.first + step * self.stride);
-        step > 0 && window(step) != window(step - 1)
     }
 }
 
@@ -360,7 +413,9 @@ mod tests {
     /// Sample `s` lies in pile `s / per_pile`.
     fn order(samples: usize, per_pile: usize, epoch: Epoch) -> Vec<usize> {
         let piles = || PileSamples::new(samples, samples, |sample| sample / per_pile).into();
-        Order::new(samples, &epoch, piles).unwrap().iter().collect()
+        let order = Order::new(samples, &epoch, piles).unwrap();
+        assert!(order.iter().eq(order.clone().into_samples()));
+        order.iter().collect()
     }
 
     /// The values come from a separate implementation of `docs/reference/epochs.md`.

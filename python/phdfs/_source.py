@@ -273,7 +273,7 @@ class Source(Samples):
         planner = _native.Planner(len(self), batch_size, bounded(tail), False)
         planner = planner.with_partition(self._table)
         if _native.keeps_piles_together(shuffle):
-            planner = planner.with_piles(array("Q", self._table.piles()))
+            planner = planner.with_piles_of(self._table)
         steps = planner.steps(shuffle, seed, epoch, (rank, world_size), (0, []))
         wants = list(map(listed, fields))
         return _native.Consumer._start(self._table, steps, depth, wants, timeout)

@@ -62,8 +62,15 @@ impl Planner {
         Ok(Self(training::Planner::new(samples, batch_size).tail(tail).padding_last(padding_last)))
     }
 
-    fn with_piles(&self, piles: Vec<usize>) -> Self {
-        Self(self.0.clone().piles(|sample| piles[sample]))
+    /// `piles` has a `u64` for each sample.
+    fn with_piles(&self, piles: &[u8]) -> Self {
+        let piles = piles.as_chunks().0;
+        Self(self.0.clone().piles(|sample| u64::from_ne_bytes(piles[sample]) as usize))
+    }
+
+    fn with_piles_of(&self, py: Python<'_>, table: &Table) -> PyResult<Self> {
+        let join = table.loaded(py)?;
+        Ok(Self(py.detach(|| self.0.clone().piles_of(join))))
     }
 
     fn with_mix(&self, mix: &Mix, position: u64) -> Self {

@@ -90,14 +90,13 @@ impl Catalog {
         self.manifest.preload(files, with_keys && self.samples.is_none());
     }
 
-    /// The files of `samples`, each of which comes with whether it starts a window of piles.
+    /// The files of `samples`.
     pub fn files(
         self: Arc<Self>,
-        samples: impl Iterator<Item = (usize, bool)> + Send,
-    ) -> impl Iterator<Item = (usize, bool)> + Send {
-        samples.flat_map(move |(sample, mut starts_window)| {
-            let own = |member: Member| (member.file as usize, std::mem::take(&mut starts_window));
-            self.members(sample).map(own).collect::<SmallVec<[_; 2]>>()
+        samples: impl Iterator<Item = usize> + Send,
+    ) -> impl Iterator<Item = usize> + Send {
+        samples.flat_map(move |sample| {
+            self.members(sample).map(|member| member.file as usize).collect::<SmallVec<[_; 2]>>()
         })
     }
 

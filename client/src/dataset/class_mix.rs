@@ -8,7 +8,7 @@ use super::Dataset;
 use crate::{Epoch, Error, Result, Shuffle};
 
 /// About this many samples are looked at, whatever the size of the dataset.
-const SAMPLES_LOOKED_AT: usize = 32_768;
+const SAMPLES_LOOKED_AT: usize = 8192;
 const MAX_BATCHES: usize = 512;
 const STARVED_BELOW: f64 = 0.9;
 
@@ -75,8 +75,8 @@ impl Dataset {
             let taken = whole.min(wanted - batches);
             for start in (0..taken).map(|number| number * whole / taken * batch_size) {
                 let steps = start..order.len().min(start + batch_size);
-                let classes =
-                    steps.map(|step| split_name(&self.key_text(order.get(step))).0.to_owned());
+                let class = |sample| split_name(&self.key_text(sample)).0.to_owned();
+                let classes = order.get_all(steps).into_iter().map(class);
                 total += classes.collect::<HashSet<_>>().len();
             }
             batches += taken;

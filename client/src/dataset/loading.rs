@@ -64,9 +64,9 @@ impl Dataset {
         self.load_pages(pages).await
     }
 
-    /// The plan that reads `files`, each of which comes with whether it starts a window of piles.
-    /// It waits for the pages that they need. A file whose page cannot be had fails.
-    pub(super) fn plan_of<I: Iterator<Item = (usize, bool)> + Send>(
+    /// The plan that reads `files`. It waits for the pages that they need. A file whose page cannot
+    /// be had fails.
+    pub(super) fn plan_of<I: Iterator<Item = usize> + Send>(
         &self,
         mut files: I,
     ) -> impl Iterator<Item = Planned> + Send + use<I> {
@@ -79,8 +79,7 @@ impl Dataset {
             let is_loaded = own.is_loaded();
             let run: Vec<_> =
                 files.by_ref().take(if is_loaded { RUN_FILES } else { waiting_run }).collect();
-            let pages =
-                if is_loaded { Vec::new() } else { own.pages_of(run.iter().map(|at| at.0)) };
+            let pages = if is_loaded { Vec::new() } else { own.pages_of(run.iter().copied()) };
             if pages.is_empty() {
                 return (!run.is_empty()).then(|| own.steps_of(run, None));
             }
@@ -94,20 +93,17 @@ impl Dataset {
         std::iter::from_fn(next_run).flatten()
     }
 
-    fn steps_of(&self, run: Vec<(usize, bool)>, failure: Option<Error>) -> Vec<Planned> {
+    fn steps_of(&self, run: Vec<usize>, failure: Option<Error>) -> Vec<Planned> {
         let (manifest, mut steps) = (self.manifest(), Vec::with_capacity(run.len()));
-        manifest.preload(run.iter().map(|(file, _)| *file), false);
-        for (file, mut is_boundary) in run {
+        manifest.preload(run.iter().copied(), false);
+        for file in run {
             if !manifest.is_loaded() && !manifest.has(file) {
                 steps.push(
                     Step::failed(file, failure.clone().unwrap_or(Detail::Cancelled.into())).into(),
                 );
                 continue;
             }
-            for mut step in self.steps(file) {
-                step.is_boundary = std::mem::take(&mut is_boundary);
-                steps.push(step.into());
-            }
+            steps.extend(self.steps(file).map(Planned::from));
         }
         steps
     }

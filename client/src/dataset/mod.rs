@@ -356,34 +356,26 @@ impl Dataset {
     /// any other rank or world size.
     pub fn order(&self, epoch: &Epoch) -> Result<Order> {
         let epoch = &self.partition().map_or(Ok(*epoch), |partition| partition.localize(epoch))?;
+        Order::new(self.len(), epoch, || self.samples_by_pile())
+    }
+
+    pub(crate) fn samples_by_pile(&self) -> Arc<PileSamples> {
         let by_pile = || {
             let piles = self.catalog.manifest.piles().len().max(1);
             Arc::new(PileSamples::new(self.len(), piles, |sample| self.sample_pile(sample)))
         };
-        Order::new(self.len(), epoch, || self.catalog.by_pile.get_or_init(by_pile).clone())
-    }
-
-    /// The epoch's samples, each with whether it starts a window of piles.
-    fn plan(
-        &self,
-        epoch: &Epoch,
-    ) -> Result<(impl Iterator<Item = (usize, bool)> + Send + use<>, Locality)> {
-        let order = self.order(epoch)?;
-        let samples =
-            (0..order.len()).map(move |step| (order.get(step), order.starts_window(step)));
-        Ok((samples, epoch.shuffle.into()))
+        self.catalog.by_pile.get_or_init(by_pile).clone()
     }
 
     /// Reads one rank's share of an epoch.
     pub fn epoch(&self, epoch: &Epoch) -> Result<Samples> {
-        let (samples, locality) = self.plan(epoch)?;
-        Ok(Samples::new(self, samples, locality))
+        Ok(Samples::new(self, self.order(epoch)?.into_samples(), epoch.shuffle.into()))
     }
 
     /// Reads the same files as [`Dataset::epoch`] in chunks, so that they may be of any size.
     pub fn stream_epoch(&self, epoch: &Epoch) -> Result<Chunks> {
-        let (samples, locality) = self.plan(epoch)?;
-        Ok(self.run(self.plan_of(self.catalog.clone().files(samples)), locality))
+        let files = self.catalog.clone().files(self.order(epoch)?.into_samples());
+        Ok(self.run(self.plan_of(files), epoch.shuffle.into()))
     }
 
     /// Reads samples by number, in the order given, as far ahead as the memory budget allows.
@@ -391,7 +383,7 @@ impl Dataset {
     where
         I: IntoIterator<Item = usize, IntoIter: Send + 'static>,
     {
-        Samples::new(self, samples.into_iter().map(|sample| (sample, false)), Locality::Any)
+        Samples::new(self, samples.into_iter(), Locality::Any)
     }
 
     pub(crate) fn run(
@@ -408,7 +400,7 @@ impl Dataset {
     where
         I: IntoIterator<Item = usize, IntoIter: Send + 'static>,
     {
-        self.run(self.plan_of(files.into_iter().map(|file| (file, false))), Locality::Any)
+        self.run(self.plan_of(files.into_iter()), Locality::Any)
     }
 
     /// Reads whole files by number.

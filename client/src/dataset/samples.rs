@@ -78,17 +78,16 @@ pub struct Samples {
 }
 
 impl Samples {
-    /// `samples` gives each number with whether it starts a window of piles.
     pub(super) fn new(
         dataset: &Dataset,
-        mut samples: impl Iterator<Item = (usize, bool)> + Send + 'static,
+        mut samples: impl Iterator<Item = usize> + Send + 'static,
         locality: Locality,
     ) -> Self {
         let (reached, planned) = mpsc::channel();
         let runs = std::iter::from_fn(move || {
             let run: Vec<_> = samples.by_ref().take(RUN_SAMPLES).collect();
             // The receiver outlives the plan.
-            _ = reached.send(run.iter().map(|at| at.0).collect());
+            _ = reached.send(run.clone());
             (!run.is_empty()).then_some(run)
         });
         let plan = dataset.plan_of(dataset.catalog.clone().files(runs.flatten()));

@@ -23,7 +23,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Fetcher, PieceRequest, REQUEST_BYTES,
-    plan::{Locality, Part, Planned, Step},
+    plan::{Cluster, Locality, Part, Planned, Step},
 };
 use crate::{Error, Result};
 
@@ -217,9 +217,12 @@ impl Engine {
             (Vec::new(), Vec::new(), Vec::new(), 0);
         let (usual, expects_rest) =
             (self.usual_window_bytes(), self.locality == Locality::Clustered);
+        let mut cluster = Cluster::default();
         while let Some((step, number)) = self.waiting.pop_front_if(|(step, _)| {
             let is_enough = cost > usual && cost >= parts.len() * SMALL_PIECE_BYTES;
-            cost + step.cost() <= most && !is_enough && !(step.is_boundary && cost > most / 4)
+            // A window that ends with its piles asks for whole runs of their entries.
+            let is_boundary = expects_rest && cluster.is_left_by(step) && cost > most / 4;
+            cost + step.cost() <= most && !is_enough && !is_boundary
         }) {
             cost += step.cost();
             failures.extend(step.failure.map(|error| (parts.len(), error)));

@@ -1,6 +1,6 @@
 //! What a plan is made of.
 
-use std::ops::Range;
+use std::{collections::HashSet, ops::Range};
 
 use futures::future::BoxFuture;
 use phdfs_common::{
@@ -18,8 +18,6 @@ pub(crate) const PIECE_OVERHEAD_BYTES: usize = 256;
 pub(crate) struct Step {
     pub(super) want: PieceRequest,
     pub(super) part: Part,
-    /// The plan moves on to other piles here, so this is a good place to end a window.
-    pub is_boundary: bool,
     /// Why it is not known where the bytes are.
     pub(super) failure: Option<Error>,
 }
@@ -57,12 +55,7 @@ impl Step {
     /// A step that stands for all of a file, and fails.
     pub fn failed(file: usize, failure: Error) -> Self {
         let want = Piece { pile: PileId(0), entry: 0, len: 0, crc: 0 }.into();
-        Self {
-            want,
-            part: Part { file, bytes_after: 0 },
-            is_boundary: false,
-            failure: Some(failure),
-        }
+        Self { want, part: Part { file, bytes_after: 0 }, failure: Some(failure) }
     }
 
     /// The steps that read `wants` as if they were a file.
@@ -78,12 +71,7 @@ impl Step {
     ) -> impl Iterator<Item = Self> {
         wants.scan(size, move |bytes_after, want| {
             *bytes_after = bytes_after.saturating_sub(want.range.len() as u64);
-            Some(Self {
-                want,
-                part: Part { file, bytes_after: *bytes_after },
-                is_boundary: false,
-                failure: None,
-            })
+            Some(Self { want, part: Part { file, bytes_after: *bytes_after }, failure: None })
         })
     }
 
@@ -149,5 +137,48 @@ pub(crate) enum Locality {
 impl From<Shuffle> for Locality {
     fn from(shuffle: Shuffle) -> Self {
         if shuffle.keeps_piles_together() { Self::Clustered } else { Self::Any }
+    }
+}
+
+/// Finds where a [clustered](Locality::Clustered) plan moves on to other piles.
+#[derive(Default)]
+pub(super) struct Cluster {
+    piles: HashSet<PileId>,
+    steps_since_new: usize,
+}
+
+impl Cluster {
+    /// After this many steps for each known pile, a shuffle has hardly ever missed one of its own.
+    const SETTLED_AFTER: usize = 8;
+
+    /// Takes the plan's next step, and says whether it is the first in other piles.
+    pub fn is_left_by(&mut self, step: &Step) -> bool {
+        let known = self.piles.len();
+        self.steps_since_new += 1;
+        self.piles.insert(step.want.piece.pile)
+            && std::mem::take(&mut self.steps_since_new) > Self::SETTLED_AFTER * known.max(1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Epoch, Order, order::PileSamples};
+
+    #[test]
+    fn the_end_of_a_window_of_piles_is_found_from_anywhere_in_its_first_half() {
+        const PER_PILE: usize = 200;
+        for seed in 0..20 {
+            let (samples, epoch) = (32 * PER_PILE, Epoch::new(seed).shuffle(Shuffle::PILES));
+            let piles = || PileSamples::new(samples, 32, |sample| sample / PER_PILE).into();
+            let order = Order::new(samples, &epoch, piles).unwrap();
+            let mut cluster = Cluster::default();
+            let end = (seed as usize * 80..samples).find(|&at| {
+                let pile = PileId((order.get(at) / PER_PILE) as u64);
+                let piece = Piece { pile, entry: 0, len: 1, crc: 0 };
+                Step::of_wants(0, vec![piece.into()]).any(|step| cluster.is_left_by(&step))
+            });
+            assert_eq!(end, Some(16 * PER_PILE), "seed {seed}");
+        }
     }
 }

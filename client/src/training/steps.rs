@@ -10,7 +10,7 @@ use std::{ops::Range, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Mix, Weights,
+    Join, Mix, Weights,
     balance::{self, Assigned},
     node::Node,
     pool::{Pool, Sizes},
@@ -161,6 +161,15 @@ impl Planner {
     pub fn piles(self, pile_of: impl Fn(usize) -> usize) -> Self {
         let piles = (0..self.samples).map(&pile_of).max().map_or(0, |last| last + 1);
         Self { piles: Some(PileSamples::new(self.samples, piles, pile_of).into()), ..self }
+    }
+
+    /// The same where the samples are those of `join`. Its dataset keeps them for later epochs.
+    #[doc(hidden)]
+    pub fn piles_of(self, join: &Join) -> Self {
+        match join.slices().is_none() && join.sources()[0].len() == self.samples {
+            true => Self { piles: Some(join.sources()[0].samples_by_pile()), ..self },
+            false => self.piles(|sample| join.sample_pile(sample)),
+        }
     }
 
     /// Evens out the sums of `sizes` over the ranks of each step.
@@ -378,18 +387,26 @@ impl Steps {
         pool
     }
 
-    fn sample_at(&self, position: usize) -> usize {
-        let samples = self.planner.samples;
-        match &self.planner.draws {
-            None => self.order.get(position % samples),
+    fn assign(&self, positions: Vec<usize>) -> Vec<Assigned> {
+        let count = self.planner.samples;
+        let ordered = || self.order.get_all(positions.iter().map(|position| position % count));
+        let samples = match &self.planner.draws {
+            None => ordered(),
             Some(Draws::Weighted(weights)) => {
-                weights.draw(self.order.get(position % samples), samples, !self.key)
+                ordered().into_iter().map(|draw| weights.draw(draw, count, !self.key)).collect()
             }
             Some(Draws::Mixed(mix, first)) => {
-                let position = first + (position - self.start.position) as u64;
-                mix.get_joined(self.is_shuffled.then_some(self.seed), position)
+                let in_mix = positions.iter().map(|at| first + (at - self.start.position) as u64);
+                in_mix.map(|at| mix.get_joined(self.is_shuffled.then_some(self.seed), at)).collect()
             }
-        }
+        };
+        let sizes = self.planner.balance.as_ref().map(|(_, sizes)| sizes.as_slice());
+        let slot = |(sample, position): (usize, usize)| Assigned {
+            sample,
+            position,
+            size: sizes.map_or(0.0, |sizes| sizes[sample]),
+        };
+        samples.into_iter().zip(positions).map(slot).collect()
     }
 
     fn deal(&mut self, mut positions: Range<usize>) -> Vec<Assigned> {
@@ -403,10 +420,6 @@ impl Steps {
             self.pool = Some(pool);
         }
         let sizes = self.planner.balance.as_ref().map(|(_, sizes)| sizes.as_slice());
-        let slot = |position: usize| {
-            let sample = self.sample_at(position);
-            Assigned { sample, position, size: sizes.map_or(0.0, |sizes| sizes[sample]) }
-        };
         let is_padded = self.planner.tail == Tail::Pad && end > samples;
         let is_in_order = !self.is_shuffled && sizes.is_none() && self.planner.node.is_none();
         // The sources of a mix come in a pattern. Dealt in turn, a rank might never get some of them.
@@ -421,12 +434,14 @@ impl Steps {
             edge(run)..edge(run + 1)
         });
         if sizes.is_none() {
-            return match own_run {
-                Some(run) => (start + run.start..start + run.end).map(slot).collect(),
-                None => positions.skip(self.rank).step_by(world).map(slot).collect(),
-            };
+            return self.assign(match own_run {
+                Some(run) => (start + run.start..start + run.end).collect(),
+                None => positions.skip(self.rank).step_by(world).collect(),
+            });
         }
-        positions.for_each(|position| batches[(position - start) % world].push(slot(position)));
+        for slot in self.assign(positions.collect()) {
+            batches[(slot.position - start) % world].push(slot);
+        }
         if let Some(run) = own_run {
             let mut slots = batches.concat();
             slots.sort_by_key(|slot| slot.position);

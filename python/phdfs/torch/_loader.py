@@ -331,6 +331,9 @@ class Engine:
 
         is_batched = loader.batch_sampler is not None
         schedule, replacer = loader._schedule, None
+        self._growth = (
+            _worker.PILES_GROWTH_BATCHES if schedule.is_by_piles else _worker.GROWTH_BATCHES
+        )
         if loader.on_error == "skip":
             dataset = _tree.indexed(loader.dataset)
             replacer = Replacer(dataset, schedule.weights, schedule.sampler is not None)
@@ -367,7 +370,7 @@ class Engine:
     ) -> Iterator[Any]:
         self._generator.manual_seed(workers_seed)
         self._sampler.tasks = _worker.tasks(
-            batches, next(_runs), seed, epoch, self._workers, self._depth
+            batches, next(_runs), seed, epoch, self._workers, self._depth, self._growth
         )
         return iter(self._loader)
 

@@ -194,7 +194,7 @@ class Schedule:
         if self.weights is not None:
             planner = planner.with_weights(self.weights.native)
         if self.is_by_piles:
-            planner = planner.with_piles(_tree.column(self.dataset, "piles"))
+            planner = _tree.with_piles(planner, self.dataset)
         if self.balance:
             planner = planner.with_balance(self._sizes(), self.balance == "nearest", self.speeds)
         return planner.steps(self.shuffle, seed, start.epoch, ranks, start.cursor)

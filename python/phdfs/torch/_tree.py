@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
+from .. import _native
 from .._batchable import Batchable, Place
 from .._mix import Mix, Pool
 from .._samples import Keys, View
@@ -162,9 +163,19 @@ def has_own_batching(dataset: Any) -> bool:
     return batching not in (None, Batchable.__getitems__)
 
 
-def column(dataset: Any, name: str) -> Sequence[int]:
+def _is_whole_source(dataset: Any) -> bool:
+    return isinstance(dataset, Source) and len(dataset) == len(dataset._table)
+
+
+def with_piles(planner: _native.Planner, dataset: Any) -> _native.Planner:
+    if _is_whole_source(dataset):
+        return planner.with_piles_of(dataset._table)
+    return planner.with_piles(column(dataset, "piles").tobytes())
+
+
+def column(dataset: Any, name: str) -> "array[int]":
     """Each sample's `sizes` or `piles`. Different sources have different piles."""
-    if isinstance(dataset, Source) and len(dataset) == len(dataset._table):
+    if _is_whole_source(dataset):
         return array("Q", getattr(dataset._table, name)())
     if isinstance(dataset, Subset | View):
         return array("Q", map(column(_children(dataset)[0], name).__getitem__, _indices(dataset)))

@@ -28,6 +28,8 @@ from ._skip import Replacer
 # Meanwhile a job fetches 1 + this times what it uses. More would starve some of the ranks that
 # start together on a store that could feed them all.
 GROWTH_BATCHES = 1
+# In `piles` order a request is a run of neighbours only once a whole window of piles is announced.
+PILES_GROWTH_BATCHES = 16
 
 
 class Task(NamedTuple):
@@ -51,13 +53,13 @@ class Outcome:
 
 
 def tasks(
-    batches: Iterator[Batch], run: int, seed: int, epoch: int, workers: int, depth: int
+    batches: Iterator[Batch], run: int, seed: int, epoch: int, workers: int, depth: int, growth: int
 ) -> Iterator[Task]:
     """Keeps each worker told of up to `depth` batches beyond the one that it is to make."""
     news: list[list[Batch]] = [[] for _ in range(workers)]
     known = 0
     for step in itertools.count():
-        ahead = min(depth, 1 + step // workers * GROWTH_BATCHES)
+        ahead = min(depth, 1 + step // workers * growth)
         for batch in itertools.islice(batches, step + workers * ahead + 1 - known):
             news[known % workers].append(batch)
             known += 1
