@@ -8,7 +8,7 @@ use bincode::{
     enc::write::{SizeWriter, Writer},
     error::EncodeError,
 };
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::limits::MAX_FRAME_BYTES;
 
@@ -65,7 +65,7 @@ impl Writer for Appender<'_> {
 }
 
 /// Decodes a value that fills `bytes` exactly.
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
+pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, DecodeError> {
     match decode_start(bytes)? {
         (value, []) => Ok(value),
         _ => Err(DecodeError::Damaged("bytes follow its end".into())),
@@ -85,7 +85,7 @@ pub fn split_last_field<T: DeserializeOwned>(
     Ok(fields)
 }
 
-fn decode_start<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, &[u8]), DecodeError> {
+fn decode_start<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<(T, &'a [u8]), DecodeError> {
     let payload = match bytes.split_first() {
         Some((&VERSION, payload)) => payload,
         Some((&other, _)) => return Err(DecodeError::UnknownVersion(other)),
@@ -93,10 +93,10 @@ fn decode_start<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, &[u8]), DecodeE
     };
     let decoded = if payload.len() <= SMALL_INPUT_BYTES {
         let config = standard().with_limit::<{ 8 * SMALL_INPUT_BYTES }>();
-        bincode::serde::decode_from_slice(payload, config)
+        bincode::serde::borrow_decode_from_slice(payload, config)
     } else {
         let config = standard().with_limit::<{ 8 * MAX_FRAME_BYTES }>();
-        bincode::serde::decode_from_slice(payload, config)
+        bincode::serde::borrow_decode_from_slice(payload, config)
     };
     match decoded {
         Ok((value, used)) => Ok((value, &payload[used..])),

@@ -29,7 +29,7 @@ struct Mock {
 
 impl Mock {
     /// `refuse` sees each read of the object, and may answer it with a status and an error code.
-    /// The status 0 drops the connection.
+    /// The status 0 drops the connection, and 200 sends the object with that code as its ETag.
     fn start(mut refuse: impl FnMut(&str) -> Option<(u16, &'static str)> + Send + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
@@ -40,10 +40,15 @@ impl Mock {
                 let lines = BufReader::new(&stream).lines().map_while(Result::ok);
                 let head = lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("\n");
                 seen.lock().unwrap().push(head.clone());
+                let mut etag = String::new();
                 let (status, body) = match head.split(' ').nth(1).unwrap_or_default() {
                     "/bucket/a" => match refuse(&head) {
                         None => (200, "one".into()),
                         Some((0, _)) => continue,
+                        Some((200, tag)) => {
+                            etag = format!("\r\netag: \"{tag}\"");
+                            (200, "one".into())
+                        }
                         Some((status, code)) => {
                             (status, format!("<Error><Code>{code}</Code></Error>"))
                         }
@@ -55,7 +60,7 @@ impl Mock {
                 let len = body.len();
                 let head =
                     format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {len}");
-                let _ = write!(stream, "{head}\r\n\r\n{body}");
+                let _ = write!(stream, "{head}{etag}\r\n\r\n{body}");
             }
         });
         Self { url, requests }
@@ -98,6 +103,21 @@ fn put_waits_out_throttling_and_dropped_connections_but_not_a_bad_request() {
     let mock = Mock::start(|_| Some((400, "InvalidRequest")));
     run(&mut mock.put(&dev, "/bad")).fails_with("400 InvalidRequest");
     assert_eq!(mock.take_requests().matches("GET /bucket/a").count(), 1);
+}
+
+#[test]
+fn an_object_that_has_changed_since_its_listing_is_noticed_even_if_the_server_sends_no_etag() {
+    let dev = Dev::start(1);
+    fs::write(dev.path("credentials"), keys("key")).unwrap();
+    let mock = Mock::start(|_| Some((200, "1")));
+    run(&mut mock.put(&dev, "/same")).ok();
+    assert_eq!(mock.take_requests().matches("GET /bucket/a").count(), 1);
+
+    let with_etag = Mock::start(|_| Some((200, "2")));
+    let without = Mock::start(|head| head.contains("if-match: 1").then_some((412, "")));
+    for mock in [with_etag, without] {
+        run(&mut mock.put(&dev, "/changed")).fails_with("has changed");
+    }
 }
 
 #[test]

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Attributes, NewFile, NewPile, Schema};
 use crate::{
     ids::{BlockId, DatasetId, NodeId},
-    path::{InnerPath, Label},
+    path::{InnerPath, Label, PathError},
 };
 
 /// Stands for the block of a pile that is in an outside source.
@@ -101,15 +101,23 @@ pub struct LeftOut {
     pub examples: Vec<String>,
 }
 
-/// The part of an object that an entry stands for.
+/// The part of an object that an entry stands for. With `&str` for both types, decoding copies nothing.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Origin {
+pub struct Origin<Path = InnerPath, Tag = String> {
     /// The same below the source as below the dataset.
-    pub path: InnerPath,
+    pub path: Path,
     /// The object's size and tag when it was listed. It is the same object while it has both.
     pub size: u64,
-    pub tag: String,
+    pub tag: Tag,
     pub attributes: Attributes,
     pub offset: u64,
     pub len: u32,
+}
+
+impl Origin<&str, &str> {
+    pub fn owned(&self) -> Result<Origin, PathError> {
+        let Self { path, size, tag, attributes, offset, len } = *self;
+        let (path, tag) = (path.to_owned().try_into()?, tag.to_owned());
+        Ok(Origin { path, size, tag, attributes, offset, len })
+    }
 }

@@ -4,7 +4,7 @@
 //! then finds the bytes in the wrong cache. A lane does all steps in turn on one thread. Several
 //! lanes make use of several cores.
 
-use std::{io, thread};
+use std::{io, thread, time::Duration};
 
 use tokio::runtime::{Builder, Handle};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -17,6 +17,7 @@ const MIN_BLOCKING_THREADS: usize = 128;
 /// it. A task may run for a megabyte, so at tokio's usual pace a busy node would take so long to
 /// greet a new caller that it would count as gone.
 const LOOK_AROUND_EVERY: u32 = 4;
+const BATCH_PAUSE: Duration = Duration::from_millis(1);
 
 /// The lanes that this machine can keep busy.
 pub fn cores() -> usize {
@@ -34,6 +35,27 @@ pub struct Lane {
 impl Lane {
     /// Starts the thread.
     pub fn start() -> io::Result<Self> {
+        Self::start_with(Box::new(|builder| {
+            builder.global_queue_interval(LOOK_AROUND_EVERY).event_interval(LOOK_AROUND_EVERY);
+        }))
+    }
+
+    /// Starts one for many small exchanges, none of which is urgent. They cost less in batches, so it
+    /// never takes a core from another thread, and while `is_busy` it lets what arrives pile up.
+    pub fn start_batching(is_busy: impl Fn() -> bool + Send + Sync + 'static) -> io::Result<Self> {
+        Self::start_with(Box::new(move |builder| {
+            // SAFETY: all zeros are a valid `sched_param`, which the call only reads.
+            unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed()) };
+            builder.on_thread_park(move || {
+                if is_busy() {
+                    thread::sleep(BATCH_PAUSE);
+                }
+            });
+        }))
+    }
+
+    /// `prepare` runs on the new thread.
+    fn start_with(prepare: Box<dyn FnOnce(&mut Builder) + Send>) -> io::Result<Self> {
         let stop = CancellationToken::new();
         let told = stop.clone();
         let (started, handle) = std::sync::mpsc::channel();
@@ -41,7 +63,7 @@ impl Lane {
         let thread = thread::Builder::new().name("phdfs-lane".into()).spawn(move || {
             let blocking = (BLOCKING_THREADS / cores()).max(MIN_BLOCKING_THREADS);
             let mut builder = Builder::new_current_thread();
-            builder.global_queue_interval(LOOK_AROUND_EVERY).event_interval(LOOK_AROUND_EVERY);
+            prepare(&mut builder);
             match builder.max_blocking_threads(blocking).enable_all().build() {
                 Ok(runtime) => {
                     let _ = started.send(Ok(runtime.handle().clone()));

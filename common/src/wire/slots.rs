@@ -15,6 +15,7 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Origins {
     pub dataset: DatasetId,
+    /// They cost least in order.
     pub entries: Vec<(PileId, u32)>,
 }
 

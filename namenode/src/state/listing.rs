@@ -5,7 +5,7 @@
 //! there is a draft, the current version counts as held and is read as history is. A lister that
 //! dies leaves its draft, and the next goes on from there.
 
-use std::collections::{HashMap, hash_map::Entry};
+use std::collections::HashMap;
 
 use phdfs_common::{
     ids::PileId,
@@ -22,10 +22,11 @@ use phdfs_common::{
 };
 
 use super::{
-    Result, View, commit, datasets,
+    Result, View, commit, datasets, decode,
     edit::Edit,
     keys,
     rows::{DatasetRow, Task},
+    storage,
     txn::Txn,
 };
 
@@ -174,18 +175,18 @@ pub fn origins(view: &dyn View, Origins { dataset, entries }: Origins) -> Result
     // Also that of a deleted dataset, which may still be open.
     let source = view.get::<DatasetRow>(&keys::dataset(dataset))?.and_then(|row| row.source);
     let url = source.ok_or(Refusal::DatasetGone)?.url;
-    let mut rows = HashMap::<_, Vec<Origin>>::new();
     let mut origins = Vec::with_capacity(entries.len());
-    for (pile, entry) in entries {
-        let row = match rows.entry(keys::origins(pile, entry)) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(unread) => {
-                let is_own = view.contains(&keys::pile_of(dataset, pile))?;
-                let row = view.get(unread.key())?.filter(|_| is_own);
-                unread.insert(row.unwrap_or_default())
-            }
-        };
-        origins.push(row.get((entry % keys::MEMBERS_PER_ROW) as usize).cloned());
+    let row_of = |&(pile, entry): &(PileId, u32)| (pile, entry / keys::MEMBERS_PER_ROW);
+    for run in entries.chunk_by(|a, b| row_of(a) == row_of(b)) {
+        let (pile, first) = run[0];
+        let is_own = view.contains(&keys::pile_of(dataset, pile))?;
+        let bytes = view.get_raw(&keys::origins(pile, first))?.filter(|_| is_own);
+        // A shuffled reader wants few of a row's entries, so only those are copied.
+        let row: Vec<Origin<&str, &str>> = bytes.as_deref().map_or(Ok(Vec::new()), decode)?;
+        for (_, entry) in run {
+            let found = row.get((entry % keys::MEMBERS_PER_ROW) as usize);
+            origins.push(found.map(Origin::owned).transpose().map_err(storage)?);
+        }
     }
     Ok(FoundOrigins { url, origins })
 }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use phdfs_common::{codec, wire::Refusal};
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
     Command, Result, keys,
@@ -29,7 +29,7 @@ pub fn storage(cause: impl Display) -> Refusal {
     Refusal::Storage(cause.to_string())
 }
 
-pub fn decode<T: DeserializeOwned>(value: &[u8]) -> Result<T> {
+pub fn decode<'a, T: Deserialize<'a>>(value: &'a [u8]) -> Result<T> {
     codec::decode(value).map_err(storage)
 }
 

@@ -2,7 +2,7 @@
 //! lacks.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, VecDeque},
     ops::Range,
     sync::Arc,
     time::{Duration, Instant},
@@ -19,6 +19,7 @@ use phdfs_common::{
     ids::{DatasetId, PileId},
     slot_store::{Miss, Supplier, Supplies},
     stored::Origin,
+    transport::{Lane, cores},
     wire::{
         Refusal,
         slots::{Origins, SourceFault},
@@ -28,10 +29,11 @@ use tokio::{
     runtime,
     sync::{OnceCell, Semaphore},
 };
+use tokio_util::task::AbortOnDropHandle;
 
 /// The requests that one worker has open at sources: for loading, and for readers who wait.
 pub(super) const LOADS_AT_ONCE: usize = 32;
-const DEMANDS_AT_ONCE: usize = 64;
+const DEMANDS_AT_ONCE: usize = 128;
 /// So many objects or piles are taken to mean that the source itself is failing.
 pub(super) const MAX_FAILED_IN_A_ROW: usize = 16;
 /// Well within a reader's usual timeout. It asks again for what it did not get.
@@ -46,7 +48,9 @@ type CachedSource = Arc<OnceCell<Result<Arc<Source>, Refusal>>>;
 pub(super) struct Sources {
     pub connection: Connection,
     pub loads: Semaphore,
-    demands: Semaphore,
+    demands: Arc<Semaphore>,
+    /// They take turns at what readers miss, and are started when first needed.
+    lanes: Mutex<VecDeque<Lane>>,
     /// By URL, each with when it was made. Each runtime has its own, since a request on another's
     /// socket would wake two threads twice.
     connected: Mutex<HashMap<(String, runtime::Id), (Instant, CachedSource)>>,
@@ -54,8 +58,22 @@ pub(super) struct Sources {
 
 impl Sources {
     pub fn new(connection: Connection) -> Self {
-        let (loads, demands) = (Semaphore::new(LOADS_AT_ONCE), Semaphore::new(DEMANDS_AT_ONCE));
-        Self { connection, loads, demands, connected: Mutex::default() }
+        let (loads, demands) =
+            (Semaphore::new(LOADS_AT_ONCE), Semaphore::new(DEMANDS_AT_ONCE).into());
+        Self { connection, loads, demands, lanes: Mutex::default(), connected: Mutex::default() }
+    }
+
+    /// Where no thread can be started, the caller's runtime will do.
+    fn next_lane(&self) -> runtime::Handle {
+        let (mut lanes, demands) = (self.lanes.lock(), self.demands.clone());
+        let is_busy = move || demands.available_permits() < DEMANDS_AT_ONCE / 2;
+        let next = match lanes.len() < cores().div_ceil(2) {
+            true => Lane::start_batching(is_busy).ok(),
+            false => lanes.pop_front(),
+        };
+        let runtime = next.as_ref().map(|lane| lane.runtime.clone());
+        lanes.extend(next);
+        runtime.unwrap_or_else(runtime::Handle::current)
     }
 
     /// Does `work` with the source at `url`.
@@ -168,8 +186,9 @@ pub(super) fn is_denied(refusal: &Refusal) -> bool {
 
 impl Supplier for Sources {
     fn fetch(self: Arc<Self>, dataset: DatasetId, misses: Vec<Miss>) -> Supplies {
-        Box::pin(async move {
-            let mut outcomes = vec![None; misses.len()];
+        let (count, lane) = (misses.len(), self.next_lane());
+        let supplies = AbortOnDropHandle::new(lane.spawn(async move {
+            let mut outcomes = vec![None; count];
             let supply = self.supply(dataset, misses, &mut outcomes);
             let ended = tokio::time::timeout(ANSWER_WITHIN, supply).await;
             let rest = ended.ok().and_then(Result::err).unwrap_or(Refusal::SlowSource);
@@ -177,6 +196,9 @@ impl Supplier for Sources {
                 .into_iter()
                 .map(|outcome| outcome.unwrap_or_else(|| Err(rest.clone())))
                 .collect()
-        })
+        }));
+        Box::pin(
+            async move { supplies.await.unwrap_or_else(|_| vec![Err(Refusal::Stopping); count]) },
+        )
     }
 }

@@ -17,9 +17,10 @@ use std::{
 
 use bytes::Bytes;
 use credentials::{Credentials, no_credentials};
+use futures::TryFutureExt;
 use object_store::{
     aws::{AwsAuthorizer, AwsCredential},
-    client::{HttpClient, HttpRequest},
+    client::HttpRequest,
 };
 use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
@@ -44,7 +45,7 @@ const HADOOP_MARKER: &str = "_$folder$";
 
 pub(super) struct Bucket {
     address: Address,
-    http: HttpClient,
+    http: reqwest::Client,
     credentials: Credentials,
     /// Absent for AWS itself.
     endpoint: Option<String>,
@@ -53,19 +54,24 @@ pub(super) struct Bucket {
     on_outage: OnOutage,
     /// Until a request has succeeded, a failure more likely comes from a wrong setting than an outage.
     has_worked: AtomicBool,
+    /// The server has answered a read with no ETag, so it is asked to compare tags itself. Others
+    /// are not, since `If-Match` makes MinIO a tenth slower on small objects.
+    hides_tags: AtomicBool,
 }
 
-struct Call {
+struct Call<'a> {
     method: Method,
     /// The escaped key and query.
     target: String,
     headers: Vec<(&'static str, String)>,
     body: Bytes,
+    /// The ETag that the object must still have.
+    tag: Option<&'a str>,
 }
 
-impl Call {
+impl Call<'_> {
     fn new(method: Method, target: String) -> Self {
-        Self { method, target, headers: Vec::new(), body: Bytes::new() }
+        Self { method, target, headers: Vec::new(), body: Bytes::new(), tag: None }
     }
 }
 
@@ -112,6 +118,10 @@ fn root_cause(error: impl Error) -> Failure {
     Failure::unreachable(causes.last().map_or_else(|| error.to_string(), ToString::to_string))
 }
 
+async fn answered<T>(step: impl Future<Output = reqwest::Result<T>>) -> Result<T, AttemptError> {
+    with_timeout(step.map_err(root_cause)).await.map_err(AttemptError::Outage)
+}
+
 fn refused(status: u16, body: &[u8]) -> AttemptError {
     use SourceFault::{Denied, Missing, Unreachable};
     let ErrorBody { code } = quick_xml::de::from_reader(body).unwrap_or_default();
@@ -143,20 +153,22 @@ impl Bucket {
         let http = reqwest::Client::builder()
             .connect_timeout(CONNECT_TIMEOUT)
             .redirect(reqwest::redirect::Policy::none())
+            .retry(reqwest::retry::never().max_retries_per_request(0))
             .http1_only()
-            .build();
-        let http = HttpClient::new(http.map_err(root_cause)?);
+            .build()
+            .map_err(root_cause)?;
         let (endpoint, region) = (profile.endpoint(), profile.region().into());
-        let (address, has_worked) = (address.clone(), false.into());
-        Ok(Self { address, http, credentials, endpoint, region, on_outage, has_worked })
+        let (address, has_worked, hides_tags) = (address.clone(), false.into(), false.into());
+        Ok(Self { address, http, credentials, endpoint, region, on_outage, has_worked, hides_tags })
     }
 
     fn request(
         &self,
-        Call { method, target, headers, body }: &Call,
+        Call { method, target, headers, body, .. }: &Call,
         region: &str,
         keys: Option<&AwsCredential>,
-    ) -> Result<HttpRequest, Failure> {
+        if_match: Option<&str>,
+    ) -> Result<reqwest::Request, Failure> {
         let bucket = &self.address.host;
         let base = match &self.endpoint {
             Some(endpoint) => format!("{}/{bucket}", endpoint.trim_end_matches('/')),
@@ -168,35 +180,49 @@ impl Bucket {
         let url = url.filter(|url| url.scheme().starts_with("http") && url.has_host());
         let url = url.filter(|_| region.bytes().all(|byte| byte.is_ascii_graphic()));
         let bad = "the endpoint must be a URL such as https://host:9000, and the region a name";
-        let mut request = HttpRequest::new(body.clone().into());
-        *request.method_mut() = method.clone();
-        *request.uri_mut() = url
-            .and_then(|url| url.as_str().parse().ok())
-            .ok_or_else(|| Failure::unreachable(bad))?;
-        for (name, value) in headers {
-            request.headers_mut().insert(*name, value.parse().map_err(root_cause)?);
+        let bad = || Failure::unreachable(bad);
+        let mut request = reqwest::Request::new(method.clone(), url.ok_or_else(bad)?);
+        *request.body_mut() = (!body.is_empty()).then(|| body.clone().into());
+        let headers = headers.iter().map(|(name, value)| (*name, value.as_str()));
+        for (name, value) in headers.chain(if_match.map(|tag| ("if-match", tag))) {
+            request.headers_mut().insert(name, value.parse().map_err(root_cause)?);
         }
         if let Some(keys) = keys {
+            let mut signed = HttpRequest::new(body.clone().into());
+            *signed.method_mut() = method.clone();
+            *signed.uri_mut() = request.url().as_str().parse().map_err(|_| bad())?;
+            std::mem::swap(signed.headers_mut(), request.headers_mut());
             let signer = AwsAuthorizer::new(keys, "s3", region);
-            signer.try_authorize(&mut request, None).map_err(|_| no_credentials())?;
+            signer.try_authorize(&mut signed, None).map_err(|_| no_credentials())?;
+            std::mem::swap(signed.headers_mut(), request.headers_mut());
         }
         Ok(request)
     }
 
     /// Gives the body, and the ETag if there is one.
-    async fn send_once(&self, call: &Call) -> Result<(Bytes, Option<String>), AttemptError> {
+    async fn send_once(&self, call: &Call<'_>) -> Result<(Bytes, Option<String>), AttemptError> {
         let region = self.region.lock().clone();
         let keys = self.credentials.keys().await.map_err(AttemptError::Outage)?;
-        let request = self.request(call, &region, keys.as_deref()).map_err(AttemptError::Final)?;
-        let exchange = async {
-            let (head, body) = self.http.execute(request).await.map_err(root_cause)?.into_parts();
-            Ok((head, body.bytes().await.map_err(root_cause)?))
-        };
-        let (head, body) = with_timeout(exchange).await.map_err(AttemptError::Outage)?;
-        let header = |name| Some(head.headers.get(name)?.to_str().ok()?.to_owned());
-        if head.status.is_success() {
+        let if_match = call.tag.filter(|_| self.hides_tags.load(Relaxed));
+        let request = self.request(call, &region, keys.as_deref(), if_match);
+        let response = self.http.execute(request.map_err(AttemptError::Final)?);
+        let mut response = answered(response).await?;
+        let (status, headers) = (response.status(), std::mem::take(response.headers_mut()));
+        let header = |name| Some(headers.get(name)?.to_str().ok()?.to_owned());
+        if status.is_success() {
             self.has_worked.store(true, Relaxed);
-            return Ok((body, header("etag")));
+            // Before the body, which may be of any size if the object has changed.
+            let found = header("etag");
+            match (call.tag, &found) {
+                (Some(tag), Some(found)) if found.trim_matches('"') != tag.trim_matches('"') => {
+                    return Err(AttemptError::Final(Failure::changed()));
+                }
+                (Some(_), None) if if_match.is_none() => {
+                    self.hides_tags.store(true, Relaxed);
+                    return Err(AttemptError::Outage(Failure::unreachable("it sent no ETag")));
+                }
+                _ => return Ok((answered(response.bytes()).await?, found)),
+            }
         }
         let is_name = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
         if let Some(own) =
@@ -206,12 +232,12 @@ impl Bucket {
             let moved = Failure::unreachable(format!("the bucket is in the region {own}"));
             return Err(AttemptError::Outage(moved));
         }
-        Err(refused(head.status.as_u16(), &body))
+        Err(refused(status.as_u16(), &answered(response.bytes()).await?))
     }
 
     async fn send(
         &self,
-        call: Call,
+        call: Call<'_>,
         on_outage: OnOutage,
     ) -> Result<(Bytes, Option<String>), Failure> {
         let (mut briefly, mut at_length) = (Retry::new(RETRY_BRIEFLY), Retry::new(RETRY_LONG));
@@ -286,17 +312,12 @@ impl Bucket {
 
     pub async fn read(&self, object: &Object, span: Range<u64>) -> Result<Bytes, Failure> {
         let key = self.address.path_of(object.path.as_str());
-        let mut headers = vec![("if-match", object.tag.clone())];
+        let mut call = Call::new(Method::GET, utf8_percent_encode(&key, IN_PATH).to_string());
         if span != (0..object.size) {
-            headers.push(("range", format!("bytes={}-{}", span.start, span.end - 1)));
+            call.headers.push(("range", format!("bytes={}-{}", span.start, span.end - 1)));
         }
-        let call = Call::new(Method::GET, utf8_percent_encode(&key, IN_PATH).to_string());
-        let (bytes, tag) = self.send(Call { headers, ..call }, self.on_outage).await?;
-        // Not every server heeds the condition.
-        match tag.is_some_and(|tag| tag.trim_matches('"') != object.tag.trim_matches('"')) {
-            true => Err(Failure::changed()),
-            false => Ok(bytes),
-        }
+        let call = Call { tag: Some(&object.tag), ..call };
+        Ok(self.send(call, self.on_outage).await?.0)
     }
 }
 
