@@ -16,6 +16,13 @@ def _counters() -> dict[str, float]:
     }
 
 
+def drop_caches() -> None:
+    """As the harness's function of this name does, which gives the reason for the pause."""
+    os.sync()
+    time.sleep(2.5)
+    Path("/proc/sys/vm/drop_caches").write_text("3")
+
+
 class Clock:
     def __init__(self) -> None:
         self._start = _counters()

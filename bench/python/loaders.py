@@ -14,7 +14,7 @@ from collections.abc import Iterable
 
 import numpy
 import torch
-from clock import Clock
+from clock import Clock, drop_caches
 from workload import Workload
 
 BATCH_SIZE, WINDOW_TOKENS, MIXED_SOURCES = 256, 2048, 100
@@ -134,6 +134,8 @@ def measure(workload: Workload, turn: argparse.Namespace) -> dict[str, float]:
     turn.has_windows = turn.loader.endswith("-windows")
     if turn.forget and os.path.exists(turn.forget):
         shutil.rmtree(turn.forget)
+    if turn.cold:
+        drop_caches()
     with tempfile.TemporaryDirectory(dir=turn.scratch) as turn.cache:
         clock, numbers = Clock(), []
         batches = make_loader(workload, turn)
@@ -162,6 +164,7 @@ if __name__ == "__main__":
     parser.add_argument("--files", type=int, help="how many of the files the source holds")
     parser.add_argument("--scratch", help="where a peer's empty cache is made")
     parser.add_argument("--forget", help="the directory of phdfs's manifests, to be emptied first")
+    parser.add_argument("--cold", action="store_true", help="drop the page cache after the imports")
     parser.add_argument("--shuffle", default="global", help="phdfs's order")
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--batch-decode", default="auto", help="LitData's option of that name")

@@ -1,6 +1,10 @@
 //! What the whole machine does during a turn, and its page cache.
 
-use std::{fs, path::Path, time::Instant};
+use std::{
+    fs,
+    path::Path,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 
@@ -53,8 +57,12 @@ impl Clock {
     }
 }
 
-/// Empties the page cache, and the kernel's caches of directories and inodes.
+/// Empties the page cache, and the kernel's caches of directories and inodes. A turn must start at once.
+///
+/// A virtual machine may hand memory to its host 2 s after any was freed, and filling that again can
+/// be five times slower than the disk. The pause keeps that from happening within the turn.
 pub fn drop_caches(work_dir: &Path) -> Result<()> {
     process::settle(work_dir)?;
+    std::thread::sleep(Duration::from_millis(2500));
     fs::write("/proc/sys/vm/drop_caches", "3").context("dropping the page cache takes root")
 }

@@ -165,9 +165,16 @@ impl Cache {
 
     /// Gives a turn that really was so, by what it read from disk.
     fn turn(self, work_dir: &Path, turn: &dyn Fn() -> Result<Measured>) -> Result<Measured> {
-        const WARM_ATTEMPTS: usize = 6;
         if self == Self::Cold {
             machine::drop_caches(work_dir)?;
+        }
+        self.checked(turn)
+    }
+
+    /// The same for a turn that drops the caches itself, if it is to be cold.
+    fn checked(self, turn: &dyn Fn() -> Result<Measured>) -> Result<Measured> {
+        const WARM_ATTEMPTS: usize = 6;
+        if self == Self::Cold {
             let measured = turn()?;
             ensure!(
                 measured.disk_bytes > measured.bytes / 10 * 9,

@@ -80,10 +80,11 @@ impl Turns<'_> {
                 .arg(loader)
                 .arg(self.files.dir())
                 .arg(source)
-                .args(settings);
+                .args(settings)
+                .args((cache == Cache::Cold).then_some("--cold"));
             outcome(command.arg(format!("--seed={run}")).args(["--scratch", PEERS_CACHE_DIR]))
         };
-        network.over(Link::Mtu1500, || cache.turn(&options.work_dir, &turn))
+        network.over(Link::Mtu1500, || cache.checked(&turn))
     }
 
     /// The setting with which phdfs's turn starts with no manifest.
