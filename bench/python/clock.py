@@ -1,5 +1,7 @@
 """Timing a turn as the harness does, with what the whole machine did meanwhile."""
 
+import contextlib
+import mmap
 import os
 import time
 from pathlib import Path
@@ -17,10 +19,15 @@ def _counters() -> dict[str, float]:
 
 
 def drop_caches() -> None:
-    """As the harness's function of this name does, which gives the reason for the pause."""
+    """As the harness's function of this name does, which gives the reasons."""
     os.sync()
-    time.sleep(2.5)
-    Path("/proc/sys/vm/drop_caches").write_text("3")
+    start = time.perf_counter()
+    with mmap.mmap(-1, 3 << 30, flags=mmap.MAP_PRIVATE) as memory:
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[::4096] = bytes(len(memory) // 4096)
+        time.sleep(max(0, start + 2.5 - time.perf_counter()))
+        Path("/proc/sys/vm/drop_caches").write_text("3")
 
 
 class Clock:

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use memmap2::{Advice, MmapMut};
 
 use crate::{job::Measured, process};
 
@@ -59,10 +60,15 @@ impl Clock {
 
 /// Empties the page cache, and the kernel's caches of directories and inodes. A turn must start at once.
 ///
-/// A virtual machine may hand memory to its host 2 s after any was freed, and filling that again can
-/// be five times slower than the disk. The pause keeps that from happening within the turn.
+/// A virtual machine may hand free memory to its host, 2 s after any was freed, and filling that again
+/// can be five times slower than the disk. So the memory that a turn will fill is touched first, and
+/// is held until no such hand-over is due.
 pub fn drop_caches(work_dir: &Path) -> Result<()> {
     process::settle(work_dir)?;
-    std::thread::sleep(Duration::from_millis(2500));
+    let (start, mut memory) = (Instant::now(), MmapMut::map_anon(3 << 30)?);
+    // Not every kernel has huge pages.
+    let _ = memory.advise(Advice::HugePage);
+    memory.chunks_mut(4096).for_each(|page| page[0] = 1);
+    std::thread::sleep(Duration::from_millis(2500).saturating_sub(start.elapsed()));
     fs::write("/proc/sys/vm/drop_caches", "3").context("dropping the page cache takes root")
 }
