@@ -40,15 +40,16 @@ pub fn use_one_heap() {
     }
 }
 
-/// Has the processor start to bring `bytes` into its cache.
-pub fn prefetch(bytes: &[u8]) {
+/// Has the processor start to bring `items` into its cache.
+#[inline]
+pub fn prefetch<T>(items: &[T]) {
     #[cfg(target_arch = "x86_64")]
-    for line in bytes.chunks(64) {
+    for line in items.chunks((64 / size_of::<T>()).max(1)) {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         // SAFETY: every x86-64 processor has the instruction, and it changes no memory.
         unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) };
     }
-    let _ = bytes;
+    let _ = items;
 }
 
 /// Idle buffers, up to a number of bytes.

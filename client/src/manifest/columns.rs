@@ -11,6 +11,7 @@
 //! a prefix and a suffix that they share with it.
 
 use bytes::{Buf, BufMut, Bytes};
+use phdfs_common::buffers::prefetch;
 
 const WINDOW_BYTES: usize = size_of::<u128>();
 const PATHS_PER_RUN: usize = 32;
@@ -114,9 +115,11 @@ impl<const N: usize> Columns<N> {
         std::array::from_fn(|column| self.cell(row, column))
     }
 
-    /// Reads a byte at each end of a row.
-    pub fn touch(&self, row: usize) -> u8 {
-        self.rows[row * self.row_bits / 8] ^ self.rows[(row + 1) * self.row_bits / 8]
+    #[inline]
+    pub fn prefetch(&self, row: usize) {
+        for edge in [row * self.row_bits / 8, (row + 1) * self.row_bits / 8 + WINDOW_BYTES - 1] {
+            prefetch(&self.rows[edge..=edge]);
+        }
     }
 }
 
@@ -182,9 +185,15 @@ impl Paths {
         String::from_utf8(self.parts(row).concat()).expect("it was a string, and has a checksum")
     }
 
-    /// Reads a byte of each part of a path.
-    pub fn touch(&self, row: usize) -> u8 {
-        self.parts(row).iter().fold(0, |sum, part| sum ^ part.first().unwrap_or(&0))
+    /// Prefetches what says where a path's parts are.
+    pub fn prefetch_places(&self, row: usize) {
+        self.rows.prefetch(row);
+        self.rows.prefetch(row - row % PATHS_PER_RUN);
+    }
+
+    pub fn prefetch_parts(&self, row: usize) {
+        prefetch(self.middle(row));
+        prefetch(self.middle(row - row % PATHS_PER_RUN));
     }
 
     /// The number of paths before `path`, if they are in bytewise order.

@@ -17,7 +17,6 @@ mod storage;
 use std::{
     collections::{HashMap, HashSet},
     fs::File,
-    hint::black_box,
     io,
     sync::{
         Arc,
@@ -223,11 +222,15 @@ impl Manifest {
             let (page, row) = self.root().place_of(file);
             Some((self.shared.pages[page].get()?, row))
         });
-        let touch = |(page, row): (&Page, usize)| match with_paths {
-            true => page.file_paths.touch(row),
-            false => page.touch(row),
-        };
-        black_box(rows.map(touch).fold(0, |sum, byte| sum ^ byte));
+        // The second round reads what the first has brought.
+        let rows: Vec<(&Page, usize)> = rows.collect();
+        if with_paths {
+            rows.iter().for_each(|(page, row)| page.file_paths.prefetch_places(*row));
+            rows.iter().for_each(|(page, row)| page.file_paths.prefetch_parts(*row));
+        } else {
+            rows.iter().for_each(|(page, row)| page.prefetch_row(*row));
+            rows.iter().for_each(|(page, row)| page.prefetch_pile(*row));
+        }
     }
 
     pub fn find(&self, path: &str) -> Option<usize> {

@@ -323,7 +323,14 @@ impl Page {
         (0..self.dirs.len()).map(|row| (self.dir_paths.get(row), from_cells(self.dirs.row(row))))
     }
 
-    pub fn touch(&self, row: usize) -> u8 {
-        self.files.touch(row)
+    pub fn prefetch_row(&self, row: usize) {
+        self.files.prefetch(row);
+    }
+
+    /// This reads the file's row.
+    pub fn prefetch_pile(&self, row: usize) {
+        if self.piles.len() > 0 {
+            self.piles.prefetch(self.pile_row(row));
+        }
     }
 }

@@ -48,7 +48,7 @@ pub const MAX_FILLER_TIME: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Read {
     pub slot: Option<SlotOf>,
-    /// In order of pile and entry, neighbours become one disk read.
+    /// In order of block, pile and entry, neighbours become one disk read.
     pub entries: Vec<EntryRead>,
     /// Piles that are about to be read whole, by this reader or by its fellow ranks.
     pub upcoming: Vec<(BlockId, PileId)>,

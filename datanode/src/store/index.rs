@@ -3,13 +3,18 @@
 use std::{
     fs::File,
     ops::Range,
-    sync::Arc,
+    slice,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
 use lru::LruCache;
 use parking_lot::Mutex;
 use phdfs_common::{
+    buffers::prefetch,
     checksum::crc32c,
     format::{Block, PlacedPile, Table, TableEntry},
     ids::{BlockId, PileId},
@@ -19,7 +24,7 @@ use phdfs_common::{
 use super::bad_block;
 
 /// What the cache itself spends on a table.
-const OVERHEAD_BYTES: usize = 176;
+const OVERHEAD_BYTES: usize = 184;
 const READ_AHEAD_EVERY: Duration = Duration::from_millis(500);
 
 /// A pile's table, and where the pile starts in its block.
@@ -27,6 +32,8 @@ pub(crate) struct PileIndex {
     offset: u64,
     table: Table,
     read_ahead_at: Mutex<Option<Instant>>,
+    /// Since it last came up for eviction. Keeping exact order would cost each read more cache misses.
+    was_used: AtomicBool,
 }
 
 impl PileIndex {
@@ -113,7 +120,23 @@ impl IndexCache {
     }
 
     pub fn cached(&self, block: BlockId, pile: PileId) -> Option<Arc<PileIndex>> {
-        self.cached.lock().tables.get(&(block, pile)).cloned()
+        let index = self.cached.lock().tables.peek(&(block, pile)).cloned()?;
+        index.was_used.store(true, Relaxed);
+        Some(index)
+    }
+
+    /// Makes finding `entries` cheap for the next moment. Each takes several cache misses, which the
+    /// processor cannot overlap when a system call lies between one entry and the next.
+    pub fn preload(&self, entries: &[EntryRead]) {
+        let cached = self.cached.lock();
+        let find = |wanted: &EntryRead| {
+            let index = cached.tables.peek(&(wanted.block, wanted.pile))?;
+            prefetch(slice::from_ref(&**index));
+            Some((index, wanted.entry as usize))
+        };
+        for (index, entry) in entries.iter().filter_map(find).collect::<Vec<_>>() {
+            prefetch(index.table.entries().get(entry..=entry).unwrap_or_default());
+        }
     }
 
     /// A pile's index, read from `file` if need be, or `None` if `find` finds no such pile there.
@@ -133,14 +156,19 @@ impl IndexCache {
     }
 
     pub fn add(&self, at: (BlockId, PileId), placed: &PlacedPile, table: Table) -> Arc<PileIndex> {
-        let index =
-            Arc::new(PileIndex { offset: placed.offset, table, read_ahead_at: Mutex::default() });
+        let (read_ahead_at, was_used) = (Mutex::default(), true.into());
+        let index = Arc::new(PileIndex { offset: placed.offset, table, read_ahead_at, was_used });
         let mut cached = self.cached.lock();
         if cached.tables.put(at, index.clone()).is_none() {
             cached.bytes += index.cost();
         }
-        while cached.bytes > self.max_bytes {
-            cached.bytes -= cached.tables.pop_lru().map_or(0, |(_, oldest)| oldest.cost());
+        while cached.bytes > self.max_bytes
+            && let Some((at, oldest)) = cached.tables.pop_lru()
+        {
+            match oldest.was_used.swap(false, Relaxed) {
+                true => _ = cached.tables.put(at, oldest),
+                false => cached.bytes -= oldest.cost(),
+            }
         }
         index
     }

@@ -158,7 +158,10 @@ impl Fetch {
         let (mut requests, mut datanodes) =
             (Vec::<ReadRequest>::new(), Met { all, met: Vec::new() });
         let mut filling = Vec::<((NodeId, Option<SlotOf>, bool), usize)>::new();
-        for run in self.runs(sorted) {
+        // A datanode then finds each block's file once, and a disk has less far to seek.
+        let mut runs = self.runs(sorted);
+        runs.sort_by_cached_key(|run| self.places[run[0]].as_ref().map(|place| place.block));
+        for run in runs {
             let pile = self.pile(run[0]);
             let Some(place) = self.places[run[0]].as_deref() else {
                 run.iter().for_each(|&at| self.outcomes[at] = Err(Detail::Freed.into()));

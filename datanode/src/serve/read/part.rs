@@ -1,6 +1,7 @@
 //! Reading the entries of one part of a reply into one buffer.
 
 use std::{
+    fs::File,
     io,
     ops::Range,
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -10,6 +11,7 @@ use bytes::Bytes;
 use phdfs_common::{
     buffers::Buffer,
     checksum::crc32c,
+    ids::{BlockId, PileId},
     wire::{
         Refusal,
         datanode::{EntryRead, ReadReply},
@@ -33,6 +35,8 @@ pub(super) struct Part {
     scratch: Vec<u8>,
     /// The checked chunks around a range.
     chunks: Buffer,
+    /// The replica that was read last. A request is sorted by block.
+    last: Option<(BlockId, Arc<File>)>,
 }
 
 /// Whole entries of one pile are read together, and a range of one alone.
@@ -66,8 +70,8 @@ pub(super) fn announce_rest(read: &PendingRead, start: usize) {
 
 impl Part {
     pub fn new(read: Arc<PendingRead>, entries: Range<usize>, buffer: Buffer) -> Self {
-        let (reply, spans, scratch, chunks) = Default::default();
-        Self { read, entries, buffer, reply, spans, scratch, chunks }
+        let (reply, spans, scratch, chunks, last) = Default::default();
+        Self { read, entries, buffer, reply, spans, scratch, chunks, last }
     }
 
     fn unread(&self) -> Range<usize> {
@@ -78,7 +82,11 @@ impl Part {
     /// report damage.
     pub fn fill_from_memory(&mut self) -> bool {
         let read = self.read.clone();
-        runs(&read.request.entries[self.unread()]).all(|run| match self.add(run, Reach::Memory) {
+        let entries = &read.request.entries[self.unread()];
+        if entries.len() > 1 {
+            read.reader.indexes.preload(entries);
+        }
+        runs(entries).all(|run| match self.add(run, Reach::Memory) {
             Ok(()) => true,
             // What a slot holds is known without asking the disk.
             Err(Refusal::NotCached) => {
@@ -100,9 +108,20 @@ impl Part {
         self
     }
 
+    fn open(&mut self, block: BlockId, pile: PileId, reach: Reach) -> Result<OpenPile, Refusal> {
+        if let Some((_, file)) = self.last.as_ref().filter(|last| last.0 == block)
+            && let Some(index) = self.read.reader.indexes.cached(block, pile)
+        {
+            return Ok((file.clone(), index));
+        }
+        let opened = self.read.open(block, pile, reach)?;
+        self.last = self.read.request.slot.is_none().then(|| (block, opened.0.clone()));
+        Ok(opened)
+    }
+
     fn add(&mut self, run: &[EntryRead], reach: Reach) -> Result<(), Refusal> {
         let EntryRead { block, pile, .. } = run[0];
-        let opened = self.read.open(block, pile, reach)?;
+        let opened = self.open(block, pile, reach)?;
         locate(&opened, run, &mut self.spans);
         let range_sum =
             self.read_located(&opened, &run[0], reach).map_err(|cause| bad_block(block)(&cause))?;
