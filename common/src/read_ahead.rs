@@ -17,9 +17,9 @@ use crate::buffers::HUGE_PAGE_BYTES;
 
 /// Linux may cut a longer piece of advice short.
 const STEP_BYTES: u64 = 128 << 10;
-/// A huge page is read whole if no more than this of it is unwanted. On average, 3% more is then
-/// read for a full pile.
-const SLACK_BYTES: u64 = HUGE_PAGE_BYTES as u64 / 4;
+/// A huge page is read whole if this much of it is wanted. For a span of 4 MiB, that reads 3% more
+/// bytes on average.
+const LEAST_WANTED_BYTES: u64 = HUGE_PAGE_BYTES as u64 / 4 * 3;
 const SMALL_PAGE_BYTES: u64 = 4 << 10;
 
 /// Has the kernel start on a read, without waiting for it.
@@ -30,15 +30,22 @@ pub fn announce(file: &File, span: Range<u64>) {
     }
 }
 
+/// The huge pages to read whole for `span`. If there are none, it is an empty range within `span`.
+fn huge_part(span: &Range<u64>) -> Range<u64> {
+    let huge = HUGE_PAGE_BYTES as u64;
+    let wanted = |page: &u64| span.end.min(page + huge) - span.start.max(*page);
+    let touched = (span.start - span.start % huge..span.end).step_by(HUGE_PAGE_BYTES);
+    let mut pages = touched.filter(|page| wanted(page) >= LEAST_WANTED_BYTES);
+    pages.next().map_or(span.end..span.end, |first| first..pages.last().unwrap_or(first) + huge)
+}
+
 /// Has the kernel read `span`, and waits for the part of it that fills huge pages.
 ///
-/// What is [announced](announce) lands in pages of 4 KiB, which cost the processor several times as much to
-/// fill, and more at each later read. Only a fault in a mapping brings a huge page.
+/// What is [announced](announce) lands in pages of 4 KiB, which cost the processor several times as
+/// much to fill, and more at each later read. Only a fault in a mapping brings a huge page.
 pub fn load(file: &File, span: Range<u64>) {
-    let huge = HUGE_PAGE_BYTES as u64;
-    let start = span.start.saturating_sub(SLACK_BYTES).next_multiple_of(huge);
-    let inner = start..((span.end + SLACK_BYTES) / huge * huge).max(start);
-    announce(file, span.start..inner.start.min(span.end));
+    let (huge, inner) = (HUGE_PAGE_BYTES as u64, huge_part(&span));
+    announce(file, span.start..inner.start);
     announce(file, inner.end..span.end);
     // One small page keeps a huge one out. A neighbour, a pile's table or a probe may have left some.
     let leftovers = [0..span.start, probe_of(&span)..probe_of(&span) + 1, span.end..u64::MAX];
@@ -86,6 +93,20 @@ mod tests {
     use std::io::Write;
 
     use super::*;
+
+    #[test]
+    fn only_a_huge_page_that_is_mostly_wanted_is_read_whole() {
+        let in_kib = |span: Range<u64>| span.start << 10..span.end << 10;
+        for (span, expected) in [
+            (2448..2498, 2498..2498),
+            (512..1536, 1536..1536),
+            (512..2048, 0..2048),
+            (513..5632, 2048..6144),
+            (2000..5631, 2048..4096),
+        ] {
+            assert_eq!(huge_part(&in_kib(span)), in_kib(expected));
+        }
+    }
 
     #[test]
     fn a_huge_page_is_loaded_and_one_past_the_end_is_an_error_and_no_signal() {

@@ -40,8 +40,8 @@ impl Lane {
         }))
     }
 
-    /// Starts one for many small exchanges, none of which is urgent. They cost less in batches, so it
-    /// never takes a core from another thread, and while `is_busy` it lets what arrives pile up.
+    /// Starts one for many small exchanges, none of which is urgent. They cost less in batches. So when
+    /// it wakes it waits for its turn at a core, and while `is_busy` it lets what arrives pile up.
     pub fn start_batching(is_busy: impl Fn() -> bool + Send + Sync + 'static) -> io::Result<Self> {
         Self::start_with(Box::new(move |builder| {
             // SAFETY: all zeros are a valid `sched_param`, which the call only reads.

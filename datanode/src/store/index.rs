@@ -32,7 +32,7 @@ pub(crate) struct PileIndex {
     offset: u64,
     table: Table,
     read_ahead_at: Mutex<Option<Instant>>,
-    /// Since it last came up for eviction. Keeping exact order would cost each read more cache misses.
+    /// Spares it one eviction. Keeping the exact order of use would cost each read more cache misses.
     was_used: AtomicBool,
 }
 

@@ -49,7 +49,7 @@ pub(super) struct Sources {
     pub connection: Connection,
     pub loads: Semaphore,
     demands: Arc<Semaphore>,
-    /// They take turns at what readers miss, and are started when first needed.
+    /// The threads that fetch what readers miss. Each is started when it is first needed.
     lanes: Mutex<VecDeque<Lane>>,
     /// By URL, each with when it was made. Each runtime has its own, since a request on another's
     /// socket would wake two threads twice.

@@ -17,7 +17,7 @@ use std::{
 
 use bytes::Bytes;
 use credentials::{Credentials, no_credentials};
-use futures::TryFutureExt;
+use futures::FutureExt;
 use object_store::{
     aws::{AwsAuthorizer, AwsCredential},
     client::HttpRequest,
@@ -83,6 +83,8 @@ enum AttemptError {
     Outage(Failure),
     /// The server does not know the keys, or they have expired.
     StaleKeys(Failure),
+    /// The answer had no ETag. The next attempt has the server compare it.
+    HiddenTag,
     Final(Failure),
 }
 
@@ -118,8 +120,8 @@ fn root_cause(error: impl Error) -> Failure {
     Failure::unreachable(causes.last().map_or_else(|| error.to_string(), ToString::to_string))
 }
 
-async fn answered<T>(step: impl Future<Output = reqwest::Result<T>>) -> Result<T, AttemptError> {
-    with_timeout(step.map_err(root_cause)).await.map_err(AttemptError::Outage)
+fn outage(error: reqwest::Error) -> AttemptError {
+    AttemptError::Outage(root_cause(error))
 }
 
 fn refused(status: u16, body: &[u8]) -> AttemptError {
@@ -206,7 +208,7 @@ impl Bucket {
         let if_match = call.tag.filter(|_| self.hides_tags.load(Relaxed));
         let request = self.request(call, &region, keys.as_deref(), if_match);
         let response = self.http.execute(request.map_err(AttemptError::Final)?);
-        let mut response = answered(response).await?;
+        let mut response = response.await.map_err(outage)?;
         let (status, headers) = (response.status(), std::mem::take(response.headers_mut()));
         let header = |name| Some(headers.get(name)?.to_str().ok()?.to_owned());
         if status.is_success() {
@@ -219,9 +221,9 @@ impl Bucket {
                 }
                 (Some(_), None) if if_match.is_none() => {
                     self.hides_tags.store(true, Relaxed);
-                    return Err(AttemptError::Outage(Failure::unreachable("it sent no ETag")));
+                    return Err(AttemptError::HiddenTag);
                 }
-                _ => return Ok((answered(response.bytes()).await?, found)),
+                _ => return Ok((response.bytes().await.map_err(outage)?, found)),
             }
         }
         let is_name = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
@@ -232,7 +234,7 @@ impl Bucket {
             let moved = Failure::unreachable(format!("the bucket is in the region {own}"));
             return Err(AttemptError::Outage(moved));
         }
-        Err(refused(status.as_u16(), &answered(response.bytes()).await?))
+        Err(refused(status.as_u16(), &response.bytes().await.map_err(outage)?))
     }
 
     async fn send(
@@ -243,8 +245,10 @@ impl Bucket {
         let (mut briefly, mut at_length) = (Retry::new(RETRY_BRIEFLY), Retry::new(RETRY_LONG));
         loop {
             let has_worked = self.has_worked.load(Relaxed);
-            let (failure, is_transient) = match self.send_once(&call).await {
+            let attempt = with_timeout(self.send_once(&call).map(Ok)).await;
+            let (failure, is_transient) = match attempt.map_err(AttemptError::Outage).flatten() {
                 Ok(answer) => return Ok(answer),
+                Err(AttemptError::HiddenTag) => continue,
                 Err(AttemptError::Throttled(failure)) => (failure, true),
                 Err(AttemptError::Outage(failure)) => (failure, has_worked),
                 Err(AttemptError::StaleKeys(failure)) if self.credentials.renew().await => {
