@@ -116,7 +116,7 @@ fn an_object_that_has_changed_since_its_listing_is_noticed_even_if_the_server_se
     let with_etag = Mock::start(|_| Some((200, "2")));
     let without = Mock::start(|head| head.contains("if-match: 1").then_some((412, "")));
     for mock in [with_etag, without] {
-        run(&mut mock.put(&dev, "/changed")).fails_with("has changed");
+        run(&mut mock.put(&dev, "/changed")).fails_with("has been changed or removed");
     }
 }
 
