@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::Result;
 use tempfile::TempDir;
 
-use super::alternate;
+use super::{Cache, alternate};
 use crate::{
     Options,
     contestants::{
@@ -52,16 +52,18 @@ impl<'a> Servers<'a> {
 
     /// One turn of the contestant `nth`. phdfs reads through a new gateway, which has nothing cached.
     fn turn(&self, nth: usize, prefix: &str, task: Task) -> Result<Measured> {
-        match nth {
-            0 if matches!(task, Task::Put(_) | Task::PutLarge) => {
-                self.gateway.1.measure(prefix, task)
-            }
-            0 => {
-                let (_gateway, endpoint) = self.phdfs.s3_gateway()?;
-                endpoint.measure(prefix, task)
-            }
-            1 => self.minio.endpoint().measure(prefix, task),
-            _ => self.seaweedfs.1.measure(prefix, task),
+        let is_read = !matches!(task, Task::Put(_) | Task::PutLarge);
+        let new_gateway = (nth == 0 && is_read).then(|| self.phdfs.s3_gateway()).transpose()?;
+        let endpoint = match nth {
+            0 => new_gateway.as_ref().unwrap_or(&self.gateway).1.clone(),
+            1 => self.minio.endpoint(),
+            _ => self.seaweedfs.1.clone(),
+        };
+        let turn = || endpoint.measure(prefix, task.clone());
+        match task {
+            // Otherwise chance would decide how much of it each server has in memory.
+            Task::GetLarge => Cache::Cold.turn(&self.options.work_dir, &turn),
+            _ => turn(),
         }
     }
 
