@@ -32,7 +32,7 @@ pub(crate) async fn connect(peer: SocketAddr) -> io::Result<TcpStream> {
     socket.connect(peer).await
 }
 
-/// BBR sets a timer for each burst of packets, which costs a fifth of the processor time of a
+/// BBR sets a timer for each burst of packets, which costs a fifth or more of the processor time of a
 /// transfer and gains nothing inside a data centre. Any other choice of the system's is kept.
 ///
 /// `socket` must be a listener, or not connected yet. A connection that began with BBR keeps the
