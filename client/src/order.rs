@@ -377,7 +377,7 @@ impl Order {
         }
     }
 
-    /// The samples that come at `steps`, for a third of the cost of asking for each.
+    /// The samples that come at `steps`, at less cost than asking for each.
     pub(crate) fn get_all(&self, steps: impl Iterator<Item = usize>) -> Vec<usize> {
         let position = |step| {
             assert!(step < self.len, "step {step} is past the end of the epoch");
