@@ -20,6 +20,7 @@ pub(crate) fn bind(address: SocketAddr, kind: Type) -> io::Result<Socket> {
 /// A TCP listener that does not block, with room for `backlog` connections that it has not accepted.
 pub fn listen(address: SocketAddr, backlog: usize) -> io::Result<TcpListener> {
     let socket = bind(address, Type::STREAM)?;
+    avoid_pacing(&socket);
     socket.listen(backlog as i32)?;
     socket.set_nonblocking(true)?;
     Ok(socket.into())
@@ -37,7 +38,7 @@ pub(crate) async fn connect(peer: SocketAddr) -> io::Result<TcpStream> {
 ///
 /// `socket` must be a listener, or not connected yet. A connection that began with BBR keeps the
 /// timers under any other congestion control.
-pub(crate) fn avoid_pacing(socket: &impl AsFd) {
+fn avoid_pacing(socket: &impl AsFd) {
     if tcp_congestion(socket).is_ok_and(|name| name == "bbr") {
         // Only root may choose freely, and anyone may choose Reno.
         let _ = set_tcp_congestion(socket, "cubic").or_else(|_| set_tcp_congestion(socket, "reno"));
@@ -87,6 +88,12 @@ pub(crate) fn defer_accept(socket: &TcpListener, limit: Duration) -> io::Result<
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_listener_has_bbr() {
+        let listener = listen((Ipv4Addr::LOCALHOST, 0).into(), 1).unwrap();
+        assert_ne!(tcp_congestion(&listener).unwrap(), "bbr");
+    }
 
     #[test]
     fn a_port_that_one_node_shares_among_its_sockets_is_refused_to_another_node() {

@@ -72,7 +72,6 @@ impl Port {
         let http = http.filter(|http| http.port() == own.port() && overlaps(http));
         let wider = http.filter(|http| covers(http.ip(), own.ip())).unwrap_or(own);
         let socket = crate::socket::listen(wider, MAX_CONNECTIONS)?;
-        crate::socket::avoid_pacing(&socket);
         crate::socket::defer_accept(&socket, HANDSHAKE_TIMEOUT)?;
         let address = SocketAddr::new(own.ip(), socket.local_addr()?.port());
         let (sender, receiver) = mpsc::channel(WAITING_FOR_HTTP);
