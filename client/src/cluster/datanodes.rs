@@ -34,6 +34,8 @@ const MAX_PROBES: usize = 300;
 
 pub(crate) struct Datanodes {
     dialer: Arc<Dialer>,
+    /// The client has this many.
+    lanes: usize,
     known: Mutex<HashMap<NodeId, Arc<Datanode>>>,
     /// When one last failed that had answered, or that had never failed.
     suspected_at: Mutex<Option<Instant>>,
@@ -42,10 +44,9 @@ pub(crate) struct Datanodes {
 type Upcoming = Vec<(BlockId, PileId)>;
 
 pub(crate) struct Datanode {
-    large_turns: Arc<Turns>,
+    /// Each lane has its own. Shared, they would all end up on one whose thread is waiting for a core.
+    large_turns: Vec<Arc<Turns>>,
     small_turns: Arc<Turns>,
-    /// The large requests that it has been sent since it last had none.
-    streak: AtomicUsize,
     /// It failed to answer, and is the last choice until a probe reaches it.
     is_suspect: AtomicBool,
     /// It has served a read since it last failed.
@@ -80,13 +81,14 @@ impl Drop for Backlog {
 }
 
 impl Datanode {
-    fn new() -> Arc<Self> {
-        let (large_turns, small_turns) = (Turns::new(LARGE_IN_FLIGHT), Turns::new(SMALL_IN_FLIGHT));
-        let (streak, is_suspect, has_answered, backlog_bytes, upcoming) = Default::default();
+    fn new(lanes: usize) -> Arc<Self> {
+        let share = |lane| Turns::new((LARGE_IN_FLIGHT + lane) / lanes);
+        let (large_turns, small_turns) =
+            ((0..lanes).map(share).collect(), Turns::new(SMALL_IN_FLIGHT));
+        let (is_suspect, has_answered, backlog_bytes, upcoming) = Default::default();
         Arc::new(Self {
             large_turns,
             small_turns,
-            streak,
             is_suspect,
             has_answered,
             backlog_bytes,
@@ -94,18 +96,18 @@ impl Datanode {
         })
     }
 
-    /// Waits until it may be sent another request for so many bytes, of the fetch with this number.
-    pub fn turn(&self, bytes: usize, fetch: u64) -> oneshot::Receiver<Turn> {
-        if bytes > SMALL_REQUEST_BYTES { &self.large_turns } else { &self.small_turns }.take(fetch)
-    }
-
-    /// A number for the lane of the next large request. Requests that come one at a time all get
+    /// The lane with the shortest line for a large request. Requests that come one at a time all get
     /// the same, and so share one connection.
     pub fn next_lane(&self, node: NodeId) -> usize {
-        if self.large_turns.free() == LARGE_IN_FLIGHT {
-            self.streak.store(0, Relaxed);
-        }
-        usize::from(node.0 as u16) + self.streak.fetch_add(1, Relaxed)
+        let count = self.large_turns.len();
+        let lanes = (0..count).map(|nth| (usize::from(node.0 as u16) + nth) % count);
+        lanes.min_by_key(|&lane| self.large_turns[lane].shortfall()).unwrap_or(0)
+    }
+
+    /// Waits until it may be sent another request of the fetch with this number: a large one on
+    /// `lane`, or else a small one.
+    pub fn turn(&self, lane: Option<usize>, fetch: u64) -> oneshot::Receiver<Turn> {
+        lane.map_or(&self.small_turns, |lane| &self.large_turns[lane]).take(fetch)
     }
 
     /// Whether a small request may run in its caller's future. A caller may stop polling that, so
@@ -136,8 +138,8 @@ impl Datanode {
 }
 
 impl Datanodes {
-    pub fn new(dialer: Arc<Dialer>) -> Arc<Self> {
-        Arc::new(Self { dialer, known: Mutex::default(), suspected_at: Mutex::default() })
+    pub fn new(dialer: Arc<Dialer>, lanes: usize) -> Arc<Self> {
+        Arc::new(Self { dialer, lanes, known: Mutex::default(), suspected_at: Mutex::default() })
     }
 
     /// How many have been read from.
@@ -146,7 +148,7 @@ impl Datanodes {
     }
 
     pub fn get(&self, node: NodeId) -> Arc<Datanode> {
-        self.known.lock().entry(node).or_insert_with(Datanode::new).clone()
+        self.known.lock().entry(node).or_insert_with(|| Datanode::new(self.lanes)).clone()
     }
 
     pub fn failed(self: &Arc<Self>, peer: &Peer) {
@@ -184,6 +186,29 @@ async fn probe(all: Weak<Datanodes>, peer: Peer, first_pause: Duration) {
         if is_back || probe == MAX_PROBES {
             all.get(peer.node).is_suspect.store(false, Relaxed);
             return;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lane_that_is_held_up_takes_no_turns_from_the_others() {
+        for lanes in 1..=LARGE_IN_FLIGHT {
+            let (datanode, node) = (Datanode::new(lanes), NodeId(7));
+            let ask = || {
+                let lane = datanode.next_lane(node);
+                (lane, datanode.turn(Some(lane), 1).try_recv().ok())
+            };
+            assert_eq!(ask().0, ask().0);
+            let mut held: Vec<_> = (0..LARGE_IN_FLIGHT).map(|_| ask()).collect();
+            assert!(held.iter().all(|(_, turn)| turn.is_some()), "{lanes} lanes");
+            let freed = held.swap_remove(0).0;
+            held.push(ask());
+            assert!(held.last().is_some_and(|(lane, turn)| *lane == freed && turn.is_some()));
+            assert!(ask().1.is_none());
         }
     }
 }

@@ -20,6 +20,10 @@ pub(crate) struct Lanes {
 }
 
 impl Lanes {
+    pub fn count(&self) -> usize {
+        self.lanes.len()
+    }
+
     /// The runtimes of those that have been started.
     pub fn runtimes(&self) -> Vec<Handle> {
         self.lanes.iter().filter_map(|slot| Some(slot.lock().as_ref()?.1.runtime.clone())).collect()
@@ -31,9 +35,9 @@ impl Lanes {
         Self { model, lanes }
     }
 
-    /// The dialer that any `number` stands for, and the runtime that must run whatever uses it.
+    /// A lane's dialer, and the runtime that must run whatever uses it.
     pub fn get(&self, number: usize) -> io::Result<(Arc<Dialer>, Handle)> {
-        let mut slot = self.lanes[number % self.lanes.len()].lock();
+        let mut slot = self.lanes[number].lock();
         let (dialer, lane) = match &mut *slot {
             Some(started) => started,
             none => none.insert((self.model.another().into(), Lane::start()?)),

@@ -29,6 +29,12 @@ impl Turns {
         self.0.lock().free
     }
 
+    /// The requests that wait, less the turns that are free.
+    pub fn shortfall(&self) -> isize {
+        let state = self.0.lock();
+        state.waiting.len() as isize - state.free as isize
+    }
+
     /// Takes a place in the line at once, so the order does not depend on who first waits.
     pub fn take(self: &Arc<Self>, fetch: u64) -> oneshot::Receiver<Turn> {
         let (sender, receiver) = oneshot::channel();

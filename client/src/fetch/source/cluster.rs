@@ -72,9 +72,10 @@ impl ClusterSource {
         config: &Config,
         counters: Arc<Counters>,
     ) -> Arc<Self> {
+        let lanes = Lanes::like(dialer.clone());
         Arc::new(Self {
-            lanes: Lanes::like(dialer.clone()),
-            datanodes: Datanodes::new(dialer.clone()),
+            datanodes: Datanodes::new(dialer.clone(), lanes.count()),
+            lanes,
             dialer,
             grants: Grants::new(namenodes.clone()),
             locator: Locator::new(namenodes),
@@ -196,17 +197,16 @@ impl ClusterSource {
     }
 
     async fn send_all(self: &Arc<Self>, mut requests: Vec<ReadRequest>, fetch: u64) -> Vec<Answer> {
-        let send = |mut request: ReadRequest, dialer: Arc<Dialer>| {
+        let send = |mut request: ReadRequest, lane, dialer: Arc<Dialer>| {
             let (source, datanode) = (self.clone(), request.backlog.datanode.clone());
-            let (was_suspect, turn) =
-                (datanode.is_suspect(), datanode.turn(request.reply_bytes, fetch));
+            let (was_suspect, turn) = (datanode.is_suspect(), datanode.turn(lane, fetch));
             async move {
                 let _turn = turn.await;
                 // Requests that queued for a datanode which has died since do not each wait for it.
                 let outcomes = if !was_suspect && datanode.is_suspect() {
                     source.fail(&request, TransportError::Silent)
                 } else {
-                    request.read.upcoming = datanode.take_upcoming(request.read.slot);
+                    request.read.upcoming.extend(datanode.take_upcoming(request.read.slot));
                     source.send(&request, &dialer, fetch == HEDGE).await
                 };
                 (request.peer.node, request.wants, outcomes)
@@ -217,15 +217,18 @@ impl ClusterSource {
             && !is_large(only)
             && only.backlog.datanode.has_spare_turns()
         {
-            return vec![send(requests.remove(0), self.dialer.clone()).await];
+            return vec![send(requests.remove(0), None, self.dialer.clone()).await];
         }
         let mut tasks = JoinSet::new();
         for request in requests {
-            // Where no thread can be started, the caller's runtime will do.
-            let lane = || self.lanes.get(request.backlog.datanode.next_lane(request.peer.node));
-            match is_large(&request).then(lane) {
-                Some(Ok((dialer, lane))) => tasks.spawn_on(send(request, dialer), &lane),
-                _ => tasks.spawn(send(request, self.dialer.clone())),
+            let lane =
+                is_large(&request).then(|| request.backlog.datanode.next_lane(request.peer.node));
+            match lane.map(|lane| self.lanes.get(lane)) {
+                Some(Ok((dialer, runtime))) => {
+                    tasks.spawn_on(send(request, lane, dialer), &runtime)
+                }
+                // Where no thread can be started, the caller's runtime will do.
+                _ => tasks.spawn(send(request, lane, self.dialer.clone())),
             };
         }
         let mut answers = Vec::with_capacity(tasks.len());
