@@ -18,6 +18,7 @@ use phdfs_common::{
     checksum::crc32c,
     format::{Block, PlacedPile, Table, TableEntry},
     ids::{BlockId, PileId},
+    read_ahead::{Loader, is_cached},
     wire::{Refusal, datanode::EntryRead},
 };
 
@@ -31,6 +32,7 @@ const READ_AHEAD_EVERY: Duration = Duration::from_millis(500);
 pub(crate) struct PileIndex {
     offset: u64,
     table: Table,
+    is_on_disk: AtomicBool,
     read_ahead_at: Mutex<Option<Instant>>,
     /// Spares it one eviction. Keeping the exact order of use would cost each read more cache misses.
     was_used: AtomicBool,
@@ -89,14 +91,24 @@ impl PileIndex {
         self.offset..self.offset + u64::from(len)
     }
 
-    /// Says yes to only the first of the requests that find the pile on its way from the disk.
-    pub fn is_read_ahead_due(&self) -> bool {
+    /// Whether the pile seems to be in the page cache. Once it is not, that holds until it has been
+    /// [read ahead](Self::read_ahead), since asking brings in the one page that is asked about.
+    pub fn is_in_memory(&self, file: &File) -> bool {
+        if !self.is_on_disk.load(Relaxed) && !is_cached(file, self.data_span()) {
+            self.is_on_disk.store(true, Relaxed);
+        }
+        !self.is_on_disk.load(Relaxed)
+    }
+
+    /// Has the kernel read the whole pile, or waits for another request that is doing so.
+    pub fn read_ahead(&self, file: &File, loader: &Loader) {
         let mut last = self.read_ahead_at.lock();
-        let is_due = last.is_none_or(|last| last.elapsed() > READ_AHEAD_EVERY);
-        if is_due {
+        if last.is_none_or(|last| last.elapsed() > READ_AHEAD_EVERY) {
+            self.is_on_disk.store(true, Relaxed);
+            loader.load(file, self.data_span());
             *last = Some(Instant::now());
         }
-        is_due
+        self.is_on_disk.store(false, Relaxed);
     }
 
     fn cost(&self) -> usize {
@@ -156,8 +168,14 @@ impl IndexCache {
     }
 
     pub fn add(&self, at: (BlockId, PileId), placed: &PlacedPile, table: Table) -> Arc<PileIndex> {
-        let (read_ahead_at, was_used) = (Mutex::default(), true.into());
-        let index = Arc::new(PileIndex { offset: placed.offset, table, read_ahead_at, was_used });
+        let (is_on_disk, read_ahead_at, was_used) = (false.into(), Mutex::default(), true.into());
+        let index = Arc::new(PileIndex {
+            offset: placed.offset,
+            table,
+            is_on_disk,
+            read_ahead_at,
+            was_used,
+        });
         let mut cached = self.cached.lock();
         if cached.tables.put(at, index.clone()).is_none() {
             cached.bytes += index.cost();

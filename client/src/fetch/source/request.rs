@@ -54,6 +54,9 @@ impl ReadRequest {
         let PieceRequest { piece, range, .. } = want;
         self.reply_bytes += range.len();
         self.backlog.add(range.len());
+        if want.foretells_pile() && self.read.upcoming.last() != Some(&(block, piece.pile)) {
+            self.read.upcoming.push((block, piece.pile));
+        }
         let range = Some(range.clone()).filter(|range| *range != (0..piece.len));
         self.read.entries.push(EntryRead {
             block,

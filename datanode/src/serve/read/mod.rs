@@ -16,6 +16,7 @@ mod queue;
 mod rebuild;
 mod reply;
 pub(super) mod spans;
+mod upcoming;
 
 use std::{
     fs::File,
@@ -30,12 +31,11 @@ use phdfs_common::{
     format::Block,
     ids::{BlockId, DatasetId, PileId},
     limits::{MAX_READ_BYTES, MAX_REQUEST_ITEMS},
-    read_ahead::{is_cached, load},
     transport::{Stream, TransportError, in_turn},
     wire::{Refusal, datanode::Read, slots::SlotOf},
 };
 pub(crate) use rebuild::{Addresses, Decoder};
-use tokio::{sync::Semaphore, task::spawn_blocking};
+use tokio::task::spawn_blocking;
 
 use crate::{
     maintain::scrub::Scrubber,
@@ -56,9 +56,8 @@ const PART_ENTRIES: usize = 1024;
 const REBUILT_PART_BYTES: usize = 3 << 19;
 /// Copying more than this would hold up the thread's other tasks.
 const MAX_UNBLOCKED_BYTES: usize = 1 << 20;
-/// The most upcoming piles of one request that are read ahead, and the most such requests at once.
+/// The most upcoming piles of one request that are read ahead.
 const MAX_UPCOMING: usize = 1024;
-const READING_AHEAD_AT_ONCE: usize = 32;
 
 /// Where a read may look.
 #[derive(Clone, Copy, PartialEq)]
@@ -77,7 +76,7 @@ pub(crate) struct Reader {
     pub(super) buffers: BufferPool,
     decoder: Decoder,
     stripes: rebuild::Stripes,
-    reading_ahead: Arc<Semaphore>,
+    upcoming: upcoming::Upcoming,
     queue: queue::Queue,
 }
 
@@ -122,7 +121,7 @@ impl Reader {
             stripes: rebuild::Stripes::default(),
             indexes: IndexCache::new(index_cache_bytes),
             buffers: BufferPool::new(MAX_IDLE_BUFFER_BYTES),
-            reading_ahead: Arc::new(Semaphore::new(READING_AHEAD_AT_ONCE)),
+            upcoming: upcoming::Upcoming::new(),
             queue: queue::Queue::new(),
         }
     }
@@ -151,7 +150,7 @@ impl Reader {
         let request_bytes = size_of_val(&request.entries[..]);
         let read =
             Arc::new(PendingRead { reader: self, request, barred, is_announced: false.into() });
-        read.read_upcoming_ahead();
+        read.read_upcoming().await;
         let mut start = 0;
         loop {
             let (end, bytes) = read.next_part(start);
@@ -266,31 +265,6 @@ impl PendingRead {
                 self.reader.open_in_slot(dataset, block, pile, reach)
             }
             (None, _) => self.reader.open_in_replica(block, pile, reach),
-        }
-    }
-
-    /// Has the kernel read each upcoming pile in order, however its entries are then asked for. It
-    /// is only a hint, and is dropped when too many others are waiting for the disk.
-    fn read_upcoming_ahead(self: &Arc<Self>) {
-        let is_in_memory = |&(block, pile): &(BlockId, PileId)| {
-            let opened = self.open(block, pile, Reach::Memory);
-            opened.is_ok_and(|(file, index)| is_cached(&file, index.data_span()))
-        };
-        let upcoming = self.request.upcoming.iter().copied();
-        let on_disk: Vec<_> = upcoming.filter(|at| !is_in_memory(at)).collect();
-        if !on_disk.is_empty()
-            && let Ok(turn) = self.reader.reading_ahead.clone().try_acquire_owned()
-        {
-            let read = self.clone();
-            spawn_blocking(move || {
-                let opened = on_disk
-                    .into_iter()
-                    .flat_map(|(block, pile)| read.open(block, pile, Reach::Disk));
-                for (file, index) in opened.filter(|(_, index)| index.is_read_ahead_due()) {
-                    load(&file, index.data_span());
-                }
-                drop(turn);
-            });
         }
     }
 }
