@@ -77,6 +77,25 @@ fn a_compressed_tree_comes_back_by_every_command() {
 }
 
 #[test]
+fn a_file_that_shrinks_a_little_is_compressed_among_its_like_and_not_among_images() {
+    let (dev, mut random) = (Dev::start(1), fastrand::Rng::with_seed(1));
+    let mut file = |noise: usize| {
+        let mut bytes = vec![0; 1 << 20];
+        random.fill(&mut bytes[..(1 << 20) / 100 * noise]);
+        bytes
+    };
+    for (name, noise, shrinks) in [("sounds", 70, true), ("images", 100, false)] {
+        write_tree(&dev.path(name), (0..48).map(|n| (format!("a/{n}"), file(noise))));
+        write_tree(&dev.path(name), [("z/little", file(70)), ("z/much", file(40))]);
+        dev.run(&["put", "--compress", name, &format!("/{name}")]).ok();
+        let is_smaller = |path: &str| sizes(&dev, &format!("/{name}/{path}")).1 < 1 << 20;
+        assert_eq!((is_smaller("z/little"), is_smaller("z/much")), (shrinks, true), "{name}");
+        dev.run(&["get", &format!("/{name}"), &format!("got/{name}")]).ok();
+        assert_same_tree(&dev.path(name), &dev.path(&format!("got/{name}")));
+    }
+}
+
+#[test]
 fn repile_and_sync_turn_it_on_and_off() {
     let dev = Dev::start(1);
     write_source(&dev.path("src"));

@@ -22,7 +22,7 @@ use crate::{Error, Result, error::Detail};
 pub(crate) const FRAME_BYTES: u32 = 64 << 10;
 const TABLE_MAGIC: u32 = 0x184D_2A50;
 /// A piece must shrink by one part in this many. A smaller gain is not worth every reader's time.
-const MIN_SAVING_PARTS: usize = 5;
+pub(crate) const MIN_SAVING_PARTS: usize = 5;
 
 pub(super) fn undecodable(why: impl Into<String>) -> Error {
     Detail::Undecodable(why.into()).into()

@@ -8,6 +8,8 @@ mod dictionary;
 mod frames;
 
 pub(crate) use dictionary::{DecodingDictionary, Dictionary, Training};
-pub(crate) use frames::{Encoder, FRAME_BYTES, FrameTable, decompress, whole_frames};
+pub(crate) use frames::{
+    Encoder, FRAME_BYTES, FrameTable, MIN_SAVING_PARTS, decompress, whole_frames,
+};
 
 const LEVEL: i32 = 3;

@@ -4,6 +4,9 @@
 //! out in order. A dictionary is trained on the first batch that has enough small files, and again
 //! each time that the bytes of small files have doubled. So it follows files that change in kind,
 //! and yet a write of any size leaves readers only a few dictionaries to fetch.
+//!
+//! Among files that hardly shrink as a whole, such as images, the odd one that shrinks a little saves
+//! next to no space and would slow every epoch. There, a piece is compressed only if that halves it.
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -18,7 +21,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::packer::{Data, Item, Original};
 use crate::{
     Error, Result,
-    compression::{Dictionary, Encoder, FRAME_BYTES, Training},
+    compression::{Dictionary, Encoder, FRAME_BYTES, MIN_SAVING_PARTS, Training},
 };
 
 const BATCH_BYTES: usize = 4 << 20;
@@ -27,15 +30,38 @@ const MAX_BATCHES_AT_ONCE: usize = 8;
 /// Training on less would not pay for the dictionary.
 const MIN_SAMPLES: usize = 64;
 const MIN_SAMPLE_BYTES: usize = 32 << 10;
+/// What the files are like is judged by about this many of the latest bytes.
+const RECENT_BYTES: usize = 256 << 20;
 
 type Batch = Vec<Item<'static>>;
+
+/// What compressing every piece that shrinks would have saved.
+#[derive(Clone, Copy, Default)]
+struct Gain {
+    bytes: usize,
+    saved: usize,
+}
+
+impl Gain {
+    fn add(&mut self, newer: Self) {
+        let fade = if self.bytes > RECENT_BYTES { 2 } else { 1 };
+        *self =
+            Self { bytes: self.bytes / fade + newer.bytes, saved: self.saved / fade + newer.saved };
+    }
+
+    fn is_poor(&self) -> bool {
+        self.saved * MIN_SAVING_PARTS < self.bytes
+    }
+}
 
 pub(super) struct Compressor {
     pile_bytes: usize,
     batches_at_once: usize,
     open: Batch,
     open_bytes: usize,
-    running: VecDeque<AbortOnDropHandle<Result<Batch>>>,
+    running: VecDeque<AbortOnDropHandle<Result<(Batch, Gain)>>>,
+    /// That of the batches which have come out.
+    gain: Gain,
     /// The one for the next batch, which may still be in training.
     dictionary: Shared<BoxFuture<'static, Option<Arc<Dictionary>>>>,
     /// The bytes of small files so far, and those at the last training.
@@ -52,6 +78,7 @@ impl Compressor {
             open: Vec::new(),
             open_bytes: 0,
             running: VecDeque::new(),
+            gain: Gain::default(),
             dictionary: async { None }.boxed().shared(),
             sample_bytes: 0,
             trained_at: 0,
@@ -74,7 +101,10 @@ impl Compressor {
         let must_wait = is_flush || self.running.len() > self.batches_at_once;
         let batch = self.running.front_mut().filter(|_| must_wait)?.await;
         self.running.pop_front();
-        Some(batch.map_err(Error::from).flatten())
+        Some(batch.map_err(Error::from).flatten().map(|(batch, gain)| {
+            self.gain.add(gain);
+            batch
+        }))
     }
 
     fn start_batch(&mut self, is_last: bool) {
@@ -91,6 +121,7 @@ impl Compressor {
             self.dictionary = trained.map(Result::unwrap_or_default).boxed().shared();
         }
         let (pile_bytes, other_bytes) = (self.pile_bytes, bytes - sample_bytes);
+        let must_halve = self.gain.is_poor();
         let work = move |mut dictionary| {
             if let Some(on_trained) = on_trained {
                 let samples = samples(&batch).collect();
@@ -98,7 +129,7 @@ impl Compressor {
                     Training { samples, other_bytes, pile_bytes, is_last }.choose(dictionary);
                 let _ = on_trained.send(dictionary.clone());
             }
-            compress(batch, dictionary)
+            compress(batch, dictionary, must_halve)
         };
         self.running.push_back(AbortOnDropHandle::new(tokio::spawn(async move {
             let present = present.await;
@@ -126,8 +157,12 @@ fn samples(batch: &Batch) -> impl Iterator<Item = &[u8]> {
     batch.iter().filter_map(sample)
 }
 
-fn compress(mut batch: Batch, dictionary: Option<Arc<Dictionary>>) -> Batch {
-    let mut encoder = Encoder::default();
+fn compress(
+    mut batch: Batch,
+    dictionary: Option<Arc<Dictionary>>,
+    must_halve: bool,
+) -> (Batch, Gain) {
+    let (mut encoder, mut gain) = (Encoder::default(), Gain::default());
     for item in &mut batch {
         if let (Item::KeepTogether { files, bytes }, Some(own)) = (&mut *item, &dictionary) {
             // The run may be the first in its pile to need the dictionary.
@@ -135,13 +170,33 @@ fn compress(mut batch: Batch, dictionary: Option<Arc<Dictionary>>) -> Batch {
                 (files.saturating_add(1), bytes.saturating_add(own.stored.len() as u64));
         }
         let dictionary = sample(item).and(dictionary.as_ref());
-        if let Some(data) = data_of(item)
-            && let Some(stored) = encoder.compress(&data.bytes, dictionary.map(Arc::as_ref))
+        let Some(data) = data_of(item) else { continue };
+        let stored = encoder.compress(&data.bytes, dictionary.map(Arc::as_ref));
+        gain.bytes += data.bytes.len();
+        gain.saved += stored.as_ref().map_or(0, |stored| data.bytes.len() - stored.len());
+        if let Some(stored) =
+            stored.filter(|stored| !must_halve || 2 * stored.len() <= data.bytes.len())
         {
             let (size, crc) = (data.bytes.len() as u32, crc32c(&data.bytes));
             let original = Original { size, crc, dictionary: dictionary.cloned() };
             *data = Data { bytes: stored.into(), original: Some(original) };
         }
     }
-    batch
+    (batch, gain)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_gain_follows_files_that_change_in_kind() {
+        let (mut gain, batches) = (Gain::default(), RECENT_BYTES / BATCH_BYTES);
+        assert!(!gain.is_poor());
+        for (saved, is_poor) in [(BATCH_BYTES / 20, true), (BATCH_BYTES / 3, false), (0, true)] {
+            (0..batches).for_each(|_| gain.add(Gain { bytes: BATCH_BYTES, saved }));
+            assert_eq!(gain.is_poor(), is_poor);
+            (0..100 * batches).for_each(|_| gain.add(Gain { bytes: BATCH_BYTES, saved }));
+        }
+    }
 }
