@@ -281,31 +281,24 @@ impl Windows {
         Self { windows: windows.collect(), sequence, piles }
     }
 
-    fn window_of(&self, position: usize) -> usize {
-        self.windows.partition_point(|(start, _)| *start <= position) - 1
-    }
-
-    /// The sample at a position of the shuffled piles, laid end to end.
-    fn sample(&self, laid: usize) -> usize {
-        let (start, pile) = self.sequence[self.sequence.partition_point(|s| s.0 <= laid) - 1];
-        self.piles.0[pile][laid - start] as usize
-    }
-
-    fn get(&self, position: usize) -> usize {
-        let (start, permutation) = &self.windows[self.window_of(position)];
-        self.sample(start + permutation.get(position - start))
-    }
-
+    /// Replaces each of `positions` with the sample there.
     fn get_all(&self, mut positions: &mut [usize]) {
         while let Some(&first) = positions.first() {
-            let (start, permutation) = &self.windows[self.window_of(first)];
+            let number = self.windows.partition_point(|(start, _)| *start <= first) - 1;
+            let (start, permutation) = &self.windows[number];
             let window = *start..start + permutation.len as usize;
+            let before = |edge: usize| self.sequence.partition_point(|pile| pile.0 < edge);
+            let piles = &self.sequence[before(window.start)..before(window.end)];
             let run;
             (run, positions) = positions
                 .split_at_mut(positions.iter().take_while(|at| window.contains(at)).count());
             run.iter_mut().for_each(|at| *at -= start);
             permutation.get_all(run);
-            run.iter_mut().for_each(|at| *at = self.sample(start + *at));
+            for at in run {
+                let laid = start + *at;
+                let (start, pile) = piles[piles.partition_point(|pile| pile.0 <= laid) - 1];
+                *at = self.piles.0[pile][laid - start] as usize;
+            }
         }
     }
 }
@@ -368,13 +361,7 @@ impl Order {
     /// # Panics
     /// If `step` is not below [`Order::len`].
     pub fn get(&self, step: usize) -> usize {
-        assert!(step < self.len, "step {step} is past the end of the epoch");
-        let position = self.first + step * self.stride;
-        match &self.arrangement {
-            Arrangement::Sorted => position,
-            Arrangement::Global(permutation) => permutation.get(position),
-            Arrangement::Piles(windows) => windows.get(position),
-        }
+        self.get_all(std::iter::once(step))[0]
     }
 
     /// The samples that come at `steps`, at less cost than asking for each.
@@ -392,17 +379,17 @@ impl Order {
         all
     }
 
-    /// The samples in order, worked out in runs.
-    pub(crate) fn into_samples(self) -> impl Iterator<Item = usize> + Send {
-        const RUN: usize = 256;
-        let starts = (0..self.len).step_by(RUN);
-        starts.flat_map(move |start| self.get_all(start..self.len.min(start + RUN)))
-    }
-
     /// The samples in order.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = usize> + Clone + Send + use<> {
-        let order = self.clone();
-        (0..self.len).map(move |step| order.get(step))
+        const RUN: usize = 256;
+        let (order, mut run, mut samples) = (self.clone(), 0..0, Vec::new());
+        (0..self.len).map(move |step| {
+            if !run.contains(&step) {
+                run = step..order.len.min(step + RUN);
+                samples = order.get_all(run.clone());
+            }
+            samples[step - run.start]
+        })
     }
 }
 
@@ -414,7 +401,7 @@ mod tests {
     fn order(samples: usize, per_pile: usize, epoch: Epoch) -> Vec<usize> {
         let piles = || PileSamples::new(samples, samples, |sample| sample / per_pile).into();
         let order = Order::new(samples, &epoch, piles).unwrap();
-        assert!(order.iter().eq(order.clone().into_samples()));
+        assert!(order.iter().eq((0..order.len()).map(|step| order.get(step))));
         order.iter().collect()
     }
 

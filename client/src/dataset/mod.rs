@@ -369,12 +369,12 @@ impl Dataset {
 
     /// Reads one rank's share of an epoch.
     pub fn epoch(&self, epoch: &Epoch) -> Result<Samples> {
-        Ok(Samples::new(self, self.order(epoch)?.into_samples(), epoch.shuffle.into()))
+        Ok(Samples::new(self, self.order(epoch)?.iter(), epoch.shuffle.into()))
     }
 
     /// Reads the same files as [`Dataset::epoch`] in chunks, so that they may be of any size.
     pub fn stream_epoch(&self, epoch: &Epoch) -> Result<Chunks> {
-        let files = self.catalog.clone().files(self.order(epoch)?.into_samples());
+        let files = self.catalog.clone().files(self.order(epoch)?.iter());
         Ok(self.run(self.plan_of(files), epoch.shuffle.into()))
     }
 
