@@ -40,11 +40,12 @@ pub fn use_one_heap() {
     }
 }
 
-/// Has the processor start to bring `items` into its cache.
+/// Has the processor start to bring `items` into its cache. Past their first 8 KiB, it sees by itself
+/// that they are being read in order.
 #[inline]
 pub fn prefetch<T>(items: &[T]) {
     #[cfg(target_arch = "x86_64")]
-    for line in items.chunks((64 / size_of::<T>()).max(1)) {
+    for line in items.chunks((64 / size_of::<T>()).max(1)).take(128) {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         // SAFETY: every x86-64 processor has the instruction, and it changes no memory.
         unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) };

@@ -18,7 +18,7 @@ use pyo3::{
 
 use crate::{
     process::{Local, exception, wait},
-    shape::Shape,
+    shape::{ROWS_PREFETCHED, Shape},
     steps::Steps,
     table::{Table, load_samples},
 };
@@ -119,15 +119,11 @@ impl Lookahead {
         Ok(())
     }
 
-    /// The same for whole samples by their numbers in `tables`.
-    fn push_samples(
-        &mut self,
-        py: Python<'_>,
-        tables: &Concat,
-        samples: Vec<usize>,
-    ) -> PyResult<()> {
+    /// The same for whole samples, each given by its number in `tables` as a `u64`.
+    fn push_samples(&mut self, py: Python<'_>, tables: &Concat, samples: &[u8]) -> PyResult<()> {
+        let samples = samples.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word) as usize);
         for ((join, _), &start) in tables.parts.inherited().iter().zip(&tables.starts) {
-            let own = samples.iter().filter_map(|sample| sample.checked_sub(start));
+            let own = samples.clone().filter_map(|sample| sample.checked_sub(start));
             load_samples(py, join, own.filter(|&sample| sample < join.len()))?;
         }
         let mut requests = Vec::with_capacity(samples.len());
@@ -157,6 +153,7 @@ impl Lookahead {
         let mut rows = self.next_rows(py)?.into_iter();
         let sample = |shape: PyResult<Arc<Shape>>| {
             let shape = shape?;
+            rows.as_slice().get(ROWS_PREFETCHED).into_iter().flatten().for_each(Row::prefetch);
             let row = rows.next().expect("a row for each request").map_err(exception)?;
             shape.whole_sample(py, &row).map(Bound::unbind)
         };

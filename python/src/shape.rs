@@ -15,6 +15,9 @@ use pyo3::{
 };
 use rmpv::ValueRef;
 
+/// While a row is copied, the one this far ahead is brought into the processor's cache.
+pub const ROWS_PREFETCHED: usize = 3;
+
 /// Keeps fetched bytes alive for a `memoryview`.
 #[pyclass(frozen, module = "phdfs._native")]
 struct Buffer(Bytes);
@@ -173,6 +176,7 @@ impl Shape {
             let mut lists: Vec<Vec<Option<Object>>> =
                 vec![vec![None; rows.len()]; self.items.len()];
             for (at, row) in rows.iter().enumerate() {
+                rows.get(at + ROWS_PREFETCHED).into_iter().for_each(Row::prefetch);
                 for (item, bytes) in row.contents() {
                     lists[*item][at] = Some(self.contents(py, bytes)?);
                 }

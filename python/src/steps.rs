@@ -4,7 +4,12 @@ use phdfs_client::{
     Epoch, Shuffle,
     training::{self, Balance, Cursor, Phase, Sizes, Tail},
 };
-use pyo3::{exceptions::PyValueError, prelude::*};
+use pyo3::{
+    exceptions::PyValueError,
+    prelude::*,
+    sync::PyOnceLock,
+    types::{PyBytes, PyType},
+};
 
 use crate::{
     draws::{Mix, Weights},
@@ -106,6 +111,15 @@ impl Planner {
     }
 }
 
+/// An `array("Q")`, which is made and sent to a worker without an object for each number.
+type Array<'py> = Bound<'py, PyAny>;
+
+fn to_array<'py>(py: Python<'py>, numbers: &[usize]) -> PyResult<Array<'py>> {
+    static ARRAY: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    let words: Vec<_> = numbers.iter().map(|&number| (number as u64).to_ne_bytes()).collect();
+    ARRAY.import(py, "array", "array")?.call1(("Q", PyBytes::new(py, words.as_flattened())))
+}
+
 #[pyclass(module = "phdfs._native")]
 pub struct Steps(pub training::Steps);
 
@@ -115,8 +129,10 @@ impl Steps {
         this
     }
 
-    fn __next__(&mut self) -> Option<(Vec<usize>, Vec<usize>)> {
-        self.0.next().map(|batch| (batch.samples, batch.positions))
+    /// A batch's samples and their positions.
+    fn __next__<'py>(&mut self, py: Python<'py>) -> PyResult<Option<(Array<'py>, Array<'py>)>> {
+        let Some(batch) = self.0.next() else { return Ok(None) };
+        Ok(Some((to_array(py, &batch.samples)?, to_array(py, &batch.positions)?)))
     }
 
     fn __len__(&self) -> usize {

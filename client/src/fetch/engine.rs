@@ -39,8 +39,6 @@ const FIRST_WINDOW_BYTES: usize = 512 << 10;
 /// Only pieces smaller than this gain enough from lying side by side in a request to be worth a
 /// larger window, which falls out of the processor's cache before it is handed over.
 const SMALL_PIECE_BYTES: usize = 32 << 10;
-/// Past this much of a piece, the processor sees by itself that it is being read in order.
-const PREFETCHED_BYTES: usize = 8 << 10;
 
 /// The steps of a plan that is known from the start, made as they are needed.
 pub(super) type LazySteps = Box<dyn Iterator<Item = Planned> + Send>;
@@ -131,9 +129,12 @@ impl Engine {
     pub async fn next(&mut self) -> Option<(Part, Result<Bytes>)> {
         loop {
             if let Some(next) = self.arrived.0.next().zip(self.arrived.1.next()) {
-                // Small pieces are handed out in another order than they lie in.
-                if let Some(Ok(soon)) = self.arrived.1.as_slice().first() {
-                    prefetch(&soon[..soon.len().min(PREFETCHED_BYTES)]);
+                // Small pieces are handed out in another order than they lie in. Announced ones are not
+                // looked at until their whole batch has been.
+                if let Some(Ok(soon)) = self.arrived.1.as_slice().first()
+                    && self.lazy_steps.is_some()
+                {
+                    prefetch(soon);
                 }
                 return Some(next);
             }

@@ -3,6 +3,7 @@
 use std::{collections::HashMap, ops::Range};
 
 use bytes::Bytes;
+use phdfs_common::buffers::prefetch;
 use smallvec::SmallVec;
 
 use super::{Join, slices::Cut};
@@ -191,5 +192,11 @@ impl Row {
     /// The contents of all its files, each with the number of its item.
     pub fn contents(&self) -> &[(usize, Bytes)] {
         &self.contents
+    }
+
+    /// Has the processor start to bring its contents into its cache.
+    #[doc(hidden)]
+    pub fn prefetch(&self) {
+        self.contents.iter().for_each(|(_, bytes)| prefetch(bytes));
     }
 }

@@ -1,5 +1,6 @@
 """The fast way to a batch, for datasets on whose samples none of the caller's code is run."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -54,7 +55,7 @@ class Direct:
     def announce(self, lookahead: _native.Lookahead, indices: Sequence[Any]) -> None:
         for view in self.views:
             indices = list(map(view._indices.__getitem__, indices))
-        lookahead.push_samples(self.tables, indices)
+        lookahead.push_samples(self.tables, array("Q", indices).tobytes())
 
     def collated(self, columns: dict[str, Any]) -> dict[str, Any]:
         """What torch's default collation would make of the same samples."""

@@ -202,7 +202,7 @@ class Schedule:
     def whole_epoch(self) -> Iterator[list[int]]:
         """The indices in each of the present epoch's batches, for a loader other than ours."""
         steps = self._steps(Place(self.position.epoch()), self.seed.get(is_shared_out=True))
-        return (indices for indices, _ in steps)
+        return (list(indices) for indices, _ in steps)
 
     def _sampled_batches(self, sampler: Sampler, epoch: int, seed: int) -> Iterator[Batch]:
         (rank, world), taken = self.ranks.get(required=False), 0

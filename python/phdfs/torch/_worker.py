@@ -7,6 +7,7 @@ ahead, straight from the datanodes, within its share of the memory budget.
 
 import contextlib
 import itertools
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -149,6 +150,8 @@ class BatchBuilder(torch.utils.data.Dataset[Any]):
                 self._direct.announce(self._lookahead, indices)
                 self._announced.append((batch, None))
                 return
+        if isinstance(indices, array):
+            batch = list(indices), positions
         places = [_tree.locate(self._dataset, index) for index in indices]
         # Another seed than the transform's, so that what is selected says nothing of what follows.
         seeds = [_native.sample_seed(task.seed, task.epoch, at) + 1 for at in positions]
