@@ -11,7 +11,7 @@
 //! - The first windows are small, so the first file does not wait for many megabytes.
 //! - What is announced waits to fill a window while the reader has more than that to get through.
 //! - The budget covers what has not been handed out. A reader that keeps a file keeps the
-//!   megabyte-sized buffer around it alive, and should copy small files that it keeps for long.
+//!   buffer of a megabyte or two around it alive, and should copy small files that it keeps for long.
 //! - A range that cannot be read is an error in its place, and the plan goes on after it.
 
 use std::{collections::VecDeque, iter, sync::Arc, vec};
@@ -38,7 +38,7 @@ const SLOW_START_WINDOWS: usize = 3;
 const FIRST_WINDOW_BYTES: usize = 512 << 10;
 /// Only pieces smaller than this gain enough from lying side by side in a request to be worth a
 /// larger window, which falls out of the processor's cache before it is handed over.
-const SMALL_PIECE_BYTES: usize = 32 << 10;
+pub(super) const SMALL_PIECE_BYTES: usize = 32 << 10;
 
 /// The steps of a plan that is known from the start, made as they are needed.
 pub(super) type LazySteps = Box<dyn Iterator<Item = Planned> + Send>;

@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use phdfs_common::{
-    buffers::BufferPool,
+    buffers::{BufferPool, HUGE_PAGE_BYTES},
     checksum::crc32c,
     ids::BlockId,
     limits::MAX_REQUEST_ITEMS,
@@ -23,6 +23,7 @@ use crate::{
     Error, Result,
     cluster::{Backlog, Datanode},
     error::Detail,
+    fetch::engine::SMALL_PIECE_BYTES,
 };
 
 /// Large enough that a request's own cost vanishes. A slice of the reply keeps all of it alive.
@@ -43,11 +44,21 @@ impl ReadRequest {
         Self { peer, read, wants: Vec::new(), reply_bytes: 0, backlog: Backlog::new(datanode) }
     }
 
-    /// A little too much is better than a remainder that needs a request of its own.
     pub fn has_room_for(&self, want: &PieceRequest) -> bool {
-        self.reply_bytes < REQUEST_BYTES
-            && self.reply_bytes + want.range.len() <= REQUEST_BYTES / 4 * 5
-            && self.wants.len() < MAX_REQUEST_ITEMS
+        let bytes = self.reply_bytes + want.range.len();
+        let fits = match want.expects_rest && want.range.len() < SMALL_PIECE_BYTES {
+            // Their windows are large and are read at random, which costs far less in huge pages.
+            true => bytes <= HUGE_PAGE_BYTES,
+            // A little too much is better than a remainder that needs a request of its own.
+            false => self.reply_bytes < REQUEST_BYTES && bytes <= REQUEST_BYTES / 4 * 5,
+        };
+        fits && self.wants.len() < MAX_REQUEST_ITEMS
+    }
+
+    fn buffer_bytes(&self) -> usize {
+        let fills_huge_page =
+            (HUGE_PAGE_BYTES / 8 * 7..HUGE_PAGE_BYTES).contains(&self.reply_bytes);
+        if fills_huge_page { HUGE_PAGE_BYTES } else { self.reply_bytes }
     }
 
     pub fn push(&mut self, block: BlockId, position: usize, want: &PieceRequest) {
@@ -113,7 +124,8 @@ impl ReadRequest {
         buffers: &BufferPool,
     ) -> Result<Vec<Result<Bytes>>, TransportError> {
         let mut first = Some(first);
-        let (mut buffer, mut filled, mut reports) = (buffers.take(self.reply_bytes), 0, Vec::new());
+        let (mut buffer, mut filled, mut reports) =
+            (buffers.take(self.buffer_bytes()), 0, Vec::new());
         let mut spans = Vec::<Result<Range<usize>>>::with_capacity(self.wants.len());
         while spans.len() < self.wants.len() {
             let reply = match first.take() {
