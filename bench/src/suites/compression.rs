@@ -22,6 +22,8 @@ use crate::{
 
 const DATASETS: [(&str, bool); 2] = [("/plain", false), ("/compressed", true)];
 const SLOW_LINK_MEGABITS: u32 = 1000;
+/// With no cap one takes under half a second, and varies by more than compression may cost.
+const UNCAPPED_EPOCHS: u64 = 8;
 
 pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     let unpacked = TempDir::new_in(&options.work_dir)?;
@@ -69,7 +71,7 @@ fn space(options: &Options, report: &mut Report, tree: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The seconds of a warm, shuffled epoch at MTU 1500, without compression and with it.
+/// The seconds of warm, shuffled epochs at MTU 1500, without compression and with it.
 fn epochs(
     options: &Options,
     report: &mut Report,
@@ -85,8 +87,19 @@ fn epochs(
     }
     let [plain, compressed] = DATASETS.map(|(dataset, _)| {
         move |run| {
-            let epoch = || phdfs.measure(dataset, workload, Task::epoch("global", run));
-            Cache::Warm.turn(&options.work_dir, &|| network.over(Link::Mtu1500, epoch))
+            let count = if megabits.is_some() { 1 } else { UNCAPPED_EPOCHS };
+            (run * count..(run + 1) * count).try_fold(Measured::default(), |sum, number| {
+                let epoch = || phdfs.measure(dataset, workload, Task::epoch("global", number));
+                let one =
+                    Cache::Warm.turn(&options.work_dir, &|| network.over(Link::Mtu1500, epoch))?;
+                let (seconds, bytes) = (sum.seconds + one.seconds, sum.bytes + one.bytes);
+                Ok(Measured {
+                    seconds,
+                    bytes,
+                    fetched_bytes: sum.fetched_bytes + one.fetched_bytes,
+                    ..sum
+                })
+            })
         }
     });
     let runs = alternate(options, [&plain, &compressed])?;
