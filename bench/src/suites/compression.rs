@@ -97,7 +97,7 @@ fn epochs(
                     seconds,
                     bytes,
                     fetched_bytes: sum.fetched_bytes + one.fetched_bytes,
-                    ..sum
+                    ..Measured::default()
                 })
             })
         }

@@ -31,11 +31,11 @@ const MAX_BATCHES_AT_ONCE: usize = 8;
 const MIN_SAMPLES: usize = 64;
 const MIN_SAMPLE_BYTES: usize = 32 << 10;
 /// What the files are like is judged by about this many of the latest bytes.
-const RECENT_BYTES: usize = 256 << 20;
+const RECENT_BYTES: usize = 32 << 20;
 
 type Batch = Vec<Item<'static>>;
 
-/// What compressing every piece that shrinks would have saved.
+/// What would have been saved if no piece had to halve.
 #[derive(Clone, Copy, Default)]
 struct Gain {
     bytes: usize,
@@ -194,7 +194,7 @@ mod tests {
         let (mut gain, batches) = (Gain::default(), RECENT_BYTES / BATCH_BYTES);
         assert!(!gain.is_poor());
         for (saved, is_poor) in [(BATCH_BYTES / 20, true), (BATCH_BYTES / 3, false), (0, true)] {
-            (0..batches).for_each(|_| gain.add(Gain { bytes: BATCH_BYTES, saved }));
+            (0..2 * batches).for_each(|_| gain.add(Gain { bytes: BATCH_BYTES, saved }));
             assert_eq!(gain.is_poor(), is_poor);
             (0..100 * batches).for_each(|_| gain.add(Gain { bytes: BATCH_BYTES, saved }));
         }
