@@ -76,7 +76,7 @@ impl Loader {
             let (began, faults) = (Instant::now(), disk_faults());
             // An older kernel reads only the one small page.
             if fault_in(file, start).is_err() || !is_cached(file, page.clone()) {
-                announce(file, page.start.max(span.start)..page.end.min(span.end));
+                announce(file, page);
             } else if began.elapsed() < FAST_PAGE && disk_faults() > faults {
                 self.fast_spans.store(FAST_SPANS, Relaxed);
             }
@@ -139,6 +139,8 @@ pub fn is_cached(file: &File, span: Range<u64>) -> bool {
 mod tests {
     use std::io::Write;
 
+    use rustix::fs::{MemfdFlags, memfd_create};
+
     use super::*;
 
     #[test]
@@ -166,9 +168,9 @@ mod tests {
 
     #[test]
     fn pages_that_were_cached_say_nothing_of_the_disk() {
-        let (mut file, loader) = (tempfile::tempfile().unwrap(), Loader::default());
+        let in_memory = memfd_create("block", MemfdFlags::CLOEXEC).unwrap();
+        let (mut file, loader) = (File::from(in_memory), Loader::default());
         file.write_all(&vec![1; 2 * HUGE_PAGE_BYTES]).unwrap();
-        // They are dirty, so none is evicted.
         loader.load(&file, 0..2 * HUGE);
         assert_eq!(loader.fast_spans.into_inner(), 0);
     }

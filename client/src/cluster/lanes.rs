@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use phdfs_common::transport::{Dialer, Lane, cores};
 use tokio::runtime::Handle;
 
-const MAX_LANES: usize = 4;
+use super::datanodes::LARGE_IN_FLIGHT;
 
 /// The dialer comes first, so that it hangs up while its lane still runs.
 type Started = (Arc<Dialer>, Lane);
@@ -31,7 +31,10 @@ impl Lanes {
 
     /// Dialers with the certificate of `model`.
     pub fn like(model: Arc<Dialer>) -> Self {
-        let lanes = (0..cores().min(MAX_LANES)).map(|_| Mutex::default()).collect();
+        // Each gets an equal share of a datanode's turns.
+        let count =
+            (1..=cores()).rfind(|&count| LARGE_IN_FLIGHT.is_multiple_of(count)).unwrap_or(1);
+        let lanes = (0..count).map(|_| Mutex::default()).collect();
         Self { model, lanes }
     }
 

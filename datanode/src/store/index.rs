@@ -100,9 +100,9 @@ impl PileIndex {
         !self.is_on_disk.load(Relaxed)
     }
 
-    /// Has the kernel read the whole pile, or waits for another request that is doing so.
-    pub fn read_ahead(&self, file: &File, loader: &Loader) {
-        let mut last = self.read_ahead_at.lock();
+    /// Has the kernel read the whole pile. If another thread is doing so, it waits until `deadline`.
+    pub fn read_ahead(&self, file: &File, loader: &Loader, deadline: Instant) {
+        let Some(mut last) = self.read_ahead_at.try_lock_until(deadline) else { return };
         if last.is_none_or(|last| last.elapsed() > READ_AHEAD_EVERY) {
             self.is_on_disk.store(true, Relaxed);
             loader.load(file, self.data_span());

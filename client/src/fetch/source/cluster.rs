@@ -1,7 +1,7 @@
 //! Fetching entries from datanodes.
 //!
 //! A fetch sorts what is wanted by pile and entry, picks a replica for each pile, and sends each
-//! datanode requests of about a megabyte, a few at a time. Whatever fails, by error, timeout or
+//! datanode requests of a megabyte or two, a few at a time. Whatever fails, by error, timeout or
 //! checksum, goes round again to a replica that has not failed it yet. When a pile has none left,
 //! the namenode is asked where it is now, and the replicas get another turn until time is up.
 //!

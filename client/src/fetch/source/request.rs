@@ -65,9 +65,6 @@ impl ReadRequest {
         let PieceRequest { piece, range, .. } = want;
         self.reply_bytes += range.len();
         self.backlog.add(range.len());
-        if want.foretells_pile() && self.read.upcoming.last() != Some(&(block, piece.pile)) {
-            self.read.upcoming.push((block, piece.pile));
-        }
         let range = Some(range.clone()).filter(|range| *range != (0..piece.len));
         self.read.entries.push(EntryRead {
             block,
@@ -206,6 +203,32 @@ impl ReadRequest {
             if !reports.contains(&report) {
                 reports.push(report);
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use phdfs_common::ids::{NodeId, PileId};
+
+    use super::*;
+
+    #[test]
+    fn only_small_pieces_of_upcoming_piles_fill_a_huge_page() {
+        for (len, expects_rest, buffer_bytes) in [
+            (5000, true, HUGE_PAGE_BYTES),
+            (4096, false, REQUEST_BYTES),
+            (64 << 10, true, REQUEST_BYTES),
+        ] {
+            let peer = Peer { node: NodeId(1), address: String::new() };
+            let mut request = ReadRequest::new(peer, Datanode::new(1), None);
+            let piece = Piece { pile: PileId(1), entry: 0, len, crc: 0 };
+            let want = PieceRequest { expects_rest, ..piece.into() };
+            while request.has_room_for(&want) {
+                request.push(BlockId(1), 0, &want);
+            }
+            assert!(request.reply_bytes <= buffer_bytes);
+            assert_eq!(request.buffer_bytes(), buffer_bytes);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use bytes::Bytes;
 use phdfs_common::{
     ids::{BlockId, NodeId, PileId},
-    wire::{Peer, slots::SlotOf, stripes::Rebuild},
+    wire::{Peer, datanode::Read, slots::SlotOf, stripes::Rebuild},
 };
 
 use super::{PieceRequest, request::ReadRequest};
@@ -183,7 +183,8 @@ impl Fetch {
                 unserved.extend(run);
                 continue;
             };
-            if parity.is_none() && self.wants[run[0]].foretells_pile() {
+            let is_upcoming = parity.is_none() && self.wants[run[0]].foretells_pile();
+            if is_upcoming {
                 datanodes.get(peer.node).add_upcoming(place.slot, (place.block, pile));
             }
             let key = (peer.node, place.slot, parity.is_some());
@@ -203,7 +204,11 @@ impl Fetch {
                     ));
                 }
                 requests[*open].push(place.block, at, want);
-                let rebuilds = &mut requests[*open].read.rebuilds;
+                let Read { upcoming, rebuilds, .. } = &mut requests[*open].read;
+                // The request that announces the pile may reach the datanode after this one.
+                if is_upcoming && upcoming.last() != Some(&(place.block, pile)) {
+                    upcoming.push((place.block, pile));
+                }
                 if let Some(parity) = parity
                     && rebuilds.iter().all(|known| known.block != place.block)
                 {

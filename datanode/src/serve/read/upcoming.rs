@@ -1,6 +1,10 @@
 //! Reading whole the piles that a caller has said are next, however their entries are then asked for.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{
+    collections::HashSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use futures::future::join_all;
 use phdfs_common::{
@@ -33,14 +37,15 @@ impl Upcoming {
 }
 
 impl PendingRead {
-    /// Starts on the request's upcoming piles, and waits a little for those that it reads from itself.
-    /// Its entries would else come in small pages, and keep the huge ones out.
+    /// Starts on the request's upcoming piles. If it wants entries of some, it waits a little for
+    /// those, since the entries would else come in small pages and keep the huge ones out.
     pub(super) async fn read_upcoming(self: &Arc<Self>) {
         let is_in_memory = |&(block, pile): &(BlockId, PileId)| {
             self.open(block, pile, Reach::Memory)
                 .is_ok_and(|(file, index)| index.is_in_memory(&file))
         };
-        let upcoming = self.request.upcoming.iter().copied();
+        let mut seen = HashSet::new();
+        let upcoming = self.request.upcoming.iter().copied().filter(|&at| seen.insert(at));
         let on_disk: Vec<_> = upcoming.filter(|at| !is_in_memory(at)).collect();
         if on_disk.is_empty() {
             return;
@@ -48,23 +53,29 @@ impl PendingRead {
         let wanted: HashSet<_> = self.request.entries.iter().map(|entry| entry.pile).collect();
         let (own, later): (Vec<_>, _) =
             on_disk.into_iter().partition(|(_, pile)| wanted.contains(pile));
-        let shares = own.chunks(own.len().div_ceil(THREADS_PER_REQUEST).max(1));
-        let own = join_all(shares.filter_map(|share| self.read_ahead(share.to_vec())));
         if !later.is_empty() {
-            self.read_ahead(later);
+            self.read_ahead(later, Duration::ZERO);
         }
-        let _ = timeout(MAX_WAIT, own).await;
+        let shares = own.chunks(own.len().div_ceil(THREADS_PER_REQUEST).max(1));
+        let own = shares.filter_map(|share| self.read_ahead(share.to_vec(), MAX_WAIT));
+        let _ = timeout(MAX_WAIT, join_all(own)).await;
     }
 
     /// Reads `piles` in turn, in the background. They are only a hint, which is dropped when too many
-    /// others are waiting for the disk.
-    fn read_ahead(self: &Arc<Self>, piles: Vec<(BlockId, PileId)>) -> Option<JoinHandle<()>> {
-        let (thread, read) =
-            (self.reader.upcoming.threads.clone().try_acquire_owned().ok()?, self.clone());
+    /// others are waiting for the disk. `patience` is for those that another thread is reading.
+    fn read_ahead(
+        self: &Arc<Self>,
+        piles: Vec<(BlockId, PileId)>,
+        patience: Duration,
+    ) -> Option<JoinHandle<()>> {
+        let thread = self.reader.upcoming.threads.clone().try_acquire_owned().ok()?;
+        let (read, deadline) = (self.clone(), Instant::now() + patience);
         Some(spawn_blocking(move || {
             let opened =
                 piles.into_iter().flat_map(|(block, pile)| read.open(block, pile, Reach::Disk));
-            opened.for_each(|(file, index)| index.read_ahead(&file, &read.reader.upcoming.loader));
+            for (file, index) in opened {
+                index.read_ahead(&file, &read.reader.upcoming.loader, deadline);
+            }
             drop(thread);
         }))
     }
