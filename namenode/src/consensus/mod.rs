@@ -239,7 +239,12 @@ impl Consensus {
         let has_failed = |now: &RaftMetrics<Types>| now.running_state.is_err();
         match self.rejected.run_until_cancelled(wait.metrics(has_failed, "failure")).await {
             None => registry::Rejection::LostDisk(self.network.registry.id).to_string(),
-            Some(Ok(RaftMetrics { running_state: Err(fatal), .. })) => fatal.to_string(),
+            Some(Ok(RaftMetrics { running_state: Err(fatal), .. })) => {
+                // The first of openraft's calls to notice waits for its core to end. If the node's own
+                // stopping cancelled that call, the others would panic.
+                self.stop().await;
+                fatal.to_string()
+            }
             Some(_) => "consensus has stopped".into(),
         }
     }
