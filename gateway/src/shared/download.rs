@@ -6,13 +6,17 @@ use bytes::Bytes;
 use futures::{Stream, StreamExt, stream};
 use phdfs_client::{Result, StoredFile};
 use phdfs_common::stored::FileRecord;
+use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 
-/// A larger part would have left the processor's cache before it is sent on.
-pub(crate) const MAX_PART_BYTES: u64 = 1 << 20;
+/// One huge page. A larger part would have left the processor's cache before it is sent on.
+pub(crate) const MAX_PART_BYTES: u64 = 2 << 20;
+/// What one download holds: the part that is being read, and two that are on their way to the caller.
+pub(crate) const MAX_HELD_BYTES: u64 = 3 * MAX_PART_BYTES;
+/// A few downloads read this many parts at once, which takes 16 MiB more in all. Many keep the
+/// datanodes busy with one each, and more would only push each other out of the processor's cache.
 const PARTS_AHEAD: usize = 3;
-/// What one download holds: the parts ahead, and two that are on their way to the caller.
-pub(crate) const MAX_HELD_BYTES: u64 = (PARTS_AHEAD as u64 + 2) * MAX_PART_BYTES;
+static READING_AHEAD: Semaphore = Semaphore::const_new(4);
 
 /// Each is up to twice as long as the one before, and none spans two pieces, which would take a
 /// copy. They end at round offsets in their pieces, which have checksums that the writer made.
@@ -44,11 +48,13 @@ pub(crate) async fn download(
 ) -> Result<impl Stream<Item = io::Result<Bytes>>> {
     let mut parts = parts(file.record(), range, first_bytes);
     let first = file.read_range(parts.next().unwrap_or_default()).await?;
+    let ahead = READING_AHEAD.try_acquire();
+    let at_once = if ahead.is_ok() { PARTS_AHEAD } else { 1 };
     let fetch = move |part| {
-        let (file, _held_to_the_end) = (file.clone(), &permit);
+        let (file, _held_to_the_end) = (file.clone(), (&permit, &ahead));
         AbortOnDropHandle::new(tokio::spawn(async move { file.read_range(part).await }))
     };
-    let rest = stream::iter(parts).map(fetch).buffered(PARTS_AHEAD).map(|fetched| {
+    let rest = stream::iter(parts).map(fetch).buffered(at_once).map(|fetched| {
         fetched?.inspect_err(|error| tracing::warn!("{error}")).map_err(io::Error::other)
     });
     Ok(stream::iter([Ok(first)]).chain(rest))
