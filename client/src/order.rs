@@ -419,6 +419,15 @@ mod tests {
     }
 
     #[test]
+    fn a_permutation_gives_the_same_for_one_position_as_for_many() {
+        for len in (0..20).chain([255, 256, 257, 1000]) {
+            let (permutation, mut all) = (Permutation::new(len, 7), Vec::from_iter(0..len));
+            permutation.get_all(&mut all);
+            assert!(all.into_iter().eq((0..len).map(|position| permutation.get(position))));
+        }
+    }
+
+    #[test]
     fn ranks_share_every_sample_once_from_any_start() {
         let mut random = fastrand::Rng::with_seed(1);
         for samples in (0..40).chain([255, 256, 257, 1000]) {

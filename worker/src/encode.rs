@@ -12,10 +12,7 @@ use phdfs_client::{
 };
 use phdfs_common::{
     buffers::HUGE_PAGE_BYTES,
-    format::{
-        FormatError, ReadAt,
-        stripe::{add_weighted, weights},
-    },
+    format::{FormatError, ReadAt, stripe::Coder},
     ids::{BlockId, ClusterId, LeaseId},
     limits::MAX_BLOCK_BYTES,
     stored::{Change, Shard, Stripe, StripeChange},
@@ -68,14 +65,11 @@ async fn renew(connection: &Connection, lease: LeaseId, every: Duration) -> Resu
 /// Describes the data blocks, and gives each parity block up to its tail, with a header yet to be
 /// filled in. Blocks.
 fn compute(dialer: &Arc<Dialer>, plan: &StripePlan) -> Result<(Vec<Shard>, Vec<Vec<u8>>), Refusal> {
-    let members: Vec<_> = (0..plan.data.len()).collect();
-    let rows = (members.len()..).take(plan.parity.len()).map(|member| weights(member, &members));
-    let mut parity: Vec<_> = rows.map(|weights| (weights, Vec::new())).collect();
-    let (mut shards, mut file) = (Vec::new(), Vec::new());
-    for (member, (block, peer)) in plan.data.iter().enumerate() {
-        let remote = RemoteBlock::new(dialer, peer, *block);
-        let shard = read(&remote, &mut file).and_then(|()| Shard::of_data(*block, &file));
-        if shard.is_err() && remote.outage().is_none() {
+    let remotes: Vec<_> =
+        plan.data.iter().map(|(block, peer)| RemoteBlock::new(dialer, peer, *block)).collect();
+    let failed = |member: usize, cause: FormatError| {
+        let (block, peer) = &plan.data[member];
+        if remotes[member].outage().is_none() {
             // Once it is known to be damaged, the next plan names another replica.
             let report = Request::Suspect(*block);
             let _ = Handle::current().block_on(dialer.call::<_, ()>(
@@ -84,19 +78,29 @@ fn compute(dialer: &Arc<Dialer>, plan: &StripePlan) -> Result<(Vec<Shard>, Vec<V
                 &report,
             ));
         }
-        shards.push(
-            shard.map_err(|cause| Refusal::BadBlock { block: *block, cause: cause.to_string() })?,
-        );
-        for (weights, sum) in &mut parity {
-            sum.resize(sum.len().max(file.len()), 0);
-            add_weighted(sum, &file, weights[member], false);
+        Refusal::BadBlock { block: *block, cause: cause.to_string() }
+    };
+    let members: Vec<_> = (0..remotes.len()).collect();
+    let end_of = |&member: &usize| match remotes[member].size() {
+        Ok(size) => Ok(size.min(MAX_BLOCK_BYTES)),
+        Err(cause) => Err(failed(member, cause.into())),
+    };
+    let ends = members.iter().map(end_of).collect::<Result<Vec<_>, _>>()?;
+    let (coder, end) = (Coder::new(ends.clone()), ends.iter().copied().max().unwrap_or(0));
+    let mut parity = vec![vec![0; end as usize]; plan.parity.len()];
+    let (mut shards, mut file) = (Vec::new(), Vec::new());
+    for (member, (block, _)) in plan.data.iter().enumerate() {
+        file.resize(ends[member] as usize, 0);
+        let shard = read(&remotes[member], &mut file).and_then(|()| Shard::of_data(*block, &file));
+        shards.push(shard.map_err(|cause| failed(member, cause))?);
+        for (parity_member, sum) in (members.len()..).zip(&mut parity) {
+            coder.shares(parity_member, 0..end, &members)[member].add_to(sum, &file, 0);
         }
     }
-    Ok((shards, parity.into_iter().map(|(_, sum)| sum).collect()))
+    Ok((shards, parity))
 }
 
-fn read(remote: &RemoteBlock, file: &mut Vec<u8>) -> Result<(), FormatError> {
-    file.resize(remote.size()?.min(MAX_BLOCK_BYTES) as usize, 0);
+fn read(remote: &RemoteBlock, file: &mut [u8]) -> Result<(), FormatError> {
     let offsets = (0..).step_by(2 * HUGE_PAGE_BYTES);
     let mut slices = file.chunks_mut(2 * HUGE_PAGE_BYTES).zip(offsets);
     Ok(slices.try_for_each(|(slice, offset)| remote.read_into(slice, offset))?)

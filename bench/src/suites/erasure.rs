@@ -22,7 +22,7 @@ use crate::{
 const DATASET: &str = "/files";
 const DATANODES: usize = 6;
 const NAMES: [&str; 2] = ["three replicas", "4+2"];
-/// The files are stored this often for the repairs, so that a heartbeat's delay counts for little, and
+/// The files are stored this often for the repairs, so that their start and end count for little, and
 /// so does the last, short stripe.
 const COPIES_TO_REPAIR: usize = 3;
 const REPAIR_TIMEOUT: Duration = Duration::from_secs(300);
@@ -114,7 +114,8 @@ fn epochs(options: &Options, report: &mut Report, workload: &Workload) -> Result
     compare(&format!("4+2 without the datanode that has most files, {:.0}%", 100.0 * share), 0.5)
 }
 
-/// The rate at which a cluster makes up for a datanode that is replaced by an empty one.
+/// The rate at which a cluster makes up for a datanode that is replaced by an empty one. The clock starts
+/// with the first new block, since the wait for a heartbeat before that is as long as half the work.
 fn repair(options: &Options, report: &mut Report, workload: &Workload) -> Result<()> {
     let network = &Network::enter(1)?;
     let paths: Vec<_> = (0..COPIES_TO_REPAIR).map(|copy| format!("{DATASET}/{copy}")).collect();
@@ -129,16 +130,22 @@ fn repair(options: &Options, report: &mut Report, workload: &Workload) -> Result
             let lost_bytes = phdfs.block_bytes(&node)?;
             machine::drop_caches(&options.work_dir)?;
             phdfs.replace(&node)?;
+            let replaced = Instant::now();
+            while !(0..DATANODES).any(|node| phdfs.is_storing(&datanode(node))) {
+                ensure!(
+                    replaced.elapsed() < REPAIR_TIMEOUT,
+                    "the cluster did not start to recover"
+                );
+                std::thread::sleep(Duration::from_millis(2));
+            }
+            let start = Instant::now();
             let seconds = phdfs.with_client(async |client| {
-                let (asked, mut noticed) = (Instant::now(), None);
-                loop {
-                    ensure!(asked.elapsed() < REPAIR_TIMEOUT, "the cluster did not recover");
-                    match (client.check(DATASET).await?.is_healthy(), noticed) {
-                        (false, None) => noticed = Some(Instant::now()),
-                        (true, Some(start)) => return Ok(start.elapsed().as_secs_f64()),
-                        _ => tokio::time::sleep(Duration::from_millis(20)).await,
-                    }
+                ensure!(!client.check(DATASET).await?.is_healthy(), "nothing was lost");
+                while !client.check(DATASET).await?.is_healthy() {
+                    ensure!(start.elapsed() < REPAIR_TIMEOUT, "the cluster did not recover");
+                    tokio::time::sleep(Duration::from_millis(20)).await;
                 }
+                Ok(start.elapsed().as_secs_f64())
             })?;
             Ok(lost_bytes as f64 / 1e6 / seconds)
         }

@@ -107,6 +107,8 @@ pub trait ReadAt {
     fn size(&self) -> io::Result<u64>;
     /// Fills `buffer` from `offset`.
     fn read_into(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+    /// Says that the next reads will go through `spans` in order. It is only a hint.
+    fn announce(&self, _spans: &[Range<u64>]) {}
 }
 
 impl ReadAt for File {

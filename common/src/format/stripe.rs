@@ -5,18 +5,18 @@
 //! footer:        the stripe's bytes u32, "PHDFSPAR", crc of the stripe and footer u32
 //! ```
 //!
-//! The code is Reed-Solomon over GF(2⁸). It works byte by byte on the blocks' files as they are: the
-//! bytes at one offset of all members make one codeword, and a data block counts as zeros past its
-//! end. So any range of a member is a weighted sum of the same range of as many others as the stripe
-//! has data blocks.
+//! The [code](coder) works byte by byte on the blocks' files as they are, so any span of a member is a
+//! weighted sum of spans of others.
 //!
 //! Headers are not coded, since a repair may write one anew. The stripe says what they hold.
 
-use std::{collections::HashMap, io, ops::Range, sync::LazyLock};
+mod coder;
+
+use std::{io, sync::LazyLock};
 
 use bytes::BufMut;
-use parking_lot::Mutex;
-use rustfs_erasure_codec::galois_8::{ReedSolomon, mul_slice, mul_slice_xor};
+pub use coder::{Coder, Share, ZIGZAG_PARITY};
+use coder::{FIRST_SEGMENT, MAX_SEGMENT_BYTES};
 
 use super::{
     Block, BlockHeader, Fields, FormatError, ReadAt,
@@ -24,7 +24,7 @@ use super::{
     seal,
 };
 use crate::{
-    buffers::{BufferPool, HUGE_PAGE_BYTES},
+    buffers::BufferPool,
     checksum::{Crc32c, crc32c},
     codec,
     ids::{BlockId, ClusterId},
@@ -33,51 +33,17 @@ use crate::{
 
 const END_MAGIC: [u8; 8] = *b"PHDFSPAR";
 const MAX_STRIPE_BYTES: u32 = 4096;
-/// Whole blocks are read and written in slices of this size.
-const SLICE_BYTES: usize = HUGE_PAGE_BYTES;
+/// Whole blocks are read and written in slices of this size, which are whole segments.
+const SLICE_BYTES: usize = MAX_SEGMENT_BYTES as usize;
+/// A source is decoded in pieces that stay in the core's cache.
+const PIECE_BYTES: usize = 256 << 10;
 /// Each may be read whole, by a caller who looks for what is sound in it.
 const MAX_WHOLE_CHOICES: usize = 40;
-const MAX_REMEMBERED_WEIGHTS: usize = 4096;
 
 static BUFFERS: LazyLock<BufferPool> = LazyLock::new(|| BufferPool::new(8 * SLICE_BYTES));
 
 /// A member of a stripe, and a replica of it.
 pub type Source<'a> = (usize, &'a dyn ReadAt);
-
-/// The weights by which `sources` add up to `member`, in a stripe that has as many data blocks as
-/// there are sources.
-pub fn weights(member: usize, sources: &[usize]) -> Vec<u8> {
-    type Known = HashMap<(usize, Vec<usize>), Vec<u8>>;
-    static KNOWN: LazyLock<Mutex<Known>> = LazyLock::new(Mutex::default);
-    let mut known = KNOWN.lock();
-    if known.len() == MAX_REMEMBERED_WEIGHTS {
-        known.clear();
-    }
-    let solve = || {
-        // The code is linear, so decoding the rows of an identity matrix gives the weights. A parity
-        // block's weights do not depend on how many others there are.
-        let data = sources.len();
-        let mut shards = vec![None; sources.iter().fold(member.max(data), |a, &b| a.max(b)) + 1];
-        for (row, &source) in sources.iter().enumerate() {
-            shards[source] = Some((0..data).map(|column| u8::from(column == row)).collect());
-        }
-        ReedSolomon::new(data, shards.len() - data).ok()?.reconstruct(&mut shards).ok()?;
-        shards.swap_remove(member)
-    };
-    let solve = || solve().expect("the sources are distinct members of a valid stripe");
-    known.entry((member, sources.to_vec())).or_insert_with(solve).clone()
-}
-
-/// Adds `input` times `weight` to the start of `sum`, or with `is_first` makes `sum` that.
-pub fn add_weighted(sum: &mut [u8], input: &[u8], weight: u8, is_first: bool) {
-    let (start, rest) = sum.split_at_mut(input.len());
-    if is_first {
-        mul_slice(weight, input, start);
-        rest.fill(0);
-    } else {
-        mul_slice_xor(weight, input, start);
-    }
-}
 
 /// Ways to choose `count` of `sources`, starting with the first ones. Within as many choices as there
 /// are sources, each is left out if any can be. All other combinations follow, as there may be
@@ -114,11 +80,6 @@ impl Shard {
         Self { block, format: BlockHeader::PARITY_FORMAT, piles: 0, end, crc }
     }
 
-    /// The part of `span` in which the member has bytes. The rest counts as zeros.
-    pub fn clip(&self, span: &Range<u64>) -> Range<u64> {
-        span.start.min(self.end.into())..span.end.min(self.end.into())
-    }
-
     /// Whether `file` has these coded bytes. It reads all of them.
     pub fn is_in(&self, file: &dyn ReadAt) -> bool {
         let copied = self.copy(file, self.end.into(), &mut io::sink());
@@ -129,15 +90,16 @@ impl Shard {
     /// coded bytes. It fails only if `output` does.
     fn copy(&self, file: &dyn ReadAt, len: u64, output: &mut dyn io::Write) -> io::Result<bool> {
         let (mut buffer, mut crc) = (BUFFERS.take(SLICE_BYTES), Crc32c::default());
-        for start in (0..len).step_by(SLICE_BYTES) {
-            let slice = &mut buffer[..SLICE_BYTES.min((len - start) as usize)];
+        let mut start = 0;
+        for end in (FIRST_SEGMENT..len).step_by(SLICE_BYTES).chain([len]) {
+            let slice = &mut buffer[..(end - start) as usize];
             if file.read_into(slice, start).is_err() {
                 return Ok(false);
             }
-            let coded = self.clip(&(start.max(HEADER_BYTES as u64)..start + slice.len() as u64));
-            let coded = coded.start.saturating_sub(start) as usize
-                ..coded.end.saturating_sub(start) as usize;
-            crc.update(&slice[coded]);
+            let coded = [HEADER_BYTES as u64, self.end.into()];
+            let [from, to] = coded.map(|offset| (offset.clamp(start, end) - start) as usize);
+            crc.update(&slice[from.min(to)..to]);
+            start = end;
             output.write_all(slice)?;
         }
         Ok(crc.value() == self.crc)
@@ -182,6 +144,11 @@ impl Stripe {
         bytes
     }
 
+    /// Its code.
+    pub fn coder(&self) -> Coder {
+        Coder::new(self.data().iter().map(|shard| shard.end.into()).collect())
+    }
+
     /// A member as each of the first few [`choices`] of `sources` gives it. Nothing that is read is checked.
     pub fn decode<'a>(
         &'a self,
@@ -189,19 +156,26 @@ impl Stripe {
         member: usize,
         sources: &[Source<'a>],
     ) -> impl Iterator<Item = Decoded<'a>> {
-        let tail = if member < self.data().len() { Vec::new() } else { self.tail() };
-        choices(sources, self.data().len()).take(MAX_WHOLE_CHOICES).map(move |chosen| {
-            let members: Vec<_> = chosen.iter().map(|source| source.0).collect();
-            let weighted = chosen.into_iter().zip(weights(member, &members));
-            Decoded {
-                header: self.header(cluster, member),
-                end: self.shards[member].end.into(),
-                tail: tail.clone(),
-                terms: weighted
-                    .map(|((at, file), weight)| (self.shards[at], file, weight))
-                    .collect(),
-            }
-        })
+        let chosen = choices(sources, self.data().len()).take(MAX_WHOLE_CHOICES);
+        chosen.map(move |chosen| self.decode_from(cluster, member, chosen))
+    }
+
+    fn decode_from<'a>(
+        &self,
+        cluster: ClusterId,
+        member: usize,
+        chosen: Vec<Source<'a>>,
+    ) -> Decoded<'a> {
+        let (sources, files) = chosen.into_iter().unzip();
+        Decoded {
+            header: self.header(cluster, member),
+            end: self.shards[member].end.into(),
+            tail: if member < self.data().len() { Vec::new() } else { self.tail() },
+            coder: self.coder(),
+            member,
+            sources,
+            files,
+        }
     }
 
     /// Writes a member's whole file, checked, to an output. If a source turns out to be damaged or
@@ -215,8 +189,12 @@ impl Stripe {
     ) -> Result<W, FormatError> {
         loop {
             let (found, needed) = (sources.len(), self.data().len());
-            let decoded = self.decode(cluster, member, &sources).next();
-            let decoded = decoded.ok_or(FormatError::TooFewShards { found, needed })?;
+            let at_hand = |helper| sources.iter().copied().find(|source| source.0 == helper);
+            let helpers = self.coder().helpers(member);
+            let chosen = helpers.and_then(|helpers| helpers.into_iter().map(at_hand).collect());
+            let chosen = chosen.or_else(|| choices(&sources, needed).next());
+            let chosen = chosen.ok_or(FormatError::TooFewShards { found, needed })?;
+            let decoded = self.decode_from(cluster, member, chosen);
             let mut output = new_output()?;
             if self.shards[member].copy(&decoded, decoded.size()?, &mut output)? {
                 return Ok(output);
@@ -235,7 +213,11 @@ pub struct Decoded<'a> {
     /// Where the coded bytes end, and `tail` starts.
     end: u64,
     tail: Vec<u8>,
-    terms: Vec<(Shard, &'a dyn ReadAt, u8)>,
+    coder: Coder,
+    member: usize,
+    sources: Vec<usize>,
+    /// One for each source.
+    files: Vec<&'a dyn ReadAt>,
 }
 
 impl ReadAt for Decoded<'_> {
@@ -251,14 +233,20 @@ impl ReadAt for Decoded<'_> {
         self.header[..].read_into(header, offset)?;
         self.tail.read_into(tail, offset.saturating_sub(self.end))?;
         let span = offset + coded_start as u64..offset + coded_end as u64;
-        let mut input = BUFFERS.take(coded.len());
-        for (number, (shard, file, weight)) in self.terms.iter().enumerate() {
-            let held = shard.clip(&span);
-            let input = &mut input[..held.end.saturating_sub(held.start) as usize];
-            if !input.is_empty() {
-                file.read_into(input, held.start)?;
+        let shares = self.coder.shares(self.member, span, &self.sources);
+        for (share, file) in shares.iter().zip(&self.files) {
+            file.announce(&share.spans);
+        }
+        coded.fill(0);
+        let mut input = BUFFERS.take(coded.len().min(PIECE_BYTES));
+        for (share, file) in shares.iter().zip(&self.files) {
+            for span in &share.spans {
+                for start in span.clone().step_by(input.len()) {
+                    let len = input.len().min((span.end - start) as usize);
+                    file.read_into(&mut input[..len], start)?;
+                    share.add_to(coded, &input[..len], start);
+                }
             }
-            add_weighted(coded, input, *weight, number == 0);
         }
         Ok(())
     }

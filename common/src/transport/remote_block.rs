@@ -1,33 +1,62 @@
 //! Reading another node's replica as if it were a file.
 
-use std::{cell::OnceCell, io};
+use std::{
+    cell::{Cell, OnceCell},
+    collections::VecDeque,
+    io,
+    ops::Range,
+};
 
 use tokio::runtime::Handle;
 
-use super::{Dialer, Role, TransportError};
+use super::{Dialer, Role, Stream, TransportError};
 use crate::{
     format::ReadAt,
     ids::BlockId,
+    limits::MAX_READ_BYTES,
     wire::{
         Peer, Refusal,
         datanode::{RawRead, Request},
     },
 };
 
-/// Fills `buffer` with the spans of `reads`, end to end, from the datanode at `address`. Gives each
-/// replica's size, or why its spans could not be read.
+/// Each replica's size, or why its spans could not be read.
+type Sizes = Vec<Result<u64, Refusal>>;
+
+/// Fills `buffer` with the spans of `reads`, end to end, from the datanode at `address`. They take as
+/// many requests as their size calls for.
 pub async fn read_raw(
     dialer: &Dialer,
     address: &str,
     reads: Vec<RawRead>,
+    mut buffer: &mut [u8],
+) -> Result<Sizes, TransportError> {
+    let (mut reads, mut sizes) = (VecDeque::from(reads), Vec::new());
+    while !reads.is_empty() {
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        while let Some(read) =
+            reads.pop_front_if(|next| bytes == 0 || bytes + next.bytes() <= MAX_READ_BYTES)
+        {
+            bytes += read.bytes();
+            batch.push(read);
+        }
+        let part = buffer.split_off_mut(..bytes).unwrap_or_default();
+        sizes.extend(read_batch(dialer, address, batch, part).await?);
+    }
+    Ok(sizes)
+}
+
+async fn read_batch(
+    dialer: &Dialer,
+    address: &str,
+    reads: Vec<RawRead>,
     buffer: &mut [u8],
-) -> Result<Vec<Result<u64, Refusal>>, TransportError> {
+) -> Result<Sizes, TransportError> {
     let (count, request) = (reads.len(), Request::ReadRaw(reads));
     loop {
         let exchange = async {
-            let mut stream = dialer.open(Role::Datanode, address).await?;
-            stream.send_last(&request).await?;
-            let sizes: Vec<_> = match stream.receive::<Result<_, Refusal>>().await? {
+            let mut stream = ask(dialer, address, &request).await?;
+            let sizes = match stream.receive::<Result<Sizes, Refusal>>().await? {
                 Ok(sizes) => sizes,
                 Err(refusal) => return Ok(vec![Err(refusal); count]),
             };
@@ -42,18 +71,51 @@ pub async fn read_raw(
     }
 }
 
+async fn ask(dialer: &Dialer, address: &str, request: &Request) -> Result<Stream, TransportError> {
+    let mut stream = dialer.open(Role::Datanode, address).await?;
+    stream.send_last(request).await.map(|()| stream)
+}
+
+/// Spans that have been asked for, and are on their way.
+struct Announced {
+    stream: Stream,
+    unread: VecDeque<Range<u64>>,
+    has_begun: bool,
+}
+
+impl Announced {
+    /// Fills `buffer` from `offset`, if those bytes are next and nothing goes wrong.
+    async fn read_into(&mut self, buffer: &mut [u8], offset: u64) -> Option<()> {
+        let end = offset + buffer.len() as u64;
+        let next =
+            self.unread.front_mut().filter(|next| next.start == offset && end <= next.end)?;
+        next.start = end;
+        self.unread.pop_front_if(|next| next.is_empty());
+        if !std::mem::replace(&mut self.has_begun, true) {
+            let sizes = self.stream.receive::<Result<Sizes, Refusal>>().await.ok()?;
+            sizes.ok()?.pop()?.ok()?;
+        }
+        self.stream.receive_bytes(buffer).await.ok()?;
+        if self.unread.is_empty() {
+            self.stream.receive_end().await.ok()?;
+        }
+        Some(())
+    }
+}
+
 /// A replica on a datanode. Reading it blocks, and must be done on a blocking thread of the runtime.
 pub struct RemoteBlock<'a> {
     dialer: &'a Dialer,
     peer: &'a Peer,
     block: BlockId,
     outage: OnceCell<String>,
+    announced: Cell<Option<Announced>>,
 }
 
 impl<'a> RemoteBlock<'a> {
     /// The replica of `block` on `peer`.
     pub fn new(dialer: &'a Dialer, peer: &'a Peer, block: BlockId) -> Self {
-        Self { dialer, peer, block, outage: OnceCell::new() }
+        Self { dialer, peer, block, outage: OnceCell::new(), announced: Cell::new(None) }
     }
 
     /// Why the datanode failed to answer, if it ever did. It is asked nothing after that, and what
@@ -91,6 +153,27 @@ impl ReadAt for RemoteBlock<'_> {
     }
 
     fn read_into(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        if let Some(mut announced) = self.announced.take()
+            && Handle::current().block_on(announced.read_into(buffer, offset)).is_some()
+        {
+            self.announced.set(Some(announced).filter(|announced| !announced.unread.is_empty()));
+            return Ok(());
+        }
         self.fetch(buffer, offset).map(drop)
+    }
+
+    /// Asks for them all now. Should that fail, each read makes its own request, and so finds the cause.
+    fn announce(&self, spans: &[Range<u64>]) {
+        if spans.is_empty() || self.outage().is_some() {
+            return;
+        }
+        let request = Request::ReadRaw(vec![RawRead { block: self.block, spans: spans.into() }]);
+        let stream = Handle::current().block_on(ask(self.dialer, &self.peer.address, &request));
+        let unread = spans.iter().cloned().collect();
+        self.announced.set(stream.ok().map(|stream| Announced {
+            stream,
+            unread,
+            has_begun: false,
+        }));
     }
 }

@@ -25,8 +25,8 @@ use crate::store::{Store, bad_block};
 
 /// Copies and checks that run at once, so that they leave the disks to readers.
 const JOBS_AT_ONCE: usize = 2;
-/// A rebuild mostly waits for other datanodes, each time for one slice from one of them. The namenode
-/// orders twice as many, so that some are still running when it hears that others are done.
+/// A rebuild waits for the other datanodes' disks at each slice. The namenode orders twice as many, so
+/// that some are still running when it hears that others are done.
 const REBUILDS_AT_ONCE: usize = 4;
 /// Further jobs are dropped. The namenode orders again what it does not see done.
 const MAX_WAITING_JOBS: usize = 256;

@@ -1,6 +1,6 @@
 //! Serving parts of a replica as they lie on disk, indexes and all: for stripes, repair, recovery and slots.
 
-use std::{ops::Range, sync::Arc};
+use std::{fs::File, ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use phdfs_common::{
@@ -18,6 +18,10 @@ use super::read::{
     spans::{announce_spans, read_spans},
 };
 use crate::store::{Store, bad_block};
+
+const PAGE_BYTES: u64 = 4096;
+/// Less than this of one block is not a slice of all of it, or too little to matter to the cache.
+const MIN_DIRECT_BYTES: usize = 1 << 20;
 
 /// The size of each replica or why it cannot be read, and the bytes of all spans.
 pub(crate) type Answer = (Vec<Result<u64, Refusal>>, Buffer);
@@ -47,16 +51,9 @@ pub(crate) async fn serve_raw(
             stream.reserve(len).await?;
         }
         // Whole huge pages are aligned as the disk needs.
-        read(
-            store,
-            reads,
-            reader.buffers.take(if len > HUGE_PAGE_BYTES / 2 {
-                len.next_multiple_of(HUGE_PAGE_BYTES)
-            } else {
-                len
-            }),
-        )
-        .await
+        let room =
+            if len >= MIN_DIRECT_BYTES { len.next_multiple_of(HUGE_PAGE_BYTES) } else { len };
+        read(store, reads, reader.buffers.take(room)).await
     };
     match answer.await {
         Ok((sizes, bytes)) => {
@@ -80,8 +77,7 @@ pub(crate) async fn read(
             let output = rest.split_off_mut(..read.bytes()).unwrap_or_default();
             match store.file(*block) {
                 Ok(file) => {
-                    let is_read = matches!(&spans[..], [span] if read_past_cache(&store, *block, span, output));
-                    if !is_read
+                    if !read_past_cache(&store, *block, &file, spans, output)
                         && read_spans(&file, spans, output, &mut scratch, Reach::Memory).is_err()
                     {
                         announce_spans(&file, spans);
@@ -108,13 +104,27 @@ pub(crate) async fn read(
     spawn_blocking(fill).await.map_err(|_| Refusal::Stopping)
 }
 
-/// Reads a span past the page cache if it is a slice of a block that is being read whole, and says
-/// whether it did. In the cache, such a block would only push out what jobs are reading.
-fn read_past_cache(store: &Store, block: BlockId, span: &Range<u64>, output: &mut [u8]) -> bool {
-    let is_slice =
-        span.end.is_multiple_of(HUGE_PAGE_BYTES as u64) && output.len() > HUGE_PAGE_BYTES / 2;
-    is_slice
-        && store.open_direct(block).is_some_and(|file| file.read_into(output, span.start).is_ok())
+/// Reads spans past the page cache if they are a slice of a block that is being rebuilt or read whole,
+/// and says whether it did. In the cache, such a block would only push out what jobs are reading.
+fn read_past_cache(
+    store: &Store,
+    block: BlockId,
+    file: &File,
+    spans: &[Range<u64>],
+    output: &mut [u8],
+) -> bool {
+    if output.len() < MIN_DIRECT_BYTES || spans.iter().any(|span| span.start % PAGE_BYTES != 0) {
+        return false;
+    }
+    // Only whole pages can be read that way, and a block may end within one.
+    let mut spans = spans.to_vec();
+    let Some(Range { end, .. }) = spans.last_mut() else { return false };
+    let (pages, rest) = output.split_at_mut(output.len() - (*end % PAGE_BYTES) as usize);
+    *end -= rest.len() as u64;
+    file.read_into(rest, *end).is_ok()
+        && store.open_direct(block).is_some_and(|direct| {
+            read_spans(&direct, &spans, pages, &mut Vec::new(), Reach::Disk).is_ok()
+        })
 }
 
 /// Sends one pile of a replica as a block of its own: its length, and then its bytes.

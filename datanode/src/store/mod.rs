@@ -104,11 +104,11 @@ pub(crate) struct PartialReplica {
 }
 
 impl PartialReplica {
-    /// Appends bytes. A disk that runs out of room is refused as full. One whole huge page goes past
+    /// Appends bytes. A disk that runs out of room is refused as full. Whole huge pages go past
     /// the page cache.
     pub fn append(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
-        let is_huge_page = bytes.len() == HUGE_PAGE_BYTES;
-        let written = if is_huge_page { self.write_direct(bytes)? } else { 0 };
+        let is_huge_pages = !bytes.is_empty() && bytes.len().is_multiple_of(HUGE_PAGE_BYTES);
+        let written = if is_huge_pages { self.write_direct(bytes)? } else { 0 };
         self.file.write_all(&bytes[written..]).map_err(write_failure(self.block))
     }
 

@@ -143,6 +143,12 @@ impl Phdfs {
         self.start_node(node)
     }
 
+    /// Whether a datanode has begun a block that is not complete yet.
+    pub fn is_storing(&self, node: &str) -> bool {
+        let drafts = fs::read_dir(self.dir().join(node).join("data/incoming"));
+        drafts.is_ok_and(|mut drafts| drafts.next().is_some())
+    }
+
     /// The size of the block files on a datanode.
     pub fn block_bytes(&self, node: &str) -> Result<u64> {
         self.blocks(node)?.iter().map(|block| Ok(block.metadata()?.len())).sum()

@@ -4,6 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use bytes::Bytes;
 use phdfs_common::{
+    format::stripe::ZIGZAG_PARITY,
     ids::{BlockId, NodeId, PileId},
     wire::{Peer, datanode::Read, slots::SlotOf, stripes::Rebuild},
 };
@@ -88,7 +89,8 @@ impl Met<'_> {
             stripe.parity_holders().filter(|(_, peer)| failed.iter().all(|f| f.0 != peer.node));
         let ways = replica.into_iter().chain(usable.map(|(parity, peer)| (peer, Some(parity))));
         ways.min_by_key(|(peer, parity)| {
-            (self.get(peer.node).is_suspect(), parity.is_some(), distance(pile, peer.node))
+            let is_zigzag = parity.map(|parity| stripe.parity.get(ZIGZAG_PARITY) == Some(&parity));
+            (self.get(peer.node).is_suspect(), is_zigzag, distance(pile, peer.node))
         })
     }
 
@@ -96,7 +98,9 @@ impl Met<'_> {
         let holders = place.stripe.iter().flat_map(|stripe| (0..).zip(&stripe.holders));
         let mut sources: Vec<_> =
             holders.filter_map(|(member, peer)| Some((member, peer.as_ref()?.node))).collect();
-        sources.sort_by_key(|source| self.get(source.1).is_suspect());
+        let zigzag = place.stripe.as_ref().map(|stripe| (stripe.needed() + ZIGZAG_PARITY) as u8);
+        sources
+            .sort_by_key(|&(member, node)| (self.get(node).is_suspect(), Some(member) == zigzag));
         Rebuild { block: place.block, parity, sources }
     }
 }

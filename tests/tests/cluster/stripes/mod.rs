@@ -1,6 +1,7 @@
 //! Erasure coding, on real nodes.
 
 mod changes;
+mod large_blocks;
 mod losses;
 mod recovery;
 

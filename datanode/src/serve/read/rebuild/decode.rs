@@ -1,4 +1,4 @@
-//! Decoding spans of blocks from the same spans of the other members of their stripes.
+//! Decoding spans of blocks from spans of the other members of their stripes.
 //!
 //! A batch of spans costs one request to each datanode that has a part in it. What comes out is
 //! checked by the caller, and a span that fails is decoded again from another choice of members.
@@ -14,8 +14,9 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use phdfs_common::{
     buffers::{Buffer, BufferPool},
-    format::stripe::{add_weighted, choices, weights},
+    format::stripe::{Coder, Share, choices},
     ids::{BlockId, NodeId},
+    limits::MAX_READ_BYTES,
     stored::Stripe,
     transport::{Dialer, Role, read_raw},
     wire::{
@@ -45,6 +46,7 @@ type Source = (usize, NodeId);
 pub(super) struct Target {
     pub stripe: Arc<Stripe>,
     pub member: usize,
+    coder: Coder,
     sources: Vec<Source>,
 }
 
@@ -72,8 +74,8 @@ struct Attempt<'a> {
     /// How many choices of sources have given wrong bytes.
     misses: usize,
     chosen: Vec<Source>,
-    /// For each of those, where its bytes lie among all that its datanode sends.
-    inputs: Vec<Range<usize>>,
+    /// For each of those, its share, and where that starts among all that its datanode sends.
+    inputs: Vec<(Share, usize)>,
 }
 
 /// What each datanode is asked for in one batch, and how many bytes that makes.
@@ -102,27 +104,26 @@ impl Attempt<'_> {
                 }
             }
         })?;
+        let members: Vec<_> = self.chosen.iter().map(|source| source.0).collect();
+        let shares = target.coder.shares(target.member, span.clone(), &members);
         self.inputs.clear();
-        for &(member, node) in &self.chosen {
-            let (shard, (reads, bytes)) =
-                (target.stripe.shards[member], asks.entry(node).or_default());
-            let held = shard.clip(span);
-            let start = std::mem::replace(bytes, *bytes + (held.end - held.start) as usize);
-            self.inputs.push(start..*bytes);
-            match reads.last_mut().filter(|last| last.block == shard.block) {
-                Some(last) => last.spans.push(held),
-                None => reads.push(RawRead { block: shard.block, spans: vec![held] }),
+        for (&(member, node), share) in self.chosen.iter().zip(shares) {
+            let (block, (reads, bytes)) = (target.block(member), asks.entry(node).or_default());
+            let start = std::mem::replace(bytes, *bytes + share.bytes());
+            // The longest share fills a request alone.
+            match reads.last_mut().filter(|last| last.block == block && *bytes <= MAX_READ_BYTES) {
+                Some(last) => last.spans.extend_from_slice(&share.spans),
+                None => reads.push(RawRead { block, spans: share.spans.clone() }),
             }
+            self.inputs.push((share, start));
         }
         Ok(())
     }
 
     fn combine(&self, answers: &HashMap<NodeId, Buffer>, output: &mut [u8]) {
-        let members: Vec<_> = self.chosen.iter().map(|source| source.0).collect();
-        let terms =
-            self.chosen.iter().zip(&self.inputs).zip(weights(self.want.target.member, &members));
-        for (number, (((_, node), input), weight)) in terms.enumerate() {
-            add_weighted(output, &answers[node][input.clone()], weight, number == 0);
+        output.fill(0);
+        for ((_, node), (share, start)) in self.chosen.iter().zip(&self.inputs) {
+            share.add_all_to(output, &answers[node][*start..]);
         }
     }
 }
@@ -156,7 +157,7 @@ impl Decoder {
         let mut failed_at = self.failed_at.lock();
         failed_at.retain(|_, at| at.elapsed() < SHUN_FOR);
         sources.sort_by_key(|(_, node)| failed_at.contains_key(node));
-        Target { stripe, member, sources }
+        Target { coder: stripe.coder(), stripe, member, sources }
     }
 
     /// Gives, for each want, what `check` makes of its position and bytes. That is nothing for bytes
@@ -182,7 +183,8 @@ impl Decoder {
             {
                 match attempt.prepare(&failed, &mut asks) {
                     Ok(()) => {
-                        bytes += attempt.want.len();
+                        let shares = attempt.inputs.iter().map(|(share, _)| share.bytes());
+                        bytes += shares.fold(attempt.want.len(), usize::max);
                         batch.push(attempt);
                     }
                     Err(refusal) => {
