@@ -5,14 +5,14 @@
 //! footer:        the stripe's bytes u32, "PHDFSPAR", crc of the stripe and footer u32
 //! ```
 //!
-//! The [code](coder) works byte by byte on the blocks' files as they are, so any span of a member is a
+//! The [code](Coder) works byte by byte on the blocks' files as they are, so any span of a member is a
 //! weighted sum of spans of others.
 //!
 //! Headers are not coded, since a repair may write one anew. The stripe says what they hold.
 
 mod coder;
 
-use std::{io, sync::LazyLock};
+use std::{io, ops::Range, sync::LazyLock};
 
 use bytes::BufMut;
 pub use coder::{Coder, Share, ZIGZAG_PARITY};
@@ -90,16 +90,19 @@ impl Shard {
     /// coded bytes. It fails only if `output` does.
     fn copy(&self, file: &dyn ReadAt, len: u64, output: &mut dyn io::Write) -> io::Result<bool> {
         let (mut buffer, mut crc) = (BUFFERS.take(SLICE_BYTES), Crc32c::default());
-        let mut start = 0;
-        for end in (FIRST_SEGMENT..len).step_by(SLICE_BYTES).chain([len]) {
+        let ends = (FIRST_SEGMENT..len).step_by(SLICE_BYTES).chain([len]);
+        let starts = [0].into_iter().chain(ends.clone());
+        let mut slices = starts.zip(ends).map(|(start, end)| start..end).peekable();
+        while let Some(Range { start, end }) = slices.next() {
             let slice = &mut buffer[..(end - start) as usize];
             if file.read_into(slice, start).is_err() {
                 return Ok(false);
             }
+            // Its disks work on the next slice while this one is written.
+            slices.peek().inspect(|&next| file.announce(std::slice::from_ref(next)));
             let coded = [HEADER_BYTES as u64, self.end.into()];
             let [from, to] = coded.map(|offset| (offset.clamp(start, end) - start) as usize);
             crc.update(&slice[from.min(to)..to]);
-            start = end;
             output.write_all(slice)?;
         }
         Ok(crc.value() == self.crc)
@@ -220,7 +223,23 @@ pub struct Decoded<'a> {
     files: Vec<&'a dyn ReadAt>,
 }
 
+impl Decoded<'_> {
+    /// Each source's share in the coded bytes of `span`, which is announced to it.
+    fn ask_for(&self, span: Range<u64>) -> Vec<Share> {
+        let coded = span.start.max(HEADER_BYTES as u64)..span.end.min(self.end);
+        let shares = self.coder.shares(self.member, coded, &self.sources);
+        shares.iter().zip(&self.files).for_each(|(share, file)| file.announce(&share.spans));
+        shares
+    }
+}
+
 impl ReadAt for Decoded<'_> {
+    fn announce(&self, spans: &[Range<u64>]) {
+        if let Some(next) = spans.first() {
+            self.ask_for(next.clone());
+        }
+    }
+
     fn size(&self) -> io::Result<u64> {
         Ok(self.end + self.tail.len() as u64)
     }
@@ -232,11 +251,7 @@ impl ReadAt for Decoded<'_> {
         let (header, coded) = rest.split_at_mut(coded_start.min(coded_end));
         self.header[..].read_into(header, offset)?;
         self.tail.read_into(tail, offset.saturating_sub(self.end))?;
-        let span = offset + coded_start as u64..offset + coded_end as u64;
-        let shares = self.coder.shares(self.member, span, &self.sources);
-        for (share, file) in shares.iter().zip(&self.files) {
-            file.announce(&share.spans);
-        }
+        let shares = self.ask_for(offset + coded_start as u64..offset + coded_end as u64);
         coded.fill(0);
         let mut input = BUFFERS.take(coded.len().min(PIECE_BYTES));
         for (share, file) in shares.iter().zip(&self.files) {

@@ -164,8 +164,9 @@ impl ReadAt for RemoteBlock<'_> {
 
     /// Asks for them all now. Should that fail, each read makes its own request, and so finds the cause.
     fn announce(&self, spans: &[Range<u64>]) {
-        if spans.is_empty() || self.outage().is_some() {
-            return;
+        let repeated = self.announced.take().filter(|announced| announced.unread == spans);
+        if repeated.is_some() || spans.is_empty() || self.outage().is_some() {
+            return self.announced.set(repeated);
         }
         let request = Request::ReadRaw(vec![RawRead { block: self.block, spans: spans.into() }]);
         let stream = Handle::current().block_on(ask(self.dialer, &self.peer.address, &request));
