@@ -74,3 +74,25 @@ async fn the_blocks_alone_give_back_compressed_files_and_the_setting() {
     assert!(client.dataset_info("/ds").await.unwrap().compresses);
     assert_stored(&cluster, "/ds", &files).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn compressed_files_come_back_from_a_backup_and_from_parity() {
+    let (mut cluster, files) = (Cluster::start(4).await, all_kinds());
+    let (client, backup) = (cluster.client().await, cluster.dir().join("backup"));
+    write(&client, &files, compressing().pile_bytes(128 << 10).block_bytes(128 << 10)).await;
+    client.encode("/ds", 2, 2).await.unwrap();
+    client.wait_for_encoding("/ds", Progress::default()).await.unwrap();
+    client.backup(&backup, std::time::Duration::from_secs(3600)).await.unwrap();
+    assert!(first_piece(&client, "/ds/small/0/00000").await.dictionary().is_some());
+
+    lose_namenodes(&mut cluster).await;
+    phdfs_namenode::restore(&cluster.namenodes[0].config, &backup).unwrap();
+    cluster.start_all().await;
+    wait_until("all have reported", async || {
+        client.check("/ds").await.is_ok_and(|health| health.is_healthy())
+    })
+    .await;
+    cluster.stop_datanode(0).await;
+    cluster.stop_datanode(1).await;
+    assert_stored(&cluster, "/ds", &files).await;
+}

@@ -107,14 +107,20 @@ fn helpers_give_half_their_bytes_unless_their_groups_are_alike() {
 #[test]
 fn a_short_span_takes_only_the_same_span_of_others_unless_it_needs_the_zigzag() {
     let coder = Coder::new(vec![64 << 20; 4]);
+    let mut most = 0f64;
     for start in (0..2 * MAX_SEGMENT_BYTES).step_by(50_001) {
         let span = start..start + 4096;
-        for share in coder.shares(0, span.clone(), &[1, 2, 3, 4]) {
-            assert_eq!(share.spans, std::slice::from_ref(&span));
+        for member in 0..4 {
+            let without = |lost| Vec::from_iter((0..6).filter(|&at| at != member && at != lost));
+            for share in coder.shares(member, span.clone(), &without(5)) {
+                assert_eq!(share.spans, std::slice::from_ref(&span));
+            }
+            for lost in (0..5).filter(|&lost| lost != member) {
+                most = most.max(cost(&coder, member, span.clone(), &without(lost)));
+            }
         }
-        assert!(cost(&coder, 0, span.clone(), &[1, 2, 3, 5]) <= 11.0);
-        assert!(cost(&coder, 0, span, &[2, 3, 4, 5]) <= 14.0);
     }
+    assert_eq!(most, 14.0);
 }
 
 #[test]
