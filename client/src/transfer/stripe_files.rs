@@ -83,7 +83,7 @@ impl DataBlocks {
 }
 
 /// Writes what a few choices of the other members decode to, damaged or not, beside `path`. Each is a
-/// replica that is sound wherever all its sources are.
+/// replica in which a part is sound if the spans that it comes from are.
 fn decode_each_way(
     cluster: ClusterId,
     stripe: &Stripe,

@@ -7,7 +7,8 @@
 //! matches its checksum, and a datanode that has a replica fetches only the parts that it lacks.
 //!
 //! A member of a stripe is rebuilt whole from the other members. If too many of those are damaged for
-//! that, what they decode to counts as further replicas, since it is sound wherever enough of them are.
+//! that, what they decode to counts as further replicas, since each part of that is sound if the few spans
+//! that it comes from are.
 
 use std::io;
 

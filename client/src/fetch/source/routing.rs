@@ -89,8 +89,9 @@ impl Met<'_> {
             stripe.parity_holders().filter(|(_, peer)| failed.iter().all(|f| f.0 != peer.node));
         let ways = replica.into_iter().chain(usable.map(|(parity, peer)| (peer, Some(parity))));
         ways.min_by_key(|(peer, parity)| {
-            let is_zigzag = parity.map(|parity| stripe.parity.get(ZIGZAG_PARITY) == Some(&parity));
-            (self.get(peer.node).is_suspect(), is_zigzag, distance(pile, peer.node))
+            let is_zigzag = parity.is_some() && parity.as_ref() == stripe.parity.get(ZIGZAG_PARITY);
+            let is_suspect = self.get(peer.node).is_suspect();
+            (is_suspect, parity.is_some(), is_zigzag, distance(pile, peer.node))
         })
     }
 
@@ -221,5 +222,46 @@ impl Fetch {
             }
         }
         requests
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use phdfs_common::{
+        transport::{CertificateAuthority, Credentials, Dialer, Role, TlsFiles},
+        wire::stripes::StripeRoute,
+    };
+
+    use super::*;
+
+    #[test]
+    fn a_lost_block_is_rebuilt_by_way_of_the_zigzag_only_if_nothing_else_is_left() {
+        let dir = tempfile::tempdir().unwrap();
+        let (authority, files) = (
+            CertificateAuthority::open_or_create(dir.path()).unwrap(),
+            TlsFiles::in_dir(&dir.path().join("own")),
+        );
+        authority.issue(Role::Datanode, "own", &files).unwrap();
+        let all = Datanodes::new(Dialer::new(Credentials::load(&files).unwrap()).into(), 1);
+        let mut datanodes = Met { all: &all, met: Vec::new() };
+
+        // Under 2+3, where member n is block n on datanode n, and member 0 is lost.
+        let holder = |n| (n > 0).then_some(Peer { node: NodeId(n), address: String::new() });
+        let (holders, parity) = ((0..5).map(holder).collect(), (2..5).map(BlockId).collect());
+        let stripe = Some(StripeRoute { holders, parity });
+        let (replicas, slot, copy, is_in_table) = Default::default();
+        let place = Place { block: BlockId(0), replicas, stripe, slot, copy, is_in_table };
+        let mut parities_used = |failed: &[u64]| {
+            let failed: Vec<_> =
+                failed.iter().map(|&n| (NodeId(n), ErrorKind::Unavailable)).collect();
+            let parity =
+                |pile| datanodes.route(PileId(pile), &place, &failed).unwrap().1.unwrap().0;
+            Vec::from_iter((0..100).map(parity).collect::<std::collections::BTreeSet<_>>())
+        };
+        assert_eq!(parities_used(&[]), [2, 4]);
+        assert_eq!(parities_used(&[2]), [4]);
+        assert_eq!(parities_used(&[2, 4]), [3]);
+        let sources = datanodes.rebuild(&place, BlockId(2)).sources;
+        assert!(sources.iter().map(|source| source.0).eq([1, 2, 4, 3]));
     }
 }

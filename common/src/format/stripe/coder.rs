@@ -1,18 +1,21 @@
 //! The erasure code: which bytes of other members add up to a span of one member.
 //!
-//! It is Reed-Solomon over GF(2⁸), with the second parity block changed so that a whole block can be
-//! rebuilt from half of each of the others. Blocks are cut into *segments* of 32 *rows*, and two
-//! known constructions are applied to each segment:
+//! It is Reed-Solomon over GF(2⁸), with the second parity block changed so that little more than half
+//! as much is read to rebuild a whole block. Blocks are cut into *segments* of 32 *rows*, and two known
+//! constructions are applied to each segment:
 //!
 //! - **Zigzag** (Tamo, Wang and Bruck). The second parity sums each data block's rows in another order:
-//!   reversed, in [groups](group) of a size that is the block's own. So half of the rows of the others give
-//!   one half of that block through the first parity, and its other half through the second.
+//!   reversed, in [groups](group) of 2, 4, 8 or 16. Half of the rows of the others then give one half of
+//!   a data block through the first parity, and its other half through the second.
 //! - **Piggyback** (Rashmi, Shah and Ramchandran). The first parity's first 16 rows are added to the
 //!   second's last 16. So the last 16 rows of the others give all of the first parity.
 //!
-//! Any members can still be lost, as many as there are parity blocks. The first 16 rows owe nothing to
-//! the last, and once they are known the piggyback can be taken off. Reversals commute and undo themselves,
-//! and in characteristic 2 a matrix of weights times such has an inverse if that of the weights has.
+//! Any members can still be lost, as many as there are parity blocks:
+//!
+//! 1. The first 16 rows owe nothing to the last 16. Once they are decoded, the piggyback can be taken off.
+//! 2. A reversal R undoes itself, and 1 + 1 = 0 in this field, so (R + 1)² = 0: R is the identity plus a
+//!    nilpotent. Reversals also commute. So the determinant of the equations for the lost blocks is that of
+//!    plain Reed-Solomon, which is not 0, plus a nilpotent, and such a sum has an inverse.
 
 use std::{
     collections::HashMap,
@@ -27,7 +30,8 @@ use rustfs_erasure_codec::galois_8::{ReedSolomon, div, mul, mul_slice_xor};
 pub const ZIGZAG_PARITY: usize = 1;
 /// Segments start past the header, and on a page.
 pub(super) const FIRST_SEGMENT: u64 = 4096;
-/// A multiple of every segment. An entry is no longer, so it takes at most two of these from a source.
+/// A multiple of every segment's size. The longest entry fits in it, so decoding one takes at most twice
+/// this from a source.
 pub(super) const MAX_SEGMENT_BYTES: u64 = 4 << 20;
 const MIN_SEGMENT_BYTES: u64 = 16 << 10;
 /// Segments are made so small that a stripe has this many, since what is left over saves nothing.
@@ -200,10 +204,12 @@ fn solution(data: usize, member: usize, sources: &[usize]) -> Arc<Solution> {
 /// Gaussian elimination. An equation has the weight of each row of the data blocks, and then that of
 /// each row that is read, in a sum that is zero.
 fn solve(data: usize, member: usize, sources: &[usize]) -> Solution {
-    let own = group(data, member).filter(|_| sources.len() > data);
+    // Helpers give half of their rows. One with the member's own groups gives all, since the half that
+    // it would give is not the half that the second parity sums.
+    let halved_by = group(data, member).filter(|_| sources.len() > data);
     let is_read = |&(source, row): &(usize, usize)| {
-        let is_whole = row == PLAIN_ROW || group(data, sources[source]) == own;
-        is_whole || own.is_none_or(|group| is_given(row, group))
+        let halved_by = halved_by.filter(|&size| group(data, sources[source]) != Some(size));
+        row == PLAIN_ROW || halved_by.is_none_or(|size| is_given(row, size))
     };
     let rows = (0..sources.len()).flat_map(|source| (0..=PLAIN_ROW).map(move |row| (source, row)));
     let (read, unknowns): (Vec<_>, _) = (rows.filter(is_read).collect(), data * (PLAIN_ROW + 1));

@@ -24,7 +24,7 @@ async fn store_large(client: &Client, files: u64) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn each_member_is_rebuilt_from_its_helpers_and_files_are_read_by_way_of_the_zigzag() {
+async fn each_member_is_rebuilt_and_files_are_read_by_way_of_the_zigzag() {
     let mut cluster = Cluster::start_with(1, 6, quick_timing()).await;
     let client = cluster.client().await;
     store_large(&client, 4).await;
@@ -69,6 +69,14 @@ async fn raw_reads_give_the_right_bytes_whatever_was_announced_and_however_many_
             reads.into_iter().for_each(|(start, end)| check(start, end));
             check(2 * mib, 3 * mib);
         }
+        // What was announced comes in one reply, which a later change on disk does not reach.
+        let path = &on_disk(&cluster)[&block][0].1;
+        remote.announce(&[0..9, 5000..6000]);
+        check(0, 9);
+        flip(path, 5000);
+        check(5000, 6000);
+        flip(path, 5000);
+
         remote.announce(&[0..9, mib..8 * mib]);
         check(0, 9);
         Handle::current().block_on(async {

@@ -89,6 +89,16 @@ fn any_span_comes_from_any_sources_under_every_code() {
     }
 }
 
+/// The widest code has every pair of groups, alike and unlike.
+#[test]
+fn any_two_of_sixteen_data_blocks_come_from_the_first_two_parities() {
+    let (coder, members) = encoded(&[FIRST_SEGMENT + MIN_SEGMENT_BYTES; 16], 2);
+    for (a, b) in (0..16).flat_map(|a| (0..a).map(move |b| (a, b))) {
+        let sources = Vec::from_iter((0..18).filter(|&at| at != a && at != b));
+        assert!(span_from(&coder, &members, a, 0..coder.end, &sources) == members[a]);
+    }
+}
+
 #[test]
 fn helpers_give_half_their_bytes_unless_their_groups_are_alike() {
     let segment = FIRST_SEGMENT..FIRST_SEGMENT + MAX_SEGMENT_BYTES;
