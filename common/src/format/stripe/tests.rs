@@ -52,7 +52,7 @@ fn rebuild(
 
 #[test]
 fn any_members_up_to_the_parity_can_be_lost_and_one_more_cannot() {
-    for (data, code) in [(4, "4+2"), (1, "4+2"), (2, "2+1"), (5, "6+4"), (9, "16+2")] {
+    for (data, code) in [(4, "4+2"), (1, "4+2"), (2, "2+1"), (5, "6+4"), (16, "16+2")] {
         let (stripe, members) = stripe_of(data, code, SEGMENTED_BYTES);
         let parity = u32::from(stripe.code.parity);
         for set in (1u32..1 << members.len()).filter(|set| set.count_ones() <= parity + 1) {
@@ -73,11 +73,12 @@ fn any_members_up_to_the_parity_can_be_lost_and_one_more_cannot() {
 #[test]
 fn a_damaged_or_truncated_source_is_left_out_and_never_gives_wrong_bytes() {
     let (stripe, sound) = stripe_of(4, "4+2", SEGMENTED_BYTES);
-    for source in 1..6 {
+    // Before the first segment, and in a row that helpers give.
+    for (source, at) in (1..6).flat_map(|source| [(source, 600), (source, 5000)]) {
         let mut members = sound.clone();
         match source % 2 {
-            0 => members[source].truncate(5000),
-            _ => members[source][5000] ^= 1,
+            0 => members[source].truncate(at),
+            _ => members[source][at] ^= 1,
         }
         assert_eq!(rebuild(&stripe, &members, 0, &[0]).unwrap(), sound[0]);
         let other = source % 5 + 1;
