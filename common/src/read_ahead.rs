@@ -28,7 +28,8 @@ const PARTLY_WANTED_BYTES: u64 = HUGE / 8;
 /// only once in this many spans, since a busy processor delays many a thread that waits for it.
 const FAST_PAGE: Duration = Duration::from_millis(1);
 const FAST_SPANS: u8 = 16;
-const SMALL_PAGE_BYTES: u64 = 4 << 10;
+/// The unit of the page cache, and of reads that go past it.
+pub const SMALL_PAGE_BYTES: u64 = 4 << 10;
 
 /// Has the kernel start on a read, without waiting for it.
 pub fn announce(file: &File, span: Range<u64>) {

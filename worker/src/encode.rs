@@ -87,17 +87,18 @@ fn compute(dialer: &Arc<Dialer>, plan: &StripePlan) -> Result<(Vec<Shard>, Vec<V
     };
     let ends = members.iter().map(end_of).collect::<Result<Vec<_>, _>>()?;
     let (coder, end) = (Coder::new(ends.clone()), ends.iter().copied().max().unwrap_or(0));
-    let mut parity = vec![vec![0; end as usize]; plan.parity.len()];
+    let start = |member| (coder.shares(member, 0..end, &members), vec![0; end as usize]);
+    let mut parity: Vec<_> = (members.len()..).take(plan.parity.len()).map(start).collect();
     let (mut shards, mut file) = (Vec::new(), Vec::new());
     for (member, (block, _)) in plan.data.iter().enumerate() {
         file.resize(ends[member] as usize, 0);
         let shard = read(&remotes[member], &mut file).and_then(|()| Shard::of_data(*block, &file));
         shards.push(shard.map_err(|cause| failed(member, cause))?);
-        for (parity_member, sum) in (members.len()..).zip(&mut parity) {
-            coder.shares(parity_member, 0..end, &members)[member].add_to(sum, &file, 0);
+        for (shares, sum) in &mut parity {
+            shares[member].add_to(sum, &file, 0);
         }
     }
-    Ok((shards, parity))
+    Ok((shards, parity.into_iter().map(|(_, sum)| sum).collect()))
 }
 
 fn read(remote: &RemoteBlock, file: &mut [u8]) -> Result<(), FormatError> {

@@ -99,7 +99,9 @@ impl Shard {
                 return Ok(false);
             }
             // Its disks work on the next slice while this one is written.
-            slices.peek().inspect(|&next| file.announce(std::slice::from_ref(next)));
+            if let Some(next) = slices.peek() {
+                file.announce(std::slice::from_ref(next));
+            }
             let coded = [HEADER_BYTES as u64, self.end.into()];
             let [from, to] = coded.map(|offset| (offset.clamp(start, end) - start) as usize);
             crc.update(&slice[from.min(to)..to]);

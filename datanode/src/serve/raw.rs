@@ -8,6 +8,7 @@ use phdfs_common::{
     format::{Block, BlockTail, ReadAt},
     ids::{BlockId, PileId},
     limits::{MAX_BLOCK_BYTES, MAX_PILE_DATA_BYTES, MAX_READ_BYTES, MAX_REQUEST_ITEMS},
+    read_ahead::SMALL_PAGE_BYTES,
     transport::{Role, Stream, TransportError},
     wire::{Refusal, datanode::RawRead},
 };
@@ -19,7 +20,6 @@ use super::read::{
 };
 use crate::store::{Store, bad_block};
 
-const PAGE_BYTES: u64 = 4096;
 /// Less than this of one block is not a slice of all of it, or too little to matter to the cache.
 const MIN_DIRECT_BYTES: usize = 1 << 20;
 
@@ -113,13 +113,15 @@ fn read_past_cache(
     spans: &[Range<u64>],
     output: &mut [u8],
 ) -> bool {
-    if output.len() < MIN_DIRECT_BYTES || spans.iter().any(|span| span.start % PAGE_BYTES != 0) {
+    if output.len() < MIN_DIRECT_BYTES
+        || spans.iter().any(|span| span.start % SMALL_PAGE_BYTES != 0)
+    {
         return false;
     }
     // Only whole pages can be read that way, and a block may end within one.
     let mut spans = spans.to_vec();
     let Some(Range { end, .. }) = spans.last_mut() else { return false };
-    let (pages, rest) = output.split_at_mut(output.len() - (*end % PAGE_BYTES) as usize);
+    let (pages, rest) = output.split_at_mut(output.len() - (*end % SMALL_PAGE_BYTES) as usize);
     *end -= rest.len() as u64;
     file.read_into(rest, *end).is_ok()
         && store.open_direct(block).is_some_and(|direct| {

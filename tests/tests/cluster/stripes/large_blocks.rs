@@ -17,9 +17,7 @@ fn large_file(n: u64) -> Vec<u8> {
 
 async fn store_large(client: &Client, files: u64) {
     for n in 0..files {
-        let mut writer = client.writer("/ds", WriteOptions::default()).await.unwrap();
-        writer.add(&n.to_string(), large_file(n)).await.unwrap();
-        writer.finish().await.unwrap().into_result().unwrap();
+        client.write(&format!("/ds/{n}"), large_file(n)).await.unwrap();
     }
 }
 
